@@ -1,0 +1,1 @@
+"""Checks quantized kernels against llama.cpp bit for bit."""

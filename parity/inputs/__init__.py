@@ -1,0 +1,1 @@
+"""What kernels are fed: tensors from GGUF files, and constructed edge inputs."""

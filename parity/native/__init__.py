@@ -1,0 +1,1 @@
+"""Building, loading and calling native libraries, always in worker processes."""

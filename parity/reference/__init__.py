@@ -1,0 +1,1 @@
+"""Where expected bits come from: a live llama.cpp, its dumps, or a proved order."""

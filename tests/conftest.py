@@ -1,0 +1,24 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+def llama_named_by(variable, what):
+    if not os.environ.get(variable):
+        pytest.skip(f"needs a live llama.cpp: set {variable} to {what}")
+    return Path(os.environ[variable])
+
+
+@pytest.fixture(scope="session")
+def pinned_llama():
+    return llama_named_by("PARITY_PINNED_LLAMA", "the folder that `make reference` prints")
+
+
+@pytest.fixture(scope="session")
+def conda_llama():
+    return llama_named_by("PARITY_CONDA_LLAMA", "a prefix with conda-forge's llama.cpp b9222")
