@@ -1,0 +1,30 @@
+"""Block layouts of every type in the pinned llama.cpp. A module placed here registers the types it defines."""
+
+from importlib import import_module
+from pkgutil import iter_modules
+
+from parity.errors import ParityError, nearest
+from parity.formats.activations import Activation
+from parity.formats.base import Format
+from parity.formats.coded import Coded, Unpacked
+from parity.formats.plain import Plain
+
+__all__ = ["FORMATS", "Activation", "Coded", "Format", "Plain", "Unpacked", "by_id", "by_name"]
+
+_BY_ID = {
+    found.id: found
+    for module in iter_modules(__path__)
+    for found in vars(import_module(f"{__name__}.{module.name}")).values()
+    if isinstance(found, Format)
+}
+FORMATS = {_BY_ID[type_id].name: _BY_ID[type_id] for type_id in sorted(_BY_ID)}
+
+
+def by_id(type_id: int) -> Format | None:
+    return _BY_ID.get(type_id)
+
+
+def by_name(name: str) -> Format:
+    if name.upper() not in FORMATS:
+        raise ParityError(f"Unknown type {name!r}. {nearest(name, FORMATS)}")
+    return FORMATS[name.upper()]

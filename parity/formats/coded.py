@@ -1,0 +1,165 @@
+"""Types whose value is `d * scale * level(code) - dmin * min`, described by where their bits lie.
+
+One description serves both directions: reading real tensors, and building edge inputs.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from parity.arrays import Array, Bytes, Doubles, Floats
+from parity.formats.base import Format
+
+
+@dataclass(frozen=True, eq=False)
+class Bits:
+    """`width` bits of each value: value i has them in byte `byte[i]` of `field`, from bit `shift[i]` up."""
+
+    field: str
+    byte: Array
+    shift: Array
+    width: int
+
+
+def striped(field: str, count: int, width: int, stripe: int) -> Bits:
+    """ggml's usual packing: `stripe` values fill the low bits of as many bytes, the next ones the bits above."""
+    index, per_byte = np.arange(count), 8 // width
+    byte = index // (stripe * per_byte) * stripe + index % stripe
+    return Bits(field, byte, index // stripe % per_byte * width, width)
+
+
+@dataclass(frozen=True, eq=False)
+class Unpacked:
+    """Element e of a block is `(d * scales[g]) * q[e] - dmin * mins[g]`, g being its group.
+
+    Q4_1 and Q5_1 add their `m`: they have it in `dmin`, with `mins` of -1.
+    """
+
+    d: Floats  # [rows, blocks]
+    dmin: Floats  # [rows, blocks]; 0 where the type has none
+    scales: Array  # int32 [rows, blocks, groups]; 1 where the type has none
+    mins: Array  # int32 [rows, blocks, groups]
+    codes: Array  # uint8 [rows, blocks, block size], as stored
+    q: Array  # int8 [rows, blocks, block size], the signed level of each code
+
+    def grouped(self, per_element: Array) -> Array:
+        groups = self.scales.shape[-1]
+        return per_element.reshape(*self.d.shape, groups, self.q.shape[-1] // groups)
+
+    def combine(self, dtype: type[np.floating], has_min: bool = True) -> Array:
+        """The values, [rows, k], with each step rounded to `dtype`."""
+        with np.errstate(all="ignore"):
+            step = self.d.astype(dtype)[..., None] * self.scales.astype(dtype)
+            values: Array = step[..., None] * self.grouped(self.q).astype(dtype)
+            if has_min:
+                values -= (self.dmin.astype(dtype)[..., None] * self.mins.astype(dtype))[..., None]
+        return values.reshape(len(values), self.q.shape[1] * self.q.shape[2])
+
+
+def width_of(pieces: tuple[Bits, ...]) -> int:
+    return sum(piece.width for piece in pieces)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Coded(Format):
+    code_bits: tuple[Bits, ...]  # lowest piece first
+    levels: tuple[int, ...]  # by code
+    zero_point: int = 0
+    scale_bits: tuple[Bits, ...] = ()
+    scale_levels: tuple[int, ...] = (1,)
+    min_bits: tuple[Bits, ...] = ()
+
+    @property
+    def groups(self) -> int:
+        return len(self.scale_bits[0].byte) if self.scale_bits else 1
+
+    @cached_property
+    def min_field(self) -> str | None:
+        return next((name for name in ("m", "dmin") if self.has_field(name)), None)
+
+    def read_d(self, blocks: Array) -> Floats:
+        return np.asarray(blocks["d"], np.float32)
+
+    def write_d(self, blocks: Array, d: ArrayLike) -> None:
+        blocks["d"] = d
+
+    def read_bits(self, blocks: Array, pieces: tuple[Bits, ...], count: int) -> Array:
+        raw = blocks.view(np.uint8).reshape(*blocks.shape, self.block_bytes)
+        values, filled = np.zeros((*blocks.shape, count), np.uint8), 0
+        for piece in pieces:
+            held = raw.take(self.offset_of(piece.field) + piece.byte, axis=-1)
+            values |= (held >> piece.shift.astype(np.uint8) & (1 << piece.width) - 1) << filled
+            filled += piece.width
+        return values
+
+    def write_bits(self, blocks: Array, pieces: tuple[Bits, ...], values: ArrayLike) -> None:
+        raw = blocks.view(np.uint8).reshape(*blocks.shape, self.block_bytes)
+        left = np.asarray(values).astype(np.uint8)
+        for piece in pieces:
+            part = np.broadcast_to(left & (1 << piece.width) - 1, (*blocks.shape, len(piece.byte)))
+            for shift in np.unique(piece.shift):  # within one shift, no two values share a byte
+                chosen = piece.shift == shift
+                raw[..., self.offset_of(piece.field) + piece.byte[chosen]] |= part[..., chosen] << int(shift)
+            left = left >> piece.width
+
+    def unpack(self, data: Bytes) -> Unpacked:
+        blocks = self.blocks(data)
+        codes = self.read_bits(blocks, self.code_bits, self.block_size)
+        mins = self.read_bits(blocks, self.min_bits, self.groups).astype(np.int32)
+        return Unpacked(
+            d=self.read_d(blocks),
+            dmin=np.asarray(blocks[self.min_field] if self.min_field else np.zeros(blocks.shape), np.float32),
+            scales=np.array(self.scale_levels, np.int32)[
+                self.read_bits(blocks, self.scale_bits, self.groups)
+            ],
+            mins=mins - 1 if self.min_field == "m" else mins,
+            codes=codes,
+            q=np.array(self.levels, np.int8).take(codes),
+        )
+
+    def pack(
+        self,
+        codes: Array,
+        d: ArrayLike = 1.0,
+        *,
+        dmin: ArrayLike = 0.0,
+        scale_codes: ArrayLike | None = None,
+        mins: ArrayLike = 0,
+    ) -> Bytes:
+        """Stored codes [rows, blocks, block size] -> [rows, row bytes]. Group scales default to 1."""
+        blocks = np.zeros(codes.shape[:2], self.dtype)
+        self.write_d(blocks, d)
+        if self.min_field:
+            blocks[self.min_field] = dmin
+        self.write_bits(blocks, self.code_bits, codes)
+        self.write_bits(
+            blocks, self.scale_bits, self.scale_levels.index(1) if scale_codes is None else scale_codes
+        )
+        self.write_bits(blocks, self.min_bits, mins)
+        return blocks.view(np.uint8)
+
+    def dequantize(self, data: Bytes) -> Floats:
+        return self.unpack(data).combine(np.float32, self.min_field is not None)
+
+    def exact_values(self, data: Bytes) -> Doubles:
+        return self.unpack(data).combine(np.float64, self.min_field is not None)
+
+    def magnitudes(self, data: Bytes) -> Doubles:
+        # A sound kernel may multiply by the stored code and take the zero point off afterwards.
+        parts = self.unpack(data)
+        sizes = (
+            parts.codes + np.uint8(self.zero_point) if self.zero_point else np.abs(parts.q.astype(np.int16))
+        )
+        positive = Unpacked(
+            np.abs(parts.d), np.abs(parts.dmin), np.abs(parts.scales), -np.abs(parts.mins), parts.codes, sizes
+        )
+        return positive.combine(np.float64, self.min_field is not None)
+
+
+def offset_levels(bits: int, zero_point: int = 0) -> tuple[int, ...]:
+    return tuple(range(-zero_point, (1 << bits) - zero_point))
+
+
+INT8_LEVELS = (*range(128), *range(-128, 0))
