@@ -1,0 +1,111 @@
+"""Running sums in vector lanes, and the trees that bring the lanes together."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from parity.arrays import Array
+from parity.reference.orders.fma import add_rounding_once, exact_product
+
+# The bits of an element's index that make its lane number, lowest first. () is a scalar sum,
+# (0, 1, 2) is lane `e % 8`, and (2, 3, 4) is lane `e % 32 // 4`.
+LaneBits = tuple[int, ...]
+Tree = Literal["sequential", "halves", "neighbours", "halves-then-neighbours"]
+# Of two products that are added to each other, the one that is not rounded first.
+FusedOperand = Literal["neither", "first", "second"]
+Factors = tuple[Array, Array]
+
+_TREE_WORDS: dict[Tree, str] = {
+    "sequential": "left to right",
+    "halves": "half onto half",
+    "neighbours": "in neighbouring pairs",
+    "halves-then-neighbours": "half onto half down to four, then in neighbouring pairs",
+}
+
+
+def product(factors: Factors, fused: bool) -> Array:
+    """A float64 result marks a product that is yet to be rounded, by the addition that takes it."""
+    return exact_product(*factors) if fused else np.asarray(factors[0] * factors[1])
+
+
+def add_products(first: Factors, second: Factors, fused: FusedOperand) -> Array:
+    return add_rounding_once(product(first, fused == "first"), product(second, fused == "second"))
+
+
+def describe_lanes(lanes: LaneBits) -> str:
+    if lanes == tuple(range(lanes[0], lanes[-1] + 1)):
+        run = f" // {1 << lanes[0]}" if lanes[0] else ""
+        return f"{1 << len(lanes)} lanes (element % {2 << lanes[-1]}{run})"
+    return f"{1 << len(lanes)} lanes (by bits {', '.join(map(str, lanes))} of the element's index)"
+
+
+@dataclass(frozen=True)
+class Sum:
+    """How a row's terms become one float. The default is a plain scalar loop."""
+
+    lanes: LaneBits = ()  # the elements that a lane gets in one step are summed as integers
+    step: int | None = None  # elements in each float step, if fewer than a block
+    accumulators: int = 1  # steps go to them in turn; the tree sees them side by side
+    fused: bool = False  # a term's last multiplication is fused with its addition
+    tree: Tree = "sequential"
+    paired: FusedOperand | None = None  # two steps are added to each other, then to the accumulator
+    double: bool = False  # the accumulators and the tree are float64
+
+    @property
+    def stride(self) -> int:
+        """The steps in one turn of the main loop."""
+        return self.accumulators * (2 if self.paired else 1)
+
+    def terms(self, factors: Factors) -> Array:
+        """What is added to the accumulators, [steps, lanes, tokens, rows]."""
+        if self.paired is None:
+            return product(factors, self.fused)
+        a, b = factors
+        even = len(a) - len(a) % 2
+        pairs = add_products((a[:even:2], b[:even:2]), (a[1::2], b[1::2]), self.paired)
+        return np.concatenate([pairs, a[even:] * b[even:]])
+
+    def run(self, terms: Array, start: Array | None = None) -> Array:
+        """[steps, lanes, tokens, rows] -> [accumulators * lanes, tokens, rows]."""
+        lanes = terms.shape[1]
+        totals = np.zeros((self.accumulators, *terms.shape[1:]), np.float64 if self.double else np.float32)
+        if start is not None:
+            totals[0, 0] = start
+        for first in range(0, len(terms), self.accumulators):
+            turn = terms[first : first + self.accumulators]
+            if self.double or turn.dtype == np.float32:
+                totals[: len(turn)] += turn
+            else:
+                totals[: len(turn)] = add_rounding_once(turn, totals[: len(turn)])
+        return totals.reshape(self.accumulators * lanes, *terms.shape[2:])
+
+    def reduce(self, slots: Array) -> Array:
+        """[slots, tokens, rows] -> [tokens, rows]. Every tree but `sequential` takes a power of two."""
+        if self.tree == "sequential":
+            return np.asarray(sum(slots[1:], slots[0]))
+        while len(slots) > 1:
+            if self.tree == "halves" or (self.tree == "halves-then-neighbours" and len(slots) > 4):
+                slots = slots[: len(slots) // 2] + slots[len(slots) // 2 :]
+            else:
+                slots = slots[0::2] + slots[1::2]
+        return np.asarray(slots[0])
+
+    def describe(self) -> str:
+        parts = [describe_lanes(self.lanes) if self.lanes else "one lane"]
+        if self.accumulators > 1:
+            parts.append(f"{self.accumulators} accumulators in turn")
+        if self.lanes or self.accumulators > 1:
+            parts.append(f"added up {_TREE_WORDS[self.tree]}")
+        if self.step:
+            parts.append(f"a float step every {self.step} elements")
+        if self.double:
+            parts.append("in double precision")
+        if self.paired:
+            parts.append(f"blocks added in pairs with {self.paired} product fused")
+        else:
+            parts.append("fused" if self.fused else "unfused")
+        return ", ".join(parts)
+
+
+SCALAR = Sum()
