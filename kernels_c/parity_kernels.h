@@ -1,0 +1,239 @@
+/* Quantized kernels whose output bits are those of llama.cpp's `x64` build (its generic code: multiply, round,
+ * add, round; no FMA), on every ISA, for every batch size and every split of the rows.
+ *
+ * All functions
+ *   - allocate nothing, start no thread, keep no state and use under 128 KiB of stack whatever the sizes;
+ *   - touch no byte outside the stated buffers, which must not overlap an output;
+ *   - take `void *` buffers at any alignment, and `float *` buffers at a float's;
+ *   - take sizes that are not negative, 0 included; K and n are multiples of the block's length;
+ *   - expect the default floating-point mode: round to nearest, subnormals not flushed.
+ * A `_ref` twin is plain scalar code, the same in every build. The `amx` build's caller must first get
+ * permission for tile data from Linux: syscall(SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, 18).
+ *
+ * Blocks are GGUF's, little-endian. Weights W pair with activations X:
+ *
+ *   W       elements  bytes   X          W       elements  bytes   X          X      elements  bytes
+ *   q4_0    32        18      q8_0       q2_k    256       84      q8_k       q8_0   32        34
+ *   q4_1    32        20      q8_1       q3_k    256       110     q8_k       q8_1   32        36
+ *   q5_0    32        22      q8_0       q4_k    256       144     q8_k       q8_k   256       292
+ *   q5_1    32        24      q8_1       q5_k    256       176     q8_k
+ *   q8_0    32        34      q8_0       q6_k    256       210     q8_k
+ *   iq4_nl  32        18      q8_0       iq4_xs  256       136     q8_k
+ *   mxfp4   32        17      q8_0
+ *
+ * Any codes are allowed, -128 too. Scales must be finite, and a Q8_K block's `bsums` true. */
+#ifndef PARITY_KERNELS_H
+#define PARITY_KERNELS_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+/* The build's name, such as "AVX-512 VNNI". The string is static. */
+const char *gemm_batch_int8_impl_name(void);
+
+/* ---- Matrix products: C[M,N] = A[M,K] x B[N,K]^T ----
+ *
+ *   A     M rows (tokens) of K elements, as X blocks, rows back to back
+ *   B     N rows of K elements, as W blocks, rows back to back
+ *   bias  N floats, or NULL. bias[n] is added last, to the finished sum
+ *   C     M rows of N floats, all overwritten. With K = 0 that is 0 + bias
+ *
+ * Float order. Each output starts at s = +0 and takes the blocks in order; every operation rounds to float32.
+ * dw and dx are the two blocks' scales, and S is their exact integer dot, sub-block scales included.
+ *
+ *   q4_0                       s += (S * dw) * dx
+ *   q5_0, q8_0, iq4_nl, mxfp4  s += (dw * dx) * S
+ *   q4_1, q5_1                 s += (dw * dx) * S + m * sx, with the weights' offset m and Q8_1's stored sum sx
+ *   iq4_xs                     s += ((dw * dx) * scale) * S, for each 32 elements, S without their scale
+ *   q2_k                       s += (dw * dx) * S - (dmin * dx) * Z, where Z is the exact sum of min * bsum
+ *   q3_k, q6_k                 a[l] += (dw * dx) * S[l], where S[l] covers the elements whose index is l mod 8;
+ *                              after the last block, s += a[0], s += a[1], ... s += a[7]
+ *   q4_k, q5_k                 as q3_k, and each block also does s -= (dmin * dx) * Z */
+void gemm_nt_q4_0_q8_0(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
+void gemm_nt_q4_1_q8_1(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
+void gemm_nt_q5_0_q8_0(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
+void gemm_nt_q5_1_q8_1(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
+void gemm_nt_q8_0_q8_0(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
+void gemm_nt_q2_k_q8_k(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
+void gemm_nt_q3_k_q8_k(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
+void gemm_nt_q4_k_q8_k(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
+void gemm_nt_q5_k_q8_k(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
+void gemm_nt_q6_k_q8_k(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
+void gemm_nt_iq4_nl_q8_0(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
+void gemm_nt_iq4_xs_q8_k(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
+void gemm_nt_mxfp4_q8_0(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
+
+void gemm_nt_q4_0_q8_0_ref(const void *A, const void *B, float *C, int M, int N, int K);
+void gemm_nt_q4_1_q8_1_ref(const void *A, const void *B, float *C, int M, int N, int K);
+void gemm_nt_q5_0_q8_0_ref(const void *A, const void *B, float *C, int M, int N, int K);
+void gemm_nt_q5_1_q8_1_ref(const void *A, const void *B, float *C, int M, int N, int K);
+void gemm_nt_q8_0_q8_0_ref(const void *A, const void *B, float *C, int M, int N, int K);
+void gemm_nt_q2_k_q8_k_ref(const void *A, const void *B, float *C, int M, int N, int K);
+void gemm_nt_q3_k_q8_k_ref(const void *A, const void *B, float *C, int M, int N, int K);
+void gemm_nt_q4_k_q8_k_ref(const void *A, const void *B, float *C, int M, int N, int K);
+void gemm_nt_q5_k_q8_k_ref(const void *A, const void *B, float *C, int M, int N, int K);
+void gemm_nt_q6_k_q8_k_ref(const void *A, const void *B, float *C, int M, int N, int K);
+void gemm_nt_iq4_nl_q8_0_ref(const void *A, const void *B, float *C, int M, int N, int K);
+void gemm_nt_iq4_xs_q8_k_ref(const void *A, const void *B, float *C, int M, int N, int K);
+void gemm_nt_mxfp4_q8_0_ref(const void *A, const void *B, float *C, int M, int N, int K);
+
+/* ---- Matrix products over weights packed beforehand: the same bits, sooner ----
+ *
+ * pack_W rearranges B[N,K] into `packed`, and writes all of its packed_size_W(N, K) bytes. The layout is
+ * private to the build that wrote it; it holds no pointers, so it may be moved. A 64-byte boundary is fastest.
+ *
+ * gemm_packed_W_X takes the N and K that pack_W took. It writes the columns row_begin <= n < row_end of C[M,N]
+ * and no others, for any 0 <= row_begin <= row_end <= N; bias and C are still those of the whole matrix.
+ * Ranges that start at a multiple of 64 waste no work. `workspace` is workspace_size_W(M, K) bytes, whose
+ * contents mean nothing before or after the call. Concurrent calls may share all but the workspace. */
+size_t packed_size_q4_0(int N, int K);
+size_t workspace_size_q4_0(int M, int K);
+void pack_q4_0(const void *B, void *packed, int N, int K);
+void gemm_packed_q4_0_q8_0(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K,
+                           int row_begin, int row_end, void *workspace);
+
+size_t packed_size_q4_1(int N, int K);
+size_t workspace_size_q4_1(int M, int K);
+void pack_q4_1(const void *B, void *packed, int N, int K);
+void gemm_packed_q4_1_q8_1(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K,
+                           int row_begin, int row_end, void *workspace);
+
+size_t packed_size_q5_0(int N, int K);
+size_t workspace_size_q5_0(int M, int K);
+void pack_q5_0(const void *B, void *packed, int N, int K);
+void gemm_packed_q5_0_q8_0(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K,
+                           int row_begin, int row_end, void *workspace);
+
+size_t packed_size_q5_1(int N, int K);
+size_t workspace_size_q5_1(int M, int K);
+void pack_q5_1(const void *B, void *packed, int N, int K);
+void gemm_packed_q5_1_q8_1(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K,
+                           int row_begin, int row_end, void *workspace);
+
+size_t packed_size_q8_0(int N, int K);
+size_t workspace_size_q8_0(int M, int K);
+void pack_q8_0(const void *B, void *packed, int N, int K);
+void gemm_packed_q8_0_q8_0(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K,
+                           int row_begin, int row_end, void *workspace);
+
+size_t packed_size_q2_k(int N, int K);
+size_t workspace_size_q2_k(int M, int K);
+void pack_q2_k(const void *B, void *packed, int N, int K);
+void gemm_packed_q2_k_q8_k(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K,
+                           int row_begin, int row_end, void *workspace);
+
+size_t packed_size_q3_k(int N, int K);
+size_t workspace_size_q3_k(int M, int K);
+void pack_q3_k(const void *B, void *packed, int N, int K);
+void gemm_packed_q3_k_q8_k(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K,
+                           int row_begin, int row_end, void *workspace);
+
+size_t packed_size_q4_k(int N, int K);
+size_t workspace_size_q4_k(int M, int K);
+void pack_q4_k(const void *B, void *packed, int N, int K);
+void gemm_packed_q4_k_q8_k(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K,
+                           int row_begin, int row_end, void *workspace);
+
+size_t packed_size_q5_k(int N, int K);
+size_t workspace_size_q5_k(int M, int K);
+void pack_q5_k(const void *B, void *packed, int N, int K);
+void gemm_packed_q5_k_q8_k(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K,
+                           int row_begin, int row_end, void *workspace);
+
+size_t packed_size_q6_k(int N, int K);
+size_t workspace_size_q6_k(int M, int K);
+void pack_q6_k(const void *B, void *packed, int N, int K);
+void gemm_packed_q6_k_q8_k(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K,
+                           int row_begin, int row_end, void *workspace);
+
+size_t packed_size_iq4_nl(int N, int K);
+size_t workspace_size_iq4_nl(int M, int K);
+void pack_iq4_nl(const void *B, void *packed, int N, int K);
+void gemm_packed_iq4_nl_q8_0(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K,
+                             int row_begin, int row_end, void *workspace);
+
+size_t packed_size_iq4_xs(int N, int K);
+size_t workspace_size_iq4_xs(int M, int K);
+void pack_iq4_xs(const void *B, void *packed, int N, int K);
+void gemm_packed_iq4_xs_q8_k(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K,
+                             int row_begin, int row_end, void *workspace);
+
+size_t packed_size_mxfp4(int N, int K);
+size_t workspace_size_mxfp4(int M, int K);
+void pack_mxfp4(const void *B, void *packed, int N, int K);
+void gemm_packed_mxfp4_q8_0(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K,
+                            int row_begin, int row_end, void *workspace);
+
+/* ---- Dequantizers: n elements, as blocks in src, to n floats in dst ----
+ *
+ * q is an element's integer value: its code less the type's zero point, or its table entry.
+ *
+ *   q4_0, q5_0, q8_0, iq4_nl, mxfp4   d * q
+ *   q4_1, q5_1                        d * q + m
+ *   q3_k, q6_k, iq4_xs                (d * scale) * q
+ *   q2_k, q4_k, q5_k                  (d * scale) * q - dmin * min
+ *   f16, bf16                         the same value; n is any count. A NaN stays a NaN */
+void dequant_q4_0(const void *src, float *dst, int64_t n);
+void dequant_q4_1(const void *src, float *dst, int64_t n);
+void dequant_q5_0(const void *src, float *dst, int64_t n);
+void dequant_q5_1(const void *src, float *dst, int64_t n);
+void dequant_q8_0(const void *src, float *dst, int64_t n);
+void dequant_q2_k(const void *src, float *dst, int64_t n);
+void dequant_q3_k(const void *src, float *dst, int64_t n);
+void dequant_q4_k(const void *src, float *dst, int64_t n);
+void dequant_q5_k(const void *src, float *dst, int64_t n);
+void dequant_q6_k(const void *src, float *dst, int64_t n);
+void dequant_iq4_nl(const void *src, float *dst, int64_t n);
+void dequant_iq4_xs(const void *src, float *dst, int64_t n);
+void dequant_mxfp4(const void *src, float *dst, int64_t n);
+void dequant_f16(const void *src, float *dst, int64_t n);
+void dequant_bf16(const void *src, float *dst, int64_t n);
+
+void dequant_q4_0_ref(const void *src, float *dst, int64_t n);
+void dequant_q4_1_ref(const void *src, float *dst, int64_t n);
+void dequant_q5_0_ref(const void *src, float *dst, int64_t n);
+void dequant_q5_1_ref(const void *src, float *dst, int64_t n);
+void dequant_q8_0_ref(const void *src, float *dst, int64_t n);
+void dequant_q2_k_ref(const void *src, float *dst, int64_t n);
+void dequant_q3_k_ref(const void *src, float *dst, int64_t n);
+void dequant_q4_k_ref(const void *src, float *dst, int64_t n);
+void dequant_q5_k_ref(const void *src, float *dst, int64_t n);
+void dequant_q6_k_ref(const void *src, float *dst, int64_t n);
+void dequant_iq4_nl_ref(const void *src, float *dst, int64_t n);
+void dequant_iq4_xs_ref(const void *src, float *dst, int64_t n);
+void dequant_mxfp4_ref(const void *src, float *dst, int64_t n);
+void dequant_f16_ref(const void *src, float *dst, int64_t n);
+void dequant_bf16_ref(const void *src, float *dst, int64_t n);
+
+/* ---- Quantizers: n floats in src to n elements, as blocks in dst ----
+ *
+ *   q8_0       d = max|x| / 127, stored as a half. q = x * (1 / d), rounded with ties away from zero; 0 if d is 0
+ *   q8_1       as q8_0, and the half of d * sum(q), from the unrounded d
+ *   q8_k       k = -127 / v, for the first element v of largest magnitude. q = k * x, rounded with ties to even.
+ *              d = 1 / k, and `bsums` holds the sum of each 16 codes. A block of zeros becomes zero bytes
+ *   f16, bf16  rounded with ties to even; n is any count. A NaN stays a NaN
+ *
+ * A block's input must be finite, and its largest magnitude 0 or at least 1e-35. Other input is safe, but the
+ * bytes of that block are unspecified, as they are in llama.cpp. */
+void quant_q8_0(const float *src, void *dst, int64_t n);
+void quant_q8_1(const float *src, void *dst, int64_t n);
+void quant_q8_k(const float *src, void *dst, int64_t n);
+void quant_f16(const float *src, void *dst, int64_t n);
+void quant_bf16(const float *src, void *dst, int64_t n);
+
+void quant_q8_0_ref(const float *src, void *dst, int64_t n);
+void quant_q8_1_ref(const float *src, void *dst, int64_t n);
+void quant_q8_k_ref(const float *src, void *dst, int64_t n);
+void quant_f16_ref(const float *src, void *dst, int64_t n);
+void quant_bf16_ref(const float *src, void *dst, int64_t n);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+#endif
