@@ -34,8 +34,8 @@ def to_codes(values: Floats, peak: Floats, rounding: Rounding) -> Array:
     if rounding.scaling == "divide":
         scaled = values / np.where(d == 0, np.inf, d).astype(np.float32)[..., None]
     else:
-        factor = np.where(d == 0, 0, one / d if rounding.scaling == "reciprocal" else top / peak)
-        scaled = values * factor.astype(np.float64 if rounding.fused else np.float32)[..., None]
+        factor: Array = np.where(d == 0, 0, one / d if rounding.scaling == "reciprocal" else top / peak)
+        scaled = values * (factor.astype(np.float64) if rounding.fused else factor)[..., None]
     wide = scaled.astype(np.float64)
     codes = {
         "away": lambda: np.trunc(wide + np.copysign(0.5, wide)),
@@ -66,9 +66,7 @@ class Activation(Coded):
         blocks = values.reshape(len(values), -1, self.block_size)
         peak = np.abs(blocks).max(axis=-1)
         with np.errstate(all="ignore"):
-            return self.from_codes(
-                to_codes(blocks, peak, rounding or self.roundings[0]), peak / np.float32(127)
-            )
+            return self.from_codes(to_codes(blocks, peak, rounding or self.roundings[0]), peak / np.float32(127))
 
 
 class SignedPeakActivation(Activation):

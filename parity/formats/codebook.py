@@ -33,6 +33,4 @@ IQ3_S = _wide("IQ3_S", 21, _D, ("qs", "u1", 64), ("qh", "u1", 8), ("signs", "u1"
 IQ2_S = _wide("IQ2_S", 22, _D, ("qs", "u1", 64), ("qh", "u1", 8), ("scales", "u1", 8))
 IQ1_M = _wide("IQ1_M", 29, ("qs", "u1", 32), ("qh", "u1", 16), ("scales", "u1", 8))
 TQ1_0 = _wide("TQ1_0", 34, ("qs", "u1", 48), ("qh", "u1", 4), _D)
-NVFP4 = Codebook(
-    name="NVFP4", id=40, block_size=64, dot_type="Q8_0", fields=(("scales", "u1", 4), ("qs", "u1", 32))
-)
+NVFP4 = Codebook(name="NVFP4", id=40, block_size=64, dot_type="Q8_0", fields=(("scales", "u1", 4), ("qs", "u1", 32)))

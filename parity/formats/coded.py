@@ -96,7 +96,7 @@ class Coded(Format):
 
     def write_bits(self, blocks: Array, pieces: tuple[Bits, ...], values: ArrayLike) -> None:
         raw = blocks.view(np.uint8).reshape(*blocks.shape, self.block_bytes)
-        left = np.asarray(values).astype(np.uint8)
+        left: Array = np.asarray(values).astype(np.uint8)
         for piece in pieces:
             part = np.broadcast_to(left & (1 << piece.width) - 1, (*blocks.shape, len(piece.byte)))
             for shift in np.unique(piece.shift):  # within one shift, no two values share a byte
@@ -111,9 +111,7 @@ class Coded(Format):
         return Unpacked(
             d=self.read_d(blocks),
             dmin=np.asarray(blocks[self.min_field] if self.min_field else np.zeros(blocks.shape), np.float32),
-            scales=np.array(self.scale_levels, np.int32)[
-                self.read_bits(blocks, self.scale_bits, self.groups)
-            ],
+            scales=np.array(self.scale_levels, np.int32)[self.read_bits(blocks, self.scale_bits, self.groups)],
             mins=mins - 1 if self.min_field == "m" else mins,
             codes=codes,
             q=np.array(self.levels, np.int8).take(codes),
@@ -134,9 +132,7 @@ class Coded(Format):
         if self.min_field:
             blocks[self.min_field] = dmin
         self.write_bits(blocks, self.code_bits, codes)
-        self.write_bits(
-            blocks, self.scale_bits, self.scale_levels.index(1) if scale_codes is None else scale_codes
-        )
+        self.write_bits(blocks, self.scale_bits, self.scale_levels.index(1) if scale_codes is None else scale_codes)
         self.write_bits(blocks, self.min_bits, mins)
         return blocks.view(np.uint8)
 
@@ -149,9 +145,7 @@ class Coded(Format):
     def magnitudes(self, data: Bytes) -> Doubles:
         # A sound kernel may multiply by the stored code and take the zero point off afterwards.
         parts = self.unpack(data)
-        sizes = (
-            parts.codes + np.uint8(self.zero_point) if self.zero_point else np.abs(parts.q.astype(np.int16))
-        )
+        sizes = parts.codes + np.uint8(self.zero_point) if self.zero_point else np.abs(parts.q.astype(np.int16))
         positive = Unpacked(
             np.abs(parts.d), np.abs(parts.dmin), np.abs(parts.scales), -np.abs(parts.mins), parts.codes, sizes
         )

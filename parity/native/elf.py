@@ -1,0 +1,58 @@
+"""What a shared library says about itself, read without loading it."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from elftools.common.exceptions import ELFError
+from elftools.elf.dynamic import DynamicSection
+from elftools.elf.elffile import ELFFile
+from elftools.elf.sections import SymbolTableSection
+
+from parity.errors import ParityError
+
+ARCHITECTURES = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64"}
+
+
+@dataclass(frozen=True)
+class Elf:
+    arch: str
+    functions: tuple[str, ...]  # exported
+    imports: tuple[str, ...]  # without the weak ones
+    needed: tuple[str, ...]
+    compiler: str
+
+
+def read_elf(path: Path) -> Elf:
+    try:
+        status = path.stat()
+        return _read(path, status.st_mtime_ns, status.st_size)
+    except OSError as error:
+        raise ParityError(f"Cannot read the library {path}: {error.strerror}.") from error
+    except ELFError as error:
+        raise ParityError(f"{path} is not an ELF shared library ({error}). Link it with -shared -fPIC.") from error
+
+
+@lru_cache(maxsize=64)
+def _read(path: Path, *_version: int) -> Elf:
+    with path.open("rb") as file:
+        elf = ELFFile(file)
+        table, dynamic, comment = (elf.get_section_by_name(name) for name in (".dynsym", ".dynamic", ".comment"))
+        if not (isinstance(table, SymbolTableSection) and isinstance(dynamic, DynamicSection)):
+            raise ELFError("it has no dynamic symbols")
+        if elf["e_machine"] not in ARCHITECTURES:
+            raise ParityError(f"{path} is built for {elf.get_machine_arch()}; only x86-64 and AArch64 can be run.")
+        functions, imports = [], []
+        for symbol in table.iter_symbols():
+            if symbol["st_shndx"] == "SHN_UNDEF":
+                imports += [symbol.name] * (symbol["st_info"]["bind"] == "STB_GLOBAL")
+            elif symbol["st_info"]["type"] != "STT_OBJECT":
+                functions.append(symbol.name)
+        notes = comment.data().decode(errors="replace").split("\0") if comment else []
+        return Elf(
+            arch=ARCHITECTURES[elf["e_machine"]],
+            functions=tuple(sorted(functions)),
+            imports=tuple(sorted(imports)),
+            needed=tuple(tag.needed for tag in dynamic.iter_tags("DT_NEEDED")),  # type: ignore[attr-defined]
+            compiler="; ".join(filter(None, notes)) or "unknown",
+        )

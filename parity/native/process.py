@@ -1,0 +1,200 @@
+"""Our end of a worker process.
+
+A worker greets with the addresses of dlopen, dlsym, dlerror, mmap and mprotect, then answers one kind of request:
+an address, a number of calls, a time limit, a signature, and 8 bytes for each argument of each call. It replies with
+the state of the floating-point mode and the results. Loading and allocating are calls like any other, and buffers
+are shared memory, so nothing else crosses the socket.
+
+A signature is the result's kind and then the arguments': q (int64 or pointer), i (int32), f (float), d (double),
+s (a struct of three words by value, given by its address; it must be the only argument).
+"""
+
+import math
+import mmap
+import os
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from parity.arrays import Array, Bytes, as_bytes
+from parity.native.compile import instruction_model, runner
+from parity.native.isa import HOST_ARCH, Runtime
+
+MOST_ARGUMENTS = 24
+GUARD_BYTES = 1 << 20
+PAGE_BYTES = 1 << 16  # a multiple of every page size
+GRACE_SECONDS = 10
+FLOAT_MODES = {1: "flush-to-zero on", 2: "another rounding direction", 3: "flush-to-zero on, and another rounding"}
+# ggml forks a debugger when it aborts, and one build starts Vulkan when it is loaded.
+WORKER_ENVIRONMENT = {"GGML_NO_BACKTRACE": "1", "GGML_DISABLE_VULKAN": "1"}
+
+Argument = int | float | Array
+
+
+class Crash(Exception):
+    """The worker ended. `kind` is a signal's name, `exit` or `timeout`; `output` is the last that it printed."""
+
+    def __init__(self, kind: str, what: str, output: str = "") -> None:
+        super().__init__(f"{what}: {output}" if output else what)
+        self.kind, self.what, self.output = kind, what, output
+
+
+class LoadError(Exception):
+    """dlopen refused a library."""
+
+
+@dataclass(frozen=True)
+class Region:
+    """Memory that both processes see. In the worker it lies between two guards."""
+
+    address: int
+    memory: Bytes
+
+
+def _end(child: subprocess.Popen[bytes]) -> None:
+    child.kill()
+    child.wait()
+
+
+def _command(runtime: Runtime) -> list[str]:
+    if not runtime.qemu_cpu:
+        return [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
+    root = [] if runtime.arch == HOST_ARCH else ["-L", f"/usr/{runtime.arch}-linux-gnu"]
+    return [f"qemu-{runtime.arch}", "-cpu", runtime.qemu_cpu, *root, str(runner(runtime.arch))]
+
+
+class Worker:
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.float_mode: str | None = None  # how the last call left it, if it changed it
+        command = _command(runtime)
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        self._shared = (
+            open(os.memfd_create("parity"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
+        )  # noqa: SIM115
+        self._shared_bytes = 0
+        self._regions: dict[str, Region] = {}
+        self._channel, theirs = socket.socketpair()
+        preload = {"LD_PRELOAD": os.environ["PARITY_PRELOAD"]} if "PARITY_PRELOAD" in os.environ else {}
+        with theirs:
+            self._child = subprocess.Popen(
+                [*command, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                pass_fds=(theirs.fileno(), self._shared.fileno()),
+                env={**os.environ, **WORKER_ENVIRONMENT, **preload},
+            )
+        self._kill = weakref.finalize(self, _end, self._child)
+        self._replies = self._channel.makefile("rb")
+        greeting = self._exchange(b"", 40, seconds=60)
+        self._dlopen, self._dlsym, self._dlerror, self._mmap, self._mprotect = struct.unpack("5q", greeting)
+        self._libc = self.call(self._dlopen, 0, os.RTLD_NOW)
+        self._memcpy, self._strlen = self.symbol("memcpy"), self.symbol("strlen")
+        if runtime.traps:
+            self.open(instruction_model())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def alive(self) -> bool:
+        return self._kill.alive
+
+    def close(self) -> None:
+        self._kill()
+        for file in (self._replies, self._channel, self._output, self._shared):
+            file.close()
+
+    def _exchange(self, request: bytes, reply_bytes: int, seconds: int) -> bytes:
+        self._channel.settimeout(seconds + GRACE_SECONDS)
+        try:
+            with suppress(ConnectionError):
+                self._channel.sendall(request)
+                if len(reply := self._replies.read(reply_bytes)) == reply_bytes:
+                    return reply
+            status = self._child.wait(GRACE_SECONDS)
+        except (TimeoutError, subprocess.TimeoutExpired):
+            status = -signal.SIGALRM
+        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - 2000))
+        output = "\n".join(self._output.read().decode(errors="replace").strip().splitlines()[-12:])
+        self.close()
+        if status == -signal.SIGALRM:
+            raise Crash("timeout", f"did not return within {seconds} s", output)
+        if status < 0:
+            name = signal.Signals(-status).name
+            raise Crash(name, f"ended with {name} ({signal.strsignal(-status)})", output)
+        raise Crash("exit", f"called exit({status})", output)
+
+    def call_many(self, address: int, signature: str, arguments: Sequence[Argument], seconds: float = 600) -> Array:
+        """Calls once for each element of the arguments, which broadcast against each other."""
+        shape = np.broadcast_shapes(*(argument.shape for argument in arguments if isinstance(argument, np.ndarray)))
+        table = np.empty((*shape, len(arguments)), np.int64)
+        for column, (kind, argument) in enumerate(zip(signature[1:], arguments, strict=True)):
+            (table.view(np.float64) if kind in "fd" else table)[..., column] = argument
+        count, limit = math.prod(shape), math.ceil(seconds)
+        header = struct.pack("qqq32s", address, count, limit, signature.encode())
+        reply = self._exchange(header + table.tobytes(), 8 + 8 * count, limit)
+        self.float_mode = FLOAT_MODES.get(reply[0])
+        return np.frombuffer(reply, np.float64 if signature[0] in "fd" else np.int64, offset=8).reshape(shape)
+
+    def call(self, address: int, *arguments: int | float, returns: str = "q") -> int:
+        """One call with integers, pointers and floats."""
+        kinds = "".join("f" if isinstance(argument, float) else "q" for argument in arguments)
+        return int(self.call_many(address, returns + kinds, arguments))
+
+    def region(self, name: str, size: int) -> Region:
+        """At least `size` bytes. A name gets the same region again for as long as that is large enough."""
+        if name not in self._regions or len(self._regions[name].memory) < size:
+            size = max(PAGE_BYTES, 1 << size.bit_length())
+            descriptor, offset, mapped = self._shared.fileno(), self._shared_bytes, size + 2 * GUARD_BYTES
+            self._shared_bytes += mapped
+            os.ftruncate(descriptor, self._shared_bytes)
+            address = self.call(self._mmap, 0, mapped, 0, mmap.MAP_SHARED, descriptor, offset) + GUARD_BYTES
+            if self.call(self._mprotect, address, size, mmap.PROT_READ | mmap.PROT_WRITE, returns="i"):
+                raise MemoryError(f"The worker could not map {size} bytes")
+            memory = mmap.mmap(descriptor, size, offset=offset + GUARD_BYTES)
+            self._regions[name] = Region(address, np.frombuffer(memory, np.uint8))
+        return self._regions[name]
+
+    def put(self, name: str, content: Array | bytes) -> int:
+        """Copies into the named region, and gives its address."""
+        data = np.frombuffer(content, np.uint8) if isinstance(content, bytes) else as_bytes(content).ravel()
+        region = self.region(name, data.size)
+        region.memory[: data.size] = data
+        return region.address
+
+    def put_text(self, text: str | Path) -> int:
+        return self.put("text", os.fsencode(text) + b"\0")
+
+    def read(self, address: int, size: int) -> bytes:
+        region = self.region("read", size)
+        self.call(self._memcpy, region.address, address, size)
+        return region.memory[:size].tobytes()
+
+    def read_text(self, address: int) -> str:
+        return self.read(address, self.call(self._strlen, address)).decode(errors="replace")
+
+    def open(self, library: Path | str, mode: int = os.RTLD_NOW) -> int:
+        handle = self.call(self._dlopen, self.put_text(library), mode | os.RTLD_LOCAL)
+        if not handle:
+            raise LoadError(self.read_text(self.call(self._dlerror)))
+        return handle
+
+    def symbol(self, name: str, handle: int = 0) -> int:
+        """The address in a library or in those that it needs; 0 if absent. Without a handle, in the C library."""
+        return self.call(self._dlsym, handle or self._libc, self.put_text(name))

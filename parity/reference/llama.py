@@ -1,0 +1,103 @@
+"""Finds the builds of llama.cpp in a folder: an install prefix, a build tree or just libraries."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from parity.errors import ParityError
+from parity.native.elf import read_elf
+
+# The builds in the committed dumps, in the order in which reports name them.
+RECORDED_BUILDS = (
+    "x64",
+    "sse42",
+    "sandybridge",
+    "ivybridge",
+    "piledriver",
+    "haswell",
+    "skylakex",
+    "zen4",
+    "neon",
+    "neon-dotprod",
+)
+UNNAMED_BUILD = "local"
+CPU_LIBRARY = re.compile(r"libggml-cpu(?:-([\w.+-]+?))?\.so(?:\.\d+)*")
+DEEPEST_FOLDER = 4
+
+
+def build_rank(name: str) -> tuple[int, str]:
+    return (RECORDED_BUILDS.index(name) if name in RECORDED_BUILDS else len(RECORDED_BUILDS), name)
+
+
+@dataclass(frozen=True)
+class LlamaBuild:
+    name: str
+    cpu_library: Path
+    base_library: Path
+
+    @property
+    def compiler(self) -> str:
+        return read_elf(self.cpu_library).compiler
+
+    @property
+    def arch(self) -> str:
+        return read_elf(self.cpu_library).arch
+
+
+@dataclass(frozen=True)
+class Llama:
+    folder: Path
+    builds: dict[str, LlamaBuild]
+
+    def find_file(self, name: str) -> Path | None:
+        """The shallowest file of that name, such as libllama.so or llama.h."""
+        return next((path for path in _files(self.folder) if path.name == name), None)
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    """Breadth first and not deep, so that a prefix as large as /usr is no long wait."""
+    level = [folder]
+    for _ in range(DEEPEST_FOLDER):
+        below = []
+        for parent in level:
+            _, folders, names = next(os.walk(parent), ("", [], []))
+            yield from (parent / name for name in sorted(names))
+            below += [parent / name for name in sorted(folders) if not name.startswith(".")]
+        level = below
+
+
+def base_library_of(cpu_library: Path) -> Path | None:
+    """The libggml-base that was installed with a CPU library."""
+    here = cpu_library.parent
+    for name in read_elf(cpu_library).needed:
+        for folder in (here, here.parent / "lib", here.parent / "lib64", here.parent):
+            if name.startswith("libggml-base") and (folder / name).exists():
+                return folder / name
+    return None
+
+
+def find_llama(folder: Path) -> Llama:
+    if not folder.is_dir():
+        raise ParityError(
+            f"{folder} is not a folder. --llama takes an install prefix, a build tree or a library folder."
+        )
+    folder = folder.absolute()
+    builds: dict[str, LlamaBuild] = {}
+    for path in _files(folder):
+        if not (found := CPU_LIBRARY.fullmatch(path.name)):
+            continue
+        # `make reference` keeps each Arm build, which has no name of its own, in a folder named after it.
+        name = found[1] or (path.parent.name if path.parent.name in RECORDED_BUILDS else UNNAMED_BUILD)
+        if name not in builds:
+            base = base_library_of(path)
+            if base is None:
+                raise ParityError(f"Found {path} but not the libggml-base that it needs. Keep the two together.")
+            builds[name] = LlamaBuild(name, path, base)
+    if not builds:
+        raise ParityError(
+            f"There is no libggml-cpu*.so in {folder} or up to {DEEPEST_FOLDER - 1} folders below. "
+            "Build llama.cpp with -DBUILD_SHARED_LIBS=ON, or run `make reference`."
+        )
+    return Llama(folder, {name: builds[name] for name in sorted(builds, key=build_rank)})
