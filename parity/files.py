@@ -33,6 +33,5 @@ def whole_or_nothing(path: Path) -> Iterator[Path]:
             temporary.unlink(missing_ok=True)
     except OSError as error:
         raise ParityError(
-            f"cannot write {path}: {error.strerror or error}; "
-            "check that its folder exists, is writable and has room"
+            f"cannot write {path}: {error.strerror or error}; check that its folder exists, is writable and has room"
         ) from error

@@ -93,9 +93,7 @@ def _check_kind(path: Path) -> None:
     if len(start) < 8 or version in READER_SUPPORTED_VERSIONS:
         return
     if version and not version & 0xFFFF:
-        raise ParityError(
-            f"{path} has big-endian byte order; convert a copy with `gguf-convert-endian FILE little`"
-        )
+        raise ParityError(f"{path} has big-endian byte order; convert a copy with `gguf-convert-endian FILE little`")
     fix = "convert the model again with a current llama.cpp" if version < 2 else "try a newer parity"
     raise ParityError(f"{path} is GGUF version {version}, and only versions 2 and 3 are read; {fix}")
 

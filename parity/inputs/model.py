@@ -10,7 +10,7 @@ from parity.errors import ParityError
 from parity.inputs.gguf_reader import GgufFile, Tensor, read_gguf
 
 HUB_ADDRESS = re.compile(r"hf://?(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?/(?P<file>.*[^/])")
-SHARD_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-\d{5}(?P<suffix>.*)", re.DOTALL)
+SHARD_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>.*)", re.DOTALL)
 SHARD_COUNT = Keys.Split.LLM_KV_SPLIT_COUNT
 
 
@@ -58,7 +58,7 @@ def _with_other_shards(named: GgufFile, locate: Callable[[str], Path]) -> GgufFi
     if count <= 1:  # a merged model keeps the key, as 0
         return named
     name = SHARD_NAME.fullmatch(named.path.name)
-    if name is None:
+    if name is None or int(name["count"]) != count:
         raise ParityError(
             f"{named.path} is one of {count} shards, but its name does not lead to the others; "
             f"name them like MODEL-00001-of-{count:05}.gguf"
