@@ -1,4 +1,7 @@
-"""The orders of the pinned llama.cpp as GCC 12.2 compiles it. Which steps fuse is partly the compiler's choice."""
+"""The orders of the pinned llama.cpp as GCC 12.2 compiles it.
+
+Which steps fuse is partly the compiler's choice, so another compiler's build may have other orders.
+"""
 
 from dataclasses import dataclass, field, replace
 
@@ -69,7 +72,8 @@ def _neon(lanes: tuple[int, ...]) -> Orders:
     tail = _generic(fused=True)
     return {
         **_two_at_a_time("Q4_0 Q5_0 Q8_0", pairs, fused_tail=True),
-        **_two_at_a_time("IQ4_NL MXFP4", Sum(paired="first"), fused_tail=True),
+        **_two_at_a_time("IQ4_NL", Sum(paired="first"), fused_tail=True),
+        **_two_at_a_time("MXFP4", Sum(paired="second"), fused_tail=True),
         "Q4_1": DotOrder(pairs, mins=Mins("last", Sum(paired="neither")), tail=tail["Q4_1"]),
         "Q5_1": DotOrder(pairs, mins=Mins("last", Sum(accumulators=2)), tail=tail["Q5_1"]),
         **_each("Q2_K Q4_K", DotOrder(SCALAR_FUSED, mins=Mins("before", SCALAR_FUSED))),
@@ -137,6 +141,14 @@ _HASWELL = Build(
         "Q4_K": Repacked(8, _x86_repacked_k(64)),
     },
 )
+_PLAIN, _FUSED = DotOrder(), DotOrder(SCALAR_FUSED)
+_DOTPROD_REPACK = {
+    "Q4_0": Repacked(4, _FUSED),
+    "Q8_0": Repacked(4, ByPosition(_PLAIN, _FUSED)),
+    **dict.fromkeys(("IQ4_NL", "MXFP4"), Repacked(4, _PLAIN)),
+    **dict.fromkeys(("Q4_K", "Q5_K"), Repacked(8, DotOrder(Sum(step=64, fused=True), mins=Mins("after")))),
+    "Q6_K": Repacked(8, ByPosition(_PLAIN, _FUSED)),
+}
 
 BUILDS = {
     "x64": Build(_generic(fused=False), REFERENCE),
@@ -151,5 +163,6 @@ BUILDS = {
         ARM,
         FUSED,
         tinyblas=_each("Q4_0 Q8_0", DotOrder(Sum(QUADS_OF_16, tree="neighbours"))),
+        repack=_DOTPROD_REPACK,
     ),
 }

@@ -4,7 +4,7 @@ In formulas, `dw` and `dx` are the block scales of the weights and the activatio
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -44,7 +44,7 @@ class Mins:
     """Where the offsets of Q4_1, Q5_1, Q2_K, Q4_K and Q5_K enter."""
 
     place: MinsPlace
-    sum: Sum = SCALAR  # `before` and `after` take only `fused` from it, and the bits that choose a lane
+    sum: Sum = SCALAR  # `term` and `inner` ignore it; `before` and `after` use its lanes, step and fusing
     fused: FusedOperand = "neither"  # for `term` and `inner`: the product is first, the offset second
 
     def describe(self) -> str:
@@ -65,8 +65,45 @@ class DotOrder(Order):
     zero_point_lanes: LaneBits | None = None  # codes stay unsigned, and these lanes take the zero point off
     tail: "DotOrder | None" = None  # carries on from the total, over blocks that do not fill a turn
 
+    def fits(self, weights: Coded) -> bool:
+        """Whether these choices, together, compute this type's dot product. A search skips the others."""
+        step = self.sum.step or weights.block_size
+        by_group = "scale" in self.grouping
+        if not self.sum.fits(weights.block_size) or (by_group and step > weights.block_size // weights.groups):
+            return False
+        zero_lanes = self.zero_point_lanes
+        if zero_lanes is not None and (
+            by_group
+            or not weights.zero_point
+            or len(zero_lanes) != len(self.sum.lanes)
+            or not Sum(zero_lanes).fits(step)
+        ):
+            return False
+        if self.tail and not self.tail.fits(weights):
+            return False
+        return weights.min_field is None or (self.mins is not None and self._mins_fit(weights, self.mins))
+
+    def _mins_fit(self, weights: Coded, mins: Mins) -> bool:
+        main = self.sum
+        layout = main if mins.place in ("term", "inner") else mins.sum
+        if not layout.fits(weights.block_size):
+            return False
+        # Q8_1 stores one sum for its block, already scaled.
+        if weights.min_field == "m" and (layout.lanes or layout.step or mins.place == "inner"):
+            return False
+        match mins.place:
+            case "inner":
+                return self.grouping == "(S*dw)*dx"
+            case "term":
+                return not main.paired
+            case "before" | "after":
+                finer = (main.step or weights.block_size) <= (layout.step or weights.block_size)
+                return finer and main.stride == 1 and len(layout.lanes) == len(main.lanes)
+        return True
+
     def __call__(self, weights: Format, w: Bytes, x: Bytes) -> Floats:
         assert isinstance(weights, Coded), f"{weights} has no integer dot product"
+        assert self.fits(weights), f"{self} is no order for {weights}"
         out = np.empty((len(x), len(w)), np.float32)
         rows_at_once = max(_WEIGHTS_AT_ONCE // weights.row_length(w), 32)
         with np.errstate(all="ignore"):
@@ -78,7 +115,8 @@ class DotOrder(Order):
 
     def _with_tail(self, weights: Coded, w: Bytes, x: Bytes) -> Array:
         blocks = w.shape[1] // weights.block_bytes
-        whole = blocks - blocks % self.sum.stride
+        turn = max(self.sum.stride * (self.sum.step or weights.block_size) // weights.block_size, 1)
+        whole = blocks - blocks % turn
         if self.tail is None or whole == blocks:
             return self._total(Operands.read(weights, w, x))
         w_main, w_tail = np.hsplit(w, [whole * weights.block_bytes])
@@ -88,9 +126,8 @@ class DotOrder(Order):
 
     def _total(self, operands: Operands, start: Array | None = None) -> Array:
         main, mins = self.sum, self.mins
-        if operands.weights.min_field is None:
+        if mins is None or operands.weights.min_field is None:
             return main.reduce(main.run(main.terms(self._products(operands)), start))
-        assert mins is not None, f"An order for {operands.weights} must place its mins"
         if mins.place in ("term", "inner", "before", "after"):
             return main.reduce(main.run(self._terms_with_mins(operands, mins), start))
 
@@ -102,15 +139,13 @@ class DotOrder(Order):
             return main.reduce(slots)
         if mins.place == "subtracted":
             return np.asarray(main.reduce(slots) - mins.sum.reduce(offsets))
-        if mins.sum.tree == "sequential":
+        if mins.sum.tree == "sequential":  # left to right starts from the main total
             return np.asarray(sum(offsets, main.reduce(slots)))
         return np.asarray(main.reduce(slots) + mins.sum.reduce(offsets))
 
     def _terms_with_mins(self, operands: Operands, mins: Mins) -> Array:
-        products = self._products(operands)
         if mins.place == "term":
-            offsets = _offsets(operands, replace(self.sum, lanes=mins.sum.lanes or self.sum.lanes))
-            return add_products(products, offsets, mins.fused)
+            return add_products(self._products(operands), _offsets(operands, self.sum), mins.fused)
         if mins.place == "inner":
             step, w = self.sum.step or operands.weights.block_size, operands.w
             inner = add_products(
@@ -119,7 +154,7 @@ class DotOrder(Order):
                 mins.fused,
             )
             return self.sum.terms((inner, operands.token_scale("d", step)))
-        terms = product(products, self.sum.fused)
+        terms = product(self._products(operands), self.sum.fused)
         offset_terms = product(_offsets(operands, mins.sum), mins.sum.fused)
         turns = [part.reshape(len(offset_terms), -1, *terms.shape[1:]) for part in (terms, offset_terms)]
         in_order = turns[::-1] if mins.place == "before" else turns
@@ -151,8 +186,7 @@ class DotOrder(Order):
                 return dw * operands.group_scale(step) * dx, sums
 
     def describe(self) -> str:
-        inner = self.mins is not None and self.mins.place == "inner"
-        parts = [f"{'(S*dw)*dx' if inner else self.grouping} in {self.sum.describe()}"]
+        parts = [f"{self.grouping} in {self.sum.describe()}"]
         if self.mins:
             parts.append(self.mins.describe())
         if self.zero_point_lanes is not None:
@@ -204,6 +238,5 @@ class ByPosition(Order):
 
     def describe(self) -> str:
         return (
-            f"tokens in groups of {self.tokens}: {self.grouped.describe()}. "
-            f"Those left over: {self.leftover.describe()}"
+            f"tokens in groups of {self.tokens}: {self.grouped.describe()}. Those left over: {self.leftover.describe()}"
         )

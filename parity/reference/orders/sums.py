@@ -34,7 +34,7 @@ def add_products(first: Factors, second: Factors, fused: FusedOperand) -> Array:
 
 
 def describe_lanes(lanes: LaneBits) -> str:
-    if lanes == tuple(range(lanes[0], lanes[-1] + 1)):
+    if lanes == tuple(range(lanes[0], lanes[0] + len(lanes))):
         run = f" // {1 << lanes[0]}" if lanes[0] else ""
         return f"{1 << len(lanes)} lanes (element % {2 << lanes[-1]}{run})"
     return f"{1 << len(lanes)} lanes (by bits {', '.join(map(str, lanes))} of the element's index)"
@@ -56,6 +56,11 @@ class Sum:
     def stride(self) -> int:
         """The steps in one turn of the main loop."""
         return self.accumulators * (2 if self.paired else 1)
+
+    def fits(self, block_size: int) -> bool:
+        step = self.step or block_size
+        has_tree = self.tree == "sequential" or self.accumulators.bit_count() == 1
+        return block_size % step == 0 and all(1 << bit < step for bit in self.lanes) and has_tree
 
     def terms(self, factors: Factors) -> Array:
         """What is added to the accumulators, [steps, lanes, tokens, rows]."""
@@ -81,7 +86,7 @@ class Sum:
         return totals.reshape(self.accumulators * lanes, *terms.shape[2:])
 
     def reduce(self, slots: Array) -> Array:
-        """[slots, tokens, rows] -> [tokens, rows]. Every tree but `sequential` takes a power of two."""
+        """[slots, tokens, rows] -> [tokens, rows]."""
         if self.tree == "sequential":
             return np.asarray(sum(slots[1:], slots[0]))
         while len(slots) > 1:
