@@ -1,0 +1,63 @@
+"""`parity trace`"""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from rich.console import Console
+from rich.progress import Progress
+from typer import Argument, Option
+
+from parity.files import whole_or_nothing
+from parity.trace.options import Options, parse_layers, parse_prompt
+from parity.trace.record import record_trace
+from parity.trace.views import render_trace, trace_json
+
+
+def trace(
+    model: Annotated[str, Argument(help="A GGUF model: a path, or hf://ORG/REPO/FILE.gguf.")],
+    llama: Annotated[Path, Option(help="llama.cpp with its headers: an install prefix or a build tree.")],
+    output: Annotated[Path, Option("--output", "-o", help="The trace to write.")],
+    prompt: Annotated[str | None, Option(help="The text to run.")] = None,
+    tokens: Annotated[str | None, Option(help="Token ids in place of --prompt, like 1,504,338.")] = None,
+    steps: Annotated[int, Option(help="Greedy decode steps after the prompt.")] = Options.steps,
+    against: Annotated[str | None, Option(help="The build to run. By default x64, or the only one.")] = None,
+    layers: Annotated[str | None, Option(help="Keep only these layers, like 0,4-6.")] = None,
+    name: Annotated[
+        list[str] | None, Option(help="Keep only nodes with such a name, like 'ffn_*'. May be repeated.")
+    ] = None,
+    threads: Annotated[int, Option(help="Threads for llama.cpp.")] = Options.threads,
+    batch: Annotated[int, Option(help="The most prompt tokens in one step.")] = Options.batch,
+    blas: Annotated[bool, Option("--blas", help="Let llama.cpp use its BLAS backend.")] = False,
+    repack: Annotated[bool, Option("--repack", help="Let llama.cpp repack weights.")] = False,
+    flash_attention: Annotated[bool, Option("--flash-attention", help="Use flash attention.")] = False,
+    json_file: Annotated[Path | None, Option("--json", help="Also list the nodes in this file.")] = None,
+) -> None:
+    """Record every node of a real llama.cpp run."""
+    text_or_ids = parse_prompt(prompt, tokens)
+    options = Options(
+        steps=steps,
+        threads=threads,
+        batch=batch,
+        blas=blas,
+        repack=repack,
+        flash_attention=flash_attention,
+        layers=parse_layers(layers),
+        names=tuple(name or ()),
+    )
+    errors = Console(stderr=True)
+    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
+        task = bar.add_task("recording", total=None)
+        recorded = record_trace(
+            model,
+            llama,
+            text_or_ids,
+            output,
+            options,
+            against=against,
+            progress=lambda done, total: bar.update(task, completed=done, total=total),
+        )
+    Console(soft_wrap=True).print(render_trace(recorded))
+    if json_file:
+        with whole_or_nothing(json_file) as temporary:
+            temporary.write_text(json.dumps(trace_json(recorded), indent=1) + "\n")

@@ -1,0 +1,73 @@
+"""How far apart two versions of one tensor are."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
+
+import numpy as np
+
+from parity.arrays import Array
+from parity.trace.graph import Shape
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    index: Shape
+    a: str  # the bits, then the value
+    b: str
+    ulps: int | None
+
+
+@dataclass(frozen=True)
+class Distance:
+    values: int
+    differing: int
+    max_ulps: int | None = None  # over the values that are finite on both sides; none for integers
+    max_error: float | None = None
+    first: Mismatch | None = None
+    other_shape: Shape | None = None  # B's, if it does not fit; then every value counts as differing
+
+
+def measure(a: Array, b: Array) -> Distance:
+    """+0 is not -0, and any NaN equals any NaN. Ulps are those of A's type."""
+    if not _same_layout(a.shape, b.shape):
+        values = max(a.size, b.size)
+        return Distance(values, values, other_shape=b.shape)
+    b = b.reshape(a.shape)
+    if a.dtype == b.dtype and a.tobytes() == b.tobytes():
+        return Distance(a.size, 0)
+    with np.errstate(all="ignore"):
+        differs = ((a != b) | (np.signbit(a) != np.signbit(b))) & ~(np.isnan(a) & np.isnan(b))
+        if not differs.any():
+            return Distance(a.size, 0)
+        left, right = a[differs], b[differs]
+        errors = np.abs(left.astype(np.float64) - right)
+        finite = np.isfinite(errors)
+        ulps = None
+        if a.dtype.kind == "f":  # a wider B can differ by less than one, which is still not none
+            ulps = np.maximum(np.abs(_rank(left) - _rank(right.astype(a.dtype))), 1)
+    index = tuple(int(n) for n in np.unravel_index(differs.argmax(), a.shape))
+    return Distance(
+        values=a.size,
+        differing=left.size,
+        max_ulps=int(ulps[finite].max()) if ulps is not None and finite.any() else None,
+        max_error=float(errors[finite].max()) if finite.any() else None,
+        first=Mismatch(index, _show(left), _show(right), int(ulps[0]) if ulps is not None and finite[0] else None),
+    )
+
+
+def _same_layout(a: Shape, b: Shape) -> bool:
+    """True if one shape only splits the other's axes: (9, 576) and (1, 9, 9, 64), but not (576, 9)."""
+    cuts_a, cuts_b = (set(accumulate(shape, mul, initial=1)) for shape in (a, b))
+    return bool(np.prod(a) == np.prod(b)) and (cuts_a <= cuts_b or cuts_b <= cuts_a)
+
+
+def _rank(values: Array) -> Array:
+    """Consecutive floats get consecutive integers."""
+    magnitude = np.abs(values).view(f"i{values.itemsize}").astype(np.int64)
+    return np.where(np.signbit(values), -magnitude, magnitude)
+
+
+def _show(values: Array) -> str:
+    value = values[0]
+    return f"0x{value.tobytes()[::-1].hex()} ({value!s})" if values.dtype.kind == "f" else str(value)

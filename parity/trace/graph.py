@@ -1,0 +1,155 @@
+"""What a trace holds: steps of nodes, whose tensors are windows onto storages.
+
+Shapes and strides always have four entries, in NumPy order: ggml's `ne` and `nb` reversed.
+"""
+
+import struct
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from parity.arrays import Bytes, Floats
+from parity.formats import Format, by_name
+
+Shape = tuple[int, ...]
+StorageKind = Literal["weight", "input", "state", "node", "omitted"]
+VIEW_OPS = frozenset({"NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"})
+
+
+@dataclass(frozen=True, eq=False)
+class Storage:
+    """A run of bytes.
+
+    weight   the model's tensor of this name
+    input    set by llama.cpp before the step: tokens, positions, masks, row indices
+    state    outlives the step, like the KV cache
+    node     the result of a recorded node
+    omitted  the result of a node that a filter left out
+    """
+
+    id: int
+    kind: StorageKind
+    name: str
+    size: int
+    data: Bytes | None = field(default=None, repr=False)  # contents when first used; none for zeros
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    type: str
+    shape: Shape
+    strides: Shape  # in bytes; the last is from one block to the next
+    storage: Storage
+    offset: int
+
+    @property
+    def format(self) -> Format:
+        return by_name(self.type)
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    label: str  # the name, with #1, #2, ... where several nodes of the step compute under one name
+    op: str  # ggml's name; for UNARY and GLU that of the function, such as SILU or SWIGLU
+    params: tuple[int, ...]  # ggml's op_params, as int32
+    layer: int | None
+    sources: tuple[Tensor | None, ...]  # by ggml's position, so an unused one in the middle is None
+    output: Tensor
+    data: Bytes | None = field(repr=False)  # what it wrote, as [*written_shape[:3], row bytes]
+
+    @property
+    def name(self) -> str:
+        return self.output.name
+
+    @property
+    def is_view(self) -> bool:
+        """A view computes nothing and has no `data`: its `output` says where its bytes are."""
+        return self.op in VIEW_OPS
+
+    @property
+    def written_shape(self) -> Shape:
+        """The output's shape, except that SET_ROWS writes only as many rows as it is given."""
+        return (self.source(0) if self.op == "SET_ROWS" else self.output).shape
+
+    def source(self, index: int) -> Tensor:
+        tensor = self.sources[index]
+        assert tensor is not None, f"{self.label} has no source {index}"
+        return tensor
+
+    def float_param(self, index: int) -> float:
+        return float(struct.unpack("<f", struct.pack("<i", self.params[index]))[0])
+
+    def values(self) -> Floats:
+        """`data` as float32 of `written_shape`."""
+        assert self.data is not None, f"{self.label} is a view; read its output from a Memory"
+        return decode(self.data, self.output.format)
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One call of llama_decode."""
+
+    tokens: tuple[int, ...]
+    nodes: tuple[Node, ...] = field(repr=False)  # in the order in which they ran
+    logits: Floats = field(repr=False)  # after the last of `tokens`
+    chosen: int  # the first token with the largest logit
+
+
+@dataclass(frozen=True)
+class Weight:
+    type: str
+    shape: Shape  # as in the model file
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Everything but the model and the tokens that decides a run's bits."""
+
+    version: str
+    commit: str
+    build: str
+    compiler: str | None
+    threads: int
+    batch: int
+    blas: bool
+    repack: bool
+    flash_attention: bool
+    environment: dict[str, str]
+    libm: dict[str, str]
+
+    def __str__(self) -> str:
+        switches = {"BLAS": self.blas, "repack": self.repack, "flash attention": self.flash_attention}
+        parts = [f"llama.cpp {self.commit} {self.build}", f"{self.threads} thread{'s' * (self.threads > 1)}"]
+        parts += [name for name, on in switches.items() if on]
+        return ", ".join(parts + [f"{name}={value}" for name, value in self.environment.items()])
+
+
+def decode(data: Bytes, format: Format) -> Floats:
+    """[..., row bytes] -> [..., k]"""
+    shape = (*data.shape[:-1], format.row_length(data))
+    if not data.size:
+        return np.zeros(shape, np.float32)
+    return format.dequantize(data.reshape(-1, data.shape[-1])).reshape(shape)
+
+
+def byte_shape(shape: Shape, format: Format) -> Shape:
+    return (*shape[:-1], format.row_bytes(shape[-1]))
+
+
+def window(memory: Bytes, tensor: Tensor) -> Bytes:
+    """The tensor's blocks within its storage, as a view [n3, n2, n1, blocks in a row, block bytes]."""
+    format = tensor.format
+    shape = (*tensor.shape[:3], tensor.shape[3] // format.block_size, format.block_bytes)
+    if 0 in shape:
+        return np.zeros(shape, np.uint8)
+    return np.ndarray(shape, np.uint8, memory.data, tensor.offset, (*tensor.strides, 1))
+
+
+def row_positions(indices: Bytes, node: Node) -> tuple[np.ndarray, ...]:
+    """The rows of its output that a SET_ROWS node writes, as a NumPy index, given source 1's bytes."""
+    rows = indices.view(node.source(1).format.dtype)["value"][0]  # [n3, n2, n1]; n3 and n2 repeat
+    i3, i2, i1 = np.ix_(*map(range, node.written_shape[:3]))
+    return i3, i2, rows[i3 % rows.shape[0], i2 % rows.shape[1], i1]

@@ -1,0 +1,46 @@
+"""Turns a build's own llama.h into cffi declarations, since its structs change from release to release."""
+
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from cffi import FFI, CDefError, FFIError
+
+from parity.errors import ParityError
+
+# cffi knows the types of these headers, and cannot parse the system's versions of them.
+SYSTEM_HEADERS = ("stdbool.h", "stddef.h", "stdint.h", "stdio.h")
+
+
+def declare(headers: list[Path]) -> Any:
+    """An FFI. `headers` is llama.h, then any header from another folder that it includes."""
+    ffi = FFI()
+    text = re.sub(r"\bstatic const [^;]*;", "", _preprocess(headers))
+    try:
+        ffi.cdef(re.sub(r"sizeof\((\w+)\)", lambda found: str(ffi.sizeof(found[1])), text), override=True)
+    except (CDefError, FFIError) as error:
+        raise ParityError(f"cannot parse {headers[0]}: {error}; try another release of llama.cpp") from error
+    return ffi
+
+
+def _preprocess(headers: list[Path]) -> str:
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    with tempfile.TemporaryDirectory() as stubs:
+        for name in SYSTEM_HEADERS:
+            Path(stubs, name).touch()
+        folders = [f"-I{folder}" for folder in (stubs, *(header.parent for header in headers))]
+        options = ["-E", "-P", "-nostdinc", "-D__attribute__(x)=", "-xc"]
+        try:
+            done = subprocess.run([*compiler, *options, *folders, headers[0]], capture_output=True, text=True)
+        except OSError as error:
+            raise ParityError(
+                f"cannot run {compiler[0]} to read {headers[0]}: {error.strerror}; "
+                "install a C compiler, or name one in CC"
+            ) from error
+    if done.returncode:
+        raise ParityError(f"cannot read {headers[0]}; install all of its headers:\n{done.stderr.strip()}")
+    return done.stdout

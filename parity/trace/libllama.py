@@ -1,0 +1,161 @@
+"""The real libllama through cffi. `locate` is safe anywhere; the classes belong in a worker."""
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from parity.arrays import Floats
+from parity.errors import ParityError
+from parity.reference.llama import Llama, find_llama
+from parity.trace.headers import declare
+from parity.trace.options import Options
+
+DEFAULT_BUILD = "x64"
+SOURCE_FOLDER = re.compile(rb"^llama\.cpp_SOURCE_DIR:STATIC=(.+)$", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Installation:
+    build: str
+    compiler: str | None
+    base: Path
+    cpu: Path
+    registry: Path
+    llama: Path
+    headers: tuple[Path, ...]
+
+
+def locate(folder: Path, against: str | None = None) -> Installation:
+    """The files of one build: by default x64, or else the only one."""
+    llama = find_llama(folder)
+
+    registry, libllama = llama.find_file("libggml.so"), llama.find_file("libllama.so")
+    if registry is None or libllama is None:
+        raise ParityError(
+            f"{folder} lacks libllama.so or libggml.so, which run a model; "
+            "build the whole of llama.cpp with -DBUILD_SHARED_LIBS=ON, or run `make reference`"
+        )
+    name = against or (next(iter(llama.builds)) if len(llama.builds) == 1 else DEFAULT_BUILD)
+    if name not in llama.builds:
+        raise ParityError(f"{folder} has no build {name!r}; give --against one of: {', '.join(llama.builds)}")
+    build = llama.builds[name]
+    headers = _headers(llama)
+    return Installation(name, build.compiler, build.base_library, build.cpu_library, registry, libllama, headers)
+
+
+def _headers(llama: Llama) -> tuple[Path, ...]:
+    """Those that were installed with the libraries or, for a build tree, those of its source."""
+    places = [llama.folder, llama.folder.parent]  # the folder may be PREFIX/lib or BUILD/bin
+    candidates = [(llama.find_file("llama.h"), llama.find_file("ggml.h"))]
+    for cache in (place / "CMakeCache.txt" for place in places):
+        if cache.is_file() and (found := SOURCE_FOLDER.search(cache.read_bytes())):
+            source = Path(os.fsdecode(found[1]))
+            candidates.append((source / "include/llama.h", source / "ggml/include/ggml.h"))
+    if llama.folder.name in ("lib", "lib64"):
+        candidates.append((places[1] / "include/llama.h", places[1] / "include/ggml.h"))
+    for first, second in candidates:
+        if first and second and first.is_file() and second.is_file():
+            return first, second
+    raise ParityError(
+        f"{llama.folder} has no llama.h and ggml.h. llama.cpp's structs change between releases, so they are "
+        "read from the build's own headers; name an install prefix (`cmake --install`), or a build tree "
+        "whose source is still in place"
+    )
+
+
+class Libllama:
+    """One build, loaded for the life of the process, with no backend but the CPU and, if asked, BLAS."""
+
+    def __init__(self, files: Installation, blas: bool = False) -> None:
+        self.ffi = ffi = declare(list(files.headers))
+        try:
+            # In this order, each finds the ones before it already loaded, wherever they are.
+            self.base = ffi.dlopen(str(files.base))
+            self._cpu = ffi.dlopen(str(files.cpu))
+            self._registry = ffi.dlopen(str(files.registry))
+            self.lib = ffi.dlopen(str(files.llama))
+        except OSError as error:
+            raise ParityError(f"cannot load the build {files.build}: {error}; name one for this host") from None
+        self._log = ffi.callback("void(enum ggml_log_level, const char *, void *)", self._log_errors)
+        self.lib.llama_log_set(self._log, ffi.NULL)
+        if not self._backend(b"CPU", files.cpu):
+            raise ParityError(f"this CPU cannot run the build {files.build}; choose another with --against")
+        if not blas and (loaded := self._registry.ggml_backend_reg_by_name(b"BLAS")):
+            self._registry.ggml_backend_unload(loaded)
+        if blas and not self._backend(b"BLAS", files.cpu.with_name("libggml-blas.so")):
+            raise ParityError("this llama.cpp has no BLAS backend; leave out --blas, or build it with one")
+        self.lib.llama_backend_init()
+
+    def _backend(self, name: bytes, library: Path) -> Any:
+        registry = self._registry
+        return registry.ggml_backend_reg_by_name(name) or registry.ggml_backend_load(os.fsencode(library))
+
+    def _log_errors(self, level: int, text: Any, _: Any) -> None:
+        if level == self.base.GGML_LOG_LEVEL_ERROR:
+            print(self.text(text), end="", file=sys.stderr, flush=True)
+
+    def text(self, pointer: Any) -> str:
+        return cast(bytes, self.ffi.string(pointer)).decode(errors="backslashreplace")
+
+
+class Model:
+    def __init__(self, llama: Libllama, path: Path, options: Options) -> None:
+        self._ffi, self._lib, self._options = llama.ffi, llama.lib, options
+        params = self._lib.llama_model_default_params()
+        params.devices = self._no_devices = self._ffi.new("ggml_backend_dev_t[1]")
+        params.n_gpu_layers = 0
+        params.use_extra_bufts = options.repack
+        self._model = self._lib.llama_model_load_from_file(os.fsencode(path), params)
+        if not self._model:
+            raise ParityError(f"llama.cpp cannot load {path}; name a model that this release supports")
+        self._vocab = self._lib.llama_model_get_vocab(self._model)
+        self._vocab_size: int = self._lib.llama_vocab_n_tokens(self._vocab)
+
+    def tokens_of(self, prompt: str | Sequence[int]) -> list[int]:
+        tokens = self._tokenize(prompt) if isinstance(prompt, str) else list(prompt)
+        if not tokens:
+            raise ParityError("the prompt has no tokens; give some text or token ids")
+        for token in tokens:
+            if not 0 <= token < self._vocab_size:
+                raise ParityError(f"the model has no token {token}; give ids from 0 to {self._vocab_size - 1}")
+        return tokens
+
+    def _tokenize(self, prompt: str) -> list[int]:
+        """As llama.cpp's tools do: with the model's BOS rule, and special tokens recognized."""
+        if self._lib.llama_vocab_type(self._vocab) == self._lib.LLAMA_VOCAB_TYPE_NONE:
+            raise ParityError("the model has no tokenizer; give token ids with --tokens")
+        text = prompt.encode(errors="surrogateescape")
+        count = -self._lib.llama_tokenize(self._vocab, text, len(text), self._ffi.NULL, 0, True, True)
+        tokens = self._ffi.new("llama_token[]", count)
+        self._lib.llama_tokenize(self._vocab, text, len(text), tokens, count, True, True)
+        return list(tokens)
+
+    def new_context(self, length: int, callback: Any = None) -> Any:
+        lib, options = self._lib, self._options
+        params = lib.llama_context_default_params()
+        params.n_ctx = length
+        params.n_batch = params.n_ubatch = min(options.batch, length)
+        params.n_threads = params.n_threads_batch = options.threads
+        on, off = lib.LLAMA_FLASH_ATTN_TYPE_ENABLED, lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        params.flash_attn_type = on if options.flash_attention else off
+        params.offload_kqv = params.op_offload = False
+        params.cb_eval = callback or self._ffi.NULL
+        context = lib.llama_init_from_model(self._model, params)
+        if not context:
+            raise ParityError(f"llama.cpp cannot make a context of {length} tokens; try fewer, or other options")
+        return self._ffi.gc(context, lib.llama_free)
+
+    def decode(self, context: Any, tokens: Sequence[int]) -> Floats:
+        """The logits after the last token."""
+        held = self._ffi.new("llama_token[]", list(tokens))
+        status = self._lib.llama_decode(context, self._lib.llama_batch_get_one(held, len(tokens)))
+        logits = self._lib.llama_get_logits_ith(context, -1) if status == 0 else None
+        if not logits:
+            raise ParityError(f"llama_decode gave no logits (status {status}); name a model that generates text")
+        return np.frombuffer(self._ffi.buffer(logits, 4 * self._vocab_size), np.float32).copy()

@@ -1,0 +1,33 @@
+"""Fingerprints the C library's float functions, which llama.cpp calls for rope and for the tails of exp."""
+
+import hashlib
+
+import numpy as np
+from cffi import FFI
+
+from parity.arrays import Array, Floats
+
+# Every argument is an exact float32, so that the probe does not itself depend on a libm.
+_COUNT = np.arange(4096, dtype=np.float32)
+_ANGLES = np.ldexp(_COUNT * 2047 + 1, -10 - np.arange(4096) % 16).astype(np.float32)  # up to 8,192
+PROBE_ARGUMENTS: dict[str, tuple[Array, ...]] = {
+    "sinf": (_ANGLES,),
+    "cosf": (_ANGLES,),
+    "powf": ((_COUNT // 64 + 1) ** 2 * 2500, -(_COUNT % 64 + 1) / 512),
+    "expf": ((_COUNT * 2047 - 2**22) / 2**16,),
+}
+
+
+def probe_hash(results: Floats) -> str:
+    return hashlib.sha256(results.tobytes()).hexdigest()[:16]
+
+
+def probe_libm() -> dict[str, str]:
+    """For each function, a hash of what this process's libm returns for PROBE_ARGUMENTS."""
+    ffi = FFI()
+    ffi.cdef("float sinf(float); float cosf(float); float powf(float, float); float expf(float);")
+    libm = ffi.dlopen("m")
+    return {
+        name: probe_hash(np.fromiter(map(getattr(libm, name), *arguments), np.float32))
+        for name, arguments in PROBE_ARGUMENTS.items()
+    }

@@ -1,0 +1,64 @@
+"""What to run, and which of its nodes to keep."""
+
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from parity.errors import ParityError
+
+MAX_THREADS = 512  # ggml's own limit
+MAX_LAYER = 9999
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The defaults are the reproducible ones."""
+
+    steps: int = 2  # decode steps after the prompt, each fed the greedy token
+    threads: int = 1
+    batch: int = 512  # a longer prompt takes several steps, as with llama.cpp's --ubatch-size
+    blas: bool = False
+    repack: bool = False
+    flash_attention: bool = False
+    layers: frozenset[int] | None = None
+    names: tuple[str, ...] = ()  # shell patterns
+
+    def __post_init__(self) -> None:
+        if self.steps < 0:
+            raise ParityError(f"--steps is {self.steps}; give 0 or more")
+        if not 1 <= self.threads <= MAX_THREADS:
+            raise ParityError(f"--threads is {self.threads}; give 1 to {MAX_THREADS}")
+        if self.batch < 1:
+            raise ParityError(f"--batch is {self.batch}; give 1 or more")
+
+    @property
+    def filtered(self) -> bool:
+        return self.layers is not None or bool(self.names)
+
+    def keeps(self, name: str, layer: int | None) -> bool:
+        if self.layers is not None and layer not in self.layers:
+            return False
+        return not self.names or any(fnmatchcase(name, pattern) for pattern in self.names)
+
+
+def parse_layers(text: str | None) -> frozenset[int] | None:
+    if text is None:
+        return None
+    layers: set[int] = set()
+    for part in text.split(","):
+        found = re.fullmatch(r"\s*(\d{1,9})(?:-(\d{1,9}))?\s*", part)
+        if not found or not int(found[1]) <= int(found[2] or found[1]) <= MAX_LAYER:
+            raise ParityError(f"--layers has {part!r}; give numbers and ranges up to {MAX_LAYER}, like 0,4-6")
+        layers.update(range(int(found[1]), int(found[2] or found[1]) + 1))
+    return frozenset(layers)
+
+
+def parse_prompt(text: str | None, token_ids: str | None) -> str | tuple[int, ...]:
+    if token_ids is None and text is not None:
+        return text
+    if token_ids is None or text is not None:
+        raise ParityError("give either --prompt TEXT or --tokens IDS")
+    try:
+        return tuple(int(word) for word in token_ids.strip().strip("[]").replace(",", " ").split())
+    except ValueError:
+        raise ParityError(f"--tokens is {token_ids[:80]!r}; give token ids, like 1,504,338") from None

@@ -1,0 +1,118 @@
+"""Records a trace: a worker runs the model and sends its nodes, and this process writes them down."""
+
+import os
+from collections.abc import Callable, Collection, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from parity.errors import ParityError
+from parity.inputs.gguf_writer import GgufOutput
+from parity.inputs.model import open_model
+from parity.trace.file import ARCHITECTURE, Trace, TraceWriter, open_trace
+from parity.trace.graph import Fingerprint, Node, Step, Storage
+from parity.trace.libllama import Installation, Libllama, Model, locate
+from parity.trace.libm import probe_libm
+from parity.trace.observer import Observer
+from parity.trace.options import Options
+from parity.trace.worker import Send, in_worker
+
+# llama.cpp reads these, and they can change its bits or its graph.
+BIT_CHANGING_VARIABLES = ("GGML_CPU_", "LLAMA_ATTN_")
+
+
+@dataclass(frozen=True)
+class _Start:
+    fingerprint: Fingerprint
+    prompt: list[int]
+    steps: int
+
+
+def record_trace(
+    model: str | Path,
+    llama: Path,
+    prompt: str | Sequence[int],
+    output: Path,
+    options: Options | None = None,
+    *,
+    against: str | None = None,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Trace:
+    """Run `model` on text or token ids with the llama.cpp in the folder `llama`. `progress` counts steps."""
+    options = options or Options()
+    files, weights = locate(llama, against), open_model(model)
+    if output.exists() and output.samefile(weights.path):
+        raise ParityError(f"{output} is the model itself; name another output file")
+    run = in_worker(_run, files, weights.path, set(weights.tensors), prompt, options)
+    with GgufOutput(output, ARCHITECTURE) as file, closing(run):
+        writer, done = TraceWriter(file, weights), 0
+        start: _Start = next(run)
+        progress(done, start.steps)
+        for message in run:
+            match message:
+                case Storage():
+                    writer.add_storage(message)
+                case Node():
+                    writer.add_node(message)
+                case Step():
+                    writer.end_step(message)
+                    progress(done := done + 1, start.steps)
+        if not writer.node_count:
+            raise ParityError(
+                "no node passes --layers and --name; layers count from 0, and names look like 'ffn_out-*'"
+                if options.filtered
+                else f"llama.cpp reported no node; check that {files.headers[0]} belongs to {files.llama}"
+            )
+        writer.finish(start.fingerprint, start.prompt, options.filtered)
+    return open_trace(output)
+
+
+def _run(
+    send: Send,
+    files: Installation,
+    path: Path,
+    weights: Collection[str],
+    prompt: str | Sequence[int],
+    options: Options,
+) -> None:
+    llama = Libllama(files, options.blas)
+    model = Model(llama, path, options)
+    tokens = model.tokens_of(prompt)
+    batches = [tokens[start : start + options.batch] for start in range(0, len(tokens), options.batch)]
+    steps, length = len(batches) + options.steps, len(tokens) + options.steps
+    if length >= 2**31:
+        raise ParityError(f"{length:,} tokens are more than llama.cpp can number; give fewer --steps")
+
+    observer = Observer(llama, send, options, weights)
+    observed, unobserved = model.new_context(length, observer.callback), model.new_context(length)
+    send(_Start(_fingerprint(llama, files, options), tokens, steps))
+    for index in range(steps):
+        logits = model.decode(observed, batches[index])
+        observer.end_step()
+        if logits.tobytes() != model.decode(unobserved, batches[index]).tobytes():
+            raise ParityError(
+                f"observing changed the logits of step {index}, so a trace would not show a real run; "
+                "try one thread, no BLAS, and GGML_CPU_DISABLE_FUSION=1"
+            )
+        chosen = int(np.argmax(logits))
+        send(Step(tuple(batches[index]), (), logits, chosen))
+        if index == len(batches) - 1:
+            batches.append([chosen])
+
+
+def _fingerprint(llama: Libllama, files: Installation, options: Options) -> Fingerprint:
+    return Fingerprint(
+        version=llama.text(llama.base.ggml_version()),
+        commit=llama.text(llama.base.ggml_commit()),
+        build=files.build,
+        compiler=files.compiler,
+        threads=options.threads,
+        batch=options.batch,
+        blas=options.blas,
+        repack=options.repack,
+        flash_attention=options.flash_attention,
+        environment={k: v for k, v in sorted(os.environ.items()) if k.startswith(BIT_CHANGING_VARIABLES)},
+        libm=probe_libm(),
+    )

@@ -1,0 +1,181 @@
+import json
+import os
+import resource
+import shutil
+from contextlib import contextmanager
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from parity.cli.trace import trace as trace_command
+from parity.errors import ParityError
+from parity.inputs.gguf_writer import GgufOutput
+from parity.inputs.model import open_model
+from parity.reference.llama import find_llama
+from parity.trace import record
+from parity.trace.diff import diff_traces
+from parity.trace.libllama import Model, locate
+from parity.trace.options import Options, parse_layers, parse_prompt
+from parity.trace.record import record_trace
+from parity.trace.worker import in_worker
+from tests.trace.float_ops import NEOX, check_sources
+
+TOKENS = [5, 17, 3, 88, 41, 9, 60, 2, 33]
+
+
+@contextmanager
+def fails_cleanly(folder, message):
+    before = set(folder.iterdir())
+    with pytest.raises(ParityError, match=message):
+        yield
+    assert set(folder.iterdir()) == before
+
+
+def test_the_pin_records_the_committed_trace_again(pinned_llama, fixture_trace, fixture_model, tmp_path):
+    again = record_trace(fixture_model.path, pinned_llama, "The same bits on every machine", tmp_path / "t")
+    if again.fingerprint != fixture_trace.fingerprint:
+        pytest.skip("this llama.cpp has another compiler or libm than the committed trace")
+    assert again.path.read_bytes() == fixture_trace.path.read_bytes()
+
+
+def test_a_qwen_style_model_in_several_batches(any_llama, qwen, tmp_path):
+    trace = record_trace(qwen, any_llama, TOKENS, tmp_path / "t", Options(batch=5, steps=1))
+    assert [step.tokens for step in trace.steps] == [(*TOKENS[:5],), (*TOKENS[5:],), (trace.steps[1].chosen,)]
+    assert "blk.1.attn_k.bias" in trace.weights
+    assert {node.params[2] for node in trace.steps[0].nodes if node.op == "ROPE"} == {NEOX}
+    assert "SET_ROWS" in check_sources(trace, open_model(qwen))
+
+
+def test_filtered_nodes_keep_their_sources(any_llama, qwen, tmp_path):
+    options = Options(layers=frozenset({1}), names=("kq*", "ffn_inp-*"))
+    trace = record_trace(qwen, any_llama, TOKENS, tmp_path / "t", options)
+    assert trace.filtered
+    assert {node.layer for step in trace.steps for node in step.nodes} == {1}
+    assert check_sources(trace, open_model(qwen)) == {"MUL_MAT", "SOFT_MAX", "CONT", "ADD"}
+
+
+def test_releases_first_differ_in_the_half_precision_matmul(conda_llama, fixture_trace, fixture_model, tmp_path):
+    older = record_trace(fixture_model.path, conda_llama, fixture_trace.prompt, tmp_path / "t")
+    if older.fingerprint.libm != fixture_trace.fingerprint.libm or os.uname().machine != "x86_64":
+        pytest.skip("the committed trace is from x86-64 with another libm")
+    assert diff_traces(fixture_trace.path, older.path).first.label == "kq-0"
+
+
+def test_options_reach_llama_cpp(conda_llama, fixture_model, tmp_path):
+    def run(name, **options):
+        options = Options(steps=0, **options)
+        return record_trace(fixture_model.path, conda_llama, range(300, 340), tmp_path / name, options)
+
+    plain, changed = run("plain"), run("changed", blas=True, flash_attention=True, threads=2)
+    assert str(changed.fingerprint).endswith("2 threads, BLAS, flash attention")
+    assert "FLASH_ATTN_EXT" in {node.op for node in changed.steps[0].nodes}
+    assert diff_traces(plain.path, changed.path).first.label == "Qcur-0#1"
+
+
+def test_the_command(conda_llama, qwen, tmp_path):
+    app = typer.Typer()
+    app.command()(trace_command)
+    words = [qwen, "--llama", conda_llama, "--tokens", "1, 2 3", "--name", "l_out-*", "--steps", 0]
+    result = CliRunner().invoke(app, [*map(str, [*words, "-o", tmp_path / "t", "--json", tmp_path / "j"])])
+    assert result.exit_code == 0, result.exception
+    (step,) = json.loads((tmp_path / "j").read_text())["steps"]
+    assert (step["tokens"], [node["label"] for node in step["nodes"]]) == ([1, 2, 3], ["l_out-0", "l_out-1"])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ("text", Options(), "no tokenizer"),
+        ([96], Options(), "no token 96"),
+        ([1], Options(layers=frozenset({7})), "no node passes"),
+    ],
+)
+def test_a_bad_request_leaves_no_file(conda_llama, qwen, tmp_path, prompt, options, message):
+    with fails_cleanly(tmp_path, message):
+        record_trace(qwen, conda_llama, prompt, tmp_path / "t", options)
+
+
+def test_an_unloadable_model_gives_llama_cpps_reason(conda_llama, tmp_path):
+    with GgufOutput(tmp_path / "model.gguf", "unheard-of"):
+        pass
+    with fails_cleanly(tmp_path, r"(?s)cannot load.*unheard-of"):
+        record_trace(tmp_path / "model.gguf", conda_llama, [1], tmp_path / "t")
+
+
+def test_a_full_disk_keeps_the_earlier_trace(conda_llama, qwen, tmp_path):
+    (tmp_path / "t").write_text("earlier")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill_disk(done, total):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+
+    with fails_cleanly(tmp_path, "has room"):
+        try:
+            record_trace(qwen, conda_llama, TOKENS, tmp_path / "t", progress=fill_disk)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (tmp_path / "t").read_text() == "earlier"
+
+
+def test_the_model_is_never_overwritten(conda_llama, qwen):
+    with pytest.raises(ParityError, match="the model itself"):
+        record_trace(qwen, conda_llama, TOKENS, qwen)
+
+
+def run_with_fault(send, fault, *args):
+    """Runs in the worker. The second decode is the unobserved one of step 0."""
+    decode, calls = Model.decode, []
+
+    def faulty(self, context, tokens):
+        calls.append(decode(self, context, tokens))
+        if len(calls) == 2 and fault == "abort":
+            self._lib.ggml_abort(b"file.c", 1, b"planted failure")
+        calls[-1].view("u4")[0] ^= len(calls) == 2
+        return calls[-1]
+
+    Model.decode = faulty
+    record._run(send, *args)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [("abort", r"(?s)Aborted.*planted failure"), ("ulp", "observing changed the logits")]
+)
+def test_a_faulty_run_leaves_no_file(conda_llama, qwen, tmp_path, monkeypatch, request, fault, message):
+    monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath))
+    monkeypatch.setattr(record, "in_worker", lambda _, *args: in_worker(run_with_fault, fault, *args))
+    with fails_cleanly(tmp_path, message):
+        record_trace(qwen, conda_llama, TOKENS, tmp_path / "t")
+
+
+def test_headers_come_from_the_install_or_the_build_trees_source(conda_llama, tmp_path):
+    with pytest.raises(ParityError, match="give --against one of: local"):
+        locate(conda_llama, "haswell")
+    llama = find_llama(conda_llama)
+    build, source = tmp_path / "build", tmp_path / "source"
+    shutil.copytree(
+        llama.find_file("libllama.so").parent,
+        build / "bin",
+        copy_function=os.symlink,
+        ignore=lambda _, names: [name for name in names if not name.startswith(("libggml", "libllama"))],
+    )
+    with pytest.raises(ParityError, match="the build's own headers"):
+        locate(build)
+    headers = source / "include/llama.h", source / "ggml/include/ggml.h"
+    for header in headers:
+        header.parent.mkdir(parents=True)
+        header.touch()
+    (build / "CMakeCache.txt").write_text(f"llama.cpp_SOURCE_DIR:STATIC={source}\n")
+    assert locate(build).headers == locate(build / "bin").headers == headers
+
+
+def test_layers_and_prompts_are_parsed():
+    assert parse_layers("0, 4-6") == {0, 4, 5, 6}
+    assert parse_prompt(None, "[1, 2]") == (1, 2)
+    assert parse_prompt("1,2", None) == "1,2"
+    for text in ("", "a", "3-1", "-1", "0-99999999"):
+        with pytest.raises(ParityError, match="--layers"):
+            parse_layers(text)
+    for text, ids in ((None, None), ("a", "1"), (None, "1,x")):
+        with pytest.raises(ParityError, match="--tokens"):
+            parse_prompt(text, ids)
