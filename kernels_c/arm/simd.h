@@ -1,0 +1,94 @@
+/* The primitives of vector/types.h for AArch64 NEON, with or without the dot-product extension. */
+#ifndef PARITY_SIMD_H
+#define PARITY_SIMD_H
+
+#include <arm_neon.h>
+
+#define LANES 4
+#define BYTE_BIAS 0
+#define HAS_TILES 0
+#ifdef __ARM_FEATURE_DOTPROD
+#define HAS_DOT4 1
+#else
+#define HAS_DOT4 0
+#endif
+#include "vector/types.h"
+
+#if HAS_DOT4
+INLINE vi dot4(vi acc, vi w, const int8_t *x, int word) {
+    int8x16_t four_words = vld1q_s8(x + word / 4 * 16);
+    switch (word % 4) { /* the lane must be a literal */
+    case 0: return vdotq_laneq_s32(acc, (int8x16_t)w, four_words, 0);
+    case 1: return vdotq_laneq_s32(acc, (int8x16_t)w, four_words, 1);
+    case 2: return vdotq_laneq_s32(acc, (int8x16_t)w, four_words, 2);
+    default: return vdotq_laneq_s32(acc, (int8x16_t)w, four_words, 3);
+    }
+}
+#else
+/* Products are summed in int16 for as many words as cannot overflow; lanes 0 and 1 in `low`, 2 and 3 in `high`. */
+INLINE vi dot32(vi acc, const vi w[8], const int8_t *x, int max_code) {
+    int words = max_code <= 31 ? 8 : max_code <= 63 ? 4 : 1;
+    int32x4_t low_total = {0}, high_total = {0};
+    int16x8_t low = {0}, high = {0};
+    UNROLL for (int i = 0; i < 8; i++) {
+        int8x16_t codes = (int8x16_t)w[i], shared = (int8x16_t)splat_word(x, i);
+        int8x8_t low_codes = vget_low_s8(codes), low_shared = vget_low_s8(shared);
+        low = i % words ? vmlal_s8(low, low_codes, low_shared) : vmull_s8(low_codes, low_shared);
+        high = i % words ? vmlal_high_s8(high, codes, shared) : vmull_high_s8(codes, shared);
+        if (i % words == words - 1) {
+            low_total = vpadalq_s16(low_total, low);
+            high_total = vpadalq_s16(high_total, high);
+        }
+    }
+    return acc + vpaddq_s32(low_total, high_total);
+}
+#endif
+
+INLINE vi dot2(vi acc, vi a, vi b) {
+    int16x8_t left = (int16x8_t)a, right = (int16x8_t)b;
+    return acc + vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
+}
+
+INLINE vi scaled_dot(vi acc, vi w, const int8_t *x, int word, vi scales, scaled_kind kind) {
+#if HAS_DOT4
+    if (kind == UNSIGNED_ONE_SCALE) return acc + dot4(splat(0), w, x, word) * (scales >> 16);
+#endif
+    int8x16_t codes = (int8x16_t)w, shared = (int8x16_t)splat_word(x, word);
+    int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(codes), vget_low_s8(shared)), vmull_high_s8(codes, shared));
+    return kind == UNSIGNED_ONE_SCALE ? acc + vpaddlq_s16(pairs) * (scales >> 16) : dot2(acc, (vi)pairs, scales);
+}
+
+INLINE void load_columns(const uint8_t *rows, size_t stride, vi out[4]) {
+    int32x4_t r[4];
+    UNROLL for (int i = 0; i < 4; i++) r[i] = load_vi(rows + i * stride);
+    int32x4x2_t even = vzipq_s32(r[0], r[2]), odd = vzipq_s32(r[1], r[3]);
+    UNROLL for (int i = 0; i < 2; i++) {
+        out[2 * i] = vzip1q_s32(even.val[i], odd.val[i]);
+        out[2 * i + 1] = vzip2q_s32(even.val[i], odd.val[i]);
+    }
+}
+
+INLINE bytes16 look_up16(bytes16 table, bytes16 indices) { return vqtbl1q_u8(table, indices); }
+INLINE vi look_up(bytes16 table, vi indices) { return (vi)look_up16(table, (bytes16)indices); }
+
+INLINE vi widen(bytes16 bytes, int part) {
+    int16x8_t half = part < 2 ? vmovl_s8(vget_low_s8((int8x16_t)bytes)) : vmovl_high_s8((int8x16_t)bytes);
+    return part % 2 ? vmovl_high_s16(half) : vmovl_s16(vget_low_s16(half));
+}
+
+INLINE bytes16 narrow(const vi parts[PARTS]) {
+    return vuzp1q_u8((uint8x16_t)vuzp1q_s16((int16x8_t)parts[0], (int16x8_t)parts[1]),
+                     (uint8x16_t)vuzp1q_s16((int16x8_t)parts[2], (int16x8_t)parts[3]));
+}
+
+INLINE vi load_u16s(const void *p) { return (vi)vmovl_u16((uint16x4_t)vld1_u8(p)); }
+INLINE void store_u16s(void *p, vi v) { vst1_u8(p, (uint8x8_t)vmovn_s32(v)); }
+INLINE vf load_halves(const void *p) { return vcvt_f32_f16((float16x4_t)vld1_u8(p)); }
+INLINE void store_halves(void *p, vf v) { vst1_u8(p, (uint8x8_t)vcvt_f16_f32(v)); }
+INLINE float half_at(const void *p) { __fp16 half; memcpy(&half, p, sizeof half); return half; }
+
+INLINE vi max_lanes(vi a, vi b) { return vmaxq_s32(a, b); }
+INLINE int largest_lane(vi v) { return vmaxvq_s32(v); }
+INLINE int sum_bytes(bytes16 bytes) { return vaddlvq_s8((int8x16_t)bytes); }
+
+#endif

@@ -1,0 +1,76 @@
+/* The primitives of vector/types.h in plain C, with the `amx` build's lanes and signedness, for any CPU. */
+#ifndef PARITY_SIMD_H
+#define PARITY_SIMD_H
+
+#define LANES 16
+#define BYTE_BIAS 128
+#define HAS_DOT4 1
+#define HAS_TILES 1
+/* Each operation is already several of the host's, so unrolling would only slow the compiler. */
+#define UNROLL
+#include "vector/types.h"
+
+#define MODEL static __attribute__((noinline, unused))
+
+/* A byte times a byte fits an int16, signed or not. */
+INLINE vi16 even_bytes(vi v, bool is_signed) { return is_signed ? (vi16)((vu16)v << 8) >> 8 : (vi16)v & 255; }
+INLINE vi16 odd_bytes(vi v, bool is_signed) { return is_signed ? (vi16)v >> 8 : (vi16)((vu16)v >> 8); }
+INLINE vi low_int16(vi v) { return shift_left(v, 16) >> 16; }
+
+INLINE vi dot_of_bytes(vi w, bool w_is_signed, vi x) {
+    vi even = (vi)(even_bytes(w, w_is_signed) * even_bytes(x, true));
+    vi odd = (vi)(odd_bytes(w, w_is_signed) * odd_bytes(x, true));
+    return low_int16(even) + (even >> 16) + low_int16(odd) + (odd >> 16);
+}
+
+MODEL vi dot4(vi acc, vi w, const int8_t *x, int word) { return acc + dot_of_bytes(w, false, splat_word(x, word)); }
+MODEL vi dot2(vi acc, vi a, vi b) { return acc + low_int16(a) * low_int16(b) + (a >> 16) * (b >> 16); }
+
+MODEL vi scaled_dot(vi acc, vi w, const int8_t *x, int word, vi scales, scaled_kind kind) {
+    vi shared = splat_word(x, word), u = kind == SIGNED_TWO_SCALES ? shared : w, s = u ^ shared ^ w;
+    vi16 pairs = even_bytes(u, false) * even_bytes(s, true) + odd_bytes(u, false) * odd_bytes(s, true);
+    return dot2(acc, (vi)pairs, scales);
+}
+
+MODEL void load_columns(const uint8_t *rows, size_t stride, vi out[4]) {
+    for (int i = 0; i < 4; i++)
+        for (int r = 0; r < LANES; r++) out[i][r] = (int32_t)load_u32(rows + r * stride + 4 * i);
+}
+
+MODEL bytes16 look_up16(bytes16 table, bytes16 indices) {
+    for (int i = 0; i < 16; i++) indices[i] = table[indices[i]];
+    return indices;
+}
+
+MODEL vi look_up(bytes16 table, vi indices) {
+    vu8 bytes = (vu8)indices;
+    for (int i = 0; i < VECTOR_BYTES; i++) bytes[i] = table[bytes[i]];
+    return (vi)bytes;
+}
+
+typedef int8_t signed_bytes16 __attribute__((vector_size(16)));
+typedef uint16_t u16s __attribute__((vector_size(2 * LANES)));
+
+MODEL vi widen(bytes16 bytes, int part) { return (void)part, __builtin_convertvector((signed_bytes16)bytes, vi); }
+MODEL bytes16 narrow(const vi parts[PARTS]) { return __builtin_convertvector(parts[0], bytes16); }
+MODEL vi load_u16s(const void *p) { u16s v; memcpy(&v, p, sizeof v); return __builtin_convertvector(v, vi); }
+MODEL void store_u16s(void *p, vi v) { u16s low = __builtin_convertvector(v, u16s); memcpy(p, &low, sizeof low); }
+
+MODEL vi max_lanes(vi a, vi b) { return choose(a > b, a, b); }
+
+MODEL int largest_lane(vi v) {
+    int largest = v[0];
+    for (int i = 1; i < LANES; i++) largest = v[i] > largest ? v[i] : largest;
+    return largest;
+}
+
+MODEL int sum_bytes(bytes16 bytes) {
+    int sum = 0;
+    for (int i = 0; i < 16; i++) sum += (int8_t)bytes[i];
+    return sum;
+}
+
+#include "portable/amx_model.h"
+#include "vector/soft_halves.h"
+
+#endif

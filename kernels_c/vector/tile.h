@@ -1,0 +1,80 @@
+/* What the parts of the vector GEMM share.
+ *
+ * A *panel* is LANES weight rows, one in each lane, so each lane sums its own output in the scalar order. A packed
+ * panel block is the GGUF block with every field LANES times as wide: a half becomes LANES halves, and a word
+ * of four bytes a vector. A *group* is the panels that are multiplied together; packed weights are laid out as
+ * [group][block][panel], the last group filled up with zeros.
+ *
+ * A *strip* is 32 activations of one token. Prepared activations are laid out as [strip][token], and the running
+ * sums as [slot][token][panel]; an output is its slots added in order. */
+#ifndef PARITY_TILE_H
+#define PARITY_TILE_H
+
+#include "common/blocks.h"
+#include "simd.h"
+
+enum {
+    MAX_TOKENS = 64,                /* in one pass over the weights */
+    MAX_LANE_TOKENS = 32,           /* the same with 9 slots, which must still fit the L1 cache */
+    PANELS = HAS_DOT4 ? 2 : 1,      /* a dot instruction outruns the loads unless two panels share each */
+    TOKEN_STEP = HAS_DOT4 ? 4 : 1,  /* and its latency needs this many independent sums */
+    TILE_TOKENS = 16,               /* rows of an AMX tile, which reads that many strips even for fewer tokens */
+    MIN_TILE_TOKENS = 8,
+};
+
+typedef struct {
+    int8_t codes[32];
+    float d;
+    union {
+        int32_t start;     /* of the integer dot: it cancels the weights' zero point */
+        float sum;         /* Q8_1's */
+        int16_t bsums[2];  /* for the K-quants' mins */
+    };
+} strip;
+
+/* Writes one block's strips for each of `tokens` rows of activations, `stride` bytes apart. */
+typedef void prepare_fn(const uint8_t *block, size_t stride, size_t tokens, int zero_point, strip *out);
+prepare_fn prepare_q8_0, prepare_q8_1, prepare_q8_k, prepare_q8_k_bsums, prepare_lanes_bsums, prepare_lanes_biased;
+
+typedef enum {
+    FIELD_END,
+    FIELD_BYTE,
+    FIELD_HALF,
+    FIELD_WORDS,
+    FIELD_BITS,  /* one bit of 32 elements: bit 4i + j moves to bit i of byte j */
+    FIELD_RUNS,  /* runs of 32 bytes: word l gets the bytes l, l + 8, l + 16 and l + 24 */
+} field_kind;
+
+typedef struct { uint8_t kind, offset, bytes; } field;
+
+typedef struct {
+    size_t elements, weight_bytes, activation_bytes; /* of a block */
+    size_t panels, slots, max_tokens;
+    int zero_point;
+    prepare_fn *prepare;
+    /* Adds `blocks` blocks of one group to its sums. */
+    void (*multiply)(const uint8_t *packed, size_t blocks, const strip *x, size_t tokens, vf *sums);
+    field fields[6];
+} tile_type;
+
+#define FIELD(kind, W, name) {FIELD_##kind, offsetof(block_##W, name), sizeof(((block_##W *)0)->name)}
+#define DECLARE_TILE_TYPE(W, X, ELEMENTS) extern const tile_type tile_##W;
+FOR_EACH_WEIGHT_TYPE(DECLARE_TILE_TYPE)
+
+/* Packs `blocks` blocks of one group, from up to `count` rows that are `stride` bytes apart. */
+void pack_group(const tile_type *type, const uint8_t *rows, size_t stride, size_t count, size_t blocks, uint8_t *out);
+
+#if HAS_TILES
+void begin_tiles(void);
+void end_tiles(void);
+#else
+INLINE void begin_tiles(void) {}
+INLINE void end_tiles(void) {}
+#endif
+
+INLINE size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+
+/* A prefetch never faults, so it may run past the buffer. The sum is an integer because such a pointer may not. */
+#define PREFETCH(base, offset, locality) __builtin_prefetch((const void *)((uintptr_t)(base) + (offset)), 0, locality)
+
+#endif

@@ -1,0 +1,29 @@
+/* 512-bit vectors. */
+#define LANES 16
+#include "vector/types.h"
+
+#define MM(op) _mm512_##op
+typedef __m512i native;
+
+/* 16 bytes from each of p, p + step, ... for as many as fill a vector. */
+INLINE native load_spaced(const uint8_t *p, size_t step) {
+    native v = _mm512_castsi128_si512((__m128i)load_16(p));
+    v = _mm512_inserti32x4(v, (__m128i)load_16(p + step), 1);
+    v = _mm512_inserti32x4(v, (__m128i)load_16(p + 2 * step), 2);
+    return _mm512_inserti32x4(v, (__m128i)load_16(p + 3 * step), 3);
+}
+
+INLINE native repeat_16(bytes16 bytes) { return _mm512_broadcast_i32x4((__m128i)bytes); }
+
+INLINE __m128i largest_four(vi v) {
+    __m256i eight = _mm256_max_epi32(_mm512_castsi512_si256((native)v), _mm512_extracti64x4_epi64((native)v, 1));
+    return _mm_max_epi32(_mm256_castsi256_si128(eight), _mm256_extracti128_si256(eight, 1));
+}
+
+INLINE vi widen(bytes16 bytes, int part) { return (void)part, (vi)_mm512_cvtepi8_epi32((__m128i)bytes); }
+INLINE bytes16 narrow(const vi parts[PARTS]) { return (bytes16)_mm512_cvtepi32_epi8((native)parts[0]); }
+
+INLINE vi load_u16s(const void *p) { return (vi)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)); }
+INLINE void store_u16s(void *p, vi v) { _mm256_storeu_si256(p, _mm512_cvtepi32_epi16((native)v)); }
+INLINE vf load_halves(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
+INLINE void store_halves(void *p, vf v) { _mm256_storeu_si256(p, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
