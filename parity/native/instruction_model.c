@@ -60,6 +60,7 @@ struct Instruction {
 static const Operation OPERATIONS[] = {
     {0x50, P66, VEX | EVEX | BROADCASTS | MASKED_LOAD, 4, vpdpbusd, NULL},
     {0x52, P66, VEX | EVEX | BROADCASTS | MASKED_LOAD, 4, vpdpwssd, NULL},
+    {0x53, P66, VEX | EVEX | BROADCASTS | MASKED_LOAD, 4, vpdpwssds, NULL},
     {0x8d, P66, EVEX, 1, vpermb, NULL},
     {0x75, P66, EVEX, 1, vpermi2b, NULL},
     {0x7d, P66, EVEX, 1, vpermt2b, NULL},
@@ -84,7 +85,8 @@ static struct sigaction previous_action;
 
 static const Operation *find_operation(int opcode, int prefix, int encoding, bool wide) {
     for (const Operation *row = OPERATIONS; row < OPERATIONS + sizeof OPERATIONS / sizeof *row; row++)
-        if (row->opcode == opcode && row->prefix == prefix && row->flags & encoding && !(row->flags & W1) == !wide)
+        if (row->opcode == opcode && row->prefix == prefix && row->flags & encoding &&
+            !(row->flags & W1) == !wide)
             return row;
     return NULL;
 }
@@ -96,7 +98,8 @@ static uintptr_t general_register(const mcontext_t *machine, int number) {
 }
 
 /* Reads the SIB byte and displacement that follow ModRM. `x` and `b` extend the index and base: 0 or 8. */
-static void decode_address(const mcontext_t *machine, int modrm, int x, int b, int disp8_unit, Instruction *in) {
+static void decode_address(const mcontext_t *machine, int modrm, int x, int b, int disp8_unit,
+                           Instruction *in) {
     int mod = modrm >> 6, base = modrm & 7;
     in->has_sib = base == 4;
     if (in->has_sib) {
@@ -190,12 +193,15 @@ long syscall(long number, ...) {
     va_start(list, number);
     for (int i = 0; i < 6; i++) argument[i] = va_arg(list, long);
     va_end(list);
-    bool wants_tiles = number == SYS_arch_prctl && (int)argument[0] == REQUEST_PERMISSION && (int)argument[1] == TILE_DATA;
+    bool wants_tiles = number == SYS_arch_prctl &&
+                       (int)argument[0] == REQUEST_PERMISSION && (int)argument[1] == TILE_DATA;
     if (wants_tiles && !cpu_has_tiles) return 0;
-    register long r10 __asm__("r10") = argument[3], r8 __asm__("r8") = argument[4], r9 __asm__("r9") = argument[5];
+    register long r10 __asm__("r10") = argument[3], r8 __asm__("r8") = argument[4];
+    register long r9 __asm__("r9") = argument[5];
     __asm__ volatile("syscall"
                      : "=a"(result)
-                     : "a"(number), "D"(argument[0]), "S"(argument[1]), "d"(argument[2]), "r"(r10), "r"(r8), "r"(r9)
+                     : "a"(number), "D"(argument[0]), "S"(argument[1]), "d"(argument[2]),
+                       "r"(r10), "r"(r8), "r"(r9)
                      : "rcx", "r11", "memory");
     if (result >= 0 || result < -LAST_ERRNO) return result;
     errno = (int)-result;

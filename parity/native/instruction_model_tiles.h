@@ -23,7 +23,8 @@ static bool is_valid(const TileConfiguration *shape) {
         if (shape->reserved[i]) return false;
     for (int tile = 0; tile < 16; tile++) {
         int rows = shape->rows[tile], row_bytes = shape->row_bytes[tile];
-        if (rows > (tile < TILES ? MAX_ROWS : 0) || row_bytes > MAX_ROW_BYTES || !rows != !row_bytes) return false;
+        if (rows > (tile < TILES ? MAX_ROWS : 0) || row_bytes > MAX_ROW_BYTES) return false;
+        if (!rows != !row_bytes) return false;
     }
     return shape->palette == 1;
 }
@@ -76,11 +77,13 @@ static const char *multiply_tiles(const Instruction *in) {
     if (in->in_memory || c == a || c == b || a == b) return BAD_ENCODING;
     if (!holds_dwords(a) || !holds_dwords(b) || !holds_dwords(c)) return BAD_TILE;
     const TileConfiguration shape = tiles.shape;
-    if (shape.rows[c] != shape.rows[a] || shape.row_bytes[c] != shape.row_bytes[b] || shape.row_bytes[a] != 4 * shape.rows[b])
+    if (shape.rows[c] != shape.rows[a] || shape.row_bytes[c] != shape.row_bytes[b] ||
+        shape.row_bytes[a] != 4 * shape.rows[b])
         return "tile shapes do not match";
 
     /* Signed bytes widened to 16 bits and then masked read as unsigned. Whole padded rows vectorise well. */
-    int a_bits = prefix == PF2 || prefix == PF3 ? -1 : 0xff, b_bits = prefix == PF2 || prefix == P66 ? -1 : 0xff;
+    int a_bits = prefix == PF2 || prefix == PF3 ? -1 : 0xff;
+    int b_bits = prefix == PF2 || prefix == P66 ? -1 : 0xff;
     Vector(*data)[MAX_ROWS] = tiles.data;
     int16_t row[MAX_ROW_BYTES], columns[MAX_ROW_BYTES / 4][MAX_ROW_BYTES];
     for (int k = 0; k < MAX_ROWS; k++) {

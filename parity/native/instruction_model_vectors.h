@@ -12,6 +12,12 @@ static uint32_t vpdpwssd(const Operands *v, int lane) {
     return sum;
 }
 
+static uint32_t vpdpwssds(const Operands *v, int lane) {
+    int64_t sum = (int32_t)v->old.u32[lane];
+    for (int i = 2 * lane; i < 2 * lane + 2; i++) sum += v->first.s16[i] * v->second.s16[i];
+    return sum > INT32_MAX ? INT32_MAX : sum < INT32_MIN ? INT32_MIN : sum;
+}
+
 static uint32_t look_up(const Vector *low, const Vector *high, int bytes, int index) {
     return (index & bytes ? high : low)->u8[index & (bytes - 1)];
 }
@@ -101,7 +107,8 @@ static void read_memory(const Instruction *in, uint64_t mask, Vector *value) {
     const uint8_t *address = (const uint8_t *)(in->base + in->index);
     int wrap = memory_operand_bytes(in) - 1;
     for (int i = 0; i < in->vector_bytes / 4; i++)
-        if (mask >> i & 1 || !(in->operation->flags & MASKED_LOAD)) memcpy(&value->u32[i], address + (4 * i & wrap), 4);
+        if (mask >> i & 1 || !(in->operation->flags & MASKED_LOAD))
+            memcpy(&value->u32[i], address + (4 * i & wrap), 4);
 }
 
 static void run_vector_instruction(uint8_t *frame, const Instruction *in) {
@@ -115,7 +122,8 @@ static void run_vector_instruction(uint8_t *frame, const Instruction *in) {
     else read_register(frame, in->rm, in->vector_bytes, &operands.second);
 
     Vector result = {{0}};
-    int width = operation->lane_bytes, lanes = in->vector_bytes / width / (operation->flags & HALF_RESULT ? 2 : 1);
+    int width = operation->lane_bytes;
+    int lanes = in->vector_bytes / width / (operation->flags & HALF_RESULT ? 2 : 1);
     if (!in->zeroing) memcpy(&result, &operands.old, lanes * width);
     for (int lane = 0; lane < lanes; lane++) {
         if (!(mask >> lane & 1)) continue;

@@ -57,9 +57,10 @@ def state():
     return np.random.default_rng(1).integers(0, 256, STATE.itemsize, dtype="u1").view(STATE).reshape(())
 
 
-def integer_dot(old, first, second):
+def integer_dot(old, first, second, saturate=False):
     products = (first.astype("i8") * second).reshape(old.size // 4, -1)
-    return (old.view("u4") + products.sum(axis=1)).astype("u4")
+    sums = old.view("i4") + products.sum(axis=1)
+    return (sums.clip(-(2**31), 2**31 - 1) if saturate else sums).astype("u4")
 
 
 def multishift(old, first, second):
@@ -82,6 +83,7 @@ def to_bf16(*sources):
 VECTOR = {
     "vpdpbusd": (lambda old, a, b: integer_dot(old, a, b.view("i1")), 4),
     "vpdpwssd": (lambda old, a, b: integer_dot(old, a.view("i2"), b.view("i2")), 4),
+    "vpdpwssds": (lambda old, a, b: integer_dot(old, a.view("i2"), b.view("i2"), saturate=True), 4),
     "vpermb": (lambda old, a, b: b.take(a, mode="wrap"), 0),
     "vpermi2b": (lambda old, a, b: np.concatenate([a, b]).take(old, mode="wrap"), 0),
     "vpermt2b": (lambda old, a, b: np.concatenate([old, b]).take(a, mode="wrap"), 0),
@@ -91,7 +93,7 @@ VECTOR = {
     "vcvtneps2bf16": (lambda old, a, b: to_bf16(b), 4),
 }
 EVEX_NAMES = [
-    *labelled("avx512_vnni", "vpdpbusd", "vpdpwssd"),
+    *labelled("avx512_vnni", "vpdpbusd", "vpdpwssd", "vpdpwssds"),
     *labelled("avx512vbmi", "vpermb", "vpermi2b", "vpermt2b", "vpmultishiftqb"),
     *labelled("avx512_bf16", "vdpbf16ps", "vcvtne2ps2bf16", "vcvtneps2bf16"),
 ]
@@ -150,7 +152,7 @@ def test_evex_forms(run, state, name):
     check(run, state, cases)
 
 
-@pytest.mark.parametrize("name", labelled("avx_vnni", "vpdpbusd", "vpdpwssd"))
+@pytest.mark.parametrize("name", labelled("avx_vnni", "vpdpbusd", "vpdpwssd", "vpdpwssds"))
 def test_vex_forms(run, state, name):
     forms = itertools.product([16, 32], [(1, 2, 3), (15, 8, 12)], [None, *ADDRESSES])
     check(run, state, [vector_case(state, name, *form, encoding="{vex}") for form in forms])
@@ -209,7 +211,7 @@ def test_guard_page(run, state, name):
     state["k"][1:3] = 0x00FF, 0x01FF
     load = f"{name} 4096-32(%rax), " + ("%ymm0" if name == "vcvtneps2bf16" else "%zmm1, %zmm0")
     run(state, load + "{%k2}", dies_of=signal.SIGSEGV)
-    suppressed = name in {"vpdpbusd", "vpdpwssd", "vdpbf16ps", "vcvtneps2bf16"}
+    suppressed = name in {"vpdpbusd", "vpdpwssd", "vpdpwssds", "vdpbf16ps", "vcvtneps2bf16"}
     run(state, load + "{%k1}", dies_of=0 if suppressed else signal.SIGSEGV)
 
 
