@@ -1,7 +1,7 @@
 """Has llama.cpp quantize weights, in a worker."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +9,11 @@ import numpy as np
 from parity.arrays import Bytes, Floats
 from parity.errors import ParityError
 from parity.files import whole_or_nothing
-from parity.formats import FORMATS
+from parity.formats import FORMATS, by_name
 from parity.trace.libllama import Installation, Libllama
 from parity.trace.worker import Send, in_worker
+
+WEIGHT_TYPES = tuple(name for name, format in FORMATS.items() if format.dot_type)
 
 
 def quantize_model(
@@ -22,9 +24,11 @@ def quantize_model(
         list(in_worker(_quantize_model, files, source, temporary, mix, overrides or {}))
 
 
-def quantize_rows(files: Installation, rows: Floats, importance: Floats) -> dict[str, Bytes]:
-    """The rows in every type of weight. `importance` is given only to the types that require it."""
-    return dict(in_worker(_quantize_rows, files, rows, importance))
+def quantize_rows(
+    files: Installation, rows: Floats, importance: Floats, types: Sequence[str] = WEIGHT_TYPES
+) -> dict[str, Bytes]:
+    """The rows in each type. `importance` is given only to the types that require it."""
+    return dict(in_worker(_quantize_rows, files, rows, importance, types))
 
 
 def _quantize_model(
@@ -41,13 +45,11 @@ def _quantize_model(
         raise ParityError(f"llama.cpp could not quantize the model as {mix}; check for a full disk")
 
 
-def _quantize_rows(send: Send, files: Installation, rows: Floats, importance: Floats) -> None:
+def _quantize_rows(send: Send, files: Installation, rows: Floats, importance: Floats, types: Sequence[str]) -> None:
     llama = Libllama(files)
     ffi, ggml = llama.ffi, llama.base
     count, k = rows.shape
-    for format in FORMATS.values():
-        if format.dot_type is None:
-            continue
+    for format in map(by_name, types):
         if not hasattr(ggml, f"GGML_TYPE_{format.name}"):
             raise ParityError(f"this llama.cpp has no type {format.name}; use the one from `make reference`")
         blocks = np.zeros((count, format.row_bytes(k)), np.uint8)

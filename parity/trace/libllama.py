@@ -12,6 +12,7 @@ import numpy as np
 
 from parity.arrays import Floats
 from parity.errors import ParityError
+from parity.native.isa import HOST_ARCH
 from parity.reference.llama import Llama, find_llama
 from parity.trace.headers import declare
 from parity.trace.options import Options
@@ -45,6 +46,8 @@ def locate(folder: Path, against: str | None = None) -> Installation:
     if name not in llama.builds:
         raise ParityError(f"{folder} has no build {name!r}; give --against one of: {', '.join(llama.builds)}")
     build = llama.builds[name]
+    if build.arch != HOST_ARCH:
+        raise ParityError(f"the build {name} is for {build.arch}; record its trace on such a machine")
     headers = _headers(llama)
     return Installation(name, build.compiler, build.base_library, build.cpu_library, registry, libllama, headers)
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,12 +87,14 @@ def _run(
         raise ParityError(f"{length:,} tokens are more than llama.cpp can number; give fewer --steps")
 
     observer = Observer(llama, send, options, weights)
-    observed, unobserved = model.new_context(length, observer.callback), model.new_context(length)
+    contexts = model.new_context(length, observer.callback), model.new_context(length)
     send(_Start(_fingerprint(llama, files, options), tokens, steps))
     for index in range(steps):
-        logits = model.decode(observed, batches[index])
+        # Side by side if each takes one thread; more threads than cores would spin at ggml's barriers.
+        with ThreadPoolExecutor(2 if options.threads == 1 else 1) as pool:
+            logits, unobserved_logits = pool.map(model.decode, contexts, [batches[index]] * 2)
         observer.end_step()
-        if logits.tobytes() != model.decode(unobserved, batches[index]).tobytes():
+        if logits.tobytes() != unobserved_logits.tobytes():
             raise ParityError(
                 f"observing changed the logits of step {index}, so a trace would not show a real run; "
                 "try one thread, no BLAS, and GGML_CPU_DISABLE_FUSION=1"

@@ -10,11 +10,10 @@ from collections.abc import Callable, Generator
 from typing import IO, Any, Concatenate, ParamSpec
 
 from parity.errors import ParityError
+from parity.native.process import WORKER_ENVIRONMENT
 
 Send = Callable[[object], None]
 Arguments = ParamSpec("Arguments")
-# Without the first, a failed assertion starts a debugger.
-ENVIRONMENT = {"GGML_NO_BACKTRACE": "1", "GGML_DISABLE_VULKAN": "1"}
 LOG_LINES = 6
 
 
@@ -26,7 +25,7 @@ def in_worker(
     pipe = subprocess.PIPE
     with (
         tempfile.TemporaryFile() as log,
-        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=os.environ | ENVIRONMENT) as process,
+        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=os.environ | WORKER_ENVIRONMENT) as process,
     ):
         assert process.stdin is not None
         assert process.stdout is not None

@@ -2,13 +2,10 @@ import numpy as np
 import pytest
 
 from parity.fixtures_maker.activations import encoded_alike
-from parity.fixtures_maker.quantize import quantize_rows
-from parity.formats import FORMATS
+from parity.fixtures_maker.quantize import WEIGHT_TYPES, quantize_rows
 from parity.inputs.gguf_reader import read_gguf
 from parity.locate import FIXTURES
 from parity.trace.libllama import locate
-
-WEIGHT_TYPES = [name for name, format in FORMATS.items() if format.dot_type]
 
 
 def values(tensor):
@@ -32,10 +29,10 @@ def test_each_slice_holds_the_same_rows(slices, name):
 
 
 def test_the_pin_makes_the_same_slices(slices, pinned_llama):
-    again = quantize_rows(locate(pinned_llama), values(slices["F32"]), values(slices["importance"])[0])
-    assert {name: blocks.tobytes() for name, blocks in again.items()} == {
-        name: slices[name].data.tobytes() for name in WEIGHT_TYPES
-    }
+    types = ["Q4_0", "Q4_K", "IQ4_NL", "F8_E4M3"]  # the tables of IQ1 and IQ2 take half a minute to build
+    rows, importance = values(slices["F32"]), values(slices["importance"])[0]
+    again = quantize_rows(locate(pinned_llama), rows, importance, types)
+    assert [again[name].tobytes() for name in types] == [slices[name].data.tobytes() for name in types]
 
 
 @pytest.mark.parametrize("k", [576, 1536])

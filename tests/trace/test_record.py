@@ -3,6 +3,7 @@ import os
 import resource
 import shutil
 from contextlib import contextmanager
+from itertools import count
 
 import pytest
 import typer
@@ -124,15 +125,16 @@ def test_the_model_is_never_overwritten(conda_llama, qwen):
 
 
 def run_with_fault(send, fault, *args):
-    """Runs in the worker. The second decode is the unobserved one of step 0."""
-    decode, calls = Model.decode, []
+    """Runs in the worker, and spoils one of the two runs of step 0."""
+    decode, calls = Model.decode, count()
 
     def faulty(self, context, tokens):
-        calls.append(decode(self, context, tokens))
-        if len(calls) == 2 and fault == "abort":
-            self._lib.ggml_abort(b"file.c", 1, b"planted failure")
-        calls[-1].view("u4")[0] ^= len(calls) == 2
-        return calls[-1]
+        logits = decode(self, context, tokens)
+        if next(calls) == 1:
+            if fault == "abort":
+                self._lib.ggml_abort(b"file.c", 1, b"planted failure")
+            logits.view("u4")[0] ^= 1
+        return logits
 
     Model.decode = faulty
     record._run(send, *args)
