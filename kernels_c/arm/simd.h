@@ -52,10 +52,13 @@ INLINE vi dot2(vi acc, vi a, vi b) {
 INLINE vi scaled_dot(vi acc, vi w, const int8_t *x, int word, vi scales, scaled_kind kind) {
 #if HAS_DOT4
     if (kind == UNSIGNED_ONE_SCALE) return acc + dot4(splat(0), w, x, word) * (scales >> 16);
-#endif
+    acc += dot4(splat(0), w & 0xffff, x, word) * (shift_left(scales, 16) >> 16);
+    return acc + dot4(splat(0), w & ~0xffff, x, word) * (scales >> 16);
+#else
     int8x16_t codes = (int8x16_t)w, shared = (int8x16_t)splat_word(x, word);
     int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(codes), vget_low_s8(shared)), vmull_high_s8(codes, shared));
     return kind == UNSIGNED_ONE_SCALE ? acc + vpaddlq_s16(pairs) * (scales >> 16) : dot2(acc, (vi)pairs, scales);
+#endif
 }
 
 INLINE void load_columns(const uint8_t *rows, size_t stride, vi out[4]) {

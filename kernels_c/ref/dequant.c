@@ -23,13 +23,13 @@ INLINE float sub_scaled_less_min(const decoded_block *w, int e) {
     return sub_scaled(w, e) - w->offset * (float)w->mins[e / 16];
 }
 
-#define DEFINE_DEQUANT(W, ELEMENTS, element)                                                \
-    void dequant_##W##_ref(const void *src, float *dst, int64_t n) {                        \
+#define DEFINE_DEQUANT(W, ELEMENTS, element)                                                 \
+    void dequant_##W##_ref(const void *src, float *dst, int64_t n) {                         \
         for (const block_##W *b = src; n >= ELEMENTS; n -= ELEMENTS, dst += ELEMENTS, b++) { \
-            decoded_block w;                                                                \
-            decode_##W(b, &w);                                                              \
-            for (int e = 0; e < ELEMENTS; e++) dst[e] = element(&w, e);                     \
-        }                                                                                   \
+            decoded_block w;                                                                 \
+            decode_##W(b, &w);                                                               \
+            for (int e = 0; e < ELEMENTS; e++) dst[e] = element(&w, e);                      \
+        }                                                                                    \
     }
 DEFINE_DEQUANT(q4_1, 32, scaled_plus_offset)
 DEFINE_DEQUANT(q5_0, 32, scaled)

@@ -73,22 +73,22 @@ static float total(const running_sum *s) {
 
 enum { TOKENS_PER_DECODE = 16 };
 
-#define DEFINE_GEMM(W, X, ELEMENTS)                                                                  \
-    void gemm_nt_##W##_##X##_ref(const void *A, const void *B, float *C, int M, int N, int K) {      \
-        size_t blocks = (size_t)K / ELEMENTS;                                                        \
-        for (size_t first = 0; first < (size_t)M; first += TOKENS_PER_DECODE) {                      \
-            size_t tokens = M - first < TOKENS_PER_DECODE ? M - first : TOKENS_PER_DECODE;           \
-            for (size_t n = 0; n < (size_t)N; n++) {                                                 \
-                running_sum sums[TOKENS_PER_DECODE];                                                 \
-                memset(sums, 0, tokens * sizeof *sums);                                              \
-                for (size_t b = 0; b < blocks; b++) {                                                \
-                    decoded_block w;                                                                 \
-                    decode_##W((const block_##W *)B + n * blocks + b, &w);                           \
-                    for (size_t t = 0; t < tokens; t++)                                              \
-                        add_##W(&sums[t], &w, (const block_##X *)A + (first + t) * blocks + b);      \
-                }                                                                                    \
-                for (size_t t = 0; t < tokens; t++) C[(first + t) * N + n] = total(&sums[t]);        \
-            }                                                                                        \
-        }                                                                                            \
+#define DEFINE_GEMM(W, X, ELEMENTS)                                                             \
+    void gemm_nt_##W##_##X##_ref(const void *A, const void *B, float *C, int M, int N, int K) { \
+        size_t blocks = (size_t)K / ELEMENTS;                                                   \
+        for (size_t first = 0; first < (size_t)M; first += TOKENS_PER_DECODE) {                 \
+            size_t tokens = M - first < TOKENS_PER_DECODE ? M - first : TOKENS_PER_DECODE;      \
+            for (size_t n = 0; n < (size_t)N; n++) {                                            \
+                running_sum sums[TOKENS_PER_DECODE];                                            \
+                memset(sums, 0, tokens * sizeof *sums);                                         \
+                for (size_t b = 0; b < blocks; b++) {                                           \
+                    decoded_block w;                                                            \
+                    decode_##W((const block_##W *)B + n * blocks + b, &w);                      \
+                    for (size_t t = 0; t < tokens; t++)                                         \
+                        add_##W(&sums[t], &w, (const block_##X *)A + (first + t) * blocks + b); \
+                }                                                                               \
+                for (size_t t = 0; t < tokens; t++) C[(first + t) * N + n] = total(&sums[t]);   \
+            }                                                                                   \
+        }                                                                                       \
     }
 FOR_EACH_WEIGHT_TYPE(DEFINE_GEMM)

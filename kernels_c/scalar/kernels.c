@@ -21,20 +21,20 @@ static void gemm_rows(reference_gemm *gemm, const char *A, size_t token_bytes, c
     }
 }
 
-#define DEFINE_GEMMS(W, X, ELEMENTS)                                                                          \
-    size_t packed_size_##W(int N, int K) { return (size_t)N * (K / ELEMENTS) * sizeof(block_##W); }           \
-    size_t workspace_size_##W(int M, int K) { return (void)M, (void)K, 0; }                                   \
-    void pack_##W(const void *B, void *packed, int N, int K) {                                                \
-        if (N && K) memcpy(packed, B, packed_size_##W(N, K));                                                 \
-    }                                                                                                         \
-    void gemm_packed_##W##_##X(const void *A, const void *packed, const float *bias, float *C, int M, int N,  \
-                               int K, int row_begin, int row_end, void *workspace) {                          \
-        (void)workspace;                                                                                      \
+#define DEFINE_GEMMS(W, X, ELEMENTS)                                                                           \
+    size_t packed_size_##W(int N, int K) { return (size_t)N * (K / ELEMENTS) * sizeof(block_##W); }            \
+    size_t workspace_size_##W(int M, int K) { return (void)M, (void)K, 0; }                                    \
+    void pack_##W(const void *B, void *packed, int N, int K) {                                                 \
+        if (N && K) memcpy(packed, B, packed_size_##W(N, K));                                                  \
+    }                                                                                                          \
+    void gemm_packed_##W##_##X(const void *A, const void *packed, const float *bias, float *C, int M, int N,   \
+                               int K, int row_begin, int row_end, void *workspace) {                           \
+        (void)workspace;                                                                                       \
         gemm_rows(gemm_nt_##W##_##X##_ref, A, K / ELEMENTS * sizeof(block_##X), packed, packed_size_##W(1, K), \
-                  bias, C, M, N, K, row_begin, row_end);                                                      \
-    }                                                                                                         \
-    void gemm_nt_##W##_##X(const void *A, const void *B, const float *bias, float *C, int M, int N, int K) {  \
-        gemm_packed_##W##_##X(A, B, bias, C, M, N, K, 0, N, NULL);                                            \
+                  bias, C, M, N, K, row_begin, row_end);                                                       \
+    }                                                                                                          \
+    void gemm_nt_##W##_##X(const void *A, const void *B, const float *bias, float *C, int M, int N, int K) {   \
+        gemm_packed_##W##_##X(A, B, bias, C, M, N, K, 0, N, NULL);                                             \
     }
 FOR_EACH_WEIGHT_TYPE(DEFINE_GEMMS)
 

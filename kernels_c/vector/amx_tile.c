@@ -15,14 +15,14 @@ void begin_tiles(void) {
 
 void end_tiles(void) { tile_release(); }
 
-#define STEP(first, activations, left_dots, right_dots)                       \
-    do {                                                                      \
-        tile_load(activations, x[first].codes, sizeof(strip));                \
-        tile_zero(left_dots);                                                 \
-        tile_zero(right_dots);                                                \
-        tile_dot(left_dots, activations, 4);                                  \
-        tile_dot(right_dots, activations, 5);                                 \
-        tile_store(left_dots, dots + (first) * PANELS, PANELS * sizeof(vi));  \
+#define STEP(first, activations, left_dots, right_dots)                           \
+    do {                                                                          \
+        tile_load(activations, x[first].codes, sizeof(strip));                    \
+        tile_zero(left_dots);                                                     \
+        tile_zero(right_dots);                                                    \
+        tile_dot(left_dots, activations, 4);                                      \
+        tile_dot(right_dots, activations, 5);                                     \
+        tile_store(left_dots, dots + (first) * PANELS, PANELS * sizeof(vi));      \
         tile_store(right_dots, dots + (first) * PANELS + 1, PANELS * sizeof(vi)); \
     } while (0)
 

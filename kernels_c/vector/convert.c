@@ -20,15 +20,15 @@ INLINE void to_bf16(const void *src, void *dst) {
 }
 
 /* The last few elements go through a whole vector on the stack. */
-#define CONVERT(step, from_bytes, to_bytes)                                                     \
-    const char *from = (const char *)src;                                                       \
-    char *to = (char *)dst;                                                                     \
+#define CONVERT(step, from_bytes, to_bytes)                                                            \
+    const char *from = (const char *)src;                                                              \
+    char *to = (char *)dst;                                                                            \
     for (; n >= LANES; n -= LANES, from += LANES * from_bytes, to += LANES * to_bytes) step(from, to); \
-    if (n > 0) {                                                                                \
-        char rest[VECTOR_BYTES] = {0};                                                          \
-        memcpy(rest, from, n * from_bytes);                                                     \
-        step(rest, rest);                                                                       \
-        memcpy(to, rest, n * to_bytes);                                                         \
+    if (n > 0) {                                                                                       \
+        char rest[VECTOR_BYTES] = {0};                                                                 \
+        memcpy(rest, from, n * from_bytes);                                                            \
+        step(rest, rest);                                                                              \
+        memcpy(to, rest, n * to_bytes);                                                                \
     }
 
 void dequant_f16(const void *src, float *dst, int64_t n) { CONVERT(from_f16, 2, 4) }

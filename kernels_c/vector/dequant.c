@@ -88,15 +88,15 @@ INLINE void put_iq4_xs(const block_iq4_xs *b, float d, unsigned e, float *dst) {
 }
 
 /* `restrict` lets the two halves of 32 elements share their loads and scales. */
-#define DEFINE_DEQUANT(W, ELEMENTS, scale)                                                   \
-    void dequant_##W(const void *restrict src, float *restrict dst, int64_t n) {             \
-        for (const block_##W *b = src; n >= ELEMENTS; n -= ELEMENTS, b++) {                  \
-            float d = scale;                                                                 \
-            for (unsigned j = 0; j < ELEMENTS / 32; j++, dst += 32) {                        \
-                put_##W(b, d, 32 * j, dst);                                                  \
-                put_##W(b, d, 32 * j + 16, dst + 16);                                        \
-            }                                                                                \
-        }                                                                                    \
+#define DEFINE_DEQUANT(W, ELEMENTS, scale)                                       \
+    void dequant_##W(const void *restrict src, float *restrict dst, int64_t n) { \
+        for (const block_##W *b = src; n >= ELEMENTS; n -= ELEMENTS, b++) {      \
+            float d = scale;                                                     \
+            for (unsigned j = 0; j < ELEMENTS / 32; j++, dst += 32) {            \
+                put_##W(b, d, 32 * j, dst);                                      \
+                put_##W(b, d, 32 * j + 16, dst + 16);                            \
+            }                                                                    \
+        }                                                                        \
     }
 DEFINE_DEQUANT(q4_0, 32, half_at(b->d))
 DEFINE_DEQUANT(q4_1, 32, half_at(b->d))

@@ -71,7 +71,7 @@ INLINE void add_lane(scaled_kind kind, const vi codes[8], const block_scales *s,
                      vf *sums) {
     /* Signed weights make the activations the unsigned operand. What their bias adds is the same for all tokens. */
     vi excess = {0};
-    if (kind == SIGNED_TWO_SCALES && BYTE_BIAS) {
+    if (kind == SIGNED_TWO_SCALES && BYTE_BIAS != 0) {
         static const int8_t ones[4] = {1, 1, 1, 1};
         UNROLL for (int j = 0; j < 8; j++) excess = scaled_dot(excess, codes[j], ones, 0, s->scales[j], kind);
     }

@@ -3,10 +3,10 @@
 
 INLINE int bsums_32(const block_q8_k *b, int j) { return load_i16(b->bsums[2 * j]) + load_i16(b->bsums[2 * j + 1]); }
 
-#define DEFINE_PREPARE(name, X)                                                                        \
+#define DEFINE_PREPARE(name, X)                                                                           \
     void prepare_##name(const uint8_t *block, size_t stride, size_t tokens, int zero_point, strip *out) { \
-        for (size_t t = 0; t < tokens; t++)                                                            \
-            strips_##name((const block_##X *)(block + t * stride), zero_point, out + t, tokens);       \
+        for (size_t t = 0; t < tokens; t++)                                                               \
+            strips_##name((const block_##X *)(block + t * stride), zero_point, out + t, tokens);          \
     }
 
 /* Each of these writes one token's block, to strips that are `step` apart. */
