@@ -117,7 +117,8 @@ static void plain_pass(const tile_type *type, const uint8_t *A, const uint8_t *B
                 pack_and_multiply(type, B + row * stride + b * type->weight_bytes, stride, out->end - row, count, x,
                                   tokens, sums + g * group_size);
         }
-        for (size_t g = 0; g < groups; g++) write_group(type, sums + g * group_size, token, tokens, first + g * step, out);
+        for (size_t g = 0; g < groups; g++)
+            write_group(type, sums + g * group_size, token, tokens, first + g * step, out);
     }
 }
 

@@ -78,7 +78,8 @@ INLINE void add_lane(scaled_kind kind, const vi codes[8], const block_scales *s,
     vi start = excess * -BYTE_BIAS;
     size_t t = 0;
     if (TOKEN_STEP > 1)
-        for (; t + TOKEN_STEP <= tokens; t += TOKEN_STEP) add_tokens(kind, codes, s, start, x + t, TOKEN_STEP, sums + t);
+        for (; t + TOKEN_STEP <= tokens; t += TOKEN_STEP)
+            add_tokens(kind, codes, s, start, x + t, TOKEN_STEP, sums + t);
     for (; t < tokens; t++) add_tokens(kind, codes, s, start, x + t, 1, sums + t);
 }
 

@@ -21,7 +21,9 @@ INLINE vi widen(bytes16 bytes, int part) {
     return (vi)_mm256_cvtepi8_epi32(part ? _mm_unpackhi_epi64((__m128i)bytes, (__m128i)bytes) : (__m128i)bytes);
 }
 
-INLINE bytes16 narrow(const vi parts[PARTS]) { return (bytes16)_mm_packs_epi16(to_int16(parts[0]), to_int16(parts[1])); }
+INLINE bytes16 narrow(const vi parts[PARTS]) {
+    return (bytes16)_mm_packs_epi16(to_int16(parts[0]), to_int16(parts[1]));
+}
 
 INLINE vi load_u16s(const void *p) { return (vi)_mm256_cvtepu16_epi32((__m128i)load_16(p)); }
 INLINE void store_u16s(void *p, vi v) { store_16(p, (bytes16)_mm_packus_epi32(low_half(v), high_half(v))); }

@@ -19,7 +19,7 @@
 #include "x86/avx.h"
 #endif
 
-#ifdef __AMX_INT8__
+#if defined(__AMX_INT8__) || defined(__AMXINT8__) /* the second is older Clang's spelling */
 #define HAS_TILES 1
 #include "x86/amx.h"
 #else
