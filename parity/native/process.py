@@ -82,11 +82,10 @@ class Worker:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._shared = (
             open(os.memfd_create("parity"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
-        )  # noqa: SIM115
+        )
         self._shared_bytes = 0
         self._regions: dict[str, Region] = {}
         self._channel, theirs = socket.socketpair()
-        preload = {"LD_PRELOAD": os.environ["PARITY_PRELOAD"]} if "PARITY_PRELOAD" in os.environ else {}
         with theirs:
             self._child = subprocess.Popen(
                 [*command, str(theirs.fileno())],
@@ -94,7 +93,7 @@ class Worker:
                 stdout=self._output,
                 stderr=self._output,
                 pass_fds=(theirs.fileno(), self._shared.fileno()),
-                env={**os.environ, **WORKER_ENVIRONMENT, **preload},
+                env={**os.environ, **WORKER_ENVIRONMENT},
             )
         self._kill = weakref.finalize(self, _end, self._child)
         self._replies = self._channel.makefile("rb")

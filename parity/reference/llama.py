@@ -8,6 +8,7 @@ from pathlib import Path
 
 from parity.errors import ParityError
 from parity.native.elf import read_elf
+from parity.native.ggml_library import base_library_of
 
 # The builds in the committed dumps, in the order in which reports name them.
 RECORDED_BUILDS = (
@@ -66,16 +67,6 @@ def _files(folder: Path) -> Iterator[Path]:
             yield from (parent / name for name in sorted(names))
             below += [parent / name for name in sorted(folders) if not name.startswith(".")]
         level = below
-
-
-def base_library_of(cpu_library: Path) -> Path | None:
-    """The libggml-base that was installed with a CPU library."""
-    here = cpu_library.parent
-    for name in read_elf(cpu_library).needed:
-        for folder in (here, here.parent / "lib", here.parent / "lib64", here.parent):
-            if name.startswith("libggml-base") and (folder / name).exists():
-                return folder / name
-    return None
 
 
 def find_llama(folder: Path) -> Llama:

@@ -1,0 +1,140 @@
+"""The dump format: llama.cpp's outputs for named cases, in a GGUF file. docs/dumps.md describes it."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from parity.arrays import Array
+from parity.errors import ParityError
+from parity.inputs.case import Case
+from parity.inputs.gguf_reader import read_gguf
+from parity.inputs.gguf_writer import GgufOutput
+from parity.locate import FIXTURES
+from parity.reference.names import Fingerprint, Reference, parse_reference
+
+ARCHITECTURE = "parity-dump"
+FORMAT_VERSION = 1
+EMBEDDED_DUMP = FIXTURES / "dumps.gguf"
+LARGEST_WHOLE_OUTPUT = 1 << 14
+CHUNK_BYTES, HASH_BYTES = 1 << 16, 16
+CANNOT_RUN = -1
+
+
+@dataclass(frozen=True)
+class Stored:
+    """An output's bytes or, if there are many, a hash of each chunk of them."""
+
+    content: bytes
+    size: int
+
+    @property
+    def is_whole(self) -> bool:
+        return self.size <= LARGEST_WHOLE_OUTPUT
+
+    def values(self, case: Case) -> Array:
+        return np.frombuffer(self.content, case.out_dtype).reshape(case.out_shape)
+
+
+def store(output: Array) -> Stored:
+    data = np.ascontiguousarray(output).reshape(-1).view(np.uint8).data
+    if len(data) <= LARGEST_WHOLE_OUTPUT:
+        return Stored(bytes(data), len(data))
+    chunks = (data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES))
+    return Stored(b"".join(hashlib.sha256(chunk).digest()[:HASH_BYTES] for chunk in chunks), len(data))
+
+
+@dataclass
+class Dump:
+    model_digest: str = ""
+    fingerprints: dict[str, Fingerprint] = field(default_factory=dict)  # by build
+    digests: dict[str, str] = field(default_factory=dict)  # of the inputs, by case key
+    outputs: dict[str, dict[Reference, Stored]] = field(default_factory=dict)  # by case key; absent: cannot run
+    failures: list[str] = field(default_factory=list)  # builds that could not run, and cases that aborted
+    path: Path = Path()
+
+    def outputs_for(self, case: Case) -> Mapping[Reference, Stored] | None:
+        """None if the case was not recorded."""
+        if case.key not in self.digests:
+            return None
+        if self.digests[case.key] != case.digest:
+            raise ParityError(
+                f"{self.path} was recorded from other inputs for {case.op}, case {case.name}. "
+                "Record it again with `parity dump`."
+            )
+        return self.outputs[case.key]
+
+    def references_by_op(self) -> dict[str, set[Reference]]:
+        found: dict[str, set[Reference]] = {}
+        for key, outputs in self.outputs.items():
+            found.setdefault(op_of(key), set()).update(outputs)
+        return found
+
+
+def op_of(case_key: str) -> str:
+    return case_key.partition("/")[0]
+
+
+def _checksum(contents: str, *tensors: Array) -> str:
+    return hashlib.sha256(contents.encode() + b"".join(tensor.tobytes() for tensor in tensors)).hexdigest()
+
+
+def write_dump(dump: Dump, path: Path) -> None:
+    references = sorted({reference for row in dump.outputs.values() for reference in row}, key=lambda it: it.rank)
+    numbers: dict[Stored, int] = {}
+    rows = [
+        [numbers.setdefault(row[it], len(numbers)) if it in row else CANNOT_RUN for it in references]
+        for row in dump.outputs.values()
+    ]
+    tensors = {
+        "index": np.array(rows, np.int32),
+        "sizes": np.array([(len(stored.content), stored.size) for stored in numbers], np.int64),
+        "outputs": np.frombuffer(b"".join(stored.content for stored in numbers), np.int8),
+    }
+    cases = {key: dump.digests[key] for key in dump.outputs}
+    contents = json.dumps(
+        {
+            "model": dump.model_digest,
+            "fingerprints": [asdict(fingerprint) for fingerprint in dump.fingerprints.values()],
+            "references": [str(reference) for reference in references],
+            "failures": dump.failures,
+            "cases": cases,
+        }
+    )
+    with GgufOutput(path, ARCHITECTURE) as file:
+        file.metadata["parity.format_version"] = FORMAT_VERSION
+        file.metadata["parity.inputs"] = hashlib.sha256(json.dumps(cases).encode()).hexdigest()
+        file.metadata["parity.contents"] = contents
+        file.metadata["parity.checksum"] = _checksum(contents, *tensors.values())
+        for name, tensor in tensors.items():
+            file.add(name, tensor)
+
+
+def read_dump(path: Path) -> Dump:
+    file = read_gguf(path)
+    if file.metadata.get("general.architecture") != ARCHITECTURE:
+        raise ParityError(f"{path} is not a dump. `parity dump` records one.")
+    if (version := file.metadata.get("parity.format_version")) != FORMAT_VERSION:
+        raise ParityError(f"{path} has dump format {version}, and this parity reads {FORMAT_VERSION}. Upgrade parity.")
+    try:
+        text = file.metadata["parity.contents"]
+        index, sizes, blob = (file.tensors[name].data for name in ("index", "sizes", "outputs"))
+        if _checksum(text, index, sizes, blob) != file.metadata["parity.checksum"]:
+            raise ValueError("its checksum is wrong")
+        contents, data, extents = json.loads(text), blob.tobytes(), sizes.view(np.int64)
+        ends = np.cumsum(extents[:, 0]).tolist()
+        stored = [
+            Stored(data[end - held : end], size) for end, (held, size) in zip(ends, extents.tolist(), strict=True)
+        ]
+        references = [parse_reference(name) for name in contents["references"]]
+        outputs = {
+            key: {it: stored[number] for it, number in zip(references, row, strict=True) if number != CANNOT_RUN}
+            for key, row in zip(contents["cases"], index.view(np.int32).tolist(), strict=True)
+        }
+        fingerprints = {fields["build"]: Fingerprint(**fields) for fields in contents["fingerprints"]}
+        return Dump(contents["model"], fingerprints, contents["cases"], outputs, contents["failures"], path)
+    except (LookupError, ValueError, TypeError, AttributeError) as error:
+        raise ParityError(f"{path} is damaged ({error}). Restore it, or record it again with `parity dump`.") from error

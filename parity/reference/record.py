@@ -1,0 +1,74 @@
+"""Records a dump from the builds of a real llama.cpp."""
+
+import os
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from functools import partial
+
+from parity.errors import ParityError, nearest
+from parity.inputs.case import Case, Op, all_ops
+from parity.inputs.suite import Suite
+from parity.native.isa import Unavailable
+from parity.native.process import Crash
+from parity.reference.dump import Dump, Stored, store
+from parity.reference.live import LiveBuild
+from parity.reference.llama import Llama
+from parity.reference.names import Reference, paths_of
+from parity.selection import EVERYTHING, Selection
+
+Progress = Callable[[int, int, str], None]  # done, total, what comes next
+
+
+def no_progress(done: int, total: int, what: str) -> None:
+    pass
+
+
+def _record_case(case: Case, live: LiveBuild) -> tuple[dict[Reference, Stored], list[str]]:
+    outputs, failures = {}, []
+    for path in paths_of(case.op.section):
+        reference = Reference(live.build.name, path)
+        try:
+            if (output := live.run(path, case)) is not None:
+                outputs[reference] = store(output)
+        except Crash as crash:
+            # ggml's messages begin with the folder that it was built in, which says nothing and varies.
+            message = crash.output.partition("\n")[0].rpartition("/ggml/")[2]
+            failures.append(f"{reference} {crash.what} on {case.op}, case {case.name}: {message}")
+    return outputs, failures
+
+
+def record(
+    llama: Llama,
+    suite: Suite,
+    builds: Collection[str] = (),
+    selection: Selection = EVERYTHING,
+    progress: Progress = no_progress,
+    ops: Sequence[Op] = (),
+) -> Dump:
+    """A build that cannot run, or a case that aborts, is listed in `failures` and costs nothing else."""
+    for name in builds:
+        if name not in llama.builds:
+            raise ParityError(f"{llama.folder} has no build {name!r}. {nearest(name, llama.builds)}")
+    dump, running, ops = Dump(suite.model_digest), [], ops or all_ops()
+    with ThreadPoolExecutor(os.cpu_count()) as threads, ExitStack() as stack:
+        for name, build in llama.builds.items():
+            if builds and name not in builds:
+                continue
+            live = stack.enter_context(closing(LiveBuild(build)))
+            try:
+                dump.fingerprints[name] = live.fingerprint
+                running.append(live)
+            except (Unavailable, Crash) as why:
+                dump.failures.append(f"{name} cannot run on this host: {why}")
+        for done, op in enumerate(ops):
+            progress(done, len(ops), str(op))
+            for case in suite.cases(op) if running and selection.may_take(str(op)) else ():
+                if selection.takes(str(op), case.name):
+                    dump.digests[case.key], dump.outputs[case.key] = case.digest, {}
+                    for outputs, failures in threads.map(partial(_record_case, case), running):
+                        dump.outputs[case.key] |= outputs
+                        dump.failures += failures
+    if not any(dump.outputs.values()):
+        raise ParityError("\n".join(["Nothing was recorded.", *(dump.failures or ["No case matches -k."])]))
+    return dump

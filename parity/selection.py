@@ -1,0 +1,50 @@
+"""`-k` expressions, as in pytest: words joined by and, or, not and brackets. A word matches part of a name."""
+
+import ast
+import re
+
+from parity.errors import ParityError
+
+WORD = re.compile(r"[^\s()]+")
+OPERATORS = ("and", "or", "not")
+LONGEST_EXPRESSION = 2000
+
+
+class Selection:
+    def __init__(self, expression: str = "") -> None:
+        self.expression = expression
+        self._tree: ast.expr | None = None
+        if len(expression) > LONGEST_EXPRESSION:
+            raise ParityError(f"-k is longer than the limit of {LONGEST_EXPRESSION} characters.")
+        if expression.strip():
+            # Each word goes in a list, since Python would join two strings that stand side by side.
+            source = WORD.sub(lambda it: it[0] if it[0] in OPERATORS else f"[{it[0].lower()!r}]", expression)
+            try:
+                self._tree = ast.parse(" ".join(source.split()), mode="eval").body
+                self._value(self._tree, "", None)
+            except (SyntaxError, RecursionError) as error:
+                raise ParityError(f"Cannot read -k {expression!r}. Join words with and, or, not.") from error
+
+    def takes(self, *names: str) -> bool:
+        return self._tree is None or bool(self._value(self._tree, " ".join(names).lower(), False))
+
+    def may_take(self, *names: str) -> bool:
+        """False only if no further name could make it match."""
+        return self._tree is None or self._value(self._tree, " ".join(names).lower(), None) is not False
+
+    def _value(self, node: ast.expr, names: str, if_absent: bool | None) -> bool | None:
+        """Three-valued: None is "not known yet"."""
+        match node:
+            case ast.List([ast.Constant(str(word))]):
+                return word in names or if_absent
+            case ast.UnaryOp(ast.Not(), operand):
+                value = self._value(operand, names, if_absent)
+                return None if value is None else not value
+            case ast.BoolOp(operator, operands):
+                values = [self._value(operand, names, if_absent) for operand in operands]
+                deciding = isinstance(operator, ast.Or)
+                return deciding if deciding in values else None if None in values else not deciding
+        raise SyntaxError
+
+
+EVERYTHING = Selection()
