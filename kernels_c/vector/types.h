@@ -41,7 +41,10 @@ typedef enum { UNSIGNED_ONE_SCALE, SIGNED_TWO_SCALES } scaled_kind;
 
 #ifndef UNROLL
 #ifdef __clang__
-#define UNROLL _Pragma("unroll")
+/* A plain `unroll` acts before inlining has made the count a constant, and leaves a loop. Sanitizers may prevent
+ * unrolling altogether, which needs no warning. */
+#pragma clang diagnostic ignored "-Wpass-failed"
+#define UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
