@@ -10,6 +10,7 @@ import numpy as np
 from parity.arrays import Array, Bytes, Floats, as_bytes
 from parity.formats import FORMATS, Format, Plain, by_name
 
+PART = " (part)"
 CANONICAL_NAN = np.uint32(0x7FC00000)
 
 
@@ -121,6 +122,7 @@ class Case:
 
         return replace(
             self,
+            name=self.name.removesuffix(PART) + PART,
             x=self.x[rows if self.w is None else tokens, span(self.x)],
             w=None if self.w is None else self.w[rows, span(self.w)],
             bias=part(self.bias, rows),

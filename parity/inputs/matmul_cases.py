@@ -41,7 +41,7 @@ def matmul_cases(op: Op) -> Iterator[Case]:
     with_bias = random_case(op, "bias", 56, 6, unit * (3 if narrow else 1))
     yield replace(with_bias, bias=Noise(f"{op} biases").floats(56), probed=True)
     for k in (8192 + unit, 28672):
-        yield random_case(op, f"long-{k}", 8, 5, k)
+        yield matmul_case(op, f"long-{k}", Noise(f"{op} {k}").weights(op.format, 8, k), real_activations(5, k))
     w = Noise(f"{op} edges").weights(op.format, 8, 2 * unit)
     one_hot = np.eye(unit, dtype=np.float32) * np.float32(127)
     yield matmul_case(op, "one-hot", w[:, : op.format.row_bytes(unit)], one_hot)

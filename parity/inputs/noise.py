@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from parity.arrays import Array, Bytes, Floats
-from parity.formats import Coded, Format
+from parity.formats import Activation, Coded, Format
 from parity.formats.activations import encode_activations
 from parity.inputs.case import Case, Op
 from parity.inputs.real import real_weights
@@ -32,7 +32,7 @@ class Noise:
         """From low to high, both included."""
         self._draws += 1
         stream = hashlib.shake_256(f"{self._label} {self._draws}".encode()).digest(2 * math.prod(shape))
-        return np.frombuffer(stream, "<u2").astype(np.int32).reshape(shape) % (high - low + 1) + low
+        return np.asarray(np.frombuffer(stream, "<u2").astype(np.int32).reshape(shape) % (high - low + 1) + low)
 
     def signs(self, *shape: int) -> Array:
         return 2 * self.integers(0, 1, *shape) - 1
@@ -52,14 +52,14 @@ class Noise:
         shape = (rows, k // fmt.block_size)
         if not isinstance(fmt, Coded):
             pool = real_weights(fmt).reshape(-1, fmt.block_bytes)
-            return pool[self.integers(0, len(pool) - 1, *shape)].reshape(rows, -1)  # type: ignore[no-any-return]
+            return pool[self.integers(0, len(pool) - 1, *shape)].reshape(rows, -1)
         by_level, top = np.argsort(fmt.levels, kind="stable"), len(fmt.levels) - 1
         codes = by_level[self.integers(top * 3 // 4 if large else 0, top, *shape, fmt.block_size)]
         d = self.halves(*shape, spread=spread) * self.signs(*shape)
         dmin = self.halves(*shape, spread=spread) * self.signs(*shape)
         scale_codes, mins = (self.integers(0, 255, *shape, fmt.groups) for _ in range(2))
-        if fmt.has_field("s") or fmt.has_field("bsums"):
-            return fmt.from_codes(np.array(fmt.levels)[codes], d)  # type: ignore[attr-defined,no-any-return]
+        if isinstance(fmt, Activation):
+            return fmt.from_codes(np.array(fmt.levels)[codes], d)
         return fmt.pack(codes, d, dmin=dmin, scale_codes=scale_codes, mins=mins)
 
     def activations(self, fmt: Format, tokens: int, k: int, spread: int = 2, large: bool = False) -> Floats:
@@ -70,7 +70,7 @@ class Noise:
         codes = self.integers(90 if large else -126, 126, *shape, fmt.block_size)
         peaks = 127 * (1 if large else self.signs(*shape, 1))
         np.put_along_axis(codes, self.integers(0, fmt.block_size - 1, *shape, 1), peaks, axis=-1)
-        return (codes.astype(np.float32) * self.halves(*shape, 1, spread=spread)).reshape(tokens, k)  # type: ignore[no-any-return]
+        return (codes.astype(np.float32) * self.halves(*shape, 1, spread=spread)).reshape(tokens, k)
 
     def ties(self, rows: int, k: int, block: int) -> Floats:
         """Values halfway between two codes. Under the first row's scale of 1 they are exact ties; under the
@@ -80,4 +80,4 @@ class Noise:
         values[..., :6] = 127, 0.5, 1.5, 2.5, -0.5, -2.5
         scales = self.halves(*shape, 1) * (1 + self.floats(*shape, 1) / 4)
         scales[0] = 1
-        return (values * scales).reshape(rows, k)  # type: ignore[no-any-return]
+        return np.asarray(values * scales, np.float32).reshape(rows, k)

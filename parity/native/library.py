@@ -10,7 +10,18 @@ from parity.errors import ParityError
 from parity.native.compile import kernel_library
 from parity.native.elf import read_elf
 from parity.native.ggml_library import base_library_of, ggml_runtime, is_ggml
-from parity.native.isa import HOST_ARCH, Ran, Runtime, Unavailable, emulated, host_features, isa_rows, isas, trapping
+from parity.native.isa import (
+    HOST_ARCH,
+    Ran,
+    Runtime,
+    Unavailable,
+    emulated,
+    host_features,
+    install_line,
+    isa_rows,
+    isas,
+    trapping,
+)
 from parity.native.process import Crash, LoadError, Worker
 from parity.native.signature import Call
 
@@ -28,6 +39,10 @@ class Build:
     ran: Ran | None = None
     why_skipped: str = ""
     packages: tuple[str, ...] = ()  # what would let it run
+
+    @property
+    def install_line(self) -> str | None:
+        return install_line(self.packages) if self.packages else None
 
 
 def _skipped(label: str, why: Unavailable) -> Build:
@@ -132,7 +147,7 @@ class Library:
     def _undefined_symbols(self, worker: Worker) -> str:
         """dlopen names only the first."""
         elf, scopes = read_elf(self.path), [0]
-        for library in (self.path, *elf.needed, *(self.path.parent / name for name in elf.needed)):
+        for library in (str(self.path), *elf.needed, *(str(self.path.parent / name) for name in elf.needed)):
             with suppress(LoadError):
                 scopes.append(worker.open(library, os.RTLD_LAZY))
         missing = [name for name in elf.imports if not any(worker.symbol(name, scope) for scope in scopes)]

@@ -3,7 +3,7 @@
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -54,7 +54,6 @@ class Manifest:
     path: Path
     kernels: tuple[Kernel, ...]
     builds: Mapping[str, Path]
-    against: tuple[str, ...]
     init: tuple[Call, ...]
     name: str | None  # a function that returns the build's own name for itself
     strict: bool  # advisory cases count like any other
@@ -79,9 +78,9 @@ def _value(table: Mapping[str, Any], key: str, kind: type[T], default: T | None 
     if value is None:
         raise ParityError(f"the key {key!r} is missing.")
     if not isinstance(value, kind):
-        wanted = {str: "a string", bool: "true or false", dict: "a table"}[kind]  # type: ignore[index]
+        wanted = {str: "a string", bool: "true or false", dict: "a table"}[kind]
         raise ParityError(f"{key!r} must be {wanted}, not {value!r}.")
-    if isinstance(value, str) and "\0" in value:
+    if kind is str and "\0" in str(value):
         raise ParityError(f"{key!r} holds a NUL character.")
     return value
 
@@ -175,9 +174,8 @@ def parse_manifest(document: Mapping[str, Any], path: Path) -> Manifest:
         builds = _value(document, "builds", dict, {})
         return Manifest(
             path,
-            tuple(kernels.values()),
+            tuple(replace(kernel, against=kernel.against or _against(document)) for kernel in kernels.values()),
             builds={label: path.parent / _value(builds, label, str) for label in builds},
-            against=_against(document),
             init=tuple(parse_call(text, ()) for text in _strings(document, "init")),
             name=_value(document, "name", str, "") or None,
             strict=_value(document, "strict", bool, False),

@@ -23,7 +23,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 
 import numpy as np
 
@@ -67,6 +67,11 @@ def _end(child: subprocess.Popen[bytes]) -> None:
     child.wait()
 
 
+def _nameless_file() -> BinaryIO:
+    """In memory where the system can: dirty pages of a file on disk get written back, for nothing."""
+    return os.fdopen(os.memfd_create("parity"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
+
+
 def _command(runtime: Runtime) -> list[str]:
     if not runtime.qemu_cpu:
         return [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
@@ -80,9 +85,7 @@ class Worker:
         self.float_mode: str | None = None  # how the last call left it, if it changed it
         command = _command(runtime)
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
-        self._shared = (
-            open(os.memfd_create("parity"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
-        )
+        self._shared = _nameless_file()
         self._shared_bytes = 0
         self._regions: dict[str, Region] = {}
         self._channel, theirs = socket.socketpair()

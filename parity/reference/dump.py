@@ -89,7 +89,7 @@ def write_dump(dump: Dump, path: Path) -> None:
         [numbers.setdefault(row[it], len(numbers)) if it in row else CANNOT_RUN for it in references]
         for row in dump.outputs.values()
     ]
-    tensors = {
+    tensors: dict[str, Array] = {
         "index": np.array(rows, np.int32),
         "sizes": np.array([(len(stored.content), stored.size) for stored in numbers], np.int64),
         "outputs": np.frombuffer(b"".join(stored.content for stored in numbers), np.int8),

@@ -5,11 +5,12 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
+from pathlib import Path
 
 from parity.errors import ParityError, nearest
 from parity.inputs.case import Case, Op, all_ops
 from parity.inputs.suite import Suite
-from parity.native.isa import Unavailable
+from parity.native.isa import HOST_ARCH, Unavailable
 from parity.native.process import Crash
 from parity.reference.dump import Dump, Stored, store
 from parity.reference.live import LiveBuild
@@ -20,22 +21,38 @@ from parity.selection import EVERYTHING, Selection
 Progress = Callable[[int, int, str], None]  # done, total, what comes next
 
 
+# These quantizers lie wholly in libggml-base and take half a minute to set up their grids, ten times that under QEMU.
+GRID_TYPES = ("IQ1", "IQ2", "IQ3")
+
+
 def no_progress(done: int, total: int, what: str) -> None:
     pass
 
 
-def _record_case(case: Case, live: LiveBuild) -> tuple[dict[Reference, Stored], list[str]]:
-    outputs, failures = {}, []
+def _record_case(case: Case, family: list[LiveBuild]) -> tuple[dict[Reference, Stored], list[str]]:
+    outputs: dict[Reference, Stored] = {}
+    live, failures = family[0], []
     for path in paths_of(case.op.section):
         reference = Reference(live.build.name, path)
         try:
             if (output := live.run(path, case)) is not None:
-                outputs[reference] = store(output)
+                outputs |= dict.fromkeys((Reference(member.build.name, path) for member in family), store(output))
         except Crash as crash:
             # ggml's messages begin with the folder that it was built in, which says nothing and varies.
             message = crash.output.partition("\n")[0].rpartition("/ggml/")[2]
             failures.append(f"{reference} {crash.what} on {case.op}, case {case.name}: {message}")
     return outputs, failures
+
+
+def _families(op: Op, builds: list[LiveBuild]) -> list[list[LiveBuild]]:
+    """Builds that run the very same code for an op. The first of each family runs it for all."""
+    if not (op.section == "quantize" and op.format.name.startswith(GRID_TYPES)):
+        return [[live] for live in builds]
+    by_base: dict[Path, list[LiveBuild]] = {}
+    for live in builds:
+        if live.build.arch == HOST_ARCH:
+            by_base.setdefault(live.build.base_library, []).append(live)
+    return list(by_base.values())
 
 
 def record(
@@ -66,7 +83,7 @@ def record(
             for case in suite.cases(op) if running and selection.may_take(str(op)) else ():
                 if selection.takes(str(op), case.name):
                     dump.digests[case.key], dump.outputs[case.key] = case.digest, {}
-                    for outputs, failures in threads.map(partial(_record_case, case), running):
+                    for outputs, failures in threads.map(partial(_record_case, case), _families(op, running)):
                         dump.outputs[case.key] |= outputs
                         dump.failures += failures
     if not any(dump.outputs.values()):

@@ -1,0 +1,29 @@
+"""The command line. It holds no logic."""
+
+import sys
+
+from typer import Typer
+
+from parity.cli.check import check
+from parity.cli.trace import trace
+from parity.errors import ParityError
+from parity.native.isa import Unavailable
+from parity.report.terminal import printable
+
+app = Typer(
+    help="Are a kernel's output bits llama.cpp's, and if not, why?",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(check)
+app.command()(trace)
+
+
+def main() -> None:
+    try:
+        app(prog_name="parity")
+    except (ParityError, Unavailable, OSError) as error:
+        print(f"parity: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)

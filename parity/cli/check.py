@@ -1,0 +1,66 @@
+"""`parity check`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from parity.checker import Checker, Request
+from parity.cli import shared
+from parity.cli.shared import comma_list, progress_bar, show
+from parity.errors import ParityError
+from parity.native.library import DEFAULT_TIMEOUT
+from parity.report.as_json import report_json, write_json
+from parity.report.terminal import render
+
+
+def check(
+    model: shared.Model = None,
+    kernels: shared.Kernels = None,
+    lib: shared.Lib = None,
+    isa: shared.Isa = None,
+    against: Annotated[
+        list[str] | None, Option(help="The references that pass: BUILD or BUILD/PATH, as a comma list.")
+    ] = None,
+    llama: shared.Llama = None,
+    dumps: Annotated[Path | None, Option(help="Take expected bits from this dump.")] = None,
+    select: shared.Select = "",
+    seed: Annotated[int, Option(help="Chooses the rows that are sampled from MODEL.")] = 0,
+    all_rows: Annotated[bool, Option("--all-rows", help="Check every row of MODEL.")] = False,
+    require: shared.Require = None,
+    accept: shared.Accept = None,
+    timeout: Annotated[
+        float, Option(min=1, max=86400, help="Seconds after which a small call counts as hung.")
+    ] = DEFAULT_TIMEOUT,
+    reproducers: Annotated[
+        Path | None, Option(help="Save a C file for each wrong or crashed kernel in this folder.")
+    ] = None,
+    json_file: shared.JsonFile = None,
+) -> None:
+    """Compare kernels with llama.cpp, bit for bit."""
+    request = Request(
+        model=model,
+        kernels=kernels,
+        lib=lib or (),
+        isa=comma_list(isa),
+        against=comma_list(against),
+        llama=llama,
+        dumps=dumps,
+        select=select,
+        seed=seed,
+        all_rows=all_rows,
+        require=comma_list(require),
+        accept=comma_list(accept),
+        timeout=timeout,
+        reproducers=reproducers,
+    )
+    with Checker(request) as checker, progress_bar() as progress:
+        report = checker.run(progress)
+    show(render(report))
+    if json_file:
+        write_json(json_file, report_json(report))
+    if report.exit_status == 2:
+        raise ParityError(
+            "Nothing was checked: " + ("every build was skipped." if report.results else "no kernel and case match -k.")
+        )
+    raise Exit(report.exit_status)

@@ -1,0 +1,39 @@
+"""Options and output that several commands have."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+from rich.console import Console, RenderableType
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from typer import Argument, Option
+
+from parity.reference import record
+
+Model = Annotated[str | None, Argument(help="A GGUF model: a path, or hf://ORG/REPO/FILE.gguf. Default: the fixture.")]
+Kernels = Annotated[Path | None, Option("--kernels", help="The library's manifest. Default: our own kernels.")]
+Lib = Annotated[list[str] | None, Option("--lib", help="A library to check: PATH or LABEL=PATH. May be repeated.")]
+Isa = Annotated[list[str] | None, Option("--isa", help="Only these builds, as a comma list.")]
+Llama = Annotated[Path | None, Option("--llama", help="A llama.cpp: an install prefix, build tree or library folder.")]
+Select = Annotated[str, Option("-k", help="Only kernels and cases that match, like 'q8_0 and not long'.")]
+Require = Annotated[list[str] | None, Option("--require", help="Fail unless these builds ran: a comma list, or all.")]
+Accept = Annotated[list[str] | None, Option("--accept", help="Verdicts that pass besides exact, as a comma list.")]
+JsonFile = Annotated[Path | None, Option("--json", help="Also write the results to this JSON file.")]
+
+
+def comma_list(values: list[str] | None) -> list[str]:
+    return [word.strip() for value in values or () for word in value.split(",") if word.strip()]
+
+
+def show(renderable: RenderableType) -> None:
+    Console(soft_wrap=True, highlight=False).print(renderable)
+
+
+@contextmanager
+def progress_bar() -> Iterator[record.Progress]:
+    errors = Console(stderr=True)
+    parts = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*parts, console=errors, transient=True, disable=not errors.is_terminal) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda done, total, what: bar.update(task, completed=done, total=total or None, description=what)

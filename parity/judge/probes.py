@@ -1,0 +1,39 @@
+"""Runs a case again in parts and in other places in memory. No value may change."""
+
+from dataclasses import dataclass
+
+from parity.inputs.case import Case
+from parity.native.placement import Layout
+from parity.native.subject import GUARDED, Subject
+
+# Tokens and rows: each small batch, and row counts around each tile width.
+SHAPES = (
+    *((1, 1), (2, 3), (3, 7), (4, 9), (5, 15), (6, 17), (7, 2), (8, 23), (9, 25), (1, 31)),
+    *((2, 33), (3, 47), (1, 49), (4, 63), (5, 65), (15, 5), (16, 16), (17, 4), (32, 6)),
+)
+LAYOUTS = (Layout("start", splits=2), Layout("odd", padded=True, splits=3), Layout("roomy", splits=7))
+
+
+@dataclass(frozen=True)
+class Probe:
+    case: Case
+    layout: Layout = GUARDED
+    window: tuple[slice, slice] = (slice(None), slice(None))  # of the whole case's output
+
+
+def probes_of(case: Case) -> list[Probe]:
+    if not case.probed:
+        return []
+    probes = [Probe(case, layout) for layout in LAYOUTS]
+    for tokens, rows in SHAPES if case.op.section == "matmul" else ():
+        if tokens <= case.tokens and rows <= case.rows:
+            # The last ones, so that each also changes its place in the batch.
+            window = slice(case.tokens - tokens, None), slice(case.rows - rows, None)
+            probes.append(Probe(case.cut(tokens=window[0], rows=window[1]), window=window))
+    return probes
+
+
+def probes_for(subject: Subject, probes: list[Probe]) -> list[Probe]:
+    """A kernel that makes one dot product a call cannot tell a part from the whole."""
+    sees_shape = subject.roles & {"rows", "tokens", "row_end"}
+    return [probe for probe in probes if sees_shape or probe.layout != GUARDED]
