@@ -1,1 +1,31 @@
 """Checks quantized kernels against llama.cpp bit for bit."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from parity.errors import ParityError
+
+if TYPE_CHECKING:
+    from parity.api import assert_ok, check, check_function
+    from parity.judge.result import Report, Result
+    from parity.kernels import load_kernels
+    from parity.matrix import Cell
+
+__all__ = ["Cell", "ParityError", "Report", "Result", "assert_ok", "check", "check_function", "load_kernels"]
+
+# Imported on first use, because pytest loads our plugin in every project that has parity installed.
+_HOMES = {
+    "assert_ok": "api",
+    "check": "api",
+    "check_function": "api",
+    "Report": "judge.result",
+    "Result": "judge.result",
+    "load_kernels": "kernels",
+    "Cell": "matrix",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'parity' has no attribute {name!r}")
+    return getattr(import_module(f"parity.{_HOMES[name]}"), name)

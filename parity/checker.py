@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from parity.errors import ParityError, nearest
 from parity.inputs.case import PART, Case, Op
@@ -28,7 +28,7 @@ from parity.native.subject import Outcome, Subject
 from parity.reference.names import Fingerprint, Reference, parse_reference
 from parity.reference.oracle import Oracle, open_oracle, require_served
 from parity.reference.record import Progress, no_progress
-from parity.selection import Selection
+from parity.selection import Selection, comma_list
 from parity.targets import Targets, find_targets
 
 Runs = list[tuple[Probe | None, Outcome]]
@@ -52,6 +52,19 @@ class Request:
     accept: Sequence[str] = ()
     timeout: float = DEFAULT_TIMEOUT
     reproducers: str | Path | None = None
+
+    @classmethod
+    def of(cls, **options: Any) -> Self:
+        """Takes a comma list, or one library, wherever a sequence is wanted."""
+        known = [option.name for option in fields(cls)]
+        for name, value in options.items():
+            if name not in known:
+                raise ParityError(f"Unknown option {name!r}. {nearest(name, known)}")
+            if name == "lib":
+                options[name] = [value] if isinstance(value, str | Path) else value or ()
+            elif name in ("isa", "against", "require", "accept"):
+                options[name] = comma_list([value] if isinstance(value, str) else value)
+        return cls(**options)
 
     def command(self, kernel: str, build: str, case: str | None) -> str:
         """The command that repeats one failure."""
@@ -104,6 +117,7 @@ class Checker:
         self._stack = ExitStack()
         self._threads = self._stack.enter_context(ThreadPoolExecutor((os.cpu_count() or 1) + 1))
         self._libraries: dict[str, Library] = {}
+        self._judge: CaseJudge | None = None
         self._rows_checked: Counter[str] = Counter()
 
     def __enter__(self) -> Self:
@@ -164,7 +178,9 @@ class Checker:
         return [self._result(tally) for tally in tallies if tally.cases]
 
     def _judge_case(self, case: Case, groups: list[list[Tally]]) -> None:
-        judge, run = CaseJudge(case, self.oracle), partial(_run_case, case, probes_of(case))
+        if self._judge is None or self._judge.case is not case:  # the cells of a matrix come case by case
+            self._judge = CaseJudge(case, self.oracle)
+        judge, run = self._judge, partial(_run_case, case, probes_of(case))
         # A Python callable must stay in its caller's thread.
         for group, runs_by_tally in zip(
             groups, (map if len(groups) == 1 else self._threads.map)(run, groups), strict=True
@@ -191,7 +207,7 @@ class Checker:
         targets = self.targets
         require = targets.known(self.request.require, "--require")
         kernels = [it for it in targets.kernels if self.selection.may_take(it.name, str(it.op))]
-        self._check_usable(kernels)
+        self.require_usable(kernels, targets.kernels)
         progress(0, 0, "building")
         builds = targets.builds(self.request.isa)
         statuses = tuple(self._threads.map(self._status, builds))
@@ -209,11 +225,12 @@ class Checker:
         results.sort(key=lambda result: (places[result.kernel], places[result.build]))
         return self.report(results, statuses, targets.kernels, require)
 
-    def _check_usable(self, kernels: Sequence[Kernel]) -> None:
+    def require_usable(self, kernels: Sequence[Kernel], listed: Sequence[Kernel]) -> None:
+        """`kernels` are those that -k leaves of the `listed`."""
         for reference in {reference for kernel in kernels for reference in self.against(kernel)}:
             require_served(self.oracle, [reference], [it.op for it in kernels if reference in self.against(it)])
         model = self.suite.model
-        if model and not any(tensors_for(kernel.op, model) for kernel in self.targets.kernels):
+        if model and not any(tensors_for(kernel.op, model) for kernel in listed):
             types = ", ".join(sorted({tensor.format.name for tensor in model.tensors.values()})) or "no tensors"
             raise ParityError(f"No kernel takes a tensor of {model.path}, which has {types}. Leave the model out.")
 
@@ -231,7 +248,7 @@ class Checker:
     ) -> Report:
         named = dict.fromkeys(parse_reference(result.reference).build for result in results if result.reference)
         fingerprints: dict[str, Fingerprint] = {build: self.oracle.fingerprint(build) for build in named}
-        coverage = self._coverage(kernels)
+        coverage = self._coverage(kernels) if kernels else None
         return Report(
             tuple(results), tuple(builds), fingerprints, coverage, tuple(require), self.accept, self.request.seed
         )

@@ -2,12 +2,17 @@
 
 import ast
 import re
+from collections.abc import Iterable
 
 from parity.errors import ParityError
 
 WORD = re.compile(r"[^\s()]+")
 OPERATORS = ("and", "or", "not")
 LONGEST_EXPRESSION = 2000
+
+
+def comma_list(values: Iterable[str] | None) -> list[str]:
+    return [word.strip() for value in values or () for word in value.split(",") if word.strip()]
 
 
 class Selection:

@@ -4,7 +4,11 @@ import sys
 
 from typer import Typer
 
+from parity.cli.atlas import atlas
+from parity.cli.bench import bench
 from parity.cli.check import check
+from parity.cli.diff import diff
+from parity.cli.dump import dump
 from parity.cli.trace import trace
 from parity.errors import ParityError
 from parity.native.isa import Unavailable
@@ -18,7 +22,11 @@ app = Typer(
     rich_markup_mode=None,
 )
 app.command()(check)
+app.command()(dump)
+app.command()(atlas)
 app.command()(trace)
+app.command()(diff)
+app.command()(bench)
 
 
 def main() -> None:

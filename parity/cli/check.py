@@ -7,7 +7,7 @@ from typer import Exit, Option
 
 from parity.checker import Checker, Request
 from parity.cli import shared
-from parity.cli.shared import comma_list, progress_bar, show
+from parity.cli.shared import progress_bar, show
 from parity.errors import ParityError
 from parity.native.library import DEFAULT_TIMEOUT
 from parity.report.as_json import report_json, write_json
@@ -38,19 +38,19 @@ def check(
     json_file: shared.JsonFile = None,
 ) -> None:
     """Compare kernels with llama.cpp, bit for bit."""
-    request = Request(
+    request = Request.of(
         model=model,
         kernels=kernels,
-        lib=lib or (),
-        isa=comma_list(isa),
-        against=comma_list(against),
+        lib=lib,
+        isa=isa,
+        against=against,
         llama=llama,
         dumps=dumps,
         select=select,
         seed=seed,
         all_rows=all_rows,
-        require=comma_list(require),
-        accept=comma_list(accept),
+        require=require,
+        accept=accept,
         timeout=timeout,
         reproducers=reproducers,
     )

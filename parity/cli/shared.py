@@ -10,6 +10,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from typer import Argument, Option
 
 from parity.reference import record
+from parity.selection import comma_list as comma_list
 
 Model = Annotated[str | None, Argument(help="A GGUF model: a path, or hf://ORG/REPO/FILE.gguf. Default: the fixture.")]
 Kernels = Annotated[Path | None, Option("--kernels", help="The library's manifest. Default: our own kernels.")]
@@ -20,10 +21,6 @@ Select = Annotated[str, Option("-k", help="Only kernels and cases that match, li
 Require = Annotated[list[str] | None, Option("--require", help="Fail unless these builds ran: a comma list, or all.")]
 Accept = Annotated[list[str] | None, Option("--accept", help="Verdicts that pass besides exact, as a comma list.")]
 JsonFile = Annotated[Path | None, Option("--json", help="Also write the results to this JSON file.")]
-
-
-def comma_list(values: list[str] | None) -> list[str]:
-    return [word.strip() for value in values or () for word in value.split(",") if word.strip()]
 
 
 def show(renderable: RenderableType) -> None:

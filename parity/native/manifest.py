@@ -9,8 +9,10 @@ from typing import Any, TypeVar
 
 from parity.errors import ParityError, nearest
 from parity.formats import Activation, Format, by_name
-from parity.inputs.case import Op, all_ops
+from parity.inputs.case import Case, Op, all_ops
+from parity.inputs.decoder_ops import DECODER_OPS
 from parity.locate import KERNELS
+from parity.native.decoder_manifest import Assumed, check_decoder_roles, decoder_keys, parse_assumed
 from parity.native.signature import Call, parse_arguments, parse_call, parse_width
 
 OUR_MANIFEST = KERNELS / "kernels.toml"
@@ -22,6 +24,7 @@ ROLES = {
     "matmul": (*CONVERSION_ROLES, "w", "bias", "tokens", "w_stride", "w_stride_blocks"),
     "dequantize": CONVERSION_ROLES,
     "quantize": (*CONVERSION_ROLES, "importance"),
+    **{section: op.roles for section, op in DECODER_OPS.items()},
 }
 QUERY_ROLES = ("k", "blocks", "rows", "tokens", "nth")
 COMMON_KEYS = ("args", "against", "scratch", "scalar_in", "symbol")
@@ -43,10 +46,22 @@ class Kernel:
     pack: Call | None = None
     packed_size: Call | None = None
     scalar_in: tuple[str, ...] = ()
+    takes_null: bool = False  # an absent mask, weight or factors is passed as NULL, not as neutral values
+    assumed: Assumed = ()
 
     @property
     def symbols(self) -> list[str]:
         return [call.symbol for call in (self.call, self.scratch, self.pack, self.packed_size) if call]
+
+    def takes(self, case: Case) -> bool:
+        x = self.x
+        if x is None:
+            return True
+        if case.bias is not None and "bias" not in self.call.roles:
+            return False
+        if x is case.op.activations:
+            return not case.floats_only
+        return case.x_float is not None and case.k % x.block_size == 0
 
 
 @dataclass(frozen=True)
@@ -96,7 +111,8 @@ def _against(table: Mapping[str, Any]) -> tuple[str, ...]:
 
 def parse_op(section: str, keys: Mapping[str, Any]) -> tuple[Op, Format | None]:
     """The operation that `w` and `x`, or `type`, describe."""
-    op = Op(section, by_name(_value(keys, "w" if section == "matmul" else "type", str)))
+    only_type = "F32" if section in DECODER_OPS and not DECODER_OPS[section].types else None
+    op = Op(section, by_name(_value(keys, "w" if section == "matmul" else "type", str, only_type)))
     if op not in all_ops():
         raise ParityError(f"llama.cpp has no {op} to compare with.")
     if section != "matmul":
@@ -127,7 +143,29 @@ def _check_roles(kernel: Kernel) -> None:
         raise ParityError("pack must take 'w' and 'packed', and args must have 'rows'.")
 
 
+def _decoder_kernel(section: str, name: str, keys: Mapping[str, Any]) -> Kernel:
+    spec = DECODER_OPS[section]
+    _check_keys(keys, (*decoder_keys(spec), *(key for key in COMMON_KEYS if key != "scratch")))
+    call = _call(section, name, keys)
+    check_decoder_roles(spec, call.roles)
+    return Kernel(
+        name,
+        parse_op(section, keys)[0],
+        call=call,
+        against=_against(keys),
+        scalar_in=_strings(keys, "scalar_in"),
+        takes_null=_value(keys, "takes_null", bool, False),
+        assumed=parse_assumed(spec, keys, call.roles),
+    )
+
+
+def _call(section: str, name: str, keys: Mapping[str, Any]) -> Call:
+    return parse_arguments(_value(keys, "symbol", str, name), ", ".join(_strings(keys, "args")), ROLES[section])
+
+
 def _kernel(section: str, name: str, keys: Mapping[str, Any]) -> Kernel:
+    if section in DECODER_OPS:
+        return _decoder_kernel(section, name, keys)
     _check_keys(keys, MATMUL_KEYS if section == "matmul" else ("type", *COMMON_KEYS))
 
     def helper(key: str, *roles: str) -> Call | None:
@@ -139,7 +177,7 @@ def _kernel(section: str, name: str, keys: Mapping[str, Any]) -> Kernel:
         name,
         op,
         x,
-        call=parse_arguments(_value(keys, "symbol", str, name), ", ".join(_strings(keys, "args")), ROLES[section]),
+        call=_call(section, name, keys),
         against=_against(keys),
         returns=parse_width(_value(keys, "returns", str, "f32")),
         null_bias=_value(keys, "null_bias", bool, True),

@@ -1,7 +1,7 @@
 """A kernel under test, whatever it is written in."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,9 +10,12 @@ from numpy.typing import ArrayLike
 from parity.arrays import Array, Bytes
 from parity.formats.activations import encode_activations
 from parity.inputs.case import Case
+from parity.inputs.decoder_case import DecoderCase
+from parity.native.decoder_manifest import refusal
 from parity.native.isa import Ran
+from parity.native.libm import probe_libm
 from parity.native.manifest import Kernel
-from parity.native.placement import Layout
+from parity.native.placement import Buffer, Layout
 
 GUARDED = Layout()
 
@@ -31,6 +34,14 @@ class Outcome:
     fault: Fault | None = None
 
 
+def fault_after(buffers: Iterable[Buffer], float_mode: str | None) -> Fault | None:
+    """Of a call that returned."""
+    for buffer in buffers:
+        if what := buffer.trespass():
+            return Fault("trespass", what)
+    return Fault("float-mode", f"left the floating-point mode changed: {float_mode}") if float_mode else None
+
+
 class Subject(ABC):
     kernel: Kernel
     build: str
@@ -44,15 +55,14 @@ class Subject(ABC):
     def roles(self) -> frozenset[str]:
         return self.kernel.call.roles
 
+    @property
+    def libm(self) -> dict[str, str]:
+        return probe_libm()
+
     def takes(self, case: Case) -> bool:
-        x = self.kernel.x
-        if x is None:
-            return True
-        if case.bias is not None and not self.has_bias:
-            return False
-        if x is case.op.activations:
-            return not case.floats_only
-        return case.x_float is not None and case.k % x.block_size == 0
+        if isinstance(case, DecoderCase) and self.roles:  # a Python function gets every keyword
+            return refusal(case, self.roles, self.kernel.assumed) is None
+        return self.kernel.takes(case)
 
     def x_of(self, case: Case) -> Array:
         """The case's x, in the type that the kernel takes."""
@@ -67,7 +77,9 @@ class Subject(ABC):
 
 
 class PythonSubject(Subject):
-    """`function(w, x)` for a matmul and `function(x)` otherwise, on NumPy arrays, in this process."""
+    """`function(w, x)` for a matmul and `function(x)` otherwise, on NumPy arrays, in this process.
+
+    An op of the decoder passes its other operands and its settings as keywords, named after their roles."""
 
     def __init__(self, kernel: Kernel, function: Callable[..., ArrayLike]) -> None:
         self.kernel, self.build, self.ran, self._function = kernel, "python", "native", function
@@ -78,11 +90,14 @@ class PythonSubject(Subject):
             x = x.view(self.kernel.x.dtype["value"])
         originals = [array for array in (case.w, x) if array is not None]
         inputs = [array.copy() for array in originals]
+        keywords = case.keywords if isinstance(case, DecoderCase) else {}
         try:
             with np.errstate(all="ignore"):
-                output = np.array(self._function(*inputs), order="C", copy=None)
+                output = np.array(self._function(*inputs, **keywords), order="C", copy=None)
         except (Exception, SystemExit) as error:
             return Outcome(None, Fault("exception", f"raised {error!r}"))
+        if x.ndim > 2 and output.shape == x.shape:
+            output = output.reshape(case.out_shape)
         if (output.shape, output.dtype) != (case.out_shape, case.out_dtype):
             what = f"returned {output.dtype} {output.shape}, not {case.out_dtype} {case.out_shape}"
             return Outcome(None, Fault("shape", what))

@@ -113,6 +113,10 @@ def write_dump(dump: Dump, path: Path) -> None:
             file.add(name, tensor)
 
 
+def is_dump(path: Path) -> bool:
+    return bool(read_gguf(path).metadata.get("general.architecture") == ARCHITECTURE)
+
+
 def read_dump(path: Path) -> Dump:
     file = read_gguf(path)
     if file.metadata.get("general.architecture") != ARCHITECTURE:

@@ -1,20 +1,21 @@
 """Records a dump from the builds of a real llama.cpp."""
 
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
 from parity.errors import ParityError, nearest
+from parity.files import whole_or_nothing
 from parity.inputs.case import Case, Op, all_ops
 from parity.inputs.suite import Suite
 from parity.native.isa import HOST_ARCH, Unavailable
 from parity.native.process import Crash
-from parity.reference.dump import Dump, Stored, store
+from parity.reference.dump import Dump, Stored, store, write_dump
 from parity.reference.live import LiveBuild
-from parity.reference.llama import Llama
+from parity.reference.llama import RECORDED_BUILDS, Llama
 from parity.reference.names import Reference, paths_of
 from parity.selection import EVERYTHING, Selection
 
@@ -61,13 +62,13 @@ def record(
     builds: Collection[str] = (),
     selection: Selection = EVERYTHING,
     progress: Progress = no_progress,
-    ops: Sequence[Op] = (),
 ) -> Dump:
     """A build that cannot run, or a case that aborts, is listed in `failures` and costs nothing else."""
     for name in builds:
-        if name not in llama.builds:
+        if name not in (*llama.builds, "all"):
             raise ParityError(f"{llama.folder} has no build {name!r}. {nearest(name, llama.builds)}")
-    dump, running, ops = Dump(suite.model_digest), [], ops or all_ops()
+    builds = () if "all" in builds else builds or [name for name in llama.builds if name in RECORDED_BUILDS]
+    dump, running, ops = Dump(suite.model_digest), [], all_ops()
     with ThreadPoolExecutor(os.cpu_count()) as threads, ExitStack() as stack:
         for name, build in llama.builds.items():
             if builds and name not in builds:
@@ -88,4 +89,15 @@ def record(
                         dump.failures += failures
     if not any(dump.outputs.values()):
         raise ParityError("\n".join(["Nothing was recorded.", *(dump.failures or ["No case matches -k."])]))
+    return dump
+
+
+def record_to_file(
+    path: Path, llama: Llama, suite: Suite, builds: Collection[str], selection: Selection, progress: Progress
+) -> Dump:
+    # Opened first, so that a bad path is refused before the minutes of recording.
+    with whole_or_nothing(path) as temporary:
+        dump = record(llama, suite, builds, selection, progress)
+        write_dump(dump, temporary)
+    dump.path = path
     return dump

@@ -17,7 +17,12 @@ STYLES = {
     "crashed": "bold red",
     "skipped": "dim",
 }
-SOURCES = {"dump": "recorded dump", "live": "run live", "order": "NumPy order, proved against its dumps"}
+SOURCES = {
+    "dump": "recorded dump",
+    "live": "run live",
+    "trace": "recorded trace",
+    "order": "NumPy order, proved against its dumps",
+}
 
 
 def printable(text: str) -> str:

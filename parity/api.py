@@ -1,0 +1,81 @@
+"""The Python API: `parity check` as a function, and the same check for a Python callable."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypedDict, Unpack
+
+from numpy.typing import ArrayLike
+
+from parity.checker import Checker, Request
+from parity.errors import ParityError
+from parity.judge.result import BuildStatus, Report
+from parity.native.manifest import Kernel, parse_op
+from parity.native.subject import PythonSubject
+from parity.report.terminal import conclusion, failures
+
+
+class CommonOptions(TypedDict, total=False):
+    """Named as on the command line; `select` is -k."""
+
+    against: str | Sequence[str]
+    llama: str | Path
+    dumps: str | Path
+    select: str
+    seed: int
+    all_rows: bool
+    accept: str | Sequence[str]
+
+
+class Options(CommonOptions, total=False):
+    kernels: str | Path
+    lib: str | Path | Sequence[str | Path]
+    isa: str | Sequence[str]
+    require: str | Sequence[str]
+    timeout: float
+    reproducers: str | Path
+
+
+def check(model: str | Path | None = None, **options: Unpack[Options]) -> Report:
+    """Checks a library's kernels; with no options, our own. Raises ParityError for bad input."""
+    with Checker(Request.of(model=model, **options)) as checker:
+        return checker.run()
+
+
+def check_function(
+    function: Callable[..., ArrayLike],
+    *,
+    matmul: str | None = None,
+    x: str = "F32",
+    dequantize: str | None = None,
+    quantize: str | None = None,
+    model: str | Path | None = None,
+    **options: Unpack[CommonOptions],
+) -> Report:
+    """Checks a callable, in this process. Give the type that it works on as one of:
+
+    matmul       function(w: uint8 [rows, bytes], x) -> float32 [tokens, rows]; x is float32 [tokens, k], or the
+                 bytes of the type that `x` names
+    dequantize   function(uint8 [rows, bytes]) -> float32 [rows, k]
+    quantize     function(float32 [rows, k]) -> uint8 [rows, bytes]
+    """
+    named = {
+        section: name
+        for section, name in (("matmul", matmul), ("dequantize", dequantize), ("quantize", quantize))
+        if name
+    }
+    if len(named) != 1:
+        raise ParityError('Give exactly one of matmul=, dequantize= and quantize=, such as dequantize="Q4_0".')
+    ((section, name),) = named.items()
+    kernel = Kernel(getattr(function, "__name__", "function"), *parse_op(section, {"w": name, "type": name, "x": x}))
+    subject = PythonSubject(kernel, function)
+    with Checker(Request.of(model=model, **options)) as checker:
+        checker.require_usable([kernel], [kernel])
+        results = checker.check_subjects(kernel.op, [subject], strict=False)
+        return checker.report(results, [BuildStatus(subject.build, subject.ran)], [kernel])
+
+
+def assert_ok(report: Report) -> None:
+    """Raises AssertionError, with each failure spelt out, unless `parity check` would exit 0."""
+    __tracebackhide__ = True
+    if not report.ok:
+        raise AssertionError("\n".join([conclusion(report), *(line.plain for line in failures(report))]))

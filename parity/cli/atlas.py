@@ -1,0 +1,29 @@
+"""`parity atlas`"""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from parity.atlas import atlas_of
+from parity.cli import shared
+from parity.cli.shared import comma_list, progress_bar, show
+from parity.report.as_json import SCHEMA, write_json
+from parity.report.atlas_views import render_atlas
+from parity.selection import Selection
+
+
+def atlas(
+    llama: shared.Llama = None,
+    dumps: Annotated[Path | None, Option(help="Read this dump. Default: the embedded one.")] = None,
+    builds: Annotated[list[str] | None, Option(help="With --llama, only these builds, as a comma list.")] = None,
+    select: shared.Select = "",
+    json_file: shared.JsonFile = None,
+) -> None:
+    """Show which builds and paths of llama.cpp agree, type by type."""
+    with progress_bar() as progress:
+        made = atlas_of(llama, dumps, comma_list(builds), Selection(select), progress)
+    show(render_atlas(made))
+    if json_file:
+        write_json(json_file, {"schema": SCHEMA, **asdict(made)})

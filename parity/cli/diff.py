@@ -1,0 +1,37 @@
+"""`parity diff`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from parity.cli import shared
+from parity.cli.shared import show
+from parity.reference.drift import diff_dumps
+from parity.reference.dump import is_dump, read_dump
+from parity.report.as_json import write_json
+from parity.report.dump_views import drift_json, render_drift
+from parity.trace.diff import diff_traces
+from parity.trace.user_arrays import holds_arrays
+from parity.trace.views import SHOWN_NODES, diff_json, render_diff
+
+
+def diff(
+    a: Annotated[Path, Argument(help="A trace or a dump.")],
+    b: Annotated[Path, Argument(help="Another; or, for a trace, a folder of .npy files or a safetensors file.")],
+    against: Annotated[str | None, Option(help="For dumps: compare only this build.")] = None,
+    every: Annotated[bool, Option("--all", help="For traces: list every node that differs.")] = False,
+    json_file: shared.JsonFile = None,
+) -> None:
+    """Find the first divergence between two traces, or the ops that changed between two dumps."""
+    if any(not holds_arrays(path) and is_dump(path) for path in (a, b)):
+        drift = diff_dumps(read_dump(a), read_dump(b), against)
+        show(render_drift(drift))
+        document = drift_json(drift)
+    else:
+        found = diff_traces(a, b)
+        show(render_diff(found, None if every else SHOWN_NODES))
+        document = diff_json(found)
+    if json_file:
+        write_json(json_file, document)
+    raise Exit(int(document["diverged"]))

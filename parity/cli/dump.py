@@ -1,0 +1,33 @@
+"""`parity dump`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from parity.cli import shared
+from parity.cli.shared import comma_list, progress_bar, show
+from parity.inputs.model import open_model
+from parity.inputs.suite import Suite
+from parity.reference.llama import find_llama
+from parity.reference.record import record_to_file
+from parity.report.as_json import write_json
+from parity.report.dump_views import dump_json, render_dump
+from parity.selection import Selection
+
+
+def dump(
+    llama: Annotated[Path, Option(help="A llama.cpp: an install prefix, build tree or library folder.")],
+    output: Annotated[Path, Option("--output", "-o", help="The dump to write.")],
+    model: shared.Model = None,
+    builds: Annotated[list[str] | None, Option(help="A comma list, or all. Default: one of each known class.")] = None,
+    select: shared.Select = "",
+    json_file: shared.JsonFile = None,
+) -> None:
+    """Record what a real llama.cpp gives for every case."""
+    suite = Suite(open_model(model) if model else None)
+    with progress_bar() as progress:
+        recorded = record_to_file(output, find_llama(llama), suite, comma_list(builds), Selection(select), progress)
+    show(render_dump(recorded))
+    if json_file:
+        write_json(json_file, dump_json(recorded))
