@@ -1,0 +1,54 @@
+name: CI
+on:
+  push:
+    branches: [main]
+  pull_request:
+permissions:
+  contents: read
+
+jobs:
+  isa-table:
+    runs-on: ubuntu-24.04
+    outputs:
+      matrix: ${{ steps.table.outputs.matrix }}
+    steps:
+      - uses: actions/checkout@v4
+      - run: make .venv/installed
+      - id: table
+        run: echo "matrix=$(.venv/bin/python ci/matrix.py jobs)" >>"$GITHUB_OUTPUT"
+
+  parity:
+    name: ${{ matrix.isa }}, ${{ matrix.cc }}
+    needs: isa-table
+    strategy:
+      fail-fast: false
+      matrix: ${{ fromJSON(needs.isa-table.outputs.matrix) }}
+    runs-on: ${{ matrix.os }}
+    steps:
+      - uses: actions/checkout@v4
+      - run: ci/install.sh clang
+      - run: ci/job.sh ${{ matrix.isa }} ${{ matrix.cc }}
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: report-${{ matrix.isa }}-${{ matrix.cc }}
+          path: build/report.*
+
+  sanitizers:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04, ubuntu-24.04-arm]
+        cc: [gcc, clang]
+    runs-on: ${{ matrix.os }}
+    steps:
+      - uses: actions/checkout@v4
+      - run: ci/install.sh clang libclang-rt-dev
+      - run: ci/sanitize.sh ${{ matrix.cc }}
+
+  tests:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+      - run: ci/full.sh

@@ -1,0 +1,17 @@
+name: Verify the dumps
+on:
+  schedule:
+    - cron: "17 3 * * 1"
+  workflow_dispatch:
+permissions:
+  contents: read
+
+jobs:
+  verify:
+    runs-on: ubuntu-24.04
+    # Which steps fuse is the compiler's choice, and the dumps are GCC 12.2's.
+    container: python:3.11-bookworm
+    steps:
+      - uses: actions/checkout@v4
+      - run: ci/install.sh g++-aarch64-linux-gnu
+      - run: make verify-dumps

@@ -1,0 +1,65 @@
+# Each target works alone on a fresh clone. CC=clang and WERROR=1 reach the kernels; ARGS reaches the command.
+PYTHON ?= python3
+BIN := .venv/bin
+VENV := .venv/installed
+JOBS := $(shell getconf _NPROCESSORS_ONLN)
+# The pinned llama.cpp: the first use builds it, which takes about a quarter of an hour on two cores.
+LLAMA_OR_PIN = llama=$(if $(LLAMA),'$(LLAMA)',$$($(BIN)/python -m parity.reference.install))
+
+.PHONY: llamacpp-parity-full test kernels asm lint bench catch-rate install reference fixtures dumps verify-dumps atlas clean
+
+llamacpp-parity-full: kernels
+	$(BIN)/parity replay $(if $(REQUIRE),--require $(REQUIRE))
+	$(BIN)/parity check $(if $(REQUIRE),--require $(REQUIRE)) $(ARGS)
+
+test: kernels
+	$(BIN)/pytest -n auto $(if $(REQUIRE),--parity-require $(REQUIRE)) $(ARGS)
+
+$(VENV): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable '.[test]'
+	touch $@
+
+kernels: $(VENV)
+	@MAKEFLAGS= $(MAKE) --no-print-directory -C kernels_c -j$(JOBS)
+
+asm: kernels
+	$(BIN)/python ci/check_asm.py build
+
+lint: $(VENV)
+	$(BIN)/python -m pip install --quiet --editable '.[lint]'
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: kernels
+	$(BIN)/parity bench $(if $(LLAMA),--llama '$(LLAMA)') $(ARGS)
+
+catch-rate: $(VENV)
+	$(BIN)/python -m tests.planted.catch_rate
+
+install: $(if $(ISA),,$(VENV))
+	$(MAKE) -C kernels_c install ISA=$(or $(ISA),$$($(BIN)/python -c 'from parity.native.isa import best_isa; print(best_isa().name)'))
+
+reference: $(VENV)
+	@$(BIN)/python -m parity.reference.install
+
+fixtures: $(VENV)
+	$(LLAMA_OR_PIN) && $(BIN)/python -m parity.fixtures_maker --llama "$$llama" -o fixtures
+
+# Keeps the old dump until the end, to show which ops the new one changes.
+dumps: $(VENV)
+	mkdir -p build && cp fixtures/dumps.gguf build/previous-dumps.gguf
+	$(LLAMA_OR_PIN) && $(BIN)/parity dump --llama "$$llama" -o fixtures/dumps.gguf
+	-$(BIN)/parity diff build/previous-dumps.gguf fixtures/dumps.gguf
+
+verify-dumps: $(VENV)
+	mkdir -p build
+	$(LLAMA_OR_PIN) && $(BIN)/parity dump --llama "$$llama" -o build/dumps.gguf
+	$(BIN)/parity diff fixtures/dumps.gguf build/dumps.gguf
+
+atlas: $(VENV)
+	$(BIN)/parity atlas --markdown docs/atlas.md
+
+clean:
+	rm -rf build dist

@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Everything that one machine can check, from a clean checkout. Needs Debian or Ubuntu, and micromamba.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+ci/install.sh
+tools=${XDG_CACHE_HOME:-$HOME/.cache}/parity/conda-b9222
+if [ ! -x "$tools/bin/actionlint" ]; then
+  micromamba create --yes --quiet --prefix "$tools" --override-channels --channel conda-forge 'llama.cpp=9222=cpu*' actionlint
+fi
+export PARITY_CONDA_LLAMA=$tools WERROR=1
+
+make lint
+"$tools/bin/actionlint" .github/workflows/*.yml examples/*.yml
+make asm
+runnable=$(.venv/bin/python ci/matrix.py runnable)
+make llamacpp-parity-full REQUIRE="$runnable"
+make test REQUIRE="$runnable"
