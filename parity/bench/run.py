@@ -1,0 +1,141 @@
+"""Verifies and times each kernel of each native build, in turns with its peer."""
+
+import os
+import platform
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from parity.bench.contender import QUANTIZER_ROLES, Contender, Quantizer
+from parity.bench.limits import Machine
+from parity.bench.options import Options
+from parity.bench.peer import LlamaPeer, Peer, ScalarPeer, peer_build
+from parity.bench.plan import Timed, make_plan
+from parity.bench.results import Benchmark, BuildRun, Measurement
+from parity.bench.stopwatch import Side, alternate
+from parity.bench.workload import Workload, why_untimed
+from parity.errors import ParityError
+from parity.formats.plain import F32
+from parity.native.compile import kernel_library
+from parity.native.isa import best_isa
+from parity.native.library import Library
+from parity.native.manifest import OUR_MANIFEST, Kernel, Manifest, read_manifest
+from parity.native.process import Crash
+from parity.reference.llama import RECORDED_BUILDS, find_llama
+from parity.reference.names import parse_reference
+from parity.reference.record import Progress, no_progress
+
+
+def cpu_name() -> str:
+    found = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return found[1] if found else platform.machine()
+
+
+def run_benchmark(options: Options, progress: Progress = no_progress) -> Benchmark:
+    llama = find_llama(options.llama) if options.llama else None
+    plan, load = make_plan(options), os.getloadavg()[0]
+    runs = [BuildRun(label, not_measured=why) for label, why in plan.not_measured.items()]
+    for timed in plan.timed:
+        label, total = timed.build.label, sum(1 for _ in _workloads(timed.kernels, options))
+        peer = LlamaPeer(peer_build(llama, label, options.against)) if llama else ScalarPeer()
+        with closing(peer), closing(_Bench(plan.manifest, timed, peer, options)) as bench:
+            run = BuildRun(label, peer=peer.description, limits=bench.machine.limits(options.rounds))
+            for done, (workload, group) in enumerate(_workloads(timed.kernels, options)):
+                progress(done, total, f"{label} {workload.op} {workload.shape}")
+                run.measurements += bench.measure(workload, group)
+        runs.append(run)
+    measurements = [it for run in runs for it in run.measurements]
+    if all(it.verdict == "skipped" for it in measurements):
+        raise ParityError(f"Nothing was timed: {measurements[0].detail}.")
+    return Benchmark(cpu_name(), os.cpu_count() or 1, options.rounds, (load, os.getloadavg()[0]), runs)
+
+
+def _workloads(kernels: Sequence[Kernel], options: Options) -> Iterator[tuple[Workload, list[Kernel]]]:
+    for op in dict.fromkeys(kernel.op for kernel in kernels):
+        for shape in options.shapes:
+            for tokens in options.tokens if op.section == "matmul" else (1,):
+                yield Workload(op, shape, tokens), [kernel for kernel in kernels if kernel.op == op]
+
+
+class _Bench:
+    """One build. Kernels that take turns each have a worker, so that their buffers stay in place."""
+
+    def __init__(self, manifest: Manifest, timed: Timed, peer: Peer, options: Options) -> None:
+        self.manifest, self.build, self.peer, self.options = manifest, timed.build, peer, options
+        self.machine = Machine(self.build.label)
+        self._libraries = [Library(self.build, manifest.init) for _ in timed.kernels]  # each starts when first used
+        sources = ((timed.exported, self.build.path), (read_manifest(OUR_MANIFEST).kernels, None))
+        self._quantizers = [
+            (kernel, path)
+            for listed, path in sources
+            for kernel in listed
+            if kernel.op.section == "quantize" and kernel.call.roles <= QUANTIZER_ROLES
+        ]
+
+    def close(self) -> None:
+        self.machine.worker.close()
+        for library in self._libraries:
+            library.close()
+
+    def _quantizer(self, matmul: Kernel) -> Quantizer | None:
+        """The library's own if it has one, else ours."""
+        if matmul.x in (None, F32):
+            return None
+        kernel, path = next(pair for pair in self._quantizers if pair[0].op.format is matmul.x)
+        return Quantizer(kernel, str(path or kernel_library(best_isa().name)))
+
+    def measure(self, workload: Workload, kernels: Sequence[Kernel]) -> list[Measurement]:
+        op, shape, tokens = workload.op, workload.shape, workload.tokens
+        found = [Measurement(kernel.name, self.build.label, op, shape, tokens, "skipped") for kernel in kernels]
+        sides: list[Side] = []
+        for result, kernel, library in zip(found, kernels, self._libraries, strict=False):
+            result.detail = why_untimed(kernel, shape) or ""
+            try:
+                sides += [] if result.detail else self._verified(result, kernel, library, workload)
+            except Crash as crash:
+                result.verdict, result.detail, result.ours = "crashed", str(crash), None
+        if not sides:
+            return found
+        with ExitStack() as cleanup:
+            try:
+                peers, memory = self.peer.paths(workload, cleanup), self._memory(workload)
+                alternate([*sides, *peers, *filter(None, [memory])], self.options.rounds)
+            except Crash as crash:
+                raise ParityError(f"While {op} {shape} was timed, a worker {crash}. Run `parity check`.") from crash
+        for result in found:
+            if result.ours:
+                result.peers, result.memory = [peer.timing for peer in peers], memory.timing if memory else None
+        return found
+
+    def _memory(self, workload: Workload) -> Side | None:
+        """The plain loop that bounds this work, where memory does."""
+        weights = workload.shape.rows * workload.op.format.row_bytes(workload.shape.k)
+        if workload.op.section == "matmul":
+            return self.machine.memory("read", weights) if workload.tokens == 1 else None
+        return self.machine.memory("fill" if workload.op.section == "dequantize" else "read", 4 * workload.work)
+
+    def _verified(self, result: Measurement, kernel: Kernel, library: Library, workload: Workload) -> list[Side]:
+        """The kernel's sides, or none if its output is not right."""
+        quantizer = self._quantizer(kernel)
+        contender = Contender(library, kernel, workload, quantizer)
+        references = [parse_reference(name) for name in kernel.against or RECORDED_BUILDS]
+        output = contender.output(contender.side)
+        result.verdict = workload.verify(output, kernel.x, references)
+        result.quantizer = quantizer.kernel.name if quantizer else None
+        if result.verdict == "bounded" and self.manifest.strict:
+            result.verdict = "inexact"
+        if result.verdict not in ("exact", "bounded"):
+            result.detail = "its output is not the reference's; `parity check` says why"
+            return []
+        sides = [contender.side]
+        if contender.splits_rows and self.options.threads > 1:
+            alone, threaded = output.tobytes(), contender.threaded(self.options.threads)
+            if contender.output(threaded).tobytes() != alone:
+                result.verdict, result.detail = "inexact", f"{threaded.timing.name} give other bits than one"
+                return []
+            sides.append(threaded)
+            result.threaded = threaded.timing
+        contender.time_packing()
+        result.ours = contender.side.timing
+        return sides
