@@ -199,4 +199,4 @@ class Worker:
 
     def symbol(self, name: str, handle: int = 0) -> int:
         """The address in a library or in those that it needs; 0 if absent. Without a handle, in the C library."""
-        return self.call(self._dlsym, handle or self._libc, self.put_text(name))
+        return self.call(self._dlsym, handle or self._libc, self.put("symbol", os.fsencode(name) + b"\0"))
