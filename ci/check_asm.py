@@ -27,7 +27,7 @@ from elftools.elf.sections import SymbolTableSection
 KERNELS = Path(__file__).resolve().parent.parent / "kernels_c"
 LIBRARY = "libparity_kernels.so"
 LANE_TYPES = {"Q3_K", "Q4_K", "Q5_K", "Q6_K"}
-UNSCALED_TYPES = {"F16", "BF16"}
+UNSCALED_TYPES = {"F32", "F16", "BF16"}
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ def kernel_faults(library: Library, row: Row, symbol: str, kernel: dict[str, Any
     for name in sorted(names):
         if name.endswith("_ref"):
             yield f"calls the scalar {name}"
-    scaled = kernel.get("w", kernel.get("type")) not in UNSCALED_TYPES
+    scaled = kernel.get("w", kernel.get("type", "F32")) not in UNSCALED_TYPES
     if not find(architecture.multiply if scaled else architecture.arithmetic, architecture.registers[row.bits]):
         yield f"has no {row.bits}-bit vector {'multiply' if scaled else 'arithmetic'}"
     if "w" in kernel and scaled:
@@ -195,7 +195,7 @@ def main() -> int:
     if unknown := set(arguments.isas) - set(rows):
         parser.error(f"no row is called {', '.join(sorted(unknown))}; choose from {', '.join(rows)}")
     manifest = tomllib.loads((KERNELS / "kernels.toml").read_text())
-    kernels = manifest["matmul"] | manifest["dequantize"] | manifest["quantize"]
+    kernels = {name: keys for table in manifest.values() if isinstance(table, dict) for name, keys in table.items()}
     checked = failed = 0
     for isa in arguments.isas or rows:
         path = arguments.build / isa / LIBRARY

@@ -232,6 +232,70 @@ void quant_q8_k_ref(const float *src, void *dst, int64_t n);
 void quant_f16_ref(const float *src, void *dst, int64_t n);
 void quant_bf16_ref(const float *src, void *dst, int64_t n);
 
+/* ---- The rest of a decoder. None of these has a `_ref` twin; the `scalar` build has them in scalar code ----
+ *
+ * Rows lie back to back, and k is any count. Every operation rounds to float32 unless it is said to be in double.
+ * sinf, cosf, powf and expf are the host's libm, as in llama.cpp, so their bits are the host's too. */
+
+/* As the products above, for attention and for unquantized weights. The strides are the bytes from one row to the
+ * next. The products w * x are summed in element order in double, from +0. */
+void gemm_nt_f32_f32(const void *A, const void *B, const float *bias, float *C, int M, int N, int K,
+                     size_t a_stride, size_t b_stride);
+void gemm_nt_f16_f32(const void *A, const void *B, const float *bias, float *C, int M, int N, int K,
+                     size_t a_stride, size_t b_stride);
+void gemm_nt_bf16_bf16(const void *A, const void *B, const float *bias, float *C, int M, int N, int K,
+                       size_t a_stride, size_t b_stride);
+
+/* out[i] = table[indices[i]], dequantized, for i < rows. Every index must be a row of the table. */
+void get_rows_q4_0(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
+void get_rows_q4_1(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
+void get_rows_q5_0(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
+void get_rows_q5_1(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
+void get_rows_q8_0(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
+void get_rows_q2_k(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
+void get_rows_q3_k(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
+void get_rows_q4_k(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
+void get_rows_q5_k(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
+void get_rows_q6_k(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
+void get_rows_iq4_nl(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
+void get_rows_iq4_xs(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
+void get_rows_mxfp4(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
+void get_rows_f32(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
+void get_rows_f16(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
+void get_rows_bf16(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
+
+/* The KV store: cache[indices[i]] = x[i], rounded as by quant_f16, for i < rows. Other rows are left alone. */
+void set_rows_f32(const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k);
+void set_rows_f16(const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k);
+
+void add_f32(const float *x, const float *y, float *out, int64_t n);
+void mul_f32(const float *x, const float *y, float *out, int64_t n);
+
+/* For each row, (x * (1 / sqrt(mean + eps))) * weight. `weight` is k floats, or NULL. The squares x * x are summed
+ * in element order in double, and divided by k in double to give the mean. */
+void rms_norm_f32(const float *x, const float *weight, float *out, int64_t rows, int64_t k, float eps);
+
+/* These take one row. exp is llama.cpp's polynomial for all but the last k % 4 elements, which take expf.
+ *
+ *   silu      x / (1 + exp(-x))
+ *   swiglu    silu(gate) * up
+ *   soft_max  v = x * scale + mask, where `mask` is k floats or NULL; e = exp(v - max(v)); out = e * (1 / sum).
+ *             The sum and its reciprocal are in double. Its terms are (e0 + e1) + (e2 + e3) for each whole group of
+ *             four, then the last k % 4 elements */
+void silu_f32(const float *x, float *out, int64_t k);
+void swiglu_f32(const float *gate, const float *up, float *out, int64_t k);
+void soft_max_f32(const float *x, const float *mask, float *out, int64_t k, float scale);
+
+/* Rotates the first `dims` elements (an even count, at most k) of each head of x[tokens, heads, k], and copies the
+ * others. Pair i is the elements (2i, 2i + 1), or for NeoX (i, i + dims / 2). `factors` is dims / 2 floats, or NULL.
+ *
+ *   theta = positions[token], multiplied i times over by powf(freq_base, -2 / dims)
+ *   angle = freq_scale * (theta / factors[i]);  c = cosf(angle) * attn_factor;  s = sinf(angle) * attn_factor
+ *   (a, b) becomes (a * c - b * s, a * s + b * c) */
+enum { PARITY_ROPE_NORMAL = 0, PARITY_ROPE_NEOX = 2 };
+void rope_f32(const float *x, const int32_t *positions, const float *factors, float *out, int tokens, int heads,
+              int k, int dims, int mode, float freq_base, float freq_scale, float attn_factor);
+
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }

@@ -3,20 +3,22 @@
 import hashlib
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from parity.arrays import Array, Bytes, Floats, as_bytes
 from parity.formats import FORMATS, Format, Plain, by_name
+from parity.inputs.decoder_ops import DECODER_OPS
 
 PART = " (part)"
+IQ4_NL_LEAST_PEAK = 1e-15  # below it, llama.cpp packs uninitialized memory as the codes
 CANONICAL_NAN = np.uint32(0x7FC00000)
 
 
 @dataclass(frozen=True)
 class Op:
-    section: str  # as in a manifest: matmul, dequantize, quantize
+    section: str  # as in a manifest: matmul, dequantize, quantize, or one of DECODER_OPS
     format: Format  # of the weights, or of what is (de)quantized
 
     def __str__(self) -> str:
@@ -36,6 +38,7 @@ def all_ops() -> list[Op]:
         *(Op("matmul", fmt) for fmt in weights),
         *(Op("dequantize", fmt) for fmt in (*packed, FORMATS["Q8_K"])),
         *(Op("quantize", fmt) for fmt in (*packed, FORMATS["Q8_1"], FORMATS["Q8_K"])),
+        *(Op(section, FORMATS[name]) for section, op in DECODER_OPS.items() for name in op.types or ["F32"]),
     ]
 
 
@@ -87,8 +90,13 @@ class Case:
         return self.rows, self.op.format.row_bytes(self.k) if self.op.section == "quantize" else self.k
 
     @property
-    def out_dtype(self) -> np.dtype[np.float32 | np.uint8]:
+    def out_dtype(self) -> np.dtype[Any]:
         return np.dtype(np.uint8 if self.op.section == "quantize" else np.float32)
+
+    @property
+    def libm(self) -> tuple[str, ...]:
+        """The functions of the host's libm on which llama.cpp's result may depend."""
+        return ()
 
     @cached_property
     def digest(self) -> str:
@@ -98,7 +106,7 @@ class Case:
         return digest.hexdigest()[:32]
 
     def canonical(self, output: Array) -> Array:
-        """The output with what is not compared made uniform: NaN payloads, and the sums of a zero Q8_K block."""
+        """The output with what is not compared made uniform: NaN payloads, and what llama.cpp leaves unset."""
         fmt = self.op.format
         if self.op.section != "quantize":
             nan = np.isnan(output)
@@ -106,6 +114,8 @@ class Case:
         blocks = fmt.blocks(output.copy())
         if fmt.has_field("bsums"):
             blocks["bsums"][blocks["d"] == 0] = 0
+        elif fmt.name == "IQ4_NL":
+            blocks["qs"][np.abs(self.x).reshape(*blocks.shape, -1).max(axis=-1) < IQ4_NL_LEAST_PEAK] = 0
         elif isinstance(fmt, Plain):
             blocks[np.isnan(fmt.dequantize(output))] = fmt.blocks(fmt.encode(np.full(1, np.nan, np.float32)))
         return as_bytes(blocks)

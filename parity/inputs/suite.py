@@ -11,6 +11,7 @@ from parity.arrays import Array
 from parity.formats import Plain
 from parity.inputs.case import Case, Op
 from parity.inputs.conversion_cases import dequantize_cases, quantize_cases
+from parity.inputs.decoder_cases import decoder_cases
 from parity.inputs.gguf_reader import GgufFile, Tensor
 from parity.inputs.matmul_cases import matmul_cases
 from parity.inputs.noise import Noise, matmul_case
@@ -47,7 +48,7 @@ class Suite:
     all_rows: bool = False
 
     def cases(self, op: Op) -> Iterator[Case]:
-        yield from FIXED_CASES[op.section](op)
+        yield from FIXED_CASES.get(op.section, decoder_cases)(op)
         if self.model is None:
             for tensor in tensors_for(op, fixture("model")):
                 yield tensor_case(op, tensor.name, tensor, np.arange(tensor.rows), tokens=2)

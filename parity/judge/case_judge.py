@@ -9,8 +9,10 @@ import numpy as np
 from parity.arrays import Array
 from parity.formats import Format
 from parity.inputs.case import Case
+from parity.inputs.decoder_case import DecoderCase
 from parity.judge.bound import Bounds
 from parity.judge.compare import bits, differing, unwritten
+from parity.judge.decoder_bounds import decoder_soundness
 from parity.judge.result import Verdict
 from parity.judge.soundness import MatmulSoundness, Soundness, dequantizer_soundness, quantizer_soundness
 from parity.native.placement import Layout
@@ -104,6 +106,8 @@ class CaseJudge:
         known = [it for it in map(self.expected, references) if isinstance(it, Expected)]
         if any(seen.differs_from(expected) is None for expected in known):
             return Soundness("rounding")
+        if isinstance(self.case, DecoderCase):
+            return decoder_soundness(self.case, seen.values)
         if self.case.op.section == "dequantize":
             return dequantizer_soundness(self.case, seen.values)
         return quantizer_soundness(self.case, seen.values, known[0].values if known else None)

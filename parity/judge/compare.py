@@ -12,7 +12,7 @@ ULP_BUCKETS = 33
 
 
 def bits(values: Array) -> Array:
-    return values.view(np.uint32) if values.dtype == np.float32 else values
+    return values.view(f"u{values.itemsize}")
 
 
 def differing(got: Array, want: Array) -> Array:
@@ -26,11 +26,11 @@ def unwritten(output: Array) -> Array:
 
 
 def ulp_distance(got: Array, want: Array) -> Array:
-    """How many float32 values apart; NaN counts as lying beyond infinity."""
+    """How many values of their type apart; NaN counts as lying beyond infinity."""
 
     def in_order(values: Array) -> Array:
-        signed = np.asarray(values, np.float32).view(np.int32).astype(np.int64)
-        return np.where(signed < 0, -(signed & 0x7FFFFFFF), signed)
+        magnitude = bits(np.abs(values)).astype(np.int64)
+        return np.where(np.signbit(values), -magnitude, magnitude)
 
     return np.asarray(np.abs(in_order(got) - in_order(want)))
 
@@ -40,7 +40,7 @@ def ulp_histogram(distances: Array) -> Array:
 
 
 def show_float(value: np.float32) -> str:
-    return f"0x{int(value.view(np.uint32)):08x} ({value!s})"
+    return f"0x{value.tobytes()[::-1].hex()} ({value!s})"
 
 
 def mismatch_map(mask: Array) -> tuple[str, ...]:

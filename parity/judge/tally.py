@@ -10,6 +10,7 @@ from parity.judge.case_judge import CaseJudge, Finding, Seen
 from parity.judge.compare import ULP_BUCKETS, differing, first_mismatch, ulp_distance, ulp_histogram
 from parity.judge.probes import Probe
 from parity.judge.result import VERDICTS, Mismatch, Result, Verdict
+from parity.native.libm import libm_gap
 from parity.native.subject import GUARDED, Outcome, Subject
 from parity.reference.names import Reference
 from parity.reference.oracle import Expected, NoAnswer, Source
@@ -28,6 +29,7 @@ class Score:
     sources: set[Source] = field(default_factory=set)
     first: Finding | None = None
     unknown: str | None = None  # the first case for which it has no answer
+    libm_gap: str | None = None
 
     def add(self, finding: Finding, expected: Expected, mask: Array | None) -> None:
         assert finding.output is not None
@@ -38,7 +40,7 @@ class Score:
         self.differing += int(mask.sum())
         want = expected.values
         self.first = self.first or replace(finding, bad=mask, ideal=want)
-        if want is not None and want.dtype == np.float32:
+        if want is not None and want.dtype.kind == "f":
             distances = ulp_distance(finding.output[mask], want[mask])
             self.histogram += ulp_histogram(distances)
             self.max_ulp = max(self.max_ulp or 0, int(distances.max()))
@@ -108,6 +110,11 @@ class Tally:
         for reference, score in self.scores.items():
             if score.differing and reference not in self.allowed:
                 continue
+            if (functions := judge.case.libm) and (
+                gap := libm_gap(functions, self.subject.libm, judge.oracle.fingerprint(reference.build).libm)
+            ):
+                score.unknown, score.libm_gap = score.unknown or judge.case.name, gap
+                continue
             expected = judge.expected(reference)
             if isinstance(expected, Expected):
                 mask = seen.differs_from(expected)
@@ -170,7 +177,7 @@ class Tally:
                 if score.unknown
                 else "no reference was compared"
             )
-            detail = f"showed no fault, but {gap}; point --llama at a llama.cpp that can run it"
+            detail = f"showed no fault, but {score.libm_gap or gap}; point --llama at a llama.cpp that can run it"
         return Result(
             kernel=subject.kernel.name,
             build=subject.build,
@@ -180,7 +187,13 @@ class Tally:
             reference=str(closest) if closest else None,
             source=next((it for it in ("order", "live", "dump") if it in score.sources), None),
             matches=() if verdict == "crashed" else tuple(map(str, self.matches)),
-            cause=finding.cause if finding else "no-reference" if verdict == "unchecked" else None,
+            cause=finding.cause
+            if finding
+            else None
+            if verdict == "exact"
+            else "libm-differs"
+            if score.libm_gap
+            else "no-reference",
             detail=detail,
             values=score.values,
             differing=score.differing,

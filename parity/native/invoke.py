@@ -7,12 +7,14 @@ from parity.errors import ParityError
 from parity.formats import Format
 from parity.formats.plain import F32
 from parity.inputs.case import Case
+from parity.inputs.decoder_case import DecoderCase
+from parity.native.decoder_invoke import DecoderInvocation
 from parity.native.library import Library
 from parity.native.manifest import Kernel
 from parity.native.placement import Buffer, Layout
 from parity.native.process import Argument, Crash
 from parity.native.signature import Call
-from parity.native.subject import GUARDED, Fault, Outcome, Subject
+from parity.native.subject import GUARDED, Fault, Outcome, Subject, fault_after
 
 WORKSPACE_ALIGNMENT = 64
 SLOWEST_RATE = 2e7  # multiply-adds a second; the time limit grows with the work at this rate
@@ -124,12 +126,7 @@ class Invocation:
         else:
             with np.errstate(all="ignore"):
                 output = self._call(self.kernel.call, self.kernel.returns).astype(np.float32)
-        for buffer in self.buffers.values():
-            if what := buffer.trespass():
-                return Outcome(output, Fault("trespass", what))
-        if self.float_mode:
-            return Outcome(output, Fault("float-mode", f"left the floating-point mode changed: {self.float_mode}"))
-        return Outcome(output)
+        return Outcome(output, fault_after(self.buffers.values(), self.float_mode))
 
 
 class NativeSubject(Subject):
@@ -137,8 +134,14 @@ class NativeSubject(Subject):
         assert library.build.ran
         self.kernel, self.library, self.build, self.ran = kernel, library, library.build.label, library.build.ran
 
+    @property
+    def libm(self) -> dict[str, str]:
+        return self.library.libm
+
     def run(self, case: Case, layout: Layout = GUARDED) -> Outcome:
         try:
+            if isinstance(case, DecoderCase):
+                return DecoderInvocation(self.library, self.kernel, case, layout).run()
             return Invocation(self.library, self.kernel, case, self.x_of(case), layout).run()
         except Crash as crash:
             return Outcome(None, Fault(crash.kind, crash.what if self.ran == "qemu" else str(crash)))

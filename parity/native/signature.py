@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from parity.errors import ParityError, nearest
+from parity.inputs.decoder_ops import FLOAT_ROLES, OPERAND_ROLES
 from parity.native.process import MOST_ARGUMENTS
 
 WIDTHS = {"i32": "i", "u32": "i", "i64": "q", "u64": "q", "f32": "f", "f64": "d"}
@@ -12,7 +13,7 @@ MOST_FLOATS = 8
 INTEGER = re.compile(r"[-+]?(0x[0-9a-f]{1,16}|0|[1-9][0-9]{0,19})", re.IGNORECASE)
 REAL = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?", re.IGNORECASE)
 CALL = re.compile(r"\s*([^\s(),]+)\s*(?:\((.*)\))?\s*", re.DOTALL)
-POINTER_ROLES = ("w", "x", "out", "bias", "importance", "scratch", "packed")
+POINTER_ROLES = ("w", "x", "out", "bias", "importance", "scratch", "packed", *OPERAND_ROLES)
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,12 @@ def parse_width(width: str) -> str:
 
 def _parameter(text: str, roles: Collection[str]) -> Parameter:
     word, _, width = (part.strip() for part in text.partition(":"))
-    kind = parse_width(width) if width else "f" if REAL.fullmatch(word) else "q"
-    if kind in "fd":
+    kind = parse_width(width) if width else "f" if REAL.fullmatch(word) or word in FLOAT_ROLES else "q"
+    if word in FLOAT_ROLES and word in roles:
+        if kind not in "fd":
+            raise ParityError(f"{word!r} is a float, and cannot be passed as {width}.")
+        return Parameter(word, kind)
+    if kind in "fd" and word not in FLOAT_ROLES:
         if not (REAL.fullmatch(word) or word.lstrip("-").isdecimal()):
             raise ParityError(f"{word!r} cannot be passed as {width}; only a number can.")
         return Parameter(float(word), kind)

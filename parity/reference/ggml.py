@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from parity.arrays import Array, Bytes, Floats, as_bytes
 from parity.errors import ParityError
@@ -14,6 +15,7 @@ from parity.formats import Format, by_id
 from parity.formats.plain import F32
 from parity.native.elf import read_elf
 from parity.native.ggml_library import ggml_runtime
+from parity.native.libm import probe_worker_libm
 from parity.native.process import LoadError, Worker
 from parity.reference.llama import LlamaBuild
 from parity.reference.names import Fingerprint
@@ -39,13 +41,13 @@ class Graph:
     handle: int
     result: int
 
-    def compute(self, shape: tuple[int, ...]) -> Floats:
+    def compute(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Array:
         if status := self.ggml.call("ggml_backend_graph_compute", self.ggml.backend, self.handle, returns="i"):
             raise ParityError(f"ggml_backend_graph_compute failed with status {status}.")
-        size = 4 * int(np.prod(shape))
+        size = np.dtype(dtype).itemsize * int(np.prod(shape))
         out = self.ggml.worker.region("out", size)
         self.ggml.call("ggml_backend_tensor_get", self.result, out.address, 0, size)
-        return out.memory[:size].view(np.float32).reshape(shape).copy()
+        return out.memory[:size].view(dtype).reshape(shape).copy()
 
 
 class Ggml:
@@ -87,7 +89,8 @@ class Ggml:
     @cached_property
     def fingerprint(self) -> Fingerprint:
         version, commit = (self.worker.read_text(self.call(name)) for name in ("ggml_version", "ggml_commit"))
-        return Fingerprint(self.build.name, version, commit, self.build.compiler, self.worker.runtime.ran)
+        libm = probe_worker_libm(self.worker)
+        return Fingerprint(self.build.name, version, commit, self.build.compiler, self.worker.runtime.ran, libm=libm)
 
     def traits(self, fmt: Format) -> Traits | None:
         """None if this version lacks the type."""

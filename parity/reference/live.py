@@ -5,7 +5,9 @@ import numpy as np
 from parity.arrays import Array, Bytes, as_bytes
 from parity.formats.plain import F32
 from parity.inputs.case import Case
+from parity.inputs.decoder_case import DecoderCase
 from parity.reference.ggml import Ggml, Traits
+from parity.reference.live_decoder import run_decoder_case
 from parity.reference.llama import LlamaBuild
 from parity.reference.names import Fingerprint
 
@@ -36,6 +38,8 @@ class LiveBuild:
         traits = self.ggml.traits(case.op.format)
         if traits is None or case.undefined:
             return None
+        if isinstance(case, DecoderCase):
+            return case.canonical(run_decoder_case(self.ggml, case))
         output = RUNNERS[case.op.section](self.ggml, traits, path, case)
         return None if output is None else case.canonical(output)
 

@@ -1,6 +1,6 @@
 """A reference is always named: a build of llama.cpp, and a path through it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from parity.errors import ParityError, nearest
@@ -48,6 +48,7 @@ class Fingerprint:
     compiler: str
     ran: Ran
     threads: int = 1
+    libm: dict[str, str] = field(default_factory=dict, hash=False)  # a probe of each function
 
     @property
     def short_commit(self) -> str:

@@ -21,7 +21,7 @@ from parity.reference.llama import RECORDED_BUILDS, UNNAMED_BUILD, Llama, find_l
 from parity.reference.names import Fingerprint, Reference, paths_of
 from parity.reference.restated import can_run, follow, recipe_for
 
-Source = Literal["dump", "live", "order"]
+Source = Literal["dump", "live", "order", "trace"]
 DEFAULT_PATHS = ("vec_dot", "chunk")
 
 

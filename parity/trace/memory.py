@@ -36,6 +36,11 @@ class Memory:
         else:
             target[...] = blocks
 
+    def copy(self) -> "Memory":
+        twin = Memory(self._model)
+        twin._contents = {storage: data.copy() for storage, data in self._contents.items()}
+        return twin
+
     def end_step(self) -> None:
         """Forget all but the state."""
         self._contents = {each: data for each, data in self._contents.items() if each.kind == "state"}

@@ -12,10 +12,10 @@ import numpy as np
 from parity.errors import ParityError
 from parity.inputs.gguf_writer import GgufOutput
 from parity.inputs.model import open_model
+from parity.native.libm import probe_libm
 from parity.trace.file import ARCHITECTURE, Trace, TraceWriter, open_trace
 from parity.trace.graph import Fingerprint, Node, Step, Storage
 from parity.trace.libllama import Installation, Libllama, Model, locate
-from parity.trace.libm import probe_libm
 from parity.trace.observer import Observer
 from parity.trace.options import Options
 from parity.trace.worker import Send, in_worker

@@ -1,11 +1,14 @@
 """Fingerprints the C library's float functions, which llama.cpp calls for rope and for the tails of exp."""
 
 import hashlib
+from collections.abc import Mapping, Sequence
+from functools import cache
 
 import numpy as np
 from cffi import FFI
 
 from parity.arrays import Array, Floats
+from parity.native.process import Worker
 
 # Every argument is an exact float32, so that the probe does not itself depend on a libm.
 _COUNT = np.arange(4096, dtype=np.float32)
@@ -22,6 +25,7 @@ def probe_hash(results: Floats) -> str:
     return hashlib.sha256(results.tobytes()).hexdigest()[:16]
 
 
+@cache
 def probe_libm() -> dict[str, str]:
     """For each function, a hash of what this process's libm returns for PROBE_ARGUMENTS."""
     ffi = FFI()
@@ -31,3 +35,18 @@ def probe_libm() -> dict[str, str]:
         name: probe_hash(np.fromiter(map(getattr(libm, name), *arguments), np.float32))
         for name, arguments in PROBE_ARGUMENTS.items()
     }
+
+
+def probe_worker_libm(worker: Worker) -> dict[str, str]:
+    """The same for a worker, which under QEMU has another architecture's libm."""
+    libm = worker.open("libm.so.6")
+    return {
+        name: probe_hash(worker.call_many(worker.symbol(name, libm), "f" + "f" * len(args), args).astype(np.float32))
+        for name, args in PROBE_ARGUMENTS.items()
+    }
+
+
+def libm_gap(functions: Sequence[str], ours: Mapping[str, str], theirs: Mapping[str, str]) -> str | None:
+    """Why bits that depend on these functions cannot be compared, if the two probes differ."""
+    unlike = [name for name in functions if ours[name] != theirs.get(name)]
+    return f"this host's libm differs from the reference's in {', '.join(unlike)}" if unlike else None

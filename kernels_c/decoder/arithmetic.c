@@ -1,0 +1,16 @@
+/* add, mul and rms_norm. */
+#include <math.h>
+
+#include "decoder/lanes.h"
+
+void add_f32(const float *x, const float *y, float *out, int64_t n) { MAP(out, n, AT(x) + AT(y)); }
+void mul_f32(const float *x, const float *y, float *out, int64_t n) { MAP(out, n, AT(x) * AT(y)); }
+
+void rms_norm_f32(const float *x, const float *weight, float *out, int64_t rows, int64_t k, float eps) {
+    for (int64_t row = 0; row < rows; row++, x += k, out += k) {
+        double squares = 0;
+        for (int64_t i = 0; i < k; i++) squares += x[i] * x[i];
+        float scale = 1 / sqrtf((float)(squares / (double)k) + eps);
+        MAP(out, k, weight ? AT(x) * scale * AT(weight) : AT(x) * scale);
+    }
+}

@@ -1,0 +1,55 @@
+/* The vectors of the decoder's kernels. The `scalar` build has no simd.h, and gets one lane of plain C. */
+#ifndef PARITY_DECODER_LANES_H
+#define PARITY_DECODER_LANES_H
+
+#include "parity_kernels.h"
+
+#if __has_include("simd.h")
+#include "simd.h"
+
+INLINE vu lane_bits(vf v) { return (vu)v; }
+INLINE vf lane_floats(vu bits) { return (vf)bits; }
+INLINE vf pick(vi condition, vf if_true, vf if_false) { return (vf)choose(condition, (vi)if_true, (vi)if_false); }
+#else
+#include "common/numbers.h"
+
+#define LANES 1
+#define UNROLL
+typedef float vf;
+typedef int32_t vi;
+typedef uint32_t vu;
+
+INLINE vf load_vf(const void *p) { return load_f32(p); }
+INLINE void store_vf(void *p, vf v) { store_f32(p, v); }
+INLINE vu lane_bits(vf v) { return bits_of(v); }
+INLINE vf lane_floats(vu bits) { return float_of(bits); }
+INLINE vf pick(vi condition, vf if_true, vf if_false) { return condition ? if_true : if_false; }
+#endif
+
+INLINE vf every_lane(float value) { return lane_floats((vu){0} + bits_of(value)); }
+
+/* The first `count` lanes, of at most LANES. The others read as 0 and are not written. */
+INLINE vf load_first(const float *p, int64_t count) {
+    if (count >= LANES) return load_vf(p);
+    float part[LANES] = {0};
+    memcpy(part, p, (size_t)count * sizeof *p);
+    return load_vf(part);
+}
+
+INLINE void store_first(float *p, int64_t count, vf v) {
+    if (count >= LANES) {
+        store_vf(p, v);
+        return;
+    }
+    float part[LANES];
+    store_vf(part, v);
+    memcpy(p, part, (size_t)count * sizeof *p);
+}
+
+/* Sets out[0..n) to `expression`, a vector at a time. In it, AT(array) is the same lanes of another array. */
+#define AT(array) load_first((array) + lane_0, lanes_left)
+#define MAP(out, n, expression)                                                                \
+    for (int64_t lane_0 = 0, lanes_left = (n); lanes_left > 0; lane_0 += LANES, lanes_left -= LANES) \
+    store_first((out) + lane_0, lanes_left, expression)
+
+#endif
