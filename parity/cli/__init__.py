@@ -9,6 +9,7 @@ from parity.cli.bench import bench
 from parity.cli.check import check
 from parity.cli.diff import diff
 from parity.cli.dump import dump
+from parity.cli.replay import replay
 from parity.cli.trace import trace
 from parity.errors import ParityError
 from parity.native.isa import Unavailable
@@ -25,6 +26,7 @@ app.command()(check)
 app.command()(dump)
 app.command()(atlas)
 app.command()(trace)
+app.command()(replay)
 app.command()(diff)
 app.command()(bench)
 

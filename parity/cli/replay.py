@@ -1,0 +1,44 @@
+"""`parity replay`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from parity.checker import Request
+from parity.cli import shared
+from parity.cli.shared import progress_bar, show
+from parity.errors import ParityError
+from parity.native.library import DEFAULT_TIMEOUT
+from parity.report.as_json import report_json, write_json
+from parity.trace.replay import replay_trace
+from parity.trace.replay_views import render_replay
+
+
+def replay(
+    trace: Annotated[Path | None, Argument(help="A trace from `parity trace`. Default: the fixture's.")] = None,
+    model: Annotated[str | None, Option(help="The GGUF model that was traced. Default: the fixture.")] = None,
+    kernels: shared.Kernels = None,
+    lib: shared.Lib = None,
+    isa: shared.Isa = None,
+    select: Annotated[str, Option("-k", help="Only kernels that match; ours run the other ops.")] = "",
+    require: shared.Require = None,
+    accept: shared.Accept = None,
+    timeout: Annotated[
+        float, Option(min=1, max=86400, help="Seconds after which a small call counts as hung.")
+    ] = DEFAULT_TIMEOUT,
+    json_file: shared.JsonFile = None,
+) -> None:
+    """Run a trace through a kernel library, node by node and up to the logits."""
+    request = Request.of(
+        model=model, kernels=kernels, lib=lib, isa=isa, select=select, require=require, accept=accept, timeout=timeout
+    )
+    with progress_bar() as progress:
+        report = replay_trace(trace, request, progress)
+    show(render_replay(report))
+    if json_file:
+        write_json(json_file, report_json(report))
+    if report.exit_status == 2:
+        why = "no node of the trace needs one of these kernels" if report.chains else "every build was skipped"
+        raise ParityError(f"Nothing was checked: {why}.")
+    raise Exit(report.exit_status)

@@ -1,0 +1,143 @@
+"""Runs a trace through each build of a kernel library."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+
+from parity.checker import Request, accepted_verdicts
+from parity.errors import ParityError
+from parity.inputs.gguf_reader import GgufFile
+from parity.inputs.model import open_model
+from parity.judge.result import VERDICTS, BuildStatus, Result
+from parity.locate import FIXTURES
+from parity.native.isa import isas
+from parity.native.library import Build, Library, our_build
+from parity.native.manifest import OUR_MANIFEST, Kernel, Manifest, read_manifest
+from parity.reference.record import Progress, no_progress
+from parity.selection import Selection
+from parity.targets import find_targets
+from parity.trace.file import Trace, open_trace
+from parity.trace.node_runner import NodeRunner
+from parity.trace.replay_result import Chain, Replay
+from parity.trace.suppliers import Supplier, Suppliers
+from parity.trace.walk import Walk
+
+FIXTURE_TRACE, FIXTURE_MODEL = FIXTURES / "trace.gguf", FIXTURES / "model.gguf"
+
+
+@dataclass(frozen=True)
+class _Source:
+    """A library that has yet to be loaded."""
+
+    build: Build
+    manifest: Manifest
+    kernels: Sequence[Kernel]
+
+
+def _stand_in() -> _Source:
+    """Our best build for this host, for the ops that the library under test lacks."""
+    label = next(label for label, isa in reversed(isas().items()) if isa.is_native)
+    manifest = read_manifest(OUR_MANIFEST)
+    return _Source(replace(our_build(label), label=f"ours-{label}"), manifest, manifest.kernels)
+
+
+def _results(runner: NodeRunner, suppliers: Suppliers) -> Iterator[Result]:
+    refusals = dict(suppliers.refusals)
+    for subject, tally in runner.tallies.items():
+        yield replace(tally.result(), warnings=(refusals.pop(subject),) if subject in refusals else ())
+    for subject, why in refusals.items():
+        name, op = subject.kernel.name, str(subject.kernel.op)
+        yield Result(name, subject.build, None, "skipped", op, cause="cannot-take-node", detail=why, warnings=(why,))
+
+
+def _replay_build(
+    trace: Trace, model: GgufFile, sources: Sequence[_Source], timeout: float, after_step: Callable[[], object]
+) -> tuple[Chain, list[Result]]:
+    with ExitStack() as stack:
+        libraries = [stack.enter_context(closing(Library(it.build, it.manifest.init, timeout))) for it in sources]
+        suppliers = Suppliers(
+            [Supplier(lib, it.manifest, it.kernels) for lib, it in zip(libraries, sources, strict=True)]
+        )
+        runner = NodeRunner(suppliers, trace.fingerprint)
+        chain = Walk(sources[0].build.label, trace, model, runner).run(after_step)
+        return chain, list(_results(runner, suppliers))
+
+
+def _open(path: Path | None, model_name: str | Path | None) -> tuple[Trace, GgufFile]:
+    trace = open_trace(path or FIXTURE_TRACE)
+    model = open_model(model_name or FIXTURE_MODEL)
+    try:
+        trace.check_model(model)
+    except ParityError:
+        if model_name:
+            raise
+        raise ParityError(f"{trace.path} is a trace of {trace.model_name}; name that file with --model") from None
+    return trace, model
+
+
+def _merged(results: Sequence[Result], builds: Sequence[Build], kernels: Sequence[Kernel]) -> tuple[Result, ...]:
+    """One for each kernel and build. Our stand-ins run beside every build, and keep their worst."""
+    cells = {(it.kernel, it.build): it for it in sorted(results, key=lambda it: VERDICTS.index(it.verdict))}
+    used = {it.kernel for it in results if it.build in {build.label for build in builds}}
+    for build in builds:
+        for kernel in kernels if build.path is None else ():
+            if kernel.name in used:
+                cells[kernel.name, build.label] = Result(
+                    kernel.name,
+                    build.label,
+                    None,
+                    "skipped",
+                    str(kernel.op),
+                    cause="cannot-run-here",
+                    detail=build.why_skipped,
+                    fix=build.install_line,
+                )
+    names = list(dict.fromkeys([*(it.name for it in kernels), *(it.kernel for it in results)]))
+    labels = list(dict.fromkeys([*(it.label for it in builds), *(it.build for it in results)]))
+    return tuple(sorted(cells.values(), key=lambda it: (names.index(it.kernel), labels.index(it.build))))
+
+
+def replay_trace(path: Path | None, request: Request, progress: Progress = no_progress) -> Replay:
+    """Of the request it takes model, kernels, lib, isa, select, require, accept and timeout."""
+    accept, selection = accepted_verdicts(request.accept), Selection(request.select)
+    targets = find_targets(Path(request.kernels) if request.kernels else None, request.lib)
+    require = targets.known(request.require, "--require")
+    kernels = [kernel for kernel in targets.kernels if selection.takes(kernel.name, str(kernel.op))]
+    trace, model = _open(path, request.model)
+    progress(0, 0, "building")
+    builds = targets.builds(request.isa)
+    stand_ins = [_stand_in()] if targets.libraries or request.select else []
+    runnable, steps_done = [build for build in builds if build.path], count(1)
+
+    def run(build: Build) -> tuple[Chain, list[Result]]:
+        def after_step() -> None:
+            progress(next(steps_done), len(runnable) * len(trace.steps), build.label)
+
+        sources = [_Source(build, targets.manifest, kernels), *stand_ins]
+        return _replay_build(trace, model, sources, request.timeout, after_step)
+
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        runs = list(threads.map(run, runnable))
+    chains, results = (
+        tuple(chain for chain, _ in runs),
+        _merged([it for _, each in runs for it in each], builds, kernels),
+    )
+    builds += [it.build for it in stand_ins if any(result.build == it.build.label for result in results)]
+    used = {result.kernel for result in results}
+    return Replay(
+        results=results,
+        builds=tuple(BuildStatus(it.label, it.ran, "", it.why_skipped, it.packages) for it in builds),
+        require=tuple(require),
+        accept=accept,
+        trace=str(trace.path),
+        model=str(model.path),
+        traced=trace.fingerprint,
+        steps=len(trace.steps),
+        chains=chains,
+        unused=tuple(it.name for it in kernels if it.name not in used and targets.manifest.path != OUR_MANIFEST),
+        logits_exact=bool(chains) and all(chain.logits_exact for chain in chains),
+    )
