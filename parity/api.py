@@ -7,7 +7,8 @@ from typing import TypedDict, Unpack
 from numpy.typing import ArrayLike
 
 from parity.checker import Checker, Request
-from parity.errors import ParityError
+from parity.errors import ParityError, nearest
+from parity.inputs.decoder_ops import DECODER_OPS
 from parity.judge.result import BuildStatus, Report
 from parity.native.manifest import Kernel, parse_op
 from parity.native.subject import PythonSubject
@@ -48,6 +49,7 @@ def check_function(
     x: str = "F32",
     dequantize: str | None = None,
     quantize: str | None = None,
+    decoder: str | None = None,
     model: str | Path | None = None,
     **options: Unpack[CommonOptions],
 ) -> Report:
@@ -57,14 +59,23 @@ def check_function(
                  bytes of the type that `x` names
     dequantize   function(uint8 [rows, bytes]) -> float32 [rows, k]
     quantize     function(float32 [rows, k]) -> uint8 [rows, bytes]
+
+    or an op of the decoder, such as decoder="soft_max" or "get_rows Q8_0": function(x, **its other roles)
     """
     named = {
         section: name
         for section, name in (("matmul", matmul), ("dequantize", dequantize), ("quantize", quantize))
         if name
     }
+    if decoder:
+        section, _, name = decoder.partition(" ")
+        if section not in DECODER_OPS:
+            raise ParityError(f"A decoder has no op {section!r}. {nearest(section, DECODER_OPS)}")
+        named[section] = name or "F32"
     if len(named) != 1:
-        raise ParityError('Give exactly one of matmul=, dequantize= and quantize=, such as dequantize="Q4_0".')
+        raise ParityError(
+            'Give exactly one of decoder=, matmul=, dequantize= and quantize=, such as dequantize="Q4_0".'
+        )
     ((section, name),) = named.items()
     kernel = Kernel(getattr(function, "__name__", "function"), *parse_op(section, {"w": name, "type": name, "x": x}))
     subject = PythonSubject(kernel, function)

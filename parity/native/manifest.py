@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 from parity.errors import ParityError, nearest
 from parity.formats import Activation, Format, by_name
 from parity.inputs.case import Case, Op, all_ops
+from parity.inputs.decoder_case import DecoderCase
 from parity.inputs.decoder_ops import DECODER_OPS
 from parity.locate import KERNELS
-from parity.native.decoder_manifest import Assumed, check_decoder_roles, decoder_keys, parse_assumed
+from parity.native.decoder_manifest import Assumed, check_decoder_roles, decoder_keys, parse_assumed, refusal
 from parity.native.signature import Call, parse_arguments, parse_call, parse_width
 
 OUR_MANIFEST = KERNELS / "kernels.toml"
@@ -54,6 +55,8 @@ class Kernel:
         return [call.symbol for call in (self.call, self.scratch, self.pack, self.packed_size) if call]
 
     def takes(self, case: Case) -> bool:
+        if isinstance(case, DecoderCase) and self.call.roles:  # a Python function gets every keyword
+            return refusal(case, self.call.roles, self.assumed) is None
         x = self.x
         if x is None:
             return True

@@ -11,7 +11,6 @@ from parity.arrays import Array, Bytes
 from parity.formats.activations import encode_activations
 from parity.inputs.case import Case
 from parity.inputs.decoder_case import DecoderCase
-from parity.native.decoder_manifest import refusal
 from parity.native.isa import Ran
 from parity.native.libm import probe_libm
 from parity.native.manifest import Kernel
@@ -60,8 +59,6 @@ class Subject(ABC):
         return probe_libm()
 
     def takes(self, case: Case) -> bool:
-        if isinstance(case, DecoderCase) and self.roles:  # a Python function gets every keyword
-            return refusal(case, self.roles, self.kernel.assumed) is None
         return self.kernel.takes(case)
 
     def x_of(self, case: Case) -> Array:

@@ -14,7 +14,7 @@ from parity.inputs.gguf_reader import GgufFile
 from parity.inputs.model import open_model
 from parity.judge.result import VERDICTS, BuildStatus, Result
 from parity.locate import FIXTURES
-from parity.native.isa import isas
+from parity.native.isa import best_isa
 from parity.native.library import Build, Library, our_build
 from parity.native.manifest import OUR_MANIFEST, Kernel, Manifest, read_manifest
 from parity.reference.record import Progress, no_progress
@@ -40,8 +40,7 @@ class _Source:
 
 def _stand_in() -> _Source:
     """Our best build for this host, for the ops that the library under test lacks."""
-    label = next(label for label, isa in reversed(isas().items()) if isa.is_native)
-    manifest = read_manifest(OUR_MANIFEST)
+    label, manifest = best_isa().name, read_manifest(OUR_MANIFEST)
     return _Source(replace(our_build(label), label=f"ours-{label}"), manifest, manifest.kernels)
 
 
