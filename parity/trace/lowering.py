@@ -56,6 +56,12 @@ def _binary(node: Node, memory: Memory) -> list[Case]:
     return _by_rows(node.op.lower(), node, x, {}, y=_repeated(_numbers(node, 1, memory, "F32", "F16"), x.shape))
 
 
+def _scale(node: Node, memory: Memory) -> list[Case]:
+    _refuse(node.float_param(1), "with a bias")
+    x = _numbers(node, 0, memory)
+    return _by_rows("mul", node, x, {}, y=np.full_like(x, node.float_param(0)))
+
+
 def _swiglu(node: Node, memory: Memory) -> list[Case]:
     x = _numbers(node, 0, memory)
     if _has_source(node, 1):
@@ -119,6 +125,7 @@ def _mul_mat(node: Node, memory: Memory) -> list[Case]:
 LOWERINGS: dict[str, Callable[[Node, Memory], list[Case]]] = {
     "ADD": _binary,
     "MUL": _binary,
+    "SCALE": _scale,
     "RMS_NORM": lambda node, memory: _by_rows(
         "rms_norm", node, _numbers(node, 0, memory), {"eps": node.float_param(0)}
     ),

@@ -50,7 +50,7 @@ def _results(runner: NodeRunner, suppliers: Suppliers) -> Iterator[Result]:
         yield replace(tally.result(), warnings=(refusals.pop(subject),) if subject in refusals else ())
     for subject, why in refusals.items():
         name, op = subject.kernel.name, str(subject.kernel.op)
-        yield Result(name, subject.build, None, "skipped", op, cause="cannot-take-node", detail=why, warnings=(why,))
+        yield Result(name, subject.build, None, "skipped", op, cause="cannot-take-node", detail=why)
 
 
 def _replay_build(

@@ -73,6 +73,8 @@ def render_replay(replay: Replay) -> Text:
     for story, builds in alike.items():
         lines += [Text(), _labelled("build", ", ".join(builds)), *(_labelled(*line) for line in story)]
     lines += [Text(), _labelled("trace", f"{replay.trace}: {replay.traced}"), _labelled("model", replay.model)]
+    refused = {(it.kernel, it.detail): None for it in replay.results if it.cause == "cannot-take-node"}
+    lines += [_labelled("skipped", f"{kernel} {why}") for kernel, why in refused]
     if replay.unused:
         lines.append(_labelled("unused", f"no node needs {', '.join(replay.unused)}"))
     lines += [_labelled(label, text) for label, text in summary_lines(replay) if label != "fits"]

@@ -3,7 +3,7 @@ import pytest
 from parity.inputs.model import open_model
 from parity.locate import FIXTURES
 from parity.trace.file import open_trace
-from tests.trace.tiny_qwen import write_tiny_qwen
+from tests.trace.tiny_models import write_tiny_qwen
 
 
 @pytest.fixture(scope="session")
