@@ -1,0 +1,112 @@
+"""Each build against its scalar twin, on inputs that no dump holds: any block bytes, and any shape."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+import parity
+from parity.formats import Activation
+from parity.inputs.case import Case
+from parity.native.compile import kernel_library
+from parity.native.invoke import NativeSubject
+from parity.native.isa import Unavailable, isas, trapping
+from parity.native.library import Library, our_build
+from parity.native.manifest import OUR_MANIFEST, read_manifest
+from parity.native.placement import Layout
+
+KERNELS = {kernel.name: kernel for kernel in read_manifest(OUR_MANIFEST).kernels}
+TWINS = {
+    name: twin
+    for name, kernel in KERNELS.items()
+    if kernel.op.section in ("matmul", "dequantize", "quantize")
+    and (twin := KERNELS.get(name.replace("gemm_packed", "gemm_nt") + "_ref"))
+}
+NAMES = {
+    "scalar": "Scalar",
+    "avx": "AVX",
+    "avx2": "AVX2",
+    "avx512": "AVX-512",
+    "avx512vnni": "AVX-512 VNNI",
+    "amx": "AMX",
+    "neon": "NEON",
+    "neon-dotprod": "NEON dotprod",
+}
+
+
+@pytest.fixture(scope="module", params=isas())
+def library(request):
+    build = our_build(request.param)
+    if not build.ran:
+        pytest.skip(f"{build.label}: {build.why_skipped}")
+    with closing(Library(build)) as opened:
+        yield opened
+
+
+def any_blocks(rng, fmt, rows, k):
+    """Random bytes inside the input domain: finite scales and true sums."""
+    data = rng.integers(0, 256, (rows, fmt.row_bytes(k)), np.uint8)
+    blocks = fmt.blocks(data)
+    for field in {"d", "m", "dmin"} & set(fmt.dtype.names):
+        blocks[field][~np.isfinite(blocks[field])] = 0.25
+    return fmt.from_codes(blocks["qs"], blocks["d"]) if isinstance(fmt, Activation) and blocks.size else data
+
+
+def random_case(kernel, seed, tokens, rows, blocks):
+    rng, fmt = np.random.default_rng(seed), kernel.op.format
+    k = blocks * fmt.block_size * (1 if fmt.block_size > 1 else 7)
+    if kernel.op.section == "matmul":
+        return Case(kernel.op, "random", any_blocks(rng, kernel.x, tokens, k), any_blocks(rng, fmt, rows, k))
+    if kernel.op.section == "dequantize":
+        return Case(kernel.op, "random", any_blocks(rng, fmt, rows, k))
+    sizes = 10.0 ** rng.integers(-30, 7, (rows, 1))
+    return Case(kernel.op, "random", (rng.standard_normal((rows, k)) * sizes).astype(np.float32))
+
+
+@pytest.mark.parametrize("name", TWINS)
+@settings(max_examples=10)
+@given(
+    seed=st.integers(0, 2**32),
+    tokens=st.integers(0, 19),
+    rows=st.integers(0, 70),
+    blocks=st.integers(0, 5),
+    position=st.sampled_from(["end", "start", "odd"]),
+)
+@example(seed=1, tokens=0, rows=3, blocks=1, position="end")
+@example(seed=2, tokens=3, rows=0, blocks=1, position="end")
+@example(seed=3, tokens=9, rows=17, blocks=0, position="end")
+@example(seed=4, tokens=1, rows=1, blocks=1, position="end")
+@example(seed=5, tokens=17, rows=53, blocks=3, position="end")
+def test_equals_its_scalar_twin(library, name, seed, tokens, rows, blocks, position):
+    case = random_case(KERNELS[name], seed, tokens, rows, blocks)
+    twin = NativeSubject(TWINS[name], library).run(case)
+    want = twin.output
+    if seed % 2 and case.w is not None:
+        case = replace(case, bias=np.random.default_rng(seed).standard_normal(rows, np.float32))
+        want = want + case.bias
+    got = NativeSubject(KERNELS[name], library).run(case, Layout(position, splits=1 + seed % 3))
+    assert (got.fault, twin.fault) == (None, None)
+    assert case.canonical(got.output).tobytes() == case.canonical(want).tobytes()
+
+
+def test_names_itself(library):
+    suffix = " (modelled)" if library.build.ran == "modelled" else ""
+    assert library.text_from("gemm_batch_int8_impl_name") == NAMES[library.build.label] + suffix
+
+
+@pytest.mark.parametrize("label", [label for label, isa in isas().items() if isa.model])
+def test_the_real_binary_where_the_check_takes_its_model(label):
+    """The C model stands in for the source; this runs the instructions that the compiler really chose."""
+    if isas()[label].is_native:
+        pytest.skip(f"{label} runs natively here")
+    try:
+        trapping()
+    except Unavailable as why:
+        pytest.skip(str(why))
+    report = parity.check(lib=kernel_library(label), select="gemm and not _ref and (one-block or real)")
+    parity.assert_ok(report)
+    assert {result.ran for result in report.results} == {"modelled"}
+    assert "modelled" not in report.builds[0].name

@@ -1,0 +1,74 @@
+"""The proof of the orders: each equals the real library's dump, on inputs that tell it from every other."""
+
+from itertools import combinations
+
+import pytest
+
+from parity.formats import by_name
+from parity.inputs.case import Op, all_ops
+from parity.inputs.suite import Suite
+from parity.reference.dump import store
+from parity.reference.llama import RECORDED_BUILDS
+from parity.reference.names import Reference
+from parity.reference.oracle import Recorded, embedded_dump
+from parity.reference.restated import can_run, follow, recipe_for
+
+WITH_ORDERS = [
+    "Q4_0",
+    "Q4_1",
+    "Q5_0",
+    "Q5_1",
+    "Q8_0",
+    "Q2_K",
+    "Q3_K",
+    "Q4_K",
+    "Q5_K",
+    "Q6_K",
+    "IQ4_NL",
+    "IQ4_XS",
+    "MXFP4",
+]
+RESTATED = [
+    *(Op("matmul", by_name(name)) for name in WITH_ORDERS),
+    *(op for op in all_ops() if op.section == "dequantize"),
+    *(Op("quantize", by_name(name)) for name in ("Q8_0", "Q8_1", "Q8_K", "F16", "BF16")),
+]
+
+
+@pytest.mark.parametrize("op", RESTATED, ids=str)
+def test_orders_give_the_recorded_bits(op):
+    dump, recipes, outputs = embedded_dump(), {}, {}
+    references = Recorded(dump).references(op)
+    assert {reference.build for reference in references} == set(RECORDED_BUILDS)
+    for case in Suite().cases(op):
+        recorded, computed = dump.outputs_for(case), {}
+        # The x86 vector kernels mishandle an activation of -128, and the orders do not copy that.
+        for reference in [Reference("x64")] if case.name == "minus-128" else [] if case.undefined else references:
+            recipe = recipe_for(reference, case)
+            assert recipe is not None or (reference.build, str(op)) == ("zen4", "quantize BF16"), reference
+            assert can_run(reference, case) == (reference in recorded), (reference, case.name)
+            if recipe is not None and reference in recorded:
+                if recipe not in computed:
+                    computed[recipe] = store(follow(recipe, case))
+                assert computed[recipe] == recorded[reference], (reference, case.name)
+                if not (case.floats_only or case.advisory):
+                    recipes[reference] = recipe
+                    outputs.setdefault(reference, {})[case.name] = recorded[reference]
+    for one, other in combinations(recipes, 2):
+        if recipes[one] != recipes[other]:
+            shared = outputs[one].keys() & outputs[other].keys()
+            assert any(outputs[one][name] != outputs[other][name] for name in shared), f"{one} and {other} look alike"
+
+
+@pytest.mark.parametrize("op", [op for op in all_ops() if op not in RESTATED], ids=str)
+def test_other_ops_are_recorded_and_claim_no_order(op):
+    for case in Suite().cases(op):
+        assert case.undefined or Reference("x64") in embedded_dump().outputs_for(case), case.name
+        assert all(recipe_for(Reference(build), case) is None for build in RECORDED_BUILDS)
+
+
+def test_repacked_paths_are_recorded():
+    repacking = {
+        it.build for it in Recorded(embedded_dump()).references(Op("matmul", by_name("Q4_K"))) if it.path == "repack"
+    }
+    assert repacking == {"haswell", "skylakex", "zen4", "neon-dotprod"}

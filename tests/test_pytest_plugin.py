@@ -1,0 +1,80 @@
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from parity.native.compile import kernel_library
+from parity.native.isa import HOST_ARCH
+
+MANIFEST = """
+[builds]
+scalar = "libmine.so"
+unbuilt = "not-built.so"
+[dequantize]
+dequant_q4_0 = { type = "Q4_0", args = "x, out, k" }
+dequant_iq4_nl = { type = "%s", args = "x, out, k" }
+"""
+SUITE = """
+import parity, pytest
+
+@pytest.mark.parity(%s)
+def test_kernels(parity_report):
+    parity.assert_ok(parity_report)
+"""
+
+
+@pytest.fixture
+def project(pytester):
+    def write(options='kernels="mine.toml", select="blocks"', second_type="IQ4_NL"):
+        folder = pytester.mkdir("tests")
+        (folder / "libmine.so").write_bytes(kernel_library("scalar").read_bytes())
+        (folder / "mine.toml").write_text(MANIFEST % second_type)
+        (folder / "test_mine.py").write_text(SUITE % options)
+
+    return write
+
+
+def test_a_users_suite_under_xdist(pytester, project):
+    project(second_type="Q4_0")
+    run = pytester.runpytest_subprocess("-n", "2")
+    run.assert_outcomes(passed=1, failed=1, skipped=2)
+    run.stdout.fnmatch_lines(
+        ["*wrong  dequant_iq4_nl  scalar*", "*again*parity check*", "parity: scalar (native), unbuilt (skipped)"]
+    )
+
+
+def test_a_misspelt_option_is_one_line(pytester, project):
+    project('kernel="mine.toml"')
+    run = pytester.runpytest_subprocess()
+    run.assert_outcomes(errors=1)
+    run.stdout.fnmatch_lines(["parity: Unknown option 'kernel'. Did you mean 'kernels'?"])
+
+
+def test_native_only_leaves_emulation_to_other_workers(pytester, project):
+    foreign = "neon" if HOST_ARCH == "x86_64" else "avx2"
+    project(f'isa="scalar,{foreign}", select="dequant_q4_0_ref and blocks", require="{foreign}"')
+    run = pytester.runpytest_subprocess("--parity-native")
+    run.assert_outcomes(passed=1, skipped=1)
+    assert run.ret == 1
+
+
+@pytest.mark.parametrize(("required", "status"), [("scalar", 0), ("scalar,unbuilt", 1)])
+def test_a_remote_worker(pytester, project, required, status):
+    project()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    command = [sys.executable, "-u", "-m", "execnet.script.socketserver", address]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert any("Accept loop" in line for line in server.stdout)
+            run = pytester.runpytest_subprocess(
+                *("--dist", "each", "--tx", f"socket={address}//chdir={pytester.path}", "--tx", "popen"),
+                *("--parity-native", "--parity-require", required),
+                timeout=300,
+            )
+        finally:
+            server.kill()
+    run.assert_outcomes(passed=4, skipped=4)
+    assert run.ret == status
+    assert ("no worker ran: unbuilt" in run.stdout.str()) == bool(status)
