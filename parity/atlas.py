@@ -110,7 +110,7 @@ def _entry(op: Op, recorded: Recorded) -> Entry:
 
 
 def make_atlas(dump: Dump, selection: Selection = EVERYTHING, progress: Progress = no_progress) -> Atlas:
-    entries, ops = [], [op for op in all_ops() if selection.may_take(str(op))]
+    entries, ops = [], [op for op in all_ops() if selection.may_take(str(op), further=Suite().tensor_names)]
     for done, op in enumerate(ops):
         progress(done, len(ops), str(op))
         cases = (case for case in Suite().cases(op) if selection.takes(str(op), case.name))

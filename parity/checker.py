@@ -134,6 +134,12 @@ class Checker:
         return find_targets(_path(self.request.kernels), self.request.lib)
 
     @cached_property
+    def kernels(self) -> list[Kernel]:
+        """Those that -k may select a case of."""
+        further = " ".join([self.suite.tensor_names, *self.targets.labels])
+        return [it for it in self.targets.kernels if self.selection.may_take(it.name, str(it.op), further=further)]
+
+    @cached_property
     def oracle(self) -> Oracle:
         oracle = open_oracle(_path(self.request.llama), _path(self.request.dumps), self.suite)
         return self._stack.enter_context(closing(oracle))
@@ -206,7 +212,7 @@ class Checker:
     def run(self, progress: Progress = no_progress) -> Report:
         targets = self.targets
         require = targets.known(self.request.require, "--require")
-        kernels = [it for it in targets.kernels if self.selection.may_take(it.name, str(it.op))]
+        kernels = self.kernels
         self.require_usable(kernels, targets.kernels)
         progress(0, 0, "building")
         builds = targets.builds(self.request.isa)
@@ -228,7 +234,7 @@ class Checker:
     def require_usable(self, kernels: Sequence[Kernel], listed: Sequence[Kernel]) -> None:
         """`kernels` are those that -k leaves of the `listed`."""
         for reference in {reference for kernel in kernels for reference in self.against(kernel)}:
-            require_served(self.oracle, [reference], [it.op for it in kernels if reference in self.against(it)])
+            require_served(self.oracle, reference, [it.op for it in kernels if reference in self.against(it)])
         model = self.suite.model
         if model and not any(tensors_for(kernel.op, model) for kernel in listed):
             types = ", ".join(sorted({tensor.format.name for tensor in model.tensors.values()})) or "no tensors"

@@ -66,7 +66,7 @@ class Matrix:
     @cached_property
     def cells(self) -> list[Cell]:
         checker = self.checker
-        checker.require_usable(checker.targets.kernels, checker.targets.kernels)
+        checker.require_usable(checker.kernels, checker.targets.kernels)
         if not (cells := list(self._cells())):
             raise ParityError(f"No kernel and case match select={checker.request.select!r}.")
         return cells
@@ -74,8 +74,8 @@ class Matrix:
     def _cells(self) -> Iterator[Cell]:
         targets, selection = self.checker.targets, self.checker.selection
         labels = targets.known(self.checker.request.isa, "isa") or targets.labels
-        for op in dict.fromkeys(kernel.op for kernel in targets.kernels):
-            kernels = [it for it in targets.kernels if it.op == op and selection.may_take(it.name, str(op))]
+        for op in dict.fromkeys(kernel.op for kernel in self.checker.kernels):
+            kernels = [it for it in self.checker.kernels if it.op == op]
             cases = list(self.cases(op).values()) if kernels and (self.by_case or selection.expression) else []
             chosen = [
                 Cell(self, kernel, label, case.name if self.by_case else None)

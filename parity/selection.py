@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from parity.errors import ParityError
 
@@ -26,27 +26,34 @@ class Selection:
             source = WORD.sub(lambda it: it[0] if it[0] in OPERATORS else f"[{it[0].lower()!r}]", expression)
             try:
                 self._tree = ast.parse(" ".join(source.split()), mode="eval").body
-                self._value(self._tree, "", None)
+                self._value(self._tree, lambda word: None)
             except (SyntaxError, RecursionError) as error:
                 raise ParityError(f"Cannot read -k {expression!r}. Join words with and, or, not.") from error
 
     def takes(self, *names: str) -> bool:
-        return self._tree is None or bool(self._value(self._tree, " ".join(names).lower(), False))
+        text = " ".join(names).lower()
+        return self._tree is None or bool(self._value(self._tree, lambda word: word in text))
 
-    def may_take(self, *names: str) -> bool:
-        """False only if no further name could make it match."""
-        return self._tree is None or self._value(self._tree, " ".join(names).lower(), None) is not False
+    def may_take(self, *names: str, further: str | None = None) -> bool:
+        """False only if no further name could make it match. `further` holds all such names with an underscore."""
+        text = " ".join(names).lower()
 
-    def _value(self, node: ast.expr, names: str, if_absent: bool | None) -> bool | None:
+        def matches(word: str) -> bool | None:
+            ruled_out = further is not None and "_" in word and word not in further.lower()
+            return word in text or (False if ruled_out else None)
+
+        return self._tree is None or self._value(self._tree, matches) is not False
+
+    def _value(self, node: ast.expr, matches: Callable[[str], bool | None]) -> bool | None:
         """Three-valued: None is "not known yet"."""
         match node:
             case ast.List([ast.Constant(str(word))]):
-                return word in names or if_absent
+                return matches(word)
             case ast.UnaryOp(ast.Not(), operand):
-                value = self._value(operand, names, if_absent)
+                value = self._value(operand, matches)
                 return None if value is None else not value
             case ast.BoolOp(operator, operands):
-                values = [self._value(operand, names, if_absent) for operand in operands]
+                values = [self._value(operand, matches) for operand in operands]
                 deciding = isinstance(operator, ast.Or)
                 return deciding if deciding in values else None if None in values else not deciding
         raise SyntaxError

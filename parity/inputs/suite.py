@@ -57,6 +57,11 @@ class Suite:
             for name, rows in self.row_groups(tensor):
                 yield replace(tensor_case(op, name, tensor, rows, tokens=2 if self.all_rows else 9), fixed=False)
 
+    @cached_property
+    def tensor_names(self) -> str:
+        """The only names of cases that have an underscore, which lets -k rule out most ops unseen."""
+        return " ".join((self.model or fixture("model")).tensors)
+
     def row_groups(self, tensor: Tensor) -> Iterator[tuple[str, Array]]:
         if self.all_rows:
             step = max(8, CHUNK_WEIGHTS // tensor.k // 8 * 8)

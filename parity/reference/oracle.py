@@ -214,18 +214,15 @@ def open_oracle(llama: Path | None, dumps: Path | None, suite: Suite) -> Oracle:
     return Recorded(dump)
 
 
-def require_served(oracle: Oracle, against: Sequence[Reference], ops: Sequence[Op]) -> None:
-    """Refuses an `against` that the oracle can serve for none of the ops."""
-    for reference in against:
-        if not any(oracle.allowed(op, [reference]) for op in ops):
-            why = (
-                oracle.why_not(reference.build)
-                if isinstance(oracle, Live) and reference.build in oracle.builds()
-                else None
-            )
-            there = sorted({it for op in ops for it in oracle.references(op)}, key=lambda it: it.rank)
-            raise ParityError(
-                f"{oracle.where} cannot serve {reference} for these kernels{f': {why}' if why else ''}. "
-                f"It has the builds {', '.join(oracle.builds())}, which serve: {', '.join(map(str, there)) or 'none'}. "
-                "Name one of those, or point --llama at a llama.cpp that has it."
-            )
+def require_served(oracle: Oracle, reference: Reference, ops: Sequence[Op]) -> None:
+    """Refuses a reference that serves none of the ops. Matmuls decide, since they tell builds apart."""
+    ops = [op for op in ops if op.section == "matmul"] or ops
+    if any(oracle.allowed(op, [reference]) for op in ops):
+        return
+    why = isinstance(oracle, Live) and reference.build in oracle.builds() and oracle.why_not(reference.build)
+    there = sorted({it for op in ops for it in oracle.references(op)}, key=lambda it: it.rank)
+    raise ParityError(
+        f"{oracle.where} cannot serve {reference} for these kernels{f': {why}' if why else ''}. "
+        f"It has the builds {', '.join(oracle.builds())}, which serve: {', '.join(map(str, there)) or 'none'}. "
+        "Name one of those, or point --llama at a llama.cpp that has it."
+    )

@@ -81,7 +81,7 @@ def record(
                 dump.failures.append(f"{name} cannot run on this host: {why}")
         for done, op in enumerate(ops):
             progress(done, len(ops), str(op))
-            for case in suite.cases(op) if running and selection.may_take(str(op)) else ():
+            for case in suite.cases(op) if running and selection.may_take(str(op), further=suite.tensor_names) else ():
                 if selection.takes(str(op), case.name):
                     dump.digests[case.key], dump.outputs[case.key] = case.digest, {}
                     for outputs, failures in threads.map(partial(_record_case, case), _families(op, running)):

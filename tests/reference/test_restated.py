@@ -64,6 +64,7 @@ def test_orders_give_the_recorded_bits(op):
 def test_other_ops_are_recorded_and_claim_no_order(op):
     for case in Suite().cases(op):
         assert case.undefined or Reference("x64") in embedded_dump().outputs_for(case), case.name
+        assert "_" not in case.name or case.name in Suite().tensor_names
         assert all(recipe_for(Reference(build), case) is None for build in RECORDED_BUILDS)
 
 
