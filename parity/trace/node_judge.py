@@ -38,14 +38,11 @@ def _matmul_soundness(case: Case, subject: Subject, got: Array, want: Array) -> 
         bad = np.zeros(got.shape, bool)
         bad[window] = ours.bad
         return Soundness("wrong", bad=bad)
-    # Releases before the pin round the activations of an F16 matmul to F16.
+    # Releases before the pin round the activations of an F16 matmul to F16, and BLAS quantizes none.
     theirs = MatmulSoundness(part, case.op.activations, bounds).of(want[window])
     if (ours.verdict, theirs.verdict) == ("rounding", "approximate"):
-        return Soundness(
-            "approximate",
-            theirs.cause,
-            f"the traced llama.cpp, unlike the pinned one, {theirs.detail.partition(' where ')[0]}",
-        )
+        method = theirs.detail.partition(" where ")[0]
+        return Soundness("approximate", theirs.cause, f"the traced llama.cpp {method}, and this kernel does not")
     return ours
 
 

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
+from threading import Event
 
 from parity.checker import Request, accepted_verdicts
 from parity.errors import ParityError
@@ -54,7 +55,7 @@ def _results(runner: NodeRunner, suppliers: Suppliers) -> Iterator[Result]:
 
 
 def _replay_build(
-    trace: Trace, model: GgufFile, sources: Sequence[_Source], timeout: float, after_step: Callable[[], object]
+    trace: Trace, model: GgufFile, sources: Sequence[_Source], timeout: float, after_node: Callable[[], object]
 ) -> tuple[Chain, list[Result]]:
     with ExitStack() as stack:
         libraries = [stack.enter_context(closing(Library(it.build, it.manifest.init, timeout))) for it in sources]
@@ -62,7 +63,7 @@ def _replay_build(
             [Supplier(lib, it.manifest, it.kernels) for lib, it in zip(libraries, sources, strict=True)]
         )
         runner = NodeRunner(suppliers, trace.fingerprint)
-        chain = Walk(sources[0].build.label, trace, model, runner).run(after_step)
+        chain = Walk(sources[0].build.label, trace, model, runner, after_node).run()
         return chain, list(_results(runner, suppliers))
 
 
@@ -110,17 +111,23 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
     progress(0, 0, "building")
     builds = targets.builds(request.isa)
     stand_ins = [_stand_in()] if targets.libraries or request.select else []
-    runnable, steps_done = [build for build in builds if build.path], count(1)
+    runnable, nodes_done, stopping = [build for build in builds if build.path], count(1), Event()
+    nodes = len(runnable) * sum(not node.is_view for step in trace.steps for node in step.nodes)
 
     def run(build: Build) -> tuple[Chain, list[Result]]:
-        def after_step() -> None:
-            progress(next(steps_done), len(runnable) * len(trace.steps), build.label)
+        def after_node() -> None:
+            if stopping.is_set():
+                raise CancelledError
+            progress(next(nodes_done), nodes, "replaying")
 
         sources = [_Source(build, targets.manifest, kernels), *stand_ins]
-        return _replay_build(trace, model, sources, request.timeout, after_step)
+        return _replay_build(trace, model, sources, request.timeout, after_node)
 
     with ThreadPoolExecutor(os.cpu_count()) as threads:
-        runs = list(threads.map(run, runnable))
+        try:
+            runs = list(threads.map(run, runnable))
+        finally:  # after Ctrl-C or an error, the other builds must not run on for minutes
+            stopping.set()
     chains, results = (
         tuple(chain for chain, _ in runs),
         _merged([it for _, each in runs for it in each], builds, kernels),

@@ -32,8 +32,10 @@ def _error(step: int, layer: int | None, label: str, got: Floats, want: Floats) 
 
 
 class Walk:
-    def __init__(self, build: str, trace: Trace, model: GgufFile, runner: NodeRunner) -> None:
-        self._build, self._trace, self._runner = build, trace, runner
+    def __init__(
+        self, build: str, trace: Trace, model: GgufFile, runner: NodeRunner, after_node: Callable[[], object]
+    ) -> None:
+        self._build, self._trace, self._runner, self._after_node = build, trace, runner, after_node
         self._recorded = Memory(model)
         self._chained: Memory | None = None  # from the first node that differs
         self._layers: list[LayerError] = []
@@ -42,10 +44,9 @@ class Walk:
         self._broken = "the trace is filtered, so its nodes can only be replayed alone" if trace.filtered else None
         self._nodes = 0
 
-    def run(self, after_step: Callable[[], object]) -> Chain:
+    def run(self) -> Chain:
         for index, step in enumerate(self._trace.steps):
             self._step(index, step)
-            after_step()
         return Chain(
             build=self._build,
             logits_exact=not self._broken and not any(it.differing for it in self._layers if it.layer is None),
@@ -75,6 +76,7 @@ class Walk:
             self._recorded.write(node, node.data)
             if self._chained:
                 self._chained.write(node, data)
+            self._after_node()
         if head is None:
             self._broken = self._broken or f"no node of step {index} holds the logits"
         for memory in filter(None, (self._recorded, self._chained)):
