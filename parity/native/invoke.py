@@ -9,6 +9,7 @@ from parity.formats.plain import F32
 from parity.inputs.case import Case
 from parity.inputs.decoder_case import DecoderCase
 from parity.native.decoder_invoke import DecoderInvocation
+from parity.native.libm import probe_runtime_libm
 from parity.native.library import Library
 from parity.native.manifest import Kernel
 from parity.native.placement import Buffer, Layout
@@ -136,7 +137,7 @@ class NativeSubject(Subject):
 
     @property
     def libm(self) -> dict[str, str]:
-        return self.library.libm
+        return probe_runtime_libm(self.library.build.runtime)
 
     def run(self, case: Case, layout: Layout = GUARDED) -> Outcome:
         try:

@@ -8,6 +8,7 @@ import numpy as np
 from cffi import FFI
 
 from parity.arrays import Array, Floats
+from parity.native.isa import Runtime
 from parity.native.process import Worker
 
 # Every argument is an exact float32, so that the probe does not itself depend on a libm.
@@ -37,13 +38,18 @@ def probe_libm() -> dict[str, str]:
     }
 
 
-def probe_worker_libm(worker: Worker) -> dict[str, str]:
-    """The same for a worker, which under QEMU has another architecture's libm."""
-    libm = worker.open("libm.so.6")
-    return {
-        name: probe_hash(worker.call_many(worker.symbol(name, libm), "f" + "f" * len(args), args).astype(np.float32))
-        for name, args in PROBE_ARGUMENTS.items()
-    }
+@cache
+def probe_runtime_libm(runtime: Runtime) -> dict[str, str]:
+    """The same for a runtime's workers. It takes one of its own, since another thread may be using the others."""
+    if not runtime.qemu_cpu:
+        return probe_libm()
+    with Worker(runtime) as worker:
+        libm = worker.open("libm.so.6")
+        results = {
+            name: worker.call_many(worker.symbol(name, libm), "f" + "f" * len(arguments), arguments)
+            for name, arguments in PROBE_ARGUMENTS.items()
+        }
+    return {name: probe_hash(values.astype(np.float32)) for name, values in results.items()}
 
 
 def libm_gap(functions: Sequence[str], ours: Mapping[str, str], theirs: Mapping[str, str]) -> str | None:

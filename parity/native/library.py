@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 from parity.errors import ParityError
@@ -23,7 +22,6 @@ from parity.native.isa import (
     isas,
     trapping,
 )
-from parity.native.libm import probe_worker_libm
 from parity.native.process import Crash, LoadError, Worker
 from parity.native.signature import Call
 
@@ -108,10 +106,6 @@ class Library:
                 advice = " Label the build with its ISA to get a CPU check." * (crash.kind == "SIGILL")
                 raise ParityError(f"Loading and initializing {self.path} {crash}.{advice}") from crash
         return self._worker
-
-    @cached_property
-    def libm(self) -> dict[str, str]:
-        return probe_worker_libm(self.worker)
 
     def close(self) -> None:
         if self._worker:

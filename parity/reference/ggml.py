@@ -15,7 +15,7 @@ from parity.formats import Format, by_id
 from parity.formats.plain import F32
 from parity.native.elf import read_elf
 from parity.native.ggml_library import ggml_runtime
-from parity.native.libm import probe_worker_libm
+from parity.native.libm import probe_runtime_libm
 from parity.native.process import LoadError, Worker
 from parity.reference.llama import LlamaBuild
 from parity.reference.names import Fingerprint
@@ -89,7 +89,7 @@ class Ggml:
     @cached_property
     def fingerprint(self) -> Fingerprint:
         version, commit = (self.worker.read_text(self.call(name)) for name in ("ggml_version", "ggml_commit"))
-        libm = probe_worker_libm(self.worker)
+        libm = probe_runtime_libm(self.worker.runtime)
         return Fingerprint(self.build.name, version, commit, self.build.compiler, self.worker.runtime.ran, libm=libm)
 
     def traits(self, fmt: Format) -> Traits | None:

@@ -10,7 +10,7 @@ from parity.inputs.case import Op
 from parity.inputs.decoder_case import DecoderCase
 from parity.native.invoke import NativeSubject
 from parity.native.isa import HOST_ARCH, isas
-from parity.native.libm import libm_gap
+from parity.native.libm import libm_gap, probe_runtime_libm
 from parity.native.library import Library, our_build
 from parity.native.manifest import OUR_MANIFEST, read_manifest
 from parity.reference.live import LiveBuild
@@ -55,7 +55,7 @@ def test_any_length_and_setting(expected, isa):
     if not build.ran:
         pytest.skip(f"{isa}: {build.why_skipped}")
     with closing(Library(build)) as library:
-        if gap := libm_gap(list(libm), library.libm, libm):
+        if gap := libm_gap(list(libm), probe_runtime_libm(build.runtime), libm):
             pytest.skip(gap)
         for case, want in outputs:
             outcome = NativeSubject(KERNELS[case.op], library).run(case)
