@@ -6,13 +6,14 @@ from typing import TypedDict, Unpack
 
 from numpy.typing import ArrayLike
 
-from parity.checker import Checker, Request
+from parity.checker import Checker
 from parity.errors import ParityError, nearest
 from parity.inputs.decoder_ops import DECODER_OPS
 from parity.judge.result import BuildStatus, Report
 from parity.native.manifest import Kernel, parse_op
 from parity.native.subject import PythonSubject
 from parity.report.terminal import conclusion, failures
+from parity.request import Request
 
 
 class CommonOptions(TypedDict, total=False):

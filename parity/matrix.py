@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from parity.checker import Checker, Request
+from parity.checker import Checker
 from parity.errors import ParityError
 from parity.inputs.case import Case, Op
 from parity.judge.result import BuildStatus, Report, Result
 from parity.native.library import Build
 from parity.native.manifest import Kernel
+from parity.request import Request
 
 
 @dataclass(frozen=True)

@@ -47,8 +47,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     marker = metafunc.definition.get_closest_marker("parity")
     if marker is None or "parity_report" not in metafunc.fixturenames:
         return
-    from parity.checker import Request
     from parity.matrix import Matrix
+    from parity.request import Request
 
     folder = metafunc.definition.path.parent
     options = {name: _beside(folder, value) if name in PATH_OPTIONS else value for name, value in marker.kwargs.items()}

@@ -5,13 +5,14 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from parity.checker import Checker, Request
+from parity.checker import Checker
 from parity.cli import shared
 from parity.cli.shared import progress_bar, show
 from parity.errors import ParityError
 from parity.native.library import DEFAULT_TIMEOUT
 from parity.report.as_json import report_json, write_json
 from parity.report.terminal import render
+from parity.request import Request
 
 
 def check(

@@ -5,12 +5,12 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from parity.checker import Request
 from parity.cli import shared
 from parity.cli.shared import progress_bar, show
 from parity.errors import ParityError
 from parity.native.library import DEFAULT_TIMEOUT
 from parity.report.as_json import report_json, write_json
+from parity.request import Request
 from parity.trace.replay import replay_trace
 from parity.trace.replay_views import render_replay
 

@@ -102,7 +102,8 @@ class Case:
     def digest(self) -> str:
         digest = hashlib.sha256()
         for array in (self.x, self.w, self.bias, self.importance, self.x_float):
-            digest.update(b"-" if array is None else repr(array.shape).encode() + array.tobytes())
+            digest.update(b"-" if array is None else repr(array.shape).encode())
+            digest.update(b"" if array is None else as_bytes(array).data)
         return digest.hexdigest()[:32]
 
     def canonical(self, output: Array) -> Array:

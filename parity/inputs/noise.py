@@ -40,7 +40,7 @@ class Noise:
     def halves(self, *shape: int, spread: int = 2) -> Floats:
         """Positive half-precision values within `spread` binades of 1/64."""
         bits = self.integers((9 - spread) << 10, (10 + spread << 10) - 1, *shape)
-        return bits.astype(np.uint16).view(np.float16).astype(np.float32)
+        return np.asarray(bits.astype(np.uint16).view(np.float16), np.float32)
 
     def floats(self, *shape: int) -> Floats:
         """Both signs, below 1, with full mantissas."""

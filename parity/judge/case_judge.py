@@ -21,7 +21,10 @@ from parity.reference.dump import CHUNK_BYTES, HASH_BYTES, Stored, store
 from parity.reference.names import Reference
 from parity.reference.oracle import Answers, Expected, NoAnswer, Oracle
 
-WRONG_FAULTS = ("float-mode", "shape")  # the others count as crashes
+
+def is_crash(fault: Fault) -> bool:
+    """The other faults make a kernel wrong."""
+    return fault.kind not in ("float-mode", "shape")
 
 
 @dataclass(frozen=True)
@@ -117,7 +120,7 @@ class CaseJudge:
     ) -> Finding:
         """`rounding` here means only that nothing is wrong."""
         if fault := outcome.fault:
-            verdict: Verdict = "wrong" if fault.kind in WRONG_FAULTS else "crashed"
+            verdict: Verdict = "crashed" if is_crash(fault) else "wrong"
             return Finding(verdict, self.case, layout, outcome.output, fault=fault, detail=fault.what)
         assert outcome.output is not None
         if self.case.undefined:

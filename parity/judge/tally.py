@@ -57,10 +57,6 @@ class Tally:
         self.cases = 0
 
     @property
-    def crashed(self) -> bool:
-        return bool(self.findings) and self.findings[-1].verdict == "crashed"
-
-    @property
     def closest(self) -> Reference | None:
         def distance(reference: Reference) -> tuple[bool, bool, bool, float]:
             score = self.scores[reference]

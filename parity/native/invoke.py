@@ -1,5 +1,7 @@
 """Calls a C kernel as its manifest line describes, looping over whatever it does not loop over itself."""
 
+from functools import cache
+
 import numpy as np
 
 from parity.arrays import Array, as_bytes
@@ -21,6 +23,12 @@ WORKSPACE_ALIGNMENT = 64
 SLOWEST_RATE = 2e7  # multiply-adds a second; the time limit grows with the work at this rate
 
 
+def _axis(*shape: int) -> Array | int:
+    """Indices along one axis of a grid. A plain 0 for one index: most calls are single, and arrays cost more."""
+    return 0 if shape[0] == 1 else np.arange(shape[0]).reshape(shape)
+
+
+@cache
 def alignment_of(fmt: Format) -> int:
     return max(fmt.dtype[name].base.alignment for name, *_ in fmt.fields)
 
@@ -38,9 +46,9 @@ class Invocation:
         takes_rows = bool(roles & {"rows", "row_end"})
         splits = layout.splits if roles & {"ith", "row_end"} else 1
         # The calls form a grid of [split, token, row].
-        split = np.arange(splits)[:, None, None]
-        token = np.arange(1 if "tokens" in roles else case.tokens)[:, None]
-        row = np.arange(1 if takes_rows else case.rows)
+        split = _axis(splits, 1, 1)
+        token = _axis(1 if "tokens" in roles else case.tokens, 1)
+        row = _axis(1 if takes_rows else case.rows)
         self.values: dict[str, Argument] = {
             "k": case.k,
             "blocks": case.k // fmt.block_size,
@@ -91,7 +99,7 @@ class Invocation:
         self.values[f"{role}_stride_blocks"] = buffer.stride // fmt.block_bytes
         return buffer
 
-    def _output(self, token: Array, row: Array) -> None:
+    def _output(self, token: Array | int, row: Array | int) -> None:
         case = self.case
         fmt = case.op.format if case.op.section == "quantize" else F32
         lines, length = case.out_shape[::-1] if self._transposed else case.out_shape
@@ -126,7 +134,9 @@ class Invocation:
             output = np.ascontiguousarray(written.T) if self._transposed else written
         else:
             with np.errstate(all="ignore"):
-                output = self._call(self.kernel.call, self.kernel.returns).astype(np.float32)
+                output = (
+                    self._call(self.kernel.call, self.kernel.returns).astype(np.float32).reshape(self.case.out_shape)
+                )
         return Outcome(output, fault_after(self.buffers.values(), self.float_mode))
 
 

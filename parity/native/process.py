@@ -79,6 +79,16 @@ def _command(runtime: Runtime) -> list[str]:
     return [f"qemu-{runtime.arch}", "-cpu", runtime.qemu_cpu, *root, str(runner(runtime.arch))]
 
 
+def _argument_table(kinds: str, arguments: Sequence[Argument]) -> tuple[tuple[int, ...], bytes]:
+    shapes = [argument.shape for argument in arguments if isinstance(argument, np.ndarray)]
+    if not shapes:
+        return (), struct.pack("".join("d" if kind in "fd" else "q" for kind in kinds), *arguments)
+    table = np.empty((*np.broadcast_shapes(*shapes), len(arguments)), np.int64)
+    for column, (kind, argument) in enumerate(zip(kinds, arguments, strict=True)):
+        (table.view(np.float64) if kind in "fd" else table)[..., column] = argument
+    return table.shape[:-1], table.tobytes()
+
+
 class Worker:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
@@ -144,13 +154,10 @@ class Worker:
 
     def call_many(self, address: int, signature: str, arguments: Sequence[Argument], seconds: float = 600) -> Array:
         """Calls once for each element of the arguments, which broadcast against each other."""
-        shape = np.broadcast_shapes(*(argument.shape for argument in arguments if isinstance(argument, np.ndarray)))
-        table = np.empty((*shape, len(arguments)), np.int64)
-        for column, (kind, argument) in enumerate(zip(signature[1:], arguments, strict=True)):
-            (table.view(np.float64) if kind in "fd" else table)[..., column] = argument
+        shape, table = _argument_table(signature[1:], arguments)
         count, limit = math.prod(shape), math.ceil(seconds)
         header = struct.pack("qqq32s", address, count, limit, signature.encode())
-        reply = self._exchange(header + table.tobytes(), 8 + 8 * count, limit)
+        reply = self._exchange(header + table, 8 + 8 * count, limit)
         self.float_mode = FLOAT_MODES.get(reply[0])
         return np.frombuffer(reply, np.float64 if signature[0] in "fd" else np.int64, offset=8).reshape(shape)
 

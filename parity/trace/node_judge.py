@@ -8,7 +8,7 @@ from parity.arrays import Array
 from parity.inputs.case import Case
 from parity.inputs.decoder_case import DecoderCase
 from parity.judge.bound import Bounds
-from parity.judge.case_judge import WRONG_FAULTS, Finding
+from parity.judge.case_judge import Finding, is_crash
 from parity.judge.compare import differing, first_mismatch
 from parity.judge.decoder_bounds import decoder_soundness
 from parity.judge.result import VERDICTS, Result, Verdict
@@ -73,7 +73,7 @@ class NodeTally:
 
     def add_fault(self, case: Case, fault: Fault) -> bool:
         """Whether it is the worst so far."""
-        verdict: Verdict = "wrong" if fault.kind in WRONG_FAULTS else "crashed"
+        verdict: Verdict = "crashed" if is_crash(fault) else "wrong"
         return self._keep(Finding(verdict, case, cause=fault.kind.lower(), detail=f"at {case.name}: {fault.what}"))
 
     def add(self, case: Case, got: Array, want: Array) -> tuple[Verdict, int]:

@@ -9,7 +9,6 @@ from itertools import count
 from pathlib import Path
 from threading import Event
 
-from parity.checker import Request, accepted_verdicts
 from parity.errors import ParityError
 from parity.inputs.gguf_reader import GgufFile
 from parity.inputs.model import open_model
@@ -19,6 +18,7 @@ from parity.native.isa import best_isa
 from parity.native.library import Build, Library, our_build
 from parity.native.manifest import OUR_MANIFEST, Kernel, Manifest, read_manifest
 from parity.reference.record import Progress, no_progress
+from parity.request import Request, accepted_verdicts
 from parity.selection import Selection
 from parity.targets import find_targets
 from parity.trace.file import Trace, open_trace

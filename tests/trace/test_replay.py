@@ -3,11 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from parity.checker import Request
 from parity.errors import ParityError
 from parity.locate import FIXTURES
 from parity.native.isa import HOST_ARCH, best_isa, isas
 from parity.native.libm import probe_libm
+from parity.request import Request
 from parity.trace import replay as replay_module
 from parity.trace.diff import diff_traces
 from parity.trace.file import open_trace
