@@ -3,14 +3,14 @@
 import hashlib
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from parity.arrays import Array
-from parity.inputs.case import Case
+from parity.inputs.case import PART, Case
 from parity.inputs.decoder_ops import DECODER_OPS, DecoderOp, Number
 
 WIDEST_VECTOR = 16
@@ -82,6 +82,19 @@ class DecoderCase(Case):
         for role, array in sorted(self.operands.items()):
             digest.update(f"{role} {array.shape}".encode() + array.tobytes())
         return digest.hexdigest()[:32]
+
+    @property
+    def k_step(self) -> int:
+        """The multiple at which rows may be cut; all of k where a part of a row is no valid input."""
+        return 1 if self.spec.in_place and not self.others.keys() & {"mask", "positions"} else self.k
+
+    def cut(self, rows: slice = slice(None), tokens: slice = slice(None), k: slice = slice(None)) -> Self:
+        """`rows` is along the op's outermost axis."""
+        along_rows = {operand.role for operand in self.spec.operands if operand.axes}
+        parts = {role: array[rows] if role in along_rows else array for role, array in self.operands.items()}
+        parts = {role: np.ascontiguousarray(it[..., k] if self.k_step == 1 else it) for role, it in parts.items()}
+        name = self.name.removesuffix(PART) + PART
+        return replace(self, name=name, x=parts.pop("x"), others=parts, probed=False, fixed=False, row_numbers=None)
 
     def canonical(self, output: Array) -> Array:
         return np.where(np.isnan(output), output.dtype.type("nan"), output)

@@ -3,13 +3,21 @@
 from dataclasses import replace
 from pathlib import Path
 
+from parity.judge.reproducer import save_reproducer
 from parity.judge.result import Result
+from parity.judge.shrink import describe, shrink
 from parity.judge.tally import Tally
+from parity.native.invoke import NativeSubject
 from parity.reference.oracle import Oracle
 
 
 def explain(result: Result, tally: Tally, oracle: Oracle, reproducers: Path | None) -> Result:
-    finding = tally.deciding()
-    if finding and finding.fault:
-        return replace(result, cause=finding.fault.kind.lower())
+    finding, subject = tally.deciding(), tally.subject
+    result = replace(result, cause=finding.fault.kind.lower()) if finding and finding.fault else result
+    if finding is None or finding.verdict not in ("wrong", "crashed"):
+        return result
+    smallest = shrink(finding, subject, oracle, tally.allowed)
+    result = replace(result, smallest=describe(smallest, subject))
+    if reproducers and isinstance(subject, NativeSubject):
+        result = replace(result, reproducer=str(save_reproducer(smallest, subject, result, reproducers)))
     return result

@@ -29,7 +29,7 @@ class DecoderInvocation:
         self._starts = np.ix_(
             *(np.arange(0, extent, sizes[axis]) for axis, extent in zip(spec.axes, case.extents, strict=True))
         )
-        self._result = "out" if "out" in roles else "x"
+        self.result = "out" if "out" in roles else "x"
         for operand in spec.operands:
             if roles & {operand.role, operand.by_value}:
                 self._pass(operand)
@@ -51,7 +51,7 @@ class DecoderInvocation:
         item_bytes = math.gcd(self.case.op.format.block_bytes, 4) if content.dtype == np.uint8 else content.itemsize
         buffer = self._buffer(role, content.nbytes, item_bytes)
         buffer.rows[0] = as_bytes(content).reshape(-1)
-        if role != self._result:
+        if role != self.result:
             buffer.freeze()
         self.values[role] = buffer.address + self._index(axes) * (content.nbytes // math.prod(content.shape[:axes]))
 
@@ -66,10 +66,13 @@ class DecoderInvocation:
         if operand.by_value:
             self.values[operand.by_value] = content[self._index(operand.axes)]
 
+    @property
+    def arguments(self) -> list[Argument]:
+        return [self.values[it.value] if isinstance(it.value, str) else it.value for it in self.kernel.call.parameters]
+
     def run(self) -> Outcome:
         call, case, worker = self.kernel.call, self.case, self.library.worker
-        arguments = [self.values[it.value] if isinstance(it.value, str) else it.value for it in call.parameters]
         seconds = self.library.timeout * (1 + case.rows * case.k // SLOWEST_RATE)
-        worker.call_many(self.library.address(call.symbol), f"q{call.kinds}", arguments, seconds)
-        output = self.buffers[self._result].rows.copy().view(case.out_dtype).reshape(case.out_shape)
+        worker.call_many(self.library.address(call.symbol), f"q{call.kinds}", self.arguments, seconds)
+        output = self.buffers[self.result].rows.copy().view(case.out_dtype).reshape(case.out_shape)
         return Outcome(output, fault_after(self.buffers.values(), worker.float_mode))
