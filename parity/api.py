@@ -12,7 +12,8 @@ from parity.inputs.decoder_ops import DECODER_OPS
 from parity.judge.result import BuildStatus, Report
 from parity.native.manifest import Kernel, parse_op
 from parity.native.subject import PythonSubject
-from parity.report.terminal import conclusion, failures
+from parity.report.terminal import failures
+from parity.report.wording import conclusion
 from parity.request import Request
 
 

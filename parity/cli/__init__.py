@@ -9,11 +9,13 @@ from parity.cli.bench import bench
 from parity.cli.check import check
 from parity.cli.diff import diff
 from parity.cli.dump import dump
+from parity.cli.init import init
 from parity.cli.replay import replay
+from parity.cli.report import report
 from parity.cli.trace import trace
 from parity.errors import ParityError
 from parity.native.isa import Unavailable
-from parity.report.terminal import printable
+from parity.report.wording import printable
 
 app = Typer(
     help="Are a kernel's output bits llama.cpp's, and if not, why?",
@@ -23,12 +25,14 @@ app = Typer(
     rich_markup_mode=None,
 )
 app.command()(check)
+app.command()(init)
 app.command()(dump)
 app.command()(atlas)
 app.command()(trace)
 app.command()(replay)
 app.command()(diff)
 app.command()(bench)
+app.command()(report)
 
 
 def main() -> None:

@@ -1,6 +1,5 @@
 """`parity atlas`"""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -9,8 +8,8 @@ from typer import Option
 from parity.atlas import atlas_of
 from parity.cli import shared
 from parity.cli.shared import comma_list, progress_bar, show
-from parity.report.as_json import SCHEMA, write_json
 from parity.report.atlas_views import render_atlas
+from parity.report.outputs import Outputs
 from parity.selection import Selection
 
 
@@ -20,10 +19,12 @@ def atlas(
     builds: Annotated[list[str] | None, Option(help="With --llama, only these builds, as a comma list.")] = None,
     select: shared.Select = "",
     json_file: shared.JsonFile = None,
+    markdown: shared.MarkdownFile = None,
+    html: shared.HtmlFile = None,
 ) -> None:
     """Show which builds and paths of llama.cpp agree, type by type."""
+    outputs = Outputs(json_file, markdown=markdown, html=html, spare=[dumps])
     with progress_bar() as progress:
         made = atlas_of(llama, dumps, comma_list(builds), Selection(select), progress)
     show(render_atlas(made))
-    if json_file:
-        write_json(json_file, {"schema": SCHEMA, **asdict(made)})
+    outputs.write_atlas(made)

@@ -9,7 +9,7 @@ from parity.bench.run import run_benchmark
 from parity.bench.views import bench_json, render_bench
 from parity.cli import shared
 from parity.cli.shared import comma_list, progress_bar, show
-from parity.report.as_json import write_json
+from parity.report.outputs import Outputs
 from parity.selection import Selection
 
 
@@ -27,8 +27,10 @@ def bench(
     rounds: Annotated[int, Option(help="Samples of each side.")] = Options.rounds,
     threads: Annotated[int, Option(help="Also time this many threads, where a kernel splits rows.")] = Options.threads,
     json_file: shared.JsonFile = None,
+    html: shared.HtmlFile = None,
 ) -> None:
     """Time kernels beside llama.cpp's fastest path, or without --llama beside our scalar code."""
+    outputs = Outputs(json_file, html=html, spare=[kernels, *(lib or ())])
     options = Options(
         manifest=kernels,
         libraries=lib or (),
@@ -44,6 +46,5 @@ def bench(
     with progress_bar() as progress:
         benchmark = run_benchmark(options, progress)
     show(render_bench(benchmark))
-    if json_file:
-        write_json(json_file, bench_json(benchmark))
+    outputs.write("bench", bench_json(benchmark))
     raise Exit(int(benchmark.failed))

@@ -10,7 +10,7 @@ from parity.cli import shared
 from parity.cli.shared import progress_bar, show
 from parity.errors import ParityError
 from parity.native.library import DEFAULT_TIMEOUT
-from parity.report.as_json import report_json, write_json
+from parity.report.outputs import Outputs
 from parity.report.terminal import render
 from parity.request import Request
 
@@ -37,8 +37,12 @@ def check(
         Path | None, Option(help="Save a C file for each wrong or crashed kernel in this folder.")
     ] = None,
     json_file: shared.JsonFile = None,
+    junit: shared.JunitFile = None,
+    markdown: shared.MarkdownFile = None,
+    html: shared.HtmlFile = None,
 ) -> None:
     """Compare kernels with llama.cpp, bit for bit."""
+    outputs = Outputs(json_file, junit, markdown, html, spare=[model, kernels, dumps, *(lib or ())])
     request = Request.of(
         model=model,
         kernels=kernels,
@@ -58,8 +62,7 @@ def check(
     with Checker(request) as checker, progress_bar() as progress:
         report = checker.run(progress)
     show(render(report))
-    if json_file:
-        write_json(json_file, report_json(report))
+    outputs.write_report(report)
     if report.exit_status == 2:
         raise ParityError(
             "Nothing was checked: " + ("every build was skipped." if report.results else "no kernel and case match -k.")

@@ -9,8 +9,8 @@ from parity.cli import shared
 from parity.cli.shared import show
 from parity.reference.drift import diff_dumps
 from parity.reference.dump import is_dump, read_dump
-from parity.report.as_json import write_json
 from parity.report.dump_views import drift_json, render_drift
+from parity.report.outputs import Outputs
 from parity.trace.diff import diff_traces
 from parity.trace.user_arrays import holds_arrays
 from parity.trace.views import SHOWN_NODES, diff_json, render_diff
@@ -24,6 +24,7 @@ def diff(
     json_file: shared.JsonFile = None,
 ) -> None:
     """Find the first divergence between two traces, or the ops that changed between two dumps."""
+    outputs = Outputs(json_file, spare=[a, b])
     if any(not holds_arrays(path) and is_dump(path) for path in (a, b)):
         drift = diff_dumps(read_dump(a), read_dump(b), against)
         show(render_drift(drift))
@@ -32,6 +33,5 @@ def diff(
         found = diff_traces(a, b)
         show(render_diff(found, None if every else SHOWN_NODES))
         document = diff_json(found)
-    if json_file:
-        write_json(json_file, document)
+    outputs.write("diff", document)
     raise Exit(int(document["diverged"]))

@@ -11,8 +11,8 @@ from parity.inputs.model import open_model
 from parity.inputs.suite import Suite
 from parity.reference.llama import find_llama
 from parity.reference.record import record_to_file
-from parity.report.as_json import write_json
 from parity.report.dump_views import dump_json, render_dump
+from parity.report.outputs import Outputs
 from parity.selection import Selection
 
 
@@ -25,9 +25,9 @@ def dump(
     json_file: shared.JsonFile = None,
 ) -> None:
     """Record what a real llama.cpp gives for every case."""
+    outputs = Outputs(json_file, spare=[model, output])
     suite = Suite(open_model(model) if model else None)
     with progress_bar() as progress:
         recorded = record_to_file(output, find_llama(llama), suite, comma_list(builds), Selection(select), progress)
     show(render_dump(recorded))
-    if json_file:
-        write_json(json_file, dump_json(recorded))
+    outputs.write("dump", dump_json(recorded))

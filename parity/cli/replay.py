@@ -9,10 +9,10 @@ from parity.cli import shared
 from parity.cli.shared import progress_bar, show
 from parity.errors import ParityError
 from parity.native.library import DEFAULT_TIMEOUT
-from parity.report.as_json import report_json, write_json
+from parity.report.outputs import Outputs
+from parity.report.replay_views import render_replay
 from parity.request import Request
 from parity.trace.replay import replay_trace
-from parity.trace.replay_views import render_replay
 
 
 def replay(
@@ -28,16 +28,19 @@ def replay(
         float, Option(min=1, max=86400, help="Seconds after which a small call counts as hung.")
     ] = DEFAULT_TIMEOUT,
     json_file: shared.JsonFile = None,
+    junit: shared.JunitFile = None,
+    markdown: shared.MarkdownFile = None,
+    html: shared.HtmlFile = None,
 ) -> None:
     """Run a trace through a kernel library, node by node and up to the logits."""
+    outputs = Outputs(json_file, junit, markdown, html, spare=[trace, model, kernels, *(lib or ())])
     request = Request.of(
         model=model, kernels=kernels, lib=lib, isa=isa, select=select, require=require, accept=accept, timeout=timeout
     )
     with progress_bar() as progress:
         report = replay_trace(trace, request, progress)
     show(render_replay(report))
-    if json_file:
-        write_json(json_file, report_json(report))
+    outputs.write_report(report)
     if report.exit_status == 2:
         why = "no node of the trace needs one of these kernels" if report.chains else "every build was skipped"
         raise ParityError(f"Nothing was checked: {why}.")

@@ -1,7 +1,9 @@
 """Options and output that several commands have."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from typer import Argument, Option
 
 from parity.reference import record
+from parity.report.wording import one_line
 from parity.selection import comma_list as comma_list
 
 Model = Annotated[str | None, Argument(help="A GGUF model: a path, or hf://ORG/REPO/FILE.gguf. Default: the fixture.")]
@@ -21,10 +24,17 @@ Select = Annotated[str, Option("-k", help="Only kernels and cases that match, li
 Require = Annotated[list[str] | None, Option("--require", help="Fail unless these builds ran: a comma list, or all.")]
 Accept = Annotated[list[str] | None, Option("--accept", help="Verdicts that pass besides exact, as a comma list.")]
 JsonFile = Annotated[Path | None, Option("--json", help="Also write the results to this JSON file.")]
+JunitFile = Annotated[Path | None, Option("--junit", help="Also write JUnit XML, with a test for each result.")]
+MarkdownFile = Annotated[Path | None, Option("--markdown", help="Also write a summary in Markdown.")]
+HtmlFile = Annotated[Path | None, Option("--html", help="Also write one self-contained HTML page.")]
 
 
 def show(renderable: RenderableType) -> None:
-    Console(soft_wrap=True, highlight=False).print(renderable)
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # Rich exits on a closed pipe, but the files are still to be written and the exit status is the verdict's.
+    with suppress(SystemExit):
+        Console(soft_wrap=True, highlight=False).print(renderable)
 
 
 @contextmanager
@@ -33,4 +43,6 @@ def progress_bar() -> Iterator[record.Progress]:
     parts = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     with Progress(*parts, console=errors, transient=True, disable=not errors.is_terminal) as bar:
         task = bar.add_task("", total=None)
-        yield lambda done, total, what: bar.update(task, completed=done, total=total or None, description=what)
+        yield lambda done, total, what: bar.update(
+            task, completed=done, total=total or None, description=one_line(what)
+        )

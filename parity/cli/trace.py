@@ -1,14 +1,12 @@
 """`parity trace`"""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
-from rich.console import Console
-from rich.progress import Progress
 from typer import Argument, Option
 
-from parity.files import whole_or_nothing
+from parity.cli.shared import progress_bar, show
+from parity.report.outputs import Outputs
 from parity.trace.options import Options, parse_layers, parse_prompt
 from parity.trace.record import record_trace
 from parity.trace.views import render_trace, trace_json
@@ -34,6 +32,7 @@ def trace(
     json_file: Annotated[Path | None, Option("--json", help="Also list the nodes in this file.")] = None,
 ) -> None:
     """Record every node of a real llama.cpp run."""
+    outputs = Outputs(json_file, spare=[model, output])
     text_or_ids = parse_prompt(prompt, tokens)
     options = Options(
         steps=steps,
@@ -45,9 +44,7 @@ def trace(
         layers=parse_layers(layers),
         names=tuple(name or ()),
     )
-    errors = Console(stderr=True)
-    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
-        task = bar.add_task("recording", total=None)
+    with progress_bar() as progress:
         recorded = record_trace(
             model,
             llama,
@@ -55,9 +52,7 @@ def trace(
             output,
             options,
             against=against,
-            progress=lambda done, total: bar.update(task, completed=done, total=total),
+            progress=lambda done, total: progress(done, total, "recording"),
         )
-    Console(soft_wrap=True).print(render_trace(recorded))
-    if json_file:
-        with whole_or_nothing(json_file) as temporary:
-            temporary.write_text(json.dumps(trace_json(recorded), indent=1) + "\n")
+    show(render_trace(recorded))
+    outputs.write("trace", trace_json(recorded))

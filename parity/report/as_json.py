@@ -21,5 +21,9 @@ def write_text(path: Path, text: str) -> None:
         temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
+def json_text(document: dict[str, Any]) -> str:
+    return json.dumps(document, indent=1) + "\n"
+
+
 def write_json(path: Path, document: dict[str, Any]) -> None:
-    write_text(path, json.dumps(document, indent=1) + "\n")
+    write_text(path, json_text(document))

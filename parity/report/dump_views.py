@@ -1,5 +1,6 @@
 """A recorded dump, and the drift between two, for the terminal and as JSON."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -9,11 +10,16 @@ from parity.reference.drift import Drift
 from parity.reference.dump import Dump
 from parity.reference.names import Fingerprint
 from parity.report.as_json import SCHEMA
-from parity.report.terminal import group_references, plain
+from parity.report.terminal import cell
+from parity.report.wording import build_label, counted, group_references
 
 
-def _identity(it: Fingerprint) -> str:
-    return f"{it.build} (llama.cpp {it.short_commit}, {it.compiler}, {it.ran})"
+def _identities(fingerprints: Iterable[Fingerprint]) -> Iterator[str]:
+    """A line for each llama.cpp and compiler, with its builds."""
+    alike: dict[str, list[str]] = {}
+    for it in fingerprints:
+        alike.setdefault(f"llama.cpp {it.short_commit}, {it.compiler}", []).append(build_label(it.build, it.ran))
+    yield from (f"{identity}: {', '.join(builds)}" for identity, builds in alike.items())
 
 
 def dump_json(dump: Dump) -> dict[str, Any]:
@@ -30,13 +36,12 @@ def dump_json(dump: Dump) -> dict[str, Any]:
 
 def render_dump(dump: Dump) -> Text:
     outputs = [stored for row in dump.outputs.values() for stored in row.values()]
+    counts = f"{len(outputs):,} outputs, {len(set(outputs)):,} distinct"
     return Text("\n").join(
         [
-            *(plain(f"recorded  {_identity(it)}") for it in dump.fingerprints.values()),
-            *(plain(f"left out  {failure}", "yellow") for failure in dump.failures),
-            plain(
-                f"wrote     {dump.path}: {len(dump.outputs):,} cases, {len(outputs):,} outputs, {len(set(outputs)):,} distinct"
-            ),
+            *(cell(f"recorded  {line}") for line in _identities(dump.fingerprints.values())),
+            *(cell(f"left out  {failure}", "yellow") for failure in dump.failures),
+            cell(f"wrote     {dump.path}: {len(dump.outputs):,} cases, {counts}"),
         ]
     )
 
@@ -46,19 +51,21 @@ def drift_json(drift: Drift) -> dict[str, Any]:
 
 
 def render_drift(drift: Drift) -> Text:
-    lines = [plain(f"compared   {_identity(left)} with {_identity(right)}") for left, right in drift.pairs]
+    a, b = (list(_identities(side)) for side in zip(*drift.pairs, strict=True))
+    sides = {"A and B": a} if a == b else {"A": a, "B": b}
+    lines = [cell(f"{side:<11}{line}") for side, identities in sides.items() for line in identities]
     for side, names in (("A", drift.only_in_a), ("B", drift.only_in_b)):
-        lines += [plain(f"only in {side}  not compared: {', '.join(names)}", "yellow")] if names else []
+        lines += [cell(f"only in {side}  not compared: {', '.join(names)}", "yellow")] if names else []
     for change in drift.changes:
         lines.append(
-            plain("changed    ", "red")
-            + plain(f"{change.op} in {group_references(change.references)}, {len(change.cases)} cases")
+            cell("changed    ", "red")
+            + cell(f"{change.op} in {group_references(change.references)}, {counted(len(change.cases), 'case')}")
         )
-        lines.append(plain(f"  first    {change.first}"))
+        lines.append(cell(f"  first    {change.first}"))
     total = f"{drift.ops_compared} ops; {drift.outputs_compared:,} outputs compared"
     last = (
-        plain(f"DIFFERENT  {len(drift.changes)} of {total}", "bold red")
+        cell(f"DIFFERENT  {len(drift.changes)} of {total}", "bold red")
         if drift.changes
-        else plain(f"SAME  {total}", "bold green")
+        else cell(f"SAME  {total}", "bold green")
     )
     return Text("\n").join([*lines, last])

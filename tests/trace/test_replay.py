@@ -7,6 +7,7 @@ from parity.errors import ParityError
 from parity.locate import FIXTURES
 from parity.native.isa import HOST_ARCH, best_isa, isas
 from parity.native.libm import probe_libm
+from parity.report.replay_views import render_replay
 from parity.request import Request
 from parity.trace import replay as replay_module
 from parity.trace.diff import diff_traces
@@ -14,7 +15,6 @@ from parity.trace.file import open_trace
 from parity.trace.options import Options
 from parity.trace.record import record_trace
 from parity.trace.replay import replay_trace
-from parity.trace.replay_views import render_replay
 from tests.cli import run_parity
 from tests.trace.tiny_models import QWEN_TRACE, write_tiny_phi
 from tests.users_decoder import users_manifest

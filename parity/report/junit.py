@@ -1,0 +1,99 @@
+"""JUnit XML: a suite for each build and a test for each kernel. It holds a failure just when the command fails."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from rich.text import Text
+
+from parity.judge.result import BuildStatus, Report, Result
+from parity.report import wording
+from parity.report.replay_views import chain_lines, closing_lines
+from parity.report.terminal import failure, labelled
+from parity.report.wording import build_label, one_line, printable
+from parity.trace.replay_result import Chain, Replay
+
+COUNTS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
+
+
+def _add(parent: Element, tag: str, text: str = "", **attributes: str) -> Element:
+    # XML cannot hold most control characters, even as references.
+    element = SubElement(parent, tag, {name: one_line(value) for name, value in attributes.items()})
+    element.text = printable(text) or None
+    return element
+
+
+def _test(suite: Element, name: str) -> Element:
+    return _add(suite, "testcase", classname=suite.attrib["name"], name=name)
+
+
+def _text(lines: Iterable[Text]) -> str:
+    return "\n".join(line.plain for line in lines)
+
+
+def _add_result(suite: Element, result: Result, report: Report) -> None:
+    test = _test(suite, result.kernel)
+    if result.verdict == "skipped":
+        _add(test, "skipped", message=result.detail + (f"; run: {result.fix}" if result.fix else ""))
+    elif result.verdict == "exact":
+        passed = f"exact: {result.values:,} values equal llama.cpp {result.reference} ({result.source})"
+        _add(test, "system-out", "\n".join([passed, *(f"warning: {it}" for it in result.warnings)]))
+    elif result.verdict in report.accept:
+        _add(test, "system-out", f"accepted, but not exact:\n{failure([result], report).plain}")
+    else:
+        message = f"{result.verdict}: {wording.headline(result, report)}"
+        _add(test, "failure", failure([result], report).plain, type=result.verdict, message=message)
+
+
+def _add_chain(suite: Element, chain: Chain, replay: Replay) -> None:
+    lines = list(chain_lines(chain, replay.steps))
+    test, story, logits = _test(suite, "logits, chained"), _text(labelled(lines)), dict(lines)["logits"]
+    guilty = {(node.kernel, node.build) for node in chain.guilty}
+    results = tuple(it for it in replay.results if it.build == chain.build or (it.kernel, it.build) in guilty)
+    if not chain.logits_exact and replace(replay, results=results, chains=(chain,), require=()).exit_status == 1:
+        _add(test, "failure", story, type="logits", message=logits)
+    elif chain.broken:
+        _add(test, "skipped", story, message=logits)
+    else:
+        _add(test, "system-out", story if chain.logits_exact else f"accepted, but not exact:\n{story}")
+
+
+def _add_suite(root: Element, build: BuildStatus, report: Report) -> None:
+    suite = _add(root, "testsuite", name=f"{root.attrib['name']}.{build_label(build.label, build.ran)}")
+    properties = _add(suite, "properties")
+    for name, value in {"build": build.label, "ran": build.ran or "skipped"}.items():
+        _add(properties, "property", name=name, value=value)
+    for result in report.results:
+        if result.build == build.label:
+            _add_result(suite, result, report)
+    if isinstance(report, Replay):
+        for chain in (it for it in report.chains if it.build == build.label):
+            _add_chain(suite, chain, report)
+    if not build.ran and suite.find("testcase") is None:
+        _add(_test(suite, "every kernel"), "skipped", message=build.why_skipped)
+
+
+def _add_run(root: Element, report: Report) -> None:
+    """What fails the command though no kernel did."""
+    suite = _add(root, "testsuite", name=root.attrib["name"])
+    reasons = {build.label: build.why_skipped for build in report.builds}
+    for label in report.require:
+        test = _test(suite, f"required build {label}")
+        if label in report.missing_builds:
+            why = reasons.get(label) or "--isa or -k left it nothing to check"
+            _add(test, "failure", type="missing-build", message=f"{label} is required, but did not run: {why}")
+    test = _test(suite, "something was checked")
+    if report.exit_status == 2 or not report.checked:
+        _add(test, "failure", type="nothing-checked", message="Nothing was checked.")
+    _add(suite, "system-out", _text(labelled(closing_lines(report))))
+
+
+def report_junit(report: Report) -> str:
+    root = Element("testsuites", name=f"parity.{wording.command_of(report)}")
+    for build in report.builds:
+        _add_suite(root, build, report)
+    _add_run(root, report)
+    for element in (root, *root):
+        element.attrib |= {name: str(len(element.findall(f".//{tag}"))) for name, tag in COUNTS.items()}
+    indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, "unicode")}\n'

@@ -1,0 +1,99 @@
+"""A replay for the terminal: the grid and failures of `parity check`, then what became of each build's chain."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from rich.text import Text
+
+from parity.judge.result import Report
+from parity.report.terminal import cell, columns, failures, grid, labelled, last_line
+from parity.report.wording import build_label, counted, one_line, summary_lines
+from parity.trace.replay_result import Chain, LayerError, Replay
+
+SHOWN_NODES, SHOWN_LAYERS = 5, 12
+
+
+def error_text(error: float | None) -> str:
+    return "not finite" if error is None else f"{error:.2g}"
+
+
+def _guilty_lines(chain: Chain) -> Iterator[str]:
+    for node in chain.guilty[:SHOWN_NODES]:
+        count = f", {counted(node.differing, 'value')}" if node.differing else ""
+        yield f"{node.place}  {node.place.op}  {node.kernel}: {node.verdict}{count}"
+    if rest := Counter(node.kernel for node in chain.guilty[SHOWN_NODES:]):
+        yield "and " + ", ".join(f"{count:,} more of {kernel}" for kernel, count in rest.items())
+
+
+def _growth_lines(errors: Sequence[LayerError]) -> Iterator[str]:
+    """Of the first step that differs, from its first such layer, thinned to a screenful."""
+    first = next(error for error in errors if error.differing)
+    rows = [error for error in errors[errors.index(first) :] if error.step == first.step]
+    shown = [*rows[:-1][:: -(-len(rows) // SHOWN_LAYERS)], rows[-1]]
+    table = [[f"step {first.step}", "differing", "max error", "relative"]]
+    table += [
+        [it.label, f"{it.differing:,} / {it.values:,}", error_text(it.max_error), error_text(it.relative_error)]
+        for it in shown
+    ]
+    yield from (line.plain for line in columns([list(map(cell, row)) for row in table]))
+
+
+def _logits_line(chain: Chain, steps: int) -> str:
+    if chain.broken:
+        return f"not proved: {chain.broken}"
+    if chain.logits_exact:
+        count, where = chain.logits[0].values, f"each of {steps} steps" if steps > 1 else "the one step"
+        return f"all {count:,} are bit-identical in {where}, chained through {chain.nodes:,} nodes"
+    errors = [error.max_error for error in chain.logits]
+    most = None if None in errors else max(filter(None, errors), default=0.0)
+    return (
+        f"differ in {sum(error.differing > 0 for error in chain.logits)} of {steps} steps; max error {error_text(most)}"
+    )
+
+
+def chain_lines(chain: Chain, steps: int) -> Iterator[tuple[str, str]]:
+    if chain.guilty:
+        yield "isolated", "\n".join(map(one_line, _guilty_lines(chain)))
+    for gap in chain.unsupplied:
+        yield "no kernel", f"{gap.op}: {counted(gap.nodes, 'node')}, first {gap.first}"
+    if any(error.differing for error in chain.layers):
+        yield "chained", "\n".join(_growth_lines(chain.layers))
+    yield "logits", _logits_line(chain, steps)
+    if token := chain.first_changed_token:
+        yield "token", f"step {token.step} is the first to change: {token.got}, where llama.cpp chose {token.want}"
+    elif not chain.logits_exact and not chain.broken:
+        yield "token", "every step chooses llama.cpp's token"
+
+
+def chain_groups(replay: Replay) -> dict[str, Chain]:
+    """Builds whose chains went alike are one group, under their labels."""
+    ran = {build.label: build.ran for build in replay.builds}
+    alike: dict[object, list[Chain]] = {}
+    for chain in replay.chains:
+        alike.setdefault((tuple(chain_lines(chain, replay.steps)), chain.layers), []).append(chain)
+    return {", ".join(build_label(it.build, ran[it.build]) for it in chains): chains[0] for chains in alike.values()}
+
+
+def chains(replay: Replay) -> Iterator[Text]:
+    for builds, chain in chain_groups(replay).items():
+        yield Text()
+        yield from labelled([("build", builds), *chain_lines(chain, replay.steps)])
+
+
+def closing_lines(report: Report) -> Iterator[tuple[str, str]]:
+    """The summary of a check or of a replay."""
+    if not isinstance(report, Replay):
+        yield from summary_lines(report)
+        return
+    yield "trace", f"{report.trace}: {report.traced}"
+    yield "model", report.model
+    refused = {(it.kernel, it.detail): None for it in report.results if it.cause == "cannot-take-node"}
+    yield from (("skipped", f"{kernel} {why}") for kernel, why in refused)
+    if report.unused:
+        yield "unused", f"no node needs {', '.join(report.unused)}"
+    yield from (line for line in summary_lines(report) if line[0] != "fits")
+
+
+def render_replay(replay: Replay) -> Text:
+    summary = labelled(closing_lines(replay))
+    return Text("\n").join([*grid(replay), *failures(replay), *chains(replay), Text(), *summary, last_line(replay)])

@@ -1,0 +1,186 @@
+"""What every view of a report says, as plain strings. Each view escapes them in its own way."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from parity.judge.result import VERDICTS, Coverage, Report, Result, Verdict
+from parity.native.isa import Ran, install_line
+from parity.trace.replay_result import Replay
+
+SOURCES = {
+    "dump": "recorded dump",
+    "live": "run live",
+    "trace": "recorded trace",
+    "order": "NumPy order, proved against its dumps",
+}
+OUTCOMES = ("PASS", "FAIL", "NOTHING CHECKED")  # by exit status
+SCALAR_NOTE = "* this build has no vector code of its own for the kernel"
+
+Lines = Iterable[tuple[str, str]]  # label and text
+
+
+def one_line(text: str) -> str:
+    """Control characters, and bytes that were not UTF-8, are spelt out as in a Python string."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def printable(text: str) -> str:
+    return "\n".join(map(one_line, text.split("\n")))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def build_label(build: str, ran: Ran | None) -> str:
+    return build if ran == "native" else f"{build} ({ran or 'skipped'})"
+
+
+def build_labels(results: Iterable[Result]) -> str:
+    return ", ".join(build_label(result.build, result.ran) for result in results)
+
+
+def by_kernel(report: Report) -> dict[str, dict[str, Result]]:
+    """The rows of the grid, each by build."""
+    rows: dict[str, dict[str, Result]] = {}
+    for result in report.results:
+        rows.setdefault(result.kernel, {})[result.build] = result
+    return rows
+
+
+def is_notable(row: dict[str, Result]) -> bool:
+    return any(result.verdict not in ("exact", "skipped") for result in row.values())
+
+
+def has_scalar_cells(report: Report) -> bool:
+    return any(cell_text(result).endswith("*") for result in report.results)
+
+
+def failure_groups(report: Report) -> list[list[Result]]:
+    """What is not exact. Builds that fail in the same way are one group."""
+    alike: dict[object, list[Result]] = {}
+    for it in report.checked:
+        if it.verdict != "exact":
+            alike.setdefault((it.kernel, it.verdict, it.detail, it.differing, it.first), []).append(it)
+    return list(alike.values())
+
+
+def group_references(names: Iterable[str]) -> str:
+    """`x64/vec_dot, sse42/vec_dot, x64/batch` as `x64, sse42 (vec_dot); x64 (batch)`."""
+    by_path: dict[str, list[str]] = {}
+    for name in names:
+        build, _, path = name.partition("/")
+        by_path.setdefault(path, []).append(build)
+    by_builds: dict[str, list[str]] = {}
+    for path, builds in by_path.items():
+        by_builds.setdefault(", ".join(builds), []).append(path)
+    return "; ".join(f"{builds} ({', '.join(paths)})" for builds, paths in by_builds.items())
+
+
+def cell_text(result: Result | None) -> str:
+    if result is None:
+        return "-"
+    if result.cause == "symbol-absent":
+        return "absent"
+    return result.verdict + "*" * (result.scalar and result.build != "scalar" and result.verdict != "skipped")
+
+
+def matched(results: Sequence[Result]) -> str:
+    """The builds that a kernel equals, if that is the same wherever it is exact."""
+    found = {result.matches for result in results if result.verdict == "exact"}
+    if len(found) != 1:
+        return "differs by build" if found else ""
+    path = next(result.reference or "" for result in results if result.verdict == "exact").partition("/")[2]
+    builds = [name.partition("/")[0] for name in found.pop() if name.endswith(f"/{path}")]
+    return " ".join(builds) if len(builds) <= 4 else f"{' '.join(builds[:3])} +{len(builds) - 3}"
+
+
+def headline(result: Result, report: Report) -> str:
+    if not result.differing or result.reference is None:
+        return result.detail
+    fingerprint = report.fingerprints.get(result.reference.partition("/")[0])
+    commit = f"{fingerprint.short_commit} " if fingerprint else ""
+    distance = "" if result.max_ulp is None else f", by {result.max_ulp:,} ulp at most"
+    return (
+        f"{result.differing:,} of {result.values:,} values differ from llama.cpp {commit}{result.reference}{distance}"
+    )
+
+
+def failure_lines(result: Result, report: Report, in_terminal: bool = True) -> list[tuple[str, str]]:
+    """What follows the headline, as label and text."""
+    lines = []
+    if first := result.first:
+        distance = "" if first.ulp is None else f"   {first.ulp:,} ulp"
+        values = ("   got {}   want {}" if in_terminal else "\ngot  {}\nwant {}").format(first.got, first.want)
+        lines.append(("first", f"{first.case}  {first.position}{values}{distance}"))
+        if in_terminal and result.verdict == "wrong" and any("." in line for line in first.map):
+            lines.append(("where", "\n".join(first.map)))
+    labelled = {
+        "cause": result.detail if result.detail != headline(result, report) else None,
+        "equals": group_references(result.matches) if result.verdict != "unchecked" else None,
+        "fix": result.fix,
+        "shrunk": result.smallest,
+        "saved": result.reproducer,
+        "again": result.again,
+    }
+    return lines + [(label, text) for label, text in labelled.items() if text]
+
+
+def coverage_lines(coverage: Coverage) -> Iterator[str]:
+    total = sum(it.weights for it in coverage.types)
+    yield coverage.model
+    for it in coverage.types:
+        checked = f"{it.rows_checked:,} of {it.rows:,} rows checked ({', '.join(it.sections)})"
+        share = f"{it.weights / total:6.1%} of the weights in {counted(it.tensors, 'tensor')}"
+        yield f"{it.type:<8}{share}: {checked if it.sections else 'the library has no kernel for them'}"
+    yield from (f"left out {tensor}" for tensor in coverage.left_out)
+
+
+def summary_lines(report: Report) -> Iterator[tuple[str, str]]:
+    for name, it in report.fingerprints.items():
+        sources = {result.source for result in report.checked if (result.reference or "").startswith(f"{name}/")}
+        how = " and ".join(words for source, words in SOURCES.items() if source in sources) or "nothing compared"
+        stand_in = f" (as probed: its {it.build} build)" if it.build != name else ""
+        ran = "" if it.ran == "native" else f", {it.ran}"
+        yield "reference", f"llama.cpp {it.short_commit} {name}{stand_in}: {how}; ggml {it.version}, {it.compiler}{ran}"
+    if report.coverage:
+        yield "model", "\n".join(map(one_line, coverage_lines(report.coverage)))
+    if names := [f"{build.label} = {build.name}" for build in report.builds if build.name]:
+        yield "builds", ", ".join(names)
+    by_fit: dict[str, list[str]] = {}
+    for label in dict.fromkeys(result.build for result in report.checked):
+        by_fit.setdefault(", ".join(report.fitting_builds(label)), []).append(label)
+    for fit, labels in by_fit.items():
+        which = "" if len(by_fit) == 1 else f" in {', '.join(labels)}"
+        yield "fits", f"every kernel{which} equals {fit}" if fit else f"no one llama.cpp build fits every kernel{which}"
+    if report.accept:
+        yield "accepted", f"{', '.join(report.accept)}, besides exact"
+    warned: dict[str, dict[str, None]] = {}
+    for result in report.checked:
+        for warning in result.warnings:
+            warned.setdefault(warning, {})[result.kernel] = None
+    yield from (("warning", f"{', '.join(kernels)}: {warning}") for warning, kernels in warned.items())
+    yield from (("skipped", f"{build.label}: {build.why_skipped}") for build in report.builds if not build.ran)
+    if packages := tuple(dict.fromkeys(name for build in report.builds for name in build.packages)):
+        yield "install", install_line(packages)
+
+
+def verdict_counts(results: Iterable[Result]) -> dict[Verdict, int]:
+    counts = Counter(result.verdict for result in results)
+    return {verdict: counts[verdict] for verdict in (*VERDICTS[1:], VERDICTS[0]) if counts[verdict]}
+
+
+def totals(report: Report) -> str:
+    tally = ", ".join(f"{count} {verdict}" for verdict, count in verdict_counts(report.results).items())
+    parts = [tally or "no results", f"{sum(result.values for result in report.results):,} values compared"]
+    parts += [f"required but not run: {', '.join(report.missing_builds)}"] if report.missing_builds else []
+    parts += ["logits exact" if report.logits_exact else "logits not exact"] if isinstance(report, Replay) else []
+    return "; ".join(parts)
+
+
+def conclusion(report: Report) -> str:
+    return f"{OUTCOMES[report.exit_status]}  {totals(report)}"
+
+
+def command_of(report: Report) -> str:
+    return "replay" if isinstance(report, Replay) else "check"
