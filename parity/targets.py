@@ -15,7 +15,7 @@ from parity.native.library import Build, exported_functions, foreign_build, our_
 from parity.native.manifest import OUR_MANIFEST, Kernel, Manifest, read_manifest
 
 
-def _labelled(libraries: Sequence[str | Path]) -> dict[str, Path]:
+def label_libraries(libraries: Sequence[str | Path]) -> dict[str, Path]:
     """`LABEL=PATH`, or a path: its label is its folder's name if that is an ISA, else its own."""
     labelled: dict[str, Path] = {}
     for library in libraries:
@@ -81,7 +81,7 @@ class Targets:
 
 
 def find_targets(manifest: Path | None = None, libraries: Sequence[str | Path] = ()) -> Targets:
-    labelled = _labelled(libraries)
+    labelled = label_libraries(libraries)
     first = next(iter(labelled.values()), None)
     if not manifest and first and is_ggml(first):
         return Targets(ggml_manifest(first), labelled)

@@ -166,7 +166,7 @@ def _call(section: str, name: str, keys: Mapping[str, Any]) -> Call:
     return parse_arguments(_value(keys, "symbol", str, name), ", ".join(_strings(keys, "args")), ROLES[section])
 
 
-def _kernel(section: str, name: str, keys: Mapping[str, Any]) -> Kernel:
+def parse_kernel(section: str, name: str, keys: Mapping[str, Any]) -> Kernel:
     if section in DECODER_OPS:
         return _decoder_kernel(section, name, keys)
     _check_keys(keys, MATMUL_KEYS if section == "matmul" else ("type", *COMMON_KEYS))
@@ -209,7 +209,7 @@ def parse_manifest(document: Mapping[str, Any], path: Path) -> Manifest:
                         raise ParityError(
                             "listed twice. Give each use its own name, and symbol = ... for the function."
                         )
-                    kernels[name] = _kernel(section, name, _value(table, name, dict))
+                    kernels[name] = parse_kernel(section, name, _value(table, name, dict))
         if not kernels:
             raise ParityError(f"no kernel is listed. Add one under {', '.join(f'[{name}]' for name in ROLES)}.")
         builds = _value(document, "builds", dict, {})

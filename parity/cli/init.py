@@ -1,0 +1,35 @@
+"""`parity init`"""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from parity.cli import shared
+from parity.errors import ParityError
+from parity.native.draft import draft_manifest
+from parity.native.draft_text import draft_summary, draft_text, save_draft
+from parity.report.as_json import SCHEMA, write_json
+from parity.targets import label_libraries
+
+
+def init(
+    lib: Annotated[list[str], Argument(help="A shared library, or one for each build: PATH or LABEL=PATH.")],
+    output: Annotated[Path | None, Option("-o", "--output", help="Write it here. Default: print it.")] = None,
+    force: Annotated[bool, Option("--force", help="Replace the file that -o names.")] = False,
+    json_file: shared.JsonFile = None,
+) -> None:
+    """Draft a manifest from a library's exports, marking each guess."""
+    libraries, targets = label_libraries(lib), [path.resolve() for path in (output, json_file) if path]
+    if len(set(targets) - {path.resolve() for path in libraries.values()}) < len(targets):
+        raise ParityError("The library, -o and --json must be different files.")
+    draft = draft_manifest(libraries, output and output.parent)
+    if output:
+        save_draft(draft, output, force)
+    else:
+        sys.stdout.buffer.write(draft_text(draft).encode())
+    print(draft_summary(draft), file=sys.stdout if output else sys.stderr)
+    if json_file:
+        write_json(json_file, {"schema": SCHEMA, **asdict(draft)})

@@ -1,0 +1,267 @@
+"""Drafts a manifest from a library's exports, without loading it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from parity.errors import ParityError
+from parity.formats import Activation, Format, Plain, by_name
+from parity.formats.plain import F32
+from parity.inputs.decoder_ops import DECODER_OPS
+from parity.native.draft_mangled import demangle
+from parity.native.draft_names import Name
+from parity.native.draft_prototypes import Prototype, read_prototypes
+from parity.native.draft_roles import (
+    Assignment,
+    assign_conversion,
+    assign_decoder,
+    assign_helper,
+    assign_matmul,
+    pointed_format,
+)
+from parity.native.elf import read_elf
+from parity.native.ggml_library import GGML_DOT_ARGUMENTS
+from parity.native.manifest import QUERY_ROLES, ROLES, parse_kernel
+from parity.native.signature import parse_call
+
+MATMULS = ("dot", "gemv", "gemm")
+# For a function of which only the name is known.
+USUAL_ARGS = {
+    "dot": "w, x, k",
+    "gemv": "w, x, out, rows, k",
+    "gemm": "x, w, out, tokens, rows, k",
+    "get_rows": "x, indices, out, rows, k",
+    "set_rows": "x, indices, out, rows, k",
+    "rms_norm": "x, weight, out, k, eps",
+    "rope": "x, k, position",
+    **dict.fromkeys(("add", "mul", "swiglu"), "x, y, out, k"),
+}
+# For each key that names a helper: the kind of its name, and its usual arguments.
+HELPERS = {
+    "scratch": ("scratch_size", ("tokens", "k")),
+    "pack": ("pack", ("w", "packed", "rows", "k")),
+    "packed_size": ("packed_size", ("rows", "k")),
+}
+
+
+@dataclass(frozen=True)
+class Export:
+    symbol: str
+    name: Name
+    prototype: Prototype | None
+
+
+@dataclass
+class Entry:
+    symbol: str
+    section: str
+    prototype: str | None
+    keys: dict[str, str] = field(default_factory=dict)
+    guesses: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Unplaced:
+    symbol: str
+    prototype: str | None
+    why: str
+
+
+@dataclass(frozen=True)
+class Draft:
+    builds: dict[str, str]
+    init: list[str]
+    kernels: list[Entry]
+    unplaced: list[Unplaced]
+
+
+def _formats(export: Export, entry: Entry) -> list[Format]:
+    """Those that its pointers' types give, and then those in its name."""
+    parameters = export.prototype.parameters if export.prototype else ()
+    typed = [fmt for it in parameters if (fmt := pointed_format(it)) and fmt is not F32]
+    named = list(zip(export.name.types, export.name.bare, strict=True))
+    if short := next((f"{bare} is {fmt}" for fmt, bare in named[:1] if bare and not typed), None):
+        entry.guesses.append(short)
+    return [*(fmt for fmt, bare in named if not bare), *typed, *(fmt for fmt, bare in named if bare)]
+
+
+def _matmul_formats(export: Export, entry: Entry) -> tuple[Format, Format]:
+    formats = _formats(export, entry)
+    if not formats:
+        raise ParityError("it looks like a matmul, but names no weight type")
+    # The weights have the type that is least like an activation's.
+    w = min(
+        formats, key=lambda fmt: (fmt is F32, isinstance(fmt, Plain), not fmt.dot_type, isinstance(fmt, Activation))
+    )
+    usual = by_name(w.dot_type or w.name)
+    others = [usual if bare == "q8" else fmt for fmt, bare in zip(export.name.types, export.name.bare, strict=True)]
+    if w in others:
+        others.remove(w)
+    if export.prototype:
+        inputs = [it for it in export.prototype.parameters if it.type.target and it.type.target.const]
+        pointed = [pointed_format(it, (w, usual)) for it in inputs if "bias" not in it.name.lower()][:2]
+        if len(pointed) == 2 and (typed := [fmt for fmt in pointed if fmt and (fmt is not w or pointed == [w, w])]):
+            return w, typed[0]
+        if len(pointed) == 2 and usual is not F32:  # so an f32 in the name is the output's
+            others = [fmt for fmt in others if fmt is not F32]
+    if others:
+        return w, min(others, key=lambda fmt: fmt is F32)
+    x = w if isinstance(w, Plain) and not export.prototype else usual
+    entry.guesses.append(f"x is {x}" + ", not F32" * (x is not F32))
+    return w, x
+
+
+def _usual_args(export: Export, kind: str, is_ggml: bool) -> tuple[str, list[str]]:
+    if kind == "dot" and export.name.has("ggml|vec_dot"):
+        return GGML_DOT_ARGUMENTS, ["args, as in ggml"]
+    if kind == "quantize" and is_ggml and export.symbol.startswith("quantize_") and not export.name.has("row"):
+        return "x, out, rows, k, importance", ["args, as in ggml"]
+    return USUAL_ARGS.get(kind, "x, out, k"), ["args, as in ggml" if export.name.has("(de)?quantize_row") else "args"]
+
+
+class Drafter:
+    def __init__(self, exports: list[Export]) -> None:
+        self.exports, self.symbols = exports, {it.symbol for it in exports}
+        self.is_ggml = any(it.symbol.startswith("ggml_") for it in exports)
+
+    def helper(self, key: str, user: Export) -> Export | None:
+        """Of the functions that could serve a kernel, the one whose name is most like its own."""
+        fitting = (
+            it for it in self.exports if it.name.kind == HELPERS[key][0] and set(it.name.types) <= set(user.name.types)
+        )
+        return max(
+            fitting,
+            key=lambda it: (it.name.types[:1] == user.name.types[:1], it.name.likeness(user.name)),
+            default=None,
+        )
+
+    def _add_helper(self, entry: Entry, key: str, user: Export) -> None:
+        if not (helper := self.helper(key, user)):
+            raise ParityError(f"no export looks like the `{key}` function that it needs")
+        args = ", ".join(usual := HELPERS[key][1])
+        if helper.prototype:
+            assignment = Assignment(helper.prototype, (*QUERY_ROLES, *usual))
+            assign_helper(assignment, ("tokens", "rows", "k") if len(assignment.open("integer")) > 2 else usual[-2:])
+            args, _ = assignment.finish()
+        entry.keys[key] = f"{helper.symbol}({args})"
+        entry.guesses.append(key)
+
+    def _kind(self, export: Export) -> str:
+        kind = export.name.kind
+        if kind == "pack":
+            takes_floats = export.prototype and F32 in map(pointed_format, export.prototype.parameters)
+            if takes_floats or not (export.prototype or self.helper("packed_size", export)):
+                return "quantize"
+        converts_one_value = not export.prototype and f"{export.symbol}_row" in self.symbols
+        if kind not in (*MATMULS, *ROLES) or converts_one_value:
+            raise ParityError("")
+        if export.name.has("[0-9]+x[0-9]+") and self.is_ggml:
+            raise ParityError("it works on ggml's interleaved blocks")
+        if kind in DECODER_OPS and not export.prototype and self.is_ggml:  # there they build graphs
+            raise ParityError("")
+        return str(kind)
+
+    def entry(self, export: Export) -> Entry:
+        """Raises ParityError, with the reason if it did look like a kernel."""
+        kind, prototype = self._kind(export), export.prototype
+        entry = Entry(export.symbol, "matmul" if kind in MATMULS else kind, prototype and str(prototype))
+        assignment = prototype and Assignment(prototype, ROLES[entry.section])
+        if kind in MATMULS:
+            w, x = _matmul_formats(export, entry)
+            entry.keys |= {"w": w.name, "x": x.name}
+        elif kind not in DECODER_OPS or DECODER_OPS[kind].types:
+            if not (formats := _formats(export, entry)):
+                raise ParityError(f"it looks like [{kind}], but names no type")
+            if len(set(formats) - {F32}) > 1:
+                raise ParityError("it has two types, and neither is F32")
+            entry.keys["type"] = min(formats, key=lambda fmt: fmt is F32).name
+        elif set(_formats(export, entry)) - {F32}:
+            raise ParityError(f"[{kind}] is only for F32")
+        if assignment and kind in MATMULS:
+            assign_matmul(assignment, kind, w, x)
+        elif assignment and kind in DECODER_OPS:
+            assign_decoder(assignment, kind)
+        elif assignment:
+            assign_conversion(assignment)
+        entry.keys["args"], guesses = assignment.finish() if assignment else _usual_args(export, kind, self.is_ggml)
+        entry.guesses += guesses
+        self._add_the_rest(entry, export)
+        parse_kernel(entry.section, entry.symbol, entry.keys)
+        return entry
+
+    def _add_the_rest(self, entry: Entry, export: Export) -> None:
+        roles, prototype = entry.keys["args"].split(", "), export.prototype
+        if entry.section == "matmul" and "out" not in roles and prototype:
+            if prototype.returns is None:
+                entry.guesses.append("it returns a float")
+            elif prototype.returns.kind != "float":
+                raise ParityError("it neither writes nor returns a float")
+            elif prototype.returns.size == 8:
+                entry.keys["returns"] = "f64"
+        takes_packed = export.name.has("(pre|re)?packed") or any(
+            "packed" in it.name.lower() for it in (prototype.parameters if prototype else ())
+        )
+        # Plain GGUF blocks get called packed too, so it takes a size function to tell.
+        if entry.section == "matmul" and takes_packed and self.helper("packed_size", export):
+            self._add_helper(entry, "pack", export)
+            self._add_helper(entry, "packed_size", export)
+        if "scratch" in roles:
+            self._add_helper(entry, "scratch", export)
+        if entry.section in DECODER_OPS:
+            settings = DECODER_OPS[entry.section].settings
+            if built_in := [name for name in settings if name not in (role.partition(":")[0] for role in roles)]:
+                entry.guesses.append(f"it has the default {', '.join(built_in)}")
+
+    def init_call(self, export: Export) -> str | None:
+        if self.is_ggml:
+            return export.symbol if export.symbol == "ggml_cpu_init" else None
+        parameters = export.prototype.parameters if export.prototype else ()
+        if export.name.kind != "init" or any(it.type.kind != "integer" for it in parameters):
+            return None
+        return export.symbol + f"({', '.join('1' for _ in parameters)})" * bool(parameters)
+
+
+def _exports(libraries: Mapping[str, Path]) -> list[Export]:
+    known: dict[str, Prototype | None] = {}
+    for path in libraries.values():
+        symbols = set(read_elf(path).functions) - {"_init", "_fini"}
+        if not symbols:
+            raise ParityError(
+                f"{path} exports no function. In C, a kernel must be neither static nor hidden by "
+                '-fvisibility; in Rust it needs #[no_mangle] and extern "C".'
+            )
+        wanted = {symbol for symbol in symbols if not known.get(symbol)}
+        described = read_prototypes(path, wanted) if wanted else {}
+        known |= {symbol: described.get(symbol) or demangle(symbol) for symbol in wanted}
+    return [Export(symbol, Name.of(it.name if it else symbol), it) for symbol, it in sorted(known.items())]
+
+
+def draft_manifest(libraries: Mapping[str, Path], folder: Path | None = None) -> Draft:
+    """Paths are relative to `folder`, where the manifest will lie, or else absolute."""
+    drafter, kernels, init, reasons = Drafter(_exports(libraries)), [], [], {}
+    for export in drafter.exports:
+        try:
+            if call := drafter.init_call(export):
+                parse_call(call, ())
+                init.append(call)
+            else:
+                kernels.append(drafter.entry(export))
+        except ParityError as error:
+            reasons[export] = str(error).removesuffix(".")
+    helpers = {entry.keys[key].partition("(")[0] for entry in kernels for key in HELPERS if key in entry.keys}
+    unplaced = [
+        Unplaced(it.symbol, it.prototype and str(it.prototype), why)
+        for it, why in reasons.items()
+        if it.symbol not in helpers
+    ]
+    if not kernels:
+        listed = "".join(f"\n  {it.prototype or it.symbol}{': ' * bool(it.why)}{it.why}" for it in unplaced[:20])
+        raise ParityError(
+            f"No export looks like a kernel that parity can call.{listed}\nWrite the manifest by hand, as in\n"
+            '  [matmul]\n  my_dot = { w = "Q4_0", x = "Q8_0", args = "w, x, k" }'
+        )
+    # Only the folders are resolved: libmine.so may be a link to whichever version was built last.
+    paths = {label: path.parent.resolve() / path.name for label, path in libraries.items()}
+    builds = {label: os.path.relpath(path, folder.resolve()) if folder else str(path) for label, path in paths.items()}
+    return Draft(builds, init, kernels, unplaced)

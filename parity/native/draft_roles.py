@@ -1,0 +1,194 @@
+"""Gives each parameter of a prototype a role: by its type, else by its name, else by its place, which is a guess."""
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+
+from parity.errors import ParityError
+from parity.formats import FORMATS, Format
+from parity.inputs.decoder_ops import DECODER_OPS, FLOAT_ROLES
+from parity.native.draft_names import Name, snake_case
+from parity.native.draft_prototypes import CParameter, Prototype
+
+# Whole names, without their underscores. Any role's own name fits too.
+POINTER_NAMES = {
+    "scratch": r".*(scratch|workspace).*|work|ws|wdata|tmp|temp",
+    "bias": r".*bias.*",
+    "importance": r"imatrix|quantweights",
+    "out": r"(out|dst|dest|res).*|o|s|sum|.*out",
+    "w": r"[vq]?w(q|t|ts|row|data|ptr|blocks?)?|.*weights?.*|mat|matrix|row|packed.*",
+    "x": r"(act|inp|src|vec).*|in|xq|qx|v|gate|table",
+    "y": r"up",
+    "weight": r"w|weights|gamma|gain",
+    "indices": r"idx|ids|index",
+    "positions": r"pos",
+    "factors": r".*factors",
+}
+NUMBER_NAMES = {
+    "k": r"(n|num)?(col|column|elem|element|value)s?|in(features|dim)|[dn]in|len|length|size|count|nperrow|ne00?"
+    r"|dim|head(dim|size)",
+    "blocks": r"nb|(n|num)?(blocks?|blks?)(count|perrow)?",
+    "rows": r"(n|num)?rows?|out(features|dim)|[dn]out|nc",
+    "tokens": r"(n|num)?(tokens?|batch)(size)?|seq(len)?",
+    "heads": r"(n|num)?heads?",
+    "ith": r"tid|thread(id|idx|index)?",
+    "nth": r"(n|num)?threads",
+    "row_begin": r"(row|n)?(begin|start|first)(row)?|r(ow)?0|ir0",
+    "row_end": r"(row|n)?(end|stop)(row)?|r(ow)?1|ir1",
+    "scratch_size": r"(scratch|workspace|work|w)(size|bytes)",
+    "index": r"idx|id|token",
+    "position": r"pos",
+    "eps": r"epsilon",
+    "dims": r"ndims|nrot",
+    "freq_base": r"theta|base",
+}
+# ggml's dots take strides and a row count, for a second row that they seldom have.
+CONSTANTS = {"bs": "0", "bx": "0", "by": "0", "nrc": "1", "alpha": "1.0", "beta": "0.0"}
+STRIDE = re.compile(r"ld(\w+)|stride(\w+)|(\w+?)(?:row)?stride(?:bytes)?")
+SIZES = {"gemm": ("tokens", "rows", "k"), "rope": ("tokens", "heads", "k")}
+
+
+def pointed_format(parameter: CParameter, likely: Iterable[Format] = ()) -> Format | None:
+    """What a pointer's type says that it points to. A struct of the right size is taken for a likely format."""
+    target = parameter.type.target
+    if target is None or target.kind in ("void", "pointer"):
+        return None
+    named = Name.of(target.name)
+    if named.types and not named.bare[0]:
+        return named.types[0]
+    by_size = (fmt for fmt in likely if target.kind == "other" and fmt.block_bytes == target.size)
+    return next(by_size, FORMATS["F32"] if (target.kind, target.size) == ("float", 4) else None)
+
+
+class Assignment:
+    def __init__(self, prototype: Prototype, allowed: Collection[str]) -> None:
+        self.parameters, self.allowed = prototype.parameters, allowed
+        self.names = [snake_case(it.name).replace("_", "") for it in self.parameters]
+        self.roles: dict[int, str] = {}
+        self.guessed: list[int] = []
+        for parameter in self.parameters:
+            target = parameter.type.target
+            if parameter.type.kind == "other" or (target and target.kind == "pointer"):
+                raise ParityError(f"no role fits `{parameter}`")
+
+    def open(self, kind: str) -> list[int]:
+        """The places of the parameters of one kind that have no role yet."""
+        return [at for at, it in enumerate(self.parameters) if it.type.kind == kind and at not in self.roles]
+
+    def lacks(self, role: str) -> bool:
+        return role in self.allowed and role not in self.roles.values()
+
+    def is_const(self, at: int) -> bool:
+        target = self.parameters[at].type.target
+        return bool(target and target.const)
+
+    def give(self, at: int, role: str, guessed: bool = False) -> None:
+        self.roles[at] = role
+        self.guessed += [at] * guessed
+
+    def by_name(self, kind: str, patterns: dict[str, str], roles: Iterable[str]) -> None:
+        for role in roles:
+            for at in self.open(kind):
+                fits = re.fullmatch(f"{role.replace('_', '')}|{patterns.get(role, role)}", self.names[at])
+                is_written = role in ("out", "scratch", "packed")
+                if fits and self.lacks(role) and not (is_written and self.is_const(at)):
+                    self.give(at, role)
+
+    def by_place(self, places: Sequence[int], roles: Iterable[str]) -> None:
+        """No guess where only one parameter is left for only one role."""
+        wanted = list(filter(self.lacks, roles))
+        for at, role in zip(places, wanted, strict=False):
+            self.give(at, role, guessed=len(places) > 1 or len(wanted) > 1)
+
+    def output(self, inputs: int) -> None:
+        """The one pointer that is not const, or in code without const, the last."""
+        pointers = self.open("pointer")
+        if len(pointers) > inputs:
+            self.by_place([at for at in pointers if not self.is_const(at)][::-1], ["out"])
+
+    def numbers(self, sizes: Sequence[str]) -> None:
+        self.by_name("float", NUMBER_NAMES, FLOAT_ROLES)
+        self.by_name("integer", NUMBER_NAMES, [role for role in NUMBER_NAMES if role not in FLOAT_ROLES] + ["mode"])
+        for at in self.open("integer") + self.open("float"):
+            if self.names[at] in CONSTANTS:
+                self.give(at, CONSTANTS[self.names[at]], guessed=self.names[at] in ("alpha", "beta"))
+            elif found := STRIDE.fullmatch(self.names[at]):
+                self._stride(at, found[found.lastindex or 0])
+        wanted = [role for role in sizes if self.lacks(role) and (role != "k" or "blocks" not in self.roles.values())]
+        places = self.open("integer")
+        if sorted(self.names[at] for at in places) == ["m", "n"]:  # as in BLAS, wherever they stand
+            places.sort(key=self.names.__getitem__)
+        elif [self.names[at] for at in places] == ["n", "d"]:  # as in llama2.c
+            places.reverse()
+        self.by_place(places, wanted[-len(places) :])
+        self.by_place(self.open("float"), [role for role in self.allowed if role in FLOAT_ROLES])
+
+    def _stride(self, at: int, of: str) -> None:
+        """BLAS's `ld` and a float array's stride count elements; any other is taken to count bytes."""
+        for place, role in self.roles.items():
+            if role in ("w", "x", "out") and of in (self.names[place], role) and f"{role}_stride" in self.allowed:
+                counts_elements = self.names[at].startswith("ld") or (
+                    "bytes" not in self.names[at] and pointed_format(self.parameters[place]) is FORMATS["F32"]
+                )
+                suffixes = ("_bytes", "") if role == "out" else ("", "_blocks")
+                return self.give(at, f"{role}_stride{suffixes[counts_elements]}", guessed=True)
+
+    def finish(self) -> tuple[str, list[str]]:
+        """The value of `args`, and what in it is guessed."""
+        for kind, filler in (("pointer", "null"), ("integer", "0"), ("float", "1.0")):
+            for at in self.open(kind):
+                self.give(at, filler, guessed=True)
+        words = [
+            self.roles[at] + ":f64" * (it.type.kind == "float" and it.type.size == 8)
+            for at, it in enumerate(self.parameters)
+        ]
+        pairs = (f"{self.parameters[at].name or f'argument {at + 1}'} is {words[at]}" for at in sorted(self.guessed))
+        return ", ".join(words), [", ".join(pairs)] if self.guessed else []
+
+
+def assign_matmul(assignment: Assignment, kind: str, w: Format, x: Format) -> None:
+    it = assignment
+    it.by_name("pointer", POINTER_NAMES, ("scratch", "bias", "out"))
+    it.output(inputs=2)
+    for at in it.open("pointer") if w is not x else ():
+        role = {w: "w", x: "x", None: ""}.get(pointed_format(it.parameters[at], (w, x)), "")
+        if it.lacks(role):
+            it.give(at, role)
+    it.by_name("pointer", POINTER_NAMES, ("w",))
+    left = [it.names[at].removeprefix("v") for at in it.open("pointer")]
+    if left[:2] != ["x", "y"]:  # in ggml, x is the weights and y the activations
+        it.by_name("pointer", POINTER_NAMES, ("x",))
+    is_blas = kind == "gemm" and left[:1] != ["x"]
+    it.by_place(it.open("pointer")[: it.lacks("w") + it.lacks("x")], ("x", "w") if is_blas else ("w", "x"))
+    for at in it.open("pointer"):
+        role = "bias" if it.is_const(at) else "scratch"
+        if it.lacks(role):
+            it.give(at, role, guessed=True)
+    it.numbers(("k",) if it.lacks("out") else SIZES.get(kind, ("rows", "k")))
+
+
+def assign_conversion(assignment: Assignment) -> None:
+    it = assignment
+    it.by_name("pointer", POINTER_NAMES, ("scratch", "importance", "out"))
+    it.output(inputs=1)
+    it.by_place(it.open("pointer"), ["x"])
+    it.numbers(("rows", "k"))
+
+
+def assign_decoder(assignment: Assignment, section: str) -> None:
+    it, operands = assignment, DECODER_OPS[section].operands
+    it.by_name("pointer", POINTER_NAMES, ["out"])
+    if any(map(it.is_const, it.open("pointer"))):
+        it.output(inputs=1)
+    it.by_name("pointer", POINTER_NAMES, [operand.role for operand in operands])
+    it.numbers(SIZES.get(section, ("rows", "k")))
+    wanted = [op.role for op in operands if it.lacks(op.role) and op.by_value not in it.roles.values()]
+    it.by_place(it.open("pointer"), wanted[: len(it.open("pointer"))])
+
+
+def assign_helper(assignment: Assignment, sizes: Sequence[str]) -> None:
+    """A size function, or one that packs weights."""
+    it = assignment
+    it.by_name("pointer", POINTER_NAMES, ["packed"])
+    it.by_place([at for at in it.open("pointer") if not it.is_const(at)][::-1], ["packed"])
+    it.by_place(it.open("pointer"), ["w"])
+    it.numbers(sizes)
