@@ -2,10 +2,12 @@
 
 import hashlib
 import os
+import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -18,20 +20,38 @@ from parity.native.isa import HOST_ARCH, Unavailable, compiler_packages, install
 
 HERE = Path(__file__).parent
 LIBRARY_NAME = "libparity_kernels.so"
+MAKE_SETTINGS = ("CC", "EXTRA_CFLAGS", "WERROR")  # what kernels_c/Makefile reads from the environment
 
 
 def host_compiler() -> list[str]:
-    command = shlex.split(os.environ.get("CC") or "cc")
-    for tool in (command[0], "make"):
-        if not shutil.which(tool):
-            raise ParityError(f"Building the kernels needs {tool}. Run: {install_line(compiler_packages(HOST_ARCH))}")
+    try:
+        command = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    except ValueError as error:
+        raise ParityError(f"Cannot read CC={os.environ['CC']!r}: {error}.") from None
+    if not shutil.which(command[0]):
+        is_package = re.fullmatch(r"(gcc|clang)(-\d+)?", command[0])
+        line = install_line(("build-essential", *([command[0]] if is_package else [])))
+        raise ParityError(f"There is no C compiler {command[0]!r}. Set CC to one, or run: {line}")
     return command
 
 
+def _compiler(arch: str) -> list[str]:
+    if arch == HOST_ARCH:
+        return host_compiler()
+    if not shutil.which(cross := f"{arch}-linux-gnu-gcc"):
+        raise Unavailable(f"needs {cross}", *compiler_packages(arch))
+    return [cross]
+
+
+def _version(compiler: list[str]) -> str:
+    return run_tool([*compiler, "--version"], f"with {shlex.join(compiler)}")
+
+
 def cache_key(sources: Iterable[Path], *settings: str) -> str:
-    digest = hashlib.sha256(repr(settings).encode())
+    # Machines of two architectures may share a home folder, and their compilers give the same version.
+    digest = hashlib.sha256(repr((HOST_ARCH, *settings)).encode())
     for source in sorted(sources):
-        digest.update(source.read_bytes())
+        digest.update(os.fsencode(source.name) + hashlib.sha256(source.read_bytes()).digest())
     return digest.hexdigest()[:16]
 
 
@@ -44,33 +64,58 @@ def run_tool(command: list[str], what: str) -> str:
     return done.stdout
 
 
-@cache
-def build_dir() -> Path:
+@contextmanager
+def _locked(target: Path) -> Iterator[None]:
+    """The system frees the lock when its holder dies, however it dies."""
+    lock = FileLock(f"{target}.lock")
+    try:
+        lock.acquire()
+    except OSError as error:
+        variable = "PARITY_CACHE" if target.is_relative_to(cache_dir()) else "PARITY_BUILD"
+        why = f"Cannot build in {target.parent}: {error.strerror}"
+        raise ParityError(f"{why}. Set {variable} to a folder that you can write to.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def build_dir(arch: str = HOST_ARCH) -> Path:
     if os.environ.get("PARITY_BUILD"):
         return Path(os.environ["PARITY_BUILD"]).absolute()
     if IS_CHECKOUT:
         return ROOT / "build"
-    compiler = run_tool([*host_compiler(), "--version"], "the kernels")
     sources = (path for path in KERNELS.rglob("*") if path.is_file())
-    return cache_dir() / f"kernels-{cache_key(sources, compiler, os.environ.get('EXTRA_CFLAGS', ''))}"
+    versions = _version(host_compiler()), _version(_compiler(arch))
+    return cache_dir() / f"kernels-{cache_key(sources, *versions, *(os.environ.get(it, '') for it in MAKE_SETTINGS))}"
 
 
 @cache
 def kernel_library(row: str) -> Path:
-    """Our library for one row of the ISA table. Make decides whether it is stale."""
-    host_compiler()
+    """Our library for one row of the ISA table. Make decides whether it is stale, and replaces it whole."""
     arch = isa_rows()[row].arch
-    if arch != HOST_ARCH and not shutil.which(f"{arch}-linux-gnu-gcc"):
-        raise Unavailable(f"needs {arch}-linux-gnu-gcc", *compiler_packages(arch))
-    with FileLock(build_dir() / f"{row}.lock"):
-        run_tool(["make", "-s", "-C", str(KERNELS), f"BUILD={build_dir()}", row], f"the {row} kernels")
-    return build_dir() / row / LIBRARY_NAME
+    host_compiler()
+    _compiler(arch)
+    if not shutil.which("make"):
+        raise ParityError(f"Building the kernels needs make. Run: {install_line(('make',))}")
+    folder = build_dir(arch)
+    command = ["make", "-s", "-C", str(KERNELS), f"BUILD={str(folder).replace('$', '$$')}", row]
+    with _locked(folder / row):
+        try:
+            run_tool(command, f"the {row} kernels")
+        except ParityError as error:
+            # A compiler too old for the ISA, or without its C library, skips the build as in a plain `make`.
+            if refusal := re.search(rf"^{re.escape(row)}: (cannot compile with .*)", str(error), re.MULTILINE):
+                lacks_headers = arch != HOST_ARCH or re.search(r"\.h\b", refusal[1])
+                raise Unavailable(refusal[1], *(compiler_packages(arch) if lacks_headers else ())) from None
+            raise
+    return folder / row / LIBRARY_NAME
 
 
 def _compiled(source: str, compiler: list[str], *flags: str) -> Path:
-    key = cache_key(HERE.rglob("*.[ch]"), source, *compiler, *flags)
+    key = cache_key(HERE.rglob("*.[ch]"), source, _version(compiler), *compiler, *flags)
     target = cache_dir() / "runners" / f"{Path(source).stem}-{key}"
-    with FileLock(f"{target}.lock"):
+    with _locked(target):
         if not target.exists():
             with whole_or_nothing(target) as temporary:
                 run_tool([*compiler, "-std=c11", "-O2", str(HERE / source), "-o", str(temporary), *flags], source)
@@ -79,8 +124,7 @@ def _compiled(source: str, compiler: list[str], *flags: str) -> Path:
 
 @cache
 def runner(arch: str) -> Path:
-    compiler = host_compiler() if arch == HOST_ARCH else [f"{arch}-linux-gnu-gcc"]
-    return _compiled("runner.c", compiler, "-ldl", "-lm")
+    return _compiled("runner.c", _compiler(arch), "-ldl", "-lm")
 
 
 @cache
