@@ -178,6 +178,16 @@ def totals(report: Report) -> str:
     return "; ".join(parts)
 
 
+def compared_with(report: Report) -> str:
+    """The references that decided the verdicts, as a sentence."""
+    names = sorted({it.reference for it in report.checked if it.reference})
+    commits = (
+        [report.traced.commit] if isinstance(report, Replay) else [it.commit for it in report.fingerprints.values()]
+    )
+    commit = ", ".join(dict.fromkeys(it.removesuffix("-dirty") for it in commits))
+    return f"Against llama.cpp {commit}: {group_references(names)}." if names else ""
+
+
 def conclusion(report: Report) -> str:
     return f"{OUTCOMES[report.exit_status]}  {totals(report)}"
 
