@@ -9,9 +9,11 @@ A signature is the result's kind and then the arguments': q (int64 or pointer), 
 s (a struct of three words by value, given by its address; it must be the only argument).
 """
 
+import fcntl
 import math
 import mmap
 import os
+import resource
 import signal
 import socket
 import struct
@@ -35,15 +37,17 @@ MOST_ARGUMENTS = 24
 GUARD_BYTES = 1 << 20
 PAGE_BYTES = 1 << 16  # a multiple of every page size
 GRACE_SECONDS = 10
+LOST_CHANNEL = 173  # a worker's exit status when it cannot reply
 FLOAT_MODES = {1: "flush-to-zero on", 2: "another rounding direction", 3: "flush-to-zero on, and another rounding"}
-# ggml forks a debugger when it aborts, and one build starts Vulkan when it is loaded.
-WORKER_ENVIRONMENT = {"GGML_NO_BACKTRACE": "1", "GGML_DISABLE_VULKAN": "1"}
+# ggml forks a debugger when it aborts, and one build starts Vulkan when it is loaded. Python unbuffers C's
+# streams along with its own, so what a kernel prints just before it crashes is kept.
+WORKER_ENVIRONMENT = {"GGML_NO_BACKTRACE": "1", "GGML_DISABLE_VULKAN": "1", "PYTHONUNBUFFERED": "1"}
 
 Argument = int | float | Array
 
 
 class Crash(Exception):
-    """The worker ended. `kind` is a signal's name, `exit` or `timeout`; `output` is the last that it printed."""
+    """The worker ended. `kind` is a signal's name, `exit` or `timeout`; `output` is the last that the call printed."""
 
     def __init__(self, kind: str, what: str, output: str = "") -> None:
         super().__init__(f"{what}: {output}" if output else what)
@@ -62,9 +66,28 @@ class Region:
     memory: Bytes
 
 
-def _end(child: subprocess.Popen[bytes]) -> None:
+def _end(child: subprocess.Popen[bytes], lifeline: int) -> None:
     child.kill()
     child.wait()
+    os.close(lifeline)
+
+
+def _kill_when_closed(pipe: BinaryIO, pid: int) -> None:
+    """The system closes our end of the pipe however we end, and the reader then gets a signal that it cannot block."""
+    fcntl.fcntl(pipe, fcntl.F_SETOWN, pid)
+    fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _crash(status: int, seconds: int, output: str) -> Crash:
+    if status == -signal.SIGALRM:
+        return Crash("timeout", f"did not return within {seconds} s", output)
+    if status == LOST_CHANNEL:
+        return Crash("exit", "closed a file descriptor that it did not open", output)
+    if status >= 0:
+        return Crash("exit", f"called exit({status})", output)
+    name = next((it.name for it in signal.Signals if it == -status), f"signal-{-status}")
+    return Crash(name, f"ended with {name} ({signal.strsignal(-status)})", output)
 
 
 def _nameless_file() -> BinaryIO:
@@ -94,26 +117,29 @@ class Worker:
         self.runtime = runtime
         self.float_mode: str | None = None  # how the last call left it, if it changed it
         command = _command(runtime)
-        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        self._output = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._shared = _nameless_file()
         self._shared_bytes = 0
         self._regions: dict[str, Region] = {}
         self._channel, theirs = socket.socketpair()
-        with theirs:
+        their_end, lifeline = os.pipe()
+        with theirs, os.fdopen(their_end, "rb") as pipe:
             self._child = subprocess.Popen(
                 [*command, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
-                pass_fds=(theirs.fileno(), self._shared.fileno()),
+                pass_fds=(theirs.fileno(), self._shared.fileno(), their_end),
                 env={**os.environ, **WORKER_ENVIRONMENT},
             )
-        self._kill = weakref.finalize(self, _end, self._child)
+            _kill_when_closed(pipe, self._child.pid)
+        self._kill = weakref.finalize(self, _end, self._child, lifeline)
         self._replies = self._channel.makefile("rb")
         greeting = self._exchange(b"", 40, seconds=60)
         self._dlopen, self._dlsym, self._dlerror, self._mmap, self._mprotect = struct.unpack("5q", greeting)
         self._libc = self.call(self._dlopen, 0, os.RTLD_NOW)
         self._memcpy, self._strlen = self.symbol("memcpy"), self.symbol("strlen")
+        self.call(self.symbol("setrlimit"), resource.RLIMIT_CORE, self.put("symbol", bytes(16)))  # crashes are routine
         if runtime.traps:
             self.open(instruction_model())
 
@@ -133,6 +159,8 @@ class Worker:
             file.close()
 
     def _exchange(self, request: bytes, reply_bytes: int, seconds: int) -> bytes:
+        if request and self._output.tell():  # what earlier calls printed is no part of this one's crash
+            self._output.truncate(self._output.seek(0))
         self._channel.settimeout(seconds + GRACE_SECONDS)
         try:
             with suppress(ConnectionError):
@@ -145,12 +173,7 @@ class Worker:
         self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - 2000))
         output = "\n".join(self._output.read().decode(errors="replace").strip().splitlines()[-12:])
         self.close()
-        if status == -signal.SIGALRM:
-            raise Crash("timeout", f"did not return within {seconds} s", output)
-        if status < 0:
-            name = signal.Signals(-status).name
-            raise Crash(name, f"ended with {name} ({signal.strsignal(-status)})", output)
-        raise Crash("exit", f"called exit({status})", output)
+        raise _crash(status, seconds, output)
 
     def call_many(self, address: int, signature: str, arguments: Sequence[Argument], seconds: float = 600) -> Array:
         """Calls once for each element of the arguments, which broadcast against each other."""

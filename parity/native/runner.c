@@ -25,7 +25,7 @@ typedef struct {
     char signature[32];
 } request;
 
-enum { FLUSHES_TO_ZERO = 1, ROUNDS_OTHERWISE = 2 };
+enum { FLUSHES_TO_ZERO = 1, ROUNDS_OTHERWISE = 2, LOST_CHANNEL = 173 };
 
 /* Linux on x86-64 and AArch64 gives integers and floats registers of their own, spills integers to 8-byte stack
  * slots and keeps a float in the low half of its register. So one prototype fits every function. */
@@ -53,8 +53,8 @@ static slot call(int64_t address, const char *signature, const slot *arguments) 
 }
 
 static int64_t float_mode(void) {
-    volatile double subnormal = DBL_MIN / 2;
-    return FLUSHES_TO_ZERO * (subnormal * 1.5 == 0) + ROUNDS_OTHERWISE * (fegetround() != FE_TONEAREST);
+    volatile double subnormal = DBL_MIN / 2, negligible = 0x1p-80;
+    return FLUSHES_TO_ZERO * (subnormal * 1.5 == 0) + ROUNDS_OTHERWISE * (1 + negligible != 1 - negligible);
 }
 
 int main(int argc, char **argv) {
@@ -77,5 +77,5 @@ int main(int argc, char **argv) {
         fwrite(reply, sizeof(slot), 1 + count, replies);
         free(reply);
     }
-    return 0;
+    return ferror(replies) ? LOST_CHANNEL : 0;
 }

@@ -4,6 +4,7 @@
 imports neither NumPy nor the package, so that a crashed worker is replaced quickly.
 """
 
+import os
 import signal
 import struct
 import sys
@@ -17,7 +18,7 @@ ffi.cdef("""
     typedef struct { int64_t words[3]; } small_struct;
     void *dlopen(const char *, int); void *dlsym(void *, const char *); char *dlerror(void);
     void *mmap(void *, size_t, int, int, int, int64_t); int mprotect(void *, size_t, int);
-    int fegetround(void); int fegetenv(void *); int fesetenv(const void *);
+    int fegetenv(void *); int fesetenv(const void *);
 """)
 libc: Any = ffi.dlopen(None)
 libm: Any = ffi.dlopen("m")
@@ -25,7 +26,9 @@ libm: Any = ffi.dlopen("m")
 C_TYPES = {"q": "int64_t", "i": "int32_t", "f": "float", "d": "double", "s": "small_struct"}
 HEADER = struct.Struct("qqq32s")
 SUBNORMAL = sys.float_info.min / 2
+NEGLIGIBLE = 2.0**-80
 FLUSHES_TO_ZERO, ROUNDS_OTHERWISE = 1, 2
+LOST_CHANNEL = 173
 
 
 @cache
@@ -46,7 +49,8 @@ def call_all(address: int, count: int, signature: str, payload: bytes) -> list[A
 
 
 def float_mode() -> int:
-    return FLUSHES_TO_ZERO * (SUBNORMAL * 1.5 == 0) + ROUNDS_OTHERWISE * bool(libm.fegetround())
+    # By arithmetic, since on x86 fegetround reads only the x87's mode and misses _MM_SET_ROUNDING_MODE.
+    return FLUSHES_TO_ZERO * (SUBNORMAL * 1.5 == 0) + ROUNDS_OTHERWISE * (1 + NEGLIGIBLE != 1 - NEGLIGIBLE)
 
 
 def serve(channel: int) -> None:
@@ -71,4 +75,7 @@ def serve(channel: int) -> None:
 
 
 if __name__ == "__main__":
-    serve(int(sys.argv[1]))
+    try:
+        serve(int(sys.argv[1]))
+    except OSError:
+        os._exit(LOST_CHANNEL)
