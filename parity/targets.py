@@ -12,7 +12,7 @@ from parity.errors import ParityError, nearest
 from parity.native.ggml_library import ggml_manifest, is_ggml
 from parity.native.isa import isa_rows, isas
 from parity.native.library import Build, exported_functions, foreign_build, our_build
-from parity.native.manifest import OUR_MANIFEST, Kernel, Manifest, read_manifest
+from parity.native.manifest import OUR_MANIFEST, Kernel, Manifest, check_label, read_manifest
 
 
 def label_libraries(libraries: Sequence[str | Path]) -> dict[str, Path]:
@@ -21,9 +21,11 @@ def label_libraries(libraries: Sequence[str | Path]) -> dict[str, Path]:
     for library in libraries:
         path = Path(library)
         label = path.parent.name if path.parent.name in isa_rows() else path.name.partition(".so")[0]
+        label = "library" if label.strip() in ("", "all") else label.strip().replace(",", "-")
         if "=" in str(library) and not path.exists():
             label, _, rest = str(library).partition("=")
             path = Path(rest)
+        check_label(label)
         if label in labelled:
             raise ParityError(f"Two libraries would both be called {label!r}. Name them: --lib LABEL=PATH.")
         labelled[label] = path
@@ -65,12 +67,13 @@ class Targets:
         present = [path for path in self.libraries.values() if path.exists()] or list(self.libraries.values())
         exports = sorted({name for path in present for name in exported_functions(path)})
         kernels = {it.name: it for it in self.manifest.kernels if it.call.symbol in exports}
-        missing = []
+        missing = [name for name in [self.manifest.name] if name and name not in exports]
         for kernel in self.manifest.kernels:
             names = [name for name in exports if fnmatchcase(name, kernel.call.symbol)]
             missing += [name for name in kernel.symbols[bool(names) :] if name not in exports]
             for name in names if kernel.call.symbol not in exports else ():
-                kernels.setdefault(name, replace(kernel, name=name, call=replace(kernel.call, symbol=name)))
+                title = name if kernel.name == kernel.call.symbol else f"{kernel.name}-{name}"
+                kernels.setdefault(title, replace(kernel, name=title, call=replace(kernel.call, symbol=name)))
         if self.manifest.path == OUR_MANIFEST:  # a library may have any part of our API
             if not kernels:
                 raise ParityError(f"{present[0]} needs a manifest, given with --kernels. `parity init` drafts one.")

@@ -5,6 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from elftools.common.exceptions import ELFError
+from elftools.elf.constants import SH_FLAGS
 from elftools.elf.dynamic import DynamicSection
 from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import SymbolTableSection
@@ -29,7 +30,7 @@ def read_elf(path: Path) -> Elf:
         return _read(path, status.st_mtime_ns, status.st_size)
     except OSError as error:
         raise ParityError(f"Cannot read the library {path}: {error.strerror}.") from error
-    except ELFError as error:
+    except (ELFError, ValueError, OverflowError, LookupError, AssertionError) as error:  # all that damage raises
         raise ParityError(f"{path} is not an ELF shared library ({error}). Link it with -shared -fPIC.") from error
 
 
@@ -42,11 +43,13 @@ def _read(path: Path, *_version: int) -> Elf:
             raise ELFError("it has no dynamic symbols")
         if elf["e_machine"] not in ARCHITECTURES:
             raise ParityError(f"{path} is built for {elf.get_machine_arch()}; only x86-64 and AArch64 can be run.")
+        # By section, since assembly often leaves its functions without a type.
+        code = {at for at, section in enumerate(elf.iter_sections()) if section["sh_flags"] & SH_FLAGS.SHF_EXECINSTR}
         functions, imports = [], []
         for symbol in table.iter_symbols():
             if symbol["st_shndx"] == "SHN_UNDEF":
                 imports += [symbol.name] * (symbol["st_info"]["bind"] == "STB_GLOBAL")
-            elif symbol["st_info"]["type"] != "STT_OBJECT":
+            elif symbol["st_shndx"] in code and symbol["st_info"]["type"] not in ("STT_OBJECT", "STT_SECTION"):
                 functions.append(symbol.name)
         notes = comment.data().decode(errors="replace").split("\0") if comment else []
         return Elf(

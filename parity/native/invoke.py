@@ -78,7 +78,8 @@ class Invocation:
         if kernel.pack and kernel.packed_size:
             packed = self._workspace("packed", kernel.packed_size)
             self._call(kernel.pack)
-            packed.freeze()
+            if not packed.trespass():  # else it is left to be found after the call
+                packed.freeze()
             self.values["w"] = packed.address
         if kernel.scratch:
             self.values["scratch_size"] = self._workspace("scratch", kernel.scratch).size

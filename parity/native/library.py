@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from parity.errors import ParityError
+from parity.errors import ParityError, nearest
 from parity.native.compile import kernel_library
 from parity.native.elf import read_elf
 from parity.native.ggml_library import base_library_of, ggml_runtime, is_ggml
@@ -105,6 +105,9 @@ class Library:
             except Crash as crash:
                 advice = " Label the build with its ISA to get a CPU check." * (crash.kind == "SIGILL")
                 raise ParityError(f"Loading and initializing {self.path} {crash}.{advice}") from crash
+            except ParityError:
+                self._worker.close()  # or the next caller would get a library that is only half set up
+                raise
         return self._worker
 
     def close(self) -> None:
@@ -134,12 +137,12 @@ class Library:
             self._handle = worker.open(self.path)
         except LoadError as error:
             why = self._undefined_symbols(worker) if "undefined symbol" in str(error) else error
-            worker.close()
             raise ParityError(f"Cannot load {self.path}: {why}") from error
         self.float_mode_on_load = worker.float_mode
         for call in self.init:
             if not self.address(call.symbol):
-                raise ParityError(f"{self.path} does not export the init function {call.symbol!r}.")
+                advice = nearest(call.symbol, sorted(exported_functions(self.path)))[:200]
+                raise ParityError(f"{self.path} does not export the init function {call.symbol!r}. {advice}")
             literals = [parameter.value for parameter in call.parameters if not isinstance(parameter.value, str)]
             worker.call_many(self.address(call.symbol), f"q{call.kinds}", literals, 10 * self.timeout)
             self.float_mode_on_load = self.float_mode_on_load or worker.float_mode

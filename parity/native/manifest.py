@@ -30,7 +30,8 @@ ROLES = {
 QUERY_ROLES = ("k", "blocks", "rows", "tokens", "nth")
 COMMON_KEYS = ("args", "against", "scratch", "scalar_in", "symbol")
 MATMUL_KEYS = ("w", "x", "pack", "packed_size", "returns", "null_bias", *COMMON_KEYS)
-TOP_KEYS = ("against", "init", "name", "strict", "builds", *ROLES)
+SETTINGS = ("against", "init", "name", "strict")
+TOP_KEYS = (*SETTINGS, "builds", *ROLES)
 T = TypeVar("T")
 
 
@@ -163,7 +164,10 @@ def _decoder_kernel(section: str, name: str, keys: Mapping[str, Any]) -> Kernel:
 
 
 def _call(section: str, name: str, keys: Mapping[str, Any]) -> Call:
-    return parse_arguments(_value(keys, "symbol", str, name), ", ".join(_strings(keys, "args")), ROLES[section])
+    if isinstance(args := keys.get("args"), list):
+        args = ", ".join(map(str, args))
+    text, symbol = _value({"args": args}, "args", str), _value(keys, "symbol", str, name)
+    return parse_arguments(symbol, text, ROLES[section])
 
 
 def parse_kernel(section: str, name: str, keys: Mapping[str, Any]) -> Kernel:
@@ -195,6 +199,11 @@ def parse_kernel(section: str, name: str, keys: Mapping[str, Any]) -> Kernel:
     return kernel
 
 
+def check_label(label: str) -> None:
+    if label != label.strip() or label in ("", "all") or "," in label:
+        raise ParityError(f"A build cannot be called {label!r}: --isa and --require could not name it.")
+
+
 def parse_manifest(document: Mapping[str, Any], path: Path) -> Manifest:
     with _inside(path):
         _check_keys(document, TOP_KEYS)
@@ -203,7 +212,7 @@ def parse_manifest(document: Mapping[str, Any], path: Path) -> Manifest:
             table = _value(document, section, dict, {})
             for name in table:
                 with _inside(f"[{section}] {name}"):
-                    if name in TOP_KEYS and not isinstance(table[name], dict):
+                    if name in SETTINGS and not isinstance(table[name], dict):
                         raise ParityError("this key belongs above the first [section].")
                     if name in kernels:
                         raise ParityError(
@@ -213,6 +222,10 @@ def parse_manifest(document: Mapping[str, Any], path: Path) -> Manifest:
         if not kernels:
             raise ParityError(f"no kernel is listed. Add one under {', '.join(f'[{name}]' for name in ROLES)}.")
         builds = _value(document, "builds", dict, {})
+        for label in builds:
+            if label in SETTINGS:
+                raise ParityError(f"[builds] {label}: this key belongs above the first [section].")
+            check_label(label)
         return Manifest(
             path,
             tuple(replace(kernel, against=kernel.against or _against(document)) for kernel in kernels.values()),

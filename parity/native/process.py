@@ -13,6 +13,7 @@ import fcntl
 import math
 import mmap
 import os
+import re
 import resource
 import signal
 import socket
@@ -42,6 +43,8 @@ FLOAT_MODES = {1: "flush-to-zero on", 2: "another rounding direction", 3: "flush
 # ggml forks a debugger when it aborts, and one build starts Vulkan when it is loaded. Python unbuffers C's
 # streams along with its own, so what a kernel prints just before it crashes is kept.
 WORKER_ENVIRONMENT = {"GGML_NO_BACKTRACE": "1", "GGML_DISABLE_VULKAN": "1", "PYTHONUNBUFFERED": "1"}
+# Rust prints a long backtrace after the message that matters.
+BACKTRACE = re.compile(r"^stack backtrace:\n( .*\n)*(note: Some details.*\n)?", re.MULTILINE)
 
 Argument = int | float | Array
 
@@ -170,8 +173,9 @@ class Worker:
             status = self._child.wait(GRACE_SECONDS)
         except (TimeoutError, subprocess.TimeoutExpired):
             status = -signal.SIGALRM
-        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - 2000))
-        output = "\n".join(self._output.read().decode(errors="replace").strip().splitlines()[-12:])
+        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - PAGE_BYTES))
+        printed = BACKTRACE.sub("", self._output.read(PAGE_BYTES).decode(errors="replace"))
+        output = "\n".join(printed[-2000:].strip().splitlines()[-12:])
         self.close()
         raise _crash(status, seconds, output)
 

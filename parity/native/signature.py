@@ -11,7 +11,7 @@ from parity.native.process import MOST_ARGUMENTS
 WIDTHS = {"i32": "i", "u32": "i", "i64": "q", "u64": "q", "f32": "f", "f64": "d"}
 MOST_FLOATS = 8
 INTEGER = re.compile(r"[-+]?(0x[0-9a-f]{1,16}|0|[1-9][0-9]{0,19})", re.IGNORECASE)
-REAL = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?", re.IGNORECASE)
+REAL = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=e))(e[-+]?[0-9]+)?", re.IGNORECASE)
 CALL = re.compile(r"\s*([^\s(),]+)\s*(?:\((.*)\))?\s*", re.DOTALL)
 POINTER_ROLES = ("w", "x", "out", "bias", "importance", "scratch", "packed", *OPERAND_ROLES)
 
@@ -50,7 +50,7 @@ def _parameter(text: str, roles: Collection[str]) -> Parameter:
             raise ParityError(f"{word!r} is a float, and cannot be passed as {width}.")
         return Parameter(word, kind)
     if kind in "fd" and word not in FLOAT_ROLES:
-        if not (REAL.fullmatch(word) or word.lstrip("-").isdecimal()):
+        if not (REAL.fullmatch(word) or word.removeprefix("-").isdecimal()):
             raise ParityError(f"{word!r} cannot be passed as {width}; only a number can.")
         return Parameter(float(word), kind)
     if INTEGER.fullmatch(word):
@@ -58,7 +58,9 @@ def _parameter(text: str, roles: Collection[str]) -> Parameter:
         if not -limit <= int(word, 0) < 2 * limit:
             raise ParityError(f"{word} does not fit in {width or 'i64'}.")
         return Parameter((int(word, 0) + limit) % (2 * limit) - limit, kind)
-    if word.lower() == "null":
+    if REAL.fullmatch(word):
+        raise ParityError(f"{word} is a float, and cannot be passed as {width}.")
+    if word.lower() in ("null", "nullptr"):
         return Parameter(0, "q")
     if word not in roles:
         raise ParityError(f"unknown role {word!r}. {nearest(word, [*roles, 'null'])}")

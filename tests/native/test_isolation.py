@@ -30,6 +30,7 @@ FAULTS = {
     "k_exits_quietly": ("exit", "called exit(0)"),
     "k_null": ("SIGSEGV", "ended with SIGSEGV"),
     "k_asserts": ("SIGABRT", "k == 7"),
+    "k_panics": ("SIGABRT", "(Aborted): out of range"),
     "k_real_time_signal": (f"signal-{signal.SIGRTMIN + 3}", "ended with signal"),
     "k_recurses": ("SIGSEGV", "ended with SIGSEGV"),
     "k_hangs": ("timeout", "did not return within 1 s"),
