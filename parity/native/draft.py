@@ -1,14 +1,15 @@
 """Drafts a manifest from a library's exports, without loading it."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from parity.errors import ParityError
-from parity.formats import Activation, Format, Plain, by_name
 from parity.formats.plain import F32
 from parity.inputs.decoder_ops import DECODER_OPS
+from parity.native.draft_entry import Entry, Export, formats_of, matmul_formats, usual_args
 from parity.native.draft_mangled import demangle
 from parity.native.draft_names import Name
 from parity.native.draft_prototypes import Prototype, read_prototypes
@@ -18,47 +19,20 @@ from parity.native.draft_roles import (
     assign_decoder,
     assign_helper,
     assign_matmul,
+    matmul_inputs,
     pointed_format,
 )
 from parity.native.elf import read_elf
-from parity.native.ggml_library import GGML_DOT_ARGUMENTS
 from parity.native.manifest import QUERY_ROLES, ROLES, parse_kernel
 from parity.native.signature import parse_call
 
 MATMULS = ("dot", "gemv", "gemm")
-# For a function of which only the name is known.
-USUAL_ARGS = {
-    "dot": "w, x, k",
-    "gemv": "w, x, out, rows, k",
-    "gemm": "x, w, out, tokens, rows, k",
-    "get_rows": "x, indices, out, rows, k",
-    "set_rows": "x, indices, out, rows, k",
-    "rms_norm": "x, weight, out, k, eps",
-    "rope": "x, k, position",
-    **dict.fromkeys(("add", "mul", "swiglu"), "x, y, out, k"),
-}
 # For each key that names a helper: the kind of its name, and its usual arguments.
 HELPERS = {
     "scratch": ("scratch_size", ("tokens", "k")),
     "pack": ("pack", ("w", "packed", "rows", "k")),
     "packed_size": ("packed_size", ("rows", "k")),
 }
-
-
-@dataclass(frozen=True)
-class Export:
-    symbol: str
-    name: Name
-    prototype: Prototype | None
-
-
-@dataclass
-class Entry:
-    symbol: str
-    section: str
-    prototype: str | None
-    keys: dict[str, str] = field(default_factory=dict)
-    guesses: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -76,53 +50,10 @@ class Draft:
     unplaced: list[Unplaced]
 
 
-def _formats(export: Export, entry: Entry) -> list[Format]:
-    """Those that its pointers' types give, and then those in its name."""
-    parameters = export.prototype.parameters if export.prototype else ()
-    typed = [fmt for it in parameters if (fmt := pointed_format(it)) and fmt is not F32]
-    named = list(zip(export.name.types, export.name.bare, strict=True))
-    if short := next((f"{bare} is {fmt}" for fmt, bare in named[:1] if bare and not typed), None):
-        entry.guesses.append(short)
-    return [*(fmt for fmt, bare in named if not bare), *typed, *(fmt for fmt, bare in named if bare)]
-
-
-def _matmul_formats(export: Export, entry: Entry) -> tuple[Format, Format]:
-    formats = _formats(export, entry)
-    if not formats:
-        raise ParityError("it looks like a matmul, but names no weight type")
-    # The weights have the type that is least like an activation's.
-    w = min(
-        formats, key=lambda fmt: (fmt is F32, isinstance(fmt, Plain), not fmt.dot_type, isinstance(fmt, Activation))
-    )
-    usual = by_name(w.dot_type or w.name)
-    others = [usual if bare == "q8" else fmt for fmt, bare in zip(export.name.types, export.name.bare, strict=True)]
-    if w in others:
-        others.remove(w)
-    if export.prototype:
-        inputs = [it for it in export.prototype.parameters if it.type.target and it.type.target.const]
-        pointed = [pointed_format(it, (w, usual)) for it in inputs if "bias" not in it.name.lower()][:2]
-        if len(pointed) == 2 and (typed := [fmt for fmt in pointed if fmt and (fmt is not w or pointed == [w, w])]):
-            return w, typed[0]
-        if len(pointed) == 2 and usual is not F32:  # so an f32 in the name is the output's
-            others = [fmt for fmt in others if fmt is not F32]
-    if others:
-        return w, min(others, key=lambda fmt: fmt is F32)
-    x = w if isinstance(w, Plain) and not export.prototype else usual
-    entry.guesses.append(f"x is {x}" + ", not F32" * (x is not F32))
-    return w, x
-
-
-def _usual_args(export: Export, kind: str, is_ggml: bool) -> tuple[str, list[str]]:
-    if kind == "dot" and export.name.has("ggml|vec_dot"):
-        return GGML_DOT_ARGUMENTS, ["args, as in ggml"]
-    if kind == "quantize" and is_ggml and export.symbol.startswith("quantize_") and not export.name.has("row"):
-        return "x, out, rows, k, importance", ["args, as in ggml"]
-    return USUAL_ARGS.get(kind, "x, out, k"), ["args, as in ggml" if export.name.has("(de)?quantize_row") else "args"]
-
-
 class Drafter:
     def __init__(self, exports: list[Export]) -> None:
         self.exports, self.symbols = exports, {it.symbol for it in exports}
+        self.titles = Counter(it.title for it in exports)  # C++ may overload one
         self.is_ggml = any(it.symbol.startswith("ggml_") for it in exports)
 
     def helper(self, key: str, user: Export) -> Export | None:
@@ -168,15 +99,15 @@ class Drafter:
         entry = Entry(export.symbol, "matmul" if kind in MATMULS else kind, prototype and str(prototype))
         assignment = prototype and Assignment(prototype, ROLES[entry.section])
         if kind in MATMULS:
-            w, x = _matmul_formats(export, entry)
+            w, x = matmul_formats(export, entry, matmul_inputs(assignment) if assignment else [])
             entry.keys |= {"w": w.name, "x": x.name}
         elif kind not in DECODER_OPS or DECODER_OPS[kind].types:
-            if not (formats := _formats(export, entry)):
+            if not (formats := formats_of(export, entry)):
                 raise ParityError(f"it looks like [{kind}], but names no type")
             if len(set(formats) - {F32}) > 1:
                 raise ParityError("it has two types, and neither is F32")
             entry.keys["type"] = min(formats, key=lambda fmt: fmt is F32).name
-        elif set(_formats(export, entry)) - {F32}:
+        elif set(formats_of(export, entry)) - {F32}:
             raise ParityError(f"[{kind}] is only for F32")
         if assignment and kind in MATMULS:
             assign_matmul(assignment, kind, w, x)
@@ -184,10 +115,12 @@ class Drafter:
             assign_decoder(assignment, kind)
         elif assignment:
             assign_conversion(assignment)
-        entry.keys["args"], guesses = assignment.finish() if assignment else _usual_args(export, kind, self.is_ggml)
+        entry.keys["args"], guesses = assignment.finish() if assignment else usual_args(export, kind, self.is_ggml)
         entry.guesses += guesses
         self._add_the_rest(entry, export)
-        parse_kernel(entry.section, entry.symbol, entry.keys)
+        if self.titles[export.title] == 1 and export.title != export.symbol:
+            entry.name, entry.keys["symbol"] = export.title, export.symbol
+        parse_kernel(entry.section, entry.name, entry.keys)
         return entry
 
     def _add_the_rest(self, entry: Entry, export: Export) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from elftools.dwarf.compileunit import CompileUnit
 from elftools.dwarf.die import DIE
 from elftools.elf.elffile import ELFFile
 
@@ -89,11 +90,20 @@ def _definitions(scope: DIE) -> Iterator[DIE]:
             yield die
 
 
+def _units(elf: Any, symbols: Collection[str]) -> Iterator[CompileUnit]:
+    """Without those known to hold none of the symbols: Rust links in megabytes that describe its own library."""
+    dwarf = elf.get_dwarf_info(follow_links=False)
+    ranges = dwarf.get_aranges()
+    addresses = (it["st_value"] for it in elf.get_section_by_name(".dynsym").iter_symbols() if it.name in symbols)
+    barren = {it.info_offset for it in ranges.entries} - set(map(ranges.cu_offset_at_addr, addresses)) if ranges else ()
+    return (unit for unit in dwarf.iter_CUs() if unit.cu_offset not in barren)
+
+
 def read_prototypes(path: Path, symbols: Collection[str]) -> dict[str, Prototype]:
     found: dict[str, Prototype] = {}
     # Debug info only improves the guesses, and pyelftools raises many kinds of error on forms that it does not know.
     with path.open("rb") as file, suppress(Exception):
-        for unit in ELFFile(file).get_dwarf_info(follow_links=False).iter_CUs():
+        for unit in _units(ELFFile(file), symbols):
             for die in _definitions(unit.get_top_DIE()):
                 symbol = _text(die, "DW_AT_linkage_name") or _text(die)
                 # With -g1, and in assembly, a function has a name and nothing else.

@@ -105,7 +105,8 @@ class Assignment:
         if len(pointers) > inputs:
             self.by_place([at for at in pointers if not self.is_const(at)][::-1], ["out"])
 
-    def numbers(self, sizes: Sequence[str]) -> None:
+    def numbers(self, sizes: Sequence[str], spare: str = "") -> None:
+        """`spare` is a size that most such functions lack, so only a name like `m` is taken for it."""
         self.by_name("float", NUMBER_NAMES, FLOAT_ROLES)
         self.by_name("integer", NUMBER_NAMES, [role for role in NUMBER_NAMES if role not in FLOAT_ROLES] + ["mode"])
         for at in self.open("integer") + self.open("float"):
@@ -115,11 +116,14 @@ class Assignment:
                 self._stride(at, found[found.lastindex or 0])
         wanted = [role for role in sizes if self.lacks(role) and (role != "k" or "blocks" not in self.roles.values())]
         places = self.open("integer")
+        if sum(len(self.names[at]) <= 2 for at in places) < len(wanted):
+            wanted = [role for role in wanted if role != spare]
         if sorted(self.names[at] for at in places) == ["m", "n"]:  # as in BLAS, wherever they stand
             places.sort(key=self.names.__getitem__)
         elif [self.names[at] for at in places] == ["n", "d"]:  # as in llama2.c
             places.reverse()
-        self.by_place(places, wanted[-len(places) :])
+        for at, role in zip(places, wanted[-len(places) :], strict=False):
+            self.give(at, role, guessed=(self.names[at], role, len(places)) != ("n", "k", 1))
         self.by_place(self.open("float"), [role for role in self.allowed if role in FLOAT_ROLES])
 
     def _stride(self, at: int, of: str) -> None:
@@ -145,10 +149,14 @@ class Assignment:
         return ", ".join(words), [", ".join(pairs)] if self.guessed else []
 
 
-def assign_matmul(assignment: Assignment, kind: str, w: Format, x: Format) -> None:
-    it = assignment
+def matmul_inputs(it: Assignment) -> list[CParameter]:
+    """Settles the other pointers, which leaves the two that must be w and x."""
     it.by_name("pointer", POINTER_NAMES, ("scratch", "bias", "out"))
     it.output(inputs=2)
+    return [it.parameters[at] for at in it.open("pointer")[:2]]
+
+
+def assign_matmul(it: Assignment, kind: str, w: Format, x: Format) -> None:
     for at in it.open("pointer") if w is not x else ():
         role = {w: "w", x: "x", None: ""}.get(pointed_format(it.parameters[at], (w, x)), "")
         if it.lacks(role):
@@ -166,28 +174,26 @@ def assign_matmul(assignment: Assignment, kind: str, w: Format, x: Format) -> No
     it.numbers(("k",) if it.lacks("out") else SIZES.get(kind, ("rows", "k")))
 
 
-def assign_conversion(assignment: Assignment) -> None:
-    it = assignment
+def assign_conversion(it: Assignment) -> None:
     it.by_name("pointer", POINTER_NAMES, ("scratch", "importance", "out"))
     it.output(inputs=1)
     it.by_place(it.open("pointer"), ["x"])
-    it.numbers(("rows", "k"))
+    it.numbers(("rows", "k"), spare="rows")
 
 
-def assign_decoder(assignment: Assignment, section: str) -> None:
-    it, operands = assignment, DECODER_OPS[section].operands
+def assign_decoder(it: Assignment, section: str) -> None:
+    operands = DECODER_OPS[section].operands
     it.by_name("pointer", POINTER_NAMES, ["out"])
     if any(map(it.is_const, it.open("pointer"))):
         it.output(inputs=1)
     it.by_name("pointer", POINTER_NAMES, [operand.role for operand in operands])
-    it.numbers(SIZES.get(section, ("rows", "k")))
+    it.numbers(SIZES.get(section, ("rows", "k")), spare="rows")
     wanted = [op.role for op in operands if it.lacks(op.role) and op.by_value not in it.roles.values()]
     it.by_place(it.open("pointer"), wanted[: len(it.open("pointer"))])
 
 
-def assign_helper(assignment: Assignment, sizes: Sequence[str]) -> None:
+def assign_helper(it: Assignment, sizes: Sequence[str]) -> None:
     """A size function, or one that packs weights."""
-    it = assignment
     it.by_name("pointer", POINTER_NAMES, ["packed"])
     it.by_place([at for at in it.open("pointer") if not it.is_const(at)][::-1], ["packed"])
     it.by_place(it.open("pointer"), ["w"])

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from parity.errors import ParityError
 from parity.files import whole_or_nothing
-from parity.native.draft import Draft, Entry
+from parity.native.draft import Draft
+from parity.native.draft_entry import Entry
 from parity.native.manifest import LARGEST_MANIFEST, ROLES
 
 HEADING = """\
@@ -39,7 +40,7 @@ def _entry(entry: Entry) -> Iterator[str]:
         yield _comment(entry.prototype)
     keys = ", ".join(f"{key} = {_string(value)}" for key, value in entry.keys.items())
     guesses = "  " + _comment(f"guess: {'; '.join(entry.guesses)}") if entry.guesses else ""
-    yield f"{_key(entry.symbol)} = {{ {keys} }}{guesses}"
+    yield f"{_key(entry.name)} = {{ {keys} }}{guesses}"
 
 
 def draft_text(draft: Draft) -> str:

@@ -1,0 +1,231 @@
+"""`parity init`"""
+
+import json
+import random
+import shutil
+import tomllib
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+import parity
+from parity.cli import app
+from parity.errors import ParityError
+from parity.locate import KERNELS
+from parity.native.draft import Drafter, draft_manifest
+from parity.native.draft_entry import Export
+from parity.native.draft_mangled import demangle
+from parity.native.draft_names import Name
+from parity.native.draft_text import draft_text, save_draft
+from parity.native.isa import HOST_ARCH
+from parity.native.manifest import OUR_MANIFEST, parse_manifest, read_manifest
+
+TYPES = """
+#include <stddef.h>
+#include <stdint.h>
+typedef struct { uint16_t d; uint8_t qs[16]; } block_q4_0;
+typedef struct { uint16_t d; uint8_t qs[16]; } Nibbles;
+typedef struct { uint16_t d; int8_t qs[32]; } Bytes;
+struct context { int threads; };
+"""
+# A prototype; then the types, args and other keys of its line, and whether anything in it is a guess.
+PROTOTYPES = {
+    "void ggml_vec_dot_q4_K_q8_K(int n, float *s, size_t bs, const void *vx, size_t bx, const void *vy, size_t by, "
+    "int nrc)": ("Q4_K | Q8_K | k, out, 0, w, 0, x, 0, 1", True),
+    "float inner_dot(const float *a, const block_q4_0 *b, int n)": ("Q4_0 | F32 | x, w, k", False),
+    "double dot_q4_0(const Bytes *p, const Nibbles *q, size_t nb)": ("Q4_0 | Q8_0 | x, w, blocks | f64", False),
+    "void matvec_q6k(float *y, const void *W, const float *x, int m, int n)": ("Q6_K | F32 | out, w, x, rows, k", True),
+    "void matmul_q8_0(float *xout, float *x, void *w, int n, int d)": ("Q8_0 | F32 | out, x, w, k, rows", True),
+    "void gemm_q5_0_q8_0(int m, int n, int k, float alpha, const void *A, int lda, const void *B, int ldb, "
+    "double beta, float *C, int ldc)": (
+        "Q5_0 | Q8_0 | tokens, rows, k, 1.0, x, x_stride_blocks, w, w_stride_blocks, 0.0:f64, out, out_stride",
+        True,
+    ),
+    "void linear_q4_1_q8_1(const void *input, const void *weights, const float *bias, float *output, int batch, "
+    "int in_features, int out_features, int tid, int n_threads)": (
+        "Q4_1 | Q8_1 | x, w, bias, out, tokens, k, rows, ith, nth",
+        False,
+    ),
+    "void pack_q8_0(void *dst, const float *src, int count, int flags)": ("Q8_0 | out, x, k, 0", True),
+    "void rmsnorm(float *o, float *x, float *weight, int size)": ("out, x, weight, k", True),
+    "void softmax(float *x, int size)": ("x, k", True),
+}
+NOT_KERNELS = {
+    "void gemv_q4_0_ctx(struct context c, const void *w, const void *x, float *out, int k)": "no role fits",
+    "int dot_q8_0_codes(const void *w, const void *x, int k)": "neither writes nor returns a float",
+    "void gemv_q5_1(const void *w, const void *x, float *out, int k, void *scratch)": "`scratch` function",
+    "void matmul(const void *w, const void *x, float *out, int k)": "names no weight type",
+    "void frobnicate(void)": "",
+}
+
+
+def name_of(prototype):
+    return prototype.partition("(")[0].split()[-1]
+
+
+def definitions(prototypes):
+    return "".join(f"{it} {{ {'' if it.startswith('void') else 'return 0;'} }}\n" for it in prototypes)
+
+
+def load(draft):
+    return parse_manifest(tomllib.loads(draft_text(draft)), Path("/kernels.toml"))
+
+
+@pytest.fixture(scope="module")
+def library(build_library):
+    prototypes = [it.replace("ggml_", "my_") for it in (*PROTOTYPES, *NOT_KERNELS)]
+    return build_library(TYPES + definitions([*prototypes, "void my_setup(int threads)"]), "-g")
+
+
+def test_debug_info_gives_the_roles(library):
+    draft = draft_manifest({"mine": library})
+    assert {it.name: (" | ".join(it.keys.values()), bool(it.guesses)) for it in draft.kernels} == {
+        name_of(prototype).replace("ggml_", "my_"): line for prototype, line in PROTOTYPES.items()
+    }
+    reasons, text = {it.symbol: it.why for it in draft.unplaced}, draft_text(draft)
+    assert set(reasons) == set(map(name_of, NOT_KERNELS))
+    for prototype, why in NOT_KERNELS.items():
+        assert why in reasons[name_of(prototype)]
+        assert name_of(prototype) in text.partition("# Not placed")[2]
+    assert draft.init == ["my_setup(1)"]
+    assert text.count("# guess: ") == 1 + sum(guessed for _, guessed in PROTOTYPES.values())
+    assert len(load(draft).kernels) == len(PROTOTYPES)
+
+
+def test_our_own_header_gives_our_own_manifest(build_library):
+    lines = (KERNELS / "parity_kernels.h").read_text().replace(");\n", ") { __builtin_trap(); }\n")
+    drafted = load(draft_manifest({"ours": build_library(lines, "-g", "-O0")})).kernels
+    assert {it.name: it for it in drafted} == {
+        it.name: replace(it, against=(), scalar_in=(), takes_null=False) for it in read_manifest(OUR_MANIFEST).kernels
+    }
+
+
+@pytest.mark.parametrize(
+    ("symbol", "line"),
+    [
+        ("ggml_vec_dot_iq4_xs_q8_K_generic", "matmul | IQ4_XS | Q8_K | k, out, 0, w, 0, x, 0, 1"),
+        ("dotQ4KQ8K", "matmul | Q4_K | Q8_K | w, x, k"),
+        ("Q6KDotAvx2", "matmul | Q6_K | Q8_K | w, x, k"),
+        ("q4kxq8k_gemv", "matmul | Q4_K | Q8_K | w, x, out, rows, k"),
+        ("gemv_q4_k_m_q8", "matmul | Q4_K | Q8_K | w, x, out, rows, k"),
+        ("gemv_q4_kernel", "matmul | Q4_0 | Q8_0 | w, x, out, rows, k"),
+        ("fused_dequant_matmul_f32_q5_1", "matmul | Q5_1 | F32 | x, w, out, tokens, rows, k"),
+        ("gemm_q8_0_q4_0_4x8", "matmul | Q4_0 | Q8_0 | x, w, out, tokens, rows, k"),
+        ("dot_bf16", "matmul | BF16 | BF16 | w, x, k"),
+        ("unpack_mxfp4", "dequantize | MXFP4 | x, out, k"),
+        ("dequantize_row_tq1_0", "dequantize | TQ1_0 | x, out, k"),
+        ("q3k_to_float", "dequantize | Q3_K | x, out, k"),
+        ("fp32_to_fp16", "quantize | F16 | x, out, k"),
+        ("pack_q80", "quantize | Q8_0 | x, out, k"),
+        ("gemm_q4_0_workspace_size", None),
+        ("quantize_q4_0_to_q8_0", None),
+        ("rms_norm_f16", None),
+    ],
+)
+def test_a_name_alone(symbol, line):
+    export, entry = Export(symbol, Name.of(symbol), None), None
+    with suppress(ParityError):
+        entry = Drafter([export]).entry(export)
+    assert (entry and " | ".join([entry.section, *entry.keys.values()])) == line
+    assert not entry or entry.guesses[-1].startswith("args")
+
+
+@pytest.mark.parametrize("flags", [("-g1",), ("-g",)])
+def test_cpp(build_library, tmp_path, flags):
+    source = """#include "q8_0.h"
+        namespace engine { namespace cpu {
+        struct BlockQ8_0 { block b; };
+        float dot(int n, const BlockQ8_0 *__restrict w, const BlockQ8_0 *x);
+        } }
+        float engine::cpu::dot(int n, const BlockQ8_0 *__restrict w, const BlockQ8_0 *x) {
+            return ::dot(&w->b, &x->b, n / 32);
+        }"""
+    library = build_library(source, *flags, compiler="c++", suffix=".cpp")
+    save_draft(draft_manifest({"mine": library}, tmp_path), tmp_path / "kernels.toml")
+    (result,) = parity.check(kernels=tmp_path / "kernels.toml", select="one-block").results
+    assert (result.kernel, result.verdict) == ("dot", "exact")
+
+
+def test_mangled_names():
+    assert str(demangle("_Z4gemvPfPKvS1_mS_")) == "gemv(float*, const void*, const void*, size_t, float*)"
+    for symbol in ("_Z", "_Z3dotIfEvPT_", "_Z3dotS9_", "_ZN3foo", "_Z3dot" + "P" * 5000, "_ZNSt6vectorIiE5clearEv"):
+        assert demangle(symbol) is None
+
+
+def test_a_symbol_stays_text(build_library, tmp_path):
+    names = ['dot_q4_0" = 1\n[builds]\\\x1b[2J\x7f', "unpack_q4_0[*é\u202e", "other\n[matmul.evil]\r#"]
+    stand_ins = [f"f{at}".ljust(len(name.encode()), "z") for at, name in enumerate(names)]
+    data = build_library(definitions(f"void {it}(void)" for it in stand_ins), "-s").read_bytes()
+    for stand_in, name in zip(stand_ins, names, strict=True):
+        data = data.replace(stand_in.encode(), name.encode())
+    library = tmp_path / 'a "b"\n\\.so'
+    library.write_bytes(data)
+    draft = draft_manifest({'a"\nb': library})
+    manifest = load(draft)
+    assert [it.call.symbol for it in manifest.kernels] == names[:2]
+    assert manifest.builds == {'a"\nb': library}
+    assert draft_text(draft).replace("\n", "").isprintable()
+
+
+def test_another_architecture_is_drafted_too(build_library):
+    compiler = f"{'aarch64' if HOST_ARCH == 'x86_64' else 'x86_64'}-linux-gnu-gcc"
+    library = build_library("void unpack_q4_0(float *to, const void *from, int n) {}", "-g", compiler=compiler)
+    assert [it.keys["args"] for it in draft_manifest({"other": library}).kernels] == ["out, x, k"]
+
+
+def test_what_cannot_be_drafted(build_library, library, tmp_path):
+    data = library.read_bytes()
+    files = {
+        "is not an ELF shared library": [b"", b"int main;", b"\xcf\xfa\xed\xfe" + bytes(99), data[:5000]],
+        "is built for RISC-V; only x86-64 and AArch64": [data[:18] + b"\xf3\0" + data[20:]],
+        "exports no function": [build_library("int data = 1; static void f(void) {}").read_bytes()],
+        r"No export looks like a kernel.*\n  k1\nWrite": [build_library("void k1(void) {}").read_bytes()],
+    }
+    for message, contents in files.items():
+        for content in contents:
+            path = tmp_path / f"{len(content)}-{len(message)}.so"
+            path.write_bytes(content)
+            with pytest.raises(ParityError, match=message):
+                draft_manifest({"mine": path})
+    for path in (tmp_path, tmp_path / "missing.so"):
+        with pytest.raises(ParityError, match="Cannot read the library"):
+            draft_manifest({"mine": path})
+
+
+def test_a_damaged_library(build_library, tmp_path):
+    data = build_library("void unpack_q4_0(const void *x, float *out, int k) {}", "-g").read_bytes()
+    noise, used, drafted = random.Random(1), [at for at, byte in enumerate(data) if byte], 0
+    for trial in range(60):
+        damaged = bytearray(data)
+        for at in noise.sample(used, 12):
+            damaged[at + noise.randrange(-3, 1)] = noise.randrange(256)
+        (tmp_path / f"{trial}.so").write_bytes(damaged)
+        with suppress(ParityError):
+            drafted += bool(load(draft_manifest({"mine": tmp_path / f"{trial}.so"})))
+    assert 0 < drafted < 60
+
+
+def test_the_command(library, tmp_path, monkeypatch):
+    def init(*options):
+        return CliRunner().invoke(app, ["init", "avx2/libmine.so", *options], catch_exceptions=False)
+
+    monkeypatch.chdir(tmp_path)
+    for folder in ("avx2", "sub"):
+        Path(folder).mkdir()
+    shutil.copy(library, "avx2")
+    printed = init("--json", "draft.json")
+    assert tomllib.loads(printed.stdout)["builds"] == {"avx2": str(tmp_path / "avx2" / "libmine.so")}
+    assert len(json.loads(Path("draft.json").read_text())["kernels"]) == len(PROTOTYPES)
+
+    output = Path("sub/kernels.toml")
+    output.write_text("mine")
+    with pytest.raises(ParityError, match="give --force"):
+        init("-o", str(output))
+    with pytest.raises(ParityError, match="must be different files"):
+        init("--json", "sub/../avx2/libmine.so")
+    assert output.read_text() == "mine"
+    assert init("-o", str(output), "--force").exit_code == 0
+    assert tomllib.loads(output.read_text())["builds"] == {"avx2": "../avx2/libmine.so"}
