@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 VENV := .venv/installed
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
+# The tests start the command hundreds of times, and each start would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 # The pinned llama.cpp: the first use builds it, which takes about a quarter of an hour on two cores.
 LLAMA_OR_PIN = llama=$(if $(LLAMA),'$(LLAMA)',$$($(BIN)/python -m parity.reference.install))
 
@@ -38,8 +40,12 @@ bench: kernels
 catch-rate: $(VENV)
 	$(BIN)/python -m tests.planted.catch_rate
 
+# The path in the variable $1, as the Makefile in kernels_c must be given it.
+from_here = $(if $($1),$1='$(subst ','\'',$(if $(filter /% ~%,$(firstword $($1))),,$(CURDIR)/)$($1))')
+
 install: $(if $(ISA),,$(VENV))
-	$(MAKE) -C kernels_c install ISA=$(or $(ISA),$$($(BIN)/python -c 'from parity.native.isa import best_isa; print(best_isa().name)'))
+	$(MAKE) -C kernels_c install $(call from_here,PREFIX) $(call from_here,DESTDIR) \
+	    ISA=$(or $(ISA),$$($(BIN)/python -c 'from parity.native.isa import best_isa; print(best_isa().name)'))
 
 reference: $(VENV)
 	@$(BIN)/python -m parity.reference.install

@@ -65,6 +65,14 @@ def test_any_build_can_be_named_without_llama(model, against, verdict):
     assert (result.verdict, result.source, result.matches) == (verdict, "order", ("neon-dotprod/vec_dot",))
 
 
+def test_unquantized_matrices_need_no_llama(tmp_path):
+    with GgufOutput(tmp_path / "floats.gguf", "llama") as file:
+        for fmt in map(by_name, ("F32", "F16", "BF16")):
+            file.add(f"plain.{fmt}", Noise(fmt.name).weights(fmt, 20, 75), fmt)
+    report = parity.check(tmp_path / "floats.gguf", isa="scalar", select="gemm_nt and plain.")
+    assert [(it.verdict, it.source, it.values) for it in report.results] == [("exact", "order", 16 * 9)] * 3
+
+
 def test_no_order_means_unchecked_not_exact(model):
     def kernel(w, x):
         return (by_name("Q8_K").exact_values(x) @ IQ2_S.exact_values(w).T).astype(np.float32)

@@ -21,7 +21,7 @@ from parity.inputs.real import real_weights
 from parity.judge.bound import Bounds
 from parity.native.manifest import Kernel
 from parity.reference.names import Reference
-from parity.reference.orders import matmul_order
+from parity.reference.restated import follow, recipe_for
 
 DISTINCT_ROWS = 13
 MOST_ELEMENTS = 1 << 28  # in the weights, the activations or the output
@@ -91,9 +91,9 @@ class Workload:
         small = self.distinct
         if small.w is None:
             return "exact" if self._is_converted(output) else "wrong"
-        for build, path in references:
-            order = matmul_order(build, path, self.op.format)
-            if order and output.tobytes() == order(self.op.format, small.w, small.x)[:, self.picks].tobytes():
+        for reference in references:
+            recipe = recipe_for(reference, small)
+            if recipe and output.tobytes() == follow(recipe, small)[:, self.picks].tobytes():
                 return "exact"
         formats = dict.fromkeys([self.op.activations, x_format or self.op.activations])
         return "bounded" if any(self._is_bounded(output, fmt) for fmt in formats) else "wrong"

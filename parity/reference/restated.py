@@ -8,6 +8,7 @@ from parity.formats import Activation, Plain
 from parity.inputs.case import Case
 from parity.reference.names import Reference
 from parity.reference.orders import BUILDS, Order, matmul_order, quantizer_rounding, repack_rows
+from parity.reference.orders.unquantized import unquantized_order
 
 # zen4 converts with an instruction that flushes subnormals.
 NOT_RESTATED = {("zen4", "quantize BF16")}
@@ -27,6 +28,8 @@ def recipe_for(reference: Reference, case: Case) -> Hashable | None:
     if case.op.section == "matmul" and (order := matmul_order(build, reference.path, fmt)):
         assert isinstance(case.op.activations, Activation)
         return order, quantizer_rounding(build, case.op.activations) if case.floats_only else None
+    if case.op.section == "matmul" and (order := unquantized_order(build, reference.path, fmt, case.k)):
+        return order, None
     if case.op.section == "quantize" and isinstance(fmt, Activation):
         return fmt.roundings[0] if reference.path == "chunk" else quantizer_rounding(build, fmt)
     if case.op.section == "dequantize" or (case.op.section == "quantize" and isinstance(fmt, Plain)):

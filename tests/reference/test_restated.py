@@ -33,6 +33,7 @@ RESTATED = [
     *(op for op in all_ops() if op.section == "dequantize"),
     *(Op("quantize", by_name(name)) for name in ("Q8_0", "Q8_1", "Q8_K", "F16", "BF16")),
 ]
+UNQUANTIZED = [Op("matmul", by_name(name)) for name in ("F32", "F16", "BF16")]
 
 
 @pytest.mark.parametrize("op", RESTATED, ids=str)
@@ -60,7 +61,25 @@ def test_orders_give_the_recorded_bits(op):
             assert any(outputs[one][name] != outputs[other][name] for name in shared), f"{one} and {other} look alike"
 
 
-@pytest.mark.parametrize("op", [op for op in all_ops() if op not in RESTATED], ids=str)
+@pytest.mark.parametrize("op", UNQUANTIZED, ids=str)
+def test_unquantized_orders_give_the_recorded_bits(op):
+    outputs = []
+    for case in Suite().cases(op):
+        recorded, computed = embedded_dump().outputs_for(case), {}
+        for reference in map(Reference, RECORDED_BUILDS):
+            if (recipe := recipe_for(reference, case)) is None:
+                assert reference.build != "x64"
+                assert case.k % 64 or (reference.build, op.format.name) == ("zen4", "BF16")
+                continue
+            if recipe not in computed:
+                computed[recipe] = store(follow(recipe, case))
+            assert computed[recipe] == recorded[reference], (reference, case.name)
+        outputs.append(computed)
+    for one, other in combinations(outputs[0], 2):
+        assert any(it[one] != it[other] for it in outputs if {one, other} <= it.keys()), f"{one} and {other} look alike"
+
+
+@pytest.mark.parametrize("op", [op for op in all_ops() if op not in RESTATED + UNQUANTIZED], ids=str)
 def test_other_ops_are_recorded_and_claim_no_order(op):
     for case in Suite().cases(op):
         assert case.undefined or Reference("x64") in embedded_dump().outputs_for(case), case.name

@@ -166,5 +166,5 @@ BUILDS = {
         repack=_DOTPROD_REPACK,
     ),
 }
-# These differ from their neighbours only for the float types, which have no orders.
+# These differ from their neighbours only for the unquantized types.
 BUILDS |= {"ivybridge": BUILDS["sandybridge"], "skylakex": BUILDS["zen4"]}
