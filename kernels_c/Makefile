@@ -66,6 +66,7 @@ installed = $(call quote,$(DESTDIR)$(PREFIX)/$1)
 
 install: $(filter $(ISAS),$(ISA))
 	$(if $(filter $(ISAS),$(ISA)),,$(error give ISA= one of: $(ISAS)))
+	$(if $(filter-out /%,$(firstword $(PREFIX))),$(error give PREFIX as an absolute path, not $(PREFIX)))
 	install -d $(call installed,include) $(call installed,lib/pkgconfig)
 	install -m 644 parity_kernels.h $(call installed,include)
 	install -m 755 $(call quote,$(BUILD)/$(ISA)/$(LIBRARY)) $(call installed,lib)
