@@ -30,7 +30,7 @@ def bench(
     html: shared.HtmlFile = None,
 ) -> None:
     """Time kernels beside llama.cpp's fastest path, or without --llama beside our scalar code."""
-    outputs = Outputs(json_file, html=html, spare=[kernels, *(lib or ())])
+    outputs = Outputs(json_file, html=html, spare=[kernels, *shared.library_paths(lib)])
     options = Options(
         manifest=kernels,
         libraries=lib or (),

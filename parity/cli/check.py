@@ -42,7 +42,7 @@ def check(
     html: shared.HtmlFile = None,
 ) -> None:
     """Compare kernels with llama.cpp, bit for bit."""
-    outputs = Outputs(json_file, junit, markdown, html, spare=[model, kernels, dumps, *(lib or ())])
+    outputs = Outputs(json_file, junit, markdown, html, spare=[model, kernels, dumps, *shared.library_paths(lib)])
     request = Request.of(
         model=model,
         kernels=kernels,

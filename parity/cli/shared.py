@@ -29,6 +29,11 @@ MarkdownFile = Annotated[Path | None, Option("--markdown", help="Also write a su
 HtmlFile = Annotated[Path | None, Option("--html", help="Also write one self-contained HTML page.")]
 
 
+def library_paths(libraries: list[str] | None) -> list[str]:
+    """Each --lib, with and without what may be its label."""
+    return [path for library in libraries or () for path in (library, library.partition("=")[2])]
+
+
 def show(renderable: RenderableType) -> None:
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
