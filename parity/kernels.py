@@ -1,6 +1,7 @@
 """Our kernels on NumPy arrays, in the caller's process. The header gives the C types, and the manifest the roles."""
 
 import math
+import os
 import re
 from dataclasses import dataclass, field
 from enum import Enum
@@ -60,9 +61,9 @@ def _blocks(name: str, data: Blocks, type: TypeName | None) -> tuple[Bytes, Form
     if isinstance(data, ReaderTensor):
         if type is not None and _format(type) is not _format(data.tensor_type):
             raise ParityError(f"The tensor {data.name!r} is {data.tensor_type.name}, not {_format(type)}.")
-        data, type = data.data, data.tensor_type
+        return _blocks(name, data.data, data.tensor_type)
     array = np.asarray(data)
-    floats = {"<f4": F32, "<f2": F16}.get(array.dtype.str)
+    floats: Format | None = {"<f4": F32, "<f2": F16}.get(array.dtype.str)
     fmt = floats if type is None else _format(type)
     if fmt is None:
         raise ParityError(f'{name} is {array.dtype}, so say what it holds, as in type="Q4_0".')
@@ -100,7 +101,7 @@ class Kernels:
     def __init__(self, isa: str) -> None:
         self.isa, self.path = isa, kernel_library(isa)
         self._library: Any = _ffi().dlopen(str(self.path))
-        self.name: str = bytes(_ffi().string(self._library.gemm_batch_int8_impl_name())).decode()  # type: ignore[arg-type]
+        self.name = os.fsdecode(_ffi().string(self._call(Call("gemm_batch_int8_impl_name", ()))))
         self._kernels = {
             (kernel.op.section + " packed" * bool(kernel.pack), kernel.op.format.name): kernel
             for kernel in read_manifest(OUR_MANIFEST).kernels

@@ -96,7 +96,7 @@ class Drafter:
     def entry(self, export: Export) -> Entry:
         """Raises ParityError, with the reason if it did look like a kernel."""
         kind, prototype = self._kind(export), export.prototype
-        entry = Entry(export.symbol, "matmul" if kind in MATMULS else kind, prototype and str(prototype))
+        entry = Entry(export.symbol, "matmul" if kind in MATMULS else kind, export.declaration)
         assignment = prototype and Assignment(prototype, ROLES[entry.section])
         if kind in MATMULS:
             w, x = matmul_formats(export, entry, matmul_inputs(assignment) if assignment else [])
@@ -183,11 +183,7 @@ def draft_manifest(libraries: Mapping[str, Path], folder: Path | None = None) ->
         except ParityError as error:
             reasons[export] = str(error).removesuffix(".")
     helpers = {entry.keys[key].partition("(")[0] for entry in kernels for key in HELPERS if key in entry.keys}
-    unplaced = [
-        Unplaced(it.symbol, it.prototype and str(it.prototype), why)
-        for it, why in reasons.items()
-        if it.symbol not in helpers
-    ]
+    unplaced = [Unplaced(it.symbol, it.declaration, why) for it, why in reasons.items() if it.symbol not in helpers]
     if not kernels:
         listed = "".join(f"\n  {it.prototype or it.symbol}{': ' * bool(it.why)}{it.why}" for it in unplaced[:20])
         raise ParityError(

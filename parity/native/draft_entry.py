@@ -30,6 +30,10 @@ class Export:
     prototype: Prototype | None
 
     @property
+    def declaration(self) -> str | None:
+        return str(self.prototype) if self.prototype else None
+
+    @property
     def title(self) -> str:
         return self.prototype.name if self.prototype else self.symbol
 

@@ -1,5 +1,6 @@
 """The manifest: which functions of a library are kernels, and how to call them."""
 
+import re
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -204,6 +205,17 @@ def check_label(label: str) -> None:
         raise ParityError(f"A build cannot be called {label!r}: --isa and --require could not name it.")
 
 
+def _builds(table: Mapping[str, Any], folder: Path) -> dict[str, Path]:
+    for label in table:
+        with _inside(f"[builds] {label}"):
+            if label in SETTINGS:
+                raise ParityError("this key belongs above the first [section].")
+            check_label(label)
+            if not _value(table, label, str):
+                raise ParityError("the library's path is empty.")
+    return {label: folder / path for label, path in table.items()}
+
+
 def parse_manifest(document: Mapping[str, Any], path: Path) -> Manifest:
     with _inside(path):
         _check_keys(document, TOP_KEYS)
@@ -221,15 +233,10 @@ def parse_manifest(document: Mapping[str, Any], path: Path) -> Manifest:
                     kernels[name] = parse_kernel(section, name, _value(table, name, dict))
         if not kernels:
             raise ParityError(f"no kernel is listed. Add one under {', '.join(f'[{name}]' for name in ROLES)}.")
-        builds = _value(document, "builds", dict, {})
-        for label in builds:
-            if label in SETTINGS:
-                raise ParityError(f"[builds] {label}: this key belongs above the first [section].")
-            check_label(label)
         return Manifest(
             path,
             tuple(replace(kernel, against=kernel.against or _against(document)) for kernel in kernels.values()),
-            builds={label: path.parent / _value(builds, label, str) for label in builds},
+            builds=_builds(_value(document, "builds", dict, {}), path.parent),
             init=tuple(parse_call(text, ()) for text in _strings(document, "init")),
             name=_value(document, "name", str, "") or None,
             strict=_value(document, "strict", bool, False),
@@ -237,12 +244,16 @@ def parse_manifest(document: Mapping[str, Any], path: Path) -> Manifest:
 
 
 def read_manifest(path: Path) -> Manifest:
+    text = ""
     try:
         if path.stat().st_size > LARGEST_MANIFEST:
             raise ParityError(f"{path} is over 1 MiB, which no manifest is. A library goes after --lib.")
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        document = tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise ParityError(f"Cannot read the manifest {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
-        raise ParityError(f"{path} is not TOML in UTF-8: {error}. `parity init` drafts a manifest.") from error
+        # Quoted, so that a no-break space or a curly quote from a web page can be seen.
+        found = re.search(r"at line ([0-9]+), column [0-9]+\)$", str(error))
+        line = ": " + ascii(text.split("\n")[int(found[1]) - 1][:200]) if found else ""
+        raise ParityError(f"{path} is not TOML in UTF-8: {error}{line}. `parity init` drafts a manifest.") from error
     return parse_manifest(document, path)

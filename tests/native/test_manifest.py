@@ -50,6 +50,8 @@ def dot(args="w, x, k", more=""):
         ('[builds]\n"a,b" = "a.so"\n' + dot(), "A build cannot be called 'a,b'"),
         (dot() + '[dequantize]\nf = { type = "Q4_0", args = "x, out, k" }', "listed twice"),
         ('init = "setup("\n' + dot(), "is not a call"),
+        ('[builds]\na = ""\n' + dot(), "[builds] a: the library's path is empty"),
+        (dot() + "g =\u00a01", r"line 3, column 4): 'g =\xa01'"),
         ("", "no kernel is listed"),
         ("[matmul\n", "is not TOML in UTF-8"),
         ("#" * 2**20 + "\n", "is over 1 MiB"),
