@@ -83,4 +83,9 @@ class Outputs:
 
 def join_documents(paths: Sequence[Path], html: Path) -> None:
     Outputs(html=html, spare=paths)
-    write_text(html, html_page([Section(read_document(path), str(path)) for path in paths]))
+    sections = [Section(read_document(path), str(path)) for path in paths]
+    try:
+        page = html_page(sections)
+    except LookupError as error:
+        raise ParityError(f"One of these files contradicts itself ({error!r}). Run its command again.") from error
+    write_text(html, page)

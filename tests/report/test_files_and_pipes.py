@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from xml.etree.ElementTree import parse
 
@@ -71,6 +72,12 @@ def test_one_file_that_fails_late_does_not_cost_the_others(make_report, tmp_path
     assert parse(tmp_path / "r.xml").getroot().get("failures") == "3"
 
 
+def test_a_report_sent_to_stdout_joins_what_is_there(make_report, capfd):
+    os.write(1, b"earlier\n")
+    Outputs(markdown=Path("/dev/stdout")).write_report(make_report())
+    assert capfd.readouterr().out.startswith("earlier\n## parity check: FAIL")
+
+
 def test_a_closed_pipe_changes_neither_the_files_nor_the_status(tmp_path):
     reader, writer = os.pipe()
     os.close(reader)
@@ -135,6 +142,12 @@ def test_report_refuses_other_files(cli, content, message):
     status, _, errors = cli("report", "in.json", "--html", "out.html")
     assert (status, Path("out.html").exists()) == (2, False)
     assert message in errors
+
+
+def test_report_refuses_a_chain_of_no_build(cli, make_replay):
+    Outputs(Path("in.json")).write_report(replace(make_replay(), builds=()))
+    status, _, errors = cli("report", "in.json", "--html", "out.html")
+    assert (status, "contradicts itself" in errors) == (2, True)
 
 
 def test_a_diff_of_dumps_names_each_compiler_once(cli):
