@@ -30,10 +30,14 @@ def probes_of(case: Case) -> list[Probe]:
             # The last ones, so that each also changes its place in the batch.
             window = slice(case.tokens - tokens, None), slice(case.rows - rows, None)
             probes.append(Probe(case.cut(tokens=window[0], rows=window[1]), window=window))
+    if case.op.section == "matmul":
+        # Other values at the same addresses, one call after another, show a cache that is keyed by a pointer.
+        for window in ((slice(1), slice(1)), (slice(1, 2), slice(1, 2))):
+            probes.append(Probe(case.cut(tokens=window[0], rows=window[1]), window=window))
     return probes
 
 
 def probes_for(subject: Subject, probes: list[Probe]) -> list[Probe]:
     """A kernel that makes one dot product a call cannot tell a part from the whole."""
     sees_shape = subject.roles & {"rows", "tokens", "row_end"}
-    return [probe for probe in probes if sees_shape or probe.layout != GUARDED]
+    return [probe for probe in probes if sees_shape or probe.layout != GUARDED or probe.case.out_shape == (1, 1)]

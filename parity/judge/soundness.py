@@ -1,6 +1,6 @@
 """Whether an output is right arithmetic, whichever order or tie rule it took. This needs no reference's bits."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from parity.arrays import Array, Bytes, as_bytes
 from parity.formats import Activation, Coded, Format
-from parity.formats.activations import Q8_0, Q8_K, REFERENCE, encode_activations, to_codes
+from parity.formats.activations import Q8_0, Q8_K, REFERENCE, Rounding, encode_activations, to_codes
 from parity.formats.plain import BF16, F16, F32
 from parity.inputs.case import Case
 from parity.judge.bound import Bound, Bounds
@@ -17,6 +17,13 @@ from parity.judge.result import Verdict
 
 NEAR_TIE = 127 * 2.0**-21  # in codes: a few float32 roundings of the largest
 CLEARLY_BETTER = 8
+OTHER_FORMAT = "activation-format"
+NEAREST = tuple(
+    Rounding(scaling, ties, fused)
+    for fused in (False, True)
+    for scaling in ("reciprocal", "direct", "divide")
+    for ties in ("away", "even", "up")
+)
 
 
 @dataclass(frozen=True)
@@ -44,57 +51,83 @@ class Method:
 class MatmulSoundness:
     def __init__(self, case: Case, x_format: Format, bounds: Bounds) -> None:
         self.case, self.x_format, self.bounds = case, x_format, bounds
+        self._instead = f"where llama.cpp uses {case.op.activations} activations"
 
     @cached_property
     def methods(self) -> list[Method]:
         return list(self._methods())
+
+    @cached_property
+    def rarer_methods(self) -> list[Method]:
+        """Of a kernel that takes floats. They cost time, so they are tried when no other fits."""
+        case = self.case
+        if self.x_format is not F32:
+            return []
+        methods = list(self._float_scaled({str(width): width for width in (16, 64, 128, 256)}))
+        if case.k % Q8_0.block_size == 0 and case.x_float is not None:
+            detail = f"converts to Q8_0 with codes chosen under the rounded half-precision scale {self._instead}"
+            methods.append(Method(self.bounds.given(Q8_0, _under_stored_scale(case.x_float)), OTHER_FORMAT, detail))
+        return methods
+
+    def _roundings(self, target: Activation) -> tuple[Rounding, ...]:
+        """Only where there are ties does it matter that a kernel may break them unlike any llama.cpp."""
+        return (*target.roundings, *NEAREST) if self.case.floats_only else target.roundings
 
     def _encodings(self, target: Format) -> list[Bytes]:
         x_float = self.case.x_float
         assert x_float is not None
         if not isinstance(target, Activation):
             return [encode_activations(target, x_float)]
-        return list({(x := target.quantize(x_float, rounding)).tobytes(): x for rounding in target.roundings}.values())
+        return _distinct(target.quantize(x_float, rounding) for rounding in self._roundings(target))
+
+    def _float_scaled(self, widths: dict[str, int]) -> Iterator[Method]:
+        x_float = self.case.x_float
+        assert x_float is not None
+        for name, width in widths.items():
+            detail = f"uses 8-bit codes with a float32 scale for every {name} {self._instead}"
+            if self.case.k % width == 0:
+                for x in _distinct(_requantized(x_float, width, rounding) for rounding in self._roundings(Q8_0)):
+                    yield Method(self.bounds.given(F32, as_bytes(x)), OTHER_FORMAT, detail)
 
     def _methods(self) -> Iterator[Method]:
-        case, given, usual = self.case, self.bounds.given, self.case.op.activations
-        instead = f"llama.cpp uses {usual} activations"
+        case, given, usual, instead = self.case, self.bounds.given, self.case.op.activations, self._instead
         if self.x_format is usual and usual is not F32:
             yield Method(given(usual, case.x))
         elif self.x_format is not F32:
             x = self._encodings(self.x_format)[0]
-            yield Method(given(self.x_format, x), "activation-format", f"takes {self.x_format} where {instead}")
+            yield Method(given(self.x_format, x), OTHER_FORMAT, f"takes {self.x_format} {instead}")
+            if self.x_format.has_field("s"):
+                yield Method(
+                    given(self.x_format, x, stored_sum=False), OTHER_FORMAT, f"takes {self.x_format} {instead}"
+                )
             return
         else:
             assert case.x_float is not None
             yield from (Method(given(usual, x)) for x in self._encodings(usual))
             if usual is not F32:
                 unquantized = given(F32, as_bytes(case.x_float))
-                yield Method(unquantized, "activations-not-quantized", f"multiplies by the floats where {instead}")
+                yield Method(unquantized, "activations-not-quantized", f"multiplies by the floats {instead}")
             for other in (Q8_0, Q8_K, F16, BF16):
                 for x in self._encodings(other) if other is not usual and case.k % other.block_size == 0 else ():
-                    yield Method(given(other, x), "activation-format", f"converts to {other} where {instead}")
-            for width in dict.fromkeys((32, case.k)):
-                if case.k % width == 0:
-                    detail = (
-                        f"uses 8-bit codes with a float32 scale for every {'row' if width > 32 else 32} where {instead}"
-                    )
-                    yield Method(given(F32, as_bytes(_requantized(case.x_float, width))), "activation-format", detail)
+                    yield Method(given(other, x), OTHER_FORMAT, f"converts to {other} {instead}")
+            yield from self._float_scaled({"32": 32, "row": case.k})
         if usual.has_field("s"):
             detail = "sums the activations itself where llama.cpp takes Q8_1's stored half-precision sum"
             yield Method(given(usual, case.x, stored_sum=False), "sum-recomputed", detail)
 
+    def closest(self, got: Array) -> Method:
+        """On long rows several methods fit within the bound, so the closest decides."""
+
+        def distance(method: Method) -> tuple[int, float]:
+            return method.bound.outside(got).sum(), method.bound.misfit(got) * (CLEARLY_BETTER if method.cause else 1)
+
+        if len(self.methods) == 1:
+            return self.methods[0]
+        best = min(self.methods, key=distance)
+        return min([best, *self.rarer_methods], key=distance) if best.bound.outside(got).any() else best
+
     def of(self, got: Array) -> Soundness:
-        method = self.methods[0]
-        if len(self.methods) > 1:
-            # On long rows several methods fit within the bound, so the closest decides.
-            method = min(
-                self.methods,
-                key=lambda it: (
-                    it.bound.outside(got).sum(),
-                    it.bound.misfit(got) * (CLEARLY_BETTER if it.cause else 1),
-                ),
-            )
+        method = self.closest(got)
         bad, undecided = method.bound.outside(got) | unwritten(got), ~self.methods[0].bound.applies
         if bad.any():
             with np.errstate(all="ignore"):
@@ -104,11 +137,21 @@ class MatmulSoundness:
         )
 
 
-def _requantized(values: Array, width: int) -> Array:
+def _distinct(arrays: Iterable[Array]) -> list[Array]:
+    return list({array.tobytes(): array for array in arrays}.values())
+
+
+def _requantized(values: Array, width: int, rounding: Rounding) -> Array:
     blocks = values.reshape(len(values), -1, width)
     peak = np.abs(blocks).max(axis=-1)
     with np.errstate(all="ignore"):
-        return np.asarray(to_codes(blocks, peak, REFERENCE) * (peak / np.float32(127))[..., None]).reshape(values.shape)
+        return np.asarray(to_codes(blocks, peak, rounding) * (peak / np.float32(127))[..., None]).reshape(values.shape)
+
+
+def _under_stored_scale(values: Array) -> Bytes:
+    d = Q8_0.read_d(Q8_0.blocks(Q8_0.quantize(values)))
+    with np.errstate(all="ignore"):
+        return Q8_0.from_codes(to_codes(values.reshape(*d.shape, -1), d * np.float32(127), REFERENCE), d)
 
 
 def dequantizer_soundness(case: Case, got: Array) -> Soundness:
@@ -153,6 +196,11 @@ def quantizer_soundness(case: Case, got: Bytes, want: Bytes | None) -> Soundness
             slack = np.abs(x).max(axis=-1, keepdims=True) * 2.0**-10 * (fmt.block_size > 1)
             at_tie = (np.abs(x - (ours + theirs) / 2) <= slack) & (np.abs(ours - theirs) >= 4 * slack)
             sound = ((ours == theirs) | at_tie | (np.isnan(ours) & np.isnan(theirs))).all(axis=-1)
+            if isinstance(fmt, Coded) and fmt.zero_point:
+                # Peaks of one size and both signs are a tie too: either may give the scale its sign.
+                d, their_d = (fmt.read_d(fmt.blocks(it)) for it in (got, want))
+                within_a_step = (np.abs(ours - x) <= np.abs(d)[..., None] + slack).all(axis=-1)
+                sound |= (x.max(axis=-1) == -x.min(axis=-1)) & (d == -their_d) & within_a_step
             searches = fmt.name.startswith("IQ") or (isinstance(fmt, Coded) and fmt.groups > 1)
             if searches and not sound.all() and np.sum((ours - x) ** 2) <= 1.1 * np.sum((theirs - x) ** 2):
                 return Soundness("approximate", "scale-search", "finds other scales, which fit about as well")

@@ -10,12 +10,14 @@ from parity.judge.case_judge import CaseJudge, Finding, Seen
 from parity.judge.compare import ULP_BUCKETS, differing, first_mismatch, ulp_distance, ulp_histogram
 from parity.judge.probes import Probe
 from parity.judge.result import VERDICTS, Mismatch, Result, Verdict
+from parity.native.invoke import NativeSubject
 from parity.native.libm import libm_gap
 from parity.native.subject import GUARDED, Outcome, Subject
 from parity.reference.names import Reference
 from parity.reference.oracle import Expected, NoAnswer, Source
 
 OUT_OF_RANGE = "differs where a scale product or a sum leaves float32's normal range, so no bound applies"
+ON_LOAD = "loading its library leaves the whole process with {}, as linking with -ffast-math does; the check undid that"
 
 
 @dataclass
@@ -54,7 +56,11 @@ class Tally:
         self.varies: Finding | None = None  # the first probe that changed a value
         self.passed: list[str] = []  # the cases in which nothing was wrong
         self.warnings: dict[str, None] = {}
+        self._advice: dict[str, None] = {}  # from advisory cases, which say nothing new of a kernel that is wrong
+        if isinstance(subject, NativeSubject) and (mode := subject.library.float_mode_on_load):
+            self.warnings[ON_LOAD.format(mode)] = None
         self.cases = 0
+        self.lengths: set[int] = set()  # each K that was run
 
     @property
     def closest(self) -> Reference | None:
@@ -72,6 +78,7 @@ class Tally:
             self.allowed = [it for it in self.allowed if it == closest or not self.scores[it].differing]
         finding = judge.finding(self.subject, outcome, GUARDED, self.allowed)
         self.cases += 1
+        self.lengths.add(case.k)
         if finding.fault:
             self.findings.append(finding)
         if outcome.output is None or case.undefined:
@@ -83,9 +90,8 @@ class Tally:
             if finding.bad is not None or (
                 matched and isinstance(expected, Expected) and seen.differs_from(expected) is not None
             ):
-                self.warnings[
-                    f"{'is wrong' if finding.bad is not None else 'differs'} on {case.name}: {case.advisory}"
-                ] = None
+                fate = "differs" if finding.bad is None else "is wrong"
+                self._advice[f"{fate} on {case.name}: {case.advisory}"] = None
             return
         if case.note and not self.strict:
             self.warnings[case.note] = None
@@ -197,7 +203,7 @@ class Tally:
             max_ulp=score.max_ulp,
             ulp_histogram=tuple(np.trim_zeros(score.histogram, "b").tolist()),
             first=self._first(finding),
-            warnings=tuple(self.warnings),
+            warnings=(*self.warnings, *(() if verdict in ("wrong", "crashed") else self._advice)),
             scalar=bool({"all", subject.build} & set(subject.kernel.scalar_in)),
         )
 

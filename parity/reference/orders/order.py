@@ -14,7 +14,7 @@ from parity.formats import Coded, Format, by_name
 from parity.reference.orders.operands import Operands
 from parity.reference.orders.sums import SCALAR, Factors, FusedOperand, LaneBits, Sum, add_products, product
 
-Grouping = Literal["(dw*dx)*S", "(S*dw)*dx", "(S*dx)*dw", "(dw*dx*scale)*S", "(dw*scale*dx)*S"]
+Grouping = Literal["(dw*dx)*S", "(S*dw)*dx", "(S*dx)*dw", "(dw*dx*scale)*S", "(dw*scale*dx)*S", "(dw*scale*S)*dx"]
 MinsPlace = Literal["term", "inner", "before", "after", "first", "last", "subtracted"]
 
 _MINS_WORDS: dict[MinsPlace, str] = {
@@ -37,6 +37,10 @@ class Order(ABC):
 
     @abstractmethod
     def describe(self) -> str: ...
+
+    def for_batch(self, tokens: int) -> "Order":
+        """The order of the first token in a batch."""
+        return self
 
 
 @dataclass(frozen=True)
@@ -110,28 +114,33 @@ class DotOrder(Order):
             for row in range(0, len(w), rows_at_once):
                 for token in range(0, len(x), _TOKENS_AT_ONCE):
                     rows, tokens = slice(row, row + rows_at_once), slice(token, token + _TOKENS_AT_ONCE)
-                    out[tokens, rows] = self._with_tail(weights, w[rows], x[tokens])
+                    out[tokens, rows] = self.from_start(weights, w[rows], x[tokens])
         return out
 
-    def _with_tail(self, weights: Coded, w: Bytes, x: Bytes) -> Array:
+    def from_start(self, weights: Coded, w: Bytes, x: Bytes, start: Array | None = None) -> Array:
+        """With `start`, such as a bias, in the first accumulator beforehand."""
         blocks = w.shape[1] // weights.block_bytes
         turn = max(self.sum.stride * (self.sum.step or weights.block_size) // weights.block_size, 1)
         whole = blocks - blocks % turn
         if self.tail is None or whole == blocks:
-            return self._total(Operands.read(weights, w, x))
+            return self.total(Operands.read(weights, w, x), start)
         w_main, w_tail = np.hsplit(w, [whole * weights.block_bytes])
         x_main, x_tail = np.hsplit(x, [whole * by_name(str(weights.dot_type)).block_bytes])
-        start = self._total(Operands.read(weights, w_main, x_main)) if whole else None
-        return self.tail._total(Operands.read(weights, w_tail, x_tail), start)
+        start = self.total(Operands.read(weights, w_main, x_main), start) if whole else start
+        return self.tail.total(Operands.read(weights, w_tail, x_tail), start)
 
-    def _total(self, operands: Operands, start: Array | None = None) -> Array:
+    def slots(self, operands: Operands, start: Array | None = None) -> Array:
+        """The accumulators before the tree, without the mins."""
+        return self.sum.run(self.sum.terms(self._products(operands)), start)
+
+    def total(self, operands: Operands, start: Array | None = None) -> Array:
         main, mins = self.sum, self.mins
         if mins is None or operands.weights.min_field is None:
-            return main.reduce(main.run(main.terms(self._products(operands)), start))
+            return main.reduce(self.slots(operands, start))
         if mins.place in ("term", "inner", "before", "after"):
             return main.reduce(main.run(self._terms_with_mins(operands, mins), start))
 
-        slots = main.run(main.terms(self._products(operands)), start)
+        slots = self.slots(operands, start)
         left, right = _offsets(operands, mins.sum)
         offsets = mins.sum.run(mins.sum.terms((-left if mins.place == "subtracted" else left, right)))
         if mins.place == "first":
@@ -184,6 +193,8 @@ class DotOrder(Order):
                 return dw * dx * operands.group_scale(step), sums
             case "(dw*scale*dx)*S":
                 return dw * operands.group_scale(step) * dx, sums
+            case "(dw*scale*S)*dx":
+                return dw * operands.group_scale(step) * sums, dx
 
     def describe(self) -> str:
         parts = [f"{self.grouping} in {self.sum.describe()}"]
@@ -223,6 +234,9 @@ class ByBatchSize(Order):
     def describe(self) -> str:
         return f"from {self.tokens} tokens up: {self.many.describe()}. For fewer: {self.few.describe()}"
 
+    def for_batch(self, tokens: int) -> Order:
+        return (self.many if tokens >= self.tokens else self.few).for_batch(tokens)
+
 
 @dataclass(frozen=True)
 class ByPosition(Order):
@@ -235,6 +249,9 @@ class ByPosition(Order):
     def __call__(self, weights: Format, w: Bytes, x: Bytes) -> Floats:
         whole = len(x) - len(x) % self.tokens
         return np.concatenate([self.grouped(weights, w, x[:whole]), self.leftover(weights, w, x[whole:])])
+
+    def for_batch(self, tokens: int) -> Order:
+        return (self.grouped if tokens >= self.tokens else self.leftover).for_batch(tokens)
 
     def describe(self) -> str:
         return (

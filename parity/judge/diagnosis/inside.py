@@ -1,0 +1,114 @@
+"""What a matmul that takes float activations does with them."""
+
+from dataclasses import replace
+from functools import cache, partial
+from itertools import product
+
+import numpy as np
+
+from parity.arrays import as_bytes
+from parity.formats import Activation
+from parity.formats.plain import F32
+from parity.judge.bound import Bounds
+from parity.judge.diagnosis.causes import Diagnosis
+from parity.judge.diagnosis.lab import Lab, last_passing, require
+from parity.judge.diagnosis.recipes import Recipe, Scale, differences, peak_of
+from parity.judge.diagnosis.words import listed
+from parity.judge.soundness import NEAREST, MatmulSoundness
+from parity.reference.orders import BUILDS, quantizer_rounding
+
+AS_CLOSE = 4  # a method whose mean error is within this factor of the best one's fits as well
+MOST_ULPS = 32  # of the terms' total size: on long rows the bound itself is wide enough for a wrong method
+
+
+def _methods_at(lab: Lab, k: int) -> dict[str, str | None]:
+    """The methods that give the kernel's values at one K, each with its cause."""
+    case = lab.times(lab.weights(8, k), lab.noise.floats(1 if k > 2048 else 2, k))
+    got, soundness = lab.output(case), MatmulSoundness(case, F32, Bounds(case))
+    usual = f"quantizes to {lab.op.activations}" if lab.op.activations.block_size > 1 else f"uses {lab.op.activations}"
+    methods = [it for it in (*soundness.methods, *soundness.rarer_methods) if not it.bound.outside(got).any()]
+    misfits = [it.bound.misfit(got) for it in methods]
+    return {
+        it.detail.partition(" where ")[0] or f"{usual}, as llama.cpp does": it.cause
+        for it, misfit in zip(methods, misfits, strict=True)
+        if misfit <= min(AS_CLOSE * min(misfits), MOST_ULPS / (k + 8))
+    }
+
+
+def with_methods(lab: Lab, found: Diagnosis) -> Diagnosis:
+    """Adds, for each K that was run, whether and how the kernel quantizes."""
+    require(lab.x_format is F32 and (lab.op.activations is not F32 or lab.finding.verdict == "approximate"))
+    methods_at = cache(partial(_methods_at, lab))
+    lengths = sorted(k for k in lab.tally.lengths if k % lab.unit == 0)
+    left, groups = [k for k in lengths if methods_at(k)], dict[str, list[int]]()
+    require(left and (left[0] == lengths[0] or lab.finding.verdict != "wrong"))
+    while left:
+        names = dict.fromkeys(name for k in left for name in methods_at(k))
+        name = max(names, key=lambda it: sum(it in methods_at(k) for k in left))
+        groups[name], left = [k for k in left if name in methods_at(k)], [k for k in left if name not in methods_at(k)]
+    (low, below), *others = sorted(groups.items(), key=lambda it: it[1])
+    if below == lengths:
+        summary = f"at every K tried ({listed(lengths)}) it {low}"
+    elif len(others) == 1 and below + others[0][1] == lengths:
+        limit = last_passing(lambda k: low in methods_at(k), below[-1], others[0][1][0], lab.unit)
+        summary = f"up to K = {limit} it {low}; above that it {others[0][0]}"
+    else:
+        summary = "; ".join(f"at K = {listed(where)} it {name}" for name, where in groups.items())
+    if lab.finding.verdict != "approximate":
+        return replace(found, detail=f"{found.detail}. {summary[0].upper()}{summary[1:]}")
+    cause = "method-depends-on-k" if others else methods_at(below[0])[low]
+    if cause is None:
+        return found
+    return Diagnosis(cause, f"{summary}. llama.cpp uses {lab.op.activations} activations")
+
+
+def wrong_quantizer(lab: Lab) -> Diagnosis | None:
+    x_format = lab.op.activations
+    require(lab.x_format is F32 and isinstance(x_format, Activation))
+    w, x = lab.with_scales(lab.weights(8, 2 * lab.unit), dmin=0), lab.noise.floats(4, 2 * lab.unit)
+    got = lab.output(case := lab.times(w, x))
+    if lab.explains(case, got):
+        for size in (0, 1e-30, 1e-8):
+            if not np.isfinite(lab.output(lab.times(w, x * np.float32(size)))).all():
+                return Diagnosis("zero-block", f"gives NaN or Inf for activations whose largest magnitude is {size:g}")
+        return None
+    bounds, peaks = Bounds(case), (("magnitude", 1), ("first", -1), ("largest", 1), ("half", 1))
+    for width, (peak, sign), top, ties in product(
+        dict.fromkeys((x_format.block_size, 32, case.k)),
+        peaks,
+        (127, 128, 127.5),
+        ("away", "truncate", "floor", "half"),
+    ):
+        recipe, blocks = Recipe(Scale(peak, sign * top, "quotient"), "direct", ties), x.reshape(-1, width)
+        d = recipe.scale.of(peak_of(blocks, peak))[:, None]
+        for clamps, stored in product((True, False) if top > 127 else (True,), (d, d.astype(np.float16))):
+            values = (replace(recipe, clamps=clamps).levels(blocks, -128, 127) * stored.astype(np.float64)).astype(
+                np.float32
+            )
+            if not bounds.given(F32, as_bytes(values.reshape(x.shape))).outside(got).any():
+                sound = Recipe(Scale(peak if sign < 0 else "magnitude", sign * 127, "quotient"), "direct", "away")
+                if found := differences(replace(recipe, clamps=clamps), sound):
+                    return Diagnosis(next(iter(found)), f"in quantizing the activations, {listed(found.values())}")
+    return None
+
+
+def tie_rule(lab: Lab) -> Diagnosis | None:
+    """Its sums are the reference's, for it differs first where activations lie halfway between two codes."""
+    case, x_format, closest = lab.case, lab.op.activations, lab.tally.closest
+    require(isinstance(x_format, Activation) and closest and closest.build in BUILDS)
+    assert isinstance(x_format, Activation)
+    assert closest
+    assert case.x_float is not None
+    assert lab.finding.output is not None
+    bounds, scale = Bounds(case), Scale("magnitude", 127, "quotient")
+    rule = quantizer_rounding(closest.build, x_format)
+    found = [
+        differences(Recipe(scale, it.scaling, it.ties, it.fused), Recipe(scale, rule.scaling, rule.ties, rule.fused))
+        for it in NEAREST
+        if not bounds.given(x_format, x_format.quantize(case.x_float, it)).outside(lab.finding.output).any()
+    ]
+    if not (fewest := min(found, key=len, default=None)):
+        return None
+    return Diagnosis(
+        next(iter(fewest)), f"sums as {closest} does, but in quantizing the activations {listed(fewest.values())}"
+    )

@@ -1,0 +1,155 @@
+"""Faults that depend on the length of a row: dropped tails, fixed limits, and blocks that meet the wrong partner."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache, partial
+
+import numpy as np
+
+from parity.arrays import Array, Bytes
+from parity.formats import Format
+from parity.inputs.case import Case
+from parity.judge.bound import Bounds
+from parity.judge.compare import differing, unwritten
+from parity.judge.diagnosis.causes import Diagnosis
+from parity.judge.diagnosis.lab import Lab, close, last_passing, require
+from parity.judge.diagnosis.words import counted, ranges
+
+SCALE_FIELDS = ("d", "dmin", "m", "e", "s")
+LONGEST_STEP = 16  # units in one turn of a main loop
+MOST_BLOCKS = 40
+SOURCES: dict[str, Callable[[Array], Array]] = {
+    "the first block": lambda block: 0 * block,
+    "the last block": lambda block: 0 * block + block[-1],
+    "the block before": lambda block: np.maximum(block - 1, 0),
+    "the first block of its pair": lambda block: block & ~1,
+    "the second block of its pair": lambda block: np.minimum(block | 1, block[-1]),
+    "the other block of its pair": lambda block: np.minimum(block ^ 1, block[-1]),
+}
+
+
+def _step(lab: Lab) -> int:
+    return max(lab.format.block_size, lab.x_format.block_size if lab.x_format else 1)
+
+
+def _covered(lab: Lab, k: int) -> int:
+    """How many elements of a row the kernel deals with before it stops."""
+    rows, step = min(lab.case.rows, 4), _step(lab)
+    if not lab.is_matmul:
+        got = lab.output(lab.random(k, rows))
+        untouched = (unwritten(got) | (got == 0)).reshape(rows, k // step, -1).all(axis=(0, 2))
+        return step * len(np.trim_zeros(~untouched, "b"))
+    w, other_w, codes = lab.weights(rows, k), lab.weights(rows, k), lab.noise.integers(1, 127, 1, k)
+    before = lab.output(lab.times_codes(w, codes))
+
+    def counts_from(start: int) -> bool:
+        """Whether other weights and activations from there on make any difference."""
+        kept = lab.format.row_bytes(start)
+        changed = lab.times_codes(
+            np.hstack([w[:, :kept], other_w[:, kept:]]), np.where(np.arange(k) < start, codes, -codes)
+        )
+        return bool(differing(lab.output(changed), before).any())
+
+    if counts_from(k - step):
+        return k
+    return last_passing(counts_from, 0, k - step, step) + step if counts_from(0) else 0
+
+
+def coverage(lab: Lab) -> Diagnosis | None:
+    k, step, covered = lab.case.k, _step(lab), cache(partial(_covered, lab))
+    if covered(k) == k:
+        return None
+    assert lab.finding.output is not None
+    silent = unwritten(lab.finding.output).any()
+    noun = "block" if step > 1 else "element"
+    for period in (step << shift for shift in range(1, (LONGEST_STEP * lab.unit // step).bit_length())):
+        if k % period and covered(period) == period and covered(2 * period) == 2 * period:
+            if covered(2 * period - step) == period:
+                verb = "does not write" if silent else "drops"
+                return Diagnosis(
+                    "dropped-tail",
+                    f"{verb} the tail that is left after whole steps of {period // step} {noun}s: "
+                    f"at K = {k}, {ranges('element', range(covered(k), k))}",
+                )
+            if covered(2 * period - step) == 0:
+                what = "writes nothing" if silent else "gives 0"
+                return Diagnosis("dropped-tail", f"{what} unless K is a multiple of {period}")
+    if k > lab.unit and covered(lab.unit) == lab.unit:
+        limit = last_passing(lambda it: covered(it) == it, lab.unit, k, step)
+        if covered(2 * limit + 2 * lab.unit) <= limit:
+            if covered(k):
+                return Diagnosis("length-limit", f"stops after {covered(k)} elements: the rest of a row is left out")
+            return Diagnosis("length-limit", f"the output is {'not written' if silent else '0'} for K > {limit}")
+    longer = k + 4 * lab.unit
+    if not covered(longer) and not covered(LONGEST_STEP * lab.unit):
+        return None
+    return Diagnosis(
+        "dropped-tail",
+        f"drops the last {counted((k - covered(k)) // step, noun)} at K = {k}, and "
+        f"{(longer - covered(longer)) // step} at K = {longer}",
+        "check the end of the loop over a row, and whether the manifest should pass k or blocks",
+    )
+
+
+def _block_counts(lab: Lab, case: Case) -> Diagnosis | None:
+    """Token i has only block i, so each output shows how often that block is added."""
+    assert case.w is not None
+    assert case.x_float is not None
+    count = case.k // lab.unit
+    probe = lab.times(case.w, case.x_float[0] * np.repeat(np.eye(count, dtype=np.float32), lab.unit, axis=1))
+    got, bound = lab.output(probe), Bounds(probe).given(lab.op.activations, probe.x)
+    times = np.rint(np.median(got / bound.exact, axis=1))
+    if (times == 1).all() or not close(got, times[:, None] * bound.exact, bound.allowed, 4).all():
+        return None
+    if not times[:-1].any():
+        return Diagnosis("block-count", "keeps only the last block: each block overwrites the sum")
+    odd = times[times != 1][0]
+    how = "leaves out {}" if odd == 0 else "subtracts {}" if odd == -1 else f"adds {{}} {odd:g} times"
+    return Diagnosis("block-count", f"of {count} blocks, {how.format(ranges('block', np.flatnonzero(times == odd)))}")
+
+
+def _misreadings(fmt: Format, data: Bytes, role: str) -> Iterator[tuple[Diagnosis, Bytes]]:
+    blocks, names = fmt.blocks(data), [name for name, *_ in fmt.fields]
+    index = np.arange(blocks.shape[1])
+    parts = {"block": names, "codes": [name for name in names if name not in SCALE_FIELDS]}
+    parts |= {name: [name] for name in names if len(names) > 1}
+    for part, fields in parts.items():
+        for source, pick in SOURCES.items():
+            changed = blocks.copy()
+            for field in fields:
+                changed[field] = blocks[field][:, pick(index)]
+            what = role if part == "block" else f"{role}'s {part}"
+            yield Diagnosis("block-pairing", f"takes {what} from {source}, for every block"), changed.view(np.uint8)
+    for stride in range(max(1, fmt.block_bytes - 4), fmt.block_bytes):
+        short = data[:, (index[:, None] * stride + np.arange(fmt.block_bytes)).ravel()]
+        yield Diagnosis("block-stride", f"steps through {role} by {stride} bytes a block, not {fmt.block_bytes}"), short
+
+
+def _pairing(lab: Lab, case: Case) -> Diagnosis | None:
+    got, x_format = lab.output(case), lab.op.activations if lab.is_matmul else lab.format
+    rewritten = (
+        [(found, replace(case, w=w)) for found, w in _misreadings(lab.format, case.w, "w")]
+        if case.w is not None
+        else []
+    )
+    for found, x in _misreadings(x_format, case.x, "x"):
+        rewritten.append((found, replace(case, x=x, x_float=x_format.dequantize(x) if lab.is_matmul else None)))
+    return next((found for found, other in rewritten if lab.reproduces(other, got)), None)
+
+
+def several_blocks(lab: Lab) -> Diagnosis | None:
+    """Ordinary values are right in a row of one block, and wrong in a longer one."""
+    require(lab.op.section != "quantize")
+    k, unit = lab.case.k, lab.unit
+    if k <= unit or not lab.is_right(lab.random(unit, 16, 8)) or lab.is_right(case := lab.random(k, 4, 4)):
+        return None
+    if not lab.is_right(short := lab.random(4 * unit, 4, 4)):
+        case = short
+    if case.k % unit == 0 and case.k <= MOST_BLOCKS * unit:
+        found = _pairing(lab, case) or (_block_counts(lab, case) if lab.is_matmul else None)
+        if found:
+            return found
+    limit = last_passing(lambda it: lab.is_right(lab.random(it, 4, 4)), unit, k, _step(lab))
+    recovers = lab.is_right(lab.random(longer := 1 << (2 * limit).bit_length(), 4, 4))
+    rest = f"wrong at K = {limit + _step(lab)} and {'right again' if recovers else 'still wrong'} at K = {longer}"
+    return Diagnosis("length-dependent", f"is right at K = {limit}, {rest}")

@@ -1,0 +1,168 @@
+"""Says how the float order of a sound matmul differs from the reference's."""
+
+from dataclasses import replace
+from itertools import islice
+
+from parity.formats import Coded, Plain
+from parity.judge.bound import Bounds
+from parity.judge.diagnosis.causes import Diagnosis
+from parity.judge.diagnosis.inside import tie_rule
+from parity.judge.diagnosis.lab import Lab
+from parity.judge.diagnosis.order_search import Sample, probe_accumulators, search, take_sample, with_tails
+from parity.judge.diagnosis.words import listed
+from parity.reference.names import Reference
+from parity.reference.orders import BUILDS, DotOrder, Mins, Order, Sum, matmul_order
+from parity.reference.orders.float_dot import FloatDot
+from parity.reference.orders.sums import TREE_WORDS, WALK_WORDS, describe_lanes
+
+Differences = dict[str, str]  # by cause, the weightiest first
+MOST_COMPARED = 8
+LEGEND = ". (dw and dx are the blocks' scales, and S is an integer sum.)"
+SEARCHED = "fused multiply-adds, reduction trees, groupings of the scales and places of the mins"
+
+
+def _fusings(order: DotOrder | None) -> list[bool]:
+    """For the main sum, the mins and the tail, whether anything is fused."""
+    if order is None:
+        return [False] * 3
+    mins, paired = order.mins or Mins("term"), order.sum.paired not in (None, "neither")
+    return [order.sum.fused or paired, mins.sum.fused or mins.fused != "neither", any(_fusings(order.tail))]
+
+
+def _slots(main: Sum) -> str:
+    lanes = describe_lanes(main.lanes) if main.lanes else "one lane"
+    return f"{main.accumulators} accumulators of {lanes}" if main.accumulators > 1 else lanes
+
+
+def _tree(main: Sum) -> str:
+    return TREE_WORDS[main.tree] + (f" after merging the accumulators {TREE_WORDS[main.merge]}" if main.merge else "")
+
+
+def _walk(main: Sum) -> str:
+    return "two at a time" if main.paired else WALK_WORDS[main.walk]
+
+
+def _grouping(order: DotOrder) -> str:
+    step = f" every {order.sum.step} elements" if order.sum.step else ""
+    return order.grouping + step + " on unsigned codes" * (order.zero_point_lanes is not None)
+
+
+def _unfused(order: DotOrder) -> DotOrder:
+    def plain(main: Sum) -> Sum:
+        return replace(main, fused=False, paired=main.paired and "neither")
+
+    mins = order.mins and Mins(order.mins.place, plain(order.mins.sum))
+    return replace(order, sum=plain(order.sum), mins=mins, tail=order.tail and _unfused(order.tail))
+
+
+def differences(order: DotOrder, base: DotOrder) -> Differences:
+    ours, theirs, found = order.sum, base.sum, {}
+    if ours.double != theirs.double:
+        found["double-accumulation"] = "it accumulates in double precision"
+    if _slots(ours) != _slots(theirs):
+        found["lanes"] = f"it sums in {_slots(ours)}, not in {_slots(theirs)}"
+    elif _tree(ours) != _tree(theirs) and ours.accumulators << len(ours.lanes) > 2:
+        found["reduction-tree"] = f"its lanes are added up {_tree(ours)}, not {_tree(theirs)}"
+    if _walk(ours) != _walk(theirs):
+        found["block-order"] = f"it sums the blocks {_walk(ours)}, not {_walk(theirs)}"
+    if _grouping(order) != _grouping(base):
+        found["scale-grouping"] = f"it forms {_grouping(order)}, not {_grouping(base)}"
+    plain, plain_base = _unfused(order), _unfused(base)
+    if order.mins and plain.mins != plain_base.mins:
+        found["mins-order"] = f"it has the {order.mins.describe()}"
+    if plain.tail != plain_base.tail and "lanes" not in found:
+        found["tail-order"] = (
+            f"it sums a leftover block {'as ' + order.tail.describe() if order.tail else 'in its lanes'}"
+        )
+    if not ours.double:
+        pairs = list(zip(_fusings(order), _fusings(base), strict=True))
+        if (True, False) in pairs:
+            found["fused-multiply-add"] = "multiplies and adds are fused (FMA)"
+        elif (False, True) in pairs:
+            found["not-fused"] = "multiplies and adds are not fused (no FMA)"
+    if not found and order != base:
+        found["fused-multiply-add"] = "it fuses the other one of two products (FMA)"
+    return found
+
+
+def _weight(found: Differences) -> int:
+    return sum(1 if cause in ("fused-multiply-add", "not-fused") else 3 if cause == "lanes" else 2 for cause in found)
+
+
+def _bases(lab: Lab) -> dict[Reference, DotOrder]:
+    """The orders that would pass, the closest reference's first."""
+    references = sorted(lab.tally.allowed, key=lambda it: it != lab.tally.closest)
+    orders = {it: matmul_order(it.build, it.path, lab.format) for it in references}
+    resolved = {it: order.for_batch(lab.case.tokens) for it, order in orders.items() if order}
+    return {it: order for it, order in resolved.items() if isinstance(order, DotOrder)}
+
+
+def _compared(lab: Lab, orders: list[Order]) -> Diagnosis:
+    bases, order = _bases(lab), orders[0]
+    pairs = [
+        (differences(it, base), it, name) for it in orders if isinstance(it, DotOrder) for name, base in bases.items()
+    ]
+    if pairs:
+        found, order, name = min(pairs, key=lambda it: _weight(it[0]))
+        if not found:
+            detail = f"has the pinned llama.cpp's order for {name}, unlike this reference: {order.describe()}"
+            return Diagnosis("other-order", detail)
+        cause, detail = (
+            next(iter(found)),
+            f"{'same order as' if _weight(found) == 1 else 'like'} {name}, but {listed(found.values())}",
+        )
+        if _weight(found) > 1:
+            detail += f". Its order is {order.describe()}"
+    else:
+        assert isinstance(order, DotOrder | FloatDot)
+        dequantizes = isinstance(order, FloatDot) and not isinstance(lab.format, Plain)
+        cause = "float-products" if dequantizes else "double-accumulation" if order.sum.double else "other-order"
+        detail = f"{'dequantizes both sides first: ' * dequantizes}its order is {order.describe()}"
+    if isinstance(order, DotOrder):
+        twins = (differences(it, order) for it in orders if isinstance(it, DotOrder) and it != order)
+        if twin := min(twins, key=_weight, default=None):
+            detail += f". These inputs cannot tell that from an order in which {listed(twin.values())}"
+    return Diagnosis(cause, detail + LEGEND * ("dw*" in detail or "*dw" in detail))
+
+
+def _bias_first(lab: Lab, orders: list[Order], sample: Sample) -> Diagnosis | None:
+    case, fmt = sample.case, lab.format
+    if case.bias is None or case.w is None or not isinstance(fmt, Coded):
+        return None
+    if any(isinstance(it, DotOrder) and sample.equals(it.from_start(fmt, case.w, case.x, case.bias)) for it in orders):
+        return Diagnosis("bias-first", "starts each sum from the bias, which llama.cpp adds to the finished sum")
+    return None
+
+
+def _known(lab: Lab) -> list[Order]:
+    """Those of llama.cpp's builds, which ports tend to follow."""
+    orders = (matmul_order(build, "vec_dot", lab.format) for build in BUILDS)
+    return list(dict.fromkeys(order for order in orders if order))
+
+
+def diagnose_order(lab: Lab) -> Diagnosis:
+    if lab.case.floats_only and (found := tie_rule(lab)):
+        return found
+    odd = take_sample(lab, 11 if lab.unit == 32 else 5)
+    exact = Bounds(odd.case).given(lab.op.activations, odd.case.x).exact
+    if odd.equals(exact):
+        return Diagnosis("double-accumulation", "works in double precision: each output is the exact sum, rounded once")
+    accumulators = probe_accumulators(lab)
+    fitting = [it for it in _known(lab) if odd.follows(it)]
+    for order in islice(search(lab, accumulators), MOST_COMPARED):
+        fitting += islice((it for it in with_tails(order, lab.format) if odd.follows(it)), 1)
+    if not fitting:
+        detail = f"probes show {accumulators.describe()}, but no known order of that kind gives its bits"
+        return Diagnosis("other-order", f"{detail}. Ruled out: the usual {SEARCHED}")
+
+    token, row = lab.first_bad
+    window = slice(token, token + 4), slice(row, row + 8)
+    assert lab.finding.output is not None
+    first = Sample(lab.case.cut(rows=window[1], tokens=window[0]), lab.finding.output[window])
+    if confirmed := [it for it in dict.fromkeys(fitting) if first.follows(it)]:
+        return _compared(lab, confirmed)
+    return _bias_first(lab, fitting, first) or Diagnosis(
+        "other-order",
+        f"at K = {odd.case.k} its order is {fitting[0].describe()}, but that does not give its bits on "
+        f"{lab.case.name} (K = {lab.case.k}, {lab.case.tokens} x {lab.case.rows} outputs)",
+    )
