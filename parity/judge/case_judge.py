@@ -8,18 +8,19 @@ import numpy as np
 
 from parity.arrays import Array
 from parity.formats import Format
+from parity.formats.plain import F32
 from parity.inputs.case import Case
 from parity.inputs.decoder_case import DecoderCase
 from parity.judge.bound import Bounds
 from parity.judge.compare import bits, differing, unwritten
 from parity.judge.decoder_bounds import decoder_soundness
 from parity.judge.result import Verdict
-from parity.judge.soundness import MatmulSoundness, Soundness, dequantizer_soundness, quantizer_soundness
+from parity.judge.soundness import SOUND, MatmulSoundness, Soundness, dequantizer_soundness, quantizer_soundness
 from parity.native.placement import Layout
 from parity.native.subject import GUARDED, Fault, Outcome, Subject
 from parity.reference.dump import CHUNK_BYTES, HASH_BYTES, Stored, store
 from parity.reference.names import Reference
-from parity.reference.oracle import Answers, Expected, NoAnswer, Oracle
+from parity.reference.oracle import Answers, Expected, NoAnswer, Oracle, Recorded, embedded_dump
 
 
 def is_crash(fault: Fault) -> bool:
@@ -107,13 +108,26 @@ class CaseJudge:
                 self._matmul[x_format] = MatmulSoundness(self.case, x_format, self._bounds)
             return self._matmul[x_format].of(seen.values)
         known = [it for it in map(self.expected, references) if isinstance(it, Expected)]
-        if any(seen.differs_from(expected) is None for expected in known):
-            return Soundness("rounding")
+        if not any(seen.differs_from(expected) is None for expected in known):
+            return self._by_arithmetic(seen, known)
+        # The tests hold the embedded dump to the same arithmetic; any other reference may be broken.
+        is_vetted = isinstance(self.oracle, Recorded) and self.oracle.dump is embedded_dump()
+        sound = SOUND if is_vetted else self._by_arithmetic(seen, [])
+        return sound if sound.verdict == "wrong" else SOUND
+
+    def _by_arithmetic(self, seen: Seen, known: Sequence[Expected]) -> Soundness:
         if isinstance(self.case, DecoderCase):
             return decoder_soundness(self.case, seen.values)
         if self.case.op.section == "dequantize":
             return dequantizer_soundness(self.case, seen.values)
         return quantizer_soundness(self.case, seen.values, known[0].values if known else None)
+
+    def convicts(self, expected: Expected) -> bool:
+        """Whether a reference's own matmul is outside the bound."""
+        if self.case.op.section != "matmul" or expected.values is None:
+            return False
+        x_format = F32 if self.case.floats_only else self.case.op.activations
+        return self.soundness(self.see(expected.values), x_format).verdict == "wrong"
 
     def finding(
         self, subject: Subject, outcome: Outcome, layout: Layout = GUARDED, references: Sequence[Reference] = ()

@@ -108,7 +108,7 @@ class Tally:
 
     def _score(self, judge: CaseJudge, seen: Seen, finding: Finding) -> None:
         undecided = None if self.strict else judge.soundness(seen, self.subject.kernel.x, self.allowed).undecided
-        closest = None if undecided is None or not undecided.any() else self.closest
+        closest = self.closest
         for reference, score in self.scores.items():
             if score.differing and reference not in self.allowed:
                 continue
@@ -124,6 +124,10 @@ class Tally:
                     if reference == closest and not score.differing and (mask & undecided).any():
                         self.warnings[f"on {judge.case.name}, {OUT_OF_RANGE}"] = None
                     mask = mask & ~undecided
+                if mask is not None and reference == closest and judge.convicts(expected):
+                    self.warnings[
+                        f"llama.cpp's {reference} is itself outside the bound; compare with another build"
+                    ] = None
                 score.add(finding, expected, mask if mask is not None and mask.any() else None)
             elif expected is NoAnswer.UNKNOWN:
                 score.unknown = score.unknown or judge.case.name

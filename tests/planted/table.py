@@ -34,10 +34,11 @@ class Planted:
 PLANTED = {name: Planted(kind == "bug", *expected) for name, kind, *expected in LINE.findall(MANIFEST.read_text())}
 
 
-def build(folder):
+def build(folder, sources=(), flags=()):
     library = Path(folder) / "libplanted.so"
-    flags = ["-O2", "-ffp-contract=off", "-shared", "-fPIC"]
-    subprocess.run([os.environ.get("CC", "cc"), *flags, "-o", library, *sorted(HERE.glob("*.c")), "-lm"], check=True)
+    flags = ["-O2", "-ffp-contract=off", "-shared", "-fPIC", f"-I{HERE}", *flags]
+    sources = sources or sorted(HERE.glob("*.c"))
+    subprocess.run([os.environ.get("CC", "cc"), *flags, "-o", library, *sources, "-lm"], check=True)
     return library
 
 

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from parity.inputs.case import PART
 from parity.inputs.decoder_case import DecoderCase
 from parity.judge.compare import unwritten
 from parity.judge.diagnosis import calling, decoder, inside, integers, lengths, quantizers, reading, scales, shapes
@@ -17,6 +18,7 @@ from parity.judge.diagnosis.causes import FIXES, Diagnosis
 from parity.judge.diagnosis.crashes import diagnose_fault
 from parity.judge.diagnosis.lab import Inconclusive, Lab, Trial
 from parity.judge.diagnosis.orders import diagnose_order
+from parity.judge.diagnosis.words import listed
 from parity.judge.result import Result
 from parity.judge.tally import Tally
 from parity.native.subject import Outcome
@@ -40,6 +42,7 @@ def _unwritten(lab: Lab) -> Diagnosis | None:
 
 
 CALLING: Experiments = {
+    "swapped arguments": calling.arguments,
     "state kept between calls": calling.state,
     "the old contents of out": calling.old_contents,
     "addresses, strides and row splits": calling.placement,
@@ -72,7 +75,7 @@ def _experiments(lab: Lab) -> Experiments:
     if lab.op.section == "quantize":
         return CALLING | LENGTHS | {"the usual ways to scale, round and pack": quantizers.diagnose_quantizer}
     if lab.op.section == "get_rows":
-        return CALLING | BLOCKS | DECODER if lab.is_right(lab.random(3 * lab.unit)) is False else CALLING | DECODER
+        return CALLING | DECODER | BLOCKS
     return CALLING | DECODER if isinstance(lab.case, DecoderCase) else CALLING | LENGTHS | BLOCKS
 
 
@@ -83,7 +86,12 @@ def _wrong(lab: Lab) -> Diagnosis:
             if found := experiment(lab):
                 return found
             ruled_out.append(subject)
-    return Diagnosis("unexplained", f"no experiment found the cause. Ruled out: {'; '.join(ruled_out) or 'nothing'}")
+    failing = list(dict.fromkeys(it.case.name.removesuffix(PART) for it in lab.tally.findings if it.verdict == "wrong"))
+    which = listed(failing) if len(failing) <= 4 else f"{len(failing)} of {lab.tally.cases} cases"
+    return Diagnosis(
+        "unexplained",
+        f"is wrong on {which}, but no experiment found why. Ruled out: {'; '.join(ruled_out) or 'nothing'}",
+    )
 
 
 def _rounding(lab: Lab) -> Diagnosis | None:
@@ -112,6 +120,8 @@ def _investigate(lab: Lab) -> Diagnosis:
             found = _wrong(lab)
         elif finding.verdict == "rounding":
             found = _rounding(lab)
+        elif lab.op.section == "quantize":
+            found = quantizers.diagnose_quantizer(lab)
     found = found or Diagnosis(finding.cause or "unexplained", finding.detail or "no experiment found the cause")
     with suppress(Inconclusive):
         found = inside.with_methods(lab, found)
@@ -156,6 +166,9 @@ def diagnose(result: Result, tally: Tally, oracle: Oracle) -> Result:
     finding = tally.deciding()
     if finding is None:
         return result
-    with np.errstate(all="ignore"):
-        found = _shared_or_new(Lab(tally, finding, oracle))
+    try:
+        with np.errstate(all="ignore"):
+            found = _shared_or_new(Lab(tally, finding, oracle))
+    except Exception as error:  # foreign code can return anything, and the verdict must not be lost with the cause
+        found = Diagnosis("unexplained", f"{finding.detail or 'differs'}; parity's diagnosis failed with {error!r}")
     return replace(result, cause=found.cause, detail=found.detail, fix=found.fix or FIXES[found.cause])

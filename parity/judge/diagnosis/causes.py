@@ -68,6 +68,7 @@ FIXES: dict[str, str | None] = {
     "operand": "check the order of args in the manifest, then how the kernel uses that buffer",
     "wrong-formula": None,
     # Loops and calling
+    "arguments": "correct args in the manifest",
     "dropped-tail": "add a loop for what is left after the last full step",
     "length-limit": "remove the fixed limit, or fail loudly above it",
     "length-dependent": None,

@@ -7,6 +7,7 @@ import numpy as np
 
 from parity.inputs.case import Case
 from parity.inputs.decoder_case import DecoderCase
+from parity.judge.diagnosis.calling import arguments
 from parity.judge.diagnosis.causes import FIXES, Diagnosis
 from parity.judge.diagnosis.lab import ROOMY, Inconclusive, Lab, last_passing
 from parity.judge.diagnosis.words import counted
@@ -73,7 +74,7 @@ def _align_codes(invocation: Invocation) -> None:
             invocation.values[role] = invocation.worker.put(f"aligned {role}", content) + len(lead)
 
 
-def _arguments(lab: Lab) -> Diagnosis | None:
+def _anywhere(lab: Lab) -> Diagnosis | None:
     """It dies wherever its buffers lie."""
     case, layout = lab.case, replace(lab.finding.layout, position="roomy")
     if isinstance(case, DecoderCase):
@@ -108,6 +109,10 @@ def _sizes(lab: Lab, fault: Fault, cause: str) -> Diagnosis | None:
 
 
 def diagnose_fault(lab: Lab, fault: Fault) -> Diagnosis:
+    if fault.kind in ("trespass", "SIGSEGV", "SIGBUS"):
+        with suppress(Inconclusive):
+            if misdescribed := arguments(lab):
+                return misdescribed
     if fault.kind == "trespass":
         return _trespass(fault, lab.case)
     cause = fault.kind.lower() if fault.kind.lower() in FIXES else "signal"
@@ -120,7 +125,7 @@ def diagnose_fault(lab: Lab, fault: Fault) -> Diagnosis:
             if roomy.fault and roomy.fault.kind == "trespass":
                 return _trespass(roomy.fault, lab.case)
             if roomy.output is None:
-                found, ruled_out = _arguments(lab), ", even with aligned buffers and 4 KiB of room around each"
+                found, ruled_out = _anywhere(lab), ", even with aligned buffers and 4 KiB of room around each"
             else:
                 found = _placement(lab)
         if not found and fault.kind not in ("timeout", "SIGILL"):

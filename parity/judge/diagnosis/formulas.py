@@ -78,7 +78,7 @@ def _rms_norm() -> dict[str, Formula]:
 
 
 def _rope() -> dict[str, Formula]:
-    def rope(case: DecoderCase, angles: str, fused: bool) -> Array:
+    def rope(case: DecoderCase, angles: str, fused: tuple[int, int] | None) -> Array:
         it, x = case.settings, case.x
         pair, position = np.arange(int(it["dims"]) // 2), case.others["positions"].astype(F)[:, None, None]
         exponent = (2 * pair).astype(F) / F(it["dims"])
@@ -94,8 +94,13 @@ def _rope() -> dict[str, Formula]:
         cosine, sine = (_call(name, theta) * F(it["attn_factor"]) for name in ("cosf", "sinf"))
         first, second = (pair, pair + len(pair)) if it["mode"] == ROPE_MODES["neox"] else (2 * pair, 2 * pair + 1)
         a, b, out = x[..., first], x[..., second], x.copy()
-        out[..., first] = fma(a, cosine, -(b * sine)) if fused else a * cosine - b * sine
-        out[..., second] = fma(a, sine, b * cosine) if fused else a * sine + b * cosine
+        for side, (places, terms) in enumerate(
+            ((first, [(a, cosine), (b, -sine)]), (second, [(a, sine), (b, cosine)]))
+        ):
+            exact, rounded = terms[::-1] if fused and fused[side] else terms
+            out[..., places] = (
+                fma(*exact, np.multiply(*rounded)) if fused else np.multiply(*exact) + np.multiply(*rounded)
+            )
         return out
 
     ways = [
@@ -104,12 +109,11 @@ def _rope() -> dict[str, Formula]:
         "position * (1 / powf(base, e))",
         "position / powf(base, e)",
     ]
-    return {
-        f"gets each angle by {way}"
-        + f", where llama.cpp uses {ways[0]}" * (way != ways[0])
-        + ", and fuses the rotation (FMA)" * fused: partial(rope, angles=way, fused=fused)
-        for fused, way in product((False, True), ways)
-    }
+    fusings: dict[str, tuple[int, int] | None] = {"": None}
+    for sides in product((0, 1), (0, 1)):  # in each output, the product that is not rounded
+        fusings[f", and fuses {('a * cos', 'b * sin')[sides[0]]} and {('a * sin', 'b * cos')[sides[1]]} (FMA)"] = sides
+    angles = {way: f"gets each angle by {way}" + f", not by {ways[0]}" * (way != ways[0]) for way in ways}
+    return {angles[way] + how: partial(rope, angles=way, fused=fusings[how]) for how, way in product(fusings, ways)}
 
 
 RIGHT_FORMULAS: dict[str, Callable[[], dict[str, Formula]]] = {

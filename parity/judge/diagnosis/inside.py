@@ -1,5 +1,6 @@
 """What a matmul that takes float activations does with them."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
 from itertools import product
@@ -11,7 +12,7 @@ from parity.formats import Activation
 from parity.formats.plain import F32
 from parity.judge.bound import Bounds
 from parity.judge.diagnosis.causes import Diagnosis
-from parity.judge.diagnosis.lab import Lab, last_passing, require
+from parity.judge.diagnosis.lab import Lab, close, last_passing, require
 from parity.judge.diagnosis.recipes import Recipe, Scale, differences, peak_of
 from parity.judge.diagnosis.words import listed
 from parity.judge.soundness import NEAREST, MatmulSoundness
@@ -62,33 +63,35 @@ def with_methods(lab: Lab, found: Diagnosis) -> Diagnosis:
     return Diagnosis(cause, f"{summary}. llama.cpp uses {lab.op.activations} activations")
 
 
+def _slips() -> Iterator[Recipe]:
+    peaks, ties = (("magnitude", 1), ("first", -1), ("largest", 1), ("half", 1)), ("away", "truncate", "floor", "half")
+    for (peak, sign), top, tie in product(peaks, (127, 128, 127.5), ties):
+        # Where it cuts, the last bit of the scaled peak decides between 127 and 126.
+        scalings = ("direct", "reciprocal", "divide") if tie in ("truncate", "floor") or top == 127.5 else ("direct",)
+        for scaling, clamps in product(scalings, (True, False) if top > 127 else (True,)):
+            yield Recipe(Scale(peak, sign * top, "quotient"), scaling, tie, clamps=clamps)
+
+
 def wrong_quantizer(lab: Lab) -> Diagnosis | None:
-    x_format = lab.op.activations
-    require(lab.x_format is F32 and isinstance(x_format, Activation))
-    w, x = lab.with_scales(lab.weights(8, 2 * lab.unit), dmin=0), lab.noise.floats(4, 2 * lab.unit)
+    require(lab.x_format is F32 and isinstance(x_format := lab.op.activations, Activation))
+    w, x = lab.with_scales(lab.weights(8, 2 * lab.unit), dmin=0), lab.noise.floats(2, 2 * lab.unit)
     got = lab.output(case := lab.times(w, x))
     if lab.explains(case, got):
         for size in (0, 1e-30, 1e-8):
             if not np.isfinite(lab.output(lab.times(w, x * np.float32(size)))).all():
                 return Diagnosis("zero-block", f"gives NaN or Inf for activations whose largest magnitude is {size:g}")
         return None
-    bounds, peaks = Bounds(case), (("magnitude", 1), ("first", -1), ("largest", 1), ("half", 1))
-    for width, (peak, sign), top, ties in product(
-        dict.fromkeys((x_format.block_size, 32, case.k)),
-        peaks,
-        (127, 128, 127.5),
-        ("away", "truncate", "floor", "half"),
-    ):
-        recipe, blocks = Recipe(Scale(peak, sign * top, "quotient"), "direct", ties), x.reshape(-1, width)
-        d = recipe.scale.of(peak_of(blocks, peak))[:, None]
-        for clamps, stored in product((True, False) if top > 127 else (True,), (d, d.astype(np.float16))):
-            values = (replace(recipe, clamps=clamps).levels(blocks, -128, 127) * stored.astype(np.float64)).astype(
-                np.float32
-            )
-            if not bounds.given(F32, as_bytes(values.reshape(x.shape))).outside(got).any():
-                sound = Recipe(Scale(peak if sign < 0 else "magnitude", sign * 127, "quotient"), "direct", "away")
-                if found := differences(replace(recipe, clamps=clamps), sound):
-                    return Diagnosis(next(iter(found)), f"in quantizing the activations, {listed(found.values())}")
+    unquantized, weights = Bounds(case).given(F32, as_bytes(x)), lab.format.exact_values(w)
+    if unquantized.misfit(got) * (case.k + 8) > 2**20:  # off by 1/16 of the terms' size, which no slip in rounding is
+        return None
+    for width, recipe in product(dict.fromkeys((x_format.block_size, 32, case.k)), _slips()):
+        blocks, scale = x.reshape(-1, width), recipe.scale
+        d, levels = scale.of(peak_of(blocks, scale.peak))[:, None], recipe.levels(blocks, -128, 127)
+        tried = (np.einsum("tk,rk->tr", (levels * it).reshape(x.shape), weights) for it in (d, d.astype(np.float16)))
+        if any(close(got, values, unquantized.allowed, 1).all() for values in tried):
+            sound = Scale("first", -127, "quotient") if scale.top < 0 else Scale("magnitude", 127, "quotient")
+            if found := differences(recipe, Recipe(sound, recipe.scaling, "away")):
+                return Diagnosis(next(iter(found)), f"in quantizing the activations, {listed(found.values())}")
     return None
 
 

@@ -92,8 +92,8 @@ class Lab:
         return output
 
     def judge(self, case: Case, got: Array) -> Finding:
-        """By arithmetic alone, but for the case that failed: a weight quantizer can only be held to a reference."""
-        references = self.tally.allowed if case is self.case else ()
+        """By arithmetic alone, but for a recorded case: a weight quantizer can only be held to a reference."""
+        references = self.tally.allowed if case is self.case or (case.fixed and self.op.section == "quantize") else ()
         return CaseJudge(case, self.oracle).finding(self.subject, Outcome(got), ROOMY, references)
 
     def explains(self, case: Case, got: Array) -> bool:
@@ -105,7 +105,9 @@ class Lab:
         if not self.is_matmul:
             return self.explains(case, got)
         bound = Bounds(case).given(self.op.activations, case.x)
-        return bool(bound.applies.mean() >= 0.5) and self.explains(case, got)
+        # No way to treat the activations is further off than this, and trying them all takes time.
+        roughly = replace(bound, allowed=bound.allowed * 2**19 / (case.k + 8))
+        return bool(bound.applies.mean() >= 0.5) and not roughly.outside(got).any() and self.explains(case, got)
 
     def is_right(self, case: Case, layout: Layout = ROOMY, prepare: Prepare | None = None) -> bool:
         return self.explains(case, self.output(case, layout, prepare))

@@ -12,7 +12,7 @@ from parity.inputs.case import Case
 from parity.judge.bound import Bounds
 from parity.judge.compare import differing, unwritten
 from parity.judge.diagnosis.causes import Diagnosis
-from parity.judge.diagnosis.lab import Lab, close, last_passing, require
+from parity.judge.diagnosis.lab import Lab, close, last_passing
 from parity.judge.diagnosis.words import counted, ranges
 
 SCALE_FIELDS = ("d", "dmin", "m", "e", "s")
@@ -137,19 +137,44 @@ def _pairing(lab: Lab, case: Case) -> Diagnosis | None:
     return next((found for found, other in rewritten if lab.reproduces(other, got)), None)
 
 
+def _tiled(lab: Lab, one: Case, k: int) -> Case:
+    def tile(rows: Array) -> Array:
+        return np.ascontiguousarray(np.tile(rows, -(-k // one.k))[:, : rows.shape[1] * k // one.k])
+
+    return (
+        lab.unpacking(tile(one.x))
+        if one.w is None or one.x_float is None
+        else lab.times(tile(one.w), tile(one.x_float))
+    )
+
+
+def _alone(lab: Lab, case: Case, block: int) -> Case:
+    part = slice(block * lab.unit, (block + 1) * lab.unit)
+    if lab.is_matmul:
+        return case.cut(k=part)
+    return lab.unpacking(case.x[:, lab.format.row_bytes(part.start) : lab.format.row_bytes(part.stop)].copy())
+
+
 def several_blocks(lab: Lab) -> Diagnosis | None:
-    """Ordinary values are right in a row of one block, and wrong in a longer one."""
-    require(lab.op.section != "quantize")
-    k, unit = lab.case.k, lab.unit
-    if k <= unit or not lab.is_right(lab.random(unit, 16, 8)) or lab.is_right(case := lab.random(k, 4, 4)):
+    """Blocks that are right alone are wrong in one row."""
+    k, unit, step = lab.case.k, lab.unit, _step(lab)
+    if k <= unit:
         return None
-    if not lab.is_right(short := lab.random(4 * unit, 4, 4)):
-        case = short
-    if case.k % unit == 0 and case.k <= MOST_BLOCKS * unit:
-        found = _pairing(lab, case) or (_block_counts(lab, case) if lab.is_matmul else None)
-        if found:
-            return found
-    limit = last_passing(lambda it: lab.is_right(lab.random(it, 4, 4)), unit, k, _step(lab))
-    recovers = lab.is_right(lab.random(longer := 1 << (2 * limit).bit_length(), 4, 4))
-    rest = f"wrong at K = {limit + _step(lab)} and {'right again' if recovers else 'still wrong'} at K = {longer}"
-    return Diagnosis("length-dependent", f"is right at K = {limit}, {rest}")
+    for count in dict.fromkeys((4, min(k // unit, MOST_BLOCKS))):
+        case = lab.random(count * unit, 4, 4)
+        if not lab.is_right(case):
+            if not all(lab.is_right(_alone(lab, case, block)) for block in range(count)):
+                return None
+            if found := _pairing(lab, case) or (_block_counts(lab, case) if lab.is_matmul else None):
+                return found
+    one = lab.random(unit, 4, 4)
+
+    def right_at(length: int) -> bool:
+        return lab.is_right(_tiled(lab, one, length))
+
+    if not right_at(unit) or right_at(k):
+        return None
+    limit = last_passing(right_at, unit, k, step)
+    longer = 1 << (2 * limit).bit_length()
+    rest = f"wrong at K = {limit + step} and {'right again' if right_at(longer) else 'still wrong'} at K = {longer}"
+    return Diagnosis("length-dependent", f"the same values are right at K = {limit}, {rest}")

@@ -12,7 +12,7 @@ from typing import get_args
 import numpy as np
 
 from parity.arrays import Array
-from parity.formats import Coded, Plain
+from parity.formats import Coded, Format, Plain
 from parity.inputs.case import Case
 from parity.judge.diagnosis.lab import Lab
 from parity.reference.orders import DotOrder, Mins, Order, Sum
@@ -46,7 +46,7 @@ class Sample:
 def take_sample(lab: Lab, units: int, mins: bool = True) -> Sample:
     """Large codes under scales of many sizes, so that nearly every step rounds."""
     k = units * lab.unit
-    w = lab.noise.weights(lab.format, 12, k, large=True)
+    w = lab.noise.weights(lab.format, 16, k, large=True)
     case = lab.times(
         w if mins else lab.with_scales(w, dmin=0), lab.noise.activations(lab.op.activations, 4, k, large=True)
     )
@@ -70,8 +70,11 @@ def probe_accumulators(lab: Lab) -> Accumulators:
     fmt = lab.format
     step = lab.unit if fmt.block_size > 1 else 1
     far = {1: 384, 32: 24}.get(step, 12) * step
+    huge = 2.0**14
     if isinstance(fmt, Coded):
-        w = fmt.pack(np.full((1, 2 * far // fmt.block_size, fmt.block_size), np.argmax(fmt.levels)))
+        # The weights' scales bring part of the size, which would overflow Q8_1's sum.
+        starts, huge = np.arange(0, 2 * far, fmt.block_size), 2.0**8
+        w = fmt.pack(np.full((1, len(starts), fmt.block_size), np.argmax(fmt.levels)), np.where(starts % far, 1, 64))
     elif isinstance(fmt, Plain):
         w = fmt.encode(np.ones((1, 2 * far), np.float32))
     else:
@@ -79,15 +82,27 @@ def probe_accumulators(lab: Lab) -> Accumulators:
     signs = np.sign(fmt.exact_values(w)[0])
 
     def lost(places: Array) -> Array:
-        x = np.zeros((len(places), 2 * far), np.float32)
-        x[:, 0], x[:, far], x[np.arange(len(places)), places] = 2.0**14, -(2.0**14), 2.0**-14 * signs[places]
-        return np.asarray(~(lab.output(lab.times(w, x * np.float32(127 if step > 1 else 1)))[:, 0] > 0))
+        """The last token has no tiny product: fused, the huge ones leave something of their own."""
+        x = np.zeros((len(places) + 1, 2 * far), np.float32)
+        x[:, 0], x[:, far], x[np.arange(len(places)), places] = huge, -huge, 2.0**-14 * signs[places]
+        got = lab.output(lab.times(w, x * np.float32(127 if step > 1 else 1)))[:, 0]
+        return np.asarray(got[:-1] <= got[-1])
 
     turns = lost(np.arange(step, far // 2 + 1, step))
     if not turns.any():
         return Accumulators((), 0)
     count, bits = int(turns.argmax()) + 1, np.arange(step.bit_length() - 1)
     return Accumulators(tuple(bits[~lost(count * step + (1 << bits))].tolist()) if len(bits) else (), count)
+
+
+def probe_fusing(lab: Lab, found: Accumulators) -> bool:
+    """A product and its negative in one accumulator. Unfused they cancel; fused, the second keeps its low bits."""
+    fmt, gap = lab.format, max(found.count, 1) * (lab.unit if lab.format.block_size > 1 else 1)
+    k = lab.unit * -(-8 * gap // lab.unit)
+    w = np.tile(lab.with_scales(lab.noise.weights(fmt, 32, fmt.block_size, large=True), dmin=0), k // fmt.block_size)
+    x, sizes = np.zeros((8, k), np.float32), lab.noise.halves(8) * 127 if fmt.block_size > 1 else lab.noise.floats(8)
+    x[:, 0], x[:, gap] = sizes, -sizes
+    return bool(lab.output(lab.times(w, x)).any())
 
 
 def _trees(main: Sum) -> Iterator[Sum]:
@@ -150,8 +165,8 @@ def _mins(fmt: Coded, main: Sum) -> Iterator[Mins]:
         yield Mins(place, replace(layout, fused=fused, double=main.double, walk=main.walk))
 
 
-def _float_dots(lab: Lab, found: Accumulators, sample: Sample) -> list[Order]:
-    fmt, matches = lab.format, list[Order]()
+def float_dots(lab: Lab, found: Accumulators, sample: Sample) -> list[FloatDot]:
+    fmt, matches = lab.format, list[FloatDot]()
     assert sample.case.w is not None
     slots = max(found.count, 1) << len(found.lanes)
     if found.lanes != tuple(range(len(found.lanes))) or (fmt.block_size > 1 and found.count > 1):
@@ -170,18 +185,18 @@ def _float_dots(lab: Lab, found: Accumulators, sample: Sample) -> list[Order]:
     return matches
 
 
-def search(lab: Lab, found: Accumulators) -> list[Order]:
+def search(lab: Lab, found: Accumulators) -> Sequence[Order]:
     """Orders that give the kernel's bits on rows of whole turns."""
     fmt = lab.format
     units = 2 * np.lcm(max(found.count, 1) if fmt.block_size > 1 else 3, 2 if lab.unit > 32 else 4)
     without_mins = take_sample(lab, int(units), mins=False)
     if not isinstance(fmt, Coded) or fmt.block_size != lab.op.activations.block_size:
-        return _float_dots(lab, found, without_mins)
+        return float_dots(lab, found, without_mins)
     mains = _main_sums(fmt, found, without_mins)
     if not mains:
-        return _float_dots(lab, found, take_sample(lab, 3))
+        return float_dots(lab, found, take_sample(lab, 3))
     if not fmt.min_field:
-        return list(mains)
+        return mains
     sample = take_sample(lab, int(units))
     assert sample.case.w is not None
     operands = Operands.read(fmt, sample.case.w, sample.case.x)
@@ -189,7 +204,7 @@ def search(lab: Lab, found: Accumulators) -> list[Order]:
     return [order for order in orders if order.fits(fmt) and sample.equals(order.total(operands))]
 
 
-def with_tails(order: Order, fmt: object) -> Iterator[Order]:
+def with_tails(order: Order, fmt: Format) -> Iterator[Order]:
     """The order itself, then with each scalar loop for the blocks that do not fill a turn."""
     yield order
     if isinstance(order, DotOrder) and order.sum.stride > 1 and isinstance(fmt, Coded):

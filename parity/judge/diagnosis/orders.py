@@ -8,7 +8,16 @@ from parity.judge.bound import Bounds
 from parity.judge.diagnosis.causes import Diagnosis
 from parity.judge.diagnosis.inside import tie_rule
 from parity.judge.diagnosis.lab import Lab
-from parity.judge.diagnosis.order_search import Sample, probe_accumulators, search, take_sample, with_tails
+from parity.judge.diagnosis.order_search import (
+    Accumulators,
+    Sample,
+    float_dots,
+    probe_accumulators,
+    probe_fusing,
+    search,
+    take_sample,
+    with_tails,
+)
 from parity.judge.diagnosis.words import listed
 from parity.reference.names import Reference
 from parity.reference.orders import BUILDS, DotOrder, Mins, Order, Sum, matmul_order
@@ -16,8 +25,10 @@ from parity.reference.orders.float_dot import FloatDot
 from parity.reference.orders.sums import TREE_WORDS, WALK_WORDS, describe_lanes
 
 Differences = dict[str, str]  # by cause, the weightiest first
-MOST_COMPARED = 8
-LEGEND = ". (dw and dx are the blocks' scales, and S is an integer sum.)"
+MOST_COMPARED = 12
+FUSING = {True: "multiplies and adds are fused (FMA)", False: "multiplies and adds are not fused (no FMA)"}
+WITHOUT_FMA = ("x64", "sse42", "sandybridge", "ivybridge")
+LEGEND = " [dw, dx: the blocks' scales; S: an integer sum]"
 SEARCHED = "fused multiply-adds, reduction trees, groupings of the scales and places of the mins"
 
 
@@ -77,9 +88,9 @@ def differences(order: DotOrder, base: DotOrder) -> Differences:
     if not ours.double:
         pairs = list(zip(_fusings(order), _fusings(base), strict=True))
         if (True, False) in pairs:
-            found["fused-multiply-add"] = "multiplies and adds are fused (FMA)"
+            found["fused-multiply-add"] = FUSING[True]
         elif (False, True) in pairs:
-            found["not-fused"] = "multiplies and adds are not fused (no FMA)"
+            found["not-fused"] = FUSING[False]
     if not found and order != base:
         found["fused-multiply-add"] = "it fuses the other one of two products (FMA)"
     return found
@@ -97,32 +108,58 @@ def _bases(lab: Lab) -> dict[Reference, DotOrder]:
     return {it: order for it, order in resolved.items() if isinstance(order, DotOrder)}
 
 
-def _compared(lab: Lab, orders: list[Order]) -> Diagnosis:
-    bases, order = _bases(lab), orders[0]
-    pairs = [
-        (differences(it, base), it, name) for it in orders if isinstance(it, DotOrder) for name, base in bases.items()
-    ]
-    if pairs:
-        found, order, name = min(pairs, key=lambda it: _weight(it[0]))
-        if not found:
-            detail = f"has the pinned llama.cpp's order for {name}, unlike this reference: {order.describe()}"
-            return Diagnosis("other-order", detail)
-        cause, detail = (
-            next(iter(found)),
-            f"{'same order as' if _weight(found) == 1 else 'like'} {name}, but {listed(found.values())}",
-        )
-        if _weight(found) > 1:
-            detail += f". Its order is {order.describe()}"
+def _against_bases(lab: Lab, orders: list[DotOrder]) -> Diagnosis:
+    pairs = [(differences(it, base), it, name) for it in orders for name, base in _bases(lab).items()]
+    found, order, name = min(pairs, key=lambda it: _weight(it[0]), default=({}, orders[0], None))
+    if _weight(found) == 1:
+        detail = f"same order as {name}, but {listed(found.values())}"
+    elif found:
+        detail = f"like {name}, but {listed(found.values())}. Its order is {order.describe()}"
     else:
-        assert isinstance(order, DotOrder | FloatDot)
-        dequantizes = isinstance(order, FloatDot) and not isinstance(lab.format, Plain)
-        cause = "float-products" if dequantizes else "double-accumulation" if order.sum.double else "other-order"
-        detail = f"{'dequantizes both sides first: ' * dequantizes}its order is {order.describe()}"
-    if isinstance(order, DotOrder):
-        twins = (differences(it, order) for it in orders if isinstance(it, DotOrder) and it != order)
-        if twin := min(twins, key=_weight, default=None):
-            detail += f". These inputs cannot tell that from an order in which {listed(twin.values())}"
-    return Diagnosis(cause, detail + LEGEND * ("dw*" in detail or "*dw" in detail))
+        detail = f"its order is {order.describe()}" + f", as for {name} in the pinned llama.cpp" * bool(name)
+    if twin := min((differences(it, order) for it in orders if it != order), key=_weight, default=None):
+        detail += f". These inputs cannot tell that from an order in which {listed(twin.values())}"
+    return Diagnosis(next(iter(found), "other-order"), detail + LEGEND * ("dw*" in detail or "*dw" in detail))
+
+
+def _float_dot(lab: Lab, order: FloatDot) -> Diagnosis:
+    """No reference has a known order of this kind, so one is sought for the reference's bits too."""
+    detail, case, ideal = f"its order is {order.describe()}", lab.case, lab.finding.ideal
+    if not isinstance(lab.format, Plain):
+        return Diagnosis("float-products", f"dequantizes both sides first: {detail}")
+    count = order.sum.accumulators << len(order.sum.lanes)
+    for slots in dict.fromkeys((count, 32, 64, 16, 0)) if ideal is not None and case.bias is None else ():
+        assert ideal is not None
+        part = Sample(case.cut(rows=slice(8), tokens=slice(4)), ideal[:4, :8])
+        for base in float_dots(lab, Accumulators((), slots), part)[:1]:
+            theirs = (
+                base.sum
+                if slots != count
+                else replace(base.sum, lanes=order.sum.lanes, accumulators=order.sum.accumulators)
+            )
+            if found := differences(DotOrder(order.sum), DotOrder(theirs)):
+                return Diagnosis(next(iter(found)), f"like {lab.tally.closest}, but {listed(found.values())}")
+    return Diagnosis("double-accumulation" if order.sum.double else "other-order", detail)
+
+
+def _compared(lab: Lab, orders: list[Order]) -> Diagnosis:
+    if isinstance(orders[0], FloatDot):
+        return _float_dot(lab, orders[0])
+    return _against_bases(lab, [it for it in orders if isinstance(it, DotOrder)])
+
+
+def _by_probes_alone(lab: Lab, found: Accumulators) -> Diagnosis:
+    """No order gives its bits, but what the probes show may be enough to set it apart from every reference."""
+    if not found.count:
+        return Diagnosis("double-accumulation", f"probes show {found.describe()}")
+    fuses, bases, closest = probe_fusing(lab, found), _bases(lab), lab.tally.closest
+    detail = f"probes show {found.describe()}, and that {FUSING[fuses]}"
+    rest = f"no known order of that kind gives its bits. Ruled out: the usual {SEARCHED}"
+    if bases and all((it.sum.lanes, it.sum.accumulators) != (found.lanes, found.count) for it in bases.values()):
+        return Diagnosis("lanes", f"{detail}. No reference sums in those lanes. There may be more to it: {rest}")
+    if fuses and closest and closest.build in WITHOUT_FMA:
+        return Diagnosis("fused-multiply-add", f"{detail}, unlike {closest}'s. There may be more to it: {rest}")
+    return Diagnosis("other-order", f"{detail}, but {rest}")
 
 
 def _bias_first(lab: Lab, orders: list[Order], sample: Sample) -> Diagnosis | None:
@@ -132,6 +169,15 @@ def _bias_first(lab: Lab, orders: list[Order], sample: Sample) -> Diagnosis | No
     if any(isinstance(it, DotOrder) and sample.equals(it.from_start(fmt, case.w, case.x, case.bias)) for it in orders):
         return Diagnosis("bias-first", "starts each sum from the bias, which llama.cpp adds to the finished sum")
     return None
+
+
+def _unknown_tail(lab: Lab, orders: list[Order]) -> Diagnosis:
+    found = _compared(lab, orders)
+    if found.cause in ("other-order", "tail-order"):
+        return Diagnosis(
+            "tail-order", f"sums what is left after whole turns in another order. Before that, {found.detail}"
+        )
+    return replace(found, detail=f"{found.detail}. What is left after whole turns goes in an order of its own")
 
 
 def _known(lab: Lab) -> list[Order]:
@@ -149,11 +195,11 @@ def diagnose_order(lab: Lab) -> Diagnosis:
         return Diagnosis("double-accumulation", "works in double precision: each output is the exact sum, rounded once")
     accumulators = probe_accumulators(lab)
     fitting = [it for it in _known(lab) if odd.follows(it)]
-    for order in islice(search(lab, accumulators), MOST_COMPARED):
-        fitting += islice((it for it in with_tails(order, lab.format) if odd.follows(it)), 1)
+    whole_turns = list(search(lab, accumulators)[:MOST_COMPARED])
+    for order in whole_turns:
+        fitting += islice((it for it in with_tails(order, lab.format) if odd.follows(it)), 3)
     if not fitting:
-        detail = f"probes show {accumulators.describe()}, but no known order of that kind gives its bits"
-        return Diagnosis("other-order", f"{detail}. Ruled out: the usual {SEARCHED}")
+        return _unknown_tail(lab, whole_turns) if whole_turns else _by_probes_alone(lab, accumulators)
 
     token, row = lab.first_bad
     window = slice(token, token + 4), slice(row, row + 8)
@@ -161,6 +207,8 @@ def diagnose_order(lab: Lab) -> Diagnosis:
     first = Sample(lab.case.cut(rows=window[1], tokens=window[0]), lab.finding.output[window])
     if confirmed := [it for it in dict.fromkeys(fitting) if first.follows(it)]:
         return _compared(lab, confirmed)
+    if lab.case.k % lab.unit:
+        return _unknown_tail(lab, fitting)
     return _bias_first(lab, fitting, first) or Diagnosis(
         "other-order",
         f"at K = {odd.case.k} its order is {fitting[0].describe()}, but that does not give its bits on "

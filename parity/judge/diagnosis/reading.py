@@ -23,11 +23,15 @@ ONES = 0xFF
 WIDEST = 12  # bits of an integer that lacks a mask or a shift
 
 
+def _are_wrong(positions: Array) -> str:
+    return f"{ranges('position', positions)} {'are' if len(positions) > 1 else 'is'} wrong"
+
+
 def _meetings(lab: Lab, sources: Array) -> Diagnosis:
     moved = np.flatnonzero(sources != np.arange(len(sources)))
     pair = "x[{}] meets w[{}]" if lab.is_matmul else "out[{}] holds w[{}]"
     examples = ", ".join(pair.format(place, sources[place]) for place in moved[:3])
-    return Diagnosis("layout", f"{examples}, ...: {ranges('position', moved)} of a block get another's weight")
+    return Diagnosis("layout", f"{examples}{', ...' * (len(moved) > 3)}; {_are_wrong(moved)}")
 
 
 @dataclass(frozen=True)
@@ -94,63 +98,73 @@ class Part:
     def diagnose(self) -> Diagnosis | None:
         if np.array_equal(self.seen, self.want):
             return None
-        if np.array_equal(self.seen, np.take_along_axis(self.table, self.codes[:, self.owner], axis=0)):
-            return self._misplaced(self.levels) or self._wrong_levels() if self._drops_a_piece else self._wrong_levels()
-        found = self._misplaced(self.levels)
-        if found is None and (found := self._misplaced(self.table[:, 0])):
-            return Diagnosis(found.cause, f"{found.detail}. It also {self._wrong_levels().detail}")
-        return found
+        table, levels = self.table, self.levels
+        if not (self.seen % 1 == 0).all():  # so it is one of the floats that is misread
+            return None
+        if np.array_equal(self.seen, np.take_along_axis(table, self.codes[:, self.owner], axis=0)):
+            return (self._has_wrong_high_piece and self._other_bits(levels)) or self._wrong_levels()
+        for find in (self._other_values, self._other_bits):
+            if found := find(levels):
+                return found
+            if np.ptp(table[:, 0]) and (found := find(table[:, 0])):
+                return Diagnosis(found.cause, f"{found.detail}. It also {self._wrong_levels().detail}")
+        return None
 
     @property
-    def _drops_a_piece(self) -> bool:
-        """Its table is right but for the high piece of the code, so the bits say more than the table."""
-        low, in_range = 1 << self.pieces[0].width, np.ptp(self.table) <= np.ptp(self.levels)
-        return len(self.pieces) > 1 and bool(in_range and ((self.table - self.levels[:, None]) % low == 0).all())
+    def _has_wrong_high_piece(self) -> bool:
+        """Then the bits say more than the table."""
+        errors, low = self.table - self.levels[:, None], 1 << self.pieces[0].width
+        in_range = np.ptp(errors) and np.ptp(self.table) <= np.ptp(self.levels)
+        return len(self.pieces) > 1 and bool(in_range and (errors % low == 0).all())
 
     def _wrong_levels(self) -> Diagnosis:
-        wrong = self.table != self.levels[:, None]
+        wrong, noun, want = self.table != self.levels[:, None], self.noun, self.levels
         positions = np.flatnonzero(wrong.any(axis=0))
-        got, want, codes = self.table[:, positions[0]], self.levels, np.flatnonzero(wrong[:, positions[0]])
-        where = "" if len(positions) == len(self.owner) else f" at {ranges('position', positions)}"
-        cause, example = self.cause, f"{self.noun} {codes[0]} gives {got[codes[0]] + 0:g}, not {want[codes[0]]}"
+        got, codes = self.table[:, positions[0]], np.flatnonzero(wrong[:, positions[0]])
+        example = f"{noun} {codes[0]} gives {got[codes[0]] + 0:g}, not {want[codes[0]]}"
         if not got.any():
-            return Diagnosis(cause if self.noun != "code" else "misread-weights", f"leaves out the {self.noun}s{where}")
-        if np.array_equal(got, -want):
-            detail = f"gives the {self.noun}s the wrong sign{where}"
+            cause, detail = "misread-weights", "gives 0 for every code" if noun == "code" else f"leaves out the {noun}s"
+        elif np.array_equal(got, -want):
+            cause, detail = "levels", f"gives the {noun}s the wrong sign"
         elif np.array_equal(got, want % 256):
-            cause, detail = "unsigned-weights", f"reads negative {self.noun}s as unsigned bytes{where}: -1 gives 255"
+            cause, detail = "unsigned-weights", f"reads negative {noun}s as unsigned bytes: -1 gives 255"
         elif np.ptp(got - want) == 0:
-            cause, detail = "zero-point", f"has every {self.noun} off by {got[0] - want[0]:+g}{where}: {example}"
+            cause, detail = "zero-point", f"has every {noun} off by {got[0] - want[0]:+g}: {example}"
         else:
-            cause, detail = "levels", f"misreads {ranges(self.noun, codes)}{where}: {example}"
-        return Diagnosis(cause if self.noun == "code" else self.cause, detail)
+            cause, detail = "levels", f"misreads {ranges(noun, codes)}: {example}"
+        where = f"; only {_are_wrong(positions)}" * (len(positions) < len(self.owner))
+        return Diagnosis(cause if noun == "code" else self.cause, detail + where)
 
-    def _misplaced(self, levels: Array) -> Diagnosis | None:
+    def _other_values(self, levels: Array) -> Diagnosis | None:
         sources = find_columns(self.seen, levels[self.codes], self.owner)
-        if sources is not None and (moved := np.flatnonzero(sources != self.owner)).size:
-            if self.noun == "code":
-                return _meetings(self.lab, sources)
-            taken = f"w[{moved[0]}] gets the {self.noun} of group {sources[moved[0]]}, not {self.owner[moved[0]]}"
-            return Diagnosis(self.cause, f"{taken}; {ranges('position', moved)} get another group's")
-        stored = self.seen - levels[0]
-        if not (np.diff(levels) % 256 == 1).all() or not (np.isfinite(stored) & (stored % 1 == 0)).all():
+        if sources is None or not (moved := np.flatnonzero(sources != self.owner)).size:
+            return None
+        if self.noun == "code":
+            return _meetings(self.lab, sources)
+        taken = f"w[{moved[0]}] gets the {self.noun} of group {sources[moved[0]]}, not {self.owner[moved[0]]}"
+        return Diagnosis(self.cause, f"{taken}; {_are_wrong(moved)}")
+
+    def _other_bits(self, levels: Array) -> Diagnosis | None:
+        if not (np.diff(levels) % 256 == 1).all():
             return None
         places = bit_places(self.format, self.pieces)[self.owner]
         width = places.shape[1] if len(levels) == 256 else WIDEST
         places = np.pad(places, ((0, 0), (0, width - places.shape[1])), constant_values=ALWAYS_0)
-        found = find_bits(stored.astype(np.int64), places, self.blocks)
+        found = find_bits((self.seen - levels[0]).astype(np.int64), places, self.blocks)
         if found is None or not (wrong := found != places).any():
             return None
         positions = np.flatnonzero(wrong.any(axis=1))
         first, bits = positions[0], np.flatnonzero(wrong[positions[0]])
-        only_high = self.noun == "code" and len(self.pieces) > 1 and not wrong[:, : self.pieces[0].width].any()
+        low, high = self.pieces[0].width, width_of(self.pieces)
+        only_high = self.noun == "code" and wrong[:, low:high].any() and not wrong[:, :low].any()
         theirs = np.flatnonzero((places[:, bits] == found[first, bits]).all(axis=1) & (found[first, bits] >= 0).all())
         whose = f", as for w[{theirs[0]}]," if len(theirs) and self.noun == "code" else ""
+        meets = f"x[{first}] meets w[{theirs[0]}]: it " if whose and self.lab.is_matmul and not only_high else ""
         return Diagnosis(
             "high-bits" if only_high else self.cause,
-            f"takes {ranges('bit', bits)} of w[{first}]'s {self.noun} from "
+            f"{meets}takes {ranges('bit', bits)} of w[{first}]'s {self.noun} from "
             f"{name_bits(self.format, found[first, bits])}{whose} in place of "
-            f"{name_bits(self.format, places[first, bits])}; {ranges('position', positions)} are wrong",
+            f"{name_bits(self.format, places[first, bits])}; {_are_wrong(positions)}",
         )
 
 
@@ -170,7 +184,7 @@ def _integers(lab: Lab, fmt: Coded) -> list[Diagnosis]:
         found.append(Part(lab, fmt, "min", -1).diagnose())
     elif fmt.min_field:
         seen = lab.read(fmt.pack(ones, 0, dmin=1))[0]
-        if (wrong := np.flatnonzero(seen != 1)).size:
+        if np.isfinite(seen).all() and (wrong := np.flatnonzero(seen != 1)).size:
             how = {0: "leaves out m", -1: "subtracts m"}.get(seen[wrong[0]], f"adds {seen[wrong[0]]:g} times m")
             found.append(Diagnosis("mins", f"{how} at {ranges('position', wrong)}, where {fmt} adds it once"))
     return [it for it in found if it]
@@ -183,7 +197,7 @@ def _dependence(lab: Lab, row: Bytes, position: int) -> str:
     flips = np.packbits(np.eye(8 * fmt.block_bytes, 8 * row.size, first, dtype=np.uint8), axis=1, bitorder="little")
     w = np.vstack([row, row ^ flips])
     got, want = lab.read(w, np.array([position]))[:, 0], fmt.exact_values(w)[:, position]
-    uses, needs = got[1:] != got[0], want[1:] != want[0]
+    uses, needs = (~np.isclose(it[1:], it[0], rtol=0, atol=0, equal_nan=True) for it in (got, want))
     said = [
         f"{verb} {name_bits(fmt, np.flatnonzero(bits))}"
         for verb, bits in (("wrongly depends on", uses & ~needs), ("does not depend on", needs & ~uses))
@@ -192,24 +206,17 @@ def _dependence(lab: Lab, row: Bytes, position: int) -> str:
     return f"w[{position}] {listed(said) or 'depends on the right bits'}, and is {got[0]:g} where {want[0]:g} is right"
 
 
-def misread_positions(lab: Lab) -> tuple[Bytes, Doubles, Array]:
-    """Random blocks under ordinary scales, what the kernel sees in them, and where that is wrong."""
-    w = lab.weights(SAMPLES)
-    got = lab.read(w)
-    return w, got, ~close(got, lab.format.exact_values(w), lab.format.magnitudes(w))
-
-
 def layout(lab: Lab) -> Diagnosis | None:
-    fmt = lab.format
-    w, got, wrong = misread_positions(lab)
+    fmt, w = lab.format, lab.weights(SAMPLES)
+    got, want = lab.read(w), fmt.exact_values(w)
+    wrong = ~close(got, want, fmt.magnitudes(w))
     if not wrong.any():
         return None
     if isinstance(fmt, Coded) and fmt.block_size == lab.unit and (found := _integers(lab, fmt)):
         return Diagnosis(found[0].cause, ". It also ".join(it.detail for it in found))
-    if (sources := find_columns(got, fmt.exact_values(w), np.arange(lab.unit))) is not None:
+    sources = find_columns(got, want, np.arange(lab.unit))
+    if sources is not None:
         return _meetings(lab, sources)
     positions = np.flatnonzero(wrong.any(axis=0))
-    row = int(wrong[:, positions[0]].argmax())
-    verb = "are" if len(positions) > 1 else "is"
-    dependence = _dependence(lab, w[row], int(positions[0]))
-    return Diagnosis("misread-weights", f"{ranges('position', positions)} {verb} wrong: {dependence}")
+    dependence = _dependence(lab, w[wrong[:, positions[0]].argmax()], int(positions[0]))
+    return Diagnosis("misread-weights", f"{_are_wrong(positions)}: {dependence}")

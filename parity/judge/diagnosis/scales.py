@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
-from itertools import permutations
+from itertools import chain, permutations
 
 import numpy as np
 
 from parity.arrays import Array, Bytes, Doubles
 from parity.formats import Activation, Coded, Format, Plain
-from parity.formats.plain import BF16, F32
+from parity.formats.plain import BF16, F16, F32
 from parity.inputs.decoder_case import DecoderCase
 from parity.judge.diagnosis.causes import Diagnosis
 from parity.judge.diagnosis.lab import Lab, close, require
@@ -20,18 +20,26 @@ HALVES = np.concatenate([_MAGNITUDES, _MAGNITUDES | 0x8000]).astype(np.uint16).v
 
 
 def constant_factor(lab: Lab) -> Diagnosis | None:
-    case = lab.case if isinstance(lab.case, DecoderCase) else lab.random(3 * lab.unit)
-    got = lab.output(case)
-    found = lab.judge(case, got)
-    if found.ideal is None or found.bad is None:
+    if isinstance(lab.case, DecoderCase):
+        # A norm or a soft_max with any fault in its sum is off by one factor within each row, so all cases must agree.
+        failed = sorted((it for it in lab.tally.findings if it.verdict == "wrong"), key=lambda it: -it.case.x.size)
+    else:
+        case = lab.random(3 * lab.unit)
+        failed = [lab.judge(case, lab.output(case))]
+    runs = [(it.case, it.output, it.ideal) for it in failed if it.output is not None and it.ideal is not None]
+    if not runs:
         return None
-    usable = np.isfinite(found.ideal) & (found.ideal != 0)
+    _, got, ideal = runs[0]
+    usable = np.isfinite(ideal) & (ideal != 0)
     require(usable.sum() >= 8)
-    factor = float(np.median(got[usable] / found.ideal[usable].astype(np.float64)))
-    if not np.isfinite(factor) or factor == 0 or close(np.array(factor), np.array(1.0)):
+    factor = float(np.median(got[usable] / ideal[usable].astype(np.float64)))
+    if not np.isfinite(factor) or factor == 0 or abs(factor - 1) < 2**-20:
         return None
-    if not (lab.explains(case, (got / factor).astype(got.dtype)) or close(got, factor * found.ideal)[usable].all()):
-        return None
+    for case, got, ideal in runs:
+        if not (
+            close(got, factor * ideal)[np.isfinite(got)].all() or lab.explains(case, (got / factor).astype(got.dtype))
+        ):
+            return None
     ratio = Fraction(factor).limit_denominator(256)
     shown = str(ratio) if abs(ratio / Fraction(factor) - 1) < 2**-20 else f"{factor:.7g}"
     return Diagnosis("constant-factor", f"every value is {shown} times the right one")
@@ -47,6 +55,21 @@ def field_orders(fmt: Format, data: Bytes) -> Iterator[tuple[str, Bytes]]:
         yield f"{', '.join(name for name, *_ in fields)}; {fmt} has {', '.join(names)}", seen.view(np.uint8)
 
 
+def _moved_scales(fmt: Format, data: Bytes) -> Iterator[tuple[str, Bytes]]:
+    """The blocks that a kernel sees if it takes one scale from near its place, or from another field's."""
+    starts = {fmt.offset_of(name) for name, *_ in fmt.fields}
+    for field in filter(fmt.has_field, ("d", "dmin", "m")):
+        own, size = fmt.offset_of(field), fmt.dtype[field].itemsize
+        for offset in sorted({*starts, *range(own - 2, own + 3), fmt.block_bytes - size} - {own}):
+            if 0 <= offset <= fmt.block_bytes - size:
+                seen = data.reshape(len(data), -1, fmt.block_bytes).copy()
+                seen[..., own : own + size] = seen[..., offset : offset + size]
+                yield (
+                    f"{field} at byte {offset} of a block ({fmt.field_at(offset)}), not {own}",
+                    seen.reshape(data.shape),
+                )
+
+
 def _tame(lab: Lab, fmt: Format, rows: int) -> Bytes:
     """Bytes that make a finite, normal scale at whichever offset one is read."""
     return lab.noise.integers(0x28, 0x47, rows, fmt.row_bytes(lab.unit)).astype(np.uint8)
@@ -60,9 +83,10 @@ def field_offsets(lab: Lab) -> Diagnosis | None:
     got = lab.output(case)
     if lab.explains(case, got):
         return None
-    for order, seen in field_orders(lab.format, w):
+    reordered = ((f"a block's fields in the order {order}", seen) for order, seen in field_orders(lab.format, w))
+    for what, seen in chain(_moved_scales(lab.format, w), reordered):
         if lab.reproduces(replace(case, w=seen) if lab.is_matmul else lab.unpacking(seen), got):
-            return Diagnosis("field-offset", f"reads a block's fields in the order {order}")
+            return Diagnosis("field-offset", f"reads {what}")
     if lab.takes_codes:
         case = replace(lab.random(lab.unit, 4), x=_tame(lab, lab.op.activations, 4))
         got = lab.output(case)
@@ -103,6 +127,7 @@ def _misread(name: str, stored: Doubles, seen: Doubles, wrong: Array) -> Diagnos
         f"multiplies twice by {name}": stored**2,
         f"divides by {name}": 1 / stored,
         f"reads {name} as a bfloat16": as_brain,
+        f"reads {name} as an F16": F16.dequantize(BF16.encode(stored.astype(np.float32)[None]))[0] / np.float64(1.875),
     }
     usual = (np.abs(stored) > 2**-6) & (np.abs(stored) < 2**6)
     for how, values in hows.items():
@@ -123,7 +148,8 @@ def _sweeps(lab: Lab) -> Iterator[tuple[str, Doubles, Doubles]]:
     for field, base in bases.items():
         position = np.nan_to_num(np.abs(lab.read(base)[0]), posinf=0).argmax()[None]
         if isinstance(fmt, Plain):
-            w = fmt.encode(np.repeat(stored.astype(np.float32)[:, None], lab.unit, axis=1))
+            values = np.array([*stored, *[2.0**-130, np.inf] * (not lab.is_matmul)], np.float32)
+            w = fmt.encode(np.repeat(values[:, None], lab.unit, axis=1))
             yield "a weight", fmt.exact_values(w)[:, 0], lab.read(w, position)[:, 0]
         elif fmt.has_field("e"):
             powers = 2.0 ** np.array([0, *(range(-100, 100) if lab.is_matmul else range(-128, 124))])
@@ -151,7 +177,14 @@ def _scale_values(lab: Lab, ordinary: bool) -> Diagnosis | None:
 
 
 def ordinary_scales(lab: Lab) -> Diagnosis | None:
-    return _scale_values(lab, ordinary=True)
+    """Only if the rest of a block is read right: a kernel that drops all signs drops the scale's too."""
+    if not (found := _scale_values(lab, ordinary=not isinstance(lab.format, Plain))):
+        return None
+    w = lab.with_scales(lab.weights(4), d=1, dmin=0)
+    got, want = lab.read(w), lab.format.exact_values(w)
+    factor = (got * want).sum() / (want * want).sum()
+    require(isinstance(lab.format, Plain) or close(got, factor * want, factor * lab.format.magnitudes(w)).all())
+    return found
 
 
 def extreme_scales(lab: Lab) -> Diagnosis | None:

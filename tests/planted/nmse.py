@@ -1,0 +1,79 @@
+"""The usual test, for comparison: a normalized mean squared error below 5e-4, on uniform inputs.
+
+The limit and the shapes (16 rows, 1 to 9 tokens, K = 256) are those of llama.cpp's test-backend-ops for a matmul.
+Buffers are aligned and have room around them. A crash or a write outside them counts as caught.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from parity.formats import Activation, Plain
+from parity.inputs.case import Case
+from parity.inputs.decoder_cases import decoder_cases
+from parity.inputs.noise import Noise, matmul_case
+from parity.judge.bound import Bounds
+from parity.judge.decoder_bounds import ESTIMATES
+from parity.native.placement import Layout
+
+LIMIT = 5e-4
+ROWS, TOKENS, K = 16, range(1, 10), 256
+
+
+def _in_steps(values, most):
+    """A half-precision scale for each block, and whole multiples of it for its groups."""
+    d = (np.abs(values).max(axis=-1) / most).astype(np.float16).astype(np.float32)
+    return d, np.rint(values / np.where(d == 0, 1, d)[..., None]).clip(-most, most)
+
+
+def quantized(fmt, values):
+    """Rounds to nearest, without llama.cpp's search for better scales."""
+    if isinstance(fmt, Plain | Activation):
+        return fmt.encode(values) if isinstance(fmt, Plain) else fmt.quantize(values)
+    x, levels = values.reshape(len(values), -1, fmt.groups, fmt.block_size // fmt.groups), np.array(fmt.levels)
+    low = x.min(axis=-1) * bool(fmt.min_field)
+    peak = np.take_along_axis(x, np.abs(x).argmax(axis=-1)[..., None], axis=-1)[..., 0]
+    steps = (x.max(axis=-1) - low) / levels.max() if fmt.min_field else peak / levels.min()
+    if fmt.groups == 1:
+        d, fields = np.abs(steps[..., 0]) if fmt.has_field("e") else steps[..., 0], {"dmin": low[..., 0]}
+    else:
+        (d, scales), (dmin, mins) = (_in_steps(it, max(fmt.scale_levels)) for it in (steps, -low))
+        fields = {"dmin": dmin, "mins": mins, "scale_codes": (scales[..., None] == fmt.scale_levels).argmax(axis=-1)}
+    shape = (*d.shape, fmt.block_size)
+    choices = np.stack([fmt.exact_values(fmt.pack(np.full(shape, code), d, **fields)) for code in range(len(levels))])
+    return fmt.pack(np.abs(choices - values).argmin(axis=0).reshape(shape), d, **fields)
+
+
+def _trials(subject):
+    """Each case, the right values, and how to get values from the kernel's output."""
+    op, noise = subject.kernel.op, Noise("uniform")
+    fmt, values = op.format, noise.floats(ROWS, K)
+    if op.section == "matmul":
+        w = quantized(fmt, values)
+        for tokens in TOKENS:
+            case = matmul_case(op, "uniform", w, noise.floats(tokens, K))
+            case = replace(case, bias=noise.floats(ROWS) if subject.has_bias else None)
+            yield case, Bounds(case).given(op.activations, case.x).exact, np.asarray
+    elif op.section == "dequantize":
+        w = quantized(fmt, values)
+        yield Case(op, "uniform", w), fmt.exact_values(w), np.asarray
+    elif op.section == "quantize":
+        yield Case(op, "uniform", values), fmt.exact_values(quantized(fmt, values)), fmt.exact_values
+    else:
+        for case in decoder_cases(op):
+            if "real" in case.name and subject.takes(case):
+                others = {role: noise.floats(*it.shape) if role == "y" else it for role, it in case.others.items()}
+                case = replace(case, x=noise.floats(*case.x.shape), others=others)
+                yield case, ESTIMATES[op.section](case).exact.reshape(case.out_shape), np.asarray
+
+
+def passes(subject):
+    errors = []
+    for case, want, values_of in _trials(subject):
+        outcome = subject.run(case, Layout("roomy"))
+        if outcome.output is None or (outcome.fault and outcome.fault.what.startswith("wrote")):
+            return False
+        with np.errstate(all="ignore"):
+            errors.append(np.sum((values_of(outcome.output).astype(float) - want) ** 2) / np.sum(want**2))
+    assert errors
+    return all(error < LIMIT for error in errors)
