@@ -47,34 +47,29 @@ class Partials(Order):
         return self.vectors.describe() + f", every {self.chunk} elements added up in double" * bool(self.chunk)
 
 
-def _vectors(lanes: int, fused: bool, merge: Tree, tree: Tree, accumulators: int = 4) -> Partials:
-    return Partials(
-        Sum(tuple(range(lanes.bit_length() - 1)), accumulators=accumulators, fused=fused, merge=merge, tree=tree)
-    )
-
-
-def _narrow(fused: bool, accumulators: int) -> dict[str, Partials]:
-    f32 = _vectors(4, fused, "halves", "neighbours", accumulators)
-    return {"F32": f32, "F16": replace(f32, chunk=64), "BF16": Partials()}
+def _four(lanes: int, fused: bool, merge: Tree, tree: Tree) -> Partials:
+    return Partials(Sum(tuple(range(lanes.bit_length() - 1)), accumulators=4, fused=fused, merge=merge, tree=tree))
 
 
 def _avx(fused: bool, f16c: bool = True) -> dict[str, Partials]:
-    f32 = _vectors(8, fused, "halves", "halves-then-neighbours")
-    f16 = _vectors(8, fused, "neighbours", "halves") if f16c else replace(f32, chunk=64)
+    f32 = _four(8, fused, "halves", "halves-then-neighbours")
+    f16 = _four(8, fused, "neighbours", "halves") if f16c else replace(f32, chunk=64)
     # A product of two BF16 values is exact, so fusing it changes nothing.
-    return {"F32": f32, "F16": f16, "BF16": _vectors(8, False, "halves", "halves")}
+    return {"F32": f32, "F16": f16, "BF16": _four(8, False, "halves", "halves")}
 
 
-_AVX512 = {"F32": _vectors(16, True, "halves", "halves"), "F16": _vectors(16, True, "neighbours", "halves")}
+_NEON_F32 = _four(4, True, "halves", "neighbours")
+_NEON = {"F32": _NEON_F32, "F16": replace(_NEON_F32, chunk=64), "BF16": Partials()}
+_AVX512 = {"F32": _four(16, True, "halves", "halves"), "F16": _four(16, True, "neighbours", "halves")}
 _ORDERS = {
     "x64": dict.fromkeys(("F32", "F16", "BF16"), Partials()),
-    "sse42": _narrow(fused=False, accumulators=8),
+    "sse42": _avx(fused=False, f16c=False) | {"BF16": Partials()},  # eight sums of 4 lanes are four of 8
     "sandybridge": _avx(fused=False, f16c=False),
     "ivybridge": _avx(fused=False),
     **dict.fromkeys(("piledriver", "haswell"), _avx(fused=True)),
     "skylakex": _AVX512 | {"BF16": Partials(Sum((0, 1, 2, 3), accumulators=2, tree="halves"), apart=True)},
     "zen4": _AVX512,
-    **dict.fromkeys(("neon", "neon-dotprod"), _narrow(fused=True, accumulators=4)),
+    **dict.fromkeys(("neon", "neon-dotprod"), _NEON),
 }
 
 
