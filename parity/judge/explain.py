@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from parity.judge.diagnosis import diagnose
 from parity.judge.reproducer import save_reproducer
 from parity.judge.result import Result
 from parity.judge.shrink import describe, shrink
@@ -13,7 +14,7 @@ from parity.reference.oracle import Oracle
 
 def explain(result: Result, tally: Tally, oracle: Oracle, reproducers: Path | None) -> Result:
     finding, subject = tally.deciding(), tally.subject
-    result = replace(result, cause=finding.fault.kind.lower()) if finding and finding.fault else result
+    result = diagnose(result, tally, oracle)
     if finding is None or finding.verdict not in ("wrong", "crashed"):
         return result
     smallest = shrink(finding, subject, oracle, tally.allowed)
