@@ -44,6 +44,7 @@ def followed(tmp_path_factory):
 def test_each_kernel_gets_its_verdict_and_a_cause(followed):
     results = json.loads((followed[0] / "report.json").read_text())["results"]
     assert {verdict: {it["kernel"] for it in results if it["verdict"] == verdict} for verdict in VERDICTS} == VERDICTS
+    assert [it["kernel"] for it in results if it["verdict"] != "exact" and not it["cause"]] == []
     assert "3 passed" in followed[1]
 
 
