@@ -140,15 +140,17 @@ class Checker:
         for done, op in enumerate(ops):
             progress(done, len(ops), str(op))
             cells = [self.subject(kernel, build) for kernel in kernels if kernel.op == op for build in builds]
-            results += [
-                cell
-                for cell in cells
-                if isinstance(cell, Result) and self.selection.takes(cell.kernel, cell.build, cell.op)
-            ]
-            results += self.check_subjects(op, [it for it in cells if isinstance(it, Subject)], targets.manifest.strict)
+            checked = self.check_subjects(op, [it for it in cells if isinstance(it, Subject)], targets.manifest.strict)
+            results += checked + [it for it in cells if isinstance(it, Result) and self._shows(it, checked)]
         places = {name: place for place, name in enumerate([*(it.name for it in kernels), *targets.labels])}
         results.sort(key=lambda result: (places[result.kernel], places[result.build]))
         return self.report(results, statuses, targets.kernels, require)
+
+    def _shows(self, skipped: Result, checked: Sequence[Result]) -> bool:
+        """A skipped cell has no cases for -k to match, so it also shows wherever another build of its kernel does."""
+        names = skipped.kernel, skipped.build, skipped.op
+        beside_another = any(it.kernel == skipped.kernel for it in checked)
+        return self.selection.takes(*names) or (beside_another and self.selection.may_take(*names))
 
     def require_usable(self, kernels: Sequence[Kernel], listed: Sequence[Kernel]) -> None:
         """`kernels` are those that -k leaves of the `listed`."""

@@ -9,6 +9,7 @@ import pytest
 
 import parity
 from parity.locate import KERNELS
+from parity.native.compile import kernel_library
 from parity.native.invoke import NativeSubject
 from parity.native.isa import HOST_ARCH, host_features
 from parity.reference.dump import EMBEDDED_DUMP, read_dump, write_dump
@@ -100,6 +101,15 @@ def test_a_skipped_build_is_no_pass(tmp_path, require, status):
     assert (run.status, [(it["verdict"], it["ran"]) for it in run.json["results"]]) == (status, [("skipped", None)])
     assert "apt-get install gcc-" in run.out
     assert "qemu-user" in run.out
+
+
+def test_a_skipped_build_shows_when_k_names_a_case(tmp_path):
+    (tmp_path / "m.toml").write_text(
+        f'builds = {{ built = "{kernel_library("scalar")}", unbuilt = "none.so" }}\n'
+        'dequantize.dequant_q4_0 = { type = "Q4_0", args = "x, out, k" }'
+    )
+    report = parity.check(kernels=tmp_path / "m.toml", select="real")
+    assert [(it.build, it.verdict) for it in report.results] == [("built", "exact"), ("unbuilt", "skipped")]
 
 
 def test_zero_cases():
