@@ -180,7 +180,7 @@ def totals(report: Report) -> str:
 
 def compared_with(report: Report) -> str:
     """The references that decided the verdicts, as a sentence."""
-    names = sorted({it.reference for it in report.checked if it.reference})
+    names = dict.fromkeys(it.reference for it in report.checked if it.reference)
     commits = (
         [report.traced.commit] if isinstance(report, Replay) else [it.commit for it in report.fingerprints.values()]
     )
