@@ -133,6 +133,10 @@ class Tally:
                 score.unknown = score.unknown or judge.case.name
 
     def add_probe(self, judge: CaseJudge, probe: Probe, outcome: Outcome, whole: Array) -> None:
+        if probe.window is None:
+            alone = CaseJudge(probe.case, judge.oracle).finding(self.subject, outcome)
+            self.findings += [alone] * (alone.verdict in ("wrong", "crashed"))
+            return
         before = probe.case.canonical(np.ascontiguousarray(whole[probe.window]))
         if not outcome.fault:
             assert outcome.output is not None

@@ -22,6 +22,9 @@ LEVELS_DOT(high_bit_shifted, q5_0, (nibble(w[b].qs, j) | (w[b].qh[(j < 16 ? j : 
 LEVELS_DOT(weights_as_unsigned, q5_0, (uint8_t)q5_0_level(w + b, j))
 LEVELS_DOT(table_typo, iq4_nl, nibble(w[b].qs, j) == 11 ? 39 : IQ4_LEVELS[nibble(w[b].qs, j)])
 
+typedef struct { half d; uint32_t qh; uint8_t qs[16]; } q5_0_padded;
+LEVELS_DOT(struct_padded, q5_0_padded, (nibble(w[b].qs, j) | (int)(w[b].qh >> j & 1) << 4) - 16)
+
 /* A Q4_0 dot whose block b adds `term`. */
 #define TERMS_DOT(name, term)          \
     DOT(name, q4_0, q8_0) {            \
@@ -146,6 +149,12 @@ DOT(float_tail_dropped, half, float) {
     float lanes[8] = {0}, sum = 0;
     EACH(j, k / 8 * 8) lanes[j % 8] += widen(w[j]) * x[j];
     EACH(lane, 8) sum += lanes[lane];
+    return sum;
+}
+
+DOT(half_weights_flushed, half, float) {
+    float sum = 0;
+    EACH(j, k) sum += flushing(w[j]) * x[j];
     return sum;
 }
 

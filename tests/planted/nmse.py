@@ -1,6 +1,6 @@
 """The usual test, for comparison: a normalized mean squared error below 5e-4, on uniform inputs.
 
-The limit and the shapes (16 rows, 1 to 9 tokens, K = 256) are those of llama.cpp's test-backend-ops for a matmul.
+That is the limit that llama.cpp's test-backend-ops sets for a matmul.
 Buffers are aligned and have room around them. A crash or a write outside them counts as caught.
 """
 

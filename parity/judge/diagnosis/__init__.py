@@ -18,7 +18,7 @@ from parity.judge.diagnosis.causes import FIXES, Diagnosis
 from parity.judge.diagnosis.crashes import diagnose_fault
 from parity.judge.diagnosis.lab import Inconclusive, Lab, Trial
 from parity.judge.diagnosis.orders import diagnose_order
-from parity.judge.diagnosis.words import listed
+from parity.judge.diagnosis.words import listed, ranges
 from parity.judge.result import Result
 from parity.judge.tally import Tally
 from parity.native.subject import Outcome
@@ -34,11 +34,12 @@ def _unwritten(lab: Lab) -> Diagnosis | None:
     output, bad = lab.finding.output, lab.finding.bad
     assert output is not None
     assert bad is not None
-    if not (missing := unwritten(output))[bad].all():
+    if not unwritten(output)[bad].all():
         return None
-    return Diagnosis(
-        "not-written", f"leaves {missing.sum():,} of {missing.size:,} outputs unwritten at K = {lab.case.k}"
+    columns = ranges(
+        "row" if lab.is_matmul else "byte" if output.itemsize == 1 else "position", np.flatnonzero(bad.any(axis=0))
     )
+    return Diagnosis("not-written", f"the output is not written at K = {lab.case.k}, for {columns}")
 
 
 CALLING: Experiments = {
@@ -51,6 +52,8 @@ CALLING: Experiments = {
 }
 LENGTHS: Experiments = {"a dropped tail": lengths.coverage, "unwritten output": _unwritten}
 BLOCKS: Experiments = {
+    "the size of a block": lengths.block_stride,
+    "a sum that does not start at 0": integers.starting_value,
     "a fault between blocks": lengths.several_blocks,
     "its own quantizer": inside.wrong_quantizer,
     "a constant factor": scales.constant_factor,

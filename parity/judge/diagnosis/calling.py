@@ -40,13 +40,13 @@ def arguments(lab: Lab) -> Diagnosis | None:
         case = next(it for it in quantize_cases(lab.op) if it.probed)
     case = replace(case, bias=lab.noise.floats(case.rows)) if lab.subject.has_bias else case
 
-    def works(prepare: Prepare | None = None) -> bool:
+    def works(prepare: Prepare) -> bool:
         outcome = lab.run(case, ROOMY, prepare)
         return outcome.output is not None and not outcome.fault and lab.explains(case, outcome.output)
 
-    as_listed = lab.run(case)
-    require(as_listed.output is not None)  # each guess would cost a worker
-    if works():
+    # A fault that only some values meet may go away with other arguments too, so most must be wrong.
+    bad = lab.judge(case, lab.output(case)).bad
+    if bad is None or bad.mean() < 0.7:
         return None
     for kinds in (("w", "x", "out", "bias"), ("k", "blocks", "rows", "tokens")):
         for first, second in combinations([role for role in kinds if role in roles], 2):
@@ -138,8 +138,9 @@ def placement(lab: Lab) -> Diagnosis | None:
 
 
 def bias(lab: Lab) -> Diagnosis | None:
-    case = lab.case
-    require(lab.subject.has_bias and case.bias is not None)
+    require(lab.subject.has_bias and lab.case.bias is not None)
+    failing = (it.case for it in lab.tally.findings if it.case.bias is not None and it.layout == lab.finding.layout)
+    case = max(failing, key=lambda it: it.rows * it.tokens)
     if not lab.is_right(unbiased := replace(case, bias=np.zeros(case.rows, np.float32))):
         return None
     assert case.bias is not None

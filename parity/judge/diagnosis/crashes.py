@@ -10,6 +10,7 @@ from parity.inputs.decoder_case import DecoderCase
 from parity.judge.diagnosis.calling import arguments
 from parity.judge.diagnosis.causes import FIXES, Diagnosis
 from parity.judge.diagnosis.lab import ROOMY, Inconclusive, Lab, last_passing
+from parity.judge.diagnosis.lengths import block_stride
 from parity.judge.diagnosis.words import counted
 from parity.native.invoke import Invocation
 from parity.native.placement import Layout
@@ -58,7 +59,11 @@ def _placement(lab: Lab) -> Diagnosis | None:
         ("past the end", "read-past-end") if layout.position == "end" else ("before the start", "read-before-start")
     )
     roomy = lab.output(case, replace(layout, position="roomy"))
-    effect = "its values are right" if lab.explains(case, roomy) else "its values are wrong"
+    is_right = lab.explains(case, roomy)
+    with suppress(Inconclusive):
+        if not is_right and (found := block_stride(lab)):
+            return replace(found, detail=f"{found.detail}, and so reads {side} of {role}")
+    effect = "its values are right" if is_right else "its values are wrong"
     return Diagnosis(cause, f"reads {side} of {role} ({_shape(case)}); with memory there, {effect}")
 
 
@@ -101,10 +106,10 @@ def _sizes(lab: Lab, fault: Fault, cause: str) -> Diagnosis | None:
     if longest and survives(longest):
         limit = last_passing(survives, longest // step * step, case.k, step)
         if not survives(1 << (2 * limit).bit_length()):
-            return Diagnosis("length-limit", f"{fault.what} for K > {limit}")
+            return Diagnosis("length-limit", f"for K > {limit}, {fault.what}")
     multiple = next((k for k in (2 * step, 4 * step, 8 * step) if case.k % k and survives(k)), None)
     if multiple and not survives(case.k):
-        return Diagnosis(cause, f"{fault.what} at K = {case.k}, but runs at K = {multiple}", FIXES["dropped-tail"])
+        return Diagnosis(cause, f"runs at K = {multiple}, but at K = {case.k} {fault.what}", FIXES["dropped-tail"])
     return None
 
 

@@ -98,7 +98,8 @@ def other_inputs(lab: Lab) -> Diagnosis | None:
     runs = _runs(lab)
     for changes in zip(*(_changes(case) for case, _ in runs), strict=True):
         if all(_is_answer(case, got) for (_, case), (_, got) in zip(changes, runs, strict=True)):
-            return changes[0][0]
+            found: Diagnosis = changes[0][0]
+            return found
     return None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from cffi import FFI
+from numpy.typing import ArrayLike
 
 from parity.arrays import Array
 from parity.inputs.decoder_case import DecoderCase
@@ -25,7 +26,7 @@ def _libm() -> Any:
     return ffi.dlopen("m")
 
 
-def _call(name: str, *arguments: Array | float) -> Array:
+def _call(name: str, *arguments: ArrayLike) -> Array:
     """NumPy's own float32 functions round otherwise."""
     return np.asarray(np.frompyfunc(getattr(_libm(), name), len(arguments), 1)(*arguments), F)
 

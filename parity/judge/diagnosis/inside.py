@@ -41,8 +41,9 @@ def with_methods(lab: Lab, found: Diagnosis) -> Diagnosis:
     require(lab.x_format is F32 and (lab.op.activations is not F32 or lab.finding.verdict == "approximate"))
     methods_at = cache(partial(_methods_at, lab))
     lengths = sorted(k for k in lab.tally.lengths if k % lab.unit == 0)
+    require(lengths and (methods_at(lengths[0]) or lab.finding.verdict != "wrong"))
     left, groups = [k for k in lengths if methods_at(k)], dict[str, list[int]]()
-    require(left and (left[0] == lengths[0] or lab.finding.verdict != "wrong"))
+    require(left)
     while left:
         names = dict.fromkeys(name for k in left for name in methods_at(k))
         name = max(names, key=lambda it: sum(it in methods_at(k) for k in left))
@@ -64,10 +65,10 @@ def with_methods(lab: Lab, found: Diagnosis) -> Diagnosis:
 
 
 def _slips() -> Iterator[Recipe]:
-    peaks, ties = (("magnitude", 1), ("first", -1), ("largest", 1), ("half", 1)), ("away", "truncate", "floor", "half")
+    peaks, ties = (("magnitude", 1), ("first", -1), ("largest", 1), ("half", 1)), ("away", "truncate", "floor", "nudge")
     for (peak, sign), top, tie in product(peaks, (127, 128, 127.5), ties):
         # Where it cuts, the last bit of the scaled peak decides between 127 and 126.
-        scalings = ("direct", "reciprocal", "divide") if tie in ("truncate", "floor") or top == 127.5 else ("direct",)
+        scalings = ("direct", "reciprocal", "divide") if tie != "away" or top == 127.5 else ("direct",)
         for scaling, clamps in product(scalings, (True, False) if top > 127 else (True,)):
             yield Recipe(Scale(peak, sign * top, "quotient"), scaling, tie, clamps=clamps)
 

@@ -14,6 +14,14 @@ from parity.judge.diagnosis.lab import Lab, close, require
 INT16 = np.iinfo(np.int16)
 
 
+def starting_value(lab: Lab) -> Diagnosis | None:
+    require(lab.is_matmul)
+    got = lab.output(lab.times_codes(lab.weights(4, 2 * lab.unit), np.zeros((2, 2 * lab.unit), np.int8)))
+    if not (np.isfinite(got).all() and got.all() and np.ptp(got) == 0):
+        return None
+    return Diagnosis("sum-not-reset", f"starts its sum at {got[0, 0]:g}: that is what it gives for activations of 0")
+
+
 def single_products(lab: Lab) -> Diagnosis | None:
     """Every level of a weight, times one activation of either sign."""
     fmt = lab.format

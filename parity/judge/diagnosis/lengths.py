@@ -12,8 +12,9 @@ from parity.inputs.case import Case
 from parity.judge.bound import Bounds
 from parity.judge.compare import differing, unwritten
 from parity.judge.diagnosis.causes import Diagnosis
-from parity.judge.diagnosis.lab import Lab, close, last_passing
-from parity.judge.diagnosis.words import counted, ranges
+from parity.judge.diagnosis.lab import Lab, close, last_passing, require
+from parity.judge.diagnosis.scales import tame_bytes
+from parity.judge.diagnosis.words import counted, listed, ranges
 
 SCALE_FIELDS = ("d", "dmin", "m", "e", "s")
 LONGEST_STEP = 16  # units in one turn of a main loop
@@ -81,14 +82,44 @@ def coverage(lab: Lab) -> Diagnosis | None:
                 return Diagnosis("length-limit", f"stops after {covered(k)} elements: the rest of a row is left out")
             return Diagnosis("length-limit", f"the output is {'not written' if silent else '0'} for K > {limit}")
     longer = k + 4 * lab.unit
-    if not covered(longer) and not covered(LONGEST_STEP * lab.unit):
+    if covered(longer) in (0, longer):
         return None
-    return Diagnosis(
-        "dropped-tail",
-        f"drops the last {counted((k - covered(k)) // step, noun)} at K = {k}, and "
-        f"{(longer - covered(longer)) // step} at K = {longer}",
-        "check the end of the loop over a row, and whether the manifest should pass k or blocks",
-    )
+    dropped = [f"{counted((it - covered(it)) // step, noun)} at K = {it}" for it in (k, longer)]
+    fix = "check the end of the loop over a row, and whether the manifest should pass k or blocks"
+    return Diagnosis("dropped-tail", f"drops the tail of a row: the last {listed(dropped)}", fix)
+
+
+def block_stride(lab: Lab) -> Diagnosis | None:
+    """A row of bytes that repeat with some period. If that is the kernel's block size, its first two blocks agree."""
+    require(lab.op.section in ("matmul", "dequantize") and lab.format.block_size == lab.unit)
+    case, two = lab.random(4 * lab.unit, 2, 2), np.eye(2, 4, dtype=np.float32)
+
+    def agree(role: str, fmt: Format, period: int) -> bool:
+        row = np.resize(tame_bytes(lab, 1, period), (1, fmt.row_bytes(case.k)))
+        if not lab.is_matmul:
+            first, second = lab.output(lab.unpacking(row)).reshape(4, -1)[:2]
+        elif role == "w":
+            codes = np.repeat(two, lab.unit, axis=1) * np.tile(lab.noise.integers(1, 127, lab.unit), 4)
+            first, second = lab.output(lab.times_codes(row, codes))
+        else:
+            w = lab.with_scales(np.tile(lab.weights(1), (2, 4)), d=two, dmin=0)
+            first, second = lab.output(replace(case, w=w, x=row))[0]
+        require(period != fmt.block_bytes or (np.any(first) and np.isfinite(first).all()) or np.any(first != second))
+        return bool(np.all(first == second) and np.any(first) and np.isfinite(first).all())
+
+    operands = {"w" if lab.is_matmul else "x": lab.format}
+    if lab.takes_codes and lab.op.activations.block_size == lab.unit and lab.format.has_field("d"):
+        operands["x"] = lab.op.activations
+    for role, fmt in operands.items():
+        size = fmt.block_bytes
+        if not agree(role, fmt, size):
+            periods = (it for it in (*range(size - 4, size + 9), size - 32) if it > size / 2 and it != size)
+            if period := next((it for it in periods if agree(role, fmt, it)), None):
+                return Diagnosis(
+                    "block-stride", f"takes a block of {role} to be {period} bytes; one of {fmt} has {size}"
+                )
+            return None
+    return None
 
 
 def _block_counts(lab: Lab, case: Case) -> Diagnosis | None:
@@ -99,7 +130,7 @@ def _block_counts(lab: Lab, case: Case) -> Diagnosis | None:
     probe = lab.times(case.w, case.x_float[0] * np.repeat(np.eye(count, dtype=np.float32), lab.unit, axis=1))
     got, bound = lab.output(probe), Bounds(probe).given(lab.op.activations, probe.x)
     times = np.rint(np.median(got / bound.exact, axis=1))
-    if (times == 1).all() or not close(got, times[:, None] * bound.exact, bound.allowed, 4).all():
+    if (times == 1).all() or (times != 1).all() or not close(got, times[:, None] * bound.exact, bound.allowed, 4).all():
         return None
     if not times[:-1].any():
         return Diagnosis("block-count", "keeps only the last block: each block overwrites the sum")
@@ -120,9 +151,6 @@ def _misreadings(fmt: Format, data: Bytes, role: str) -> Iterator[tuple[Diagnosi
                 changed[field] = blocks[field][:, pick(index)]
             what = role if part == "block" else f"{role}'s {part}"
             yield Diagnosis("block-pairing", f"takes {what} from {source}, for every block"), changed.view(np.uint8)
-    for stride in range(max(1, fmt.block_bytes - 4), fmt.block_bytes):
-        short = data[:, (index[:, None] * stride + np.arange(fmt.block_bytes)).ravel()]
-        yield Diagnosis("block-stride", f"steps through {role} by {stride} bytes a block, not {fmt.block_bytes}"), short
 
 
 def _pairing(lab: Lab, case: Case) -> Diagnosis | None:
@@ -158,21 +186,21 @@ def _alone(lab: Lab, case: Case, block: int) -> Case:
 def several_blocks(lab: Lab) -> Diagnosis | None:
     """Blocks that are right alone are wrong in one row."""
     k, unit, step = lab.case.k, lab.unit, _step(lab)
-    if k <= unit:
-        return None
-    for count in dict.fromkeys((4, min(k // unit, MOST_BLOCKS))):
+    for count in dict.fromkeys((4, min(max(k // unit, 2), MOST_BLOCKS))):
         case = lab.random(count * unit, 4, 4)
         if not lab.is_right(case):
-            if not all(lab.is_right(_alone(lab, case, block)) for block in range(count)):
-                return None
-            if found := _pairing(lab, case) or (_block_counts(lab, case) if lab.is_matmul else None):
+            right_alone = all(lab.is_right(_alone(lab, case, block)) for block in range(count))
+            found = (_pairing(lab, case) if right_alone else None) or (
+                _block_counts(lab, case) if lab.is_matmul else None
+            )
+            if found or not right_alone:
                 return found
     one = lab.random(unit, 4, 4)
 
     def right_at(length: int) -> bool:
         return lab.is_right(_tiled(lab, one, length))
 
-    if not right_at(unit) or right_at(k):
+    if k <= unit or not right_at(unit) or right_at(k):
         return None
     limit = last_passing(right_at, unit, k, step)
     longer = 1 << (2 * limit).bit_length()

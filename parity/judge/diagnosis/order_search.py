@@ -139,7 +139,7 @@ def _steps(found: Accumulators, block: int) -> Iterator[Sum]:
 
 def _main_sums(fmt: Coded, found: Accumulators, sample: Sample) -> list[DotOrder]:
     assert sample.case.w is not None
-    operands, matches = Operands.read(fmt, sample.case.w, sample.case.x), []
+    operands, matches = Operands.read(fmt, sample.case.w, sample.case.x), list[DotOrder]()
     zero_lanes = (None, RUNS_OF_32) if fmt.groups > 1 and fmt.zero_point else (None,)
     for stepped in _steps(found, fmt.block_size):
         groupings = GROUPINGS if fmt.groups > 1 else GROUPINGS[:3]

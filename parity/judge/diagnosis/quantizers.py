@@ -11,7 +11,7 @@ from parity.inputs.case import Case
 from parity.inputs.conversion_cases import quantize_cases
 from parity.judge.diagnosis.block_bits import bit_places, find_bits, name_bits
 from parity.judge.diagnosis.causes import Diagnosis
-from parity.judge.diagnosis.lab import Lab, require
+from parity.judge.diagnosis.lab import Lab, close, require
 from parity.judge.diagnosis.recipes import Recipe, differences, half_toward_zero, peak_of, recipes_for, scales_for
 from parity.judge.diagnosis.scales import LEAST_NORMAL_HALF, field_orders
 from parity.judge.diagnosis.words import listed, ranges
@@ -157,6 +157,22 @@ def _sums(fmt: Activation, blocks: Blocks, field: str) -> Diagnosis:
     return Diagnosis("block-sum", f"has the right d and codes, but not the right {field}")
 
 
+def _only_scales(blocks: Blocks) -> Diagnosis | None:
+    got, want = (it.astype(np.float64) for it in blocks.field("d"))
+    usable = (np.abs(got) >= LEAST_NORMAL_HALF) & np.isfinite(got)
+    if "qs" in blocks.by_field() or usable.mean() < 0.5:
+        return None
+    got, want = got[usable], want[usable]
+    if close(got * want, np.ones(1), within=2.0**-9).all():
+        return Diagnosis(
+            "scale-misread", "has the right codes, but stores 1 / d as the scale", "store d, not its inverse"
+        )
+    factor = np.median(got / want)
+    if abs(factor - 1) > 2.0**-9 and close(got, factor * want, within=2.0**-9).all():
+        return Diagnosis("constant-factor", f"has the right codes, but its scale is {factor:.3g} times the right one")
+    return None
+
+
 def _tiny_blocks(blocks: Blocks) -> Diagnosis:
     (got, want), peaks = blocks.field("d"), np.abs(blocks.x).max(axis=1)
     first = int((got.view(f"u{got.itemsize}") != want.view(f"u{got.itemsize}")).argmax())
@@ -184,8 +200,8 @@ def _cause(lab: Lab, blocks: Blocks) -> Diagnosis | None:
     if isinstance(fmt, Activation) and len(fields := ordinary.by_field()) == 1 and not fields.keys() & {"d", "qs"}:
         return _sums(fmt, ordinary, *fields)
     if isinstance(fmt, Coded) and fmt.groups == 1 and (np.diff(fmt.levels) % 256 == 1).all():
-        return _recipe(fmt, ordinary)
-    return None
+        return _recipe(fmt, ordinary) or _only_scales(ordinary)
+    return _only_scales(ordinary)
 
 
 def diagnose_quantizer(lab: Lab) -> Diagnosis:

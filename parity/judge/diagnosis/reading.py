@@ -15,7 +15,7 @@ from parity.formats import Coded
 from parity.formats.coded import Bits, width_of
 from parity.judge.diagnosis.block_bits import ALWAYS_0, bit_places, find_bits, find_columns, name_bits
 from parity.judge.diagnosis.causes import Diagnosis
-from parity.judge.diagnosis.lab import Lab, close
+from parity.judge.diagnosis.lab import Lab, close, require
 from parity.judge.diagnosis.words import listed, ranges
 
 SAMPLES = 40  # of each bit, which leaves no room for a chance match
@@ -206,12 +206,22 @@ def _dependence(lab: Lab, row: Bytes, position: int) -> str:
     return f"w[{position}] {listed(said) or 'depends on the right bits'}, and is {got[0]:g} where {want[0]:g} is right"
 
 
+def _adds_up(lab: Lab, w: Bytes, seen: Doubles) -> bool:
+    """Whether the weights that were read back, one by one, give the kernel's values for several at once."""
+    hot = 1 if lab.takes_codes else 127
+    chosen = np.arange(lab.unit) % 8 == np.arange(0, 8, 2)[:, None]  # no neighbours, whose sum may saturate
+    got = lab.output(lab.times_codes(w, chosen * np.int8(hot))) / hot
+    total, size = (np.einsum("tk,rk->tr", chosen, it) for it in (seen, np.abs(seen) + lab.format.magnitudes(w)))
+    return bool((close(got, total, size, 2.0**-10) | ~np.isfinite(total)).all())
+
+
 def layout(lab: Lab) -> Diagnosis | None:
     fmt, w = lab.format, lab.weights(SAMPLES)
     got, want = lab.read(w), fmt.exact_values(w)
     wrong = ~close(got, want, fmt.magnitudes(w))
     if not wrong.any():
         return None
+    require(not lab.is_matmul or _adds_up(lab, w, got))
     if isinstance(fmt, Coded) and fmt.block_size == lab.unit and (found := _integers(lab, fmt)):
         return Diagnosis(found[0].cause, ". It also ".join(it.detail for it in found))
     sources = find_columns(got, want, np.arange(lab.unit))

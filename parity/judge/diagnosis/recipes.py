@@ -1,6 +1,6 @@
 """The ways in which a quantizer with one scale a block can be written, right and wrong."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
 
@@ -31,11 +31,13 @@ TIES = {
     "away": "rounds ties away from zero",
     "even": "rounds ties to even",
     "up": "rounds ties up",
-    "half": "adds 0.5 in float32 and cuts",
+    "half": "adds 0.5 in float32 and rounds down",
     "truncate": "truncates toward zero",
     "cut": "truncates the stored code",
     "floor": "rounds down",
+    "nudge": "adds 0.5 and truncates toward zero, which is one too high for negative values,",
 }
+CUTS = ("truncate", "cut", "floor", "nudge")
 
 
 def half_toward_zero(values: Array) -> Array:
@@ -43,14 +45,14 @@ def half_toward_zero(values: Array) -> Array:
     return np.asarray((nearest.view(np.uint16) - (np.abs(nearest) > np.abs(values))).view(np.float16))
 
 
-def peak_of(x: Floats, kind: str) -> Floats:
+def peak_of(x: Floats, kind: str) -> Array:
     """Of blocks [n, size]."""
     high, low = x.max(axis=1), x.min(axis=1)
     if kind in ("first", "last"):
         ordered = x if kind == "first" else x[:, ::-1]
-        return ordered[np.arange(len(x)), np.abs(ordered).argmax(axis=1)]
+        return np.asarray(ordered[np.arange(len(x)), np.abs(ordered).argmax(axis=1)])
     if kind in ("positive", "negative"):
-        return np.where(high >= -low if kind == "positive" else high > -low, high, low)
+        return np.asarray(np.where(high >= -low if kind == "positive" else high > -low, high, low))
     if kind == "half":
         return np.asarray(np.abs(x[:, : x.shape[1] // 2]).max(axis=1))
     return np.asarray({"magnitude": np.maximum(high, -low), "largest": np.maximum(high, 0), "range": high - low}[kind])
@@ -93,16 +95,17 @@ class Recipe:
             factor = np.float32(self.scale.top) / peak if self.scaling == "direct" else ONE / d
             scaled = x * factor[:, None].astype(np.float64 if self.fused else np.float32)
         wide, zero = scaled.astype(np.float64), 0 if lowest == -128 else -lowest
-        rounded = {
+        roundings: dict[str, Callable[[], Array]] = {
             "away": lambda: np.trunc(wide + np.copysign(0.5, wide)),
             "even": lambda: np.rint(wide),
             "up": lambda: np.floor(wide + 0.5),
-            "half": lambda: np.trunc((wide + (zero + 0.5)).astype(np.float32)) - zero,
+            "half": lambda: np.floor((wide + (zero + 0.5)).astype(np.float32)) - zero,
             "truncate": lambda: np.trunc(wide),
             "cut": lambda: np.trunc((wide + zero).astype(np.float32)) - zero,
             "floor": lambda: np.floor(wide),
-        }[self.ties]()
-        whole = np.nan_to_num(rounded, posinf=0, neginf=0).clip(-1e6, 1e6).astype(np.int32)
+            "nudge": lambda: np.trunc((wide + 0.5).astype(np.float32)),
+        }
+        whole = np.nan_to_num(roundings[self.ties](), posinf=0, neginf=0).clip(-1e6, 1e6).astype(np.int32)
         return np.asarray(
             whole.clip(lowest, highest) if self.clamps else (whole - lowest) % (highest - lowest + 1) + lowest
         )
@@ -120,7 +123,7 @@ def scales_for(fmt: Coded) -> Iterator[Scale]:
 
 def recipes_for(scale: Scale) -> Iterator[Recipe]:
     for scaling, ties, fused in product(SCALINGS, TIES, (False, True)):
-        if not (fused and (scaling in ("divide", "stored") or ties in ("truncate", "cut", "floor"))):
+        if not (fused and (scaling in ("divide", "stored") or ties in CUTS)):
             yield Recipe(scale, scaling, ties, fused)
 
 
@@ -130,7 +133,7 @@ def differences(ours: Recipe, theirs: Recipe) -> dict[str, str]:
     signed = {"first", "last", "positive", "negative"}
     if abs(mine.top) != abs(other.top):
         found["scale-divisor"] = f"its scale is the peak over {mine.top:g}, not over {other.top:g}"
-    if ours.ties != theirs.ties and ours.ties in ("truncate", "cut", "floor"):
+    if ours.ties != theirs.ties and ours.ties in CUTS:
         found["truncation"] = f"it {TIES[ours.ties]} where the reference rounds to nearest"
     if mine.peak != other.peak:
         cause = "equal-peaks" if {mine.peak, other.peak} <= signed else "block-peak"

@@ -70,13 +70,13 @@ def _moved_scales(fmt: Format, data: Bytes) -> Iterator[tuple[str, Bytes]]:
                 )
 
 
-def _tame(lab: Lab, fmt: Format, rows: int) -> Bytes:
+def tame_bytes(lab: Lab, rows: int, count: int) -> Bytes:
     """Bytes that make a finite, normal scale at whichever offset one is read."""
-    return lab.noise.integers(0x28, 0x47, rows, fmt.row_bytes(lab.unit)).astype(np.uint8)
+    return lab.noise.integers(0x28, 0x47, rows, count).astype(np.uint8)
 
 
 def field_offsets(lab: Lab) -> Diagnosis | None:
-    w = _tame(lab, lab.format, 4)
+    w = tame_bytes(lab, 4, lab.format.row_bytes(lab.unit))
     if lab.format.has_field("e"):
         w += 0x48
     case = replace(lab.random(lab.unit, 4), w=w) if lab.is_matmul else lab.unpacking(w)
@@ -88,7 +88,7 @@ def field_offsets(lab: Lab) -> Diagnosis | None:
         if lab.reproduces(replace(case, w=seen) if lab.is_matmul else lab.unpacking(seen), got):
             return Diagnosis("field-offset", f"reads {what}")
     if lab.takes_codes:
-        case = replace(lab.random(lab.unit, 4), x=_tame(lab, lab.op.activations, 4))
+        case = replace(lab.random(lab.unit, 4), x=tame_bytes(lab, 4, lab.op.activations.row_bytes(lab.unit)))
         got = lab.output(case)
         for order, seen in field_orders(lab.op.activations, case.x):
             if not lab.explains(case, got) and lab.reproduces(replace(case, x=seen), got):
@@ -165,20 +165,21 @@ def _sweeps(lab: Lab) -> Iterator[tuple[str, Doubles, Doubles]]:
             yield name, stored, lab.read(base, np.repeat(position, len(stored)), stored)[0]
 
 
-def _scale_values(lab: Lab, ordinary: bool) -> Diagnosis | None:
+def _scale_values(lab: Lab, ordinary: bool | None) -> Diagnosis | None:
+    """Faults that show at ordinary values, those that do not, or for None both."""
     found = []
     for name, stored, products in _sweeps(lab):
         seen = products / products[0]
         wrong = ~close(seen, stored)
         usual = (np.abs(stored) > 2**-8) & (np.abs(stored) < 4)
-        if np.isfinite(products[0]) and products[0] and (wrong & usual if ordinary else wrong).any():
+        if np.isfinite(products[0]) and products[0] and wrong.any() and ordinary in (None, (wrong & usual).any()):
             found.append(_misread(name, stored, seen, wrong))
     return Diagnosis(found[0].cause, "; ".join(it.detail for it in found[:2])) if found else None
 
 
 def ordinary_scales(lab: Lab) -> Diagnosis | None:
     """Only if the rest of a block is read right: a kernel that drops all signs drops the scale's too."""
-    if not (found := _scale_values(lab, ordinary=not isinstance(lab.format, Plain))):
+    if not (found := _scale_values(lab, ordinary=None if isinstance(lab.format, Plain) else True)):
         return None
     w = lab.with_scales(lab.weights(4), d=1, dmin=0)
     got, want = lab.read(w), lab.format.exact_values(w)

@@ -64,8 +64,13 @@ def _mixed_up(lab: Lab) -> Diagnosis | None:
 
 
 def shape(lab: Lab) -> Diagnosis | None:
-    require(lab.is_matmul and (not lab.is_native or lab.subject.roles & {"rows", "tokens", "row_end"}))
+    require(lab.op.section in ("matmul", "dequantize"))
+    require(not lab.is_native or lab.subject.roles & {"rows", "tokens", "row_end"})
     case, (token, row) = lab.case, lab.first_bad
+    if not lab.is_matmul:
+        if not lab.is_right(case.cut(rows=slice(token, token + 1))):
+            return None
+        return Diagnosis("wrong-in-batch", f"is right for one row a call, but row {token} of {case.rows} is wrong")
     single = case.cut(rows=slice(row, row + 1), tokens=slice(token, token + 1))
     if not lab.is_right(single):
         return _leftovers(lab, single)
