@@ -26,7 +26,7 @@ from elftools.elf.sections import SymbolTableSection
 
 KERNELS = Path(__file__).resolve().parent.parent / "kernels_c"
 LIBRARY = "libparity_kernels.so"
-LANE_TYPES = {"Q3_K", "Q4_K", "Q5_K", "Q6_K"}
+LANE_TYPES = {"Q4_K", "Q5_K", "Q6_K"}
 UNSCALED_TYPES = {"F32", "F16", "BF16"}
 
 
@@ -65,12 +65,16 @@ class Row:
     bits: str
     dot: list[str]
     lane_dot: list[str]
+    q3_k_dot: list[str]
+
+    def dot_for(self, weights: str) -> list[str]:
+        return self.q3_k_dot if weights == "Q3_K" else self.lane_dot if weights in LANE_TYPES else self.dot
 
 
 def read_rows() -> dict[str, Row]:
     lines = (KERNELS / "isas.txt").read_text().splitlines()
     table = [[cell.strip().strip("-") for cell in line.split("|")] for line in lines if line[:1].isalpha()]
-    return {cells[0]: Row(cells[0], cells[8], cells[9].split(), cells[10].split()) for cells in table}
+    return {cells[0]: Row(cells[0], cells[8], *(cell.split() for cell in cells[9:])) for cells in table}
 
 
 def disassemble(path: Path, architecture: Architecture) -> Iterator[tuple[int, str]]:
@@ -170,7 +174,7 @@ def kernel_faults(library: Library, row: Row, symbol: str, kernel: dict[str, Any
     if not find(architecture.multiply if scaled else architecture.arithmetic, architecture.registers[row.bits]):
         yield f"has no {row.bits}-bit vector {'multiply' if scaled else 'arithmetic'}"
     if "w" in kernel and scaled:
-        for expected in row.lane_dot if kernel["w"] in LANE_TYPES else row.dot:
+        for expected in row.dot_for(kernel["w"]):
             if expected not in names and not find(expected):
                 yield f"has no {expected}"
 

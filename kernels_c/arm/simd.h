@@ -12,6 +12,9 @@
 #else
 #define HAS_DOT4 0
 #endif
+#define PANELS(max_code) (HAS_DOT4 ? 2 : 1)
+#define TOKEN_STEP(max_code) LANE_STEP
+#define LANE_STEP (HAS_DOT4 ? 4 : 1)
 #include "vector/types.h"
 
 #if HAS_DOT4
@@ -24,24 +27,39 @@ INLINE vi dot4(vi acc, vi w, const int8_t *x, int word) {
     default: return vdotq_laneq_s32(acc, (int8x16_t)w, four_words, 3);
     }
 }
+
+typedef struct { vi total; } running_dot;
+
+INLINE running_dot add_word(running_dot dot, vi w, const int8_t *x, int word, int max_code) {
+    return (void)max_code, (running_dot){dot4(dot.total, w, x, word)};
+}
 #else
 /* Products are summed in int16 for as many words as cannot overflow; lanes 0 and 1 in `low`, 2 and 3 in `high`. */
-INLINE vi dot32(vi acc, const vi w[8], const int8_t *x, int max_code) {
+typedef struct {
+    vi total, low_total, high_total;
+    int16x8_t low, high;
+} running_dot;
+
+INLINE running_dot add_word(running_dot dot, vi w, const int8_t *x, int word, int max_code) {
     int words = max_code <= 31 ? 8 : max_code <= 63 ? 4 : 1;
-    int32x4_t low_total = {0}, high_total = {0};
-    int16x8_t low = {0}, high = {0};
-    UNROLL for (int i = 0; i < 8; i++) {
-        int8x16_t codes = (int8x16_t)w[i], shared = (int8x16_t)splat_word(x, i);
-        int8x8_t low_codes = vget_low_s8(codes), low_shared = vget_low_s8(shared);
-        low = i % words ? vmlal_s8(low, low_codes, low_shared) : vmull_s8(low_codes, low_shared);
-        high = i % words ? vmlal_high_s8(high, codes, shared) : vmull_high_s8(codes, shared);
-        if (i % words == words - 1) {
-            low_total = vpadalq_s16(low_total, low);
-            high_total = vpadalq_s16(high_total, high);
-        }
+    int8x16_t codes = (int8x16_t)w, shared = (int8x16_t)splat_word(x, word);
+    int8x8_t low_codes = vget_low_s8(codes), low_shared = vget_low_s8(shared);
+    dot.low = word % words ? vmlal_s8(dot.low, low_codes, low_shared) : vmull_s8(low_codes, low_shared);
+    dot.high = word % words ? vmlal_high_s8(dot.high, codes, shared) : vmull_high_s8(codes, shared);
+    if (word % words == words - 1) {
+        dot.low_total = vpadalq_s16(dot.low_total, dot.low);
+        dot.high_total = vpadalq_s16(dot.high_total, dot.high);
     }
-    return acc + vpaddq_s32(low_total, high_total);
+    if (word == 7) dot.total += vpaddq_s32(dot.low_total, dot.high_total);
+    return dot;
 }
+
+INLINE vi byte_pairs(vi w, const int8_t *x, int word) {
+    int8x16_t codes = (int8x16_t)w, shared = (int8x16_t)splat_word(x, word);
+    return (vi)vpaddq_s16(vmull_s8(vget_low_s8(codes), vget_low_s8(shared)), vmull_high_s8(codes, shared));
+}
+
+INLINE vi dot4(vi acc, vi w, const int8_t *x, int word) { return vpadalq_s16(acc, (int16x8_t)byte_pairs(w, x, word)); }
 #endif
 
 INLINE vi dot2(vi acc, vi a, vi b) {
@@ -49,16 +67,19 @@ INLINE vi dot2(vi acc, vi a, vi b) {
     return acc + vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
 }
 
-INLINE vi scaled_dot(vi acc, vi w, const int8_t *x, int word, vi scales, scaled_kind kind) {
+INLINE vi scaled_dot(vi acc, vi w, const int8_t *x, int word, vi scales, int zero_point) {
+    w = subtract_bytes(w, zero_point);
 #if HAS_DOT4
-    if (kind == UNSIGNED_ONE_SCALE) return acc + dot4(splat(0), w, x, word) * (scales >> 16);
-    acc += dot4(splat(0), w & 0xffff, x, word) * (shift_left(scales, 16) >> 16);
+    acc += dot4(splat(0), w & 0xffff, x, word) * low_int16(scales);
     return acc + dot4(splat(0), w & ~0xffff, x, word) * (scales >> 16);
 #else
-    int8x16_t codes = (int8x16_t)w, shared = (int8x16_t)splat_word(x, word);
-    int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(codes), vget_low_s8(shared)), vmull_high_s8(codes, shared));
-    return kind == UNSIGNED_ONE_SCALE ? acc + vpaddlq_s16(pairs) * (scales >> 16) : dot2(acc, (vi)pairs, scales);
+    return dot2(acc, byte_pairs(w, x, word), scales);
 #endif
+}
+
+INLINE vi two_scaled_dots(vi acc, const vi *w, const int8_t *x, int word, vi scales) {
+    acc += dot4(splat(0), w[word], x, word) * low_int16(scales);
+    return acc + dot4(splat(0), w[word + 2], x, word + 2) * (scales >> 16);
 }
 
 INLINE void load_columns(const uint8_t *rows, size_t stride, vi out[4]) {
@@ -92,6 +113,6 @@ INLINE float half_at(const void *p) { __fp16 half; memcpy(&half, p, sizeof half)
 
 INLINE vi max_lanes(vi a, vi b) { return vmaxq_s32(a, b); }
 INLINE int largest_lane(vi v) { return vmaxvq_s32(v); }
-INLINE int sum_bytes(bytes16 bytes) { return vaddlvq_s8((int8x16_t)bytes); }
+INLINE int sum_bytes(bytes16 a, bytes16 b) { return vaddvq_s16(vpadalq_s8(vpaddlq_s8((int8x16_t)a), (int8x16_t)b)); }
 
 #endif

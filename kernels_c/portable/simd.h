@@ -6,6 +6,9 @@
 #define BYTE_BIAS 128
 #define HAS_DOT4 1
 #define HAS_TILES 1
+#define PANELS(max_code) 2
+#define TOKEN_STEP(max_code) 4
+#define LANE_STEP 8
 /* Each operation is already several of the host's, so unrolling would only slow the compiler. */
 #define UNROLL
 #include "vector/types.h"
@@ -15,7 +18,6 @@
 /* A byte times a byte fits an int16, signed or not. */
 INLINE vi16 even_bytes(vi v, bool is_signed) { return is_signed ? (vi16)((vu16)v << 8) >> 8 : (vi16)v & 255; }
 INLINE vi16 odd_bytes(vi v, bool is_signed) { return is_signed ? (vi16)v >> 8 : (vi16)((vu16)v >> 8); }
-INLINE vi low_int16(vi v) { return shift_left(v, 16) >> 16; }
 
 INLINE vi dot_of_bytes(vi w, bool w_is_signed, vi x) {
     vi even = (vi)(even_bytes(w, w_is_signed) * even_bytes(x, true));
@@ -26,10 +28,22 @@ INLINE vi dot_of_bytes(vi w, bool w_is_signed, vi x) {
 MODEL vi dot4(vi acc, vi w, const int8_t *x, int word) { return acc + dot_of_bytes(w, false, splat_word(x, word)); }
 MODEL vi dot2(vi acc, vi a, vi b) { return acc + low_int16(a) * low_int16(b) + (a >> 16) * (b >> 16); }
 
-MODEL vi scaled_dot(vi acc, vi w, const int8_t *x, int word, vi scales, scaled_kind kind) {
-    vi shared = splat_word(x, word), u = kind == SIGNED_TWO_SCALES ? shared : w, s = u ^ shared ^ w;
-    vi16 pairs = even_bytes(u, false) * even_bytes(s, true) + odd_bytes(u, false) * odd_bytes(s, true);
-    return dot2(acc, (vi)pairs, scales);
+typedef struct { vi total; } running_dot;
+
+INLINE running_dot add_word(running_dot dot, vi w, const int8_t *x, int word, int max_code) {
+    return (void)max_code, (running_dot){dot4(dot.total, w, x, word)};
+}
+
+MODEL vi scaled_dot(vi acc, vi w, const int8_t *x, int word, vi scales, int zero_point) {
+    vi s = subtract_bytes(w, zero_point), shared = splat_word(x, word);
+    vi16 even = even_bytes(s, true) * even_bytes(shared, zero_point != 0);
+    return dot2(acc, (vi)(even + odd_bytes(s, true) * odd_bytes(shared, zero_point != 0)), scales);
+}
+
+/* Any zero point selects activations with no bias. */
+MODEL vi two_scaled_dots(vi acc, const vi *w, const int8_t *x, int word, vi scales) {
+    for (int i = word; i <= word + 2; i += 2) acc = scaled_dot(acc, w[i] + each_byte(1), x, i, scales, 1);
+    return acc;
 }
 
 MODEL void load_columns(const uint8_t *rows, size_t stride, vi out[4]) {
@@ -48,7 +62,6 @@ MODEL vi look_up(bytes16 table, vi indices) {
     return (vi)bytes;
 }
 
-typedef int8_t signed_bytes16 __attribute__((vector_size(16)));
 typedef uint16_t u16s __attribute__((vector_size(2 * LANES)));
 
 MODEL vi widen(bytes16 bytes, int part) { return (void)part, __builtin_convertvector((signed_bytes16)bytes, vi); }
@@ -64,9 +77,9 @@ MODEL int largest_lane(vi v) {
     return largest;
 }
 
-MODEL int sum_bytes(bytes16 bytes) {
+MODEL int sum_bytes(bytes16 a, bytes16 b) {
     int sum = 0;
-    for (int i = 0; i < 16; i++) sum += (int8_t)bytes[i];
+    for (int i = 0; i < 16; i++) sum += (int8_t)a[i] + (int8_t)b[i];
     return sum;
 }
 

@@ -22,11 +22,11 @@ void end_tiles(void) { tile_release(); }
         tile_zero(right_dots);                                                    \
         tile_dot(left_dots, activations, 4);                                      \
         tile_dot(right_dots, activations, 5);                                     \
-        tile_store(left_dots, dots + (first) * PANELS, PANELS * sizeof(vi));      \
-        tile_store(right_dots, dots + (first) * PANELS + 1, PANELS * sizeof(vi)); \
+        tile_store(left_dots, dots + (first) * TILE_PANELS, TILE_PANELS * sizeof(vi));      \
+        tile_store(right_dots, dots + (first) * TILE_PANELS + 1, TILE_PANELS * sizeof(vi)); \
     } while (0)
 
-void dot_on_tiles(const vi codes[PANELS * 8], const strip *x, size_t tokens, vi *dots) {
+void dot_on_tiles(const vi codes[TILE_PANELS * 8], const strip *x, size_t tokens, vi *dots) {
     tile_load(4, codes, sizeof(vi));
     tile_load(5, codes + 8, sizeof(vi));
     for (size_t t = 0; t < tokens; t += 2 * TILE_TOKENS) {

@@ -23,7 +23,11 @@ INLINE void to_bf16(const void *src, void *dst) {
 #define CONVERT(step, from_bytes, to_bytes)                                                            \
     const char *from = (const char *)src;                                                              \
     char *to = (char *)dst;                                                                            \
-    for (; n >= LANES; n -= LANES, from += LANES * from_bytes, to += LANES * to_bytes) step(from, to); \
+    for (; n >= LANES; n -= LANES, from += LANES * from_bytes, to += LANES * to_bytes) {               \
+        prefetch(ahead_of(from), 1);                                                                   \
+        prefetch(ahead_of(to), 1);                                                                     \
+        step(from, to);                                                                                \
+    }                                                                                                  \
     if (n > 0) {                                                                                       \
         char rest[VECTOR_BYTES] = {0};                                                                 \
         memcpy(rest, from, n * from_bytes);                                                            \

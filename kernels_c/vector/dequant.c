@@ -93,6 +93,7 @@ INLINE void put_iq4_xs(const block_iq4_xs *b, float d, unsigned e, float *dst) {
         for (const block_##W *b = src; n >= ELEMENTS; n -= ELEMENTS, b++) {      \
             float d = scale;                                                     \
             for (unsigned j = 0; j < ELEMENTS / 32; j++, dst += 32) {            \
+                prefetch(ahead_of(dst), 32 * sizeof *dst);                       \
                 put_##W(b, d, 32 * j, dst);                                      \
                 put_##W(b, d, 32 * j + 16, dst + 16);                            \
             }                                                                    \

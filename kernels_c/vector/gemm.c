@@ -2,8 +2,6 @@
 #include "parity_kernels.h"
 #include "vector/tile.h"
 
-/* The plain GEMM has no workspace, so it works through the matrices in pieces of these sizes. */
-enum { STACK_SUMS = 56 * 1024 / VECTOR_BYTES, STACK_STRIPS = 768, STACK_PACKED_BYTES = 8 * 1024 };
 enum { STRIP_SLACK = HAS_TILES ? TILE_TOKENS : 0 };
 
 /* The columns begin <= n < end of a matrix that has `columns` of them. */
@@ -15,7 +13,6 @@ typedef struct {
 
 INLINE size_t divide_up(size_t n, size_t by) { return (n + by - 1) / by; }
 INLINE size_t group_rows(const tile_type *type) { return type->panels * LANES; }
-INLINE size_t block_strips(const tile_type *type) { return type->elements / 32; }
 INLINE size_t group_sums(const tile_type *type, size_t tokens) { return type->slots * tokens * type->panels; }
 
 /* Passes of nearly equal size, so that the last does not stream all the weights for a token or two. */
@@ -28,12 +25,13 @@ static void prepare(const tile_type *type, const uint8_t *A, size_t row_blocks, 
     for (size_t b = 0; b < blocks; b++)
         type->prepare(A + (token * row_blocks + block + b) * type->activation_bytes,
                       row_blocks * type->activation_bytes, tokens, type->zero_point,
-                      out + b * block_strips(type) * tokens);
+                      out + b * type->strips * tokens);
 }
 
 static void write_group(const tile_type *type, const vf *sums, size_t token, size_t tokens, size_t row,
                         const output *out) {
-    size_t panels = type->panels, slots = type->slots;
+    size_t panels = type->panels;
+    bool has_lanes = type->slots == LANE_SLOTS; /* the only other second slot is Q2_K's, which ends as zero */
     for (size_t p = 0; p < panels; p++, row += LANES) {
         size_t begin = row > out->begin ? row : out->begin, end = smaller(row + LANES, out->end);
         if (begin >= end) continue;
@@ -43,7 +41,7 @@ static void write_group(const tile_type *type, const vf *sums, size_t token, siz
         vf bias = load_vf(lanes); /* a sum is never -0, so adding +0 changes no bit */
         for (size_t t = 0; t < tokens; t++) {
             vf total = sums[t * panels + p];
-            for (size_t slot = 1; slot < slots; slot++) total += sums[(slot * tokens + t) * panels + p];
+            if (has_lanes) UNROLL for (int slot = 1; slot < LANE_SLOTS; slot++) total += sums[slot * tokens + t];
             float *destination = out->C + (token + t) * out->columns + begin;
             if (bytes == VECTOR_BYTES) {
                 store_vf(destination, total + bias);
@@ -60,7 +58,8 @@ static size_t packed_size(const tile_type *type, size_t N, size_t K) {
 }
 
 static size_t workspace_size(const tile_type *type, size_t M, size_t K) {
-    return (smaller(M, type->max_tokens) * (K / 32) + STRIP_SLACK) * sizeof(strip) + _Alignof(strip) - 1;
+    size_t strips = smaller(M, type->max_tokens) * (K / type->elements) * type->strips;
+    return (strips + STRIP_SLACK) * sizeof(strip) + _Alignof(strip) - 1;
 }
 
 static void pack(const tile_type *type, const uint8_t *B, uint8_t *packed, size_t N, size_t K) {
@@ -74,48 +73,58 @@ static void gemm_packed(const tile_type *type, const uint8_t *A, const uint8_t *
     if (M == 0 || out->begin >= out->end) return;
     size_t blocks = K / type->elements, stride = blocks * type->weight_bytes, pass = tokens_per_pass(type, M);
     strip *x = (strip *)(workspace + -(uintptr_t)workspace % _Alignof(strip));
-    vf sums[9 * MAX_LANE_TOKENS];
-    _Static_assert(9 * MAX_LANE_TOKENS >= 2 * MAX_TOKENS * PANELS, "the lane types have the most sums");
+    vf sums[MAX_GROUP_SUMS];
     if (M >= MIN_TILE_TOKENS) begin_tiles();
     for (size_t token = 0; token < M; token += pass) {
         size_t tokens = smaller(pass, M - token);
         prepare(type, A, blocks, token, tokens, 0, blocks, x);
         for (size_t row = out->begin - out->begin % group_rows(type); row < out->end; row += group_rows(type)) {
             memset(sums, 0, group_sums(type, tokens) * sizeof(vf));
-            if (blocks) type->multiply(packed + row * stride, blocks, x, tokens, sums);
+            const uint8_t *group = packed + row * stride;
+            if (blocks) type->multiply(group, blocks, x, tokens, sums, ahead_of(group));
             write_group(type, sums, token, tokens, row, out);
         }
     }
     if (M >= MIN_TILE_TOKENS) end_tiles();
 }
 
-/* Adds `blocks` blocks of up to `count` GGUF rows to one group's sums. */
-static void pack_and_multiply(const tile_type *type, const uint8_t *rows, size_t stride, size_t count, size_t blocks,
-                              const strip *x, size_t tokens, vf *sums) {
+/* Adds `blocks` blocks of up to `count` GGUF rows to one group's sums. Returns `ahead`, moved on by as many bytes. */
+static uintptr_t pack_and_multiply(const tile_type *type, const uint8_t *rows, size_t stride, size_t count,
+                                   size_t blocks, const strip *x, size_t tokens, vf *sums, uintptr_t ahead) {
     _Alignas(64) uint8_t packed[STACK_PACKED_BYTES];
-    size_t piece = sizeof packed / (group_rows(type) * type->weight_bytes);
-    for (size_t b = 0; b < blocks; b += piece) {
-        pack_group(type, rows + b * type->weight_bytes, stride, count, smaller(piece, blocks - b), packed);
-        type->multiply(packed, smaller(piece, blocks - b), x + b * block_strips(type) * tokens, tokens, sums);
+    size_t group_bytes = group_rows(type) * type->weight_bytes, most = sizeof packed / group_bytes;
+    for (size_t b = 0, piece; (piece = smaller(most, blocks - b)); b += piece, ahead += piece * group_bytes) {
+        pack_group(type, rows + b * type->weight_bytes, stride, count, piece, packed);
+        type->multiply(packed, piece, x + b * type->strips * tokens, tokens, sums, ahead);
     }
+    return ahead;
 }
 
-/* One pass's tokens. As many groups as the stack has sums for share each piece of prepared activations. */
+/* One pass's tokens. If there is no room for all their strips, they are prepared a piece at a time for each *band*:
+ * as many groups as the stack has sums for. Rows read side by side do not look like streams to the CPU, so each
+ * band prefetches the next. */
 static void plain_pass(const tile_type *type, const uint8_t *A, const uint8_t *B, size_t token, size_t tokens,
-                       size_t blocks, const output *out) {
+                       size_t blocks, strip *spare, const output *out) {
     vf sums[STACK_SUMS];
-    strip x[STACK_STRIPS + STRIP_SLACK];
+    strip own[STACK_STRIPS + STRIP_SLACK];
     size_t stride = blocks * type->weight_bytes, step = group_rows(type), group_size = group_sums(type, tokens);
-    size_t piece = STACK_STRIPS / (tokens * block_strips(type)), band = STACK_SUMS / group_size * step;
+    size_t piece = STACK_STRIPS / (tokens * type->strips), band = STACK_SUMS / group_size * step;
+    strip *x = piece < blocks && spare ? spare : own;
+    bool at_once = piece >= blocks || spare;
+    if (at_once) {
+        prepare(type, A, blocks, token, tokens, 0, blocks, x);
+        piece = blocks, band = step;
+    }
+    uintptr_t ahead = (uintptr_t)B + band * stride;
     for (size_t first = 0; first < out->end; first += band) {
         size_t groups = divide_up(smaller(band, out->end - first), step);
         memset(sums, 0, groups * group_size * sizeof(vf));
         for (size_t b = 0; b < blocks; b += piece) {
             size_t count = smaller(piece, blocks - b);
-            prepare(type, A, blocks, token, tokens, b, count, x);
+            if (!at_once) prepare(type, A, blocks, token, tokens, b, count, x);
             for (size_t g = 0, row = first; g < groups; g++, row += step)
-                pack_and_multiply(type, B + row * stride + b * type->weight_bytes, stride, out->end - row, count, x,
-                                  tokens, sums + g * group_size);
+                ahead = pack_and_multiply(type, B + row * stride + b * type->weight_bytes, stride, out->end - row,
+                                          count, x, tokens, sums + g * group_size, ahead);
         }
         for (size_t g = 0; g < groups; g++)
             write_group(type, sums + g * group_size, token, tokens, first + g * step, out);
@@ -125,8 +134,13 @@ static void plain_pass(const tile_type *type, const uint8_t *A, const uint8_t *B
 static void gemm_plain(const tile_type *type, const void *A, const void *B, size_t M, size_t K, const output *out) {
     if (M == 0) return;
     if (M >= MIN_TILE_TOKENS) begin_tiles();
-    for (size_t token = 0, pass = tokens_per_pass(type, M); token < M; token += pass)
-        plain_pass(type, A, B, token, smaller(pass, M - token), K / type->elements, out);
+    for (size_t token = 0, pass = tokens_per_pass(type, M); token < M; token += pass) {
+        /* The rows of C that later passes will write can serve as this one's workspace. */
+        size_t tokens = smaller(pass, M - token), later = token + tokens;
+        bool fits = (M - later) * out->columns * sizeof(float) >= workspace_size(type, tokens, K);
+        strip *spare = fits ? (strip *)(out->C + later * out->columns) : NULL;
+        plain_pass(type, A, B, token, tokens, K / type->elements, spare, out);
+    }
     if (M >= MIN_TILE_TOKENS) end_tiles();
 }
 

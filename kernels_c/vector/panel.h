@@ -17,8 +17,6 @@ INLINE vi bit_fields(const uint8_t *field, unsigned width, unsigned run, unsigne
     return word & each_byte(((1 << width) - 1) << to);
 }
 
-INLINE vi subtract_bytes(vi v, uint8_t amount) { return (vi)((vu8)v - amount); }
-
 /* Bytes 2 * pair and 2 * pair + 1 of each word, as two int16. */
 INLINE vi int16_pair(vi word, int pair) {
     vi bytes = shift_right(word, 16 * pair);
@@ -38,10 +36,17 @@ INLINE vf min_term(vf dmin, const vi *mins, int count, const strip *x, size_t to
     return (dmin * x->d) * to_floats(dot);
 }
 
-/* Asks for the weights that will be needed a little after these. */
-INLINE void prefetch_weights(const uint8_t *packed, size_t bytes) {
-    enum { DISTANCE = 4096 };
-    UNROLL for (size_t line = 0; line < bytes; line += 64) PREFETCH(packed, DISTANCE + line, 3);
-}
+/* Defines tile_W around add_blocks_W. A lone token gets a copy of its own, with no loops over tokens. */
+#define DEFINE_TILE(W, X, elements, strips, panels, slots, zero_point, prepare, ...)                           \
+    static MULTIPLY(multiply_##W) {                                                                            \
+        if (tokens == 1) add_blocks_##W(packed, blocks, x, 1, sums, ahead);                                    \
+        else add_blocks_##W(packed, blocks, x, tokens, sums, ahead);                                           \
+    }                                                                                                          \
+    _Static_assert((int)(panels) <= MAX_PANELS && MOST_TOKENS(slots) * (panels) * (slots) <= MAX_GROUP_SUMS && \
+                       MOST_TOKENS(slots) * (strips) <= STACK_STRIPS &&                                        \
+                       (panels) * LANES * sizeof(block_##W) <= STACK_PACKED_BYTES,                             \
+                   "one block of a group must fit the stack's buffers");                                       \
+    const tile_type tile_##W = {elements, strips, sizeof(block_##W), sizeof(block_##X), panels, slots,         \
+                                MOST_TOKENS(slots), zero_point, prepare, multiply_##W, {__VA_ARGS__}};
 
 #endif

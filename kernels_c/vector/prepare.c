@@ -3,18 +3,14 @@
 
 INLINE int bsums_32(const block_q8_k *b, int j) { return load_i16(b->bsums[2 * j]) + load_i16(b->bsums[2 * j + 1]); }
 
-#define DEFINE_PREPARE(name, X)                                                                           \
-    void prepare_##name(const uint8_t *block, size_t stride, size_t tokens, int zero_point, strip *out) { \
-        for (size_t t = 0; t < tokens; t++)                                                               \
-            strips_##name((const block_##X *)(block + t * stride), zero_point, out + t, tokens);          \
-    }
+INLINE int sum_32(const int8_t *codes) { return sum_bytes(load_16(codes), load_16(codes + 16)); }
 
 /* Each of these writes one token's block, to strips that are `step` apart. */
 INLINE void strips_q8_0(const block_q8_0 *b, int zero_point, strip *out, size_t step) {
     (void)step;
     memcpy(out->codes, b->codes, 32);
     out->d = half_at(b->d);
-    out->start = -zero_point * (sum_bytes(load_16(b->codes)) + sum_bytes(load_16(b->codes + 16)));
+    out->start = -zero_point * sum_32(b->codes);
 }
 
 INLINE void strips_q8_1(const block_q8_1 *b, int zero_point, strip *out, size_t step) {
@@ -37,10 +33,35 @@ INLINE void strips_q8_k_bsums(const block_q8_k *b, int zero_point, strip *out, s
     for (int j = 0; j < 8; j++) memcpy(out[j * step].bsums, &b->bsums[2 * j], 4);
 }
 
-/* Strip l gets the elements l, l + 8, ... That rotates an 8-bit index left by 5, and a perfect shuffle by 1. */
-static void split_by_lane(const block_q8_k *b, uint8_t bias, strip *out, size_t step) {
+/* Magnitudes in one strip and sign masks in the next; `start` is the sum of the negative codes' magnitudes. */
+INLINE void split_signs(const int8_t *codes, float d, strip out[2]) {
+    bytes16 negatives[2];
+    UNROLL for (int half = 0; half < 2; half++) {
+        bytes16 x = load_16(codes + 16 * half), signs = (bytes16)((signed_bytes16)x < 0);
+        store_16(out[0].codes + 16 * half, (x ^ signs) - signs);
+        store_16(out[1].codes + 16 * half, signs);
+        negatives[half] = x & signs;
+    }
+    out->d = d;
+    out->start = -sum_bytes(negatives[0], negatives[1]);
+}
+
+INLINE void strips_q8_0_signs(const block_q8_0 *b, int zero_point, strip *out, size_t step) {
+    (void)zero_point, (void)step;
+    split_signs(b->codes, half_at(b->d), out);
+}
+
+INLINE void strips_q8_k_signs(const block_q8_k *b, int zero_point, strip *out, size_t step) {
+    (void)zero_point;
+    for (int j = 0; j < 8; j++) split_signs(b->codes + 32 * j, load_f32(b->d), out + j * step);
+}
+
+/* Strip l gets the elements l, l + 8, ... That rotates an 8-bit index left by 5, and a perfect shuffle by 1.
+ * To mix sub-blocks j and j + 2, the second half of one changes places with the first half of the other. */
+static void split_by_lane(const block_q8_k *b, uint8_t bias, bool mixed, strip *out, size_t step) {
     bytes16 v[16], next[16];
-    UNROLL for (int i = 0; i < 16; i++) v[i] = load_16(b->codes + 16 * i) ^ bias;
+    int distance = mixed ? 3 : 0;
+    UNROLL for (int i = 0; i < 16; i++) v[i] = load_16(b->codes + 16 * (i + (i % 2 - i / 4 % 2) * distance)) ^ bias;
     UNROLL for (int round = 0; round < 5; round++) {
         UNROLL for (int i = 0; i < 8; i++) {
             next[2 * i] = SHUFFLE16(v[i], v[i + 8], 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
@@ -51,24 +72,38 @@ static void split_by_lane(const block_q8_k *b, uint8_t bias, strip *out, size_t 
     UNROLL for (int l = 0; l < 8; l++) {
         store_16(out[l * step].codes, v[2 * l]);
         store_16(out[l * step].codes + 16, v[2 * l + 1]);
-        out[l * step].d = load_f32(b->d);
     }
+    out->d = load_f32(b->d);
+}
+
+INLINE void strips_lanes(const block_q8_k *b, int zero_point, strip *out, size_t step) {
+    split_by_lane(b, 0, false, out, step);
+    for (int l = 0; l < 8; l++) out[l * step].start = -zero_point * sum_32(out[l * step].codes);
 }
 
 INLINE void strips_lanes_bsums(const block_q8_k *b, int zero_point, strip *out, size_t step) {
     (void)zero_point;
-    split_by_lane(b, 0, out, step);
-    UNROLL for (int j = 0; j < 8; j++) out[j / 2 * step].bsums[j % 2] = (int16_t)bsums_32(b, j);
+    split_by_lane(b, 0, MIXES_SUB_BLOCKS, out, step);
+    UNROLL for (int j = 0; j < 8; j++) out[(j / 4 * 2 + j % 2) * step].bsums[j / 2 % 2] = (int16_t)bsums_32(b, j);
 }
 
+/* A lone token gets no bias: see add_lane. */
 INLINE void strips_lanes_biased(const block_q8_k *b, int zero_point, strip *out, size_t step) {
     (void)zero_point;
-    split_by_lane(b, BYTE_BIAS, out, step);
+    split_by_lane(b, step == 1 ? 0 : BYTE_BIAS, false, out, step);
 }
 
-DEFINE_PREPARE(q8_0, q8_0)
-DEFINE_PREPARE(q8_1, q8_1)
-DEFINE_PREPARE(q8_k, q8_k)
-DEFINE_PREPARE(q8_k_bsums, q8_k)
-DEFINE_PREPARE(lanes_bsums, q8_k)
-DEFINE_PREPARE(lanes_biased, q8_k)
+#define DEFINE_PREPARE(name, X, STRIPS)                                                                   \
+    void prepare_##name(const uint8_t *block, size_t stride, size_t tokens, int zero_point, strip *out) { \
+        for (size_t t = 0; t < tokens; t++, block += stride, out += STRIPS)                               \
+            strips_##name((const block_##X *)block, zero_point, out, tokens * STRIPS);                    \
+    }
+DEFINE_PREPARE(q8_0, q8_0, 1)
+DEFINE_PREPARE(q8_1, q8_1, 1)
+DEFINE_PREPARE(q8_k, q8_k, 1)
+DEFINE_PREPARE(q8_k_bsums, q8_k, 1)
+DEFINE_PREPARE(q8_0_signs, q8_0, 2)
+DEFINE_PREPARE(q8_k_signs, q8_k, 2)
+DEFINE_PREPARE(lanes, q8_k, 1)
+DEFINE_PREPARE(lanes_bsums, q8_k, 1)
+DEFINE_PREPARE(lanes_biased, q8_k, 1)

@@ -12,36 +12,61 @@ INLINE vi round_ties_away(vf v) {
 /* Floats near 1.5 * 2^23 are whole numbers, so the addition does the rounding. */
 INLINE vi round_ties_even(vf v) { return (vi)((vu)(v + 0x1.8p23f) - bits_of(0x1.8p23f)); }
 
-/* Writes 16 codes and returns their sum. */
-INLINE int encode_16(const float *x, float multiplier, bool ties_away, int8_t *codes) {
+INLINE void encode_16(const float *x, float multiplier, bool ties_away, int8_t *codes) {
     vi parts[PARTS];
+    prefetch(ahead_of(x), 16 * sizeof *x);
     UNROLL for (int p = 0; p < PARTS; p++) {
         vf scaled = load_vf(x + p * LANES) * multiplier;
         parts[p] = ties_away ? round_ties_away(scaled) : round_ties_even(scaled);
     }
-    bytes16 bytes = narrow(parts);
-    store_16(codes, bytes);
-    return sum_bytes(bytes);
+    store_16(codes, narrow(parts));
 }
 
-/* Writes the codes and the scale, and returns the sum that the block stands for. */
-INLINE float encode_32(const float *x, int8_t *codes, uint8_t *scale) {
-    vi largest = {0};
-    UNROLL for (int e = 0; e < 32; e += LANES) largest = max_lanes(largest, load_vi(x + e) & INT32_MAX);
-    float d = float_of(largest_lane(largest)) / 127;
-    float inverse = d != 0 ? 1 / d : 0;
-    store_u16(scale, float_to_half(d));
-    return (float)(encode_16(x, inverse, true, codes) + encode_16(x + 16, inverse, true, codes + 16)) * d;
+/* Lane r is the sum of the 16 codes at codes + r * stride. */
+INLINE vi sums_of_16(const int8_t *codes, size_t stride) {
+    vi words[4];
+    vi16 halves = {0};
+    load_columns((const uint8_t *)codes, stride, words);
+    UNROLL for (int i = 0; i < 4; i++) halves += ((vi16)((vu16)words[i] << 8) >> 8) + ((vi16)words[i] >> 8);
+    return low_int16((vi)halves) + ((vi)halves >> 16);
 }
 
-void quant_q8_0(const float *src, void *dst, int64_t n) {
-    for (block_q8_0 *b = dst; n >= 32; n -= 32, src += 32, b++) encode_32(src, b->codes, b->d);
+INLINE int largest_of_32(const float *x) {
+    vi largest = load_vi(x) & INT32_MAX;
+    UNROLL for (int e = LANES; e < 32; e += LANES) largest = max_lanes(largest, load_vi(x + e) & INT32_MAX);
+    return largest_lane(largest);
 }
 
-void quant_q8_1(const float *src, void *dst, int64_t n) {
-    for (block_q8_1 *b = dst; n >= 32; n -= 32, src += 32, b++)
-        store_u16(b->sum, float_to_half(encode_32(src, b->codes, b->d)));
+/* Q8_0 and Q8_1, a batch of blocks at a time: their scales share divisions, and no block waits for its own. */
+INLINE void encode_32s(const float *x, uint8_t *out, size_t blocks, bool with_sums) {
+    enum { BATCH = 16 };
+    size_t bytes = with_sums ? sizeof(block_q8_1) : sizeof(block_q8_0);
+    for (size_t count; (count = smaller(blocks, BATCH)); blocks -= count, x += 32 * count, out += bytes * count) {
+        int32_t largest[BATCH] = {0}, sums[BATCH] = {0};
+        float scales[BATCH], inverses[BATCH];
+        uint16_t halves[BATCH];
+        for (size_t b = 0; b < count; b++) largest[b] = largest_of_32(x + 32 * b);
+        for (size_t b = 0; b < count; b += LANES) {
+            vf d = load_vf(largest + b) / 127;
+            store_vf(scales + b, d);
+            store_vi(inverses + b, (vi)(1 / d) & (d != 0));
+            store_halves(halves + b, d);
+        }
+        for (size_t b = 0; b < count; b++) {
+            int8_t *codes = (int8_t *)out + (b + 1) * bytes - 32;
+            store_u16(out + b * bytes, halves[b]);
+            UNROLL for (int e = 0; e < 32; e += 16) encode_16(x + 32 * b + e, inverses[b], true, codes + e);
+            if (with_sums) sums[b] = sum_bytes(load_16(codes), load_16(codes + 16));
+        }
+        if (!with_sums) continue;
+        for (size_t b = 0; b < count; b += LANES)
+            store_halves(halves + b, to_floats(load_vi(sums + b)) * load_vf(scales + b));
+        for (size_t b = 0; b < count; b++) store_u16(((block_q8_1 *)out)[b].sum, halves[b]);
+    }
 }
+
+void quant_q8_0(const float *src, void *dst, int64_t n) { encode_32s(src, dst, (size_t)n / 32, false); }
+void quant_q8_1(const float *src, void *dst, int64_t n) { encode_32s(src, dst, (size_t)n / 32, true); }
 
 static float first_largest_of_256(const float *x) {
     vi positives = {0}, negatives = {0};
@@ -60,7 +85,7 @@ void quant_q8_k(const float *src, void *dst, int64_t n) {
         float largest = first_largest_of_256(src);
         float multiplier = largest != 0 ? -127 / largest : 0;
         store_f32(b->d, largest != 0 ? 1 / multiplier : 0);
-        for (int j = 0; j < 16; j++)
-            store_u16(b->bsums[j], (uint16_t)encode_16(src + 16 * j, multiplier, false, b->codes + 16 * j));
+        UNROLL for (int j = 0; j < 16; j++) encode_16(src + 16 * j, multiplier, false, b->codes + 16 * j);
+        for (int j = 0; j < 16; j += LANES) store_u16s(b->bsums[j], sums_of_16(b->codes + 16 * j, 16) & 0xffff);
     }
 }

@@ -35,50 +35,56 @@ INLINE vf add_dot(float_order order, vf sum, const strip_weights *w, const strip
     }
 }
 
-INLINE void add_tokens(strip_rule rule, const strip_weights w[PANELS], const strip *x, int count, vf *sums) {
-    vi dots[TOKEN_STEP][PANELS];
-    UNROLL for (int t = 0; t < count; t++)
-        UNROLL for (int p = 0; p < PANELS; p++) dots[t][p] = splat(rule.zero_point ? x[t].start : 0);
-#if HAS_DOT4
+#define STRIPS(max_code) (SPLITS_SIGNS && (max_code) == WHOLE_BYTE ? 2 : 1) /* for 32 activations */
+
+INLINE void add_tokens(strip_rule rule, const strip_weights *w, const strip *x, int count, vf *sums) {
+    const int panels = PANELS(rule.max_code), strips = STRIPS(rule.max_code);
+    running_dot dots[MAX_TOKEN_STEP][MAX_PANELS];
+    UNROLL for (int t = 0; t < count; t++) {
+        vi start = splat(rule.zero_point || strips == 2 ? x[t * strips].start : 0);
+        UNROLL for (int p = 0; p < panels; p++)
+            dots[t][p] = (running_dot){.total = rule.order == INTEGER_SUM ? (vi)sums[t * panels + p] : start};
+    }
     UNROLL for (int i = 0; i < 8; i++)
         UNROLL for (int t = 0; t < count; t++)
-            UNROLL for (int p = 0; p < PANELS; p++) dots[t][p] = dot4(dots[t][p], w[p].codes[i], x[t].codes, i);
-#else
-    dots[0][0] = dot32(dots[0][0], w->codes, x->codes, rule.max_code);
-#endif
+            UNROLL for (int p = 0; p < panels; p++)
+                dots[t][p] = add_word(dots[t][p], w[p].codes[i], x[t * strips].codes, i, rule.max_code);
     UNROLL for (int t = 0; t < count; t++) {
-        strip scales = {.d = x[t].d, .start = x[t].start}; /* read once, although the stores might alias it */
-        UNROLL for (int p = 0; p < PANELS; p++)
-            sums[t * PANELS + p] = add_dot(rule.order, sums[t * PANELS + p], &w[p], &scales, dots[t][p]);
+        strip scales = {.d = x[t * strips].d, .start = x[t * strips].start}; /* the stores might alias them */
+        UNROLL for (int p = 0; p < panels; p++) {
+            vf *sum = &sums[t * panels + p];
+            *sum = add_dot(rule.order, rule.order == INTEGER_SUM ? (vf){0} : *sum, &w[p], &scales, dots[t][p].total);
+        }
     }
 }
 
 #if HAS_TILES
-/* dots[t][p] = strip t . panel p, for signed codes and `tokens` rounded up to TILE_TOKENS. */
-void dot_on_tiles(const vi codes[PANELS * 8], const strip *x, size_t tokens, vi *dots);
+enum { TILE_PANELS = PANELS(0) };
 
-INLINE void add_tokens_on_tiles(strip_rule rule, const strip_weights w[PANELS], const strip *x, size_t tokens,
-                                vf *sums) {
-    vi codes[PANELS * 8], dots[MAX_TOKENS * PANELS];
-    UNROLL for (int i = 0; i < PANELS * 8; i++) codes[i] = subtract_bytes(w[i / 8].codes[i % 8], rule.zero_point);
+/* dots[t][p] = strip t . panel p, for signed codes and `tokens` rounded up to TILE_TOKENS. */
+void dot_on_tiles(const vi codes[TILE_PANELS * 8], const strip *x, size_t tokens, vi *dots);
+
+INLINE void add_tokens_on_tiles(strip_rule rule, const strip_weights *w, const strip *x, size_t tokens, vf *sums) {
+    vi codes[TILE_PANELS * 8], dots[MAX_TOKENS * TILE_PANELS];
+    UNROLL for (int i = 0; i < TILE_PANELS * 8; i++) codes[i] = subtract_bytes(w[i / 8].codes[i % 8], rule.zero_point);
     dot_on_tiles(codes, x, tokens, dots);
-    for (size_t t = 0; t < tokens; t++)
-        UNROLL for (int p = 0; p < PANELS; p++)
-            sums[t * PANELS + p] = add_dot(rule.order, sums[t * PANELS + p], &w[p], &x[t], dots[t * PANELS + p]);
+    for (size_t t = 0, i = 0; t < tokens; t++)
+        UNROLL for (int p = 0; p < TILE_PANELS; p++, i++) sums[i] = add_dot(rule.order, sums[i], &w[p], &x[t], dots[i]);
 }
 #endif
 
-INLINE void add_strip(strip_rule rule, const strip_weights w[PANELS], const strip *x, size_t tokens, vf *sums) {
+INLINE void add_strip(strip_rule rule, const strip_weights *w, const strip *x, size_t tokens, vf *sums) {
 #if HAS_TILES
     if (tokens >= MIN_TILE_TOKENS) {
         add_tokens_on_tiles(rule, w, x, tokens, sums);
         return;
     }
 #endif
+    const size_t panels = PANELS(rule.max_code), strips = STRIPS(rule.max_code), step = TOKEN_STEP(rule.max_code);
     size_t t = 0;
-    if (TOKEN_STEP > 1 && !HAS_TILES)
-        for (; t + TOKEN_STEP <= tokens; t += TOKEN_STEP) add_tokens(rule, w, x + t, TOKEN_STEP, sums + t * PANELS);
-    for (; t < tokens; t++) add_tokens(rule, w, x + t, 1, sums + t * PANELS);
+    if (step > 1 && !HAS_TILES)
+        for (; t + step <= tokens; t += step) add_tokens(rule, w, x + t * strips, step, sums + t * panels);
+    for (; t < tokens; t++) add_tokens(rule, w, x + t * strips, 1, sums + t * panels);
 }
 
 #endif

@@ -40,12 +40,12 @@ INLINE void unpack_q5_1(const uint8_t *panel, strip_weights *w) {
 
 INLINE void unpack_q8_0(const uint8_t *panel, strip_weights *w) {
     w->d = load_halves(AT(panel, q8_0, d));
-    UNROLL for (int i = 0; i < 8; i++) w->codes[i] = word_at(AT(panel, q8_0, codes), i) ^ each_byte(BYTE_BIAS);
+    UNROLL for (int i = 0; i < 8; i++) w->codes[i] = word_at(AT(panel, q8_0, codes), i) ^ each_byte(WHOLE_BYTE_BIAS);
 }
 
 INLINE void unpack_iq4_nl(const uint8_t *panel, strip_weights *w) {
     w->d = load_halves(AT(panel, iq4_nl, d));
-    unpack_table(AT(panel, iq4_nl, low), IQ4_VALUES, BYTE_BIAS, w);
+    unpack_table(AT(panel, iq4_nl, low), IQ4_VALUES, WHOLE_BYTE_BIAS, w);
 }
 
 INLINE void unpack_mxfp4(const uint8_t *panel, strip_weights *w) {
@@ -54,56 +54,56 @@ INLINE void unpack_mxfp4(const uint8_t *panel, strip_weights *w) {
     unpack_table(AT(panel, mxfp4, low), MXFP4_VALUES, 12, w);
 }
 
-#define DEFINE_TYPE(W, X, order, zero, max_code, ...)                                                         \
-    static void multiply_##W(const uint8_t *packed, size_t blocks, const strip *x, size_t tokens, vf *sums) { \
-        for (; blocks; blocks--, x += tokens) {                                                               \
-            strip_weights w[PANELS];                                                                          \
-            UNROLL for (int p = 0; p < PANELS; p++, packed += LANES * sizeof(block_##W)) {                    \
-                prefetch_weights(packed, LANES * sizeof(block_##W));                                          \
-                unpack_##W(packed, &w[p]);                                                                    \
-            }                                                                                                 \
-            add_strip((strip_rule){order, zero, max_code}, w, x, tokens, sums);                               \
-        }                                                                                                     \
-    }                                                                                                         \
-    const tile_type tile_##W = {32,   sizeof(block_##W), sizeof(block_##X), PANELS,       1, MAX_TOKENS,      \
-                                zero, prepare_##X,       multiply_##W,      {__VA_ARGS__}};
+#define DEFINE_TYPE(W, X, order, zero, max_code, ...)                                                      \
+    INLINE MULTIPLY(add_blocks_##W) {                                                                      \
+        enum { PANEL_BYTES = LANES * sizeof(block_##W), GROUP_BYTES = PANELS(max_code) * PANEL_BYTES };    \
+        for (; blocks; blocks--, packed += GROUP_BYTES, x += tokens * STRIPS(max_code)) {                  \
+            strip_weights w[PANELS(max_code)];                                                             \
+            ahead = prefetch(ahead, GROUP_BYTES);                                                          \
+            UNROLL for (int p = 0; p < PANELS(max_code); p++) unpack_##W(packed + p * PANEL_BYTES, &w[p]); \
+            add_strip((strip_rule){order, zero, max_code}, w, x, tokens, sums);                            \
+        }                                                                                                  \
+    }                                                                                                      \
+    DEFINE_TILE(W, X, 32, STRIPS(max_code), PANELS(max_code), 1, zero,                                     \
+                STRIPS(max_code) == 2 ? prepare_q8_0_signs : prepare_##X, __VA_ARGS__)
 
 DEFINE_TYPE(q4_0, q8_0, DOT_FIRST, 8, 15, FIELD(HALF, q4_0, d), FIELD(WORDS, q4_0, low))
 DEFINE_TYPE(q4_1, q8_1, WITH_OFFSET, 0, 15, FIELD(HALF, q4_1, d), FIELD(HALF, q4_1, m), FIELD(WORDS, q4_1, low))
 DEFINE_TYPE(q5_0, q8_0, SCALES_FIRST, 16, 31, FIELD(HALF, q5_0, d), FIELD(BITS, q5_0, high), FIELD(WORDS, q5_0, low))
 DEFINE_TYPE(q5_1, q8_1, WITH_OFFSET, 0, 31, FIELD(HALF, q5_1, d), FIELD(HALF, q5_1, m), FIELD(BITS, q5_1, high),
             FIELD(WORDS, q5_1, low))
-DEFINE_TYPE(q8_0, q8_0, SCALES_FIRST, BYTE_BIAS, 255, FIELD(HALF, q8_0, d), FIELD(WORDS, q8_0, codes))
-DEFINE_TYPE(iq4_nl, q8_0, SCALES_FIRST, BYTE_BIAS, 255, FIELD(HALF, iq4_nl, d), FIELD(WORDS, iq4_nl, low))
+DEFINE_TYPE(q8_0, q8_0, SCALES_FIRST, WHOLE_BYTE_BIAS, WHOLE_BYTE, FIELD(HALF, q8_0, d), FIELD(WORDS, q8_0, codes))
+DEFINE_TYPE(iq4_nl, q8_0, SCALES_FIRST, WHOLE_BYTE_BIAS, WHOLE_BYTE, FIELD(HALF, iq4_nl, d), FIELD(WORDS, iq4_nl, low))
 DEFINE_TYPE(mxfp4, q8_0, SCALES_FIRST, 12, 24, FIELD(BYTE, mxfp4, exponent), FIELD(WORDS, mxfp4, low))
 
-enum { IQ4_XS_PANEL = LANES * sizeof(block_iq4_xs), Q2_K_PANEL = LANES * sizeof(block_q2_k) };
+enum { IQ4_XS_PANEL = LANES * sizeof(block_iq4_xs), IQ4_XS_PANELS = PANELS(WHOLE_BYTE) };
 
 INLINE void unpack_iq4_xs(const uint8_t *panel, int j, strip_weights *w) {
     vi low = shift_right(word_at(AT(panel, iq4_xs, scales_low), 0), 4 * j) & 15;
     vi high = load_u16s(AT(panel, iq4_xs, scales_high)) >> 2 * j & 3;
     w->d = load_halves(AT(panel, iq4_xs, d));
     w->extra = to_floats((low | high << 4) - 32);
-    unpack_table(AT(panel, iq4_xs, low) + j * 16 * LANES, IQ4_VALUES, BYTE_BIAS, w);
+    unpack_table(AT(panel, iq4_xs, low) + j * 16 * LANES, IQ4_VALUES, WHOLE_BYTE_BIAS, w);
 }
 
-static void multiply_iq4_xs(const uint8_t *packed, size_t blocks, const strip *x, size_t tokens, vf *sums) {
-    for (; blocks; blocks--, packed += PANELS * IQ4_XS_PANEL) {
-        for (int j = 0; j < 8; j++, x += tokens) {
-            strip_weights w[PANELS];
-            prefetch_weights(packed + j * (PANELS * IQ4_XS_PANEL / 8), PANELS * IQ4_XS_PANEL / 8);
-            UNROLL for (int p = 0; p < PANELS; p++) unpack_iq4_xs(packed + p * IQ4_XS_PANEL, j, &w[p]);
-            add_strip((strip_rule){SUB_SCALED, BYTE_BIAS, 255}, w, x, tokens, sums);
+INLINE MULTIPLY(add_blocks_iq4_xs) {
+    for (; blocks; blocks--, packed += IQ4_XS_PANELS * IQ4_XS_PANEL) {
+        for (int j = 0; j < 8; j++, x += tokens * STRIPS(WHOLE_BYTE)) {
+            strip_weights w[IQ4_XS_PANELS];
+            ahead = prefetch(ahead, IQ4_XS_PANELS * IQ4_XS_PANEL / 8);
+            UNROLL for (int p = 0; p < IQ4_XS_PANELS; p++) unpack_iq4_xs(packed + p * IQ4_XS_PANEL, j, &w[p]);
+            add_strip((strip_rule){SUB_SCALED, WHOLE_BYTE_BIAS, WHOLE_BYTE}, w, x, tokens, sums);
         }
     }
 }
 
-const tile_type tile_iq4_xs = {
-    256, sizeof(block_iq4_xs), sizeof(block_q8_k), PANELS, 1, MAX_TOKENS, BYTE_BIAS, prepare_q8_k, multiply_iq4_xs,
-    {FIELD(HALF, iq4_xs, d), FIELD(HALF, iq4_xs, scales_high), FIELD(WORDS, iq4_xs, scales_low),
-     FIELD(WORDS, iq4_xs, low)}};
+DEFINE_TILE(iq4_xs, q8_k, 256, 8 * STRIPS(WHOLE_BYTE), IQ4_XS_PANELS, 1, WHOLE_BYTE_BIAS,
+            SPLITS_SIGNS ? prepare_q8_k_signs : prepare_q8_k, FIELD(HALF, iq4_xs, d), FIELD(HALF, iq4_xs, scales_high),
+            FIELD(WORDS, iq4_xs, scales_low), FIELD(WORDS, iq4_xs, low))
 
-/* A code times its sub-block's scale is at most 45, so it is still a byte. */
+/* A code times its sub-block's scale is still a byte. */
+enum { Q2_K_MAX_CODE = 3 * 15, Q2_K_PANEL = LANES * sizeof(block_q2_k), Q2_K_PANELS = PANELS(Q2_K_MAX_CODE) };
+
 INLINE void unpack_q2_k(const uint8_t *panel, unsigned j, strip_weights *w) {
     vi scales = shift_right(word_at(AT(panel, q2_k, scales), j / 2), j % 2 * 16) & each_byte(15);
     const uint8_t *low = AT(panel, q2_k, low) + j / 4 * 32 * LANES;
@@ -120,24 +120,31 @@ INLINE void end_q2_k_block(const uint8_t *panel, const strip *x, size_t tokens, 
     UNROLL for (int j = 0; j < 8; j++)
         mins[j] = int16_pair(bit_fields(AT(panel, q2_k, scales), 4, 16, 16 + j / 2 * 4, 0), j % 2);
     for (size_t t = 0; t < tokens; t++) {
-        vf *dot = &sums[(tokens + t) * PANELS];
-        sums[t * PANELS] += (d * x[t].d) * to_floats((vi)*dot) - min_term(dmin, mins, 8, x + t, tokens);
+        vf *dot = &sums[(tokens + t) * Q2_K_PANELS];
+        sums[t * Q2_K_PANELS] += (d * x[t].d) * to_floats((vi)*dot) - min_term(dmin, mins, 8, x + t, tokens);
         *dot = (vf){0};
     }
 }
 
-static void multiply_q2_k(const uint8_t *packed, size_t blocks, const strip *x, size_t tokens, vf *sums) {
-    for (; blocks; blocks--, packed += PANELS * Q2_K_PANEL, x += 8 * tokens) {
-        for (int j = 0; j < 8; j++) {
-            strip_weights w[PANELS];
-            prefetch_weights(packed + j * (PANELS * Q2_K_PANEL / 8), PANELS * Q2_K_PANEL / 8);
-            UNROLL for (int p = 0; p < PANELS; p++) unpack_q2_k(packed + p * Q2_K_PANEL, j, &w[p]);
-            add_strip((strip_rule){INTEGER_SUM, 0, 45}, w, x + j * tokens, tokens, sums + tokens * PANELS);
+INLINE void add_q2_k_strip(const uint8_t *packed, int j, const strip *x, size_t tokens, vf *dots, uintptr_t *ahead) {
+    strip_weights w[Q2_K_PANELS];
+    *ahead = prefetch(*ahead, Q2_K_PANELS * Q2_K_PANEL / 8);
+    UNROLL for (int p = 0; p < Q2_K_PANELS; p++) unpack_q2_k(packed + p * Q2_K_PANEL, j, &w[p]);
+    add_strip((strip_rule){INTEGER_SUM, 0, Q2_K_MAX_CODE}, w, x + j * tokens, tokens, dots);
+}
+
+INLINE MULTIPLY(add_blocks_q2_k) {
+    vf *dots = sums + tokens * Q2_K_PANELS;
+    for (; blocks; blocks--, packed += Q2_K_PANELS * Q2_K_PANEL, x += 8 * tokens) {
+        if (tokens == 1) { /* unpacking is most of the work, and much less with constant shifts */
+            for (int j = 0; j < 8; j += 4)
+                UNROLL for (int i = 0; i < 4; i++) add_q2_k_strip(packed, (j & 4) | i, x, 1, dots, &ahead);
+        } else {
+            for (int j = 0; j < 8; j++) add_q2_k_strip(packed, j, x, tokens, dots, &ahead);
         }
-        for (int p = 0; p < PANELS; p++) end_q2_k_block(packed + p * Q2_K_PANEL, x, tokens, sums + p);
+        for (int p = 0; p < Q2_K_PANELS; p++) end_q2_k_block(packed + p * Q2_K_PANEL, x, tokens, sums + p);
     }
 }
 
-const tile_type tile_q2_k = {
-    256, sizeof(block_q2_k), sizeof(block_q8_k), PANELS, 2, MAX_TOKENS, 0, prepare_q8_k_bsums, multiply_q2_k,
-    {FIELD(WORDS, q2_k, scales), FIELD(WORDS, q2_k, low), FIELD(HALF, q2_k, d), FIELD(HALF, q2_k, dmin)}};
+DEFINE_TILE(q2_k, q8_k, 256, 8, Q2_K_PANELS, 2, 0, prepare_q8_k_bsums, FIELD(WORDS, q2_k, scales),
+            FIELD(WORDS, q2_k, low), FIELD(HALF, q2_k, d), FIELD(HALF, q2_k, dmin))

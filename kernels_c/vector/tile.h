@@ -5,8 +5,9 @@
  * of four bytes a vector. A *group* is the panels that are multiplied together; packed weights are laid out as
  * [group][block][panel], the last group filled up with zeros.
  *
- * A *strip* is 32 activations of one token. Prepared activations are laid out as [strip][token], and the running
- * sums as [slot][token][panel]; an output is its slots added in order. */
+ * A *strip* is 32 activations of one token. Prepared activations are laid out as [strip][token], with two strips
+ * in each place where signs are split. The running sums are [slot][token][panel]; an output is its slots added in
+ * order. */
 #ifndef PARITY_TILE_H
 #define PARITY_TILE_H
 
@@ -14,13 +15,19 @@
 #include "simd.h"
 
 enum {
-    MAX_TOKENS = 64,                /* in one pass over the weights */
-    MAX_LANE_TOKENS = 32,           /* the same with 9 slots, which must still fit the L1 cache */
-    PANELS = HAS_DOT4 ? 2 : 1,      /* a dot instruction outruns the loads unless two panels share each */
-    TOKEN_STEP = HAS_DOT4 ? 4 : 1,  /* and its latency needs this many independent sums */
-    TILE_TOKENS = 16,               /* rows of an AMX tile, which reads that many strips even for fewer tokens */
+    MAX_TOKENS = 64,      /* in one pass over the weights */
+    MAX_LANE_TOKENS = 32, /* the same with LANE_SLOTS, which must still fit the L1 cache */
+    LANE_SLOTS = 9,
+    MAX_GROUP_SUMS = LANE_SLOTS * MAX_LANE_TOKENS,
+    MAX_PANELS = 4,
+    MAX_TOKEN_STEP = 4,
+    TILE_TOKENS = 16, /* rows of an AMX tile, which reads that many strips even for fewer tokens */
     MIN_TILE_TOKENS = 8,
 };
+#define MOST_TOKENS(slots) ((slots) == LANE_SLOTS ? MAX_LANE_TOKENS : MAX_TOKENS)
+
+/* The plain GEMM has no workspace, so it works through the matrices in pieces of these sizes. */
+enum { STACK_SUMS = 56 * 1024 / VECTOR_BYTES, STACK_STRIPS = 1024, STACK_PACKED_BYTES = 8 * 1024 };
 
 typedef struct {
     int8_t codes[32];
@@ -31,29 +38,37 @@ typedef struct {
         int16_t bsums[2];  /* for the K-quants' mins */
     };
 } strip;
+_Static_assert(sizeof(strip) == 4 * SIGNS_WORD, "a strip's sign masks are the codes of the next");
 
 /* Writes one block's strips for each of `tokens` rows of activations, `stride` bytes apart. */
 typedef void prepare_fn(const uint8_t *block, size_t stride, size_t tokens, int zero_point, strip *out);
-prepare_fn prepare_q8_0, prepare_q8_1, prepare_q8_k, prepare_q8_k_bsums, prepare_lanes_bsums, prepare_lanes_biased;
+prepare_fn prepare_q8_0, prepare_q8_1, prepare_q8_k, prepare_q8_k_bsums, prepare_q8_0_signs, prepare_q8_k_signs;
+prepare_fn prepare_lanes, prepare_lanes_bsums, prepare_lanes_biased;
 
 typedef enum {
     FIELD_END,
     FIELD_BYTE,
     FIELD_HALF,
     FIELD_WORDS,
-    FIELD_BITS,  /* one bit of 32 elements: bit 4i + j moves to bit i of byte j */
-    FIELD_RUNS,  /* runs of 32 bytes: word l gets the bytes l, l + 8, l + 16 and l + 24 */
+    FIELD_BITS,          /* one bit of 32 elements: bit 4i + j moves to bit i of byte j */
+    FIELD_RUNS,          /* runs of 32 bytes: word l gets the bytes l, l + 8, l + 16 and l + 24 */
+    FIELD_MIXED_RUNS,    /* the same, but with MIXES_SUB_BLOCKS each two runs first exchange their inner halves */
+    FIELD_MIXED_BIT_RUN, /* the same exchange in a run whose bit j belongs to sub-block j */
 } field_kind;
 
 typedef struct { uint8_t kind, offset, bytes; } field;
 
+/* Adds `blocks` blocks of one group to its sums, and prefetches as many bytes from `ahead` on. */
+#define MULTIPLY(name) \
+    void name(const uint8_t *packed, size_t blocks, const strip *x, size_t tokens, vf *sums, uintptr_t ahead)
+typedef MULTIPLY(multiply_fn);
+
 typedef struct {
-    size_t elements, weight_bytes, activation_bytes; /* of a block */
+    size_t elements, strips, weight_bytes, activation_bytes; /* of a block */
     size_t panels, slots, max_tokens;
     int zero_point;
     prepare_fn *prepare;
-    /* Adds `blocks` blocks of one group to its sums. */
-    void (*multiply)(const uint8_t *packed, size_t blocks, const strip *x, size_t tokens, vf *sums);
+    multiply_fn *multiply;
     field fields[6];
 } tile_type;
 
@@ -71,10 +86,5 @@ void end_tiles(void);
 INLINE void begin_tiles(void) {}
 INLINE void end_tiles(void) {}
 #endif
-
-INLINE size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
-
-/* A prefetch never faults, so it may run past the buffer. The sum is an integer because such a pointer may not. */
-#define PREFETCH(base, offset, locality) __builtin_prefetch((const void *)((uintptr_t)(base) + (offset)), 0, locality)
 
 #endif

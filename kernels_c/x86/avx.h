@@ -1,5 +1,6 @@
 /* AVX without AVX2 has no 256-bit integer instructions, so its vectors are 128 bits. */
 #define LANES 4
+#define SPLAT_FLOAT _mm_set1_ps /* AVX broadcasts floats from memory, but not integers */
 #include "vector/types.h"
 
 #define MM(op) _mm_##op

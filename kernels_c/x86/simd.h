@@ -11,6 +11,11 @@
 #define HAS_DOT4 0
 #endif
 
+/* With 16 registers, whole bytes stay in memory, which costs nothing: each is an operand of an exclusive or. */
+#define PANELS(max_code) (LANES < 16 && (max_code) == WHOLE_BYTE ? 4 : 2)
+#define TOKEN_STEP(max_code) (HAS_DOT4 ? 4 : 4 / PANELS(max_code))
+#define LANE_STEP (HAS_DOT4 ? 8 : LANES < 16 ? 2 : 4)
+
 #if defined(__AVX512BW__)
 #include "x86/avx512.h"
 #elif defined(__AVX2__)
@@ -60,28 +65,36 @@ INLINE vi in_order(vi sum) {
     return sum;
 }
 
-INLINE vi add_pairs(vi sum, vi pairs, bool first) { return first ? pairs : in_order((vi)((vi16)sum + (vi16)pairs)); }
+INLINE vi add_int16(vi a, vi b) { return (vi)((vu16)a + (vu16)b); }
 
-/* Pairs are summed in int16 for as many words as cannot overflow. Whole bytes go as two nibbles. */
-INLINE vi dot32(vi acc, const vi w[8], const int8_t *x, int max_code) {
-    vi low = {0}, high = {0};
-    int words = max_code <= 15 ? 8 : max_code <= 31 ? 4 : 2;
-    UNROLL for (int i = 0; i < 8; i++) {
-        vi shared = splat_word(x, i);
-        if (max_code > 63) {
-            low = add_pairs(low, byte_pairs(w[i] & each_byte(15), shared), i == 0);
-            high = add_pairs(high, byte_pairs(shift_right(w[i], 4) & each_byte(15), shared), i == 0);
-        } else {
-            low = add_pairs(low, byte_pairs(w[i], shared), i % words == 0);
-            if (i % words == words - 1) acc = dot2(acc, low, splat(0x00010001));
-        }
-    }
-    return max_code > 63 ? dot2(dot2(acc, low, splat(0x00010001)), high, splat(0x00100010)) : acc;
+typedef struct { vi total, pairs; } running_dot;
+
+INLINE running_dot add_word(running_dot dot, vi w, const int8_t *x, int word, int max_code) {
+#if HAS_DOT4
+    (void)max_code;
+    dot.total = dot4(dot.total, w, x, word);
+#else
+    /* Pairs are summed in int16 for as many words as cannot overflow. For whole bytes and x < 0, w * x is
+     * ~w * |x| + |x|: unlike -w, that holds for -128. The strip's `start` has the sum of those |x|. */
+    int words = max_code <= 15 ? 8 : max_code <= 31 ? 4 : max_code <= 63 ? 2 : 1;
+    vi pairs = max_code == WHOLE_BYTE ? byte_pairs(splat_word(x, word), w ^ splat_word(x, SIGNS_WORD + word))
+                                      : byte_pairs(w, splat_word(x, word));
+    dot.pairs = word % words ? in_order(add_int16(dot.pairs, pairs)) : pairs;
+    if (word % words == words - 1) dot.total = in_order(dot2(dot.total, dot.pairs, splat(0x00010001)));
+#endif
+    return dot;
 }
 
-INLINE vi scaled_dot(vi acc, vi w, const int8_t *x, int word, vi scales, scaled_kind kind) {
+INLINE vi scaled_dot(vi acc, vi w, const int8_t *x, int word, vi scales, int zero_point) {
     vi shared = splat_word(x, word);
-    return in_order(dot2(acc, kind == SIGNED_TWO_SCALES ? byte_pairs(shared, w) : byte_pairs(w, shared), scales));
+    if (!zero_point) return in_order(dot2(acc, byte_pairs(shared, w), scales));
+    vi16 excess = (vi16)byte_pairs(splat(each_byte(zero_point)), shared);
+    return in_order(dot2(acc, (vi)((vi16)byte_pairs(w, shared) - excess), scales));
+}
+
+INLINE vi two_scaled_dots(vi acc, const vi *w, const int8_t *x, int word, vi scales) {
+    vi fours = add_int16(byte_pairs(w[word], splat_word(x, word)), byte_pairs(w[word + 2], splat_word(x, word + 2)));
+    return in_order(dot2(acc, fours, scales));
 }
 
 INLINE void load_columns(const uint8_t *rows, size_t stride, vi out[4]) {
@@ -107,9 +120,10 @@ INLINE int largest_lane(vi v) {
     return _mm_cvtsi128_si32(_mm_max_epi32(two, _mm_shuffle_epi32(two, 0xb1)));
 }
 
-INLINE int sum_bytes(bytes16 bytes) {
-    __m128i halves = _mm_sad_epu8((__m128i)(bytes ^ 128), _mm_setzero_si128());
-    return _mm_cvtsi128_si32(_mm_add_epi32(halves, _mm_unpackhi_epi64(halves, halves))) - 16 * 128;
+INLINE int sum_bytes(bytes16 a, bytes16 b) {
+    __m128i zero = _mm_setzero_si128();
+    __m128i halves = _mm_add_epi32(_mm_sad_epu8((__m128i)(a ^ 128), zero), _mm_sad_epu8((__m128i)(b ^ 128), zero));
+    return _mm_cvtsi128_si32(_mm_add_epi32(halves, _mm_unpackhi_epi64(halves, halves))) - 32 * 128;
 }
 
 #ifdef __F16C__
