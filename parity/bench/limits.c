@@ -23,8 +23,11 @@
         }                                                                                             \
     }                                                                                                 \
     TARGET void fill_##name(volatile name##_vector *to, int64_t bytes) {                              \
-        _Pragma("GCC unroll 4") for (int64_t i = 0; i < bytes / BYTES; i++)                           \
-            to[i] = (name##_vector){0} + 1;                                                           \
+        for (int64_t i = 0; i < bytes / BYTES; i += 64 / BYTES) {                                     \
+            __builtin_prefetch((const void *)((uintptr_t)(to + i) + 4096));                           \
+            _Pragma("GCC unroll 4") for (int j = 0; j < 64 / BYTES; j++)                              \
+                to[i + j] = (name##_vector){0} + 1;                                                   \
+        }                                                                                             \
     }
 
 #if defined(__x86_64__)
