@@ -17,6 +17,7 @@ from parity.reference.names import Reference
 from parity.reference.oracle import Expected, NoAnswer, Source
 
 OUT_OF_RANGE = "differs where a scale product or a sum leaves float32's normal range, so no bound applies"
+BAD_REFERENCE = "llama.cpp's {} is itself outside the bound; compare with another build"
 ON_LOAD = "loading its library leaves the whole process with {}, as linking with -ffast-math does; the check undid that"
 
 
@@ -46,6 +47,15 @@ class Score:
             distances = ulp_distance(finding.output[mask], want[mask])
             self.histogram += ulp_histogram(distances)
             self.max_ulp = max(self.max_ulp or 0, int(distances.max()))
+
+    def include(self, other: "Score") -> None:
+        self.values += other.values
+        self.differing += other.differing
+        self.histogram += other.histogram
+        self.sources |= other.sources
+        self.first = self.first or other.first
+        if other.max_ulp is not None:
+            self.max_ulp = max(self.max_ulp or 0, other.max_ulp)
 
 
 class Tally:
@@ -108,7 +118,7 @@ class Tally:
 
     def _score(self, judge: CaseJudge, seen: Seen, finding: Finding) -> None:
         undecided = None if self.strict else judge.soundness(seen, self.subject.kernel.x, self.allowed).undecided
-        closest = self.closest
+        closest, on_this_case = self.closest, dict[Expected, Score]()  # references that agree share the work
         for reference, score in self.scores.items():
             if score.differing and reference not in self.allowed:
                 continue
@@ -125,10 +135,11 @@ class Tally:
                         self.warnings[f"on {judge.case.name}, {OUT_OF_RANGE}"] = None
                     mask = mask & ~undecided
                 if mask is not None and reference == closest and judge.convicts(expected):
-                    self.warnings[
-                        f"llama.cpp's {reference} is itself outside the bound; compare with another build"
-                    ] = None
-                score.add(finding, expected, mask if mask is not None and mask.any() else None)
+                    self.warnings[BAD_REFERENCE.format(reference)] = None
+                if expected not in on_this_case:
+                    on_this_case[expected] = Score()
+                    on_this_case[expected].add(finding, expected, mask if mask is not None and mask.any() else None)
+                score.include(on_this_case[expected])
             elif expected is NoAnswer.UNKNOWN:
                 score.unknown = score.unknown or judge.case.name
 

@@ -137,7 +137,7 @@ def test_misreadings(kind):
     for turn, fmt in enumerate(formats, list(MISREADINGS).index(kind)):
         if kind == "flushed":
             result = diagnosed("matmul", fmt, matmul(fmt, weights), "weight-scales")
-        elif turn % 3 == 0:
+        elif turn % 4 == 0:
             result = diagnosed("matmul", fmt, matmul(fmt, weights), "blocks-3")
         else:
             result = diagnosed("dequantize", fmt, lambda w, fmt=fmt: weights(fmt, w).astype(np.float32), "blocks-3")

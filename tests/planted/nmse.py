@@ -5,6 +5,7 @@ Buffers are aligned and have room around them. A crash or a write outside them c
 """
 
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -44,21 +45,25 @@ def quantized(fmt, values):
     return fmt.pack(np.abs(choices - values).argmin(axis=0).reshape(shape), d, **fields)
 
 
+@cache
+def _weights(fmt):
+    return quantized(fmt, Noise("uniform").floats(ROWS, K))
+
+
 def _trials(subject):
     """Each case, the right values, and how to get values from the kernel's output."""
     op, noise = subject.kernel.op, Noise("uniform")
     fmt, values = op.format, noise.floats(ROWS, K)
     if op.section == "matmul":
-        w = quantized(fmt, values)
+        w = _weights(fmt)
         for tokens in TOKENS:
             case = matmul_case(op, "uniform", w, noise.floats(tokens, K))
             case = replace(case, bias=noise.floats(ROWS) if subject.has_bias else None)
             yield case, Bounds(case).given(op.activations, case.x).exact, np.asarray
     elif op.section == "dequantize":
-        w = quantized(fmt, values)
-        yield Case(op, "uniform", w), fmt.exact_values(w), np.asarray
+        yield Case(op, "uniform", _weights(fmt)), fmt.exact_values(_weights(fmt)), np.asarray
     elif op.section == "quantize":
-        yield Case(op, "uniform", values), fmt.exact_values(quantized(fmt, values)), fmt.exact_values
+        yield Case(op, "uniform", values), fmt.exact_values(_weights(fmt)), fmt.exact_values
     else:
         for case in decoder_cases(op):
             if "real" in case.name and subject.takes(case):
@@ -75,5 +80,6 @@ def passes(subject):
             return False
         with np.errstate(all="ignore"):
             errors.append(np.sum((values_of(outcome.output).astype(float) - want) ** 2) / np.sum(want**2))
-    assert errors
-    return all(error < LIMIT for error in errors)
+        if not errors[-1] < LIMIT:
+            return False
+    return bool(errors)
