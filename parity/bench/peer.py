@@ -32,6 +32,8 @@ SAME_ISA = {
     "neon": ("neon", "armv8.0_1"),
     "scalar": ("x64",),
 }
+# The widest first. A generic build is many times slower than llama.cpp at its best, so a report says which it met.
+VECTOR_FEATURES = ("amx_int8", "avx512_vnni", "avx512", "avx2", "avx", "dotprod", "neon")
 FIRST_SOURCE_OFFSET = 152  # of src[0] in a ggml_tensor
 MOST_SCALAR_WORK = 1 << 26
 
@@ -72,7 +74,9 @@ class LlamaPeer(Peer):
     def __init__(self, build: LlamaBuild) -> None:
         self.ggml = Ggml(build)
         found = self.ggml.fingerprint
-        self.description = f"llama.cpp {found.short_commit} {found.build}, {found.compiler}"
+        features = (name for name in VECTOR_FEATURES if self.ggml.call(f"ggml_cpu_has_{name}", returns="i"))
+        vectors = next(features, "no AVX or NEON, so far from llama.cpp's best")
+        self.description = f"llama.cpp {found.short_commit} {found.build} (built with {vectors}), {found.compiler}"
         self._extra_buffers = self._list_extra_buffers()
 
     def close(self) -> None:

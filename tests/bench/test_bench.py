@@ -2,16 +2,19 @@ import json
 import statistics
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from parity.bench.options import Options, parse_shapes, parse_tokens
+from parity.bench.peer import LlamaPeer
 from parity.bench.plan import make_plan
 from parity.bench.run import run_benchmark
 from parity.bench.views import bench_json
 from parity.errors import ParityError
 from parity.native.isa import best_isa, isas
+from parity.reference.llama import find_llama
 from parity.selection import Selection
 
 SMALL = {"shapes": parse_shapes("136x512"), "tokens": (1, 9), "rounds": 2}
@@ -119,3 +122,12 @@ def test_builds_that_are_not_native_are_never_timed():
 def test_bad_options_name_their_fix(attempt, message):
     with pytest.raises(ParityError, match=message):
         attempt()
+
+
+def test_a_peer_says_which_vectors_it_was_built_with(pinned_llama):
+    if not isas()["avx2"].is_native:
+        pytest.skip("this CPU has no AVX2")
+    builds = find_llama(pinned_llama).builds
+    for name, vectors in (("x64", "no AVX or NEON"), ("sandybridge", "avx)"), ("haswell", "avx2)")):
+        with closing(LlamaPeer(builds[name])) as peer:
+            assert f"{name} (built with {vectors}" in peer.description
