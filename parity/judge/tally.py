@@ -134,7 +134,7 @@ class Tally:
                     if reference == closest and not score.differing and (mask & undecided).any():
                         self.warnings[f"on {judge.case.name}, {OUT_OF_RANGE}"] = None
                     mask = mask & ~undecided
-                if mask is not None and reference == closest and judge.convicts(expected):
+                if mask is not None and reference == closest and not judge.case.advisory and judge.convicts(expected):
                     self.warnings[BAD_REFERENCE.format(reference)] = None
                 if expected not in on_this_case:
                     on_this_case[expected] = Score()

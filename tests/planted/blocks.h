@@ -28,8 +28,8 @@ static inline float from_bits(uint32_t bits) {
 }
 
 static inline float widen(half h) {
-    uint32_t exponent = h >> 10 & 31, mantissa = h & 1023;
-    float size = exponent ? from_bits((exponent == 31 ? 255 : exponent + 112) << 23 | mantissa << 13) : mantissa * 0x1p-24f;
+    uint32_t exponent = h >> 10 & 31, mantissa = h & 1023, rebased = exponent == 31 ? 255 : exponent + 112;
+    float size = exponent ? from_bits(rebased << 23 | mantissa << 13) : mantissa * 0x1p-24f;
     return h >> 15 ? -size : size;
 }
 
@@ -44,7 +44,8 @@ static inline half narrow_by(float value, float (*whole)(float)) {
 static inline half narrow(float value) { return narrow_by(value, rintf); }
 
 static inline int nibble(const uint8_t *qs, int j) { return qs[j % 16] >> j / 16 * 4 & 15; }
-static inline int q5_0_level(const q5_0 *b, int j) { return (nibble(b->qs, j) | (b->qh[j / 8] >> j % 8 & 1) << 4) - 16; }
+static inline int fifth_bit(const q5_0 *b, int j) { return (b->qh[j / 8] >> j % 8 & 1) << 4; }
+static inline int q5_0_level(const q5_0 *b, int j) { return (nibble(b->qs, j) | fifth_bit(b, j)) - 16; }
 static inline int q4_k_code(const q4_k *b, int j) { return b->qs[j / 64 * 32 + j % 32] >> j / 32 % 2 * 4 & 15; }
 
 static inline int q4_k_scale(const q4_k *b, int g) {
@@ -56,7 +57,8 @@ static inline int q4_k_min(const q4_k *b, int g) {
 }
 
 static inline int q6_k_level(const q6_k *b, int j) {
-    int low = b->ql[j / 128 * 64 + j % 64] >> j / 64 % 2 * 4 & 15, high = b->qh[j / 128 * 32 + j % 32] >> j / 32 % 4 * 2 & 3;
+    int low = b->ql[j / 128 * 64 + j % 64] >> j / 64 % 2 * 4 & 15;
+    int high = b->qh[j / 128 * 32 + j % 32] >> j / 32 % 4 * 2 & 3;
     return (low | high << 4) - 32;
 }
 

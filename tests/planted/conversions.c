@@ -2,8 +2,8 @@
 #include "blocks.h"
 
 /* Element j of block b is `value`. */
-#define DEQUANTIZE(name, type, size, value)                                             \
-    void name(const type *b, float *out, int k) {                                       \
+#define DEQUANTIZE(name, type, size, value)                                        \
+    void name(const type *b, float *out, int k) {                                  \
         for (; k > 0; k -= size, out += size, b++) EACH(j, size) out[j] = (value); \
     }
 
@@ -57,31 +57,31 @@ QUANTIZE(nan_scale_for_zeros, q8_k) {
 }
 
 /* A Q8_1 quantizer that stores `sum`, given the sums of the codes and of the floats. */
-#define Q8_1(name, sum)                                                         \
-    QUANTIZE(name, q8_1) {                                                      \
-        EACH(b, k / 32) {                                                       \
-            q8_0 block = q8_block(x + 32 * b, 127, roundf);                     \
-            float d = largest_size(x + 32 * b, 32) / 127, codes = 0;            \
-            double floats = 0;                                                  \
+#define Q8_1(name, sum)                                                               \
+    QUANTIZE(name, q8_1) {                                                            \
+        EACH(b, k / 32) {                                                             \
+            q8_0 block = q8_block(x + 32 * b, 127, roundf);                           \
+            float d = largest_size(x + 32 * b, 32) / 127, codes = 0;                  \
+            double floats = 0;                                                        \
             EACH(j, 32) codes += out[b].qs[j] = block.qs[j], floats += x[32 * b + j]; \
-            out[b].d = block.d, out[b].s = narrow(sum);                         \
-        }                                                                       \
+            out[b].d = block.d, out[b].s = narrow(sum);                               \
+        }                                                                             \
     }
 
 Q8_1(sums_the_floats, (float)floats)
 Q8_1(half_sum_overflows, codes * d)
 
 /* A Q4_0 quantizer with that peak and clamp, which puts code j at `place`. */
-#define Q4_0(name, peak, most, place)                                     \
-    QUANTIZE(name, q4_0) {                                                \
-        EACH(b, k / 32) {                                                 \
-            float d = peak(x + 32 * b, 32) / -8, inverse = d ? 1 / d : 0; \
-            out[b] = (q4_0){narrow(d), {0}};                              \
-            EACH(j, 32) {                                                 \
+#define Q4_0(name, peak, most, place)                                                      \
+    QUANTIZE(name, q4_0) {                                                                 \
+        EACH(b, k / 32) {                                                                  \
+            float d = peak(x + 32 * b, 32) / -8, inverse = d ? 1 / d : 0;                  \
+            out[b] = (q4_0){narrow(d), {0}};                                               \
+            EACH(j, 32) {                                                                  \
                 int code = (int)fminf(x[32 * b + j] * inverse + 8.5f, most), at = (place); \
-                out[b].qs[at % 16] |= (code & 15) << at / 16 * 4;         \
-            }                                                             \
-        }                                                                 \
+                out[b].qs[at % 16] |= (code & 15) << at / 16 * 4;                          \
+            }                                                                              \
+        }                                                                                  \
     }
 
 Q4_0(packs_neighbours, signed_peak, 15, j / 2 + j % 2 * 16)

@@ -18,7 +18,7 @@
 LEVELS_DOT(nibbles_as_neighbours, q4_0, (w[b].qs[j / 2] >> j % 2 * 4 & 15) - 8)
 LEVELS_DOT(low_nibble_unmasked, q4_0, (j < 16 ? w[b].qs[j] : w[b].qs[j - 16] >> 4) - 8)
 LEVELS_DOT(zero_point_seven, q4_0, nibble(w[b].qs, j) - 7)
-LEVELS_DOT(high_bit_shifted, q5_0, (nibble(w[b].qs, j) | (w[b].qh[(j < 16 ? j : j - 4) / 8] >> (j < 16 ? j : j - 4) % 8 & 1) << 4) - 16)
+LEVELS_DOT(high_bit_shifted, q5_0, (nibble(w[b].qs, j) | fifth_bit(w + b, j < 16 ? j : j - 4)) - 16)
 LEVELS_DOT(weights_as_unsigned, q5_0, (uint8_t)q5_0_level(w + b, j))
 LEVELS_DOT(table_typo, iq4_nl, nibble(w[b].qs, j) == 11 ? 39 : IQ4_LEVELS[nibble(w[b].qs, j)])
 
@@ -124,15 +124,15 @@ Q4_1_DOT(offset_subtracted, -widen(w[b].m) * widen(x[b].s))
 Q4_1_DOT(stored_sum_scaled_again, widen(w[b].m) * widen(x[b].s) * widen(x[b].d))
 
 /* A Q4_K dot in which group g of block b has the sum `group` and the scale `scale`. */
-#define Q4_K_DOT(name, group, scale)                                                                       \
-    DOT(name, q4_k, q8_k) {                                                                                \
-        float sum = 0;                                                                                     \
-        EACH(b, k / 256) {                                                                                 \
-            int whole = 0;                                                                                 \
-            EACH(g, 8) whole += (group) * (scale);                                                         \
+#define Q4_K_DOT(name, group, scale)                                                                     \
+    DOT(name, q4_k, q8_k) {                                                                              \
+        float sum = 0;                                                                                   \
+        EACH(b, k / 256) {                                                                               \
+            int whole = 0;                                                                               \
+            EACH(g, 8) whole += (group) * (scale);                                                       \
             sum += widen(w[b].d) * x[b].d * whole - widen(w[b].dmin) * x[b].d * q4_k_mins(w + b, x + b); \
-        }                                                                                                  \
-        return sum;                                                                                        \
+        }                                                                                                \
+        return sum;                                                                                      \
     }
 
 static int flat_group(const q4_k *w, const q8_k *x, int g) {
@@ -142,7 +142,8 @@ static int flat_group(const q4_k *w, const q8_k *x, int g) {
 }
 
 Q4_K_DOT(k_quant_read_flat, flat_group(w + b, x + b, g), q4_k_scale(w + b, g))
-Q4_K_DOT(six_bit_scales_misread, q4_k_group(w + b, x + b, g), g < 4 ? w[b].scales[g] & 63 : (w[b].scales[g + 4] & 15) | w[b].scales[g] >> 6 << 4)
+Q4_K_DOT(six_bit_scales_misread, q4_k_group(w + b, x + b, g),
+         g < 4 ? w[b].scales[g] & 63 : (w[b].scales[g + 4] & 15) | w[b].scales[g] >> 6 << 4)
 Q4_K_DOT(group_sum_in_16_bits, (int16_t)q4_k_group(w + b, x + b, g), q4_k_scale(w + b, g))
 
 DOT(float_tail_dropped, half, float) {
@@ -176,7 +177,9 @@ DOT(never_quantizes, q4_0, float) {
     return sum;
 }
 
-DOT(quantizes_short_rows, q4_0, float) { return k <= 4096 ? quantizing_dot(w, x, k, 127, roundf) : never_quantizes(w, x, k); }
+DOT(quantizes_short_rows, q4_0, float) {
+    return k <= 4096 ? quantizing_dot(w, x, k, 127, roundf) : never_quantizes(w, x, k);
+}
 
 DOT(contracted, q8_0, q8_0) {
     float sum = 0;

@@ -81,6 +81,17 @@ DOT(activation_scale_last, q4_k, q8_k) {
     return sum;
 }
 
+DOT(subtotal_for_each_block, q4_k, q8_k) {
+    float sum = 0;
+    EACH(b, k / 256) {
+        float subtotal = 0;
+        EACH(g, 8) subtotal += widen(w[b].d) * q4_k_scale(w + b, g) * q4_k_group(w + b, x + b, g) -
+                               widen(w[b].dmin) * q4_k_min(w + b, g) * (x[b].bsums[2 * g] + x[b].bsums[2 * g + 1]);
+        sum += subtotal * x[b].d;
+    }
+    return sum;
+}
+
 DOT(group_by_group, q6_k, q8_k) {
     float sum = 0;
     EACH(b, k / 256) EACH(g, 16) {

@@ -153,6 +153,8 @@ def other_formula(lab: Lab) -> Diagnosis:
         if runs
         and not any(differing(case.canonical(formula(case).reshape(got.shape)), got).any() for case, got in runs)
     ]
+    if lab.tally.matches and not fitting:
+        return Diagnosis("other-formula", f"computes it as {lab.tally.matches[0]} does, not as {lab.tally.closest}")
     if not fitting:
         detail = "is the right function within float32 rounding, but none of the usual ways to write it gives its bits"
         return Diagnosis("other-order", detail, "follow llama.cpp's steps, or pass --accept rounding")

@@ -110,7 +110,7 @@ def _rope() -> dict[str, Formula]:
         "position * (1 / powf(base, e))",
         "position / powf(base, e)",
     ]
-    fusings: dict[str, tuple[int, int] | None] = {"": None}
+    fusings: dict[str, tuple[int, int] | None] = {", and fuses nothing": None}
     for sides in product((0, 1), (0, 1)):  # in each output, the product that is not rounded
         fusings[f", and fuses {('a * cos', 'b * sin')[sides[0]]} and {('a * sin', 'b * cos')[sides[1]]} (FMA)"] = sides
     angles = {way: f"gets each angle by {way}" + f", not by {ways[0]}" * (way != ways[0]) for way in ways}

@@ -9,6 +9,7 @@ from parity.judge.diagnosis.causes import Diagnosis
 from parity.judge.diagnosis.inside import tie_rule
 from parity.judge.diagnosis.lab import Lab
 from parity.judge.diagnosis.order_search import (
+    FUSINGS,
     Accumulators,
     Sample,
     float_dots,
@@ -21,6 +22,7 @@ from parity.judge.diagnosis.order_search import (
 from parity.judge.diagnosis.words import listed
 from parity.reference.names import Reference
 from parity.reference.orders import BUILDS, DotOrder, Mins, Order, Sum, matmul_order
+from parity.reference.orders.by_groups import ByGroups
 from parity.reference.orders.float_dot import FloatDot
 from parity.reference.orders.sums import TREE_WORDS, WALK_WORDS, describe_lanes
 
@@ -198,6 +200,12 @@ def diagnose_order(lab: Lab) -> Diagnosis:
     whole_turns = list(search(lab, accumulators)[:MOST_COMPARED])
     for order in whole_turns:
         fitting += islice((it for it in with_tails(order, lab.format) if odd.follows(it)), 3)
+    if not fitting and isinstance(lab.format, Coded) and lab.format.groups > 1:
+        subtotals = (ByGroups(fused, mins) for fused in (False, True) for mins in (None, *FUSINGS))
+        if by_groups := next(filter(odd.follows, subtotals), None):
+            return Diagnosis(
+                "scale-grouping", f"scales each group in float: its order is {by_groups.describe()}{LEGEND}"
+            )
     if not fitting:
         return _unknown_tail(lab, whole_turns) if whole_turns else _by_probes_alone(lab, accumulators)
 
