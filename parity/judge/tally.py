@@ -19,6 +19,7 @@ from parity.reference.oracle import Expected, NoAnswer, Source
 OUT_OF_RANGE = "differs where a scale product or a sum leaves float32's normal range, so no bound applies"
 BAD_REFERENCE = "llama.cpp's {} is itself outside the bound; compare with another build"
 ON_LOAD = "loading its library leaves the whole process with {}, as linking with -ffast-math does; the check undid that"
+AS_CLOSE = 1.1
 
 
 @dataclass
@@ -78,7 +79,11 @@ class Tally:
             score = self.scores[reference]
             return not score.values, score.differing > 0, bool(score.unknown), score.differing / max(1, score.values)
 
-        return min(self.allowed, key=distance, default=None)
+        if not self.allowed:
+            return None
+        # A kernel that is far from them all is nearest to one by chance; the first is then the clearer to name.
+        *state, share = min(map(distance, self.allowed))
+        return next(it for it in self.allowed if distance(it) <= (*state, share * AS_CLOSE))
 
     def add(self, judge: CaseJudge, outcome: Outcome) -> None:
         case = judge.case

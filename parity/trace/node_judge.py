@@ -11,11 +11,13 @@ from parity.judge.bound import Bounds
 from parity.judge.case_judge import Finding, is_crash
 from parity.judge.compare import differing, first_mismatch
 from parity.judge.decoder_bounds import decoder_soundness
+from parity.judge.diagnosis.crashes import evident_cause
 from parity.judge.result import VERDICTS, Result, Verdict
 from parity.judge.soundness import MatmulSoundness, Soundness, quantizer_soundness
 from parity.judge.tally import Score
 from parity.native.libm import libm_gap
 from parity.native.subject import Fault, Subject
+from parity.reference.llama import RECORDED_BUILDS
 from parity.reference.names import Reference
 from parity.reference.oracle import Expected, Source
 from parity.trace.graph import Fingerprint
@@ -74,7 +76,7 @@ class NodeTally:
     def add_fault(self, case: Case, fault: Fault) -> bool:
         """Whether it is the worst so far."""
         verdict: Verdict = "crashed" if is_crash(fault) else "wrong"
-        return self._keep(Finding(verdict, case, cause=fault.kind.lower(), detail=f"at {case.name}: {fault.what}"))
+        return self._keep(Finding(verdict, case, cause=evident_cause(fault), detail=f"at {case.name}: {fault.what}"))
 
     def add(self, case: Case, got: Array, want: Array) -> tuple[Verdict, int]:
         """The verdict on this case, and how many values differ."""
@@ -123,4 +125,8 @@ class NodeTally:
             return result
         if finding.bad is not None and finding.output is not None and finding.ideal is not None:
             result = replace(result, first=first_mismatch(finding.case, finding.output, finding.ideal, finding.bad))
-        return replace(result, cause=finding.cause, detail=finding.detail)
+        hint = f"`parity check --against {self._fingerprint.build}` looks for the cause by experiment"
+        is_named = self._fingerprint.build in RECORDED_BUILDS
+        return replace(
+            result, cause=finding.cause, detail=finding.detail, fix=hint if is_named and not finding.cause else None
+        )

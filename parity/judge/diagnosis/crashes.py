@@ -35,8 +35,15 @@ def _dies(lab: Lab, case: Case, layout: Layout = ROOMY) -> bool:
     return lab.run(case, layout).output is None
 
 
+def evident_cause(fault: Fault) -> str:
+    """What the fault shows without any experiment."""
+    if fault.kind == "trespass":
+        return next(cause for words, cause in TRESPASSES.items() if words in fault.what)
+    return fault.kind.lower() if fault.kind.lower() in FIXES else "signal"
+
+
 def _trespass(fault: Fault, case: Case) -> Diagnosis:
-    cause = next(cause for words, cause in TRESPASSES.items() if words in fault.what)
+    cause = evident_cause(fault)
     return Diagnosis(cause, fault.what if cause == "input-changed" else f"{fault.what} ({_shape(case)})")
 
 
@@ -120,7 +127,7 @@ def diagnose_fault(lab: Lab, fault: Fault) -> Diagnosis:
                 return misdescribed
     if fault.kind == "trespass":
         return _trespass(fault, lab.case)
-    cause = fault.kind.lower() if fault.kind.lower() in FIXES else "signal"
+    cause = evident_cause(fault)
     if fault.kind in ("float-mode", "shape"):
         return Diagnosis(cause, fault.what)
     found, ruled_out = None, ""
