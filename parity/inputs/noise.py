@@ -35,7 +35,7 @@ class Noise:
         return np.asarray(np.frombuffer(stream, "<u2").astype(np.int32).reshape(shape) % (high - low + 1) + low)
 
     def signs(self, *shape: int) -> Array:
-        return 2 * self.integers(0, 1, *shape) - 1
+        return np.asarray(2 * self.integers(0, 1, *shape) - 1)
 
     def halves(self, *shape: int, spread: int = 2) -> Floats:
         """Positive half-precision values within `spread` binades of 1/64."""
