@@ -5,7 +5,7 @@ VENV := .venv/installed
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 # The tests start the command hundreds of times, and each start would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
-# The pinned llama.cpp: the first use builds it, which takes about a quarter of an hour on two cores.
+# The pinned llama.cpp: the first use builds it, which takes up to half an hour on two cores.
 LLAMA_OR_PIN = llama=$(if $(LLAMA),'$(LLAMA)',$$($(BIN)/python -m parity.reference.install))
 
 .PHONY: llamacpp-parity-full test kernels asm lint bench catch-rate install reference fixtures dumps verify-dumps atlas clean

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from parity.checker import Checker
 from parity.errors import ParityError, nearest
+from parity.formats import TypeName, by_name
 from parity.inputs.decoder_ops import DECODER_OPS
 from parity.judge.result import BuildStatus, Report
 from parity.native.manifest import Kernel, parse_op
@@ -47,10 +48,10 @@ def check(model: str | Path | None = None, **options: Unpack[Options]) -> Report
 def check_function(
     function: Callable[..., ArrayLike],
     *,
-    matmul: str | None = None,
-    x: str = "F32",
-    dequantize: str | None = None,
-    quantize: str | None = None,
+    matmul: TypeName | None = None,
+    x: TypeName = "F32",
+    dequantize: TypeName | None = None,
+    quantize: TypeName | None = None,
     decoder: str | None = None,
     model: str | Path | None = None,
     **options: Unpack[CommonOptions],
@@ -65,9 +66,9 @@ def check_function(
     or an op of the decoder, such as decoder="soft_max" or "get_rows Q8_0": function(x, **its other roles)
     """
     named = {
-        section: name
+        section: by_name(name).name
         for section, name in (("matmul", matmul), ("dequantize", dequantize), ("quantize", quantize))
-        if name
+        if name is not None
     }
     if decoder:
         section, _, name = decoder.partition(" ")
@@ -79,7 +80,9 @@ def check_function(
             'Give exactly one of decoder=, matmul=, dequantize= and quantize=, such as dequantize="Q4_0".'
         )
     ((section, name),) = named.items()
-    kernel = Kernel(getattr(function, "__name__", "function"), *parse_op(section, {"w": name, "type": name, "x": x}))
+    kernel = Kernel(
+        getattr(function, "__name__", "function"), *parse_op(section, {"w": name, "type": name, "x": by_name(x).name})
+    )
     subject = PythonSubject(kernel, function)
     with Checker(Request.of(model=model, **options)) as checker:
         checker.require_usable([kernel], [kernel])

@@ -4,18 +4,17 @@ import math
 import os
 import re
 from dataclasses import dataclass, field
-from enum import Enum
 from functools import cache
 from typing import Any
 
 import numpy as np
 from cffi import FFI
-from gguf import GGMLQuantizationType, ReaderTensor
+from gguf import ReaderTensor
 from numpy.typing import ArrayLike, DTypeLike
 
 from parity.arrays import Array, Bytes, Floats
 from parity.errors import ParityError, nearest
-from parity.formats import Format, by_name
+from parity.formats import Format, TypeName, by_name
 from parity.formats.plain import F16, F32
 from parity.inputs.decoder_ops import ROPE_MODES
 from parity.locate import KERNELS
@@ -25,7 +24,6 @@ from parity.native.library import ASK_FOR_TILES
 from parity.native.manifest import OUR_MANIFEST, Kernel, read_manifest
 from parity.native.signature import Call
 
-TypeName = str | GGMLQuantizationType
 Blocks = ArrayLike | ReaderTensor
 PREPROCESSOR_LINES = re.compile(r"^#ifdef __cplusplus.*?^#endif|^#[^\n]*", re.MULTILINE | re.DOTALL)
 CACHE_LINE = 64
@@ -52,19 +50,15 @@ def _gate(name: str, value: ArrayLike, dtype: DTypeLike, shape: tuple[int, ...] 
     return np.require(array, requirements=["C_CONTIGUOUS", "ALIGNED"])
 
 
-def _format(name: TypeName) -> Format:
-    return by_name(name.name if isinstance(name, Enum) else str(name))
-
-
 def _blocks(name: str, data: Blocks, type: TypeName | None) -> tuple[Bytes, Format]:
     """As bytes, with their type."""
     if isinstance(data, ReaderTensor):
-        if type is not None and _format(type) is not _format(data.tensor_type):
-            raise ParityError(f"The tensor {data.name!r} is {data.tensor_type.name}, not {_format(type)}.")
+        if type is not None and by_name(type) is not by_name(data.tensor_type):
+            raise ParityError(f"The tensor {data.name!r} is {data.tensor_type.name}, not {by_name(type)}.")
         return _blocks(name, data.data, data.tensor_type)
     array = np.asarray(data)
     floats: Format | None = {"<f4": F32, "<f2": F16}.get(array.dtype.str)
-    fmt = floats if type is None else _format(type)
+    fmt = floats if type is None else by_name(type)
     if fmt is None:
         raise ParityError(f'{name} is {array.dtype}, so say what it holds, as in type="Q4_0".')
     if fmt is floats:
@@ -132,7 +126,7 @@ class Kernels:
 
     def quantize(self, x: ArrayLike, type: TypeName) -> Bytes:
         """float32 [..., k] -> uint8 [..., bytes]"""
-        fmt = _format(type)
+        fmt = by_name(type)
         kernel, x = self._kernel("quantize", fmt), _gate("x", x, np.float32, unit=fmt.block_size)
         out = np.empty((*x.shape[:-1], fmt.row_bytes(x.shape[-1])), np.uint8)
         self._call(kernel.call, x=x, out=out, k=x.size)
@@ -160,7 +154,7 @@ class Kernels:
     ) -> Floats:
         """x @ w.T + bias. x is float32 [..., k], or uint8 [..., bytes] in the activation type that goes with w."""
         if isinstance(w, Packed):
-            if w.isa != self.isa or (type is not None and _format(type).name != w.type):
+            if w.isa != self.isa or (type is not None and by_name(type).name != w.type):
                 raise ParityError(f"w holds {w.type} weights, packed for the {w.isa} build. Pack it again.")
             kernel, rows, k = self._kernel("matmul packed", by_name(w.type)), w.rows, w.k
             w = _gate("w", w.data, np.uint8, (self._call(kernel.packed_size, rows=rows, k=k),))

@@ -7,7 +7,8 @@ import parity
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q4_K", "IQ2_XS", "MXFP4"])
 def test_gguf_dequantize_is_exact(name):
-    report = parity.check_function(lambda data: gguf.dequantize(data, gguf.GGMLQuantizationType[name]), dequantize=name)
+    kind = gguf.GGMLQuantizationType[name]
+    report = parity.check_function(lambda data: gguf.dequantize(data, kind), dequantize=kind)
     parity.assert_ok(report)
     assert report.results[0].source == "dump"
 

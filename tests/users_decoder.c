@@ -68,3 +68,17 @@ void truncating_pack(const float *x, uint8_t *blocks, int n) {
         for (int i = 0; i < 32; i++) blocks[2 + i] = (int8_t)(x[i] * 127 / top);
     }
 }
+
+void doubles_late_rows(const uint8_t *w, const uint8_t *x, float *out, int rows, int k) {
+    for (int row = 0; row < rows; row++) {
+        out[row] = 0;
+        for (int b = 0; b < k / 32; b++, w += 34) {
+            _Float16 dw, dx;
+            int sum = 0;
+            memcpy(&dw, w, 2), memcpy(&dx, x + 34 * b, 2);
+            for (int j = 2; j < 34; j++) sum += (int8_t)w[j] * (int8_t)x[34 * b + j];
+            out[row] += (float)sum * ((float)dw * (float)dx);
+        }
+        if (row >= 96) out[row] *= 2;
+    }
+}

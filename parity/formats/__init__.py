@@ -1,5 +1,6 @@
 """Block layouts of every type in the pinned llama.cpp. A module placed here registers the types it defines."""
 
+from enum import Enum
 from importlib import import_module
 from pkgutil import iter_modules
 
@@ -9,7 +10,9 @@ from parity.formats.base import Format
 from parity.formats.coded import Coded, Unpacked
 from parity.formats.plain import Plain
 
-__all__ = ["FORMATS", "Activation", "Coded", "Format", "Plain", "Unpacked", "by_id", "by_name"]
+__all__ = ["FORMATS", "Activation", "Coded", "Format", "Plain", "TypeName", "Unpacked", "by_id", "by_name"]
+
+TypeName = str | Enum  # such as gguf.GGMLQuantizationType.Q4_0
 
 _BY_ID = {
     found.id: found
@@ -24,7 +27,8 @@ def by_id(type_id: int) -> Format | None:
     return _BY_ID.get(type_id)
 
 
-def by_name(name: str) -> Format:
+def by_name(name: TypeName) -> Format:
+    name = name.name if isinstance(name, Enum) else str(name)
     if name.upper() not in FORMATS:
         raise ParityError(f"Unknown type {name!r}. {nearest(name, FORMATS)}")
     return FORMATS[name.upper()]

@@ -3,7 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
+from parity.judge.case_judge import CaseJudge
 from parity.judge.diagnosis import diagnose
+from parity.judge.history import AfterEarlierCalls
 from parity.judge.reproducer import save_reproducer
 from parity.judge.result import Result
 from parity.judge.shrink import describe, shrink
@@ -17,6 +19,14 @@ def explain(result: Result, tally: Tally, oracle: Oracle, reproducers: Path | No
     result = diagnose(result, tally, oracle)
     if finding is None or finding.verdict not in ("wrong", "crashed"):
         return result
+    if result.cause == "stateful":
+        if not isinstance(subject, NativeSubject):
+            return result
+        subject = AfterEarlierCalls(subject.kernel, subject.library)
+        outcome = subject.run(finding.case, finding.layout)
+        finding = CaseJudge(finding.case, oracle).finding(subject, outcome, finding.layout, tally.allowed)
+        if finding.verdict not in ("wrong", "crashed"):
+            return result
     smallest = shrink(finding, subject, oracle, tally.allowed)
     result = replace(result, smallest=describe(smallest, subject))
     if reproducers and isinstance(subject, NativeSubject):

@@ -19,6 +19,7 @@ from parity.judge.bound import Bounds
 from parity.judge.case_judge import Finding
 from parity.judge.compare import bits, describe_position
 from parity.judge.decoder_bounds import ESTIMATES
+from parity.judge.history import AfterEarlierCalls
 from parity.judge.result import Result
 from parity.judge.soundness import MatmulSoundness
 from parity.native.call_plan import CallPlan, Step, plan_calls
@@ -155,6 +156,7 @@ def save_reproducer(finding: Finding, subject: NativeSubject, result: Result, fo
         tile_request=ASK_FOR_TILES if subject.ran == "native" and "amx_tile" in host_features() else (),
         seconds=math.ceil(library.timeout),
         poison=POISON,
+        earlier_calls=isinstance(subject, AfterEarlierCalls),
         buffers=[_placed(buffer, finding.layout, plan) for buffer in plan.buffers.values()],
         inits=[list(_statements(plan, step)) for step in inits],
         steps=[list(_statements(plan, step)) for step in plan.steps],

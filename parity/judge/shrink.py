@@ -14,6 +14,7 @@ from parity.inputs.decoder_case import DecoderCase
 from parity.inputs.noise import unit_length
 from parity.judge.case_judge import CaseJudge, Finding
 from parity.judge.compare import first_mismatch
+from parity.judge.history import AfterEarlierCalls
 from parity.judge.soundness import quantizer_soundness
 from parity.native.invoke import NativeSubject
 from parity.native.subject import Subject
@@ -125,7 +126,8 @@ class Shrinker:
             return False
         found = self._judge(case, window or self._window)
         kind, wanted = (it.fault and it.fault.kind for it in (found, self.original))
-        self._budget -= HANG_COST if kind == "timeout" else CRASH_COST if found.output is None else 1
+        restarts = found.output is None or isinstance(self.subject, AfterEarlierCalls)
+        self._budget -= HANG_COST if kind == "timeout" else CRASH_COST if restarts else 1
         if fails := (found.verdict, kind, found.cause) == (self.original.verdict, wanted, self.original.cause):
             self.smallest = found
         return fails
@@ -175,6 +177,7 @@ def describe(finding: Finding, subject: Subject) -> str:
     case = finding.case
     sizes = [*[_count(case.tokens, "token")] * (case.w is not None), _count(case.rows, "row"), f"K = {case.k:,}"]
     text = "; ".join(filter(None, [", ".join(sizes), _nonzero_activations(case, subject)]))
+    text += ", after a call on zeros and one on these values" * isinstance(subject, AfterEarlierCalls)
     if finding.output is None or finding.ideal is None or finding.bad is None:
         return f"{text}: {finding.detail}"
     first = first_mismatch(case, finding.output, finding.ideal, finding.bad)

@@ -122,7 +122,10 @@ class Fingerprint:
 
     def __str__(self) -> str:
         switches = {"BLAS": self.blas, "repack": self.repack, "flash attention": self.flash_attention}
-        parts = [f"llama.cpp {self.commit} {self.build}", f"{self.threads} thread{'s' * (self.threads > 1)}"]
+        parts = [
+            f"llama.cpp {self.commit.removesuffix('-dirty')} {self.build}",
+            f"{self.threads} thread{'s' * (self.threads > 1)}",
+        ]
         parts += [name for name, on in switches.items() if on]
         return ", ".join(parts + [f"{name}={value}" for name, value in self.environment.items()])
 

@@ -17,13 +17,13 @@ from parity.judge.soundness import MatmulSoundness, Soundness, quantizer_soundne
 from parity.judge.tally import Score
 from parity.native.libm import libm_gap
 from parity.native.subject import Fault, Subject
-from parity.reference.llama import RECORDED_BUILDS
 from parity.reference.names import Reference
 from parity.reference.oracle import Expected, Source
 from parity.trace.graph import Fingerprint
 
 # The bound costs far more than a kernel, so a matmul is held to it only where it is furthest from llama.cpp.
 BOUNDED_TOKENS, BOUNDED_ROWS = 4, 16
+ROWS_AT_ONCE = 1024
 
 
 def _matmul_soundness(case: Case, subject: Subject, got: Array, want: Array) -> Soundness:
@@ -37,15 +37,24 @@ def _matmul_soundness(case: Case, subject: Subject, got: Array, want: Array) -> 
     bounds, window = Bounds(part), np.ix_(tokens, rows)
     ours = MatmulSoundness(part, subject.kernel.x, bounds).of(got[window])
     if ours.bad is not None:
-        bad = np.zeros(got.shape, bool)
-        bad[window] = ours.bad
-        return Soundness("wrong", bad=bad)
+        return Soundness("wrong")
     # Releases before the pin round the activations of an F16 matmul to F16, and BLAS quantizes none.
     theirs = MatmulSoundness(part, case.op.activations, bounds).of(want[window])
     if (ours.verdict, theirs.verdict) == ("rounding", "approximate"):
         method = theirs.detail.partition(" where ")[0]
         return Soundness("approximate", theirs.cause, f"the traced llama.cpp {method}, and this kernel does not")
     return ours
+
+
+def _outside_the_bound(case: Case, subject: Subject, got: Array) -> Array:
+    assert subject.kernel.x
+    pieces = []
+    for first in range(0, case.rows, ROWS_AT_ONCE):
+        rows = slice(first, first + ROWS_AT_ONCE)
+        part = case.cut(rows=rows)
+        bad = MatmulSoundness(part, subject.kernel.x, Bounds(part)).of(got[:, rows]).bad
+        pieces.append(np.zeros(part.out_shape, bool) if bad is None else bad)
+    return np.hstack(pieces)
 
 
 def _soundness(case: Case, subject: Subject, got: Array, want: Array) -> Soundness:
@@ -124,9 +133,9 @@ class NodeTally:
         if finding is None:
             return result
         if finding.bad is not None and finding.output is not None and finding.ideal is not None:
-            result = replace(result, first=first_mismatch(finding.case, finding.output, finding.ideal, finding.bad))
-        hint = f"`parity check --against {self._fingerprint.build}` looks for the cause by experiment"
-        is_named = self._fingerprint.build in RECORDED_BUILDS
-        return replace(
-            result, cause=finding.cause, detail=finding.detail, fix=hint if is_named and not finding.cause else None
-        )
+            case, bad = finding.case, finding.bad
+            if finding.verdict == "wrong" and case.w is not None:
+                outside = bad & _outside_the_bound(case, self.subject, finding.output)
+                bad = outside if outside.any() else bad
+            result = replace(result, first=first_mismatch(case, finding.output, finding.ideal, bad))
+        return replace(result, cause=finding.cause, detail=finding.detail)

@@ -17,6 +17,7 @@ from parity.locate import FIXTURES
 from parity.native.isa import best_isa
 from parity.native.library import Build, Library, our_build
 from parity.native.manifest import OUR_MANIFEST, Kernel, Manifest, read_manifest
+from parity.reference.llama import RECORDED_BUILDS
 from parity.reference.record import Progress, no_progress
 from parity.request import Request, accepted_verdicts
 from parity.selection import Selection
@@ -101,6 +102,19 @@ def _merged(results: Sequence[Result], builds: Sequence[Build], kernels: Sequenc
     return tuple(sorted(cells.values(), key=lambda it: (names.index(it.kernel), labels.index(it.build))))
 
 
+def _with_advice(result: Result, request: Request, traced: str, builds: Sequence[Build]) -> Result:
+    """A replay has no experiments of its own, so it gives the check that has."""
+    if result.verdict == "exact" or result.cause:
+        return result
+    against = (traced,) if traced in RECORDED_BUILDS else ()
+    is_stand_in = all(result.build != build.label for build in builds)
+    check = (
+        Request(against=against) if is_stand_in else Request(kernels=request.kernels, lib=request.lib, against=against)
+    )
+    command = check.command(result.kernel, best_isa().name if is_stand_in else result.build, None)
+    return replace(result, fix=f"`{command}` looks for the cause by experiment")
+
+
 def replay_trace(path: Path | None, request: Request, progress: Progress = no_progress) -> Replay:
     """Of the request it takes model, kernels, lib, isa, select, require, accept and timeout."""
     accept, selection = accepted_verdicts(request.accept), Selection(request.select)
@@ -132,6 +146,7 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
         tuple(chain for chain, _ in runs),
         _merged([it for _, each in runs for it in each], builds, kernels),
     )
+    results = tuple(_with_advice(it, request, trace.fingerprint.build, builds) for it in results)
     builds += [it.build for it in stand_ins if any(result.build == it.build.label for result in results)]
     used = {result.kernel for result in results}
     return Replay(

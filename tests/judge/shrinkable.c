@@ -117,3 +117,17 @@ void norms_by_sum(float *x, int k, float eps) {
     float scale = 1 / sqrtf((float)(FAULTY ? sum : sum / k) + eps);
     for (int j = 0; j < k; j++) x[j] *= scale;
 }
+
+float caches_x(const q8_0 *w, const q8_0 *x, int64_t k) {
+    static q8_0 kept[1024];
+    static const q8_0 *kept_from;
+    static int64_t kept_k;
+    if (!FAULTY || x != kept_from || k != kept_k) memcpy(kept, x, (size_t)k / 32 * sizeof *x);
+    kept_from = x, kept_k = k;
+    return dot(w, kept, k);
+}
+
+float keeps_its_sum(const q8_0 *w, const q8_0 *x, int64_t k) {
+    static float sum;
+    return sum = (FAULTY ? sum : 0) + dot(w, x, k);
+}

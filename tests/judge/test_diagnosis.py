@@ -140,6 +140,12 @@ float dot(const q4_0 *w, const q8_0 *x, int k) {
     return sum;
 }
 float by_blocks(const q4_0 *w, const q8_0 *x, int blocks) { return dot(w, x, 32 * blocks); }
+void gemm(const q4_0 *w, const q8_0 *x, float *out, int rows, int tokens, int k, int out_stride) {
+    EACH(t, tokens) EACH(r, rows) out[t * out_stride + r] = dot(w + r * (k / 32), x + t * (k / 32), k);
+}
+void unpack_blocks(const q4_0 *w, float *out, int blocks) {
+    EACH(j, 32 * blocks) out[j] = widen(w[j / 32].d) * (nibble(w[j / 32].qs, j % 32) - 8);
+}
 void unpack(const q4_0 *w, float *out, int k) {
     EACH(j, k) out[j] = widen(w[j / 32].d) * (nibble(w[j / 32].qs, j % 32 ^ 1) - 8) * (k == 32 ? FACTOR : 1);
 }
@@ -167,6 +173,62 @@ def test_a_manifest_that_misdescribes_its_function(tmp_path):
     assert (counted.cause, counted.detail) == ("arguments", "is right when it is given blocks where args has k")
     assert right.verdict == "exact"
     assert "leaves the whole process with another rounding direction" in right.warnings[0]
+
+
+MISDESCRIBED = {
+    'dot = { w = "Q4_0", x = "F32", args = "w, x, k" }': 'with x = "Q8_0" in',
+    'dot = { w = "Q4_0", x = "Q8_K", args = "w, x, k" }': 'with x = "Q8_0" in',
+    'dot = { w = "Q5_0", x = "Q8_0", args = "w, x, k" }': 'with w = "Q4_0" in',
+    'dot = { w = "Q4_1", x = "Q8_1", args = "w, x, k" }': 'with w = "Q4_0" and x = "Q8_0" in',
+    'gemm = { w = "Q4_0", x = "Q8_0", args = "x, w, out, tokens, rows, k, out_stride" }': "and so do rows and tokens",
+    'gemm = { w = "Q4_0", x = "Q8_0", args = "w, x, out, rows, tokens, k" }': "args ends with out_stride",
+    'gemm = { w = "Q4_0", x = "Q8_0", args = "w, x, out, rows, tokens, k, out_stride_bytes" }': "given out_stride ",
+    'unpack_blocks = { type = "Q4_0", args = "x, out, k" }': "given blocks where args has k",
+    'unpack_blocks = { type = "Q4_1", args = "x, out, blocks" }': 'with type = "Q4_0" in',
+}
+
+
+@pytest.mark.parametrize("line", MISDESCRIBED)
+def test_a_sound_function_is_not_blamed_for_its_manifest(tmp_path, line):
+    section = "dequantize" if "type" in line else "matmul"
+    (result,) = check_source(tmp_path, f"{section}.{line}", {"a": ["-DON_LOAD=0", "-DFACTOR=1"]}, select="real")
+    assert MISDESCRIBED[line] in result.detail
+    assert result.cause == ("types" if "=" in MISDESCRIBED[line] else "arguments")
+
+
+def test_a_tail_is_blamed_only_if_the_sum_without_it_is_the_output():
+    def nan_after_one_block(w, x):
+        return DotOrder()(Q4_0, w, x) * np.float32(1 if w.shape[1] == Q4_0.block_bytes else np.nan)
+
+    result = diagnosed("matmul", Q4_0, nan_after_one_block, "one-block blocks-3")
+    assert result.verdict == "wrong"
+    assert result.cause not in ("dropped-tail", "length-limit")
+
+
+@pytest.mark.parametrize("blocks", [4, 8, 16])
+def test_a_gemm_that_is_blocked_along_k(blocks):
+    def panels(w, x):
+        total = np.zeros((len(x), len(w)), np.float32)
+        for first in range(0, w.shape[1] // 34, blocks):
+            part = slice(34 * first, 34 * (first + blocks))
+            total += DotOrder()(Q8_0, w[:, part].copy(), x[:, part].copy())
+        return total
+
+    result = diagnosed("matmul", Q8_0, panels, "real", against="x64")
+    assert (result.verdict, result.cause) == ("rounding", "block-order")
+    assert f"a subtotal for every {32 * blocks} elements" in result.detail
+
+
+def test_an_unclamped_code_that_spills_into_its_neighbour():
+    def spilling(x):
+        blocks = x.reshape(len(x), -1, 32)
+        d = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=-1)[..., None], axis=-1) / np.float32(-8)
+        codes = np.trunc(blocks * np.where(d == 0, 0, 1 / d) + np.float32(8.5)).astype(np.uint8)
+        packed = np.concatenate([d.astype(np.float16).view(np.uint8), codes[..., :16] | codes[..., 16:] << 4], axis=-1)
+        return packed.reshape(len(x), -1)
+
+    result = diagnosed("quantize", Q4_0, spilling, "real equal-peaks")
+    assert (result.cause, "spills into the next nibble" in result.detail) == ("unclamped", True)
 
 
 def test_builds_share_a_diagnosis_only_if_every_trial_agrees(tmp_path, monkeypatch):

@@ -25,6 +25,8 @@ reads_past = { w = "Q8_0", x = "Q8_0", args = "w, x, k" }
 writes_before = { w = "Q8_0", x = "Q8_0", args = "w, x, out, k" }
 exits = { w = "Q8_0", x = "Q8_0", args = "w, x, k" }
 rounds_up = { w = "Q8_0", x = "Q8_0", args = "w, x, k" }
+caches_x = { w = "Q8_0", x = "Q8_0", args = "w, x, k" }
+keeps_its_sum = { w = "Q8_0", x = "Q8_0", args = "w, x, k" }
 "../odd */ \\" ??/ name" = { symbol = "skips_one", w = "Q8_0", x = "Q8_0", args = "w, x, k", returns = "f64" }
 [matmul.fifth_row]
 w = "Q8_0"
@@ -53,6 +55,8 @@ SMALLEST = {
     "exits": r"1 token, 1 row, K = 32: called exit\(0\)",
     "rounds_up": r"1 token, 1 row, K = 32: left the floating-point mode changed",
     '../odd */ " ??/ name': r"1 token, 1 row, K = 32; x\[21\]",
+    "caches_x": r"1 token, 1 row, K = 32.*, after a call on zeros and one on these values: got 0x[08]0000000 ",
+    "keeps_its_sum": r"1 token, 1 row, K = 32.*, after a call on zeros",
     "fifth_row": r"1 token, 5 rows, K = 32; ",
     "flushes": r"1 row, K = 32: row 0, element \d+ got",
     "truncates": r"1 row, K = 32; x\[\d+\] = ",

@@ -133,6 +133,16 @@ def test_a_wrong_kernel_changes_a_token(fixture_trace, tmp_path):
     assert f"{token.got}, where llama.cpp chose {token.want}" in render_replay(report).plain
 
 
+def test_a_wrong_matmul_is_mapped_whole_and_sent_to_its_check(tmp_path):
+    manifest = users_manifest(
+        tmp_path, 'matmul.doubles_late_rows = { w = "Q8_0", x = "Q8_0", args = "w, x, out, rows, k" }'
+    )
+    (result,) = replay(kernels=manifest).failures
+    assert (result.verdict, result.first.position) == ("wrong", "token 0, row 96")
+    assert set(result.first.map) == {"." * 32 + "x" * 32}
+    assert f"--kernels {manifest} --against x64 --isa mine -k doubles_late_rows`" in result.fix
+
+
 def test_a_faulty_quantizer_is_not_blamed_on_the_matmul(tmp_path):
     manifest = users_manifest(tmp_path, 'quantize.truncating_pack = { type = "Q8_0", args = "x, out, k" }')
     report = replay(kernels=manifest)

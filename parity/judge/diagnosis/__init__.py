@@ -16,6 +16,7 @@ from parity.judge.compare import unwritten
 from parity.judge.diagnosis import calling, decoder, inside, integers, lengths, quantizers, reading, scales, shapes
 from parity.judge.diagnosis.causes import FIXES, Diagnosis
 from parity.judge.diagnosis.crashes import diagnose_fault
+from parity.judge.diagnosis.description import misdescribed
 from parity.judge.diagnosis.lab import Inconclusive, Lab, Trial
 from parity.judge.diagnosis.orders import diagnose_order
 from parity.judge.diagnosis.words import listed, ranges
@@ -43,7 +44,7 @@ def _unwritten(lab: Lab) -> Diagnosis | None:
 
 
 CALLING: Experiments = {
-    "swapped arguments": calling.arguments,
+    "other args or types in the manifest": misdescribed,
     "state kept between calls": calling.state,
     "the old contents of out": calling.old_contents,
     "addresses, strides and row splits": calling.placement,

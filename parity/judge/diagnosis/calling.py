@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import combinations
 
 import numpy as np
 
 from parity.arrays import Array
 from parity.inputs.case import Case
-from parity.inputs.conversion_cases import quantize_cases
 from parity.inputs.decoder_case import DecoderCase
 from parity.judge.compare import differing, unwritten
 from parity.judge.diagnosis.causes import Diagnosis
@@ -20,42 +18,6 @@ from parity.native.placement import Layout
 
 def _same(case: Case, one: Array, other: Array) -> bool:
     return not differing(case.canonical(one), case.canonical(other)).any()
-
-
-def _exchange(first: str, second: str, both_ways: bool) -> Prepare:
-    def exchange(invocation: Invocation) -> None:
-        values = invocation.values
-        values.update({first: values[second], **({second: values[first]} if both_ways else {})})
-
-    return exchange
-
-
-def arguments(lab: Lab) -> Diagnosis | None:
-    """A manifest that misdescribes the function. The case is small enough to stay in mapped memory either way."""
-    kernel, roles = lab.subject.kernel, lab.subject.roles
-    require(lab.is_native and not isinstance(lab.case, DecoderCase) and not (kernel.pack or kernel.scratch))
-    require(len(lab.tally.passed) < lab.tally.cases / 2)
-    case = lab.random(2 * lab.unit, rows=4, tokens=3)
-    if lab.op.section == "quantize":
-        case = next(it for it in quantize_cases(lab.op) if it.probed)
-    case = replace(case, bias=lab.noise.floats(case.rows)) if lab.subject.has_bias else case
-
-    def works(prepare: Prepare) -> bool:
-        outcome = lab.run(case, ROOMY, prepare)
-        return outcome.output is not None and not outcome.fault and lab.explains(case, outcome.output)
-
-    # A fault that only some values meet may go away with other arguments too, so most must be wrong.
-    bad = lab.judge(case, lab.output(case)).bad
-    if bad is None or bad.mean() < 0.7:
-        return None
-    for kinds in (("w", "x", "out", "bias"), ("k", "blocks", "rows", "tokens")):
-        for first, second in combinations([role for role in kinds if role in roles], 2):
-            if works(_exchange(first, second, both_ways=True)):
-                return Diagnosis("arguments", f"is right when {first} and {second} change places in args")
-    for listed_role, meant in (("k", "blocks"), ("blocks", "k")):
-        if listed_role in roles and works(_exchange(listed_role, meant, both_ways=False)):
-            return Diagnosis("arguments", f"is right when it is given {meant} where args has {listed_role}")
-    return None
 
 
 def state(lab: Lab) -> Diagnosis | None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 ACCEPT = "or pass --accept rounding"
 SAME_ORDER = f"sum in the reference's order, {ACCEPT}"
-KEEP_INSIDE = "handle the last, partial vector or tile apart, with a mask or a copy"
+KEEP_INSIDE = "keep the last vector, tile or look-ahead inside the buffer; if it is, check args in the manifest"
 
 FIXES: dict[str, str | None] = {
     # Float orders
@@ -56,7 +56,7 @@ FIXES: dict[str, str | None] = {
     "unsigned-activations": "read the activations as signed bytes; in maddubs and dpbusd they are the second operand",
     "misread-weights": None,
     "subnormal-scale": "convert subnormal halves too: they are mantissa * 2^-24",
-    "scale-misread": "decode the scale as the type stores it",
+    "scale-misread": "decode the scale as the type stores it, and apply it once",
     # Arithmetic
     "constant-factor": "look for that factor in the scale or the table of levels",
     "saturation": "widen before adding, or keep the operands of maddubs small enough for 16 bits",
@@ -69,6 +69,7 @@ FIXES: dict[str, str | None] = {
     "wrong-formula": None,
     # Loops and calling
     "arguments": "correct args in the manifest",
+    "types": "correct the types in the manifest",
     "dropped-tail": "add a loop for what is left after the last full step",
     "length-limit": "remove the fixed limit, or fail loudly above it",
     "length-dependent": None,
@@ -84,7 +85,7 @@ FIXES: dict[str, str | None] = {
     "tile-leftover": "handle the rows and tokens that do not fill a tile",
     "misplaced-output": "write out[token * rows + row]; if the kernel does, check rows and tokens in the manifest",
     "sum-not-reset": "start each output's sum at zero",
-    "wrong-in-batch": "compare the tiled path with the one for a single row and token",
+    "wrong-in-batch": "check how each row's and token's offset and scale are found, in any tiled path too",
     "address-dependent": "read nothing outside the buffers, and assume no alignment",
     "float-mode": "restore MXCSR or FPCR before returning",
     "shape": "return an array of that type and shape",

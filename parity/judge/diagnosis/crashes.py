@@ -7,8 +7,8 @@ import numpy as np
 
 from parity.inputs.case import Case
 from parity.inputs.decoder_case import DecoderCase
-from parity.judge.diagnosis.calling import arguments
 from parity.judge.diagnosis.causes import FIXES, Diagnosis
+from parity.judge.diagnosis.description import misdescribed
 from parity.judge.diagnosis.lab import ROOMY, Inconclusive, Lab, last_passing
 from parity.judge.diagnosis.lengths import block_stride
 from parity.judge.diagnosis.words import counted
@@ -123,8 +123,8 @@ def _sizes(lab: Lab, fault: Fault, cause: str) -> Diagnosis | None:
 def diagnose_fault(lab: Lab, fault: Fault) -> Diagnosis:
     if fault.kind in ("trespass", "SIGSEGV", "SIGBUS"):
         with suppress(Inconclusive):
-            if misdescribed := arguments(lab):
-                return misdescribed
+            if found := misdescribed(lab):
+                return found
     if fault.kind == "trespass":
         return _trespass(fault, lab.case)
     cause = evident_cause(fault)

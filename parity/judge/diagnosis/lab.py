@@ -17,6 +17,7 @@ from parity.judge.bound import Bounds
 from parity.judge.case_judge import CaseJudge, Finding
 from parity.judge.tally import Tally
 from parity.native.invoke import Invocation, NativeSubject
+from parity.native.manifest import Kernel
 from parity.native.placement import Layout
 from parity.native.process import Crash
 from parity.native.subject import Fault, Outcome, Subject
@@ -36,13 +37,22 @@ def require(condition: object) -> None:
         raise Inconclusive
 
 
+def _as_described(subject: Subject, kernel: Kernel | None) -> Subject:
+    if kernel is None:
+        return subject
+    assert isinstance(subject, NativeSubject)
+    return NativeSubject(kernel, subject.library)
+
+
 @dataclass(frozen=True)
 class Trial:
     case: Case
     layout: Layout
     prepare: Prepare | None  # changes the buffers just before the call
+    described: Kernel | None = None  # in place of the manifest's line
 
     def on(self, subject: Subject) -> Outcome:
+        subject = _as_described(subject, self.described)
         if self.prepare is None:
             return subject.run(self.case, self.layout)
         assert isinstance(subject, NativeSubject)
@@ -78,10 +88,12 @@ class Lab:
         self.noise = Noise(f"diagnosis of {self.op}")
         self.log: list[tuple[Trial, Outcome]] = []
 
-    def run(self, case: Case, layout: Layout = ROOMY, prepare: Prepare | None = None) -> Outcome:
+    def run(
+        self, case: Case, layout: Layout = ROOMY, prepare: Prepare | None = None, described: Kernel | None = None
+    ) -> Outcome:
         # A hang costs the whole time limit, so there is no second one.
         require(not any(outcome.fault and outcome.fault.kind == "timeout" for _, outcome in self.log[-1:]))
-        trial = Trial(case, layout, prepare)
+        trial = Trial(case, layout, prepare, described)
         self.log.append((trial, trial.on(self.subject)))
         return self.log[-1][1]
 
@@ -91,10 +103,11 @@ class Lab:
             raise Inconclusive
         return output
 
-    def judge(self, case: Case, got: Array) -> Finding:
+    def judge(self, case: Case, got: Array, described: Kernel | None = None) -> Finding:
         """By arithmetic alone, but for a recorded case: a weight quantizer can only be held to a reference."""
         references = self.tally.allowed if case is self.case or (case.fixed and self.op.section == "quantize") else ()
-        return CaseJudge(case, self.oracle).finding(self.subject, Outcome(got), ROOMY, references)
+        subject = _as_described(self.subject, described)
+        return CaseJudge(case, self.oracle).finding(subject, Outcome(got), ROOMY, references)
 
     def explains(self, case: Case, got: Array) -> bool:
         """Whether `got` is a right answer to `case`, in any float order."""

@@ -12,7 +12,7 @@ from parity.inputs.case import Case
 from parity.judge.bound import Bounds
 from parity.judge.compare import differing, unwritten
 from parity.judge.diagnosis.causes import Diagnosis
-from parity.judge.diagnosis.lab import Lab, close, last_passing, require
+from parity.judge.diagnosis.lab import Inconclusive, Lab, close, last_passing, require
 from parity.judge.diagnosis.scales import tame_bytes
 from parity.judge.diagnosis.words import counted, listed, ranges
 
@@ -56,10 +56,21 @@ def _covered(lab: Lab, k: int) -> int:
     return last_passing(counts_from, 0, k - step, step) + step if counts_from(0) else 0
 
 
+def _sums_only(lab: Lab, covered: int) -> bool:
+    """Whether a matmul gives the sum over just so many elements. One that reads garbage can ignore them too."""
+    case = lab.random(lab.case.k, min(lab.case.rows, 4), 1)
+    got = lab.output(case)
+    assert case.w is not None
+    assert case.x_float is not None
+    head = lab.times(case.w, case.x_float * (np.arange(case.k) < covered))
+    return bool(unwritten(got).all()) or lab.explains(head, got)
+
+
 def coverage(lab: Lab) -> Diagnosis | None:
     k, step, covered = lab.case.k, _step(lab), cache(partial(_covered, lab))
     if covered(k) == k:
         return None
+    require(not lab.is_matmul or _sums_only(lab, covered(k)))
     assert lab.finding.output is not None
     silent = unwritten(lab.finding.output).any()
     noun = "block" if step > 1 else "element"
@@ -118,7 +129,7 @@ def block_stride(lab: Lab) -> Diagnosis | None:
                 return Diagnosis(
                     "block-stride", f"takes a block of {role} to be {period} bytes; one of {fmt} has {size}"
                 )
-            return None
+            raise Inconclusive
     return None
 
 

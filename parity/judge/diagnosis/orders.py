@@ -1,6 +1,7 @@
 """Says how the float order of a sound matmul differs from the reference's."""
 
 from dataclasses import replace
+from functools import cache
 from itertools import islice
 
 from parity.formats import Coded, Plain
@@ -23,11 +24,13 @@ from parity.judge.diagnosis.words import listed
 from parity.reference.names import Reference
 from parity.reference.orders import BUILDS, DotOrder, Mins, Order, Sum, matmul_order
 from parity.reference.orders.by_groups import ByGroups
+from parity.reference.orders.by_panels import ByPanels
 from parity.reference.orders.float_dot import FloatDot
 from parity.reference.orders.sums import TREE_WORDS, WALK_WORDS, describe_lanes
 
 Differences = dict[str, str]  # by cause, the weightiest first
 MOST_COMPARED = 12
+PANEL_LENGTHS = 9  # powers of two, in blocks
 FUSING = {True: "multiplies and adds are fused (FMA)", False: "multiplies and adds are not fused (no FMA)"}
 WITHOUT_FMA = ("x64", "sse42", "sandybridge", "ivybridge")
 LEGEND = " [dw, dx: the blocks' scales; S: an integer sum]"
@@ -182,6 +185,16 @@ def _unknown_tail(lab: Lab, orders: list[Order]) -> Diagnosis:
     return replace(found, detail=f"{found.detail}. What is left after whole turns goes in an order of its own")
 
 
+def _by_panels(lab: Lab, inner_orders: list[Order], first: Sample) -> Diagnosis | None:
+    lengths = [lab.unit << shift for shift in range(PANEL_LENGTHS) if lab.unit << shift < lab.case.k]
+    panelled = (ByPanels(inner, length) for length in lengths for inner in dict.fromkeys(inner_orders))
+    confirming = cache(lambda length: take_sample(lab, 3 * length // lab.unit + 1))
+    order = next((it for it in panelled if first.follows(it) and confirming(it.elements).follows(it)), None)
+    if order is None:
+        return None
+    return Diagnosis("block-order", f"is blocked along K: its order is {order.describe()}{LEGEND}")
+
+
 def _known(lab: Lab) -> list[Order]:
     """Those of llama.cpp's builds, which ports tend to follow."""
     orders = (matmul_order(build, "vec_dot", lab.format) for build in BUILDS)
@@ -206,15 +219,19 @@ def diagnose_order(lab: Lab) -> Diagnosis:
             return Diagnosis(
                 "scale-grouping", f"scales each group in float: its order is {by_groups.describe()}{LEGEND}"
             )
-    if not fitting:
-        return _unknown_tail(lab, whole_turns) if whole_turns else _by_probes_alone(lab, accumulators)
-
     token, row = lab.first_bad
     window = slice(token, token + 4), slice(row, row + 8)
     assert lab.finding.output is not None
     first = Sample(lab.case.cut(rows=window[1], tokens=window[0]), lab.finding.output[window])
     if confirmed := [it for it in dict.fromkeys(fitting) if first.follows(it)]:
         return _compared(lab, confirmed)
+    if found := _by_panels(lab, [*fitting[:2], *whole_turns[:2], *_known(lab)[:1]], first):
+        return found
+    if not fitting:
+        # What fits a short row of whole turns must fit a long one too, or the tail is not what differs.
+        long = take_sample(lab, 48 if lab.unit == 32 else 12)
+        lasting = [it for it in whole_turns if long.follows(it)]
+        return _unknown_tail(lab, lasting) if lasting else _by_probes_alone(lab, accumulators)
     if lab.case.k % lab.unit:
         return _unknown_tail(lab, fitting)
     return _bias_first(lab, fitting, first) or Diagnosis(

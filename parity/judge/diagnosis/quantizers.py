@@ -125,8 +125,8 @@ def _fitting(fmt: Coded, x: Floats, data: Bytes, half_cut: bool = False) -> list
 
     scales = [it for it in scales_for(fmt) if np.array_equal(stored(it.of(peaks[it.peak])), d)]
     sieve = np.linspace(0, len(x) - 1, few).astype(int)
-    for clamps in (True, False):
-        recipes = (replace(it, clamps=clamps) for scale in scales for it in recipes_for(scale))
+    for clamps, spills in ((True, False), (False, False), *[(False, True)] * (len(fmt.levels) == 16)):
+        recipes = (replace(it, clamps=clamps, spills=spills) for scale in scales for it in recipes_for(scale))
         likely = [it for it in recipes if np.array_equal(it.levels(x[sieve], *ends), q[sieve])]
         if found := [it for it in likely if np.array_equal(it.levels(x, *ends), q)]:
             return found
@@ -139,7 +139,7 @@ def _recipe(fmt: Coded, blocks: Blocks) -> Diagnosis | None:
         return Diagnosis("truncation", "cuts its scale to half precision, where the reference rounds to nearest")
     theirs = _fitting(fmt, blocks.x, blocks.want) if ours else []
     found = min((differences(*pair) for pair in product(ours, theirs)), key=len, default=None)
-    return Diagnosis(next(iter(found)), listed(found.values()).removeprefix("it ")) if found else None
+    return Diagnosis(next(iter(found)), "; ".join(found.values()).removeprefix("it ")) if found else None
 
 
 def _sums(fmt: Activation, blocks: Blocks, field: str) -> Diagnosis:

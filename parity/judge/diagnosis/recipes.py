@@ -16,7 +16,7 @@ PEAKS = {
     "last": "the last value of largest magnitude, with its sign",
     "positive": "the value of largest magnitude, with its sign, the positive one of two",
     "negative": "the value of largest magnitude, with its sign, the negative one of two",
-    "largest": "the largest value, not the largest magnitude",
+    "largest": "the largest signed value",
     "half": "the largest magnitude in the first half of the block",
     "range": "the range from the least value to the largest",
 }
@@ -35,7 +35,7 @@ TIES = {
     "truncate": "truncates toward zero",
     "cut": "truncates the stored code",
     "floor": "rounds down",
-    "nudge": "adds 0.5 and truncates toward zero, which is one too high for negative values,",
+    "nudge": "adds 0.5 and truncates toward zero (one too high for negative values)",
 }
 CUTS = ("truncate", "cut", "floor", "nudge")
 
@@ -82,6 +82,7 @@ class Recipe:
     ties: str
     fused: bool = False  # the product is not rounded to float32 before it is rounded to an integer
     clamps: bool = True
+    spills: bool = False  # an unclamped code in a low nibble sets a bit of the high one
 
     def levels(self, x: Floats, lowest: int, highest: int) -> Array:
         peak = peak_of(x, self.scale.peak)
@@ -106,6 +107,9 @@ class Recipe:
             "nudge": lambda: np.trunc((wide + 0.5).astype(np.float32)),
         }
         whole = np.nan_to_num(roundings[self.ties](), posinf=0, neginf=0).clip(-1e6, 1e6).astype(np.int32)
+        if self.spills:
+            low, high = np.hsplit(whole - lowest, 2)
+            whole = np.hstack([low, high | low >> 4]) + lowest
         return np.asarray(
             whole.clip(lowest, highest) if self.clamps else (whole - lowest) % (highest - lowest + 1) + lowest
         )
@@ -141,7 +145,8 @@ def differences(ours: Recipe, theirs: Recipe) -> dict[str, str]:
     elif mine.top == -other.top:
         found["block-peak"] = "its scale has the opposite sign"
     if not ours.clamps:
-        found["unclamped"] = "it does not clamp, so a code one past the largest wraps around"
+        fate = "spills into the next nibble" if ours.spills else "wraps around"
+        found["unclamped"] = f"it does not clamp, so a code one past the largest {fate}"
     if ours.ties != theirs.ties and "truncation" not in found:
         found["tie-rule"] = f"it {TIES[ours.ties]} where the reference {TIES[theirs.ties]}"
     if ours.scaling != theirs.scaling:
