@@ -58,6 +58,12 @@ INLINE void add_tokens(strip_rule rule, const strip_weights *w, const strip *x, 
     }
 }
 
+INLINE void add_lone_panel(strip_rule rule, const strip_weights *w, const strip *x, vf *sum) {
+    running_dot dot = {.total = splat(rule.zero_point || STRIPS(rule.max_code) == 2 ? x->start : 0)};
+    UNROLL for (int i = 0; i < 8; i++) dot = add_word(dot, w->codes[i], x->codes, i, rule.max_code);
+    *sum = add_dot(rule.order, *sum, w, x, dot.total);
+}
+
 #if HAS_TILES
 enum { TILE_PANELS = PANELS(0) };
 

@@ -54,11 +54,23 @@ INLINE void unpack_mxfp4(const uint8_t *panel, strip_weights *w) {
     unpack_table(AT(panel, mxfp4, low), MXFP4_VALUES, 12, w);
 }
 
+/* A lone token waits for memory, and on Zen 3 a group of over 16 lines arrives sooner if it is prefetched
+ * and multiplied a panel at a time. Wider vectors have not been measured. */
+#define GOES_BY_PANELS(tokens, bytes) (LANES == 8 && (bytes) > 16 * 64 && (tokens) == 1)
+
 #define DEFINE_TYPE(W, X, order, zero, max_code, ...)                                                      \
     INLINE MULTIPLY(add_blocks_##W) {                                                                      \
         enum { PANEL_BYTES = LANES * sizeof(block_##W), GROUP_BYTES = PANELS(max_code) * PANEL_BYTES };    \
         for (; blocks; blocks--, packed += GROUP_BYTES, x += tokens * STRIPS(max_code)) {                  \
             strip_weights w[PANELS(max_code)];                                                             \
+            if (GOES_BY_PANELS(tokens, GROUP_BYTES)) {                                                     \
+                for (int p = 0; p < PANELS(max_code); p++) {                                               \
+                    ahead = prefetch(ahead, PANEL_BYTES);                                                  \
+                    unpack_##W(packed + p * PANEL_BYTES, w);                                               \
+                    add_lone_panel((strip_rule){order, zero, max_code}, w, x, sums + p);                   \
+                }                                                                                          \
+                continue;                                                                                  \
+            }                                                                                              \
             ahead = prefetch(ahead, GROUP_BYTES);                                                          \
             UNROLL for (int p = 0; p < PANELS(max_code); p++) unpack_##W(packed + p * PANEL_BYTES, &w[p]); \
             add_strip((strip_rule){order, zero, max_code}, w, x, tokens, sums);                            \
