@@ -30,9 +30,7 @@ def check(
     all_rows: Annotated[bool, Option("--all-rows", help="Check every row of MODEL.")] = False,
     require: shared.Require = None,
     accept: shared.Accept = None,
-    timeout: Annotated[
-        float, Option(min=1, max=86400, help="Seconds after which a small call counts as hung.")
-    ] = DEFAULT_TIMEOUT,
+    timeout: shared.Timeout = DEFAULT_TIMEOUT,
     reproducers: Annotated[
         Path | None, Option(help="Save a C file for each wrong or crashed kernel in this folder.")
     ] = None,

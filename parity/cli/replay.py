@@ -24,9 +24,7 @@ def replay(
     select: Annotated[str, Option("-k", help="Only kernels that match; ours run the other ops.")] = "",
     require: shared.Require = None,
     accept: shared.Accept = None,
-    timeout: Annotated[
-        float, Option(min=1, max=86400, help="Seconds after which a small call counts as hung.")
-    ] = DEFAULT_TIMEOUT,
+    timeout: shared.Timeout = DEFAULT_TIMEOUT,
     json_file: shared.JsonFile = None,
     junit: shared.JunitFile = None,
     markdown: shared.MarkdownFile = None,

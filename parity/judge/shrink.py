@@ -18,6 +18,7 @@ from parity.judge.history import AfterEarlierCalls
 from parity.judge.soundness import quantizer_soundness
 from parity.native.invoke import NativeSubject
 from parity.native.subject import Subject
+from parity.plural import counted
 from parity.reference.names import Reference
 from parity.reference.oracle import Oracle
 
@@ -158,10 +159,6 @@ def shrink(finding: Finding, subject: Subject, oracle: Oracle, references: Seque
         library.timeout = usual
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def _nonzero_activations(case: Case, subject: Subject) -> str | None:
     if case.w is None and case.op.section != "quantize":
         return None
@@ -175,7 +172,7 @@ def _nonzero_activations(case: Case, subject: Subject) -> str | None:
 
 def describe(finding: Finding, subject: Subject) -> str:
     case = finding.case
-    sizes = [*[_count(case.tokens, "token")] * (case.w is not None), _count(case.rows, "row"), f"K = {case.k:,}"]
+    sizes = [*[counted(case.tokens, "token")] * (case.w is not None), counted(case.rows, "row"), f"K = {case.k:,}"]
     text = "; ".join(filter(None, [", ".join(sizes), _nonzero_activations(case, subject)]))
     text += ", after a call on zeros and one on these values" * isinstance(subject, AfterEarlierCalls)
     if finding.output is None or finding.ideal is None or finding.bad is None:

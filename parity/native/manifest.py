@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from parity.errors import ParityError, nearest
-from parity.formats import Activation, Format, by_name
+from parity.formats import FORMATS, Activation, Format, by_name
 from parity.inputs.case import Case, Op, all_ops
 from parity.inputs.decoder_case import DecoderCase
 from parity.inputs.decoder_ops import DECODER_OPS
@@ -33,6 +33,7 @@ COMMON_KEYS = ("args", "against", "scratch", "scalar_in", "symbol")
 MATMUL_KEYS = ("w", "x", "pack", "packed_size", "returns", "null_bias", *COMMON_KEYS)
 SETTINGS = ("against", "init", "name", "strict")
 TOP_KEYS = (*SETTINGS, "builds", *ROLES)
+X_TYPES = tuple(it for it in FORMATS.values() if isinstance(it, Activation) or it.name in ("F32", "F16", "BF16"))
 T = TypeVar("T")
 
 
@@ -123,7 +124,7 @@ def parse_op(section: str, keys: Mapping[str, Any]) -> tuple[Op, Format | None]:
     if section != "matmul":
         return op, None
     x = by_name(_value(keys, "x", str))
-    if not (isinstance(x, Activation) or x.name in ("F32", "F16", "BF16")):
+    if x not in X_TYPES:
         raise ParityError(f"{x} is no activation type. llama.cpp multiplies {op.format} by {op.activations}.")
     return op, x
 

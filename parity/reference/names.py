@@ -40,6 +40,11 @@ def parse_reference(text: str) -> Reference:
     return Reference(build, path or "vec_dot")
 
 
+def short_commit(commit: str) -> str:
+    # The pinned package is built outside its git tree, which is all that makes it "dirty".
+    return commit.removesuffix("-dirty")
+
+
 @dataclass(frozen=True)
 class Fingerprint:
     build: str
@@ -52,5 +57,4 @@ class Fingerprint:
 
     @property
     def short_commit(self) -> str:
-        # The pinned package is built outside its git tree, which is all that makes it "dirty".
-        return self.commit.removesuffix("-dirty")
+        return short_commit(self.commit)

@@ -11,6 +11,7 @@ from markupsafe import Markup
 from parity.atlas import Atlas
 from parity.bench.results import FAILURES
 from parity.judge.result import Report, Result
+from parity.plural import counted
 from parity.reference.names import PATHS
 from parity.report import atlas_tables, atlas_views, charts, replay_views, wording
 from parity.report.documents import Bench, Document
@@ -79,7 +80,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"commas": "{:,}".format, "counted": wording.counted}
+    environment.filters |= {"commas": "{:,}".format, "counted": counted}
     environment.globals |= {
         "wording": wording,
         "charts": charts,

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from rich.text import Text
 
 from parity.judge.result import Report, Result
+from parity.plural import counted
 from parity.report import wording
 from parity.report.replay_views import chains, closing_lines
 from parity.report.terminal import failure, labelled
-from parity.report.wording import counted, one_line, printable
+from parity.report.wording import one_line, printable
 from parity.trace.replay_result import Replay
 
 SHOWN_FAILURES = 50  # GitHub drops a summary of over 1 MiB

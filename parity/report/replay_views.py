@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from rich.text import Text
 
 from parity.judge.result import Report
+from parity.plural import counted
 from parity.report.terminal import cell, columns, failures, grid, labelled, last_line
-from parity.report.wording import build_label, counted, one_line, summary_lines
+from parity.report.wording import build_label, one_line, summary_lines
 from parity.trace.replay_result import Chain, LayerError, Replay
 
 SHOWN_NODES, SHOWN_LAYERS = 5, 12

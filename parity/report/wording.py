@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from parity.judge.result import VERDICTS, Coverage, Report, Result, Verdict
 from parity.native.isa import Ran, install_line
+from parity.plural import counted
+from parity.reference.names import short_commit
 from parity.trace.replay_result import Replay
 
 SOURCES = {
@@ -26,10 +28,6 @@ def one_line(text: str) -> str:
 
 def printable(text: str) -> str:
     return "\n".join(map(one_line, text.split("\n")))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def build_label(build: str, ran: Ran | None) -> str:
@@ -184,7 +182,7 @@ def compared_with(report: Report) -> str:
     commits = (
         [report.traced.commit] if isinstance(report, Replay) else [it.commit for it in report.fingerprints.values()]
     )
-    commit = ", ".join(dict.fromkeys(it.removesuffix("-dirty") for it in commits))
+    commit = ", ".join(dict.fromkeys(map(short_commit, commits)))
     return f"Against llama.cpp {commit}: {group_references(names)}." if names else ""
 
 

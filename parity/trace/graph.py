@@ -11,6 +11,8 @@ import numpy as np
 
 from parity.arrays import Bytes, Floats
 from parity.formats import Format, by_name
+from parity.plural import counted
+from parity.reference.names import short_commit
 
 Shape = tuple[int, ...]
 StorageKind = Literal["weight", "input", "state", "node", "omitted"]
@@ -122,10 +124,7 @@ class Fingerprint:
 
     def __str__(self) -> str:
         switches = {"BLAS": self.blas, "repack": self.repack, "flash attention": self.flash_attention}
-        parts = [
-            f"llama.cpp {self.commit.removesuffix('-dirty')} {self.build}",
-            f"{self.threads} thread{'s' * (self.threads > 1)}",
-        ]
+        parts = [f"llama.cpp {short_commit(self.commit)} {self.build}", counted(self.threads, "thread")]
         parts += [name for name, on in switches.items() if on]
         return ", ".join(parts + [f"{name}={value}" for name, value in self.environment.items()])
 

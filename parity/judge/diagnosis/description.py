@@ -14,7 +14,7 @@ from parity.inputs.decoder_case import DecoderCase
 from parity.inputs.noise import matmul_case
 from parity.judge.diagnosis.causes import Diagnosis
 from parity.judge.diagnosis.lab import Lab, require
-from parity.native.manifest import ROLES, Kernel
+from parity.native.manifest import ROLES, X_TYPES, Kernel
 from parity.native.signature import Parameter
 
 Renaming = Mapping[str, str]
@@ -56,8 +56,8 @@ def _other_arguments(kernel: Kernel) -> Iterator[tuple[str, tuple[Parameter, ...
 def _other_types(kernel: Kernel) -> Iterator[tuple[str, Kernel]]:
     """Those with blocks of the same size are left to the experiments on how a block is read."""
     op, x = kernel.op, kernel.x
-    for other in FORMATS.values() if x else ():
-        if other is not x and (isinstance(other, Activation) or other.name in ("F32", "F16", "BF16")):
+    for other in X_TYPES if x else ():
+        if other is not x:
             yield f'x = "{other}"', replace(kernel, x=other)
     for fmt in FORMATS.values() if op.section != "quantize" else ():
         other_op = Op(op.section, fmt)
