@@ -33,6 +33,7 @@ lint: $(VENV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: kernels
 	$(BIN)/parity bench $(if $(LLAMA),--llama '$(LLAMA)') $(ARGS)
@@ -45,7 +46,7 @@ from_here = $(if $($1),$1='$(subst ','\'',$(if $(filter /% ~%,$(firstword $($1))
 
 install: $(if $(ISA),,$(VENV))
 	$(MAKE) -C kernels_c install $(call from_here,PREFIX) $(call from_here,DESTDIR) \
-	    ISA=$(or $(ISA),$$($(BIN)/python -c 'from parity.native.isa import best_isa; print(best_isa().name)'))
+	    ISA=$(or $(ISA),$$($(BIN)/python -c 'from parity.native.targets import best_isa; print(best_isa().name)'))
 
 reference: $(VENV)
 	@$(BIN)/python -m parity.reference.install

@@ -22,7 +22,7 @@ from gguf import GGMLQuantizationType, GGUFWriter
 from parity.formats import by_name
 from parity.inputs.real import real_weights
 from parity.native.compile import kernel_library
-from parity.native.isa import best_isa
+from parity.native.targets import best_isa
 
 TYPE = by_name("Q4_K")
 K = 4096

@@ -14,17 +14,17 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from parity.bench.contender import Contender
-from parity.bench.limits import Machine
-from parity.bench.peer import LlamaPeer, peer_build
-from parity.bench.run import cpu_name
-from parity.bench.stopwatch import alternate
-from parity.bench.workload import Shape, Workload, parse_shape
-from parity.native.isa import best_isa
-from parity.native.library import Library, our_build
-from parity.native.manifest import OUR_MANIFEST, read_manifest
+from parity.jobs.bench.limits import Machine
+from parity.jobs.bench.peer import LlamaPeer, peer_build
+from parity.jobs.bench.run import cpu_name
+from parity.jobs.bench.stopwatch import alternate
+from parity.jobs.bench.timed_kernel import TimedKernel
+from parity.jobs.bench.workload import Shape, Workload, parse_shape
+from parity.native.targets import best_isa
 from parity.reference.llama import find_llama
 from parity.report.as_json import write_json
+from parity.subjects.library import Library, our_build
+from parity.subjects.manifest import OUR_MANIFEST, read_manifest
 
 PREDICTIONS = Path(__file__).with_name("dequant_predictions.toml")
 OUR_SIDES = {"vector": "dequant_q4_0", "scalar": "dequant_q4_0_ref"}
@@ -36,10 +36,11 @@ def measure(shape: Shape, isa: str, peer: LlamaPeer | None, rounds: int) -> dict
     sides, outputs = {}, {}
     with ExitStack() as cleanup:
         for name, symbol in OUR_SIDES.items():
-            ours = Contender(cleanup.enter_context(closing(Library(our_build(isa)))), kernels[symbol], workload, None)
+            ours = TimedKernel(cleanup.enter_context(closing(Library(our_build(isa)))), kernels[symbol], workload)
             sides[name], outputs[name] = ours.side, ours.output(ours.side)
         if peer:
-            sides["llama.cpp"], outputs["llama.cpp"] = peer.conversion(workload)
+            theirs = peer.function(workload)
+            sides["llama.cpp"], outputs["llama.cpp"] = theirs.side, theirs.output(theirs.side)
         machine = Machine(isa)
         cleanup.enter_context(machine.worker)
         if fill := machine.memory("fill", 4 * workload.work):

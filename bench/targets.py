@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from parity.bench.options import SHAPES
+from parity.jobs.bench.options import SHAPES
 
 Result = dict[str, Any]
 LEAST_MEMORY_SHARE = 0.9

@@ -3,85 +3,65 @@
     python ci/check_asm.py BUILD_DIR [ISA ...]
 
 A kernel's code is all that its symbol reaches, through calls and through tables of function pointers. It must
-have the instructions that kernels_c/isas.txt lists and not reach a `_ref` twin; where the manifest says
+have the instructions that kernels_c/targets.toml lists and not reach a `_ref` twin; where the manifest says
 `scalar_in`, it must have no vector arithmetic. No library may have a fused multiply-add.
 """
 
 import argparse
 import bisect
-import platform
 import re
 import shutil
 import subprocess
 import sys
 import tomllib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from elftools.elf.elffile import ELFFile
 from elftools.elf.relocation import RelocationSection
 from elftools.elf.sections import SymbolTableSection
+from msgspec import Struct, convert
 
-KERNELS = Path(__file__).resolve().parent.parent / "kernels_c"
+from parity.locate import KERNELS
+from parity.native.elf import read_elf
+from parity.native.targets import ARCHITECTURES, HOST_ARCH, isa_rows
+
 LIBRARY = "libparity_kernels.so"
 LANE_TYPES = {"Q4_K", "Q5_K", "Q6_K"}
 UNSCALED_TYPES = {"F32", "F16", "BF16"}
 
 
-@dataclass(frozen=True)
-class Architecture:
-    """Patterns for whole instructions. `registers` maps a width in bits to an operand of that width."""
+class Patterns(Struct, forbid_unknown_fields=True):
+    """An architecture's `asm` keys. `registers` maps a width in bits to an operand of that width."""
 
-    name: str
     fused: str
     multiply: str
     arithmetic: str
-    registers: dict[str, str]
+    registers: dict[int, str]
 
 
-ARCHITECTURES = {
-    "EM_X86_64": Architecture(
-        "x86_64",
-        fused=r"vfn?m(add|sub)\w+",
-        multiply=r"v?mulps",
-        arithmetic=r"v?(mulps|addps|cvtdq2ps|cvtph2ps|cvtps2ph|pmadd\w+|pdp\w+|padd[bwd]|ps[lr]ld|punpck[lh]wd)",
-        registers={"128": r"%xmm\d", "256": r"%ymm\d", "512": r"%zmm\d"},
-    ),
-    "EM_AARCH64": Architecture(
-        "aarch64",
-        fused=r"fn?m(add|sub|ad|sb|la|ls)\w*",
-        multiply=r"fmul",
-        arithmetic=r"(fmul|fadd|add|scvtf|fcvt[ln]|smull|sdot|shll?|ushr)",
-        registers={"128": r"\bv\d+\.(4s|8h|16b)"},
-    ),
-}
+class Expected(Struct, forbid_unknown_fields=True):
+    """An ISA's `asm` keys."""
 
-
-@dataclass(frozen=True)
-class Row:
-    name: str
-    bits: str
+    bits: int
     dot: list[str]
-    lane_dot: list[str]
-    q3_k_dot: list[str]
+    lane_dot: list[str] | None = None
+    q3_k_dot: list[str] | None = None
 
     def dot_for(self, weights: str) -> list[str]:
-        return self.q3_k_dot if weights == "Q3_K" else self.lane_dot if weights in LANE_TYPES else self.dot
+        special = {"Q3_K": self.q3_k_dot, **dict.fromkeys(LANE_TYPES, self.lane_dot)}.get(weights)
+        return self.dot if special is None else special
 
 
-def read_rows() -> dict[str, Row]:
-    lines = (KERNELS / "isas.txt").read_text().splitlines()
-    table = [[cell.strip().strip("-") for cell in line.split("|")] for line in lines if line[:1].isalpha()]
-    return {cells[0]: Row(cells[0], cells[8], *(cell.split() for cell in cells[9:])) for cells in table}
+PATTERNS = {name: convert(it.asm, Patterns, str_keys=True) for name, it in ARCHITECTURES.items()}
+EXPECTED = {name: convert(it.asm, Expected) for name, it in isa_rows().items() if it.asm}
 
 
-def disassemble(path: Path, architecture: Architecture) -> Iterator[tuple[int, str]]:
-    native = platform.machine() == architecture.name
-    objdump = "objdump" if native else f"{architecture.name}-linux-gnu-objdump"
+def disassemble(path: Path, arch: str) -> Iterator[tuple[int, str]]:
+    objdump = "objdump" if arch == HOST_ARCH else f"{ARCHITECTURES[arch].triple}-objdump"
     if not shutil.which(objdump):
-        sys.exit(f"{objdump} is needed to read {path}: install binutils for {architecture.name}")
+        sys.exit(f"{objdump} is needed to read {path}: install binutils for {arch}")
     listing = subprocess.check_output([objdump, "-d", "--no-show-raw-insn", path], text=True)
     for address, instruction in re.findall(r"^ *([0-9a-f]+):\t(.*)$", listing, re.MULTILINE):
         yield int(address, 16), instruction.removeprefix("{vex} ").replace("\t", " ")
@@ -91,10 +71,9 @@ class Library:
     """A library's functions and data objects, keyed by address, with what each refers to."""
 
     def __init__(self, path: Path) -> None:
+        self.arch = read_elf(path).arch
         with path.open("rb") as file:
-            elf = ELFFile(file)
-            self.architecture = ARCHITECTURES[elf["e_machine"]]
-            sections = list(elf.iter_sections())
+            sections = list(ELFFile(file).iter_sections())
             symbols = [
                 symbol
                 for section in sections
@@ -115,7 +94,7 @@ class Library:
         self.targets: dict[int | None, set[int | None]] = {}
         for place, target in pointers.items():
             self.targets.setdefault(self.owner(place), set()).add(self.owner(target))
-        for address, instruction in disassemble(path, self.architecture):
+        for address, instruction in disassemble(path, self.arch):
             self.code.setdefault(self.owner(address), []).append(instruction)
         for start, code in self.code.items():
             # An address that holds a pointer and has no symbol is a slot of the global offset table.
@@ -150,48 +129,48 @@ def addresses_in(code: list[str]) -> Iterator[int]:
             pages.pop(use[1], None)
 
 
-def kernel_faults(library: Library, row: Row, symbol: str, kernel: dict[str, Any]) -> Iterator[str]:
+def kernel_faults(library: Library, isa: str, symbol: str, kernel: dict[str, Any]) -> Iterator[str]:
     if symbol not in library.addresses:
         yield "is not in the library"
         return
     reached = library.reached_from(symbol)
     names = {name for name, address in library.addresses.items() if address in reached}
     code = "\n".join(instruction for start in reached for instruction in library.code.get(start, ()))
-    architecture = library.architecture
+    patterns, expected = PATTERNS[library.arch], EXPECTED.get(isa)
 
     def find(mnemonic: str, operand: str = "") -> re.Match[str] | None:
         return re.search(rf"^{mnemonic} .*{operand}.*", code, re.MULTILINE)
 
     scalar_in = kernel.get("scalar_in", [])
-    if not row.bits or scalar_in == "all" or row.name in scalar_in:
-        if found := find(architecture.arithmetic, f"({'|'.join(architecture.registers.values())})"):
+    if not expected or scalar_in == "all" or isa in scalar_in:
+        if found := find(patterns.arithmetic, f"({'|'.join(patterns.registers.values())})"):
             yield f"should be scalar, but has `{found[0]}`"
         return
     for name in sorted(names):
         if name.endswith("_ref"):
             yield f"calls the scalar {name}"
     scaled = kernel.get("w", kernel.get("type", "F32")) not in UNSCALED_TYPES
-    if not find(architecture.multiply if scaled else architecture.arithmetic, architecture.registers[row.bits]):
-        yield f"has no {row.bits}-bit vector {'multiply' if scaled else 'arithmetic'}"
+    if not find(patterns.multiply if scaled else patterns.arithmetic, patterns.registers[expected.bits]):
+        yield f"has no {expected.bits}-bit vector {'multiply' if scaled else 'arithmetic'}"
     if "w" in kernel and scaled:
-        for expected in row.dot_for(kernel["w"]):
-            if expected not in names and not find(expected):
-                yield f"has no {expected}"
+        for instruction in expected.dot_for(kernel["w"]):
+            if instruction not in names and not find(instruction):
+                yield f"has no {instruction}"
 
 
-def library_faults(path: Path, row: Row, kernels: dict[str, dict[str, Any]]) -> Iterator[str]:
+def library_faults(path: Path, isa: str, kernels: dict[str, dict[str, Any]]) -> Iterator[str]:
     library = Library(path)
     names = {address: name for name, address in library.addresses.items()}
     for start, code in library.code.items():
-        if fused := re.search(rf"^{library.architecture.fused} .*", "\n".join(code), re.MULTILINE):
+        if fused := re.search(rf"^{PATTERNS[library.arch].fused} .*", "\n".join(code), re.MULTILINE):
             yield f"{names.get(start, 'unnamed code')} has a fused multiply-add: `{fused[0]}`"
     for symbol, kernel in kernels.items():
-        for fault in kernel_faults(library, row, symbol, kernel):
+        for fault in kernel_faults(library, isa, symbol, kernel):
             yield f"{symbol} {fault}"
 
 
 def main() -> int:
-    rows = read_rows()
+    rows = isa_rows()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("build", type=Path)
     parser.add_argument("isas", nargs="*", help="builds that must be there (default: whichever are)")
@@ -207,7 +186,7 @@ def main() -> int:
             print(f"{isa}: not built, so not checked")
             failed += bool(arguments.isas)
             continue
-        faults = list(library_faults(path, rows[isa], kernels))
+        faults = list(library_faults(path, isa, kernels))
         for line in faults or [f"{len(kernels)} kernels as expected, no fused multiply-add"]:
             print(f"{isa}: {line}")
         checked += len(kernels)

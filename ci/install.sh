@@ -1,11 +1,15 @@
 #!/usr/bin/env bash
-# Installs, on Debian or Ubuntu, what builds and emulates the other architecture, and any packages named.
+# Installs, on Debian or Ubuntu, what builds and emulates the other architectures, and any packages named.
+#   ci/install.sh [--cxx] [PACKAGE...]    --cxx adds their C++ compilers, which `make reference` needs
 set -euo pipefail
-if [ "$(uname -m)" = aarch64 ]; then
-  cross=(gcc-x86-64-linux-gnu libc6-dev-amd64-cross)
-else
-  cross=(gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
-fi
+keys=cross_packages
+if [ "${1:-}" = --cxx ]; then keys+='|cross_cxx_package'; shift; fi
+# With awk, since neither Python nor make need be here yet.
+packages=$(awk -v host="[architecture.$(uname -m)]" -v keys="^($keys)\$" '
+  /^\[/ { is_foreign = $1 != host }
+  is_foreign && $1 ~ keys { sub(/#.*/, ""); gsub(/\[|\]|",?/, " "); for (i = 3; i <= NF; i++) printf "%s ", $i }
+' "$(dirname "$0")/../kernels_c/targets.toml")
+read -ra cross <<<"$packages"
 as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
 as_root apt-get update -qq
 as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \

@@ -1,6 +1,7 @@
-"""Reads the ISA table for CI.
+"""Reads the table of targets for CI.
 
 matrix.py jobs       the GitHub Actions matrix, as JSON
+matrix.py runners    a GitHub runner for each architecture, as JSON
 matrix.py runnable   the builds that this CPU can run, emulate or model once the cross tools are installed
 matrix.py native     the builds that it runs itself
 """
@@ -8,9 +9,9 @@ matrix.py native     the builds that it runs itself
 import json
 import sys
 
-from parity.native.isa import Isa, isa_rows, isas
+from parity.native.targets import ARCHITECTURES, Isa, isa_rows, isas
 
-RUNNERS = {"x86_64": "ubuntu-24.04", "aarch64": "ubuntu-24.04-arm"}
+RUNNERS = {name: it.ci_runner for name, it in ARCHITECTURES.items()}
 
 
 def can_run(isa: Isa) -> bool:
@@ -23,6 +24,8 @@ def answer(question: str) -> str:
             {"isa": isa.name, "cc": cc, "os": RUNNERS[isa.arch]} for isa in isas().values() for cc in ("gcc", "clang")
         ]
         return json.dumps({"include": jobs})
+    if question == "runners":
+        return json.dumps(list(RUNNERS.values()))
     wanted = {"runnable": can_run, "native": lambda isa: isa.is_native}[question]
     return ",".join(isa.name for isa in isas().values() if wanted(isa))
 

@@ -1,6 +1,6 @@
-# Builds $(BUILD)/<isa>/libparity_kernels.so for the rows of isas.txt.
-#   make                 every row whose compiler is here       CC=clang       also for the other architecture
-#   make avx2 neon       those rows, or an error                WERROR=1       warnings are errors
+# Builds $(BUILD)/<isa>/libparity_kernels.so for the ISAs of targets.toml.
+#   make                 every ISA whose compiler is here       CC=clang       also for the other architecture
+#   make avx2 neon       those ISAs, or an error                WERROR=1       warnings are errors
 #   make install ISA=avx2 [PREFIX=/usr/local] [DESTDIR=]        EXTRA_CFLAGS=  goes last
 
 BUILD ?= ../build
@@ -8,33 +8,37 @@ PREFIX ?= /usr/local
 VERSION := 0.1.0
 LIBRARY := libparity_kernels.so
 
-ISAS := $(shell awk '/^[a-z]/ { print $$1 }' isas.txt)
+# One pass turns the table into assignments of a word each, such as `ISAS+=avx2` and `isa.avx2.flags+=-mf16c`.
+READ_TABLE := { sub(/\#.*/, ""); is_heading = /^\[/; gsub(/\[|\]|",?/, " ") } \
+    is_heading { entry = $$1; if (entry ~ /^isa\./) print "ISAS+=" substr(entry, 5) } \
+    $$1 ~ /^(title|arch|sources|flags|triple)$$/ { for (i = 3; i <= NF; i++) print entry "." $$1 "+=" $$i }
+ISAS :=
+$(foreach assignment,$(shell awk '$(READ_TABLE)' targets.toml),$(eval $(assignment)))
+
 HOST_ARCH := $(subst arm64,aarch64,$(shell uname -m))
 CC_IS_CLANG := $(findstring clang,$(shell $(CC) --version 2>/dev/null))
 
-# These take a row's name.
-cell = $(filter-out -,$(shell awk -F ' *[|] *' '$$1 == "$1" { print $$$2 }' isas.txt))
-arch = $(call cell,$1,2)
-title = $(call cell,$1,6)
-folders = common ref decoder $(call cell,$1,7)
+# These take an ISA's name.
+folders = common ref decoder $(isa.$1.sources)
 files = $(sort $(wildcard $(addsuffix /*.$2,$(call folders,$1))))
-is_native = $(filter any $(HOST_ARCH),$(call arch,$1))
-cross_compiler = $(if $(CC_IS_CLANG),$(CC) --target=$(call arch,$1)-linux-gnu,$(call arch,$1)-linux-gnu-gcc)
-compiler = $(if $(call is_native,$1),$(CC),$(call cross_compiler,$1)) $(call cell,$1,8)
+is_foreign = $(filter-out $(HOST_ARCH),$(isa.$1.arch))
+triple = $(architecture.$(isa.$1.arch).triple)
+cross_compiler = $(if $(CC_IS_CLANG),$(CC) --target=$(call triple,$1),$(call triple,$1)-gcc)
+compiler = $(if $(call is_foreign,$1),$(call cross_compiler,$1),$(CC)) $(isa.$1.flags)
 
 # The compiler's own vectorizer stays off: `_ref` must be scalar, and GCC 12.2 gets Q5_0 loops wrong for VNNI.
 # Clang leaves a sanitizer's symbols for the program to supply, so only then may any be undefined.
 FLAGS := -std=c11 -O2 -Wall -Wextra $(if $(filter 1,$(WERROR)),-Werror) -ffp-contract=off -fno-math-errno \
     -fno-tree-vectorize -fno-tree-slp-vectorize -fPIC -fvisibility=hidden -shared -Wl,-Bsymbolic \
     -Wl,-soname,$(LIBRARY) $(if $(findstring -fsanitize,$(EXTRA_CFLAGS)),,-Wl,--no-undefined)
-command = $(call compiler,$1) $(FLAGS) -I. $(addprefix -I,$(call cell,$1,7)) \
-    -DPARITY_IMPL_NAME='"$(call title,$1)"' $(call files,$1,c) -lm $(EXTRA_CFLAGS)
+command = $(call compiler,$1) $(FLAGS) -I. $(addprefix -I,$(isa.$1.sources)) \
+    -DPARITY_IMPL_NAME='"$(isa.$1.title)"' $(call files,$1,c) -lm $(EXTRA_CFLAGS)
 
 quote = '$(subst ','\'',$1)'
 
 # A library is fresh when its `inputs` file still gives the compiler, the command and the checksum of every source
 # and header. Unlike file times and make's own targets, that survives a new compiler and paths with spaces.
-# $2 is what to do when the row's compiler is missing or refuses its flags.
+# $2 is what to do when the ISA's compiler is missing or refuses its flags.
 define build
 set -e; folder=$(call quote,$(BUILD)/$1); \
 inputs=$$($(call compiler,$1) --version 2>&1 || :; echo $(call quote,$(call command,$1)); \
@@ -71,6 +75,6 @@ install: $(filter $(ISAS),$(ISA))
 	install -m 644 parity_kernels.h $(call installed,include)
 	install -m 755 $(call quote,$(BUILD)/$(ISA)/$(LIBRARY)) $(call installed,lib)
 	printf '%s\n' $(call quote,prefix=$(PREFIX)) 'Name: parity_kernels' 'Version: $(VERSION)' \
-	    'Description: Quantized kernels that match llama.cpp bit for bit, built for $(call title,$(ISA))' \
+	    'Description: Quantized kernels that match llama.cpp bit for bit, built for $(isa.$(ISA).title)' \
 	    'Cflags: -I"$${prefix}/include"' 'Libs: -L"$${prefix}/lib" -lparity_kernels' \
 	    >$(call installed,lib/pkgconfig/parity_kernels.pc)

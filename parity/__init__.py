@@ -7,9 +7,9 @@ from parity.errors import ParityError
 
 if TYPE_CHECKING:
     from parity.api import assert_ok, check, check_function
+    from parity.jobs.matrix import Cell
     from parity.judge.result import Report, Result
     from parity.kernels import load_kernels
-    from parity.matrix import Cell
 
 __all__ = ["Cell", "ParityError", "Report", "Result", "assert_ok", "check", "check_function", "load_kernels"]
 
@@ -21,7 +21,7 @@ _HOMES = {
     "Report": "judge.result",
     "Result": "judge.result",
     "load_kernels": "kernels",
-    "Cell": "matrix",
+    "Cell": "jobs.matrix",
 }
 
 

@@ -6,16 +6,16 @@ from typing import TypedDict, Unpack
 
 from numpy.typing import ArrayLike
 
-from parity.checker import Checker
 from parity.errors import ParityError, nearest
 from parity.formats import TypeName, by_name
-from parity.inputs.decoder_ops import DECODER_OPS
+from parity.jobs.check import Checker
+from parity.jobs.request import Request
 from parity.judge.result import BuildStatus, Report
-from parity.native.manifest import Kernel, parse_op
-from parity.native.subject import PythonSubject
+from parity.ops import OPS
 from parity.report.terminal import failures
 from parity.report.wording import conclusion
-from parity.request import Request
+from parity.subjects.callable import PythonSubject
+from parity.subjects.manifest import parse_op
 
 
 class CommonOptions(TypedDict, total=False):
@@ -65,25 +65,20 @@ def check_function(
 
     or an op of the decoder, such as decoder="soft_max" or "get_rows Q8_0": function(x, **its other roles)
     """
-    named = {
-        section: by_name(name).name
-        for section, name in (("matmul", matmul), ("dequantize", dequantize), ("quantize", quantize))
-        if name is not None
-    }
+    given = {"matmul": matmul, "dequantize": dequantize, "quantize": quantize}
+    named = {section: name for section, name in given.items() if name is not None}
     if decoder:
-        section, _, name = decoder.partition(" ")
-        if section not in DECODER_OPS:
-            raise ParityError(f"A decoder has no op {section!r}. {nearest(section, DECODER_OPS)}")
-        named[section] = name or "F32"
+        section, _, type_name = decoder.partition(" ")
+        if section not in OPS:
+            raise ParityError(f"A decoder has no op {section!r}. {nearest(section, OPS)}")
+        named[section] = type_name or "F32"
     if len(named) != 1:
         raise ParityError(
             'Give exactly one of decoder=, matmul=, dequantize= and quantize=, such as dequantize="Q4_0".'
         )
     ((section, name),) = named.items()
-    kernel = Kernel(
-        getattr(function, "__name__", "function"), *parse_op(section, {"w": name, "type": name, "x": by_name(x).name})
-    )
-    subject = PythonSubject(kernel, function)
+    subject = PythonSubject(function, *parse_op(OPS[section], name, by_name(x).name))
+    kernel = subject.kernel
     with Checker(Request.of(model=model, **options)) as checker:
         checker.require_usable([kernel], [kernel])
         results = checker.check_subjects(kernel.op, [subject], strict=False)

@@ -3,8 +3,9 @@
 import math
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,16 @@ from parity.arrays import Array, Bytes, Floats
 from parity.errors import ParityError, nearest
 from parity.formats import Format, TypeName, by_name
 from parity.formats.plain import F16, F32
-from parity.inputs.decoder_ops import ROPE_MODES
 from parity.locate import KERNELS
 from parity.native.compile import kernel_library
-from parity.native.isa import isas
-from parity.native.library import ASK_FOR_TILES
-from parity.native.manifest import OUR_MANIFEST, Kernel, read_manifest
-from parity.native.signature import Call
+from parity.native.targets import ASK_FOR_TILES, isas
+from parity.ops import OPS
+from parity.ops.base import Op
+from parity.ops.rope import ROPE_MODES
+from parity.subjects.kernel import Kernel
+from parity.subjects.manifest import OUR_MANIFEST, read_manifest
+from parity.subjects.signature import Call
+from parity.words import listed
 
 Blocks = ArrayLike | ReaderTensor
 PREPROCESSOR_LINES = re.compile(r"^#ifdef __cplusplus.*?^#endif|^#[^\n]*", re.MULTILINE | re.DOTALL)
@@ -97,7 +101,7 @@ class Kernels:
         self._library: Any = _ffi().dlopen(str(self.path))
         self.name = os.fsdecode(_ffi().string(self._call(Call("gemm_batch_int8_impl_name", ()))))
         self._kernels = {
-            (kernel.op.section + " packed" * bool(kernel.pack), kernel.op.format.name): kernel
+            (kernel.op.name + " packed" * bool(kernel.pack), kernel.op.format.name): kernel
             for kernel in read_manifest(OUR_MANIFEST).kernels
             if not kernel.name.endswith("_ref")
         }
@@ -185,33 +189,30 @@ class Kernels:
             raise ParityError(f"indices must be integers from 0 to {len(table) - 1}.")
         return self.dequantize(table[chosen.astype(np.intp)], fmt.name)
 
-    def rms_norm(self, x: ArrayLike, weight: ArrayLike | None = None, *, eps: float = 1e-5) -> Floats:
-        x = _gate("x", x, np.float32)
-        weight = None if weight is None else _gate("weight", weight, np.float32, x.shape[-1:])
-        out, sizes = np.empty_like(x), {"rows": math.prod(x.shape[:-1]), "k": x.shape[-1]}
-        self._call(self._kernel("rms_norm").call, x=x, weight=weight, out=out, eps=eps, **sizes)
+    def __getattr__(self, name: str) -> Callable[..., Floats]:
+        """An op that maps float rows, such as `silu` or `rms_norm`: its operands in order, then its settings."""
+        if name not in OPS or OPS[name].format_key:
+            raise AttributeError(f"Kernels has no {name!r}")
+        return partial(self._map_rows, OPS[name]())
+
+    def _map_rows(self, op: Op, *operands: Any, **keywords: Any) -> Floats:
+        given = dict(zip((it.role for it in op.operands), operands, strict=False)) | keywords
+        known = {*op.settings, *(it.role for it in op.operands)}
+        if len(operands) > len(op.operands) or not known >= given.keys():
+            raise TypeError(f"{op.name} takes {listed(sorted(known))}")
+        x, arrays = _gate("x", given.get("x", ()), np.float32), {}
+        for operand in op.operands:
+            if given.get(operand.role) is not None or not operand.optional:
+                shape = x.shape if "rows" in operand.axes else x.shape[-1:]
+                arrays[operand.role] = _gate(operand.role, given.get(operand.role, ()), np.float32, shape)
+        call, out = self._kernel(op.name).call, np.empty_like(x)
+        values = dict.fromkeys(known) | op.resolve(given, x.shape[-1]) | {"k": x.shape[-1]}
+        values["rows"] = math.prod(x.shape[:-1])
+        # Never as one long row: llama.cpp takes another exp for the last few elements of each.
+        for row in [()] if "rows" in call.roles else np.ndindex(x.shape[:-1]):
+            parts = {role: array[row] if array.shape == x.shape else array for role, array in arrays.items()}
+            self._call(call, **(values | parts), out=out[row])
         return out
-
-    def _by_row(self, section: str, x: ArrayLike, operands: dict[str, ArrayLike | None], **settings: float) -> Floats:
-        """One call a row, because llama.cpp takes another exp for the last few elements of each."""
-        x = _gate("x", x, np.float32)
-        arrays = {role: _gate(role, it, np.float32, x.shape) for role, it in operands.items() if it is not None}
-        call, out = self._kernel(section).call, np.empty_like(x)
-        for row in np.ndindex(x.shape[:-1]):
-            parts = dict.fromkeys(operands) | {role: array[row] for role, array in arrays.items()}
-            self._call(call, x=x[row], out=out[row], k=x.shape[-1], **parts, **settings)
-        return out
-
-    def silu(self, x: ArrayLike) -> Floats:
-        return self._by_row("silu", x, {})
-
-    def swiglu(self, x: ArrayLike, y: ArrayLike) -> Floats:
-        """silu(x) * y"""
-        return self._by_row("swiglu", x, {"y": np.asarray(y)})
-
-    def soft_max(self, x: ArrayLike, mask: ArrayLike | None = None, *, scale: float = 1.0) -> Floats:
-        """Of x * scale + mask."""
-        return self._by_row("soft_max", x, {"mask": mask}, scale=scale)
 
     def rope(
         self,
@@ -252,9 +253,7 @@ def _tiles_granted() -> bool:
 @cache
 def load_kernels(isa: str | None = None) -> Kernels:
     """The best build that this CPU runs natively, or the one named. It is compiled on first use."""
-    usable = [
-        name for name, it in isas().items() if it.is_native and ("amx_tile" not in it.features or _tiles_granted())
-    ]
+    usable = [name for name, it in isas().items() if it.is_native and (not it.needs_tiles or _tiles_granted())]
     if isa is not None and isa not in isas():
         raise ParityError(f"There is no build {isa!r}. {nearest(isa, usable)}")
     if isa is not None and isa not in usable:

@@ -13,8 +13,8 @@ import pytest
 from parity.errors import ParityError
 
 if TYPE_CHECKING:
+    from parity.jobs.matrix import Cell
     from parity.judge.result import Report
-    from parity.matrix import Cell
 
 PATH_OPTIONS = ("model", "kernels", "lib", "llama", "dumps", "reproducers")
 
@@ -47,8 +47,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     marker = metafunc.definition.get_closest_marker("parity")
     if marker is None or "parity_report" not in metafunc.fixturenames:
         return
-    from parity.matrix import Matrix
-    from parity.request import Request
+    from parity.jobs.matrix import Matrix
+    from parity.jobs.request import Request
 
     folder = metafunc.definition.path.parent
     options = {name: _beside(folder, value) if name in PATH_OPTIONS else value for name, value in marker.kwargs.items()}

@@ -1,6 +1,6 @@
 import pytest
 
-from parity.atlas import atlas_of
+from parity.jobs.atlas import atlas_of
 from parity.selection import Selection
 from tests.cli import run_parity
 

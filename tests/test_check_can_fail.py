@@ -10,9 +10,9 @@ import pytest
 import parity
 from parity.locate import KERNELS
 from parity.native.compile import kernel_library
-from parity.native.invoke import NativeSubject
-from parity.native.isa import HOST_ARCH, host_features
+from parity.native.targets import HOST_ARCH, host_features
 from parity.reference.dump import EMBEDDED_DUMP, read_dump, write_dump
+from parity.subjects.invocation import NativeSubject
 from tests.cli import run_parity
 
 ONE_KERNEL = ("--isa", "scalar", "-k", "gemm_nt_q5_0_q8_0_ref")

@@ -7,27 +7,28 @@ import numpy as np
 import pytest
 
 import parity
-from parity.inputs.case import all_ops
-from parity.inputs.decoder_ops import DECODER_OPS
-from parity.inputs.suite import Suite
-from parity.judge.decoder_bounds import decoder_soundness
 from parity.native.libm import probe_libm
-from parity.native.manifest import parse_manifest
+from parity.ops import all_ops
+from parity.ops.suite import Suite
 from parity.reference.dump import EMBEDDED_DUMP, read_dump, write_dump
 from parity.reference.oracle import embedded_dump
+from parity.subjects.manifest import parse_manifest
+from tests.libm import host_has_libm
 from tests.users_decoder import users_manifest
 
 F = np.float32
 needs_the_dumps_libm = pytest.mark.skipif(
-    probe_libm() != embedded_dump().fingerprints["x64"].libm, reason="this host's libm differs from the dump's"
+    not host_has_libm(embedded_dump().fingerprints["x64"].libm), reason="this host's libm differs from the dump's"
 )
 
 
-@pytest.mark.parametrize("op", [op for op in all_ops() if op.section in DECODER_OPS], ids=str)
+@pytest.mark.parametrize("op", [op for op in all_ops() if op.family == "Decoder ops"], ids=str)
 def test_every_llama_build_is_within_the_rounding_bound(op):
     for case in Suite().cases(op):
         outputs = set(embedded_dump().outputs_for(case).values())
-        assert {decoder_soundness(case, stored.values(case)).verdict for stored in outputs} == {"rounding"}, case.name
+        with np.errstate(all="ignore"):
+            verdicts = {op.arithmetic(case).judge(stored.values(case)).verdict for stored in outputs}
+        assert verdicts == {"rounding"}, case.name
 
 
 @needs_the_dumps_libm

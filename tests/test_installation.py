@@ -15,7 +15,7 @@ import pytest
 from parity.errors import ParityError
 from parity.locate import KERNELS, ROOT
 from parity.native import compile as compiling
-from parity.native.library import our_build
+from parity.subjects.library import our_build
 
 # Stands for the compiler. It logs each real compilation, and on request dies in the middle of one with all its parents.
 WRAPPER = """#!/bin/sh
@@ -122,7 +122,7 @@ def test_the_cache_is_keyed_by_source_compiler_and_flags(tmp_path, monkeypatch):
 @pytest.fixture
 def build_afresh(tmp_path, monkeypatch):
     monkeypatch.setenv("PARITY_BUILD", str(tmp_path / "build"))
-    monkeypatch.setattr("parity.native.library.kernel_library", compiling.kernel_library.__wrapped__)
+    monkeypatch.setattr("parity.subjects.library.kernel_library", compiling.kernel_library.__wrapped__)
     return lambda: our_build("scalar")
 
 

@@ -8,11 +8,11 @@ import pytest
 
 import parity
 from parity.formats import by_name
-from parity.inputs.case import Op
-from parity.inputs.suite import Suite
 from parity.locate import FIXTURES
-from parity.native.isa import best_isa, isas
-from parity.reference.names import parse_reference
+from parity.native.targets import best_isa, isas
+from parity.ops import OPS
+from parity.ops.base.references import parse_reference
+from parity.ops.suite import Suite
 from parity.reference.oracle import open_oracle
 
 X = np.linspace(-3, 5, 3 * 64, dtype=np.float32).reshape(3, 64)
@@ -57,11 +57,11 @@ def test_packed_matmul(kernels):
 
 
 def test_bias(kernels):
-    op = Op("matmul", by_name("Q5_0"))
-    case = next(case for case in Suite().cases(op) if case.bias is not None)
+    op = OPS["matmul"](by_name("Q5_0"))
+    case = next(case for case in Suite().cases(op) if "bias" in case)
     want = open_oracle(None, None, Suite()).expect(parse_reference("x64"), case, {}).values
-    for w in (case.w, kernels.pack(case.w, "Q5_0")):
-        assert kernels.matmul(w, case.x, "Q5_0", bias=case.bias).tobytes() == want.tobytes()
+    for w in (case["w"], kernels.pack(case["w"], "Q5_0")):
+        assert kernels.matmul(w, case.x, "Q5_0", bias=case["bias"]).tobytes() == want.tobytes()
 
 
 def test_conversions(kernels):

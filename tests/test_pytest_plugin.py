@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from parity.native.compile import kernel_library
-from parity.native.isa import HOST_ARCH
+from parity.native.targets import HOST_ARCH
 
 MANIFEST = """
 [builds]

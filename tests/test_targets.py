@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from parity.errors import ParityError
-from parity.targets import find_targets, label_libraries
+from parity.subjects.lineup import find_lineup, label_libraries
 
 KEYS = 'type = "Q4_0", args = "x, out, k"'
 
@@ -22,7 +22,7 @@ def library(tmp_path_factory):
 
 def kernels_of(library, lines, top=""):
     library.with_name("kernels.toml").write_text(f"{top}\n[dequantize]\n{lines}")
-    return find_targets(library.with_name("kernels.toml"), [library]).kernels
+    return find_lineup(library.with_name("kernels.toml"), [library]).kernels
 
 
 def test_labels():
@@ -56,7 +56,7 @@ def test_names_that_no_build_exports_are_listed_at_once(library):
 
 def test_a_library_without_a_manifest_and_the_reverse(library, tmp_path):
     with pytest.raises(ParityError, match="`parity init` drafts one"):
-        _ = find_targets(None, [library]).kernels
+        _ = find_lineup(None, [library]).kernels
     (tmp_path / "kernels.toml").write_text(f"[dequantize]\nunpack_a = {{ {KEYS} }}")
     with pytest.raises(ParityError, match="names no library"):
-        find_targets(tmp_path / "kernels.toml")
+        find_lineup(tmp_path / "kernels.toml")

@@ -9,8 +9,8 @@ from parity.formats import by_name
 from parity.inputs.gguf_reader import read_gguf
 from parity.inputs.gguf_writer import GgufOutput
 from parity.inputs.noise import Noise
-from parity.inputs.suite import sample_rows
-from parity.reference.orders import matmul_order
+from parity.ops.matmul.orders.builds import matmul_order
+from parity.ops.suite import sample_rows
 
 Q8_0, IQ2_S = by_name("Q8_0"), by_name("IQ2_S")
 OURS = {"isa": "scalar", "select": "gemm_nt_q8_0_q8_0_ref"}

@@ -11,11 +11,14 @@ jobs:
     runs-on: ubuntu-24.04
     outputs:
       matrix: ${{ steps.table.outputs.matrix }}
+      runners: ${{ steps.table.outputs.runners }}
     steps:
       - uses: actions/checkout@v4
       - run: make .venv/installed
       - id: table
-        run: echo "matrix=$(.venv/bin/python ci/matrix.py jobs)" >>"$GITHUB_OUTPUT"
+        run: |
+          echo "matrix=$(.venv/bin/python ci/matrix.py jobs)" >>"$GITHUB_OUTPUT"
+          echo "runners=$(.venv/bin/python ci/matrix.py runners)" >>"$GITHUB_OUTPUT"
 
   parity:
     name: ${{ matrix.isa }}, ${{ matrix.cc }}
@@ -35,10 +38,11 @@ jobs:
           path: build/report.*
 
   sanitizers:
+    needs: isa-table
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-24.04, ubuntu-24.04-arm]
+        os: ${{ fromJSON(needs.isa-table.outputs.runners) }}
         cc: [gcc, clang]
     runs-on: ${{ matrix.os }}
     steps:

@@ -13,5 +13,5 @@ jobs:
     container: python:3.11-bookworm
     steps:
       - uses: actions/checkout@v4
-      - run: ci/install.sh g++-aarch64-linux-gnu
+      - run: ci/install.sh --cxx
       - run: make verify-dumps

@@ -1,4 +1,4 @@
 #include "parity_kernels.h"
 
-/* The Makefile takes the name from isas.txt. */
+/* The Makefile takes the name from targets.toml. */
 const char *gemm_batch_int8_impl_name(void) { return PARITY_IMPL_NAME; }

@@ -14,7 +14,7 @@ from parity.cli.replay import replay
 from parity.cli.report import report
 from parity.cli.trace import trace
 from parity.errors import ParityError
-from parity.native.isa import Unavailable
+from parity.native.targets import Unavailable
 from parity.report.wording import printable
 
 app = Typer(

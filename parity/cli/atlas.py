@@ -5,12 +5,12 @@ from typing import Annotated
 
 from typer import Option
 
-from parity.atlas import atlas_of
 from parity.cli import shared
-from parity.cli.shared import comma_list, progress_bar, show
+from parity.cli.shared import progress_bar, show
+from parity.jobs.atlas import atlas_of
 from parity.report.atlas_views import render_atlas
 from parity.report.outputs import Outputs
-from parity.selection import Selection
+from parity.selection import Selection, comma_list
 
 
 def atlas(

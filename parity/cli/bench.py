@@ -4,13 +4,13 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from parity.bench.options import SHAPES, TOKENS, Options, parse_shapes, parse_tokens
-from parity.bench.run import run_benchmark
-from parity.bench.views import bench_json, render_bench
 from parity.cli import shared
-from parity.cli.shared import comma_list, progress_bar, show
+from parity.cli.shared import progress_bar, show
+from parity.jobs.bench.options import SHAPES, TOKENS, Options, parse_shapes, parse_tokens
+from parity.jobs.bench.run import run_benchmark
+from parity.report.bench_views import bench_json, render_bench
 from parity.report.outputs import Outputs
-from parity.selection import Selection
+from parity.selection import Selection, comma_list
 
 
 def bench(

@@ -5,14 +5,14 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from parity.checker import Checker
 from parity.cli import shared
 from parity.cli.shared import progress_bar, show
 from parity.errors import ParityError
-from parity.native.library import DEFAULT_TIMEOUT
+from parity.jobs.check import Checker
+from parity.jobs.request import Request
 from parity.report.outputs import Outputs
 from parity.report.terminal import render
-from parity.request import Request
+from parity.subjects.library import DEFAULT_TIMEOUT
 
 
 def check(

@@ -7,13 +7,13 @@ from typer import Argument, Exit, Option
 
 from parity.cli import shared
 from parity.cli.shared import show
+from parity.jobs.diff import diff_traces
 from parity.reference.drift import diff_dumps
 from parity.reference.dump import is_dump, read_dump
 from parity.report.dump_views import drift_json, render_drift
 from parity.report.outputs import Outputs
-from parity.trace.diff import diff_traces
+from parity.report.trace_views import SHOWN_NODES, diff_json, render_diff
 from parity.trace.user_arrays import holds_arrays
-from parity.trace.views import SHOWN_NODES, diff_json, render_diff
 
 
 def diff(

@@ -9,10 +9,10 @@ from typer import Argument, Option
 
 from parity.cli import shared
 from parity.errors import ParityError
-from parity.native.draft import draft_manifest
-from parity.native.draft_text import draft_summary, draft_text, save_draft
 from parity.report.as_json import SCHEMA, write_json
-from parity.targets import label_libraries
+from parity.subjects.draft.drafter import draft_manifest
+from parity.subjects.draft.text import draft_summary, draft_text, save_draft
+from parity.subjects.lineup import label_libraries
 
 
 def init(

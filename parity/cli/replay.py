@@ -8,11 +8,11 @@ from typer import Argument, Exit, Option
 from parity.cli import shared
 from parity.cli.shared import progress_bar, show
 from parity.errors import ParityError
-from parity.native.library import DEFAULT_TIMEOUT
+from parity.jobs.replay.run import replay_trace
+from parity.jobs.request import Request
 from parity.report.outputs import Outputs
 from parity.report.replay_views import render_replay
-from parity.request import Request
-from parity.trace.replay import replay_trace
+from parity.subjects.library import DEFAULT_TIMEOUT
 
 
 def replay(

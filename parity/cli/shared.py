@@ -11,7 +11,7 @@ from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from typer import Argument, Option
 
-from parity.reference import record
+from parity import progress
 from parity.report.wording import one_line
 from parity.selection import comma_list as comma_list
 
@@ -44,7 +44,7 @@ def show(renderable: RenderableType) -> None:
 
 
 @contextmanager
-def progress_bar() -> Iterator[record.Progress]:
+def progress_bar() -> Iterator[progress.Progress]:
     errors = Console(stderr=True)
     parts = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     with Progress(*parts, console=errors, transient=True, disable=not errors.is_terminal) as bar:

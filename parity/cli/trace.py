@@ -7,9 +7,9 @@ from typer import Argument, Option
 
 from parity.cli.shared import progress_bar, show
 from parity.report.outputs import Outputs
+from parity.report.trace_views import render_trace, trace_json
 from parity.trace.options import Options, parse_layers, parse_prompt
 from parity.trace.record import record_trace
-from parity.trace.views import render_trace, trace_json
 
 
 def trace(
@@ -29,6 +29,7 @@ def trace(
     blas: Annotated[bool, Option("--blas", help="Let llama.cpp use its BLAS backend.")] = False,
     repack: Annotated[bool, Option("--repack", help="Let llama.cpp repack weights.")] = False,
     flash_attention: Annotated[bool, Option("--flash-attention", help="Use flash attention.")] = False,
+    timeout: Annotated[int, Option(help="The most seconds that llama.cpp may make no progress.")] = Options.timeout,
     json_file: Annotated[Path | None, Option("--json", help="Also list the nodes in this file.")] = None,
 ) -> None:
     """Record every node of a real llama.cpp run."""
@@ -43,6 +44,7 @@ def trace(
         flash_attention=flash_attention,
         layers=parse_layers(layers),
         names=tuple(name or ()),
+        timeout=timeout,
     )
     with progress_bar() as progress:
         recorded = record_trace(

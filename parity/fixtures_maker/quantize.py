@@ -10,10 +10,12 @@ from parity.arrays import Bytes, Floats
 from parity.errors import ParityError
 from parity.files import whole_or_nothing
 from parity.formats import FORMATS, by_name
+from parity.native.process import Send
 from parity.trace.libllama import Installation, Libllama
-from parity.trace.worker import Send, in_worker
+from parity.trace.record import in_worker
 
 WEIGHT_TYPES = tuple(name for name, format in FORMATS.items() if format.dot_type)
+LONGEST_SECONDS = 3600
 
 
 def quantize_model(
@@ -21,14 +23,14 @@ def quantize_model(
 ) -> None:
     """What `llama-quantize --tensor-type PATTERN=TYPE source output MIX` does."""
     with whole_or_nothing(output) as temporary:
-        list(in_worker(_quantize_model, files, source, temporary, mix, overrides or {}))
+        list(in_worker(LONGEST_SECONDS, _quantize_model, files, source, temporary, mix, overrides or {}))
 
 
 def quantize_rows(
     files: Installation, rows: Floats, importance: Floats, types: Sequence[str] = WEIGHT_TYPES
 ) -> dict[str, Bytes]:
     """The rows in each type. `importance` is given only to the types that require it."""
-    return dict(in_worker(_quantize_rows, files, rows, importance, types))
+    return dict(in_worker(LONGEST_SECONDS, _quantize_rows, files, rows, importance, types))
 
 
 def _quantize_model(

@@ -7,10 +7,10 @@ from pkgutil import iter_modules
 from parity.errors import ParityError, nearest
 from parity.formats.activations import Activation
 from parity.formats.base import Format
-from parity.formats.coded import Coded, Unpacked
+from parity.formats.coded import Coded
 from parity.formats.plain import Plain
 
-__all__ = ["FORMATS", "Activation", "Coded", "Format", "Plain", "TypeName", "Unpacked", "by_id", "by_name"]
+__all__ = ["FORMATS", "Activation", "Coded", "Format", "Plain", "TypeName", "activations_of", "by_id", "by_name"]
 
 TypeName = str | Enum  # such as gguf.GGMLQuantizationType.Q4_0
 
@@ -32,3 +32,8 @@ def by_name(name: TypeName) -> Format:
     if name.upper() not in FORMATS:
         raise ParityError(f"Unknown type {name!r}. {nearest(name, FORMATS)}")
     return FORMATS[name.upper()]
+
+
+def activations_of(weights: Format) -> Format:
+    """The type that the pinned llama.cpp multiplies these weights with."""
+    return FORMATS[str(weights.dot_type)]

@@ -82,10 +82,10 @@ class SignedPeakActivation(Activation):
             return self.from_codes(to_codes(blocks, peak, rounding or self.roundings[0]), d)
 
 
-def encode_activations(target: Format, values: Floats) -> Bytes:
-    """Float rows as llama.cpp's generic code hands them to a dot product."""
+def encode_activations(target: Format, values: Floats, rounding: Rounding | None = None) -> Bytes:
+    """Float rows as llama.cpp hands them to a dot product; by default, as its generic code does."""
     if isinstance(target, Activation):
-        return target.quantize(values)
+        return target.quantize(values, rounding)
     assert isinstance(target, Plain), f"{target} is not an activation type"
     return target.encode(values)
 

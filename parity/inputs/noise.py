@@ -10,18 +10,12 @@ import numpy as np
 
 from parity.arrays import Array, Bytes, Floats
 from parity.formats import Activation, Coded, Format
-from parity.formats.activations import encode_activations
-from parity.inputs.case import Case, Op
 from parity.inputs.real import real_weights
 
 
 def unit_length(fmt: Format) -> int:
     """The shortest row that is whole blocks of both the weights and their activations."""
     return max(fmt.block_size, 32)
-
-
-def matmul_case(op: Op, name: str, w: Bytes, x_float: Floats) -> Case:
-    return Case(op, name, x=encode_activations(op.activations, x_float), w=w, x_float=x_float)
 
 
 class Noise:

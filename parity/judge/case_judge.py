@@ -1,52 +1,25 @@
-"""Judges outputs of one case. Builds mostly give the same bytes, so each distinct output is judged once."""
+"""Judges outputs of one case, for every job. Builds mostly give the same bytes, so each output is judged once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
 
 import numpy as np
 
-from parity.arrays import Array
+from parity.arrays import Array, bits, differing, unwritten
 from parity.formats import Format
-from parity.formats.plain import F32
-from parity.inputs.case import Case
-from parity.inputs.decoder_case import DecoderCase
-from parity.judge.bound import Bounds
-from parity.judge.compare import bits, differing, unwritten
-from parity.judge.decoder_bounds import decoder_soundness
-from parity.judge.result import Verdict
-from parity.judge.soundness import SOUND, MatmulSoundness, Soundness, dequantizer_soundness, quantizer_soundness
-from parity.native.placement import Layout
-from parity.native.subject import GUARDED, Fault, Outcome, Subject
+from parity.ops.base import GUARDED, Case, Finding, Layout, Outcome, Reference, Soundness
+from parity.ops.base.soundness import SOUND
 from parity.reference.dump import CHUNK_BYTES, HASH_BYTES, Stored, store
-from parity.reference.names import Reference
-from parity.reference.oracle import Answers, Expected, NoAnswer, Oracle, Recorded, embedded_dump
+from parity.reference.oracle import Answers, Expectations, Expected, NoAnswer
+from parity.subjects.kernel import Kernel
 
-
-def is_crash(fault: Fault) -> bool:
-    """The other faults make a kernel wrong."""
-    return fault.kind not in ("float-mode", "shape")
-
-
-@dataclass(frozen=True)
-class Finding:
-    """What one run showed, short of comparing its bits with a reference's."""
-
-    verdict: Verdict
-    case: Case
-    layout: Layout = GUARDED
-    output: Array | None = None
-    bad: Array | None = None
-    ideal: Array | None = None
-    fault: Fault | None = None
-    cause: str | None = None
-    detail: str = ""
+# A model's matmul costs the bound far more than a kernel. A spot check takes the lines furthest from the reference.
+SPOT_LINES, LINES_AT_ONCE = (4, 16), 1024
 
 
 @dataclass(eq=False)
-class Seen:
-    """One distinct output."""
-
+class DistinctOutput:
     raw: Array
     values: Array  # canonical
     soundness: dict[Format | None, Soundness] = field(default_factory=dict)
@@ -73,75 +46,74 @@ class Seen:
 
 
 class CaseJudge:
-    def __init__(self, case: Case, oracle: Oracle) -> None:
+    def __init__(self, case: Case, oracle: Expectations, spot_check: bool = False) -> None:
         self.case, self.oracle = case, oracle
+        self._spot_check = spot_check and "k" not in case.op.out.axes
         self._answers: Answers = {}
         self._expected: dict[Reference, Expected | NoAnswer] = {}
-        self._seen: list[Seen] = []
-        self._matmul: dict[Format, MatmulSoundness] = {}
+        self._outputs: list[DistinctOutput] = []
+        self._arithmetic = cache(partial(case.op.arithmetic, case))
 
     def expected(self, reference: Reference) -> Expected | NoAnswer:
         if reference not in self._expected:
             self._expected[reference] = self.oracle.expect(reference, self.case, self._answers)
         return self._expected[reference]
 
-    def see(self, output: Array) -> Seen:
-        for seen in self._seen:
-            if np.array_equal(bits(seen.raw), bits(output)):
-                return seen
-        self._seen.append(Seen(output, self.case.canonical(output)))
-        return self._seen[-1]
+    def distinct(self, output: Array) -> DistinctOutput:
+        for known in self._outputs:
+            if known.raw is output or np.array_equal(bits(known.raw), bits(output)):
+                return known
+        self._outputs.append(DistinctOutput(output, self.case.canonical(output)))
+        return self._outputs[-1]
 
-    @cached_property
-    def _bounds(self) -> Bounds:
-        return Bounds(self.case)
+    def soundness(self, output: Array, x_format: Format | None, references: Sequence[Reference] = ()) -> Soundness:
+        """It holds bit-equal outputs to account too: two libraries miscompiled alike agree."""
+        got = self.distinct(output)
+        if x_format not in got.soundness:
+            want = None
+            if self.case.op.needs_reference or self._spot_check:
+                known = [it for it in map(self.expected, references) if isinstance(it, Expected)]
+                want = known[0].values if known and all(got.differs_from(it) is not None for it in known) else None
+            with np.errstate(all="ignore"):
+                if self._spot_check:
+                    got.soundness[x_format] = self._spot_checked(got.values, want, x_format)
+                else:
+                    got.soundness[x_format] = self._arithmetic(x_format).judge(got.values, want)
+        return got.soundness[x_format]
 
-    def soundness(self, seen: Seen, x_format: Format | None, references: Sequence[Reference] = ()) -> Soundness:
-        """The bound holds bit-equal matmuls to account too: two libraries miscompiled alike agree."""
-        if x_format not in seen.soundness:
-            seen.soundness[x_format] = self._soundness(seen, x_format, references)
-        return seen.soundness[x_format]
+    def _spot_checked(self, got: Array, want: Array | None, x_format: Format | None) -> Soundness:
+        case, (down, across) = self.case, self.case.op.out.axes
 
-    def _soundness(self, seen: Seen, x_format: Format | None, references: Sequence[Reference]) -> Soundness:
-        if x_format:
-            if x_format not in self._matmul:
-                self._matmul[x_format] = MatmulSoundness(self.case, x_format, self._bounds)
-            return self._matmul[x_format].of(seen.values)
-        known = [it for it in map(self.expected, references) if isinstance(it, Expected)]
-        if not any(seen.differs_from(expected) is None for expected in known):
-            return self._by_arithmetic(seen, known)
-        # The tests hold the embedded dump to the same arithmetic; any other reference may be broken.
-        is_vetted = isinstance(self.oracle, Recorded) and self.oracle.dump is embedded_dump()
-        sound = SOUND if is_vetted else self._by_arithmetic(seen, [])
-        return sound if sound.verdict == "wrong" else SOUND
+        def judged(**lines: slice | Array) -> Soundness:
+            return case.op.arithmetic(case.take(**lines), x_format).judge(case.part_of(got, **lines))
 
-    def _by_arithmetic(self, seen: Seen, known: Sequence[Expected]) -> Soundness:
-        if isinstance(self.case, DecoderCase):
-            return decoder_soundness(self.case, seen.values)
-        if self.case.op.section == "dequantize":
-            return dequantizer_soundness(self.case, seen.values)
-        return quantizer_soundness(self.case, seen.values, known[0].values if known else None)
-
-    def convicts(self, expected: Expected) -> bool:
-        """Whether a reference's own matmul is outside the bound."""
-        if self.case.op.section != "matmul" or expected.values is None:
-            return False
-        x_format = F32 if self.case.floats_only else self.case.op.activations
-        return self.soundness(self.see(expected.values), x_format).verdict == "wrong"
+        errors = np.abs(got) if want is None else np.where(differing(got, want), np.abs(got - want), -1)
+        furthest = (np.argsort(np.nan_to_num(errors, nan=np.inf).max(axis=other)) for other in (1, 0))
+        sound = judged(
+            **{axis: it[-most:] for axis, it, most in zip((down, across), furthest, SPOT_LINES, strict=True)}
+        )
+        if sound.bad is None:
+            return replace(sound, undecided=None)
+        # It is wrong, so the whole is worth mapping.
+        bad, ideal = np.zeros(got.shape, bool), got.copy()
+        for lines in (slice(first, first + LINES_AT_ONCE) for first in range(0, got.shape[1], LINES_AT_ONCE)):
+            if (part := judged(**{across: lines})).bad is not None:
+                bad[:, lines], ideal[:, lines] = part.bad, part.ideal
+        return Soundness("wrong", bad=bad, ideal=ideal) if bad.any() else SOUND
 
     def finding(
-        self, subject: Subject, outcome: Outcome, layout: Layout = GUARDED, references: Sequence[Reference] = ()
+        self, kernel: Kernel, outcome: Outcome, layout: Layout = GUARDED, references: Sequence[Reference] = ()
     ) -> Finding:
-        """`rounding` here means only that nothing is wrong."""
-        if fault := outcome.fault:
-            verdict: Verdict = "crashed" if is_crash(fault) else "wrong"
-            return Finding(verdict, self.case, layout, outcome.output, fault=fault, detail=fault.what)
-        assert outcome.output is not None
-        if self.case.undefined:
-            return Finding("rounding", self.case, layout, outcome.output)
-        seen = self.see(outcome.output)
-        sound = self.soundness(seen, subject.kernel.x, references)
-        cause, detail = sound.cause, sound.detail
-        if sound.bad is not None and unwritten(outcome.output)[sound.bad].all():
+        """What a run shows, short of comparing its bits."""
+        case, output, fault = self.case, outcome.output, outcome.fault
+        if fault:
+            return Finding(fault.verdict, case, layout, output, fault=fault, cause=fault.cause, detail=fault.what)
+        assert output is not None
+        if case.undefined:
+            return Finding("rounding", case, layout, output)
+        sound = self.soundness(output, kernel.x, references)
+        cause, detail = sound.cause, sound.method + f" where llama.cpp {sound.instead}" * bool(sound.instead)
+        if sound.bad is not None and unwritten(output)[sound.bad].all():
             cause, detail = "not-written", "leaves output unwritten"
-        return Finding(sound.verdict, self.case, layout, seen.values, sound.bad, sound.ideal, None, cause, detail)
+        values = self.distinct(output).values
+        return Finding(sound.verdict, case, layout, values, sound.bad, sound.ideal, None, cause, detail)

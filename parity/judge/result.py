@@ -1,14 +1,16 @@
 """What a check found. The terminal, JSON, HTML and pytest messages are views of these."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Literal, get_args
+from dataclasses import dataclass, field, replace
+from typing import get_args
 
-from parity.native.isa import Ran
-from parity.reference.names import Fingerprint
+from parity.native.targets import Ran
+from parity.ops.base import Verdict
+from parity.reference.llama import Fingerprint
 from parity.reference.oracle import Source
+from parity.subjects.kernel import Kernel
+from parity.subjects.library import Build
 
-Verdict = Literal["skipped", "exact", "unchecked", "rounding", "approximate", "wrong", "crashed"]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 
 
@@ -54,6 +56,11 @@ class Result:
     again: str | None = None
     warnings: tuple[str, ...] = ()
     scalar: bool = False  # the manifest says that this build has no vector code for it
+
+
+def cannot_run(kernel: Kernel, build: Build) -> Result:
+    skipped = Result(kernel.name, build.label, None, "skipped", str(kernel.op))
+    return replace(skipped, cause="cannot-run-here", detail=build.why_skipped, fix=build.install_line)
 
 
 @dataclass(frozen=True)
@@ -106,7 +113,9 @@ class Report:
 
     @property
     def exit_status(self) -> int:
-        return 1 if self.failures or self.missing_builds else 0 if self.checked else 2
+        if self.failures or self.missing_builds:
+            return 1
+        return 0 if self.checked else 2
 
     @property
     def ok(self) -> bool:

@@ -5,20 +5,19 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from parity.arrays import Array
-from parity.judge.case_judge import CaseJudge, Finding, Seen
-from parity.judge.compare import ULP_BUCKETS, differing, first_mismatch, ulp_distance, ulp_histogram
+from parity.arrays import Array, differing
+from parity.judge.case_judge import CaseJudge, DistinctOutput
+from parity.judge.compare import ULP_BUCKETS, first_mismatch, ulp_distance, ulp_histogram
 from parity.judge.probes import Probe
-from parity.judge.result import VERDICTS, Mismatch, Result, Verdict
-from parity.native.invoke import NativeSubject
+from parity.judge.result import VERDICTS, Mismatch, Result
 from parity.native.libm import libm_gap
-from parity.native.subject import GUARDED, Outcome, Subject
-from parity.reference.names import Reference
+from parity.ops.base import GUARDED, Finding, Outcome, Reference, Verdict
+from parity.ops.base.references import BATCHED_PATHS
 from parity.reference.oracle import Expected, NoAnswer, Source
+from parity.subjects.subject import Subject
 
 OUT_OF_RANGE = "differs where a scale product or a sum leaves float32's normal range, so no bound applies"
 BAD_REFERENCE = "llama.cpp's {} is itself outside the bound; compare with another build"
-ON_LOAD = "loading its library leaves the whole process with {}, as linking with -ffast-math does; the check undid that"
 AS_CLOSE = 1.1
 
 
@@ -66,10 +65,8 @@ class Tally:
         self.findings: list[Finding] = []  # every run that was worse than rounding
         self.varies: Finding | None = None  # the first probe that changed a value
         self.passed: list[str] = []  # the cases in which nothing was wrong
-        self.warnings: dict[str, None] = {}
+        self.warnings = dict.fromkeys(subject.warnings)
         self._advice: dict[str, None] = {}  # from advisory cases, which say nothing new of a kernel that is wrong
-        if isinstance(subject, NativeSubject) and (mode := subject.library.float_mode_on_load):
-            self.warnings[ON_LOAD.format(mode)] = None
         self.cases = 0
         self.lengths: set[int] = set()  # each K that was run
 
@@ -85,125 +82,148 @@ class Tally:
         *state, share = min(map(distance, self.allowed))
         return next(it for it in self.allowed if distance(it) <= (*state, share * AS_CLOSE))
 
-    def add(self, judge: CaseJudge, outcome: Outcome) -> None:
+    @property
+    def score(self) -> Score:
+        return self.scores[self.closest] if self.closest else Score()
+
+    def add(self, judge: CaseJudge, outcome: Outcome) -> Verdict:
+        """The verdict on this case alone, where it equals or differs from the closest reference."""
         case = judge.case
         if not case.fixed and self.cases:
             # Answers cost more from here on, and the fixed cases have shown which references are worth it.
             closest = self.closest
             self.allowed = [it for it in self.allowed if it == closest or not self.scores[it].differing]
-        finding = judge.finding(self.subject, outcome, GUARDED, self.allowed)
+        finding = judge.finding(self.subject.kernel, outcome, GUARDED, self.allowed)
         self.cases += 1
         self.lengths.add(case.k)
         if finding.fault:
-            self.findings.append(finding)
+            self._keep(finding)
         if outcome.output is None or case.undefined:
-            return
-        seen = judge.see(outcome.output)
+            return finding.verdict
+        got = judge.distinct(outcome.output)
         if case.advisory and not self.strict:
-            expected = judge.expected(self.closest) if self.closest else None
-            matched = self.closest and not self.scores[self.closest].differing
-            if finding.bad is not None or (
-                matched and isinstance(expected, Expected) and seen.differs_from(expected) is not None
-            ):
-                fate = "differs" if finding.bad is None else "is wrong"
-                self._advice[f"{fate} on {case.name}: {case.advisory}"] = None
-            return
+            self._advise(judge, got, finding)
+            return "unchecked"
         if case.note and not self.strict:
             self.warnings[case.note] = None
+        if differs := self._score(judge, got, replace(finding, output=got.values)):
+            finding = self._beside_the_reference(judge, finding)
         if finding.verdict == "rounding":
             self.passed.append(case.name)
         elif not finding.fault:
             self._keep(finding)
-        self._score(judge, seen, replace(finding, output=seen.values))
+        return finding.verdict if differs or finding.convicts else "exact"
+
+    def _advise(self, judge: CaseJudge, got: DistinctOutput, finding: Finding) -> None:
+        expected = judge.expected(self.closest) if self.closest else None
+        is_first_difference = (
+            not self.score.differing and isinstance(expected, Expected) and got.differs_from(expected) is not None
+        )
+        if finding.bad is not None or is_first_difference:
+            fate = "differs" if finding.bad is None else "is wrong"
+            self._advice[f"{fate} on {judge.case.name}: {judge.case.advisory}"] = None
+
+    def _beside_the_reference(self, judge: CaseJudge, finding: Finding) -> Finding:
+        """The bits differ, and the reference may be the cause."""
+        expected = judge.expected(self.closest) if self.closest else None
+        if judge.case.advisory or not isinstance(expected, Expected) or expected.values is None:
+            return finding
+        theirs = judge.soundness(expected.values, None)
+        if theirs.verdict == "wrong":
+            self.warnings[BAD_REFERENCE.format(self.closest)] = None
+        if (finding.verdict, theirs.verdict) != ("rounding", "approximate"):
+            return finding
+        detail = f"this reference {theirs.method}, and the kernel does not"
+        return replace(finding, verdict="approximate", cause=theirs.cause, detail=detail)
 
     def _keep(self, finding: Finding) -> None:
         # A large model can fail a thousand times over; the fixed cases and one tensor say all there is to say.
         if finding.case.fixed or all(kept.case.fixed or kept.verdict != finding.verdict for kept in self.findings):
             self.findings.append(finding)
 
-    def _score(self, judge: CaseJudge, seen: Seen, finding: Finding) -> None:
-        undecided = None if self.strict else judge.soundness(seen, self.subject.kernel.x, self.allowed).undecided
-        closest, on_this_case = self.closest, dict[Expected, Score]()  # references that agree share the work
+    def _score(self, judge: CaseJudge, got: DistinctOutput, finding: Finding) -> bool:
+        """Whether it differs from the reference that is then the closest."""
+        case, closest, unlike = judge.case, self.closest, set()
+        undecided = None if self.strict else judge.soundness(got.raw, self.subject.kernel.x, self.allowed).undecided
+        on_this_case: dict[Expected, Score] = {}  # references that agree share the work
         for reference, score in self.scores.items():
             if score.differing and reference not in self.allowed:
                 continue
-            if (functions := judge.case.libm) and (
-                gap := libm_gap(functions, self.subject.libm, judge.oracle.fingerprint(reference.build).libm)
-            ):
-                score.unknown, score.libm_gap = score.unknown or judge.case.name, gap
-                continue
-            expected = judge.expected(reference)
-            if isinstance(expected, Expected):
-                mask = seen.differs_from(expected)
+            functions = case.op.libm_of(case)
+            if functions and (gap := libm_gap(functions, self.subject.libm, judge.oracle.libm(reference.build))):
+                score.unknown, score.libm_gap = score.unknown or case.name, gap
+            elif isinstance(expected := judge.expected(reference), Expected):
+                mask = got.differs_from(expected)
                 if mask is not None and undecided is not None:
                     if reference == closest and not score.differing and (mask & undecided).any():
-                        self.warnings[f"on {judge.case.name}, {OUT_OF_RANGE}"] = None
+                        self.warnings[f"on {case.name}, {OUT_OF_RANGE}"] = None
                     mask = mask & ~undecided
-                if mask is not None and reference == closest and not judge.case.advisory and judge.convicts(expected):
-                    self.warnings[BAD_REFERENCE.format(reference)] = None
                 if expected not in on_this_case:
                     on_this_case[expected] = Score()
                     on_this_case[expected].add(finding, expected, mask if mask is not None and mask.any() else None)
                 score.include(on_this_case[expected])
+                unlike |= {reference} if on_this_case[expected].differing else set()
             elif expected is NoAnswer.UNKNOWN:
-                score.unknown = score.unknown or judge.case.name
+                score.unknown = score.unknown or case.name
+        return bool(unlike) and self.closest in unlike
 
     def add_probe(self, judge: CaseJudge, probe: Probe, outcome: Outcome, whole: Array) -> None:
-        if probe.window is None:
-            alone = CaseJudge(probe.case, judge.oracle).finding(self.subject, outcome)
-            self.findings += [alone] * (alone.verdict in ("wrong", "crashed"))
+        kernel = self.subject.kernel
+        if probe.part is None:
+            alone = CaseJudge(probe.case, judge.oracle).finding(kernel, outcome)
+            self.findings += [alone] if alone.convicts else []
             return
-        before = probe.case.canonical(np.ascontiguousarray(whole[probe.window]))
-        if not outcome.fault:
-            assert outcome.output is not None
+        before = probe.case.canonical(judge.case.part_of(whole, **probe.part))
+        if outcome.output is not None:
             changed = differing(probe.case.canonical(outcome.output), before)
-            if not changed.any():
+            if not (outcome.fault or changed.any()):
                 return
-        finding = CaseJudge(probe.case, judge.oracle).finding(self.subject, outcome, probe.layout, self.allowed)
+        finding = CaseJudge(probe.case, judge.oracle).finding(kernel, outcome, probe.layout, self.allowed)
         if finding.verdict != "rounding":
             self.findings.append(finding)
         # llama.cpp's own batched paths depend on the batch, so a kernel that is held to them may too.
-        elif not self.varies and (self.closest is None or self.closest.path not in ("batch", "repack")):
-            by_batch = probe.layout == GUARDED
-            what = (
-                f"in a batch of {probe.case.tokens} tokens and {probe.case.rows} rows"
-                if by_batch
-                else "when buffers move or rows are split"
-            )
-            cause = "batch-dependent" if by_batch else "layout-dependent"
-            self.varies = replace(
-                finding, bad=changed, ideal=before, cause=cause, detail=f"its own values change {what}"
-            )
+        elif not self.varies and (self.closest is None or self.closest.path not in BATCHED_PATHS):
+            cause, when = "layout-dependent", "when buffers move or rows are split"
+            if probe.part:
+                cause, when = "batch-dependent", f"in a call of {probe.case.size_text}"
+            detail = f"its own values change {when}"
+            self.varies = replace(finding, bad=changed, ideal=before, cause=cause, detail=detail)
 
     @property
     def matches(self) -> list[Reference]:
-        closest = self.scores[self.closest] if self.closest else Score()
+        closest = self.score
         equal = (it for it, score in self.scores.items() if score.values and not score.differing)
         return sorted((it for it in equal if closest.unknown or not self.scores[it].unknown), key=lambda it: it.rank)
 
     def deciding(self) -> Finding | None:
         """The run that decides the verdict: of the worst, the smallest. None if nothing differs."""
-        score = self.scores[self.closest] if self.closest else Score()
+        score = self.score
         # Equal bits are exact by whatever method they were reached.
         counted = [it for it in self.findings if it.verdict != "approximate" or score.differing or not score.values]
         if counted:
-            return min(counted, key=lambda it: (-VERDICTS.index(it.verdict), it.case.k, it.case.rows * it.case.tokens))
+            return min(counted, key=lambda it: (-VERDICTS.index(it.verdict), it.case.k, it.case.work))
         return self.varies or score.first
 
-    def result(self) -> Result:
-        subject, closest, finding = self.subject, self.closest, self.deciding()
-        score = self.scores[closest] if closest else Score()
-        verdict: Verdict = (
-            finding.verdict if finding else "exact" if score.values and not score.unknown else "unchecked"
+    def _conclusion(self, finding: Finding | None, advice: str) -> tuple[Verdict, str | None, str]:
+        """The verdict, its cause and its detail."""
+        score = self.score
+        if finding:
+            return finding.verdict, finding.cause, finding.detail
+        if score.values and not score.unknown:
+            return "exact", None, ""
+        if score.libm_gap:
+            return "unchecked", "libm-differs", f"showed no fault, but {score.libm_gap}{advice}"
+        gap = (
+            f"for {score.unknown} there is no dump and no proved order"
+            if score.unknown
+            else "no reference was compared"
         )
-        detail = finding.detail if finding else ""
-        if verdict == "unchecked":
-            gap = (
-                f"for {score.unknown} there is no dump and no proved order"
-                if score.unknown
-                else "no reference was compared"
-            )
-            detail = f"showed no fault, but {score.libm_gap or gap}; point --llama at a llama.cpp that can run it"
+        return "unchecked", "no-reference", f"showed no fault, but {gap}{advice}"
+
+    def result(self, advice: str = "") -> Result:
+        """`advice` is for a kernel that could not be compared."""
+        subject, closest, score, finding = self.subject, self.closest, self.score, self.deciding()
+        verdict, cause, detail = self._conclusion(finding, advice)
         return Result(
             kernel=subject.kernel.name,
             build=subject.build,
@@ -211,15 +231,9 @@ class Tally:
             verdict=verdict,
             op=str(subject.kernel.op),
             reference=str(closest) if closest else None,
-            source=next((it for it in ("order", "live", "dump") if it in score.sources), None),
+            source=next((it for it in ("order", "live", "dump", "trace") if it in score.sources), None),
             matches=() if verdict == "crashed" else tuple(map(str, self.matches)),
-            cause=finding.cause
-            if finding
-            else None
-            if verdict == "exact"
-            else "libm-differs"
-            if score.libm_gap
-            else "no-reference",
+            cause=cause,
             detail=detail,
             values=score.values,
             differing=score.differing,

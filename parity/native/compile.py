@@ -16,7 +16,7 @@ from filelock import FileLock
 from parity.errors import ParityError
 from parity.files import whole_or_nothing
 from parity.locate import IS_CHECKOUT, KERNELS, ROOT, cache_dir
-from parity.native.isa import HOST_ARCH, Unavailable, compiler_packages, install_line, isa_rows
+from parity.native.targets import HOST_ARCH, Runtime, Unavailable, compiler_packages, install_line, isa_rows
 
 HERE = Path(__file__).parent
 LIBRARY_NAME = "libparity_kernels.so"
@@ -38,7 +38,7 @@ def host_compiler() -> list[str]:
 def _compiler(arch: str) -> list[str]:
     if arch == HOST_ARCH:
         return host_compiler()
-    if not shutil.which(cross := f"{arch}-linux-gnu-gcc"):
+    if not shutil.which(cross := Runtime(arch).compiler):
         raise Unavailable(f"needs {cross}", *compiler_packages(arch))
     return [cross]
 
@@ -112,21 +112,27 @@ def kernel_library(row: str) -> Path:
     return folder / row / LIBRARY_NAME
 
 
-def _compiled(source: str, compiler: list[str], *flags: str) -> Path:
-    key = cache_key(HERE.rglob("*.[ch]"), source, _version(compiler), *compiler, *flags)
-    target = cache_dir() / "runners" / f"{Path(source).stem}-{key}"
+def _compiled(sources: tuple[Path, ...], arch: str, *flags: str) -> Path:
+    compiler, name = _compiler(arch), "+".join(source.stem for source in sources)
+    headers = {header for source in sources for header in source.parent.glob("*.h")}
+    key = cache_key([*sources, *headers], _version(compiler), *compiler, *flags)
+    target = cache_dir() / "runners" / f"{name}-{key}"
     with _locked(target):
         if not target.exists():
             with whole_or_nothing(target) as temporary:
-                run_tool([*compiler, "-std=c11", "-O2", str(HERE / source), "-o", str(temporary), *flags], source)
+                run_tool([*compiler, "-std=c11", "-O2", *map(str, sources), "-o", str(temporary), *flags], name)
     return target
 
 
 @cache
 def runner(arch: str) -> Path:
-    return _compiled("runner.c", _compiler(arch), "-ldl", "-lm")
+    return _compiled((HERE / "runner.c",), arch, "-ldl", "-lm")
 
 
 @cache
+def helper_library(*sources: Path, arch: str = HOST_ARCH) -> Path:
+    return _compiled(sources, arch, "-shared", "-fPIC", "-pthread")
+
+
 def instruction_model() -> Path:
-    return _compiled("instruction_model.c", host_compiler(), "-shared", "-fPIC")
+    return helper_library(HERE / "instruction_model.c")

@@ -11,8 +11,7 @@ from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import SymbolTableSection
 
 from parity.errors import ParityError
-
-ARCHITECTURES = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64"}
+from parity.native.targets import ARCHITECTURES
 
 
 @dataclass(frozen=True)
@@ -41,8 +40,9 @@ def _read(path: Path, *_version: int) -> Elf:
         table, dynamic, comment = (elf.get_section_by_name(name) for name in (".dynsym", ".dynamic", ".comment"))
         if not (isinstance(table, SymbolTableSection) and isinstance(dynamic, DynamicSection)):
             raise ELFError("it has no dynamic symbols")
-        if elf["e_machine"] not in ARCHITECTURES:
-            raise ParityError(f"{path} is built for {elf.get_machine_arch()}; only x86-64 and AArch64 can be run.")
+        if not (arch := next((name for name, it in ARCHITECTURES.items() if it.elf_machine == elf["e_machine"]), "")):
+            known = " and ".join(it.title for it in ARCHITECTURES.values())
+            raise ParityError(f"{path} is built for {elf.get_machine_arch()}; only {known} can be run.")
         # By section, since assembly often leaves its functions without a type.
         code = {at for at, section in enumerate(elf.iter_sections()) if section["sh_flags"] & SH_FLAGS.SHF_EXECINSTR}
         functions, imports = [], []
@@ -53,7 +53,7 @@ def _read(path: Path, *_version: int) -> Elf:
                 functions.append(symbol.name)
         notes = comment.data().decode(errors="replace").split("\0") if comment else []
         return Elf(
-            arch=ARCHITECTURES[elf["e_machine"]],
+            arch=arch,
             functions=tuple(sorted(functions)),
             imports=tuple(sorted(imports)),
             needed=tuple(tag.needed for tag in dynamic.iter_tags("DT_NEEDED")),  # type: ignore[attr-defined]

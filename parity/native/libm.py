@@ -5,21 +5,24 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 
 import numpy as np
-from cffi import FFI
 
 from parity.arrays import Array, Floats
-from parity.native.isa import Runtime
 from parity.native.process import Worker
+from parity.native.targets import Runtime
+from parity.ops import OPS
+from parity.ops.base.floats import libm
 
 # Every argument is an exact float32, so that the probe does not itself depend on a libm.
 _COUNT = np.arange(4096, dtype=np.float32)
 _ANGLES = np.ldexp(_COUNT * 2047 + 1, -10 - np.arange(4096) % 16).astype(np.float32)  # up to 8,192
-PROBE_ARGUMENTS: dict[str, tuple[Array, ...]] = {
+_ARGUMENTS: dict[str, tuple[Array, ...]] = {
     "sinf": (_ANGLES,),
     "cosf": (_ANGLES,),
     "powf": ((_COUNT // 64 + 1) ** 2 * 2500, -(_COUNT % 64 + 1) / 512),
     "expf": ((_COUNT * 2047 - 2**22) / 2**16,),
 }
+_UP_TO_8 = ((_COUNT * 2047 - 2**22) / 2**19,)
+PROBE_ARGUMENTS = {name: _ARGUMENTS.get(name, _UP_TO_8) for op in OPS.values() for name in op.libm}
 
 
 def probe_hash(results: Floats) -> str:
@@ -29,13 +32,7 @@ def probe_hash(results: Floats) -> str:
 @cache
 def probe_libm() -> dict[str, str]:
     """For each function, a hash of what this process's libm returns for PROBE_ARGUMENTS."""
-    ffi = FFI()
-    ffi.cdef("float sinf(float); float cosf(float); float powf(float, float); float expf(float);")
-    libm = ffi.dlopen("m")
-    return {
-        name: probe_hash(np.fromiter(map(getattr(libm, name), *arguments), np.float32))
-        for name, arguments in PROBE_ARGUMENTS.items()
-    }
+    return {name: probe_hash(libm(name, *arguments)) for name, arguments in PROBE_ARGUMENTS.items()}
 
 
 @cache
@@ -44,9 +41,9 @@ def probe_runtime_libm(runtime: Runtime) -> dict[str, str]:
     if not runtime.qemu_cpu:
         return probe_libm()
     with Worker(runtime) as worker:
-        libm = worker.open("libm.so.6")
+        handle = worker.open("libm.so.6")
         results = {
-            name: worker.call_many(worker.symbol(name, libm), "f" + "f" * len(arguments), arguments)
+            name: worker.call_many(worker.symbol(name, handle), "f" + "f" * len(arguments), arguments)
             for name, arguments in PROBE_ARGUMENTS.items()
         }
     return {name: probe_hash(values.astype(np.float32)) for name, values in results.items()}

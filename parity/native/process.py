@@ -3,7 +3,7 @@
 A worker greets with the addresses of dlopen, dlsym, dlerror, mmap and mprotect, then answers one kind of request:
 an address, a number of calls, a time limit, a signature, and 8 bytes for each argument of each call. It replies with
 the state of the floating-point mode and the results. Loading and allocating are calls like any other, and buffers
-are shared memory, so nothing else crosses the socket.
+are shared memory, so nothing else crosses the socket. An empty signature announces a pickled Python job.
 
 A signature is the result's kind and then the arguments': q (int64 or pointer), i (int32), f (float), d (double),
 s (a struct of three words by value, given by its address; it must be the only argument).
@@ -13,6 +13,7 @@ import fcntl
 import math
 import mmap
 import os
+import pickle
 import re
 import resource
 import signal
@@ -22,22 +23,24 @@ import subprocess
 import sys
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import Any, BinaryIO, Concatenate, ParamSpec, Self
 
 import numpy as np
 
 from parity.arrays import Array, Bytes, as_bytes
+from parity.errors import ParityError
 from parity.native.compile import instruction_model, runner
-from parity.native.isa import HOST_ARCH, Runtime
+from parity.native.targets import Runtime
 
 MOST_ARGUMENTS = 24
 GUARD_BYTES = 1 << 20
 PAGE_BYTES = 1 << 16  # a multiple of every page size
 GRACE_SECONDS = 10
+HEADER = struct.Struct("qqq32s")
 LOST_CHANNEL = 173  # a worker's exit status when it cannot reply
 FLOAT_MODES = {1: "flush-to-zero on", 2: "another rounding direction", 3: "flush-to-zero on, and another rounding"}
 # ggml forks a debugger when it aborts, and one build starts Vulkan when it is loaded. Python unbuffers C's
@@ -47,6 +50,9 @@ WORKER_ENVIRONMENT = {"GGML_NO_BACKTRACE": "1", "GGML_DISABLE_VULKAN": "1", "PYT
 BACKTRACE = re.compile(r"^stack backtrace:\n( .*\n)*(note: Some details.*\n)?", re.MULTILINE)
 
 Argument = int | float | Array
+Send = Callable[[object], None]
+JobArguments = ParamSpec("JobArguments")
+Job = Callable[Concatenate[Send, JobArguments], None]
 
 
 class Crash(Exception):
@@ -101,8 +107,7 @@ def _nameless_file() -> BinaryIO:
 def _command(runtime: Runtime) -> list[str]:
     if not runtime.qemu_cpu:
         return [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
-    root = [] if runtime.arch == HOST_ARCH else ["-L", f"/usr/{runtime.arch}-linux-gnu"]
-    return [f"qemu-{runtime.arch}", "-cpu", runtime.qemu_cpu, *root, str(runner(runtime.arch))]
+    return [*runtime.emulator, str(runner(runtime.arch))]
 
 
 def _argument_table(kinds: str, arguments: Sequence[Argument]) -> tuple[tuple[int, ...], bytes]:
@@ -161,30 +166,44 @@ class Worker:
         for file in (self._replies, self._channel, self._output, self._shared):
             file.close()
 
+    def _printed(self) -> str:
+        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - PAGE_BYTES))
+        printed = BACKTRACE.sub("", self._output.read(PAGE_BYTES).decode(errors="replace"))
+        return "\n".join(printed[-2000:].strip().splitlines()[-12:])
+
     def _exchange(self, request: bytes, reply_bytes: int, seconds: int) -> bytes:
         if request and self._output.tell():  # what earlier calls printed is no part of this one's crash
             self._output.truncate(self._output.seek(0))
         self._channel.settimeout(seconds + GRACE_SECONDS)
         try:
             with suppress(ConnectionError):
-                self._channel.sendall(request)
+                if request:
+                    self._channel.sendall(request)
                 if len(reply := self._replies.read(reply_bytes)) == reply_bytes:
                     return reply
             status = self._child.wait(GRACE_SECONDS)
         except (TimeoutError, subprocess.TimeoutExpired):
             status = -signal.SIGALRM
-        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - PAGE_BYTES))
-        printed = BACKTRACE.sub("", self._output.read(PAGE_BYTES).decode(errors="replace"))
-        output = "\n".join(printed[-2000:].strip().splitlines()[-12:])
-        self.close()
-        raise _crash(status, seconds, output)
+        with self:
+            raise _crash(status, seconds, self._printed())
+
+    def stream(
+        self, seconds: int, job: Job[JobArguments], *args: JobArguments.args, **kwargs: JobArguments.kwargs
+    ) -> Generator[Any, None, None]:
+        """Yields what `job(send, ...)` sends, `seconds` apart at most. A job is a native worker's last work."""
+        request = HEADER.pack(0, 0, seconds, b"") + pickle.dumps(sys.path) + pickle.dumps((job, args, kwargs))
+        with self:
+            while size := int.from_bytes(self._exchange(request, 8, seconds)):
+                request, message = b"", pickle.loads(self._exchange(b"", size, seconds))
+                if isinstance(message, ParityError):
+                    raise ParityError(f"{message}\n{self._printed()}".strip())
+                yield message
 
     def call_many(self, address: int, signature: str, arguments: Sequence[Argument], seconds: float = 600) -> Array:
         """Calls once for each element of the arguments, which broadcast against each other."""
         shape, table = _argument_table(signature[1:], arguments)
         count, limit = math.prod(shape), math.ceil(seconds)
-        header = struct.pack("qqq32s", address, count, limit, signature.encode())
-        reply = self._exchange(header + table, 8 + 8 * count, limit)
+        reply = self._exchange(HEADER.pack(address, count, limit, signature.encode()) + table, 8 + 8 * count, limit)
         self.float_mode = FLOAT_MODES.get(reply[0])
         return np.frombuffer(reply, np.float64 if signature[0] in "fd" else np.int64, offset=8).reshape(shape)
 

@@ -1,7 +1,7 @@
-"""The process that foreign code runs in. It does one thing: call an address through cffi, many times over.
+"""The process that foreign code runs in. It calls an address through cffi, many times over, or runs a Python job.
 
 `process.py` describes the protocol, and `runner.c` speaks it under QEMU. This file is run as a script and
-imports neither NumPy nor the package, so that a crashed worker is replaced quickly.
+imports neither NumPy nor the package until a job does, so that a crashed worker is replaced quickly.
 """
 
 import os
@@ -9,7 +9,7 @@ import signal
 import struct
 import sys
 from functools import cache
-from typing import Any
+from typing import Any, BinaryIO
 
 from cffi import FFI
 
@@ -53,6 +53,28 @@ def float_mode() -> int:
     return FLUSHES_TO_ZERO * (SUBNORMAL * 1.5 == 0) + ROUNDS_OTHERWISE * (1 + NEGLIGIBLE != 1 - NEGLIGIBLE)
 
 
+def run_job(requests: BinaryIO, replies: BinaryIO, seconds: int) -> None:
+    import pickle
+
+    sys.path[:] = pickle.load(requests)  # the job must find the modules that its sender found
+    from parity.errors import ParityError
+
+    def send(message: object) -> None:
+        signal.alarm(0)  # a slow reader is no hang
+        pickled = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        replies.writelines((len(pickled).to_bytes(8), pickled))
+        replies.flush()
+        signal.alarm(seconds)
+
+    signal.alarm(seconds)
+    job, args, kwargs = pickle.load(requests)
+    try:
+        job(send, *args, **kwargs)
+    except (ParityError, OSError) as error:  # an OSError here is the job's own, and no lost channel
+        send(ParityError(str(error)))
+    replies.write(bytes(8))
+
+
 def serve(channel: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     clean_mode = ffi.new("int64_t[64]")
@@ -63,6 +85,8 @@ def serve(channel: int) -> None:
         replies.flush()
         while header := requests.read(HEADER.size):
             address, count, seconds, padded = HEADER.unpack(header)
+            if not padded.strip(b"\0"):
+                return run_job(requests, replies, seconds)
             signature = padded.rstrip(b"\0").decode()
             payload = requests.read(8 * count * len(signature[1:]))
             signal.alarm(seconds)  # ends a hung kernel even if the parent is gone

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from parity.errors import ParityError, nearest
+from parity.ops import op_named
+from parity.ops.base import Reference
 from parity.reference.dump import Dump, Stored, op_of
-from parity.reference.names import Fingerprint, Reference
+from parity.reference.llama import Fingerprint
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ def _difference(op: str, left: Stored | None, right: Stored | None) -> str:
         return "only one of them ran it"
     if not left.is_whole:
         return "the hashes differ"
-    dtype, unit = (np.uint8, "bytes") if op.startswith("quantize") else (np.uint32, "values")
+    dtype, unit = (np.uint8, "bytes") if op_named(op).writes_blocks else (np.uint32, "values")
     ours, theirs = np.frombuffer(left.content, dtype), np.frombuffer(right.content, dtype)
     changed = np.flatnonzero(ours != theirs)
     shown = " against ".join(f"{side[changed[0]]:#0{2 + 2 * side.itemsize}x}" for side in (ours, theirs))

@@ -1,4 +1,4 @@
-"""The dump format: llama.cpp's outputs for named cases, in a GGUF file. docs/dumps.md describes it."""
+"""The dump format: llama.cpp's outputs for named cases, in a GGUF file. docs/references.md describes it."""
 
 import hashlib
 import json
@@ -10,11 +10,12 @@ import numpy as np
 
 from parity.arrays import Array
 from parity.errors import ParityError
-from parity.inputs.case import Case
 from parity.inputs.gguf_reader import read_gguf
 from parity.inputs.gguf_writer import GgufOutput
 from parity.locate import FIXTURES
-from parity.reference.names import Fingerprint, Reference, parse_reference
+from parity.ops.base import Case, Reference
+from parity.ops.base.references import parse_reference
+from parity.reference.llama import Fingerprint
 
 ARCHITECTURE = "parity-dump"
 FORMAT_VERSION = 1
@@ -36,7 +37,7 @@ class Stored:
         return self.size <= LARGEST_WHOLE_OUTPUT
 
     def values(self, case: Case) -> Array:
-        return np.frombuffer(self.content, case.out_dtype).reshape(case.out_shape)
+        return np.frombuffer(self.content, case.op.out_dtype).reshape(case.out_shape)
 
 
 def store(output: Array) -> Stored:

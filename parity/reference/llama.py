@@ -3,33 +3,46 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from parity.errors import ParityError
 from parity.native.elf import read_elf
-from parity.native.ggml_library import base_library_of
+from parity.native.libm import probe_runtime_libm
+from parity.native.targets import Ran, isas
+from parity.ops.base.references import RECORDED_BUILDS, build_rank
+from parity.subjects.ggml import GgmlLibrary
+from parity.subjects.ggml_files import base_library_of
 
-# The builds in the committed dumps, in the order in which reports name them.
-RECORDED_BUILDS = (
-    "x64",
-    "sse42",
-    "sandybridge",
-    "ivybridge",
-    "piledriver",
-    "haswell",
-    "skylakex",
-    "zen4",
-    "neon",
-    "neon-dotprod",
-)
 UNNAMED_BUILD = "local"
 CPU_LIBRARY = re.compile(r"libggml-cpu(?:-([\w.+-]+?))?\.so(?:\.\d+)*")
 DEEPEST_FOLDER = 4
 
 
-def build_rank(name: str) -> tuple[int, str]:
-    return (RECORDED_BUILDS.index(name) if name in RECORDED_BUILDS else len(RECORDED_BUILDS), name)
+def short_commit(commit: str) -> str:
+    # The pinned package is built outside its git tree, which is all that makes it "dirty".
+    return commit.removesuffix("-dirty")
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    build: str
+    version: str  # ggml's
+    commit: str
+    compiler: str
+    ran: Ran
+    threads: int = 1
+    libm: dict[str, str] = field(default_factory=dict, hash=False)  # a probe of each function
+
+    @property
+    def short_commit(self) -> str:
+        return short_commit(self.commit)
+
+
+def fingerprint_of(ggml: GgmlLibrary) -> Fingerprint:
+    version, commit = (ggml.worker.read_text(ggml.api(name)) for name in ("ggml_version", "ggml_commit"))
+    runtime, compiler = ggml.build.runtime, read_elf(ggml.path).compiler
+    return Fingerprint(ggml.build.label, version, commit, compiler, runtime.ran, libm=probe_runtime_libm(runtime))
 
 
 @dataclass(frozen=True)
@@ -45,6 +58,9 @@ class LlamaBuild:
     @property
     def arch(self) -> str:
         return read_elf(self.cpu_library).arch
+
+    def open(self) -> GgmlLibrary:
+        return GgmlLibrary(self.name, self.cpu_library)
 
 
 @dataclass(frozen=True)
@@ -80,7 +96,7 @@ def find_llama(folder: Path) -> Llama:
         if not (found := CPU_LIBRARY.fullmatch(path.name)):
             continue
         # `make reference` keeps each Arm build, which has no name of its own, in a folder named after it.
-        name = found[1] or (path.parent.name if path.parent.name in RECORDED_BUILDS else UNNAMED_BUILD)
+        name = found[1] or (path.parent.name if path.parent.name in (*RECORDED_BUILDS, *isas()) else UNNAMED_BUILD)
         if name not in builds:
             base = base_library_of(path)
             if base is None:

@@ -1,25 +1,26 @@
 """Answers "what does this reference give for this case?", and says where the answer came from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from parity.arrays import Array
 from parity.errors import ParityError
-from parity.inputs.case import Case, Op
-from parity.inputs.suite import Suite
-from parity.native.isa import Unavailable
-from parity.native.process import Crash
+from parity.native.targets import Unavailable
+from parity.ops.base import Case, Op, Reference
+from parity.ops.base.op import Restatement
+from parity.ops.base.references import RECORDED_BUILDS
+from parity.ops.suite import Suite
 from parity.reference.dump import EMBEDDED_DUMP, Dump, Stored, read_dump, store
-from parity.reference.live import LiveBuild
-from parity.reference.llama import RECORDED_BUILDS, UNNAMED_BUILD, Llama, find_llama
-from parity.reference.names import Fingerprint, Reference, paths_of
-from parity.reference.restated import can_run, follow, recipe_for
+from parity.reference.llama import UNNAMED_BUILD, Fingerprint, Llama, find_llama, fingerprint_of
+from parity.subjects.ggml import GgmlLibrary, GgmlSubject
+from parity.subjects.library import CrashOnLoad
 
 Source = Literal["dump", "live", "order", "trace"]
 DEFAULT_PATHS = ("vec_dot", "chunk")
@@ -49,7 +50,32 @@ def embedded_dump() -> Dump:
     return read_dump(EMBEDDED_DUMP)
 
 
-class Oracle(ABC):
+class Expectations(ABC):
+    """All that the judge asks."""
+
+    @abstractmethod
+    def expect(self, reference: Reference, case: Case, answers: Answers) -> Expected | NoAnswer: ...
+
+    @abstractmethod
+    def libm(self, build: str) -> Mapping[str, str]: ...
+
+
+@dataclass(frozen=True)
+class Given(Expectations):
+    """An output that is known already, such as a trace's."""
+
+    output: Array
+    source: Source
+    probed_libm: Mapping[str, str]
+
+    def expect(self, reference: Reference, case: Case, answers: Answers) -> Expected:
+        return Expected(self.source, lambda: case.canonical(self.output))
+
+    def libm(self, build: str) -> Mapping[str, str]:
+        return self.probed_libm
+
+
+class Oracle(Expectations):
     where: str
 
     @abstractmethod
@@ -60,26 +86,22 @@ class Oracle(ABC):
     def serves(self, reference: Reference, op: Op) -> bool: ...
 
     @abstractmethod
-    def expect(self, reference: Reference, case: Case, answers: Answers) -> Expected | NoAnswer: ...
-
-    @abstractmethod
     def fingerprint(self, build: str) -> Fingerprint: ...
+
+    def libm(self, build: str) -> Mapping[str, str]:
+        return self.fingerprint(build).libm
 
     @abstractmethod
     def builds(self) -> list[str]: ...
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         pass
 
     def allowed(self, op: Op, against: Sequence[Reference]) -> list[Reference]:
-        """The references that a kernel passes by equalling. Only matmuls have `batch` and `repack` paths."""
+        """The references that a kernel passes by equalling."""
         if not against:
             return [reference for reference in self.references(op) if reference.path in DEFAULT_PATHS]
-        paths = paths_of(op.section)
-        wanted = [it if it.path in paths else Reference(it.build) for it in against]
-        wanted += [
-            Reference(it.build, "chunk") for it in wanted if "chunk" in paths and not op.format.name.startswith("Q8")
-        ]
+        wanted = (Reference(it.build, path) for it in against for path in op.passing_paths(it.path))
         return [reference for reference in dict.fromkeys(wanted) if self.serves(reference, op)]
 
 
@@ -103,74 +125,81 @@ class Recorded(Oracle):
     def serves(self, reference: Reference, op: Op) -> bool:
         return reference in self._by_op.get(str(op), ())
 
-    def _recipe(self, reference: Reference, case: Case) -> Hashable | None:
+    def _restatement(self, reference: Reference, case: Case) -> Restatement | None:
         """Orders are proved for the pinned version and compiler alone."""
         ours, pinned = self.fingerprint(reference.build), embedded_dump().fingerprints.get(reference.build)
         is_pinned = pinned and (ours.commit, ours.compiler) == (pinned.commit, pinned.compiler)
-        return recipe_for(reference, case) if is_pinned else None
+        return case.op.restatement(reference, case) if is_pinned else None
 
     def expect(self, reference: Reference, case: Case, answers: Answers) -> Expected | NoAnswer:
+        def restated() -> Array | None:
+            restatement = self._restatement(reference, case)
+            with np.errstate(all="ignore"):
+                return case.canonical(restatement(case)) if restatement else None
+
         recorded = self.dump.outputs_for(case)
         if recorded is None:
-            if (recipe := self._recipe(reference, case)) is None:
+            if (restatement := self._restatement(reference, case)) is None:
                 return NoAnswer.UNKNOWN
-            if not can_run(reference, case):
+            if not case.op.runs_on(reference, case):
                 return NoAnswer.CANNOT_RUN
-            return answers.setdefault(recipe, Expected("order", lambda: follow(recipe, case)))
+            return answers.setdefault(restatement, Expected("order", restated))
         if (stored := recorded.get(reference)) is None:
             return NoAnswer.CANNOT_RUN
         if stored.is_whole:
             return answers.setdefault(stored, Expected("dump", lambda: stored.values(case)))
 
-        def restated() -> Array | None:
-            values = None if (recipe := self._recipe(reference, case)) is None else follow(recipe, case)
+        def with_those_hashes() -> Array | None:
+            values = restated()
             return values if values is not None and store(values) == stored else None
 
-        return answers.setdefault(stored, Expected("dump", restated, stored))
+        return answers.setdefault(stored, Expected("dump", with_those_hashes, stored))
 
 
 class Live(Oracle):
     """A real llama.cpp. Its unnamed build stands in for each recorded one that it equals on an op's fixed cases."""
 
     def __init__(self, llama: Llama) -> None:
-        self.where = str(llama.folder)
-        self._live = {name: LiveBuild(build) for name, build in llama.builds.items()}
+        self.where, self._llama = str(llama.folder), llama
+        self._open: dict[str, tuple[GgmlLibrary, Fingerprint]] = {}
+        self._why_not: dict[str, str] = {}
         self._probed: dict[tuple[Op, str], set[str]] = {}
-        self._why_not: dict[str, str | None] = {}
 
     def builds(self) -> list[str]:
-        return list(self._live)
+        return list(self._llama.builds)
 
     def close(self) -> None:
-        for live in self._live.values():
-            live.close()
-
-    def _runner(self, build: str) -> LiveBuild:
-        return self._live.get(build) or self._live[UNNAMED_BUILD]
-
-    def fingerprint(self, build: str) -> Fingerprint:
-        return self._runner(build).fingerprint
+        for ggml, _ in self._open.values():
+            ggml.close()
 
     def why_not(self, build: str) -> str | None:
-        if build not in self._why_not:
+        """Opens the build, if it can run here."""
+        if build not in self._open and build not in self._why_not:
             try:
-                self._why_not[build] = None if self._live[build].fingerprint else ""
-            except (Unavailable, Crash) as why:
+                ggml = self._llama.builds[build].open()
+                self._open[build] = ggml, fingerprint_of(ggml)
+            except (Unavailable, CrashOnLoad) as why:
                 self._why_not[build] = str(why)
-        return self._why_not[build]
+        return self._why_not.get(build)
+
+    def _running(self, build: str) -> tuple[GgmlLibrary, Fingerprint]:
+        return self._open.get(build) or self._open[UNNAMED_BUILD]
+
+    def fingerprint(self, build: str) -> Fingerprint:
+        return self._running(build)[1]
 
     def references(self, op: Op) -> list[Reference]:
         # Emulated and modelled builds are slow, so they run only when named, or when there is nothing else.
-        runnable = [name for name in self._live if not self.why_not(name)]
+        runnable = [name for name in self.builds() if not self.why_not(name)]
         names = [name for name in runnable if self.fingerprint(name).ran == "native"] or runnable
         names = list(dict.fromkeys([*(RECORDED_BUILDS if UNNAMED_BUILD in names else ()), *names]))
-        found = (Reference(name, path) for path in paths_of(op.section) if path != "generic" for name in names)
+        found = (Reference(name, path) for path in op.paths if path != "generic" for name in names)
         return sorted((reference for reference in found if self.serves(reference, op)), key=lambda it: it.rank)
 
     def serves(self, reference: Reference, op: Op) -> bool:
-        if reference.build in self._live:
-            return not self.why_not(reference.build) and bool(self._live[reference.build].ggml.traits(op.format))
-        has_local = UNNAMED_BUILD in self._live and not self.why_not(UNNAMED_BUILD)
+        if reference.build in self._llama.builds:
+            return not self.why_not(reference.build) and self._open[reference.build][0].has_type(op.format)
+        has_local = UNNAMED_BUILD in self._llama.builds and not self.why_not(UNNAMED_BUILD)
         return has_local and reference.build in self._stood_in_for(op, reference.path)
 
     def _stood_in_for(self, op: Op, path: str) -> set[str]:
@@ -178,25 +207,19 @@ class Live(Oracle):
             equal, compared = set(RECORDED_BUILDS), False
             for case in Suite().cases(op):
                 recorded = embedded_dump().outputs_for(case) or {}
-                output = None
-                with suppress(Crash):
-                    output = self._live[UNNAMED_BUILD].run(path, case) if equal else None
+                output = GgmlSubject(self._open[UNNAMED_BUILD][0], op, path).run(case).output if equal else None
                 stored, compared = None if output is None else store(output), compared or output is not None
                 equal = {build for build in equal if recorded.get(Reference(build, path)) == stored}
             self._probed[op, path] = equal if compared else set()
         return self._probed[op, path]
 
     def expect(self, reference: Reference, case: Case, answers: Answers) -> Expected | NoAnswer:
-        live = self._runner(reference.build)
-        key = (live.build.name, reference.path)
-        if key not in answers:
-            try:
-                output = live.run(reference.path, case)
-            except Crash:
-                return NoAnswer.UNKNOWN
-            if output is None:
-                return NoAnswer.CANNOT_RUN
-            answers[key] = Expected("live", lambda: output)
+        subject = GgmlSubject(self._running(reference.build)[0], case.op, reference.path)
+        if (key := subject.kernel.name) not in answers:
+            outcome = subject.run(case)
+            if outcome.output is None:
+                return NoAnswer.UNKNOWN if outcome.fault else NoAnswer.CANNOT_RUN
+            answers[key] = Expected("live", lambda: outcome.output)
         return answers[key]
 
 
@@ -215,8 +238,8 @@ def open_oracle(llama: Path | None, dumps: Path | None, suite: Suite) -> Oracle:
 
 
 def require_served(oracle: Oracle, reference: Reference, ops: Sequence[Op]) -> None:
-    """Refuses a reference that serves none of the ops. Matmuls decide, since they tell builds apart."""
-    ops = [op for op in ops if op.section == "matmul"] or ops
+    """Refuses a reference that serves none of the ops. Those that have its path decide, since the others fall back."""
+    ops = [op for op in ops if reference.path in op.paths] or ops
     if any(oracle.allowed(op, [reference]) for op in ops):
         return
     why = isinstance(oracle, Live) and reference.build in oracle.builds() and oracle.why_not(reference.build)

@@ -1,7 +1,7 @@
 """Records a dump from the builds of a real llama.cpp."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
@@ -9,50 +9,41 @@ from pathlib import Path
 
 from parity.errors import ParityError, nearest
 from parity.files import whole_or_nothing
-from parity.inputs.case import Case, Op, all_ops
-from parity.inputs.suite import Suite
-from parity.native.isa import HOST_ARCH, Unavailable
-from parity.native.process import Crash
+from parity.native.targets import HOST_ARCH, Unavailable
+from parity.ops import all_ops
+from parity.ops.base import Case, Op, Reference
+from parity.ops.base.references import RECORDED_BUILDS
+from parity.ops.suite import Suite
+from parity.progress import Progress, no_progress
 from parity.reference.dump import Dump, Stored, store, write_dump
-from parity.reference.live import LiveBuild
-from parity.reference.llama import RECORDED_BUILDS, Llama
-from parity.reference.names import Reference, paths_of
+from parity.reference.llama import Llama, fingerprint_of
 from parity.selection import EVERYTHING, Selection
+from parity.subjects.ggml import GgmlLibrary, GgmlSubject
+from parity.subjects.ggml_files import base_library_of
+from parity.subjects.library import CrashOnLoad
 
-Progress = Callable[[int, int, str], None]  # done, total, what comes next
-
-
-# These quantizers lie wholly in libggml-base and take half a minute to set up their grids, ten times that under QEMU.
-GRID_TYPES = ("IQ1", "IQ2", "IQ3")
-
-
-def no_progress(done: int, total: int, what: str) -> None:
-    pass
+Family = list[GgmlLibrary]  # builds that run the very same code for an op; the first runs it for all
 
 
-def _record_case(case: Case, family: list[LiveBuild]) -> tuple[dict[Reference, Stored], list[str]]:
+def _record_case(case: Case, family: Family) -> tuple[dict[Reference, Stored], list[str]]:
     outputs: dict[Reference, Stored] = {}
-    live, failures = family[0], []
-    for path in paths_of(case.op.section):
-        reference = Reference(live.build.name, path)
-        try:
-            if (output := live.run(path, case)) is not None:
-                outputs |= dict.fromkeys((Reference(member.build.name, path) for member in family), store(output))
-        except Crash as crash:
-            # ggml's messages begin with the folder that it was built in, which says nothing and varies.
-            message = crash.output.partition("\n")[0].rpartition("/ggml/")[2]
-            failures.append(f"{reference} {crash.what} on {case.op}, case {case.name}: {message}")
+    failures = []
+    for path in case.op.paths:
+        outcome = (subject := GgmlSubject(family[0], case.op, path)).run(case)
+        if outcome.output is not None:
+            outputs |= dict.fromkeys((Reference(it.build.label, path) for it in family), store(outcome.output))
+        elif outcome.fault:
+            failures.append(f"{subject.kernel.name} {outcome.fault.what}")
     return outputs, failures
 
 
-def _families(op: Op, builds: list[LiveBuild]) -> list[list[LiveBuild]]:
-    """Builds that run the very same code for an op. The first of each family runs it for all."""
-    if not (op.section == "quantize" and op.format.name.startswith(GRID_TYPES)):
-        return [[live] for live in builds]
-    by_base: dict[Path, list[LiveBuild]] = {}
-    for live in builds:
-        if live.build.arch == HOST_ARCH:
-            by_base.setdefault(live.build.base_library, []).append(live)
+def _families(op: Op, builds: list[GgmlLibrary]) -> list[Family]:
+    if not op.is_slow_to_set_up:
+        return [[ggml] for ggml in builds]
+    by_base: dict[Path | None, Family] = {}
+    for ggml in builds:
+        if ggml.build.runtime.arch == HOST_ARCH:
+            by_base.setdefault(base_library_of(ggml.path), []).append(ggml)
     return list(by_base.values())
 
 
@@ -67,17 +58,17 @@ def record(
     for name in builds:
         if name not in (*llama.builds, "all"):
             raise ParityError(f"{llama.folder} has no build {name!r}. {nearest(name, llama.builds)}")
-    builds = () if "all" in builds else builds or [name for name in llama.builds if name in RECORDED_BUILDS]
+    builds = builds or [name for name in llama.builds if name in RECORDED_BUILDS] or ["all"]
     dump, running, ops = Dump(suite.model_digest), [], all_ops()
     with ThreadPoolExecutor(os.cpu_count()) as threads, ExitStack() as stack:
         for name, build in llama.builds.items():
-            if builds and name not in builds:
+            if name not in builds and "all" not in builds:
                 continue
-            live = stack.enter_context(closing(LiveBuild(build)))
             try:
-                dump.fingerprints[name] = live.fingerprint
-                running.append(live)
-            except (Unavailable, Crash) as why:
+                ggml = stack.enter_context(closing(build.open()))
+                dump.fingerprints[name] = fingerprint_of(ggml)
+                running.append(ggml)
+            except (Unavailable, CrashOnLoad) as why:
                 dump.failures.append(f"{name} cannot run on this host: {why}")
         for done, op in enumerate(ops):
             progress(done, len(ops), str(op))

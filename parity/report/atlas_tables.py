@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from string import ascii_uppercase
 
-from parity.atlas import Agreement, Atlas, Entry
-from parity.reference.names import PATHS
-
-TITLES = {"matmul": "Matmul", "quantize": "Quantizers", "dequantize": "Dequantizers"}
-DECODER = "Decoder ops"
+from parity.jobs.atlas import Agreement, Atlas, Entry
+from parity.ops import op_named
+from parity.ops.base import Op
+from parity.ops.base.references import PATHS
 
 
 @dataclass(frozen=True)
@@ -60,14 +59,16 @@ def share_text(share: float) -> str:
 
 
 def size_text(size: float | None) -> str:
-    return "" if size is None else f"{size:.0e}" if size else "0"
+    if size is None:
+        return ""
+    return f"{size:.0e}" if size else "0"
 
 
 def _row(entry: Entry) -> Row:
-    section, _, type_name = entry.op.partition(" ")
+    shares_its_table = op_named(entry.op).family == Op.family
     answers = [Answer(number, agreement) for number, agreement in enumerate(entry.classes)]
     return Row(
-        type_name if section in TITLES else entry.op,
+        entry.op if shares_its_table else entry.op.partition(" ")[2],
         answers,
         {reference: answer for answer in answers for reference in answer.agreement.references},
         frozenset(name for outlier in entry.outliers if not outlier.excuse for name in outlier.references),
@@ -79,7 +80,7 @@ def families(atlas: Atlas) -> list[Family]:
     rows: dict[str, list[Row]] = {}
     for entry in atlas.entries:
         if len(entry.classes) > 1:
-            rows.setdefault(TITLES.get(entry.op.partition(" ")[0], DECODER), []).append(_row(entry))
+            rows.setdefault(op_named(entry.op).family, []).append(_row(entry))
     found = []
     for title, members in rows.items():
         present = {reference for row in members for reference in row.by_reference}

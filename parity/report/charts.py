@@ -5,8 +5,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from parity.jobs.replay.results import LayerError
+from parity.ops import op_named
+from parity.ops.base.case import axis_noun
 from parity.report.documents import BenchResult
-from parity.trace.replay_result import LayerError
 
 FEWEST_BARS, MOST_LABELS, MOST_DECADES = 8, 9, 6
 # Equal values and those that are not finite have no place on a log scale, so each has a line beyond it.
@@ -47,9 +49,17 @@ class BenchPanel:
 
     title: str
     unit: str
+    has_tokens: bool
     tokens: list[int]
     rows: dict[str, dict[int, BenchResult]]
     fastest: float
+
+
+def map_axes(op_text: str) -> tuple[str, str]:
+    """What runs down a map of mismatches, and what across."""
+    op = op_named(op_text)
+    *down, across = op.out.axes
+    return " x ".join(down).replace("_", " "), "bytes" if op.writes_blocks else f"{axis_noun(across)}s"
 
 
 def map_runs(lines: Sequence[str]) -> list[tuple[int, int, int]]:
@@ -68,8 +78,9 @@ def ulp_bars(histogram: Sequence[int]) -> list[Bar]:
     bars = []
     for index, count in enumerate(counts):
         low, high = (1 << index) // 2, (1 << index) - 1
-        distances = "+0 against -0" if not index else "1 ulp" if low == high else f"{low:,} to {high:,} ulp"
-        label = "" if (index - 1) % every else _short(index - 1) if index else "±0"
+        distances = {0: "+0 against -0", 1: "1 ulp"}.get(index, f"{low:,} to {high:,} ulp")
+        label = _short(index - 1) if index else "±0"
+        label = "" if (index - 1) % every else label
         bars.append(Bar(label, distances, count, math.log(count * 2) / top if count > 0 else 0))
     return bars
 
@@ -89,7 +100,7 @@ def layer_chart(errors: Sequence[LayerError]) -> LayerChart:
         return SCALE_START + (SCALE_END - SCALE_START) * (log - low) / (high - low)
 
     def y(error: float | None) -> float:
-        return on_scale(math.log10(error or 0)) if _is_drawable(error) else 0 if error == 0 else 1
+        return on_scale(math.log10(error or 0)) if _is_drawable(error) else int(error != 0)
 
     decades = range(low, high + 1, math.ceil((high - low) / MOST_DECADES)) if logs else ()
     error_ticks = [Tick(0, "0"), *(Tick(on_scale(power), f"1e{power}") for power in decades)]
@@ -119,5 +130,6 @@ def bench_panels(results: Sequence[BenchResult]) -> list[BenchPanel]:
             by_kernel.setdefault(it.kernel, {})[it.tokens] = it
         fastest = max((side.rate for it in members for side in (it.ours, it.peer) if side), default=0) or 1
         tokens = sorted({it.tokens for it in members})
-        panels.append(BenchPanel(f"{section}, {rows}x{k}", members[0].unit, tokens, by_kernel, fastest))
+        title, has_tokens = f"{section}, {rows}x{k}", "tokens" in op_named(section).axes
+        panels.append(BenchPanel(title, members[0].unit, has_tokens, tokens, by_kernel, fastest))
     return panels

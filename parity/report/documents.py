@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
-from parity.atlas import Atlas
 from parity.errors import ParityError
+from parity.jobs.atlas import Atlas
+from parity.jobs.replay.results import Replay
 from parity.judge.result import Report
 from parity.report.as_json import SCHEMA
-from parity.trace.replay_result import Replay
 
 LARGEST_FILE = 256 << 20
 

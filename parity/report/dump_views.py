@@ -6,13 +6,13 @@ from typing import Any
 
 from rich.text import Text
 
-from parity.plural import counted
 from parity.reference.drift import Drift
 from parity.reference.dump import Dump
-from parity.reference.names import Fingerprint
+from parity.reference.llama import Fingerprint
 from parity.report.as_json import SCHEMA
 from parity.report.terminal import cell
 from parity.report.wording import build_label, group_references
+from parity.words import counted
 
 
 def _identities(fingerprints: Iterable[Fingerprint]) -> Iterator[str]:

@@ -8,13 +8,13 @@ from importlib.metadata import version
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from parity.atlas import Atlas
-from parity.bench.results import FAILURES
+from parity.jobs.atlas import Atlas
+from parity.jobs.bench.results import FAILURES
 from parity.judge.result import Report, Result
-from parity.plural import counted
-from parity.reference.names import PATHS
+from parity.ops.base.references import PATHS
 from parity.report import atlas_tables, atlas_views, charts, replay_views, wording
 from parity.report.documents import Bench, Document
+from parity.words import counted
 
 SHORT_GRID = 30  # kernels; a longer grid folds away its exact rows if there are others
 MEANINGS = {

@@ -6,12 +6,12 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from rich.text import Text
 
+from parity.jobs.replay.results import Chain, Replay
 from parity.judge.result import BuildStatus, Report, Result
 from parity.report import wording
 from parity.report.replay_views import chain_lines, closing_lines
 from parity.report.terminal import failure, labelled
 from parity.report.wording import build_label, one_line, printable
-from parity.trace.replay_result import Chain, Replay
 
 COUNTS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rich.text import Text
 
+from parity.jobs.replay.results import Replay
 from parity.judge.result import Report, Result
-from parity.plural import counted
 from parity.report import wording
 from parity.report.replay_views import chains, closing_lines
 from parity.report.terminal import failure, labelled
 from parity.report.wording import one_line, printable
-from parity.trace.replay_result import Replay
+from parity.words import counted
 
 SHOWN_FAILURES = 50  # GitHub drops a summary of over 1 MiB
 

@@ -7,9 +7,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from parity.atlas import Atlas
 from parity.errors import ParityError
 from parity.files import whole_or_nothing
+from parity.jobs.atlas import Atlas
 from parity.judge.result import Report
 from parity.report.as_json import SCHEMA, json_text, report_json, write_text
 from parity.report.atlas_views import atlas_markdown

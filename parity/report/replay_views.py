@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
+from parity.jobs.replay.results import Chain, LayerError, Replay
 from parity.judge.result import Report
-from parity.plural import counted
 from parity.report.terminal import cell, columns, failures, grid, labelled, last_line
 from parity.report.wording import build_label, one_line, summary_lines
-from parity.trace.replay_result import Chain, LayerError, Replay
+from parity.words import counted
 
 SHOWN_NODES, SHOWN_LAYERS = 5, 12
 

@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from parity.judge.result import VERDICTS, Coverage, Report, Result, Verdict
-from parity.native.isa import Ran, install_line
-from parity.plural import counted
-from parity.reference.names import short_commit
-from parity.trace.replay_result import Replay
+from parity.jobs.replay.results import Replay
+from parity.judge.result import VERDICTS, Coverage, Report, Result
+from parity.native.targets import Ran, install_line
+from parity.ops.base import Verdict
+from parity.reference.llama import short_commit
+from parity.words import counted
 
 SOURCES = {
     "dump": "recorded dump",

@@ -6,7 +6,8 @@ from operator import mul
 
 import numpy as np
 
-from parity.arrays import Array
+from parity.arrays import Array, first_place
+from parity.judge.compare import show_value, ulp_distance
 from parity.trace.graph import Shape
 
 
@@ -45,8 +46,8 @@ def measure(a: Array, b: Array) -> Distance:
         finite = np.isfinite(errors)
         ulps = None
         if a.dtype.kind == "f":  # a wider B can differ by less than one, which is still not none
-            ulps = np.maximum(np.abs(_rank(left) - _rank(right.astype(a.dtype))), 1)
-    index = tuple(int(n) for n in np.unravel_index(differs.argmax(), a.shape))
+            ulps = np.maximum(ulp_distance(left, right.astype(a.dtype)), 1)
+    index = first_place(differs)
     return Distance(
         values=a.size,
         differing=left.size,
@@ -62,12 +63,5 @@ def _same_layout(a: Shape, b: Shape) -> bool:
     return bool(np.prod(a) == np.prod(b)) and (cuts_a <= cuts_b or cuts_b <= cuts_a)
 
 
-def _rank(values: Array) -> Array:
-    """Consecutive floats get consecutive integers."""
-    magnitude = np.abs(values).view(f"i{values.itemsize}").astype(np.int64)
-    return np.where(np.signbit(values), -magnitude, magnitude)
-
-
 def _show(values: Array) -> str:
-    value = values[0]
-    return f"0x{value.tobytes()[::-1].hex()} ({value!s})" if values.dtype.kind == "f" else str(value)
+    return show_value(values[0]) if values.dtype.kind == "f" else str(values[0])

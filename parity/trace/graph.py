@@ -11,8 +11,8 @@ import numpy as np
 
 from parity.arrays import Bytes, Floats
 from parity.formats import Format, by_name
-from parity.plural import counted
-from parity.reference.names import short_commit
+from parity.reference.llama import short_commit
+from parity.words import counted
 
 Shape = tuple[int, ...]
 StorageKind = Literal["weight", "input", "state", "node", "omitted"]

@@ -12,7 +12,7 @@ import numpy as np
 
 from parity.arrays import Floats
 from parity.errors import ParityError
-from parity.native.isa import HOST_ARCH
+from parity.native.targets import HOST_ARCH
 from parity.reference.llama import Llama, find_llama
 from parity.trace.headers import declare
 from parity.trace.options import Options

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from parity.arrays import Bytes
+from parity.native.process import Send
 from parity.trace.graph import VIEW_OPS, Node, Storage, StorageKind, Tensor, byte_shape, row_positions, window
 from parity.trace.libllama import Libllama
 from parity.trace.options import Options
-from parity.trace.worker import Send
 
 LAYER_IN_NAME = re.compile(r"(?:-|_l|^blk\.)(\d+)(?![^ .])")  # Qcur-3, cache_k_l3 (view), blk.3.attn_q.weight
 UNNAMED = re.compile(r"(node_\d+|leaf_\d+)?( \(.*)?")

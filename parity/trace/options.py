@@ -8,6 +8,7 @@ from parity.errors import ParityError
 
 MAX_THREADS = 512  # ggml's own limit
 MAX_LAYER = 9999
+MAX_TIMEOUT = 10**6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,7 @@ class Options:
     flash_attention: bool = False
     layers: frozenset[int] | None = None
     names: tuple[str, ...] = ()  # shell patterns
+    timeout: int = 600  # the most seconds without a kept node or a finished step
 
     def __post_init__(self) -> None:
         if self.steps < 0:
@@ -30,6 +32,8 @@ class Options:
             raise ParityError(f"--threads is {self.threads}; give 1 to {MAX_THREADS}")
         if self.batch < 1:
             raise ParityError(f"--batch is {self.batch}; give 1 or more")
+        if not 1 <= self.timeout <= MAX_TIMEOUT:
+            raise ParityError(f"--timeout is {self.timeout}; give 1 to {MAX_TIMEOUT} seconds")
 
     @property
     def filtered(self) -> bool:

@@ -1,11 +1,12 @@
 """Records a trace: a worker runs the model and sends its nodes, and this process writes them down."""
 
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,12 +14,13 @@ from parity.errors import ParityError
 from parity.inputs.gguf_writer import GgufOutput
 from parity.inputs.model import open_model
 from parity.native.libm import probe_libm
+from parity.native.process import Crash, Job, JobArguments, Send, Worker
+from parity.native.targets import Runtime
 from parity.trace.file import ARCHITECTURE, Trace, TraceWriter, open_trace
 from parity.trace.graph import Fingerprint, Node, Step, Storage
 from parity.trace.libllama import Installation, Libllama, Model, locate
 from parity.trace.observer import Observer
 from parity.trace.options import Options
-from parity.trace.worker import Send, in_worker
 
 # llama.cpp reads these, and they can change its bits or its graph.
 BIT_CHANGING_VARIABLES = ("GGML_CPU_", "LLAMA_ATTN_")
@@ -29,6 +31,19 @@ class _Start:
     fingerprint: Fingerprint
     prompt: list[int]
     steps: int
+
+
+def in_worker(
+    seconds: int, job: Job[JobArguments], *args: JobArguments.args, **kwargs: JobArguments.kwargs
+) -> Generator[Any, None, None]:
+    """What a job that runs llama.cpp sends. An abort or a hang is only an error."""
+    try:
+        yield from Worker(Runtime()).stream(seconds, job, *args, **kwargs)
+    except Crash as crash:
+        why = f"{crash.what}; check that this build can run the model with these options"
+        if crash.kind == "timeout":
+            why = f"made no progress for {seconds} s; if it is slow and not hung, raise --timeout"
+        raise ParityError(f"llama.cpp {why}\n{crash.output}".strip()) from None
 
 
 def record_trace(
@@ -46,7 +61,7 @@ def record_trace(
     files, weights = locate(llama, against), open_model(model)
     if output.exists() and output.samefile(weights.path):
         raise ParityError(f"{output} is the model itself; name another output file")
-    run = in_worker(_run, files, weights.path, set(weights.tensors), prompt, options)
+    run = in_worker(options.timeout, _run, files, weights.path, set(weights.tensors), prompt, options)
     with GgufOutput(output, ARCHITECTURE) as file, closing(run):
         writer, done = TraceWriter(file, weights), 0
         start: _Start = next(run)

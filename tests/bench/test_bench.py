@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from parity.bench.options import Options, parse_shapes, parse_tokens
-from parity.bench.peer import LlamaPeer
-from parity.bench.plan import make_plan
-from parity.bench.run import run_benchmark
-from parity.bench.views import bench_json
 from parity.errors import ParityError
-from parity.native.isa import best_isa, isas
+from parity.jobs.bench.options import Options, parse_shapes, parse_tokens
+from parity.jobs.bench.peer import LlamaPeer
+from parity.jobs.bench.plan import make_plan
+from parity.jobs.bench.run import run_benchmark
+from parity.native.targets import best_isa, isas
 from parity.reference.llama import find_llama
+from parity.report.bench_views import bench_json
 from parity.selection import Selection
 
 SMALL = {"shapes": parse_shapes("136x512"), "tokens": (1, 9), "rounds": 2}

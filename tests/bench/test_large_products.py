@@ -5,12 +5,11 @@ from functools import cache
 
 import pytest
 
-from parity.bench.workload import Shape, Workload
-from parity.native.invoke import NativeSubject
-from parity.native.isa import isas
-from parity.native.library import Library, our_build
-from parity.native.manifest import OUR_MANIFEST, read_manifest
-from parity.reference.names import parse_reference
+from parity.jobs.bench.workload import Shape, Workload
+from parity.native.targets import isas
+from parity.subjects.invocation import NativeSubject
+from parity.subjects.library import Library, our_build
+from parity.subjects.manifest import OUR_MANIFEST, read_manifest
 
 KERNELS = {kernel.name: kernel for kernel in read_manifest(OUR_MANIFEST).kernels}
 # The first pass keeps its strips in the rows of the output that are still to come. The last has no such rows, so it
@@ -34,6 +33,7 @@ def library(request):
 def test_several_passes_over_long_rows(library, form, types):
     kernel = KERNELS[f"gemm_{form}_{types}"]
     work = workload(kernel.op)
-    outcome = NativeSubject(kernel, library).run(work.case)
+    subject = NativeSubject(kernel, library)
+    outcome = subject.run(work.case)
     assert outcome.fault is None
-    assert work.verify(outcome.output, kernel.x, [parse_reference("x64")]) == "exact"
+    assert (kernel.against, work.verify(subject, outcome.output)) == (("x64",), "exact")

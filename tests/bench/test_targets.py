@@ -3,7 +3,7 @@ import runpy
 
 import pytest
 
-from parity.bench.options import SHAPES, parse_shapes
+from parity.jobs.bench.options import SHAPES, parse_shapes
 from parity.locate import ROOT
 
 main = runpy.run_path(str(ROOT / "bench/targets.py"))["main"]

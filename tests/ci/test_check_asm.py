@@ -1,5 +1,6 @@
 """`make asm` can fail. The libraries here are a few planted functions, which are compiled but never run."""
 
+import os
 import platform
 import subprocess
 import sys
@@ -32,7 +33,8 @@ float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 
 
 def check_asm(*arguments):
-    return subprocess.run([sys.executable, SCRIPT, *arguments], capture_output=True, text=True)
+    environment = {**os.environ, "PYTHONPATH": SCRIPT.parents[1]}  # this tree's table, whichever is installed
+    return subprocess.run([sys.executable, SCRIPT, *arguments], env=environment, capture_output=True, text=True)
 
 
 @pytest.fixture(scope="module")

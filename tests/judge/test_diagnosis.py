@@ -9,13 +9,14 @@ import pytest
 import parity
 from parity.formats import by_name
 from parity.formats.activations import Q8_0, Rounding
-from parity.inputs.case import Op
-from parity.judge import diagnosis
-from parity.judge.diagnosis import FIXES, reading
-from parity.judge.diagnosis.lab import last_passing
-from parity.reference.orders import DotOrder, Sum
-from parity.reference.orders.float_dot import FloatDot
-from parity.reference.orders.fma import fma
+from parity.ops import OPS
+from parity.ops.base import causes, last_passing
+from parity.ops.base.causes import FIXES
+from parity.ops.base.fma import fma
+from parity.ops.blocks.codes import layout
+from parity.ops.matmul.orders.float_dot import FloatDot
+from parity.ops.matmul.orders.order import DotOrder
+from parity.ops.matmul.orders.sums import Sum
 from tests.judge.test_diagnosis_types import diagnosed, fixed_cases, matmul, with_parts
 from tests.planted.table import build
 
@@ -24,15 +25,15 @@ Q4_0 = by_name("Q4_0")
 
 
 def test_the_docs_list_every_cause_once():
-    causes = (ROOT / "docs" / "verdicts.md").read_text().partition("\n## Causes")[2].partition("\n## ")[0]
+    section = (ROOT / "docs" / "verdicts.md").read_text().partition("\n## Causes")[2].partition("\n## ")[0]
     listed = [
-        slug for cell in re.findall(r"^\| (`.*?) \|", causes, re.MULTILINE) for slug in re.findall("`(.*?)`", cell)
+        slug for cell in re.findall(r"^\| (`.*?) \|", section, re.MULTILINE) for slug in re.findall("`(.*?)`", cell)
     ]
     assert sorted(slug for slug in listed if slug != "cause") == sorted(FIXES)
 
 
 def test_every_cause_is_in_the_table_and_in_use():
-    sources = [path.read_text() for path in (ROOT / "parity").rglob("*.py") if path.name != "causes.py"]
+    sources = [path.read_text() for path in (ROOT / "parity").rglob("*.py") if path != Path(causes.__file__)]
     named = {slug for text in sources for slug in re.findall(r'(?:cause=|Diagnosis\(\s*)"([a-z-]+)"', text)}
     assert named <= FIXES.keys()
     assert [slug for slug in FIXES if not any(f'"{slug}"' in text.lower() for text in sources)] == ["sigfpe", "sigabrt"]
@@ -47,7 +48,7 @@ def test_a_fault_that_no_experiment_shows_is_not_guessed_at():
     def wrong_for_one_scale(fmt, w):
         return fmt.exact_values(w) * np.where(fmt.blocks(w)["d"][:, :1] == trigger, 3, 1)
 
-    trigger = Q4_0.blocks(fixed_cases(Op("matmul", Q4_0))["blocks-3"].w)["d"][5, 0]
+    trigger = Q4_0.blocks(fixed_cases(OPS["matmul"](Q4_0))["blocks-3"]["w"])["d"][5, 0]
     result = diagnosed("matmul", Q4_0, matmul(Q4_0, wrong_for_one_scale), "one-block blocks-3")
     assert (result.verdict, result.cause, result.fix) == ("wrong", "unexplained", None)
     assert result.detail.startswith("is wrong on blocks-3, but")
@@ -123,11 +124,21 @@ def test_either_of_two_equal_peaks_is_a_tie():
     assert (result.verdict, result.cause) == ("rounding", "equal-peaks")
 
 
+def diagnosed_by_a_failing_experiment(monkeypatch):
+    monkeypatch.setitem(OPS["dequantize"].experiments, "the layout of a block", lambda _: 1 / 0)
+    return diagnosed("dequantize", Q4_0, lambda w: Q4_0.dequantize(w)[:, ::-1], "blocks-1")
+
+
 def test_a_failing_diagnosis_keeps_the_verdict(monkeypatch):
-    monkeypatch.setitem(diagnosis.BLOCKS, "the layout of a block", lambda _: 1 / 0)
-    result = diagnosed("dequantize", Q4_0, lambda w: Q4_0.dequantize(w)[:, ::-1], "blocks-1")
-    assert (result.verdict, result.cause) == ("wrong", "unexplained")
+    monkeypatch.delenv("PARITY_RAISE")
+    result = diagnosed_by_a_failing_experiment(monkeypatch)
+    assert (result.verdict, result.cause, result.fix) == ("wrong", "internal-error", FIXES["internal-error"])
     assert "ZeroDivisionError" in result.detail
+
+
+def test_a_failing_diagnosis_is_raised_in_the_tests(monkeypatch):
+    with pytest.raises(ZeroDivisionError):
+        diagnosed_by_a_failing_experiment(monkeypatch)
 
 
 SOURCE = """
@@ -233,7 +244,8 @@ def test_an_unclamped_code_that_spills_into_its_neighbour():
 
 def test_builds_share_a_diagnosis_only_if_every_trial_agrees(tmp_path, monkeypatch):
     probed = []
-    monkeypatch.setitem(diagnosis.BLOCKS, "the layout of a block", lambda lab: probed.append(1) or reading.layout(lab))
+    experiments = OPS["dequantize"].experiments
+    monkeypatch.setitem(experiments, "the layout of a block", lambda lab: probed.append(1) or layout(lab))
     builds = {label: ["-DON_LOAD=0", f"-DFACTOR={factor}"] for label, factor in zip("abc", (1, 1, 2), strict=True)}
     a, b, c = check_source(tmp_path, 'dequantize.unpack = { type = "Q4_0", args = "x, out, k" }', builds, select="real")
     assert (a.first, a.detail) == (b.first, b.detail)

@@ -6,17 +6,18 @@ from functools import cache, partial
 import numpy as np
 import pytest
 
+from parity.diagnose.explain import explain
 from parity.formats import FORMATS, Coded, by_name
-from parity.inputs.case import Op
-from parity.inputs.suite import Suite
 from parity.judge.case_judge import CaseJudge
-from parity.judge.diagnosis import diagnose
 from parity.judge.tally import Tally
-from parity.native.manifest import Kernel
-from parity.native.subject import PythonSubject
-from parity.reference.names import Reference
+from parity.ops import OPS
+from parity.ops.base import Reference
+from parity.ops.matmul.orders.builds import matmul_order
+from parity.ops.matmul.orders.order import DotOrder, Mins
+from parity.ops.matmul.orders.sums import Sum
+from parity.ops.suite import Suite
 from parity.reference.oracle import Recorded, embedded_dump
-from parity.reference.orders import DotOrder, Mins, Sum, matmul_order
+from parity.subjects.callable import PythonSubject
 
 QUANTIZED = [fmt for fmt in FORMATS.values() if fmt.dot_type and fmt.block_size > 1]
 CODED = [fmt for fmt in QUANTIZED if isinstance(fmt, Coded)]
@@ -29,12 +30,12 @@ def fixed_cases(op):
 
 
 def diagnosed(section, fmt, function, cases, against=None):
-    op, oracle = Op(section, fmt), Recorded(embedded_dump())
-    subject = PythonSubject(Kernel("mine", op, op.activations if section == "matmul" else None), function)
+    op, oracle = OPS[section](fmt), Recorded(embedded_dump())
+    subject = PythonSubject(function, op, op.activations if section == "matmul" else None)
     tally = Tally(subject, [], oracle.allowed(op, [Reference(against)] if against else []), strict=False)
     for case in map(fixed_cases(op).get, cases.split()):
         tally.add(CaseJudge(case, oracle), subject.run(case))
-    return diagnose(tally.result(), tally, oracle)
+    return explain(tally.result(), tally, oracle, None)
 
 
 def matmul(fmt, weights):

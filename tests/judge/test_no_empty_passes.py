@@ -8,16 +8,15 @@ import pytest
 import parity
 from parity.formats import by_name
 from parity.formats.activations import Q8_0
-from parity.inputs.case import Op, all_ops
-from parity.inputs.suite import FIXED_CASES
+from parity.inputs.noise import Noise
 from parity.judge.case_judge import CaseJudge
 from parity.judge.tally import Tally
-from parity.native.manifest import Kernel
-from parity.native.subject import PythonSubject
+from parity.ops import OPS, all_ops
+from parity.ops.base import Reference
+from parity.ops.matmul.orders.order import DotOrder
 from parity.reference.dump import EMBEDDED_DUMP, read_dump, write_dump
-from parity.reference.names import Reference
 from parity.reference.oracle import Expected, Recorded, embedded_dump
-from parity.reference.orders import DotOrder
+from parity.subjects.callable import PythonSubject
 from tests.cli import run_parity
 from tests.planted.table import build
 
@@ -73,7 +72,7 @@ def test_minus_zero_is_not_zero():
 
 
 def test_no_recorded_output_is_all_zeros():
-    for op in (op for op in all_ops() if op.section in FIXED_CASES):
+    for op in (op for op in all_ops() if op.name in ("matmul", "dequantize", "quantize")):
         recorded = {key: it for key, it in embedded_dump().outputs.items() if key.startswith(f"{op}/")}
         assert recorded, op
         zeros = [key for key, it in recorded.items() for stored in set(it.values()) if not any(stored.content)]
@@ -99,15 +98,15 @@ def unsigned_q5_0(w, x):
 @pytest.mark.parametrize(
     ("op", "function"),
     [
-        (Op("matmul", Q5_0), unsigned_q5_0),  # the same source, miscompiled alike
-        (Op("matmul", Q5_0), lambda w, x: np.zeros((len(x), len(w)), np.float32)),  # ggml_cpu_init was not called
-        (Op("dequantize", Q4_0), lambda w: 0 * Q4_0.dequantize(w)),
-        (Op("quantize", Q8_0), lambda x: Q8_0.quantize(x / 2)),
+        (OPS["matmul"](Q5_0), unsigned_q5_0),  # the same source, miscompiled alike
+        (OPS["matmul"](Q5_0), lambda w, x: np.zeros((len(x), len(w)), np.float32)),  # ggml_cpu_init was not called
+        (OPS["dequantize"](Q4_0), lambda w: 0 * Q4_0.dequantize(w)),
+        (OPS["quantize"](Q8_0), lambda x: Q8_0.quantize(x / 2)),
     ],
 )
 def test_equal_bits_do_not_excuse_wrong_values(op, function):
-    subject = PythonSubject(Kernel("mine", op, op.activations if op.section == "matmul" else None), function)
-    tally, case = Tally(subject, [], [Reference("x64")], strict=False), next(FIXED_CASES[op.section](op))
+    subject = PythonSubject(function, op, op.activations if op.name == "matmul" else None)
+    tally, case = Tally(subject, [], [Reference("x64")], strict=False), next(op.cases(Noise(str(op))))
     tally.add(CaseJudge(case, Agreeable(subject)), subject.run(case))
     assert (tally.result().verdict, tally.result().differing) == ("wrong", 0)
 

@@ -10,7 +10,7 @@ import pytest
 
 import parity
 from parity.formats import by_name
-from parity.native.isa import HOST_ARCH
+from parity.native.targets import HOST_ARCH
 
 SOURCE = Path(__file__).with_name("shrinkable.c")
 MANIFEST = """

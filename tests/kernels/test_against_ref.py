@@ -1,7 +1,6 @@
 """Each build against its scalar twin, on inputs that no dump holds: any block bytes, and any shape."""
 
 from contextlib import closing
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,19 +9,18 @@ from hypothesis import strategies as st
 
 import parity
 from parity.formats import Activation
-from parity.inputs.case import Case
 from parity.native.compile import kernel_library
-from parity.native.invoke import NativeSubject
-from parity.native.isa import Unavailable, isas, trapping
-from parity.native.library import Library, our_build
-from parity.native.manifest import OUR_MANIFEST, read_manifest
-from parity.native.placement import Layout
+from parity.native.targets import Unavailable, isas, trapping
+from parity.ops.base import Layout
+from parity.subjects.invocation import NativeSubject
+from parity.subjects.library import Library, our_build
+from parity.subjects.manifest import OUR_MANIFEST, read_manifest
 
 KERNELS = {kernel.name: kernel for kernel in read_manifest(OUR_MANIFEST).kernels}
 TWINS = {
     name: twin
     for name, kernel in KERNELS.items()
-    if kernel.op.section in ("matmul", "dequantize", "quantize")
+    if kernel.op.name in ("matmul", "dequantize", "quantize")
     and (twin := KERNELS.get(name.replace("gemm_packed", "gemm_nt") + "_ref"))
 }
 NAMES = {
@@ -58,12 +56,12 @@ def any_blocks(rng, fmt, rows, k):
 def random_case(kernel, seed, tokens, rows, blocks):
     rng, fmt = np.random.default_rng(seed), kernel.op.format
     k = blocks * fmt.block_size * (1 if fmt.block_size > 1 else 7)
-    if kernel.op.section == "matmul":
-        return Case(kernel.op, "random", any_blocks(rng, kernel.x, tokens, k), any_blocks(rng, fmt, rows, k))
-    if kernel.op.section == "dequantize":
-        return Case(kernel.op, "random", any_blocks(rng, fmt, rows, k))
+    if kernel.op.name == "matmul":
+        return kernel.op.case("random", x=any_blocks(rng, kernel.x, tokens, k), w=any_blocks(rng, fmt, rows, k))
+    if kernel.op.name == "dequantize":
+        return kernel.op.case("random", x=any_blocks(rng, fmt, rows, k))
     sizes = 10.0 ** rng.integers(-30, 7, (rows, 1))
-    return Case(kernel.op, "random", (rng.standard_normal((rows, k)) * sizes).astype(np.float32))
+    return kernel.op.case("random", x=(rng.standard_normal((rows, k)) * sizes).astype(np.float32))
 
 
 @pytest.mark.parametrize("name", TWINS)
@@ -84,9 +82,9 @@ def test_equals_its_scalar_twin(library, name, seed, tokens, rows, blocks, posit
     case = random_case(KERNELS[name], seed, tokens, rows, blocks)
     twin = NativeSubject(TWINS[name], library).run(case)
     want = twin.output
-    if seed % 2 and case.w is not None:
-        case = replace(case, bias=np.random.default_rng(seed).standard_normal(rows, np.float32))
-        want = want + case.bias
+    if seed % 2 and "w" in case:
+        case = case.having(bias=np.random.default_rng(seed).standard_normal(rows, np.float32))
+        want = want + case["bias"]
     got = NativeSubject(KERNELS[name], library).run(case, Layout(position, splits=1 + seed % 3))
     assert (got.fault, twin.fault) == (None, None)
     assert case.canonical(got.output).tobytes() == case.canonical(want).tobytes()

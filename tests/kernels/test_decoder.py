@@ -6,15 +6,14 @@ import numpy as np
 import pytest
 
 from parity.formats.plain import F32
-from parity.inputs.case import Op
-from parity.inputs.decoder_case import DecoderCase
-from parity.native.invoke import NativeSubject
-from parity.native.isa import HOST_ARCH, isas
 from parity.native.libm import libm_gap, probe_runtime_libm
-from parity.native.library import Library, our_build
-from parity.native.manifest import OUR_MANIFEST, read_manifest
-from parity.reference.live import LiveBuild
-from parity.reference.llama import UNNAMED_BUILD, find_llama
+from parity.native.targets import HOST_ARCH, isas
+from parity.ops import OPS
+from parity.reference.llama import UNNAMED_BUILD, find_llama, fingerprint_of
+from parity.subjects.ggml import GgmlSubject
+from parity.subjects.invocation import NativeSubject
+from parity.subjects.library import Library, our_build
+from parity.subjects.manifest import OUR_MANIFEST, read_manifest
 
 KERNELS = {kernel.op: kernel for kernel in read_manifest(OUR_MANIFEST).kernels}
 
@@ -26,7 +25,7 @@ def random_cases():
         return rng.standard_normal(shape, np.float32) * np.float32(10 ** rng.uniform(-3, 2))
 
     def case(section, x, given=None, **others):
-        return DecoderCase(Op(section, F32), f"{section} {x.shape}", x, others=others, given=given or {})
+        return OPS[section](F32).case(f"{section} {x.shape}", given, x=x, **others)
 
     # Every 16,411th float, which meets each of exp's branches in each binade.
     yield case("silu", np.arange(0, 2**32, 16411, np.int64).astype(np.uint32).view(np.float32)[None, :261712])
@@ -45,8 +44,9 @@ def expected(request):
     if HOST_ARCH != "x86_64":
         pytest.skip("needs an x86-64 llama.cpp")
     builds = find_llama(request.getfixturevalue(request.param)).builds
-    with closing(LiveBuild(builds.get("x64") or builds[UNNAMED_BUILD])) as live:
-        return live.fingerprint.libm, [(case, live.run("vec_dot", case)) for case in random_cases()]
+    with closing((builds.get("x64") or builds[UNNAMED_BUILD]).open()) as ggml:
+        outputs = [(case, GgmlSubject(ggml, case.op).run(case).output) for case in random_cases()]
+        return fingerprint_of(ggml).libm, outputs
 
 
 @pytest.mark.parametrize("isa", isas())

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import parity
-from parity.checker import Checker
-from parity.native.isa import HOST_ARCH
-from parity.request import Request
+from parity.jobs.check import Checker
+from parity.jobs.request import Request
+from parity.native.targets import HOST_ARCH
 
 SOURCE = Path(__file__).with_name("conventions.c")
 MANIFEST = SOURCE.with_suffix(".toml")

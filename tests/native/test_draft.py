@@ -15,13 +15,13 @@ import parity
 from parity.cli import app
 from parity.errors import ParityError
 from parity.locate import KERNELS
-from parity.native.draft import Drafter, draft_manifest
-from parity.native.draft_entry import Export
-from parity.native.draft_mangled import demangle
-from parity.native.draft_names import Name
-from parity.native.draft_text import draft_text, save_draft
-from parity.native.isa import HOST_ARCH
-from parity.native.manifest import OUR_MANIFEST, parse_manifest, read_manifest
+from parity.native.targets import HOST_ARCH
+from parity.subjects.draft.drafter import Drafter, draft_manifest
+from parity.subjects.draft.entry import Export
+from parity.subjects.draft.mangled import demangle
+from parity.subjects.draft.names import Name
+from parity.subjects.draft.text import draft_text, save_draft
+from parity.subjects.manifest import OUR_MANIFEST, parse_manifest, read_manifest
 
 TYPES = """
 #include <stddef.h>
@@ -99,7 +99,7 @@ def test_our_own_header_gives_our_own_manifest(build_library):
     lines = (KERNELS / "parity_kernels.h").read_text().replace(");\n", ") { __builtin_trap(); }\n")
     drafted = load(draft_manifest({"ours": build_library(lines, "-g", "-O0")})).kernels
     assert {it.name: it for it in drafted} == {
-        it.name: replace(it, against=(), scalar_in=(), takes_null=False) for it in read_manifest(OUR_MANIFEST).kernels
+        it.name: replace(it, against=(), scalar_in=(), takes_null=None) for it in read_manifest(OUR_MANIFEST).kernels
     }
 
 

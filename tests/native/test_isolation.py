@@ -13,14 +13,14 @@ import pytest
 
 import parity
 from parity.formats import by_name
-from parity.inputs.case import Op
-from parity.inputs.suite import Suite
 from parity.judge.probes import LAYOUTS
-from parity.native.invoke import NativeSubject
-from parity.native.isa import HOST_ARCH
-from parity.native.library import Library, foreign_build
-from parity.native.manifest import parse_kernel
-from parity.native.subject import GUARDED
+from parity.native.targets import HOST_ARCH
+from parity.ops import OPS
+from parity.ops.base import GUARDED
+from parity.ops.suite import Suite
+from parity.subjects.invocation import NativeSubject
+from parity.subjects.library import Library, foreign_build
+from parity.subjects.manifest import parse_kernel
 
 SOURCE = Path(__file__).with_name("misbehaving.c")
 KEYS = {"type": "Q8_0", "args": "x, out, k"}
@@ -28,20 +28,20 @@ FAULTS = {
     "k_prints": None,
     "k_exits": ("exit", "called exit(3): bad size 32"),
     "k_exits_quietly": ("exit", "called exit(0)"),
-    "k_null": ("SIGSEGV", "ended with SIGSEGV"),
-    "k_asserts": ("SIGABRT", "k == 7"),
-    "k_panics": ("SIGABRT", "(Aborted): out of range"),
-    "k_real_time_signal": (f"signal-{signal.SIGRTMIN + 3}", "ended with signal"),
-    "k_recurses": ("SIGSEGV", "ended with SIGSEGV"),
+    "k_null": ("sigsegv", "ended with SIGSEGV"),
+    "k_asserts": ("sigabrt", "k == 7"),
+    "k_panics": ("sigabrt", "(Aborted): out of range"),
+    "k_real_time_signal": ("signal", f"ended with signal-{signal.SIGRTMIN + 3}"),
+    "k_recurses": ("sigsegv", "ended with SIGSEGV"),
     "k_hangs": ("timeout", "did not return within 1 s"),
     "k_reads_stdin": None,
     "k_closes_stdout": None,
     "k_closes_all": ("exit", "closed a file descriptor that it did not open"),
-    "k_writes_after": ("SIGSEGV", "ended with SIGSEGV"),
-    "k_writes_before": ("trespass", "wrote 4 bytes before the start of out"),
-    "k_reads_after": ("SIGSEGV", "ended with SIGSEGV"),
-    "k_reads_before": ("SIGSEGV", "ended with SIGSEGV"),
-    "k_changes_input": ("trespass", "changed its input x"),
+    "k_writes_after": ("sigsegv", "ended with SIGSEGV"),
+    "k_writes_before": ("write-before-start", "wrote 4 bytes before the start of out"),
+    "k_reads_after": ("sigsegv", "ended with SIGSEGV"),
+    "k_reads_before": ("sigsegv", "ended with SIGSEGV"),
+    "k_changes_input": ("input-changed", "changed its input x"),
     "k_flushes": ("float-mode", "flush-to-zero on"),
     "k_rounds_up": ("float-mode", "another rounding direction"),
     "k_truncates_vectors": ("float-mode", "another rounding direction"),
@@ -62,7 +62,7 @@ def manifest(path):
 
 @pytest.fixture(scope="module")
 def case():
-    return next(it for it in Suite().cases(Op("dequantize", by_name("Q8_0"))) if it.name == "blocks-1")
+    return next(it for it in Suite().cases(OPS["dequantize"](by_name("Q8_0"))) if it.name == "blocks-1")
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +73,7 @@ def library(path):
 
 
 def first_fault(library, name, case):
-    subject = NativeSubject(parse_kernel("dequantize", name, KEYS), library)
+    subject = NativeSubject(parse_kernel(OPS["dequantize"], name, KEYS), library)
     return next(filter(None, (subject.run(case, layout).fault for layout in (GUARDED, *LAYOUTS))), None)
 
 
@@ -85,7 +85,7 @@ def test_a_fault_is_named_and_leaves_no_trace(library, case, name):
         assert fault is None
         library.close()
     else:
-        assert fault.kind == FAULTS[name][0]
+        assert fault.cause == FAULTS[name][0]
         assert FAULTS[name][1] in fault.what
         assert "chatter" not in fault.what
     assert first_fault(library, "k_sound", case) is None
@@ -102,8 +102,8 @@ def test_faults_under_qemu(build_library, case, tmp_path, monkeypatch):
     try:
         for name in ("k_exits", "k_reads_after", "k_closes_all", "k_flushes", "k_truncates_vectors"):
             fault = first_fault(library, name, case)
-            assert fault.kind == FAULTS[name][0]
-            assert fault.what.startswith(FAULTS[name][1].partition(":")[0]) or fault.kind == "float-mode"
+            assert fault.cause == FAULTS[name][0]
+            assert fault.what.startswith(FAULTS[name][1].partition(":")[0]) or fault.cause == "float-mode"
     finally:
         resource.setrlimit(resource.RLIMIT_CORE, limits)
         library.close()

@@ -9,10 +9,13 @@ from pathlib import Path
 import pytest
 
 from parity.errors import ParityError
-from parity.native.manifest import MATMUL_KEYS, OUR_MANIFEST, ROLES, TOP_KEYS, parse_manifest, read_manifest
+from parity.ops import OPS
+from parity.subjects.kernel import roles_of
+from parity.subjects.manifest import OUR_MANIFEST, TOP_KEYS, keys_of, parse_manifest, read_manifest
 
 CONVENTIONS = Path(__file__).with_name("conventions.toml")
 REFERENCE = Path(__file__).parents[2] / "docs" / "manifest.md"
+MATMUL_KEYS, MATMUL_ROLES = keys_of(OPS["matmul"]), roles_of(OPS["matmul"])
 
 
 def dot(args="w, x, k", more=""):
@@ -72,7 +75,7 @@ def test_a_file_from_windows(tmp_path):
 
 def test_the_reference_has_every_key_and_role():
     text = REFERENCE.read_text()
-    words = {*TOP_KEYS, *MATMUL_KEYS, *ROLES["matmul"], *ROLES["quantize"], "type"}
+    words = {*TOP_KEYS, *MATMUL_KEYS, *MATMUL_ROLES, *roles_of(OPS["quantize"]), "type"}
     assert not [word for word in words if f"`{word}`" not in text and f"`[{word}]`" not in text]
     examples = re.findall(r"```toml\n(.*?)```", text, re.DOTALL)
     assert examples
@@ -80,14 +83,14 @@ def test_the_reference_has_every_key_and_role():
         parse_manifest(tomllib.loads(example), REFERENCE)
 
 
-PIECES = (*",:()-+.eE0x19 \0²٣*", "f32", "i32", "u64", "null", "eps", "dims", "--", "9" * 5000, *ROLES["matmul"])
+PIECES = (*",:()-+.eE0x19 \0²٣*", "f32", "i32", "u64", "null", "eps", "dims", "--", "9" * 5000, *MATMUL_ROLES)
 ODD_VALUES = (0, -1, 10**30, 1.5, float("nan"), True, "", [], [[]], [0, None], {}, {"a": {}}, "F32", "Q8_K", "neox")
 
 
 def test_fuzz():
     noise, accepted = random.Random(1), 0
     documents = [tomllib.loads(path.read_text()) for path in (CONVENTIONS, OUR_MANIFEST)]
-    lines = [(name, keys) for it in documents for name in ROLES for keys in list(it.get(name, {}).values())[:20]]
+    lines = [(name, keys) for it in documents for name in OPS for keys in list(it.get(name, {}).values())[:20]]
     all_keys = sorted({*MATMUL_KEYS, "type", "eps", "mode", "dims", "takes_null"})
 
     def mutated(value):
@@ -100,7 +103,7 @@ def test_fuzz():
         section, keys = noise.choice(lines)
         document = {"init": "f(1, 2.0)", "builds": {"a": "a.so"}, section: {"f": dict(keys)}}
         table, names = noise.choice(
-            [(document, TOP_KEYS), (document["builds"], ["a"])]
+            [(document, list(TOP_KEYS)), (document["builds"], ["a"])]
             + [(document[section]["f"], names) for names in (all_keys, list(keys), ["args"])]
         )
         name = noise.choice(names)

@@ -4,8 +4,8 @@ import sys
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 
-from parity.checker import Checker
-from parity.request import Request
+from parity.jobs.check import Checker
+from parity.jobs.request import Request
 from tests.planted import nmse
 from tests.planted.table import MANIFEST, PLANTED, TIMEOUT, build
 
@@ -35,12 +35,16 @@ class Measured:
             return f"{sum((name in names) == wanted for name in among)} of {len(among)}"
 
         warned = [name for name in BUGS if PLANTED[name].cause == "warning"]
+        failing = [name for name in BUGS if name not in (*self.missed, *warned)]
+        convicted = [name for name in BUGS if self.results[name].verdict in ("wrong", "crashed")]
+        matmuls = [name for name in convicted if self.results[name].op.startswith("matmul")]
         rows = {
-            "Bugs caught": f"{share(self.missed, BUGS, False)}, {len(warned)} of them by a warning",
+            "Bugs that fail the check": f"{share(failing, BUGS)}; {len(warned)} more get a warning and exit 0",
+            "Bugs called `wrong` or `crashed`": share(convicted, BUGS),
+            "Matmuls among those that pass at NMSE 5e-4 on uniform inputs": share(self.pass_nmse, matmuls),
             "Bugs given the right cause": share(self.misdiagnosed, BUGS, False),
             "Correct kernels called `wrong` or `crashed`": share(self.convicted, SOUND),
             "Correct kernels given the expected cause": share(self.misdiagnosed, SOUND, False),
-            "Bugs that pass at NMSE 5e-4 on uniform inputs": share(self.pass_nmse, BUGS),
         }
         return "\n".join(["| Planted kernels | Result |", "|---|---|", *(f"| {a} | {b} |" for a, b in rows.items())])
 
@@ -51,7 +55,7 @@ def measure():
         Checker(Request.of(kernels=MANIFEST, lib=build(folder), timeout=TIMEOUT)) as checker,
     ):
         results = {result.kernel: result for result in checker.run().results}
-        (only_build,) = checker.targets.builds(())
+        (only_build,) = checker.lineup.builds(())
         passing = {it.name for it in checker.kernels if nmse.passes(checker.subject(it, only_build))}
     return Measured(results, passing)
 

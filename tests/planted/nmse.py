@@ -4,18 +4,15 @@ That is the limit that llama.cpp's test-backend-ops sets for a matmul.
 Buffers are aligned and have room around them. A crash or a write outside them counts as caught.
 """
 
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
 from parity.formats import Activation, Plain
-from parity.inputs.case import Case
-from parity.inputs.decoder_cases import decoder_cases
-from parity.inputs.noise import Noise, matmul_case
-from parity.judge.bound import Bounds
-from parity.judge.decoder_bounds import ESTIMATES
-from parity.native.placement import Layout
+from parity.inputs.noise import Noise
+from parity.ops.base import Layout
+from parity.ops.matmul.bound import bound_of
+from parity.ops.matmul.cases import matmul_case
 
 LIMIT = 5e-4
 ROWS, TOKENS, K = 16, range(1, 10), 256
@@ -54,22 +51,21 @@ def _trials(subject):
     """Each case, the right values, and how to get values from the kernel's output."""
     op, noise = subject.kernel.op, Noise("uniform")
     fmt, values = op.format, noise.floats(ROWS, K)
-    if op.section == "matmul":
+    if op.name == "matmul":
         w = _weights(fmt)
         for tokens in TOKENS:
             case = matmul_case(op, "uniform", w, noise.floats(tokens, K))
-            case = replace(case, bias=noise.floats(ROWS) if subject.has_bias else None)
-            yield case, Bounds(case).given(op.activations, case.x).exact, np.asarray
-    elif op.section == "dequantize":
-        yield Case(op, "uniform", _weights(fmt)), fmt.exact_values(_weights(fmt)), np.asarray
-    elif op.section == "quantize":
-        yield Case(op, "uniform", values), fmt.exact_values(_weights(fmt)), fmt.exact_values
+            case = case.having(bias=noise.floats(ROWS) if "bias" in subject.kernel.roles else None)
+            yield case, bound_of(case).exact, np.asarray
+    elif op.name == "dequantize":
+        yield op.case("uniform", x=_weights(fmt)), fmt.exact_values(_weights(fmt)), np.asarray
+    elif op.name == "quantize":
+        yield op.case("uniform", x=values), fmt.exact_values(_weights(fmt)), fmt.exact_values
     else:
-        for case in decoder_cases(op):
+        for case in op.cases(Noise(str(op))):
             if "real" in case.name and subject.takes(case):
-                others = {role: noise.floats(*it.shape) if role == "y" else it for role, it in case.others.items()}
-                case = replace(case, x=noise.floats(*case.x.shape), others=others)
-                yield case, ESTIMATES[op.section](case).exact.reshape(case.out_shape), np.asarray
+                case = case.having(**{role: noise.floats(*case[role].shape) for role in ("y", "x") if role in case})
+                yield case, op.arithmetic(case).exact.reshape(case.out_shape), np.asarray
 
 
 def passes(subject):

@@ -1,6 +1,6 @@
 import re
 
-from parity.native.manifest import read_manifest
+from parity.subjects.manifest import read_manifest
 from tests.planted.catch_rate import BUGS, SOUND, measure
 from tests.planted.table import HERE, MANIFEST, PLANTED
 

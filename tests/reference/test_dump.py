@@ -10,9 +10,9 @@ import pytest
 import parity
 from parity.errors import ParityError
 from parity.locate import FIXTURES
+from parity.ops.base import Reference
 from parity.reference.drift import diff_dumps
 from parity.reference.dump import EMBEDDED_DUMP, Stored, read_dump, write_dump
-from parity.reference.names import Reference
 from tests.cli import run_parity
 
 # Recorded by `parity dump -k 'Q8_0 and (one-block or blocks-1)'` in format 1. Every later version must open it.

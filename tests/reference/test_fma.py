@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from parity.reference.orders.fma import fma
+from parity.ops.base.fma import fma
 
 LARGEST = float(np.finfo(np.float32).max)
 SMALLEST = 2.0**-149

@@ -25,7 +25,7 @@ class FakePip:
 @pytest.fixture
 def pip(monkeypatch, tmp_path):
     monkeypatch.setenv("PARITY_CACHE", str(tmp_path))
-    monkeypatch.setattr(install.platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr(install, "HOST_ARCH", "x86_64")
     monkeypatch.setattr(install.shutil, "which", lambda name: name)
     monkeypatch.setattr(install.subprocess, "run", fake := FakePip())
     return fake
@@ -58,7 +58,26 @@ def test_a_part_without_its_compiler_is_skipped_aloud(pip, monkeypatch, capsys):
     assert folders(install.install()) == ["x86"]
     assert capsys.readouterr().err.count("apt install g++-aarch64-linux-gnu") == 2
     with pytest.raises(ParityError, match="nothing was installed"):
-        install.install(parts=install.PARTS[1:])
+        install.install(names=("neon", "neon-dotprod"))
+
+
+def test_a_cross_build_gets_its_isas_options_and_its_architectures_tools(pip):
+    install.install(names=("neon-dotprod",))
+    assert pip.environments[0]["CMAKE_ARGS"].split() == [
+        *install.COMMON_OPTIONS,
+        "-DGGML_CPU_ARM_ARCH=armv8.2-a+dotprod",
+        "-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc",
+        "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
+        "-DCMAKE_SYSTEM_NAME=Linux",
+        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+        "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",
+    ]
+
+
+def test_an_unknown_part_is_refused_before_any_is_built(pip):
+    with pytest.raises(ParityError, match="no part 'noen'"):
+        install.install(names=("x86", "noen"))
+    assert not pip.environments
 
 
 def test_a_version_is_not_a_path(pip):

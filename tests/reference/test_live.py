@@ -8,17 +8,17 @@ import pytest
 import parity
 from parity.errors import ParityError
 from parity.formats import by_name
-from parity.inputs.case import Op
-from parity.inputs.suite import Suite
 from parity.locate import FIXTURES
-from parity.native.isa import Unavailable
-from parity.native.process import Crash
+from parity.native.targets import Unavailable
+from parity.ops import OPS
+from parity.ops.base import Reference
+from parity.ops.suite import Suite
 from parity.reference.dump import EMBEDDED_DUMP
-from parity.reference.live import LiveBuild
 from parity.reference.llama import find_llama
-from parity.reference.names import Reference
 from parity.reference.record import record
 from parity.selection import Selection
+from parity.subjects.ggml import GgmlSubject
+from parity.subjects.ggml_files import ggml_runtime
 from tests.cli import run_parity
 
 # Each variant of the pin, and the recorded build whose quantized dot products it shares.
@@ -73,12 +73,14 @@ def test_a_ggml_library_needs_no_manifest(conda_llama):
 
 
 def test_an_abort_costs_one_case(conda_llama, monkeypatch):
-    op = Op("quantize", by_name("IQ2_XXS"))
+    op = OPS["quantize"](by_name("IQ2_XXS"))
     first, second, *_ = Suite().cases(op)
-    aborting = replace(first, name="no-importance", importance=None)
-    with closing(LiveBuild(find_llama(conda_llama).builds["local"])) as live, pytest.raises(Crash, match="SIGABRT"):
-        live.run("chunk", aborting)
-    before, after = (next(Suite().cases(Op("quantize", by_name(name)))) for name in ("Q4_0", "Q8_0"))
+    aborting = replace(first.having(importance=None), name="no-importance")
+    with closing(find_llama(conda_llama).builds["local"].open()) as ggml:
+        outcome = GgmlSubject(ggml, op, "chunk").run(aborting)
+    assert outcome.output is None
+    assert "SIGABRT" in outcome.fault.what
+    before, after = (next(Suite().cases(OPS["quantize"](by_name(name)))) for name in ("Q4_0", "Q8_0"))
     monkeypatch.setattr(Suite, "cases", lambda _, asked: [before, aborting, after] if asked == second.op else [])
     dump = record(find_llama(conda_llama), Suite())
     assert [bool(outputs) for outputs in dump.outputs.values()] == [True, False, True]
@@ -90,12 +92,12 @@ def test_a_variant_that_cannot_run_is_named(conda_llama, monkeypatch):
     llama = find_llama(conda_llama)
     llama.builds["future"] = replace(llama.builds["local"], name="future", cpu_library=conda_llama / "future.so")
 
-    def runtime(library, real=parity.reference.ggml.ggml_runtime):
+    def runtime(library, real=ggml_runtime):
         if library.name == "future.so":
             raise Unavailable("it needs instructions that this CPU lacks")
         return real(library)
 
-    monkeypatch.setattr("parity.reference.ggml.ggml_runtime", runtime)
+    monkeypatch.setattr("parity.subjects.ggml.ggml_runtime", runtime)
     dump = record(llama, Suite(), selection=Selection("matmul and q8_0 and one-block"))
     assert dump.failures == ["future cannot run on this host: it needs instructions that this CPU lacks"]
     assert Reference("local") in dump.outputs["matmul Q8_0/fixed/one-block"]

@@ -10,17 +10,10 @@ import pytest
 from parity.errors import ParityError
 from parity.formats import by_name
 from parity.formats.activations import Q8_0
-from parity.reference.orders import (
-    BUILDS,
-    DotOrder,
-    Mins,
-    Sum,
-    matmul_order,
-    quantizer_rounding,
-    repack_rows,
-)
-from parity.reference.orders.order import Grouping, MinsPlace
-from parity.reference.orders.sums import FusedOperand, Tree
+from parity.ops.matmul.orders.builds import BUILDS, matmul_order, repack_rows
+from parity.ops.matmul.orders.order import DotOrder, Grouping, Mins, MinsPlace
+from parity.ops.matmul.orders.sums import FusedOperand, Sum, Tree
+from parity.ops.quantize import quantizer_rounding
 
 TYPES = sorted(BUILDS["x64"].vec_dot)
 

@@ -2,16 +2,16 @@
 
 from itertools import combinations
 
+import numpy as np
 import pytest
 
 from parity.formats import by_name
-from parity.inputs.case import Op, all_ops
-from parity.inputs.suite import Suite
+from parity.ops import OPS, all_ops
+from parity.ops.base import Reference
+from parity.ops.base.references import RECORDED_BUILDS
+from parity.ops.suite import Suite
 from parity.reference.dump import store
-from parity.reference.llama import RECORDED_BUILDS
-from parity.reference.names import Reference
 from parity.reference.oracle import Recorded, embedded_dump
-from parity.reference.restated import can_run, follow, recipe_for
 
 WITH_ORDERS = [
     "Q4_0",
@@ -29,11 +29,16 @@ WITH_ORDERS = [
     "MXFP4",
 ]
 RESTATED = [
-    *(Op("matmul", by_name(name)) for name in WITH_ORDERS),
-    *(op for op in all_ops() if op.section == "dequantize"),
-    *(Op("quantize", by_name(name)) for name in ("Q8_0", "Q8_1", "Q8_K", "F16", "BF16")),
+    *(OPS["matmul"](by_name(name)) for name in WITH_ORDERS),
+    *(op for op in all_ops() if op.name == "dequantize"),
+    *(OPS["quantize"](by_name(name)) for name in ("Q8_0", "Q8_1", "Q8_K", "F16", "BF16")),
 ]
-UNQUANTIZED = [Op("matmul", by_name(name)) for name in ("F32", "F16", "BF16")]
+UNQUANTIZED = [OPS["matmul"](by_name(name)) for name in ("F32", "F16", "BF16")]
+
+
+def follow(recipe, case):
+    with np.errstate(all="ignore"):
+        return case.canonical(recipe(case))
 
 
 @pytest.mark.parametrize("op", RESTATED, ids=str)
@@ -45,9 +50,9 @@ def test_orders_give_the_recorded_bits(op):
         recorded, computed = dump.outputs_for(case), {}
         # The x86 vector kernels mishandle an activation of -128, and the orders do not copy that.
         for reference in [Reference("x64")] if case.name == "minus-128" else [] if case.undefined else references:
-            recipe = recipe_for(reference, case)
+            recipe = op.restatement(reference, case)
             assert recipe is not None or (reference.build, str(op)) == ("zen4", "quantize BF16"), reference
-            assert can_run(reference, case) == (reference in recorded), (reference, case.name)
+            assert op.runs_on(reference, case) == (reference in recorded), (reference, case.name)
             if recipe is not None and reference in recorded:
                 if recipe not in computed:
                     computed[recipe] = store(follow(recipe, case))
@@ -67,7 +72,7 @@ def test_unquantized_orders_give_the_recorded_bits(op):
     for case in Suite().cases(op):
         recorded, computed = embedded_dump().outputs_for(case), {}
         for reference in map(Reference, RECORDED_BUILDS):
-            if (recipe := recipe_for(reference, case)) is None:
+            if (recipe := op.restatement(reference, case)) is None:
                 assert reference.build != "x64"
                 assert case.k % 64 or (reference.build, op.format.name) == ("zen4", "BF16")
                 continue
@@ -84,11 +89,11 @@ def test_other_ops_are_recorded_and_claim_no_order(op):
     for case in Suite().cases(op):
         assert case.undefined or Reference("x64") in embedded_dump().outputs_for(case), case.name
         assert "_" not in case.name or case.name in Suite().tensor_names
-        assert all(recipe_for(Reference(build), case) is None for build in RECORDED_BUILDS)
+        assert all(op.restatement(Reference(build), case) is None for build in RECORDED_BUILDS)
 
 
 def test_repacked_paths_are_recorded():
     repacking = {
-        it.build for it in Recorded(embedded_dump()).references(Op("matmul", by_name("Q4_K"))) if it.path == "repack"
+        it.build for it in Recorded(embedded_dump()).references(OPS["matmul"](by_name("Q4_K"))) if it.path == "repack"
     }
     assert repacking == {"haswell", "skylakex", "zen4", "neon-dotprod"}

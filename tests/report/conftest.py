@@ -3,10 +3,10 @@ import sys
 import pytest
 
 from parity.cli import main
+from parity.jobs.replay.results import Chain, GuiltyNode, LayerError, Place, Replay
 from parity.judge.result import BuildStatus, Coverage, Mismatch, Report, Result, TypeCoverage
-from parity.reference.names import Fingerprint
+from parity.reference.llama import Fingerprint
 from parity.trace import graph
-from parity.trace.replay_result import Chain, GuiltyNode, LayerError, Place, Replay
 
 
 @pytest.fixture

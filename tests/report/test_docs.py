@@ -6,8 +6,8 @@ from pathlib import Path
 
 from typer.main import get_command
 
-from parity.atlas import atlas_of
 from parity.cli import app
+from parity.jobs.atlas import atlas_of
 from parity.locate import ROOT
 from parity.report.as_json import report_json
 from parity.report.atlas_views import atlas_markdown

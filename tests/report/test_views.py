@@ -5,6 +5,7 @@ from xml.etree.ElementTree import fromstring
 import pytest
 from hypothesis import example, given, settings, strategies
 
+from parity.jobs.replay.results import Gap, Place
 from parity.judge.result import Result
 from parity.report import charts
 from parity.report.html import Section, html_page
@@ -13,7 +14,6 @@ from parity.report.markdown import report_markdown
 from parity.report.replay_views import render_replay
 from parity.report.terminal import render
 from parity.report.wording import one_line, printable
-from parity.trace.replay_result import Gap, Place
 from tests.report.pages import outline, parse_html, parse_markdown, rows_of, text_of
 
 AWKWARD = [

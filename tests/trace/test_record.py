@@ -2,6 +2,7 @@ import json
 import os
 import resource
 import shutil
+import time
 from contextlib import contextmanager
 from itertools import count
 
@@ -13,13 +14,13 @@ from parity.cli.trace import trace as trace_command
 from parity.errors import ParityError
 from parity.inputs.gguf_writer import GgufOutput
 from parity.inputs.model import open_model
+from parity.jobs.diff import diff_traces
 from parity.reference.llama import find_llama
 from parity.trace import record
-from parity.trace.diff import diff_traces
 from parity.trace.libllama import Model, locate
 from parity.trace.options import Options, parse_layers, parse_prompt
-from parity.trace.record import record_trace
-from parity.trace.worker import in_worker
+from parity.trace.record import in_worker, record_trace
+from tests.libm import host_has_libm
 from tests.trace.float_ops import NEOX, check_sources
 
 TOKENS = [5, 17, 3, 88, 41, 9, 60, 2, 33]
@@ -33,10 +34,8 @@ def fails_cleanly(folder, message):
     assert set(folder.iterdir()) == before
 
 
-def test_the_pin_records_the_committed_trace_again(pinned_llama, fixture_trace, fixture_model, tmp_path):
-    again = record_trace(fixture_model.path, pinned_llama, "The same bits on every machine", tmp_path / "t")
-    if again.fingerprint != fixture_trace.fingerprint:
-        pytest.skip("this llama.cpp has another compiler or libm than the committed trace")
+def test_the_pin_records_the_committed_trace_again(record_again, fixture_trace, fixture_model):
+    again = record_again(fixture_trace, fixture_model.path, "The same bits on every machine")
     assert again.path.read_bytes() == fixture_trace.path.read_bytes()
 
 
@@ -58,7 +57,7 @@ def test_filtered_nodes_keep_their_sources(any_llama, qwen, tmp_path):
 
 def test_releases_first_differ_in_the_half_precision_matmul(conda_llama, fixture_trace, fixture_model, tmp_path):
     older = record_trace(fixture_model.path, conda_llama, fixture_trace.prompt, tmp_path / "t")
-    if older.fingerprint.libm != fixture_trace.fingerprint.libm or os.uname().machine != "x86_64":
+    if not host_has_libm(fixture_trace.fingerprint.libm) or os.uname().machine != "x86_64":
         pytest.skip("the committed trace is from x86-64 with another libm")
     assert diff_traces(fixture_trace.path, older.path).first.label == "kq-0"
 
@@ -143,11 +142,26 @@ def run_with_fault(send, fault, *args):
 @pytest.mark.parametrize(
     ("fault", "message"), [("abort", r"(?s)Aborted.*planted failure"), ("ulp", "observing changed the logits")]
 )
-def test_a_faulty_run_leaves_no_file(conda_llama, qwen, tmp_path, monkeypatch, request, fault, message):
-    monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath))
-    monkeypatch.setattr(record, "in_worker", lambda _, *args: in_worker(run_with_fault, fault, *args))
+def test_a_faulty_run_leaves_no_file(conda_llama, qwen, tmp_path, monkeypatch, fault, message):
+    monkeypatch.setattr(record, "in_worker", lambda seconds, _, *args: in_worker(seconds, run_with_fault, fault, *args))
     with fails_cleanly(tmp_path, message):
         record_trace(qwen, conda_llama, TOKENS, tmp_path / "t")
+
+
+def hang(send, *args):
+    time.sleep(1000)
+
+
+def test_a_hang_leaves_no_file(conda_llama, qwen, tmp_path, monkeypatch):
+    monkeypatch.setattr(record, "_run", hang)
+    with fails_cleanly(tmp_path, "no progress for 1 s.*--timeout"):
+        record_trace(qwen, conda_llama, TOKENS, tmp_path / "t", Options(timeout=1))
+
+
+@pytest.mark.parametrize("seconds", [0, -1, 2**32])
+def test_a_timeout_must_be_a_time(seconds):
+    with pytest.raises(ParityError, match="--timeout is"):
+        Options(timeout=seconds)
 
 
 def test_headers_come_from_the_install_or_the_build_trees_source(conda_llama, tmp_path):

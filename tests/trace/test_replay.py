@@ -4,25 +4,26 @@ import numpy as np
 import pytest
 
 from parity.errors import ParityError
+from parity.jobs.diff import diff_traces
+from parity.jobs.replay import run as replay_module
+from parity.jobs.replay.run import replay_trace
+from parity.jobs.request import Request
 from parity.locate import FIXTURES
-from parity.native.isa import HOST_ARCH, best_isa, isas
 from parity.native.libm import probe_libm
+from parity.native.targets import HOST_ARCH, best_isa, isas
 from parity.report.replay_views import render_replay
-from parity.request import Request
-from parity.trace import replay as replay_module
-from parity.trace.diff import diff_traces
 from parity.trace.file import open_trace
 from parity.trace.options import Options
 from parity.trace.record import record_trace
-from parity.trace.replay import replay_trace
 from tests.cli import run_parity
+from tests.libm import host_has_libm
 from tests.trace.tiny_models import QWEN_TRACE, write_tiny_phi
 from tests.users_decoder import users_manifest
 
 TOKENS = [5, 17, 3, 88, 41, 9, 60, 2, 33]
 OURS = f"ours-{best_isa().name}"
 needs_the_traces_libm = pytest.mark.skipif(
-    probe_libm() != open_trace(QWEN_TRACE).fingerprint.libm, reason="this host's libm differs from the traces'"
+    not host_has_libm(open_trace(QWEN_TRACE).fingerprint.libm), reason="this host's libm differs from the traces'"
 )
 
 
@@ -54,11 +55,9 @@ def test_a_qwen_style_model_reaches_the_pins_logits(qwen, isa):
     assert (report.logits_exact, report.exit_status) == (True, 0)
 
 
-def test_the_pin_records_the_committed_qwen_trace_again(pinned_llama, qwen, tmp_path):
+def test_the_pin_records_the_committed_qwen_trace_again(record_again, qwen):
     committed = open_trace(QWEN_TRACE)
-    again = record_trace(qwen, pinned_llama, committed.prompt, tmp_path / "t")
-    if again.fingerprint != committed.fingerprint:
-        pytest.skip("this llama.cpp has another compiler or libm than the committed trace")
+    again = record_again(committed, qwen, committed.prompt)
     assert again.path.read_bytes() == QWEN_TRACE.read_bytes()
 
 

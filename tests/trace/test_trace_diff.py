@@ -8,10 +8,10 @@ from safetensors.numpy import save_file
 
 from parity.errors import ParityError
 from parity.inputs.gguf_writer import GgufOutput
-from parity.trace.diff import diff_traces
+from parity.jobs.diff import diff_traces
+from parity.report.trace_views import diff_json, render_diff
 from parity.trace.distance import measure
 from parity.trace.file import ARCHITECTURE, TraceWriter
-from parity.trace.views import diff_json, render_diff
 
 
 def shown(diff):
@@ -33,7 +33,7 @@ def nudged(values, index):
 
 @pytest.fixture
 def rewrite(fixture_trace, fixture_model, tmp_path):
-    def write(steps, prompt=fixture_trace.prompt):
+    def write(steps, prompt=fixture_trace.prompt, **settings):
         with GgufOutput(tmp_path / "other.gguf", ARCHITECTURE) as file:
             writer = TraceWriter(file, fixture_model)
             for step in steps:
@@ -43,7 +43,7 @@ def rewrite(fixture_trace, fixture_model, tmp_path):
                 for node in step.nodes:
                     writer.add_node(node)
                 writer.end_step(step)
-            writer.finish(fixture_trace.fingerprint, prompt, False)
+            writer.finish(replace(fixture_trace.fingerprint, **settings), prompt, False)
         return file.path
 
     return write
@@ -68,6 +68,12 @@ def test_one_ulp_is_located(fixture_trace, rewrite, label, dtype):
     assert np.ravel_multi_index(found.distance.first.index, found.shape) == 70
     assert json.loads(json.dumps(diff_json(diff), allow_nan=False))["first"]["label"] == label
     assert "1 of 192 values differ, by 1 ulp" in shown(diff)
+
+
+def test_a_function_that_only_one_trace_probed_is_no_other_libm(fixture_trace, rewrite):
+    newer = rewrite(fixture_trace.steps, libm=fixture_trace.fingerprint.libm | {"cosf": "another", "erff": "new"})
+    for pair in ((newer, fixture_trace.path), (fixture_trace.path, newer)):
+        assert diff_traces(*pair).notes == ("the hosts' libm differ in cosf",)
 
 
 def test_steps_after_another_token_are_not_compared(fixture_trace, rewrite):

@@ -1,0 +1,84 @@
+"""Faults in how a kernel takes its call: state, the buffers' old contents, strides and row splits."""
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from parity.arrays import Array, differing, unwritten
+from parity.diagnose.trials import Trials
+from parity.ops.base import ROOMY, Case, Diagnosis, Layout, require
+from parity.ops.base.case import axis_noun
+from parity.ops.base.lab import Inconclusive
+from parity.subjects.invocation import Invocation
+from parity.words import listed, ranges
+
+
+def _same(case: Case, one: Array, other: Array) -> bool:
+    return not differing(case.canonical(one), case.canonical(other)).any()
+
+
+def state(trials: Trials) -> Diagnosis | None:
+    lab, case, layout = trials.lab, trials.case, trials.finding.layout
+    first = lab.output(case, layout)
+    if not _same(case, first, lab.output(case, layout)):
+        return Diagnosis("stateful", "gives other values when the same call is made again")
+    other = replace(case.op.random(lab.noise, case.sizes), given=case.given, fixed=False)
+    # A cache that is keyed by address or size is dropped by the first call, and filled by the second.
+    with suppress(Inconclusive):
+        trials.run(lab.random(case.k + lab.unit, 1, 1))
+    trials.run(other, layout)
+    if not (_same(case, first, lab.output(case, layout)) and _same(case, first, lab.got)):
+        return Diagnosis("stateful", "gives other values for the same call, depending on the calls before it")
+    return None
+
+
+def old_contents(trials: Trials) -> Diagnosis | None:
+    lab, case, layout = trials.lab, trials.case, trials.finding.layout
+    require("out" in trials.kernel.roles and not case.op.updates)
+    cleared = lab.output(case, replace(layout, cleared="out"))
+    # Where zero is the right value, a kernel that writes nothing would pass too.
+    if cleared[lab.bad].any() and lab.explains(case, cleared):
+        verb = "merges its bits into" if case.op.writes_blocks else "adds to"
+        return Diagnosis("accumulates", f"{verb} what out held before: it is right only when out starts as zeros")
+    if trials.kernel.scratch and lab.is_right(case, replace(layout, cleared="scratch")):
+        return Diagnosis("dirty-scratch", "is right only when the scratch buffer starts as zeros")
+    return None
+
+
+def _close_up(role: str, invocation: Invocation) -> None:
+    """Lays the rows back to back, while the kernel is still told the stride with gaps."""
+    buffer = invocation.buffers[role]
+    content = buffer.rows.copy()
+    buffer.rows = np.lib.stride_tricks.as_strided(buffer.rows, strides=(buffer.row_bytes, 1))
+    buffer.fill(content)
+    buffer.freeze()
+
+
+def _stride(trials: Trials, padded: Layout) -> Diagnosis:
+    def is_ignored(role: str) -> bool:
+        return trials.lab.explains(trials.case, trials.output(trials.case, padded, partial(_close_up, role)))
+
+    strided = [role for role in trials.kernel.buffers if trials.kernel.has_stride(role)]
+    if ignored := [role for role in strided if role != "out" and is_ignored(role)]:
+        return Diagnosis("stride", f"ignores the stride of {listed(ignored)}, and takes its rows to lie back to back")
+    return Diagnosis("stride", f"is right only when the rows of {listed(strided)} have no gaps between them")
+
+
+def placement(trials: Trials) -> Diagnosis | None:
+    """Takes the layout that failed apart."""
+    lab, case, layout = trials.lab, trials.case, trials.finding.layout
+    if not lab.is_right(case):
+        return None
+    got = lab.output(case, replace(ROOMY, splits=layout.splits))
+    if (bad := lab.judge(case, got).bad) is not None:
+        axis = next(it for it in (case.op.axes[-1], case.op.out.axes[0]) if it in case.op.out.axes)
+        lines = np.unique(bad.reshape(case.out_extents).nonzero()[case.op.out.axes.index(axis)])
+        fate = f"{ranges(axis_noun(axis), lines)} {'not written' if unwritten(got)[bad].all() else 'wrong'}"
+        return Diagnosis("row-split", f"with {case.sizes[axis]} {axis} in {layout.splits} parts, leaves {fate}")
+    if layout.padded and not lab.is_right(case, padded := replace(ROOMY, padded=True)):
+        return _stride(trials, padded)
+    moved = [role for role in sorted(trials.kernel.buffers) if not lab.is_right(case, Layout(layout.position, role))]
+    require(moved)
+    return Diagnosis("address-dependent", f"is right when {listed(moved)} starts a cache line, and wrong elsewhere")

@@ -1,0 +1,59 @@
+"""Which builds and kernels a benchmark times."""
+
+from dataclasses import dataclass
+
+from parity.errors import ParityError
+from parity.jobs.bench.options import Options
+from parity.native.targets import best_isa, isas
+from parity.subjects.ggml_files import exported_functions
+from parity.subjects.kernel import Kernel
+from parity.subjects.library import Build
+from parity.subjects.lineup import Lineup, find_lineup
+from parity.subjects.manifest import Manifest
+
+NOT_NATIVE = "this CPU cannot run it, and emulated or modelled builds are never timed"
+
+
+@dataclass(frozen=True)
+class Timed:
+    build: Build
+    kernels: list[Kernel]
+    exported: list[Kernel]  # whether selected or not; its quantizers are among them
+
+
+@dataclass(frozen=True)
+class Plan:
+    manifest: Manifest
+    timed: list[Timed]
+    not_measured: dict[str, str]  # a build, and why
+
+
+def _timed(lineup: Lineup, build: Build, options: Options) -> Timed:
+    assert build.path
+    exports = exported_functions(build.path)
+    exported = [it for it in lineup.kernels if it.op.rate_unit and exports.issuperset(it.symbols)]
+    selected = [it for it in exported if options.selection.takes(it.name, str(it.op))]
+    # Scalar twins take minutes, so they are timed only when nothing else is asked for.
+    return Timed(build, [it for it in selected if "all" not in it.scalar_in] or selected, exported)
+
+
+def make_plan(options: Options) -> Plan:
+    lineup = find_lineup(options.manifest, options.libraries)
+    ours = not lineup.libraries
+    wanted = lineup.known(options.isas, "--isa") or ([best_isa().name] if ours else lineup.labels)
+    plan = Plan(lineup.manifest, [], {})
+    for label in lineup.labels:
+        if ours and not isas()[label].is_native:
+            plan.not_measured[label] = NOT_NATIVE
+        elif label not in wanted:
+            plan.not_measured[label] = "not asked for with --isa"
+        elif (build := lineup.build(label)).ran != "native":
+            plan.not_measured[label] = build.why_skipped or NOT_NATIVE
+        elif (timed := _timed(lineup, build, options)).kernels:
+            plan.timed.append(timed)
+        else:
+            plan.not_measured[label] = "it has no kernel that matches -k"
+    if not plan.timed:
+        reasons = "".join(f"\n  {label}: not measured; {plan.not_measured[label]}" for label in wanted)
+        raise ParityError(f"Nothing was timed.{reasons}")
+    return plan

@@ -1,0 +1,64 @@
+"""What a benchmark found."""
+
+from dataclasses import dataclass, field
+
+from parity.jobs.bench.limits import Limits
+from parity.jobs.bench.stopwatch import Timing
+from parity.jobs.bench.workload import Shape
+from parity.ops.base import Op
+
+FAILURES = ("wrong", "inexact", "crashed")
+
+
+@dataclass
+class Measurement:
+    kernel: str
+    build: str
+    op: Op
+    shape: Shape
+    tokens: int
+    verdict: str  # exact, bounded, skipped, or one of FAILURES
+    detail: str = ""
+    quantizer: str | None = None
+    ours: Timing | None = None
+    peers: list[Timing] = field(default_factory=list)
+    memory: Timing | None = None  # reading as many bytes as the weights have, or filling as many as the output
+    threaded: Timing | None = None  # present only if its bits equal those of one thread
+
+    @property
+    def peer(self) -> Timing | None:
+        return max(self.peers, key=lambda timing: timing.rate, default=None)
+
+    @property
+    def ratio(self) -> float | None:
+        return self.ours.rate / self.peer.rate if self.ours and self.peer else None
+
+    @property
+    def memory_share(self) -> float | None:
+        return self.memory.median / self.ours.median if self.ours and self.memory else None
+
+    @property
+    def thread_speedup(self) -> float | None:
+        return self.ours.wall_median / self.threaded.wall_median if self.ours and self.threaded else None
+
+
+@dataclass
+class BuildRun:
+    build: str
+    not_measured: str | None = None  # why
+    peer: str | None = None
+    limits: Limits | None = None
+    measurements: list[Measurement] = field(default_factory=list)
+
+
+@dataclass
+class Benchmark:
+    cpu: str
+    cores: int
+    rounds: int
+    load: tuple[float, float]  # the one-minute load average before and after
+    builds: list[BuildRun]
+
+    @property
+    def failed(self) -> bool:
+        return any(it.verdict in FAILURES for build in self.builds for it in build.measurements)

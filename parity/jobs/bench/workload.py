@@ -1,0 +1,87 @@
+"""The data that is timed, and what its output must be.
+
+Every row is a copy of one of a few, so that all outputs of a large matrix can be verified from a small one.
+"""
+
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from parity.arrays import Array
+from parity.errors import ParityError
+from parity.formats.plain import F32
+from parity.inputs.noise import Noise
+from parity.judge.case_judge import CaseJudge
+from parity.judge.tally import Tally
+from parity.ops.base import Case, Op, Outcome
+from parity.ops.base.pool import Pool
+from parity.ops.base.references import parse_reference
+from parity.reference.oracle import Recorded, embedded_dump
+from parity.subjects.kernel import Kernel
+from parity.subjects.subject import Subject
+
+DISTINCT_ROWS = 13
+MOST_ELEMENTS = 1 << 28  # in the weights, the activations or the output
+
+
+class Shape(NamedTuple):
+    rows: int
+    k: int
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.k}"
+
+
+def parse_shape(text: str) -> Shape:
+    found = re.fullmatch(r"\s*([1-9][0-9]{0,9})\s*x\s*([1-9][0-9]{0,9})\s*", text)
+    if not found:
+        raise ParityError(f"{text!r} is no shape. Write ROWSxK, like 8960x1536.")
+    return Shape(int(found[1]), int(found[2]))
+
+
+def check_size(shape: Shape, tokens: int) -> None:
+    if max(shape.rows * shape.k, tokens * shape.k, tokens * shape.rows) > MOST_ELEMENTS:
+        raise ParityError(f"{shape} at {tokens} tokens needs a matrix of over 2^28 elements. Choose a smaller one.")
+
+
+@dataclass(frozen=True)
+class Workload:
+    op: Op
+    shape: Shape
+    tokens: int = 1
+
+    @property
+    def work(self) -> int:
+        """Values or, where the op sums over k, operations, of which a multiply-add is two."""
+        return self.shape.rows * self.shape.k * self.tokens * (1 if "k" in self.op.out.axes else 2)
+
+    @cached_property
+    def pool(self) -> Pool:
+        noise, rows = Noise(f"bench {self.op}"), min(DISTINCT_ROWS, self.shape.rows)
+        small = self.op.random(noise, {"rows": rows, "tokens": self.tokens, "k": self.shape.k})
+        picks = np.concatenate([np.arange(rows), noise.integers(0, rows - 1, self.shape.rows - rows)])
+        return Pool(replace(small, fixed=False), {"rows": picks})
+
+    @property
+    def case(self) -> Case:
+        return self.pool.case
+
+    def verify(self, subject: Subject, output: Array) -> str:
+        """`exact`, `wrong`, or `bounded` for what is sound but equals none of the references that the kernel names."""
+        oracle = Recorded(embedded_dump())
+        tally = Tally(subject, [], oracle.allowed(self.op, list(map(parse_reference, subject.kernel.against))), False)
+        judge = CaseJudge(self.pool.small, oracle)
+        for stand_in in self.pool.fold(output):
+            tally.add(judge, Outcome(stand_in))
+        verdict = tally.result().verdict
+        return verdict if verdict in ("exact", "wrong") else "bounded"
+
+
+def why_untimed(kernel: Kernel, shape: Shape) -> str | None:
+    if why := kernel.op.why_untimed:
+        return why
+    block = max(fmt.block_size for fmt in (kernel.op.format, kernel.x or F32))
+    return f"{shape.k} is not a multiple of the block length, {block}" if shape.k % block else None

@@ -1,0 +1,182 @@
+"""The main job: every kernel, in every build, on every case."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from parity.diagnose.explain import explain
+from parity.errors import ParityError
+from parity.inputs.model import open_model
+from parity.jobs.coverage import coverage_of
+from parity.jobs.dispatch import Dispatcher
+from parity.jobs.request import Request, accepted_verdicts
+from parity.judge.case_judge import CaseJudge
+from parity.judge.result import BuildStatus, Report, Result, cannot_run
+from parity.judge.tally import Tally
+from parity.ops.base import Case, Op, Reference
+from parity.ops.base.references import parse_reference
+from parity.ops.suite import Suite, tensors_for
+from parity.progress import Progress, no_progress
+from parity.reference.llama import Fingerprint
+from parity.reference.oracle import Oracle, open_oracle, require_served
+from parity.selection import Selection
+from parity.subjects.invocation import NativeSubject
+from parity.subjects.kernel import Kernel
+from parity.subjects.library import Build, Library
+from parity.subjects.lineup import Lineup, find_lineup
+from parity.subjects.subject import Subject
+
+
+def _path(value: str | Path | None) -> Path | None:
+    return Path(value) if value else None
+
+
+class Checker:
+    """Holds the workers and the reference for as many checks as are wanted."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.selection = Selection(request.select)
+        self.accept = accepted_verdicts(request.accept)
+        self.suite = Suite(open_model(request.model) if request.model else None, request.seed, request.all_rows)
+        self._stack = ExitStack()
+        self._dispatcher = self._stack.enter_context(closing(Dispatcher()))
+        self._libraries: dict[str, Library] = {}
+        self._judge: CaseJudge | None = None
+        self._rows_checked: Counter[str] = Counter()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._dispatcher.stop()
+        self._stack.close()
+
+    @cached_property
+    def lineup(self) -> Lineup:
+        return find_lineup(_path(self.request.kernels), self.request.lib)
+
+    @cached_property
+    def kernels(self) -> list[Kernel]:
+        """Those that -k may select a case of."""
+        further = " ".join([self.suite.tensor_names, *self.lineup.labels])
+        return [it for it in self.lineup.kernels if self.selection.may_take(it.name, str(it.op), further=further)]
+
+    @cached_property
+    def oracle(self) -> Oracle:
+        oracle = open_oracle(_path(self.request.llama), _path(self.request.dumps), self.suite)
+        return self._stack.enter_context(closing(oracle))
+
+    def library(self, build: Build) -> Library:
+        if build.label not in self._libraries:
+            library = Library(build, self.lineup.manifest.init, self.request.timeout)
+            self._libraries[build.label] = self._stack.enter_context(closing(library))
+        return self._libraries[build.label]
+
+    def against(self, kernel: Kernel) -> list[Reference]:
+        return [parse_reference(name) for name in self.request.against or kernel.against]
+
+    def subject(self, kernel: Kernel, build: Build) -> Subject | Result:
+        """The kernel ready to run, or the result that says why it cannot."""
+        if build.path is None:
+            return cannot_run(kernel, build)
+        library = self.library(build)
+        if absent := [symbol for symbol in kernel.symbols if not library.address(symbol)]:
+            detail = f"this build does not export {', '.join(absent)}"
+            return replace(cannot_run(kernel, build), cause="symbol-absent", detail=detail)
+        return NativeSubject(kernel, library)
+
+    def check_subjects(
+        self, op: Op, subjects: Sequence[Subject], strict: bool, cases: Sequence[Case] = ()
+    ) -> list[Result]:
+        """Kernels of one op, on `cases` or else on all of the suite's that -k selects."""
+        tallies: dict[Subject, Tally] = {}
+        rows_checked = 0
+        chosen = ((case, [it for it in subjects if self._takes(it, case)]) for case in cases or self.suite.cases(op))
+        for case, all_runs in self._dispatcher.run((case, takers) for case, takers in chosen if takers):
+            if self._judge is None or self._judge.case is not case:  # the cells of a matrix come case by case
+                self._judge = CaseJudge(case, self.oracle)
+            for runs in all_runs:
+                if runs.subject not in tallies:
+                    allowed = self.oracle.allowed(op, self.against(runs.subject.kernel))
+                    tallies[runs.subject] = Tally(runs.subject, self.oracle.references(op), allowed, strict)
+                tallies[runs.subject].add(self._judge, runs.whole)
+                for probe, outcome in runs.probed:
+                    assert runs.whole.output is not None
+                    tallies[runs.subject].add_probe(self._judge, probe, outcome, runs.whole.output)
+            rows_checked += case.rows if all_runs and case.row_numbers is not None else 0
+        self._rows_checked[op.format.name] = max(self._rows_checked[op.format.name], rows_checked)
+        return [self._result(tally) for tally in tallies.values()]
+
+    def _takes(self, subject: Subject, case: Case) -> bool:
+        return subject.takes(case) and self.selection.takes(subject.kernel.name, subject.build, str(case.op), case.name)
+
+    def _result(self, tally: Tally) -> Result:
+        result, finding = tally.result("; point --llama at a llama.cpp that can run it"), tally.deciding()
+        if not finding:
+            return result
+        result = explain(result, tally, self.oracle, _path(self.request.reproducers))
+        if not isinstance(tally.subject, NativeSubject):
+            return result
+        # Another order may pass any one case by matching some build, so that failure needs them all.
+        case = finding.case.name if finding.convicts else None
+        return replace(result, again=self.request.command(result.kernel, result.build, case))
+
+    def run(self, progress: Progress = no_progress) -> Report:
+        lineup = self.lineup
+        require = lineup.known(self.request.require, "--require")
+        kernels = self.kernels
+        self.require_usable(kernels, lineup.kernels)
+        progress(0, 0, "building")
+        builds = lineup.builds(self.request.isa)
+        statuses = tuple(map(self._status, builds))
+        ops, results = list(dict.fromkeys(kernel.op for kernel in kernels)), []
+        for done, op in enumerate(ops):
+            progress(done, len(ops), str(op))
+            cells = [self.subject(kernel, build) for kernel in kernels if kernel.op == op for build in builds]
+            checked = self.check_subjects(op, [it for it in cells if isinstance(it, Subject)], lineup.manifest.strict)
+            results += checked + [it for it in cells if isinstance(it, Result) and self._shows(it, checked)]
+        places = {name: place for place, name in enumerate([*(it.name for it in kernels), *lineup.labels])}
+        results.sort(key=lambda result: (places[result.kernel], places[result.build]))
+        return self.report(results, statuses, lineup.kernels, require)
+
+    def _shows(self, skipped: Result, checked: Sequence[Result]) -> bool:
+        """A skipped cell has no cases for -k to match, so it also shows wherever another build of its kernel does."""
+        names = skipped.kernel, skipped.build, skipped.op
+        beside_another = any(it.kernel == skipped.kernel for it in checked)
+        return self.selection.takes(*names) or (beside_another and self.selection.may_take(*names))
+
+    def require_usable(self, kernels: Sequence[Kernel], listed: Sequence[Kernel]) -> None:
+        """`kernels` are those that -k leaves of the `listed`."""
+        for reference in {reference for kernel in kernels for reference in self.against(kernel)}:
+            require_served(self.oracle, reference, [it.op for it in kernels if reference in self.against(it)])
+        model = self.suite.model
+        if model and not any(tensors_for(kernel.op, model) for kernel in listed):
+            types = ", ".join(sorted({tensor.format.name for tensor in model.tensors.values()})) or "no tensors"
+            raise ParityError(f"No kernel takes a tensor of {model.path}, which has {types}. Leave the model out.")
+
+    def _status(self, build: Build) -> BuildStatus:
+        namer = self.lineup.manifest.name
+        name = self.library(build).text_from(namer) if build.path and namer else ""
+        return BuildStatus(build.label, build.ran, name, build.why_skipped, build.packages)
+
+    def report(
+        self,
+        results: Sequence[Result],
+        builds: Sequence[BuildStatus],
+        kernels: Sequence[Kernel],
+        require: Sequence[str] = (),
+    ) -> Report:
+        named = dict.fromkeys(parse_reference(result.reference).build for result in results if result.reference)
+        fingerprints: dict[str, Fingerprint] = {build: self.oracle.fingerprint(build) for build in named}
+        coverage = coverage_of(self.suite, kernels, self._rows_checked) if kernels else None
+        return Report(
+            tuple(results), tuple(builds), fingerprints, coverage, tuple(require), self.accept, self.request.seed
+        )

@@ -1,0 +1,23 @@
+"""How much of a model a check has reached, type by type."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from parity.inputs.real import fixture
+from parity.judge.result import Coverage, TypeCoverage
+from parity.ops.suite import Suite, tensors_for
+from parity.subjects.kernel import Kernel
+
+
+def coverage_of(suite: Suite, kernels: Sequence[Kernel], rows_checked: Counter[str]) -> Coverage:
+    model, types = suite.model or fixture("model"), []
+    for fmt in dict.fromkeys(tensor.format for tensor in model.tensors.values()):
+        tensors = [tensor for tensor in model.tensors.values() if tensor.format is fmt and tensor.elements]
+        sections = dict.fromkeys(it.op.name for it in kernels if it.op.format is fmt and tensors_for(it.op, model))
+        weights, rows = sum(it.elements for it in tensors), sum(it.rows for it in tensors)
+        types.append(TypeCoverage(fmt.name, len(tensors), weights, rows, rows_checked[fmt.name], tuple(sections)))
+    return Coverage(
+        str(model.path) if suite.model else "the fixture model",
+        tuple(sorted((it for it in types if it.tensors), key=lambda it: -it.weights)),
+        tuple(f"{tensor.name}: {tensor.reason}" for tensor in model.left_out),
+    )

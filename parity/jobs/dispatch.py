@@ -1,0 +1,81 @@
+"""Runs cases on all the builds at once, each build in a thread of its own, a few cases ahead of the judge."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from threading import Event
+
+from parity.judge.probes import Probe, probes_for, probes_of
+from parity.ops.base import Case, Outcome
+from parity.subjects.subject import Subject
+
+CASES_AHEAD = 3
+
+
+@dataclass(frozen=True)
+class Runs:
+    """What one kernel made of one case, and of its probes."""
+
+    subject: Subject
+    whole: Outcome
+    probed: list[tuple[Probe, Outcome]]
+
+
+class Dispatcher:
+    def __init__(self) -> None:
+        self._threads: dict[str, ThreadPoolExecutor] = {}
+        self._stopped = Event()
+
+    def stop(self) -> None:
+        """Starts no more runs. Those under way end when their workers do."""
+        self._stopped.set()
+
+    def close(self) -> None:
+        self.stop()
+        for thread in self._threads.values():
+            thread.shutdown(cancel_futures=True)
+
+    def run(self, work: Iterable[tuple[Case, Sequence[Subject]]]) -> Iterator[tuple[Case, list[Runs]]]:
+        """In the order given. A kernel that has crashed is run no further."""
+        crashed: set[Subject] = set()
+        started: deque[tuple[Case, list[Future[Runs | None]]]] = deque()
+
+        def oldest() -> tuple[Case, list[Runs]]:
+            case, futures = started.popleft()
+            return case, [runs for future in futures if (runs := future.result())]
+
+        for case, subjects in work:
+            probes = probes_of(case)
+            started.append((case, [self._start(subject, case, probes, crashed) for subject in subjects]))
+            if len(started) > CASES_AHEAD:
+                yield oldest()
+        while started:
+            yield oldest()
+
+    def _start(self, subject: Subject, case: Case, probes: list[Probe], crashed: set[Subject]) -> Future[Runs | None]:
+        task = partial(self._run, subject, case, probes, crashed)
+        if not subject.in_worker:  # it may hold state that belongs to its caller's thread
+            done: Future[Runs | None] = Future()
+            done.set_result(task())
+            return done
+        if subject.build not in self._threads:
+            self._threads[subject.build] = ThreadPoolExecutor(1)
+        return self._threads[subject.build].submit(task)
+
+    def _run(self, subject: Subject, case: Case, probes: list[Probe], crashed: set[Subject]) -> Runs | None:
+        if subject in crashed or self._stopped.is_set():
+            return None
+        if case.op.libm:
+            _ = subject.libm  # probed here and cached, because the judge's thread must not talk to the worker
+        last = subject.run(case)
+        runs = Runs(subject, last, [])
+        for probe in probes_for(subject.kernel, probes):
+            if last.fault or self._stopped.is_set():
+                break
+            last = subject.run(probe.case, probe.layout)
+            runs.probed.append((probe, last))
+        if last.fault and last.fault.verdict == "crashed":
+            crashed.add(subject)
+        return runs

@@ -1,0 +1,90 @@
+"""A check cut into cells that run on their own, in any order and on any machine."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from parity.errors import ParityError
+from parity.jobs.check import Checker
+from parity.jobs.request import Request
+from parity.judge.result import BuildStatus, Report, Result
+from parity.ops.base import Case, Op
+from parity.subjects.kernel import Kernel
+from parity.subjects.library import Build
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One kernel in one build, on one case or on all."""
+
+    matrix: "Matrix"
+    kernel: Kernel
+    build: str
+    case: str | None = None
+
+    @property
+    def id(self) -> str:
+        return "-".join(filter(None, (self.kernel.name, self.build, self.case)))
+
+    def check(self) -> Report:
+        checker, build = self.matrix.checker, self.matrix.build(self.build)
+        subject = checker.subject(self.kernel, build)
+        if isinstance(subject, Result):
+            results = [subject]
+        else:
+            cases = [self.matrix.cases(self.kernel.op)[self.case]] if self.case else []
+            results = checker.check_subjects(self.kernel.op, [subject], checker.lineup.manifest.strict, cases)
+        return checker.report(results, [BuildStatus(build.label, build.ran)], kernels=())
+
+
+class Matrix:
+    """The cells do not depend on the host, so every xdist worker collects the same ones."""
+
+    def __init__(self, request: Request, by_case: bool) -> None:
+        self.checker, self.by_case = Checker(request), by_case
+        self._builds: dict[str, Build] = {}
+        self._cases: dict[Op, dict[str, Case]] = {}
+
+    def build(self, label: str) -> Build:
+        if label not in self._builds:
+            self._builds[label] = self.checker.lineup.build(label)
+        return self._builds[label]
+
+    def cases(self, op: Op) -> dict[str, Case]:
+        """Those that can give a verdict alone. Only the last op's are kept."""
+        if op not in self._cases:
+            strict = self.checker.lineup.manifest.strict
+            cases = (
+                case for case in self.checker.suite.cases(op) if not case.undefined and (strict or not case.advisory)
+            )
+            self._cases = {op: {case.name: case for case in cases}}
+        return self._cases[op]
+
+    @cached_property
+    def required(self) -> list[str]:
+        return self.checker.lineup.known(self.checker.request.require, "require")
+
+    @cached_property
+    def cells(self) -> list[Cell]:
+        checker = self.checker
+        checker.require_usable(checker.kernels, checker.lineup.kernels)
+        if not (cells := list(self._cells())):
+            raise ParityError(f"No kernel and case match select={checker.request.select!r}.")
+        return cells
+
+    def _cells(self) -> Iterator[Cell]:
+        lineup, selection = self.checker.lineup, self.checker.selection
+        labels = lineup.known(self.checker.request.isa, "isa") or lineup.labels
+        for op in dict.fromkeys(kernel.op for kernel in self.checker.kernels):
+            kernels = [it for it in self.checker.kernels if it.op == op]
+            cases = list(self.cases(op).values()) if kernels and (self.by_case or selection.expression) else []
+            chosen = [
+                Cell(self, kernel, label, case.name if self.by_case else None)
+                for case in cases
+                for kernel in kernels
+                for label in labels
+                if not kernel.refusal(case) and selection.takes(kernel.name, label, str(op), case.name)
+            ]
+            if not cases:
+                chosen = [Cell(self, kernel, label) for kernel in kernels for label in labels]
+            yield from {cell.id: cell for cell in chosen}.values()

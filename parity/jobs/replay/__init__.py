@@ -1,0 +1,1 @@
+"""Runs a trace through a kernel library."""

@@ -1,0 +1,114 @@
+"""Runs one node through kernels: isolated, on llama.cpp's own inputs, and chained, on earlier kernels' outputs.
+
+For as long as the chain has llama.cpp's bits the two have the same inputs, and one run serves both.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from parity.arrays import Array, Bytes
+from parity.jobs.replay.kernel_choice import KernelChoice, case_for
+from parity.jobs.replay.results import GuiltyNode, Place
+from parity.judge.case_judge import CaseJudge
+from parity.judge.result import worst
+from parity.judge.tally import Tally
+from parity.ops.base import Case, Outcome, Reference, Verdict
+from parity.ops.base.references import RECORDED_BUILDS
+from parity.reference.oracle import Given, Source
+from parity.subjects.subject import Subject
+from parity.trace.graph import Fingerprint, Node
+from parity.trace.lowering import cases_of, node_data, recorded_outputs
+from parity.trace.memory import Memory
+
+
+class Crashed(Exception):
+    """The named kernel has crashed, and is not called again."""
+
+
+class NodeRunner:
+    def __init__(self, choice: KernelChoice, fingerprint: Fingerprint) -> None:
+        self._choice, self._fingerprint = choice, fingerprint
+        self._crashed: set[Subject] = set()
+        self.tallies: dict[Subject, Tally] = {}
+        self.guilty: list[GuiltyNode] = []
+
+    def run(self, place: Place, node: Node, recorded: Memory, chained: Memory | None) -> Bytes:
+        """The node's output in the chain. Without `chained`, its sources there are the recorded ones."""
+        cases = cases_of(node, recorded, str(place))
+        op, kernels = cases[0].op, self._choice.of(cases[0])
+        preparers: list[Subject] = []
+        inputs_alike = chained is None
+        for index, case in enumerate(cases):
+            if preparation := op.preparation(case):
+                preparers = self._choice.of(preparation) if kernels[0].kernel.x is preparation.op.format else []
+                x, prepared_alike = self._prepare(place, preparers, preparation)
+                cases[index], inputs_alike = case.having(x=x), inputs_alike and prepared_alike
+        wanted = recorded_outputs(node, cases)
+        outputs, *_ = [self._isolated(place, kernel, cases, wanted) for kernel in kernels]
+        if outputs is None or not inputs_alike:
+            cases = cases_of(node, chained or recorded, str(place))
+            if preparers:
+                cases = [it.having(x=self._chained(place, preparers[0], op.preparation(it) or it)) for it in cases]
+            outputs = [self._chained(place, kernels[0], case) for case in cases]
+        return node_data(node, cases, outputs)
+
+    def _prepare(self, place: Place, preparers: Sequence[Subject], case: Case) -> tuple[Bytes, bool]:
+        """What llama.cpp made of a node's floats, and whether the chain's kernel makes the same.
+
+        A trace does not hold that, so it is restated. An unnamed build may do as any of llama.cpp's does.
+        """
+        traced = self._fingerprint.build
+        for builds in ([traced] if traced in RECORDED_BUILDS else [], RECORDED_BUILDS):
+            if ways := dict.fromkeys(filter(None, (case.op.restatement(Reference(it), case) for it in builds))):
+                break
+        candidates, made = [way(case) for way in ways], [self._run(preparer, case) for preparer in preparers]
+        first = made[0].output if made else None
+        equal = [it for it in candidates if first is not None and np.array_equal(first, it)]
+        want = (equal or candidates)[0]
+        for preparer, outcome in zip(preparers, made, strict=True):
+            self._judge(place, preparer, [(replace(case, fixed=False), outcome, want)], "order")
+        return want, bool(equal) or not preparers
+
+    def _isolated(
+        self, place: Place, kernel: Subject, cases: Sequence[Case], wanted: Sequence[Array]
+    ) -> list[Array] | None:
+        outcomes = [self._run(kernel, case) for case in cases]
+        self._judge(place, kernel, zip(cases, outcomes, wanted, strict=True))
+        return None if kernel in self._crashed else [it.output for it in outcomes if it.output is not None]
+
+    def _chained(self, place: Place, kernel: Subject, case: Case) -> Array:
+        outcome = self._run(kernel, case)
+        if outcome.fault and outcome.fault.verdict == "crashed":
+            self._judge(place, kernel, [(case, Outcome(None, outcome.fault), case.x)])
+        if outcome.output is None or kernel in self._crashed:
+            raise Crashed(kernel.kernel.name)
+        return outcome.output
+
+    def _run(self, kernel: Subject, case: Case) -> Outcome:
+        if kernel in self._crashed:
+            return Outcome(None)
+        outcome = kernel.run(case_for(kernel, case))
+        if not outcome.fault:
+            return outcome
+        if outcome.fault.verdict == "crashed":
+            self._crashed.add(kernel)
+        return replace(outcome, fault=replace(outcome.fault, what=f"at {case.name}: {outcome.fault.what}"))
+
+    def _judge(
+        self, place: Place, kernel: Subject, runs: Iterable[tuple[Case, Outcome, Array]], source: Source = "trace"
+    ) -> None:
+        if kernel not in self.tallies:
+            in_graphs = "repack" if self._fingerprint.repack else "batch"
+            reference = Reference(self._fingerprint.build, kernel.kernel.op.passing_paths(in_graphs)[0])
+            self.tallies[kernel] = Tally(kernel, [], [reference], strict=True)
+        tally, verdicts = self.tallies[kernel], list[Verdict](["exact"])
+        before = tally.score.differing
+        for case, outcome, want in runs:
+            if outcome.fault or outcome.output is not None:
+                judge = CaseJudge(case, Given(want, source, self._fingerprint.libm), spot_check=True)
+                verdicts.append(tally.add(judge, outcome))
+        if (verdict := worst(verdicts)) != "exact":
+            count = tally.score.differing - before
+            self.guilty.append(GuiltyNode(place, kernel.kernel.name, kernel.build, verdict, count))

@@ -1,0 +1,96 @@
+"""What a replay found, beside the results that `parity check` has too."""
+
+from dataclasses import dataclass
+
+from parity.judge.result import Report
+from parity.ops.base import Verdict
+from parity.trace.graph import Fingerprint
+
+
+@dataclass(frozen=True)
+class Place:
+    step: int
+    label: str
+    op: str
+    layer: int | None
+
+    def __str__(self) -> str:
+        return f"{self.label} (step {self.step}" + (")" if self.layer is None else f", layer {self.layer})")
+
+
+@dataclass(frozen=True)
+class GuiltyNode:
+    """A kernel was given llama.cpp's own inputs, and did not give its output."""
+
+    place: Place
+    kernel: str
+    build: str
+    verdict: Verdict
+    differing: int
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """The chained output of a layer's last node, against llama.cpp's."""
+
+    step: int
+    layer: int | None  # none for the logits
+    label: str
+    values: int
+    differing: int
+    max_error: float | None  # none where an error is not finite
+    relative_error: float | None  # the error's Euclidean length over that of llama.cpp's values
+
+
+@dataclass(frozen=True)
+class ChangedToken:
+    step: int
+    got: int
+    want: int
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Nodes that no kernel ran. The chain went on from llama.cpp's own outputs."""
+
+    op: str
+    nodes: int
+    first: Place
+
+
+@dataclass(frozen=True)
+class Chain:
+    """One build's way through the trace."""
+
+    build: str
+    logits_exact: bool
+    nodes: int  # that kernels ran
+    guilty: tuple[GuiltyNode, ...]  # in the order in which they ran
+    layers: tuple[LayerError, ...]
+    first_changed_token: ChangedToken | None
+    unsupplied: tuple[Gap, ...]
+    broken: str | None  # why the logits did not come from kernels alone
+
+    @property
+    def logits(self) -> list[LayerError]:
+        return [error for error in self.layers if error.layer is None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replay(Report):
+    trace: str
+    model: str
+    traced: Fingerprint
+    steps: int
+    unused: tuple[str, ...]  # the kernels of a user's manifest that no node needs
+    chains: tuple[Chain, ...]
+    logits_exact: bool  # in every build that ran
+
+    @property
+    def exit_status(self) -> int:
+        has_gaps = any(chain.unsupplied for chain in self.chains) and "skipped" not in self.accept
+        if not any(result.build == chain.build for result in self.checked for chain in self.chains):
+            return 1 if self.missing_builds else 2
+        # Exact kernels must chain to exact logits; if they do not, one of them is not repeatable.
+        unexplained = any(not (chain.logits_exact or chain.guilty or chain.broken) for chain in self.chains)
+        return 1 if has_gaps or unexplained else super().exit_status

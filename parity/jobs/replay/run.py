@@ -1,0 +1,155 @@
+"""Runs a trace through each build of a kernel library."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+from threading import Event
+
+from parity.errors import ParityError
+from parity.inputs.gguf_reader import GgufFile
+from parity.inputs.model import open_model
+from parity.jobs.replay.kernel_choice import KernelChoice, OpenLibrary
+from parity.jobs.replay.node_runner import NodeRunner
+from parity.jobs.replay.results import Chain, Replay
+from parity.jobs.replay.walk import Walk
+from parity.jobs.request import Request, accepted_verdicts
+from parity.judge.result import VERDICTS, BuildStatus, Result, cannot_run
+from parity.locate import FIXTURES
+from parity.native.targets import best_isa
+from parity.ops.base.references import RECORDED_BUILDS
+from parity.progress import Progress, no_progress
+from parity.selection import Selection
+from parity.subjects.kernel import Kernel
+from parity.subjects.library import Build, Library, our_build
+from parity.subjects.lineup import find_lineup
+from parity.subjects.manifest import OUR_MANIFEST, Manifest, read_manifest
+from parity.trace.file import Trace, open_trace
+
+FIXTURE_TRACE, FIXTURE_MODEL = FIXTURES / "trace.gguf", FIXTURES / "model.gguf"
+
+
+@dataclass(frozen=True)
+class _Source:
+    """A library that has yet to be loaded."""
+
+    build: Build
+    manifest: Manifest
+    kernels: Sequence[Kernel]
+
+
+def _stand_in() -> _Source:
+    """Our best build for this host, for the ops that the library under test lacks."""
+    label, manifest = best_isa().name, read_manifest(OUR_MANIFEST)
+    return _Source(replace(our_build(label), label=f"ours-{label}"), manifest, manifest.kernels)
+
+
+def _results(runner: NodeRunner, choice: KernelChoice) -> Iterator[Result]:
+    refusals = dict(choice.refusals)
+    for subject, tally in runner.tallies.items():
+        result = tally.result()
+        yield replace(result, warnings=(*result.warnings, refusals.pop(subject))) if subject in refusals else result
+    for subject, why in refusals.items():
+        name, op = subject.kernel.name, str(subject.kernel.op)
+        yield Result(name, subject.build, None, "skipped", op, cause="cannot-take-node", detail=why)
+
+
+def _replay_build(
+    trace: Trace, model: GgufFile, sources: Sequence[_Source], timeout: float, after_node: Callable[[], object]
+) -> tuple[Chain, list[Result]]:
+    with ExitStack() as stack:
+        libraries = [stack.enter_context(closing(Library(it.build, it.manifest.init, timeout))) for it in sources]
+        choice = KernelChoice(
+            [OpenLibrary(lib, it.manifest, it.kernels) for lib, it in zip(libraries, sources, strict=True)]
+        )
+        runner = NodeRunner(choice, trace.fingerprint)
+        chain = Walk(sources[0].build.label, trace, model, runner, after_node).run()
+        return chain, list(_results(runner, choice))
+
+
+def _open(path: Path | None, model_name: str | Path | None) -> tuple[Trace, GgufFile]:
+    trace = open_trace(path or FIXTURE_TRACE)
+    model = open_model(model_name or FIXTURE_MODEL)
+    try:
+        trace.check_model(model)
+    except ParityError:
+        if model_name:
+            raise
+        raise ParityError(f"{trace.path} is a trace of {trace.model_name}; name that file with --model") from None
+    return trace, model
+
+
+def _merged(results: Sequence[Result], builds: Sequence[Build], kernels: Sequence[Kernel]) -> tuple[Result, ...]:
+    """One for each kernel and build. Our stand-ins run beside every build, and keep their worst."""
+    cells = {(it.kernel, it.build): it for it in sorted(results, key=lambda it: VERDICTS.index(it.verdict))}
+    used = {it.kernel for it in results if it.build in {build.label for build in builds}}
+    for build in builds:
+        for kernel in kernels if build.path is None else ():
+            if kernel.name in used:
+                cells[kernel.name, build.label] = cannot_run(kernel, build)
+    names = list(dict.fromkeys([*(it.name for it in kernels), *(it.kernel for it in results)]))
+    labels = list(dict.fromkeys([*(it.label for it in builds), *(it.build for it in results)]))
+    return tuple(sorted(cells.values(), key=lambda it: (names.index(it.kernel), labels.index(it.build))))
+
+
+def _with_advice(result: Result, request: Request, traced: str, builds: Sequence[Build]) -> Result:
+    """A replay has no experiments of its own, so it gives the check that has."""
+    if result.verdict == "exact" or result.cause:
+        return result
+    against = (traced,) if traced in RECORDED_BUILDS else ()
+    is_stand_in = all(result.build != build.label for build in builds)
+    check = (
+        Request(against=against) if is_stand_in else Request(kernels=request.kernels, lib=request.lib, against=against)
+    )
+    command = check.command(result.kernel, best_isa().name if is_stand_in else result.build, None)
+    return replace(result, fix=f"`{command}` looks for the cause by experiment")
+
+
+def replay_trace(path: Path | None, request: Request, progress: Progress = no_progress) -> Replay:
+    """Of the request it takes model, kernels, lib, isa, select, require, accept and timeout."""
+    accept, selection = accepted_verdicts(request.accept), Selection(request.select)
+    lineup = find_lineup(Path(request.kernels) if request.kernels else None, request.lib)
+    require = lineup.known(request.require, "--require")
+    kernels = [kernel for kernel in lineup.kernels if selection.takes(kernel.name, str(kernel.op))]
+    trace, model = _open(path, request.model)
+    progress(0, 0, "building")
+    builds = lineup.builds(request.isa)
+    stand_ins = [_stand_in()] if lineup.libraries or request.select else []
+    runnable, nodes_done, stopping = [build for build in builds if build.path], count(1), Event()
+    nodes = len(runnable) * sum(not node.is_view for step in trace.steps for node in step.nodes)
+
+    def run(build: Build) -> tuple[Chain, list[Result]]:
+        def after_node() -> None:
+            if stopping.is_set():
+                raise CancelledError
+            progress(next(nodes_done), nodes, "replaying")
+
+        sources = [_Source(build, lineup.manifest, kernels), *stand_ins]
+        return _replay_build(trace, model, sources, request.timeout, after_node)
+
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        try:
+            runs = list(threads.map(run, runnable))
+        finally:  # after Ctrl-C or an error, the other builds must not run on for minutes
+            stopping.set()
+    chains = tuple(chain for chain, _ in runs)
+    results = _merged([it for _, each in runs for it in each], builds, kernels)
+    results = tuple(_with_advice(it, request, trace.fingerprint.build, builds) for it in results)
+    builds += [it.build for it in stand_ins if any(result.build == it.build.label for result in results)]
+    used = {result.kernel for result in results}
+    return Replay(
+        results=results,
+        builds=tuple(BuildStatus(it.label, it.ran, "", it.why_skipped, it.packages) for it in builds),
+        require=tuple(require),
+        accept=accept,
+        trace=str(trace.path),
+        model=str(model.path),
+        traced=trace.fingerprint,
+        steps=len(trace.steps),
+        chains=chains,
+        unused=tuple(it.name for it in kernels if it.name not in used and lineup.manifest.path != OUR_MANIFEST),
+        logits_exact=bool(chains) and all(chain.logits_exact for chain in chains),
+    )

@@ -1,0 +1,69 @@
+"""What a check is asked to do."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+from parity.errors import ParityError, nearest
+from parity.judge.result import VERDICTS
+from parity.ops.base import Verdict
+from parity.ops.base.case import PART
+from parity.selection import comma_list
+from parity.subjects.library import DEFAULT_TIMEOUT
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The options of `parity check`, by the same names; `select` is -k."""
+
+    model: str | Path | None = None
+    kernels: str | Path | None = None
+    lib: Sequence[str | Path] = ()
+    isa: Sequence[str] = ()
+    against: Sequence[str] = ()
+    llama: str | Path | None = None
+    dumps: str | Path | None = None
+    select: str = ""
+    seed: int = 0
+    all_rows: bool = False
+    require: Sequence[str] = ()
+    accept: Sequence[str] = ()
+    timeout: float = DEFAULT_TIMEOUT
+    reproducers: str | Path | None = None
+
+    @classmethod
+    def of(cls, **options: Any) -> Self:
+        """Takes a comma list, or one library, wherever a sequence is wanted."""
+        known = [option.name for option in fields(cls)]
+        for name, value in options.items():
+            if name not in known:
+                raise ParityError(f"Unknown option {name!r}. {nearest(name, known)}")
+            if name == "lib":
+                options[name] = [value] if isinstance(value, str | Path) else value or ()
+            elif name in ("isa", "against", "require", "accept"):
+                options[name] = comma_list([value] if isinstance(value, str) else value)
+        return cls(**options)
+
+    def command(self, kernel: str, build: str, case: str | None) -> str:
+        """The command that repeats one failure."""
+        words = ["parity", "check", *([str(self.model)] if self.model else [])]
+        valued = {
+            "--kernels": self.kernels,
+            "--against": ",".join(self.against),
+            "--llama": self.llama,
+            "--dumps": self.dumps,
+            "--seed": self.seed,
+        }
+        for option, value in (*valued.items(), *(("--lib", library) for library in self.lib)):
+            words += [option, str(value)] if value else []
+        names = [kernel, *(case or "").removesuffix(PART).replace("(", " ").replace(")", " ").split()]
+        return shlex.join([*words, *["--all-rows"] * self.all_rows, "--isa", build, "-k", " and ".join(names)])
+
+
+def accepted_verdicts(names: Sequence[str]) -> tuple[Verdict, ...]:
+    for name in names:
+        if name not in VERDICTS:
+            raise ParityError(f"--accept: there is no verdict {name!r}. {nearest(name, VERDICTS)}")
+    return tuple(verdict for verdict in VERDICTS if verdict in names)

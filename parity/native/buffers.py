@@ -1,0 +1,59 @@
+"""Where a kernel's buffers lie, and whether it kept inside them."""
+
+import numpy as np
+
+from parity.arrays import POISON, Array, Bytes, as_bytes
+from parity.native.process import Worker
+from parity.ops.base import Fault, Layout
+
+FENCE_BYTES = 4096
+
+
+class Buffer:
+    """Rows in a worker's memory. Fences beside them, and gaps between them, hold poison."""
+
+    def __init__(
+        self, worker: Worker, role: str, shape: tuple[int, int], layout: Layout, alignment: int, gap: int = 0
+    ) -> None:
+        rows, self.row_bytes = shape
+        self.role, self.stride = role, self.row_bytes + gap
+        self.size = max(0, rows * self.stride - gap)
+        region = worker.region(role, self.size + 4 * FENCE_BYTES)
+        start = {
+            "end": (len(region.memory) - self.size) // alignment * alignment,
+            "start": 0,
+            "odd": FENCE_BYTES + alignment,
+            "roomy": FENCE_BYTES,
+        }[layout.position_of(role)]
+        self.address = region.address + start
+        self._lead = min(start, FENCE_BYTES)
+        self._fenced = region.memory[start - self._lead : start + self.size + FENCE_BYTES]
+        self._fenced[:] = POISON
+        self.rows: Bytes = np.ndarray(shape, np.uint8, region.memory, start, (self.stride, 1))
+        self._before: bytes | None = None
+        if layout.cleared == role:
+            self.rows[:] = 0
+
+    def fill(self, content: Array) -> None:
+        self.rows[:] = as_bytes(content).reshape(self.rows.shape)
+
+    def freeze(self) -> None:
+        """From here on the kernel may only read it."""
+        self._before = self._fenced.tobytes()
+
+    def trespass(self) -> Fault | None:
+        """What the kernel wrote that it should not have."""
+        if self._before is not None and self._fenced.tobytes() == self._before:
+            return None
+        lead, tail = self._fenced[: self._lead].tobytes(), self._fenced[self._lead + self.size :].tobytes()
+        if reach := len(lead.lstrip(bytes([POISON]))):
+            return Fault("write-before-start", f"wrote {reach} bytes before the start of {self.role}")
+        if reach := len(tail.rstrip(bytes([POISON]))):
+            return Fault("write-past-end", f"wrote {reach} bytes past the end of {self.role}")
+        if self._before is not None:
+            return Fault("input-changed", f"changed its input {self.role}")
+        if self.stride > self.row_bytes and len(self.rows) > 1:
+            rows_and_gaps = self._fenced[self._lead :][: (len(self.rows) - 1) * self.stride].reshape(-1, self.stride)
+            if (rows_and_gaps[:, self.row_bytes :] != POISON).any():
+                return Fault("stride", f"wrote between the rows of {self.role}")
+        return None

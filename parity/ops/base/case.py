@@ -1,0 +1,149 @@
+"""One input to one op."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from parity.arrays import Array, Doubles
+from parity.words import counted
+
+if TYPE_CHECKING:
+    from parity.ops.base.op import Op
+
+PART = " (part)"
+Number = int | float
+
+
+def axis_noun(axis: str) -> str:
+    return "element" if axis == "k" else axis.removesuffix("s").replace("_", " ")
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """An operand of blocks is uint8, and its last axis counts bytes."""
+
+    op: "Op"
+    name: str
+    operands: Mapping[str, Array]  # by role
+    given: Mapping[str, Number] = field(default_factory=dict)  # the settings that are not the op's defaults
+    floats_only: bool = False  # llama.cpp's quantizers disagree on its floats, so a kernel must take them as floats
+    advisory: str | None = None  # why a difference here is a warning and no verdict
+    undefined: bool = False  # llama.cpp's result is undefined; a kernel must only not crash
+    note: str | None = None
+    probed: bool = False  # also run in parts and in other places in memory
+    fixed: bool = True  # in the list that dumps record; otherwise from a model, or made for an experiment
+    row_numbers: Array | None = None  # where the rows lie in their tensor
+
+    def __getitem__(self, role: str) -> Array:
+        return self.operands[role]
+
+    def __contains__(self, role: str) -> bool:
+        return role in self.operands
+
+    @property
+    def x(self) -> Array:
+        return self.operands["x"]
+
+    def doubles(self, role: str, default: float = 1.0) -> Doubles:
+        return np.asarray(self.operands.get(role, default), np.float64)
+
+    def having(self, **changes: Array | None) -> Self:
+        """With other operands. None takes one away."""
+        return replace(self, operands={role: it for role, it in {**self.operands, **changes}.items() if it is not None})
+
+    @property
+    def key(self) -> str:
+        return f"{self.op}/{'fixed' if self.fixed else 'model'}/{self.name}"
+
+    @cached_property
+    def digest(self) -> str:
+        return self.op.digest(self)
+
+    @cached_property
+    def settings(self) -> dict[str, Number]:
+        return self.op.resolve(self.given, self.k)
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """The length of each axis, in elements."""
+        sizes: dict[str, int] = {}
+        for operand in self.op.operands:
+            if (array := self.operands.get(operand.role)) is not None:
+                last = self.op.format_of(operand).row_length(array) if array.dtype == np.uint8 else array.shape[-1]
+                sizes = dict(zip(operand.axes, (*array.shape[:-1], last), strict=True)) | sizes
+        return sizes
+
+    @property
+    def k(self) -> int:
+        return self.sizes["k"]
+
+    @property
+    def rows(self) -> int:
+        return self.sizes["rows"]
+
+    @property
+    def tokens(self) -> int:
+        return self.sizes.get("tokens", 1)
+
+    @property
+    def work(self) -> int:
+        return math.prod(self.sizes[axis] for axis in self.op.axes) * self.k
+
+    @property
+    def size_text(self) -> str:
+        return ", ".join([*(counted(self.sizes[axis], axis_noun(axis)) for axis in self.op.axes), f"K = {self.k:,}"])
+
+    @cached_property
+    def out_extents(self) -> tuple[int, ...]:
+        *outer, last = (self.sizes[axis] for axis in self.op.out.axes)
+        return *outer, self.op.format.row_bytes(last) if self.op.out_dtype == np.uint8 else last
+
+    @property
+    def out_shape(self) -> tuple[int, int]:
+        """Outputs are held as lines and columns, whatever their axes."""
+        return math.prod(self.out_extents[:-1]), self.out_extents[-1]
+
+    def canonical(self, output: Array) -> Array:
+        return self.op.canonical(self, output)
+
+    def position(self, line: int, column: int) -> str:
+        """Of one output, such as `token 0, row 2`."""
+        place = dict(zip(self.op.out.axes, (*np.unravel_index(line, self.out_extents[:-1]), column), strict=True))
+        if self.row_numbers is not None and "rows" in place:
+            place["rows"] = self.row_numbers[place["rows"]]
+        words = [f"{axis_noun(axis)} {index}" for axis, index in place.items()]
+        if self.op.out_dtype == np.uint8:
+            block, offset = divmod(column, self.op.format.block_bytes)
+            words[-1] = f"block {block}, {self.op.format.field_at(offset)}"
+        return ", ".join(words)
+
+    def _along(self, array: Array, axes: Sequence[str], parts: Mapping[str, slice | Array]) -> Array:
+        for place, axis in enumerate(axes):
+            part = parts.get(axis, slice(None))
+            if axis == "k" and isinstance(part, slice):  # of blocks, the same share of the bytes
+                begin, end, _ = part.indices(self.k)
+                part = slice(begin * array.shape[-1] // self.k, end * array.shape[-1] // self.k)
+            array = array.swapaxes(0, place)[part].swapaxes(0, place)
+        return np.ascontiguousarray(array)
+
+    def take(self, **parts: slice | Array) -> Self:
+        """Some lines of each named axis. `k` takes a slice of elements, which must keep to whole blocks."""
+        axes = {operand.role: operand.axes for operand in self.op.operands}
+        numbers = np.arange(self.sizes.get("rows", 0)) if self.row_numbers is None else self.row_numbers
+        return replace(
+            self,
+            name=self.name.removesuffix(PART) + PART,
+            operands={role: self._along(array, axes[role], parts) for role, array in self.operands.items()},
+            row_numbers=numbers[parts.get("rows", slice(None))],
+            probed=False,
+            fixed=False,
+        )
+
+    def part_of(self, output: Array, **parts: slice | Array) -> Array:
+        """What `take` with the same arguments leaves of this case's output."""
+        part = self._along(output.reshape(self.out_extents), self.op.out.axes, parts)
+        return part.reshape(-1, part.shape[-1])

@@ -1,0 +1,145 @@
+"""The experiments that an op gets from its declaration: which input the output answers, or which formula gives it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from fractions import Fraction
+
+import numpy as np
+
+from parity.arrays import Array, differing, unwritten
+from parity.inputs.noise import Noise
+from parity.ops.base.case import Case, axis_noun
+from parity.ops.base.causes import Diagnosis
+from parity.ops.base.lab import Experiments, Lab, close, require
+from parity.ops.base.runs import Finding
+from parity.words import ranges
+
+Run = tuple[Case, Array]
+VECTOR_WIDTHS = (2, 4, 8, 16, 32, 64)
+MOST_VALUES_BY_FORMULA = 1200  # a formula calls libm for each
+
+
+def runs_of(lab: Lab) -> list[Run]:
+    """The deciding run, which may be too small to tell hypotheses apart, and the op's other cases."""
+    cases = (it for it in lab.op.cases(Noise(str(lab.op))) if lab.kernel.takes(it) and not it.advisory)
+    return [(lab.case, lab.got), *((it, it.canonical(lab.output(it))) for it in cases)]
+
+
+def _bad(case: Case, got: Array) -> Array | None:
+    return case.op.arithmetic(case).judge(got).bad
+
+
+def dropped_tail(lab: Lab) -> Diagnosis | None:
+    """In each run the wrong values are those after the last whole vector, and they were not touched."""
+    require(not lab.op.updates)
+    runs = [(case, got, _bad(case, got)) for case, got in runs_of(lab)]
+
+    def stops_short(case: Case, got: Array, bad: Array | None, width: int) -> bool:
+        start, untouched = case.k // width * width, unwritten(got)
+        if case.op.without_out == "overwrites x":
+            untouched |= ~differing(got, case.canonical(case.x).reshape(got.shape))
+        return bool(untouched[:, start:].all()) and (bad is None or not bad[:, :start].any())
+
+    for width in VECTOR_WIDTHS:
+        if lab.case.k % width and all(stops_short(*run, width) for run in runs):
+            k = lab.case.k
+            left = ranges("element", range(k // width * width, k))
+            return Diagnosis("dropped-tail", f"leaves the tail after whole steps of {width} alone: at K = {k}, {left}")
+    return None
+
+
+def not_written(lab: Lab) -> Diagnosis | None:
+    if not unwritten(lab.got)[lab.bad].all():
+        return None
+    noun = "byte" if lab.got.itemsize == 1 else axis_noun(lab.op.out.axes[-1])
+    columns = ranges(noun, np.flatnonzero(lab.bad.any(axis=0)))
+    return Diagnosis("not-written", f"the output is not written at K = {lab.case.k}, for {columns}")
+
+
+def _other_inputs(case: Case) -> Iterator[tuple[Diagnosis, Case]]:
+    """The same for every case of an op, in the same order."""
+    for name, setting in case.op.settings.items():
+        for value in setting.usual:
+            acts = setting.meanings.get(value, f"acts as if {name} were {value:g}")
+            yield Diagnosis("setting", f"always {acts}"), replace(case, given={**case.given, name: value})
+    misreadings = {f"ignores {it.role}": case.having(**{it.role: None}) for it in case.op.operands if it.optional}
+    misreadings |= case.op.misreadings(case)
+    for role in (it.role for it in case.op.operands if it.is_index):
+        misreadings |= {f"takes {role} {step:+d}": case.having(**{role: case[role] + step}) for step in (1, -1)}
+        misreadings[f"counts 0, 1, 2, ... in place of {role}"] = case.having(**{role: np.arange(len(case[role]))})
+    yield from ((Diagnosis("operand", detail), changed) for detail, changed in misreadings.items())
+
+
+def other_inputs(lab: Lab) -> Diagnosis | None:
+    runs = runs_of(lab)
+    for changes in zip(*(_other_inputs(case) for case, _ in runs), strict=True):
+        answered = ((case, got) for (_, case), (_, got) in zip(changes, runs, strict=True))
+        if all(case.op.is_valid(case) and _bad(case, got) is None for case, got in answered):
+            found: Diagnosis = changes[0][0]
+            return found
+    return None
+
+
+def constant_factor(lab: Lab, failures: Sequence[Finding] | None = None) -> Diagnosis | None:
+    if failures is None:
+        # A norm or a soft_max with any fault in its sum is off by one factor within each row, so all cases must agree.
+        failures = sorted((it for it in lab.history.findings if it.verdict == "wrong"), key=lambda it: -it.case.x.size)
+    runs = [(it.case, it.output, it.ideal) for it in failures if it.output is not None and it.ideal is not None]
+    if not runs:
+        return None
+    _, got, ideal = runs[0]
+    usable = np.isfinite(ideal) & (ideal != 0)
+    require(usable.sum() >= 8)
+    factor = float(np.median(got[usable] / ideal[usable].astype(np.float64)))
+    if not np.isfinite(factor) or factor == 0 or abs(factor - 1) < 2**-20:
+        return None
+    for case, got, ideal in runs:
+        is_scaled = close(got, factor * ideal)[np.isfinite(got)].all()
+        if not (is_scaled or lab.explains(case, (got / factor).astype(got.dtype))):
+            return None
+    ratio = Fraction(factor).limit_denominator(256)
+    shown = str(ratio) if abs(ratio / Fraction(factor) - 1) < 2**-20 else f"{factor:.7g}"
+    return Diagnosis("constant-factor", f"every value is {shown} times the right one")
+
+
+def wrong_formula(lab: Lab) -> Diagnosis | None:
+    deciding, *others = runs_of(lab)
+    ordinary = [deciding, *(run for run in others if "real" in run[0].name or "length-37" in run[0].name)]
+
+    def fits(want: Array, got: Array) -> bool:
+        # Loose enough for float32 steps, and tighter than any two slips are apart.
+        near = close(got, want, np.abs(want) + 1e-3, 2.0**-14) | ~np.isfinite(want + got)
+        return bool(near.all() and np.isfinite(want).any() == np.isfinite(got).any())
+
+    for detail, slip in lab.op.slips().items():
+        if all(fits(slip(case).reshape(got.shape), got) for case, got in ordinary):
+            return Diagnosis("wrong-formula", detail)
+    return None
+
+
+def other_formula(lab: Lab) -> Diagnosis | None:
+    """A sound kernel. Tries the usual ways to write the op, in float32."""
+    if lab.finding.cause:
+        return None
+    runs = [run for run in runs_of(lab) if run[0].x.size <= MOST_VALUES_BY_FORMULA]
+
+    def gives_its_bits(formula: Callable[[Case], Array]) -> bool:
+        return not any(differing(case.canonical(formula(case).reshape(got.shape)), got).any() for case, got in runs)
+
+    fitting = [detail for detail, formula in lab.op.formulas().items() if runs and gives_its_bits(formula)]
+    if lab.history.matches and not fitting:
+        return Diagnosis("other-formula", f"computes it as {lab.history.matches[0]} does, not as {lab.history.closest}")
+    if not fitting:
+        detail = "is the right function within float32 rounding, but none of the usual ways to write it gives its bits"
+        return Diagnosis("other-order", detail, "follow llama.cpp's steps, or pass --accept rounding")
+    twins = f". These inputs cannot tell that from: {fitting[1]}" if fitting[1:] else ""
+    return Diagnosis("fused-multiply-add" if "(FMA)" in fitting[0] else "other-formula", fitting[0] + twins)
+
+
+EXPERIMENTS: Experiments = {
+    "a dropped tail": dropped_tail,
+    "unwritten output": not_written,
+    "its settings and operands": other_inputs,
+    "a constant factor": constant_factor,
+    "common slips in the formula": wrong_formula,
+}

@@ -1,0 +1,49 @@
+"""Float values and steps that several ops share."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from cffi import FFI
+from numpy.typing import ArrayLike
+
+from parity.arrays import Array, Floats
+
+LENGTHS = (1, 3, 7, 37)  # around the widths of vectors
+NOT_FINITE = "Inf and NaN are outside the input domain"
+SUMS = {"in float32, left to right": np.float32, "in double precision": np.float64}
+
+
+def both_signs(*sizes: float) -> Floats:
+    return np.array([sign * size for size in sizes for sign in (1, -1)], np.float32)
+
+
+EDGES = both_signs(0.0, 2.0**-149, 2.0**-126, 2.0**-24, 1, 1 + 2.0**-23, 3.4028234e38, np.inf, np.nan)
+# Around the places where exp leaves the normal floats, and where llama.cpp's changes its method.
+EXP_EDGES = both_signs(0.0, 2.0**-149, 1e-30, 1e-7, 17, 86.9, 87.4, 87.8, 88.3, 88.5, 88.8, 95, 103.9, 133, 134, 1e30)
+COARSE_EXP = "is close to the true function, but by a coarser exp than llama.cpp's"
+COARSE_EXP_ERROR, COARSE_UNDERFLOW = 2.0**-4, 2.0**-20
+
+
+@cache
+def _libm_function(name: str, arguments: int) -> Any:
+    ffi = FFI()
+    ffi.cdef(f"float {name}({', '.join(['float'] * arguments)});")
+    library = ffi.dlopen("m")
+    return np.frompyfunc(lambda *values: getattr(library, name)(*values), arguments, 1)
+
+
+def libm(name: str, *arguments: ArrayLike) -> Floats:
+    """A function of this process's C library. NumPy's own float32 functions round otherwise."""
+    return np.asarray(_libm_function(name, len(arguments))(*arguments), np.float32)
+
+
+def sum_in_order(values: Array, kind: type) -> Array:
+    """Of each row. `cumsum` goes left to right, where `sum` goes pairwise."""
+    return np.cumsum(values, axis=-1, dtype=kind)[..., -1:]
+
+
+def half_toward_zero(values: Array) -> Array:
+    nearest_half = values.astype(np.float16)
+    # Halves of one sign are ordered like their bits, so one less is one step toward zero.
+    return np.asarray((nearest_half.view(np.uint16) - (np.abs(nearest_half) > np.abs(values))).view(np.float16))

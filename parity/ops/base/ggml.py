@@ -1,0 +1,81 @@
+"""How an op says what it is in llama.cpp: the functions that compute it, its graph, and its nodes in a trace."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import numpy as np
+
+from parity.arrays import Array, Bytes, Floats
+from parity.formats import Format
+from parity.formats.plain import F32
+from parity.ops.base.case import Case, Number
+
+if TYPE_CHECKING:
+    from parity.ops.base.op import Op
+
+
+class GgmlFunction(NamedTuple):
+    symbol: str  # in either case
+    args: str = "x, out, k"  # as in a manifest
+    x: Format | None = None
+    is_kernel: bool = True  # False for an entry point that serves many types
+
+
+class Graph:
+    """A call of one of ggml's builders. A role stands for that operand's tensor, or for NULL if a case lacks it."""
+
+    def __init__(self, builder: str, *arguments: "Graph | str | Number") -> None:
+        self.builder, self.arguments = builder, arguments
+
+
+class Ggml(Protocol):
+    """A live build. Each gives None if the path cannot run the case."""
+
+    def call(self, path: str, case: Case) -> Array | None: ...
+
+    def compute(self, path: str, case: Case) -> Array | None: ...
+
+
+class NoKernel(Exception):
+    """No kernel can run a node. The message completes its op's name, as in `with YaRN`."""
+
+
+class TracedNode(ABC):
+    """A node with its sources' bytes. Shapes have four entries, in NumPy order; strides are already resolved."""
+
+    op: str
+    params: tuple[int, ...]  # ggml's op_params, as int32
+    out_format: Format
+
+    @abstractmethod
+    def format(self, source: int) -> Format | None:
+        """None if the node has no such source."""
+
+    @abstractmethod
+    def blocks(self, source: int) -> Bytes: ...
+
+    @abstractmethod
+    def scattered(self) -> tuple[Array, Array]:
+        """Of a node that writes some rows of its output: all the rows beforehand, and the numbers of those."""
+
+    def float_param(self, index: int) -> float:
+        return float(np.int32(self.params[index]).view(np.float32))
+
+    def refuse(self, condition: object, what: str) -> None:
+        if condition:
+            raise NoKernel(what)
+
+    def numbers(self, source: int, *formats: Format) -> Array:
+        found = self.format(source)
+        if found is None or found not in (formats or (F32,)):
+            raise NoKernel(f"on {found}")
+        return self.blocks(source).view(found.dtype["value"])
+
+    def repeated(self, array: Array, shape: tuple[int, ...]) -> Floats:
+        """ggml broadcasts by repeating the whole of a shorter axis."""
+        repeats = [whole // part for whole, part in zip(shape, array.shape, strict=True)]
+        return np.tile(array, repeats).astype(np.float32)
+
+    def by_rows(self, op: "Op", given: Mapping[str, Number] | None = None, **operands: Array) -> Case:
+        return op.case("", given, **{role: it.reshape(-1, it.shape[-1]) for role, it in operands.items()})

@@ -1,0 +1,267 @@
+"""The declaration of an op. Every job works from it, and nothing outside this package asks which op it has."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from parity.arrays import Array, Bytes, with_one_nan
+from parity.formats import Format
+from parity.formats.plain import F32, I32, I64
+from parity.inputs.gguf_reader import Tensor
+from parity.inputs.noise import Noise
+from parity.ops.base import fitting
+from parity.ops.base.case import Case, Number
+from parity.ops.base.causes import Diagnosis
+from parity.ops.base.ggml import Ggml, GgmlFunction, Graph, TracedNode
+from parity.ops.base.lab import Experiments, Lab
+from parity.ops.base.references import Reference
+from parity.ops.base.soundness import Arithmetic
+
+Formula = Callable[[Case], Array]
+Restatement = Callable[[Case], Array]  # hashable, and equal for references that compute alike
+WIDEST_VECTOR = 16
+
+
+@dataclass(frozen=True)
+class Operand:
+    role: str
+    axes: tuple[str, ...] = ("rows", "k")  # outermost first
+    format: Format | None = F32  # None: the op's own
+    optional: bool = False
+    neutral: float | None = None  # where a case lacks it, the value that changes no bit of the result
+    null: bool = False  # where a case lacks it, a kernel gets NULL unless its manifest line says otherwise
+    by_value: str | None = None  # a role that passes one element in place of the pointer
+    passed: bool = True  # False: a case holds it, but no kernel's arguments name it
+    aliases: str = ""  # what C code calls it, as a pattern
+
+    @property
+    def is_index(self) -> bool:
+        return self.format in (I32, I64)
+
+
+@dataclass(frozen=True)
+class Setting:
+    default: Number  # what a kernel without that role is taken to use
+    usual: tuple[Number, ...] = ()  # what faulty kernels have built in
+    names: Mapping[str, int] = field(default_factory=dict)  # the words for its values in a manifest
+    meanings: Mapping[Number, str] = field(default_factory=dict)  # what a kernel does that always uses this value
+    aliases: str = ""
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How `parity init` knows a kernel by its name."""
+
+    kind: str
+    pattern: str
+    args: str = "x, out, k"  # where nothing but the name is known
+    precedence: int = 5  # the lowest that fits decides, so that `dequant_dot` is a dot
+    sizes: tuple[str, ...] = ("rows", "k")  # in their usual order
+
+
+@dataclass(frozen=True)
+class Op:
+    """An op on one type. The defaults suit float rows that are mapped one by one."""
+
+    format: Format = F32
+
+    # Its signature
+    name: ClassVar[str]  # its section of a manifest
+    operands: ClassVar[tuple[Operand, ...]] = (Operand("x"),)
+    out: ClassVar[Operand] = Operand("out")
+    axes: ClassVar[tuple[str, ...]] = ("rows",)  # those whose lines are computed apart; `k` runs along one line
+    settings: ClassVar[Mapping[str, Setting]] = {}
+    formats: ClassVar[tuple[Format, ...]] = (F32,)
+    format_key: ClassVar[str | None] = None  # the manifest's key that chooses among them
+    x_formats: ClassVar[tuple[Format, ...]] = ()  # where a kernel may choose how it takes x
+    without_out: ClassVar[Literal["overwrites x", "returns"] | None] = "overwrites x"
+    writes_blocks: ClassVar[bool] = False  # its output is compared as bytes
+    updates: ClassVar[str | None] = None  # the operand that `out` holds beforehand
+    packs: ClassVar[str | None] = None  # the operand that a kernel may rearrange beforehand
+    spellings: ClassVar[tuple[Spelling, ...]] = ()
+    family: ClassVar[str] = "Decoder ops"  # its heading in the atlas
+    rate_unit: ClassVar[str | None] = None  # set if `parity bench` times it
+
+    # In llama.cpp
+    paths: ClassVar[tuple[str, ...]] = ("vec_dot",)
+    nodes: ClassVar[tuple[str, ...]] = ()  # ggml's names of the nodes that it computes
+    libm: ClassVar[tuple[str, ...]] = ()  # the C library's functions on which its bits depend
+
+    # Its diagnoses
+    lab: ClassVar[type[Lab]] = Lab
+    experiments: ClassVar[Experiments] = fitting.EXPERIMENTS  # for a wrong kernel
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.format}"
+
+    def format_of(self, operand: Operand, x_format: Format | None = None) -> Format:
+        return operand.format or self.format
+
+    @property
+    def out_dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.uint8) if self.writes_blocks else self.format_of(self.out).dtype["value"]
+
+    def resolve(self, given: Mapping[str, Number], k: int) -> dict[str, Number]:
+        """Every setting, as a kernel receives it: a float is a float32."""
+        return {name: type(it.default)(np.float32(given.get(name, it.default))) for name, it in self.settings.items()}
+
+    def refusal(self, case: Case, x_format: Format | None) -> str | None:
+        """Why a kernel that takes x in this format cannot run the case."""
+        return None
+
+    def passed(self, case: Case, x_format: Format | None) -> Mapping[str, Array]:
+        """The operands as such a kernel gets them."""
+        return case.operands
+
+    def preparation(self, case: Case, x_format: Format | None = None) -> Case | None:
+        """The case of another op whose output is this one's x. By default as llama.cpp prepares it."""
+        return None
+
+    def equivalent(self, case: Case) -> Case | None:
+        """A case of another op with the same output, for a library that has only that op."""
+        return None
+
+    # Cases
+
+    def case(self, name: str, given: Mapping[str, Number] | None = None, /, **operands: Array) -> Case:
+        return Case(self, name, operands, given or {})
+
+    def cases(self, noise: Noise) -> Iterator[Case]:
+        """The fixed ones. Dumps hold them by name, so a case whose inputs change needs a new name.
+
+        A kernel that lacks a role takes only the cases that do without it, so there must be plain cases too.
+        """
+        raise NotImplementedError
+
+    def random(self, noise: Noise, sizes: Mapping[str, int]) -> Case:
+        """Ordinary values, with no optional operand."""
+        required = (it for it in self.operands if not it.optional)
+        return self.case("random", **{it.role: noise.floats(*(sizes[axis] for axis in it.axes)) for it in required})
+
+    def is_valid(self, case: Case) -> bool:
+        """Of a case that an experiment has changed."""
+        return True
+
+    def takes_tensor(self, tensor: Tensor) -> bool:
+        return False
+
+    def tensor_case(self, name: str, rows: Bytes, tokens: int) -> Case:
+        """On rows of a model's tensor."""
+        return self.case(name, x=rows)
+
+    def parts(self, case: Case) -> Iterator[dict[str, slice]]:
+        """Of a probed case, those that are run again alone, where no value may change."""
+        return iter(())
+
+    def variants(self, case: Case) -> Iterator[Case]:
+        """Of a probed case, those with other values, which only the bound judges."""
+        return iter(())
+
+    def k_step(self, case: Case, x_format: Format | None) -> int:
+        """The multiple at which rows may be cut; all of k where a part of a row is no valid input."""
+        return self.format.block_size
+
+    def with_only(self, case: Case, kept: range) -> Case | None:
+        """The case with x made 0 outside `kept`, where that helps to show a fault."""
+        return None
+
+    def digest(self, case: Case) -> str:
+        """What a dump knows the inputs by."""
+        digest = hashlib.sha256(repr(sorted(case.settings.items())).encode())
+        for role, array in sorted(case.operands.items()):
+            digest.update(f"{role} {array.shape}".encode() + array.tobytes())
+        return digest.hexdigest()[:32]
+
+    # The function itself
+
+    def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
+        """What is right, and how far from it a sound kernel may land. By default for x as llama.cpp takes it."""
+        raise NotImplementedError
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether it has many right answers, so that its arithmetic can only compare two of them."""
+        return False
+
+    def canonical(self, case: Case, output: Array) -> Array:
+        """The output with what is not compared made uniform."""
+        return with_one_nan(output)
+
+    # llama.cpp
+
+    def ggml_functions(self, path: str) -> Iterator[GgmlFunction]:
+        """The exports that may compute it on this path. The first that a build has is the one that it uses."""
+        return iter(())
+
+    def ggml_graph(self, case: Case) -> Graph | None:
+        return None
+
+    def through(self, ggml: Ggml, path: str, case: Case) -> Array | None:
+        """llama.cpp's output; None if the path cannot run the case."""
+        return ggml.compute(path, case) if self.ggml_graph(case) else ggml.call(path, case)
+
+    @classmethod
+    def ggml_args(cls, kind: str, name: str, in_ggml: bool) -> str | None:
+        """For `parity init`: the arguments of a function that is named like one of ggml's."""
+        return None
+
+    @classmethod
+    def of_node(cls, node: TracedNode) -> list[Case]:
+        """Their outputs, one after another, are the node's. Raises NoKernel."""
+        return [node.by_rows(cls(), x=node.numbers(0))]
+
+    def libm_of(self, case: Case) -> tuple[str, ...]:
+        # llama.cpp has a polynomial for whole vectors, and calls expf only for what is left of a row.
+        return tuple(name for name in self.libm if name != "expf" or case.k % WIDEST_VECTOR)
+
+    def restatement(self, reference: Reference, case: Case) -> Restatement | None:
+        """NumPy code that gives a pinned reference's bits on any case. The tests hold it to the dumps."""
+        return None
+
+    def runs_on(self, reference: Reference, case: Case) -> bool:
+        return True
+
+    def passing_paths(self, path: str) -> tuple[str, ...]:
+        """Those that pass when `against` names this one."""
+        return (path if path in self.paths else "vec_dot",)
+
+    @property
+    def is_slow_to_set_up(self) -> bool:
+        """Then a dump records it once for the builds that share its code, and not under emulation."""
+        return False
+
+    @property
+    def why_untimed(self) -> str | None:
+        return None
+
+    # Diagnoses
+
+    def misreadings(self, case: Case) -> dict[str, Case]:
+        """Its own ways to misuse an operand, each with the case that such a kernel really answers."""
+        return {}
+
+    def slips(self) -> Mapping[str, Formula]:
+        """Wrong formulas that kernels have, in float64."""
+        return {}
+
+    def formulas(self) -> Mapping[str, Formula]:
+        """Sound ways to write it, to the bit."""
+        return {}
+
+    def explain_sound(self, lab: Any) -> Diagnosis | None:
+        """Why a kernel that is `rounding` or `approximate` has other bits."""
+        return fitting.other_formula(lab)
+
+    def explain_overrun(self, lab: Any) -> Diagnosis | None:
+        """Why a kernel with wrong values reads outside a buffer."""
+        return None
+
+    def amend(self, lab: Any, found: Diagnosis) -> Diagnosis:
+        return found
+
+    def other_types(self, x_format: Format | None) -> Iterator[tuple[str, "Op", Format | None]]:
+        """What a manifest line may have been meant to say, as its words, its op and its format of x."""
+        return iter(())

@@ -1,0 +1,63 @@
+"""One run of a kernel: how the case was laid before it, what came out, and what that showed."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from parity.arrays import Array
+from parity.ops.base.case import Case
+from parity.ops.base.soundness import Verdict
+
+# end, start: the buffer touches a guard page on that side. odd: as badly aligned as its type allows.
+# roomy: aligned to a cache line, with readable poison on both sides.
+Position = Literal["end", "start", "odd", "roomy"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """No kernel's result may depend on it."""
+
+    position: Position = "end"
+    only: str | None = None  # the one buffer in that position; the others are roomy
+    padded: bool = False  # gaps between rows, where the kernel takes a stride
+    splits: int = 1  # parts of the rows, where the kernel takes ith and nth or a row range
+    cleared: str | None = None  # a buffer that starts as zeros, and not as poison
+
+    def position_of(self, role: str) -> Position:
+        return self.position if self.only in (None, role) else "roomy"
+
+
+GUARDED, ROOMY = Layout(), Layout("roomy")
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Something that a kernel did, besides computing."""
+
+    cause: str  # what it shows without any experiment
+    what: str
+    verdict: Verdict = "crashed"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    output: Array | None
+    fault: Fault | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a run showed. `rounding` may mean only that nothing is wrong."""
+
+    verdict: Verdict
+    case: Case
+    layout: Layout = GUARDED
+    output: Array | None = None
+    bad: Array | None = None
+    ideal: Array | None = None
+    fault: Fault | None = None
+    cause: str | None = None
+    detail: str = ""
+
+    @property
+    def convicts(self) -> bool:
+        return self.verdict in ("wrong", "crashed")

@@ -1,0 +1,105 @@
+"""Whether an output is right arithmetic, whichever order or tie rule it took. This needs no reference's bits."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from parity.arrays import Array, Doubles, unwritten, with_one_nan
+
+Verdict = Literal["skipped", "exact", "unchecked", "rounding", "approximate", "wrong", "crashed"]
+
+ULP = 2.0**-24  # the most that one float32 operation is off by, as a share of its result
+UNDERFLOW = 2.0**-115  # an exp may flush its subnormals, and silu multiplies those by up to 128
+HALF_TABLE = 2.0**-9  # a half-precision input and output, or a reciprocal estimate
+
+
+@dataclass(frozen=True)
+class Bound:
+    """All are shaped like the output."""
+
+    exact: Array
+    allowed: Doubles
+    applies: Array  # where nothing on the way leaves float32's normal range
+
+    def outside(self, got: Array) -> Array:
+        # Written so that a NaN is outside.
+        with np.errstate(all="ignore"):
+            return np.asarray(self.applies & ~(np.abs(got - self.exact) <= self.allowed))
+
+    def misfit(self, got: Array) -> float:
+        """The mean error, as a share of what is allowed."""
+        with np.errstate(all="ignore"):
+            shares = np.abs(got - self.exact) / np.maximum(self.allowed, 1e-300)
+        return float(np.minimum(np.nan_to_num(shares[self.applies], nan=1e9), 1e9).sum() / max(1, self.applies.sum()))
+
+
+@dataclass(frozen=True)
+class Soundness:
+    verdict: Verdict  # the best that is left if the bits differ: rounding, approximate or wrong
+    cause: str | None = None
+    method: str = ""  # of an approximate kernel, what it does
+    instead: str = ""  # and what llama.cpp does
+    bad: Array | None = None  # where it is wrong
+    ideal: Array | None = None  # what to show beside those values
+    undecided: Array | None = None  # where the bound does not apply
+
+
+SOUND = Soundness("rounding")
+
+
+class Arithmetic(ABC):
+    """The right answers to one case."""
+
+    @abstractmethod
+    def judge(self, got: Array, want: Array | None = None) -> Soundness:
+        """`want` is a reference's output, if that is known and is not `got`."""
+
+    @property
+    def bounds(self) -> Sequence[Bound]:
+        """Each way of being right. Empty where there is only one right value."""
+        return ()
+
+
+class Coarse(NamedTuple):
+    """A sound but less precise method."""
+
+    allowed: Doubles  # on top of rounding
+    cause: str
+    method: str
+
+
+@dataclass(frozen=True)
+class Estimate(Arithmetic):
+    """An op in float64, and how far float32 operations in any order may land from that."""
+
+    exact: Array
+    rounding: Doubles | None = None  # None where IEEE 754 leaves no freedom
+    coarse: Coarse | None = None
+
+    @property
+    def bounds(self) -> Sequence[Bound]:
+        if self.rounding is None:
+            return ()
+        widths = [self.rounding, self.rounding + self.coarse.allowed] if self.coarse else [self.rounding]
+        exact = self.exact.reshape(-1, self.exact.shape[-1])
+        return [Bound(exact, width.reshape(exact.shape), np.ones(exact.shape, bool)) for width in widths]
+
+    def outside_coarse(self, got: Array) -> Array:
+        return np.asarray(self.bounds[-1].outside(got) | unwritten(got))
+
+    def judge(self, got: Array, want: Array | None = None) -> Soundness:
+        ideal = self.exact.astype(got.dtype, copy=False).reshape(got.shape)
+        # The nearest value is always right, which covers the Inf and NaN that no distance can.
+        bad = got != ideal
+        if bad.any():
+            bad &= ~(np.isnan(got) & np.isnan(ideal))
+        if not bad.any() or (self.bounds and not (bad & self.bounds[0].outside(got)).any()):
+            return SOUND
+        if self.bounds:
+            bad &= self.outside_coarse(got)
+        if self.coarse and not bad.any():
+            return Soundness("approximate", self.coarse.cause, self.coarse.method)
+        return Soundness("wrong", bad=bad, ideal=with_one_nan(ideal))

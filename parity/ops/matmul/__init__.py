@@ -1,0 +1,251 @@
+"""out[token, row] = w[row] . x[token] + bias[row]"""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+
+from parity.arrays import Array, Bytes, as_bytes
+from parity.formats import FORMATS, Activation, Format, Plain, activations_of
+from parity.formats.activations import Rounding, encode_activations
+from parity.formats.plain import BF16, F16, F32
+from parity.inputs.gguf_reader import Tensor
+from parity.inputs.noise import Noise, unit_length
+from parity.inputs.real import real_activations
+from parity.ops.add import Add
+from parity.ops.base import (
+    Arithmetic,
+    Case,
+    Diagnosis,
+    Ggml,
+    GgmlFunction,
+    Graph,
+    Op,
+    Operand,
+    Reference,
+    Spelling,
+    TracedNode,
+)
+from parity.ops.base.op import Restatement
+from parity.ops.base.references import BATCHED_PATHS
+from parity.ops.blocks import lengths, scales
+from parity.ops.blocks.experiments import DECODING, TAILS, constant_factor_of_random
+from parity.ops.blocks.op import WEIGHT_FORMATS, BlockOp, other_block_sizes
+from parity.ops.matmul import batches, integers, quantizing
+from parity.ops.matmul.arithmetic import MatmulArithmetic
+from parity.ops.matmul.cases import matmul_case, matmul_cases
+from parity.ops.matmul.lab import MatmulLab
+from parity.ops.matmul.order_causes import diagnose_order
+from parity.ops.matmul.orders.builds import matmul_order, repack_rows
+from parity.ops.matmul.orders.order import Order
+from parity.ops.matmul.orders.unquantized import unquantized_order
+from parity.ops.quantize import Quantize, quantizer_rounding, zero_outside
+
+GGML_DOT_ARGUMENTS = "k, out, 0, w, 0, x, 0, 1"
+GEMM_SIZES = ("tokens", "rows", "k")
+# Tokens and rows: each small batch, and row counts around each tile width.
+SHAPES = (
+    *((1, 1), (2, 3), (3, 7), (4, 9), (5, 15), (6, 17), (7, 2), (8, 23), (9, 25), (1, 31)),
+    *((2, 33), (3, 47), (1, 49), (4, 63), (5, 65), (15, 5), (16, 16), (17, 4), (32, 6)),
+)
+
+
+@dataclass(frozen=True)
+class _InOrder:
+    order: Order
+    rounding: Rounding | None = None  # set where the build's own quantizer decides the activations
+
+    def __call__(self, case: Case) -> Array:
+        fmt = case.op.format
+        x = encode_activations(activations_of(fmt), case["x_float"], self.rounding) if self.rounding else case.x
+        output = self.order(fmt, case["w"], x)
+        return output + case["bias"] if "bias" in case else output
+
+
+class Matmul(BlockOp):
+    name = "matmul"
+    axes = ("tokens", "rows")
+    operands = (
+        Operand(
+            "w",
+            ("rows", "k"),
+            None,
+            aliases=r"[vq]?w(q|t|ts|row|data|ptr|blocks?)?|.*weights?.*|mat(rix)?|row|packed.*",
+        ),
+        Operand("x", ("tokens", "k")),  # in the type that llama.cpp multiplies these weights with
+        Operand("bias", ("rows",), optional=True, neutral=0, null=True, aliases=".*bias.*"),
+        Operand("x_float", ("tokens", "k"), optional=True, passed=False),  # what x was quantized from
+    )
+    out = Operand("out", axes)
+    formats, format_key = WEIGHT_FORMATS, "w"
+    x_formats = tuple(it for it in FORMATS.values() if isinstance(it, Activation) or it in (F32, F16, BF16))
+    without_out, packs = "returns", "w"
+    paths, nodes = ("vec_dot", "batch", "repack", "generic"), ("MUL_MAT",)
+    family, rate_unit = "Matmul", "GOPS"
+    spellings = (
+        Spelling(
+            "gemm",
+            "[a-z]?gemm|[a-z]?mat_?mul|mul_?mat(?!_vec)|mmq?|linear",
+            "x, w, out, tokens, rows, k",
+            0,
+            GEMM_SIZES,
+        ),
+        Spelling("gemv", "[a-z]?gemv|[a-z]?mat_?vec|mul_mat_vec|m?mvq?", "w, x, out, rows, k", precedence=0),
+        Spelling("dot", "(vec|[a-z])?dot(prod|product)?", "w, x, k", precedence=0),
+    )
+    lab = MatmulLab
+    experiments: ClassVar = {
+        "the bias": batches.bias,
+        "the size of the batch": batches.shape,
+        **TAILS,
+        "the size of a block": lengths.block_stride,
+        "a sum that does not start at 0": integers.starting_value,
+        "a fault between blocks": partial(lengths.several_blocks, miscounts=batches.block_counts),
+        "its own quantizer": quantizing.wrong_quantizer,
+        "a constant factor": constant_factor_of_random,
+        **DECODING,
+        "signs": integers.single_products,
+        "saturation and overflow": integers.integer_sums,
+        "subnormal and huge scales": scales.extreme_scales,
+    }
+
+    @property
+    def activations(self) -> Format:
+        return activations_of(self.format)
+
+    def format_of(self, operand: Operand, x_format: Format | None = None) -> Format:
+        return x_format or self.activations if operand.role == "x" else super().format_of(operand)
+
+    def refusal(self, case: Case, x_format: Format | None) -> str | None:
+        if x_format in (None, self.activations):
+            return "takes activations that are already quantized" if case.floats_only else None
+        if "x_float" not in case or (x_format and case.k % x_format.block_size):
+            return f"takes {x_format}, whose blocks do not fill a row of {case.k}"
+        return None
+
+    def passed(self, case: Case, x_format: Format | None) -> Mapping[str, Array]:
+        if x_format is None or x_format is self.activations:
+            return case.operands
+        return {**case.operands, "x": encode_activations(x_format, case["x_float"])}
+
+    def preparation(self, case: Case, x_format: Format | None = None) -> Case | None:
+        target = x_format or self.activations
+        return None if target is F32 else Quantize(target).case(case.name, x=case["x_float"])
+
+    def cases(self, noise: Noise) -> Iterator[Case]:
+        return matmul_cases(self)
+
+    def random(self, noise: Noise, sizes: Mapping[str, int]) -> Case:
+        w = noise.weights(self.format, sizes["rows"], sizes["k"])
+        return matmul_case(self, "random", w, noise.activations(self.activations, sizes["tokens"], sizes["k"]))
+
+    def takes_tensor(self, tensor: Tensor) -> bool:
+        is_norm_or_bias = len(tensor.shape) <= 1 and isinstance(tensor.format, Plain)
+        return tensor.format is self.format and not is_norm_or_bias
+
+    def tensor_case(self, name: str, rows: Bytes, tokens: int) -> Case:
+        return matmul_case(self, name, rows, real_activations(tokens, self.format.row_length(rows)))
+
+    def parts(self, case: Case) -> Iterator[dict[str, slice]]:
+        for tokens, rows in SHAPES:
+            if tokens <= case.tokens and rows <= case.rows:
+                # The last ones, so that each also changes its place in the batch.
+                yield {"tokens": slice(case.tokens - tokens, None), "rows": slice(case.rows - rows, None)}
+        # Other values at the same addresses, one call after another, show a cache that is keyed by a pointer.
+        yield from (dict.fromkeys(self.axes, line) for line in (slice(1), slice(1, 2)))
+
+    def variants(self, case: Case) -> Iterator[Case]:
+        if self.format is F16 and "bias" not in case:
+            # Among ordinary weights, subnormal ones are too small for a flush to show.
+            part = case.take(rows=slice(4), tokens=slice(2), k=slice(32))
+            yield part.having(w=as_bytes(part["w"].view("<u2") & 0x83FF))
+
+    def k_step(self, case: Case, x_format: Format | None) -> int:
+        unit = unit_length(self.format)
+        return math.lcm(1 if case.k % unit else unit, (x_format or self.activations).block_size)
+
+    def with_only(self, case: Case, kept: range) -> Case:
+        fmt, blocks = self.activations, self.activations.blocks(case.x)
+        if isinstance(fmt, Activation):
+            codes = zero_outside(blocks["qs"].reshape(case.tokens, -1), kept)
+            x = fmt.from_codes(codes.reshape(blocks["qs"].shape), blocks["d"])
+        else:
+            x = as_bytes(zero_outside(blocks, kept))
+        return case.having(x=x, x_float=zero_outside(case["x_float"], kept) if "x_float" in case else None)
+
+    def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
+        return MatmulArithmetic(case, x_format)
+
+    def restatement(self, reference: Reference, case: Case) -> Restatement | None:
+        if order := matmul_order(reference.build, reference.path, self.format):
+            return _InOrder(order, quantizer_rounding(reference.build, self.activations) if case.floats_only else None)
+        order = unquantized_order(reference.build, reference.path, self.format, case.k)
+        return _InOrder(order) if order else None
+
+    def runs_on(self, reference: Reference, case: Case) -> bool:
+        if reference.path in BATCHED_PATHS and "x_float" not in case:
+            return False
+        return reference.path != "repack" or case.rows % repack_rows(reference.build, self.format) == 0
+
+    def ggml_functions(self, path: str) -> Iterator[GgmlFunction]:
+        if path in BATCHED_PATHS:
+            return
+        suffix = "_generic" if path == "generic" else ""
+        yield GgmlFunction(
+            f"ggml_vec_dot_{self.format}_{self.activations}{suffix}", GGML_DOT_ARGUMENTS, self.activations
+        )
+        if self.format in self.x_formats:  # versions before the pin multiply F16 by F16
+            yield GgmlFunction(f"ggml_vec_dot_{self.format}{suffix}", GGML_DOT_ARGUMENTS, self.format)
+
+    def ggml_graph(self, case: Case) -> Graph:
+        return Graph("ggml_mul_mat", "w", "x_float")
+
+    def through(self, ggml: Ggml, path: str, case: Case) -> Array | None:
+        unbiased = case.having(bias=None)
+        if path in BATCHED_PATHS:
+            output = ggml.compute(path, unbiased) if "x_float" in case else None
+        elif case.floats_only and (floats := self.preparation(case)):
+            output = ggml.call(path, replace(unbiased.having(x=ggml.call("vec_dot", floats)), floats_only=False))
+        else:
+            output = ggml.call(path, unbiased)
+        if output is None or "bias" not in case:
+            return output
+        return ggml.compute("vec_dot", Add().case(case.name, x=output, y=np.tile(case["bias"], (case.tokens, 1))))
+
+    @classmethod
+    def ggml_args(cls, kind: str, name: str, in_ggml: bool) -> str | None:
+        return GGML_DOT_ARGUMENTS if kind == "dot" and re.search("(^|_)(ggml|vec_dot)(_|$)", name) else None
+
+    @classmethod
+    def of_node(cls, node: TracedNode) -> list[Case]:
+        """One case for each matrix of weights, with all the heads that share it as its tokens. `x` is still floats."""
+        op, w, x = cls(node.format(0) or F32), node.blocks(0), node.numbers(1)
+        node.refuse(node.params[1], "as a Hadamard transform")
+        node.refuse(op.format not in cls.formats, f"on {op.format}")
+        x = x.reshape(len(x), w.shape[1], -1, x.shape[-1])
+        return [
+            op.case("", w=w[i * len(w) // len(x), j], x=as_bytes(x[i, j]), x_float=x[i, j])
+            for i, j in np.ndindex(x.shape[:2])
+        ]
+
+    def explain_sound(self, lab: MatmulLab) -> Diagnosis | None:
+        if lab.finding.cause == "batch-dependent":
+            return batches.batch_dependence(lab)
+        return None if lab.finding.cause else diagnose_order(lab)
+
+    def explain_overrun(self, lab: MatmulLab) -> Diagnosis | None:
+        return lengths.block_stride(lab)
+
+    def amend(self, lab: MatmulLab, found: Diagnosis) -> Diagnosis:
+        return quantizing.with_methods(lab, found)
+
+    def other_types(self, x_format: Format | None) -> Iterator[tuple[str, Op, Format | None]]:
+        yield from ((f'x = "{other}"', self, other) for other in self.x_formats if other is not x_format)
+        for op in other_block_sizes(self):
+            yield f'w = "{op.format}"', op, x_format
+            if isinstance(x_format, Activation) and x_format is not (usual := activations_of(op.format)):
+                yield f'w = "{op.format}" and x = "{usual}"', op, usual

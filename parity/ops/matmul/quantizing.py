@@ -1,0 +1,117 @@
+"""What a matmul that takes float activations does with them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, partial
+from itertools import product
+
+import numpy as np
+
+from parity.arrays import as_bytes
+from parity.formats import Activation
+from parity.formats.plain import F32
+from parity.ops.base import Diagnosis, close, last_passing, require
+from parity.ops.base.lab import Inconclusive
+from parity.ops.base.references import RECORDED_BUILDS
+from parity.ops.blocks.lab import BlockLab
+from parity.ops.matmul.arithmetic import NEAREST, MatmulArithmetic
+from parity.ops.matmul.bound import bound_of
+from parity.ops.quantize import quantizer_rounding
+from parity.ops.quantize.recipes import Recipe, Scale, differences, peak_of
+from parity.words import listed
+
+AS_CLOSE = 4  # a method whose mean error is within this factor of the best one's fits as well
+MOST_ULPS = 32  # of the terms' total size: on long rows the bound itself is wide enough for a wrong method
+
+
+def _methods_at(lab: BlockLab, k: int) -> dict[str, str | None]:
+    """The methods that give the kernel's values at one K, each with its cause."""
+    case = lab.times(lab.weights(8, k), lab.noise.floats(1 if k > 2048 else 2, k))
+    got, soundness = lab.output(case), MatmulArithmetic(case, F32)
+    usual = f"quantizes to {lab.activations}" if lab.activations.block_size > 1 else f"uses {lab.activations}"
+    methods = [it for it in (*soundness.methods, *soundness.rarer_methods) if not it.bound.outside(got).any()]
+    misfits = [it.bound.misfit(got) for it in methods]
+    return {
+        it.how or f"{usual}, as llama.cpp does": it.cause
+        for it, misfit in zip(methods, misfits, strict=True)
+        if misfit <= min(AS_CLOSE * min(misfits), MOST_ULPS / (k + 8))
+    }
+
+
+def with_methods(lab: BlockLab, found: Diagnosis) -> Diagnosis:
+    """Adds, for each K that was run, whether and how the kernel quantizes."""
+    require(lab.x_format is F32 and (lab.activations is not F32 or lab.finding.verdict == "approximate"))
+    methods_at = cache(partial(_methods_at, lab))
+    lengths = sorted(k for k in lab.history.lengths if k % lab.unit == 0)
+    require(lengths and (methods_at(lengths[0]) or lab.finding.verdict != "wrong"))
+    left, groups = [k for k in lengths if methods_at(k)], dict[str, list[int]]()
+    require(left)
+    while left:
+        names = dict.fromkeys(name for k in left for name in methods_at(k))
+        name = max(names, key=lambda it: sum(it in methods_at(k) for k in left))
+        groups[name], left = [k for k in left if name in methods_at(k)], [k for k in left if name not in methods_at(k)]
+    (low, below), *others = sorted(groups.items(), key=lambda it: it[1])
+    if below == lengths:
+        summary = f"at every K tried ({listed(lengths)}) it {low}"
+    elif len(others) == 1 and below + others[0][1] == lengths:
+        limit = last_passing(lambda k: low in methods_at(k), below[-1], others[0][1][0], lab.unit)
+        summary = f"up to K = {limit} it {low}; above that it {others[0][0]}"
+    else:
+        summary = "; ".join(f"at K = {listed(where)} it {name}" for name, where in groups.items())
+    if lab.finding.verdict != "approximate":
+        return replace(found, detail=f"{found.detail}. {summary[0].upper()}{summary[1:]}")
+    cause = "method-depends-on-k" if others else methods_at(below[0])[low]
+    if cause is None:
+        return found
+    return Diagnosis(cause, f"{summary}. llama.cpp uses {lab.activations} activations")
+
+
+def _slips() -> Iterator[Recipe]:
+    peaks, ties = (("magnitude", 1), ("first", -1), ("largest", 1), ("half", 1)), ("away", "truncate", "floor", "nudge")
+    for (peak, sign), top, tie in product(peaks, (127, 128, 127.5), ties):
+        # Where it cuts, the last bit of the scaled peak decides between 127 and 126.
+        scalings = ("direct", "reciprocal", "divide") if tie != "away" or top == 127.5 else ("direct",)
+        for scaling, clamps in product(scalings, (True, False) if top > 127 else (True,)):
+            yield Recipe(Scale(peak, sign * top, "quotient"), scaling, tie, clamps=clamps)
+
+
+def wrong_quantizer(lab: BlockLab) -> Diagnosis | None:
+    require(lab.x_format is F32 and isinstance(x_format := lab.activations, Activation))
+    w, x = lab.with_scales(lab.weights(8, 2 * lab.unit), dmin=0), lab.noise.floats(2, 2 * lab.unit)
+    got = lab.output(case := lab.times(w, x))
+    if lab.explains(case, got):
+        for size in (0, 1e-30, 1e-8):
+            if not np.isfinite(lab.output(lab.times(w, x * np.float32(size)))).all():
+                return Diagnosis("zero-block", f"gives NaN or Inf for activations whose largest magnitude is {size:g}")
+        return None
+    unquantized, weights = bound_of(case, F32, as_bytes(x)), lab.format.exact_values(w)
+    if unquantized.misfit(got) * (case.k + 8) > 2**20:  # off by 1/16 of the terms' size, which no slip in rounding is
+        return None
+    for width, recipe in product(dict.fromkeys((x_format.block_size, 32, case.k)), _slips()):
+        blocks, scale = x.reshape(-1, width), recipe.scale
+        d, levels = scale.of(peak_of(blocks, scale.peak))[:, None], recipe.levels(blocks, -128, 127)
+        tried = (np.einsum("tk,rk->tr", (levels * it).reshape(x.shape), weights) for it in (d, d.astype(np.float16)))
+        if any(close(got, values, unquantized.allowed, 1).all() for values in tried):
+            sound = Scale("first", -127, "quotient") if scale.top < 0 else Scale("magnitude", 127, "quotient")
+            if found := differences(recipe, Recipe(sound, recipe.scaling, "away")):
+                return Diagnosis(next(iter(found)), f"in quantizing the activations, {listed(found.values())}")
+    return None
+
+
+def tie_rule(lab: BlockLab) -> Diagnosis | None:
+    """Its sums are the reference's, for it differs first where activations lie halfway between two codes."""
+    case, x_format, closest = lab.case, lab.activations, lab.history.closest
+    if not (isinstance(x_format, Activation) and closest and closest.build in RECORDED_BUILDS):
+        raise Inconclusive
+    scale = Scale("magnitude", 127, "quotient")
+    rule = quantizer_rounding(closest.build, x_format)
+    found = [
+        differences(Recipe(scale, it.scaling, it.ties, it.fused), Recipe(scale, rule.scaling, rule.ties, rule.fused))
+        for it in NEAREST
+        if not bound_of(case, x_format, x_format.quantize(case["x_float"], it)).outside(lab.got).any()
+    ]
+    if not (fewest := min(found, key=len, default=None)):
+        return None
+    return Diagnosis(
+        next(iter(fewest)), f"sums as {closest} does, but in quantizing the activations {listed(fewest.values())}"
+    )

@@ -1,0 +1,130 @@
+"""Floats to blocks."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from parity.arrays import Array, as_bytes
+from parity.errors import ParityError, nearest
+from parity.formats import Activation, Format, Plain
+from parity.formats.activations import ARM, FUSED, Q8_1, Q8_K, REFERENCE, X86, Rounding, encode_activations
+from parity.formats.plain import BF16
+from parity.inputs.noise import Noise
+from parity.ops.base import Arithmetic, Case, Diagnosis, GgmlFunction, Lab, Operand, Reference, Spelling
+from parity.ops.base.op import Restatement
+from parity.ops.base.references import RECORDED_BUILDS
+from parity.ops.blocks.experiments import TAILS
+from parity.ops.blocks.op import HALF_NAMES, PACKED_FORMATS, BlockOp
+from parity.ops.quantize.arithmetic import ByComparison, NearestCodes
+from parity.ops.quantize.cases import quantize_case, quantize_cases
+from parity.ops.quantize.causes import diagnose_quantizer
+
+# How each recorded build's `from_float` rounds to Q8_0 and Q8_1, and to Q8_K.
+BUILD_ROUNDINGS = {
+    **dict.fromkeys(RECORDED_BUILDS, (X86, X86)),
+    **dict.fromkeys(("x64", "sse42"), (REFERENCE, X86)),
+    **dict.fromkeys(("neon", "neon-dotprod"), (ARM, FUSED)),
+}
+GRID_TYPES = ("IQ1", "IQ2", "IQ3")
+
+
+def quantizer_rounding(build: str, fmt: Format) -> Rounding:
+    if build not in BUILD_ROUNDINGS:
+        raise ParityError(f"No quantizer is known for the build {build!r}. {nearest(build, BUILD_ROUNDINGS)}")
+    return BUILD_ROUNDINGS[build][fmt is Q8_K]
+
+
+@dataclass(frozen=True)
+class _Encoding:
+    rounding: Rounding | None = None
+
+    def __call__(self, case: Case) -> Array:
+        return encode_activations(case.op.format, case.x, self.rounding)
+
+
+class Quantize(BlockOp):
+    name = "quantize"
+    operands = (Operand("x"), Operand("importance", ("k",), optional=True, null=True, aliases="imatrix|quantweights"))
+    out, writes_blocks = Operand("out", format=None), True
+    formats = (*PACKED_FORMATS, Q8_1, Q8_K)
+    paths = ("vec_dot", "chunk")
+    family, rate_unit = "Quantizers", "G values/s"
+    spellings = (
+        Spelling(name, "quant(i[sz]e)?|encode|takes_f32", precedence=3),
+        Spelling("pack", "(pre|re)?pack", precedence=3),
+    )
+    experiments: ClassVar = {**TAILS, "the usual ways to scale, round and pack": diagnose_quantizer}
+
+    def cases(self, noise: Noise) -> Iterator[Case]:
+        return quantize_cases(self, noise)
+
+    def random(self, noise: Noise, sizes: Mapping[str, int]) -> Case:
+        return quantize_case(self, "random", noise.floats(sizes["rows"], sizes["k"]))
+
+    def with_only(self, case: Case, kept: range) -> Case | None:
+        return case.having(x=zero_outside(case.x, kept)) if isinstance(self.format, Activation) else None
+
+    def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
+        return ByComparison(case) if self.needs_reference else NearestCodes(case)
+
+    @property
+    def needs_reference(self) -> bool:
+        return not isinstance(self.format, Activation)
+
+    def canonical(self, case: Case, output: Array) -> Array:
+        """Also without what llama.cpp leaves unset."""
+        fmt, blocks = self.format, self.format.blocks(output.copy())
+        if fmt.has_field("bsums"):
+            blocks["bsums"][blocks["d"] == 0] = 0
+        elif fmt.name == "IQ4_NL":  # below this peak, it packs uninitialized memory as the codes
+            blocks["qs"][np.abs(case.x).reshape(*blocks.shape, -1).max(axis=-1) < 1e-15] = 0
+        elif isinstance(fmt, Plain):
+            blocks[np.isnan(fmt.dequantize(output))] = fmt.blocks(fmt.encode(np.full(1, np.nan, np.float32)))
+        return as_bytes(blocks)
+
+    def restatement(self, reference: Reference, case: Case) -> Restatement | None:
+        fmt = self.format
+        if isinstance(fmt, Activation):
+            return _Encoding(
+                fmt.roundings[0] if reference.path == "chunk" else quantizer_rounding(reference.build, fmt)
+            )
+        flushes_subnormals = reference.build == "zen4" and fmt is BF16
+        return _Encoding() if isinstance(fmt, Plain) and not flushes_subnormals else None
+
+    def ggml_functions(self, path: str) -> Iterator[GgmlFunction]:
+        half = HALF_NAMES.get(self.format.name)
+        if path == "vec_dot":
+            yield GgmlFunction(f"ggml_cpu_fp32_to_{half}" if half else f"quantize_row_{self.format}")
+        if self.format.dot_type:
+            args = f"{self.format.id}, x, out, 0, rows, k, importance"
+            yield GgmlFunction("ggml_quantize_chunk", args, is_kernel=False)
+
+    @classmethod
+    def ggml_args(cls, kind: str, name: str, in_ggml: bool) -> str | None:
+        if "quantize_row" in name:
+            return "x, out, k"
+        return "x, out, rows, k, importance" if in_ggml and name.startswith("quantize_") else None
+
+    def passing_paths(self, path: str) -> tuple[str, ...]:
+        """Weights are quantized by llama-quantize, so its bytes pass too."""
+        return *super().passing_paths(path), *(() if isinstance(self.format, Activation) else ("chunk",))
+
+    @property
+    def is_slow_to_set_up(self) -> bool:
+        return self.format.name.startswith(GRID_TYPES)
+
+    @property
+    def why_untimed(self) -> str | None:
+        is_for_weights = not isinstance(self.format, Activation | Plain)
+        return "weights are quantized once, so only activation quantizers are timed" if is_for_weights else None
+
+    def explain_sound(self, lab: Lab) -> Diagnosis | None:
+        return diagnose_quantizer(lab)
+
+
+def zero_outside(values: Array, kept: range) -> Array:
+    zeroed = np.zeros_like(values)
+    zeroed[:, kept.start : kept.stop] = values[:, kept.start : kept.stop]
+    return zeroed

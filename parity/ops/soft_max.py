@@ -1,0 +1,139 @@
+"""The softmax of each row of x * scale + mask."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import ClassVar
+
+import numpy as np
+
+from parity.arrays import Array, Floats
+from parity.formats import Format
+from parity.formats.plain import F16, F32
+from parity.inputs.noise import Noise
+from parity.inputs.real import real_activations
+from parity.ops.base import (
+    ULP,
+    UNDERFLOW,
+    Arithmetic,
+    Case,
+    Coarse,
+    Diagnosis,
+    Estimate,
+    Formula,
+    Graph,
+    Lab,
+    Op,
+    Operand,
+    Setting,
+    Spelling,
+    TracedNode,
+    fitting,
+)
+from parity.ops.base.floats import (
+    COARSE_EXP,
+    COARSE_EXP_ERROR,
+    COARSE_UNDERFLOW,
+    EXP_EDGES,
+    LENGTHS,
+    NOT_FINITE,
+    SUMS,
+    both_signs,
+    libm,
+    sum_in_order,
+)
+from parity.ops.base.soundness import HALF_TABLE
+
+
+def _scores(case: Case) -> Floats:
+    return np.asarray(case.x * np.float32(case.settings["scale"]) + case.operands.get("mask", 0))
+
+
+def _overflows(lab: Lab) -> Diagnosis | None:
+    scores = _scores(lab.case)
+    shifted = replace(lab.case, operands={"x": scores - scores.max(axis=1, keepdims=True)}, given={})
+    if not np.isfinite(lab.got).all() and lab.is_right(shifted):
+        return Diagnosis("not-stabilized", "overflows or underflows in exp: it is right once the row's largest is 0")
+    return None
+
+
+class _SumsToOne(Estimate):
+    def outside_coarse(self, got: Array) -> Array:
+        """However coarse the exp is, a row is divided by its own sum."""
+        if (outside := super().outside_coarse(got) & ~np.isnan(self.exact)).any():
+            return np.asarray(outside)
+        off = np.abs(got.sum(axis=-1, keepdims=True, dtype=np.float64) - 1)
+        return np.broadcast_to(off > HALF_TABLE + got.shape[-1] * ULP, got.shape)
+
+
+class SoftMax(Op):
+    name = "soft_max"
+    operands = (Operand("x"), Operand("mask", optional=True, neutral=0))
+    settings: ClassVar = {"scale": Setting(1.0, usual=(1.0,))}
+    nodes = ("SOFT_MAX",)
+    libm = ("expf",)
+    spellings = (Spelling(name, "soft_?max", precedence=6),)
+    experiments: ClassVar = {**fitting.EXPERIMENTS, "an exp that overflows": _overflows}
+
+    def cases(self, noise: Noise) -> Iterator[Case]:
+        causal = np.where(np.arange(256) <= np.array([[0], [9], [130]]), 0, -np.inf).astype(np.float32)
+        yield self.case("real", x=real_activations(1, 576))
+        yield self.case("causal", {"scale": 0.125}, x=noise.floats(3, 256) * 64, mask=causal)
+        scaled = {"scale": 0.08838834764}
+        yield self.case("scaled", scaled, x=noise.floats(8, 32) * 64)
+        yield replace(
+            self.case("biased", scaled, x=noise.floats(4, 45) * 64, mask=noise.floats(4, 45) * 8), probed=True
+        )
+        for k in LENGTHS:
+            yield replace(self.case(f"length-{k}", x=noise.floats(3, k) * 8), probed=k > 3)
+        yield self.case("far-from-zero", x=noise.floats(2, 32) * 8 + both_signs(1000)[:, None])
+        yield self.case("underflow", x=-np.abs(EXP_EDGES)[None])
+        hidden = np.full((1, 16), -np.inf, np.float32)
+        yield replace(self.case("all-masked", x=noise.floats(1, 16), mask=hidden), advisory=NOT_FINITE)
+
+    def k_step(self, case: Case, x_format: Format | None) -> int:
+        return case.k if "mask" in case else 1  # a part of a row may be all masked
+
+    def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
+        scaled = case.doubles("x") * case.settings["scale"]
+        scores = scaled + case.doubles("mask", 0.0)
+        below_top = scores - scores.max(axis=-1, keepdims=True)
+        exact = np.exp(below_top) / np.exp(below_top).sum(axis=-1, keepdims=True)
+        # An absolute error in exp's argument is a relative one in its result.
+        own = np.where(exact > 0, 3 * (np.abs(scaled) + np.abs(scores) + np.abs(below_top)) + 8, 0)
+        # The sum has its terms' errors, by their shares, and one rounding for each addition.
+        of_sum = (exact * own).sum(axis=-1, keepdims=True) + case.k
+        coarse = exact * (2 * COARSE_EXP_ERROR * (1 - exact) + HALF_TABLE) + COARSE_UNDERFLOW * (scores > -np.inf)
+        return _SumsToOne(exact, exact * (own + of_sum + 4) * ULP + UNDERFLOW, Coarse(coarse, "coarse-exp", COARSE_EXP))
+
+    def ggml_graph(self, case: Case) -> Graph:
+        no_alibi = 0.0
+        return Graph("ggml_soft_max_ext", "x", "mask", case.settings["scale"], no_alibi)
+
+    @classmethod
+    def of_node(cls, node: TracedNode) -> list[Case]:
+        node.refuse(node.float_param(1) > 0, "with ALiBi")
+        node.refuse(node.format(2), "with sinks")
+        x, given = node.numbers(0), {"scale": node.float_param(0)}
+        if not node.format(1):
+            return [node.by_rows(cls(), given, x=x)]
+        mask = node.numbers(1, F32, F16)[:, :, : x.shape[2]]  # older releases pad it with more rows
+        return [node.by_rows(cls(), given, x=x, mask=node.repeated(mask, x.shape))]
+
+    def misreadings(self, case: Case) -> dict[str, Case]:
+        scaled = case["mask"] * case.settings["scale"] if "mask" in case else None
+        return {"multiplies the mask by scale too": case.having(mask=scaled)}
+
+    def formulas(self) -> Mapping[str, Formula]:
+        def by_libm(case: Case, kind: type, divides: bool) -> Array:
+            powers = libm("expf", _scores(case) - _scores(case).max(axis=1, keepdims=True))
+            total = sum_in_order(powers, kind)
+            return np.asarray(powers / total if divides else powers * (1 / total).astype(np.float32), np.float32)
+
+        start = "uses libm's expf where llama.cpp has a polynomial"
+        ends = {"divides by the sum": True, "multiplies by the sum's reciprocal": False}
+        return {
+            f"{start}, sums {how} and {end}": partial(by_libm, kind=SUMS[how], divides=ends[end])
+            for how, end in product(SUMS, ends)
+        }

@@ -1,0 +1,129 @@
+"""A benchmark for the terminal and as JSON. Names from manifests are only ever plain text."""
+
+import statistics
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from parity.jobs.bench.results import FAILURES, Benchmark, BuildRun, Measurement
+from parity.jobs.bench.stopwatch import Timing
+from parity.ops import OPS
+from parity.report.as_json import SCHEMA
+from parity.report.terminal import plain
+
+HEADINGS = ("kernel", "shape", "tokens", "bits", "rate", "peer", "path", "ratio", "memory", "threads", "pack ms")
+LEFT_ALIGNED = ("kernel", "bits", "path")
+
+
+def timing_json(timing: Timing | None) -> dict[str, Any] | None:
+    if timing is None:
+        return None
+    return {"rate": timing.rate, "median": timing.median, "spread": timing.spread, **asdict(timing)}
+
+
+def _measurement_json(it: Measurement) -> dict[str, Any]:
+    return {
+        "kernel": it.kernel,
+        "build": it.build,
+        "section": it.op.name,
+        "type": it.op.format.name,
+        **it.shape._asdict(),
+        "tokens": it.tokens,
+        "verdict": it.verdict,
+        "detail": it.detail,
+        "unit": it.op.rate_unit,
+        "quantizer": it.quantizer,
+        "ratio": it.ratio,
+        "memory_share": it.memory_share,
+        "thread_speedup": it.thread_speedup,
+        **{name: timing_json(getattr(it, name)) for name in ("ours", "peer", "memory", "threaded")},
+        "peers": [timing_json(peer) for peer in it.peers],
+    }
+
+
+def _build_json(run: BuildRun) -> dict[str, Any]:
+    limits = run.limits and {
+        "isa": run.limits.isa,
+        **{name: timing_json(getattr(run.limits, name)) for name in ("dot", "read", "fill")},
+    }
+    return {"build": run.build, "not_measured": run.not_measured, "peer": run.peer, "limits": limits}
+
+
+def bench_json(benchmark: Benchmark) -> dict[str, Any]:
+    return {
+        "schema": SCHEMA,
+        "cpu": benchmark.cpu,
+        "cores": benchmark.cores,
+        "load": benchmark.load,
+        "rounds": benchmark.rounds,
+        "builds": [_build_json(run) for run in benchmark.builds],
+        "results": [_measurement_json(it) for run in benchmark.builds for it in run.measurements],
+    }
+
+
+def _rate(timing: Timing | None) -> str:
+    return f"{timing.rate:.{1 if timing.rate >= 10 else 2}f} ±{timing.spread / 2:3.0%}" if timing else ""
+
+
+def _cells(it: Measurement) -> list[str]:
+    packs = [timing.pack_seconds if timing else None for timing in (it.ours, it.peer)]
+    return [
+        it.kernel,
+        str(it.shape),
+        str(it.tokens) if "tokens" in it.op.axes else "",
+        it.verdict,
+        _rate(it.ours),
+        _rate(it.peer),
+        it.peer.name.rpartition("/")[2] if it.peer else "",
+        f"{it.ratio:.2f}x" if it.ratio else "",
+        f"{it.memory_share:.0%}" if it.memory_share else "",
+        f"{it.thread_speedup:.2f}x" if it.thread_speedup else "",
+        " / ".join("-" if seconds is None else f"{1e3 * seconds:.1f}" for seconds in packs) if any(packs) else "",
+    ]
+
+
+def _table(measurements: list[Measurement]) -> Iterator[Text]:
+    """Laid out by hand, because a Rich table cuts figures short in a narrow terminal or a pipe."""
+    names = list(dict.fromkeys(it.kernel for it in measurements))
+    ordered = sorted(measurements, key=lambda it: names.index(it.kernel))
+    rows = [_cells(it) for it in ordered]
+    columns = [index for index in range(len(HEADINGS)) if any(row[index] for row in rows)]
+    widths = [max(len(row[index]) for row in (HEADINGS, *rows)) for index in range(len(HEADINGS))]
+
+    def line(cells: list[str]) -> str:
+        return "  ".join(f"{cells[i]:{'<' if HEADINGS[i] in LEFT_ALIGNED else '>'}{widths[i]}}" for i in columns)
+
+    yield plain(line(list(HEADINGS)), "bold")
+    for it, row in zip(ordered, rows, strict=True):
+        yield plain(f"{line(row).rstrip()}  {it.detail}".rstrip(), "red" if it.verdict in FAILURES else "")
+
+
+def _build_lines(run: BuildRun) -> Iterator[Text]:
+    yield plain(f"\n{run.build} against {run.peer}", "bold")
+    if limits := run.limits:
+        yield Text(
+            f"One core's limits with {limits.isa}: integer dots {limits.dot.rate:.0f} GOPS; beyond the caches, "
+            f"read {limits.read.rate:.1f} GB/s and fill {limits.fill.rate:.1f} GB/s"
+        )
+    for section, op in OPS.items():
+        if measurements := [it for it in run.measurements if it.op.name == section]:
+            ratios = [it.ratio for it in measurements if it.ratio]
+            mean = f": {statistics.geometric_mean(ratios):.2f}x the peer, geometric mean" if ratios else ""
+            yield Text(f"\n{section}, in {op.rate_unit}{mean}")
+            yield from _table(measurements)
+
+
+def render_bench(benchmark: Benchmark) -> RenderableType:
+    lines = [
+        Text(f"{benchmark.cpu}, {benchmark.cores} cores, load {benchmark.load[0]:.1f} to {benchmark.load[1]:.1f}"),
+        Text(f"Medians of {benchmark.rounds} alternating rounds in CPU time, ± half the interquartile range."),
+        Text("memory: speed as a share of a plain read or fill of the same bytes. threads: speed-up over one."),
+    ]
+    for run in benchmark.builds:
+        lines += [] if run.not_measured else _build_lines(run)
+    if left_out := [run for run in benchmark.builds if run.not_measured]:
+        lines += [Text(), *(plain(f"{run.build}: not measured; {run.not_measured}") for run in left_out)]
+    return Group(*lines)

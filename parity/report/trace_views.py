@@ -1,0 +1,119 @@
+"""Traces and their differences, for the terminal and as JSON. Names from files are only ever plain text."""
+
+from dataclasses import asdict
+from itertools import groupby
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from parity.jobs.diff import NodeDiff, Side, TraceDiff
+from parity.report.as_json import SCHEMA
+from parity.report.terminal import cell
+from parity.trace.file import Trace
+
+SHOWN_NODES = 10
+SHOWN_NAMES = 4
+
+
+def trace_json(trace: Trace) -> dict[str, Any]:
+    steps = [
+        {
+            "tokens": step.tokens,
+            "chosen": step.chosen,
+            "nodes": [
+                {"label": n.label, "op": n.op, "layer": n.layer, "type": n.output.type, "shape": n.written_shape}
+                for n in step.nodes
+                if not n.is_view
+            ],
+        }
+        for step in trace.steps
+    ]
+    return {
+        "schema": SCHEMA,
+        "path": str(trace.path),
+        "model": trace.model_name,
+        "fingerprint": asdict(trace.fingerprint),
+        "inputs_hash": trace.inputs_hash,
+        "prompt": trace.prompt,
+        "filtered": trace.filtered,
+        "steps": steps,
+    }
+
+
+def render_trace(trace: Trace) -> RenderableType:
+    nodes, size = sum(len(step.nodes) for step in trace.steps), trace.path.stat().st_size
+    return Group(
+        _line("wrote", f"{trace.path}: {nodes:,} nodes in {len(trace.steps)} steps, {size / 1e6:,.1f} MB"),
+        _line("ran", str(trace.fingerprint)),
+        _line("prompt", " ".join(map(str, trace.prompt))),
+        _line("chose", " ".join(str(step.chosen) for step in trace.steps)),
+        _line("checked", "a run without the recorder gives the same logits"),
+    )
+
+
+def diff_json(diff: TraceDiff) -> dict[str, Any]:
+    first = diff.first
+    return {"schema": SCHEMA, "diverged": first is not None, "first": first and asdict(first), **asdict(diff)}
+
+
+def render_diff(diff: TraceDiff, shown: int | None = SHOWN_NODES) -> RenderableType:
+    """`shown` is how many differing nodes are listed; None lists all."""
+    sides = {"A": diff.a, "B": diff.b}
+    parts: list[RenderableType] = [_line(key, f"{side.path}: {side.description}") for key, side in sides.items()]
+    if first := diff.first:
+        parts += [*_first_lines(first), Text(), _node_table(diff.differing[:shown]), Text(), *_step_lines(diff)]
+    else:
+        values = sum(node.distance.values for node in diff.nodes)
+        parts.append(_line("equal", f"all {values:,} values of the {len(diff.nodes):,} tensors compared", "green"))
+    parts += [_unmatched_line(key, side) for key, side in sides.items() if side.unmatched]
+    return Group(*parts, *(_line("note", note, "yellow") for note in diff.notes))
+
+
+def _first_lines(node: NodeDiff) -> list[Text]:
+    distance = node.distance
+    place = f"step {node.step}" + (f", layer {node.layer}" if node.layer is not None else "")
+    title = _line("first", f"{node.label}  {node.op or ''}  {place}", "red")
+    if distance.first is None:
+        return [title, _line("", f"A has the shape {node.shape}, and B {distance.other_shape}")]
+    most = f", by {distance.max_ulps:,} ulp at most" if distance.max_ulps else ""
+    apart = f"   {distance.first.ulps:,} ulp" if distance.first.ulps else ""
+    return [
+        title,
+        _line("", f"{distance.differing:,} of {distance.values:,} values differ{most}"),
+        _line("", f"at {list(distance.first.index)}   A {distance.first.a}   B {distance.first.b}{apart}"),
+    ]
+
+
+def _node_table(nodes: tuple[NodeDiff, ...]) -> Table:
+    table = Table("step", "node", "op", box=None, pad_edge=False)
+    for heading in ("differing", "max ulp", "max error"):
+        table.add_column(heading, justify="right")
+    for node in nodes:
+        distance = node.distance
+        count = f"{distance.differing:,} / {distance.values:,}" if distance.first else "other shape"
+        ulps = "" if distance.max_ulps is None else f"{distance.max_ulps:,}"
+        error = "" if distance.max_error is None else f"{distance.max_error:.2g}"
+        table.add_row(*map(cell, (str(node.step), node.label, node.op or "", count, ulps, error)))
+    return table
+
+
+def _step_lines(diff: TraceDiff) -> list[Text]:
+    lines = []
+    for step, group in groupby(diff.nodes, lambda node: node.step):
+        nodes = list(group)
+        text = f"{sum(node.distance.differing > 0 for node in nodes):,} of {len(nodes):,} tensors differ"
+        if nodes[-1].op is None and (error := nodes[-1].distance.max_error) is not None:
+            text += f"; logits by up to {error:.2g}"
+        lines.append(_line(f"step {step}", text))
+    return lines
+
+
+def _unmatched_line(key: str, side: Side) -> Text:
+    names = ", ".join(side.unmatched[:SHOWN_NAMES]) + ", ..." * (len(side.unmatched) > SHOWN_NAMES)
+    return _line("note", f"{len(side.unmatched):,} only in {key}, and not compared: {names}", "yellow")
+
+
+def _line(heading: str, text: str, colour: str = "") -> Text:
+    return Text.assemble((f"{heading:<8} ", f"bold {colour}".strip()), cell(text))

@@ -1,0 +1,1 @@
+"""Drafts a manifest from a library's exports, without loading it."""

@@ -1,0 +1,88 @@
+"""What a ggml CPU library's files say: where its base is, how it can run here, and which kernels it exports."""
+
+from collections.abc import Iterable, Mapping
+from functools import cache
+from pathlib import Path
+
+from parity.native.elf import read_elf
+from parity.native.process import Crash, LoadError, Worker
+from parity.native.targets import HOST_ARCH, Runtime, Unavailable, emulated, trapping
+from parity.ops import all_ops
+from parity.ops.base import GgmlFunction, Op
+from parity.subjects.kernel import Kernel, roles_of
+from parity.subjects.manifest import Manifest
+from parity.subjects.signature import Call, parse_arguments
+
+GGML_INIT = (Call("ggml_cpu_init", ()),)  # without it, x86 dot products are silently 0
+
+
+def is_ggml(library: Path) -> bool:
+    return "ggml_get_type_traits_cpu" in read_elf(library).functions
+
+
+def base_library_of(cpu_library: Path) -> Path | None:
+    """The libggml-base that was installed with a CPU library."""
+    here = cpu_library.parent
+    for name in read_elf(cpu_library).needed:
+        for folder in (here, here.parent / "lib", here.parent / "lib64", here.parent):
+            if name.startswith("libggml-base") and (folder / name).exists():
+                return folder / name
+    return None
+
+
+def exported_functions(path: Path) -> set[str]:
+    """A ggml CPU library brings those of its base library with it."""
+    return {name for library in (path, base_library_of(path)) if library for name in read_elf(library).functions}
+
+
+def _accepts(library: Path, runtime: Runtime) -> bool:
+    """Asks a variant whether it can run. One that fails to load says why later, when it is loaded for use."""
+    with Worker(runtime) as worker:
+        try:
+            if base := base_library_of(library):
+                worker.open(base)
+            score = worker.symbol("ggml_backend_score", worker.open(library))
+            return worker.call(score, returns="i") > 0
+        except Crash:
+            return False
+        except LoadError:
+            return True
+
+
+@cache
+def ggml_runtime(library: Path) -> Runtime:
+    """Native where the CPU has what the variant needs; else modelled or under QEMU. Raises Unavailable."""
+    elf = read_elf(library)
+    runtime = Runtime() if elf.arch == HOST_ARCH else emulated(elf.arch)
+    if "ggml_backend_score" not in elf.functions or _accepts(library, runtime):
+        return runtime
+    if elf.arch == HOST_ARCH:
+        try:
+            return trapping()
+        except Unavailable:
+            pass
+    if not runtime.qemu_cpu and _accepts(library, runtime := emulated(elf.arch)):
+        return runtime
+    raise Unavailable(f"{library.name} needs instructions that neither this CPU nor QEMU has")
+
+
+def ggml_exports(library: Path) -> dict[str, str]:
+    """By lower case, since ggml writes the K of K-quants in upper case and the rest of a name in lower."""
+    return {name.lower(): name for name in exported_functions(library)}
+
+
+def ggml_kernel(exports: Mapping[str, str], op: Op, functions: Iterable[GgmlFunction]) -> Kernel | None:
+    """The first of the functions that is exported."""
+    for function in functions:
+        if symbol := exports.get(function.symbol.lower()):
+            return Kernel(symbol, op, function.x, parse_arguments(symbol, function.args, roles_of(type(op))))
+    return None
+
+
+def ggml_manifest(library: Path) -> Manifest:
+    """ggml names its kernels after their types, so the exports are manifest enough."""
+    exports = ggml_exports(library)
+    kernels = (
+        ggml_kernel(exports, op, (it for it in op.ggml_functions("vec_dot") if it.is_kernel)) for op in all_ops()
+    )
+    return Manifest(library, tuple(filter(None, kernels)), {}, GGML_INIT, name=None, strict=False)

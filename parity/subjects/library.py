@@ -1,0 +1,156 @@
+"""A build under test: where its library is, how it runs here, and the worker that holds it."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from parity.errors import ParityError, nearest
+from parity.native.compile import kernel_library
+from parity.native.elf import read_elf
+from parity.native.process import Crash, LoadError, Worker
+from parity.native.targets import (
+    ASK_FOR_TILES,
+    HOST_ARCH,
+    Ran,
+    Runtime,
+    Unavailable,
+    emulated,
+    host_has_tiles,
+    install_line,
+    isa_rows,
+    isas,
+    trapping,
+)
+from parity.subjects.ggml_files import base_library_of, exported_functions, ggml_runtime, is_ggml
+from parity.subjects.signature import Call
+
+DEFAULT_TIMEOUT = 5.0
+EMULATION_SLOWDOWN = 10
+ON_LOAD = "loading its library leaves the whole process with {}, as linking with -ffast-math does; the check undid that"
+
+
+class CrashOnLoad(ParityError):
+    pass
+
+
+@dataclass(frozen=True)
+class Build:
+    label: str
+    path: Path | None = None  # None if it cannot run here
+    runtime: Runtime = Runtime()  # noqa: RUF009
+    ran: Ran | None = None
+    why_skipped: str = ""
+    packages: tuple[str, ...] = ()  # what would let it run
+
+    @property
+    def install_line(self) -> str | None:
+        return install_line(self.packages) if self.packages else None
+
+
+def _skipped(label: str, why: Unavailable) -> Build:
+    return Build(label, why_skipped=why.reason, packages=why.packages)
+
+
+def our_build(label: str) -> Build:
+    """Builds our kernels for one ISA, or for its model where the host can neither run nor emulate it."""
+    isa = isas()[label]
+    try:
+        if isa.model and not isa.is_native:
+            runtime = isa_rows()[isa.model].runtime()
+            return Build(label, kernel_library(isa.model), runtime, "modelled")
+        runtime = isa.runtime()
+        return Build(label, kernel_library(label), runtime, runtime.ran)
+    except Unavailable as why:
+        return _skipped(label, why)
+
+
+def foreign_build(label: str, path: Path) -> Build:
+    """A label that names an ISA takes its CPU check. Any other library is run as its architecture needs."""
+    path = path.absolute()
+    arch, isa = read_elf(path).arch, isa_rows().get(label)
+    try:
+        if is_ggml(path):
+            runtime = ggml_runtime(path)
+        elif isa and isa.arch == arch:
+            runtime = trapping() if isa.model and not isa.is_native else isa.runtime()
+        else:
+            runtime = Runtime() if arch == HOST_ARCH else emulated(arch)
+    except Unavailable as why:
+        return _skipped(label, why)
+    is_model = isa is not None and label not in isas()
+    return Build(label, path, runtime, "modelled" if is_model else runtime.ran)
+
+
+class Library:
+    """The worker starts when it is first needed, and again after a crash."""
+
+    def __init__(self, build: Build, init: Sequence[Call] = (), timeout: float = DEFAULT_TIMEOUT) -> None:
+        assert build.path
+        self.build, self.path, self.init = build, build.path, init
+        self.timeout = timeout * (1 if build.ran == "native" else EMULATION_SLOWDOWN)
+        self.warnings: tuple[str, ...] = ()
+        self._worker: Worker | None = None
+        self._handle = 0
+        self._addresses: dict[str, int] = {}
+
+    @property
+    def worker(self) -> Worker:
+        if self._worker is None or not self._worker.alive:
+            self._worker, self._addresses = Worker(self.build.runtime), {}
+            try:
+                self._load(self._worker)
+            except Crash as crash:
+                advice = " Label the build with its ISA to get a CPU check." * (crash.kind == "SIGILL")
+                raise CrashOnLoad(f"Loading and initializing {self.path} {crash}.{advice}") from crash
+            except ParityError:
+                self._worker.close()  # or the next caller would get a library that is only half set up
+                raise
+        return self._worker
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+
+    def address(self, symbol: str) -> int:
+        """0 if the library lacks it."""
+        worker = self.worker
+        if symbol not in self._addresses:
+            self._addresses[symbol] = worker.symbol(symbol, self._handle)
+        return self._addresses[symbol]
+
+    def text_from(self, symbol: str) -> str:
+        """The string that a function of no arguments returns."""
+        try:
+            return self.worker.read_text(self.worker.call(self.address(symbol))) if self.address(symbol) else ""
+        except Crash as crash:
+            raise ParityError(f"{symbol} must return a string, but it {crash}.") from crash
+
+    def _load(self, worker: Worker) -> None:
+        if self.build.ran == "native" and host_has_tiles():
+            worker.call(worker.symbol("syscall"), *ASK_FOR_TILES)
+        try:
+            if base := base_library_of(self.path):
+                worker.open(base)
+            self._handle = worker.open(self.path)
+        except LoadError as error:
+            why = self._undefined_symbols(worker) if "undefined symbol" in str(error) else error
+            raise ParityError(f"Cannot load {self.path}: {why}") from error
+        float_mode = worker.float_mode
+        for call in self.init:
+            if not self.address(call.symbol):
+                advice = nearest(call.symbol, sorted(exported_functions(self.path)))[:200]
+                raise ParityError(f"{self.path} does not export the init function {call.symbol!r}. {advice}")
+            worker.call_many(self.address(call.symbol), f"q{call.kinds}", call.arguments({}), 10 * self.timeout)
+            float_mode = float_mode or worker.float_mode
+        self.warnings = (ON_LOAD.format(float_mode),) if float_mode else ()
+
+    def _undefined_symbols(self, worker: Worker) -> str:
+        """dlopen names only the first."""
+        elf, scopes = read_elf(self.path), [0]
+        for library in (str(self.path), *elf.needed, *(str(self.path.parent / name) for name in elf.needed)):
+            with suppress(LoadError):
+                scopes.append(worker.open(library, os.RTLD_LAZY))
+        missing = [name for name in elf.imports if not any(worker.symbol(name, scope) for scope in scopes)]
+        return f"it uses symbols that nothing defines: {', '.join(missing)}. Link in the code that has them."

@@ -1,0 +1,96 @@
+"""Works out, from a manifest and the libraries named, which kernels there are to check and in which builds."""
+
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
+
+from parity.errors import ParityError, nearest
+from parity.native.targets import isa_rows, isas
+from parity.subjects.ggml_files import exported_functions, ggml_manifest, is_ggml
+from parity.subjects.kernel import Kernel
+from parity.subjects.library import Build, foreign_build, our_build
+from parity.subjects.manifest import OUR_MANIFEST, Manifest, check_label, read_manifest
+
+
+def label_libraries(libraries: Sequence[str | Path]) -> dict[str, Path]:
+    """`LABEL=PATH`, or a path: its label is its folder's name if that is an ISA, else its own."""
+    labelled: dict[str, Path] = {}
+    for library in libraries:
+        path = Path(library)
+        label = path.parent.name if path.parent.name in isa_rows() else path.name.partition(".so")[0]
+        label = "library" if label.strip() in ("", "all") else label.strip().replace(",", "-")
+        if "=" in str(library) and not path.exists():
+            label, _, rest = str(library).partition("=")
+            path = Path(rest)
+        check_label(label)
+        if label in labelled:
+            raise ParityError(f"Two libraries would both be called {label!r}. Name them: --lib LABEL=PATH.")
+        labelled[label] = path
+    return labelled
+
+
+@dataclass(frozen=True)
+class Lineup:
+    manifest: Manifest
+    libraries: Mapping[str, Path]  # by label; empty for our own kernels
+
+    @property
+    def labels(self) -> list[str]:
+        return list(self.libraries or isas())
+
+    def known(self, labels: Sequence[str], option: str) -> list[str]:
+        for label in labels:
+            if label not in (*self.labels, "all"):
+                raise ParityError(f"{option}: there is no build {label!r}. {nearest(label, self.labels)}")
+        return [label for label in self.labels if label in labels or "all" in labels]
+
+    def build(self, label: str) -> Build:
+        if not self.libraries:
+            return our_build(label)
+        path = self.libraries[label]
+        if not path.exists() and any(other.exists() for other in self.libraries.values()):
+            return Build(label, why_skipped=f"{path} does not exist; build it")
+        return foreign_build(label, path)
+
+    def builds(self, labels: Sequence[str] = ()) -> list[Build]:
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            return list(threads.map(self.build, self.known(labels, "--isa") or self.labels))
+
+    @cached_property
+    def kernels(self) -> list[Kernel]:
+        """With globs expanded. A name that no build exports is a mistake in the manifest."""
+        if not self.libraries:
+            return list(self.manifest.kernels)
+        present = [path for path in self.libraries.values() if path.exists()] or list(self.libraries.values())
+        exports = sorted({name for path in present for name in exported_functions(path)})
+        kernels = {it.name: it for it in self.manifest.kernels if it.call.symbol in exports}
+        missing = [name for name in [self.manifest.name] if name and name not in exports]
+        for kernel in self.manifest.kernels:
+            names = [name for name in exports if fnmatchcase(name, kernel.call.symbol)]
+            missing += [name for name in kernel.symbols[bool(names) :] if name not in exports]
+            for name in names if kernel.call.symbol not in exports else ():
+                title = name if kernel.name == kernel.call.symbol else f"{kernel.name}-{name}"
+                kernels.setdefault(title, replace(kernel, name=title, call=replace(kernel.call, symbol=name)))
+        if self.manifest.path == OUR_MANIFEST:  # a library may have any part of our API
+            if not kernels:
+                raise ParityError(f"{present[0]} needs a manifest, given with --kernels. `parity init` drafts one.")
+        elif missing:
+            lines = [f"  {name}. {nearest(name, exports)}"[:300] for name in dict.fromkeys(missing)]
+            raise ParityError("\n".join([f"{self.manifest.path} names functions that no build exports:", *lines]))
+        return list(kernels.values())
+
+
+def find_lineup(manifest: Path | None = None, libraries: Sequence[str | Path] = ()) -> Lineup:
+    labelled = label_libraries(libraries)
+    first = next(iter(labelled.values()), None)
+    if not manifest and first and is_ggml(first):
+        return Lineup(ggml_manifest(first), labelled)
+    is_ours = not manifest or manifest.resolve() == OUR_MANIFEST
+    parsed = read_manifest(OUR_MANIFEST if is_ours or not manifest else manifest)
+    if not (is_ours or labelled or parsed.builds):
+        raise ParityError(f"{manifest} names no library. Add a [builds] table, or give --lib.")
+    return Lineup(parsed, labelled or parsed.builds)

@@ -1,0 +1,232 @@
+"""The manifest: which functions of a library are kernels, and how to call them."""
+
+import re
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+from msgspec import Meta
+
+from parity.errors import ParityError, nearest
+from parity.formats import Format, TypeName, by_name
+from parity.locate import KERNELS
+from parity.ops import OPS
+from parity.ops.base import Number, Op, Setting
+from parity.subjects.kernel import Kernel, roles_of
+from parity.subjects.signature import Call, parse_arguments, parse_call, parse_width
+
+OUR_MANIFEST = KERNELS / "kernels.toml"
+LARGEST_MANIFEST = 1 << 20
+QUERY_ROLES = ("k", "blocks", "rows", "tokens", "nth")
+LARGEST_SETTING = {int: 2**24, float: 3e38}
+
+
+class Key(NamedTuple):
+    type: Any
+    words: str  # for a message
+
+
+CString = Annotated[str, Meta(pattern=r"\A[^\x00]*\Z")]
+TEXT, TEXTS = Key(CString, "a string without NUL"), Key(CString | list[CString], "a string or a list of strings")
+FLAG, TABLE = Key(bool, "true or false"), Key(dict[str, Any], "a table")
+ARGS = Key(CString | list[CString | int | float], "a comma list or an array")
+SETTINGS = {"against": TEXTS, "init": TEXTS, "name": TEXT, "strict": FLAG}
+TOP_KEYS = {**SETTINGS, "builds": TABLE, **dict.fromkeys(OPS, TABLE)}
+
+
+@dataclass(frozen=True)
+class Manifest:
+    path: Path
+    kernels: tuple[Kernel, ...]
+    builds: Mapping[str, Path]
+    init: tuple[Call, ...]
+    name: str | None  # a function that returns the build's own name for itself
+    strict: bool  # advisory cases count like any other
+
+
+@contextmanager
+def _inside(place: object) -> Iterator[None]:
+    try:
+        yield
+    except ParityError as error:
+        raise ParityError(f"{place}: {error}") from None
+
+
+def _validate(table: Mapping[str, Any], keys: Mapping[str, Key], required: Iterable[str] = ()) -> None:
+    """Key by key, so that each message can say in words what is wanted."""
+    for name, value in table.items():
+        if name not in keys:
+            raise ParityError(f"unknown key {name!r}. {nearest(name, keys)}")
+        try:
+            msgspec.convert(value, keys[name].type)
+        except msgspec.ValidationError:
+            raise ParityError(f"{name!r} must be {keys[name].words}, not {value!r}.") from None
+    if missing := [name for name in required if name not in table]:
+        raise ParityError(f"the key {missing[0]!r} is missing.")
+
+
+def _strings(table: Mapping[str, Any], key: str) -> tuple[str, ...]:
+    value = table.get(key, [])
+    return tuple(map(str, value)) if isinstance(value, list) else (value,)
+
+
+def _against(table: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(name.strip() for text in _strings(table, "against") for name in text.split(","))
+
+
+def _setting_key(setting: Setting) -> Key:
+    if setting.names:
+        pattern = rf"(?i)\A({'|'.join(setting.names)})\Z"
+        return Key(Annotated[str, Meta(pattern=pattern)], " or ".join(map(repr, setting.names)))
+    kind = type(setting.default)
+    number = "a whole number" if kind is int else "a number"
+    return Key(Annotated[kind, Meta(ge=0, lt=LARGEST_SETTING[kind])], f"{number} from 0 to {LARGEST_SETTING[kind]}")
+
+
+def type_keys(op: type[Op]) -> list[str]:
+    return [key for key in (op.format_key, op.x_formats and "x") if isinstance(key, str)]
+
+
+def keys_of(op: type[Op]) -> dict[str, Key]:
+    """All that a line of its section may have."""
+    texts = [*type_keys(op), "symbol", "scratch"]
+    texts += ["pack", "packed_size"] if op.packs else []
+    texts += ["returns"] if op.without_out == "returns" else []
+    flags = [f"null_{it.role}" if it.null else "takes_null" for it in op.operands if it.neutral is not None]
+    keys = (
+        {"args": ARGS, "against": TEXTS, "scalar_in": TEXTS} | dict.fromkeys(texts, TEXT) | dict.fromkeys(flags, FLAG)
+    )
+    return keys | {name: _setting_key(setting) for name, setting in op.settings.items()}
+
+
+def parse_op(kind: type[Op], format_name: TypeName, x_name: TypeName) -> tuple[Op, Format | None]:
+    op = kind(by_name(format_name))
+    if op.format not in kind.formats:
+        raise ParityError(f"llama.cpp has no {op} to compare with.")
+    if not kind.x_formats:
+        return op, None
+    if (x := by_name(x_name)) not in kind.x_formats:
+        raise ParityError(f"{x} is no activation type. llama.cpp multiplies {op.format} by {op.format.dot_type}.")
+    return op, x
+
+
+def _check_roles(kernel: Kernel) -> None:
+    op, roles = kernel.op, kernel.roles
+    needed = [(it.role, it.by_value) for it in op.operands if it.passed and not it.optional] + [("k", "blocks")]
+    for role, alternative in needed + ([] if op.without_out else [("out", None)]):
+        if role not in roles and alternative not in roles:
+            raise ParityError(f"args must have {role!r}" + (f" or {alternative!r}." if alternative else "."))
+    if "out" not in roles and op.without_out == "returns" and kernel.axes:
+        raise ParityError("args must have 'out': a return value holds one dot product.")
+    for operand in op.operands:
+        outer, *inner = (*(axis for axis in operand.axes if axis in op.axes), None)
+        if outer in kernel.axes and inner[0] and inner[0] not in kernel.axes:
+            raise ParityError(f"args has {outer!r}, so it must have {inner[0]!r} too.")
+        if outer in kernel.axes and operand.by_value in roles:
+            raise ParityError(f"{operand.by_value!r} is one value, but args has {outer!r}. Use {operand.role!r}.")
+    for role, partner in (("ith", "nth"), ("row_begin", "row_end")):
+        if (role in roles) != (partner in roles):
+            raise ParityError(f"args must have both {role!r} and {partner!r}, or neither.")
+    if "ith" in roles and not kernel.axes:
+        raise ParityError(f"'ith' splits {op.axes[-1]}, so args must have {op.axes[-1]!r}.")
+    if ("scratch" in roles) != bool(kernel.scratch):
+        raise ParityError("the role 'scratch' and the key scratch = \"size_function(tokens, k)\" go together.")
+    if bool(kernel.pack) != bool(kernel.packed_size):
+        raise ParityError("the keys 'pack' and 'packed_size' go together.")
+    if kernel.pack and not ({op.packs, "packed"} <= kernel.pack.roles and "rows" in kernel.axes):
+        raise ParityError(f"pack must take {op.packs!r} and 'packed', and args must have 'rows'.")
+    for name, _ in kernel.built_in:
+        if name in roles:
+            raise ParityError(f"{name!r} is in args, so the cases choose it. Remove the key {name!r}.")
+    if kernel.returns not in "fd":
+        raise ParityError("returns must be f32 or f64.")
+
+
+def parse_kernel(kind: type[Op], name: str, keys: Mapping[str, Any]) -> Kernel:
+    _validate(keys, known := keys_of(kind), required=[*type_keys(kind), "args"])
+
+    def helper(key: str, *roles: str) -> Call | None:
+        with _inside(key):
+            return parse_call(keys[key], (*QUERY_ROLES, *kind.axes, *roles)) if key in keys else None
+
+    def number(setting: str) -> Number:
+        names = kind.settings[setting].names
+        return names[keys[setting].lower()] if names else keys[setting]
+
+    kernel = Kernel(
+        name,
+        *parse_op(kind, keys.get(kind.format_key or "", "F32"), keys.get("x", "")),
+        call=parse_arguments(keys.get("symbol", name), ", ".join(_strings(keys, "args")), roles_of(kind)),
+        against=_against(keys),
+        returns=parse_width(keys.get("returns", "f32")),
+        scratch=helper("scratch"),
+        pack=helper("pack", "packed", *(f"{kind.packs}{end}" for end in ("", "_stride", "_stride_blocks"))),
+        packed_size=helper("packed_size"),
+        scalar_in=_strings(keys, "scalar_in"),
+        takes_null=next((value for key, value in keys.items() if known[key] is FLAG), None),
+        built_in=tuple((setting, number(setting)) for setting in kind.settings if setting in keys),
+    )
+    _check_roles(kernel)
+    return kernel
+
+
+def check_label(label: str) -> None:
+    if label != label.strip() or label in ("", "all") or "," in label:
+        raise ParityError(f"A build cannot be called {label!r}: --isa and --require could not name it.")
+
+
+def _builds(table: Mapping[str, Any], folder: Path) -> dict[str, Path]:
+    for label in table:
+        with _inside(f"[builds] {label}"):
+            if label in SETTINGS:
+                raise ParityError("this key belongs above the first [section].")
+            check_label(label)
+            _validate({label: table[label]}, {label: TEXT})
+            if not table[label]:
+                raise ParityError("the library's path is empty.")
+    return {label: folder / path for label, path in table.items()}
+
+
+def parse_manifest(document: Mapping[str, Any], path: Path) -> Manifest:
+    with _inside(path):
+        _validate(document, TOP_KEYS)
+        kernels: dict[str, Kernel] = {}
+        for section, kind in OPS.items():
+            for name, line in document.get(section, {}).items():
+                with _inside(f"[{section}] {name}"):
+                    if name in SETTINGS and not isinstance(line, dict):
+                        raise ParityError("this key belongs above the first [section].")
+                    if name in kernels:
+                        raise ParityError("listed twice. Give each use its own name, and the function as symbol = ...")
+                    _validate({name: line}, {name: TABLE})
+                    kernels[name] = parse_kernel(kind, name, line)
+        if not kernels:
+            raise ParityError(f"no kernel is listed. Add one under {', '.join(f'[{name}]' for name in OPS)}.")
+        return Manifest(
+            path,
+            tuple(replace(kernel, against=kernel.against or _against(document)) for kernel in kernels.values()),
+            builds=_builds(document.get("builds", {}), path.parent),
+            init=tuple(parse_call(text, ()) for text in _strings(document, "init")),
+            name=document.get("name") or None,
+            strict=document.get("strict", False),
+        )
+
+
+def read_manifest(path: Path) -> Manifest:
+    text = ""
+    try:
+        if path.stat().st_size > LARGEST_MANIFEST:
+            raise ParityError(f"{path} is over 1 MiB, which no manifest is. A library goes after --lib.")
+        document = tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ParityError(f"Cannot read the manifest {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        # Quoted, so that a no-break space or a curly quote from a web page can be seen.
+        found = re.search(r"at line ([0-9]+), column [0-9]+\)$", str(error))
+        line = ": " + ascii(text.split("\n")[int(found[1]) - 1][:200]) if found else ""
+        raise ParityError(f"{path} is not TOML in UTF-8: {error}{line}. `parity init` drafts a manifest.") from error
+    return parse_manifest(document, path)

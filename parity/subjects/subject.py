@@ -1,0 +1,26 @@
+"""The one thing that every job asks of whatever computes an op: can you run this case, and what comes out."""
+
+from abc import ABC, abstractmethod
+
+from parity.native.libm import probe_libm
+from parity.native.targets import Ran
+from parity.ops.base import GUARDED, Case, Layout, Outcome
+from parity.subjects.kernel import Kernel
+
+
+class Subject(ABC):
+    kernel: Kernel
+    build: str
+    ran: Ran = "native"
+    warnings: tuple[str, ...] = ()
+    in_worker = True  # otherwise it runs in its caller's thread
+
+    @property
+    def libm(self) -> dict[str, str]:
+        return probe_libm()
+
+    def takes(self, case: Case) -> bool:
+        return self.kernel.refusal(case) is None
+
+    @abstractmethod
+    def run(self, case: Case, layout: Layout = GUARDED) -> Outcome: ...

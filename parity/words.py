@@ -1,0 +1,26 @@
+"""Counts, lists and ranges in prose."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from parity.arrays import Array
+
+MOST_RANGES = 6
+
+
+def listed(items: Iterable[object], last: str = "and") -> str:
+    words = [str(item) for item in items]
+    return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def ranges(noun: str, numbers: Array | Sequence[int]) -> str:
+    """Sorted numbers as `positions 0-3, 8`."""
+    runs = np.split(np.asarray(numbers), np.flatnonzero(np.diff(numbers) != 1) + 1)
+    shown = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:MOST_RANGES])
+    more = f", ... ({len(numbers)} in all)" if len(runs) > MOST_RANGES else ""
+    return f"{noun}{'s' * (len(numbers) > 1)} {shown}{more}"
