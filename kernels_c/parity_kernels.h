@@ -275,6 +275,16 @@ void mul_f32(const float *x, const float *y, float *out, int64_t n);
  * in element order in double, and divided by k in double to give the mean. */
 void rms_norm_f32(const float *x, const float *weight, float *out, int64_t rows, int64_t k, float eps);
 
+/* For each row, ((x - mean) * (1 / sqrt(variance + eps))) * weight + bias. `weight` and `bias` are k floats, or NULL.
+ * The mean is a sum in double, rounded to float and divided by k. The variance is summed and divided by k in double;
+ * its terms are the squares of x - mean, grouped as the terms of soft_max's sum are. */
+void layer_norm_f32(const float *x, const float *weight, const float *bias, float *out, int64_t rows, int64_t k,
+                    float eps);
+
+/* 0 up to -10, and x from 10. Between them, with h = x rounded to half precision, and rounded to it again:
+ * 0.5 * h * (1 + tanhf(sqrt(2 / pi) * h * (1 + 0.044715 * h * h))) */
+void gelu_f32(const float *x, float *out, int64_t k);
+
 /* These take one row. exp is llama.cpp's polynomial for all but the last k % 4 elements, which take expf.
  *
  *   silu      x / (1 + exp(-x))

@@ -1,0 +1,88 @@
+"""(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+
+from parity.arrays import Array
+from parity.formats import Format
+from parity.inputs.noise import Noise
+from parity.inputs.real import real_activations
+from parity.ops.base import (
+    ULP,
+    UNDERFLOW,
+    Arithmetic,
+    Case,
+    Coarse,
+    Estimate,
+    Formula,
+    Graph,
+    Op,
+    Operand,
+    Spelling,
+    TracedNode,
+)
+from parity.ops.base.floats import LENGTHS, both_signs
+from parity.ops.base.soundness import HALF_TABLE
+from parity.ops.rms_norm import COARSE_SQRT, EPS, WEIGHT
+
+
+def _normalized(case: Case, centre: float = 1, fewer: int = 0, eps_outside: bool = False) -> Array:
+    """In float64. The keywords make the usual slips."""
+    x, eps = case.doubles("x"), case.settings["eps"]
+    centred = x - centre * x.mean(axis=-1, keepdims=True)
+    variance = (centred * centred).sum(axis=-1, keepdims=True) / (case.k - fewer)
+    deviation = np.sqrt(variance) + eps if eps_outside else np.sqrt(variance + eps)
+    return np.asarray(centred / deviation * case.doubles("weight") + case.doubles("bias", 0))
+
+
+class LayerNorm(Op):
+    name = "layer_norm"
+    # Adding +0 would turn a result of -0 into +0.
+    operands = (Operand("x"), WEIGHT, Operand("bias", ("k",), optional=True, neutral=-0.0, aliases="b|beta|.*bias.*"))
+    settings: ClassVar = {"eps": EPS}
+    nodes = ("NORM",)
+    spellings = (Spelling(name, "layer_?norm", "x, weight, bias, out, k, eps", precedence=4),)
+
+    def cases(self, noise: Noise) -> Iterator[Case]:
+        sizes = np.array([0, 2.0**-100, 2.0**-12, 2.0**-8, 1, 2.0**50], np.float32)[:, None]
+        for eps in (1e-5, 1e-6, 1e-12):
+            given, weight, bias = {"eps": eps}, 1 + noise.floats(45), noise.floats(45)
+            yield self.case(f"real-eps-{eps}", given, x=real_activations(2, 576))
+            yield self.case(f"sizes-eps-{eps}", given, x=noise.floats(6, 64) * sizes)
+            yield self.case(f"off-centre-eps-{eps}", given, x=noise.floats(2, 64) + both_signs(4)[:, None])
+            yield self.case(f"weighted-eps-{eps}", given, x=noise.floats(4, 45), weight=weight)
+            yield self.case(f"biased-eps-{eps}", given, x=noise.floats(4, 45), weight=weight, bias=bias)
+            for k in LENGTHS:
+                yield replace(self.case(f"length-{k}-eps-{eps}", given, x=noise.floats(3, k)), probed=k > 3)
+        yield self.case("long", x=real_activations(1, 4093))
+
+    def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
+        x, weight, exact = case.doubles("x"), np.abs(case.doubles("weight")), _normalized(case)
+        variance = x.var(axis=-1, keepdims=True) + case.settings["eps"]
+        size = np.abs(x - x.mean(axis=-1, keepdims=True)) / np.sqrt(variance) * weight
+        # The mean is off by k roundings of the terms' mean size, and every output with it.
+        of_mean = (case.k + 1) * np.abs(x).mean(axis=-1, keepdims=True) / np.sqrt(variance) * weight
+        # The variance may be found as mean(x * x) - mean^2, so its roundings are of the first term's size.
+        of_variance = size * (case.k + 8) * (1 + x.mean(axis=-1, keepdims=True) ** 2 / variance)
+        rounding = (of_mean + of_variance + np.abs(exact)) * ULP + UNDERFLOW
+        return Estimate(exact, rounding, Coarse(size * HALF_TABLE, "coarse-sqrt", COARSE_SQRT))
+
+    def ggml_graph(self, case: Case) -> Graph:
+        graph = Graph("ggml_norm", "x", case.settings["eps"])
+        graph = Graph("ggml_mul", graph, "weight") if "weight" in case else graph
+        return Graph("ggml_add", graph, "bias") if "bias" in case else graph
+
+    @classmethod
+    def of_node(cls, node: TracedNode) -> list[Case]:
+        return [node.by_rows(cls(), {"eps": node.float_param(0)}, x=node.numbers(0))]
+
+    def slips(self) -> Mapping[str, Formula]:
+        return {
+            "does not subtract the mean, as an RMS norm does not": partial(_normalized, centre=0),
+            "divides the variance's sum by k - 1": partial(_normalized, fewer=1),
+            "adds eps after the square root, not under it": partial(_normalized, eps_outside=True),
+        }
