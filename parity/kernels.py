@@ -15,8 +15,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from parity.arrays import Array, Bytes, Floats
 from parity.errors import ParityError, nearest
-from parity.formats import Format, TypeName, by_name
-from parity.formats.plain import F16, F32
+from parity.formats import F16, F32, Format, TypeName, by_name
 from parity.locate import KERNELS
 from parity.native.compile import kernel_library
 from parity.native.targets import ASK_FOR_TILES, isas

@@ -11,7 +11,7 @@ from parity.formats import by_name
 from parity.locate import FIXTURES
 from parity.native.targets import best_isa, isas
 from parity.ops import OPS
-from parity.ops.base.references import parse_reference
+from parity.ops.base import parse_reference
 from parity.ops.suite import Suite
 from parity.reference.oracle import open_oracle
 

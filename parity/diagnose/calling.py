@@ -8,9 +8,7 @@ import numpy as np
 
 from parity.arrays import Array, differing, unwritten
 from parity.diagnose.trials import Trials
-from parity.ops.base import ROOMY, Case, Diagnosis, Layout, require
-from parity.ops.base.case import axis_noun
-from parity.ops.base.lab import Inconclusive
+from parity.ops.base import ROOMY, Case, Diagnosis, Inconclusive, Layout, axis_noun, require
 from parity.subjects.invocation import Invocation
 from parity.words import listed, ranges
 

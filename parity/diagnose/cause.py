@@ -11,9 +11,7 @@ from parity.diagnose.crashes import diagnose_fault
 from parity.diagnose.misdescribed import misdescribed
 from parity.diagnose.trials import Trial, Trials
 from parity.judge.tally import Tally
-from parity.ops.base import Diagnosis, Finding, Outcome
-from parity.ops.base.case import PART
-from parity.ops.base.lab import Inconclusive
+from parity.ops.base import PART, Diagnosis, Finding, Inconclusive, Outcome
 from parity.reference.oracle import Oracle
 from parity.words import listed
 

@@ -5,9 +5,7 @@ from dataclasses import replace
 
 from parity.diagnose.misdescribed import misdescribed
 from parity.diagnose.trials import Trials
-from parity.ops.base import ROOMY, Case, Diagnosis, Fault, Layout, last_passing
-from parity.ops.base.causes import FIXES
-from parity.ops.base.lab import Inconclusive
+from parity.ops.base import FIXES, ROOMY, Case, Diagnosis, Fault, Inconclusive, Layout, last_passing
 from parity.subjects.invocation import Invocation
 
 TRESPASSES = ("write-before-start", "write-past-end", "stride", "input-changed")
@@ -35,8 +33,9 @@ def _placement(trials: Trials) -> Diagnosis | None:
     cause = "read-past-end" if layout.position == "end" else "read-before-start"
     is_right = lab.is_right(case, replace(layout, position="roomy"))
     with suppress(Inconclusive):
-        if not is_right and (found := case.op.explain_overrun(lab)):
-            return replace(found, detail=f"{found.detail}, and so reads {side} of {role}")
+        for experiment in () if is_right else case.op.overrun_experiments.values():
+            if found := experiment(lab):
+                return replace(found, detail=f"{found.detail}, and so reads {side} of {role}")
     effect = "its values are right" if is_right else "its values are wrong"
     return Diagnosis(cause, f"reads {side} of {role} ({case.size_text}); with memory there, {effect}")
 

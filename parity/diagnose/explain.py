@@ -15,8 +15,7 @@ from parity.errors import ParityError
 from parity.judge.case_judge import CaseJudge
 from parity.judge.result import Result
 from parity.judge.tally import Tally
-from parity.ops.base import Finding
-from parity.ops.base.causes import FIXES
+from parity.ops.base import FIXES, Finding
 from parity.reference.oracle import Oracle
 from parity.subjects.invocation import NativeSubject
 

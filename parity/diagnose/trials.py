@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from parity.arrays import Array, first_place
 from parity.judge.case_judge import CaseJudge
 from parity.judge.tally import Tally
-from parity.ops.base import ROOMY, Case, Finding, Layout, Outcome, require
-from parity.ops.base.lab import History, Inconclusive
+from parity.ops.base import ROOMY, Case, Finding, History, Inconclusive, Layout, Outcome, require
 from parity.reference.oracle import Expected, Oracle
 from parity.subjects.invocation import Invocation, NativeSubject
 from parity.subjects.kernel import Kernel

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from parity.arrays import Floats
 from parity.errors import ParityError
-from parity.formats.activations import Q8_0, Q8_1, Q8_K
+from parity.formats import Q8_0, Q8_1, Q8_K
 from parity.ops.matmul import Matmul
 from parity.trace.file import Trace
 from parity.trace.memory import Memory

@@ -9,7 +9,7 @@ from huggingface_hub import snapshot_download
 from safetensors import deserialize
 
 from parity.arrays import Array, as_bytes
-from parity.formats.plain import BF16
+from parity.formats import BF16
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"

@@ -5,12 +5,10 @@ from importlib import import_module
 from pkgutil import iter_modules
 
 from parity.errors import ParityError, nearest
-from parity.formats.activations import Activation
+from parity.formats.activations import Q8_0, Q8_1, Q8_K, Activation, Rounding, encode_activations
 from parity.formats.base import Format
-from parity.formats.coded import Coded
-from parity.formats.plain import Plain
-
-__all__ = ["FORMATS", "Activation", "Coded", "Format", "Plain", "TypeName", "activations_of", "by_id", "by_name"]
+from parity.formats.coded import Bits, Coded, Unpacked
+from parity.formats.plain import BF16, F16, F32, I32, I64, Plain
 
 TypeName = str | Enum  # such as gguf.GGMLQuantizationType.Q4_0
 

@@ -1,5 +1,6 @@
 """The 8-bit types that activations are quantized to, and the ways in which that can round."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -28,6 +29,15 @@ ARM = Rounding("reciprocal", "even")
 FUSED = Rounding("direct", "even", fused=True)
 
 
+# For float64 copies of float32 values, to which a half is added without rounding.
+TO_WHOLE: dict[str, Callable[[Array], Array]] = {
+    "away": lambda wide: np.trunc(wide + np.copysign(0.5, wide)),
+    "even": np.rint,
+    "up": lambda wide: np.floor(wide + 0.5),
+    "truncate": np.trunc,
+}
+
+
 def to_codes(values: Floats, peak: Floats, rounding: Rounding) -> Array:
     """Codes of values [..., n] in a block where `peak` [...] becomes 127."""
     d, one, top = peak / np.float32(127), np.float32(1), np.float32(127)
@@ -36,13 +46,7 @@ def to_codes(values: Floats, peak: Floats, rounding: Rounding) -> Array:
     else:
         factor: Array = np.where(d == 0, 0, one / d if rounding.scaling == "reciprocal" else top / peak)
         scaled = values * (factor.astype(np.float64) if rounding.fused else factor)[..., None]
-    wide = scaled.astype(np.float64)
-    codes = {
-        "away": lambda: np.trunc(wide + np.copysign(0.5, wide)),
-        "even": lambda: np.rint(wide),
-        "up": lambda: np.floor(wide + 0.5),
-        "truncate": lambda: np.trunc(wide),
-    }[rounding.ties]()
+    codes = TO_WHOLE[rounding.ties](scaled.astype(np.float64))
     return np.asarray(np.clip(np.nan_to_num(codes), -128, 127), np.int8)
 
 
@@ -97,7 +101,7 @@ Q8_0 = Activation(
     dot_type="Q8_0",
     fields=(("d", "<f2"), ("qs", "i1", 32)),
     code_bits=(striped("qs", 32, width=8, stripe=1),),
-    levels=INT8_LEVELS,
+    table=INT8_LEVELS,
 )
 Q8_1 = Activation(
     name="Q8_1",
@@ -105,7 +109,7 @@ Q8_1 = Activation(
     block_size=32,
     fields=(("d", "<f2"), ("s", "<f2"), ("qs", "i1", 32)),
     code_bits=(striped("qs", 32, width=8, stripe=1),),
-    levels=INT8_LEVELS,
+    table=INT8_LEVELS,
 )
 Q8_K = SignedPeakActivation(
     name="Q8_K",
@@ -113,5 +117,5 @@ Q8_K = SignedPeakActivation(
     block_size=256,
     fields=(("d", "<f4"), ("qs", "i1", 256), ("bsums", "<i2", 16)),
     code_bits=(striped("qs", 256, width=8, stripe=1),),
-    levels=INT8_LEVELS,
+    table=INT8_LEVELS,
 )

@@ -65,11 +65,15 @@ def width_of(pieces: tuple[Bits, ...]) -> int:
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Coded(Format):
     code_bits: tuple[Bits, ...]  # lowest piece first
-    levels: tuple[int, ...]  # by code
+    table: tuple[int, ...] = ()  # the level of each code, unless that is the code less the zero point
     zero_point: int = 0
     scale_bits: tuple[Bits, ...] = ()
     scale_levels: tuple[int, ...] = (1,)
     min_bits: tuple[Bits, ...] = ()
+
+    @cached_property
+    def levels(self) -> tuple[int, ...]:
+        return self.table or offset_levels(width_of(self.code_bits), self.zero_point)
 
     @property
     def groups(self) -> int:

@@ -1,6 +1,6 @@
 """The 32-wide weight types with one half-precision scale."""
 
-from parity.formats.coded import Coded, offset_levels, striped
+from parity.formats.coded import Coded, striped
 
 NIBBLES = striped("qs", 32, width=4, stripe=16)
 FIFTH_BITS = striped("qh", 32, width=1, stripe=1)
@@ -12,7 +12,6 @@ Q4_0 = Coded(
     dot_type="Q8_0",
     fields=(("d", "<f2"), ("qs", "u1", 16)),
     code_bits=(NIBBLES,),
-    levels=offset_levels(4, 8),
     zero_point=8,
 )
 Q4_1 = Coded(
@@ -22,7 +21,6 @@ Q4_1 = Coded(
     dot_type="Q8_1",
     fields=(("d", "<f2"), ("m", "<f2"), ("qs", "u1", 16)),
     code_bits=(NIBBLES,),
-    levels=offset_levels(4),
 )
 Q5_0 = Coded(
     name="Q5_0",
@@ -31,7 +29,6 @@ Q5_0 = Coded(
     dot_type="Q8_0",
     fields=(("d", "<f2"), ("qh", "u1", 4), ("qs", "u1", 16)),
     code_bits=(NIBBLES, FIFTH_BITS),
-    levels=offset_levels(5, 16),
     zero_point=16,
 )
 Q5_1 = Coded(
@@ -41,5 +38,4 @@ Q5_1 = Coded(
     dot_type="Q8_1",
     fields=(("d", "<f2"), ("m", "<f2"), ("qh", "u1", 4), ("qs", "u1", 16)),
     code_bits=(NIBBLES, FIFTH_BITS),
-    levels=offset_levels(5),
 )

@@ -1,6 +1,6 @@
 """One- and two-bit types with a single scale."""
 
-from parity.formats.coded import Coded, offset_levels, striped
+from parity.formats.coded import Coded, striped
 
 TQ2_0 = Coded(
     name="TQ2_0",
@@ -9,7 +9,6 @@ TQ2_0 = Coded(
     dot_type="Q8_K",
     fields=(("qs", "u1", 64), ("d", "<f2")),
     code_bits=(striped("qs", 256, width=2, stripe=32),),
-    levels=offset_levels(2, 1),
     zero_point=1,
 )
 Q1_0 = Coded(
@@ -19,7 +18,7 @@ Q1_0 = Coded(
     dot_type="Q8_0",
     fields=(("d", "<f2"), ("qs", "u1", 16)),
     code_bits=(striped("qs", 128, width=1, stripe=1),),
-    levels=(-1, 1),
+    table=(-1, 1),
 )
 Q2_0 = Coded(
     name="Q2_0",
@@ -28,6 +27,5 @@ Q2_0 = Coded(
     dot_type="Q8_0",
     fields=(("d", "<f2"), ("qs", "u1", 16)),
     code_bits=(striped("qs", 64, width=2, stripe=1),),
-    levels=offset_levels(2, 1),
     zero_point=1,
 )

@@ -27,7 +27,7 @@ IQ4_NL = Coded(
     dot_type="Q8_0",
     fields=(("d", "<f2"), ("qs", "u1", 16)),
     code_bits=(striped("qs", 32, width=4, stripe=16),),
-    levels=IQ4_LEVELS,
+    table=IQ4_LEVELS,
 )
 IQ4_XS = Coded(
     name="IQ4_XS",
@@ -36,7 +36,7 @@ IQ4_XS = Coded(
     dot_type="Q8_K",
     fields=(("d", "<f2"), ("scales_h", "u1", 2), ("scales_l", "u1", 4), ("qs", "u1", 128)),
     code_bits=(striped("qs", 256, width=4, stripe=16),),
-    levels=IQ4_LEVELS,
+    table=IQ4_LEVELS,
     scale_bits=(striped("scales_l", 8, width=4, stripe=1), striped("scales_h", 8, width=2, stripe=1)),
     scale_levels=offset_levels(6, 32),
 )
@@ -47,5 +47,5 @@ MXFP4 = PowerOfTwoScaled(
     dot_type="Q8_0",
     fields=(("e", "u1"), ("qs", "u1", 16)),
     code_bits=(striped("qs", 32, width=4, stripe=16),),
-    levels=DOUBLED_E2M1_LEVELS,
+    table=DOUBLED_E2M1_LEVELS,
 )

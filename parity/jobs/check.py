@@ -17,8 +17,7 @@ from parity.jobs.request import Request, accepted_verdicts
 from parity.judge.case_judge import CaseJudge
 from parity.judge.result import BuildStatus, Report, Result, cannot_run
 from parity.judge.tally import Tally
-from parity.ops.base import Case, Op, Reference
-from parity.ops.base.references import parse_reference
+from parity.ops.base import Case, Op, Reference, parse_reference
 from parity.ops.suite import Suite, tensors_for
 from parity.progress import Progress, no_progress
 from parity.reference.llama import Fingerprint

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from parity.errors import ParityError
 from parity.jobs.check import Checker
@@ -10,7 +10,6 @@ from parity.jobs.request import Request
 from parity.judge.result import BuildStatus, Report, Result
 from parity.ops.base import Case, Op
 from parity.subjects.kernel import Kernel
-from parity.subjects.library import Build
 
 
 @dataclass(frozen=True)
@@ -42,13 +41,8 @@ class Matrix:
 
     def __init__(self, request: Request, by_case: bool) -> None:
         self.checker, self.by_case = Checker(request), by_case
-        self._builds: dict[str, Build] = {}
+        self.build = cache(lambda label: self.checker.lineup.build(label))
         self._cases: dict[Op, dict[str, Case]] = {}
-
-    def build(self, label: str) -> Build:
-        if label not in self._builds:
-            self._builds[label] = self.checker.lineup.build(label)
-        return self._builds[label]
 
     def cases(self, op: Op) -> dict[str, Case]:
         """Those that can give a verdict alone. Only the last op's are kept."""

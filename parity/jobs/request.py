@@ -8,8 +8,7 @@ from typing import Any, Self
 
 from parity.errors import ParityError, nearest
 from parity.judge.result import VERDICTS
-from parity.ops.base import Verdict
-from parity.ops.base.case import PART
+from parity.ops.base import PART, Verdict
 from parity.selection import comma_list
 from parity.subjects.library import DEFAULT_TIMEOUT
 

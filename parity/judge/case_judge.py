@@ -8,8 +8,7 @@ import numpy as np
 
 from parity.arrays import Array, bits, differing, unwritten
 from parity.formats import Format
-from parity.ops.base import GUARDED, Case, Finding, Layout, Outcome, Reference, Soundness
-from parity.ops.base.soundness import SOUND
+from parity.ops.base import GUARDED, SOUND, Case, Finding, Layout, Outcome, Reference, Soundness
 from parity.reference.dump import CHUNK_BYTES, HASH_BYTES, Stored, store
 from parity.reference.oracle import Answers, Expectations, Expected, NoAnswer
 from parity.subjects.kernel import Kernel

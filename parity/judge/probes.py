@@ -19,11 +19,8 @@ class Probe:
 def probes_of(case: Case) -> list[Probe]:
     if not case.probed:
         return []
-    return [
-        *(Probe(case, layout, {}) for layout in LAYOUTS),
-        *(Probe(case.take(**part), part=part) for part in case.op.parts(case)),
-        *map(Probe, case.op.variants(case)),
-    ]
+    own = (Probe(it) if isinstance(it, Case) else Probe(case.take(**it), part=it) for it in case.op.probes(case))
+    return [*(Probe(case, layout, {}) for layout in LAYOUTS), *own]
 
 
 def probes_for(kernel: Kernel, probes: list[Probe]) -> list[Probe]:

@@ -11,8 +11,7 @@ from parity.judge.compare import ULP_BUCKETS, first_mismatch, ulp_distance, ulp_
 from parity.judge.probes import Probe
 from parity.judge.result import VERDICTS, Mismatch, Result
 from parity.native.libm import libm_gap
-from parity.ops.base import GUARDED, Finding, Outcome, Reference, Verdict
-from parity.ops.base.references import BATCHED_PATHS
+from parity.ops.base import BATCHED_PATHS, GUARDED, Finding, Outcome, Reference, Verdict
 from parity.reference.oracle import Expected, NoAnswer, Source
 from parity.subjects.subject import Subject
 

@@ -6,11 +6,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from parity.formats import Format
-from parity.formats.plain import F16, F32
+from parity.formats import F16, F32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import Arithmetic, Case, Estimate, Graph, Op, Operand, Spelling, TracedNode
+from parity.ops.base import Arithmetic, Case, Estimate, Op, Operand, Spelling, TracedNode
 from parity.ops.base.floats import EDGES, LENGTHS
 
 
@@ -29,9 +28,6 @@ class Elementwise(Op):
 
     def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
         return Estimate(self.function(case.x, case["y"]))
-
-    def ggml_graph(self, case: Case) -> Graph:
-        return Graph(f"ggml_{self.name}", "x", "y")
 
     @classmethod
     def of_node(cls, node: TracedNode) -> list[Case]:

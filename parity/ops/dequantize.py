@@ -7,28 +7,14 @@ from typing import ClassVar
 import numpy as np
 
 from parity.arrays import Array, Bytes, as_bytes, first_place
-from parity.formats import Coded, Format
-from parity.formats.activations import Q8_K
+from parity.formats import Q8_K, Coded, Format
 from parity.inputs.gguf_reader import Tensor
 from parity.inputs.noise import Noise, unit_length
 from parity.inputs.real import real_activations, real_weights
-from parity.ops.base import (
-    Arithmetic,
-    Case,
-    Diagnosis,
-    Estimate,
-    GgmlFunction,
-    Lab,
-    Op,
-    Operand,
-    Reference,
-    Spelling,
-    require,
-)
-from parity.ops.base.op import Restatement
+from parity.ops.base import Arithmetic, Case, Diagnosis, Estimate, GgmlFunction, Lab, Reference, require
+from parity.ops.base.op import Op, Operand, Restatement, Spelling
 from parity.ops.blocks import lengths
-from parity.ops.blocks.experiments import READING, TAILS, constant_factor_of_random
-from parity.ops.blocks.lab import BlockLab
+from parity.ops.blocks.experiments import BLOCK_SIZE, READING, TAILS, constant_factor_of_random
 from parity.ops.blocks.op import (
     EVERY_HALF,
     HALF_NAMES,
@@ -39,6 +25,7 @@ from parity.ops.blocks.op import (
     short_lengths,
 )
 
+NAMES = "deq|dequant(i[sz]e)?|unpack|decode|expand|gives_f32"
 SCALES_NOT_FINITE = "scales that are Inf or NaN are outside the input domain"
 
 
@@ -68,11 +55,12 @@ class Dequantize(BlockOp):
     operands = (Operand("x", format=None),)
     formats = (*PACKED_FORMATS, Q8_K)
     family, rate_unit = "Dequantizers", "G weights/s"
-    spellings = (Spelling(name, "deq|dequant(i[sz]e)?|unpack|decode|expand|gives_f32", precedence=2),)
+    spellings = (Spelling(name, NAMES, precedence=2, in_ggml={"dequantize_row": "x, out, k"}),)
+    overrun_experiments = BLOCK_SIZE
     experiments: ClassVar = {
         "the size of the batch": _wrong_among_rows,
         **TAILS,
-        "the size of a block": lengths.block_stride,
+        **BLOCK_SIZE,
         "a fault between blocks": lengths.several_blocks,
         "a constant factor": constant_factor_of_random,
         **READING,
@@ -116,15 +104,8 @@ class Dequantize(BlockOp):
         half = HALF_NAMES.get(self.format.name)
         yield GgmlFunction(f"ggml_cpu_{half}_to_fp32" if half else f"dequantize_row_{self.format}")
 
-    @classmethod
-    def ggml_args(cls, kind: str, name: str, in_ggml: bool) -> str | None:
-        return "x, out, k" if "dequantize_row" in name else None
-
     def explain_sound(self, lab: Lab) -> None:
         return None
-
-    def explain_overrun(self, lab: BlockLab) -> Diagnosis | None:
-        return lengths.block_stride(lab)
 
     def other_types(self, x_format: Format | None) -> Iterator[tuple[str, Op, Format | None]]:
         return ((f'type = "{it.format}"', it, None) for it in other_block_sizes(self))

@@ -9,7 +9,7 @@ from parity.arrays import Array
 from parity.formats import Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import ULP, Arithmetic, Case, Coarse, Estimate, Formula, Graph, Op, Spelling
+from parity.ops.base import ULP, Arithmetic, Case, Coarse, Estimate, Formula, Op, Spelling
 from parity.ops.base.floats import EDGES, LENGTHS, NOT_FINITE, both_signs, libm
 from parity.ops.base.soundness import HALF_TABLE
 
@@ -50,9 +50,6 @@ class Gelu(Op):
         # 1 + tanh cancels for a negative x, which leaves a few ulp of 1; subnormal halves are 2^-24 apart.
         rounding = moved + np.abs(exact) * HALF_ULP * (1 + HALF_TABLE) + (4 * np.abs(x) + 1) * ULP
         return Estimate(exact, rounding, Coarse(np.minimum(np.abs(x), 1) * ERF_DISTANCE, "coarse-exp", OTHER_CURVE))
-
-    def ggml_graph(self, case: Case) -> Graph:
-        return Graph("ggml_gelu", "x")
 
     def slips(self) -> Mapping[str, Formula]:
         return {

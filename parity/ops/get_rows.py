@@ -8,11 +8,10 @@ from typing import ClassVar
 import numpy as np
 
 from parity.arrays import Bytes
-from parity.formats import Format
-from parity.formats.plain import F32, I32
+from parity.formats import F32, I32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_weights
-from parity.ops.base import Arithmetic, Case, Estimate, Graph, Op, Operand, Spelling, TracedNode, fitting
+from parity.ops.base import Arithmetic, Case, Estimate, Op, Operand, Spelling, TracedNode, fitting
 from parity.ops.blocks.experiments import READING
 from parity.ops.blocks.lab import BlockLab
 from parity.ops.blocks.op import WEIGHT_FORMATS
@@ -55,9 +54,6 @@ class GetRows(Op):
 
     def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
         return Estimate(self.format.dequantize(case.x[case["indices"]]))
-
-    def ggml_graph(self, case: Case) -> Graph:
-        return Graph("ggml_get_rows", "x", "indices")
 
     @classmethod
     def of_node(cls, node: TracedNode) -> list[Case]:

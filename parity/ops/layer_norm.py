@@ -11,20 +11,7 @@ from parity.arrays import Array
 from parity.formats import Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import (
-    ULP,
-    UNDERFLOW,
-    Arithmetic,
-    Case,
-    Coarse,
-    Estimate,
-    Formula,
-    Graph,
-    Op,
-    Operand,
-    Spelling,
-    TracedNode,
-)
+from parity.ops.base import ULP, UNDERFLOW, Arithmetic, Case, Coarse, Estimate, Formula, Graph, Op, Operand, Spelling
 from parity.ops.base.floats import LENGTHS, both_signs
 from parity.ops.base.soundness import HALF_TABLE
 from parity.ops.rms_norm import COARSE_SQRT, EPS, WEIGHT
@@ -75,10 +62,6 @@ class LayerNorm(Op):
         graph = Graph("ggml_norm", "x", case.settings["eps"])
         graph = Graph("ggml_mul", graph, "weight") if "weight" in case else graph
         return Graph("ggml_add", graph, "bias") if "bias" in case else graph
-
-    @classmethod
-    def of_node(cls, node: TracedNode) -> list[Case]:
-        return [node.by_rows(cls(), {"eps": node.float_param(0)}, x=node.numbers(0))]
 
     def slips(self) -> Mapping[str, Formula]:
         return {

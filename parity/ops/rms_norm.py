@@ -12,23 +12,9 @@ from parity.arrays import Array
 from parity.formats import Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import (
-    ULP,
-    UNDERFLOW,
-    Arithmetic,
-    Case,
-    Coarse,
-    Estimate,
-    Formula,
-    Graph,
-    Op,
-    Operand,
-    Setting,
-    Spelling,
-    TracedNode,
-)
+from parity.ops.base import Case, Formula, Graph, Op, Operand, Setting, Spelling
 from parity.ops.base.floats import LENGTHS, SUMS, sum_in_order
-from parity.ops.base.soundness import HALF_TABLE
+from parity.ops.base.soundness import HALF_TABLE, ULP, UNDERFLOW, Arithmetic, Coarse, Estimate
 
 EPS = Setting(1e-5, usual=(0, 1e-5, 1e-6, 1e-7, 1e-8, 1e-12), aliases="epsilon")
 WEIGHT = Operand("weight", ("k",), optional=True, neutral=1, aliases="w|weights|gamma|gain")
@@ -69,10 +55,6 @@ class RmsNorm(Op):
     def ggml_graph(self, case: Case) -> Graph:
         norm = Graph("ggml_rms_norm", "x", case.settings["eps"])
         return Graph("ggml_mul", norm, "weight") if "weight" in case else norm
-
-    @classmethod
-    def of_node(cls, node: TracedNode) -> list[Case]:
-        return [node.by_rows(cls(), {"eps": node.float_param(0)}, x=node.numbers(0))]
 
     def misreadings(self, case: Case) -> dict[str, Case]:
         weight = case.operands.get("weight", np.ones(case.k, np.float32))

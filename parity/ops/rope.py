@@ -9,29 +9,13 @@ from typing import ClassVar
 import numpy as np
 
 from parity.arrays import Array, Floats
-from parity.formats import Format
-from parity.formats.plain import I32
+from parity.formats import I32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import (
-    ULP,
-    UNDERFLOW,
-    Arithmetic,
-    Case,
-    Coarse,
-    Estimate,
-    Formula,
-    Graph,
-    Number,
-    Op,
-    Operand,
-    Setting,
-    Spelling,
-    TracedNode,
-)
+from parity.ops.base import Case, Formula, Graph, Number, Op, Operand, Setting, Spelling, TracedNode
 from parity.ops.base.floats import libm
 from parity.ops.base.fma import fma
-from parity.ops.base.soundness import HALF_TABLE
+from parity.ops.base.soundness import HALF_TABLE, ULP, UNDERFLOW, Arithmetic, Coarse, Estimate
 
 ROPE_MODES = {"normal": 0, "neox": 2}
 MODE_MEANINGS: dict[Number, str] = {

@@ -9,25 +9,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from parity.arrays import Floats
-from parity.formats import Format
-from parity.formats.plain import F16, F32, I64
+from parity.formats import F16, F32, I64, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import (
-    Arithmetic,
-    Case,
-    Diagnosis,
-    Estimate,
-    Graph,
-    Lab,
-    Op,
-    Operand,
-    Spelling,
-    TracedNode,
-    fitting,
-    require,
-)
+from parity.ops.base import Arithmetic, Case, Diagnosis, Estimate, Graph, Lab, TracedNode, fitting, require
 from parity.ops.base.floats import EDGES, both_signs, half_toward_zero
+from parity.ops.base.op import Op, Operand, Spelling
 
 # Ties between halves, the borders of the subnormal ones, and the last value that stays finite.
 HALF_EDGES = both_signs(1 + 2.0**-11, 1 + 3 * 2.0**-11, 2.0**-25, 3 * 2.0**-25, 2.0**-14 - 2.0**-26, 65519.996, 65520)

@@ -11,32 +11,9 @@ from parity.arrays import Array, Floats
 from parity.formats import Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import (
-    ULP,
-    UNDERFLOW,
-    Arithmetic,
-    Case,
-    Coarse,
-    Diagnosis,
-    Estimate,
-    Formula,
-    Graph,
-    Lab,
-    Op,
-    Spelling,
-    fitting,
-)
-from parity.ops.base.floats import (
-    COARSE_EXP,
-    COARSE_EXP_ERROR,
-    COARSE_UNDERFLOW,
-    EDGES,
-    EXP_EDGES,
-    LENGTHS,
-    NOT_FINITE,
-    libm,
-)
-from parity.ops.base.soundness import HALF_TABLE
+from parity.ops.base import Case, Diagnosis, Formula, Lab, Op, Spelling, fitting, floats
+from parity.ops.base.floats import LENGTHS, NOT_FINITE, libm
+from parity.ops.base.soundness import HALF_TABLE, ULP, UNDERFLOW, Arithmetic, Coarse, Estimate
 
 
 def _overflows(lab: Lab) -> Diagnosis | None:
@@ -62,8 +39,8 @@ class Silu(Op):
         yield case("sweep", (np.arange(-256, 256, dtype=np.float32) + noise.floats(1, 512)) / 16)
         for k in LENGTHS:
             yield replace(case(f"length-{k}", noise.floats(3, k) * 12), probed=k > 3)
-        yield case("extremes", EXP_EDGES[None])
-        yield replace(case("not-finite", np.resize(EDGES[-4:], (1, 16))), advisory=NOT_FINITE)
+        yield case("extremes", floats.EXP_EDGES[None])
+        yield replace(case("not-finite", np.resize(floats.EDGES[-4:], (1, 16))), advisory=NOT_FINITE)
 
     def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
         x, y = case.doubles("x"), case.doubles("y")
@@ -72,11 +49,8 @@ class Silu(Op):
         share = 1 / (1 + np.exp(x))  # of exp's relative error, that which reaches the result
         # An exp is good to a few ulp, and to three more for each unit of an argument that it rounds on the way.
         rounding = size * (8 + (8 + 3 * np.abs(x)) * share) * ULP + UNDERFLOW * floor
-        coarse = size * (COARSE_EXP_ERROR * share + HALF_TABLE) + COARSE_UNDERFLOW * floor
-        return Estimate(exact, rounding, Coarse(coarse, "coarse-exp", COARSE_EXP))
-
-    def ggml_graph(self, case: Case) -> Graph:
-        return Graph("ggml_silu", "x")
+        coarse = size * (floats.COARSE_EXP_ERROR * share + HALF_TABLE) + floats.COARSE_UNDERFLOW * floor
+        return Estimate(exact, rounding, Coarse(coarse, "coarse-exp", floats.COARSE_EXP))
 
     def slips(self) -> Mapping[str, Formula]:
         def gated(function: Callable[[Array], Array]) -> Formula:

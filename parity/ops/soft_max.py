@@ -9,41 +9,13 @@ from typing import ClassVar
 import numpy as np
 
 from parity.arrays import Array, Floats
-from parity.formats import Format
-from parity.formats.plain import F16, F32
+from parity.formats import F16, F32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import (
-    ULP,
-    UNDERFLOW,
-    Arithmetic,
-    Case,
-    Coarse,
-    Diagnosis,
-    Estimate,
-    Formula,
-    Graph,
-    Lab,
-    Op,
-    Operand,
-    Setting,
-    Spelling,
-    TracedNode,
-    fitting,
-)
-from parity.ops.base.floats import (
-    COARSE_EXP,
-    COARSE_EXP_ERROR,
-    COARSE_UNDERFLOW,
-    EXP_EDGES,
-    LENGTHS,
-    NOT_FINITE,
-    SUMS,
-    both_signs,
-    libm,
-    sum_in_order,
-)
-from parity.ops.base.soundness import HALF_TABLE
+from parity.ops.base import Case, Diagnosis, Graph, Lab, TracedNode, fitting, floats
+from parity.ops.base.floats import LENGTHS, NOT_FINITE, libm
+from parity.ops.base.op import Formula, Op, Operand, Setting, Spelling
+from parity.ops.base.soundness import HALF_TABLE, ULP, UNDERFLOW, Arithmetic, Coarse, Estimate
 
 
 def _scores(case: Case) -> Floats:
@@ -87,8 +59,8 @@ class SoftMax(Op):
         )
         for k in LENGTHS:
             yield replace(self.case(f"length-{k}", x=noise.floats(3, k) * 8), probed=k > 3)
-        yield self.case("far-from-zero", x=noise.floats(2, 32) * 8 + both_signs(1000)[:, None])
-        yield self.case("underflow", x=-np.abs(EXP_EDGES)[None])
+        yield self.case("far-from-zero", x=noise.floats(2, 32) * 8 + floats.both_signs(1000)[:, None])
+        yield self.case("underflow", x=-np.abs(floats.EXP_EDGES)[None])
         hidden = np.full((1, 16), -np.inf, np.float32)
         yield replace(self.case("all-masked", x=noise.floats(1, 16), mask=hidden), advisory=NOT_FINITE)
 
@@ -104,8 +76,10 @@ class SoftMax(Op):
         own = np.where(exact > 0, 3 * (np.abs(scaled) + np.abs(scores) + np.abs(below_top)) + 8, 0)
         # The sum has its terms' errors, by their shares, and one rounding for each addition.
         of_sum = (exact * own).sum(axis=-1, keepdims=True) + case.k
-        coarse = exact * (2 * COARSE_EXP_ERROR * (1 - exact) + HALF_TABLE) + COARSE_UNDERFLOW * (scores > -np.inf)
-        return _SumsToOne(exact, exact * (own + of_sum + 4) * ULP + UNDERFLOW, Coarse(coarse, "coarse-exp", COARSE_EXP))
+        rounding = exact * (own + of_sum + 4) * ULP + UNDERFLOW
+        coarse = exact * (2 * floats.COARSE_EXP_ERROR * (1 - exact) + HALF_TABLE)
+        coarse += floats.COARSE_UNDERFLOW * (scores > -np.inf)
+        return _SumsToOne(exact, rounding, Coarse(coarse, "coarse-exp", floats.COARSE_EXP))
 
     def ggml_graph(self, case: Case) -> Graph:
         no_alibi = 0.0
@@ -128,12 +102,12 @@ class SoftMax(Op):
     def formulas(self) -> Mapping[str, Formula]:
         def by_libm(case: Case, kind: type, divides: bool) -> Array:
             powers = libm("expf", _scores(case) - _scores(case).max(axis=1, keepdims=True))
-            total = sum_in_order(powers, kind)
+            total = floats.sum_in_order(powers, kind)
             return np.asarray(powers / total if divides else powers * (1 / total).astype(np.float32), np.float32)
 
         start = "uses libm's expf where llama.cpp has a polynomial"
         ends = {"divides by the sum": True, "multiplies by the sum's reciprocal": False}
         return {
-            f"{start}, sums {how} and {end}": partial(by_libm, kind=SUMS[how], divides=ends[end])
-            for how, end in product(SUMS, ends)
+            f"{start}, sums {how} and {end}": partial(by_libm, kind=floats.SUMS[how], divides=ends[end])
+            for how, end in product(floats.SUMS, ends)
         }

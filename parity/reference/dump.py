@@ -13,8 +13,7 @@ from parity.errors import ParityError
 from parity.inputs.gguf_reader import read_gguf
 from parity.inputs.gguf_writer import GgufOutput
 from parity.locate import FIXTURES
-from parity.ops.base import Case, Reference
-from parity.ops.base.references import parse_reference
+from parity.ops.base import Case, Reference, parse_reference
 from parity.reference.llama import Fingerprint
 
 ARCHITECTURE = "parity-dump"

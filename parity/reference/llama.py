@@ -10,7 +10,7 @@ from parity.errors import ParityError
 from parity.native.elf import read_elf
 from parity.native.libm import probe_runtime_libm
 from parity.native.targets import Ran, isas
-from parity.ops.base.references import RECORDED_BUILDS, build_rank
+from parity.ops.base import RECORDED_BUILDS, build_rank
 from parity.subjects.ggml import GgmlLibrary
 from parity.subjects.ggml_files import base_library_of
 

@@ -13,9 +13,7 @@ import numpy as np
 from parity.arrays import Array
 from parity.errors import ParityError
 from parity.native.targets import Unavailable
-from parity.ops.base import Case, Op, Reference
-from parity.ops.base.op import Restatement
-from parity.ops.base.references import RECORDED_BUILDS
+from parity.ops.base import RECORDED_BUILDS, Case, Op, Reference, Restatement
 from parity.ops.suite import Suite
 from parity.reference.dump import EMBEDDED_DUMP, Dump, Stored, read_dump, store
 from parity.reference.llama import UNNAMED_BUILD, Fingerprint, Llama, find_llama, fingerprint_of

@@ -11,8 +11,7 @@ from parity.errors import ParityError, nearest
 from parity.files import whole_or_nothing
 from parity.native.targets import HOST_ARCH, Unavailable
 from parity.ops import all_ops
-from parity.ops.base import Case, Op, Reference
-from parity.ops.base.references import RECORDED_BUILDS
+from parity.ops.base import RECORDED_BUILDS, Case, Op, Reference
 from parity.ops.suite import Suite
 from parity.progress import Progress, no_progress
 from parity.reference.dump import Dump, Stored, store, write_dump

@@ -5,8 +5,7 @@ from string import ascii_uppercase
 
 from parity.jobs.atlas import Agreement, Atlas, Entry
 from parity.ops import op_named
-from parity.ops.base import Op
-from parity.ops.base.references import PATHS
+from parity.ops.base import PATHS, Op
 
 
 @dataclass(frozen=True)

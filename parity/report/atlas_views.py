@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from parity.jobs.atlas import Atlas, Entry, Outlier
-from parity.ops.base.references import PATHS
+from parity.ops.base import PATHS
 from parity.report.atlas_tables import Family, Row, families, share_text, size_text, uniform_ops
 from parity.report.markdown import code, fenced, page, table
 from parity.report.terminal import cell, columns

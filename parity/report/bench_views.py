@@ -11,8 +11,7 @@ from rich.text import Text
 from parity.jobs.bench.results import FAILURES, Benchmark, BuildRun, Measurement
 from parity.jobs.bench.stopwatch import Timing
 from parity.ops import OPS
-from parity.report.as_json import SCHEMA
-from parity.report.terminal import plain
+from parity.report.terminal import cell, columns, plain
 
 HEADINGS = ("kernel", "shape", "tokens", "bits", "rate", "peer", "path", "ratio", "memory", "threads", "pack ms")
 LEFT_ALIGNED = ("kernel", "bits", "path")
@@ -54,7 +53,6 @@ def _build_json(run: BuildRun) -> dict[str, Any]:
 
 def bench_json(benchmark: Benchmark) -> dict[str, Any]:
     return {
-        "schema": SCHEMA,
         "cpu": benchmark.cpu,
         "cores": benchmark.cores,
         "load": benchmark.load,
@@ -86,19 +84,14 @@ def _cells(it: Measurement) -> list[str]:
 
 
 def _table(measurements: list[Measurement]) -> Iterator[Text]:
-    """Laid out by hand, because a Rich table cuts figures short in a narrow terminal or a pipe."""
     names = list(dict.fromkeys(it.kernel for it in measurements))
     ordered = sorted(measurements, key=lambda it: names.index(it.kernel))
-    rows = [_cells(it) for it in ordered]
-    columns = [index for index in range(len(HEADINGS)) if any(row[index] for row in rows)]
-    widths = [max(len(row[index]) for row in (HEADINGS, *rows)) for index in range(len(HEADINGS))]
-
-    def line(cells: list[str]) -> str:
-        return "  ".join(f"{cells[i]:{'<' if HEADINGS[i] in LEFT_ALIGNED else '>'}{widths[i]}}" for i in columns)
-
-    yield plain(line(list(HEADINGS)), "bold")
-    for it, row in zip(ordered, rows, strict=True):
-        yield plain(f"{line(row).rstrip()}  {it.detail}".rstrip(), "red" if it.verdict in FAILURES else "")
+    used = [column for column in zip(HEADINGS, *map(_cells, ordered), strict=True) if any(column[1:])]
+    to_the_right = [at for at, column in enumerate(used) if column[0] not in LEFT_ALIGNED]
+    heading, *lines = columns([list(map(cell, row)) for row in zip(*used, strict=True)], to_the_right)
+    yield plain(heading.plain, "bold")
+    for it, line in zip(ordered, lines, strict=True):
+        yield plain(f"{line.plain}  {it.detail}".rstrip(), "red" if it.verdict in FAILURES else "")
 
 
 def _build_lines(run: BuildRun) -> Iterator[Text]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from parity.jobs.replay.results import LayerError
 from parity.ops import op_named
-from parity.ops.base.case import axis_noun
+from parity.ops.base import axis_noun
 from parity.report.documents import BenchResult
 
 FEWEST_BARS, MOST_LABELS, MOST_DECADES = 8, 9, 6

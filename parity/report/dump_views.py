@@ -9,7 +9,6 @@ from rich.text import Text
 from parity.reference.drift import Drift
 from parity.reference.dump import Dump
 from parity.reference.llama import Fingerprint
-from parity.report.as_json import SCHEMA
 from parity.report.terminal import cell
 from parity.report.wording import build_label, group_references
 from parity.words import counted
@@ -26,13 +25,7 @@ def _identities(fingerprints: Iterable[Fingerprint]) -> Iterator[str]:
 def dump_json(dump: Dump) -> dict[str, Any]:
     references = {op: sorted(map(str, found)) for op, found in dump.references_by_op().items() if found}
     fingerprints = [asdict(it) for it in dump.fingerprints.values()]
-    return {
-        "schema": SCHEMA,
-        "fingerprints": fingerprints,
-        "cases": len(dump.outputs),
-        "ops": references,
-        "failures": dump.failures,
-    }
+    return {"fingerprints": fingerprints, "cases": len(dump.outputs), "ops": references, "failures": dump.failures}
 
 
 def render_dump(dump: Dump) -> Text:
@@ -48,7 +41,7 @@ def render_dump(dump: Dump) -> Text:
 
 
 def drift_json(drift: Drift) -> dict[str, Any]:
-    return {"schema": SCHEMA, "diverged": bool(drift.changes), **asdict(drift)}
+    return {"diverged": bool(drift.changes), **asdict(drift)}
 
 
 def render_drift(drift: Drift) -> Text:

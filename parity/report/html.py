@@ -11,7 +11,7 @@ from markupsafe import Markup
 from parity.jobs.atlas import Atlas
 from parity.jobs.bench.results import FAILURES
 from parity.judge.result import Report, Result
-from parity.ops.base.references import PATHS
+from parity.ops.base import PATHS
 from parity.report import atlas_tables, atlas_views, charts, replay_views, wording
 from parity.report.documents import Bench, Document
 from parity.words import counted

@@ -1,6 +1,6 @@
 """A report for the terminal: quiet on success, rich on failure. Names are only ever plain text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from rich.text import Text
 
@@ -23,11 +23,12 @@ def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 
-def columns(rows: Sequence[Sequence[Text]]) -> Iterator[Text]:
+def columns(rows: Sequence[Sequence[Text]], to_the_right: Container[int] = ()) -> Iterator[Text]:
     """Aligned, and never wrapped or cut to the terminal's width."""
     widths = [max(cell.cell_len for cell in column) for column in zip(*rows, strict=True)]
     for row in rows:
-        line = Text("  ").join(cell + " " * (width - cell.cell_len) for cell, width in zip(row, widths, strict=True))
+        gaps = (Text(" " * (width - cell.cell_len)) for cell, width in zip(row, widths, strict=True))
+        line = Text("  ").join(gap + row[at] if at in to_the_right else row[at] + gap for at, gap in enumerate(gaps))
         line.rstrip()
         yield line
 

@@ -9,7 +9,6 @@ from rich.table import Table
 from rich.text import Text
 
 from parity.jobs.diff import NodeDiff, Side, TraceDiff
-from parity.report.as_json import SCHEMA
 from parity.report.terminal import cell
 from parity.trace.file import Trace
 
@@ -31,7 +30,6 @@ def trace_json(trace: Trace) -> dict[str, Any]:
         for step in trace.steps
     ]
     return {
-        "schema": SCHEMA,
         "path": str(trace.path),
         "model": trace.model_name,
         "fingerprint": asdict(trace.fingerprint),
@@ -55,7 +53,7 @@ def render_trace(trace: Trace) -> RenderableType:
 
 def diff_json(diff: TraceDiff) -> dict[str, Any]:
     first = diff.first
-    return {"schema": SCHEMA, "diverged": first is not None, "first": first and asdict(first), **asdict(diff)}
+    return {"diverged": first is not None, "first": first and asdict(first), **asdict(diff)}
 
 
 def render_diff(diff: TraceDiff, shown: int | None = SHOWN_NODES) -> RenderableType:

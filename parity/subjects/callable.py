@@ -5,8 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from parity.formats import Format
-from parity.formats.plain import F16, F32
+from parity.formats import F16, F32, Format
 from parity.ops.base import GUARDED, Case, Fault, Layout, Op, Outcome
 from parity.subjects.kernel import Kernel
 from parity.subjects.signature import Call, Parameter

@@ -5,14 +5,13 @@ import math
 import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from parity.arrays import Array
 from parity.errors import ParityError
-from parity.formats import Format
-from parity.formats.activations import Q8_1
-from parity.formats.plain import BF16, F16, F32
+from parity.formats import BF16, F16, F32, Q8_1, Format
 from parity.native.process import Crash, Worker
 from parity.ops.base import GUARDED, ROOMY, Case, Fault, Graph, Layout, Number, Op, Outcome
 from parity.subjects.ggml_files import GGML_INIT, ggml_exports, ggml_kernel, ggml_runtime
@@ -26,8 +25,7 @@ SECONDS = 600  # a grid quantizer takes minutes to set itself up under QEMU
 CLEARED = replace(ROOMY, cleared="out")  # ggml leaves some bytes unset
 
 
-@dataclass(frozen=True)
-class ReadyGraph:
+class ReadyGraph(NamedTuple):
     handle: int
     result: int
     tensors: dict[str, int]  # by role

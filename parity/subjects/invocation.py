@@ -14,8 +14,7 @@ from parity.formats import Format
 from parity.native.buffers import Buffer
 from parity.native.libm import probe_runtime_libm
 from parity.native.process import Argument, Crash
-from parity.ops.base import GUARDED, Case, Fault, Layout, Operand, Outcome
-from parity.ops.base.causes import FIXES
+from parity.ops.base import FIXES, GUARDED, Case, Fault, Layout, Operand, Outcome
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Library
 from parity.subjects.manifest import QUERY_ROLES

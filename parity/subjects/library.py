@@ -7,22 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from parity.errors import ParityError, nearest
+from parity.native import targets
 from parity.native.compile import kernel_library
 from parity.native.elf import read_elf
 from parity.native.process import Crash, LoadError, Worker
-from parity.native.targets import (
-    ASK_FOR_TILES,
-    HOST_ARCH,
-    Ran,
-    Runtime,
-    Unavailable,
-    emulated,
-    host_has_tiles,
-    install_line,
-    isa_rows,
-    isas,
-    trapping,
-)
+from parity.native.targets import Ran, Runtime, Unavailable
 from parity.subjects.ggml_files import base_library_of, exported_functions, ggml_runtime, is_ggml
 from parity.subjects.signature import Call
 
@@ -46,7 +35,7 @@ class Build:
 
     @property
     def install_line(self) -> str | None:
-        return install_line(self.packages) if self.packages else None
+        return targets.install_line(self.packages) if self.packages else None
 
 
 def _skipped(label: str, why: Unavailable) -> Build:
@@ -55,10 +44,10 @@ def _skipped(label: str, why: Unavailable) -> Build:
 
 def our_build(label: str) -> Build:
     """Builds our kernels for one ISA, or for its model where the host can neither run nor emulate it."""
-    isa = isas()[label]
+    isa = targets.isas()[label]
     try:
         if isa.model and not isa.is_native:
-            runtime = isa_rows()[isa.model].runtime()
+            runtime = targets.isa_rows()[isa.model].runtime()
             return Build(label, kernel_library(isa.model), runtime, "modelled")
         runtime = isa.runtime()
         return Build(label, kernel_library(label), runtime, runtime.ran)
@@ -69,17 +58,17 @@ def our_build(label: str) -> Build:
 def foreign_build(label: str, path: Path) -> Build:
     """A label that names an ISA takes its CPU check. Any other library is run as its architecture needs."""
     path = path.absolute()
-    arch, isa = read_elf(path).arch, isa_rows().get(label)
+    arch, isa = read_elf(path).arch, targets.isa_rows().get(label)
     try:
         if is_ggml(path):
             runtime = ggml_runtime(path)
         elif isa and isa.arch == arch:
-            runtime = trapping() if isa.model and not isa.is_native else isa.runtime()
+            runtime = targets.trapping() if isa.model and not isa.is_native else isa.runtime()
         else:
-            runtime = Runtime() if arch == HOST_ARCH else emulated(arch)
+            runtime = Runtime() if arch == targets.HOST_ARCH else targets.emulated(arch)
     except Unavailable as why:
         return _skipped(label, why)
-    is_model = isa is not None and label not in isas()
+    is_model = isa is not None and label not in targets.isas()
     return Build(label, path, runtime, "modelled" if is_model else runtime.ran)
 
 
@@ -128,8 +117,8 @@ class Library:
             raise ParityError(f"{symbol} must return a string, but it {crash}.") from crash
 
     def _load(self, worker: Worker) -> None:
-        if self.build.ran == "native" and host_has_tiles():
-            worker.call(worker.symbol("syscall"), *ASK_FOR_TILES)
+        if self.build.ran == "native" and targets.host_has_tiles():
+            worker.call(worker.symbol("syscall"), *targets.ASK_FOR_TILES)
         try:
             if base := base_library_of(self.path):
                 worker.open(base)

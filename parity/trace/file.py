@@ -123,14 +123,10 @@ class TraceWriter:
         return name
 
 
-def is_trace(file: GgufFile) -> bool:
-    return VERSION_KEY in file.metadata
-
-
 def open_trace(path: Path) -> Trace:
     """Read a trace and check every byte against its hash. Node data stays in a memory map."""
     file = read_gguf(path)
-    if not is_trace(file):
+    if VERSION_KEY not in file.metadata:
         raise ParityError(f"{path} is a GGUF file but not a trace; record one with `parity trace`")
     if (version := file.metadata[VERSION_KEY]) != VERSION:
         raise ParityError(

@@ -10,7 +10,8 @@ from safetensors import SafetensorError, deserialize
 
 from parity.arrays import Array
 from parity.errors import ParityError
-from parity.formats.plain import BF16, F8_E4M3
+from parity.formats import BF16
+from parity.formats.plain import F8_E4M3
 
 SAFETENSORS_TYPES = {
     f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "fiu" for size in (1, 2, 4, 8) if (kind, size) != ("f", 1)

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from parity.errors import ParityError
-from parity.formats import FORMATS, Coded, by_name
-from parity.formats.activations import ARM, Q8_0, Q8_K, REFERENCE, X86
+from parity.formats import FORMATS, Q8_0, Q8_K, Coded, by_name
+from parity.formats.activations import ARM, REFERENCE, X86
 
 CODED = [fmt for fmt in FORMATS.values() if isinstance(fmt, Coded)]
 DECODED_BY_GGUF = [fmt for fmt in CODED if fmt.name not in ("Q8_1", "Q8_K", "Q1_0", "Q2_0")]

@@ -7,11 +7,9 @@ import numpy as np
 import pytest
 
 import parity
-from parity.formats import by_name
-from parity.formats.activations import Q8_0, Rounding
+from parity.formats import Q8_0, Rounding, by_name
 from parity.ops import OPS
-from parity.ops.base import causes, last_passing
-from parity.ops.base.causes import FIXES
+from parity.ops.base import FIXES, causes, last_passing
 from parity.ops.base.fma import fma
 from parity.ops.blocks.codes import layout
 from parity.ops.matmul.orders.float_dot import FloatDot

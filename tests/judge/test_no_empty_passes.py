@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import parity
-from parity.formats import by_name
-from parity.formats.activations import Q8_0
+from parity.formats import Q8_0, by_name
 from parity.inputs.noise import Noise
 from parity.judge.case_judge import CaseJudge
 from parity.judge.tally import Tally

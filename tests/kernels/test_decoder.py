@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from parity.formats.plain import F32
+from parity.formats import F32
 from parity.native.libm import libm_gap, probe_runtime_libm
 from parity.native.targets import HOST_ARCH, isas
 from parity.ops import OPS

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from parity.errors import ParityError
-from parity.formats import by_name
-from parity.formats.activations import Q8_0
+from parity.formats import Q8_0, by_name
 from parity.ops.matmul.orders.builds import BUILDS, matmul_order, repack_rows
 from parity.ops.matmul.orders.order import DotOrder, Grouping, Mins, MinsPlace
 from parity.ops.matmul.orders.sums import FusedOperand, Sum, Tree

@@ -7,8 +7,7 @@ import pytest
 
 from parity.formats import by_name
 from parity.ops import OPS, all_ops
-from parity.ops.base import Reference
-from parity.ops.base.references import RECORDED_BUILDS
+from parity.ops.base import RECORDED_BUILDS, Reference
 from parity.ops.suite import Suite
 from parity.reference.dump import store
 from parity.reference.oracle import Recorded, embedded_dump

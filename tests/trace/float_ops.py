@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from parity.formats import by_name
-from parity.formats.activations import encode_activations
+from parity.formats import by_name, encode_activations
 from parity.trace.graph import decode
 from parity.trace.memory import Memory
 

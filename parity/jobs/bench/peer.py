@@ -1,6 +1,7 @@
 """What a kernel is timed against: every path of one llama.cpp build, or else our scalar code."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from parity.jobs.bench.stopwatch import Side, Step
 from parity.jobs.bench.timed_kernel import Quantizer, TimedKernel
 from parity.jobs.bench.workload import Shape, Workload
 from parity.native.targets import HOST_ARCH, Unavailable, isas
-from parity.ops.base.references import BATCHED_PATHS
+from parity.ops.base import BATCHED_PATHS
 from parity.reference.llama import Llama, LlamaBuild, fingerprint_of
 from parity.subjects.ggml import GgmlSubject
 from parity.subjects.ggml_files import ggml_runtime
@@ -23,13 +24,11 @@ MOST_SCALAR_WORK = 1 << 26
 
 class Peer(ABC):
     description: str
+    close: Callable[[], None]
 
     @abstractmethod
     def paths(self, workload: Workload, cleanup: ExitStack) -> list[Side]:
         """Each way to do the work, verified. They last until `cleanup` closes."""
-
-    @abstractmethod
-    def close(self) -> None: ...
 
 
 def _runs_natively(build: LlamaBuild) -> bool:
@@ -61,9 +60,7 @@ class LlamaPeer(Peer):
         features = (name for name in VECTOR_FEATURES if self.ggml.api(f"ggml_cpu_has_{name}", returns="i"))
         vectors = next(features, "no AVX or NEON, so far from llama.cpp's best")
         self.description = f"llama.cpp {found.short_commit} {found.build} (built with {vectors}), {found.compiler}"
-
-    def close(self) -> None:
-        self.ggml.close()
+        self.close = self.ggml.close
 
     def paths(self, workload: Workload, cleanup: ExitStack) -> list[Side]:
         if not self.ggml.has_type(workload.op.format):
@@ -104,9 +101,7 @@ class ScalarPeer(Peer):
     def __init__(self) -> None:
         self._library = Library(our_build("scalar"))
         self._kernels = {kernel.op: kernel for kernel in read_manifest(OUR_MANIFEST).kernels if kernel.scalar_in}
-
-    def close(self) -> None:
-        self._library.close()
+        self.close = self._library.close
 
     def paths(self, workload: Workload, cleanup: ExitStack) -> list[Side]:
         if not (kernel := self._kernels.get(workload.op)):

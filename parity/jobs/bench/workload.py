@@ -12,13 +12,12 @@ import numpy as np
 
 from parity.arrays import Array
 from parity.errors import ParityError
-from parity.formats.plain import F32
+from parity.formats import F32
 from parity.inputs.noise import Noise
 from parity.judge.case_judge import CaseJudge
 from parity.judge.tally import Tally
-from parity.ops.base import Case, Op, Outcome
+from parity.ops.base import Case, Op, Outcome, parse_reference
 from parity.ops.base.pool import Pool
-from parity.ops.base.references import parse_reference
 from parity.reference.oracle import Recorded, embedded_dump
 from parity.subjects.kernel import Kernel
 from parity.subjects.subject import Subject

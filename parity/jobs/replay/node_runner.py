@@ -14,8 +14,7 @@ from parity.jobs.replay.results import GuiltyNode, Place
 from parity.judge.case_judge import CaseJudge
 from parity.judge.result import worst
 from parity.judge.tally import Tally
-from parity.ops.base import Case, Outcome, Reference, Verdict
-from parity.ops.base.references import RECORDED_BUILDS
+from parity.ops.base import RECORDED_BUILDS, Case, Outcome, Reference, Verdict
 from parity.reference.oracle import Given, Source
 from parity.subjects.subject import Subject
 from parity.trace.graph import Fingerprint, Node

@@ -1,10 +1,10 @@
 """Runs a trace through each build of a kernel library."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from contextlib import closing
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from threading import Event
@@ -12,7 +12,7 @@ from threading import Event
 from parity.errors import ParityError
 from parity.inputs.gguf_reader import GgufFile
 from parity.inputs.model import open_model
-from parity.jobs.replay.kernel_choice import KernelChoice, OpenLibrary
+from parity.jobs.replay.kernel_choice import KernelChoice
 from parity.jobs.replay.node_runner import NodeRunner
 from parity.jobs.replay.results import Chain, Replay
 from parity.jobs.replay.walk import Walk
@@ -20,31 +20,16 @@ from parity.jobs.request import Request, accepted_verdicts
 from parity.judge.result import VERDICTS, BuildStatus, Result, cannot_run
 from parity.locate import FIXTURES
 from parity.native.targets import best_isa
-from parity.ops.base.references import RECORDED_BUILDS
+from parity.ops.base import RECORDED_BUILDS
 from parity.progress import Progress, no_progress
 from parity.selection import Selection
 from parity.subjects.kernel import Kernel
-from parity.subjects.library import Build, Library, our_build
+from parity.subjects.library import Build, our_build
 from parity.subjects.lineup import find_lineup
-from parity.subjects.manifest import OUR_MANIFEST, Manifest, read_manifest
+from parity.subjects.manifest import OUR_MANIFEST, read_manifest
 from parity.trace.file import Trace, open_trace
 
 FIXTURE_TRACE, FIXTURE_MODEL = FIXTURES / "trace.gguf", FIXTURES / "model.gguf"
-
-
-@dataclass(frozen=True)
-class _Source:
-    """A library that has yet to be loaded."""
-
-    build: Build
-    manifest: Manifest
-    kernels: Sequence[Kernel]
-
-
-def _stand_in() -> _Source:
-    """Our best build for this host, for the ops that the library under test lacks."""
-    label, manifest = best_isa().name, read_manifest(OUR_MANIFEST)
-    return _Source(replace(our_build(label), label=f"ours-{label}"), manifest, manifest.kernels)
 
 
 def _results(runner: NodeRunner, choice: KernelChoice) -> Iterator[Result]:
@@ -55,19 +40,6 @@ def _results(runner: NodeRunner, choice: KernelChoice) -> Iterator[Result]:
     for subject, why in refusals.items():
         name, op = subject.kernel.name, str(subject.kernel.op)
         yield Result(name, subject.build, None, "skipped", op, cause="cannot-take-node", detail=why)
-
-
-def _replay_build(
-    trace: Trace, model: GgufFile, sources: Sequence[_Source], timeout: float, after_node: Callable[[], object]
-) -> tuple[Chain, list[Result]]:
-    with ExitStack() as stack:
-        libraries = [stack.enter_context(closing(Library(it.build, it.manifest.init, timeout))) for it in sources]
-        choice = KernelChoice(
-            [OpenLibrary(lib, it.manifest, it.kernels) for lib, it in zip(libraries, sources, strict=True)]
-        )
-        runner = NodeRunner(choice, trace.fingerprint)
-        chain = Walk(sources[0].build.label, trace, model, runner, after_node).run()
-        return chain, list(_results(runner, choice))
 
 
 def _open(path: Path | None, model_name: str | Path | None) -> tuple[Trace, GgufFile]:
@@ -117,7 +89,9 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
     trace, model = _open(path, request.model)
     progress(0, 0, "building")
     builds = lineup.builds(request.isa)
-    stand_ins = [_stand_in()] if lineup.libraries or request.select else []
+    # Our best build for this host runs the ops that the library under test lacks.
+    best, ours = best_isa().name, read_manifest(OUR_MANIFEST)
+    stand_ins = [replace(our_build(best), label=f"ours-{best}")] if lineup.libraries or request.select else []
     runnable, nodes_done, stopping = [build for build in builds if build.path], count(1), Event()
     nodes = len(runnable) * sum(not node.is_view for step in trace.steps for node in step.nodes)
 
@@ -127,8 +101,10 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
                 raise CancelledError
             progress(next(nodes_done), nodes, "replaying")
 
-        sources = [_Source(build, lineup.manifest, kernels), *stand_ins]
-        return _replay_build(trace, model, sources, request.timeout, after_node)
+        sources = [(build, lineup.manifest, kernels), *((it, ours, ours.kernels) for it in stand_ins)]
+        with closing(KernelChoice(sources, request.timeout)) as choice:
+            runner = NodeRunner(choice, trace.fingerprint)
+            return Walk(build.label, trace, model, runner, after_node).run(), list(_results(runner, choice))
 
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         try:
@@ -138,7 +114,7 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
     chains = tuple(chain for chain, _ in runs)
     results = _merged([it for _, each in runs for it in each], builds, kernels)
     results = tuple(_with_advice(it, request, trace.fingerprint.build, builds) for it in results)
-    builds += [it.build for it in stand_ins if any(result.build == it.build.label for result in results)]
+    builds += [it for it in stand_ins if any(result.build == it.label for result in results)]
     used = {result.kernel for result in results}
     return Replay(
         results=results,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
 
@@ -114,7 +114,7 @@ class Case:
         """Of one output, such as `token 0, row 2`."""
         place = dict(zip(self.op.out.axes, (*np.unravel_index(line, self.out_extents[:-1]), column), strict=True))
         if self.row_numbers is not None and "rows" in place:
-            place["rows"] = self.row_numbers[place["rows"]]
+            place["rows"] = self.row_numbers[cast(int, place["rows"])]
         words = [f"{axis_noun(axis)} {index}" for axis, index in place.items()]
         if self.op.out_dtype == np.uint8:
             block, offset = divmod(column, self.op.format.block_bytes)
@@ -127,7 +127,7 @@ class Case:
             if axis == "k" and isinstance(part, slice):  # of blocks, the same share of the bytes
                 begin, end, _ = part.indices(self.k)
                 part = slice(begin * array.shape[-1] // self.k, end * array.shape[-1] // self.k)
-            array = array.swapaxes(0, place)[part].swapaxes(0, place)
+            array = array[(*[slice(None)] * place, part)]
         return np.ascontiguousarray(array)
 
     def take(self, **parts: slice | Array) -> Self:

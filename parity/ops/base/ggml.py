@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import numpy as np
 
 from parity.arrays import Array, Bytes, Floats
-from parity.formats import Format
-from parity.formats.plain import F32
+from parity.formats import F32, Format
 from parity.ops.base.case import Case, Number
 
 if TYPE_CHECKING:

@@ -8,8 +8,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from parity.arrays import Array, Bytes, with_one_nan
-from parity.formats import Format
-from parity.formats.plain import F32, I32, I64
+from parity.formats import F32, I32, I64, Format
 from parity.inputs.gguf_reader import Tensor
 from parity.inputs.noise import Noise
 from parity.ops.base import fitting
@@ -60,6 +59,7 @@ class Spelling:
     args: str = "x, out, k"  # where nothing but the name is known
     precedence: int = 5  # the lowest that fits decides, so that `dequant_dot` is a dot
     sizes: tuple[str, ...] = ("rows", "k")  # in their usual order
+    in_ggml: Mapping[str, str] = field(default_factory=dict)  # args, by a pattern of the names that ggml's would have
 
 
 @dataclass(frozen=True)
@@ -93,6 +93,7 @@ class Op:
     # Its diagnoses
     lab: ClassVar[type[Lab]] = Lab
     experiments: ClassVar[Experiments] = fitting.EXPERIMENTS  # for a wrong kernel
+    overrun_experiments: ClassVar[Experiments] = {}  # for one that also reads outside a buffer
 
     def __str__(self) -> str:
         return f"{self.name} {self.format}"
@@ -152,12 +153,8 @@ class Op:
         """On rows of a model's tensor."""
         return self.case(name, x=rows)
 
-    def parts(self, case: Case) -> Iterator[dict[str, slice]]:
-        """Of a probed case, those that are run again alone, where no value may change."""
-        return iter(())
-
-    def variants(self, case: Case) -> Iterator[Case]:
-        """Of a probed case, those with other values, which only the bound judges."""
+    def probes(self, case: Case) -> Iterator[dict[str, slice] | Case]:
+        """Of a probed case, the parts to run alone, where no value may change, and variants with other values."""
         return iter(())
 
     def k_step(self, case: Case, x_format: Format | None) -> int:
@@ -197,21 +194,17 @@ class Op:
         return iter(())
 
     def ggml_graph(self, case: Case) -> Graph | None:
-        return None
+        return Graph(f"ggml_{self.name}", *(it.role for it in self.operands), *case.settings.values())
 
     def through(self, ggml: Ggml, path: str, case: Case) -> Array | None:
         """llama.cpp's output; None if the path cannot run the case."""
         return ggml.compute(path, case) if self.ggml_graph(case) else ggml.call(path, case)
 
     @classmethod
-    def ggml_args(cls, kind: str, name: str, in_ggml: bool) -> str | None:
-        """For `parity init`: the arguments of a function that is named like one of ggml's."""
-        return None
-
-    @classmethod
     def of_node(cls, node: TracedNode) -> list[Case]:
         """Their outputs, one after another, are the node's. Raises NoKernel."""
-        return [node.by_rows(cls(), x=node.numbers(0))]
+        given = {name: node.float_param(place) for place, name in enumerate(cls.settings)}
+        return [node.by_rows(cls(), given, x=node.numbers(0))]
 
     def libm_of(self, case: Case) -> tuple[str, ...]:
         # llama.cpp has a polynomial for whole vectors, and calls expf only for what is left of a row.
@@ -254,10 +247,6 @@ class Op:
     def explain_sound(self, lab: Any) -> Diagnosis | None:
         """Why a kernel that is `rounding` or `approximate` has other bits."""
         return fitting.other_formula(lab)
-
-    def explain_overrun(self, lab: Any) -> Diagnosis | None:
-        """Why a kernel with wrong values reads outside a buffer."""
-        return None
 
     def amend(self, lab: Any, found: Diagnosis) -> Diagnosis:
         return found

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from parity.arrays import Array, Bytes
-from parity.formats import Format
-from parity.formats.coded import Bits
+from parity.formats import Bits, Format
 from parity.words import listed, ranges
 
 ALWAYS_0, ALWAYS_1 = -1, -2

@@ -11,8 +11,8 @@ from typing import Literal
 import numpy as np
 
 from parity.arrays import Array, Bytes, Doubles
-from parity.formats import Coded
-from parity.formats.coded import Bits, width_of
+from parity.formats import Bits, Coded
+from parity.formats.coded import width_of
 from parity.ops.base import Diagnosis, close, require
 from parity.ops.blocks.bits import ALWAYS_0, bit_places, find_bits, find_columns, name_bits
 from parity.ops.blocks.lab import BlockLab

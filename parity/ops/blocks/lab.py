@@ -4,8 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from parity.arrays import Array, Bytes, Doubles, Floats
-from parity.formats import Activation, Coded, Format, activations_of
-from parity.formats.activations import encode_activations
+from parity.formats import Activation, Coded, Format, activations_of, encode_activations
 from parity.ops.base import Case, Lab
 
 

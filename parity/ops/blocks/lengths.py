@@ -7,8 +7,7 @@ import numpy as np
 
 from parity.arrays import Array, Bytes, differing, unwritten
 from parity.formats import Format
-from parity.ops.base import Case, Diagnosis, last_passing, require
-from parity.ops.base.lab import Inconclusive
+from parity.ops.base import Case, Diagnosis, Inconclusive, last_passing, require
 from parity.ops.blocks.lab import BlockLab
 from parity.ops.blocks.scales import tame_bytes
 from parity.words import counted, listed, ranges

@@ -9,9 +9,8 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from parity.arrays import Bytes
-from parity.formats import FORMATS, Coded, Format, Plain
-from parity.formats.plain import F32
-from parity.ops.base import Case, Op
+from parity.formats import F32, FORMATS, Coded, Format, Plain
+from parity.ops.base import Case, Graph, Op
 from parity.ops.blocks.lab import BlockLab
 
 WEIGHT_FORMATS = tuple(fmt for fmt in FORMATS.values() if fmt.dot_type)
@@ -25,6 +24,9 @@ class BlockOp(Op):
     format_key = "type"
     without_out: ClassVar[Literal["returns"] | None] = None
     lab = BlockLab
+
+    def ggml_graph(self, case: Case) -> Graph | None:
+        return None
 
     def digest(self, case: Case) -> str:
         """As dump format 1 has it for these ops: by place, and not by role."""

@@ -6,8 +6,7 @@ from itertools import chain, permutations
 import numpy as np
 
 from parity.arrays import Array, Bytes, Doubles
-from parity.formats import Activation, Coded, Format, Plain
-from parity.formats.plain import BF16, F16, F32
+from parity.formats import BF16, F16, F32, Activation, Coded, Format, Plain
 from parity.ops.base import Diagnosis, close, require
 from parity.ops.blocks.lab import BlockLab
 

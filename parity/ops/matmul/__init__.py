@@ -1,7 +1,6 @@
 """out[token, row] = w[row] . x[token] + bias[row]"""
 
 import math
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,30 +9,26 @@ from typing import ClassVar
 import numpy as np
 
 from parity.arrays import Array, Bytes, as_bytes
-from parity.formats import FORMATS, Activation, Format, Plain, activations_of
-from parity.formats.activations import Rounding, encode_activations
-from parity.formats.plain import BF16, F16, F32
+from parity.formats import (
+    BF16,
+    F16,
+    F32,
+    FORMATS,
+    Activation,
+    Format,
+    Plain,
+    Rounding,
+    activations_of,
+    encode_activations,
+)
 from parity.inputs.gguf_reader import Tensor
 from parity.inputs.noise import Noise, unit_length
 from parity.inputs.real import real_activations
 from parity.ops.add import Add
-from parity.ops.base import (
-    Arithmetic,
-    Case,
-    Diagnosis,
-    Ggml,
-    GgmlFunction,
-    Graph,
-    Op,
-    Operand,
-    Reference,
-    Spelling,
-    TracedNode,
-)
-from parity.ops.base.op import Restatement
-from parity.ops.base.references import BATCHED_PATHS
+from parity.ops.base import BATCHED_PATHS, Arithmetic, Case, Diagnosis, Op, Operand, Reference, Restatement, Spelling
+from parity.ops.base.ggml import Ggml, GgmlFunction, Graph, TracedNode
 from parity.ops.blocks import lengths, scales
-from parity.ops.blocks.experiments import DECODING, TAILS, constant_factor_of_random
+from parity.ops.blocks.experiments import BLOCK_SIZE, DECODING, TAILS, constant_factor_of_random
 from parity.ops.blocks.op import WEIGHT_FORMATS, BlockOp, other_block_sizes
 from parity.ops.matmul import batches, integers, quantizing
 from parity.ops.matmul.arithmetic import MatmulArithmetic
@@ -46,7 +41,8 @@ from parity.ops.matmul.orders.unquantized import unquantized_order
 from parity.ops.quantize import Quantize, quantizer_rounding, zero_outside
 
 GGML_DOT_ARGUMENTS = "k, out, 0, w, 0, x, 0, 1"
-GEMM_SIZES = ("tokens", "rows", "k")
+GEMM_NAMES = "[a-z]?gemm|[a-z]?mat_?mul|mul_?mat(?!_vec)|mmq?|linear"
+WEIGHT_NAMES = "[vq]?w(q|t|ts|row|data|ptr|blocks?)?|.*weights?.*|mat(rix)?|row|packed.*"
 # Tokens and rows: each small batch, and row counts around each tile width.
 SHAPES = (
     *((1, 1), (2, 3), (3, 7), (4, 9), (5, 15), (6, 17), (7, 2), (8, 23), (9, 25), (1, 31)),
@@ -87,22 +83,16 @@ class Matmul(BlockOp):
     paths, nodes = ("vec_dot", "batch", "repack", "generic"), ("MUL_MAT",)
     family, rate_unit = "Matmul", "GOPS"
     spellings = (
-        Spelling(
-            "gemm",
-            "[a-z]?gemm|[a-z]?mat_?mul|mul_?mat(?!_vec)|mmq?|linear",
-            "x, w, out, tokens, rows, k",
-            0,
-            GEMM_SIZES,
-        ),
+        Spelling("gemm", GEMM_NAMES, "x, w, out, tokens, rows, k", precedence=0, sizes=(*axes, "k")),
         Spelling("gemv", "[a-z]?gemv|[a-z]?mat_?vec|mul_mat_vec|m?mvq?", "w, x, out, rows, k", precedence=0),
-        Spelling("dot", "(vec|[a-z])?dot(prod|product)?", "w, x, k", precedence=0),
+        Spelling("dot", "(vec|[a-z])?dot(prod|product)?", "w, x, k", 0, in_ggml={"ggml|vec_dot": GGML_DOT_ARGUMENTS}),
     )
-    lab = MatmulLab
+    lab, overrun_experiments = MatmulLab, BLOCK_SIZE
     experiments: ClassVar = {
         "the bias": batches.bias,
         "the size of the batch": batches.shape,
         **TAILS,
-        "the size of a block": lengths.block_stride,
+        **BLOCK_SIZE,
         "a sum that does not start at 0": integers.starting_value,
         "a fault between blocks": partial(lengths.several_blocks, miscounts=batches.block_counts),
         "its own quantizer": quantizing.wrong_quantizer,
@@ -150,15 +140,13 @@ class Matmul(BlockOp):
     def tensor_case(self, name: str, rows: Bytes, tokens: int) -> Case:
         return matmul_case(self, name, rows, real_activations(tokens, self.format.row_length(rows)))
 
-    def parts(self, case: Case) -> Iterator[dict[str, slice]]:
+    def probes(self, case: Case) -> Iterator[dict[str, slice] | Case]:
         for tokens, rows in SHAPES:
             if tokens <= case.tokens and rows <= case.rows:
                 # The last ones, so that each also changes its place in the batch.
                 yield {"tokens": slice(case.tokens - tokens, None), "rows": slice(case.rows - rows, None)}
         # Other values at the same addresses, one call after another, show a cache that is keyed by a pointer.
         yield from (dict.fromkeys(self.axes, line) for line in (slice(1), slice(1, 2)))
-
-    def variants(self, case: Case) -> Iterator[Case]:
         if self.format is F16 and "bias" not in case:
             # Among ordinary weights, subnormal ones are too small for a flush to show.
             part = case.take(rows=slice(4), tokens=slice(2), k=slice(32))
@@ -217,10 +205,6 @@ class Matmul(BlockOp):
         return ggml.compute("vec_dot", Add().case(case.name, x=output, y=np.tile(case["bias"], (case.tokens, 1))))
 
     @classmethod
-    def ggml_args(cls, kind: str, name: str, in_ggml: bool) -> str | None:
-        return GGML_DOT_ARGUMENTS if kind == "dot" and re.search("(^|_)(ggml|vec_dot)(_|$)", name) else None
-
-    @classmethod
     def of_node(cls, node: TracedNode) -> list[Case]:
         """One case for each matrix of weights, with all the heads that share it as its tokens. `x` is still floats."""
         op, w, x = cls(node.format(0) or F32), node.blocks(0), node.numbers(1)
@@ -236,9 +220,6 @@ class Matmul(BlockOp):
         if lab.finding.cause == "batch-dependent":
             return batches.batch_dependence(lab)
         return None if lab.finding.cause else diagnose_order(lab)
-
-    def explain_overrun(self, lab: MatmulLab) -> Diagnosis | None:
-        return lengths.block_stride(lab)
 
     def amend(self, lab: MatmulLab, found: Diagnosis) -> Diagnosis:
         return quantizing.with_methods(lab, found)

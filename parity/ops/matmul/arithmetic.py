@@ -7,9 +7,8 @@ from functools import cached_property, partial
 import numpy as np
 
 from parity.arrays import Array, Bytes, as_bytes, unwritten
-from parity.formats import Activation, Format, activations_of
-from parity.formats.activations import Q8_0, Q8_K, REFERENCE, Rounding, encode_activations, to_codes
-from parity.formats.plain import BF16, F16, F32
+from parity.formats import BF16, F16, F32, Q8_0, Q8_K, Activation, Format, Rounding, activations_of, encode_activations
+from parity.formats.activations import REFERENCE, to_codes
 from parity.ops.base import Arithmetic, Bound, Case, Soundness
 from parity.ops.matmul.bound import bound_of
 

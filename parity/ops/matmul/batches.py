@@ -3,8 +3,7 @@
 import numpy as np
 
 from parity.arrays import differing, first_place, unwritten
-from parity.ops.base import ULP, Case, Diagnosis, close, last_passing, require
-from parity.ops.base.lab import Inconclusive
+from parity.ops.base import ULP, Case, Diagnosis, Inconclusive, close, last_passing, require
 from parity.ops.blocks.lab import BlockLab
 from parity.ops.matmul.bound import bound_of
 from parity.words import counted, listed, ranges

@@ -6,8 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from parity.arrays import Bytes, Floats
-from parity.formats import Activation, Coded, activations_of
-from parity.formats.activations import encode_activations
+from parity.formats import Activation, Coded, activations_of, encode_activations
 from parity.inputs.noise import Noise, unit_length
 from parity.inputs.real import real_activations, real_weights
 from parity.ops.base import Case, Op

@@ -6,8 +6,7 @@ import numpy as np
 
 from parity.arrays import Array, first_place
 from parity.formats import Activation, Coded
-from parity.ops.base import Case, Diagnosis, close, require
-from parity.ops.base.lab import Inconclusive
+from parity.ops.base import Case, Diagnosis, Inconclusive, close, require
 from parity.ops.blocks.lab import BlockLab
 from parity.ops.matmul.bound import bound_of
 

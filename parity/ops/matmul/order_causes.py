@@ -8,23 +8,13 @@ from parity.arrays import first_place
 from parity.formats import Coded, Plain
 from parity.ops.base import Diagnosis, Reference
 from parity.ops.blocks.lab import BlockLab
+from parity.ops.matmul import order_search
 from parity.ops.matmul.bound import bound_of
-from parity.ops.matmul.order_search import (
-    FUSINGS,
-    Accumulators,
-    Sample,
-    float_dots,
-    probe_accumulators,
-    probe_fusing,
-    search,
-    take_sample,
-    with_tails,
-)
+from parity.ops.matmul.order_search import Accumulators, Sample
 from parity.ops.matmul.orders.builds import BUILDS, matmul_order
-from parity.ops.matmul.orders.by_groups import ByGroups
-from parity.ops.matmul.orders.by_panels import ByPanels
 from parity.ops.matmul.orders.float_dot import FloatDot
 from parity.ops.matmul.orders.order import DotOrder, Mins, Order
+from parity.ops.matmul.orders.ports import ByGroups, ByPanels
 from parity.ops.matmul.orders.sums import TREE_WORDS, WALK_WORDS, Sum, describe_lanes
 from parity.ops.matmul.quantizing import tie_rule
 from parity.words import listed
@@ -138,7 +128,7 @@ def _float_dot(lab: BlockLab, order: FloatDot) -> Diagnosis:
     if ideal is not None and "bias" not in case:
         part = Sample(case.take(rows=slice(8), tokens=slice(4)), ideal[:4, :8])
         for slots in dict.fromkeys((count, 32, 64, 16, 0)):
-            for base in float_dots(lab, Accumulators((), slots), part)[:1]:
+            for base in order_search.float_dots(lab, Accumulators((), slots), part)[:1]:
                 # As many slots hold the same elements, however they are grouped into vectors.
                 grouped_alike = replace(base.sum, lanes=order.sum.lanes, accumulators=order.sum.accumulators)
                 if found := differences(DotOrder(order.sum), DotOrder(grouped_alike if slots == count else base.sum)):
@@ -156,7 +146,7 @@ def _by_probes_alone(lab: BlockLab, found: Accumulators) -> Diagnosis:
     """No order gives its bits, but what the probes show may be enough to set it apart from every reference."""
     if not found.count:
         return Diagnosis("double-accumulation", f"probes show {found.describe()}")
-    fuses, bases, closest = probe_fusing(lab, found), _bases(lab), lab.history.closest
+    fuses, bases, closest = order_search.probe_fusing(lab, found), _bases(lab), lab.history.closest
     detail = f"probes show {found.describe()}, and that {FUSING[fuses]}"
     rest = f"no known order of that kind gives its bits. Ruled out: the usual {SEARCHED}"
     if bases and all((it.sum.lanes, it.sum.accumulators) != (found.lanes, found.count) for it in bases.values()):
@@ -189,7 +179,7 @@ def _unknown_tail(lab: BlockLab, orders: list[Order]) -> Diagnosis:
 def _by_panels(lab: BlockLab, inner_orders: list[Order], first: Sample) -> Diagnosis | None:
     lengths = [lab.unit << shift for shift in range(PANEL_LENGTHS) if lab.unit << shift < lab.case.k]
     panelled = (ByPanels(inner, length) for length in lengths for inner in dict.fromkeys(inner_orders))
-    confirming = cache(lambda length: take_sample(lab, 3 * length // lab.unit + 1))
+    confirming = cache(lambda length: order_search.take_sample(lab, 3 * length // lab.unit + 1))
     order = next((it for it in panelled if first.follows(it) and confirming(it.elements).follows(it)), None)
     if order is None:
         return None
@@ -205,17 +195,17 @@ def _known(lab: BlockLab) -> list[Order]:
 def diagnose_order(lab: BlockLab) -> Diagnosis:
     if lab.case.floats_only and (found := tie_rule(lab)):
         return found
-    odd = take_sample(lab, 11 if lab.unit == 32 else 5)
+    odd = order_search.take_sample(lab, 11 if lab.unit == 32 else 5)
     exact = bound_of(odd.case).exact
     if odd.equals(exact):
         return Diagnosis("double-accumulation", "works in double precision: each output is the exact sum, rounded once")
-    accumulators = probe_accumulators(lab)
+    accumulators = order_search.probe_accumulators(lab)
     fitting = [it for it in _known(lab) if odd.follows(it)]
-    whole_turns = list(search(lab, accumulators)[:MOST_COMPARED])
+    whole_turns = list(order_search.search(lab, accumulators)[:MOST_COMPARED])
     for order in whole_turns:
-        fitting += islice((it for it in with_tails(order, lab.format) if odd.follows(it)), 3)
+        fitting += islice((it for it in order_search.with_tails(order, lab.format) if odd.follows(it)), 3)
     if not fitting and isinstance(lab.format, Coded) and lab.format.groups > 1:
-        subtotals = (ByGroups(fused, mins) for fused in (False, True) for mins in (None, *FUSINGS))
+        subtotals = (ByGroups(fused, mins) for fused in (False, True) for mins in (None, *order_search.FUSINGS))
         if by_groups := next(filter(odd.follows, subtotals), None):
             return Diagnosis(
                 "scale-grouping", f"scales each group in float: its order is {by_groups.describe()}{LEGEND}"
@@ -229,7 +219,7 @@ def diagnose_order(lab: BlockLab) -> Diagnosis:
         return found
     if not fitting:
         # What fits a short row of whole turns must fit a long one too, or the tail is not what differs.
-        long = take_sample(lab, 48 if lab.unit == 32 else 12)
+        long = order_search.take_sample(lab, 48 if lab.unit == 32 else 12)
         lasting = [it for it in whole_turns if long.follows(it)]
         return _unknown_tail(lab, lasting) if lasting else _by_probes_alone(lab, accumulators)
     if lab.case.k % lab.unit:

@@ -8,11 +8,8 @@ from itertools import product
 import numpy as np
 
 from parity.arrays import as_bytes
-from parity.formats import Activation
-from parity.formats.plain import F32
-from parity.ops.base import Diagnosis, close, last_passing, require
-from parity.ops.base.lab import Inconclusive
-from parity.ops.base.references import RECORDED_BUILDS
+from parity.formats import F32, Activation
+from parity.ops.base import RECORDED_BUILDS, Diagnosis, Inconclusive, close, last_passing, require
 from parity.ops.blocks.lab import BlockLab
 from parity.ops.matmul.arithmetic import NEAREST, MatmulArithmetic
 from parity.ops.matmul.bound import bound_of

@@ -8,13 +8,11 @@ import numpy as np
 
 from parity.arrays import Array, as_bytes
 from parity.errors import ParityError, nearest
-from parity.formats import Activation, Format, Plain
-from parity.formats.activations import ARM, FUSED, Q8_1, Q8_K, REFERENCE, X86, Rounding, encode_activations
-from parity.formats.plain import BF16
+from parity.formats import BF16, Q8_1, Q8_K, Activation, Format, Plain, Rounding, encode_activations
+from parity.formats.activations import ARM, FUSED, REFERENCE, X86
 from parity.inputs.noise import Noise
-from parity.ops.base import Arithmetic, Case, Diagnosis, GgmlFunction, Lab, Operand, Reference, Spelling
-from parity.ops.base.op import Restatement
-from parity.ops.base.references import RECORDED_BUILDS
+from parity.ops.base import RECORDED_BUILDS, Arithmetic, Case, Diagnosis, GgmlFunction, Lab, Reference
+from parity.ops.base.op import Operand, Restatement, Spelling
 from parity.ops.blocks.experiments import TAILS
 from parity.ops.blocks.op import HALF_NAMES, PACKED_FORMATS, BlockOp
 from parity.ops.quantize.arithmetic import ByComparison, NearestCodes
@@ -27,6 +25,7 @@ BUILD_ROUNDINGS = {
     **dict.fromkeys(("x64", "sse42"), (REFERENCE, X86)),
     **dict.fromkeys(("neon", "neon-dotprod"), (ARM, FUSED)),
 }
+GGML_ARGS = {"quantize_row": "x, out, k", "ggml_quantize": "x, out, rows, k, importance"}
 GRID_TYPES = ("IQ1", "IQ2", "IQ3")
 
 
@@ -52,7 +51,7 @@ class Quantize(BlockOp):
     paths = ("vec_dot", "chunk")
     family, rate_unit = "Quantizers", "G values/s"
     spellings = (
-        Spelling(name, "quant(i[sz]e)?|encode|takes_f32", precedence=3),
+        Spelling(name, "quant(i[sz]e)?|encode|takes_f32", precedence=3, in_ggml=GGML_ARGS),
         Spelling("pack", "(pre|re)?pack", precedence=3),
     )
     experiments: ClassVar = {**TAILS, "the usual ways to scale, round and pack": diagnose_quantizer}
@@ -100,12 +99,6 @@ class Quantize(BlockOp):
         if self.format.dot_type:
             args = f"{self.format.id}, x, out, 0, rows, k, importance"
             yield GgmlFunction("ggml_quantize_chunk", args, is_kernel=False)
-
-    @classmethod
-    def ggml_args(cls, kind: str, name: str, in_ggml: bool) -> str | None:
-        if "quantize_row" in name:
-            return "x, out, k"
-        return "x, out, rows, k, importance" if in_ggml and name.startswith("quantize_") else None
 
     def passing_paths(self, path: str) -> tuple[str, ...]:
         """Weights are quantized by llama-quantize, so its bytes pass too."""

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from parity.arrays import Array, Bytes
-from parity.formats import Coded, Format
-from parity.formats.activations import encode_activations
-from parity.ops.base import Arithmetic, Case, Soundness
-from parity.ops.base.soundness import SOUND
+from parity.formats import Coded, Format, encode_activations
+from parity.ops.base import SOUND, Arithmetic, Case, Soundness
 
 NEAR_TIE = 127 * 2.0**-21  # in codes: a few float32 roundings of the largest
 AS_GOOD_A_SEARCH = 1.1  # times the reference's squared error

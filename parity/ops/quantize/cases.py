@@ -7,8 +7,7 @@ from functools import partial
 import numpy as np
 
 from parity.arrays import Array, Floats, as_bytes
-from parity.formats import Activation, Plain
-from parity.formats.plain import BF16, F32
+from parity.formats import BF16, F32, Activation, Plain
 from parity.inputs.noise import Noise, unit_length
 from parity.inputs.real import real_activations, real_importance, real_weights
 from parity.ops.base import Case, Op

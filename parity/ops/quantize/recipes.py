@@ -1,13 +1,15 @@
 """The ways in which a quantizer with one scale a block can be written, right and wrong."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
 import numpy as np
 
 from parity.arrays import Array, Floats
 from parity.formats import Coded
+from parity.formats.activations import TO_WHOLE
 
 ONE = np.float32(1)
 PEAKS = {
@@ -87,17 +89,13 @@ class Recipe:
             factor = np.float32(self.scale.top) / peak if self.scaling == "direct" else ONE / d
             scaled = x * factor[:, None].astype(np.float64 if self.fused else np.float32)
         wide, zero = scaled.astype(np.float64), 0 if lowest == -128 else -lowest
-        roundings: dict[str, Callable[[], Array]] = {
-            "away": lambda: np.trunc(wide + np.copysign(0.5, wide)),
-            "even": lambda: np.rint(wide),
-            "up": lambda: np.floor(wide + 0.5),
-            "half": lambda: np.floor((wide + (zero + 0.5)).astype(np.float32)) - zero,
-            "truncate": lambda: np.trunc(wide),
-            "cut": lambda: np.trunc((wide + zero).astype(np.float32)) - zero,
-            "floor": lambda: np.floor(wide),
-            "nudge": lambda: np.trunc((wide + 0.5).astype(np.float32)),
+        roundings: dict[str, Any] = TO_WHOLE | {
+            "half": lambda it: np.floor((it + (zero + 0.5)).astype(np.float32)) - zero,
+            "cut": lambda it: np.trunc((it + zero).astype(np.float32)) - zero,
+            "floor": np.floor,
+            "nudge": lambda it: np.trunc((it + 0.5).astype(np.float32)),
         }
-        whole = np.nan_to_num(roundings[self.ties](), posinf=0, neginf=0).clip(-1e6, 1e6).astype(np.int32)
+        whole = np.nan_to_num(roundings[self.ties](wide), posinf=0, neginf=0).clip(-1e6, 1e6).astype(np.int32)
         if self.spills:
             low, high = np.hsplit(whole - lowest, 2)
             whole = np.hstack([low, high | low >> 4]) + lowest

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from parity.errors import ParityError
-from parity.formats.plain import F32
+from parity.formats import F32
 from parity.native.elf import read_elf
 from parity.ops import OPS
 from parity.ops.base import Op, Spelling
@@ -93,6 +93,11 @@ class Drafter:
             raise ParityError("")
         return op, spelling
 
+    def _usual_args(self, export: Export, spelling: Spelling) -> tuple[str, list[str]]:
+        name = Name.of(f"ggml_{export.title}") if self.is_ggml else export.name
+        as_in_ggml = next((args for pattern, args in spelling.in_ggml.items() if name.has(pattern)), None)
+        return (as_in_ggml, ["args, as in ggml"]) if as_in_ggml else (spelling.args, ["args"])
+
     def _add_type(self, entry: Entry, export: Export, op: type[Op]) -> None:
         formats = formats_of(export, entry)
         if not op.format_key:
@@ -119,12 +124,7 @@ class Drafter:
             self._add_type(entry, export, op)
             if assignment:
                 assign_operands(assignment, spelling.sizes)
-        if assignment:
-            entry.keys["args"], guesses = assignment.finish()
-        elif args := op.ggml_args(spelling.kind, export.name.text, self.is_ggml):
-            entry.keys["args"], guesses = args, ["args, as in ggml"]
-        else:
-            entry.keys["args"], guesses = spelling.args, ["args"]
+        entry.keys["args"], guesses = assignment.finish() if assignment else self._usual_args(export, spelling)
         entry.guesses += guesses
         self._add_the_rest(entry, export)
         if self.titles[export.title] == 1 and export.title != export.symbol:

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 
 from parity.errors import ParityError
-from parity.formats import Activation, Format, Plain, by_name
-from parity.formats.plain import F32
+from parity.formats import F32, Activation, Format, Plain, by_name
 from parity.subjects.draft.names import Name
 from parity.subjects.draft.prototypes import CParameter, Prototype
 from parity.subjects.draft.roles import pointed_format

@@ -7,8 +7,7 @@ from typing import Self
 import numpy as np
 
 from parity.arrays import Array, Bytes, Floats
-from parity.formats import Coded, activations_of
-from parity.formats.coded import Unpacked
+from parity.formats import Coded, Unpacked, activations_of
 from parity.ops.matmul.orders.sums import LaneBits
 
 

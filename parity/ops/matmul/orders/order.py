@@ -35,8 +35,8 @@ class Order(ABC):
     def __call__(self, weights: Format, w: Bytes, x: Bytes) -> Floats:
         """w [rows, row bytes] times x [tokens, row bytes], in `weights.dot_type` -> [tokens, rows]."""
 
-    @abstractmethod
-    def describe(self) -> str: ...
+    def describe(self) -> str:
+        return repr(self)
 
     def for_batch(self, tokens: int) -> "Order":
         """The order of the first token in a batch."""
@@ -231,9 +231,6 @@ class ByBatchSize(Order):
     def __call__(self, weights: Format, w: Bytes, x: Bytes) -> Floats:
         return (self.many if len(x) >= self.tokens else self.few)(weights, w, x)
 
-    def describe(self) -> str:
-        return f"from {self.tokens} tokens up: {self.many.describe()}. For fewer: {self.few.describe()}"
-
     def for_batch(self, tokens: int) -> Order:
         return (self.many if tokens >= self.tokens else self.few).for_batch(tokens)
 
@@ -252,8 +249,3 @@ class ByPosition(Order):
 
     def for_batch(self, tokens: int) -> Order:
         return (self.grouped if tokens >= self.tokens else self.leftover).for_batch(tokens)
-
-    def describe(self) -> str:
-        return (
-            f"tokens in groups of {self.tokens}: {self.grouped.describe()}. Those left over: {self.leftover.describe()}"
-        )

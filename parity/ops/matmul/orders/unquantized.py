@@ -41,11 +41,6 @@ class Partials(Order):
             # cumsum keeps to the order where sum would not, and the sum starts from +0.
             return np.asarray(np.cumsum(partials, axis=0, dtype=np.float64)[-1] + 0.0, np.float32)
 
-    def describe(self) -> str:
-        if self.vectors is None:
-            return "float products summed in double"
-        return self.vectors.describe() + f", every {self.chunk} elements added up in double" * bool(self.chunk)
-
 
 def _four(lanes: int, fused: bool, merge: Tree, tree: Tree) -> Partials:
     return Partials(Sum(tuple(range(lanes.bit_length() - 1)), accumulators=4, fused=fused, merge=merge, tree=tree))
