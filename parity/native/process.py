@@ -1,9 +1,9 @@
 """Our end of a worker process.
 
 A worker greets with the addresses of dlopen, dlsym, dlerror, mmap and mprotect, then answers one kind of request:
-an address, a number of calls, a time limit, a signature, and 8 bytes for each argument of each call. It replies with
-the state of the floating-point mode and the results. Loading and allocating are calls like any other, and buffers
-are shared memory, so nothing else crosses the socket. An empty signature announces a pickled Python job.
+an address, a time limit, a signature and the arguments (`call_table.py`). It replies with what the calls left behind,
+and with the result of a single call. Loading and allocating are calls like any other, and buffers and arrays of
+arguments are shared memory, so nothing else crosses the socket. An empty signature announces a pickled Python job.
 
 A signature is the result's kind and then the arguments': q (int64 or pointer), i (int32), f (float), d (double),
 s (a struct of three words by value, given by its address; it must be the only argument).
@@ -22,10 +22,11 @@ import struct
 import subprocess
 import sys
 import tempfile
+import time
 import weakref
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, Concatenate, ParamSpec, Self
 
@@ -33,23 +34,28 @@ import numpy as np
 
 from parity.arrays import Array, Bytes, as_bytes
 from parity.errors import ParityError
-from parity.native.compile import instruction_model, runner
+from parity.native.call_table import HEADER, SINGLE_CALL, CallTable, constants_layout, slot_type
+from parity.native.call_table import MOST_ARGUMENTS as MOST_ARGUMENTS
+from parity.native.call_table import Argument as Argument
+from parity.native.compile import helper_library, instruction_model, runner
+from parity.native.misconduct import FLOAT_MODES, describe_broken_conventions
 from parity.native.targets import Runtime
 
-MOST_ARGUMENTS = 24
+HERE = Path(__file__).parent
+CALLS_SOURCES = tuple(HERE / "calls" / name for name in ("serve.c", "grid.c", "threads.c", "watched_call.S"))
 GUARD_BYTES = 1 << 20
 PAGE_BYTES = 1 << 16  # a multiple of every page size
 GRACE_SECONDS = 10
-HEADER = struct.Struct("qqq32s")
+THREAD_EXIT_SECONDS = 0.25
+LARGEST_KEPT_TABLE = 1 << 25
+REPLY = struct.Struct("3q8x")  # pthread_create's error, the float mode, broken conventions, then the result
 LOST_CHANNEL = 173  # a worker's exit status when it cannot reply
-FLOAT_MODES = {1: "flush-to-zero on", 2: "another rounding direction", 3: "flush-to-zero on, and another rounding"}
 # ggml forks a debugger when it aborts, and one build starts Vulkan when it is loaded. Python unbuffers C's
 # streams along with its own, so what a kernel prints just before it crashes is kept.
 WORKER_ENVIRONMENT = {"GGML_NO_BACKTRACE": "1", "GGML_DISABLE_VULKAN": "1", "PYTHONUNBUFFERED": "1"}
 # Rust prints a long backtrace after the message that matters.
 BACKTRACE = re.compile(r"^stack backtrace:\n( .*\n)*(note: Some details.*\n)?", re.MULTILINE)
 
-Argument = int | float | Array
 Send = Callable[[object], None]
 JobArguments = ParamSpec("JobArguments")
 Job = Callable[Concatenate[Send, JobArguments], None]
@@ -73,6 +79,7 @@ class Region:
 
     address: int
     memory: Bytes
+    mapping: mmap.mmap = field(repr=False)
 
 
 def _end(child: subprocess.Popen[bytes], lifeline: int) -> None:
@@ -105,25 +112,17 @@ def _nameless_file() -> BinaryIO:
 
 
 def _command(runtime: Runtime) -> list[str]:
+    calls = str(helper_library(*CALLS_SOURCES, arch=runtime.arch))
     if not runtime.qemu_cpu:
-        return [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
-    return [*runtime.emulator, str(runner(runtime.arch))]
-
-
-def _argument_table(kinds: str, arguments: Sequence[Argument]) -> tuple[tuple[int, ...], bytes]:
-    shapes = [argument.shape for argument in arguments if isinstance(argument, np.ndarray)]
-    if not shapes:
-        return (), struct.pack("".join("d" if kind in "fd" else "q" for kind in kinds), *arguments)
-    table = np.empty((*np.broadcast_shapes(*shapes), len(arguments)), np.int64)
-    for column, (kind, argument) in enumerate(zip(kinds, arguments, strict=True)):
-        (table.view(np.float64) if kind in "fd" else table)[..., column] = argument
-    return table.shape[:-1], table.tobytes()
+        return [sys.executable, "-P", str(HERE / "worker.py"), calls]
+    return [*runtime.emulator, str(runner(runtime.arch)), calls]
 
 
 class Worker:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.float_mode: str | None = None  # how the last call left it, if it changed it
+        self.broken_convention: str | None = None  # what the last call did that the ABI forbids, like "left ..."
         command = _command(runtime)
         self._output = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._shared = _nameless_file()
@@ -145,8 +144,10 @@ class Worker:
         self._replies = self._channel.makefile("rb")
         greeting = self._exchange(b"", 40, seconds=60)
         self._dlopen, self._dlsym, self._dlerror, self._mmap, self._mprotect = struct.unpack("5q", greeting)
+        self._known_threads = self._threads()
+        self._emulator_threads = len(self._known_threads) - 1
         self._libc = self.call(self._dlopen, 0, os.RTLD_NOW)
-        self._memcpy, self._strlen = self.symbol("memcpy"), self.symbol("strlen")
+        self._memcpy, self._strlen, self._munmap = map(self.symbol, ("memcpy", "strlen", "munmap"))
         self.call(self.symbol("setrlimit"), resource.RLIMIT_CORE, self.put("symbol", bytes(16)))  # crashes are routine
         if runtime.traps:
             self.open(instruction_model())
@@ -191,7 +192,8 @@ class Worker:
         self, seconds: int, job: Job[JobArguments], *args: JobArguments.args, **kwargs: JobArguments.kwargs
     ) -> Generator[Any, None, None]:
         """Yields what `job(send, ...)` sends, `seconds` apart at most. A job is a native worker's last work."""
-        request = HEADER.pack(0, 0, seconds, b"") + pickle.dumps(sys.path) + pickle.dumps((job, args, kwargs))
+        announcement = HEADER.pack(0, seconds, 1, 1, b"", *SINGLE_CALL) + constants_layout("").pack()
+        request = announcement + pickle.dumps(sys.path) + pickle.dumps((job, args, kwargs))
         with self:
             while size := int.from_bytes(self._exchange(request, 8, seconds)):
                 request, message = b"", pickle.loads(self._exchange(b"", size, seconds))
@@ -199,13 +201,60 @@ class Worker:
                     raise ParityError(f"{message}\n{self._printed()}".strip())
                 yield message
 
-    def call_many(self, address: int, signature: str, arguments: Sequence[Argument], seconds: float = 600) -> Array:
-        """Calls once for each element of the arguments, which broadcast against each other."""
-        shape, table = _argument_table(signature[1:], arguments)
-        count, limit = math.prod(shape), math.ceil(seconds)
-        reply = self._exchange(HEADER.pack(address, count, limit, signature.encode()) + table, 8 + 8 * count, limit)
-        self.float_mode = FLOAT_MODES.get(reply[0])
-        return np.frombuffer(reply, np.float64 if signature[0] in "fd" else np.int64, offset=8).reshape(shape)
+    def call_many(
+        self,
+        address: int,
+        signature: str,
+        arguments: Sequence[Argument],
+        seconds: float = 600,
+        *,
+        threads: int = 1,
+        repeats: int = 1,
+    ) -> Array:
+        """Calls once for each element of the arguments, which broadcast against each other.
+
+        Several `threads` take one index of the first axis each, and start every repeat together. The time limit is
+        for all the repeats, and the results are those of the last.
+        """
+        table = CallTable(signature, arguments) if any(isinstance(it, np.ndarray) for it in arguments) else None
+        shape = table.shape if table else ()
+        if repeats < 1 or threads < 1 or (threads > 1 and shape[:1] != (threads,)):
+            raise ValueError(f"Cannot deal calls of shape {shape} to {threads} threads, {repeats} times")
+        constants = constants_layout(signature[1:]).pack(*(table.constants if table else arguments))
+        limit = math.ceil(seconds)
+        fields = (address, limit, threads, repeats, signature.encode())
+        if table is None:
+            reply = self._ask(HEADER.pack(*fields, *SINGLE_CALL) + constants, limit)
+            return np.ndarray((), slot_type(signature[0]), reply, REPLY.size - 8)
+        region = self.region("call table", table.size)
+        self._ask(HEADER.pack(*fields, *table.write(region.memory, region.address)) + constants, limit)
+        results = table.results(region.memory)
+        if table.size > LARGEST_KEPT_TABLE:
+            region.mapping.madvise(mmap.MADV_REMOVE)  # no call, which would overwrite float_mode
+        return results
+
+    def _ask(self, request: bytes, seconds: int) -> bytes:
+        reply = self._exchange(request, REPLY.size, seconds)
+        thread_error, float_mode, broken = REPLY.unpack(reply)
+        if thread_error:
+            raise ParityError(f"A worker could not start its threads: {os.strerror(thread_error)}.")
+        self.float_mode = FLOAT_MODES.get(float_mode)
+        self.broken_convention = describe_broken_conventions(broken, self.runtime.arch) if broken else None
+        return reply
+
+    def _threads(self) -> set[str]:
+        return {task.name for task in Path(f"/proc/{self._child.pid}/task").iterdir()}
+
+    def threads_alive(self) -> int:
+        """1 unless something left a thread running. QEMU's own threads do not count."""
+        if not self.alive:
+            return 0
+        # A thread stays listed for a moment after it is joined, so one that is new gets time to go.
+        deadline = time.monotonic() + THREAD_EXIT_SECONDS
+        while not (threads := self._threads()) <= self._known_threads and time.monotonic() < deadline:
+            time.sleep(0.001)
+        self._known_threads = threads
+        return len(threads) - self._emulator_threads
 
     def call(self, address: int, *arguments: int | float, returns: str = "q") -> int:
         """One call with integers, pointers and floats."""
@@ -213,8 +262,10 @@ class Worker:
         return int(self.call_many(address, returns + kinds, arguments))
 
     def region(self, name: str, size: int) -> Region:
-        """At least `size` bytes. A name gets the same region again for as long as that is large enough."""
+        """At least `size` bytes. A name gets the same region again for as long as that is large enough;
+        after that the old one is released."""
         if name not in self._regions or len(self._regions[name].memory) < size:
+            self.release(name)
             size = max(PAGE_BYTES, 1 << size.bit_length())
             descriptor, offset, mapped = self._shared.fileno(), self._shared_bytes, size + 2 * GUARD_BYTES
             self._shared_bytes += mapped
@@ -223,8 +274,15 @@ class Worker:
             if self.call(self._mprotect, address, size, mmap.PROT_READ | mmap.PROT_WRITE, returns="i"):
                 raise MemoryError(f"The worker could not map {size} bytes")
             memory = mmap.mmap(descriptor, size, offset=offset + GUARD_BYTES)
-            self._regions[name] = Region(address, np.frombuffer(memory, np.uint8))
+            self._regions[name] = Region(address, np.frombuffer(memory, np.uint8), memory)
         return self._regions[name]
+
+    def release(self, name: str) -> None:
+        """Frees the named region, if there is one. Its address is then invalid, and old views of it read zeros."""
+        if region := self._regions.pop(name, None):
+            region.mapping.madvise(mmap.MADV_REMOVE)  # the pages belong to the file, which outlives any mapping
+            if self.alive:
+                self.call(self._munmap, region.address - GUARD_BYTES, len(region.memory) + 2 * GUARD_BYTES)
 
     def put(self, name: str, content: Array | bytes) -> int:
         """Copies into the named region, and gives its address."""
