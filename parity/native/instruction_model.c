@@ -1,9 +1,10 @@
 /* Runs x86-64 code on a CPU that lacks some of its instructions. Such a run is "modelled", never "native".
  *
  * A SIGILL handler decodes the refused instruction, carries it out on the registers in the signal frame
- * as the Intel SDM describes it, and resumes. OPERATIONS lists what it knows: the parts of VNNI, VBMI,
- * BF16 and AMX-INT8 that quantized kernels use. The EVEX forms need a CPU with AVX-512 BW. Anything else
- * prints its bytes and dies of the original SIGILL. CPUID still describes the real CPU.
+ * as the Intel SDM describes it, and resumes. OPERATIONS lists what it knows: VNNI, VBMI, GFNI, IFMA, BF16,
+ * AMX-INT8, the population counts and VBMI2's shifts. The EVEX forms need a CPU with AVX-512 BW. Anything else
+ * prints its bytes. If a newer CPU may have it, the program then exits with NOT_MODELLED; otherwise it dies of
+ * the original SIGILL. CPUID still describes the real CPU.
  *
  *     cc -std=c11 -O2 -shared -fPIC instruction_model.c -o instruction_model.so
  *     LD_PRELOAD=$PWD/instruction_model.so program
@@ -24,50 +25,86 @@
 #include <ucontext.h>
 #include <unistd.h>
 
+enum { NOT_MODELLED = 174 }; /* an exit status */
 enum { NO_PREFIX, P66, PF3, PF2 };
 enum {
     VEX = 1,
     EVEX = 2,
     W1 = 4,
     BROADCASTS = 8,   /* one dword, or one qword with W1 */
-    MASKED_LOAD = 16, /* dwords that the mask leaves out are not read, so they cannot fault */
+    MASKED_LOAD = 16, /* elements that the mask leaves out are not read, so they cannot fault */
     NO_VVVV = 32,
     HALF_RESULT = 64,
+    SSE = 128,
+    IMMEDIATE = 256, /* the opcode is in map 0F3A, whose instructions end in a byte; the others are in 0F38 */
+    DWORDS = BROADCASTS | MASKED_LOAD,
+    QWORDS = BROADCASTS | MASKED_LOAD | W1,
 };
 
 typedef struct Instruction Instruction;
 typedef union { uint8_t u8[64]; int8_t s8[64]; int16_t s16[32]; uint32_t u32[16]; uint64_t u64[8]; } Vector;
-typedef struct { Vector old, first, second; int bytes; } Operands; /* from ModRM.reg, vvvv and ModRM.rm */
+typedef struct {
+    Vector old, first, second; /* from ModRM.reg, vvvv and ModRM.rm */
+    int bytes, lane_bytes, immediate;
+} Operands;
 
 typedef struct {
-    uint8_t opcode, prefix, flags; /* every opcode is in map 0F38 */
+    uint8_t opcode, prefix;
+    uint16_t flags;
     uint8_t lane_bytes;
-    uint32_t (*lane)(const Operands *, int); /* a vector instruction: one lane of its result */
+    uint64_t (*lane)(const Operands *, int); /* a vector instruction: one lane of its result */
     const char *(*tile)(const Instruction *); /* a tile instruction: NULL, or why hardware would refuse it */
 } Operation;
 
 struct Instruction {
     const Operation *operation;
-    int reg, vvvv, rm, mask, vector_bytes;
-    bool zeroing, broadcast, in_memory, has_sib;
+    int reg, vvvv, rm, mask, vector_bytes, immediate;
+    bool is_sse, zeroing, broadcast, in_memory, has_sib;
     uintptr_t base, index; /* the displacement is in `base` and the scale in `index` */
     const uint8_t *next;
 };
 
+/* #GP, hence SIGSEGV. */
+static void protection_fault(void) { __asm__ volatile("hlt"); }
+
+#include "instruction_model_encoding.h"
+#include "instruction_model_lanes.h"
 #include "instruction_model_tiles.h"
 #include "instruction_model_vectors.h"
 
 static const Operation OPERATIONS[] = {
-    {0x50, P66, VEX | EVEX | BROADCASTS | MASKED_LOAD, 4, vpdpbusd, NULL},
-    {0x52, P66, VEX | EVEX | BROADCASTS | MASKED_LOAD, 4, vpdpwssd, NULL},
-    {0x53, P66, VEX | EVEX | BROADCASTS | MASKED_LOAD, 4, vpdpwssds, NULL},
+    {0x50, P66, VEX | EVEX | DWORDS, 4, vpdpbusd, NULL},
+    {0x51, P66, VEX | EVEX | DWORDS, 4, vpdpbusds, NULL},
+    {0x52, P66, VEX | EVEX | DWORDS, 4, vpdpwssd, NULL},
+    {0x53, P66, VEX | EVEX | DWORDS, 4, vpdpwssds, NULL},
     {0x8d, P66, EVEX, 1, vpermb, NULL},
     {0x75, P66, EVEX, 1, vpermi2b, NULL},
     {0x7d, P66, EVEX, 1, vpermt2b, NULL},
     {0x83, P66, EVEX | W1 | BROADCASTS, 1, vpmultishiftqb, NULL},
-    {0x52, PF3, EVEX | BROADCASTS | MASKED_LOAD, 4, vdpbf16ps, NULL},
+    {0xcf, P66, SSE | VEX | EVEX | MASKED_LOAD, 1, gf2p8mulb, NULL},
+    {0xce, P66, SSE | VEX | EVEX | IMMEDIATE | W1 | BROADCASTS, 1, gf2p8affineqb, NULL},
+    {0xcf, P66, SSE | VEX | EVEX | IMMEDIATE | W1 | BROADCASTS, 1, gf2p8affineinvqb, NULL},
+    {0xb4, P66, VEX | EVEX | QWORDS, 8, vpmadd52luq, NULL},
+    {0xb5, P66, VEX | EVEX | QWORDS, 8, vpmadd52huq, NULL},
+    {0x54, P66, EVEX | NO_VVVV | MASKED_LOAD, 1, vpopcnt, NULL},
+    {0x54, P66, EVEX | NO_VVVV | MASKED_LOAD | W1, 2, vpopcnt, NULL},
+    {0x55, P66, EVEX | NO_VVVV | DWORDS, 4, vpopcnt, NULL},
+    {0x55, P66, EVEX | NO_VVVV | QWORDS, 8, vpopcnt, NULL},
+    {0x70, P66, EVEX | IMMEDIATE | MASKED_LOAD | W1, 2, vpshld, NULL},
+    {0x71, P66, EVEX | IMMEDIATE | DWORDS, 4, vpshld, NULL},
+    {0x71, P66, EVEX | IMMEDIATE | QWORDS, 8, vpshld, NULL},
+    {0x72, P66, EVEX | IMMEDIATE | MASKED_LOAD | W1, 2, vpshrd, NULL},
+    {0x73, P66, EVEX | IMMEDIATE | DWORDS, 4, vpshrd, NULL},
+    {0x73, P66, EVEX | IMMEDIATE | QWORDS, 8, vpshrd, NULL},
+    {0x70, P66, EVEX | MASKED_LOAD | W1, 2, vpshldv, NULL},
+    {0x71, P66, EVEX | DWORDS, 4, vpshldv, NULL},
+    {0x71, P66, EVEX | QWORDS, 8, vpshldv, NULL},
+    {0x72, P66, EVEX | MASKED_LOAD | W1, 2, vpshrdv, NULL},
+    {0x73, P66, EVEX | DWORDS, 4, vpshrdv, NULL},
+    {0x73, P66, EVEX | QWORDS, 8, vpshrdv, NULL},
+    {0x52, PF3, EVEX | DWORDS, 4, vdpbf16ps, NULL},
     {0x72, PF2, EVEX | BROADCASTS, 2, vcvtne2ps2bf16, NULL},
-    {0x72, PF3, EVEX | BROADCASTS | MASKED_LOAD | NO_VVVV | HALF_RESULT, 2, vcvtneps2bf16, NULL},
+    {0x72, PF3, EVEX | DWORDS | NO_VVVV | HALF_RESULT, 2, vcvtneps2bf16, NULL},
     {0x49, NO_PREFIX, VEX | NO_VVVV, 0, NULL, ldtilecfg_or_tilerelease},
     {0x49, P66, VEX | NO_VVVV, 0, NULL, sttilecfg},
     {0x49, PF2, VEX | NO_VVVV, 0, NULL, tilezero},
@@ -83,10 +120,11 @@ static const Operation OPERATIONS[] = {
 static bool cpu_has_tiles;
 static struct sigaction previous_action;
 
-static const Operation *find_operation(int opcode, int prefix, int encoding, bool wide) {
+static const Operation *find_operation(const Encoding *encoding, bool wide) {
     for (const Operation *row = OPERATIONS; row < OPERATIONS + sizeof OPERATIONS / sizeof *row; row++)
-        if (row->opcode == opcode && row->prefix == prefix && row->flags & encoding &&
-            !(row->flags & W1) == !wide)
+        if (row->opcode == encoding->opcode && row->prefix == encoding->prefix && row->flags & encoding->kind &&
+            encoding->map == (row->flags & IMMEDIATE ? MAP_0F3A : MAP_0F38) &&
+            (encoding->kind == SSE || !(row->flags & W1) == !wide))
             return row;
     return NULL;
 }
@@ -115,44 +153,46 @@ static void decode_address(const mcontext_t *machine, int modrm, int x, int b, i
         memcpy(&displacement, in->next, 4);
         in->next += 4;
     }
-    in->base = !no_base ? general_register(machine, base | b) : in->has_sib ? 0 : (uintptr_t)in->next;
+    const uint8_t *end = in->next + (in->operation->flags & IMMEDIATE ? 1 : 0);
+    if (!no_base) in->base = general_register(machine, base | b);
+    else if (!in->has_sib) in->base = (uintptr_t)end; /* relative to RIP */
     in->base += displacement;
 }
 
-/* Whether the instruction at RIP is modelled. It never reads past the end of that instruction. */
-static bool decode(const mcontext_t *machine, Instruction *in) {
-    const uint8_t *code = (const uint8_t *)machine->gregs[REG_RIP];
-    bool evex = code[0] == 0x62;
-    if ((!evex && code[0] != 0xc4) || (code[1] & (evex ? 0x0f : 0x1f)) != 2) return false;
-    const Operation *operation = find_operation(code[3 + evex], code[2] & 3, evex ? EVEX : VEX, code[2] >> 7);
-    if (!operation) return false;
+static const char ILLEGAL[] = "illegal instruction";
+static const char UNKNOWN[] = "instruction not modelled";
 
-    /* The prefix stores every register bit inverted. */
-    int r = ~code[1] >> 4 & 8, x = ~code[1] >> 3 & 8, b = ~code[1] >> 2 & 8, modrm = code[4 + evex];
+/* NULL if the instruction at RIP is modelled, or else why not. It never reads past the end of that instruction. */
+static const char *decode(const mcontext_t *machine, Instruction *in) {
+    Encoding encoding;
+    if (!read_encoding((const uint8_t *)machine->gregs[REG_RIP], &encoding)) return ILLEGAL;
+    const Operation *operation = find_operation(&encoding, encoding.wide);
+    if (!operation) return find_operation(&encoding, !encoding.wide) || is_gather(&encoding) ? ILLEGAL : UNKNOWN;
+    if (encoding.changes_addressing) return UNKNOWN;
+
+    int modrm = *encoding.modrm;
+    bool evex = encoding.kind == EVEX;
     *in = (Instruction){
         .operation = operation,
-        .reg = (modrm >> 3 & 7) | r,
-        .vvvv = ~code[2] >> 3 & 15,
-        .rm = (modrm & 7) | b,
-        .vector_bytes = 16 << (evex ? code[3] >> 5 & 3 : code[2] >> 2 & 1),
+        .reg = (modrm >> 3 & 7) | encoding.r,
+        .vvvv = encoding.vvvv,
+        .rm = (modrm & 7) | encoding.b | (evex ? encoding.x << 1 : 0),
+        .mask = encoding.mask,
+        .vector_bytes = encoding.vector_bytes,
+        .is_sse = encoding.kind == SSE,
+        .zeroing = encoding.zeroing,
+        .broadcast = encoding.broadcast,
         .in_memory = modrm < 0xc0,
-        .next = code + 5 + evex,
+        .next = encoding.modrm + 1,
     };
-    if (evex) {
-        in->reg |= ~code[1] & 16;
-        in->vvvv |= (~code[3] & 8) << 1;
-        in->rm |= x << 1;
-        in->mask = code[3] & 7;
-        in->broadcast = code[3] & 16;
-        in->zeroing = code[3] >> 7;
-        if (!(code[2] & 4) || in->vector_bytes > 64 || (in->zeroing && !in->mask)) return false;
-        if (in->broadcast && !(in->in_memory && operation->flags & BROADCASTS)) return false;
-    }
-    if (in->in_memory) decode_address(machine, modrm, x, b, evex ? memory_operand_bytes(in) : 1, in);
-    if (operation->flags & NO_VVVV && in->vvvv) return false;
+    if (in->is_sse) in->vvvv = in->reg; /* the destination is also the first source */
+    if (in->broadcast && !(in->in_memory && operation->flags & BROADCASTS)) return ILLEGAL;
+    if (operation->flags & NO_VVVV && in->vvvv) return ILLEGAL;
+    if (in->in_memory) decode_address(machine, modrm, encoding.x, encoding.b, evex ? memory_operand_bytes(in) : 1, in);
+    if (operation->flags & IMMEDIATE) in->immediate = *in->next++;
     /* Where tiles are real, their state is in the CPU, and its refusal stands. */
-    if (operation->tile) return !cpu_has_tiles && in->vector_bytes == 16;
-    return frame_has((const uint8_t *)machine->fpregs, evex ? HIGH_ZMM : YMM_UPPER);
+    if (operation->tile) return !cpu_has_tiles && in->vector_bytes == 16 ? NULL : ILLEGAL;
+    return frame_has((const uint8_t *)machine->fpregs, evex ? HIGH_ZMM : YMM_UPPER) ? NULL : UNKNOWN;
 }
 
 static void print_refusal(const char *reason, const uint8_t *code) {
@@ -168,18 +208,18 @@ static void print_refusal(const char *reason, const uint8_t *code) {
 static void on_illegal_instruction(int number, siginfo_t *info, void *context) {
     mcontext_t *machine = &((ucontext_t *)context)->uc_mcontext;
     bool sent_by_a_process = info->si_code <= 0;
-    const char *refusal = "unknown instruction";
     Instruction in;
-    /* The trap costs more than the arithmetic, so one trap serves a whole run of modelled instructions. */
-    while (!sent_by_a_process && decode(machine, &in)) {
-        refusal = NULL;
+    const char *refusal = sent_by_a_process ? ILLEGAL : decode(machine, &in);
+    while (!refusal) {
         if (in.operation->lane) run_vector_instruction((uint8_t *)machine->fpregs, &in);
         else if ((refusal = in.operation->tile(&in))) break;
         machine->gregs[REG_RIP] = (greg_t)in.next;
+        /* The trap costs more than the arithmetic, so one trap serves a whole run of modelled instructions. */
+        if (decode(machine, &in)) return;
     }
-    if (!refusal) return;
     if (!sent_by_a_process) print_refusal(refusal, (const uint8_t *)machine->gregs[REG_RIP]);
-    if (refusal == BAD_CONFIGURATION) __asm__ volatile("hlt"); /* #GP, hence SIGSEGV, as from ldtilecfg */
+    if (refusal == UNKNOWN) _exit(NOT_MODELLED);
+    if (refusal == BAD_CONFIGURATION) protection_fault();
     sigaction(number, &previous_action, NULL); /* the instruction now faults again, without the model */
     if (sent_by_a_process) raise(number);
 }
@@ -212,6 +252,7 @@ __attribute__((constructor)) static void install(void) {
     unsigned eax, ebx, ecx, edx;
     for (int n = YMM_UPPER; n <= HIGH_ZMM; n++)
         __get_cpuid_count(0xd, n, &components[n].bytes, &components[n].offset, &ecx, &edx);
+    tabulate_field_inverses();
     /* A hypervisor or an old kernel can leave real tiles switched off, so XCR0 decides and not CPUID. */
     if (__get_cpuid(1, &eax, &ebx, &ecx, &edx) && ecx & bit_OSXSAVE) {
         __asm__("xgetbv" : "=a"(eax), "=d"(edx) : "c"(0));

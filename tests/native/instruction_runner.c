@@ -2,6 +2,7 @@
  * writes the state it leaves to stdout. The test supplies `cases`, in assembly. */
 #define _GNU_SOURCE
 #include <pthread.h>
+#include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <string.h>
@@ -42,6 +43,9 @@ void run_on_another_thread(Routine *routine) {
 }
 
 int main(void) {
+    /* An int3 hands the next instruction to the model, even on a CPU that has it. */
+    struct sigaction model;
+    if (sigaction(SIGILL, NULL, &model) || sigaction(SIGTRAP, &model, NULL)) return 5;
     static uint8_t start[REGISTER_BYTES + PAGE];
     if (!fread(start, sizeof start, 1, stdin) || mprotect(memory + PAGE, PAGE, PROT_NONE)) return 2;
     setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});

@@ -1,5 +1,9 @@
-"""A CPU that has an instruction never traps on it, so there these tests check their own expected values."""
+"""Holds the model to NumPy, and NumPy to the CPU for every instruction that the CPU has.
 
+Such a CPU never traps, so each vector case runs twice: as it is, and after an int3 that hands it to the model.
+"""
+
+import functools
 import itertools
 import platform
 import signal
@@ -17,6 +21,9 @@ pytestmark = pytest.mark.skipif("avx512bw" not in CPU, reason="needs x86-64 Linu
 MODEL = Path(parity.native.__file__).with_name("instruction_model.c")
 STATE = np.dtype([("zmm", "u1", (32, 64)), ("k", "u8", 8), ("memory", "u1", 4096)])
 LETTER = {16: "x", 32: "y", 64: "z"}
+WIDTH = {"b": 1, "w": 2, "d": 4, "q": 8}
+TO_MODEL = "int3;"
+NOT_MODELLED = 174
 
 
 def labelled(flag, *names):
@@ -31,7 +38,7 @@ def run(tmp_path_factory):
     subprocess.run([*cc, "-shared", "-fPIC", MODEL, "-o", "model.so"], cwd=folder, check=True)
     subprocess.run([*cc, "-c", Path(__file__).with_name("instruction_runner.c")], cwd=folder, check=True)
 
-    def run(state, *cases, dies_of=0):
+    def run(state, *cases, dies_of=0, status=0):
         lines = [f"case{number}: {case}; ret" for number, case in enumerate(cases)]
         lines += [".data; .globl cases; cases:", *(f".quad case{number}" for number in range(len(cases)))]
         (folder / "cases.s").write_text("\n".join([*lines, ".quad 0", '.section .note.GNU-stack,""', ""]))
@@ -43,8 +50,8 @@ def run(tmp_path_factory):
             capture_output=True,
             timeout=60,
         )
-        assert done.returncode == -dies_of, done.stderr
-        if dies_of:
+        assert done.returncode == (status or -dies_of), done.stderr
+        if done.returncode:
             return done.stderr.decode()
         assert done.stderr == b""
         return np.frombuffer(done.stdout, STATE)
@@ -79,9 +86,52 @@ def to_bf16(*sources):
     return np.ldexp(np.rint(fraction * 256) / 256, exponent).view("u2")[1::2]
 
 
+def field_product(a, b):
+    product = functools.reduce(np.bitwise_xor, ((a.astype("u2") << bit) * (b >> bit & 1) for bit in range(8)))
+    for bit in range(14, 7, -1):
+        product ^= (product >> bit & 1) * (0x11B << bit - 8)
+    return product.astype("u1")
+
+
+def field_inverse(a):
+    return (field_product(a[:, None], np.arange(256, dtype="u1")) == 1).argmax(axis=1).astype("u1")
+
+
+def affine(a, matrices):
+    rows = matrices.reshape(-1, 8)[:, ::-1].repeat(8, axis=0)
+    return np.packbits(np.bitwise_count(rows & a[:, None]) & 1, bitorder="little") ^ IMMEDIATE
+
+
+def by_lane(width, function):
+    """From a function of Python integers, which never overflow."""
+
+    def apply(*operands):
+        lanes = zip(*(operand.view(f"u{width}").tolist() for operand in operands), strict=True)
+        return np.array([function(*lane) % 256**width for lane in lanes], f"u{width}")
+
+    return apply, width if width >= 4 else 0
+
+
+def shifts(letter):
+    bits = 8 * WIDTH[letter]
+    functions = {
+        "vpshld": lambda old, a, b: (a << bits | b) << IMMEDIATE % bits >> bits,
+        "vpshrd": lambda old, a, b: (b << bits | a) >> IMMEDIATE % bits,
+        "vpshldv": lambda old, a, b: (old << bits | a) << b % bits >> bits,
+        "vpshrdv": lambda old, a, b: (a << bits | old) >> b % bits,
+    }
+    return {name + letter: by_lane(WIDTH[letter], function) for name, function in functions.items()}
+
+
+IMMEDIATE = 0xB5
+SHIFTS = shifts("w") | shifts("d") | shifts("q")
+GFNI = ["vgf2p8mulb", "vgf2p8affineqb", "vgf2p8affineinvqb"]
+VNNI = ["vpdpbusd", "vpdpbusds", "vpdpwssd", "vpdpwssds"]
+TAKES_IMMEDIATE = {*GFNI[1:], *(name for name in SHIFTS if name[-2] != "v")}
 # name: (result from the bytes of its three operands, bytes in a broadcast element)
 VECTOR = {
     "vpdpbusd": (lambda old, a, b: integer_dot(old, a, b.view("i1")), 4),
+    "vpdpbusds": (lambda old, a, b: integer_dot(old, a, b.view("i1"), saturate=True), 4),
     "vpdpwssd": (lambda old, a, b: integer_dot(old, a.view("i2"), b.view("i2")), 4),
     "vpdpwssds": (lambda old, a, b: integer_dot(old, a.view("i2"), b.view("i2"), saturate=True), 4),
     "vpermb": (lambda old, a, b: b.take(a, mode="wrap"), 0),
@@ -91,9 +141,21 @@ VECTOR = {
     "vdpbf16ps": (bf16_dot, 4),
     "vcvtne2ps2bf16": (lambda old, a, b: to_bf16(b, a), 4),
     "vcvtneps2bf16": (lambda old, a, b: to_bf16(b), 4),
+    "vgf2p8mulb": (lambda old, a, b: field_product(a, b), 0),
+    "vgf2p8affineqb": (lambda old, a, b: affine(a, b), 8),
+    "vgf2p8affineinvqb": (lambda old, a, b: affine(field_inverse(a), b), 8),
+    "vpmadd52luq": by_lane(8, lambda old, a, b: old + (a % 2**52) * (b % 2**52) % 2**52),
+    "vpmadd52huq": by_lane(8, lambda old, a, b: old + (a % 2**52) * (b % 2**52) // 2**52),
+    **{f"vpopcnt{letter}": by_lane(width, lambda old, a, b: b.bit_count()) for letter, width in WIDTH.items()},
+    **SHIFTS,
 }
 EVEX_NAMES = [
-    *labelled("avx512_vnni", "vpdpbusd", "vpdpwssd", "vpdpwssds"),
+    *labelled("avx512_vnni", *VNNI),
+    *labelled("gfni", *GFNI),
+    *labelled("avx512ifma", "vpmadd52luq", "vpmadd52huq"),
+    *labelled("avx512_bitalg", "vpopcntb", "vpopcntw"),
+    *labelled("avx512_vpopcntdq", "vpopcntd", "vpopcntq"),
+    *labelled("avx512_vbmi2", *SHIFTS),
     *labelled("avx512vbmi", "vpermb", "vpermi2b", "vpermt2b", "vpmultishiftqb"),
     *labelled("avx512_bf16", "vdpbf16ps", "vcvtne2ps2bf16", "vcvtneps2bf16"),
 ]
@@ -110,8 +172,8 @@ ADDRESSES = [
 ]
 
 
-def vector_case(state, name, size, registers, address=None, broadcast=False, mask="", encoding=""):
-    """One instruction's text, and the state that it should leave."""
+def vector_cases(state, name, size, registers, address=None, broadcast=False, mask="", encoding=""):
+    """One instruction's text for the CPU and for the model, each with the state that it should leave."""
     function, element = VECTOR[name]
     old, first, second = (state["zmm"][number, :size] for number in registers)
     operands = [f"%{LETTER[size]}mm{number}" for number in reversed(registers)]
@@ -123,13 +185,21 @@ def vector_case(state, name, size, registers, address=None, broadcast=False, mas
     if name == "vcvtneps2bf16":
         operands[1:] = [f"%{LETTER[max(16, size // 2)]}mm{registers[0]}"]
         name += LETTER[size] if address and size < 64 else ""
+    if name.startswith("vpopcnt"):
+        del operands[1]
+    if name in TAKES_IMMEDIATE:
+        operands.insert(0, f"${IMMEDIATE}")
     lanes = function(old, first, second)
     if mask:
         chosen = [int(state["k"][5]) >> lane & 1 for lane in range(lanes.size)]
         lanes = np.where(chosen, lanes, 0 if "z" in mask else old.view(lanes.dtype)[: lanes.size])
     want = state.copy()
     want["zmm"][registers[0]] = list(lanes.tobytes().ljust(64, b"\0"))
-    return f"{setup}; {encoding} {name} {', '.join(operands)}{mask}", want
+    if encoding == "sse":
+        want["zmm"][registers[0], 16:] = state["zmm"][registers[0], 16:]
+        name, encoding, operands = name[1:], "", operands[:-1]
+    text = f"{encoding} {name} {', '.join(operands)}{mask}"
+    return [(f"{setup}; {text}", want), (f"{setup}; {TO_MODEL} {text}", want)]
 
 
 def check(run, state, cases):
@@ -146,16 +216,39 @@ def test_evex_forms(run, state, name):
     cases = []
     for size, mask in itertools.product(LETTER, ["", "{%k5}", "{%k5}{z}"]):
         for registers in (1, 2, 3), (9, 20, 31), (26, 12, 17), (16, 31, 8), (4, 4, 4):
-            cases.append(vector_case(state, name, size, registers, mask=mask))
+            cases += vector_cases(state, name, size, registers, mask=mask)
         for address, broadcast in itertools.product(ADDRESSES, {False, bool(VECTOR[name][1])}):
-            cases.append(vector_case(state, name, size, (19, 7, 0), address, broadcast, mask))
+            cases += vector_cases(state, name, size, (19, 7, 0), address, broadcast, mask)
     check(run, state, cases)
 
 
-@pytest.mark.parametrize("name", labelled("avx_vnni", "vpdpbusd", "vpdpwssd", "vpdpwssds"))
+@pytest.mark.parametrize("name", [*labelled("avx_vnni", *VNNI), *labelled("gfni", *GFNI)])
 def test_vex_forms(run, state, name):
     forms = itertools.product([16, 32], [(1, 2, 3), (15, 8, 12)], [None, *ADDRESSES])
-    check(run, state, [vector_case(state, name, *form, encoding="{vex}") for form in forms])
+    check(run, state, [case for form in forms for case in vector_cases(state, name, *form, encoding="{vex}")])
+
+
+@pytest.mark.parametrize("name", labelled("gfni", *GFNI))
+def test_sse_forms(run, state, name):
+    aligned = [address for address in ADDRESSES if address[2] % 16 == 0] + [("", "memory+208(%rip)", 208)]
+    forms = itertools.product([(1, 1, 3), (15, 15, 12)], [None, *aligned])
+    check(run, state, [case for form in forms for case in vector_cases(state, name, 16, *form, encoding="sse")])
+    for text, _ in vector_cases(state, name, 16, (1, 1, 3), ("", "8(%rax)", 8), encoding="sse"):
+        run(state, text, dies_of=signal.SIGSEGV)
+
+
+@pytest.mark.parametrize("name", labelled("avx512_vnni", *VNNI))
+def test_sums_at_the_limits(run, state, name):
+    state["zmm"].view("i4")[1] = np.resize([2**31 - 1, -(2**31), 2**31 - 9000, 9000 - 2**31, 0, -1, 1], 16)
+    state["zmm"].view("u4")[4] = 0x80008000  # the one pair of products that overflows by itself
+    check(run, state, [case for it in [(1, 2, 3), (1, 4, 4)] for case in vector_cases(state, name, 64, it)])
+
+
+@pytest.mark.parametrize("name", labelled("gfni", "vgf2p8affineinvqb"))
+def test_every_inverse(run, state, name):
+    state["zmm"][:4] = np.arange(256).reshape(4, 64)
+    state["zmm"].view("u8")[4] = 0x0102040810204080  # the identity
+    check(run, state, [case for source in range(4) for case in vector_cases(state, name, 64, (5, source, 4))])
 
 
 @pytest.mark.parametrize("name", labelled("avx512_bf16", "vdpbf16ps"))
@@ -197,36 +290,73 @@ def test_registers_in_their_initial_state_read_as_zero_and_take_results(run, sta
     state["memory"].view("u4")[6] = 0x1F80  # an XSAVE area that holds just MXCSR
     reset = "mov %rax, %rcx; mov $0xe6, %eax; xor %edx, %edx; xrstor (%rcx)"
     cases = []
-    for number in 3, 20:
+    for number, entry in itertools.product([3, 20], ["", TO_MODEL]):
         want = state.copy()
         want["zmm"], want["k"] = 0, 0
         want["zmm"][number] = state["memory"][2048]
         masked = f"{name} 2048(%rcx), %zmm1, %zmm5{{%k1}}"
-        cases.append((f"{reset}; {name} 2048(%rcx), %zmm17, %zmm{number}; {masked}", want))
+        cases.append((f"{reset}; {entry} {name} 2048(%rcx), %zmm17, %zmm{number}; {masked}", want))
     check(run, state, cases)
 
 
 @pytest.mark.parametrize("name", EVEX_NAMES)
 def test_guard_page(run, state, name):
-    state["k"][1:3] = 0x00FF, 0x01FF
-    load = f"{name} 4096-32(%rax), " + ("%ymm0" if name == "vcvtneps2bf16" else "%zmm1, %zmm0")
-    run(state, load + "{%k2}", dies_of=signal.SIGSEGV)
-    suppressed = name in {"vpdpbusd", "vpdpwssd", "vpdpwssds", "vdpbf16ps", "vcvtneps2bf16"}
-    run(state, load + "{%k1}", dies_of=0 if suppressed else signal.SIGSEGV)
+    state["zmm"] = state["memory"] = 0
+    function, _ = VECTOR[name]
+    lanes = function(*np.zeros((3, 64), "u1")).size
+    inside, one_more = 2 ** (lanes // 2) - 1, 2 ** (lanes // 2 + 1) - 1
+    reads_everything = name.startswith(("vperm", "vpmultishift", "vgf2p8affine", "vcvtne2"))
+    for mask, faults in (one_more, True), (inside, reads_everything):
+        state["k"][5] = mask
+        for text, _ in vector_cases(state, name, 64, (0, 1, 2), ("", "4096-32(%rax)", 0), mask="{%k5}"):
+            run(state, text, dies_of=signal.SIGSEGV if faults else 0)
+
+
+def as_bytes(code):
+    return ".balign 16; .byte 0x" + code.replace(" ", ",0x")
 
 
 @pytest.mark.parametrize(
     "code",
     [
-        "0f 0b",  # ud2
+        "0f 0b",  # ud2, which is __builtin_trap
+        "67 0f b9 40 16",  # ud1, which is Clang's -fsanitize-trap
         "62 f2 6d c8 50 cb",  # vpdpbusd that zeroes without a mask
+        "62 f2 6d 68 50 cb",  # vpdpbusd of 1024 bits
         "62 f2 6d 58 8d 08",  # vpermb with a broadcast
         "62 f2 ed 48 50 cb",  # vpdpbusd with W1
+        "66 c4 e2 69 50 cb",  # a prefix before VEX
+        "c4 e0 69 50 cb",  # map 0
+        "f0 66 0f 38 00 c1",  # pshufb with a lock
+        "c4 e2 6d 90 0c 88",  # a gather into its own index
     ],
 )
-def test_unknown_instruction_dies_and_shows_its_bytes(run, state, code):
-    case = "vpdpbusd %zmm1, %zmm2, %zmm3; .balign 16; .byte 0x" + code.replace(" ", ",0x")
-    assert f": {code}" in run(state, case, dies_of=signal.SIGILL)
+def test_illegal_instruction_dies_and_shows_its_bytes(run, state, code):
+    assert f": {code}" in run(state, f"vpdpbusd %zmm1, %zmm2, %zmm3; {as_bytes(code)}", dies_of=signal.SIGILL)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "62 f5 6c 48 58 cb",  # vaddph
+        "62 f5 6c 78 58 cb",  # vaddph that rounds towards zero
+        "62 f2 7d 48 63 d1",  # vpcompressb
+        "c4 e2 6f 50 cb",  # vpdpbssd
+        "c4 e2 6a 5c c1",  # tdpbf16ps
+        "0f 38 c9 ca",  # sha1msg1
+        "44 0f 3a cc ca 01",  # sha1rnds4
+        "64 62 f2 6d 48 50 08",  # vpdpbusd from thread-local memory
+    ],
+)
+def test_instruction_of_a_newer_cpu_has_a_status_of_its_own(run, state, code):
+    printed = run(state, as_bytes(f"cc {code}"), status=NOT_MODELLED)  # cc is int3
+    assert "instruction not modelled" in printed
+    assert f": {code}" in printed
+
+
+@pytest.mark.skipif("avx512_fp16" in CPU, reason="needs a CPU without AVX-512 FP16")
+def test_a_real_refusal_has_that_status_even_after_a_modelled_instruction(run, state):
+    run(state, f"{TO_MODEL} vpdpbusd %zmm1, %zmm2, %zmm3; .byte 0x62,0xf5,0x6c,0x48,0x58,0xcb", status=NOT_MODELLED)
 
 
 def test_a_sigill_sent_by_a_process_still_kills(run, state):
