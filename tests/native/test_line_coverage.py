@@ -6,9 +6,9 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 from parity.native import line_table
-from parity.native.isa import HOST_ARCH, Runtime, Unavailable, emulated
 from parity.native.line_coverage import LineCoverage, UnrunLines
 from parity.native.process import Crash, Worker
+from parity.native.targets import HOST_ARCH, Runtime, Unavailable, emulated
 
 SOURCE = Path(__file__).with_name("branches.c")
 LARGE = 2_000_000
