@@ -31,6 +31,7 @@ NUMBER_NAMES = {
 }
 # ggml's dots take strides and a row count, for a second row that they seldom have.
 CONSTANTS = {"bs": "0", "bx": "0", "by": "0", "nrc": "1", "alpha": "1.0", "beta": "0.0"}
+FILLERS = {"pointer": "null", "integer": "0", "float": "1.0"}  # by each kind of parameter that can have a role
 STRIDE = re.compile(r"ld(\w+)|stride(\w+)|(\w+?)(?:row)?stride(?:bytes)?")
 
 
@@ -57,7 +58,7 @@ class Assignment:
         self.guessed: list[int] = []
         for parameter in self.parameters:
             target = parameter.type.target
-            if parameter.type.kind == "other" or (target and target.kind == "pointer"):
+            if parameter.type.kind not in FILLERS or (target and target.kind == "pointer"):
                 raise ParityError(f"no role fits `{parameter}`")
 
     def open(self, kind: str) -> list[int]:
@@ -128,7 +129,7 @@ class Assignment:
 
     def finish(self) -> tuple[str, list[str]]:
         """The value of `args`, and what in it is guessed."""
-        for kind, filler in (("pointer", "null"), ("integer", "0"), ("float", "1.0")):
+        for kind, filler in FILLERS.items():
             for at in self.open(kind):
                 self.give(at, filler, guessed=True)
         words = [
