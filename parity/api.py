@@ -10,8 +10,9 @@ from parity.errors import ParityError, nearest
 from parity.formats import TypeName, by_name
 from parity.jobs.check import Checker
 from parity.jobs.request import Request
-from parity.judge.result import BuildStatus, Report
+from parity.judge.result import Report
 from parity.ops import OPS
+from parity.report.progress_bar import progress_bar
 from parity.report.terminal import failures
 from parity.report.wording import conclusion
 from parity.subjects.callable import PythonSubject
@@ -28,6 +29,7 @@ class CommonOptions(TypedDict, total=False):
     seed: int
     all_rows: bool
     accept: str | Sequence[str]
+    effort: str
 
 
 class Options(CommonOptions, total=False):
@@ -78,11 +80,8 @@ def check_function(
         )
     ((section, name),) = named.items()
     subject = PythonSubject(function, *parse_op(OPS[section], name, by_name(x).name))
-    kernel = subject.kernel
-    with Checker(Request.of(model=model, **options)) as checker:
-        checker.require_usable([kernel], [kernel])
-        results = checker.check_subjects(kernel.op, [subject], strict=False)
-        return checker.report(results, [BuildStatus(subject.build, subject.ran)], [kernel])
+    with Checker(Request.of(model=model, **options)) as checker, progress_bar() as progress:
+        return checker.check_callable(subject, progress)
 
 
 def assert_ok(report: Report) -> None:

@@ -11,6 +11,7 @@ Floats = NDArray[np.float32]
 Doubles = NDArray[np.float64]
 
 POISON = 0x7B  # what unwritten memory holds. As floats it is 1.3e36: no sum of ours, and it swamps one added to it
+NAN_POISON = 0xFF  # NaN in every float type, which survives a product with 0
 
 
 def as_bytes(array: Array) -> Bytes:

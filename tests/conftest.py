@@ -6,6 +6,7 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+os.environ["PARITY_EFFORT"] = "quick"  # the tests of generated cases name their own
 os.environ["PARITY_RAISE"] = "1"  # an error in a diagnosis fails the test, in the commands that it starts too
 
 

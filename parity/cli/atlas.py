@@ -6,10 +6,11 @@ from typing import Annotated
 from typer import Option
 
 from parity.cli import shared
-from parity.cli.shared import progress_bar, show
+from parity.cli.shared import show
 from parity.jobs.atlas import atlas_of
 from parity.report.atlas_views import render_atlas
 from parity.report.outputs import Outputs
+from parity.report.progress_bar import progress_bar
 from parity.selection import Selection, comma_list
 
 

@@ -5,11 +5,12 @@ from typing import Annotated
 from typer import Exit, Option
 
 from parity.cli import shared
-from parity.cli.shared import progress_bar, show
+from parity.cli.shared import show
 from parity.jobs.bench.options import SHAPES, TOKENS, Options, parse_shapes, parse_tokens
 from parity.jobs.bench.run import run_benchmark
 from parity.report.bench_views import bench_json, render_bench
 from parity.report.outputs import Outputs
+from parity.report.progress_bar import progress_bar
 from parity.selection import Selection, comma_list
 
 

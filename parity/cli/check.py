@@ -6,11 +6,12 @@ from typing import Annotated
 from typer import Exit, Option
 
 from parity.cli import shared
-from parity.cli.shared import progress_bar, show
+from parity.cli.shared import show
 from parity.errors import ParityError
 from parity.jobs.check import Checker
 from parity.jobs.request import Request
 from parity.report.outputs import Outputs
+from parity.report.progress_bar import progress_bar
 from parity.report.terminal import render
 from parity.subjects.library import DEFAULT_TIMEOUT
 
@@ -26,7 +27,10 @@ def check(
     llama: shared.Llama = None,
     dumps: Annotated[Path | None, Option(help="Take expected bits from this dump.")] = None,
     select: shared.Select = "",
-    seed: Annotated[int, Option(help="Chooses the rows that are sampled from MODEL.")] = 0,
+    effort: Annotated[
+        str | None, Option(help="How many generated cases run: quick, standard or thorough. Default: standard.")
+    ] = None,
+    seed: Annotated[int, Option(help="Chooses the generated cases, and the rows that are sampled from MODEL.")] = 0,
     all_rows: Annotated[bool, Option("--all-rows", help="Check every row of MODEL.")] = False,
     require: shared.Require = None,
     accept: shared.Accept = None,
@@ -50,6 +54,7 @@ def check(
         llama=llama,
         dumps=dumps,
         select=select,
+        effort=effort,
         seed=seed,
         all_rows=all_rows,
         require=require,

@@ -6,13 +6,14 @@ from typing import Annotated
 from typer import Option
 
 from parity.cli import shared
-from parity.cli.shared import progress_bar, show
+from parity.cli.shared import show
 from parity.inputs.model import open_model
 from parity.ops.suite import Suite
 from parity.reference.llama import find_llama
 from parity.reference.record import record_to_file
 from parity.report.dump_views import dump_json, render_dump
 from parity.report.outputs import Outputs
+from parity.report.progress_bar import progress_bar
 from parity.selection import Selection, comma_list
 
 

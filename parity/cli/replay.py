@@ -6,11 +6,12 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from parity.cli import shared
-from parity.cli.shared import progress_bar, show
+from parity.cli.shared import show
 from parity.errors import ParityError
 from parity.jobs.replay.run import replay_trace
 from parity.jobs.request import Request
 from parity.report.outputs import Outputs
+from parity.report.progress_bar import progress_bar
 from parity.report.replay_views import render_replay
 from parity.subjects.library import DEFAULT_TIMEOUT
 

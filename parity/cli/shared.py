@@ -1,18 +1,14 @@
 """Options and output that several commands have."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated
 
 from rich.console import Console, RenderableType
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from typer import Argument, Option
 
-from parity import progress
-from parity.report.wording import one_line
 from parity.selection import comma_list as comma_list
 
 Model = Annotated[str | None, Argument(help="A GGUF model: a path, or hf://ORG/REPO/FILE.gguf. Default: the fixture.")]
@@ -41,14 +37,3 @@ def show(renderable: RenderableType) -> None:
     # Rich exits on a closed pipe, but the files are still to be written and the exit status is the verdict's.
     with suppress(SystemExit):
         Console(soft_wrap=True, highlight=False).print(renderable)
-
-
-@contextmanager
-def progress_bar() -> Iterator[progress.Progress]:
-    errors = Console(stderr=True)
-    parts = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    with Progress(*parts, console=errors, transient=True, disable=not errors.is_terminal) as bar:
-        task = bar.add_task("", total=None)
-        yield lambda done, total, what: bar.update(
-            task, completed=done, total=total or None, description=one_line(what)
-        )

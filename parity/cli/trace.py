@@ -5,8 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from parity.cli.shared import progress_bar, show
+from parity.cli.shared import show
 from parity.report.outputs import Outputs
+from parity.report.progress_bar import progress_bar
 from parity.report.trace_views import render_trace, trace_json
 from parity.trace.options import Options, parse_layers, parse_prompt
 from parity.trace.record import record_trace

@@ -1,20 +1,65 @@
 """Faults in how a kernel takes its call: state, the buffers' old contents, strides and row splits."""
 
+import re
+import time
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from parity.arrays import Array, differing, unwritten
+from parity.arrays import NAN_POISON, POISON, Array, differing, unwritten
 from parity.diagnose.trials import Trials
+from parity.native.elf import read_elf
 from parity.ops.base import ROOMY, Case, Diagnosis, Inconclusive, Layout, axis_noun, require
-from parity.subjects.invocation import Invocation
+from parity.subjects.invocation import Invocation, NativeSubject
 from parity.words import listed, ranges
+
+STARTS_THREADS = re.compile("pthread_create|thrd_create|GOMP_|__kmpc_fork|St6thread")
+SETTLING_SECONDS = 0.03
+REPEATS = 8
 
 
 def _same(case: Case, one: Array, other: Array) -> bool:
     return not differing(case.canonical(one), case.canonical(other)).any()
+
+
+def late_writes(trials: Trials) -> Diagnosis | None:
+    subject, made = trials.subject, list[Invocation]()
+    require(
+        isinstance(subject, NativeSubject) and any(map(STARTS_THREADS.search, read_elf(subject.library.path).imports))
+    )
+    case = trials.case
+    for _ in range(3):
+        time.sleep(SETTLING_SECONDS)  # for what an earlier call left running
+        output = trials.output(case, ROOMY, made.append)
+        time.sleep(SETTLING_SECONDS)
+        if "out" in trials.kernel.roles and differing(output, made[-1].output).any():
+            return Diagnosis("write-after-return", "writes to out after it has returned: a thread is still running")
+    return None
+
+
+def _from_a_new_process(trials: Trials, runs: int) -> list[bytes | None]:
+    trials.restart()
+    outputs = (trials.run(trials.case, trials.finding.layout).output for _ in range(runs))
+    return [None if it is None else trials.case.canonical(it).tobytes() for it in outputs]
+
+
+def first_call(trials: Trials) -> Diagnosis | None:
+    """State makes the same calls give the same values again in a new process, and a race does not."""
+    require(trials.finding.convicts)
+    trials.restart()
+    outcome = trials.run(trials.case, trials.finding.layout)
+    if outcome.output is None:
+        return None
+    later = [trials.run(trials.case, trials.finding.layout).output for _ in range(REPEATS)]
+    if not all(it is not None and _same(trials.case, it, outcome.output) for it in later):
+        if _from_a_new_process(trials, REPEATS) != _from_a_new_process(trials, REPEATS):
+            return Diagnosis("not-repeatable", "is not repeatable: the same calls in a new process give other values")
+        return Diagnosis("stateful", "gives other values when the same call is made again")
+    if not outcome.fault and trials.lab.explains(trials.case, outcome.output):
+        return Diagnosis("stateful", "is right as the first call in a new process, and fails after other calls")
+    return None
 
 
 def state(trials: Trials) -> Diagnosis | None:
@@ -36,6 +81,8 @@ def old_contents(trials: Trials) -> Diagnosis | None:
     lab, case, layout = trials.lab, trials.case, trials.finding.layout
     require("out" in trials.kernel.roles and not case.op.updates)
     cleared = lab.output(case, replace(layout, cleared="out"))
+    if layout.poison == NAN_POISON and lab.explains(case, cleared):
+        return Diagnosis("reads-old-output", "reads out before writing it: it is right unless out starts as NaN")
     # Where zero is the right value, a kernel that writes nothing would pass too.
     if cleared[lab.bad].any() and lab.explains(case, cleared):
         verb = "merges its bits into" if case.op.writes_blocks else "adds to"
@@ -69,6 +116,12 @@ def placement(trials: Trials) -> Diagnosis | None:
     lab, case, layout = trials.lab, trials.case, trials.finding.layout
     if not lab.is_right(case):
         return None
+    if layout.order == "backwards" and lab.is_right(case, replace(layout, order="forwards")):
+        return Diagnosis(
+            "row-split", f"writes outside its part: it is right only if its {layout.splits} parts run in order"
+        )
+    if layout.poison == NAN_POISON and lab.is_right(case, replace(layout, poison=POISON)):
+        return Diagnosis("address-dependent", "reads beside its rows and multiplies that by 0: a NaN there survives")
     got = lab.output(case, replace(ROOMY, splits=layout.splits))
     if (bad := lab.judge(case, got).bad) is not None:
         axis = next(it for it in (case.op.axes[-1], case.op.out.axes[0]) if it in case.op.out.axes)

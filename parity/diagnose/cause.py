@@ -17,7 +17,9 @@ from parity.words import listed
 
 # Those that any op's kernel can fail. They come before the op's own.
 CALLING: dict[str, Callable[[Trials], Diagnosis | None]] = {
+    "writes after it returns": calling.late_writes,
     "other args or types in the manifest": misdescribed,
+    "a new process": calling.first_call,
     "state kept between calls": calling.state,
     "the old contents of out": calling.old_contents,
     "addresses, strides and row splits": calling.placement,
@@ -35,8 +37,8 @@ def _wrong(trials: Trials) -> Diagnosis:
             ruled_out.append(subject)
     failing = list(dict.fromkeys(it.case.name.removesuffix(PART) for it in tally.findings if it.verdict == "wrong"))
     which = listed(failing) if len(failing) <= 4 else f"{len(failing)} of {tally.cases} cases"
-    detail = f"is wrong on {which}, but no experiment found why. Ruled out: {'; '.join(ruled_out) or 'nothing'}"
-    return Diagnosis("unexplained", detail)
+    probed = f". Its probes showed no fault in: {'; '.join(ruled_out)}" if ruled_out else ""
+    return Diagnosis("unexplained", f"is wrong on {which}, but no experiment found why{probed}")
 
 
 def _sound(trials: Trials) -> Diagnosis | None:
@@ -45,7 +47,7 @@ def _sound(trials: Trials) -> Diagnosis | None:
             return found
         if not trials.finding.cause and trials.tally.score.max_ulp == 0:
             return Diagnosis("signed-zero", "differs only in the sign of zeros")
-        if trials.finding.cause == "layout-dependent":
+        if trials.finding.cause == "layout-dependent" or (trials.finding.cause and trials.case.op.writes_blocks):
             return None
     return trials.case.op.explain_sound(trials.lab)
 
@@ -83,13 +85,11 @@ _LATEST: WeakKeyDictionary[Oracle, tuple[object, list[tuple[Trial, Outcome]], Di
 def diagnose(tally: Tally, finding: Finding, oracle: Oracle) -> Diagnosis:
     """Another build's diagnosis holds for this one if each of its trials gives the same bytes here."""
     trials = Trials(tally, finding, oracle)
-    evidence, latest = _evidence(trials), None if finding.fault else _LATEST.get(oracle)
-    if (
-        latest
-        and latest[0] == evidence
-        and all(_observed(it.on(tally.subject)) == _observed(was) for it, was in latest[1])
-    ):
-        return latest[2]
+    evidence, latest = _evidence(trials), None if finding.fault or finding.case.generated else _LATEST.get(oracle)
+    if latest and latest[0] == evidence and latest[2].cause not in ("stateful", "not-repeatable"):
+        _, log, found = latest
+        if all(_observed(it.on(tally.subject)) == _observed(was) for it, was in log):
+            return found
     found = _investigate(trials)
     _LATEST[oracle] = evidence, trials.log, found
     return found

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 
+from parity.diagnose.calling import first_call, late_writes
 from parity.diagnose.misdescribed import misdescribed
 from parity.diagnose.trials import Trials
 from parity.ops.base import FIXES, ROOMY, Case, Diagnosis, Fault, Inconclusive, Layout, last_passing
@@ -90,9 +91,10 @@ def _length(trials: Trials, fault: Fault) -> Diagnosis | None:
 
 def diagnose_fault(trials: Trials, fault: Fault) -> Diagnosis:
     if fault.cause in (*TRESPASSES, *BAD_ACCESSES):
-        with suppress(Inconclusive):
-            if found := misdescribed(trials):
-                return found
+        for experiment in (late_writes, misdescribed, first_call):
+            with suppress(Inconclusive):
+                if found := experiment(trials):
+                    return found
     if fault.cause in TRESPASSES:
         return _trespass(fault, trials.case)
     if fault.verdict == "wrong":

@@ -7,29 +7,80 @@ from pathlib import Path
 
 import numpy as np
 
+from parity.arrays import unwritten
 from parity.diagnose.cause import diagnose
 from parity.diagnose.earlier_calls import AfterEarlierCalls
+from parity.diagnose.locate import MOST_WRITTEN_OUT, Located, Locator
 from parity.diagnose.reproducer import save_reproducer
 from parity.diagnose.shrink import describe, shrink
 from parity.errors import ParityError
+from parity.generated.plan import Draw, Pools
 from parity.judge.case_judge import CaseJudge
 from parity.judge.result import Result
 from parity.judge.tally import Tally
-from parity.ops.base import FIXES, Finding
+from parity.ops.base import FIXES, Diagnosis, Finding, axis_noun
 from parity.reference.oracle import Oracle
 from parity.subjects.invocation import NativeSubject
+from parity.words import ranges
 
+UNSTEADY = ("race", "not-repeatable", "write-after-return")  # no one input shows these every time
 RAISE_OUR_FAULTS = "PARITY_RAISE"  # the tests set it
 
 
-def explain(result: Result, tally: Tally, oracle: Oracle, reproducers: Path | None) -> Result:
+# What these say is true, but the sizes at which a fault starts say more.
+VAGUE = ("unexplained", "wrong-in-batch", "length-dependent")
+
+
+def _where(finding: Finding) -> str:
+    if finding.bad is None or finding.output is None:
+        return finding.detail or "its blocks are far from their values"
+    case, places = finding.case, finding.bad.reshape(finding.case.out_extents).nonzero()
+    nouns = [axis_noun(axis) for axis in case.op.out.axes[:-1]] + [
+        "byte" if case.op.writes_blocks else axis_noun(case.op.out.axes[-1])
+    ]
+    lines = ", ".join(ranges(noun, np.unique(it)) for noun, it in zip(nouns, places, strict=True))
+    got = finding.output[finding.bad]
+    fate = next(
+        (word for word, holds in (("not written", unwritten(got)), ("NaN", np.isnan(got))) if holds.all()), "wrong"
+    )
+    return f"with {case.size_text}, the output is {fate} at {lines}"
+
+
+def _of_generated(tally: Tally, located: Located, oracle: Oracle) -> Diagnosis:
+    finding, facts = located.finding, located.facts
+    if finding.fault and finding.case.work <= MOST_WRITTEN_OUT:
+        finding = replace(finding, case=finding.case.written_out)
+    if finding.case.picks or not finding.convicts:  # too large for experiments
+        found = Diagnosis(finding.cause or "unexplained", f"{finding.detail} ({finding.case.size_text})")
+    else:
+        tally.findings = [finding]
+        found = diagnose(tally, finding, oracle)
+    if found.cause in VAGUE or (finding.case.picks and not finding.fault):
+        found = Diagnosis("size-dependent" if facts else "value-dependent", _where(finding))
+        return replace(
+            found, detail=f"{facts}: {found.detail}" if facts else f"is right on the fixed cases, but {found.detail}"
+        )
+    return replace(found, detail=f"{found.detail}. It is {facts.replace('only ', 'wrong only ')}") if facts else found
+
+
+def explain(
+    result: Result, tally: Tally, oracle: Oracle, reproducers: Path | None, drawn: tuple[Pools, Draw] | None = None
+) -> Result:
+    """`drawn` is the generated call that convicted it."""
     if (finding := tally.deciding()) is None:
         return result
     try:
         with np.errstate(all="ignore"):
-            found = diagnose(tally, finding, oracle)
+            if drawn:
+                located = Locator(tally.subject, drawn[0], oracle, drawn[1]).locate(finding)
+                found, finding = located.diagnosis or _of_generated(tally, located, oracle), located.finding
+                result = replace(result, first=tally.first_of(finding))
+            else:
+                found = diagnose(tally, finding, oracle)
             result = replace(result, cause=found.cause, detail=found.detail, fix=found.fix or FIXES[found.cause])
-            return _with_smallest(result, finding, tally, oracle, reproducers) if finding.convicts else result
+            if not finding.convicts or found.cause in UNSTEADY:
+                return result
+            return _with_smallest(result, finding, tally, oracle, reproducers)
     except ParityError:
         raise
     except Exception as error:  # the verdict must not be lost with the cause
@@ -43,6 +94,10 @@ def explain(result: Result, tally: Tally, oracle: Oracle, reproducers: Path | No
 
 def _with_smallest(result: Result, finding: Finding, tally: Tally, oracle: Oracle, folder: Path | None) -> Result:
     subject = tally.subject
+    if finding.case.picks:
+        if finding.case.work > MOST_WRITTEN_OUT or not finding.fault:
+            return replace(result, smallest=finding.case.size_text)
+        finding = replace(finding, case=finding.case.written_out)
     if result.cause == "stateful":
         if not isinstance(subject, NativeSubject):
             return result

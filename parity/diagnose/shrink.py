@@ -16,6 +16,7 @@ from parity.subjects.subject import Subject
 
 # Counted in runs, not seconds, so that the result is the same every time. A crash also costs a new worker.
 BUDGET, CRASH_COST, HANG_COST = 300, 35, 100
+WORK_OF_A_RUN = 1 << 15
 HANG_SECONDS = 1.0
 MOST_LISTED = 4
 
@@ -91,6 +92,7 @@ class Shrinker:
         kind, wanted = (it.fault and it.fault.cause for it in (found, self.original))
         restarts = found.output is None or isinstance(self.subject, AfterEarlierCalls)
         self._budget -= HANG_COST if kind == "timeout" else 1 + (CRASH_COST - 1) * restarts
+        self._budget -= case.work // WORK_OF_A_RUN if case.generated else 0
         if fails := (found.verdict, kind, found.cause) == (self.original.verdict, wanted, self.original.cause):
             self.smallest = found
         return fails

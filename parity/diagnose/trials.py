@@ -69,6 +69,15 @@ class Trials:
             raise Inconclusive
         return output
 
+    def attempt(self, case: Case) -> Array | None:
+        return self.run(case).output
+
+    def restart(self) -> None:
+        """The next run is the first in a new process."""
+        if not isinstance(self.subject, NativeSubject):
+            raise Inconclusive
+        self.subject.library.close()
+
     def judge(self, case: Case, got: Array, described: Kernel | None = None) -> Finding:
         references = self.tally.allowed if case is self.case or case.fixed else ()
         return CaseJudge(case, self.oracle).finding(described or self.kernel, Outcome(got), ROOMY, references)

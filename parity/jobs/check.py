@@ -1,22 +1,30 @@
 """The main job: every kernel, in every build, on every case."""
 
+import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import count
 from pathlib import Path
 from typing import Self
 
 from parity.diagnose.explain import explain
 from parity.errors import ParityError
+from parity.generated.judge import add_generated
+from parity.generated.plan import GENERATED, Draw, Pools, Signature, plan
+from parity.generated.run import run_generated
+from parity.generated.sizes import DEFAULT_EFFORT, EFFORTS, Effort, effort_named
 from parity.inputs.model import open_model
 from parity.jobs.coverage import coverage_of
 from parity.jobs.dispatch import Dispatcher
 from parity.jobs.request import Request, accepted_verdicts
 from parity.judge.case_judge import CaseJudge
-from parity.judge.result import BuildStatus, Report, Result, cannot_run
+from parity.judge.result import BuildStatus, Report, Result, SourceLines, cannot_run
 from parity.judge.tally import Tally
+from parity.native.line_coverage import LineCoverage
+from parity.native.targets import isas
 from parity.ops.base import Case, Op, Reference, parse_reference
 from parity.ops.suite import Suite, tensors_for
 from parity.progress import Progress, no_progress
@@ -28,6 +36,9 @@ from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build, Library
 from parity.subjects.lineup import Lineup, find_lineup
 from parity.subjects.subject import Subject
+
+CONVICTIONS = ("wrong", "crashed")
+BY_HISTORY = ("stateful", "not-repeatable", "write-after-return")
 
 
 def _path(value: str | Path | None) -> Path | None:
@@ -42,6 +53,10 @@ class Checker:
         self.selection = Selection(request.select)
         self.accept = accepted_verdicts(request.accept)
         self.suite = Suite(open_model(request.model) if request.model else None, request.seed, request.all_rows)
+        named = request.effort or os.environ.get("PARITY_EFFORT")
+        self.effort, self._is_effort_named = effort_named(named or DEFAULT_EFFORT), bool(named)
+        self._progress: Progress = no_progress
+        self._convicted: set[str] = set()  # the builds that have such a kernel
         self._stack = ExitStack()
         self._dispatcher = self._stack.enter_context(closing(Dispatcher()))
         self._libraries: dict[str, Library] = {}
@@ -76,6 +91,7 @@ class Checker:
     def library(self, build: Build) -> Library:
         if build.label not in self._libraries:
             library = Library(build, self.lineup.manifest.init, self.request.timeout)
+            library.lines = LineCoverage.of(library.path) if build.ran == "native" and self.lineup.libraries else None
             self._libraries[build.label] = self._stack.enter_context(closing(library))
         return self._libraries[build.label]
 
@@ -93,9 +109,9 @@ class Checker:
         return NativeSubject(kernel, library)
 
     def check_subjects(
-        self, op: Op, subjects: Sequence[Subject], strict: bool, cases: Sequence[Case] = ()
+        self, op: Op, subjects: Sequence[Subject], strict: bool, cases: Sequence[Case] = (), generates: bool = True
     ) -> list[Result]:
-        """Kernels of one op, on `cases` or else on all of the suite's that -k selects."""
+        """Kernels of one op, on `cases` or else on all of the suite's that -k selects, and then on generated ones."""
         tallies: dict[Subject, Tally] = {}
         rows_checked = 0
         chosen = ((case, [it for it in subjects if self._takes(it, case)]) for case in cases or self.suite.cases(op))
@@ -104,32 +120,100 @@ class Checker:
                 self._judge = CaseJudge(case, self.oracle)
             for runs in all_runs:
                 if runs.subject not in tallies:
-                    allowed = self.oracle.allowed(op, self.against(runs.subject.kernel))
-                    tallies[runs.subject] = Tally(runs.subject, self.oracle.references(op), allowed, strict)
+                    tallies[runs.subject] = self._new_tally(runs.subject, strict)
                 tallies[runs.subject].add(self._judge, runs.whole)
                 for probe, outcome in runs.probed:
                     assert runs.whole.output is not None
                     tallies[runs.subject].add_probe(self._judge, probe, outcome, runs.whole.output)
             rows_checked += case.rows if all_runs and case.row_numbers is not None else 0
         self._rows_checked[op.format.name] = max(self._rows_checked[op.format.name], rows_checked)
-        return [self._result(tally) for tally in tallies.values()]
+        wanted = [it for it in subjects if generates and self._is_selected(it, GENERATED)]
+        pools = Pools(op, self.request.seed)
+        for subject in (it for it in wanted if it not in tallies):
+            # Generated cases have no recorded bits, so one case that has them says which reference the kernel follows.
+            if first_case := next(filter(subject.takes, self.suite.cases(op)), None):
+                tallies[subject] = self._new_tally(subject, strict)
+                tallies[subject].add(CaseJudge(first_case, self.oracle), subject.run(first_case))
+        failed = self._generate(pools, [tallies[it] for it in wanted if it in tallies and not tallies[it].is_over])
+        results = {it.subject: self._result(it, pools, failed.get(it)) for it in tallies.values()}
+        return [self._alone(subject, result, results, strict, cases) for subject, result in results.items()]
+
+    def _new_tally(self, subject: Subject, strict: bool) -> Tally:
+        op = subject.kernel.op
+        return Tally(subject, self.oracle.references(op), self.oracle.allowed(op, self.against(subject.kernel)), strict)
+
+    def _effort_for(self, subject: Subject) -> Effort:
+        """Our own kernels are many, so unless an effort is named, only one build of them gets the default."""
+        if self._is_effort_named or not subject.in_worker or self.lineup.libraries:
+            return self.effort
+        is_twin = subject.kernel.name.endswith("_ref")
+        return self.effort if subject.build == self._best_build and not is_twin else EFFORTS["quick"]
+
+    @cached_property
+    def _best_build(self) -> str | None:
+        labels = self.lineup.known(self.request.isa, "--isa") or self.lineup.labels
+        return next((label for label in reversed(labels) if isas()[label].is_native), None)
+
+    def _generate(self, pools: Pools, tallies: Sequence[Tally]) -> dict[Tally, Draw]:
+        op, plans, started = pools.op, {}, {}
+        for tally in tallies:
+            effort = self._effort_for(tally.subject)
+            if (key := (Signature.of(tally.subject), effort)) not in plans:
+                plans[key] = plan(op, *key, self.request.seed, self.suite.shapes(op))
+            tally.effort, goes_on = effort.name, self._counter(tally.subject, len(plans[key]))
+            task = partial(run_generated, tally.subject, pools, plans[key], goes_on)
+            started[tally] = self._dispatcher.start(tally.subject, task)
+        return add_generated({tally: future.result() for tally, future in started.items()}, self.oracle)
+
+    def _counter(self, subject: Subject, total: int) -> Callable[[], bool]:
+        done = count()
+
+        def goes_on() -> bool:
+            self._progress(next(done), total, f"{subject.kernel.name}: generated cases")
+            return self._dispatcher.goes_on
+
+        return goes_on
+
+    def _alone(
+        self, subject: Subject, result: Result, beside: Mapping[Subject, Result], strict: bool, cases: Sequence[Case]
+    ) -> Result:
+        """A faulty kernel can harm the others in its process. One that fails only after earlier calls runs again."""
+        others = (it for other, it in beside.items() if other is not subject and it.build == result.build)
+        has_faulty_neighbour = any(it.verdict in CONVICTIONS for it in others) or result.build in self._convicted
+        if result.cause == "stateful" and has_faulty_neighbour and isinstance(subject, NativeSubject):
+            subject.library.close()
+            self._convicted.discard(result.build)
+            (result,) = self.check_subjects(subject.kernel.op, [subject], strict, cases, generates=not cases)
+        if has_faulty_neighbour or result.verdict in CONVICTIONS:
+            self._convicted.add(result.build)
+        return result
+
+    def _is_selected(self, subject: Subject, case_name: str) -> bool:
+        return self.selection.takes(subject.kernel.name, subject.build, str(subject.kernel.op), case_name)
 
     def _takes(self, subject: Subject, case: Case) -> bool:
-        return subject.takes(case) and self.selection.takes(subject.kernel.name, subject.build, str(case.op), case.name)
+        return subject.takes(case) and self._is_selected(subject, case.name)
 
-    def _result(self, tally: Tally) -> Result:
+    def _result(self, tally: Tally, pools: Pools, draw: Draw | None) -> Result:
         result, finding = tally.result("; point --llama at a llama.cpp that can run it"), tally.deciding()
-        if not finding:
+        if not finding or result.verdict == "skipped":
             return result
-        result = explain(result, tally, self.oracle, _path(self.request.reproducers))
+        result = explain(result, tally, self.oracle, _path(self.request.reproducers), (pools, draw) if draw else None)
         if not isinstance(tally.subject, NativeSubject):
             return result
-        # Another order may pass any one case by matching some build, so that failure needs them all.
-        case = finding.case.name if finding.convicts else None
-        return replace(result, again=self.request.command(result.kernel, result.build, case))
+        # Another order may pass any one case by matching some build, and state needs the calls before it.
+        fails_alone = finding.convicts and not finding.case.generated and result.cause not in BY_HISTORY
+        again = self.request.command(result.kernel, result.build, finding.case.name if fails_alone else None)
+        return replace(result, again=again)
+
+    def check_callable(self, subject: Subject, progress: Progress) -> Report:
+        self._progress, kernel = progress, subject.kernel
+        self.require_usable([kernel], [kernel])
+        results = self.check_subjects(kernel.op, [subject], strict=False)
+        return self.report(results, [BuildStatus(subject.build, subject.ran)], [kernel])
 
     def run(self, progress: Progress = no_progress) -> Report:
-        lineup = self.lineup
+        lineup, self._progress = self.lineup, progress
         require = lineup.known(self.request.require, "--require")
         kernels = self.kernels
         self.require_usable(kernels, lineup.kernels)
@@ -144,7 +228,7 @@ class Checker:
             results += checked + [it for it in cells if isinstance(it, Result) and self._shows(it, checked)]
         places = {name: place for place, name in enumerate([*(it.name for it in kernels), *lineup.labels])}
         results.sort(key=lambda result: (places[result.kernel], places[result.build]))
-        return self.report(results, statuses, lineup.kernels, require)
+        return self.report(results, list(map(self._with_lines, statuses)), lineup.kernels, require)
 
     def _shows(self, skipped: Result, checked: Sequence[Result]) -> bool:
         """A skipped cell has no cases for -k to match, so it also shows wherever another build of its kernel does."""
@@ -166,6 +250,13 @@ class Checker:
         name = self.library(build).text_from(namer) if build.path and namer else ""
         return BuildStatus(build.label, build.ran, name, build.why_skipped, build.packages)
 
+    def _with_lines(self, status: BuildStatus) -> BuildStatus:
+        lines = self._libraries[status.label].lines if status.label in self._libraries else None
+        if lines is None:
+            return status
+        found = ((it.file, it.function, tuple((run[0], run[-1]) for run in it.lines)) for it in lines.never_ran())
+        return replace(status, never_ran=tuple(SourceLines(*it) for it in found))
+
     def report(
         self,
         results: Sequence[Result],
@@ -176,6 +267,5 @@ class Checker:
         named = dict.fromkeys(parse_reference(result.reference).build for result in results if result.reference)
         fingerprints: dict[str, Fingerprint] = {build: self.oracle.fingerprint(build) for build in named}
         coverage = coverage_of(self.suite, kernels, self._rows_checked) if kernels else None
-        return Report(
-            tuple(results), tuple(builds), fingerprints, coverage, tuple(require), self.accept, self.request.seed
-        )
+        options = tuple(require), self.accept, self.request.seed, self.effort.name
+        return Report(tuple(results), tuple(builds), fingerprints, coverage, *options)

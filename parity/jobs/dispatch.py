@@ -1,17 +1,19 @@
 """Runs cases on all the builds at once, each build in a thread of its own, a few cases ahead of the judge."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from threading import Event
+from typing import TypeVar
 
 from parity.judge.probes import Probe, probes_for, probes_of
 from parity.ops.base import Case, Outcome
 from parity.subjects.subject import Subject
 
 CASES_AHEAD = 3
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -48,16 +50,19 @@ class Dispatcher:
 
         for case, subjects in work:
             probes = probes_of(case)
-            started.append((case, [self._start(subject, case, probes, crashed) for subject in subjects]))
+            started.append((case, [self.start(it, partial(self._run, it, case, probes, crashed)) for it in subjects]))
             if len(started) > CASES_AHEAD:
                 yield oldest()
         while started:
             yield oldest()
 
-    def _start(self, subject: Subject, case: Case, probes: list[Probe], crashed: set[Subject]) -> Future[Runs | None]:
-        task = partial(self._run, subject, case, probes, crashed)
+    @property
+    def goes_on(self) -> bool:
+        return not self._stopped.is_set()
+
+    def start(self, subject: Subject, task: Callable[[], T]) -> Future[T]:
         if not subject.in_worker:  # it may hold state that belongs to its caller's thread
-            done: Future[Runs | None] = Future()
+            done: Future[T] = Future()
             done.set_result(task())
             return done
         if subject.build not in self._threads:
@@ -76,6 +81,6 @@ class Dispatcher:
                 break
             last = subject.run(probe.case, probe.layout)
             runs.probed.append((probe, last))
-        if last.fault and last.fault.verdict == "crashed":
+        if last.fault and last.fault.verdict != "wrong":
             crashed.add(subject)
         return runs

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import islice, product
 
 from parity.errors import ParityError
+from parity.generated.plan import GENERATED
 from parity.jobs.check import Checker
 from parity.jobs.request import Request
 from parity.judge.result import BuildStatus, Report, Result
@@ -31,8 +33,13 @@ class Cell:
         if isinstance(subject, Result):
             results = [subject]
         else:
-            cases = [self.matrix.cases(self.kernel.op)[self.case]] if self.case else []
-            results = checker.check_subjects(self.kernel.op, [subject], checker.lineup.manifest.strict, cases)
+            op, generates = self.kernel.op, self.case in (None, GENERATED)
+            # Generated cases have no recorded bits, so their cell also has a case that does.
+            taken = (
+                it for name, it in self.matrix.cases(op).items() if self.case in (name, GENERATED) and subject.takes(it)
+            )
+            cases = list(islice(taken, 1)) if self.case else []
+            results = checker.check_subjects(op, [subject], checker.lineup.manifest.strict, cases, generates)
         return checker.report(results, [BuildStatus(build.label, build.ran)], kernels=())
 
 
@@ -79,6 +86,11 @@ class Matrix:
                 for label in labels
                 if not kernel.refusal(case) and selection.takes(kernel.name, label, str(op), case.name)
             ]
+            chosen += (
+                Cell(self, kernel, label, GENERATED if self.by_case else None)
+                for kernel, label in product(kernels, labels)
+                if selection.takes(kernel.name, label, str(op), GENERATED)
+            )
             if not cases:
                 chosen = [Cell(self, kernel, label) for kernel in kernels for label in labels]
             yield from {cell.id: cell for cell in chosen}.values()

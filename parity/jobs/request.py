@@ -31,6 +31,7 @@ class Request:
     accept: Sequence[str] = ()
     timeout: float = DEFAULT_TIMEOUT
     reproducers: str | Path | None = None
+    effort: str | None = None
 
     @classmethod
     def of(cls, **options: Any) -> Self:
@@ -54,6 +55,8 @@ class Request:
             "--llama": self.llama,
             "--dumps": self.dumps,
             "--seed": self.seed,
+            "--timeout": self.timeout if self.timeout != DEFAULT_TIMEOUT else None,
+            "--effort": self.effort,
         }
         for option, value in (*valued.items(), *(("--lib", library) for library in self.lib)):
             words += [option, str(value)] if value else []

@@ -17,6 +17,8 @@ class Probe:
 
 
 def probes_of(case: Case) -> list[Probe]:
+    if case.row_numbers is not None and not case.fixed and case.tokens > 1:  # a model is also decoded
+        return [Probe(case.take(tokens=slice(1)), part={"tokens": slice(1)})]
     if not case.probed:
         return []
     own = (Probe(it) if isinstance(it, Case) else Probe(case.take(**it), part=it) for it in case.op.probes(case))

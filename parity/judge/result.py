@@ -56,11 +56,21 @@ class Result:
     again: str | None = None
     warnings: tuple[str, ...] = ()
     scalar: bool = False  # the manifest says that this build has no vector code for it
+    effort: str | None = None  # that of its generated cases; none if it got none
+    generated: int = 0  # how many of them ran
+    largest: dict[str, int] = field(default_factory=dict, hash=False)  # their greatest size on each axis, and `outputs`
 
 
 def cannot_run(kernel: Kernel, build: Build) -> Result:
     skipped = Result(kernel.name, build.label, None, "skipped", str(kernel.op))
     return replace(skipped, cause="cannot-run-here", detail=build.why_skipped, fix=build.install_line)
+
+
+@dataclass(frozen=True)
+class SourceLines:
+    file: str
+    function: str
+    lines: tuple[tuple[int, int], ...]  # the first and the last of each run
 
 
 @dataclass(frozen=True)
@@ -70,6 +80,7 @@ class BuildStatus:
     name: str = ""  # what it calls itself
     why_skipped: str = ""
     packages: tuple[str, ...] = ()
+    never_ran: tuple[SourceLines, ...] | None = None  # none where that cannot be known
 
 
 @dataclass(frozen=True)
@@ -98,6 +109,7 @@ class Report:
     require: tuple[str, ...] = ()
     accept: tuple[Verdict, ...] = ()
     seed: int = 0
+    effort: str | None = None
 
     @property
     def checked(self) -> list[Result]:

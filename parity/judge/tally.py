@@ -11,7 +11,7 @@ from parity.judge.compare import ULP_BUCKETS, first_mismatch, ulp_distance, ulp_
 from parity.judge.probes import Probe
 from parity.judge.result import VERDICTS, Mismatch, Result
 from parity.native.libm import libm_gap
-from parity.ops.base import BATCHED_PATHS, GUARDED, Finding, Outcome, Reference, Verdict
+from parity.ops.base import BATCHED_PATHS, GUARDED, Case, Finding, Layout, Outcome, Reference, Verdict
 from parity.reference.oracle import Expected, NoAnswer, Source
 from parity.subjects.subject import Subject
 
@@ -36,7 +36,7 @@ class Score:
     def add(self, finding: Finding, expected: Expected, mask: Array | None) -> None:
         assert finding.output is not None
         self.values += finding.output.size
-        self.sources.add(expected.source)
+        self.sources |= set() if finding.case.generated else {expected.source}
         if mask is None:
             return
         self.differing += int(mask.sum())
@@ -68,6 +68,9 @@ class Tally:
         self._advice: dict[str, None] = {}  # from advisory cases, which say nothing new of a kernel that is wrong
         self.cases = 0
         self.lengths: set[int] = set()  # each K that was run
+        self.effort: str | None = None  # that of its generated cases, if it got any
+        self.generated = 0
+        self.largest: dict[str, int] = {}
 
     @property
     def closest(self) -> Reference | None:
@@ -85,6 +88,11 @@ class Tally:
     def score(self) -> Score:
         return self.scores[self.closest] if self.closest else Score()
 
+    @property
+    def is_over(self) -> bool:
+        """No further case can change the verdict for the better."""
+        return any(it.convicts or it.verdict == "skipped" for it in self.findings)
+
     def add(self, judge: CaseJudge, outcome: Outcome) -> Verdict:
         """The verdict on this case alone, where it equals or differs from the closest reference."""
         case = judge.case
@@ -93,8 +101,9 @@ class Tally:
             closest = self.closest
             self.allowed = [it for it in self.allowed if it == closest or not self.scores[it].differing]
         finding = judge.finding(self.subject.kernel, outcome, GUARDED, self.allowed)
-        self.cases += 1
-        self.lengths.add(case.k)
+        if not case.generated:
+            self.cases += 1
+            self.lengths.add(case.k)
         if finding.fault:
             self._keep(finding)
         if outcome.output is None or case.undefined:
@@ -108,7 +117,7 @@ class Tally:
         if differs := self._score(judge, got, replace(finding, output=got.values)):
             finding = self._beside_the_reference(judge, finding)
         if finding.verdict == "rounding":
-            self.passed.append(case.name)
+            self.passed += [] if case.generated else [case.name]
         elif not finding.fault:
             self._keep(finding)
         return finding.verdict if differs or finding.convicts else "exact"
@@ -146,11 +155,14 @@ class Tally:
         undecided = None if self.strict else judge.soundness(got.raw, self.subject.kernel.x, self.allowed).undecided
         on_this_case: dict[Expected, Score] = {}  # references that agree share the work
         for reference, score in self.scores.items():
-            if score.differing and reference not in self.allowed:
+            is_allowed, is_equal = reference in self.allowed, not score.differing
+            # A generated case only asks whether a reference that passes so far still does, where that can be known.
+            if not (is_allowed and is_equal and score.values if case.generated else is_allowed or is_equal):
                 continue
             functions = case.op.libm_of(case)
             if functions and (gap := libm_gap(functions, self.subject.libm, judge.oracle.libm(reference.build))):
-                score.unknown, score.libm_gap = score.unknown or case.name, gap
+                if not case.generated:
+                    score.unknown, score.libm_gap = score.unknown or case.name, gap
             elif isinstance(expected := judge.expected(reference), Expected):
                 mask = got.differs_from(expected)
                 if mask is not None and undecided is not None:
@@ -162,7 +174,7 @@ class Tally:
                     on_this_case[expected].add(finding, expected, mask if mask is not None and mask.any() else None)
                 score.include(on_this_case[expected])
                 unlike |= {reference} if on_this_case[expected].differing else set()
-            elif expected is NoAnswer.UNKNOWN:
+            elif expected is NoAnswer.UNKNOWN and not case.generated:
                 score.unknown = score.unknown or case.name
         return bool(unlike) and self.closest in unlike
 
@@ -180,13 +192,18 @@ class Tally:
         finding = CaseJudge(probe.case, judge.oracle).finding(kernel, outcome, probe.layout, self.allowed)
         if finding.verdict != "rounding":
             self.findings.append(finding)
+        else:
+            self.add_variation(replace(finding, bad=changed, ideal=before), probe.case, probe.layout)
+
+    def add_variation(self, finding: Finding, case: Case, layout: Layout) -> None:
+        """The kernel gave the same inputs other bits, and both are sound."""
         # llama.cpp's own batched paths depend on the batch, so a kernel that is held to them may too.
-        elif not self.varies and (self.closest is None or self.closest.path not in BATCHED_PATHS):
+        if self.varies or (self.closest and self.closest.path in BATCHED_PATHS):
+            return
+        cause, when = "batch-dependent", f"in a call of {case.size_text}"
+        if case.name == finding.case.name and not case.picks and layout != GUARDED:
             cause, when = "layout-dependent", "when buffers move or rows are split"
-            if probe.part:
-                cause, when = "batch-dependent", f"in a call of {probe.case.size_text}"
-            detail = f"its own values change {when}"
-            self.varies = replace(finding, bad=changed, ideal=before, cause=cause, detail=detail)
+        self.varies = replace(finding, cause=cause, detail=f"its own values change {when}")
 
     @property
     def matches(self) -> list[Reference]:
@@ -206,6 +223,8 @@ class Tally:
     def _conclusion(self, finding: Finding | None, advice: str) -> tuple[Verdict, str | None, str]:
         """The verdict, its cause and its detail."""
         score = self.score
+        if skipped := next((it for it in self.findings if it.verdict == "skipped"), None):
+            finding = finding if finding and finding.convicts else skipped
         if finding:
             return finding.verdict, finding.cause, finding.detail
         if score.values and not score.unknown:
@@ -239,12 +258,15 @@ class Tally:
             cases=self.cases,
             max_ulp=score.max_ulp,
             ulp_histogram=tuple(np.trim_zeros(score.histogram, "b").tolist()),
-            first=self._first(finding),
+            first=self.first_of(finding),
             warnings=(*self.warnings, *(() if verdict in ("wrong", "crashed") else self._advice)),
+            effort=self.effort,
+            generated=self.generated,
+            largest=self.largest,
             scalar=bool({"all", subject.build} & set(subject.kernel.scalar_in)),
         )
 
-    def _first(self, finding: Finding | None) -> Mismatch | None:
+    def first_of(self, finding: Finding | None) -> Mismatch | None:
         if finding and finding.verdict == "approximate" and self.closest:
             finding = self.scores[self.closest].first
         if finding is None or finding.bad is None or finding.output is None or finding.ideal is None:

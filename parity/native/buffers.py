@@ -2,18 +2,26 @@
 
 import numpy as np
 
-from parity.arrays import POISON, Array, Bytes, as_bytes
+from parity.arrays import Array, Bytes, as_bytes
 from parity.native.process import Worker
 from parity.ops.base import Fault, Layout
 
 FENCE_BYTES = 4096
+LARGEST_COPIED = 1 << 16  # a larger input is remembered by a checksum
 
 
 class Buffer:
     """Rows in a worker's memory. Fences beside them, and gaps between them, hold poison."""
 
     def __init__(
-        self, worker: Worker, role: str, shape: tuple[int, int], layout: Layout, alignment: int, gap: int = 0
+        self,
+        worker: Worker,
+        role: str,
+        shape: tuple[int, int],
+        layout: Layout,
+        alignment: int,
+        gap: int = 0,
+        will_be_filled: bool = False,
     ) -> None:
         rows, self.row_bytes = shape
         self.role, self.stride = role, self.row_bytes + gap
@@ -28,32 +36,46 @@ class Buffer:
         self.address = region.address + start
         self._lead = min(start, FENCE_BYTES)
         self._fenced = region.memory[start - self._lead : start + self.size + FENCE_BYTES]
-        self._fenced[:] = POISON
+        self._words = region.memory[(start - self._lead) // 8 * 8 :][: (len(self._fenced) + 15) // 8 * 8].view(
+            np.uint64
+        )
+        self._poison = layout.poison
+        if will_be_filled and not gap:
+            self._fenced[: self._lead] = self._fenced[self._lead + self.size :] = layout.poison
+        else:
+            self._fenced[:] = layout.poison
         self.rows: Bytes = np.ndarray(shape, np.uint8, region.memory, start, (self.stride, 1))
         self._before: bytes | None = None
         if layout.cleared == role:
             self.rows[:] = 0
 
-    def fill(self, content: Array) -> None:
-        self.rows[:] = as_bytes(content).reshape(self.rows.shape)
+    def fill(self, content: Array, picks: Array | None = None) -> None:
+        """With `picks`, each row is a copy of that row of the content."""
+        if picks is None:
+            self.rows[:] = as_bytes(content).reshape(self.rows.shape)
+        else:  # `clip` lets NumPy write in place
+            as_bytes(content).reshape(-1, self.row_bytes).take(picks, axis=0, out=self.rows, mode="clip")
+
+    def _snapshot(self) -> bytes:
+        return self._fenced.tobytes() if self.size <= LARGEST_COPIED else self._words.sum().tobytes()
 
     def freeze(self) -> None:
         """From here on the kernel may only read it."""
-        self._before = self._fenced.tobytes()
+        self._before = self._snapshot()
 
     def trespass(self) -> Fault | None:
         """What the kernel wrote that it should not have."""
-        if self._before is not None and self._fenced.tobytes() == self._before:
+        if self._before is not None and self._snapshot() == self._before:
             return None
         lead, tail = self._fenced[: self._lead].tobytes(), self._fenced[self._lead + self.size :].tobytes()
-        if reach := len(lead.lstrip(bytes([POISON]))):
+        if reach := len(lead.lstrip(bytes([self._poison]))):
             return Fault("write-before-start", f"wrote {reach} bytes before the start of {self.role}")
-        if reach := len(tail.rstrip(bytes([POISON]))):
+        if reach := len(tail.rstrip(bytes([self._poison]))):
             return Fault("write-past-end", f"wrote {reach} bytes past the end of {self.role}")
         if self._before is not None:
             return Fault("input-changed", f"changed its input {self.role}")
         if self.stride > self.row_bytes and len(self.rows) > 1:
             rows_and_gaps = self._fenced[self._lead :][: (len(self.rows) - 1) * self.stride].reshape(-1, self.stride)
-            if (rows_and_gaps[:, self.row_bytes :] != POISON).any():
+            if (rows_and_gaps[:, self.row_bytes :] != self._poison).any():
                 return Fault("stride", f"wrote between the rows of {self.role}")
         return None

@@ -49,6 +49,7 @@ GRACE_SECONDS = 10
 THREAD_EXIT_SECONDS = 0.25
 LARGEST_KEPT_TABLE = 1 << 25
 REPLY = struct.Struct("3q8x")  # pthread_create's error, the float mode, broken conventions, then the result
+NOT_MODELLED = 174  # the instruction model's exit status
 LOST_CHANNEL = 173  # a worker's exit status when it cannot reply
 # ggml forks a debugger when it aborts, and one build starts Vulkan when it is loaded. Python unbuffers C's
 # streams along with its own, so what a kernel prints just before it crashes is kept.
@@ -100,6 +101,8 @@ def _crash(status: int, seconds: int, output: str) -> Crash:
         return Crash("timeout", f"did not return within {seconds} s", output)
     if status == LOST_CHANNEL:
         return Crash("exit", "closed a file descriptor that it did not open", output)
+    if status == NOT_MODELLED and "instruction model" in output:
+        return Crash("not-modelled", "uses an instruction that this CPU lacks, and our model too", output)
     if status >= 0:
         return Crash("exit", f"called exit({status})", output)
     name = next((it.name for it in signal.Signals if it == -status), f"signal-{-status}")
@@ -283,6 +286,10 @@ class Worker:
             region.mapping.madvise(mmap.MADV_REMOVE)  # the pages belong to the file, which outlives any mapping
             if self.alive:
                 self.call(self._munmap, region.address - GUARD_BYTES, len(region.memory) + 2 * GUARD_BYTES)
+
+    def release_larger(self, size: int) -> None:
+        for name in [name for name, region in self._regions.items() if len(region.memory) > size]:
+            self.release(name)
 
     def put(self, name: str, content: Array | bytes) -> int:
         """Copies into the named region, and gives its address."""

@@ -1,6 +1,6 @@
 """Blocks to floats. Each value is a few exact products and one rounding, so there is one right answer."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import ClassVar
 
@@ -11,10 +11,10 @@ from parity.formats import Q8_K, Coded, Format
 from parity.inputs.gguf_reader import Tensor
 from parity.inputs.noise import Noise, unit_length
 from parity.inputs.real import real_activations, real_weights
-from parity.ops.base import Arithmetic, Case, Diagnosis, Estimate, GgmlFunction, Lab, Reference, require
+from parity.ops.base import Arithmetic, Case, Diagnosis, Estimate, GgmlFunction, Lab, Number, Reference, require
 from parity.ops.base.op import Op, Operand, Restatement, Spelling
 from parity.ops.blocks import lengths
-from parity.ops.blocks.experiments import BLOCK_SIZE, READING, TAILS, constant_factor_of_random
+from parity.ops.blocks.experiments import BLOCK_SIZE, READING, TABLES, TAILS, constant_factor_of_random
 from parity.ops.blocks.op import (
     EVERY_HALF,
     HALF_NAMES,
@@ -24,6 +24,7 @@ from parity.ops.blocks.op import (
     other_block_sizes,
     short_lengths,
 )
+from parity.ops.blocks.weights import every_code, pool_weights
 
 NAMES = "deq|dequant(i[sz]e)?|unpack|decode|expand|gives_f32"
 SCALES_NOT_FINITE = "scales that are Inf or NaN are outside the input domain"
@@ -57,7 +58,9 @@ class Dequantize(BlockOp):
     family, rate_unit = "Dequantizers", "G weights/s"
     spellings = (Spelling(name, NAMES, precedence=2, in_ggml={"dequantize_row": "x, out, k"}),)
     overrun_experiments = BLOCK_SIZE
+    cost = 4
     experiments: ClassVar = {
+        **TABLES,
         "the size of the batch": _wrong_among_rows,
         **TAILS,
         **BLOCK_SIZE,
@@ -90,6 +93,12 @@ class Dequantize(BlockOp):
 
     def random(self, noise: Noise, sizes: Mapping[str, int]) -> Case:
         return self.case("random", x=noise.weights(self.format, sizes["rows"], sizes["k"]))
+
+    def pool(self, noise: Noise, k: int, optional: Collection[str], given: Mapping[str, Number]) -> Case:
+        return self.case("", x=pool_weights(self.format, noise, k))
+
+    def sweeps(self, noise: Noise) -> Iterator[Case]:
+        yield self.case("", x=every_code(self.format, noise))
 
     def takes_tensor(self, tensor: Tensor) -> bool:
         return tensor.format is self.format

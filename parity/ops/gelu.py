@@ -29,6 +29,7 @@ def _in_float32(case: Case) -> Array:
 
 class Gelu(Op):
     name = "gelu"
+    spread = 4
     nodes = ("GELU",)
     libm = ("tanhf",)
     spellings = (Spelling(name, "gelu(?!_(quick|erf|and|mul))", precedence=6),)

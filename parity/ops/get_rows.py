@@ -1,6 +1,6 @@
 """out[i] = x[indices[i]], dequantized: the lookup in an embedding table."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import ClassVar
@@ -11,10 +11,12 @@ from parity.arrays import Bytes
 from parity.formats import F32, I32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_weights
-from parity.ops.base import Arithmetic, Case, Estimate, Op, Operand, Spelling, TracedNode, fitting
-from parity.ops.blocks.experiments import READING
+from parity.ops.base import Arithmetic, Case, Estimate, Number, Op, Operand, Pool, Spelling, TracedNode, fitting
+from parity.ops.base.pool import pick_lines, spread_indices
+from parity.ops.blocks.experiments import READING, TABLES
 from parity.ops.blocks.lab import BlockLab
 from parity.ops.blocks.op import WEIGHT_FORMATS
+from parity.ops.blocks.weights import every_code, pool_weights
 from parity.ops.dequantize import Dequantize
 
 
@@ -27,14 +29,17 @@ class GetRows(Op):
     name = "get_rows"
     operands = (
         Operand("x", ("table_rows", "k"), None),
-        Operand("indices", ("rows",), I32, by_value="index", aliases="idx|ids?|index|token"),
+        Operand("indices", ("rows",), I32, by_value="index", points_into="table_rows", aliases="idx|ids?|index|token"),
     )
     formats, format_key = WEIGHT_FORMATS, "type"
     without_out = None
+    largest: ClassVar = {"rows": 262_144, "table_rows": 262_144, "k": 65_536}
+    model_shapes = ((1, 2048, 4096), (512, 2048, 4096), (67, 1024, 8192))
+    cost = 4
     nodes = ("GET_ROWS",)
     spellings = (Spelling(name, "get_rows?|embed(ding)?", "x, indices, out, rows, k", precedence=1),)
     lab = GetRowsLab
-    experiments: ClassVar = {**fitting.EXPERIMENTS, **READING}
+    experiments: ClassVar = {**TABLES, **fitting.EXPERIMENTS, **READING}
 
     def cases(self, noise: Noise) -> Iterator[Case]:
         fmt, indices = self.format, partial(np.array, dtype=np.int32)
@@ -46,8 +51,20 @@ class GetRows(Op):
         table = noise.weights(self.format, sizes["rows"], sizes["k"])
         return self.case("random", x=table, indices=np.arange(len(table), dtype=np.int32))
 
-    def is_valid(self, case: Case) -> bool:
-        return bool(case["indices"].max() < len(case.x))
+    def pool(self, noise: Noise, k: int, optional: Collection[str], given: Mapping[str, Number]) -> Case:
+        table = pool_weights(self.format, noise, k)
+        return self.case("", x=table, indices=np.arange(len(table), dtype=np.int32))
+
+    def enlarge(self, small: Case, sizes: Mapping[str, int], turn: int) -> Pool:
+        picks = pick_lines(sizes["table_rows"], len(small.x), turn)
+        indices = spread_indices(sizes["rows"], len(picks), turn).astype(np.int32)
+        return Pool(
+            small, replace(small.having(indices=indices), picks={"table_rows": picks}), {"rows": picks[indices]}
+        )
+
+    def sweeps(self, noise: Noise) -> Iterator[Case]:
+        table = every_code(self.format, noise)
+        yield self.case("", x=table, indices=np.arange(len(table), dtype=np.int32))
 
     def equivalent(self, case: Case) -> Case:
         return Dequantize(self.format).case(case.name, x=case.x[case["indices"]])

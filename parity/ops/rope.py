@@ -1,6 +1,6 @@
 """Rotates pairs of elements in each head of x [tokens, heads, k], by angles that grow with the token's position."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -8,13 +8,14 @@ from typing import ClassVar
 
 import numpy as np
 
-from parity.arrays import Array, Floats
+from parity.arrays import Array, Floats, first_place
 from parity.formats import I32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import Case, Formula, Graph, Number, Op, Operand, Setting, Spelling, TracedNode
+from parity.ops.base import Case, Diagnosis, Graph, Lab, Number, TracedNode, fitting, last_passing
 from parity.ops.base.floats import libm
 from parity.ops.base.fma import fma
+from parity.ops.base.op import Formula, Op, Operand, Setting, Spelling
 from parity.ops.base.soundness import HALF_TABLE, ULP, UNDERFLOW, Arithmetic, Coarse, Estimate
 
 ROPE_MODES = {"normal": 0, "neox": 2}
@@ -22,6 +23,7 @@ MODE_MEANINGS: dict[Number, str] = {
     0: "rotates neighbouring elements (mode normal)",
     2: "pairs element i with i + dims / 2 (mode neox)",
 }
+POOL_POSITIONS = (1, 0, 1_048_576, 2049, 32_768, 65_537, 200_000, 4097, 777_777, 131_072, 45)
 OFFSET_PARAMETER = 15  # says where in a head the rotated elements begin
 COARSE_SINCOS = "is close to the true rotation, but by coarser sines and cosines than libm's"
 BY_MULTIPLYING = "repeated multiplication"  # llama.cpp's way to each angle
@@ -60,6 +62,22 @@ def _in_float32(case: Case, way: str, fused: tuple[int, int] | None) -> Array:
     return out
 
 
+def _first_wrong_position(lab: Lab) -> Diagnosis | None:
+    """One head that is wrong, at lower and lower positions."""
+    token, head, _ = first_place(lab.bad.reshape(lab.case.out_extents))
+    alone = lab.case.take(tokens=slice(token, token + 1), heads=slice(head, head + 1))
+
+    def is_right_at(position: int) -> bool:
+        output = lab.kernel.attempt(case := alone.having(positions=np.array([position], np.int32)))
+        return output is not None and lab.explains(case, output)
+
+    failing = int(alone["positions"][0])
+    if failing < 64 or is_right_at(failing) or not all(map(is_right_at, (1, 7, 45))):
+        return None
+    last = last_passing(is_right_at, 45, failing)
+    return Diagnosis("position-limit", f"the same head is right at position {last:,}, and wrong at {last + 1:,}")
+
+
 class Rope(Op):
     name = "rope"
     axes = ("tokens", "heads")
@@ -71,17 +89,24 @@ class Rope(Op):
     out = Operand("out", (*axes, "k"))
     settings: ClassVar = {
         "dims": Setting(0, usual=(0,), meanings={0: "rotates the whole head"}, aliases="ndims|nrot"),
-        "mode": Setting(0, usual=(0, 2), names=ROPE_MODES, meanings=MODE_MEANINGS),
-        "freq_base": Setting(10000.0, usual=(1e4, 1e5, 5e5, 1e6), aliases="theta|base"),
-        "freq_scale": Setting(1.0, usual=(1.0,)),
-        "attn_factor": Setting(1.0, usual=(1.0,)),
+        "mode": Setting(0, usual=(0, 2), tried=(2,), names=ROPE_MODES, meanings=MODE_MEANINGS),
+        "freq_base": Setting(10000.0, usual=(1e4, 1e5, 5e5, 1e6), tried=(5e5, 1e6), aliases="theta|base"),
+        "freq_scale": Setting(1.0, usual=(1.0,), tried=(1.0, 0.25)),
+        "attn_factor": Setting(1.0, usual=(1.0,), tried=(1.0, 1.1)),
     }
+    largest: ClassVar = {"tokens": 2048, "heads": 128, "k": 512}
+    pool_lines: ClassVar = {"tokens": len(POOL_POSITIONS), "heads": 3}
+    model_shapes = ((1, 32, 128), (512, 32, 128), (1, 64, 128), (129, 64, 128), (33, 8, 128), (17, 16, 256))
+    experiments: ClassVar = {**fitting.EXPERIMENTS, "the position": _first_wrong_position}
     nodes = ("ROPE",)
     libm = ("sinf", "cosf", "powf")
     spellings = (Spelling(name, "rope", "x, k, position", precedence=7, sizes=(*axes, "k")),)
 
     def resolve(self, given: Mapping[str, Number], k: int) -> dict[str, Number]:
         return super().resolve({**given, "dims": given.get("dims") or k}, k)
+
+    def implied_sizes(self, settings: Mapping[str, Number]) -> dict[str, int]:
+        return {"pairs": int(settings["dims"]) // 2}
 
     def cases(self, noise: Noise) -> Iterator[Case]:
         def case(name: str, mode: str, x: Floats, positions: list[int], **given: Number) -> Case:
@@ -107,6 +132,22 @@ class Rope(Op):
     def is_valid(self, case: Case) -> bool:
         return case.settings["dims"] <= case.k
 
+    def k_unit(self, x_format: Format | None) -> int:
+        return 2
+
+    def tried_settings(self, k: int) -> dict[str, Sequence[Number]]:
+        return super().tried_settings(k) | {"dims": (0, 0, k // 4 * 2, k // 8 * 2)}
+
+    def pool(self, noise: Noise, k: int, optional: Collection[str], given: Mapping[str, Number]) -> Case:
+        pairs = self.implied_sizes(self.resolve(given, k))["pairs"]
+        case = super().pool(noise, k, (), given).having(positions=np.array(POOL_POSITIONS, np.int32))
+        return case.having(factors=1 + 7 * np.abs(noise.floats(pairs))) if optional else case
+
+    def sweeps(self, noise: Noise) -> Iterator[Case]:
+        """A prompt's positions follow each other, which lets a kernel step from one angle to the next."""
+        for first in (0, 30_000):
+            yield self.case("", x=noise.floats(600, 1, 8), positions=np.arange(first, first + 600, dtype=np.int32))
+
     def k_step(self, case: Case, x_format: Format | None) -> int:
         return case.k
 
@@ -119,9 +160,15 @@ class Rope(Op):
         a, b = x[..., first], x[..., second]
         exact[..., first], exact[..., second] = a * cosine - b * sine, a * sine + b * cosine
         size[..., first] = size[..., second] = (np.abs(a) + np.abs(b)) * abs(it["attn_factor"])
-        # llama.cpp reaches pair i by i multiplications; a direct power rounds its exponent instead.
-        drift[..., first] = drift[..., second] = np.abs(angle) * (3 * pair + 3 * abs(np.log(it["freq_base"])) + 8)
-        coarse = Coarse(size * HALF_TABLE, "coarse-sincos", COARSE_SINCOS)
+        # llama.cpp reaches pair i by i multiplications with a rounded ratio; a direct power rounds its exponent,
+        # which the logarithm magnifies. The first pair's frequency is 1 either way, so its angle is exact.
+        of_frequency = np.where(pair, 3 * pair + 3 * abs(np.log(it["freq_base"])) * pair / len(pair) + 5, 0)
+        of_scales = 2 * (it["freq_scale"] != 1) + 2 * ("factors" in case)
+        turned = np.zeros_like(x)
+        turned[..., first] = turned[..., second] = np.abs(angle)
+        drift[..., first] = drift[..., second] = np.abs(angle) * (of_frequency + of_scales)
+        # A fast sine takes whole turns off its angle in float32, which rounds the angle a few times more.
+        coarse = Coarse(size * (HALF_TABLE + 4 * turned * ULP), "coarse-sincos", COARSE_SINCOS)
         return Estimate(exact, size * (drift + 8) * ULP + UNDERFLOW, coarse)
 
     def ggml_graph(self, case: Case) -> Graph:
@@ -143,7 +190,13 @@ class Rope(Op):
         return [cls().case("", given, x=x, **others) for x in node.numbers(0)]
 
     def misreadings(self, case: Case) -> dict[str, Case]:
-        return {"rotates the other way": case.having(positions=-case["positions"])}
+        base, share = case.settings["freq_base"], case.settings["dims"] / case.k
+        return {
+            "rotates the other way": case.having(positions=-case["positions"]),
+            "takes its frequencies from the whole head, not from dims: as if freq_base were freq_base^(dims / k)": (
+                replace(case, given={**case.given, "freq_base": base**share})
+            ),
+        }
 
     def formulas(self) -> Mapping[str, Formula]:
         angles = {BY_MULTIPLYING: BY_MULTIPLYING} | {way: f"{way}, not by {BY_MULTIPLYING}" for way in BY_POWERS}

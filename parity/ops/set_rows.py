@@ -8,13 +8,14 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from parity.arrays import Floats
+from parity.arrays import Array, Floats
 from parity.formats import F16, F32, I64, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import Arithmetic, Case, Diagnosis, Estimate, Graph, Lab, TracedNode, fitting, require
+from parity.ops.base import Arithmetic, Case, Diagnosis, Estimate, Graph, Lab, Pool, TracedNode, fitting, require
 from parity.ops.base.floats import EDGES, both_signs, half_toward_zero
 from parity.ops.base.op import Op, Operand, Spelling
+from parity.ops.base.pool import pick_lines, spread_indices
 
 # Ties between halves, the borders of the subnormal ones, and the last value that stays finite.
 HALF_EDGES = both_signs(1 + 2.0**-11, 1 + 3 * 2.0**-11, 2.0**-25, 3 * 2.0**-25, 2.0**-14 - 2.0**-26, 65519.996, 65520)
@@ -32,16 +33,24 @@ def _rounding_to_half(lab: Lab) -> Diagnosis | None:
     return None
 
 
+def _stored(case: Case) -> Array:
+    cache = case["cache"].copy()
+    cache[case["indices"]] = case.x
+    return cache
+
+
 class SetRows(Op):
     name = "set_rows"
     operands = (
         Operand("x"),
-        Operand("indices", ("rows",), I64, by_value="index", aliases="idx|ids?|index|token"),
+        Operand("indices", ("rows",), I64, by_value="index", points_into="cache_rows", aliases="idx|ids?|index|token"),
         Operand("cache", ("cache_rows", "k"), None, passed=False),
     )
     out = Operand("out", ("cache_rows", "k"), None)
     formats, format_key = (F16, F32), "type"
     without_out, updates = None, "cache"
+    largest: ClassVar = {"rows": 262_144, "cache_rows": 262_144, "k": 65_536}
+    model_shapes = ((1, 4096, 1024), (512, 4096, 1024))
     nodes = ("SET_ROWS",)
     spellings = (Spelling(name, "set_rows?", "x, indices, out, rows, k", precedence=1),)
     experiments: ClassVar = {**fitting.EXPERIMENTS, "its rounding to half precision": _rounding_to_half}
@@ -63,13 +72,18 @@ class SetRows(Op):
         indices = np.argsort(noise.floats(rows + 2), kind="stable")[:rows]
         return self._into_cache(noise, "random", noise.floats(rows, sizes["k"]), indices, rows + 2)
 
-    def is_valid(self, case: Case) -> bool:
-        return bool(case["indices"].max() < case.sizes["cache_rows"])
+    def enlarge(self, small: Case, sizes: Mapping[str, int], turn: int) -> Pool:
+        rows, cache_rows = sizes["rows"], max(sizes["rows"], sizes["cache_rows"])
+        picks, indices = pick_lines(rows, small.rows, turn), spread_indices(rows, cache_rows, turn).astype(np.int64)
+        kept = np.setdiff1d(np.arange(small.sizes["cache_rows"]), small["indices"])
+        old = kept[pick_lines(cache_rows, len(kept))]
+        new = old.copy()
+        new[indices] = small["indices"][picks]
+        large = replace(small.having(indices=indices), picks={"rows": picks, "cache_rows": old})
+        return Pool(small, large, {"cache_rows": new}, _stored(small))
 
     def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
-        cache = case["cache"].copy()
-        cache[case["indices"]] = case.x
-        return Estimate(cache)
+        return Estimate(_stored(case))
 
     def ggml_graph(self, case: Case) -> Graph:
         return Graph("ggml_set_rows", "cache", "x", "indices")

@@ -26,6 +26,7 @@ class Silu(Op):
     """With a `y`, as in swiglu, the result is multiplied by it."""
 
     name = "silu"
+    spread = 12
     nodes = ("SILU",)
     libm = ("expf",)
     spellings = (Spelling(name, "silu", precedence=6),)

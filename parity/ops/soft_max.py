@@ -1,6 +1,6 @@
 """The softmax of each row of x * scale + mask."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -12,7 +12,7 @@ from parity.arrays import Array, Floats
 from parity.formats import F16, F32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import Case, Diagnosis, Graph, Lab, TracedNode, fitting, floats
+from parity.ops.base import Case, Diagnosis, Graph, Lab, Number, TracedNode, fitting, floats
 from parity.ops.base.floats import LENGTHS, NOT_FINITE, libm
 from parity.ops.base.op import Formula, Op, Operand, Setting, Spelling
 from parity.ops.base.soundness import HALF_TABLE, ULP, UNDERFLOW, Arithmetic, Coarse, Estimate
@@ -42,7 +42,10 @@ class _SumsToOne(Estimate):
 class SoftMax(Op):
     name = "soft_max"
     operands = (Operand("x"), Operand("mask", optional=True, neutral=0))
-    settings: ClassVar = {"scale": Setting(1.0, usual=(1.0,))}
+    settings: ClassVar = {"scale": Setting(1.0, usual=(1.0,), tried=(0.125, 0.08838834764))}
+    # Attention's scores, and a vocabulary's logits.
+    model_shapes = ((32, 4096), (512, 2304), (64, 32768), (1, 128_256))
+    spread = 16
     nodes = ("SOFT_MAX",)
     libm = ("expf",)
     spellings = (Spelling(name, "soft_?max", precedence=6),)
@@ -63,6 +66,16 @@ class SoftMax(Op):
         yield self.case("underflow", x=-np.abs(floats.EXP_EDGES)[None])
         hidden = np.full((1, 16), -np.inf, np.float32)
         yield replace(self.case("all-masked", x=noise.floats(1, 16), mask=hidden), advisory=NOT_FINITE)
+
+    def pool(self, noise: Noise, k: int, optional: Collection[str], given: Mapping[str, Number]) -> Case:
+        case = super().pool(noise, k, optional, given)
+        case.x[0] -= 2000  # a largest value that starts from 0 is then wrong
+        if "mask" in case:
+            # Padding on the left, a sliding window, and a causal mask. Each leaves a key.
+            mask, (_, middle, _) = case["mask"], floats.places(noise, k)
+            mask[1, :-1] = mask[2, : middle.start] = mask[2, middle.stop :] = mask[3, middle.stop :] = -np.inf
+            mask[5, 1:] = mask[-1, : middle.start] = -np.inf
+        return case
 
     def k_step(self, case: Case, x_format: Format | None) -> int:
         return case.k if "mask" in case else 1  # a part of a row may be all masked

@@ -14,6 +14,7 @@ from parity.inputs.real import fixture
 from parity.ops.base import Case, Op
 
 SAMPLED_ROWS = 16
+MOST_SHAPES = 16
 CHUNK_WEIGHTS = 1 << 20
 
 
@@ -40,6 +41,11 @@ class Suite:
         for tensor in tensors_for(op, self.model):
             for name, rows in self.row_groups(tensor):
                 yield replace(tensor_case(op, name, tensor, rows, tokens=2 if self.all_rows else 9), fixed=False)
+
+    def shapes(self, op: Op) -> list[tuple[int, ...]]:
+        """Those of the model's tensors, whole, in the order of the op's `largest`: at one token, and in a batch."""
+        found = dict.fromkeys((it.rows, it.k) for it in tensors_for(op, self.model)) if self.model else {}
+        return [(tokens, *shape)[-len(op.largest) :] for shape in list(found)[:MOST_SHAPES] for tokens in (1, 9)]
 
     @cached_property
     def tensor_names(self) -> str:

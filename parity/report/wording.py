@@ -1,14 +1,17 @@
 """What every view of a report says, as plain strings. Each view escapes them in its own way."""
 
+import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
+from pathlib import Path
 
 from parity.jobs.replay.results import Replay
 from parity.judge.result import VERDICTS, Coverage, Report, Result
 from parity.native.targets import Ran, install_line
-from parity.ops.base import Verdict
+from parity.ops.base import Verdict, size_words
 from parity.reference.llama import short_commit
-from parity.words import counted
+from parity.words import counted, listed
 
 SOURCES = {
     "dump": "recorded dump",
@@ -17,6 +20,7 @@ SOURCES = {
     "order": "NumPy order, proved against its dumps",
 }
 OUTCOMES = ("PASS", "FAIL", "NOTHING CHECKED")  # by exit status
+SHOWN_FUNCTIONS = 12
 SCALAR_NOTE = "* this build has no vector code of its own for the kernel"
 
 Lines = Iterable[tuple[str, str]]  # label and text
@@ -135,6 +139,36 @@ def coverage_lines(coverage: Coverage) -> Iterator[str]:
     yield from (f"left out {tensor}" for tensor in coverage.left_out)
 
 
+def _effort_line(effort: str, results: Sequence[Result], report: Report) -> str:
+    largest = reduce(operator.or_, (Counter(it.largest) for it in results))
+    sizes = listed(size_words(axis, size) for axis, size in largest.items())
+    line = f"{effort}: {counted(sum(it.generated for it in results), 'generated case')}, with up to {sizes}"
+    if len(results) == sum(bool(it.effort) for it in report.results):
+        return line
+    every = Counter(it.build for it in report.results if it.effort)
+    shares = Counter(it.build for it in results)
+    builds = (
+        build if some == every[build] else f"{counted(some, 'kernel')} of {build}" for build, some in shares.items()
+    )
+    return f"{line}; for {listed(builds)}"
+
+
+def evidence_lines(report: Report) -> Iterator[tuple[str, str]]:
+    """What a pass rests on, and what it leaves out."""
+    for effort in dict.fromkeys(it.effort for it in report.results if it.effort and it.generated):
+        yield "effort", _effort_line(effort, [it for it in report.results if it.effort == effort], report)
+    unreached = (it.kernel for it in report.checked if not it.effort and it.verdict not in ("wrong", "crashed"))
+    if report.effort and (kernels := list(dict.fromkeys(unreached))):
+        yield "effort", f"no generated case ran for {counted(len(kernels), 'kernel')}, so real sizes were not checked"
+    for build in (it for it in report.builds if it.never_ran):
+        found = [
+            f"{Path(it.file).name}:{','.join(str(a) if a == b else f'{a}-{b}' for a, b in it.lines)} in {it.function}"
+            for it in build.never_ran or ()
+        ]
+        more = [f"and {len(found) - SHOWN_FUNCTIONS:,} more, which --json lists"] * (len(found) > SHOWN_FUNCTIONS)
+        yield "never ran", "\n".join(map(one_line, [f"in {build.label}:", *found[:SHOWN_FUNCTIONS], *more]))
+
+
 def summary_lines(report: Report) -> Iterator[tuple[str, str]]:
     for name, it in report.fingerprints.items():
         sources = {result.source for result in report.checked if (result.reference or "").startswith(f"{name}/")}
@@ -144,6 +178,7 @@ def summary_lines(report: Report) -> Iterator[tuple[str, str]]:
         yield "reference", f"llama.cpp {it.short_commit} {name}{stand_in}: {how}; ggml {it.version}, {it.compiler}{ran}"
     if report.coverage:
         yield "model", "\n".join(map(one_line, coverage_lines(report.coverage)))
+    yield from evidence_lines(report)
     if names := [f"{build.label} = {build.name}" for build in report.builds if build.name]:
         yield "builds", ", ".join(names)
     by_fit: dict[str, list[str]] = {}
@@ -160,6 +195,8 @@ def summary_lines(report: Report) -> Iterator[tuple[str, str]]:
             warned.setdefault(warning, {})[result.kernel] = None
     yield from (("warning", f"{', '.join(kernels)}: {warning}") for warning, kernels in warned.items())
     yield from (("skipped", f"{build.label}: {build.why_skipped}") for build in report.builds if not build.ran)
+    stopped = (it for it in report.results if it.verdict == "skipped" and it.ran)
+    yield from (("skipped", f"{it.kernel} in {it.build} {it.detail}") for it in stopped)
     if packages := tuple(dict.fromkeys(name for build in report.builds for name in build.packages)):
         yield "install", install_line(packages)
 

@@ -8,12 +8,13 @@ from typing import Self
 
 import numpy as np
 
-from parity.arrays import Array
+from parity.arrays import POISON, Array, first_place, unwritten
 from parity.errors import ParityError
 from parity.formats import Format
 from parity.native.buffers import Buffer
+from parity.native.call_table import Argument
 from parity.native.libm import probe_runtime_libm
-from parity.native.process import Argument, Crash
+from parity.native.process import Crash
 from parity.ops.base import FIXES, GUARDED, Case, Fault, Layout, Operand, Outcome
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Library
@@ -22,6 +23,7 @@ from parity.subjects.signature import Call
 from parity.subjects.subject import Subject
 
 WORKSPACE_ALIGNMENT = 64
+LARGEST_KEPT_BUFFER = 1 << 25
 # The time limit grows with the work, at these rates for a second.
 SLOWEST_MULTIPLY_ADDS, SLOWEST_OUTPUTS = 2e7, 1e6
 
@@ -46,7 +48,7 @@ class Invocation:
         self.worker, op, roles = library.worker, case.op, kernel.roles
         self.buffers: dict[str, Buffer] = {}
         self.queries: list[CallGrid] = []  # the size functions that were called
-        self._float_mode: str | None = None
+        self._misconduct: Fault | None = None
         self._returns = "out" not in roles and op.without_out == "returns"
         self.result = "out" if "out" in roles or self._returns else "x"  # the buffer that ends up with the output
         # A kernel that takes many tokens for one row, and no stride, writes them side by side.
@@ -58,6 +60,8 @@ class Invocation:
         grids = np.ix_(*map(np.arange, (splits, *(case.sizes[axis] for axis in looped))))
         # Most calls are single, and a plain 0 costs less than an array.
         part, *indices = (0 if grid.size == 1 else grid for grid in grids)
+        self._parts = splits
+        self._part = part = splits - 1 - part if layout.order == "backwards" else part
         self._indices = dict(zip(looped, indices, strict=True))
         lines = case.sizes[op.axes[-1]]
         self.values: dict[str, Argument] = {
@@ -79,9 +83,10 @@ class Invocation:
             self._place_output()
 
     def _place(self, role: str, axes: Sequence[str], extents: Sequence[int], itemsize: int, fmt: Format) -> Buffer:
+        is_filled = role != "out" or bool(self.case.op.updates)
         gap = 3 * fmt.block_bytes if self.layout.padded and self.kernel.has_stride(role) else 0
         shape = math.prod(extents[:-1]), extents[-1] * itemsize
-        buffer = self.buffers[role] = Buffer(self.worker, role, shape, self.layout, alignment_of(fmt), gap)
+        buffer = self.buffers[role] = Buffer(self.worker, role, shape, self.layout, alignment_of(fmt), gap, is_filled)
         steps = [*(buffer.stride * math.prod(extents[place:-1]) for place in range(1, len(axes))), itemsize]
         offsets = (self._indices.get(axis, 0) * step for axis, step in zip(axes, steps, strict=True))
         self.values[role] = sum(offsets, start=buffer.address)
@@ -97,10 +102,17 @@ class Invocation:
             self.values |= dict.fromkeys((role, f"{role}_stride", f"{role}_stride_blocks"), 0)
             return
         if content is None:
-            content = np.full([case.sizes.get(axis, case.k) for axis in operand.axes], operand.neutral, np.float32)
-        fmt = case.op.format_of(operand, self.kernel.x)
-        buffer = self._place(role, operand.axes, content.shape, content.itemsize, fmt)
-        buffer.fill(content)
+            content = case.neutral(operand)
+        fmt, picks = case.op.format_of(operand, self.kernel.x), case.picks_for(operand) if role in case else {}
+        if picks and content.ndim == 1:
+            content, picks = content[picks[operand.axes[0]]], {}
+        extents = [
+            len(picks[axis]) if axis in picks else it for axis, it in zip(operand.axes, content.shape, strict=True)
+        ]
+        buffer = self._place(role, operand.axes, extents, content.itemsize, fmt)
+        buffer.fill(
+            content, np.ravel_multi_index(np.ix_(*picks.values()), content.shape[:-1]).ravel() if picks else None
+        )
         if role != self.result:
             buffer.freeze()
         if operand.by_value:
@@ -111,7 +123,7 @@ class Invocation:
         extents, itemsize = self.case.out_extents[order], op.out_dtype.itemsize
         buffer = self._place("out", op.out.axes[order], extents, itemsize, op.format_of(op.out))
         if op.updates:
-            buffer.fill(self.case[op.updates])
+            buffer.fill(self.case[op.updates], self.case.picks.get(op.out.axes[0]))
 
     def add_workspaces(self) -> Self:
         for role, query in (("packed", self.kernel.packed_size), ("scratch", self.kernel.scratch)):
@@ -121,8 +133,12 @@ class Invocation:
                 size = int(self._call(self.queries[-1], "i").flat[0])
                 if size < 0:
                     raise ParityError(f"{query.symbol} returned {size}. It must give a size in bytes, below 2 GiB.")
-                self.buffers[role] = Buffer(self.worker, role, (1, size), self.layout, WORKSPACE_ALIGNMENT)
-                self.values |= {role: self.buffers[role].address, f"{role}_size": size}
+                # Parts that run at once each get a workspace, unless its size says that they share one.
+                is_private = role == "scratch" and self._threads > 1 and "nth" not in query.roles
+                step = -(-size // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT if is_private else 0
+                shape = 1, size + step * (self._parts - 1)
+                self.buffers[role] = Buffer(self.worker, role, shape, self.layout, WORKSPACE_ALIGNMENT)
+                self.values |= {role: self.buffers[role].address + (step and step * self._part), f"{role}_size": size}
         return self
 
     @property
@@ -134,12 +150,35 @@ class Invocation:
         arguments = self.kernel.call.arguments(self.values | packed | changes)
         return CallGrid(self.kernel.call, arguments, self.values["out"] if self._returns else None)
 
-    def _call(self, grid: CallGrid, returns: str = "q") -> Array:
+    @property
+    def _threads(self) -> int:
+        return self._parts if self.layout.order == "together" else 1
+
+    def _call(self, grid: CallGrid, returns: str = "q", threads: int = 1) -> Array:
         slow_seconds = self.case.work // SLOWEST_MULTIPLY_ADDS + math.prod(self.case.out_shape) // SLOWEST_OUTPUTS
         address, seconds = self.library.address(grid.call.symbol), self.library.timeout * (1 + slow_seconds)
-        results = self.worker.call_many(address, returns + grid.call.kinds, grid.arguments, seconds)
-        self._float_mode = self._float_mode or self.worker.float_mode
+        results = self.worker.call_many(address, returns + grid.call.kinds, grid.arguments, seconds, threads=threads)
+        if mode := self.worker.float_mode:
+            self._misconduct = Fault("float-mode", f"left the floating-point mode changed: {mode}", "wrong")
+        elif what := self.worker.broken_convention:
+            self._misconduct = Fault("calling-convention", what, "wrong")
         return results
+
+    def _call_apart(self) -> None:
+        """Each part starts from poison, so what it changes is what it writes."""
+        rows, grid = self.buffers["out"].rows, self.calls()
+        merged, writers = self.output.copy(), np.full(self.output.shape, -1)
+        for part in range(self._parts):
+            rows[:] = POISON
+            own = [it[part : part + 1] if isinstance(it, np.ndarray) and len(it) > 1 else it for it in grid.arguments]
+            self._call(CallGrid(grid.call, own))
+            written = ~unwritten(self.output)
+            if (twice := written & (writers >= 0)).any():
+                place = first_place(twice)
+                both = f"parts {writers[place]} and {part} of {self._parts} both write {self.case.position(*place)}"
+                self._misconduct = Fault("row-split", f"writes outside its part: {both}", "wrong")
+            merged[written], writers[written] = self.output[written], part
+        self.output[:] = merged
 
     def pack(self) -> None:
         for grid in self.packing:
@@ -155,13 +194,17 @@ class Invocation:
 
     def run(self) -> Outcome:
         self.pack()
-        results = self._call(self.calls(), self.kernel.returns if self._returns else "q")
-        with np.errstate(all="ignore"):
-            output = results.astype(np.float32).reshape(self.case.out_shape) if self._returns else self.output.copy()
-        fault = next(filter(None, map(Buffer.trespass, self.buffers.values())), None)
-        if self._float_mode and not fault:
-            fault = Fault("float-mode", f"left the floating-point mode changed: {self._float_mode}", "wrong")
-        return Outcome(output, fault)
+        if self._returns:
+            with np.errstate(all="ignore"):
+                output = self._call(self.calls(), self.kernel.returns).astype(np.float32).reshape(self.case.out_shape)
+        else:
+            if self.layout.order == "apart" and self._parts > 1 and self.result == "out" and not self.case.op.updates:
+                self._call_apart()
+            else:
+                self._call(self.calls(), threads=self._threads)
+            # A case of copies may be too large to copy out, and is compared before the next call.
+            output = self.output if self.case.picks else self.output.copy()
+        return Outcome(output, next(filter(None, map(Buffer.trespass, self.buffers.values())), self._misconduct))
 
 
 class NativeSubject(Subject):
@@ -174,6 +217,9 @@ class NativeSubject(Subject):
     def libm(self) -> dict[str, str]:
         return probe_runtime_libm(self.library.build.runtime)
 
+    def release(self) -> None:
+        self.library.worker.release_larger(LARGEST_KEPT_BUFFER)
+
     def run(self, case: Case, layout: Layout = GUARDED, prepare: Callable[[Invocation], None] | None = None) -> Outcome:
         """`prepare` changes the buffers just before the call."""
         try:
@@ -182,5 +228,7 @@ class NativeSubject(Subject):
                 prepare(invocation)
             return invocation.run()
         except Crash as crash:
+            if crash.kind == "not-modelled":
+                return Outcome(None, Fault("cannot-run-here", str(crash), "skipped"))
             cause = crash.kind.lower() if crash.kind.lower() in FIXES else "signal"
             return Outcome(None, Fault(cause, crash.what if self.ran == "qemu" else str(crash)))

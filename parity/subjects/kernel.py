@@ -36,6 +36,7 @@ class Kernel:
     scalar_in: tuple[str, ...] = ()
     takes_null: bool | None = None  # for an absent operand, in place of neutral values; None leaves it to the op
     built_in: tuple[tuple[str, Number], ...] = ()  # the settings that the manifest states
+    limits: tuple[tuple[str, int], ...] = ()  # the largest sizes that it is meant for
 
     @property
     def roles(self) -> frozenset[str]:

@@ -10,6 +10,7 @@ from parity.errors import ParityError, nearest
 from parity.native import targets
 from parity.native.compile import kernel_library
 from parity.native.elf import read_elf
+from parity.native.line_coverage import LineCoverage
 from parity.native.process import Crash, LoadError, Worker
 from parity.native.targets import Ran, Runtime, Unavailable
 from parity.subjects.ggml_files import base_library_of, exported_functions, ggml_runtime, is_ggml
@@ -82,6 +83,7 @@ class Library:
         self.warnings: tuple[str, ...] = ()
         self._worker: Worker | None = None
         self._handle = 0
+        self.lines: LineCoverage | None = None  # set it before the first call, to learn which lines never run
         self._addresses: dict[str, int] = {}
 
     @property
@@ -134,6 +136,8 @@ class Library:
             worker.call_many(self.address(call.symbol), f"q{call.kinds}", call.arguments({}), 10 * self.timeout)
             float_mode = float_mode or worker.float_mode
         self.warnings = (ON_LOAD.format(float_mode),) if float_mode else ()
+        if self.lines:
+            self.lines.watch(worker, self._handle)
 
     def _undefined_symbols(self, worker: Worker) -> str:
         """dlopen names only the first."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta
@@ -18,6 +18,7 @@ from parity.ops import OPS
 from parity.ops.base import Number, Op, Setting
 from parity.subjects.kernel import Kernel, roles_of
 from parity.subjects.signature import Call, parse_arguments, parse_call, parse_width
+from parity.words import listed
 
 OUR_MANIFEST = KERNELS / "kernels.toml"
 LARGEST_MANIFEST = 1 << 20
@@ -100,6 +101,8 @@ def keys_of(op: type[Op]) -> dict[str, Key]:
     keys = (
         {"args": ARGS, "against": TEXTS, "scalar_in": TEXTS} | dict.fromkeys(texts, TEXT) | dict.fromkeys(flags, FLAG)
     )
+    sizes = Annotated[int, Meta(ge=1)]
+    keys["limits"] = Key(dict[Literal[tuple(op.largest)], sizes], f"a table of sizes for {listed(op.largest, 'or')}")  # type: ignore[misc]
     return keys | {name: _setting_key(setting) for name, setting in op.settings.items()}
 
 
@@ -168,6 +171,7 @@ def parse_kernel(kind: type[Op], name: str, keys: Mapping[str, Any]) -> Kernel:
         packed_size=helper("packed_size"),
         scalar_in=_strings(keys, "scalar_in"),
         takes_null=next((value for key, value in keys.items() if known[key] is FLAG), None),
+        limits=tuple(keys.get("limits", {}).items()),
         built_in=tuple((setting, number(setting)) for setting in kind.settings if setting in keys),
     )
     _check_roles(kernel)

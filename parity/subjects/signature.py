@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from parity.errors import ParityError, nearest
-from parity.native.process import MOST_ARGUMENTS, Argument
+from parity.native.call_table import MOST_ARGUMENTS, Argument
 from parity.ops import OPS
 
 WIDTHS = {"i32": "i", "u32": "i", "i64": "q", "u64": "q", "f32": "f", "f64": "d"}

@@ -22,5 +22,8 @@ class Subject(ABC):
     def takes(self, case: Case) -> bool:
         return self.kernel.refusal(case) is None
 
+    def release(self) -> None:  # noqa: B027
+        """Gives back the memory that large cases took."""
+
     @abstractmethod
     def run(self, case: Case, layout: Layout = GUARDED) -> Outcome: ...

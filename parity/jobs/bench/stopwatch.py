@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from parity.errors import ParityError
+from parity.native.call_table import MOST_ARGUMENTS, Argument
 from parity.native.compile import helper_library
-from parity.native.process import MOST_ARGUMENTS, Argument, Worker
+from parity.native.process import Worker
 from parity.subjects.signature import MOST_FLOATS
 
 MOST_THREADS = 64

@@ -7,7 +7,7 @@ import numpy as np
 from parity.arrays import POISON, Array
 from parity.jobs.bench.stopwatch import EVERY_THREAD_WAITS, Side, Step, time_alone
 from parity.jobs.bench.workload import Workload
-from parity.native.process import Argument
+from parity.native.call_table import Argument
 from parity.ops.base import ROOMY
 from parity.subjects.invocation import CallGrid, Invocation, NativeSubject
 from parity.subjects.kernel import Kernel

@@ -16,8 +16,8 @@ from parity.formats import F32
 from parity.inputs.noise import Noise
 from parity.judge.case_judge import CaseJudge
 from parity.judge.tally import Tally
-from parity.ops.base import Case, Op, Outcome, parse_reference
-from parity.ops.base.pool import Pool
+from parity.ops.base import Case, Op, Outcome, Pool, parse_reference
+from parity.ops.base.pool import pick_lines
 from parity.reference.oracle import Recorded, embedded_dump
 from parity.subjects.kernel import Kernel
 from parity.subjects.subject import Subject
@@ -61,20 +61,22 @@ class Workload:
     def pool(self) -> Pool:
         noise, rows = Noise(f"bench {self.op}"), min(DISTINCT_ROWS, self.shape.rows)
         small = self.op.random(noise, {"rows": rows, "tokens": self.tokens, "k": self.shape.k})
-        picks = np.concatenate([np.arange(rows), noise.integers(0, rows - 1, self.shape.rows - rows)])
-        return Pool(replace(small, fixed=False), {"rows": picks})
+        return Pool.of(replace(small, fixed=False), {"rows": pick_lines(self.shape.rows, rows)})
 
-    @property
+    @cached_property
     def case(self) -> Case:
-        return self.pool.case
+        return self.pool.case.written_out
 
     def verify(self, subject: Subject, output: Array) -> str:
         """`exact`, `wrong`, or `bounded` for what is sound but equals none of the references that the kernel names."""
         oracle = Recorded(embedded_dump())
         tally = Tally(subject, [], oracle.allowed(self.op, list(map(parse_reference, subject.kernel.against))), False)
-        judge = CaseJudge(self.pool.small, oracle)
-        for stand_in in self.pool.fold(output):
-            tally.add(judge, Outcome(stand_in))
+        rows = np.arange(self.pool.small.rows)  # the first and the last rows are one of each
+        first = self.case.part_of(output, rows=np.where(rows == rows[-1], self.shape.rows - 1, rows))
+        tally.add(CaseJudge(self.pool.small, oracle), Outcome(first))
+        for lines, stand_ins in self.pool.unlike(output, first):
+            for stand_in in stand_ins:
+                tally.add(CaseJudge(self.pool.small.take(**lines), oracle), Outcome(stand_in))
         verdict = tally.result().verdict
         return verdict if verdict in ("exact", "wrong") else "bounded"
 

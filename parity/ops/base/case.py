@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
 
-from parity.arrays import Array, Doubles
+from parity.arrays import Array, Doubles, Floats
 from parity.words import counted
 
 if TYPE_CHECKING:
-    from parity.ops.base.op import Op
+    from parity.ops.base.op import Op, Operand
 
 PART = " (part)"
 Number = int | float
@@ -20,6 +20,10 @@ Number = int | float
 
 def axis_noun(axis: str) -> str:
     return "element" if axis == "k" else axis.removesuffix("s").replace("_", " ")
+
+
+def size_words(axis: str, size: int) -> str:
+    return f"K = {size:,}" if axis == "k" else counted(size, axis_noun(axis))
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +41,9 @@ class Case:
     probed: bool = False  # also run in parts and in other places in memory
     fixed: bool = True  # in the list that dumps record; otherwise from a model, or made for an experiment
     row_numbers: Array | None = None  # where the rows lie in their tensor
+    generated: bool = False  # made from the op's axes: no dump has it, and its values are random
+    # For some axes, the line of the operands that each line copies. Only a subject's `run` takes such a case.
+    picks: Mapping[str, Array] = field(default_factory=dict)
 
     def __getitem__(self, role: str) -> Array:
         return self.operands[role]
@@ -50,6 +57,11 @@ class Case:
 
     def doubles(self, role: str, default: float = 1.0) -> Doubles:
         return np.asarray(self.operands.get(role, default), np.float64)
+
+    def neutral(self, operand: "Operand") -> Floats:
+        """What stands for an optional operand that the case lacks."""
+        sizes = self.op.implied_sizes(self.settings) | self.sizes
+        return np.full([sizes[axis] for axis in operand.axes], operand.neutral, np.float32)
 
     def having(self, **changes: Array | None) -> Self:
         """With other operands. None takes one away."""
@@ -75,7 +87,18 @@ class Case:
             if (array := self.operands.get(operand.role)) is not None:
                 last = self.op.format_of(operand).row_length(array) if array.dtype == np.uint8 else array.shape[-1]
                 sizes = dict(zip(operand.axes, (*array.shape[:-1], last), strict=True)) | sizes
-        return sizes
+        return sizes | {axis: len(picks) for axis, picks in self.picks.items()}
+
+    def picks_for(self, operand: "Operand") -> Mapping[str, Array]:
+        """Indices into another axis are given in full."""
+        return {} if operand.points_into else {axis: self.picks[axis] for axis in operand.axes if axis in self.picks}
+
+    @property
+    def written_out(self) -> Self:
+        """With the copies made."""
+        present = (it for it in self.op.operands if it.role in self) if self.picks else ()
+        copied = {it.role: self._along(self[it.role], it.axes, self.picks_for(it)) for it in present}
+        return replace(self.having(**copied), picks={}) if self.picks else self
 
     @property
     def k(self) -> int:
@@ -95,7 +118,7 @@ class Case:
 
     @property
     def size_text(self) -> str:
-        return ", ".join([*(counted(self.sizes[axis], axis_noun(axis)) for axis in self.op.axes), f"K = {self.k:,}"])
+        return ", ".join(size_words(axis, self.sizes[axis]) for axis in (*self.op.axes, "k"))
 
     @cached_property
     def out_extents(self) -> tuple[int, ...]:
@@ -124,7 +147,10 @@ class Case:
     def _along(self, array: Array, axes: Sequence[str], parts: Mapping[str, slice | Array]) -> Array:
         for place, axis in enumerate(axes):
             part = parts.get(axis, slice(None))
-            if axis == "k" and isinstance(part, slice):  # of blocks, the same share of the bytes
+            if not isinstance(part, slice):
+                array = array.take(part, place)  # several times faster than an index
+                continue
+            if axis == "k":  # of blocks, the same share of the bytes
                 begin, end, _ = part.indices(self.k)
                 part = slice(begin * array.shape[-1] // self.k, end * array.shape[-1] // self.k)
             array = array[(*[slice(None)] * place, part)]

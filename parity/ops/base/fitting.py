@@ -12,7 +12,7 @@ from parity.ops.base.case import Case, axis_noun
 from parity.ops.base.causes import Diagnosis
 from parity.ops.base.lab import Experiments, Lab, close, require
 from parity.ops.base.runs import Finding
-from parity.words import ranges
+from parity.words import listed, ranges
 
 Run = tuple[Case, Array]
 VECTOR_WIDTHS = (2, 4, 8, 16, 32, 64)
@@ -67,7 +67,8 @@ def _other_inputs(case: Case) -> Iterator[tuple[Diagnosis, Case]]:
     for role in (it.role for it in case.op.operands if it.is_index):
         misreadings |= {f"takes {role} {step:+d}": case.having(**{role: case[role] + step}) for step in (1, -1)}
         misreadings[f"counts 0, 1, 2, ... in place of {role}"] = case.having(**{role: np.arange(len(case[role]))})
-    yield from ((Diagnosis("operand", detail), changed) for detail, changed in misreadings.items())
+    for detail, changed in misreadings.items():
+        yield Diagnosis("operand" if changed.given is case.given else "setting", detail), changed
 
 
 def other_inputs(lab: Lab) -> Diagnosis | None:
@@ -80,10 +81,38 @@ def other_inputs(lab: Lab) -> Diagnosis | None:
     return None
 
 
+def _fitted(case: Case, got: Array, name: str) -> Iterator[float]:
+    """Values of one setting that bring the exact result closest to the output, the roundest first."""
+
+    def distance(log: float) -> float:
+        (bound, *_) = case.op.arithmetic(replace(case, given={**case.given, name: 10**log})).bounds
+        return float(np.nan_to_num(np.abs(got - bound.exact), nan=1e9).clip(max=1e9).mean())
+
+    best = min(np.arange(-12, 8, 0.25), key=distance)
+    for width in 0.25 / 4 ** np.arange(12):
+        best = min(best + width * np.linspace(-1, 1, 9), key=distance)
+    return (float(f"{10**best:.{digits}g}") for digits in range(1, 8))
+
+
+def fitted_setting(lab: Lab) -> Diagnosis | None:
+    """One value that explains every run that is wrong, and some run at least that is large enough to tell."""
+    names = [name for name, it in lab.op.settings.items() if isinstance(it.default, float)]
+    wrong = [(case, got) for case, got in runs_of(lab) if _bad(case, got) is not None]
+    require(names and len(wrong) > 2)
+    case, got = max(wrong, key=lambda run: min(run[1].size, 256))
+    for name in names:
+        for value in _fitted(case, got, name):
+            if all(_bad(replace(it, given={**it.given, name: value}), output) is None for it, output in wrong):
+                given = listed(sorted({f"{it.settings[name]:g}" for it, _ in wrong}), "or")
+                return Diagnosis("setting", f"acts as if {name} were {value:g} where it is {given}")
+    return None
+
+
 def constant_factor(lab: Lab, failures: Sequence[Finding] | None = None) -> Diagnosis | None:
     if failures is None:
         # A norm or a soft_max with any fault in its sum is off by one factor within each row, so all cases must agree.
         failures = sorted((it for it in lab.history.findings if it.verdict == "wrong"), key=lambda it: -it.case.x.size)
+        require(not lab.case.generated)  # the fixed cases were right, so no factor holds throughout
     runs = [(it.case, it.output, it.ideal) for it in failures if it.output is not None and it.ideal is not None]
     if not runs:
         return None
@@ -142,4 +171,5 @@ EXPERIMENTS: Experiments = {
     "its settings and operands": other_inputs,
     "a constant factor": constant_factor,
     "common slips in the formula": wrong_formula,
+    "any one value of a setting": fitted_setting,
 }

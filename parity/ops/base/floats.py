@@ -8,6 +8,7 @@ from cffi import FFI
 from numpy.typing import ArrayLike
 
 from parity.arrays import Array, Floats
+from parity.inputs.noise import Noise
 
 LENGTHS = (1, 3, 7, 37)  # around the widths of vectors
 NOT_FINITE = "Inf and NaN are outside the input domain"
@@ -36,6 +37,24 @@ def _libm_function(name: str, arguments: int) -> Any:
 def libm(name: str, *arguments: ArrayLike) -> Floats:
     """A function of this process's C library. NumPy's own float32 functions round otherwise."""
     return np.asarray(_libm_function(name, len(arguments))(*arguments), np.float32)
+
+
+def places(noise: Noise, k: int, unit: int = 1) -> list[slice]:
+    """A stretch of whole units at the start of a row, one in its middle and one at its tail."""
+    units = k // unit
+    length = max(1, min(units // 3, 256 // unit))
+    middle = length + int(noise.integers(0, 65535, 1)[0]) * max(units - 3 * length, 0) // 65535
+    starts = 0, min(middle, units - length), units - length
+    return [slice(start * unit, (start + length) * unit) for start in starts]
+
+
+def with_hazards(x: Floats, noise: Noise, unit: int) -> Floats:
+    """Of seven lines or more: three get zeros and three a peak, each at another place."""
+    lines, (start, middle, tail) = x.reshape(-1, x.shape[-1]).copy(), places(noise, x.shape[-1], unit)
+    lines[1, start], lines[3, middle], lines[5, tail] = 0, 0, 0
+    lines[2, 0], lines[4, middle.start], lines[-1, -1] = 97, 101, 103
+    lines[5, middle.stop - 1] *= -100
+    return lines.reshape(x.shape)
 
 
 def sum_in_order(values: Array, kind: type) -> Array:

@@ -33,6 +33,8 @@ class KernelOnTrial(Protocol):
     def output(self, case: Case, layout: Layout = ROOMY) -> Array:
         """Raises Inconclusive if the kernel does not return."""
 
+    def attempt(self, case: Case) -> Array | None: ...
+
     def judge(self, case: Case, got: Array) -> Finding: ...
 
     def expected(self, case: Case) -> Array | None:

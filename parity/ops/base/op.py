@@ -1,7 +1,7 @@
 """The declaration of an op. Every job works from it, and nothing outside this package asks which op it has."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -14,8 +14,10 @@ from parity.inputs.noise import Noise
 from parity.ops.base import fitting
 from parity.ops.base.case import Case, Number
 from parity.ops.base.causes import Diagnosis
+from parity.ops.base.floats import with_hazards
 from parity.ops.base.ggml import Ggml, GgmlFunction, Graph, TracedNode
 from parity.ops.base.lab import Experiments, Lab
+from parity.ops.base.pool import Pool, pick_lines
 from parity.ops.base.references import Reference
 from parity.ops.base.soundness import Arithmetic
 
@@ -33,6 +35,7 @@ class Operand:
     neutral: float | None = None  # where a case lacks it, the value that changes no bit of the result
     null: bool = False  # where a case lacks it, a kernel gets NULL unless its manifest line says otherwise
     by_value: str | None = None  # a role that passes one element in place of the pointer
+    points_into: str | None = None  # the axis that its values index
     passed: bool = True  # False: a case holds it, but no kernel's arguments name it
     aliases: str = ""  # what C code calls it, as a pattern
 
@@ -45,6 +48,7 @@ class Operand:
 class Setting:
     default: Number  # what a kernel without that role is taken to use
     usual: tuple[Number, ...] = ()  # what faulty kernels have built in
+    tried: tuple[Number, ...] = ()  # in generated cases, besides the default
     names: Mapping[str, int] = field(default_factory=dict)  # the words for its values in a manifest
     meanings: Mapping[Number, str] = field(default_factory=dict)  # what a kernel does that always uses this value
     aliases: str = ""
@@ -85,6 +89,13 @@ class Op:
     family: ClassVar[str] = "Decoder ops"  # its heading in the atlas
     rate_unit: ClassVar[str | None] = None  # set if `parity bench` times it
 
+    # Its generated cases
+    largest: ClassVar[Mapping[str, int]] = {"rows": 262_144, "k": 65_536}  # by each axis whose size is chosen
+    pool_lines: ClassVar[Mapping[str, int]] = {"rows": 7}
+    # Activations of 8B and 70B models, in the order of `largest`.
+    model_shapes: ClassVar[tuple[tuple[int, ...], ...]] = ((1, 4096), (512, 4096), (1, 14336), (67, 28672), (9, 8192))
+    spread: ClassVar[float] = 1  # the size of its ordinary inputs
+
     # In llama.cpp
     paths: ClassVar[tuple[str, ...]] = ("vec_dot",)
     nodes: ClassVar[tuple[str, ...]] = ()  # ggml's names of the nodes that it computes
@@ -108,6 +119,10 @@ class Op:
     def resolve(self, given: Mapping[str, Number], k: int) -> dict[str, Number]:
         """Every setting, as a kernel receives it: a float is a float32."""
         return {name: type(it.default)(np.float32(given.get(name, it.default))) for name, it in self.settings.items()}
+
+    def implied_sizes(self, settings: Mapping[str, Number]) -> dict[str, int]:
+        """Of axes that only an optional operand has."""
+        return {}
 
     def refusal(self, case: Case, x_format: Format | None) -> str | None:
         """Why a kernel that takes x in this format cannot run the case."""
@@ -144,7 +159,35 @@ class Op:
 
     def is_valid(self, case: Case) -> bool:
         """Of a case that an experiment has changed."""
-        return True
+        indices = (it for it in self.operands if it.points_into)
+        return all(case[it.role].max() < case.sizes[str(it.points_into)] for it in indices)
+
+    @property
+    def cost(self) -> int:
+        """Of each unit of a case's work, in a scalar kernel's multiply-adds."""
+        return 16
+
+    def k_unit(self, x_format: Format | None) -> int:
+        return max(self.format.block_size, x_format.block_size if x_format else 1)
+
+    def tried_settings(self, k: int) -> dict[str, Sequence[Number]]:
+        return {name: (it.default, *it.tried) for name, it in self.settings.items()}
+
+    def pool(self, noise: Noise, k: int, optional: Collection[str], given: Mapping[str, Number]) -> Case:
+        """The lines that large cases are copied from, with each hazard at the start, the middle and the tail."""
+        case = self.random(noise, {**self.pool_lines, "k": k})
+        if case.x.dtype == np.float32:
+            case = case.having(x=with_hazards(case.x, noise, self.format.block_size) * np.float32(self.spread))
+        added = (it for it in self.operands if it.role in optional)
+        return case.having(**{it.role: noise.floats(*(case.sizes[axis] for axis in it.axes)) * 2 for it in added})
+
+    def enlarge(self, small: Case, sizes: Mapping[str, int], turn: int) -> Pool:
+        """Another `turn` gives other values at the same sizes."""
+        return Pool.of(small, {axis: pick_lines(sizes[axis], small.sizes[axis], turn) for axis in self.axes})
+
+    def sweeps(self, noise: Noise) -> Iterator[Case]:
+        """Generated cases that need more distinct values than a pool has."""
+        return iter(())
 
     def takes_tensor(self, tensor: Tensor) -> bool:
         return False

@@ -1,37 +1,93 @@
 """A large case made of copies of a few lines on each axis, so that a small case's answer gives all of its outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import lru_cache
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from parity.arrays import Array, differing
+from parity.arrays import Array, bits
 from parity.ops.base.case import Case
 
-COMPARED_AT_ONCE = 1 << 22
+COMPARED_AT_ONCE = 1 << 20
+
+
+class Folded(NamedTuple):
+    """Outputs for some lines of the small case. If each is sound, so is every copy that they stand for."""
+
+    lines: dict[str, Array]
+    outputs: list[Array]
+
+
+@lru_cache(maxsize=4096)
+def _picks(size: int, lines: int) -> Array:
+    picks = np.random.default_rng([size, lines]).integers(0, max(lines - 1, 1), size, np.uint8)
+    picks[: lines - 1] = np.arange(lines - 1)[:size]
+    picks[-1] = lines - 1
+    return picks
+
+
+def pick_lines(size: int, lines: int, turn: int = 0) -> Array:
+    """Each line occurs, as far as they fit. The last occurs only at the end, where a bound that is off by one shows."""
+    return (_picks(size, lines).astype(np.intp) + turn) % lines
+
+
+def spread_indices(count: int, limit: int, turn: int) -> Array:
+    """Below `limit`, with the last row among them, and distinct if they fit. Half of them follow each other."""
+    rng, in_a_run = np.random.default_rng([count, limit, turn]), min((count + 1) // 2, limit)
+    others = count - in_a_run
+    scattered = (
+        rng.choice(limit - in_a_run, others, replace=False) if count <= limit else rng.integers(0, limit, others)
+    )
+    return np.concatenate([scattered, np.arange(limit - in_a_run, limit)])
 
 
 @dataclass(frozen=True, eq=False)
 class Pool:
     small: Case
-    picks: Mapping[str, Array]  # for each line of an axis, the line of `small` that it copies; each is picked
+    case: Case  # the large one
+    lines: Mapping[str, Array]  # along axes of its output, the line of the small output that each must equal
+    filler: Array | None = None  # the small output, for an op whose case cannot be cut to some of those lines
 
-    @cached_property
-    def case(self) -> Case:
-        return replace(self.small.take(**self.picks), name=self.small.name, row_numbers=None)
+    @classmethod
+    def of(cls, small: Case, picks: Mapping[str, Array]) -> Self:
+        return cls(small, replace(small, picks=picks), picks)
 
-    def fold(self, output: Array) -> list[Array]:
-        """Outputs for `small` that stand for the whole: the first copies and, if any copy is unlike them, that."""
-        firsts = {axis: np.unique(picks, return_index=True)[1] for axis, picks in self.picks.items()}
-        first = self.case.part_of(output, **firsts)
-        (axis, picks), *_ = self.picks.items()
+    def expand(self, small_output: Array) -> Array:
+        return self.small.part_of(small_output, **self.lines)
+
+    def unlike(self, output: Array, small_output: Array | None = None) -> Iterator[Folded]:
+        """Of each stretch of the output that is no copy of `small_output`."""
+        axis = self.small.op.out.axes[0]
+        picks, whole = self.lines[axis], output.reshape(self.case.out_extents)
         step = max(1, COMPARED_AT_ONCE * len(picks) // output.size)
-        for lines in (slice(begin, begin + step) for begin in range(0, len(picks), step)):
-            want = self.small.part_of(first, **{**self.picks, axis: picks[lines]})
-            if (unlike := differing(got := self.case.part_of(output, **{axis: lines}), want)).any():
-                places = np.arange(first.size).reshape(first.shape)
-                other = first.copy()
-                other.flat[self.small.part_of(places, **{**self.picks, axis: picks[lines]})[unlike]] = got[unlike]
-                return [first, other]
-        return [first]
+        for begin in range(0, len(picks), step):
+            lines, got = {**self.lines, axis: picks[begin : begin + step]}, whole[begin : begin + step]
+            want = None if small_output is None else self.small.part_of(small_output, **lines)
+            if want is None or not np.array_equal(bits(got), bits(want).reshape(got.shape)):
+                yield self._fold(got, lines)
+
+    def _fold(self, got: Array, lines: Mapping[str, Array]) -> Folded:
+        """A float is sound within an interval, so the least and the greatest copy speak for those between."""
+        low = high = got
+        used = {}
+        for place, axis in enumerate(self.small.op.out.axes):
+            if axis in lines:
+                order = np.argsort(lines[axis], kind="stable")
+                used[axis], starts = np.unique(lines[axis][order], return_index=True)
+                if got.dtype == np.uint8:  # blocks have no such order: the first copy, and one that is unlike it
+                    low = got[order[starts]]
+                    unlike = (got != low[np.searchsorted(used[axis], lines[axis])]).any(axis=1)
+                    high = low.copy()
+                    high[np.searchsorted(used[axis], lines[axis][unlike])] = got[unlike]
+                else:
+                    low = np.minimum.reduceat(low.take(order, place), starts, place)
+                    high = np.maximum.reduceat(high.take(order, place), starts, place)
+        outputs = [it.reshape(-1, it.shape[-1]) for it in (low, high)]
+        if self.filler is None:
+            return Folded(used, outputs)
+        filled = [self.filler.copy(), self.filler.copy()]
+        for whole, part in zip(filled, outputs, strict=True):
+            whole[used[self.small.op.out.axes[0]]] = part
+        return Folded({}, filled)

@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from parity.arrays import Array
+from parity.arrays import POISON, Array
 from parity.ops.base.case import Case
 from parity.ops.base.soundness import Verdict
 
 # end, start: the buffer touches a guard page on that side. odd: as badly aligned as its type allows.
 # roomy: aligned to a cache line, with readable poison on both sides.
 Position = Literal["end", "start", "odd", "roomy"]
+# together: each part in a thread of its own. apart: each part on a fresh output, which shows who writes what.
+PartOrder = Literal["forwards", "backwards", "together", "apart"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Layout:
     padded: bool = False  # gaps between rows, where the kernel takes a stride
     splits: int = 1  # parts of the rows, where the kernel takes ith and nth or a row range
     cleared: str | None = None  # a buffer that starts as zeros, and not as poison
+    order: PartOrder = "forwards"
+    poison: int = POISON  # the byte in all memory that the case does not fill
 
     def position_of(self, role: str) -> Position:
         return self.position if self.only in (None, role) else "roomy"

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -45,6 +46,7 @@ class Soundness:
     bad: Array | None = None  # where it is wrong
     ideal: Array | None = None  # what to show beside those values
     undecided: Array | None = None  # where the bound does not apply
+    bound: Bound | None = None  # the one that decided
 
 
 SOUND = Soundness("rounding")
@@ -79,7 +81,7 @@ class Estimate(Arithmetic):
     rounding: Doubles | None = None  # None where IEEE 754 leaves no freedom
     coarse: Coarse | None = None
 
-    @property
+    @cached_property
     def bounds(self) -> Sequence[Bound]:
         if self.rounding is None:
             return ()
@@ -97,9 +99,9 @@ class Estimate(Arithmetic):
         if bad.any():
             bad &= ~(np.isnan(got) & np.isnan(ideal))
         if not bad.any() or (self.bounds and not (bad & self.bounds[0].outside(got)).any()):
-            return SOUND
+            return replace(SOUND, bound=self.bounds[0]) if self.bounds else SOUND
         if self.bounds:
             bad &= self.outside_coarse(got)
         if self.coarse and not bad.any():
             return Soundness("approximate", self.coarse.cause, self.coarse.method)
-        return Soundness("wrong", bad=bad, ideal=with_one_nan(ideal))
+        return Soundness("wrong", bad=bad, ideal=with_one_nan(ideal), bound=self.bounds[-1] if self.bounds else None)

@@ -12,14 +12,17 @@ import numpy as np
 
 from parity.arrays import Array, Bytes, Doubles
 from parity.formats import Bits, Coded
+from parity.formats.codebook import Codebook
 from parity.formats.coded import width_of
-from parity.ops.base import Diagnosis, close, require
+from parity.ops.base import Diagnosis, Inconclusive, close, require
 from parity.ops.blocks.bits import ALWAYS_0, bit_places, find_bits, find_columns, name_bits
 from parity.ops.blocks.lab import BlockLab
+from parity.ops.blocks.weights import every_code
 from parity.words import listed, ranges
 
 SAMPLES = 40  # of each bit, which leaves no room for a chance match
 ONES = 0xFF
+MOST_ENTRIES = 12  # more wrong ones are no slip in a table
 WIDEST = 12  # bits of an integer that lacks a mask or a shift
 
 
@@ -213,6 +216,23 @@ def _adds_up(lab: BlockLab, w: Bytes, seen: Doubles) -> bool:
     got = lab.output(lab.times_codes(w, chosen * np.int8(hot))) / hot
     total, size = (np.einsum("tk,rk->tr", chosen, it) for it in (seen, np.abs(seen) + lab.format.magnitudes(w)))
     return bool((close(got, total, size, 2.0**-10) | ~np.isfinite(total)).all())
+
+
+def grid_entries(lab: BlockLab) -> Diagnosis | None:
+    """A few entries that are wrong wherever they occur, while all else is right."""
+    fmt = lab.format
+    if not (isinstance(fmt, Codebook) and fmt.entries):
+        raise Inconclusive
+    w = every_code(fmt, lab.noise)
+    entries = fmt.entries(fmt.blocks(w)[:, 0])
+    is_off = ~close(lab.read(w), fmt.exact_values(w), fmt.magnitudes(w))
+    wrong = np.asarray(is_off.reshape(*entries.shape, -1).any(axis=-1))
+    faulty = np.unique(entries[wrong])
+    if not 0 < len(faulty) <= MOST_ENTRIES or wrong[np.isin(entries, faulty)].mean() < 0.9:
+        return None
+    places = np.unique(is_off.reshape(*entries.shape, -1)[entries == faulty[0]].nonzero()[1])
+    named = f"entry {faulty[0]}" if len(faulty) == 1 else f"entries {listed(faulty)}"
+    return Diagnosis("table-entry", f"misreads grid {named} of {fmt}; of entry {faulty[0]}, {ranges('value', places)}")
 
 
 def layout(lab: BlockLab) -> Diagnosis | None:

@@ -10,6 +10,7 @@ def constant_factor_of_random(lab: Lab) -> Diagnosis | None:
 
 
 TAILS: Experiments = {"a dropped tail": lengths.coverage, "unwritten output": fitting.not_written}
+TABLES: Experiments = {"the entries of its grid": codes.grid_entries}
 BLOCK_SIZE: Experiments = {"the size of a block": lengths.block_stride}
 DECODING: Experiments = {
     "the order of the fields": scales.field_offsets,

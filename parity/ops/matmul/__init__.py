@@ -1,7 +1,8 @@
 """out[token, row] = w[row] . x[token] + bias[row]"""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
@@ -25,11 +26,14 @@ from parity.inputs.gguf_reader import Tensor
 from parity.inputs.noise import Noise, unit_length
 from parity.inputs.real import real_activations
 from parity.ops.add import Add
-from parity.ops.base import BATCHED_PATHS, Arithmetic, Case, Diagnosis, Op, Operand, Reference, Restatement, Spelling
+from parity.ops.base import BATCHED_PATHS, Arithmetic, Case, Diagnosis, Inconclusive, Number, Reference
+from parity.ops.base.floats import places
 from parity.ops.base.ggml import Ggml, GgmlFunction, Graph, TracedNode
+from parity.ops.base.op import Op, Operand, Restatement, Spelling
 from parity.ops.blocks import lengths, scales
-from parity.ops.blocks.experiments import BLOCK_SIZE, DECODING, TAILS, constant_factor_of_random
+from parity.ops.blocks.experiments import BLOCK_SIZE, DECODING, TABLES, TAILS, constant_factor_of_random
 from parity.ops.blocks.op import WEIGHT_FORMATS, BlockOp, other_block_sizes
+from parity.ops.blocks.weights import every_code, pool_weights
 from parity.ops.matmul import batches, integers, quantizing
 from parity.ops.matmul.arithmetic import MatmulArithmetic
 from parity.ops.matmul.cases import matmul_case, matmul_cases
@@ -87,8 +91,17 @@ class Matmul(BlockOp):
         Spelling("gemv", "[a-z]?gemv|[a-z]?mat_?vec|mul_mat_vec|m?mvq?", "w, x, out, rows, k", precedence=0),
         Spelling("dot", "(vec|[a-z])?dot(prod|product)?", "w, x, k", 0, in_ggml={"ggml|vec_dot": GGML_DOT_ARGUMENTS}),
     )
+    largest: ClassVar = {"tokens": 2048, "rows": 262_144, "k": 65_536}
+    pool_lines: ClassVar = {"tokens": 5, "rows": 7}
+    # Projections of Llama 3 8B, and then of 70B.
+    model_shapes = (
+        *((1, 4096, 4096), (5, 4096, 4096), (33, 1024, 4096), (1, 14336, 4096), (1, 4096, 14336), (130, 261, 4352)),
+        *((1, 8192, 8192), (1, 28672, 8192), (1, 8192, 28672)),
+    )
+    cost = 1
     lab, overrun_experiments = MatmulLab, BLOCK_SIZE
     experiments: ClassVar = {
+        **TABLES,
         "the bias": batches.bias,
         "the size of the batch": batches.shape,
         **TAILS,
@@ -97,6 +110,7 @@ class Matmul(BlockOp):
         "a fault between blocks": partial(lengths.several_blocks, miscounts=batches.block_counts),
         "its own quantizer": quantizing.wrong_quantizer,
         "a constant factor": constant_factor_of_random,
+        "the precision of its sums": integers.narrow_sums,
         **DECODING,
         "signs": integers.single_products,
         "saturation and overflow": integers.integer_sums,
@@ -132,6 +146,20 @@ class Matmul(BlockOp):
     def random(self, noise: Noise, sizes: Mapping[str, int]) -> Case:
         w = noise.weights(self.format, sizes["rows"], sizes["k"])
         return matmul_case(self, "random", w, noise.activations(self.activations, sizes["tokens"], sizes["k"]))
+
+    def pool(self, noise: Noise, k: int, optional: Collection[str], given: Mapping[str, Number]) -> Case:
+        w, unit = pool_weights(self.format, noise, k), self.activations.block_size
+        x = noise.activations(self.activations, self.pool_lines["tokens"], k, spread=0)
+        for token, place in enumerate(places(noise, k, unit)):
+            x[token, place.start : place.start + unit] *= 16
+            x[token + 1, place] = 0
+        # The last token has the signs of the last row. No terms cancel there, so a lost block shows at any K.
+        x[-1] = np.abs(x[-1]) * np.where(self.format.dequantize(w[-1:])[0] < 0, -1, 1)
+        return matmul_case(self, "", w, x).having(bias=noise.floats(len(w)) * 64 if optional else None)
+
+    def sweeps(self, noise: Noise) -> Iterator[Case]:
+        w = every_code(self.format, noise)
+        yield matmul_case(self, "", w, noise.activations(self.activations, 3, self.format.row_length(w), spread=0))
 
     def takes_tensor(self, tensor: Tensor) -> bool:
         is_norm_or_bias = len(tensor.shape) <= 1 and isinstance(tensor.format, Plain)
@@ -222,7 +250,10 @@ class Matmul(BlockOp):
         return None if lab.finding.cause else diagnose_order(lab)
 
     def amend(self, lab: MatmulLab, found: Diagnosis) -> Diagnosis:
-        return quantizing.with_methods(lab, found)
+        for addition in (quantizing.with_methods, quantizing.with_error):
+            with suppress(Inconclusive):
+                found = addition(lab, found)
+        return found
 
     def other_types(self, x_format: Format | None) -> Iterator[tuple[str, Op, Format | None]]:
         yield from ((f'x = "{other}"', self, other) for other in self.x_formats if other is not x_format)

@@ -1,19 +1,22 @@
 """The sound ways to treat a matmul's activations, and which of them an output is closest to."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from parity.arrays import Array, Bytes, as_bytes, unwritten
 from parity.formats import BF16, F16, F32, Q8_0, Q8_K, Activation, Format, Rounding, activations_of, encode_activations
-from parity.formats.activations import REFERENCE, to_codes
 from parity.ops.base import Arithmetic, Bound, Case, Soundness
+from parity.ops.matmul import other_methods
 from parity.ops.matmul.bound import bound_of
+from parity.ops.matmul.other_methods import OTHER_FORMAT, Method, distinct
 
 CLEARLY_BETTER = 8  # another method must fit so much better than llama.cpp's to be named
-OTHER_FORMAT = "activation-format"
+
+INSTEAD = {"sum-recomputed": "takes Q8_1's stored half-precision sum", "offset-in-float": "has no such offset"}
 NEAREST = tuple(
     Rounding(scaling, ties, fused)
     for fused in (False, True)
@@ -22,38 +25,20 @@ NEAREST = tuple(
 )
 
 
-@dataclass(frozen=True)
-class Method:
-    bound: Bound
-    cause: str | None = None  # None for llama.cpp's way
-    how: str = ""
-
-
 class MatmulArithmetic(Arithmetic):
     def __init__(self, case: Case, x_format: Format | None) -> None:
         self.case, self.usual, self.is_reference = case, activations_of(case.op.format), x_format is None
         self.x_format = x_format or (F32 if case.floats_only else self.usual)
+        # Each bound costs time, so it is made when it is first asked for.
+        self._common, self._rare = _Lazily(self._common_methods()), _Lazily(self._rare_methods())
 
-    @cached_property
-    def methods(self) -> list[Method]:
-        return list(self._methods())
+    @property
+    def methods(self) -> Iterator[Method]:
+        return chain(self._common, self._rare)
 
     @property
     def bounds(self) -> Sequence[Bound]:
-        return [method.bound for method in self.methods]
-
-    @cached_property
-    def rarer_methods(self) -> list[Method]:
-        """They cost time, so they are tried when no other fits."""
-        case = self.case
-        if self.x_format is not F32:
-            # A BLAS backend multiplies by the floats.
-            return MatmulArithmetic(case, F32).methods if self.is_reference and "x_float" in case else []
-        methods = list(self._float_scaled({str(width): width for width in (16, 64, 128, 256)}))
-        if case.k % Q8_0.block_size == 0:
-            how = "converts to Q8_0 with codes chosen under the rounded half-precision scale"
-            methods.append(Method(bound_of(case, Q8_0, _under_stored_scale(case["x_float"])), OTHER_FORMAT, how))
-        return methods
+        return [method.bound for method in self._common]
 
     def _roundings(self, target: Activation) -> tuple[Rounding, ...]:
         """Only where there are ties does it matter that a kernel may break them unlike any llama.cpp."""
@@ -61,16 +46,27 @@ class MatmulArithmetic(Arithmetic):
 
     def _encodings(self, target: Format) -> list[Bytes]:
         roundings = self._roundings(target) if isinstance(target, Activation) else (None,)
-        return _distinct(encode_activations(target, self.case["x_float"], rounding) for rounding in roundings)
+        return distinct(encode_activations(target, self.case["x_float"], rounding) for rounding in roundings)
 
-    def _float_scaled(self, widths: dict[str, int]) -> Iterator[Method]:
-        for name, width in widths.items():
-            if self.case.k % width == 0:
-                how = f"uses 8-bit codes with a float32 scale for every {name}"
-                for x in _distinct(_requantized(self.case["x_float"], width, it) for it in self._roundings(Q8_0)):
-                    yield Method(bound_of(self.case, F32, as_bytes(x)), OTHER_FORMAT, how)
+    def _rare_methods(self) -> Iterator[Method]:
+        case, x_format = self.case, self.x_format
+        if self.is_reference and x_format is not F32:  # a BLAS backend multiplies by the floats
+            yield from MatmulArithmetic(case, F32)._common if "x_float" in case else ()
+            return
+        if x_format is F32:
+            yield from other_methods.float_scaled(case, (16, 64, 128, 256), self._roundings(Q8_0))
+            yield from other_methods.under_stored_scale(case)
+        quantized = self.usual if x_format is F32 else x_format
+        if isinstance(quantized, Activation):
+            is_given = x_format is self.usual
+            for x in [case.x] if is_given else self._encodings(quantized):
+                yield from other_methods.offset_in_float(case, quantized, x)
+        yield from other_methods.narrow_operands(case, x_format.dequantize(case.op.passed(case, x_format)["x"]))
+        if x_format is F32:
+            yield from other_methods.sixteen_bits(case)
+            yield from other_methods.asymmetric(case)
 
-    def _methods(self) -> Iterator[Method]:
+    def _common_methods(self) -> Iterator[Method]:
         case, given, usual = self.case, partial(bound_of, self.case), self.usual
         if self.x_format is usual and usual is not F32:
             yield Method(given())
@@ -88,7 +84,7 @@ class MatmulArithmetic(Arithmetic):
                 if other is not usual and case.k % other.block_size == 0:
                     for x in self._encodings(other):
                         yield Method(given(other, x), OTHER_FORMAT, f"converts to {other}")
-            yield from self._float_scaled({"32": 32, "row": case.k})
+            yield from other_methods.float_scaled(case, (32, None), self._roundings(Q8_0))
         if usual.has_field("s"):
             yield Method(given(stored_sum=False), "sum-recomputed", "sums the activations itself")
 
@@ -98,34 +94,46 @@ class MatmulArithmetic(Arithmetic):
         def distance(method: Method) -> tuple[int, float]:
             return method.bound.outside(got).sum(), method.bound.misfit(got) * (CLEARLY_BETTER if method.cause else 1)
 
-        best = min(self.methods, key=distance) if len(self.methods) > 1 else self.methods[0]
-        if not best.bound.outside(got).any():
+        def fits(method: Method) -> bool:
+            return not method.bound.outside(got).any()
+
+        # Of a generated case it is only asked whether any method fits.
+        if self.case.generated and (first := next(filter(fits, self._common), None)):
+            return first
+        common = list(self._common)
+        best = min(common, key=distance) if len(common) > 1 else common[0]
+        if fits(best) or not self._is_near(got):
             return best
-        fitting = [it for it in self.rarer_methods if not self.is_reference or not it.bound.outside(got).any()]
-        return min([best, *fitting], key=distance)
+        # A method whose bound does not apply fits anything.
+        decided = common[0].bound.applies.sum() / 2
+        return next((it for it in self._rare if fits(it) and it.bound.applies.sum() >= decided), best)
+
+    def _is_near(self, got: Array) -> bool:
+        """No sound method is further off than a few percent of a row's terms, so there is no need to try them."""
+        bound = next(iter(self._common)).bound
+        return bool(replace(bound, allowed=bound.allowed * 2**20 / 8).outside(got).mean() < 0.5)
 
     def judge(self, got: Array, want: Array | None = None) -> Soundness:
         method = self.closest(got)
-        bad, undecided = method.bound.outside(got) | unwritten(got), ~self.methods[0].bound.applies
+        bad, undecided = method.bound.outside(got) | unwritten(got), ~next(iter(self._common)).bound.applies
         if bad.any():
-            return Soundness("wrong", bad=bad, ideal=method.bound.exact.astype(np.float32), undecided=undecided)
+            ideal = method.bound.exact.astype(np.float32)
+            return Soundness("wrong", bad=bad, ideal=ideal, undecided=undecided, bound=method.bound)
         if method.cause is None:
-            return Soundness("rounding", undecided=undecided)
-        recomputes = method.cause == "sum-recomputed"
-        instead = "takes Q8_1's stored half-precision sum" if recomputes else f"uses {self.usual} activations"
-        return Soundness("approximate", method.cause, method.how, instead, undecided=undecided)
+            return Soundness("rounding", undecided=undecided, bound=method.bound)
+        instead = INSTEAD.get(method.cause, f"uses {self.usual} activations")
+        return Soundness("approximate", method.cause, method.how, instead, undecided=undecided, bound=method.bound)
 
 
-def _distinct(arrays: Iterable[Array]) -> list[Array]:
-    return list({array.tobytes(): array for array in arrays}.values())
+class _Lazily:
+    """Methods that can be gone through many times, and are made once."""
 
+    def __init__(self, methods: Iterator[Method]) -> None:
+        self._made: list[Method] = []
+        self._rest = methods
 
-def _requantized(values: Array, width: int, rounding: Rounding) -> Array:
-    blocks = values.reshape(len(values), -1, width)
-    peak = np.abs(blocks).max(axis=-1)
-    return np.asarray(to_codes(blocks, peak, rounding) * (peak / np.float32(127))[..., None]).reshape(values.shape)
-
-
-def _under_stored_scale(values: Array) -> Bytes:
-    d = Q8_0.read_d(Q8_0.blocks(Q8_0.quantize(values)))
-    return Q8_0.from_codes(to_codes(values.reshape(*d.shape, -1), d * np.float32(127), REFERENCE), d)
+    def __iter__(self) -> Iterator[Method]:
+        yield from self._made[:]
+        for method in self._rest:
+            self._made.append(method)
+            yield method

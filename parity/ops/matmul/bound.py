@@ -3,12 +3,13 @@
 |got - exact| <= (K + 8) * 2^-24 * (sum(|x| * (|scale| * (q + z) + |min|)) + |bias|)
 """
 
+import math
 from functools import lru_cache
 
 import numpy as np
 
-from parity.arrays import Bytes, Doubles
-from parity.formats import Coded, Format, activations_of
+from parity.arrays import Array, Bytes, Doubles
+from parity.formats import Coded, Format, Plain, activations_of
 from parity.ops.base import ULP, Bound, Case
 
 FLOAT32 = np.finfo(np.float32)
@@ -35,13 +36,37 @@ def _weights(case: Case) -> tuple[Doubles, Doubles, Doubles]:
     return values, fmt.magnitudes(w), _smallest_scale(fmt, w, values)
 
 
-def bound_of(case: Case, x_format: Format | None = None, x: Bytes | None = None, stored_sum: bool = True) -> Bound:
-    """With the case's own activations, or with `x` in another encoding."""
+def _roundings(case: Case) -> float:
+    """How many a term can meet. In any order that is K - 1 additions at most, and a few products.
+
+    With random values they do not line up: n of them add up like a random walk, whose steps are half an ulp at most.
+    Four times the square root is then over ten standard deviations, and keeps a lost block in view at any K.
+    """
+    return (min(case.k, 4 * math.sqrt(case.k)) if case.generated else case.k) + 8
+
+
+def bound_of(
+    case: Case,
+    x_format: Format | None = None,
+    x: Bytes | None = None,
+    stored_sum: bool = True,
+    *,
+    weights_as: Plain | None = None,
+    x_slack: Array | None = None,
+    x_offset: Array | float = 0,
+    w_offset: Array | float = 0,
+) -> Bound:
+    """With the case's own activations, or with `x` in another encoding.
+
+    `weights_as` rounds the weights first. `x_slack` is how far each activation may lie from `x`. The offsets are added
+    to the size of each factor, for a kernel that makes it unsigned and takes the excess off in float.
+    """
     fmt, x_format, x = case.op.format, x_format or activations_of(case.op.format), case.x if x is None else x
     with np.errstate(all="ignore"):
         values, magnitudes, smallest = _weights(case)
+        values = weights_as.exact_values(weights_as.encode(values.astype(np.float32))) if weights_as else values
         x_values = x_format.exact_values(x)
-        exact, size = _times(x_values, values), _times(np.abs(x_values), magnitudes)
+        exact, size = _times(x_values, values), _times(np.abs(x_values) + x_offset, magnitudes + w_offset)
         if stored_sum and x_format.has_field("s") and fmt.has_field("m"):
             # llama.cpp multiplies m by the rounded sum that Q8_1 stores, and not by the true one.
             m, stored = fmt.blocks(case["w"])["m"].astype(np.float64), x_format.blocks(x)["s"].astype(np.float64)
@@ -53,5 +78,5 @@ def bound_of(case: Case, x_format: Format | None = None, x: Bytes | None = None,
         # A kernel may multiply a weight's scale by the integer sum before the activation's scale shrinks it.
         headroom = np.maximum(size, 127 * magnitudes.sum(axis=1))
         applies = (least >= FLOAT32.tiny) & (headroom < FLOAT32.max) & np.isfinite(exact)
-    # In any order, a term passes through K - 1 additions at most, and through a few products.
-    return Bound(exact, (case.k + 8) * ULP * size, applies)
+        slack = 0 if x_slack is None else _times(x_slack, np.abs(values))
+    return Bound(exact, _roundings(case) * ULP * size + slack, applies)

@@ -7,6 +7,7 @@ import numpy as np
 from parity.arrays import Array, first_place
 from parity.formats import Activation, Coded
 from parity.ops.base import Case, Diagnosis, Inconclusive, close, require
+from parity.ops.blocks import scales
 from parity.ops.blocks.lab import BlockLab
 from parity.ops.matmul.bound import bound_of
 
@@ -18,6 +19,22 @@ def starting_value(lab: BlockLab) -> Diagnosis | None:
     if not (np.isfinite(got).all() and got.all() and np.ptp(got) == 0):
         return None
     return Diagnosis("sum-not-reset", f"starts its sum at {got[0, 0]:g}: that is what it gives for activations of 0")
+
+
+def narrow_sums(lab: BlockLab) -> Diagnosis | None:
+    """On values that every quantizer keeps, a few terms sum to within a 16-bit float's rounding, and without bias."""
+    w = lab.with_scales(lab.weights(32, 2 * lab.unit), d=lab.noise.halves(32, 1, spread=0))
+    case = lab.times(w, lab.noise.activations(lab.activations, 8, 2 * lab.unit, spread=0))
+    got, bound = lab.output(case), bound_of(case)
+    if bound.outside(got).mean() < 0.25 or lab.explains(case, got):
+        return None
+    error, size = got - bound.exact, np.linalg.norm(bound.exact)
+    kept, bias = -np.log2(np.linalg.norm(error) / size), (error * bound.exact).sum() / (size * np.linalg.norm(error))
+    # Rounding is spread over all outputs, where a misread value would leave a few far off.
+    if not (6 < kept < 13 and abs(bias) < 0.5 and np.abs(error).max() < 8 * error.std()) or scales.precision(lab):
+        return None
+    like = "bfloat16" if kept < 9 else "half precision"
+    return Diagnosis("half-precision", f"a sum of {case.k} products is good to only {kept:.0f} bits, as in {like}")
 
 
 def single_products(lab: BlockLab) -> Diagnosis | None:
@@ -50,10 +67,10 @@ def _pair_saturation(lab: BlockLab, case: Case, codes: Array, got: Array) -> Dia
         return None
     parts, bound = fmt.unpack(case["w"]), bound_of(case)
     q = parts.q.reshape(case.rows, -1).astype(np.int32)
-    scales = np.repeat(parts.scales.reshape(case.rows, -1), fmt.block_size // fmt.groups // 2, axis=1)
+    by_pair = np.repeat(parts.scales.reshape(case.rows, -1), fmt.block_size // fmt.groups // 2, axis=1)
     for made_unsigned, w, x in (("weights", q + 128, codes), ("activations", q, codes + 128)):
         pairs = (x[:, None] * w).reshape(case.tokens, case.rows, -1, 2).sum(axis=-1)
-        lost = ((pairs - pairs.clip(INT16.min, INT16.max)) * scales).sum(axis=-1)
+        lost = ((pairs - pairs.clip(INT16.min, INT16.max)) * by_pair).sum(axis=-1)
         if close(got, bound.exact - lost, bound.allowed, 1).all():
             return Diagnosis(
                 "saturation",

@@ -23,6 +23,10 @@ Differences = dict[str, str]  # by cause, the weightiest first
 MOST_COMPARED = 12
 PANEL_LENGTHS = 9  # powers of two, in blocks
 FUSING = {True: "multiplies and adds are fused (FMA)", False: "multiplies and adds are not fused (no FMA)"}
+ZERO_POINT = {
+    True: "subtracts the zero point from each code before multiplying",
+    False: "multiplies the unsigned codes and subtracts the zero point times the activations' sums from other lanes",
+}
 WITHOUT_FMA = ("x64", "sse42", "sandybridge", "ivybridge")
 LEGEND = " [dw, dx: the blocks' scales; S: an integer sum]"
 SEARCHED = "fused multiply-adds, reduction trees, groupings of the scales and places of the mins"
@@ -51,7 +55,7 @@ def _walk(main: Sum) -> str:
 
 def _grouping(order: DotOrder) -> str:
     step = f" every {order.sum.step} elements" if order.sum.step else ""
-    return order.grouping + step + " on unsigned codes" * (order.zero_point_lanes is not None)
+    return order.grouping + step
 
 
 def _unfused(order: DotOrder) -> DotOrder:
@@ -64,8 +68,10 @@ def _unfused(order: DotOrder) -> DotOrder:
 
 def differences(order: DotOrder, base: DotOrder) -> Differences:
     ours, theirs, found = order.sum, base.sum, {}
-    if ours.double != theirs.double:
+    if ours.double and not theirs.double:
         found["double-accumulation"] = "it accumulates in double precision"
+    elif theirs.double and not ours.double:
+        found["float-accumulation"] = "it accumulates in float32, where the reference does in double precision"
     if _slots(ours) != _slots(theirs):
         found["lanes"] = f"it sums in {_slots(ours)}, not in {_slots(theirs)}"
     elif _tree(ours) != _tree(theirs) and ours.accumulators << len(ours.lanes) > 2:
@@ -74,6 +80,9 @@ def differences(order: DotOrder, base: DotOrder) -> Differences:
         found["block-order"] = f"it sums the blocks {_walk(ours)}, not {_walk(theirs)}"
     if _grouping(order) != _grouping(base):
         found["scale-grouping"] = f"it forms {_grouping(order)}, not {_grouping(base)}"
+    elif (order.zero_point_lanes is None) != (base.zero_point_lanes is None):
+        ways = ZERO_POINT[order.zero_point_lanes is None], ZERO_POINT[base.zero_point_lanes is None]
+        found["scale-grouping"] = "it {}, where the reference {}".format(*ways)
     plain, plain_base = _unfused(order), _unfused(base)
     if order.mins and plain.mins != plain_base.mins:
         found["mins-order"] = f"it has the {order.mins.describe()}"
@@ -148,7 +157,7 @@ def _by_probes_alone(lab: BlockLab, found: Accumulators) -> Diagnosis:
         return Diagnosis("double-accumulation", f"probes show {found.describe()}")
     fuses, bases, closest = order_search.probe_fusing(lab, found), _bases(lab), lab.history.closest
     detail = f"probes show {found.describe()}, and that {FUSING[fuses]}"
-    rest = f"no known order of that kind gives its bits. Ruled out: the usual {SEARCHED}"
+    rest = f"no known order of that kind gives its bits, with any of the usual {SEARCHED}"
     if bases and all((it.sum.lanes, it.sum.accumulators) != (found.lanes, found.count) for it in bases.values()):
         return Diagnosis("lanes", f"{detail}. No reference sums in those lanes. There may be more to it: {rest}")
     if fuses and closest and closest.build in WITHOUT_FMA:

@@ -9,6 +9,7 @@ import numpy as np
 
 from parity.arrays import as_bytes
 from parity.formats import F32, Activation
+from parity.inputs.real import real_activations, real_weights
 from parity.ops.base import RECORDED_BUILDS, Diagnosis, Inconclusive, close, last_passing, require
 from parity.ops.blocks.lab import BlockLab
 from parity.ops.matmul.arithmetic import NEAREST, MatmulArithmetic
@@ -26,13 +27,23 @@ def _methods_at(lab: BlockLab, k: int) -> dict[str, str | None]:
     case = lab.times(lab.weights(8, k), lab.noise.floats(1 if k > 2048 else 2, k))
     got, soundness = lab.output(case), MatmulArithmetic(case, F32)
     usual = f"quantizes to {lab.activations}" if lab.activations.block_size > 1 else f"uses {lab.activations}"
-    methods = [it for it in (*soundness.methods, *soundness.rarer_methods) if not it.bound.outside(got).any()]
-    misfits = [it.bound.misfit(got) for it in methods]
+    methods = [it for it in soundness.methods if not it.bound.outside(got).any()]
+    errors = [np.abs(got - it.bound.exact).mean() for it in methods]
     return {
         it.how or f"{usual}, as llama.cpp does": it.cause
-        for it, misfit in zip(methods, misfits, strict=True)
-        if misfit <= min(AS_CLOSE * min(misfits), MOST_ULPS / (k + 8))
+        for it, error in zip(methods, errors, strict=True)
+        if error <= AS_CLOSE * min(errors) and it.bound.misfit(got) <= max(MOST_ULPS / (k + 8), "16-bit" in it.how)
     }
+
+
+def with_error(lab: BlockLab, found: Diagnosis) -> Diagnosis:
+    """Adds how far a sound method is from the product with the unquantized activations, beside llama.cpp's."""
+    require(lab.finding.verdict == "approximate")
+    case = lab.times(real_weights(lab.format), real_activations(9, 1536))
+    true = bound_of(case, F32, as_bytes(case["x_float"])).exact
+    ours, theirs = (np.linalg.norm(it - true) / np.linalg.norm(true) for it in (lab.output(case), bound_of(case).exact))
+    beside = f"beside {theirs:.1e} with {lab.activations} activations as in the pinned llama.cpp"
+    return replace(found, detail=f"{found.detail}. On real weights its relative error is {ours:.1e}, {beside}")
 
 
 def with_methods(lab: BlockLab, found: Diagnosis) -> Diagnosis:
@@ -58,7 +69,7 @@ def with_methods(lab: BlockLab, found: Diagnosis) -> Diagnosis:
     if lab.finding.verdict != "approximate":
         return replace(found, detail=f"{found.detail}. {summary[0].upper()}{summary[1:]}")
     cause = "method-depends-on-k" if others else methods_at(below[0])[low]
-    if cause is None:
+    if cause is None or found.cause == "offset-in-float":
         return found
     return Diagnosis(cause, f"{summary}. llama.cpp uses {lab.activations} activations")
 

@@ -1,6 +1,6 @@
 """Floats to blocks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -8,14 +8,16 @@ import numpy as np
 
 from parity.arrays import Array, as_bytes
 from parity.errors import ParityError, nearest
-from parity.formats import BF16, Q8_1, Q8_K, Activation, Format, Plain, Rounding, encode_activations
+from parity.formats import BF16, F32, Q8_1, Q8_K, Activation, Format, Plain, Rounding, encode_activations
 from parity.formats.activations import ARM, FUSED, REFERENCE, X86
 from parity.inputs.noise import Noise
-from parity.ops.base import RECORDED_BUILDS, Arithmetic, Case, Diagnosis, GgmlFunction, Lab, Reference
+from parity.inputs.real import real_weights
+from parity.ops.base import RECORDED_BUILDS, Arithmetic, Case, Diagnosis, GgmlFunction, Lab, Number, Reference
+from parity.ops.base.floats import places
 from parity.ops.base.op import Operand, Restatement, Spelling
 from parity.ops.blocks.experiments import TAILS
 from parity.ops.blocks.op import HALF_NAMES, PACKED_FORMATS, BlockOp
-from parity.ops.quantize.arithmetic import ByComparison, NearestCodes
+from parity.ops.quantize.arithmetic import ByComparison, NearestCodes, searches
 from parity.ops.quantize.cases import quantize_case, quantize_cases
 from parity.ops.quantize.causes import diagnose_quantizer
 
@@ -61,6 +63,22 @@ class Quantize(BlockOp):
 
     def random(self, noise: Noise, sizes: Mapping[str, int]) -> Case:
         return quantize_case(self, "random", noise.floats(sizes["rows"], sizes["k"]))
+
+    @property
+    def cost(self) -> int:
+        if self.is_slow_to_set_up:
+            return 4096
+        return 256 if searches(self.format) else 8
+
+    def pool(self, noise: Noise, k: int, optional: Collection[str], given: Mapping[str, Number]) -> Case:
+        if not searches(self.format):
+            return quantize_case(self, "", super().pool(noise, k, (), given).x)
+        # Blocks of real weights, on which llama.cpp's error is known.
+        real = F32.dequantize(real_weights(F32)).reshape(-1, self.format.block_size)
+        x = real[noise.integers(0, len(real) - 1, 7, k // self.format.block_size)].reshape(7, k)
+        for row, place in enumerate(places(noise, k, self.format.block_size), 1):
+            x[row, place] = 0
+        return quantize_case(self, "", x)
 
     def with_only(self, case: Case, kept: range) -> Case | None:
         return case.having(x=zero_outside(case.x, kept)) if isinstance(self.format, Activation) else None

@@ -1,15 +1,41 @@
 """Whether a quantizer's blocks are right, whichever tie rule it took."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
-from parity.arrays import Array, Bytes
-from parity.formats import Coded, Format, encode_activations
+from parity.arrays import Array, Bytes, Doubles, Floats
+from parity.formats import F32, Coded, Format, Plain, encode_activations
+from parity.inputs.real import real_weights
 from parity.ops.base import SOUND, Arithmetic, Case, Soundness
 
 NEAR_TIE = 127 * 2.0**-21  # in codes: a few float32 roundings of the largest
-AS_GOOD_A_SEARCH = 1.1  # times the reference's squared error
+# A sound quantizer's error, as a multiple of llama.cpp's: over many blocks, and in any one. Truncation gives 2.
+AS_GOOD, AS_GOOD_IN_A_BLOCK, MANY_BLOCKS = 1.3, 3, 8
+SAME_SEARCH = 0.05  # a search that took the other branch at a near-tie ends about as well
+TINY_PEAK = 1e-3  # below it a block's scale is a subnormal half, which has few bits or none
+
+
+def searches(fmt: Format) -> bool:
+    """Whether llama.cpp tries many scales for a block."""
+    return fmt.name.startswith("IQ") or (isinstance(fmt, Coded) and fmt.groups > 1)
+
+
+def block_errors(fmt: Format, x: Floats, blocks: Bytes) -> Doubles:
+    """[rows, blocks]: the root mean square, as a share of the block's peak."""
+    values = x.astype(np.float64).reshape(len(x), -1, fmt.block_size)
+    errors = fmt.exact_values(blocks).reshape(values.shape) - values
+    return np.asarray(np.sqrt(np.mean(errors**2, axis=-1)) / np.maximum(np.abs(values).max(axis=-1), TINY_PEAK))
+
+
+def _rms(errors: Doubles) -> float:
+    return float(np.sqrt(np.mean(errors**2)))
+
+
+@cache
+def _largest_real_error(fmt: Format) -> float:
+    return float(block_errors(fmt, F32.dequantize(real_weights(F32)), real_weights(fmt)).max())
 
 
 def _rounds_from(stored: Array, ideal: Array) -> Array:
@@ -54,7 +80,7 @@ class ByComparison(Arithmetic):
 
     def judge(self, got: Array, want: Array | None = None) -> Soundness:
         if want is None:
-            return SOUND
+            return self._alone(got) if self.case.generated else SOUND
         fmt, shape = self.case.op.format, (self.case.rows, -1, self.case.op.format.block_size)
         x, ours, theirs = (it.reshape(shape) for it in (self.case.x, fmt.exact_values(got), fmt.exact_values(want)))
         # A block's scale was stored as a half, but its codes were chosen under the float32.
@@ -66,7 +92,35 @@ class ByComparison(Arithmetic):
             d, their_d = (fmt.read_d(fmt.blocks(it)) for it in (got, want))
             within_a_step = (np.abs(ours - x) <= np.abs(d)[..., None] + slack).all(axis=-1)
             sound |= (x.max(axis=-1) == -x.min(axis=-1)) & (d == -their_d) & within_a_step
-        searches = fmt.name.startswith("IQ") or (isinstance(fmt, Coded) and fmt.groups > 1)
-        if searches and not sound.all() and np.sum((ours - x) ** 2) <= AS_GOOD_A_SEARCH * np.sum((theirs - x) ** 2):
+        if sound.all():
+            return SOUND
+        errors, their_errors = (block_errors(fmt, self.case.x, it) for it in (got, want))
+        if searches(fmt):
+            as_well = np.abs(errors - their_errors) <= SAME_SEARCH * their_errors
+            if as_well.all() and (sound.mean() >= 0.5 or sound.size < MANY_BLOCKS):
+                return SOUND
+            # Where llama.cpp happens to fit a block very well, another search need not.
+            sound = errors <= AS_GOOD_IN_A_BLOCK * np.maximum(their_errors, _largest_real_error(fmt) / 2)
+            is_as_good = sound.all() and (sound.size < MANY_BLOCKS or _rms(errors) <= AS_GOOD * _rms(their_errors))
+            sound &= sound.all() <= (errors <= their_errors)  # if only the whole is too far off, all that are worse
+        else:
+            # The reference follows one formula. Only a search that does better is another method.
+            is_as_good = fmt.block_size > 1 and (errors <= their_errors * (1 + SAME_SEARCH) + 2.0**-10).all()
+        if is_as_good:
             return Soundness("approximate", "scale-search", "finds other scales, which fit about as well")
         return _unless_sound(fmt, sound, got, want)
+
+    def _alone(self, got: Bytes) -> Soundness:
+        """With no reference, a block must be about as close to its values as llama.cpp's are."""
+        fmt, x = self.case.op.format, self.case.x
+        if isinstance(fmt, Plain):
+            return self.judge(got, fmt.encode(x))
+        # A search is tried on real weights; any other type is off by half a step at most.
+        half_step = 1 / (len(set(fmt.levels)) - 1) if isinstance(fmt, Coded) else 0.5
+        most = (
+            AS_GOOD_IN_A_BLOCK * _largest_real_error(fmt)
+            if searches(fmt)
+            else max(1.5 * half_step, 0.125 * fmt.has_field("e"))
+        )
+        is_off = ~(block_errors(fmt, x, got) <= most)
+        return Soundness("wrong", bad=np.repeat(is_off, fmt.block_bytes, axis=1)) if is_off.any() else SOUND

@@ -12,6 +12,7 @@ from parity.ops.base import Diagnosis, Lab, close, require
 from parity.ops.base.floats import half_toward_zero
 from parity.ops.blocks.bits import bit_places, find_bits, name_bits
 from parity.ops.blocks.scales import LEAST_NORMAL_HALF, field_orders
+from parity.ops.quantize.arithmetic import searches
 from parity.ops.quantize.cases import quantize_cases
 from parity.ops.quantize.recipes import Recipe, differences, peak_of, recipes_for, scales_for
 from parity.words import listed, ranges
@@ -212,8 +213,17 @@ def diagnose_quantizer(lab: Lab) -> Diagnosis:
         blocks = _gather(lab, TELLING, with_failure=True)
         fields = listed(f"{name} in {count}" for name, count in blocks.by_field().items())
         found, where = _cause(lab, blocks), f"Of {len(blocks.x)} probed blocks, {blocks.differ.sum()} differ: {fields}"
+    if searches(fmt) and lab.finding.verdict == "rounding" and not lab.finding.cause:
+        how = "follows llama.cpp's search, and takes another branch at near-ties, as fused multiply-adds (FMA) make it"
+        found = Diagnosis("fused-multiply-add", how)
+    if lab.finding.verdict == "approximate" and not found:
+        real = _gather(lab, ("real",), with_failure=False)
+        ours, theirs = (
+            np.linalg.norm(fmt.exact_values(it) - real.x) / np.linalg.norm(real.x) for it in (real.got, real.want)
+        )
+        where = f"On real weights its relative error is {ours:.3g}, beside llama.cpp's {theirs:.3g}. {where}"
     if found:
         return replace(found, detail=f"{found.detail}. {where}")
     if lab.finding.cause:
         return Diagnosis(lab.finding.cause, f"{lab.finding.detail}. {where}")
-    return Diagnosis("unexplained", f"{where}. Ruled out: the usual ways to scale, round and pack")
+    return Diagnosis("unexplained", f"{where}. None of the usual ways to scale, round and pack gives its bytes")

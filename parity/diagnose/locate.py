@@ -1,0 +1,192 @@
+"""Finds at which sizes, and with which features of its call, a generated case starts to fail."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from parity.arrays import POISON, Array
+from parity.generated.judge import judge_copies
+from parity.generated.plan import Draw, Pools, Signature
+from parity.generated.sizes import LADDER
+from parity.judge.case_judge import CaseJudge
+from parity.ops.base import Bound, Diagnosis, Finding, Outcome, Pool, size_words
+from parity.reference.oracle import Oracle
+from parity.subjects.invocation import NativeSubject
+from parity.subjects.subject import Subject
+from parity.words import listed
+
+MOST_WRITTEN_OUT = 1 << 22  # a case of less work goes on to the other experiments
+MOST_MAPPED = 1 << 24
+SCANNED = 40  # so many of the least sizes are all tried
+RETRIES = 20
+PLAINER: dict[str, Any] = {"poison": POISON, "order": "forwards", "splits": 1, "padded": False, "position": "roomy"}
+
+
+@dataclass(frozen=True)
+class Located:
+    finding: Finding
+    facts: str  # empty if it fails at the least sizes too
+    diagnosis: Diagnosis | None = None  # where locating it shows the cause, or nothing more can be tried
+
+
+class Locator:
+    def __init__(self, subject: Subject, pools: Pools, oracle: Oracle, draw: Draw) -> None:
+        self.subject, self.pools, self.oracle, self.draw = subject, pools, oracle, draw
+        self._unit = pools.op.k_unit(subject.kernel.x)
+        self._primed = False  # each call follows one with other values at the same addresses
+        self._last: tuple[Pool, Finding, Array | None] | None = None  # the latest failure, and its whole output
+
+    def fails(self, draw: Draw) -> bool:
+        if (pool := self.pools.pool(draw)) is None or not self.subject.takes(pool.small):
+            return False
+        if self._primed and (earlier := self.pools.pool(replace(draw, turn=draw.turn + 1))):
+            self.subject.run(earlier.case, draw.layout)
+        outcome, kernel = self.subject.run(pool.case, draw.layout), self.subject.kernel
+        found: Finding | None = None
+        if fault := outcome.fault:
+            found = Finding(fault.verdict, pool.case, draw.layout, fault=fault, cause=fault.cause, detail=fault.what)
+        elif outcome.output is not None:
+            found = next(
+                filter(None, (judge_copies(pool, it, kernel, self.oracle) for it in pool.unlike(outcome.output))), None
+            )
+        if found:
+            is_kept = outcome.output is not None and outcome.output.size <= MOST_MAPPED
+            self._last = pool, found, np.array(outcome.output) if is_kept else None
+        return bool(found)
+
+    def _keep_if_fails(self, draw: Draw) -> bool:
+        if fails := self.fails(draw):
+            self.draw = draw
+        return fails
+
+    def _restart(self) -> None:
+        if isinstance(self.subject, NativeSubject):
+            self.subject.library.close()
+
+    def _simplify(self) -> None:
+        for feature, plain in PLAINER.items():
+            if getattr(self.draw.layout, feature) != plain:
+                self._keep_if_fails(replace(self.draw, layout=replace(self.draw.layout, **{feature: plain})))
+        if self.draw.optional:
+            self._keep_if_fails(replace(self.draw, optional=()))
+
+    def _step(self, axis: str) -> int:
+        return self._unit if axis == "k" else 1
+
+    def _lower(self, axis: str) -> None:
+        """Faults follow remainders as well as thresholds, so this goes up from below, and bisects only at the end."""
+        step, start = self._step(axis), self.draw
+        count = start.sizes[axis] // step
+        powers = [1 << bit for bit in range(count.bit_length())]
+        counts = {*range(1, SCANNED), *LADDER, *powers, *(it + 1 for it in powers), *(count % it for it in powers)}
+        passing = 0
+        for size in sorted(it * step for it in counts if 0 < it < count):
+            if self._keep_if_fails(start.resized(axis, size)):
+                break
+            passing = size
+        while (failing := self.draw.sizes[axis]) - passing > step:
+            middle = (passing + failing) // 2 // step * step
+            if not self._keep_if_fails(self.draw.resized(axis, middle)):
+                passing = middle
+
+    def _fact(self, axis: str) -> str | None:
+        size, step = self.draw.sizes[axis], self._step(axis)
+        most = dict(Signature.of(self.subject).limits).get(axis, math.inf)
+        larger = [it for it in (size + step, size + 2 * step, size + 3 * step, 2 * size + step, 4 * size) if it <= most]
+        right = next((it for it in larger if not self.fails(self.draw.resized(axis, it))), None)
+        if right is None:
+            return f"right up to {size_words(axis, size - step)}, wrong from {size:,}" if size > step else None
+        sides = [size - step, right] if size > step else [right]
+        return f"wrong at {size_words(axis, size)}, right at {listed(f'{it:,}' for it in sides)}"
+
+    def _features(self) -> list[str]:
+        draw, layout, found = self.draw, self.draw.layout, []
+        if draw.optional:
+            found.append(f"with {listed(draw.optional)}")
+        if layout.splits > 1:
+            found.append(f"in {layout.splits} parts" + {"backwards": " run from last to first"}.get(layout.order, ""))
+        if layout.padded:
+            found.append("with gaps between rows")
+        if (
+            layout.position == "roomy"
+            and self.subject.in_worker
+            and not self.fails(replace(draw, layout=replace(layout, position="odd")))
+        ):
+            found.append("when its buffers are aligned")
+        return found
+
+    def _search(self) -> str:
+        self._simplify()
+        for _ in range(2):  # one axis may have hidden a smaller size of another
+            for axis in sorted(self.draw.sizes, key=self.draw.sizes.__getitem__, reverse=True):
+                self._lower(axis)
+        sizes = "; ".join(filter(None, map(self._fact, self.draw.sizes)))
+        features = f"only {listed(found)}" if (found := self._features()) else ""
+        return "; ".join(filter(None, (sizes, features)))
+
+    def _whole_finding(self) -> Finding:
+        """Of the latest failure, with its outputs where they lie in the large case."""
+        assert self._last
+        pool, found, output = self._last
+        kernel = self.subject.kernel
+        if found.fault or output is None:
+            return replace(found, case=pool.case, layout=self.draw.layout, output=None, bad=None)
+        if pool.case.work <= MOST_WRITTEN_OUT and max(pool.case.sizes.values()) * pool.case.k <= MOST_WRITTEN_OUT:
+            return CaseJudge(pool.case.written_out, self.oracle).finding(kernel, Outcome(output), self.draw.layout)
+        # Poison is wrong everywhere, which makes the judge give all that is right.
+        poison = np.full(pool.small.out_shape, np.frombuffer(bytes([POISON]) * output.itemsize, output.dtype))
+        sound = CaseJudge(pool.small, self.oracle).soundness(poison, kernel.x)
+        if sound.ideal is None:
+            return replace(found, case=pool.case, output=None, bad=None)
+        ideal, bound = pool.expand(sound.ideal), sound.bound
+        bad = (
+            Bound(*map(pool.expand, (bound.exact, bound.allowed, bound.applies))).outside(output)
+            if bound
+            else output != ideal
+        )
+        return replace(found, case=pool.case, layout=self.draw.layout, output=output, bad=bad, ideal=ideal)
+
+    def _unsteady(self, first: Finding) -> Located:
+        """It did not fail each time."""
+        draw, where = self.draw, ", ".join(size_words(*it) for it in self.draw.sizes.items())
+        self._restart()
+        failures = sum(self.fails(draw) for _ in range(RETRIES))
+        finding = self._whole_finding() if self._last else first
+        if draw.layout.order == "together":
+            in_turn = replace(draw, layout=replace(draw.layout, order="forwards"))
+            if not any(self.fails(in_turn) for _ in range(RETRIES)):
+                detail = f"fails when {draw.layout.splits} parts run at once, and never when they run in turn ({where})"
+                return Located(finding, "", Diagnosis("race", detail))
+        if failures:
+            detail = f"is not repeatable: {failures} of {RETRIES} runs of one call fail ({where})"
+            return Located(finding, "", Diagnosis("not-repeatable", detail))
+        detail = f"is right as the first call in a new process, and was wrong after other calls ({where})"
+        return Located(finding, "", Diagnosis("stateful", detail))
+
+    def locate(self, first: Finding) -> Located:
+        if first.fault and first.fault.cause == "timeout":  # each try would cost the whole time limit
+            where = ", ".join(size_words(*it) for it in self.draw.sizes.items())
+            return Located(first, "", Diagnosis("timeout", f"{first.detail} ({where})"))
+        self._restart()
+        is_steady = all(self.fails(self.draw) for _ in range(3))
+        if not is_steady and not self._last and self.draw.layout.order != "together":
+            self._restart()
+            self._primed = True
+            is_steady = self._primed = self.fails(self.draw)
+        if not is_steady:
+            return self._unsteady(first)
+        if self.draw.layout.order == "together" and not self._keep_if_fails(
+            replace(self.draw, layout=replace(self.draw.layout, order="forwards"))
+        ):
+            return self._unsteady(first)
+        start, facts = self.draw, "" if self._primed else self._search()
+        if not self._primed and not all(self.fails(self.draw) for _ in range(3)):
+            self.draw = start
+            return self._unsteady(first)
+        finding = self._whole_finding()
+        if self._primed:
+            detail = f"is wrong after a call with other values at the same addresses ({finding.case.size_text})"
+            return Located(finding, "", Diagnosis("stateful", detail))
+        return Located(finding, facts)

@@ -1,0 +1,132 @@
+"""The generated cases of a kernel: each size, crossed with the features of its signature."""
+
+import math
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from threading import Lock
+from typing import NamedTuple, Self
+
+from parity.arrays import NAN_POISON, POISON
+from parity.generated.sizes import Effort, SizeChooser, Sizes
+from parity.inputs.noise import Noise
+from parity.ops.base import GUARDED, Case, Layout, Number, Op, Pool
+from parity.ops.base.runs import PartOrder, Position
+from parity.subjects.kernel import Kernel
+from parity.subjects.subject import Subject
+
+GENERATED = "generated"  # the name of every such case, for -k
+APART_OUTPUTS = 1 << 14  # telling who wrote what costs a pass over the output for each part
+WORTH_A_RACE = 1 << 15  # less work is over before another thread has started
+LARGE_BYTES = 1 << 23
+Settings = tuple[tuple[str, Number], ...]
+
+
+@dataclass(frozen=True)
+class Draw:
+    """All that decides one generated call."""
+
+    sizes: Sizes
+    given: Settings = ()
+    optional: tuple[str, ...] = ()  # the operands that it has
+    layout: Layout = GUARDED
+    turn: int = 0  # another gives other values at the same sizes and addresses
+    is_large: bool = False  # in memory
+
+    def resized(self, axis: str, size: int) -> Self:
+        return replace(self, sizes=self.sizes | {axis: size})
+
+
+class Signature(NamedTuple):
+    """What the plan depends on. Kernels that have the same one get the same cases."""
+
+    unit: int
+    roles: frozenset[str]
+    built_in: Settings
+    limits: tuple[tuple[str, int], ...]
+    in_worker: bool
+
+    @classmethod
+    def of(cls, subject: Subject) -> Self:
+        kernel, op = subject.kernel, subject.kernel.op
+        # The size of an axis that the caller loops over is never seen by the kernel.
+        looped = {axis: op.pool_lines[axis] for axis in op.axes if subject.in_worker and axis not in kernel.axes}
+        limits = tuple((dict(kernel.limits) | looped).items())
+        return cls(op.k_unit(kernel.x), kernel.roles, kernel.built_in, limits, subject.in_worker)
+
+
+def settings_for(op: Op, signature: Signature, k: int, variant: int) -> Settings:
+    """The same for one K and variant, so that few pools serve many sizes."""
+    choose = random.Random(4 * k + variant).choice
+    chosen = {name: choose(values) for name, values in op.tried_settings(k).items() if name in signature.roles}
+    return tuple((dict(signature.built_in) | chosen).items())
+
+
+def _layout(choose: random.Random, signature: Signature, work: int, outputs: int) -> Layout:
+    if not signature.in_worker:
+        return GUARDED
+    position: Position = choose.choice(("end", "end", "roomy", "roomy", "odd", "start"))
+    layout = Layout(position, padded=choose.random() < 0.5, poison=choose.choice((POISON, NAN_POISON)))
+    if not signature.roles & {"ith", "row_end"}:
+        return layout
+    orders: list[PartOrder] = ["forwards", "backwards", "together" if work >= WORTH_A_RACE else "backwards"]
+    order = choose.choice([*orders, "apart"] if outputs <= APART_OUTPUTS else orders)
+    splits = choose.choice((2, 2, 3) if order == "together" else (1, 2, 3, 4, 5, 7, 8, 16))
+    return replace(layout, order=order, splits=splits, poison=POISON if order == "apart" else layout.poison)
+
+
+def plan(op: Op, signature: Signature, effort: Effort, seed: int, shapes: Iterable[Sequence[int]] = ()) -> list[Draw]:
+    if not signature.in_worker:  # a callable may make floats of all its weights, and several times over
+        effort = replace(effort, axis_work=min(effort.axis_work, (1 << 26) * effort.reach))
+    chooser = SizeChooser(op, signature.unit, dict(signature.limits), effort, seed)
+    offered = tuple(it.role for it in op.operands if it.neutral is not None and it.role in signature.roles)
+    choose, draws = random.Random(seed), []
+    for sizes in chooser.all([*op.model_shapes, *shapes]):
+        variant, work = choose.randrange(4), chooser.work(sizes)
+        given, optional = settings_for(op, signature, sizes["k"], variant), offered if variant % 2 else ()
+        layout = _layout(choose, signature, work, math.prod(sizes[axis] for axis in op.out.axes))
+        is_large = max(chooser.buffer_bytes(sizes)) > LARGE_BYTES
+        if is_large:  # all at one end, where they touch the same pages
+            layout = replace(layout, position="end", padded=False)
+        draws.append(Draw(sizes, given, optional, layout, choose.randrange(4) // 3, is_large))
+        if choose.random() < 0.1 and not is_large:
+            draws.append(replace(draws[-1], turn=2))
+    return sorted(draws, key=lambda it: it.is_large)
+
+
+class Pools:
+    """Of one op. Builds run in threads of their own, and share these."""
+
+    def __init__(self, op: Op, seed: int) -> None:
+        self.op, self._seed, self._lock = op, seed, Lock()
+        self._small: dict[object, Case] = {}
+
+    def small(self, draw: Draw) -> Case:
+        key = draw.sizes["k"], draw.given, draw.optional
+        with self._lock:
+            if key not in self._small:
+                noise = Noise(f"{self.op} pool {draw.sizes['k']} {self._seed}")
+                self._small[key] = as_generated(
+                    self.op.pool(noise, draw.sizes["k"], draw.optional, dict(draw.given)), draw.given
+                )
+            return self._small[key]
+
+    def pool(self, draw: Draw) -> Pool | None:
+        """None if the kernel's built-in settings do not suit these sizes."""
+        small = self.small(draw)
+        return self.op.enlarge(small, draw.sizes, draw.turn) if self.op.is_valid(small) else None
+
+    def sweeps(self, kernel: Kernel) -> Iterator[Case]:
+        for case in (as_generated(it, kernel.built_in) for it in self._sweeps):
+            fits = all(case.sizes[axis] <= most for axis, most in kernel.limits)
+            if fits and self.op.is_valid(case) and not kernel.refusal(case):
+                yield case
+
+    @cached_property
+    def _sweeps(self) -> list[Case]:
+        return list(self.op.sweeps(Noise(f"{self.op} sweeps {self._seed}")))
+
+
+def as_generated(case: Case, given: Settings) -> Case:
+    return replace(case, name=GENERATED, given=dict(given), fixed=False, generated=True)

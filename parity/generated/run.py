@@ -1,0 +1,67 @@
+"""Runs a kernel's generated cases. A large output must be a copy of the kernel's own answer on its pool; the judge
+holds that answer to the bound and the reference, and any copy that is unlike it to the bound."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+from threading import Lock
+
+from parity.generated.plan import Draw, Pools
+from parity.ops.base import Case, Fault, Outcome, Pool
+from parity.ops.base.pool import Folded
+from parity.subjects.subject import Subject
+
+_ONE_LARGE_CASE_AT_A_TIME = Lock()
+
+
+@dataclass
+class GeneratedRuns:
+    answers: dict[Case, tuple[Draw | None, Outcome]] = field(default_factory=dict)  # on pools and sweeps
+    unlike: list[tuple[Draw, Pool, Folded]] = field(default_factory=list)
+    fault: tuple[Draw, Pool, Fault] | None = None
+    count: int = 0
+    largest: Counter[str] = field(default_factory=Counter)
+
+    def note(self, case: Case) -> None:
+        self.count += 1
+        sizes = {axis: case.sizes[axis] for axis in case.op.largest} | {"outputs": math.prod(case.out_shape)}
+        self.largest |= Counter(sizes)
+
+
+def run_generated(subject: Subject, pools: Pools, draws: Sequence[Draw], goes_on: Callable[[], bool]) -> GeneratedRuns:
+    """It ends at the first fault. `goes_on` is asked before each case."""
+    runs = GeneratedRuns()
+
+    def answer(case: Case, draw: Draw | None) -> Outcome:
+        if case not in runs.answers:
+            runs.answers[case] = draw, subject.run(case)
+            runs.note(case)
+        return runs.answers[case][1]
+
+    def run_all(draws: Iterable[Draw]) -> bool:
+        for draw in takewhile(lambda _: goes_on(), draws):
+            if (pool := pools.pool(draw)) is None or not subject.takes(pool.small):
+                continue
+            own = answer(
+                pool.small, Draw({axis: pool.small.sizes[axis] for axis in draw.sizes}, draw.given, draw.optional)
+            )
+            if own.fault:
+                return False
+            outcome = subject.run(pool.case, draw.layout)
+            runs.note(pool.case)
+            if outcome.fault:
+                runs.fault = draw, pool, outcome.fault
+                return False
+            assert outcome.output is not None
+            runs.unlike += ((draw, pool, folded) for folded in pool.unlike(outcome.output, own.output))
+        return True
+
+    if any(answer(case, None).fault for case in pools.sweeps(subject.kernel)):
+        return runs
+    if run_all(it for it in draws if not it.is_large) and any(it.is_large for it in draws):
+        with _ONE_LARGE_CASE_AT_A_TIME:
+            run_all(it for it in draws if it.is_large)
+            subject.release()
+    return runs

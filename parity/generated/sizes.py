@@ -1,0 +1,153 @@
+"""Which sizes are tried at each effort."""
+
+import math
+import os
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations, islice, product
+
+from parity.errors import ParityError, nearest
+from parity.ops.base import Op
+
+Sizes = dict[str, int]
+DEFAULT_EFFORT = "standard"
+# For pairs of axes: at each magnitude, a multiple of the usual tiles and a size that none divides.
+LADDER = (1, 2, 4, 7, 16, 27, 64, 101, 192, 277, 512, 1031, 2048, 4099, 12288, 16411, 65536, 70001)
+# Sizes that real models have, beside the powers of two.
+REAL = (48, 80, 96, 160, 576, 896, 1536, 3584, 5120, 11008, 14336, 28672)
+SMALL = (1, 2, 3, 4, 5, 8, 9)
+FULL_TILES = ((1, 2, 3, 4, 8, 16), (8, 16, 32, 64), (1, 2, 3, 8))  # of the last three axes; K in its units
+
+
+@dataclass(frozen=True)
+class Effort:
+    """Work is in a scalar kernel's multiply-adds."""
+
+    name: str
+    both_sides_up_to: int  # of each power of two; above it, only the next size up
+    axis_work: int  # the most for one large axis
+    pair_work: int  # the most for two axes, or all of them, at once
+    random_cases: int
+    model_bytes: int  # the largest operand of a model's shape
+    reach: int = 1  # times each axis's usual largest size
+    sample: int | None = None  # only so many of all the sizes
+
+
+EFFORTS = {
+    it.name: it
+    for it in (
+        Effort("quick", 256, 1 << 17, 1 << 17, 20, 0, sample=20),
+        Effort("standard", 4096, 1 << 29, 1 << 23, 60, 1 << 28),
+        Effort("thorough", 1 << 20, 1 << 31, 1 << 26, 600, 1 << 31, reach=4),
+    )
+}
+FINE_PAIR_WORK = 1 << 19  # `thorough` takes every pair of classes that is this cheap
+PAST_31_BITS = (1 << 31) + (1 << 22)
+
+
+def effort_named(name: str) -> Effort:
+    if name not in EFFORTS:
+        raise ParityError(f"--effort: there is no effort {name!r}. {nearest(name, EFFORTS)}")
+    return EFFORTS[name]
+
+
+class SizeChooser:
+    def __init__(self, op: Op, unit: int, limits: Sizes, effort: Effort, seed: int) -> None:
+        self.op, self.unit, self.effort, self._random = op, unit, effort, random.Random(seed)
+        self._ceiling = {axis: limits.get(axis, PAST_31_BITS) for axis in op.largest}
+        self.largest = {axis: min(size * effort.reach, self._ceiling[axis]) for axis, size in op.largest.items()}
+        self._block = max(unit, 32) if op.largest["k"] > 1024 else unit  # where long rows have no blocks, a vector
+        self._small = {axis: self._in_blocks(axis, SMALL) for axis in self.largest}
+
+    def work(self, sizes: Sizes) -> int:
+        """A table that is only indexed still has to be filled."""
+        computed = math.prod(sizes[axis] for axis in self.op.axes) * self.op.cost
+        return max(computed, *(4 * size for axis, size in sizes.items() if axis != "k")) * sizes["k"]
+
+    def _step(self, axis: str) -> int:
+        return self.unit if axis == "k" else 1
+
+    def _valid(self, axis: str, sizes: Iterable[int]) -> list[int]:
+        step = self._step(axis)
+        return sorted({size for it in sizes if 0 < (size := -(-it // step) * step) <= self.largest[axis]})
+
+    def _classes(self, axis: str) -> list[int]:
+        """Every remainder up to 32, both sides of each power of two, and the sizes of real models."""
+        step, most = self._step(axis), self.largest[axis]
+        sizes = [*range(step, 34 * step, step), *REAL, most]
+        sizes += range(self._block, 34 * self._block, self._block) if axis == "k" else ()
+        for power in (1 << bit for bit in range(6, most.bit_length())):
+            sizes += (power - step, power, power + step) if power <= self.effort.both_sides_up_to else (power + step,)
+        return self._valid(axis, sizes)
+
+    def _rungs(self, axis: str) -> list[int]:
+        in_blocks = (size * self._block for size in LADDER[:6]) if axis == "k" else ()
+        return self._valid(axis, (*in_blocks, *(LADDER[10:] if axis == "k" and self._block >= 32 else LADDER)))
+
+    def _in_blocks(self, axis: str, counts: Iterable[int]) -> list[int]:
+        block = self._block if axis == "k" else 1
+        return self._valid(axis, (count * block for count in counts)) or [self._step(axis)]
+
+    def _with(self, chosen: Sizes, usual_work: int, most_work: int = 0) -> list[Sizes]:
+        """With the other axes small or, if that is too much work, at their least."""
+        small = {axis: self._random.choice(sizes) for axis, sizes in self._small.items()} | chosen
+        if self.work(small) <= usual_work:
+            return [small]
+        least = {axis: self._step(axis) for axis in self.largest} | chosen
+        return [least] if self.work(least) <= max(usual_work, most_work) else []
+
+    def buffer_bytes(self, sizes: Sizes) -> list[int]:
+        buffers = (it for it in (*self.op.operands, self.op.out) if not it.optional)
+        return [self.op.format_of(it).row_bytes(math.prod(sizes[axis] for axis in it.axes)) for it in buffers]
+
+    def _one_axis(self) -> Iterator[Sizes]:
+        for axis, most in self.largest.items():
+            for size in self._classes(axis):
+                # The largest size may cost much more than those on the way there.
+                yield from self._with(
+                    {axis: size}, self.effort.pair_work, self.effort.axis_work // (1 if size == most else 16)
+                )
+
+    def _two_axes(self) -> Iterator[Sizes]:
+        for axes in combinations(self.largest, 2):
+            for pair in product(*map(self._rungs, axes)):
+                yield from self._with(dict(zip(axes, pair, strict=True)), self.effort.pair_work)
+            for pair in product(*map(self._classes, axes)) if self.effort.reach > 1 else ():
+                yield from self._with(dict(zip(axes, pair, strict=True)), FINE_PAIR_WORK)
+
+    def _all_axes(self) -> Iterator[Sizes]:
+        axes, most = list(self.largest), self.effort.pair_work
+        for sizes in product(*map(self._in_blocks, axes, FULL_TILES[-len(axes) :])):
+            yield from self._with(dict(zip(axes, sizes, strict=True)), most)
+        rungs = {axis: self._rungs(axis) for axis in axes}
+        drawn = (
+            {axis: self._random.choice(rungs[axis]) for axis in axes} for _ in range(40 * self.effort.random_cases)
+        )
+        yield from islice((it for it in drawn if most // 64 <= self.work(it) <= most), self.effort.random_cases)
+
+    def _of_models(self, shapes: Iterable[Sequence[int]]) -> Iterator[Sizes]:
+        for shape in shapes:
+            sizes = {axis: min(size, self._ceiling[axis]) for axis, size in zip(self.largest, shape, strict=True)}
+            sizes["k"] -= sizes["k"] % self.unit
+            fits = max(self.buffer_bytes(sizes)) <= self.effort.model_bytes
+            if sizes["k"] and fits and self.work(sizes) <= self.effort.axis_work:
+                yield sizes
+
+    def _past_31_bits(self) -> Iterator[Sizes]:
+        """For each operand, sizes at which it has over 2^31 elements, as far as they fit in half of the memory."""
+        most_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        for *_, outer, inner in dict.fromkeys(it.axes for it in (*self.op.operands, self.op.out) if len(it.axes) > 1):
+            sizes = {axis: self._step(axis) for axis in self.largest} | {outer: PAST_31_BITS // 8192, inner: 8192}
+            is_allowed = all(size <= self._ceiling[axis] for axis, size in sizes.items())
+            if is_allowed and sum(self.buffer_bytes(sizes)) <= most_bytes and self.work(sizes) <= 33 * PAST_31_BITS:
+                yield sizes
+
+    def all(self, model_shapes: Iterable[Sequence[int]]) -> list[Sizes]:
+        """The cheapest first, so that a fault is met where it is easiest to look into."""
+        found = [*self._one_axis(), *self._two_axes(), *self._all_axes()]
+        if self.effort.sample:
+            found = self._random.sample(found, min(self.effort.sample, len(found)))
+        found += self._of_models(model_shapes)
+        found += self._past_31_bits() if self.effort.reach > 1 else ()
+        return sorted({tuple(it.values()): it for it in found}.values(), key=self.work)
