@@ -106,7 +106,8 @@ class Locator:
         if draw.optional:
             found.append(f"with {listed(draw.optional)}")
         if layout.splits > 1:
-            found.append(f"in {layout.splits} parts" + {"backwards": " run from last to first"}.get(layout.order, ""))
+            order = " that run from last to first" * (layout.order == "backwards")
+            found.append(f"when it is split, here into {layout.splits} parts{order}")
         if layout.padded:
             found.append("with gaps between rows")
         if (

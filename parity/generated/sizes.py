@@ -126,6 +126,11 @@ class SizeChooser:
         )
         yield from islice((it for it in drawn if most // 64 <= self.work(it) <= most), self.effort.random_cases)
 
+    def _many_outputs(self) -> Iterator[Sizes]:
+        axes = [axis for axis in self.op.out.axes if axis in self.largest][-2:]
+        if len(axes) == 2:
+            yield from self._with({axis: self._valid(axis, [1031])[0] for axis in axes}, 0, self.effort.axis_work)
+
     def _of_models(self, shapes: Iterable[Sequence[int]]) -> Iterator[Sizes]:
         for shape in shapes:
             sizes = {axis: min(size, self._ceiling[axis]) for axis, size in zip(self.largest, shape, strict=True)}
@@ -145,7 +150,7 @@ class SizeChooser:
 
     def all(self, model_shapes: Iterable[Sequence[int]]) -> list[Sizes]:
         """The cheapest first, so that a fault is met where it is easiest to look into."""
-        found = [*self._one_axis(), *self._two_axes(), *self._all_axes()]
+        found = [*self._one_axis(), *self._two_axes(), *self._all_axes(), *self._many_outputs()]
         if self.effort.sample:
             found = self._random.sample(found, min(self.effort.sample, len(found)))
         found += self._of_models(model_shapes)

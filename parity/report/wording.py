@@ -99,7 +99,8 @@ def matched(results: Sequence[Result]) -> str:
 
 
 def headline(result: Result, report: Report) -> str:
-    if not result.differing or result.reference is None:
+    is_generated = result.verdict == "wrong" and result.generated  # the counts are of the cases that it passed
+    if not result.differing or result.reference is None or is_generated:
         return result.detail
     fingerprint = report.fingerprints.get(result.reference.partition("/")[0])
     commit = f"{fingerprint.short_commit} " if fingerprint else ""
@@ -116,7 +117,7 @@ def failure_lines(result: Result, report: Report, in_terminal: bool = True) -> l
         distance = "" if first.ulp is None else f"   {first.ulp:,} ulp"
         values = ("   got {}   want {}" if in_terminal else "\ngot  {}\nwant {}").format(first.got, first.want)
         lines.append(("first", f"{first.case}  {first.position}{values}{distance}"))
-        if in_terminal and result.verdict == "wrong" and any("." in line for line in first.map):
+        if in_terminal and result.verdict == "wrong" and any("." in line for line in first.map) and first.map[0][1:]:
             lines.append(("where", "\n".join(first.map)))
     labelled = {
         "cause": result.detail if result.detail != headline(result, report) else None,

@@ -27,6 +27,10 @@ def _leftovers(lab: BlockLab, single: Case) -> Diagnosis | None:
         return None
     rows = next((it for it in TILES if right_in(FULL_TOKENS, it)), FULL_ROWS)
     tokens = next((it for it in TILES if right_in(it, rows)), FULL_TOKENS)
+    # A path for small sizes alone would leave the last of a larger call right.
+    larger = lab.output(_repeated(single, tokens + (tokens > 1), rows + (rows > 1)))
+    if all(lab.explains(single, it.reshape(1, 1)) for it in np.unique(larger)):
+        return None
     tile = listed(counted(count, noun) for count, noun in ((rows, "row"), (tokens, "token")) if count > 1)
     fate = "not written" if unwritten(lab.output(single)).all() else "wrong"
     return Diagnosis("tile-leftover", f"is right in full tiles of {tile}; what is left over is {fate}")
