@@ -129,7 +129,8 @@ class SizeChooser:
     def _many_outputs(self) -> Iterator[Sizes]:
         axes = [axis for axis in self.op.out.axes if axis in self.largest][-2:]
         if len(axes) == 2:
-            yield from self._with({axis: self._valid(axis, [1031])[0] for axis in axes}, 0, self.effort.axis_work)
+            for pair in product(*(self._valid(axis, [1031]) for axis in axes)):
+                yield from self._with(dict(zip(axes, pair, strict=True)), 0, self.effort.axis_work)
 
     def _of_models(self, shapes: Iterable[Sequence[int]]) -> Iterator[Sizes]:
         for shape in shapes:
