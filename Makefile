@@ -39,7 +39,7 @@ bench: kernels
 	$(BIN)/parity bench $(if $(LLAMA),--llama '$(LLAMA)') $(ARGS)
 
 catch-rate: $(VENV)
-	$(BIN)/python -m tests.planted.catch_rate
+	$(BIN)/python -m tests.mutants.catch_rate $(ARGS)
 
 # The path in the variable $1, as the Makefile in kernels_c must be given it.
 from_here = $(if $($1),$1='$(subst ','\'',$(if $(filter /% ~%,$(firstword $($1))),,$(CURDIR)/)$($1))')

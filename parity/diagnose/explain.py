@@ -47,20 +47,25 @@ def _where(finding: Finding) -> str:
 
 
 def _of_generated(tally: Tally, located: Located, oracle: Oracle) -> Diagnosis:
-    finding, facts = located.finding, located.facts
+    finding, sizes = located.finding, located.sizes
     if finding.fault and finding.case.work <= MOST_WRITTEN_OUT:
         finding = replace(finding, case=finding.case.written_out)
     if finding.case.picks or not finding.convicts:  # too large for experiments
         found = Diagnosis(finding.cause or "unexplained", f"{finding.detail} ({finding.case.size_text})")
     else:
+        if sizes and not finding.fault:
+            # Other sizes have other values. Where the failing ones fail in less room, the size was not the cause.
+            least = shrink(finding, tally.subject, oracle, tally.allowed)
+            cut = {axis for axis in sizes if least.case.sizes[axis] < finding.case.sizes[axis]}
+            sizes = {axis: fact for axis, fact in sizes.items() if axis not in cut}
+            finding = least if cut else finding
         tally.findings = [finding]
         found = diagnose(tally, finding, oracle)
+    facts = "; ".join([*sizes.values(), *[f"wrong only {located.features}"] * bool(located.features)])
     if found.cause in VAGUE or (finding.case.picks and not finding.fault):
-        found = Diagnosis("size-dependent" if facts else "value-dependent", _where(finding))
-        return replace(
-            found, detail=f"{facts}: {found.detail}" if facts else f"is right on the fixed cases, but {found.detail}"
-        )
-    return replace(found, detail=f"{found.detail}. It is {facts.replace('only ', 'wrong only ')}") if facts else found
+        lead = f"{facts}:" if facts else "is right on the fixed cases, but"
+        return Diagnosis("size-dependent" if sizes else "value-dependent", f"{lead} {_where(finding)}")
+    return replace(found, detail=f"{found.detail}. It is {facts}") if facts else found
 
 
 def explain(

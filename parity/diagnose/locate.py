@@ -1,7 +1,7 @@
 """Finds at which sizes, and with which features of its call, a generated case starts to fail."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,8 @@ PLAINER: dict[str, Any] = {"poison": POISON, "order": "forwards", "splits": 1, "
 @dataclass(frozen=True)
 class Located:
     finding: Finding
-    facts: str  # empty if it fails at the least sizes too
+    sizes: dict[str, str] = field(default_factory=dict)  # by axis, where it starts; none if at the least size
+    features: str = ""  # of the call, without which it passes
     diagnosis: Diagnosis | None = None  # where locating it shows the cause, or nothing more can be tried
 
 
@@ -55,6 +56,11 @@ class Locator:
             is_kept = outcome.output is not None and outcome.output.size <= MOST_MAPPED
             self._last = pool, found, np.array(outcome.output) if is_kept else None
         return bool(found)
+
+    def _fails_on_any_values(self, draw: Draw) -> bool:
+        """A size is called right only if it is so with each line of the pool in each place."""
+        turns = max(self.pools.op.pool_lines.values()) if math.prod(draw.sizes.values()) <= MOST_WRITTEN_OUT else 1
+        return any(self.fails(replace(draw, turn=draw.turn + turn)) for turn in range(turns))
 
     def _keep_if_fails(self, draw: Draw) -> bool:
         if fails := self.fails(draw):
@@ -95,7 +101,9 @@ class Locator:
         size, step = self.draw.sizes[axis], self._step(axis)
         most = dict(Signature.of(self.subject).limits).get(axis, math.inf)
         larger = [it for it in (size + step, size + 2 * step, size + 3 * step, 2 * size + step, 4 * size) if it <= most]
-        right = next((it for it in larger if not self.fails(self.draw.resized(axis, it))), None)
+        right = next((it for it in larger if not self._fails_on_any_values(self.draw.resized(axis, it))), None)
+        if size > step and self._fails_on_any_values(self.draw.resized(axis, size - step)):
+            return None
         if right is None:
             return f"right up to {size_words(axis, size - step)}, wrong from {size:,}" if size > step else None
         sides = [size - step, right] if size > step else [right]
@@ -118,14 +126,13 @@ class Locator:
             found.append("when its buffers are aligned")
         return found
 
-    def _search(self) -> str:
+    def _search(self) -> tuple[dict[str, str], str]:
         self._simplify()
         for _ in range(2):  # one axis may have hidden a smaller size of another
             for axis in sorted(self.draw.sizes, key=self.draw.sizes.__getitem__, reverse=True):
                 self._lower(axis)
-        sizes = "; ".join(filter(None, map(self._fact, self.draw.sizes)))
-        features = f"only {listed(found)}" if (found := self._features()) else ""
-        return "; ".join(filter(None, (sizes, features)))
+        sizes = {axis: fact for axis in self.draw.sizes if (fact := self._fact(axis))}
+        return sizes, listed(found) if (found := self._features()) else ""
 
     def _whole_finding(self) -> Finding:
         """Of the latest failure, with its outputs where they lie in the large case."""
@@ -159,17 +166,17 @@ class Locator:
             in_turn = replace(draw, layout=replace(draw.layout, order="forwards"))
             if not any(self.fails(in_turn) for _ in range(RETRIES)):
                 detail = f"fails when {draw.layout.splits} parts run at once, and never when they run in turn ({where})"
-                return Located(finding, "", Diagnosis("race", detail))
+                return Located(finding, diagnosis=Diagnosis("race", detail))
         if failures:
             detail = f"is not repeatable: {failures} of {RETRIES} runs of one call fail ({where})"
-            return Located(finding, "", Diagnosis("not-repeatable", detail))
+            return Located(finding, diagnosis=Diagnosis("not-repeatable", detail))
         detail = f"is right as the first call in a new process, and was wrong after other calls ({where})"
-        return Located(finding, "", Diagnosis("stateful", detail))
+        return Located(finding, diagnosis=Diagnosis("stateful", detail))
 
     def locate(self, first: Finding) -> Located:
         if first.fault and first.fault.cause == "timeout":  # each try would cost the whole time limit
             where = ", ".join(size_words(*it) for it in self.draw.sizes.items())
-            return Located(first, "", Diagnosis("timeout", f"{first.detail} ({where})"))
+            return Located(first, diagnosis=Diagnosis("timeout", f"{first.detail} ({where})"))
         self._restart()
         is_steady = all(self.fails(self.draw) for _ in range(3))
         if not is_steady and not self._last and self.draw.layout.order != "together":
@@ -182,12 +189,12 @@ class Locator:
             replace(self.draw, layout=replace(self.draw.layout, order="forwards"))
         ):
             return self._unsteady(first)
-        start, facts = self.draw, "" if self._primed else self._search()
+        start, facts = self.draw, ({}, "") if self._primed else self._search()
         if not self._primed and not all(self.fails(self.draw) for _ in range(3)):
             self.draw = start
             return self._unsteady(first)
         finding = self._whole_finding()
         if self._primed:
             detail = f"is wrong after a call with other values at the same addresses ({finding.case.size_text})"
-            return Located(finding, "", Diagnosis("stateful", detail))
-        return Located(finding, facts)
+            return Located(finding, diagnosis=Diagnosis("stateful", detail))
+        return Located(finding, *facts)

@@ -48,6 +48,7 @@ GGML_DOT_ARGUMENTS = "k, out, 0, w, 0, x, 0, 1"
 GEMM_NAMES = "[a-z]?gemm|[a-z]?mat_?mul|mul_?mat(?!_vec)|mmq?|linear"
 WEIGHT_NAMES = "[vq]?w(q|t|ts|row|data|ptr|blocks?)?|.*weights?.*|mat(rix)?|row|packed.*"
 # Tokens and rows: each small batch, and row counts around each tile width.
+MASSIVE = 1e5  # an activation of the size that models trained in BF16 reach
 SHAPES = (
     *((1, 1), (2, 3), (3, 7), (4, 9), (5, 15), (6, 17), (7, 2), (8, 23), (9, 25), (1, 31)),
     *((2, 33), (3, 47), (1, 49), (4, 63), (5, 65), (15, 5), (16, 16), (17, 4), (32, 6)),
@@ -153,6 +154,8 @@ class Matmul(BlockOp):
         for token, place in enumerate(places(noise, k, unit)):
             x[token, place.start : place.start + unit] *= 16
             x[token + 1, place] = 0
+        if self.format is BF16:
+            x[0, k // 2] = MASSIVE
         # The last token has the signs of the last row. No terms cancel there, so a lost block shows at any K.
         x[-1] = np.abs(x[-1]) * np.where(self.format.dequantize(w[-1:])[0] < 0, -1, 1)
         return matmul_case(self, "", w, x).having(bias=noise.floats(len(w)) * 64 if optional else None)

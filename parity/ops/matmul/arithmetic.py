@@ -54,17 +54,16 @@ class MatmulArithmetic(Arithmetic):
             yield from MatmulArithmetic(case, F32)._common if "x_float" in case else ()
             return
         if x_format is F32:
-            yield from other_methods.float_scaled(case, (16, 64, 128, 256), self._roundings(Q8_0))
             yield from other_methods.under_stored_scale(case)
-        quantized = self.usual if x_format is F32 else x_format
-        if isinstance(quantized, Activation):
-            is_given = x_format is self.usual
-            for x in [case.x] if is_given else self._encodings(quantized):
-                yield from other_methods.offset_in_float(case, quantized, x)
         yield from other_methods.narrow_operands(case, x_format.dequantize(case.op.passed(case, x_format)["x"]))
         if x_format is F32:
             yield from other_methods.sixteen_bits(case)
+            yield from other_methods.either_way_at_ties(case)
             yield from other_methods.asymmetric(case)
+        # Last, because its bound is the widest.
+        if isinstance(quantized := self.usual if x_format is F32 else x_format, Activation):
+            for x in [case.x] if x_format is self.usual else self._encodings(quantized):
+                yield from other_methods.offset_in_float(case, quantized, x)
 
     def _common_methods(self) -> Iterator[Method]:
         case, given, usual = self.case, partial(bound_of, self.case), self.usual
@@ -116,8 +115,10 @@ class MatmulArithmetic(Arithmetic):
     def judge(self, got: Array, want: Array | None = None) -> Soundness:
         method = self.closest(got)
         bad, undecided = method.bound.outside(got) | unwritten(got), ~next(iter(self._common)).bound.applies
+        if self.case.generated and self.usual is BF16:  # its models have activations that F16 cannot hold
+            bad |= ~np.isfinite(got) & ~undecided
         if bad.any():
-            ideal = method.bound.exact.astype(np.float32)
+            ideal = np.where(method.bound.applies, method.bound.exact, self.bounds[0].exact).astype(np.float32)
             return Soundness("wrong", bad=bad, ideal=ideal, undecided=undecided, bound=method.bound)
         if method.cause is None:
             return Soundness("rounding", undecided=undecided, bound=method.bound)

@@ -4,12 +4,13 @@
 """
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
 
 from parity.arrays import Array, Bytes, Doubles
-from parity.formats import Coded, Format, Plain, activations_of
+from parity.formats import Coded, Format, activations_of
 from parity.ops.base import ULP, Bound, Case
 
 FLOAT32 = np.finfo(np.float32)
@@ -51,7 +52,7 @@ def bound_of(
     x: Bytes | None = None,
     stored_sum: bool = True,
     *,
-    weights_as: Plain | None = None,
+    weights_as: Callable[[Array], Array] | None = None,
     x_slack: Array | None = None,
     x_offset: Array | float = 0,
     w_offset: Array | float = 0,
@@ -64,7 +65,7 @@ def bound_of(
     fmt, x_format, x = case.op.format, x_format or activations_of(case.op.format), case.x if x is None else x
     with np.errstate(all="ignore"):
         values, magnitudes, smallest = _weights(case)
-        values = weights_as.exact_values(weights_as.encode(values.astype(np.float32))) if weights_as else values
+        values = weights_as(values) if weights_as else values
         x_values = x_format.exact_values(x)
         exact, size = _times(x_values, values), _times(np.abs(x_values) + x_offset, magnitudes + w_offset)
         if stored_sum and x_format.has_field("s") and fmt.has_field("m"):

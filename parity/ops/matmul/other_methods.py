@@ -1,7 +1,7 @@
 """Sound ways to multiply that llama.cpp does not have: other encodings of the activations, and narrower operands."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
 
@@ -48,6 +48,15 @@ def float_scaled(case: Case, widths: Iterable[int | None], roundings: Iterable[R
             yield Method(_as_floats(case, x), OTHER_FORMAT, f"uses 8-bit codes with a float32 scale for {name}")
 
 
+def either_way_at_ties(case: Case) -> Iterator[Method]:
+    """Any formula for the scaling gives these codes, but for a value that lies halfway between two."""
+    for (name, groups), stored in product(_groups(case, (*WIDTHS, None)), (np.float32, np.float16)):
+        step = np.abs(groups).max(axis=-1, keepdims=True).astype(np.float64) / 127
+        codes = groups * np.where(step > 0, 1 / step, 0)
+        bound = _as_floats(case, np.rint(codes) * step.astype(stored), step * (np.abs(codes % 1 - 0.5) < NEAR_TIE))
+        yield Method(bound, OTHER_FORMAT, f"uses 8-bit codes with a {stored.__name__} scale for {name}")
+
+
 def under_stored_scale(case: Case) -> Iterator[Method]:
     for _, groups in _groups(case, [Q8_0.block_size]):
         d = Q8_0.read_d(Q8_0.blocks(Q8_0.quantize(case["x_float"])))
@@ -86,13 +95,24 @@ def asymmetric(case: Case) -> Iterator[Method]:
         yield Method(_as_floats(case, values, slack), OTHER_FORMAT, f"uses asymmetric 8-bit codes for {name}")
 
 
+def _to_11_bits(values: Array) -> Array:
+    fraction, exponent = np.frexp(values)
+    return np.ldexp(np.rint(fraction * 2**11), exponent - 11)
+
+
+NARROWINGS: dict[str, Callable[[Array], Array]] = {
+    "F16": lambda values: F16.exact_values(F16.encode(values.astype(np.float32))),
+    "BF16": lambda values: BF16.exact_values(BF16.encode(values.astype(np.float32))),
+    "11 significant bits (TF32, or F16 under a scale)": _to_11_bits,
+}
+
+
 def narrow_operands(case: Case, x_values: Floats) -> Iterator[Method]:
     """As on a GPU's matrix units. The product of two 16-bit floats is exact in float32."""
-    for narrow in (F16, BF16):
-        for x_format in (narrow, F32):
-            both = "both operands" if x_format is narrow else "the weights"
-            bound = bound_of(case, x_format, x_format.encode(x_values), weights_as=narrow)
-            yield Method(bound, "narrow-operands", f"rounds {both} to {narrow} and sums in float32")
+    for name, narrowed in NARROWINGS.items():
+        for which, x in (("both operands", narrowed(x_values)), ("the weights", x_values)):
+            bound = bound_of(case, F32, as_bytes(x.astype(np.float32)), weights_as=narrowed)
+            yield Method(bound, "narrow-operands", f"rounds {which} to {name} and sums in float32")
 
 
 def offset_in_float(case: Case, x_format: Activation, x: Bytes) -> Iterator[Method]:

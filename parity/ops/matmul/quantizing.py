@@ -18,13 +18,14 @@ from parity.ops.quantize import quantizer_rounding
 from parity.ops.quantize.recipes import Recipe, Scale, differences, peak_of
 from parity.words import listed
 
+BATCH = 32
 AS_CLOSE = 4  # a method whose mean error is within this factor of the best one's fits as well
 MOST_ULPS = 32  # of the terms' total size: on long rows the bound itself is wide enough for a wrong method
 
 
-def _methods_at(lab: BlockLab, k: int) -> dict[str, str | None]:
+def _methods_at(lab: BlockLab, k: int, tokens: int = 2) -> dict[str, str | None]:
     """The methods that give the kernel's values at one K, each with its cause."""
-    case = lab.times(lab.weights(8, k), lab.noise.floats(1 if k > 2048 else 2, k))
+    case = lab.times(lab.weights(8, k), lab.noise.floats(1 if k > 2048 else tokens, k))
     got, soundness = lab.output(case), MatmulArithmetic(case, F32)
     usual = f"quantizes to {lab.activations}" if lab.activations.block_size > 1 else f"uses {lab.activations}"
     methods = [it for it in soundness.methods if not it.bound.outside(got).any()]
@@ -66,10 +67,13 @@ def with_methods(lab: BlockLab, found: Diagnosis) -> Diagnosis:
         summary = f"up to K = {limit} it {low}; above that it {others[0][0]}"
     else:
         summary = "; ".join(f"at K = {listed(where)} it {name}" for name, where in groups.items())
+    in_batch = _methods_at(lab, below[0], BATCH) if lab.history.sees_batch else {}
+    if in_batch and low not in in_batch:
+        summary += f"; in a batch of {BATCH} tokens it {next(iter(in_batch))}"
     if lab.finding.verdict != "approximate":
         return replace(found, detail=f"{found.detail}. {summary[0].upper()}{summary[1:]}")
     cause = "method-depends-on-k" if others else methods_at(below[0])[low]
-    if cause is None or found.cause == "offset-in-float":
+    if cause is None:
         return found
     return Diagnosis(cause, f"{summary}. llama.cpp uses {lab.activations} activations")
 

@@ -72,7 +72,10 @@ class Quantize(BlockOp):
 
     def pool(self, noise: Noise, k: int, optional: Collection[str], given: Mapping[str, Number]) -> Case:
         if not searches(self.format):
-            return quantize_case(self, "", super().pool(noise, k, (), given).x)
+            x = super().pool(noise, k, (), given).x
+            for row, place, middle in zip((0, 1), places(noise, k, self.format.block_size)[1:], (-5, 5), strict=True):
+                x[row, place] = x[0, place] / 16 + middle  # blocks of one sign
+            return quantize_case(self, "", x)
         # Blocks of real weights, on which llama.cpp's error is known.
         real = F32.dequantize(real_weights(F32)).reshape(-1, self.format.block_size)
         x = real[noise.integers(0, len(real) - 1, 7, k // self.format.block_size)].reshape(7, k)
