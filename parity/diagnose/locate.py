@@ -106,6 +106,8 @@ class Locator:
             return None
         if right is None:
             return f"right up to {size_words(axis, size - step)}, wrong from {size:,}" if size > step else None
+        if axis not in (*self.pools.op.axes, "k"):  # a table of another size gets other indices
+            return None
         sides = [size - step, right] if size > step else [right]
         return f"wrong at {size_words(axis, size)}, right at {listed(f'{it:,}' for it in sides)}"
 

@@ -119,8 +119,7 @@ class Pools:
 
     def sweeps(self, kernel: Kernel) -> Iterator[Case]:
         for case in (as_generated(it, kernel.built_in) for it in self._sweeps):
-            fits = all(case.sizes[axis] <= most for axis, most in kernel.limits)
-            if fits and self.op.is_valid(case) and not kernel.refusal(case):
+            if self.op.is_valid(case) and not kernel.refusal(case):
                 yield case
 
     @cached_property

@@ -44,6 +44,7 @@ EFFORTS = {
 }
 FINE_PAIR_WORK = 1 << 19  # `thorough` takes every pair of classes that is this cheap
 PAST_31_BITS = (1 << 31) + (1 << 22)
+_CHOSEN: dict[object, list[Sizes]] = {}  # most types of an op get the same sizes
 
 
 def effort_named(name: str) -> Effort:
@@ -55,6 +56,7 @@ def effort_named(name: str) -> Effort:
 class SizeChooser:
     def __init__(self, op: Op, unit: int, limits: Sizes, effort: Effort, seed: int) -> None:
         self.op, self.unit, self.effort, self._random = op, unit, effort, random.Random(seed)
+        self._key = op.name, op.cost, unit, tuple(limits.items()), effort, seed
         self._ceiling = {axis: limits.get(axis, PAST_31_BITS) for axis in op.largest}
         self.largest = {axis: min(size * effort.reach, self._ceiling[axis]) for axis, size in op.largest.items()}
         self._block = max(unit, 32) if op.largest["k"] > 1024 else unit  # where long rows have no blocks, a vector
@@ -151,9 +153,10 @@ class SizeChooser:
 
     def all(self, model_shapes: Iterable[Sequence[int]]) -> list[Sizes]:
         """The cheapest first, so that a fault is met where it is easiest to look into."""
-        found = [*self._one_axis(), *self._two_axes(), *self._all_axes(), *self._many_outputs()]
-        if self.effort.sample:
-            found = self._random.sample(found, min(self.effort.sample, len(found)))
-        found += self._of_models(model_shapes)
+        if self._key not in _CHOSEN:
+            found = [*self._one_axis(), *self._two_axes(), *self._all_axes(), *self._many_outputs()]
+            sample = self.effort.sample
+            _CHOSEN[self._key] = self._random.sample(found, min(sample, len(found))) if sample else found
+        found = [*_CHOSEN[self._key], *self._of_models(model_shapes)]
         found += self._past_31_bits() if self.effort.reach > 1 else ()
         return sorted({tuple(it.values()): it for it in found}.values(), key=self.work)

@@ -143,11 +143,10 @@ class Checker:
         return Tally(subject, self.oracle.references(op), self.oracle.allowed(op, self.against(subject.kernel)), strict)
 
     def _effort_for(self, subject: Subject) -> Effort:
-        """Our own kernels are many, so unless an effort is named, only one build of them gets the default."""
+        """Our own kernels are many, so unless an effort is named, only the tiled ones of one build get the default."""
         if self._is_effort_named or not subject.in_worker or self.lineup.libraries:
             return self.effort
-        is_twin = subject.kernel.name.endswith("_ref")
-        return self.effort if subject.build == self._best_build and not is_twin else EFFORTS["quick"]
+        return self.effort if subject.build == self._best_build and subject.kernel.pack else EFFORTS["quick"]
 
     @cached_property
     def _best_build(self) -> str | None:
@@ -252,9 +251,9 @@ class Checker:
 
     def _with_lines(self, status: BuildStatus) -> BuildStatus:
         lines = self._libraries[status.label].lines if status.label in self._libraries else None
-        if lines is None:
+        if lines is None or (unrun := lines.never_ran()) is None:
             return status
-        found = ((it.file, it.function, tuple((run[0], run[-1]) for run in it.lines)) for it in lines.never_ran())
+        found = ((it.file, it.function, tuple((run[0], run[-1]) for run in it.lines)) for it in unrun)
         return replace(status, never_ran=tuple(SourceLines(*it) for it in found))
 
     def report(

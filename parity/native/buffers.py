@@ -27,18 +27,15 @@ class Buffer:
         self.role, self.stride = role, self.row_bytes + gap
         self.size = max(0, rows * self.stride - gap)
         region = worker.region(role, self.size + 4 * FENCE_BYTES)
-        start = {
-            "end": (len(region.memory) - self.size) // alignment * alignment,
-            "start": 0,
-            "odd": FENCE_BYTES + alignment,
-            "roomy": FENCE_BYTES,
-        }[layout.position_of(role)]
+        position = layout.position_of(role)
+        if position == "end":
+            start = (len(region.memory) - self.size) // alignment * alignment
+        else:
+            start = {"start": 0, "odd": FENCE_BYTES + alignment, "roomy": FENCE_BYTES}[position]
         self.address = region.address + start
         self._lead = min(start, FENCE_BYTES)
         self._fenced = region.memory[start - self._lead : start + self.size + FENCE_BYTES]
-        self._words = region.memory[(start - self._lead) // 8 * 8 :][: (len(self._fenced) + 15) // 8 * 8].view(
-            np.uint64
-        )
+        self._memory, self._first = region.memory, start - self._lead
         self._poison = layout.poison
         if will_be_filled and not gap:
             self._fenced[: self._lead] = self._fenced[self._lead + self.size :] = layout.poison
@@ -57,7 +54,10 @@ class Buffer:
             as_bytes(content).reshape(-1, self.row_bytes).take(picks, axis=0, out=self.rows, mode="clip")
 
     def _snapshot(self) -> bytes:
-        return self._fenced.tobytes() if self.size <= LARGEST_COPIED else self._words.sum().tobytes()
+        if self.size <= LARGEST_COPIED:
+            return self._fenced.tobytes()
+        words = self._memory.view(np.uint64)[self._first // 8 : -(-(self._first + len(self._fenced)) // 8)]
+        return bytes(words.sum().tobytes())
 
     def freeze(self) -> None:
         """From here on the kernel may only read it."""
@@ -68,10 +68,13 @@ class Buffer:
         if self._before is not None and self._snapshot() == self._before:
             return None
         lead, tail = self._fenced[: self._lead].tobytes(), self._fenced[self._lead + self.size :].tobytes()
-        if reach := len(lead.lstrip(bytes([self._poison]))):
-            return Fault("write-before-start", f"wrote {reach} bytes before the start of {self.role}")
-        if reach := len(tail.rstrip(bytes([self._poison]))):
-            return Fault("write-past-end", f"wrote {reach} bytes past the end of {self.role}")
+        poison = bytes([self._poison])
+        if lead != poison * len(lead):
+            return Fault(
+                "write-before-start", f"wrote {len(lead.lstrip(poison))} bytes before the start of {self.role}"
+            )
+        if tail != poison * len(tail):
+            return Fault("write-past-end", f"wrote {len(tail.rstrip(poison))} bytes past the end of {self.role}")
         if self._before is not None:
             return Fault("input-changed", f"changed its input {self.role}")
         if self.stride > self.row_bytes and len(self.rows) > 1:

@@ -76,10 +76,10 @@ class LineCoverage:
             with suppress(Crash):  # its replacement will be armed afresh
                 self._missed_calls = not self._arm_unhit()
 
-    def never_ran(self) -> tuple[UnrunLines, ...]:
-        """The lines that ran nowhere, within functions that did run. Nothing, if any call went unwatched."""
+    def never_ran(self) -> tuple[UnrunLines, ...] | None:
+        """The lines that ran nowhere, within functions that did run. None, if any call went unwatched."""
         if self._missed_calls:
-            return ()
+            return None
         hit = [self._sites[index] for index in np.flatnonzero(self._hits).tolist()]
         functions = {site.function for site in hit}
         accounted_for = {line for site in hit for line in site.lines}

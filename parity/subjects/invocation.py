@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Self
 
 import numpy as np
@@ -40,6 +40,12 @@ def alignment_of(fmt: Format) -> int:
     return max(fmt.dtype[name].base.alignment for name, *_ in fmt.fields)
 
 
+@lru_cache(maxsize=256)
+def _grid(sizes: tuple[int, ...]) -> list[Array | int]:
+    """Indices that broadcast against each other. Most calls are single, and a plain 0 costs less than an array."""
+    return [0 if it.size == 1 else it for it in np.ix_(*map(np.arange, sizes))]
+
+
 class Invocation:
     """One case laid out in a worker. `values` gives each role its value for every call to be made."""
 
@@ -57,9 +63,7 @@ class Invocation:
 
         # The calls form a grid: the parts, and then each axis that the kernel leaves to its caller.
         splits = layout.splits if kernel.splits else 1
-        grids = np.ix_(*map(np.arange, (splits, *(case.sizes[axis] for axis in looped))))
-        # Most calls are single, and a plain 0 costs less than an array.
-        part, *indices = (0 if grid.size == 1 else grid for grid in grids)
+        part, *indices = _grid((splits, *(case.sizes[axis] for axis in looped)))
         self._parts = splits
         self._part = part = splits - 1 - part if layout.order == "backwards" else part
         self._indices = dict(zip(looped, indices, strict=True))
@@ -87,9 +91,11 @@ class Invocation:
         gap = 3 * fmt.block_bytes if self.layout.padded and self.kernel.has_stride(role) else 0
         shape = math.prod(extents[:-1]), extents[-1] * itemsize
         buffer = self.buffers[role] = Buffer(self.worker, role, shape, self.layout, alignment_of(fmt), gap, is_filled)
-        steps = [*(buffer.stride * math.prod(extents[place:-1]) for place in range(1, len(axes))), itemsize]
-        offsets = (self._indices.get(axis, 0) * step for axis, step in zip(axes, steps, strict=True))
-        self.values[role] = sum(offsets, start=buffer.address)
+        self.values[role] = buffer.address
+        for place, axis in enumerate(axes, 1):
+            if axis in self._indices:
+                step = buffer.stride * math.prod(extents[place:-1]) if place < len(axes) else itemsize
+                self.values[role] = self.values[role] + self._indices[axis] * step
         # An input's plain stride counts bytes, and the output's counts blocks.
         in_bytes, in_blocks = ("_bytes", "") if role == "out" else ("", "_blocks")
         self.values[f"{role}_stride{in_bytes}"] = buffer.stride

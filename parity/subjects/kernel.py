@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from parity.formats import Format
-from parity.ops.base import Case, Number, Op, Operand
+from parity.ops.base import Case, Number, Op, Operand, size_words
 from parity.subjects.signature import Call
 
 SPLIT_ROLES = ("ith", "nth", "row_begin", "row_end")
@@ -72,6 +72,9 @@ class Kernel:
 
     def refusal(self, case: Case) -> str | None:
         """Why it cannot take the case."""
+        for axis, most in self.limits:
+            if case.sizes.get(axis, 0) > most:
+                return f"is meant for {size_words(axis, most)} at most, not {case.sizes[axis]:,}"
         for operand in case.op.operands:
             if operand.neutral is not None and operand.role in case and operand.role not in self.roles:
                 return f"takes no {operand.role}"

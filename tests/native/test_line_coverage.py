@@ -148,7 +148,7 @@ def test_aarch64(build_library, load):
     path = build_library(SOURCE, "-g", "-O2", "-pthread", compiler="aarch64-linux-gnu-gcc")
     coverage = LineCoverage.of(path)
     load(path, coverage, **options)("dispatch", 5)
-    assert coverage.never_ran() == ()
+    assert coverage.never_ran() is None
     options["before"] = lambda worker: setattr(worker, "runtime", Runtime("aarch64"))
     call = load(path, coverage, **options)
     coverage.start()
@@ -217,14 +217,14 @@ def test_nothing_is_reported_if_mprotect_is_refused(build_library, library, load
     call = load(library, coverage, before=harden)
     for _ in range(2):
         assert call("dispatch", LARGE) == LARGE + 1
-        assert coverage.never_ran() == ()
+        assert coverage.never_ran() is None
         coverage.start()
 
 
 def test_a_library_rebuilt_since_it_was_read_is_left_alone(build_library, library, load):
     coverage = LineCoverage.of(library)
     assert load(build_library(SOURCE, "-g", "-O0", "-pthread"), coverage)("dispatch", 5) == 6
-    assert coverage.never_ran() == ()
+    assert coverage.never_ran() is None
 
 
 def test_libraries_that_cannot_be_watched(build_library, library, monkeypatch, tmp_path):

@@ -15,6 +15,7 @@ from parity.ops.matmul.bound import bound_of
 from parity.ops.matmul.other_methods import OTHER_FORMAT, Method, distinct
 
 CLEARLY_BETTER = 8  # another method must fit so much better than llama.cpp's to be named
+PLAIN_ROUNDING = 2  # in ulps of the terms' total size: so close a fit leaves no other method to be told apart
 
 INSTEAD = {"sum-recomputed": "takes Q8_1's stored half-precision sum", "offset-in-float": "has no such offset"}
 NEAREST = tuple(
@@ -99,6 +100,9 @@ class MatmulArithmetic(Arithmetic):
         # Of a generated case it is only asked whether any method fits.
         if self.case.generated and (first := next(filter(fits, self._common), None)):
             return first
+        usual = next(iter(self._common))
+        if fits(usual) and usual.bound.misfit(got) * (self.case.k + 8) <= PLAIN_ROUNDING:
+            return usual
         common = list(self._common)
         best = min(common, key=distance) if len(common) > 1 else common[0]
         if fits(best) or not self._is_near(got):
@@ -114,11 +118,12 @@ class MatmulArithmetic(Arithmetic):
 
     def judge(self, got: Array, want: Array | None = None) -> Soundness:
         method = self.closest(got)
-        bad, undecided = method.bound.outside(got) | unwritten(got), ~next(iter(self._common)).bound.applies
+        usual = next(iter(self._common)).bound
+        bad, undecided = method.bound.outside(got) | unwritten(got), ~usual.applies
         if self.case.generated and self.usual is BF16:  # its models have activations that F16 cannot hold
             bad |= ~np.isfinite(got) & ~undecided
         if bad.any():
-            ideal = np.where(method.bound.applies, method.bound.exact, self.bounds[0].exact).astype(np.float32)
+            ideal = np.where(method.bound.applies, method.bound.exact, usual.exact).astype(np.float32)
             return Soundness("wrong", bad=bad, ideal=ideal, undecided=undecided, bound=method.bound)
         if method.cause is None:
             return Soundness("rounding", undecided=undecided, bound=method.bound)

@@ -122,5 +122,8 @@ class ByComparison(Arithmetic):
             if searches(fmt)
             else max(1.5 * half_step, 0.125 * fmt.has_field("e"))
         )
+        if fmt.has_field("m"):  # its steps divide the range, and its least value is rounded to a half
+            blocks = x.reshape(len(x), -1, fmt.block_size)
+            most = most / 2 * np.ptp(blocks, axis=-1) / np.maximum(np.abs(blocks).max(axis=-1), TINY_PEAK) + 2.0**-10
         is_off = ~(block_errors(fmt, x, got) <= most)
         return Soundness("wrong", bad=np.repeat(is_off, fmt.block_bytes, axis=1)) if is_off.any() else SOUND

@@ -178,7 +178,8 @@ def _tiny_blocks(blocks: Blocks) -> Diagnosis:
     example = (
         f"a block whose largest magnitude is {peaks[first]:.3g} gets the scale {got[first]:.6g}, not {want[first]:.6g}"
     )
-    if np.isfinite(got).all() and (got != want)[want != 0].any():
+    is_subnormal = np.abs(want[got != want]) < np.finfo(want.dtype).tiny
+    if np.isfinite(got).all() and (got != want)[want != 0].any() and is_subnormal.all():
         return Diagnosis("subnormal-scale", f"{'misrounds' if got.any() else 'flushes'} subnormal scales: {example}")
     if "d" not in blocks.by_field():
         example = f"a block whose largest magnitude is {peaks[0]:.3g} has the right scale, but other codes"
@@ -203,6 +204,14 @@ def _cause(lab: Lab, blocks: Blocks) -> Diagnosis | None:
     return _only_scales(ordinary)
 
 
+def _same_search(blocks: Blocks) -> Diagnosis:
+    if np.array_equal(*map(blocks.format.exact_values, (blocks.got, blocks.want))):
+        fix = "where a scale is stored as 0, keep the codes that the search chose, or pass --accept rounding"
+        return Diagnosis("zero-block", "gives llama.cpp's values, and differs only in what a scale of 0 hides", fix)
+    how = "follows llama.cpp's search, and takes another branch at near-ties, as fused multiply-adds (FMA) make it"
+    return Diagnosis("fused-multiply-add", how)
+
+
 def diagnose_quantizer(lab: Lab) -> Diagnosis:
     fmt = lab.format
     if isinstance(fmt, Plain):
@@ -214,8 +223,7 @@ def diagnose_quantizer(lab: Lab) -> Diagnosis:
         fields = listed(f"{name} in {count}" for name, count in blocks.by_field().items())
         found, where = _cause(lab, blocks), f"Of {len(blocks.x)} probed blocks, {blocks.differ.sum()} differ: {fields}"
     if searches(fmt) and lab.finding.verdict == "rounding" and not lab.finding.cause:
-        how = "follows llama.cpp's search, and takes another branch at near-ties, as fused multiply-adds (FMA) make it"
-        found = Diagnosis("fused-multiply-add", how)
+        found = _same_search(blocks)
     if lab.finding.verdict == "approximate" and not found:
         real = _gather(lab, ("real",), with_failure=False)
         ours, theirs = (
