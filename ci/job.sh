@@ -14,5 +14,8 @@ if [[ ",$(.venv/bin/python ci/matrix.py runnable)," != *",$isa,"* ]]; then
   exit 0
 fi
 trap 'cat build/report.md >>"$summary"' EXIT
-.venv/bin/parity check --isa "$isa" --require "$isa" --html build/report.html --junit build/report.xml --markdown build/report.md
+effort=quick
+[[ ",$(.venv/bin/python ci/matrix.py native)," == *",$isa,"* ]] && effort=standard
+.venv/bin/parity check --isa "$isa" --require "$isa" --effort "$effort" \
+  --html build/report.html --junit build/report.xml --markdown build/report.md
 .venv/bin/parity replay --isa "$isa" --require "$isa"

@@ -131,10 +131,10 @@ class Checker:
         pools = Pools(op, self.request.seed)
         for subject in (it for it in wanted if it not in tallies):
             # Generated cases have no recorded bits, so one case that has them says which reference the kernel follows.
+            tallies[subject] = self._new_tally(subject, strict)
             if first_case := next(filter(subject.takes, self.suite.cases(op)), None):
-                tallies[subject] = self._new_tally(subject, strict)
                 tallies[subject].add(CaseJudge(first_case, self.oracle), subject.run(first_case))
-        failed = self._generate(pools, [tallies[it] for it in wanted if it in tallies and not tallies[it].is_over])
+        failed = self._generate(pools, [tallies[it] for it in wanted if not tallies[it].is_over])
         results = {it.subject: self._result(it, pools, failed.get(it)) for it in tallies.values()}
         return [self._alone(subject, result, results, strict, cases) for subject, result in results.items()]
 

@@ -175,7 +175,16 @@ def parse_kernel(kind: type[Op], name: str, keys: Mapping[str, Any]) -> Kernel:
         built_in=tuple((setting, number(setting)) for setting in kind.settings if setting in keys),
     )
     _check_roles(kernel)
+    _check_limits(kernel)
     return kernel
+
+
+def _check_limits(kernel: Kernel) -> None:
+    least = {**kernel.op.pool_lines, "k": kernel.op.k_unit(kernel.x)}
+    for axis, most in kernel.limits:
+        if most < least.get(axis, 1):
+            advice = "" if axis == "k" else f" For a kernel that takes one at a time, leave {axis} out of args."
+            raise ParityError(f"limits: {axis} must be {least[axis]} or more, for the smallest cases.{advice}")
 
 
 def check_label(label: str) -> None:
