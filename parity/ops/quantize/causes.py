@@ -205,7 +205,7 @@ def _cause(lab: Lab, blocks: Blocks) -> Diagnosis | None:
 
 
 def _same_search(blocks: Blocks) -> Diagnosis:
-    if np.array_equal(*map(blocks.format.exact_values, (blocks.got, blocks.want))):
+    if np.array_equal(blocks.format.exact_values(blocks.got), blocks.format.exact_values(blocks.want)):
         fix = "where a scale is stored as 0, keep the codes that the search chose, or pass --accept rounding"
         return Diagnosis("zero-block", "gives llama.cpp's values, and differs only in what a scale of 0 hides", fix)
     how = "follows llama.cpp's search, and takes another branch at near-ties, as fused multiply-adds (FMA) make it"
