@@ -19,6 +19,7 @@ from parity.subjects.subject import Subject
 GENERATED = "generated"  # the name of every such case, for -k
 APART_OUTPUTS = 1 << 14  # telling who wrote what costs a pass over the output for each part
 WORTH_A_RACE = 1 << 15  # less work is over before another thread has started
+COSTLY = 1 << 20
 LARGE_BYTES = 1 << 23
 Settings = tuple[tuple[str, Number], ...]
 
@@ -72,7 +73,9 @@ def _layout(choose: random.Random, signature: Signature, work: int, outputs: int
         return layout
     orders: list[PartOrder] = ["forwards", "backwards", "together" if work >= WORTH_A_RACE else "backwards"]
     order = choose.choice([*orders, "apart"] if outputs <= APART_OUTPUTS else orders)
-    splits = choose.choice((2, 2, 3) if order == "together" else (1, 2, 3, 4, 5, 7, 8, 16))
+    # Many parts would each see a small size, which wastes a costly case.
+    counts = (1, 1, 1, 2, 3) if work >= COSTLY else (1, 1, 2, 3, 4, 5, 7, 8, 16)
+    splits = choose.choice((2, 2, 3) if order == "together" else counts)
     return replace(layout, order=order, splits=splits, poison=POISON if order == "apart" else layout.poison)
 
 

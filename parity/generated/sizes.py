@@ -85,7 +85,8 @@ class SizeChooser:
 
     def _rungs(self, axis: str) -> list[int]:
         in_blocks = (size * self._block for size in LADDER[:6]) if axis == "k" else ()
-        return self._valid(axis, (*in_blocks, *(LADDER[10:] if axis == "k" and self._block >= 32 else LADDER)))
+        ladder = LADDER[10:] if axis == "k" and self._block >= 32 else LADDER
+        return self._valid(axis, (*in_blocks, *ladder)) or [self._step(axis)]
 
     def _in_blocks(self, axis: str, counts: Iterable[int]) -> list[int]:
         block = self._block if axis == "k" else 1

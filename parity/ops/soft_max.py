@@ -24,7 +24,10 @@ def _scores(case: Case) -> Floats:
 
 def _overflows(lab: Lab) -> Diagnosis | None:
     scores = _scores(lab.case)
-    shifted = replace(lab.case, operands={"x": scores - scores.max(axis=1, keepdims=True)}, given={})
+    # Masked places stay masked, or a fault in handling them would vanish too.
+    mask = np.where(np.isneginf(lab.case["mask"]), lab.case["mask"], 0) if "mask" in lab.case else None
+    x = scores - scores.max(axis=1, keepdims=True)
+    shifted = replace(lab.case.having(x=x if mask is None else np.where(mask < 0, 0, x), mask=mask), given={})
     if not np.isfinite(lab.got).all() and lab.is_right(shifted):
         return Diagnosis("not-stabilized", "overflows or underflows in exp: it is right once the row's largest is 0")
     return None

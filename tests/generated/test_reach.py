@@ -108,19 +108,13 @@ def test_a_limit_on_k_may_be_less_than_a_vector():
     assert most(planned("rms_norm", "F32", k=16)[1], "k") == 16
 
 
-def test_a_kernel_whose_limits_leave_no_fixed_case_is_still_reported(libraries, tmp_path):
+@pytest.mark.parametrize("limit", ["rows = 4", "tokens = 1"])
+def test_a_limit_below_the_smallest_cases_is_refused(libraries, tmp_path, limit):
     manifest = tmp_path / "kernels.toml"
-    manifest.write_text((HERE / "sizes.toml").read_text().replace("{ rows = 8,", "{ rows = 4,"))
-    report = parity.check(kernels=manifest, lib=libraries.build("sizes"), select="token_block_restarts")
-    assert [it.kernel for it in report.results] == ["token_block_restarts"]
-
-
-def test_a_kernel_for_one_token_still_gets_generated_cases(libraries, tmp_path):
-    manifest = tmp_path / "kernels.toml"
-    manifest.write_text((HERE / "sizes.toml").read_text().replace("tokens = 5,", "tokens = 1,"))
-    (result,) = parity.check(kernels=manifest, lib=libraries.build("sizes"), select="one_token_path").results
-    assert result.generated
-    assert result.largest["tokens"] == 1
+    line = 'token_block_restarts = { w = "Q8_0", x = "Q8_0", args = "w, x, out, tokens, rows, k", limits = { %s } }'
+    manifest.write_text("[matmul]\n" + line % limit)
+    with pytest.raises(parity.ParityError, match=r"must be \d or more.*out of args"):
+        parity.check(kernels=manifest, lib=libraries.build("sizes"))
 
 
 @pytest.fixture(scope="module")

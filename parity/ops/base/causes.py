@@ -38,7 +38,7 @@ FIXES: dict[str, str | None] = {
     "scale-search": "port llama.cpp's search step by step, or pass --accept approximate",
     # Other methods
     "activations-not-quantized": "quantize the activations as llama.cpp does, or pass --accept approximate",
-    "activation-format": "use llama.cpp's activation type for these weights, or pass --accept approximate",
+    "activation-format": "treat the activations as the reference does, or pass --accept approximate",
     "method-depends-on-k": "treat the activations alike at every K, or pass --accept approximate",
     "sum-recomputed": "multiply m by the block's stored s, or pass --accept approximate",
     "offset-in-float": "take the offset out of each block's integer sum, or pass --accept approximate",
