@@ -37,7 +37,7 @@ class Effort:
 EFFORTS = {
     it.name: it
     for it in (
-        Effort("quick", 256, 1 << 17, 1 << 17, 20, 0, sample=20),
+        Effort("quick", 256, 1 << 17, 1 << 17, 20, 0, sample=12),
         Effort("standard", 4096, 1 << 29, 1 << 23, 60, 1 << 28),
         Effort("thorough", 1 << 20, 1 << 31, 1 << 26, 600, 1 << 31, reach=4),
     )

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cached_property, partial
@@ -24,7 +24,8 @@ from parity.judge.case_judge import CaseJudge
 from parity.judge.result import BuildStatus, Report, Result, SourceLines, cannot_run
 from parity.judge.tally import Tally
 from parity.native.line_coverage import LineCoverage
-from parity.native.targets import isas
+from parity.native.process import Worker
+from parity.native.targets import Runtime, isas
 from parity.ops.base import Case, Op, Reference, parse_reference
 from parity.ops.suite import Suite, tensors_for
 from parity.progress import Progress, no_progress
@@ -38,6 +39,8 @@ from parity.subjects.lineup import Lineup, find_lineup
 from parity.subjects.subject import Subject
 
 CONVICTIONS = ("wrong", "crashed")
+OPS_FOR_A_PROCESS, MOST_SHARES = 16, 4
+NO_LIMIT_SECONDS = 1 << 24  # each call of a kernel has a limit of its own
 BY_HISTORY = ("stateful", "not-repeatable", "write-after-return")
 
 
@@ -220,14 +223,40 @@ class Checker:
         builds = lineup.builds(self.request.isa)
         statuses = tuple(map(self._status, builds))
         ops, results = list(dict.fromkeys(kernel.op for kernel in kernels)), []
-        for done, op in enumerate(ops):
-            progress(done, len(ops), str(op))
-            cells = [self.subject(kernel, build) for kernel in kernels if kernel.op == op for build in builds]
-            checked = self.check_subjects(op, [it for it in cells if isinstance(it, Subject)], lineup.manifest.strict)
-            results += checked + [it for it in cells if isinstance(it, Result) and self._shows(it, checked)]
+        # One interpreter cannot keep two cores busy. Lines that never ran are gathered in one, so only ours are shared.
+        shares = (
+            1 if lineup.libraries else min(len(os.sched_getaffinity(0)), len(ops) // OPS_FOR_A_PROCESS, MOST_SHARES)
+        )
+        others = [self._start_share(ops[share::shares]) for share in range(1, shares)]
+        own = ops[:: max(shares, 1)]
+        for done, op in enumerate(own):
+            progress(done, len(own), str(op))
+            results += self.check_op(op, builds)
+        for their_results, rows_checked in map(next, others):
+            results += their_results
+            self._rows_checked |= rows_checked
         places = {name: place for place, name in enumerate([*(it.name for it in kernels), *lineup.labels])}
         results.sort(key=lambda result: (places[result.kernel], places[result.build]))
         return self.report(results, list(map(self._with_lines, statuses)), lineup.kernels, require)
+
+    def check_op(self, op: Op, builds: Sequence[Build]) -> list[Result]:
+        cells = [self.subject(kernel, build) for kernel in self.kernels if kernel.op == op for build in builds]
+        checked = self.check_subjects(op, [it for it in cells if isinstance(it, Subject)], self.lineup.manifest.strict)
+        return checked + [it for it in cells if isinstance(it, Result) and self._shows(it, checked)]
+
+    def _start_share(self, ops: Sequence[Op]) -> Iterator[tuple[list[Result], Counter[str]]]:
+        messages = Worker(Runtime()).stream(NO_LIMIT_SECONDS, self._check_share, self.request, set(map(str, ops)))
+        self._stack.callback(messages.close)
+        next(messages)
+        return messages
+
+    @classmethod
+    def _check_share(cls, send: Callable[[object], None], request: Request, names: Collection[str]) -> None:
+        send("started")
+        with cls(request) as checker:
+            builds = checker.lineup.builds(request.isa)
+            ops = dict.fromkeys(kernel.op for kernel in checker.kernels if str(kernel.op) in names)
+            send(([result for op in ops for result in checker.check_op(op, builds)], checker._rows_checked))
 
     def _shows(self, skipped: Result, checked: Sequence[Result]) -> bool:
         """A skipped cell has no cases for -k to match, so it also shows wherever another build of its kernel does."""

@@ -97,7 +97,7 @@ def asymmetric(case: Case) -> Iterator[Method]:
 
 def _to_11_bits(values: Array) -> Array:
     fraction, exponent = np.frexp(values)
-    return np.ldexp(np.rint(fraction * 2**11), exponent - 11)
+    return np.asarray(np.ldexp(np.rint(fraction * 2**11), exponent - 11))
 
 
 NARROWINGS: dict[str, Callable[[Array], Array]] = {
