@@ -96,7 +96,7 @@ class Tally:
     def add(self, judge: CaseJudge, outcome: Outcome) -> Verdict:
         """The verdict on this case alone, where it equals or differs from the closest reference."""
         case = judge.case
-        if not case.fixed and self.cases:
+        if not (case.fixed or case.generated) and self.cases:
             # Answers cost more from here on, and the fixed cases have shown which references are worth it.
             closest = self.closest
             self.allowed = [it for it in self.allowed if it == closest or not self.scores[it].differing]

@@ -50,7 +50,7 @@ def test_a_fault_that_no_experiment_shows_is_not_guessed_at():
     result = diagnosed("matmul", Q4_0, matmul(Q4_0, wrong_for_one_scale), "one-block blocks-3")
     assert (result.verdict, result.cause, result.fix) == ("wrong", "unexplained", None)
     assert result.detail.startswith("is wrong on blocks-3, but")
-    assert "the layout of a block" in result.detail.partition("Ruled out")[2]
+    assert "the layout of a block" in result.detail.partition("showed no fault in")[2]
     assert "bias" not in result.detail  # it has none, so that was not tried
 
 

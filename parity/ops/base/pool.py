@@ -60,7 +60,8 @@ class Pool:
     def unlike(self, output: Array, small_output: Array | None = None) -> Iterator[Folded]:
         """Of each stretch of the output that is no copy of `small_output`."""
         axis = self.small.op.out.axes[0]
-        picks, whole = self.lines[axis], output.reshape(self.case.out_extents)
+        whole = output.reshape(self.case.out_extents)
+        picks = self.lines[axis] if axis in self.lines else np.arange(len(whole))
         step = max(1, COMPARED_AT_ONCE * len(picks) // output.size)
         for begin in range(0, len(picks), step):
             lines, got = {**self.lines, axis: picks[begin : begin + step]}, whole[begin : begin + step]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from parity.arrays import differing, first_place, unwritten
+from parity.arrays import differing, unwritten
 from parity.ops.base import ULP, Case, Diagnosis, Inconclusive, close, last_passing, require
 from parity.ops.blocks.lab import BlockLab
 from parity.ops.matmul.bound import bound_of
@@ -10,6 +10,7 @@ from parity.words import counted, listed, ranges
 
 # Multiples of every usual tile size.
 FULL_ROWS, FULL_TOKENS = 192, 48
+ALONE = 4  # so many wrong outputs are computed alone
 TILES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 
 
@@ -61,10 +62,11 @@ def _mixed_up(lab: BlockLab) -> Diagnosis | None:
 
 def shape(lab: BlockLab) -> Diagnosis | None:
     require(lab.history.sees_batch)
-    case, bad, (token, row) = lab.case, lab.bad, first_place(lab.bad)
-    single = case.take(rows=slice(row, row + 1), tokens=slice(token, token + 1))
-    if not lab.is_right(single):
-        return _leftovers(lab, single)
+    case, bad = lab.case, lab.bad
+    # One wrong value may fit one of the many sound methods by chance.
+    for token, row in np.argwhere(bad)[:ALONE]:
+        if not lab.is_right(single := case.take(rows=slice(row, row + 1), tokens=slice(token, token + 1))):
+            return _leftovers(lab, single)
     if found := _mixed_up(lab):
         return found
     where = f"{ranges('token', np.flatnonzero(bad.any(axis=1)))}, {ranges('row', np.flatnonzero(bad.any(axis=0)))}"

@@ -33,6 +33,8 @@ def narrow_sums(lab: BlockLab) -> Diagnosis | None:
     # Rounding is spread over all outputs, where a misread value would leave a few far off.
     if not (6 < kept < 13 and abs(bias) < 0.5 and np.abs(error).max() < 8 * error.std()) or scales.precision(lab):
         return None
+    if not close(lab.read(w[:4]), lab.format.exact_values(w[:4]), lab.format.magnitudes(w[:4]), 2.0**-6).all():
+        return None  # a small weight is far off by itself
     like = "bfloat16" if kept < 9 else "half precision"
     return Diagnosis("half-precision", f"a sum of {case.k} products is good to only {kept:.0f} bits, as in {like}")
 
