@@ -140,7 +140,7 @@ def describe(finding: Finding, subject: Subject) -> str:
     text = "; ".join(filter(None, [case.size_text, _nonzero_activations(case, subject)]))
     text += ", after a call on zeros and one on these values" * isinstance(subject, AfterEarlierCalls)
     if finding.output is None or finding.ideal is None or finding.bad is None:
-        return f"{text}: {finding.detail}"
+        return f"{text}: {finding.detail}" if finding.detail else text
     first = first_mismatch(case, finding.output, finding.ideal, finding.bad)
     position = "" if finding.output.size == 1 else f"{first.position} "
     return f"{text}: {position}got {first.got}, want {first.want}"

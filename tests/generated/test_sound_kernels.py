@@ -11,6 +11,7 @@ import parity
 from parity.formats import by_name
 from parity.native.targets import HOST_ARCH, host_features, isas
 from parity.ops.matmul.orders.builds import matmul_order
+from parity.ops.quantize import Quantize
 from tests.generated.libraries import HERE, assert_judged, needs
 
 METHODS = {
@@ -90,3 +91,20 @@ def test_an_order_that_differs_in_the_zero_point_says_what_each_side_does():
     order = replace(matmul_order("haswell", "vec_dot", fmt), zero_point_lanes=None)
     (result,) = parity.check_function(partial(order, fmt), matmul="Q6_K", x="Q8_K", against="haswell").results
     assert_judged(result, "rounding", "scale-grouping", "subtracts the zero point from each code", "the reference")
+
+
+def test_no_quantizer_of_llama_cpp_is_convicted_by_a_generated_case(conda_llama):
+    library = next(conda_llama.rglob("libggml-cpu*.so"))
+    report = parity.check(lib=library, select="quantize_row and generated and not dequantize", effort="quick")
+    assert len([it for it in report.results if it.generated]) > 15
+    assert [it.kernel for it in report.results if it.verdict in ("wrong", "crashed")] == []
+
+
+@pytest.mark.parametrize(
+    ("x", "code", "verdict"),
+    [(0.0009, 0, "rounding"), (0.0011, 1, "rounding"), (0.0011, 0, "wrong"), (1e4, 0x7E, "rounding")],
+)
+def test_an_8_bit_float_must_be_the_nearest(x, code, verdict):
+    op = Quantize(by_name("F8_E4M3"))
+    case = replace(op.case("one", x=np.float32([[x]])), generated=True)
+    assert op.arithmetic(case).judge(np.uint8([[code]])).verdict == verdict

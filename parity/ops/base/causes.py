@@ -78,7 +78,7 @@ FIXES: dict[str, str | None] = {
     "length-limit": "remove the fixed limit, or fail loudly above it",
     "length-dependent": None,
     "size-dependent": "look at the path, tile, panel or counter that starts at these sizes",
-    "value-dependent": None,
+    "value-dependent": "step through the shrunk input, and look for a branch or a range that depends on the values",
     "position-limit": "keep positions in 32 bits or more, and any table of angles as long as the context",
     "block-pairing": "advance the scales and the codes of both operands together",
     "block-count": "add each block to the sum exactly once",

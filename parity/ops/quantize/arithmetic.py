@@ -14,6 +14,7 @@ NEAR_TIE = 127 * 2.0**-21  # in codes: a few float32 roundings of the largest
 # A sound quantizer's error, as a multiple of llama.cpp's: over many blocks, and in any one. Truncation gives 2.
 AS_GOOD, AS_GOOD_IN_A_BLOCK, MANY_BLOCKS = 1.3, 3, 8
 SAME_SEARCH = 0.05  # a search that took the other branch at a near-tie ends about as well
+CLIPPED = 0.25  # under a scale that is a power of two, a peak just below 8 becomes 6
 TINY_PEAK = 1e-3  # below it a block's scale is a subnormal half, which has few bits or none
 
 
@@ -115,12 +116,18 @@ class ByComparison(Arithmetic):
         fmt, x = self.case.op.format, self.case.x
         if isinstance(fmt, Plain):
             return self.judge(got, fmt.encode(x))
+        if fmt.block_bytes == 1:  # an 8-bit float: the nearest of its values, on either side at a tie
+            values = np.unique(fmt.exact_values(np.arange(256, dtype=np.uint8)[None]))
+            values = values[np.isfinite(values)]
+            nearest = values[np.searchsorted((values[:-1] + values[1:]) / 2, x)]
+            is_off = ~(np.abs(fmt.exact_values(got) - x) <= np.abs(nearest - x))
+            return Soundness("wrong", bad=is_off) if is_off.any() else SOUND
         # A search is tried on real weights; any other type is off by half a step at most.
         half_step = 1 / (len(set(fmt.levels)) - 1) if isinstance(fmt, Coded) else 0.5
         most = (
             AS_GOOD_IN_A_BLOCK * _largest_real_error(fmt)
             if searches(fmt)
-            else max(1.5 * half_step, 0.125 * fmt.has_field("e"))
+            else max(1.5 * half_step, CLIPPED * fmt.has_field("e"))
         )
         if fmt.has_field("m"):  # its steps divide the range, and its least value is rounded to a half
             blocks = x.reshape(len(x), -1, fmt.block_size)

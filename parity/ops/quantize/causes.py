@@ -52,7 +52,7 @@ def _gather(lab: Lab, names: tuple[str, ...], with_failure: bool) -> Blocks:
     if with_failure and finding.output is not None and finding.ideal is not None:
         parts.append((lab.case.x, finding.output, finding.ideal))
     cases = {case.name: case for case in quantize_cases(lab.op, Noise(str(lab.op)))}
-    for case in (cases[name] for name in names):
+    for case in (cases[name] for name in names if name in cases):
         if (expected := lab.kernel.expected(case)) is not None:
             parts.append((case.x, case.canonical(lab.output(case)), expected))
     require(parts)
