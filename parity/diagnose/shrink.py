@@ -5,11 +5,13 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
+import numpy as np
+
 from parity.arrays import first_place
 from parity.diagnose.earlier_calls import AfterEarlierCalls
 from parity.judge.case_judge import CaseJudge
 from parity.judge.compare import first_mismatch
-from parity.ops.base import Case, Finding, Reference
+from parity.ops.base import Case, Finding, Reference, size_words
 from parity.reference.oracle import Expectations, Given, Oracle
 from parity.subjects.invocation import NativeSubject
 from parity.subjects.subject import Subject
@@ -135,9 +137,17 @@ def _nonzero_activations(case: Case, subject: Subject) -> str | None:
     return ", ".join([*listed, *["the rest 0"] * (len(places) < case.k)]) if listed else "x all 0"
 
 
+def _few_values(case: Case) -> Iterator[str]:
+    for operand in (it for it in case.op.operands if it.passed and it.role in case):
+        if (values := case[operand.role]).size <= MOST_LISTED and values.dtype != np.uint8:
+            yield f"{operand.role} = {', '.join(map(str, values.flat))}"
+
+
 def describe(finding: Finding, subject: Subject) -> str:
     case = finding.case
-    text = "; ".join(filter(None, [case.size_text, _nonzero_activations(case, subject)]))
+    tables = (size_words(it.points_into, case.sizes[it.points_into]) for it in case.op.operands if it.points_into)
+    inputs = [activations] if (activations := _nonzero_activations(case, subject)) else _few_values(case)
+    text = "; ".join([", ".join([case.size_text, *tables]), *inputs])
     text += ", after a call on zeros and one on these values" * isinstance(subject, AfterEarlierCalls)
     if finding.output is None or finding.ideal is None or finding.bad is None:
         return f"{text}: {finding.detail}" if finding.detail else text

@@ -11,9 +11,10 @@ from parity.judge.compare import ULP_BUCKETS, first_mismatch, ulp_distance, ulp_
 from parity.judge.probes import Probe
 from parity.judge.result import VERDICTS, Mismatch, Result
 from parity.native.libm import libm_gap
-from parity.ops.base import BATCHED_PATHS, GUARDED, Case, Finding, Layout, Outcome, Reference, Verdict
+from parity.ops.base import BATCHED_PATHS, GUARDED, Case, Finding, Layout, Outcome, Reference, Verdict, size_words
 from parity.reference.oracle import Expected, NoAnswer, Source
 from parity.subjects.subject import Subject
+from parity.words import listed
 
 OUT_OF_RANGE = "differs where a scale product or a sum leaves float32's normal range, so no bound applies"
 BAD_REFERENCE = "llama.cpp's {} is itself outside the bound; compare with another build"
@@ -65,6 +66,8 @@ class Tally:
         self.varies: Finding | None = None  # the first probe that changed a value
         self.passed: list[str] = []  # the cases in which nothing was wrong
         self.warnings = dict.fromkeys(subject.warnings)
+        if limits := [size_words(*it) for it in subject.kernel.limits]:
+            self.warnings[f"by its limits, nothing over {listed(limits, 'or')} was checked"] = None
         self._advice: dict[str, None] = {}  # from advisory cases, which say nothing new of a kernel that is wrong
         self.cases = 0
         self.lengths: set[int] = set()  # each K that was run

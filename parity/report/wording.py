@@ -119,9 +119,10 @@ def failure_lines(result: Result, report: Report, in_terminal: bool = True) -> l
         lines.append(("first", f"{first.case}  {first.position}{values}{distance}"))
         if in_terminal and result.verdict == "wrong" and any("." in line for line in first.map) and first.map[0][1:]:
             lines.append(("where", "\n".join(first.map)))
+    equals = group_references(result.matches) if result.verdict != "unchecked" else ""
     labelled = {
         "cause": result.detail if result.detail != headline(result, report) else None,
-        "equals": group_references(result.matches) if result.verdict != "unchecked" else None,
+        "equals": equals and equals + ", where it is right" * (result.verdict == "wrong"),
         "fix": result.fix,
         "shrunk": result.smallest,
         "saved": result.reproducer,

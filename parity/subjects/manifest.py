@@ -101,8 +101,8 @@ def keys_of(op: type[Op]) -> dict[str, Key]:
     keys = (
         {"args": ARGS, "against": TEXTS, "scalar_in": TEXTS} | dict.fromkeys(texts, TEXT) | dict.fromkeys(flags, FLAG)
     )
-    sizes = Annotated[int, Meta(ge=1)]
-    keys["limits"] = Key(dict[Literal[tuple(op.largest)], sizes], f"a table of sizes for {listed(op.largest, 'or')}")  # type: ignore[misc]
+    sizes, named = Annotated[int, Meta(ge=1)], f"with the lower-case keys {listed(op.largest, 'or')}"
+    keys["limits"] = Key(dict[Literal[tuple(op.largest)], sizes], f"a table of whole numbers, {named}")  # type: ignore[misc]
     return keys | {name: _setting_key(setting) for name, setting in op.settings.items()}
 
 
