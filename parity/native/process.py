@@ -37,7 +37,7 @@ from parity.errors import ParityError
 from parity.native.call_table import HEADER, SINGLE_CALL, CallTable, constants_layout, slot_type
 from parity.native.call_table import MOST_ARGUMENTS as MOST_ARGUMENTS
 from parity.native.call_table import Argument as Argument
-from parity.native.compile import helper_library, instruction_model, runner
+from parity.native.compile import calls_bindings, helper_library, instruction_model, runner
 from parity.native.misconduct import FLOAT_MODES, describe_broken_conventions
 from parity.native.targets import Runtime
 
@@ -117,7 +117,7 @@ def _nameless_file() -> BinaryIO:
 def _command(runtime: Runtime) -> list[str]:
     calls = str(helper_library(*CALLS_SOURCES, arch=runtime.arch))
     if not runtime.qemu_cpu:
-        return [sys.executable, "-P", str(HERE / "worker.py"), calls]
+        return [sys.executable, "-P", str(HERE / "worker.py"), str(calls_bindings()), calls]
     return [*runtime.emulator, str(runner(runtime.arch)), calls]
 
 

@@ -1,4 +1,4 @@
-"""The process that foreign code runs in: worker.py CALLS_LIBRARY CHANNEL
+"""The process that foreign code runs in: worker.py BINDINGS CALLS_LIBRARY CHANNEL
 
 The library in `calls/` answers requests, as it does for `runner.c` under QEMU, until one announces a Python job. This
 file is run as a script and imports neither NumPy nor the package until a job does, so that a crashed worker is replaced
@@ -7,12 +7,10 @@ quickly.
 
 import signal
 import sys
-from typing import Any, BinaryIO
-
-from cffi import FFI
+from io import BufferedReader, BufferedWriter
 
 
-def run_job(requests: BinaryIO, replies: BinaryIO, seconds: int) -> None:
+def run_job(requests: BufferedReader, replies: BufferedWriter, seconds: int) -> None:
     import pickle
 
     sys.path[:] = pickle.load(requests)  # the job must find the modules that its sender found
@@ -34,15 +32,15 @@ def run_job(requests: BinaryIO, replies: BinaryIO, seconds: int) -> None:
     replies.write(bytes(8))
 
 
-def serve(library: str, channel: int) -> None:
+def serve(bindings: str, library: str, channel: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    ffi = FFI()
-    ffi.cdef("int64_t parity_serve(int channel);")
-    calls: Any = ffi.dlopen(library)
+    with open(bindings, "rb") as source:  # noqa: PTH123
+        exec(source.read(), generated := {"__name__": "calls"})
+    calls = generated["ffi"].dlopen(library)  # type: ignore[attr-defined]
     seconds = calls.parity_serve(channel)
     with open(channel, "rb", closefd=False) as requests, open(channel, "wb", closefd=False) as replies:
         run_job(requests, replies, seconds)
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1], int(sys.argv[2]))
+    serve(sys.argv[1], sys.argv[2], int(sys.argv[3]))
