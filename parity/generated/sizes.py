@@ -42,6 +42,7 @@ EFFORTS = {
         Effort("thorough", 1 << 20, 1 << 31, 1 << 26, 600, 1 << 31, reach=4),
     )
 }
+OUTPUT_COST = 16  # of storing and comparing one, which outweighs a short row
 FINE_PAIR_WORK = 1 << 19  # `thorough` takes every pair of classes that is this cheap
 PAST_31_BITS = (1 << 31) + (1 << 22)
 _CHOSEN: dict[object, list[Sizes]] = {}  # most types of an op get the same sizes
@@ -65,7 +66,8 @@ class SizeChooser:
     def work(self, sizes: Sizes) -> int:
         """A table that is only indexed still has to be filled."""
         computed = math.prod(sizes[axis] for axis in self.op.axes) * self.op.cost
-        return max(computed, *(4 * size for axis, size in sizes.items() if axis != "k")) * sizes["k"]
+        lines = max(computed, *(4 * size for axis, size in sizes.items() if axis != "k"))
+        return lines * max(sizes["k"], OUTPUT_COST // self.op.cost)
 
     def _step(self, axis: str) -> int:
         return self.unit if axis == "k" else 1

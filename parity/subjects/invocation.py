@@ -23,6 +23,7 @@ from parity.subjects.signature import Call
 from parity.subjects.subject import Subject
 
 WORKSPACE_ALIGNMENT = 64
+MAY_NEED_2_GIB, LARGEST_WORKSPACE = 1 << 29, 1 << 34  # a case's work, and bytes
 LARGEST_KEPT_BUFFER = 1 << 25
 # The time limit grows with the work, at these rates for a second.
 SLOWEST_MULTIPLY_ADDS, SLOWEST_OUTPUTS = 2e7, 1e6
@@ -135,10 +136,7 @@ class Invocation:
         for role, query in (("packed", self.kernel.packed_size), ("scratch", self.kernel.scratch)):
             if query:
                 self.queries.append(CallGrid(query, query.arguments(self.values)))
-                # Half of a register is undefined when the function returns an int, and no size here needs that half.
-                size = int(self._call(self.queries[-1], "i").flat[0])
-                if size < 0:
-                    raise ParityError(f"{query.symbol} returned {size}. It must give a size in bytes, below 2 GiB.")
+                size = self._size_from(self.queries[-1])
                 # Parts that run at once each get a workspace, unless its size says that they share one.
                 is_private = role == "scratch" and self._threads > 1 and "nth" not in query.roles
                 step = -(-size // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT if is_private else 0
@@ -146,6 +144,15 @@ class Invocation:
                 self.buffers[role] = Buffer(self.worker, role, shape, self.layout, WORKSPACE_ALIGNMENT)
                 self.values |= {role: self.buffers[role].address + (step and step * self._part), f"{role}_size": size}
         return self
+
+    def _size_from(self, query: CallGrid) -> int:
+        """Half of a register is undefined when the function returns an int, so it counts only in a large case."""
+        returned = self._call(query).flat[0]
+        if self.case.work >= MAY_NEED_2_GIB:
+            return int(returned if 0 <= returned < LARGEST_WORKSPACE else returned.astype(np.uint32))
+        if (size := int(returned.astype(np.int32))) < 0:
+            raise ParityError(f"{query.call.symbol} returned {size}. It must give a size in bytes, below 2 GiB.")
+        return size
 
     @property
     def packing(self) -> list[CallGrid]:

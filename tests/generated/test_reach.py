@@ -3,6 +3,7 @@
 import math
 import os
 from functools import cache
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -16,6 +17,7 @@ from parity.generated.sizes import EFFORTS
 from parity.inputs.noise import Noise
 from parity.ops import OPS
 from parity.report.wording import summary_lines
+from parity.subjects.invocation import Invocation
 from tests.generated.libraries import HERE
 
 SWEPT = [
@@ -145,3 +147,12 @@ def test_lines_that_never_ran_are_named(libraries):
     assert report.ok
     assert [(it.function, it.lines) for it in report.builds[0].never_ran] == [("add_with_long_path", ((line, line),))]
     assert f"unreached.c:{line} in add_with_long_path" in dict(summary_lines(report))["never ran"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "returned", "size"),
+    [(1, (7 << 32) + 64, 64), (1 << 20, 3 << 30, 3 << 30), (1 << 20, 5 << 30, 5 << 30), (1 << 20, -(1 << 30), 3 << 30)],
+)
+def test_a_workspace_passes_2_gib_only_in_a_large_case(rows, returned, size):
+    call = SimpleNamespace(case=SimpleNamespace(work=rows * 4096), _call=lambda _: np.int64(returned))
+    assert Invocation._size_from(call, None) == size
