@@ -61,8 +61,8 @@ SMALLEST = {
     "flushes": r"1 row, K = 32: row 0, element \d+ got",
     "truncates": r"1 row, K = 32; x\[\d+\] = ",
     "loses_the_sign": r"1 row, K = 32: row 0, block 0, d got",
-    "adds_in_eights": r"1 row, K = 1: got",
-    "norms_by_sum": r"1 row, K = 2: ",
+    "adds_in_eights": r"1 row, K = 1; x = \S+; y = \S+: got",
+    "norms_by_sum": r"1 row, K = 2; x = \S+, \S+: ",
 }
 
 
