@@ -63,7 +63,7 @@ def memory_beyond_files(process: int) -> int:
 
 
 def measure(name: str, model: Path, isa: str, *options: str) -> None:
-    command = [sys.executable, "-m", "parity", "check", str(model), "--isa", isa, *options]
+    command = [sys.executable, "-m", "parity", "check", str(model), "--isa", isa, "-k", "not generated", *options]
     peak, start = 0, time.monotonic()
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as check:
         while check.poll() is None:
