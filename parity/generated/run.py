@@ -13,6 +13,7 @@ from parity.ops.base import Case, Fault, Outcome, Pool
 from parity.ops.base.pool import Folded
 from parity.subjects.subject import Subject
 
+HUGE = 1 << 31  # such a case may take half of the memory, so it cannot lie beside the buffers of the one before
 _ONE_LARGE_CASE_AT_A_TIME = Lock()
 
 
@@ -49,6 +50,8 @@ def run_generated(subject: Subject, pools: Pools, draws: Sequence[Draw], goes_on
             )
             if own.fault:
                 return False
+            if draw.is_large and math.prod(draw.sizes.values()) >= HUGE:
+                subject.release()
             outcome = subject.run(pool.case, draw.layout)
             runs.note(pool.case)
             if outcome.fault:
