@@ -34,16 +34,14 @@ VAGUE = ("unexplained", "wrong-in-batch", "length-dependent")
 def _where(finding: Finding) -> str:
     if finding.bad is None or finding.output is None:
         return finding.detail or "its blocks are far from their values"
-    case, places = finding.case, finding.bad.reshape(finding.case.out_extents).nonzero()
-    nouns = [axis_noun(axis) for axis in case.op.out.axes[:-1]] + [
-        "byte" if case.op.writes_blocks else axis_noun(case.op.out.axes[-1])
-    ]
-    lines = ", ".join(ranges(noun, np.unique(it)) for noun, it in zip(nouns, places, strict=True))
+    case, (role, places) = finding.case, finding.case.places(finding.bad)
+    in_bytes = {"k": "byte"} if case.op.writes_blocks else {}
+    lines = ", ".join(ranges(in_bytes.get(axis, axis_noun(axis)), np.unique(it)) for axis, it in places.items())
     got = finding.output[finding.bad]
     fate = next(
         (word for word, holds in (("not written", unwritten(got)), ("NaN", np.isnan(got))) if holds.all()), "wrong"
     )
-    return f"with {case.size_text}, the output is {fate} at {lines}"
+    return f"with {case.size_text}, {role if case.op.pieces else 'the output'} is {fate} at {lines}"
 
 
 def _of_generated(tally: Tally, located: Located, oracle: Oracle) -> Diagnosis:

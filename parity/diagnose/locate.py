@@ -1,6 +1,7 @@
 """Finds at which sizes, and with which features of its call, a generated case starts to fail."""
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from parity.arrays import POISON, Array
 from parity.generated.judge import judge_copies
 from parity.generated.plan import Draw, Pools, Signature
-from parity.generated.sizes import LADDER
+from parity.generated.sizes import LADDER, step_of
 from parity.judge.case_judge import CaseJudge
 from parity.ops.base import Bound, Diagnosis, Finding, Outcome, Pool, size_words
 from parity.reference.oracle import Oracle
@@ -79,7 +80,15 @@ class Locator:
             self._keep_if_fails(replace(self.draw, optional=()))
 
     def _step(self, axis: str) -> int:
-        return self._unit if axis == "k" else 1
+        return step_of(axis, self._unit)
+
+    def _resized(self, draw: Draw, axis: str, size: int) -> Draw | None:
+        """None if that size does not go with the others."""
+        sizes = dict(self.subject.kernel.fitted(draw.sizes | {axis: size}))
+        return replace(draw, sizes=sizes) if sizes[axis] == size and self.pools.op.fitted(sizes) == sizes else None
+
+    def _beside(self, axis: str, sizes: Iterable[int]) -> Iterator[Draw]:
+        return filter(None, (self._resized(self.draw, axis, size) for size in sizes))
 
     def _lower(self, axis: str) -> None:
         """Faults follow remainders as well as thresholds, so this goes up from below, and bisects only at the end."""
@@ -89,26 +98,28 @@ class Locator:
         counts = {*range(1, SCANNED), *LADDER, *powers, *(it + 1 for it in powers), *(count % it for it in powers)}
         passing = 0
         for size in sorted(it * step for it in counts if 0 < it < count):
-            if self._keep_if_fails(start.resized(axis, size)):
+            if (draw := self._resized(start, axis, size)) and self._keep_if_fails(draw):
                 break
             passing = size
         while (failing := self.draw.sizes[axis]) - passing > step:
             middle = (passing + failing) // 2 // step * step
-            if not self._keep_if_fails(self.draw.resized(axis, middle)):
+            if not ((draw := self._resized(self.draw, axis, middle)) and self._keep_if_fails(draw)):
                 passing = middle
 
     def _fact(self, axis: str) -> str | None:
         size, step = self.draw.sizes[axis], self._step(axis)
         most = dict(Signature.of(self.subject).limits).get(axis, math.inf)
         larger = [it for it in (size + step, size + 2 * step, size + 3 * step, 2 * size + step, 4 * size) if it <= most]
-        right = next((it for it in larger if not self._fails_on_any_values(self.draw.resized(axis, it))), None)
-        if size > step and self._fails_on_any_values(self.draw.resized(axis, size - step)):
+        right = next((it.sizes[axis] for it in self._beside(axis, larger) if not self._fails_on_any_values(it)), None)
+        smaller = next(self._beside(axis, range(size - step, 0, -step)[:SCANNED]), None)
+        if smaller and self._fails_on_any_values(smaller):
             return None
+        below = [smaller.sizes[axis]] if smaller else []
         if right is None:
-            return f"right up to {size_words(axis, size - step)}, wrong from {size:,}" if size > step else None
-        if axis not in (*self.pools.op.axes, "k"):  # a table of another size gets other indices
+            return f"right up to {size_words(axis, below[0])}, wrong from {size:,}" if below else None
+        if any(axis == it.points_into for it in self.pools.op.operands):  # a table of another size gets other indices
             return None
-        sides = [size - step, right] if size > step else [right]
+        sides = [*below, right]
         return f"wrong at {size_words(axis, size)}, right at {listed(f'{it:,}' for it in sides)}"
 
     def _features(self) -> list[str]:

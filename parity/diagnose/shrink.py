@@ -7,7 +7,6 @@ from typing import cast
 
 import numpy as np
 
-from parity.arrays import first_place
 from parity.diagnose.earlier_calls import AfterEarlierCalls
 from parity.judge.case_judge import CaseJudge
 from parity.judge.compare import first_mismatch
@@ -39,7 +38,7 @@ class Shrinker:
         self.original, self.subject, self.oracle, self.references = finding, subject, oracle, references
         self.smallest, self._budget = finding, BUDGET
         case = finding.case
-        self._steps = dict.fromkeys(reversed(case.op.axes), 1) | {"k": case.op.k_step(case, subject.kernel.x)}
+        self._steps = dict.fromkeys(reversed(case.op.cut_axes), 1) | {"k": case.op.k_step(case, subject.kernel.x)}
         self._window: Window = {axis: range(case.sizes[axis]) for axis in self._steps}
         self._tried: list[Window] = [self._window]
 
@@ -70,8 +69,9 @@ class Shrinker:
         case, bad = self.original.case, self.original.bad
         starts = dict.fromkeys(self._steps, 0)
         if bad is not None:
-            starts |= dict(zip(case.op.out.axes, first_place(bad.reshape(case.out_extents)), strict=True))
-            starts["k"] = starts["k"] * case.k // bad.shape[1]  # the output may count bytes
+            starts |= {axis: int(indices[0]) for axis, indices in case.places(bad)[1].items()}
+            if case.op.writes_blocks:
+                starts["k"] = starts["k"] * case.k // bad.shape[1]
         return {axis: range(starts[axis] // step * step, case.sizes[axis])[:step] for axis, step in self._steps.items()}
 
     def _try_span(self, axis: str, span: range) -> bool:
@@ -88,7 +88,7 @@ class Shrinker:
         return fails
 
     def _try(self, case: Case, window: Window | None = None) -> bool:
-        if self._budget <= 0 or not self.subject.takes(case):
+        if self._budget <= 0 or not (case.op.is_valid(case) and self.subject.takes(case)):
             return False
         found = self._judge(case, window or self._window)
         kind, wanted = (it.fault and it.fault.cause for it in (found, self.original))

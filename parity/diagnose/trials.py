@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from parity.arrays import Array, first_place
 from parity.judge.case_judge import CaseJudge
 from parity.judge.tally import Tally
-from parity.ops.base import ROOMY, Case, Finding, History, Inconclusive, Layout, Outcome, require
+from parity.ops.base import ROOMY, Case, Finding, History, Inconclusive, Layout, Outcome, Sizes, require
 from parity.reference.oracle import Expected, Oracle
 from parity.subjects.invocation import Invocation, NativeSubject
 from parity.subjects.kernel import Kernel
@@ -53,6 +53,9 @@ class Trials:
         sees_batch = bool(self.kernel.axes) or not self.subject.in_worker
         facts = tally.findings, tally.lengths, tally.allowed, tally.closest, tally.matches, tally.strict, sees_batch
         self.lab = self.case.op.lab(self, self.kernel.x, self.finding, History(*facts))
+
+    def fitted(self, sizes: Sizes) -> Sizes:
+        return self.kernel.fitted(sizes)
 
     def run(
         self, case: Case, layout: Layout = ROOMY, prepare: Prepare | None = None, described: Kernel | None = None

@@ -1,6 +1,5 @@
 """The generated cases of a kernel: each size, crossed with the features of its signature."""
 
-import math
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,11 +8,11 @@ from threading import Lock
 from typing import NamedTuple, Self
 
 from parity.arrays import NAN_POISON, POISON
-from parity.generated.sizes import Effort, SizeChooser, Sizes
+from parity.generated.sizes import Effort, SizeChooser, Sizes, elements
 from parity.inputs.noise import Noise
 from parity.ops.base import GUARDED, Case, Layout, Number, Op, Pool
 from parity.ops.base.runs import PartOrder, Position
-from parity.subjects.kernel import Kernel
+from parity.subjects.kernel import Kernel, Ties
 from parity.subjects.subject import Subject
 
 GENERATED = "generated"  # the name of every such case, for -k
@@ -35,9 +34,6 @@ class Draw:
     turn: int = 0  # another gives other values at the same sizes and addresses
     is_large: bool = False  # in memory
 
-    def resized(self, axis: str, size: int) -> Self:
-        return replace(self, sizes=self.sizes | {axis: size})
-
 
 class Signature(NamedTuple):
     """What the plan depends on. Kernels that have the same one get the same cases."""
@@ -47,6 +43,7 @@ class Signature(NamedTuple):
     built_in: Settings
     limits: tuple[tuple[str, int], ...]
     in_worker: bool
+    ties: Ties = ()
 
     @classmethod
     def of(cls, subject: Subject) -> Self:
@@ -54,12 +51,12 @@ class Signature(NamedTuple):
         # The size of an axis that the caller loops over is never seen by the kernel.
         looped = {axis: op.pool_lines[axis] for axis in op.axes if subject.in_worker and axis not in kernel.axes}
         limits = tuple((dict(kernel.limits) | looped).items())
-        return cls(op.k_unit(kernel.x), kernel.roles, kernel.built_in, limits, subject.in_worker)
+        return cls(op.k_unit(kernel.x), kernel.told, kernel.built_in, limits, subject.in_worker, kernel.ties)
 
 
-def settings_for(op: Op, signature: Signature, k: int, variant: int) -> Settings:
-    """The same for one K and variant, so that few pools serve many sizes."""
-    choose = random.Random(4 * k + variant).choice
+def settings_for(op: Op, signature: Signature, sizes: Sizes, variant: int) -> Settings:
+    """The same for one pool's sizes and variant, so that few pools serve many sizes."""
+    k, choose = sizes["k"], random.Random(4 * sum(sizes[axis] for axis in op.pool_axes) + variant).choice
     chosen = {name: choose(values) for name, values in op.tried_settings(k).items() if name in signature.roles}
     return tuple((dict(signature.built_in) | chosen).items())
 
@@ -82,13 +79,13 @@ def _layout(choose: random.Random, signature: Signature, work: int, outputs: int
 def plan(op: Op, signature: Signature, effort: Effort, seed: int, shapes: Iterable[Sequence[int]] = ()) -> list[Draw]:
     if not signature.in_worker:  # a callable may make floats of all its weights, and several times over
         effort = replace(effort, axis_work=min(effort.axis_work, (1 << 26) * effort.reach))
-    chooser = SizeChooser(op, signature.unit, dict(signature.limits), effort, seed)
+    chooser = SizeChooser(op, signature.unit, dict(signature.limits), effort, seed, signature.ties)
     offered = tuple(it.role for it in op.operands if it.neutral is not None and it.role in signature.roles)
     choose, draws = random.Random(seed), []
     for sizes in chooser.all([*op.model_shapes, *shapes]):
         variant, work = choose.randrange(4), chooser.work(sizes)
-        given, optional = settings_for(op, signature, sizes["k"], variant), offered if variant % 2 else ()
-        layout = _layout(choose, signature, work, math.prod(sizes[axis] for axis in op.out.axes))
+        given, optional = settings_for(op, signature, sizes, variant), offered if variant % 2 else ()
+        layout = _layout(choose, signature, work, elements(op.out, sizes))
         is_large = max(chooser.buffer_bytes(sizes)) > LARGE_BYTES
         if is_large:  # all at one end, where they touch the same pages
             layout = replace(layout, position="end", padded=False)
@@ -106,13 +103,12 @@ class Pools:
         self._small: dict[object, Case] = {}
 
     def small(self, draw: Draw) -> Case:
-        key = draw.sizes["k"], draw.given, draw.optional
+        sizes = {axis: draw.sizes[axis] for axis in self.op.pool_axes}
+        key = *sizes.values(), draw.given, draw.optional
         with self._lock:
             if key not in self._small:
-                noise = Noise(f"{self.op} pool {draw.sizes['k']} {self._seed}")
-                self._small[key] = as_generated(
-                    self.op.pool(noise, draw.sizes["k"], draw.optional, dict(draw.given)), draw.given
-                )
+                noise = Noise(f"{self.op} pool {' '.join(map(str, sizes.values()))} {self._seed}")
+                self._small[key] = as_generated(self.op.pool(noise, sizes, draw.optional, dict(draw.given)), draw.given)
             return self._small[key]
 
     def pool(self, draw: Draw) -> Pool | None:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from itertools import combinations, islice, product
 
 from parity.errors import ParityError, nearest
-from parity.ops.base import Op
+from parity.ops.base import Op, Operand
+from parity.subjects.kernel import Ties, tied
 
 Sizes = dict[str, int]
 DEFAULT_EFFORT = "standard"
@@ -44,6 +45,7 @@ EFFORTS = {
 }
 OUTPUT_COST = 16  # of storing and comparing one, which outweighs a short row
 FINE_PAIR_WORK = 1 << 19  # `thorough` takes every pair of classes that is this cheap
+MOST_OWN_POOLS = 400
 PAST_31_BITS = (1 << 31) + (1 << 22)
 _CHOSEN: dict[object, list[Sizes]] = {}  # most types of an op get the same sizes
 
@@ -54,10 +56,20 @@ def effort_named(name: str) -> Effort:
     return EFFORTS[name]
 
 
+def elements(operand: Operand, sizes: Sizes) -> int:
+    """An axis whose size is not chosen is short."""
+    return math.prod(sizes.get(axis, 1) for axis in operand.axes)
+
+
+def step_of(axis: str, unit: int) -> int:
+    return unit if axis == "k" else 1
+
+
 class SizeChooser:
-    def __init__(self, op: Op, unit: int, limits: Sizes, effort: Effort, seed: int) -> None:
+    def __init__(self, op: Op, unit: int, limits: Sizes, effort: Effort, seed: int, ties: Ties = ()) -> None:
         self.op, self.unit, self.effort, self._random = op, unit, effort, random.Random(seed)
-        self._key = op.name, op.cost, unit, tuple(limits.items()), effort, seed
+        self._key = op.name, op.cost, unit, tuple(limits.items()), effort, seed, ties
+        self._ties, self._free = ties, [axis for axis in op.largest if axis not in dict(ties)]
         self._ceiling = {axis: limits.get(axis, PAST_31_BITS) for axis in op.largest}
         self.largest = {axis: min(size * effort.reach, self._ceiling[axis]) for axis, size in op.largest.items()}
         self._block = max(unit, 32) if op.largest["k"] > 1024 else unit  # where long rows have no blocks, a vector
@@ -65,12 +77,15 @@ class SizeChooser:
 
     def work(self, sizes: Sizes) -> int:
         """A table that is only indexed still has to be filled."""
-        computed = math.prod(sizes[axis] for axis in self.op.axes) * self.op.cost
+        computed = self.op.work(sizes) // sizes["k"] * self.op.cost
         lines = max(computed, *(4 * size for axis, size in sizes.items() if axis != "k"))
         return lines * max(sizes["k"], OUTPUT_COST // self.op.cost)
 
     def _step(self, axis: str) -> int:
-        return self.unit if axis == "k" else 1
+        return step_of(axis, self.unit)
+
+    def _fitted(self, sizes: Sizes) -> Sizes:
+        return tied(self.op, self._ties, sizes)
 
     def _valid(self, axis: str, sizes: Iterable[int]) -> list[int]:
         step = self._step(axis)
@@ -96,18 +111,18 @@ class SizeChooser:
 
     def _with(self, chosen: Sizes, usual_work: int, most_work: int = 0) -> list[Sizes]:
         """With the other axes small or, if that is too much work, at their least."""
-        small = {axis: self._random.choice(sizes) for axis, sizes in self._small.items()} | chosen
+        small = self._fitted({axis: self._random.choice(sizes) for axis, sizes in self._small.items()} | chosen)
         if self.work(small) <= usual_work:
             return [small]
-        least = {axis: self._step(axis) for axis in self.largest} | chosen
+        least = self._fitted({axis: self._step(axis) for axis in self.largest} | chosen)
         return [least] if self.work(least) <= max(usual_work, most_work) else []
 
     def buffer_bytes(self, sizes: Sizes) -> list[int]:
-        buffers = (it for it in (*self.op.operands, self.op.out) if not it.optional)
-        return [self.op.format_of(it).row_bytes(math.prod(sizes[axis] for axis in it.axes)) for it in buffers]
+        buffers = (it for it in (*self.op.operands, *self.op.results()) if not it.optional)
+        return [self.op.format_of(it).row_bytes(elements(it, sizes)) for it in buffers]
 
     def _one_axis(self) -> Iterator[Sizes]:
-        for axis, most in self.largest.items():
+        for axis, most in ((axis, self.largest[axis]) for axis in self._free):
             for size in self._classes(axis):
                 # The largest size may cost much more than those on the way there.
                 yield from self._with(
@@ -115,7 +130,7 @@ class SizeChooser:
                 )
 
     def _two_axes(self) -> Iterator[Sizes]:
-        for axes in combinations(self.largest, 2):
+        for axes in combinations(self._free, 2):
             for pair in product(*map(self._rungs, axes)):
                 yield from self._with(dict(zip(axes, pair, strict=True)), self.effort.pair_work)
             for pair in product(*map(self._classes, axes)) if self.effort.reach > 1 else ():
@@ -123,11 +138,13 @@ class SizeChooser:
 
     def _all_axes(self) -> Iterator[Sizes]:
         axes, most = list(self.largest), self.effort.pair_work
-        for sizes in product(*map(self._in_blocks, axes, FULL_TILES[-len(axes) :])):
-            yield from self._with(dict(zip(axes, sizes, strict=True)), most)
+        inner = axes[-len(FULL_TILES) :]
+        for sizes in product(*map(self._in_blocks, inner, FULL_TILES[-len(inner) :])):
+            yield from self._with(dict(zip(inner, sizes, strict=True)), most)
         rungs = {axis: self._rungs(axis) for axis in axes}
         drawn = (
-            {axis: self._random.choice(rungs[axis]) for axis in axes} for _ in range(40 * self.effort.random_cases)
+            self._fitted({axis: self._random.choice(rungs[axis]) for axis in axes})
+            for _ in range(40 * self.effort.random_cases)
         )
         yield from islice((it for it in drawn if most // 64 <= self.work(it) <= most), self.effort.random_cases)
 
@@ -140,7 +157,7 @@ class SizeChooser:
     def _of_models(self, shapes: Iterable[Sequence[int]]) -> Iterator[Sizes]:
         for shape in shapes:
             sizes = {axis: min(size, self._ceiling[axis]) for axis, size in zip(self.largest, shape, strict=True)}
-            sizes["k"] -= sizes["k"] % self.unit
+            sizes = self._fitted(sizes | {"k": sizes["k"] - sizes["k"] % self.unit})
             fits = max(self.buffer_bytes(sizes)) <= self.effort.model_bytes
             if sizes["k"] and fits and self.work(sizes) <= self.effort.axis_work:
                 yield sizes
@@ -149,6 +166,8 @@ class SizeChooser:
         """For each operand, sizes at which it has over 2^31 elements, as far as they fit in half of the memory."""
         most_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
         for *_, outer, inner in dict.fromkeys(it.axes for it in (*self.op.operands, self.op.out) if len(it.axes) > 1):
+            if outer in self.op.pool_axes or not {outer, inner} <= set(self._free):
+                continue
             sizes = {axis: self._step(axis) for axis in self.largest} | {outer: PAST_31_BITS // 8192, inner: 8192}
             is_allowed = all(size <= self._ceiling[axis] for axis, size in sizes.items())
             if is_allowed and sum(self.buffer_bytes(sizes)) <= most_bytes and self.work(sizes) <= 33 * PAST_31_BITS:
@@ -157,9 +176,13 @@ class SizeChooser:
     def all(self, model_shapes: Iterable[Sequence[int]]) -> list[Sizes]:
         """The cheapest first, so that a fault is met where it is easiest to look into."""
         if self._key not in _CHOSEN:
-            found = [*self._one_axis(), *self._two_axes(), *self._all_axes(), *self._many_outputs()]
+            singles, pairs = list(self._one_axis()), list(self._two_axes())
+            if len(self.op.pool_axes) > 1:  # each has a pool and a bound of its own, which costs far more than a call
+                pairs = self._random.sample(pairs, min(MOST_OWN_POOLS * self.effort.reach**2, len(pairs)))
+            found = [*singles, *pairs, *self._all_axes(), *self._many_outputs()]
             sample = self.effort.sample
             _CHOSEN[self._key] = self._random.sample(found, min(sample, len(found))) if sample else found
         found = [*_CHOSEN[self._key], *self._of_models(model_shapes)]
         found += self._past_31_bits() if self.effort.reach > 1 else ()
+        found = [it for it in found if self.op.fitted(it) == it and all(it[axis] <= self._ceiling[axis] for axis in it)]
         return sorted({tuple(it.values()): it for it in found}.values(), key=self.work)

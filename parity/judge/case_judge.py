@@ -47,7 +47,7 @@ class DistinctOutput:
 class CaseJudge:
     def __init__(self, case: Case, oracle: Expectations, spot_check: bool = False) -> None:
         self.case, self.oracle = case, oracle
-        self._spot_check = spot_check and "k" not in case.op.out.axes
+        self._spot_check = spot_check and case.op.out.axes == case.op.axes and len(case.op.axes) == 2
         self._answers: Answers = {}
         self._expected: dict[Reference, Expected | NoAnswer] = {}
         self._outputs: list[DistinctOutput] = []

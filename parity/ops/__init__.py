@@ -21,7 +21,7 @@ OPS: dict[str, type[Op]] = {name: _FOUND[name] for name in (*_LISTED_FIRST, "sof
 
 def all_ops() -> list[Op]:
     """Each op on each type that llama.cpp has it for."""
-    return [kind(fmt) for kind in OPS.values() for fmt in kind.formats]
+    return [op for kind in OPS.values() for op in kind.variants()]
 
 
 def op_named(text: str) -> type[Op]:

@@ -11,7 +11,7 @@ from parity.formats import Q8_K, Coded, Format
 from parity.inputs.gguf_reader import Tensor
 from parity.inputs.noise import Noise, unit_length
 from parity.inputs.real import real_activations, real_weights
-from parity.ops.base import Arithmetic, Case, Diagnosis, Estimate, GgmlFunction, Lab, Number, Reference, require
+from parity.ops.base import Arithmetic, Case, Diagnosis, Estimate, GgmlFunction, Lab, Number, Reference, Sizes, require
 from parity.ops.base.op import Op, Operand, Restatement, Spelling
 from parity.ops.blocks import lengths
 from parity.ops.blocks.experiments import BLOCK_SIZE, READING, TABLES, TAILS, constant_factor_of_random
@@ -94,8 +94,8 @@ class Dequantize(BlockOp):
     def random(self, noise: Noise, sizes: Mapping[str, int]) -> Case:
         return self.case("random", x=noise.weights(self.format, sizes["rows"], sizes["k"]))
 
-    def pool(self, noise: Noise, k: int, optional: Collection[str], given: Mapping[str, Number]) -> Case:
-        return self.case("", x=pool_weights(self.format, noise, k))
+    def pool(self, noise: Noise, sizes: Sizes, optional: Collection[str], given: Mapping[str, Number]) -> Case:
+        return self.case("", x=pool_weights(self.format, noise, sizes["k"]))
 
     def sweeps(self, noise: Noise) -> Iterator[Case]:
         yield self.case("", x=every_code(self.format, noise))

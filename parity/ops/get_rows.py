@@ -11,7 +11,7 @@ from parity.arrays import Bytes
 from parity.formats import F32, I32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_weights
-from parity.ops.base import Arithmetic, Case, Estimate, Number, Op, Operand, Pool, Spelling, TracedNode, fitting
+from parity.ops.base import Arithmetic, Case, Estimate, Number, Op, Operand, Pool, Sizes, Spelling, TracedNode, fitting
 from parity.ops.base.pool import pick_lines, spread_indices
 from parity.ops.blocks.experiments import READING, TABLES
 from parity.ops.blocks.lab import BlockLab
@@ -51,8 +51,8 @@ class GetRows(Op):
         table = noise.weights(self.format, sizes["rows"], sizes["k"])
         return self.case("random", x=table, indices=np.arange(len(table), dtype=np.int32))
 
-    def pool(self, noise: Noise, k: int, optional: Collection[str], given: Mapping[str, Number]) -> Case:
-        table = pool_weights(self.format, noise, k)
+    def pool(self, noise: Noise, sizes: Sizes, optional: Collection[str], given: Mapping[str, Number]) -> Case:
+        table = pool_weights(self.format, noise, sizes["k"])
         return self.case("", x=table, indices=np.arange(len(table), dtype=np.int32))
 
     def enlarge(self, small: Case, sizes: Mapping[str, int], turn: int) -> Pool:

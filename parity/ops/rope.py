@@ -12,7 +12,7 @@ from parity.arrays import Array, Floats, first_place
 from parity.formats import I32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import Case, Diagnosis, Graph, Lab, Number, TracedNode, fitting, last_passing
+from parity.ops.base import Case, Diagnosis, Graph, Lab, Number, Sizes, TracedNode, fitting, last_passing
 from parity.ops.base.floats import libm
 from parity.ops.base.fma import fma
 from parity.ops.base.op import Formula, Op, Operand, Setting, Spelling
@@ -138,9 +138,9 @@ class Rope(Op):
     def tried_settings(self, k: int) -> dict[str, Sequence[Number]]:
         return super().tried_settings(k) | {"dims": (0, 0, k // 4 * 2, k // 8 * 2)}
 
-    def pool(self, noise: Noise, k: int, optional: Collection[str], given: Mapping[str, Number]) -> Case:
-        pairs = self.implied_sizes(self.resolve(given, k))["pairs"]
-        case = super().pool(noise, k, (), given).having(positions=np.array(POOL_POSITIONS, np.int32))
+    def pool(self, noise: Noise, sizes: Sizes, optional: Collection[str], given: Mapping[str, Number]) -> Case:
+        pairs = self.implied_sizes(self.resolve(given, sizes["k"]))["pairs"]
+        case = super().pool(noise, sizes, (), given).having(positions=np.array(POOL_POSITIONS, np.int32))
         return case.having(factors=1 + 7 * np.abs(noise.floats(pairs))) if optional else case
 
     def sweeps(self, noise: Noise) -> Iterator[Case]:

@@ -1,6 +1,6 @@
 """The KV store: out[indices[i]] = x[i], rounded to the cache's type. Other rows stay as they were."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import ClassVar
@@ -87,6 +87,16 @@ class SetRows(Op):
 
     def ggml_graph(self, case: Case) -> Graph:
         return Graph("ggml_set_rows", "cache", "x", "indices")
+
+    def node_outputs(self, cases: Sequence[Case], values: Array) -> list[Array]:
+        """A trace holds only the rows that were written."""
+        (case,) = cases
+        updated = case["cache"].copy()
+        updated[case["indices"]] = values.reshape(case.rows, -1)
+        return [updated]
+
+    def node_data(self, cases: Sequence[Case], outputs: Sequence[Array]) -> Array:
+        return np.asarray(outputs[0][cases[0]["indices"]])
 
     @classmethod
     def of_node(cls, node: TracedNode) -> list[Case]:

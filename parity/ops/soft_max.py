@@ -12,7 +12,7 @@ from parity.arrays import Array, Floats
 from parity.formats import F16, F32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import Case, Diagnosis, Graph, Lab, Number, TracedNode, fitting, floats
+from parity.ops.base import Case, Diagnosis, Graph, Lab, Number, Sizes, TracedNode, fitting, floats
 from parity.ops.base.floats import LENGTHS, NOT_FINITE, libm
 from parity.ops.base.op import Formula, Op, Operand, Setting, Spelling
 from parity.ops.base.soundness import HALF_TABLE, ULP, UNDERFLOW, Arithmetic, Coarse, Estimate
@@ -70,12 +70,12 @@ class SoftMax(Op):
         hidden = np.full((1, 16), -np.inf, np.float32)
         yield replace(self.case("all-masked", x=noise.floats(1, 16), mask=hidden), advisory=NOT_FINITE)
 
-    def pool(self, noise: Noise, k: int, optional: Collection[str], given: Mapping[str, Number]) -> Case:
-        case = super().pool(noise, k, optional, given)
+    def pool(self, noise: Noise, sizes: Sizes, optional: Collection[str], given: Mapping[str, Number]) -> Case:
+        case = super().pool(noise, sizes, optional, given)
         case.x[0] -= 2000  # a largest value that starts from 0 is then wrong
         if "mask" in case:
             # Padding on the left, a sliding window, and a causal mask. Each leaves a key.
-            mask, (_, middle, _) = case["mask"], floats.places(noise, k)
+            mask, (_, middle, _) = case["mask"], floats.places(noise, sizes["k"])
             mask[1, :-1] = mask[2, : middle.start] = mask[2, middle.stop :] = mask[3, middle.stop :] = -np.inf
             mask[5, 1:] = mask[-1, : middle.start] = -np.inf
         return case

@@ -84,7 +84,8 @@ class GgmlLibrary(Library):
             return None
         return Invocation(self, kernel, case, CLEARED).run().output
 
-    def compute(self, path: str, case: Case) -> Array | None:
+    def compute(self, path: str, case: Case, threads: int = 1) -> Array | None:
+        self.api("ggml_backend_cpu_set_n_threads", self.backend, threads)
         with self.graph(path, case) as graph:
             return self.result(graph, case) if graph else None
 
@@ -94,7 +95,8 @@ class GgmlLibrary(Library):
         size = case.op.out_dtype.itemsize * math.prod(case.out_shape)
         out = self.worker.region("out", size)
         self.api("ggml_backend_tensor_get", graph.result, out.address, 0, size)
-        return out.memory[:size].view(case.op.out_dtype).reshape(case.out_shape).copy()
+        values = out.memory[:size].view(case.op.out_dtype).copy()
+        return case.op.node_outputs([case], values)[0] if case.op.pieces else values.reshape(case.out_shape)
 
     @contextmanager
     def graph(self, path: str, case: Case) -> Iterator[ReadyGraph | None]:
@@ -112,14 +114,19 @@ class GgmlLibrary(Library):
                 parameters = worker.put("struct", struct.pack("qqq", CONTEXT_BYTES, 0, True))
                 return owned(int(worker.call_many(self.address("ggml_init"), "qs", [parameters])), "ggml_free")
 
-            def build(part: Graph | str | Number) -> Number:
+            def build(part: Graph | str | Number | bytes) -> Number:
                 if isinstance(part, Graph):
-                    return self.api(part.builder, context, *map(build, part.arguments))
-                if isinstance(part, str) and part in case:
+                    node = self.api(part.builder, context, *map(build, part.arguments))
+                    for setter in part.setters:
+                        self.api(setter.builder, node, *map(build, setter.arguments))
+                    return node
+                if isinstance(part, bytes):
+                    return worker.put("array", part)
+                if isinstance(part, str) and part in case and part not in tensors:
                     tensors[part] = self._new_tensor(weights_context if part == op.packs else context, case, part)
                 return tensors.get(part, 0) if isinstance(part, str) else part
 
-            context, rearranges = new_context(), path not in ("vec_dot", "batch")
+            context, rearranges = new_context(), bool(op.packs) and path not in ("vec_dot", "batch")
             weights_context = new_context() if rearranges else context
             result = int(build(op.ggml_graph(case) or 0))
             if rearranges:

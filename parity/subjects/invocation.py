@@ -58,6 +58,7 @@ class Invocation:
         self._misconduct: Fault | None = None
         self._returns = "out" not in roles and op.without_out == "returns"
         self.result = "out" if "out" in roles or self._returns else "x"  # the buffer that ends up with the output
+        self._holders = [it.role if it.role in roles else str(it.overwrites) for it in op.pieces] or [self.result]
         # A kernel that takes many tokens for one row, and no stride, writes them side by side.
         looped = [axis for axis in op.axes if axis not in kernel.axes]
         self.transposed = op.out.axes[-1] in looped and bool(kernel.axes) and not kernel.has_stride("out")
@@ -72,6 +73,7 @@ class Invocation:
         self.values: dict[str, Argument] = {
             **dict.fromkeys(QUERY_ROLES, 1),
             **{axis: 1 if axis in looped else case.sizes[axis] for axis in op.axes},
+            **{axis: case.sizes[axis] for axis in op.sizes},
             **{"k": case.k, "blocks": case.k // op.format.block_size, **case.settings},
             **{
                 "ith": part,
@@ -80,15 +82,19 @@ class Invocation:
                 "row_end": lines * (part + 1) // splits,
             },
         }
-        passed = op.passed(case, kernel.x)
+        forms = op.in_forms(case, roles)
+        passed = {**op.passed(case, kernel.x), **{role: it for role, it in forms.items() if isinstance(it, np.ndarray)}}
+        self.values |= {role: it for role, it in forms.items() if role not in passed}
         for operand in op.operands:
             if roles & {operand.role, operand.by_value}:
                 self._pass(operand, passed.get(operand.role))
-        if self.result == "out":
+        for piece in (it for it in op.pieces if it.role in roles):
+            self._place(piece.role, piece.axes, case.extents_of(piece), op.out_dtype.itemsize, op.format_of(piece))
+        if self.result == "out" and not op.pieces:
             self._place_output()
 
     def _place(self, role: str, axes: Sequence[str], extents: Sequence[int], itemsize: int, fmt: Format) -> Buffer:
-        is_filled = role != "out" or bool(self.case.op.updates)
+        is_filled = all(role != it.role for it in self.case.op.results()) or bool(self.case.op.updates)
         gap = 3 * fmt.block_bytes if self.layout.padded and self.kernel.has_stride(role) else 0
         shape = math.prod(extents[:-1]), extents[-1] * itemsize
         buffer = self.buffers[role] = Buffer(self.worker, role, shape, self.layout, alignment_of(fmt), gap, is_filled)
@@ -108,19 +114,18 @@ class Invocation:
         if content is None and self.kernel.gets_null_for(operand):
             self.values |= dict.fromkeys((role, f"{role}_stride", f"{role}_stride_blocks"), 0)
             return
+        fmt, picks = case.op.format_of(operand, self.kernel.x), {} if content is None else case.picks_for(operand)
         if content is None:
             content = case.neutral(operand)
-        fmt, picks = case.op.format_of(operand, self.kernel.x), case.picks_for(operand) if role in case else {}
         if picks and content.ndim == 1:
             content, picks = content[picks[operand.axes[0]]], {}
         extents = [
             len(picks[axis]) if axis in picks else it for axis, it in zip(operand.axes, content.shape, strict=True)
         ]
         buffer = self._place(role, operand.axes, extents, content.itemsize, fmt)
-        buffer.fill(
-            content, np.ravel_multi_index(np.ix_(*picks.values()), content.shape[:-1]).ravel() if picks else None
-        )
-        if role != self.result:
+        lines = (picks.get(axis, np.arange(it)) for axis, it in zip(operand.axes[:-1], content.shape, strict=False))
+        buffer.fill(content, np.ravel_multi_index(np.ix_(*lines), content.shape[:-1]).ravel() if picks else None)
+        if role not in self._holders:
             buffer.freeze()
         if operand.by_value:
             self.values[operand.by_value] = content[self._indices.get(operand.axes[0], 0)]
@@ -201,7 +206,9 @@ class Invocation:
 
     @property
     def output(self) -> Array:
-        """A view, which the next call overwrites."""
+        """A view, which the next call overwrites, unless it has several pieces."""
+        if self.case.op.pieces:
+            return self.case.joined([self.buffers[role].rows.view(self.case.op.out_dtype) for role in self._holders])
         written = self.buffers[self.result].rows.view(self.case.op.out_dtype)
         return written.T if self.transposed else written
 
@@ -211,7 +218,8 @@ class Invocation:
             with np.errstate(all="ignore"):
                 output = self._call(self.calls(), self.kernel.returns).astype(np.float32).reshape(self.case.out_shape)
         else:
-            if self.layout.order == "apart" and self._parts > 1 and self.result == "out" and not self.case.op.updates:
+            starts_as_poison = self.result == "out" and not (self.case.op.updates or self.case.op.pieces)
+            if self.layout.order == "apart" and self._parts > 1 and starts_as_poison:
                 self._call_apart()
             else:
                 self._call(self.calls(), threads=self._threads)

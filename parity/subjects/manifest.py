@@ -85,7 +85,9 @@ def _setting_key(setting: Setting) -> Key:
         return Key(Annotated[str, Meta(pattern=pattern)], " or ".join(map(repr, setting.names)))
     kind = type(setting.default)
     number = "a whole number" if kind is int else "a number"
-    return Key(Annotated[kind, Meta(ge=0, lt=LARGEST_SETTING[kind])], f"{number} from 0 to {LARGEST_SETTING[kind]}")
+    most = LARGEST_SETTING[kind]
+    least = -most if setting.signed else 0
+    return Key(Annotated[kind, Meta(ge=least, lt=most)], f"{number} from {least} to {most}")
 
 
 def type_keys(op: type[Op]) -> list[str]:
@@ -95,6 +97,7 @@ def type_keys(op: type[Op]) -> list[str]:
 def keys_of(op: type[Op]) -> dict[str, Key]:
     """All that a line of its section may have."""
     texts = [*type_keys(op), "symbol", "scratch"]
+    texts += [op.second_key] if op.second_key else []
     texts += ["pack", "packed_size"] if op.packs else []
     texts += ["returns"] if op.without_out == "returns" else []
     flags = [f"null_{it.role}" if it.null else "takes_null" for it in op.operands if it.neutral is not None]
@@ -103,12 +106,16 @@ def keys_of(op: type[Op]) -> dict[str, Key]:
     )
     sizes, named = Annotated[int, Meta(ge=1)], f"with the lower-case keys {listed(op.largest, 'or')}"
     keys["limits"] = Key(dict[Literal[tuple(op.largest)], sizes], f"a table of whole numbers, {named}")  # type: ignore[misc]
+    keys["fixed"] = keys["limits"]
     return keys | {name: _setting_key(setting) for name, setting in op.settings.items()}
 
 
-def parse_op(kind: type[Op], format_name: TypeName, x_name: TypeName) -> tuple[Op, Format | None]:
-    op = kind(by_name(format_name))
-    if op.format not in kind.formats:
+def parse_op(
+    kind: type[Op], format_name: TypeName, x_name: TypeName, second_name: TypeName | None = None
+) -> tuple[Op, Format | None]:
+    first, second = by_name(format_name), by_name(second_name or format_name)
+    op = kind(first, None if second is first else second)
+    if first not in kind.formats or second not in kind.formats:
         raise ParityError(f"llama.cpp has no {op} to compare with.")
     if not kind.x_formats:
         return op, None
@@ -118,9 +125,11 @@ def parse_op(kind: type[Op], format_name: TypeName, x_name: TypeName) -> tuple[O
 
 
 def _check_roles(kernel: Kernel) -> None:
-    op, roles = kernel.op, kernel.roles
+    op, roles = kernel.op, kernel.told | dict(kernel.ties).keys()
     needed = [(it.role, it.by_value) for it in op.operands if it.passed and not it.optional] + [("k", "blocks")]
-    for role, alternative in needed + ([] if op.without_out else [("out", None)]):
+    needed += [(axis, None) for axis, it in op.sizes.items() if it.needed]
+    needed += [(it.role, None) for it in op.pieces if not it.overwrites]
+    for role, alternative in needed + ([] if op.without_out or op.pieces else [("out", None)]):
         if role not in roles and alternative not in roles:
             raise ParityError(f"args must have {role!r}" + (f" or {alternative!r}." if alternative else "."))
     if "out" not in roles and op.without_out == "returns" and kernel.axes:
@@ -143,7 +152,7 @@ def _check_roles(kernel: Kernel) -> None:
     if kernel.pack and not ({op.packs, "packed"} <= kernel.pack.roles and "rows" in kernel.axes):
         raise ParityError(f"pack must take {op.packs!r} and 'packed', and args must have 'rows'.")
     for name, _ in kernel.built_in:
-        if name in roles:
+        if name in kernel.roles:
             raise ParityError(f"{name!r} is in args, so the cases choose it. Remove the key {name!r}.")
     if kernel.returns not in "fd":
         raise ParityError("returns must be f32 or f64.")
@@ -154,7 +163,7 @@ def parse_kernel(kind: type[Op], name: str, keys: Mapping[str, Any]) -> Kernel:
 
     def helper(key: str, *roles: str) -> Call | None:
         with _inside(key):
-            return parse_call(keys[key], (*QUERY_ROLES, *kind.axes, *roles)) if key in keys else None
+            return parse_call(keys[key], (*QUERY_ROLES, *kind.axes, *kind.sizes, *roles)) if key in keys else None
 
     def number(setting: str) -> Number:
         names = kind.settings[setting].names
@@ -162,7 +171,7 @@ def parse_kernel(kind: type[Op], name: str, keys: Mapping[str, Any]) -> Kernel:
 
     kernel = Kernel(
         name,
-        *parse_op(kind, keys.get(kind.format_key or "", "F32"), keys.get("x", "")),
+        *parse_op(kind, keys.get(kind.format_key or "", "F32"), keys.get("x", ""), keys.get(kind.second_key or "")),
         call=parse_arguments(keys.get("symbol", name), ", ".join(_strings(keys, "args")), roles_of(kind)),
         against=_against(keys),
         returns=parse_width(keys.get("returns", "f32")),
@@ -172,6 +181,7 @@ def parse_kernel(kind: type[Op], name: str, keys: Mapping[str, Any]) -> Kernel:
         scalar_in=_strings(keys, "scalar_in"),
         takes_null=next((value for key, value in keys.items() if known[key] is FLAG), None),
         limits=tuple(keys.get("limits", {}).items()),
+        fixed=tuple(keys.get("fixed", {}).items()),
         built_in=tuple((setting, number(setting)) for setting in kind.settings if setting in keys),
     )
     _check_roles(kernel)

@@ -14,7 +14,7 @@ MOST_FLOATS = 8
 INTEGER = re.compile(r"[-+]?(0x[0-9a-f]{1,16}|0|[1-9][0-9]{0,19})", re.IGNORECASE)
 REAL = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=e))(e[-+]?[0-9]+)?", re.IGNORECASE)
 CALL = re.compile(r"\s*([^\s(),]+)\s*(?:\((.*)\))?\s*", re.DOTALL)
-POINTER_ROLES = {"out", "scratch", "packed", *(operand.role for op in OPS.values() for operand in op.operands)}
+POINTER_ROLES = {"out", "scratch", "packed", *(it.role for op in OPS.values() for it in (*op.operands, *op.pieces))}
 FLOAT_ROLES = {name for op in OPS.values() for name, it in op.settings.items() if isinstance(it.default, float)}
 
 

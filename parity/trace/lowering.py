@@ -22,7 +22,8 @@ def is_copy(node: Node) -> bool:
 
 
 class _InMemory(TracedNode):
-    def __init__(self, node: Node, memory: Memory) -> None:
+    def __init__(self, node: Node, memory: Memory, threads: int) -> None:
+        self.shape, self.threads = node.output.shape, threads
         self.op, self.params, self.out_format = node.op, node.params, node.output.format
         self._node, self._memory = node, memory
 
@@ -39,29 +40,23 @@ class _InMemory(TracedNode):
         return self._memory.read(output).view(output.format.dtype["value"]), indices.ravel().astype(np.int64)
 
 
-def cases_of(node: Node, memory: Memory, name: str) -> list[Case]:
+def cases_of(node: Node, memory: Memory, name: str, threads: int = 1) -> list[Case]:
     """Their outputs, one after another, are the node's."""
     if node.op not in OP_OF_NODE:
         raise NoKernel("")
-    cases = OP_OF_NODE[node.op].of_node(_InMemory(node, memory))
+    cases = OP_OF_NODE[node.op].of_node(_InMemory(node, memory, threads))
     if cases[0].op.format_of(cases[0].op.out) is not node.output.format:
         raise NoKernel(f"to {node.output.type}")
     return [replace(case, name=name, fixed=False) for case in cases]
 
 
 def recorded_outputs(node: Node, cases: Sequence[Case]) -> Sequence[Array]:
-    """What llama.cpp computed for each case. Of an output that is updated, a trace holds only the rows written."""
+    """What llama.cpp computed for each case."""
     assert node.data is not None
-    first, values = cases[0], node.data.view(cases[0].op.out_dtype)
-    if first.op.updates:
-        updated = first[first.op.updates].copy()
-        updated[first["indices"]] = values.reshape(-1, first.k)
-        return [updated]
-    return list(values.reshape(len(cases), *first.out_shape))
+    return cases[0].op.node_outputs(cases, node.data.view(cases[0].op.out_dtype))
 
 
 def node_data(node: Node, cases: Sequence[Case], outputs: Sequence[Array]) -> Bytes:
     """The reverse: outputs laid out like `node.data`."""
     assert node.data is not None
-    written = [outputs[0][cases[0]["indices"]]] if cases[0].op.updates else outputs
-    return as_bytes(np.stack(written)).reshape(node.data.shape)
+    return as_bytes(cases[0].op.node_data(cases, outputs)).reshape(node.data.shape)

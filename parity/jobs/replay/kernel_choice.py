@@ -17,7 +17,9 @@ def _exported(library: Library, kernels: Sequence[Kernel], op: Op) -> list[Subje
 
 def case_for(subject: Subject, case: Case) -> Case:
     """A kernel of another op does the work when it is handed the equivalent case."""
-    return case if subject.kernel.op == case.op else replace(case.op.equivalent(case) or case, fixed=False)
+    if subject.kernel.op == case.op:
+        return case.op.recast(case, subject.kernel.told)
+    return replace(case.op.equivalent(case) or case, fixed=False)
 
 
 class KernelChoice:

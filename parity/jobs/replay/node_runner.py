@@ -35,7 +35,7 @@ class NodeRunner:
 
     def run(self, place: Place, node: Node, recorded: Memory, chained: Memory | None) -> Bytes:
         """The node's output in the chain. Without `chained`, its sources there are the recorded ones."""
-        cases = cases_of(node, recorded, str(place))
+        cases = cases_of(node, recorded, str(place), self._fingerprint.threads)
         op, kernels = cases[0].op, self._choice.of(cases[0])
         preparers: list[Subject] = []
         inputs_alike = chained is None
@@ -47,7 +47,7 @@ class NodeRunner:
         wanted = recorded_outputs(node, cases)
         outputs, *_ = [self._isolated(place, kernel, cases, wanted) for kernel in kernels]
         if outputs is None or not inputs_alike:
-            cases = cases_of(node, chained or recorded, str(place))
+            cases = cases_of(node, chained or recorded, str(place), self._fingerprint.threads)
             if preparers:
                 cases = [it.having(x=self._chained(place, preparers[0], op.preparation(it) or it)) for it in cases]
             outputs = [self._chained(place, kernels[0], case) for case in cases]

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 PART = " (part)"
 Number = int | float
+Sizes = Mapping[str, int]
 
 
 def axis_noun(axis: str) -> str:
@@ -23,7 +24,9 @@ def axis_noun(axis: str) -> str:
 
 
 def size_words(axis: str, size: int) -> str:
-    return f"K = {size:,}" if axis == "k" else counted(size, axis_noun(axis))
+    if axis == "k":
+        return f"K = {size:,}"
+    return counted(size, axis_noun(axis)) if axis.endswith("s") else f"{axis} = {size:,}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +64,8 @@ class Case:
     def neutral(self, operand: "Operand") -> Floats:
         """What stands for an optional operand that the case lacks."""
         sizes = self.op.implied_sizes(self.settings) | self.sizes
-        return np.full([sizes[axis] for axis in operand.axes], operand.neutral, np.float32)
+        dtype = self.op.format_of(operand).dtype["value"]
+        return np.full([sizes[axis] for axis in operand.axes], operand.neutral, dtype)
 
     def having(self, **changes: Array | None) -> Self:
         """With other operands. None takes one away."""
@@ -114,14 +118,38 @@ class Case:
 
     @property
     def work(self) -> int:
-        return math.prod(self.sizes[axis] for axis in self.op.axes) * self.k
+        return self.op.work(self.sizes)
 
     @property
     def size_text(self) -> str:
-        return ", ".join(size_words(axis, self.sizes[axis]) for axis in (*self.op.axes, "k"))
+        return ", ".join(size_words(axis, self.sizes[axis]) for axis in (*self.op.axes, *self.op.sizes, "k"))
+
+    def extents_of(self, operand: "Operand") -> tuple[int, ...]:
+        return tuple(self.sizes[axis] for axis in operand.axes)
+
+    def _piece_widths(self) -> list[int]:
+        return [math.prod(self.extents_of(it)[len(self.op.out.axes) - 1 :]) for it in self.op.pieces]
+
+    def joined(self, pieces: Sequence[Array]) -> Array:
+        """The output that has these pieces."""
+        return np.concatenate([piece.reshape(self.out_shape[0], -1) for piece in pieces], axis=1)
+
+    def split(self, output: Array) -> list[Array]:
+        """The reverse, each with its own axes."""
+        if not self.op.pieces:
+            return [output.reshape(self.out_extents)]
+        parts = np.split(output.reshape(self.out_shape), np.cumsum(self._piece_widths())[:-1], axis=1)
+        return [part.reshape(self.extents_of(it)) for part, it in zip(parts, self.op.pieces, strict=True)]
+
+    def places(self, marked: Array) -> tuple[str, dict[str, Array]]:
+        """The role of the first piece that has marked outputs, and their indices on each of its axes."""
+        piece, marks = next(it for it in zip(self.op.results(), self.split(marked), strict=True) if it[1].any())
+        return piece.role, dict(zip(piece.axes, marks.nonzero(), strict=True))
 
     @cached_property
     def out_extents(self) -> tuple[int, ...]:
+        if self.op.pieces:
+            return *(self.sizes[axis] for axis in self.op.out.axes[:-1]), sum(self._piece_widths())
         *outer, last = (self.sizes[axis] for axis in self.op.out.axes)
         return *outer, self.op.format.row_bytes(last) if self.op.out_dtype == np.uint8 else last
 
@@ -135,6 +163,11 @@ class Case:
 
     def position(self, line: int, column: int) -> str:
         """Of one output, such as `token 0, row 2`."""
+        if self.op.pieces:
+            marked = np.zeros(self.out_shape, bool)
+            marked[line, column] = True
+            role, places = self.places(marked)
+            return f"{role}, " + ", ".join(f"{axis_noun(axis)} {index[0]}" for axis, index in places.items())
         place = dict(zip(self.op.out.axes, (*np.unravel_index(line, self.out_extents[:-1]), column), strict=True))
         if self.row_numbers is not None and "rows" in place:
             place["rows"] = self.row_numbers[cast(int, place["rows"])]

@@ -31,7 +31,7 @@ def _bad(case: Case, got: Array) -> Array | None:
 
 def dropped_tail(lab: Lab) -> Diagnosis | None:
     """In each run the wrong values are those after the last whole vector, and they were not touched."""
-    require(not lab.op.updates)
+    require(not lab.op.updates and lab.op.out.axes[-1] == "k")
     runs = [(case, got, _bad(case, got)) for case, got in runs_of(lab)]
 
     def stops_short(case: Case, got: Array, bad: Array | None, width: int) -> bool:
@@ -51,6 +51,10 @@ def dropped_tail(lab: Lab) -> Diagnosis | None:
 def not_written(lab: Lab) -> Diagnosis | None:
     if not unwritten(lab.got)[lab.bad].all():
         return None
+    if lab.op.pieces:
+        role, places = lab.case.places(lab.bad)
+        where = ", ".join(ranges(axis_noun(axis), np.unique(it)) for axis, it in places.items())
+        return Diagnosis("not-written", f"with {lab.case.size_text}, {role} is not written for {where}")
     noun = "byte" if lab.got.itemsize == 1 else axis_noun(lab.op.out.axes[-1])
     columns = ranges(noun, np.flatnonzero(lab.bad.any(axis=0)))
     return Diagnosis("not-written", f"the output is not written at K = {lab.case.k}, for {columns}")
@@ -62,11 +66,13 @@ def _other_inputs(case: Case) -> Iterator[tuple[Diagnosis, Case]]:
         for value in setting.usual:
             acts = setting.meanings.get(value, f"acts as if {name} were {value:g}")
             yield Diagnosis("setting", f"always {acts}"), replace(case, given={**case.given, name: value})
-    misreadings = {f"ignores {it.role}": case.having(**{it.role: None}) for it in case.op.operands if it.optional}
+    optional = (it.role for it in case.op.operands if it.neutral is not None)
+    misreadings = {f"ignores {role}": case.having(**{role: None}) for role in optional}
     misreadings |= case.op.misreadings(case)
     for role in (it.role for it in case.op.operands if it.is_index):
         misreadings |= {f"takes {role} {step:+d}": case.having(**{role: case[role] + step}) for step in (1, -1)}
-        misreadings[f"counts 0, 1, 2, ... in place of {role}"] = case.having(**{role: np.arange(len(case[role]))})
+        counting = np.broadcast_to(np.arange(case[role].shape[-1]), case[role].shape)
+        misreadings[f"counts 0, 1, 2, ... in place of {role}"] = case.having(**{role: counting})
     for detail, changed in misreadings.items():
         yield Diagnosis("operand" if changed.given is case.given else "setting", detail), changed
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -22,10 +22,17 @@ class GgmlFunction(NamedTuple):
 
 
 class Graph:
-    """A call of one of ggml's builders. A role stands for that operand's tensor, or for NULL if a case lacks it."""
+    """A call of one of ggml's builders. A role stands for that operand's tensor, or for NULL if a case lacks it, and
+    bytes for a pointer to them."""
 
-    def __init__(self, builder: str, *arguments: "Graph | str | Number") -> None:
+    def __init__(self, builder: str, *arguments: "Graph | str | Number | bytes") -> None:
         self.builder, self.arguments = builder, arguments
+        self.setters: list[Graph] = []
+
+    def then(self, setter: str, *arguments: "Graph | str | Number | bytes") -> Self:
+        """A function that changes the node, which is its first argument."""
+        self.setters.append(Graph(setter, *arguments))
+        return self
 
 
 class Ggml(Protocol):
@@ -33,7 +40,7 @@ class Ggml(Protocol):
 
     def call(self, path: str, case: Case) -> Array | None: ...
 
-    def compute(self, path: str, case: Case) -> Array | None: ...
+    def compute(self, path: str, case: Case, threads: int = 1) -> Array | None: ...
 
 
 class NoKernel(Exception):
@@ -46,6 +53,8 @@ class TracedNode(ABC):
     op: str
     params: tuple[int, ...]  # ggml's op_params, as int32
     out_format: Format
+    shape: tuple[int, ...]  # of its output
+    threads: int
 
     @abstractmethod
     def format(self, source: int) -> Format | None:

@@ -9,7 +9,7 @@ import numpy as np
 from parity.arrays import Array
 from parity.formats import Format
 from parity.inputs.noise import Noise, unit_length
-from parity.ops.base.case import Case
+from parity.ops.base.case import Case, Sizes
 from parity.ops.base.causes import Diagnosis
 from parity.ops.base.references import Reference
 from parity.ops.base.runs import ROOMY, Finding, Layout
@@ -29,6 +29,9 @@ def require(condition: object) -> None:
 
 class KernelOnTrial(Protocol):
     def takes(self, case: Case) -> bool: ...
+
+    def fitted(self, sizes: Sizes) -> Sizes:
+        """The nearest sizes that it takes."""
 
     def output(self, case: Case, layout: Layout = ROOMY) -> Array:
         """Raises Inconclusive if the kernel does not return."""
@@ -83,7 +86,8 @@ class Lab:
 
     def random(self, k: int, rows: int = 8, tokens: int = 4) -> Case:
         """Ordinary values, under the settings of the case that failed."""
-        sizes = dict.fromkeys(self.op.axes, rows) | {"tokens": tokens, "k": k}
+        sizes = self.case.sizes | dict.fromkeys(self.op.axes, rows) | {"tokens": tokens, "k": k}
+        sizes = dict(self.kernel.fitted(sizes))
         case = replace(self.op.random(self.noise, sizes), given=self.case.given, fixed=False)
         require(self.kernel.takes(case) and self.op.is_valid(case))
         return case

@@ -1,9 +1,10 @@
 """The declaration of an op. Every job works from it, and nothing outside this package asks which op it has."""
 
 import hashlib
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from parity.formats import F32, I32, I64, Format
 from parity.inputs.gguf_reader import Tensor
 from parity.inputs.noise import Noise
 from parity.ops.base import fitting
-from parity.ops.base.case import Case, Number
+from parity.ops.base.case import Case, Number, Sizes
 from parity.ops.base.causes import Diagnosis
 from parity.ops.base.floats import with_hazards
 from parity.ops.base.ggml import Ggml, GgmlFunction, Graph, TracedNode
@@ -38,6 +39,8 @@ class Operand:
     points_into: str | None = None  # the axis that its values index
     passed: bool = True  # False: a case holds it, but no kernel's arguments name it
     aliases: str = ""  # what C code calls it, as a pattern
+    second: bool = False  # it has the op's second format
+    overwrites: str | None = None  # of a piece of the output: the operand that holds it if a kernel lacks its role
 
     @property
     def is_index(self) -> bool:
@@ -51,6 +54,18 @@ class Setting:
     tried: tuple[Number, ...] = ()  # in generated cases, besides the default
     names: Mapping[str, int] = field(default_factory=dict)  # the words for its values in a manifest
     meanings: Mapping[Number, str] = field(default_factory=dict)  # what a kernel does that always uses this value
+    aliases: str = ""
+    signed: bool = False  # it may be negative
+    newer: bool = False  # older dumps lack it, so at its default it is no part of a case's digest
+    is_hint: bool = False  # it chooses only the float order, so a kernel that lacks the role still takes the case
+
+
+@dataclass(frozen=True)
+class Size:
+    """An axis other than `k` that one call covers whole, so that nobody can loop over it for the kernel."""
+
+    otherwise: int | str | None = None  # for a kernel that lacks the role: its length, or the axis that it equals
+    needed: bool = True  # False where a kernel can do without knowing it
     aliases: str = ""
 
 
@@ -71,15 +86,23 @@ class Op:
     """An op on one type. The defaults suit float rows that are mapped one by one."""
 
     format: Format = F32
+    second_format: Format | None = None  # where two operands choose their types apart, and the types differ
 
     # Its signature
     name: ClassVar[str]  # its section of a manifest
     operands: ClassVar[tuple[Operand, ...]] = (Operand("x"),)
     out: ClassVar[Operand] = Operand("out")
     axes: ClassVar[tuple[str, ...]] = ("rows",)  # those whose lines are computed apart; `k` runs along one line
+    sizes: ClassVar[Mapping[str, Size]] = {}
     settings: ClassVar[Mapping[str, Setting]] = {}
+    # Several results. Each begins with the outer axes of `out`, along whose last axis they then lie side by side.
+    pieces: ClassVar[tuple[Operand, ...]] = ()
+    # Roles that give a kernel the same inputs in another form, each with the roles that it can then do without.
+    # `in_forms` makes their values. One that is a buffer is also an optional operand, with no neutral value.
+    forms: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     formats: ClassVar[tuple[Format, ...]] = (F32,)
     format_key: ClassVar[str | None] = None  # the manifest's key that chooses among them
+    second_key: ClassVar[str | None] = None  # and the optional one for `second_format`
     x_formats: ClassVar[tuple[Format, ...]] = ()  # where a kernel may choose how it takes x
     without_out: ClassVar[Literal["overwrites x", "returns"] | None] = "overwrites x"
     writes_blocks: ClassVar[bool] = False  # its output is compared as bytes
@@ -92,6 +115,7 @@ class Op:
     # Its generated cases
     largest: ClassVar[Mapping[str, int]] = {"rows": 262_144, "k": 65_536}  # by each axis whose size is chosen
     pool_lines: ClassVar[Mapping[str, int]] = {"rows": 7}
+    pool_axes: ClassVar[tuple[str, ...]] = ("k",)  # a pool has these at their full length; the others are copied
     # Activations of 8B and 70B models, in the order of `largest`.
     model_shapes: ClassVar[tuple[tuple[int, ...], ...]] = ((1, 4096), (512, 4096), (1, 14336), (67, 28672), (9, 8192))
     spread: ClassVar[float] = 1  # the size of its ordinary inputs
@@ -107,10 +131,19 @@ class Op:
     overrun_experiments: ClassVar[Experiments] = {}  # for one that also reads outside a buffer
 
     def __str__(self) -> str:
-        return f"{self.name} {self.format}"
+        return f"{self.name} {self.format}" + (f"+{self.second_format}" if self.second_format else "")
+
+    @classmethod
+    def variants(cls) -> list[Self]:
+        """Those that dumps record."""
+        return [cls(fmt) for fmt in cls.formats]
+
+    @classmethod
+    def results(cls) -> tuple[Operand, ...]:
+        return cls.pieces or (cls.out,)
 
     def format_of(self, operand: Operand, x_format: Format | None = None) -> Format:
-        return operand.format or self.format
+        return operand.format or (self.second_format if operand.second else None) or self.format
 
     @property
     def out_dtype(self) -> np.dtype[Any]:
@@ -131,6 +164,14 @@ class Op:
     def passed(self, case: Case, x_format: Format | None) -> Mapping[str, Array]:
         """The operands as such a kernel gets them."""
         return case.operands
+
+    def in_forms(self, case: Case, roles: Collection[str]) -> Mapping[str, Array | Number]:
+        """What a kernel with these roles gets for those that are `forms`."""
+        return {}
+
+    def recast(self, case: Case, roles: Collection[str]) -> Case:
+        """A traced node's case as a kernel with these roles can take it, with the same output."""
+        return case
 
     def preparation(self, case: Case, x_format: Format | None = None) -> Case | None:
         """The case of another op whose output is this one's x. By default as llama.cpp prepares it."""
@@ -167,15 +208,22 @@ class Op:
         """Of each unit of a case's work, in a scalar kernel's multiply-adds."""
         return 16
 
+    def work(self, sizes: Sizes) -> int:
+        return math.prod(sizes[axis] for axis in self.axes) * sizes["k"]
+
+    def fitted(self, sizes: Sizes) -> Sizes:
+        """The nearest sizes that go together, where one must divide or exceed another."""
+        return sizes
+
     def k_unit(self, x_format: Format | None) -> int:
         return max(self.format.block_size, x_format.block_size if x_format else 1)
 
     def tried_settings(self, k: int) -> dict[str, Sequence[Number]]:
         return {name: (it.default, *it.tried) for name, it in self.settings.items()}
 
-    def pool(self, noise: Noise, k: int, optional: Collection[str], given: Mapping[str, Number]) -> Case:
+    def pool(self, noise: Noise, sizes: Sizes, optional: Collection[str], given: Mapping[str, Number]) -> Case:
         """The lines that large cases are copied from, with each hazard at the start, the middle and the tail."""
-        case = self.random(noise, {**self.pool_lines, "k": k})
+        case = self.random(noise, {**self.pool_lines, **sizes})
         if case.x.dtype == np.float32:
             case = case.having(x=with_hazards(case.x, noise, self.format.block_size) * np.float32(self.spread))
         added = (it for it in self.operands if it.role in optional)
@@ -183,7 +231,8 @@ class Op:
 
     def enlarge(self, small: Case, sizes: Mapping[str, int], turn: int) -> Pool:
         """Another `turn` gives other values at the same sizes."""
-        return Pool.of(small, {axis: pick_lines(sizes[axis], small.sizes[axis], turn) for axis in self.axes})
+        copied = (axis for axis in self.axes if axis not in self.pool_axes)
+        return Pool.of(small, {axis: pick_lines(sizes[axis], small.sizes[axis], turn) for axis in copied})
 
     def sweeps(self, noise: Noise) -> Iterator[Case]:
         """Generated cases that need more distinct values than a pool has."""
@@ -204,13 +253,19 @@ class Op:
         """The multiple at which rows may be cut; all of k where a part of a row is no valid input."""
         return self.format.block_size
 
+    @property
+    def cut_axes(self) -> tuple[str, ...]:
+        """Those besides `k` along which a failing case is cut down, for as long as it `is_valid`."""
+        return self.axes
+
     def with_only(self, case: Case, kept: range) -> Case | None:
         """The case with x made 0 outside `kept`, where that helps to show a fault."""
         return None
 
     def digest(self, case: Case) -> str:
         """What a dump knows the inputs by."""
-        digest = hashlib.sha256(repr(sorted(case.settings.items())).encode())
+        unsaid = {(name, it.default) for name, it in self.settings.items() if it.newer}
+        digest = hashlib.sha256(repr(sorted(case.settings.items() - unsaid)).encode())
         for role, array in sorted(case.operands.items()):
             digest.update(f"{role} {array.shape}".encode() + array.tobytes())
         return digest.hexdigest()[:32]
@@ -248,6 +303,19 @@ class Op:
         """Their outputs, one after another, are the node's. Raises NoKernel."""
         given = {name: node.float_param(place) for place, name in enumerate(cls.settings)}
         return [node.by_rows(cls(), given, x=node.numbers(0))]
+
+    def node_outputs(self, cases: Sequence[Case], values: Array) -> list[Array]:
+        """Each case's output, from all that ggml wrote for them. It lays whole pieces one after another."""
+        if not self.pieces:
+            return list(values.reshape(len(cases), *cases[0].out_shape))
+        (case,) = cases
+        ends = np.cumsum([math.prod(case.extents_of(it)) for it in self.pieces])
+        return [case.joined(np.split(values.ravel(), ends)[:-1])]
+
+    def node_data(self, cases: Sequence[Case], outputs: Sequence[Array]) -> Array:
+        """The reverse."""
+        pieces = (piece for case, output in zip(cases, outputs, strict=True) for piece in case.split(output))
+        return np.concatenate([piece.ravel() for piece in pieces])
 
     def libm_of(self, case: Case) -> tuple[str, ...]:
         # llama.cpp has a polynomial for whole vectors, and calls expf only for what is left of a row.

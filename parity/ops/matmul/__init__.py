@@ -26,7 +26,7 @@ from parity.inputs.gguf_reader import Tensor
 from parity.inputs.noise import Noise, unit_length
 from parity.inputs.real import real_activations
 from parity.ops.add import Add
-from parity.ops.base import BATCHED_PATHS, Arithmetic, Case, Diagnosis, Inconclusive, Number, Reference
+from parity.ops.base import BATCHED_PATHS, Arithmetic, Case, Diagnosis, Inconclusive, Number, Reference, Sizes
 from parity.ops.base.floats import places
 from parity.ops.base.ggml import Ggml, GgmlFunction, Graph, TracedNode
 from parity.ops.base.op import Op, Operand, Restatement, Spelling
@@ -148,7 +148,8 @@ class Matmul(BlockOp):
         w = noise.weights(self.format, sizes["rows"], sizes["k"])
         return matmul_case(self, "random", w, noise.activations(self.activations, sizes["tokens"], sizes["k"]))
 
-    def pool(self, noise: Noise, k: int, optional: Collection[str], given: Mapping[str, Number]) -> Case:
+    def pool(self, noise: Noise, sizes: Sizes, optional: Collection[str], given: Mapping[str, Number]) -> Case:
+        k = sizes["k"]
         w, unit = pool_weights(self.format, noise, k), self.activations.block_size
         x = noise.activations(self.activations, self.pool_lines["tokens"], k, spread=0)
         for token, place in enumerate(places(noise, k, unit)):

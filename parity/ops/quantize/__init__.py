@@ -12,7 +12,7 @@ from parity.formats import BF16, F32, Q8_1, Q8_K, Activation, Format, Plain, Rou
 from parity.formats.activations import ARM, FUSED, REFERENCE, X86
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_weights
-from parity.ops.base import RECORDED_BUILDS, Arithmetic, Case, Diagnosis, GgmlFunction, Lab, Number, Reference
+from parity.ops.base import RECORDED_BUILDS, Arithmetic, Case, Diagnosis, GgmlFunction, Lab, Number, Reference, Sizes
 from parity.ops.base.floats import places
 from parity.ops.base.op import Operand, Restatement, Spelling
 from parity.ops.blocks.experiments import TAILS
@@ -70,9 +70,10 @@ class Quantize(BlockOp):
             return 4096
         return 256 if searches(self.format) else 8
 
-    def pool(self, noise: Noise, k: int, optional: Collection[str], given: Mapping[str, Number]) -> Case:
+    def pool(self, noise: Noise, sizes: Sizes, optional: Collection[str], given: Mapping[str, Number]) -> Case:
+        k = sizes["k"]
         if not searches(self.format):
-            x = super().pool(noise, k, (), given).x
+            x = super().pool(noise, sizes, (), given).x
             for row, place, middle in zip((0, 1), places(noise, k, self.format.block_size)[1:], (-5, 5), strict=True):
                 x[row, place] = x[0, place] / 16 + middle  # blocks of one sign
             return quantize_case(self, "", x)
