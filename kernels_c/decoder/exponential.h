@@ -1,5 +1,8 @@
-/* silu, swiglu and soft_max. llama.cpp's x64 build takes a row four floats at a time through a polynomial exp, and
+/* llama.cpp's x64 build takes a row four floats at a time through a polynomial exp, and
  * leaves the last k % 4 to libm. Which elements get which is therefore part of the result, at any vector width. */
+#ifndef PARITY_DECODER_EXPONENTIAL_H
+#define PARITY_DECODER_EXPONENTIAL_H
+
 #include <math.h>
 
 #include "decoder/lanes.h"
@@ -20,23 +23,8 @@ INLINE vf polynomial_exp(vf x) {
     return pick(n > 192.0f, every_lane(INFINITY), pick(n < -192.0f, every_lane(0), result));
 }
 
-INLINE vf silu_lanes(vf x) { return x / (1.0f + polynomial_exp(0.0f - x)); }
-INLINE float silu_tail(float x) { return x / (1 + expf(-x)); }
-
-void silu_f32(const float *x, float *out, int64_t k) {
-    int64_t body = k - k % GROUP;
-    MAP(out, body, silu_lanes(AT(x)));
-    for (int64_t i = body; i < k; i++) out[i] = silu_tail(x[i]);
-}
-
-void swiglu_f32(const float *gate, const float *up, float *out, int64_t k) {
-    int64_t body = k - k % GROUP;
-    MAP(out, body, silu_lanes(AT(gate)) * AT(up));
-    for (int64_t i = body; i < k; i++) out[i] = silu_tail(gate[i]) * up[i];
-}
-
 /* A NaN may or may not be chosen; either way it makes the whole row NaN. */
-static float largest(const float *x, int64_t k) {
+static inline float largest(const float *x, int64_t k) {
     vf tops = every_lane(-INFINITY);
     int64_t i = 0;
     for (; i + LANES <= k; i += LANES) tops = pick(load_vf(x + i) > tops, load_vf(x + i), tops);
@@ -47,14 +35,14 @@ static float largest(const float *x, int64_t k) {
     return top;
 }
 
-void soft_max_f32(const float *x, const float *mask, float *out, int64_t k, float scale) {
+/* Replaces each x by exp(x - top), and gives their sum. */
+static inline double exponentiate(float *x, int64_t k, float top) {
     int64_t body = k - k % GROUP;
-    MAP(out, k, mask ? AT(x) * scale + AT(mask) : AT(x) * scale);
-    float top = largest(out, k);
-    MAP(out, body, polynomial_exp(AT(out) - top));
+    MAP(x, body, polynomial_exp(AT(x) - top));
     double sum = 0;
-    for (int64_t i = 0; i < body; i += GROUP) sum += (out[i] + out[i + 1]) + (out[i + 2] + out[i + 3]);
-    for (int64_t i = body; i < k; i++) sum += out[i] = expf(out[i] - top);
-    float reciprocal = (float)(1 / sum);
-    MAP(out, k, AT(out) * reciprocal);
+    for (int64_t i = 0; i < body; i += GROUP) sum += (x[i] + x[i + 1]) + (x[i + 2] + x[i + 3]);
+    for (int64_t i = body; i < k; i++) sum += x[i] = expf(x[i] - top);
+    return sum;
 }
+
+#endif

@@ -1,0 +1,28 @@
+"""ALiBi: each head multiplies the mask by a slope of its own."""
+
+import numpy as np
+
+from parity.arrays import Doubles, Floats
+from parity.ops.base.floats import libm
+
+
+def _ratios_and_powers(max_bias: float, heads: int) -> tuple[Doubles, Doubles]:
+    """The ratios as exponents of 2. The heads past the largest power of two take the slopes halfway between."""
+    head, whole = np.arange(heads, dtype=np.float64), 1 << heads.bit_length() - 1
+    is_extra = head >= whole
+    return -max_bias / whole / (1 + is_extra), np.where(is_extra, 2 * (head - whole) + 1, head + 1)
+
+
+def slopes(max_bias: float, heads: int) -> Doubles:
+    exponents, powers = _ratios_and_powers(max_bias, heads)
+    return np.asarray(2.0 ** (exponents * powers))
+
+
+def slope_roundings(max_bias: float, heads: int) -> Doubles:
+    """In ulp. A rounded ratio is raised to a power, which multiplies its error."""
+    return (2 * _ratios_and_powers(max_bias, heads)[1] + max_bias + 2) * (max_bias > 0)
+
+
+def slopes_in_float32(max_bias: float, heads: int) -> Floats:
+    exponents, powers = _ratios_and_powers(max_bias, heads)
+    return libm("powf", libm("powf", 2.0, exponents), powers)
