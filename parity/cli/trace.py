@@ -1,5 +1,6 @@
 """`parity trace`"""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,7 @@ from parity.cli.shared import show
 from parity.report.outputs import Outputs
 from parity.report.progress_bar import progress_bar
 from parity.report.trace_views import render_trace, trace_json
+from parity.trace.defaults import tool_defaults
 from parity.trace.options import Options, parse_layers, parse_prompt
 from parity.trace.record import record_trace
 
@@ -25,24 +27,33 @@ def trace(
     name: Annotated[
         list[str] | None, Option(help="Keep only nodes with such a name, like 'ffn_*'. May be repeated.")
     ] = None,
-    threads: Annotated[int, Option(help="Threads for llama.cpp.")] = Options.threads,
+    defaults: Annotated[
+        bool, Option("--defaults", help="Choose the build, threads and switches as llama.cpp's own tools would.")
+    ] = False,
+    threads: Annotated[int | None, Option(help="Threads for llama.cpp. By default 1.")] = None,
     batch: Annotated[int, Option(help="The most prompt tokens in one step.")] = Options.batch,
     blas: Annotated[bool, Option("--blas", help="Let llama.cpp use its BLAS backend.")] = False,
     repack: Annotated[bool, Option("--repack", help="Let llama.cpp repack weights.")] = False,
     flash_attention: Annotated[bool, Option("--flash-attention", help="Use flash attention.")] = False,
+    cache_type_k: Annotated[str, Option(help="The type of the K cache, like q8_0.")] = Options.cache_type_k,
+    cache_type_v: Annotated[str, Option(help="The type of the V cache.")] = Options.cache_type_v,
     timeout: Annotated[int, Option(help="The most seconds that llama.cpp may make no progress.")] = Options.timeout,
     json_file: Annotated[Path | None, Option("--json", help="Also list the nodes in this file.")] = None,
 ) -> None:
     """Record every node of a real llama.cpp run."""
     outputs = Outputs(json_file, spare=[model, output])
     text_or_ids = parse_prompt(prompt, tokens)
-    options = Options(
+    against, base = tool_defaults(llama, against) if defaults else (against, Options())
+    options = replace(
+        base,
         steps=steps,
-        threads=threads,
+        threads=base.threads if threads is None else threads,
         batch=batch,
-        blas=blas,
-        repack=repack,
-        flash_attention=flash_attention,
+        blas=blas or base.blas,
+        repack=repack or base.repack,
+        flash_attention=flash_attention or base.flash_attention,
+        cache_type_k=cache_type_k.upper(),
+        cache_type_v=cache_type_v.upper(),
         layers=parse_layers(layers),
         names=tuple(name or ()),
         timeout=timeout,

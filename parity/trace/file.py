@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -102,9 +102,11 @@ class TraceWriter:
     def finish(self, fingerprint: Fingerprint, prompt: Iterable[int], filtered: bool) -> None:
         inputs = {"prompt": list(prompt), "weights": {k: asdict(v) for k, v in self._weights.items()}}
         index = inputs | {"model": self._model.path.name, "filtered": filtered, "steps": self._steps}
+        # Settings at their defaults are left out, so that a parity which lacks them can read the trace.
+        settings = {it.name: value for it in fields(fingerprint) if (value := vars(fingerprint)[it.name]) != it.default}
         self._output.metadata |= {
             VERSION_KEY: VERSION,
-            FINGERPRINT_KEY: json.dumps(asdict(fingerprint)),
+            FINGERPRINT_KEY: json.dumps(settings),
             INPUTS_KEY: hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest(),
             INDEX_KEY: self._store_json(index),
         }

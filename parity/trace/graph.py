@@ -10,7 +10,8 @@ from typing import Literal
 import numpy as np
 
 from parity.arrays import Bytes, Floats
-from parity.formats import Format, by_name
+from parity.errors import ParityError
+from parity.formats import FORMATS, Format
 from parity.reference.llama import short_commit
 from parity.words import counted
 
@@ -48,7 +49,9 @@ class Tensor:
 
     @property
     def format(self) -> Format:
-        return by_name(self.type)
+        if self.type not in FORMATS:
+            raise ParityError(f"the type {self.type} of {self.name!r} is unsupported; upgrade parity")
+        return FORMATS[self.type]
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,11 +124,17 @@ class Fingerprint:
     flash_attention: bool
     environment: dict[str, str]
     libm: dict[str, str]
+    cache_type_k: str = "F16"
+    cache_type_v: str = "F16"
+    full_swa_cache: bool = True
 
     def __str__(self) -> str:
         switches = {"BLAS": self.blas, "repack": self.repack, "flash attention": self.flash_attention}
         parts = [f"llama.cpp {short_commit(self.commit)} {self.build}", counted(self.threads, "thread")]
         parts += [name for name, on in switches.items() if on]
+        caches = {"K": self.cache_type_k, "V": self.cache_type_v}
+        parts += [f"{kind} {name} cache" for name, kind in caches.items() if kind != "F16"]
+        parts += [] if self.full_swa_cache else ["short SWA cache"]
         return ", ".join(parts + [f"{name}={value}" for name, value in self.environment.items()])
 
 

@@ -18,6 +18,7 @@ from parity.trace.headers import declare
 from parity.trace.options import Options
 
 DEFAULT_BUILD = "x64"
+BLAS_LIBRARY = "libggml-blas.so"
 SOURCE_FOLDER = re.compile(rb"^llama\.cpp_SOURCE_DIR:STATIC=(.+)$", re.MULTILINE)
 
 
@@ -91,7 +92,7 @@ class Libllama:
             raise ParityError(f"this CPU cannot run the build {files.build}; choose another with --against")
         if not blas and (loaded := self._registry.ggml_backend_reg_by_name(b"BLAS")):
             self._registry.ggml_backend_unload(loaded)
-        if blas and not self._backend(b"BLAS", files.cpu.with_name("libggml-blas.so")):
+        if blas and not self._backend(b"BLAS", files.cpu.with_name(BLAS_LIBRARY)):
             raise ParityError("this llama.cpp has no BLAS backend; leave out --blas, or build it with one")
         self.lib.llama_backend_init()
 
@@ -147,12 +148,19 @@ class Model:
         params.n_threads = params.n_threads_batch = options.threads
         on, off = lib.LLAMA_FLASH_ATTN_TYPE_ENABLED, lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
         params.flash_attn_type = on if options.flash_attention else off
+        params.type_k, params.type_v = map(self._type_id, (options.cache_type_k, options.cache_type_v))
+        params.swa_full = options.full_swa_cache
         params.offload_kqv = params.op_offload = False
         params.cb_eval = callback or self._ffi.NULL
         context = lib.llama_init_from_model(self._model, params)
         if not context:
             raise ParityError(f"llama.cpp cannot make a context of {length} tokens; try fewer, or other options")
         return self._ffi.gc(context, lib.llama_free)
+
+    def _type_id(self, name: str) -> int:
+        if not hasattr(self._lib, f"GGML_TYPE_{name}"):
+            raise ParityError(f"this llama.cpp has no type {name}; choose another cache type, or a newer release")
+        return int(getattr(self._lib, f"GGML_TYPE_{name}"))
 
     def decode(self, context: Any, tokens: Sequence[int]) -> Floats:
         """The logits after the last token."""

@@ -9,6 +9,8 @@ from parity.errors import ParityError
 MAX_THREADS = 512  # ggml's own limit
 MAX_LAYER = 9999
 MAX_TIMEOUT = 10**6
+QUANTIZED_CACHE_TYPES = ("Q8_0", "Q4_0", "Q4_1", "IQ4_NL", "Q5_0", "Q5_1")
+CACHE_TYPES = ("F32", "F16", "BF16", "F8_E4M3", *QUANTIZED_CACHE_TYPES)  # those that llama.cpp's tools offer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +23,9 @@ class Options:
     blas: bool = False
     repack: bool = False
     flash_attention: bool = False
+    cache_type_k: str = "F16"
+    cache_type_v: str = "F16"
+    full_swa_cache: bool = True  # otherwise a sliding window's cache reuses its cells, which reorders the keys
     layers: frozenset[int] | None = None
     names: tuple[str, ...] = ()  # shell patterns
     timeout: int = 600  # the most seconds without a kept node or a finished step
@@ -34,6 +39,11 @@ class Options:
             raise ParityError(f"--batch is {self.batch}; give 1 or more")
         if not 1 <= self.timeout <= MAX_TIMEOUT:
             raise ParityError(f"--timeout is {self.timeout}; give 1 to {MAX_TIMEOUT} seconds")
+        for flag, name in (("--cache-type-k", self.cache_type_k), ("--cache-type-v", self.cache_type_v)):
+            if name not in CACHE_TYPES:
+                raise ParityError(f"{flag} {name!r} is unsupported; give one of {', '.join(CACHE_TYPES)}")
+        if self.cache_type_v in QUANTIZED_CACHE_TYPES and not self.flash_attention:
+            raise ParityError("llama.cpp quantizes the V cache only for flash attention; add --flash-attention")
 
     @property
     def filtered(self) -> bool:

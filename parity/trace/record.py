@@ -133,4 +133,7 @@ def _fingerprint(llama: Libllama, files: Installation, options: Options) -> Fing
         flash_attention=options.flash_attention,
         environment={k: v for k, v in sorted(os.environ.items()) if k.startswith(BIT_CHANGING_VARIABLES)},
         libm=probe_libm(),
+        cache_type_k=options.cache_type_k,
+        cache_type_v=options.cache_type_v,
+        full_swa_cache=options.full_swa_cache,
     )

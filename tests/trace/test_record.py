@@ -1,13 +1,16 @@
 import json
 import os
+import re
 import resource
 import shutil
 import time
 from contextlib import contextmanager
 from itertools import count
+from pathlib import Path
 
 import pytest
 import typer
+from cffi import FFI
 from typer.testing import CliRunner
 
 from parity.cli.trace import trace as trace_command
@@ -17,9 +20,12 @@ from parity.inputs.model import open_model
 from parity.jobs.diff import diff_traces
 from parity.reference.llama import find_llama
 from parity.trace import record
+from parity.trace.defaults import math_cores
+from parity.trace.file import open_trace
 from parity.trace.libllama import Model, locate
 from parity.trace.options import Options, parse_layers, parse_prompt
 from parity.trace.record import in_worker, record_trace
+from tests.cli import run_parity
 from tests.libm import host_has_libm
 from tests.trace.float_ops import NEOX, check_sources
 
@@ -81,6 +87,61 @@ def test_the_command(conda_llama, qwen, tmp_path):
     assert result.exit_code == 0, result.exception
     (step,) = json.loads((tmp_path / "j").read_text())["steps"]
     assert (step["tokens"], [node["label"] for node in step["nodes"]]) == ([1, 2, 3], ["l_out-0", "l_out-1"])
+
+
+def trace_by_command(model, llama, path, *options):
+    run = run_parity("trace", model, "--llama", llama, "--tokens", "5,17,3", "--steps", 0, "-o", path, *options)
+    assert run.status == 0, run.err
+    return open_trace(path)
+
+
+def test_cache_types_reach_llama_cpp_and_the_fingerprint(any_llama, qwen, tmp_path):
+    types = ["--cache-type-k", "q8_0", "--cache-type-v", "Q4_0"]
+    trace = trace_by_command(qwen, any_llama, tmp_path / "t", "--flash-attention", *types)
+    attention = next(node for node in trace.steps[0].nodes if node.op == "FLASH_ATTN_EXT")
+    assert (attention.source(1).type, attention.source(2).type) == ("Q8_0", "Q4_0")
+    assert str(trace.fingerprint).endswith("flash attention, Q8_0 K cache, Q4_0 V cache")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"cache_type_k": "Q4_K"}, "--cache-type-k 'Q4_K' is unsupported"), ({"cache_type_v": "Q8_0"}, "add --flash")],
+)
+def test_a_cache_that_llama_cpp_does_not_offer_is_refused(options, message):
+    with pytest.raises(ParityError, match=message):
+        Options(**options)
+
+
+def chosen_by_llama_cpp(send, folder):
+    """Runs in the worker: the variant that ggml loads unasked."""
+    ffi = FFI()
+    ffi.cdef("void ggml_backend_load_all_from_path(const char *);")
+    files = locate(folder)
+    _base, registry = ffi.dlopen(str(files.base)), ffi.dlopen(str(files.registry))
+    registry.ggml_backend_load_all_from_path(bytes(files.cpu.parent))
+    send(set(re.findall(r"libggml-cpu-(\w+)\.so", Path("/proc/self/maps").read_text())))
+
+
+def test_defaults_take_the_build_that_ggml_would_load(pinned_llama, qwen, tmp_path):
+    ran = trace_by_command(qwen, pinned_llama, tmp_path / "t", "--defaults").fingerprint
+    assert list(in_worker(60, chosen_by_llama_cpp, pinned_llama)) == [{ran.build}]
+    assert (ran.flash_attention, ran.repack, ran.full_swa_cache, ran.threads) == (True, True, False, math_cores())
+    ran = trace_by_command(qwen, pinned_llama, tmp_path / "t", "--defaults", "--against", "x64", "--threads", 1)
+    assert str(ran.fingerprint).endswith("x64, 1 thread, repack, flash attention, short SWA cache")
+
+
+def test_defaults_use_blas_where_it_is_installed(conda_llama, qwen, tmp_path):
+    assert trace_by_command(qwen, conda_llama, tmp_path / "t", "--defaults").fingerprint.blas
+
+
+def test_threads_are_counted_by_cores(tmp_path):
+    for cpu, siblings in enumerate(("09", "12", "24") * 2):
+        (folder := tmp_path / f"system/cpu/cpu{cpu}/topology").mkdir(parents=True)
+        (folder / "thread_siblings").write_text(siblings)
+    assert math_cores(tmp_path) == 3
+    (tmp_path / "cpu_core").mkdir()
+    (tmp_path / "cpu_core/cpus").write_text("0-11,16,17\n")
+    assert math_cores(tmp_path) == 7
 
 
 @pytest.mark.parametrize(
