@@ -1,4 +1,4 @@
-"""Fingerprints the C library's float functions, which llama.cpp calls for rope and for the tails of exp."""
+"""Fingerprints the C library's float functions, on which the bits of many of llama.cpp's ops depend."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -15,11 +15,14 @@ from parity.ops.base.floats import libm
 # Every argument is an exact float32, so that the probe does not itself depend on a libm.
 _COUNT = np.arange(4096, dtype=np.float32)
 _ANGLES = np.ldexp(_COUNT * 2047 + 1, -10 - np.arange(4096) % 16).astype(np.float32)  # up to 8,192
+_POSITIVE = np.ldexp(_COUNT * 2047 + 2**23, np.arange(4096) % 64 - 55).astype(np.float32)  # from 2^-32 to 2^32
 _ARGUMENTS: dict[str, tuple[Array, ...]] = {
     "sinf": (_ANGLES,),
     "cosf": (_ANGLES,),
     "powf": ((_COUNT // 64 + 1) ** 2 * 2500, -(_COUNT % 64 + 1) / 512),
     "expf": ((_COUNT * 2047 - 2**22) / 2**16,),
+    # The sign of the NaN that a negative argument gives depends on the CPU.
+    **dict.fromkeys(("logf", "log2f", "log1pf"), (_POSITIVE,)),
 }
 _UP_TO_8 = ((_COUNT * 2047 - 2**22) / 2**19,)
 PROBE_ARGUMENTS = {name: _ARGUMENTS.get(name, _UP_TO_8) for op in OPS.values() for name in op.libm}
