@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from parity.jobs.replay.results import Chain, LayerError, Replay
+from parity.jobs.replay.results import Chain, LayerError, NodeCounts, Replay
 from parity.judge.result import Report
 from parity.report.terminal import cell, columns, failures, grid, labelled, last_line
 from parity.report.wording import build_label, one_line, summary_lines
@@ -52,11 +52,29 @@ def _logits_line(chain: Chain, steps: int) -> str:
     )
 
 
+def _share(checked: int, total: int) -> str:
+    return f"{checked:,} of {counted(total, 'node')} checked"
+
+
+def _nodes_line(counts: NodeCounts) -> str:
+    parts = {
+        "by this build": counts.by_build,
+        "by our kernels in its place": counts.by_ours,
+        "by NumPy orders, for want of a kernel": counts.by_numpy,
+        "that only move data": counts.moves,
+    }
+    shown = "; ".join(f"{count:,} {how}" for how, count in parts.items() if count)
+    return _share(counts.checked, counts.total) + (shown and f": {shown}")
+
+
 def chain_lines(chain: Chain, steps: int) -> Iterator[tuple[str, str]]:
     if chain.guilty:
         yield "isolated", "\n".join(map(one_line, _guilty_lines(chain)))
     for gap in chain.unsupplied:
-        yield "no kernel", f"{gap.op}: {counted(gap.nodes, 'node')}, first {gap.first}"
+        what = f"{gap.op} is unsupported" if gap.unsupported else gap.op
+        yield "no kernel", one_line(f"{what}: {counted(gap.nodes, 'node')}, first {gap.first}")
+    if chain.node_counts.total:  # the JSON of older releases has none
+        yield "nodes", _nodes_line(chain.node_counts)
     if any(error.differing for error in chain.layers):
         yield "chained", "\n".join(_growth_lines(chain.layers))
     yield "logits", _logits_line(chain, steps)
@@ -97,4 +115,5 @@ def closing_lines(report: Report) -> Iterator[tuple[str, str]]:
 
 def render_replay(replay: Replay) -> Text:
     summary = labelled(closing_lines(replay))
-    return Text("\n").join([*grid(replay), *failures(replay), *chains(replay), Text(), *summary, last_line(replay)])
+    last = last_line(replay).append(f"; {_share(replay.nodes_checked, replay.nodes_total)}")
+    return Text("\n").join([*grid(replay), *failures(replay), *chains(replay), Text(), *summary, last])

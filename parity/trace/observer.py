@@ -67,8 +67,10 @@ class Observer:
             self._layer = max(int(found[1]), self._layer or 0)
         self._sources = None
         if self._options.keeps(name, self._layer):
-            used = max((index + 1 for index, source in enumerate(live.src) if source), default=0)
-            self._sources = tuple(self._tensor(source) if source else None for source in live.src[0:used])
+            # A cast names itself as a source, and as yet holds only what was left in its memory.
+            sources = {index: source for index, source in enumerate(live.src) if source and source != live}
+            places = range(max(sources, default=-1) + 1)
+            self._sources = tuple(self._tensor(sources[index]) if index in sources else None for index in places)
             if live.view_src:
                 self._storage(live.view_src)
 

@@ -12,6 +12,7 @@ from parity.locate import FIXTURES
 from parity.native.libm import probe_libm
 from parity.native.targets import HOST_ARCH, best_isa, isas
 from parity.report.replay_views import render_replay
+from parity.subjects.library import Library
 from parity.trace.file import open_trace
 from parity.trace.options import Options
 from parity.trace.record import record_trace
@@ -44,6 +45,9 @@ def test_the_fixture_by_the_command():
     (chain,) = run.json["chains"]
     assert [(it["step"], it["layer"]) for it in chain["layers"]] == [(s, n) for s in range(3) for n in (0, 1, None)]
     assert "all 1,024 are bit-identical in each of 3 steps" in run.out
+    total = sum(not node.is_view for step in open_trace(FIXTURES / "trace.gguf").steps for node in step.nodes)
+    assert run.json["nodes_checked"] == run.json["nodes_total"] == total
+    assert run.out.splitlines()[-1].endswith(f"logits exact; {total} of {total} nodes checked")
 
 
 @needs_the_traces_libm
@@ -171,12 +175,33 @@ def test_kernels_that_fit_no_node_check_nothing(tmp_path):
     assert "Nothing was checked" in run.err
 
 
-def test_an_op_that_nobody_supplies_is_named(conda_llama, qwen, tmp_path):
-    trace = record_trace(qwen, conda_llama, TOKENS, tmp_path / "t", Options(flash_attention=True, steps=0))
-    report = replay(trace.path, model=qwen)
-    assert ("FLASH_ATTN_EXT", 2) in [(gap.op, gap.nodes) for gap in report.chains[0].unsupplied]
-    assert (report.logits_exact, report.exit_status) == (False, 1)
-    assert "FLASH_ATTN_EXT: 2 nodes" in render_replay(report).plain
+@needs_the_traces_libm
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda node: replace(node, op="SWIGLU_NEXT"), "SWIGLU_NEXT"),
+        (lambda node: replace(node, params=(*node.params[:5], 1)), "SWIGLU with parameter 5"),
+        (lambda node: replace(node, sources=(*node.sources, node.source(0))), "SWIGLU with source 2"),
+        (lambda node: replace(node, op="CONT"), "CONT in this form"),
+    ],
+)
+def test_an_unknown_op_or_setting_is_named_and_counted(fixture_trace, monkeypatch, change, named):
+    step = fixture_trace.steps[0]
+    step = replace(step, nodes=tuple(change(node) if node.op == "SWIGLU" else node for node in step.nodes))
+    monkeypatch.setattr(replay_module, "open_trace", lambda path: replace(fixture_trace, steps=(step,)))
+    report, total = replay(), sum(not node.is_view for node in step.nodes)
+    assert [(gap.op, gap.nodes, gap.unsupported) for gap in report.chains[0].unsupplied] == [(named, 2, True)]
+    assert (report.logits_exact, report.exit_status, report.failures) == (False, 1, [])
+    assert f"{named} is unsupported: 2 nodes" in render_replay(report).plain
+    assert render_replay(report).plain.endswith(f"logits not exact; {total - 2} of {total} nodes checked")
+
+
+def test_numpy_does_not_stand_in_for_a_function_that_our_build_lacks(monkeypatch):
+    address = Library.address
+    monkeypatch.setattr(Library, "address", lambda self, name: 0 if name == "add_f32" else address(self, name))
+    report = replay(select="add_f32 or mul_f32")
+    assert [(gap.op, gap.unsupported) for gap in report.chains[0].unsupplied] == [("ADD on F32", False)]
+    assert report.exit_status == 1
 
 
 @pytest.mark.skipif(HOST_ARCH != "x86_64", reason="our kernels have the bits of x86-64's llama.cpp")
@@ -190,9 +215,12 @@ def test_a_filtered_trace_is_only_replayed_in_isolation(conda_llama, qwen, tmp_p
 def test_another_libm_leaves_rope_unchecked(fixture_trace, monkeypatch):
     fingerprint = replace(fixture_trace.fingerprint, libm=probe_libm() | {"sinf": "another", "expf": "another"})
     monkeypatch.setattr(replay_module, "open_trace", lambda path: replace(fixture_trace, fingerprint=fingerprint))
-    (result,) = replay().failures
+    report = replay()
+    (result,) = report.failures
     assert (result.kernel, result.verdict, result.cause) == ("rope_f32", "unchecked", "libm-differs")
     assert result.detail.endswith("libm differs from the reference's in sinf")
+    ropes = sum(node.op == "ROPE" for step in fixture_trace.steps for node in step.nodes)
+    assert report.nodes_total - report.nodes_checked == ropes
 
 
 def test_the_model_must_be_the_traced_one(qwen):

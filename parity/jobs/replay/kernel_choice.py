@@ -1,8 +1,9 @@
-"""Who runs which op in a replay: the library under test where it can, and our kernels elsewhere."""
+"""Who runs which op in a replay: the library under test where it can, then our kernels, and last a NumPy order."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
+from parity.jobs.replay.numpy_stand_in import numpy_order_for
 from parity.ops.base import Case, NoKernel, Op
 from parity.subjects.invocation import NativeSubject
 from parity.subjects.kernel import Kernel
@@ -11,40 +12,59 @@ from parity.subjects.manifest import OUR_MANIFEST, Manifest
 from parity.subjects.subject import Subject
 
 
-def _exported(library: Library, kernels: Sequence[Kernel], op: Op) -> list[Subject]:
-    return [NativeSubject(it, library) for it in kernels if it.op == op and all(map(library.address, it.symbols))]
-
-
-def case_for(subject: Subject, case: Case) -> Case:
+def case_for(kernel: Kernel, case: Case) -> Case:
     """A kernel of another op does the work when it is handed the equivalent case."""
-    if subject.kernel.op == case.op:
-        return case.op.recast(case, subject.kernel.told)
+    if kernel.op == case.op:
+        return case.op.recast(case, kernel.told)
     return replace(case.op.equivalent(case) or case, fixed=False)
+
+
+def _refusal(kernel: Kernel, cases: Sequence[Case]) -> str | None:
+    reasons = (kernel.refusal(case_for(kernel, case)) for case in cases)
+    return next((f"cannot run {cases[0].name}: it {why}" for why in reasons if why), None)
+
+
+class _Supplier:
+    def __init__(self, build: Build, manifest: Manifest, kernels: Sequence[Kernel], timeout: float) -> None:
+        self.library, self.is_ours = Library(build, manifest.init, timeout), manifest.path == OUR_MANIFEST
+        self.kernels = kernels
+        self._subjects: dict[Op, list[Subject]] = {}
+
+    def exported(self, op: Op) -> list[Subject]:
+        if op not in self._subjects:
+            found = (it for it in self.kernels if it.op == op and all(map(self.library.address, it.symbols)))
+            self._subjects[op] = [NativeSubject(it, self.library) for it in found]
+        return self._subjects[op]
 
 
 class KernelChoice:
     def __init__(self, in_order: Sequence[tuple[Build, Manifest, Sequence[Kernel]]], timeout: float) -> None:
-        self._in_order = [(Library(build, it.init, timeout), it, kernels) for build, it, kernels in in_order]
-        self._subjects: dict[tuple[int, Op], list[Subject]] = {}
+        self._in_order = [_Supplier(*it, timeout) for it in in_order]
         self.refusals: dict[Subject, str] = {}  # of each kernel that could not take a node, the first reason
 
     def close(self) -> None:
-        for library, *_ in self._in_order:
-            library.close()
+        for supplier in self._in_order:
+            supplier.library.close()
 
-    def of(self, case: Case) -> list[Subject]:
-        """The kernels of the first library that can take the case. The first of them carries the chain."""
-        for place, (library, manifest, kernels) in enumerate(self._in_order):
-            if (place, case.op) not in self._subjects:
-                ops = [it.op for it in (case, case.op.equivalent(case)) if it]
-                found = [subject for op in ops for subject in _exported(library, kernels, op)]
-                # The others of our API are twins of the first, and `parity check` holds them to it.
-                self._subjects[place, case.op] = found[:1] if manifest.path == OUR_MANIFEST else found
-            if able := [subject for subject in self._subjects[place, case.op] if self._takes(subject, case)]:
+    def of(self, cases: Sequence[Case]) -> list[Subject]:
+        """The kernels of the first library that can take a node's cases. The first of them carries the chain."""
+        first = cases[0]
+        ops = [it.op for it in (first, first.op.equivalent(first)) if it]
+        of_ours: dict[Subject, str] = {}  # these matter only if the node is left with nobody
+        for supplier in self._in_order:
+            able = []
+            for subject in (it for op in ops for it in supplier.exported(op)):
+                if why := _refusal(subject.kernel, cases):
+                    (of_ours if supplier.is_ours else self.refusals).setdefault(subject, why)
+                elif supplier.is_ours:  # any others of our API are its twins, and `parity check` holds them to it
+                    return [subject]
+                else:
+                    able.append(subject)
+            if able:
                 return able
-        raise NoKernel(f"on {case.op.format}")
-
-    def _takes(self, subject: Subject, case: Case) -> bool:
-        if why := subject.kernel.refusal(case_for(subject, case)):
-            self.refusals.setdefault(subject, f"cannot run {case.name}: it {why}")
-        return not why
+        # NumPy must not hide that a build of ours lacks a function which our manifest promises.
+        promised = (it for supplier in self._in_order if supplier.is_ours for it in supplier.kernels if it.op in ops)
+        if all(_refusal(it, cases) for it in promised) and all(map((order := numpy_order_for(first)).takes, cases)):
+            return [order]
+        self.refusals = of_ours | self.refusals
+        raise NoKernel(f"on {first.op.format}")

@@ -4,7 +4,7 @@ For as long as the chain has llama.cpp's bits the two have the same inputs, and 
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,6 +26,18 @@ class Crashed(Exception):
     """The named kernel has crashed, and is not called again."""
 
 
+@dataclass(frozen=True)
+class NodeRun:
+    data: Bytes  # the node's output in the chain
+    build: str  # that computed it
+    compared: bool  # not where the bits depend on a libm that the host lacks
+
+
+def _has_recorded_sources(node: Node, recorded: Memory, chained: Memory) -> bool:
+    computed = (it for it in node.sources if it and it.storage.kind in ("node", "state"))
+    return all(np.array_equal(recorded.read(it), chained.read(it)) for it in computed)
+
+
 class NodeRunner:
     def __init__(self, choice: KernelChoice, fingerprint: Fingerprint) -> None:
         self._choice, self._fingerprint = choice, fingerprint
@@ -33,25 +45,26 @@ class NodeRunner:
         self.tallies: dict[Subject, Tally] = {}
         self.guilty: list[GuiltyNode] = []
 
-    def run(self, place: Place, node: Node, recorded: Memory, chained: Memory | None) -> Bytes:
-        """The node's output in the chain. Without `chained`, its sources there are the recorded ones."""
+    def run(self, place: Place, node: Node, recorded: Memory, chained: Memory | None) -> NodeRun:
+        """Without `chained`, the node's sources in the chain are the recorded ones."""
         cases = cases_of(node, recorded, str(place), self._fingerprint.threads)
-        op, kernels = cases[0].op, self._choice.of(cases[0])
+        op, kernels = cases[0].op, self._choice.of(cases)
         preparers: list[Subject] = []
-        inputs_alike = chained is None
+        inputs_alike = chained is None or _has_recorded_sources(node, recorded, chained)
         for index, case in enumerate(cases):
             if preparation := op.preparation(case):
-                preparers = self._choice.of(preparation) if kernels[0].kernel.x is preparation.op.format else []
+                preparers = self._choice.of([preparation]) if kernels[0].kernel.x is preparation.op.format else []
                 x, prepared_alike = self._prepare(place, preparers, preparation)
                 cases[index], inputs_alike = case.having(x=x), inputs_alike and prepared_alike
-        wanted = recorded_outputs(node, cases)
+        wanted, tally = recorded_outputs(node, cases), self._tally(kernels[0])
+        values_before = tally.score.values
         outputs, *_ = [self._isolated(place, kernel, cases, wanted) for kernel in kernels]
         if outputs is None or not inputs_alike:
             cases = cases_of(node, chained or recorded, str(place), self._fingerprint.threads)
             if preparers:
                 cases = [it.having(x=self._chained(place, preparers[0], op.preparation(it) or it)) for it in cases]
             outputs = [self._chained(place, kernels[0], case) for case in cases]
-        return node_data(node, cases, outputs)
+        return NodeRun(node_data(node, cases, outputs), kernels[0].build, tally.score.values > values_before)
 
     def _prepare(self, place: Place, preparers: Sequence[Subject], case: Case) -> tuple[Bytes, bool]:
         """What llama.cpp made of a node's floats, and whether the chain's kernel makes the same.
@@ -88,21 +101,24 @@ class NodeRunner:
     def _run(self, kernel: Subject, case: Case) -> Outcome:
         if kernel in self._crashed:
             return Outcome(None)
-        outcome = kernel.run(case_for(kernel, case))
+        outcome = kernel.run(case_for(kernel.kernel, case))
         if not outcome.fault:
             return outcome
         if outcome.fault.verdict == "crashed":
             self._crashed.add(kernel)
         return replace(outcome, fault=replace(outcome.fault, what=f"at {case.name}: {outcome.fault.what}"))
 
-    def _judge(
-        self, place: Place, kernel: Subject, runs: Iterable[tuple[Case, Outcome, Array]], source: Source = "trace"
-    ) -> None:
+    def _tally(self, kernel: Subject) -> Tally:
         if kernel not in self.tallies:
             in_graphs = "repack" if self._fingerprint.repack else "batch"
             reference = Reference(self._fingerprint.build, kernel.kernel.op.passing_paths(in_graphs)[0])
             self.tallies[kernel] = Tally(kernel, [], [reference], strict=True)
-        tally, verdicts = self.tallies[kernel], list[Verdict](["exact"])
+        return self.tallies[kernel]
+
+    def _judge(
+        self, place: Place, kernel: Subject, runs: Iterable[tuple[Case, Outcome, Array]], source: Source = "trace"
+    ) -> None:
+        tally, verdicts = self._tally(kernel), list[Verdict](["exact"])
         before = tally.score.differing
         for case, outcome, want in runs:
             if outcome.fault or outcome.output is not None:

@@ -56,6 +56,20 @@ class Gap:
     op: str
     nodes: int
     first: Place
+    unsupported: bool = False  # parity has no such op or setting; otherwise only a kernel is missing
+
+
+@dataclass(frozen=True)
+class NodeCounts:
+    """A node is checked if it was computed again and compared with llama.cpp's bits. Views are no nodes."""
+
+    total: int = 0
+    checked: int = 0
+    # The checked ones, by who computed them.
+    by_build: int = 0
+    by_ours: int = 0  # standing in for the library under test
+    by_numpy: int = 0
+    moves: int = 0  # they only move or fill in data
 
 
 @dataclass(frozen=True)
@@ -64,12 +78,13 @@ class Chain:
 
     build: str
     logits_exact: bool
-    nodes: int  # that kernels ran
+    nodes: int  # that kernels or NumPy orders ran
     guilty: tuple[GuiltyNode, ...]  # in the order in which they ran
     layers: tuple[LayerError, ...]
     first_changed_token: ChangedToken | None
     unsupplied: tuple[Gap, ...]
-    broken: str | None  # why the logits did not come from kernels alone
+    broken: str | None  # why the logits did not come from the chain alone
+    node_counts: NodeCounts = NodeCounts()
 
     @property
     def logits(self) -> list[LayerError]:
@@ -85,6 +100,8 @@ class Replay(Report):
     unused: tuple[str, ...]  # the kernels of a user's manifest that no node needs
     chains: tuple[Chain, ...]
     logits_exact: bool  # in every build that ran
+    nodes_total: int = 0
+    nodes_checked: int = 0  # in the build that checked the fewest
 
     @property
     def exit_status(self) -> int:

@@ -14,6 +14,7 @@ from parity.inputs.gguf_reader import GgufFile
 from parity.inputs.model import open_model
 from parity.jobs.replay.kernel_choice import KernelChoice
 from parity.jobs.replay.node_runner import NodeRunner
+from parity.jobs.replay.numpy_stand_in import NUMPY
 from parity.jobs.replay.results import Chain, Replay
 from parity.jobs.replay.walk import Walk
 from parity.jobs.request import Request, accepted_verdicts
@@ -69,7 +70,7 @@ def _merged(results: Sequence[Result], builds: Sequence[Build], kernels: Sequenc
 
 def _with_advice(result: Result, request: Request, traced: str, builds: Sequence[Build]) -> Result:
     """A replay has no experiments of its own, so it gives the check that has."""
-    if result.verdict == "exact" or result.cause:
+    if result.verdict == "exact" or result.cause or result.build == NUMPY:
         return result
     against = (traced,) if traced in RECORDED_BUILDS else ()
     is_stand_in = all(result.build != build.label for build in builds)
@@ -93,13 +94,13 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
     best, ours = best_isa().name, read_manifest(OUR_MANIFEST)
     stand_ins = [replace(our_build(best), label=f"ours-{best}")] if lineup.libraries or request.select else []
     runnable, nodes_done, stopping = [build for build in builds if build.path], count(1), Event()
-    nodes = len(runnable) * sum(not node.is_view for step in trace.steps for node in step.nodes)
+    nodes = sum(not node.is_view for step in trace.steps for node in step.nodes)
 
     def run(build: Build) -> tuple[Chain, list[Result]]:
         def after_node() -> None:
             if stopping.is_set():
                 raise CancelledError
-            progress(next(nodes_done), nodes, "replaying")
+            progress(next(nodes_done), len(runnable) * nodes, "replaying")
 
         sources = [(build, lineup.manifest, kernels), *((it, ours, ours.kernels) for it in stand_ins)]
         with closing(KernelChoice(sources, request.timeout)) as choice:
@@ -115,10 +116,13 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
     results = _merged([it for _, each in runs for it in each], builds, kernels)
     results = tuple(_with_advice(it, request, trace.fingerprint.build, builds) for it in results)
     builds += [it for it in stand_ins if any(result.build == it.label for result in results)]
+    statuses = [BuildStatus(it.label, it.ran, "", it.why_skipped, it.packages) for it in builds]
+    if any(result.build == NUMPY for result in results):
+        statuses.append(BuildStatus(NUMPY, "native", "NumPy orders of x64, not kernels"))
     used = {result.kernel for result in results}
     return Replay(
         results=results,
-        builds=tuple(BuildStatus(it.label, it.ran, "", it.why_skipped, it.packages) for it in builds),
+        builds=tuple(statuses),
         require=tuple(require),
         accept=accept,
         trace=str(trace.path),
@@ -128,4 +132,6 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
         chains=chains,
         unused=tuple(it.name for it in kernels if it.name not in used and lineup.manifest.path != OUR_MANIFEST),
         logits_exact=bool(chains) and all(chain.logits_exact for chain in chains),
+        nodes_total=nodes,
+        nodes_checked=min((chain.node_counts.checked for chain in chains), default=0),
     )

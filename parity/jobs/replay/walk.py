@@ -1,25 +1,37 @@
 """One build's way through a trace, from the tokens to the logits."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from parity.arrays import Bytes, Floats
+from parity.formats import I32
 from parity.inputs.gguf_reader import GgufFile
 from parity.jobs.replay.node_runner import Crashed, NodeRunner
-from parity.jobs.replay.results import Chain, ChangedToken, Gap, LayerError, Place
+from parity.jobs.replay.numpy_stand_in import NUMPY
+from parity.jobs.replay.results import Chain, ChangedToken, Gap, LayerError, NodeCounts, Place
 from parity.ops.base import NoKernel
 from parity.trace.distance import measure
 from parity.trace.file import Trace
 from parity.trace.graph import Node, Step, decode
-from parity.trace.lowering import is_copy
+from parity.trace.lowering import Unsupported
 from parity.trace.memory import Memory
+from parity.trace.moves import is_move, moved
 
 
 def _holds_logits(node: Node, step: Step) -> bool:
     assert node.data is not None
     return node.data.ravel()[-step.logits.nbytes :].tobytes() == step.logits.tobytes()
+
+
+def _has_stray_indices(node: Node, data: Bytes) -> bool:
+    """A node that makes integers ranks its source's rows, and later nodes index memory with them unchecked."""
+    if node.output.format is not I32:
+        return False
+    indices = data.view(np.int32)
+    return bool(indices.min() < 0 or indices.max() >= node.source(0).shape[-1])
 
 
 def _error(step: int, layer: int | None, label: str, got: Floats, want: Floats) -> LayerError:
@@ -43,7 +55,8 @@ class Walk:
         self._gaps: dict[str, Gap] = {}
         self._changed: ChangedToken | None = None
         self._broken = "the trace is filtered, so its nodes can only be replayed alone" if trace.filtered else None
-        self._nodes = 0
+        self._nodes = self._moves = 0
+        self._checked: Counter[str] = Counter()  # by build
 
     def run(self) -> Chain:
         for index, step in enumerate(self._trace.steps):
@@ -57,11 +70,18 @@ class Walk:
             first_changed_token=self._changed,
             unsupplied=tuple(self._gaps.values()),
             broken=self._broken,
+            node_counts=self._node_counts(),
         )
+
+    def _node_counts(self) -> NodeCounts:
+        own, numpy, computed = self._checked[self._build], self._checked[NUMPY], self._checked.total()
+        total = sum(not node.is_view for step in self._trace.steps for node in step.nodes)
+        return NodeCounts(total, computed + self._moves, own, computed - own - numpy, numpy, self._moves)
 
     def _step(self, index: int, step: Step) -> None:
         nodes = [node for node in step.nodes if not node.is_view]
-        layer_ends = {node.layer: node for node in nodes}
+        # A write to the state may come after a layer's output.
+        layer_ends = {node.layer: node for node in nodes if node.output.storage.kind != "state"}
         head = next((node for node in reversed(nodes) if _holds_logits(node, step)), None)
         for node in nodes:
             assert node.data is not None
@@ -69,7 +89,7 @@ class Walk:
             if not self._trace.filtered:
                 if node is head:
                     self._add_logits(index, step, data.ravel().view(np.float32)[-step.logits.size :])
-                elif node.layer is not None and node is layer_ends[node.layer]:
+                elif node.layer is not None and node is layer_ends.get(node.layer):
                     values = decode(data, node.output.format)
                     self._layers.append(_error(index, node.layer, node.label, values, node.values()))
                 if self._chained is None and data.tobytes() != node.data.tobytes():
@@ -91,19 +111,30 @@ class Walk:
     def _output(self, place: Place, node: Node) -> Bytes:
         """In the chain. Where no kernel gives one, the chain goes on from llama.cpp's."""
         assert node.data is not None
-        if not node.data.size:
-            return node.data
-        if is_copy(node):
-            return (self._chained or self._recorded).read(node.source(0)).reshape(node.data.shape)
         try:
-            data = self._runner.run(place, node, self._recorded, self._chained)
-            self._nodes += 1
-            return data
+            return self._move(node) if is_move(node) else self._compute(place, node)
         except NoKernel as why:
             op = f"{node.op} {why}".strip()
-            gap = self._gaps.get(op, Gap(op, 0, place))
+            gap = self._gaps.get(op, Gap(op, 0, place, isinstance(why, Unsupported)))
             self._gaps[op] = replace(gap, nodes=gap.nodes + 1)
-            self._broken = self._broken or f"no kernel runs {op}"
+            self._broken = self._broken or (f"{op} is unsupported" if gap.unsupported else f"no kernel runs {op}")
         except Crashed as kernel:
             self._broken = self._broken or f"{kernel} crashed at {place}"
         return node.data
+
+    def _move(self, node: Node) -> Bytes:
+        assert node.data is not None
+        if not np.array_equal(moved(node, self._recorded), node.data):
+            raise Unsupported("in this form")
+        self._moves += 1
+        return moved(node, self._chained) if self._chained else node.data
+
+    def _compute(self, place: Place, node: Node) -> Bytes:
+        assert node.data is not None
+        run = self._runner.run(place, node, self._recorded, self._chained)
+        self._nodes += 1
+        self._checked[run.build] += run.compared
+        if _has_stray_indices(node, run.data):
+            self._broken = self._broken or f"{place} got indices that are out of range"
+            return node.data
+        return run.data

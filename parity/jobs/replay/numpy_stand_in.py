@@ -1,0 +1,54 @@
+"""Computes in NumPy the nodes for which we have no kernel, such as a matmul of IQ3_S, with the bits of `x64`."""
+
+from functools import cache
+
+import numpy as np
+
+from parity.arrays import Array
+from parity.formats import Format
+from parity.ops.base import GUARDED, Case, Estimate, Layout, Op, Outcome, Reference, Restatement
+from parity.subjects.kernel import Kernel
+from parity.subjects.subject import Subject
+
+RESTATED_BUILD = "x64"
+NUMPY = f"numpy-{RESTATED_BUILD}"  # in place of a build's label
+
+
+def _one_right_value(case: Case) -> Array:
+    arithmetic = case.op.arithmetic(case)
+    assert isinstance(arithmetic, Estimate)
+    return arithmetic.exact.astype(case.op.out_dtype)
+
+
+def _recipe(case: Case) -> Restatement | None:
+    path = case.op.passing_paths("batch")[0]
+    if restatement := case.op.restatement(Reference(RESTATED_BUILD, path), case):
+        return restatement
+    with np.errstate(all="ignore"):
+        arithmetic = case.op.arithmetic(case)
+    return _one_right_value if isinstance(arithmetic, Estimate) and arithmetic.rounding is None else None
+
+
+class NumpyOrder(Subject):
+    build, in_worker = NUMPY, False
+
+    def __init__(self, op: Op, x_format: Format | None) -> None:
+        self.kernel = Kernel(f"{op} (NumPy order)", op, x_format)
+
+    def takes(self, case: Case) -> bool:
+        return _recipe(case) is not None
+
+    def run(self, case: Case, layout: Layout = GUARDED) -> Outcome:
+        recipe = _recipe(case)
+        assert recipe is not None
+        with np.errstate(all="ignore"):
+            return Outcome(np.ascontiguousarray(recipe(case)).reshape(case.out_shape))
+
+
+_one_for = cache(NumpyOrder)
+
+
+def numpy_order_for(case: Case) -> NumpyOrder:
+    """It takes x as llama.cpp prepares it, so the library's quantizers are still on trial."""
+    preparation = case.op.preparation(case)
+    return _one_for(case.op, preparation.op.format if preparation else None)

@@ -1,0 +1,79 @@
+"""Moves and casts that no model here has, against nodes that the real ggml computes."""
+
+import numpy as np
+import pytest
+
+from parity.arrays import as_bytes
+from parity.formats import by_id, by_name, encode_activations
+from parity.inputs.noise import Noise
+from parity.jobs.replay.numpy_stand_in import numpy_order_for
+from parity.trace.graph import Node, Storage, Tensor, byte_shape
+from parity.trace.libllama import Libllama, locate
+from parity.trace.lowering import Unsupported, cases_of, node_data
+from parity.trace.memory import Memory
+from parity.trace.moves import is_move, moved
+from parity.trace.record import in_worker
+
+A, B = ("F32", 2, 3, 4, 32), ("F32", 1, 2, 3, 5)
+# A builder and its arguments, in which a tuple is a tensor's type and shape.
+MOVES = {
+    **{f"concat {axis}": ("concat", A, A, axis) for axis in range(4)},
+    "concat of halves": ("concat", ("F16", 1, 1, 2, 3), ("F16", 1, 1, 2, 5), 0),
+    "repeat": ("repeat_4d", B, 10, 3, 6, 2),
+    "pad": ("pad_ext", B, 1, 2, 0, 3, 2, 0, 1, 0),
+    "circular pad": ("pad_ext_circular", B, 1, 2, 0, 3, 2, 0, 1, 0),
+    "fill": ("fill", A, -2.5),
+    "set": ("set", A, B, 128, 512, 1536, 1536 + 128 + 8),
+}
+CASTS = {f"{a} to {b}": ("cast", (a, 1, 2, 3, 64), by_name(b).id) for a, b in [
+    ("F32", "F16"), ("F32", "BF16"), ("F32", "Q8_0"), ("F16", "F32"), ("Q8_0", "F32"), ("F16", "BF16")
+]}  # fmt: skip
+
+
+def compute_nodes(send, folder):
+    """Runs in the worker."""
+    llama, noise = Libllama(locate(folder)), Noise("moves")
+    ffi, ggml = llama.ffi, llama.base
+    context = ggml.ggml_init({"mem_size": 1 << 24, "mem_buffer": ffi.NULL, "no_alloc": False})
+
+    def content(live):
+        return np.frombuffer(ffi.buffer(live.data, ggml.ggml_nbytes(live)), np.uint8)
+
+    def random_tensor(kind, *shape):
+        live = ggml.ggml_new_tensor_4d(context, by_name(kind).id, *shape[::-1])
+        content(live)[:] = as_bytes(encode_activations(by_name(kind), noise.floats(1, np.prod(shape)))).ravel()
+        return live
+
+    def described(live):
+        storage = Storage(0, "input", "", len(content(live)), content(live).copy())
+        return Tensor("", by_id(live.type).name, tuple(live.ne)[::-1], tuple(live.nb)[::-1], storage, 0)
+
+    for name, (builder, *arguments) in (MOVES | CASTS).items():
+        arguments = [random_tensor(*it) if isinstance(it, tuple) else it for it in arguments]
+        live, graph = getattr(ggml, f"ggml_{builder}")(context, *arguments), ggml.ggml_new_graph(context)
+        ggml.ggml_build_forward_expand(graph, live)
+        llama._cpu.ggml_graph_compute_with_ctx(context, graph, 1)
+        sources, output = tuple(described(it) for it in live.src if it and it != live), described(live)
+        data = output.storage.data.reshape(byte_shape(output.shape, output.format))
+        send((name, Node(name, llama.text(ggml.ggml_op_desc(live)), tuple(live.op_params), 0, sources, output, data)))
+
+
+@pytest.fixture(scope="module", params=["pinned_llama", "conda_llama"])
+def nodes(request):
+    return dict(in_worker(60, compute_nodes, request.getfixturevalue(request.param)))
+
+
+def test_moves_give_ggmls_bytes(nodes):
+    assert all(is_move(nodes[name]) for name in MOVES)
+    assert [name for name in MOVES if not np.array_equal(moved(nodes[name], Memory()), nodes[name].data)] == []
+
+
+def test_casts_are_lowered_to_quantizers_and_dequantizers(nodes):
+    *casts, between_halves = (nodes[name] for name in CASTS)
+    for node in casts:
+        (case,) = cases_of(node, Memory(), "")
+        output = numpy_order_for(case).run(case).output
+        assert not is_move(node)
+        assert np.array_equal(node_data(node, [case], [output]), node.data), node.label
+    with pytest.raises(Unsupported, match="from F16 to BF16"):
+        cases_of(between_halves, Memory(), "")
