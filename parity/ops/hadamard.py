@@ -1,0 +1,94 @@
+"""The Walsh-Hadamard transform over sqrt(k), by which llama.cpp rotates Q, K and V around a quantized cache."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import ClassVar
+
+import numpy as np
+
+from parity.arrays import Array
+from parity.formats import F32, Format
+from parity.inputs.noise import Noise
+from parity.inputs.real import real_activations
+from parity.ops.base import ULP, Arithmetic, Case, Estimate, Formula, Graph, Op, Reference, Sizes, Spelling, TracedNode
+from parity.ops.base.op import Restatement
+from parity.ops.base.soundness import UNDERFLOW
+
+HADAMARD_HINT = 1  # ggml marks such a MUL_MAT, and then never reads its matrix
+
+
+def _butterflies(x: Array, stages: slice = slice(None)) -> Array:
+    """Each stage makes (u + v, u - v) of the elements a distance apart: 1, then 2, then 4, ..."""
+    rows, k = x.shape
+    for distance in (1 << stage for stage in range(k.bit_length() - 1)[stages]):
+        u, v = np.split(x.reshape(rows, -1, 2, distance), 2, axis=2)
+        x = np.concatenate([u + v, u - v], axis=2).reshape(rows, k)
+    return x
+
+
+def _scale(case: Case) -> np.float32:
+    return np.float32(1) / np.sqrt(np.float32(case.k))
+
+
+def _as_llama_cpp(case: Case) -> Array:
+    return _butterflies(case.x * _scale(case))
+
+
+def _exact(case: Case, stages: slice = slice(None)) -> Array:
+    return _butterflies(case.doubles("x"), stages) / math.sqrt(case.k)
+
+
+class Hadamard(Op):
+    name = "hadamard"
+    nodes = ("MUL_MAT",)
+    largest: ClassVar = {"rows": 65_536, "k": 1024}
+    model_shapes = ((32, 128), (4096, 128), (16384, 64), (268, 256), (512, 512))
+    spellings = (Spelling(name, "hadamard(?!_prod)|f?wht", precedence=4),)
+
+    def cases(self, noise: Noise) -> Iterator[Case]:
+        yield self.case("real", x=real_activations(2, 576).reshape(-1, 64))
+        for k in (2, 4, 8, 32, 128, 512):
+            yield replace(self.case(f"length-{k}", x=noise.floats(3, k)), probed=k == 32)
+
+    def fitted(self, sizes: Sizes) -> Sizes:
+        return {**sizes, "k": 1 << sizes["k"].bit_length() - 1}
+
+    def is_valid(self, case: Case) -> bool:
+        return case.k.bit_count() == 1
+
+    def k_step(self, case: Case, x_format: Format | None) -> int:
+        return case.k
+
+    def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
+        # Each output is a signed sum of all k scaled inputs, which a product with the matrix adds one by one.
+        sizes = np.abs(case.doubles("x")).sum(axis=1, keepdims=True) / math.sqrt(case.k)
+        return Estimate(_exact(case), np.broadcast_to(sizes * (case.k + 4) * ULP + UNDERFLOW, case.x.shape))
+
+    def restatement(self, reference: Reference, case: Case) -> Restatement:
+        return _as_llama_cpp
+
+    def ggml_graph(self, case: Case) -> Graph:
+        matrix = Graph("ggml_new_tensor_2d", F32.id, case.k, case.k)
+        return Graph("ggml_mul_mat", matrix, "x").then("ggml_mul_mat_set_hint", HADAMARD_HINT)
+
+    @classmethod
+    def of_node(cls, node: TracedNode) -> list[Case]:
+        node.refuse(node.params[1] != HADAMARD_HINT, f"with the hint {node.params[1]}")
+        return [node.by_rows(cls(), x=node.numbers(1))]
+
+    def slips(self) -> Mapping[str, Formula]:
+        return {
+            "does not divide by sqrt(k)": lambda case: _exact(case) * math.sqrt(case.k),
+            "divides by k, not by sqrt(k)": lambda case: _exact(case) / math.sqrt(case.k),
+            "leaves out the last stage": lambda case: _exact(case, slice(-1)),
+            "leaves out the first stage": lambda case: _exact(case, slice(1, None)),
+        }
+
+    def formulas(self) -> Mapping[str, Formula]:
+        return {
+            "scales after the butterflies, where llama.cpp scales first": lambda it: _butterflies(it.x) * _scale(it),
+            "pairs the furthest elements first, where llama.cpp pairs neighbours first": lambda it: _butterflies(
+                it.x * _scale(it), slice(None, None, -1)
+            ),
+        }
