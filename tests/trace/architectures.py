@@ -1,12 +1,15 @@
 """A tiny model of each architecture, with the features of the real ones that shape the graph."""
 
 from contextlib import contextmanager
+from itertools import cycle
 
+from parity.formats import FORMATS
 from parity.trace.options import Options
 from tests.trace.model_writer import VOCABULARY, new_model
 
 HEADS, KV_HEADS, FFN_WIDTH, CONTEXT = 4, 2, 256, 4096
 WINDOW = 24  # shorter than the prompt, so that keys fall out of it
+WEIGHT_TYPES = [name for name, format in FORMATS.items() if format.dot_type]
 
 # Enough tokens and threads for flash attention to work in tiles, with a tile left over.
 PROMPT = [(7 * index * index + 3 * index + 5) % VOCABULARY for index in range(70)]
@@ -259,6 +262,25 @@ def gpt2(path):
             model.norm(f"{block}.ffn_norm", bias=True)
             model.matrix(f"{block}.ffn_up", FFN_WIDTH, model.width, kind="Q4_0", bias=True)
             model.matrix(f"{block}.ffn_down", model.width, FFN_WIDTH, kind="Q6_K", bias=True)
+
+
+def every_type(path):
+    """Each weight type is in a matmul and in experts."""
+    kinds = cycle(WEIGHT_TYPES)
+    with language_model(path, "llama", width=256, layers=-(-len(WEIGHT_TYPES) // 3), embedding="IQ3_S") as model:
+        model.set({"attention.head_count": HEADS, "attention.head_count_kv": 1, "feed_forward_length": FFN_WIDTH})
+        model.set({"expert_count": 2, "expert_used_count": 1})
+        for block in model.blocks:
+            query, value, output = next(kinds), next(kinds), next(kinds)
+            model.norm(f"{block}.attn_norm")
+            model.matrix(f"{block}.attn_q", model.width, model.width, kind=query)
+            model.matrix(f"{block}.attn_k", model.width // HEADS, model.width)
+            model.matrix(f"{block}.attn_v", model.width // HEADS, model.width, kind=value)
+            model.matrix(f"{block}.attn_output", model.width, model.width, kind=output)
+            model.norm(f"{block}.ffn_norm")
+            model.matrix(f"{block}.ffn_gate_inp", 2, model.width, kind="F32")
+            for name, kind in (("gate", query), ("up", value), ("down", output)):
+                model.matrix(f"{block}.ffn_{name}_exps", 2, FFN_WIDTH, model.width, kind=kind)
 
 
 ARCHITECTURES = {

@@ -28,13 +28,13 @@ def qwen(tmp_path_factory):
 def record_again(pinned_llama, tmp_path, monkeypatch):
     """Records with the pin, and keeps of the libm probe only the functions that the committed trace has."""
 
-    def record(committed, model, prompt):
+    def record(committed, model, prompt, options=None):
         def finish(self, fingerprint, *rest, real=TraceWriter.finish):
             libm = {name: fingerprint.libm[name] for name in committed.fingerprint.libm}
             real(self, replace(fingerprint, libm=libm), *rest)
 
         monkeypatch.setattr(TraceWriter, "finish", finish)
-        again = record_trace(model, pinned_llama, prompt, tmp_path / "t")
+        again = record_trace(model, pinned_llama, prompt, tmp_path / "t", options)
         if again.fingerprint != committed.fingerprint:
             pytest.skip("this llama.cpp has another compiler or libm than the committed trace")
         return again

@@ -1,0 +1,160 @@
+"""Whole graphs of today's models, traced live and replayed through our kernels."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from parity.formats import by_name
+from parity.jobs.replay.node_runner import NodeRunner
+from parity.jobs.replay.numpy_stand_in import numpy_order_for
+from parity.jobs.replay.run import replay_trace
+from parity.jobs.request import Request
+from parity.locate import FIXTURES
+from parity.native.targets import HOST_ARCH, best_isa, isas
+from parity.ops import OPS
+from parity.ops.base import Reference
+from parity.ops.suite import Suite
+from parity.reference.dump import store
+from parity.reference.oracle import embedded_dump
+from parity.report.replay_views import render_replay
+from parity.trace.file import open_trace
+from parity.trace.options import Options
+from parity.trace.record import record_trace
+from tests.libm import host_has_libm
+from tests.trace import experts_fixture
+from tests.trace.architectures import ARCHITECTURES, OPTIONS, PROMPT, WEIGHT_TYPES, every_type
+
+EXPERTS, EXPERTS_TRACE = FIXTURES / experts_fixture.MODEL, FIXTURES / experts_fixture.TRACE
+pytestmark = pytest.mark.skipif(HOST_ARCH != "x86_64", reason="our kernels have the bits of x86-64's llama.cpp")
+
+
+@pytest.fixture
+def traced(tmp_path):
+    def trace(write, llama, prompt=PROMPT, options=OPTIONS):
+        write(model := tmp_path / "model.gguf")
+        return record_trace(model, llama, prompt, tmp_path / "trace.gguf", options), model
+
+    return trace
+
+
+def replay(trace, model, isa=None):
+    return replay_trace(trace.path, Request.of(model=model, isa=isa or best_isa().name))
+
+
+def assert_exact_by_kernels(report):
+    assert (report.exit_status, report.logits_exact) == (0, True), render_replay(report).plain
+    assert report.nodes_checked == report.nodes_total
+    assert {(chain.unsupplied, chain.node_counts.by_numpy) for chain in report.chains} == {((), 0)}
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_an_architecture_replays_to_the_pins_logits(traced, pinned_llama, name):
+    trace, model = traced(ARCHITECTURES[name], pinned_llama)
+    assert all(0.5 < step.logits.std() < 2 for step in trace.steps)
+    # Besides the best, the architectures take the builds in turn.
+    other = list(isas())[list(ARCHITECTURES).index(name) % len(isas())]
+    assert_exact_by_kernels(replay(trace, model, f"{best_isa().name},{other}"))
+
+
+def assert_supplied_and_sound(report):
+    story = render_replay(report).plain
+    assert (report.chains[0].unsupplied, report.chains[0].broken) == ((), None), story
+    assert {result.verdict for result in report.results} <= {"exact", "rounding", "approximate"}, story
+    assert report.nodes_checked == report.nodes_total
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_an_older_release_leaves_no_node_unsupplied_or_wrong(traced, conda_llama, name):
+    assert_supplied_and_sound(replay(*traced(ARCHITECTURES[name], conda_llama)))
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "deepseek2"])
+def test_sinks_and_latent_attention_without_flash_attention(traced, pinned_llama, name):
+    assert_exact_by_kernels(replay(*traced(ARCHITECTURES[name], pinned_llama, PROMPT[:30], Options(steps=1))))
+
+
+@pytest.mark.parametrize(
+    "caches", [("Q8_0", "Q8_0"), ("Q4_0", "Q4_0"), ("BF16", "BF16"), ("Q8_0", "F16")], ids="+".join
+)
+def test_other_caches(traced, any_llama, caches):
+    options = replace(OPTIONS, steps=1, cache_type_k=caches[0], cache_type_v=caches[1])
+    trace, model = traced(ARCHITECTURES["llama"], any_llama, options=options)
+    check = assert_exact_by_kernels if trace.fingerprint.build == "x64" else assert_supplied_and_sound
+    check(replay(trace, model))
+
+
+def test_over_512_keys_in_several_batches(traced, pinned_llama):
+    """With two threads, llama.cpp then splits the keys of a decode step between them."""
+    trace, model = traced(experts_fixture.write_model, pinned_llama, (PROMPT * 8)[:530], replace(OPTIONS, steps=1))
+    assert max(node.source(1).shape[2] for node in trace.steps[-1].nodes if node.op == "FLASH_ATTN_EXT") > 512
+    assert_exact_by_kernels(replay(trace, model))
+
+
+def test_every_weight_type_in_matmuls_and_experts(traced, pinned_llama):
+    trace, model = traced(every_type, pinned_llama, PROMPT[:9], Options(steps=0))
+    for op in ("MUL_MAT", "MUL_MAT_ID"):
+        assert {node.source(0).type for node in trace.steps[0].nodes if node.op == op} == set(WEIGHT_TYPES)
+    assert np.isfinite(trace.steps[0].logits).all()
+    report = replay(trace, model)
+    story = render_replay(report).plain
+    assert (report.exit_status, report.logits_exact, report.nodes_checked) == (0, True, report.nodes_total), story
+    in_numpy = {result.kernel for result in report.results if result.build == "numpy-x64"}
+    assert {f"{op} IQ3_S (NumPy order)" for op in ("matmul", "mul_mat_id", "get_rows")} <= in_numpy
+    assert not [name for name in in_numpy if "Q4_K" in name]
+    assert f"{report.chains[0].node_counts.by_numpy} by NumPy orders, for want of a kernel" in story
+
+
+@pytest.mark.parametrize("kind", WEIGHT_TYPES)
+def test_an_embedding_of_any_type_is_supplied(kind):
+    """A model has only one embedding, so here the recorded cases stand for its node."""
+    op = OPS["get_rows"](by_name(kind))
+    for case in Suite().cases(op):
+        output = numpy_order_for(case).run(case).output
+        assert store(case.canonical(output)) == embedded_dump().outputs_for(case)[Reference("x64")]
+
+
+def spoil(monkeypatch, op, change):
+    """Changes what the first such node gives the chain, and no verdict."""
+    run, waiting = NodeRunner.run, [op]
+
+    def spoiled(self, place, node, *memories):
+        ran = run(self, place, node, *memories)
+        return replace(ran, data=change(ran.data)) if node.op in waiting and waiting.pop() else ran
+
+    monkeypatch.setattr(NodeRunner, "run", spoiled)
+
+
+def test_the_chain_carries_recurrent_state_into_later_steps(traced, pinned_llama, monkeypatch):
+    def with_more_state(data):
+        values = data.view(np.float32).copy()
+        values[..., -1000:] += 1
+        return values.view(np.uint8)
+
+    spoil(monkeypatch, "SSM_SCAN", with_more_state)
+    (chain,) = replay(*traced(ARCHITECTURES["mamba"], pinned_llama, PROMPT[:3])).chains
+    assert ([error.differing > 0 for error in chain.logits], chain.guilty) == ([False, True, True], ())
+
+
+def test_indices_that_are_out_of_range_reach_no_other_kernel(monkeypatch):
+    spoil(monkeypatch, "ARGSORT", lambda data: (data.view(np.int32) + 1).view(np.uint8))
+    report = replay(open_trace(EXPERTS_TRACE), EXPERTS)
+    assert report.chains[0].broken == "ffn_moe_argsort-0 (step 0, layer 0) got indices that are out of range"
+    assert not report.logits_exact
+    assert "crashed" not in {result.verdict for result in report.results}
+
+
+def test_the_expert_fixture_replays():
+    trace = open_trace(EXPERTS_TRACE)
+    assert {"MUL_MAT_ID", "ADD_ID", "FLASH_ATTN_EXT"} <= {node.op for node in trace.steps[0].nodes}
+    if not host_has_libm(trace.fingerprint.libm):
+        pytest.skip("this host's libm differs from the trace's")
+    assert_exact_by_kernels(replay(trace, EXPERTS))
+
+
+def test_the_expert_fixture_is_made_again(record_again, tmp_path):
+    model = experts_fixture.write_model(tmp_path / experts_fixture.MODEL)
+    assert model.read_bytes() == EXPERTS.read_bytes()
+    committed = open_trace(EXPERTS_TRACE)
+    again = record_again(committed, model, committed.prompt, experts_fixture.OPTIONS)
+    assert again.path.read_bytes() == EXPERTS_TRACE.read_bytes()
