@@ -28,7 +28,7 @@ def _butterflies(x: Array, stages: slice = slice(None)) -> Array:
 
 
 def _scale(case: Case) -> np.float32:
-    return np.float32(1) / np.sqrt(np.float32(case.k))
+    return np.float32(1 / np.sqrt(np.float32(case.k)))
 
 
 def _as_llama_cpp(case: Case) -> Array:
