@@ -237,7 +237,7 @@ def mamba2(path):
         inner = 2 * model.width
         mixed = inner + 2 * groups * state
         set_state_space(model, inner, state, heads)
-        model.set({"ssm.group_count": groups})
+        model.set({"ssm.group_count": groups, "attention.head_count": heads})  # b9222 counts its heads by this key
         for block in model.blocks:
             model.norm(f"{block}.attn_norm")
             model.matrix(f"{block}.ssm_in", inner + mixed + heads, model.width, kind="Q4_0")

@@ -7,7 +7,7 @@ import pytest
 
 from parity.formats import by_name
 from parity.jobs.replay.node_runner import NodeRunner
-from parity.jobs.replay.numpy_stand_in import numpy_order_for
+from parity.jobs.replay.numpy_stand_in import NumpyOrders
 from parity.jobs.replay.run import replay_trace
 from parity.jobs.request import Request
 from parity.locate import FIXTURES
@@ -110,7 +110,7 @@ def test_an_embedding_of_any_type_is_supplied(kind):
     """A model has only one embedding, so here the recorded cases stand for its node."""
     op = OPS["get_rows"](by_name(kind))
     for case in Suite().cases(op):
-        output = numpy_order_for(case).run(case).output
+        output = NumpyOrders().of(case).run(case).output
         assert store(case.canonical(output)) == embedded_dump().outputs_for(case)[Reference("x64")]
 
 

@@ -6,7 +6,7 @@ import pytest
 from parity.arrays import as_bytes
 from parity.formats import by_id, by_name, encode_activations
 from parity.inputs.noise import Noise
-from parity.jobs.replay.numpy_stand_in import numpy_order_for
+from parity.jobs.replay.numpy_stand_in import NumpyOrders
 from parity.trace.graph import Node, Storage, Tensor, byte_shape
 from parity.trace.libllama import Libllama, locate
 from parity.trace.lowering import Unsupported, cases_of, node_data
@@ -72,7 +72,7 @@ def test_casts_are_lowered_to_quantizers_and_dequantizers(nodes):
     *casts, between_halves = (nodes[name] for name in CASTS)
     for node in casts:
         (case,) = cases_of(node, Memory(), "")
-        output = numpy_order_for(case).run(case).output
+        output = NumpyOrders().of(case).run(case).output
         assert not is_move(node)
         assert np.array_equal(node_data(node, [case], [output]), node.data), node.label
     with pytest.raises(Unsupported, match="from F16 to BF16"):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from parity.jobs.replay.numpy_stand_in import numpy_order_for
+from parity.jobs.replay.numpy_stand_in import NumpyOrders
 from parity.ops.base import Case, NoKernel, Op
 from parity.subjects.invocation import NativeSubject
 from parity.subjects.kernel import Kernel
@@ -38,7 +38,10 @@ class _Supplier:
 
 
 class KernelChoice:
-    def __init__(self, in_order: Sequence[tuple[Build, Manifest, Sequence[Kernel]]], timeout: float) -> None:
+    def __init__(
+        self, in_order: Sequence[tuple[Build, Manifest, Sequence[Kernel]]], numpy: NumpyOrders, timeout: float
+    ) -> None:
+        self._numpy = numpy
         self._in_order = [_Supplier(*it, timeout) for it in in_order]
         self.refusals: dict[Subject, str] = {}  # of each kernel that could not take a node, the first reason
 
@@ -64,7 +67,7 @@ class KernelChoice:
                 return able
         # NumPy must not hide that a build of ours lacks a function which our manifest promises.
         promised = (it for supplier in self._in_order if supplier.is_ours for it in supplier.kernels if it.op in ops)
-        if all(_refusal(it, cases) for it in promised) and all(map((order := numpy_order_for(first)).takes, cases)):
+        if all(_refusal(it, cases) for it in promised) and all(map((order := self._numpy.of(first)).takes, cases)):
             return [order]
         self.refusals = of_ours | self.refusals
         raise NoKernel(f"on {first.op.format}")

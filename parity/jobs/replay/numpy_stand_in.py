@@ -1,7 +1,5 @@
 """Computes in NumPy the nodes for which we have no kernel, such as a matmul of IQ3_S, with the bits of `x64`."""
 
-from functools import cache
-
 import numpy as np
 
 from parity.arrays import Array
@@ -34,21 +32,27 @@ class NumpyOrder(Subject):
 
     def __init__(self, op: Op, x_format: Format | None) -> None:
         self.kernel = Kernel(f"{op} (NumPy order)", op, x_format)
+        self._outputs: dict[str, Array] = {}  # it is slow, and the builds of a replay ask it the same
 
     def takes(self, case: Case) -> bool:
         return _recipe(case) is not None
 
     def run(self, case: Case, layout: Layout = GUARDED) -> Outcome:
-        recipe = _recipe(case)
-        assert recipe is not None
-        with np.errstate(all="ignore"):
-            return Outcome(np.ascontiguousarray(recipe(case)).reshape(case.out_shape))
+        if case.digest not in self._outputs:
+            recipe = _recipe(case)
+            assert recipe is not None
+            with np.errstate(all="ignore"):
+                self._outputs[case.digest] = np.ascontiguousarray(recipe(case)).reshape(case.out_shape)
+        return Outcome(self._outputs[case.digest])
 
 
-_one_for = cache(NumpyOrder)
+class NumpyOrders:
+    """Those of one replay."""
 
+    def __init__(self) -> None:
+        self._by_op: dict[Op, NumpyOrder] = {}
 
-def numpy_order_for(case: Case) -> NumpyOrder:
-    """It takes x as llama.cpp prepares it, so the library's quantizers are still on trial."""
-    preparation = case.op.preparation(case)
-    return _one_for(case.op, preparation.op.format if preparation else None)
+    def of(self, case: Case) -> NumpyOrder:
+        """It takes x as llama.cpp prepares it, so the library's quantizers are still on trial."""
+        preparation = case.op.preparation(case)
+        return self._by_op.setdefault(case.op, NumpyOrder(case.op, preparation.op.format if preparation else None))

@@ -14,7 +14,7 @@ from parity.inputs.gguf_reader import GgufFile
 from parity.inputs.model import open_model
 from parity.jobs.replay.kernel_choice import KernelChoice
 from parity.jobs.replay.node_runner import NodeRunner
-from parity.jobs.replay.numpy_stand_in import NUMPY
+from parity.jobs.replay.numpy_stand_in import NUMPY, NumpyOrders
 from parity.jobs.replay.results import Chain, Replay
 from parity.jobs.replay.walk import Walk
 from parity.jobs.request import Request, accepted_verdicts
@@ -94,6 +94,7 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
     best, ours = best_isa().name, read_manifest(OUR_MANIFEST)
     stand_ins = [replace(our_build(best), label=f"ours-{best}")] if lineup.libraries or request.select else []
     runnable, nodes_done, stopping = [build for build in builds if build.path], count(1), Event()
+    numpy = NumpyOrders()
     nodes = sum(not node.is_view for step in trace.steps for node in step.nodes)
 
     def run(build: Build) -> tuple[Chain, list[Result]]:
@@ -103,7 +104,7 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
             progress(next(nodes_done), len(runnable) * nodes, "replaying")
 
         sources = [(build, lineup.manifest, kernels), *((it, ours, ours.kernels) for it in stand_ins)]
-        with closing(KernelChoice(sources, request.timeout)) as choice:
+        with closing(KernelChoice(sources, numpy, request.timeout)) as choice:
             runner = NodeRunner(choice, trace.fingerprint)
             return Walk(build.label, trace, model, runner, after_node).run(), list(_results(runner, choice))
 
