@@ -9,7 +9,9 @@ from typer import Argument, Option
 
 from parity.cli import shared
 from parity.errors import ParityError
+from parity.jobs.probe import DEFAULT_SECONDS, probed_manifest
 from parity.report.as_json import SCHEMA, write_json
+from parity.report.progress_bar import progress_bar
 from parity.subjects.draft.drafter import draft_manifest
 from parity.subjects.draft.text import draft_summary, draft_text, save_draft
 from parity.subjects.lineup import label_libraries
@@ -19,17 +21,27 @@ def init(
     lib: Annotated[list[str], Argument(help="A shared library, or one for each build: PATH or LABEL=PATH.")],
     output: Annotated[Path | None, Option("-o", "--output", help="Write it here. Default: print it.")] = None,
     force: Annotated[bool, Option("--force", help="Replace the file that -o names.")] = False,
+    probe: Annotated[bool, Option("--probe", help="Run the functions, to find out how each is called.")] = False,
+    timeout: Annotated[
+        float, Option(min=1, max=86400, help="With --probe, the seconds for each function.")
+    ] = DEFAULT_SECONDS,
     json_file: shared.JsonFile = None,
 ) -> None:
-    """Draft a manifest from a library's exports, marking each guess."""
+    """Draft a manifest from a library's exports, commenting out what is only a guess."""
     libraries, targets = label_libraries(lib), [path.resolve() for path in (output, json_file) if path]
     if len(set(targets) - {path.resolve() for path in libraries.values()}) < len(targets):
         raise ParityError("The library, -o and --json must be different files.")
-    draft = draft_manifest(libraries, output and output.parent)
+    if output and output.is_file() and not force:
+        raise ParityError(f"{output} exists. Name another file, or give --force to replace it.")
+    if probe:
+        with progress_bar() as progress:
+            draft = probed_manifest(libraries, output and output.parent, timeout, progress)
+    else:
+        draft = draft_manifest(libraries, output and output.parent)
     if output:
-        save_draft(draft, output, force)
+        save_draft(draft, output)
     else:
         sys.stdout.buffer.write(draft_text(draft).encode())
     print(draft_summary(draft), file=sys.stdout if output else sys.stderr)
     if json_file:
-        write_json(json_file, {"schema": SCHEMA, **asdict(draft)})
+        write_json(json_file, {"schema": SCHEMA, "command": "init", **asdict(draft)})

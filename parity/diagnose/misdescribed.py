@@ -1,100 +1,146 @@
-"""A manifest that misdescribes a sound function. Each experiment calls it as another manifest line would."""
+"""A manifest that misdescribes a sound function. The search calls it as other lines would."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from itertools import combinations, product
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import takewhile
 
-import numpy as np
-
-from parity.arrays import Array
+from parity.diagnose.best_line import Attempt, Search, setting_value
+from parity.diagnose.fit import Budget, Prober, hazardous_probe, odd_probe, plain_probe
 from parity.diagnose.trials import Trials
-from parity.inputs.noise import Noise
-from parity.ops.base import Case, Diagnosis, require
+from parity.errors import ParityError
+from parity.ops.base import Diagnosis, require
+from parity.subjects.draft.search import Choice, Options, cheapest, needs_of
+from parity.subjects.draft.text import toml_value
+from parity.subjects.invocation import NativeSubject
 from parity.subjects.kernel import Kernel, roles_of
-from parity.subjects.signature import Parameter
+from parity.subjects.library import Library
+from parity.subjects.manifest import _check_roles
+from parity.subjects.signature import FLOAT_ROLES, POINTER_ROLES, Parameter
+from parity.words import listed
 
-Renaming = Mapping[str, str]
-OTHER_UNITS = (
-    ("k", "blocks"),
-    ("out_stride", "out_stride_bytes"),
-    ("w_stride", "w_stride_blocks"),
-    ("x_stride", "x_stride_blocks"),
-)
-FORGOTTEN = ("out_stride", "w_stride", "x_stride", "rows", "tokens", "bias")
-WHOLE_BLOCKS = 256  # of every type
-MOST_CRASHES = 8  # each costs a new worker
-NEAR = 0.05
+MOST_CHANGED = 5  # arguments
+OTHER_TYPES = 2.5  # costs as much as so many
+MOST_RUNS, MOST_SECONDS, MOST_CRASHES = 200, 20, 8
 
 
-def _swaps(roles: frozenset[str], kinds: tuple[str, ...]) -> list[tuple[str, Renaming]]:
-    pairs = combinations([role for role in kinds if role in roles], 2)
-    return [(f"{first} and {second}", {first: second, second: first}) for first, second in pairs]
+@dataclass(frozen=True)
+class _Change:
+    words: tuple[str, ...]  # of args
+    types: str = ""
 
 
-def _other_arguments(kernel: Kernel) -> Iterator[tuple[str, tuple[Parameter, ...]]]:
-    parameters, roles = kernel.call.parameters, kernel.call.roles
-
-    def renamed(names: Renaming) -> tuple[Parameter, ...]:
-        return tuple(replace(it, value=names.get(str(it.value), it.value)) for it in parameters)
-
-    for listed, meant in (pair for units in OTHER_UNITS for pair in (units, units[::-1]) if pair[0] in roles):
-        yield f"it is given {meant} where args has {listed}", renamed({listed: meant})
-    # Two inputs of one shape that change places make another valid case, which is the op's own experiment.
-    shapes = [it.axes for it in kernel.op.operands]
-    swappable = [it.role for at, it in enumerate(kernel.op.operands) if it.axes not in shapes[:at] and not it.is_index]
-    buffers, sizes = _swaps(roles, (*swappable, "out")), _swaps(roles, ("k", "blocks", *kernel.op.axes[::-1]))
-    for words, names in buffers + sizes:
-        yield f"{words} change places in args", renamed(names)
-    for role in FORGOTTEN if "out" in roles else ():
-        if role in roles_of(type(kernel.op)) and not any(it.startswith(role) for it in roles):
-            yield f"args ends with {role}", (*parameters, Parameter(role, "q"))
-    for (buffer_words, buffer_names), (size_words, size_names) in product(buffers, sizes):
-        yield f"{buffer_words} change places in args, and so do {size_words}", renamed({**buffer_names, **size_names})
+def _word(parameter: Parameter) -> str:
+    return str(parameter.value)
 
 
-def _is_near(case: Case, got: Array) -> bool:
-    """Under another type, bytes may read as scales so wild that the bound allows anything."""
-    return all(
-        np.linalg.norm(got - it.exact) <= NEAR * np.linalg.norm(it.exact) for it in case.op.arithmetic(case).bounds
+def _other_units(role: str, roles: Sequence[str]) -> list[str]:
+    stem, is_stride, _ = role.partition("_stride")
+    if is_stride:
+        return [it for it in roles if it.startswith(stem + is_stride) and it != role]
+    return {"k": ["blocks"], "blocks": ["k"]}.get(role, [])
+
+
+def _choices(kernel: Kernel, parameter: Parameter) -> Iterator[Choice]:
+    """Nothing is taken away from a kernel, since it may be in just that part that its bug lies."""
+    own, op, roles = _word(parameter), kernel.op, roles_of(type(kernel.op))
+    yield Choice(own, 0, repeats=sum(it.value == parameter.value for it in kernel.call.parameters) > 1)
+    if own in POINTER_ROLES:
+        # Two inputs of one shape that change places make another valid case, which is the op's own experiment.
+        shapes = {it.role: (it.axes, op.format_of(it, kernel.x)) for it in op.operands}
+        others = [it for it in sorted(kernel.roles & POINTER_ROLES) if shapes.get(it, it) != shapes.get(own, own)]
+    elif own in kernel.roles:
+        kind = FLOAT_ROLES if own in FLOAT_ROLES else set(roles) - FLOAT_ROLES - POINTER_ROLES
+        others = [*sorted(kernel.roles & kind - {own}), *_other_units(own, roles)]
+    else:
+        others = [it for it in (*op.axes, *op.sizes, "k") if isinstance(parameter.value, int)]
+    yield from (Choice(it, 1, repeats=own not in kernel.roles) for it in others)
+
+
+def _forgotten(kernel: Kernel) -> Iterator[Choice]:
+    buffers = [it.role for it in kernel.op.operands if it.neutral is not None]
+    strides = [it for it in roles_of(type(kernel.op)) if "_stride" in it and it.partition("_stride")[0] in kernel.roles]
+    lacking = [it for it in strides if not kernel.has_stride(it.partition("_stride")[0])]
+    yield from (Choice(it, 2) for it in (*lacking, *kernel.op.axes, *buffers) if it not in kernel.roles)
+
+
+def _described(kernel: Kernel, words: Sequence[str]) -> Kernel | None:
+    given = kernel.call.parameters
+    parameters = [it if _word(it) == word else replace(it, value=word) for it, word in zip(given, words, strict=False)]
+    parameters += [Parameter(word, "q") for word in words[len(given) :]]
+    other = replace(kernel, call=replace(kernel.call, parameters=tuple(parameters)))
+    roles = roles_of(type(kernel.op))
+    if not all({role, *_other_units(role, roles)} & other.roles for role in kernel.roles):
+        return None
+    try:
+        _check_roles(other)
+    except ParityError:
+        return None
+    return other
+
+
+def _other_lines(kernel: Kernel) -> Iterator[tuple[_Change, Kernel]]:
+    own = tuple(map(_word, kernel.call.parameters))
+    choices = tuple(tuple(_choices(kernel, it)) for it in kernel.call.parameters)
+    needs = tuple(need for need in needs_of(type(kernel.op)) if need & kernel.roles)
+    options = [Options(("", kernel), 0, it, needs) for it in (choices, (*choices, tuple(_forgotten(kernel))))]
+    unchanged = tuple(it[:1] for it in choices)
+    for types, op, x in kernel.op.other_types(kernel.x):
+        options.append(Options((types, replace(kernel, op=op, x=x)), OTHER_TYPES, unchanged))
+    for _, (types, typed), chosen in takewhile(lambda it: it[0] <= MOST_CHANGED, cheapest(options)):
+        words = tuple(it.word for it in chosen)
+        if (types or words != own) and (other := _described(typed, words)):
+            yield _Change(words, types), other
+
+
+def _in_words(listed_words: Sequence[str], meant: Sequence[str]) -> str:
+    changes = [(was, now) for was, now in zip(listed_words, meant, strict=False) if was != now]
+    swaps = [f"{first} and {second}" for first, second in dict.fromkeys(map(tuple, map(sorted, changes)))]
+    parts = [f"args ends with {word}" for word in meant[len(listed_words) :]]
+    if changes and all(it[::-1] in changes for it in changes):
+        parts.append(", and so do ".join([f"{swaps[0]} change places in args", *swaps[1:]]))
+    elif changes:
+        parts.append("it is given " + listed(f"{now} where args has {was}" for was, now in changes))
+    return ", and ".join(parts)
+
+
+def _diagnosis(kernel: Kernel, found: Attempt[_Change]) -> Diagnosis:
+    if found.line.types:
+        return Diagnosis("types", f"is right with {found.line.types} in the manifest")
+    widths = (":f64" * (it.kind == "d") for it in found.kernel.call.parameters)
+    line = [f'args = "{", ".join(word + it for word, it in zip(found.line.words, widths, strict=True))}"']
+    for name, value in found.kernel.built_in:
+        setting = kernel.op.settings[name]
+        if value != dict(kernel.built_in).get(name, setting.default):
+            line.append(f"{name} = {toml_value(setting_value(setting, value))}")
+    change = _in_words([_word(it) for it in kernel.call.parameters], found.line.words)
+    return Diagnosis(
+        "arguments", f"is right when {change}", f"check this line's args: it passes with {', '.join(line)}"
     )
 
 
 def misdescribed(trials: Trials) -> Diagnosis | None:
-    """The cases are small enough to stay in mapped memory under most wrong descriptions."""
-    lab, kernel, op = trials.lab, trials.kernel, trials.kernel.op
-    require(trials.subject.in_worker and not (kernel.pack or kernel.scratch))
-    require(len(trials.tally.passed) < trials.tally.cases / 2)
-    if op.writes_blocks:  # there may be no judging it without a recorded answer
-        case = next(it for it in op.cases(Noise(str(op))) if it.probed)
-    else:
-        case = lab.random(2 * lab.unit, rows=4, tokens=3)
-    optional = (
-        it for it in op.operands if it.neutral is not None and it.role in kernel.roles and it.axes[0] in case.sizes
-    )
-    case = case.having(**{it.role: lab.noise.floats(*(case.sizes[axis] for axis in it.axes)) for it in optional})
-    # A fault that only some values meet may go away under another description too, so most must be wrong.
-    as_described = trials.run(case)
-    if as_described.output is not None and not as_described.fault:
-        bad = lab.judge(case, as_described.output).bad
-        if bad is None or bad.mean() < 0.6:
+    """Only where the line is far off on the easiest case, and another is right on hard ones too. A fault that only
+    some values or sizes meet may go away under another description, which would be a false cause."""
+    kernel, subject = trials.kernel, trials.subject
+    require(isinstance(subject, NativeSubject) and len(trials.tally.passed) < trials.tally.cases / 2)
+    assert isinstance(subject, NativeSubject)
+    probe = plain_probe(kernel)
+    require(trials.takes(probe.case) and kernel.op.is_valid(probe.case))
+    outcome = trials.run(probe.case)
+    if outcome.output is not None and not outcome.fault and probe.fit(outcome.output, None).is_near:
+        return None
+    with closing(Library(subject.library.build, subject.library.init, timeout=1)) as library:
+        prober = Prober(library)
+        found = Search(prober, Budget(MOST_RUNS, MOST_SECONDS, MOST_CRASHES, hangs=1)).best(_other_lines(kernel))
+        if not (found and found.passes):
             return None
-    crashes = 0
-
-    def works(other: Kernel, case: Case) -> bool:
-        nonlocal crashes
-        require(crashes < MOST_CRASHES)
-        outcome = trials.run(case, described=other)
-        crashes += outcome.output is None
-        if outcome.output is None or outcome.fault:
-            return False
-        return _is_near(case, outcome.output) and trials.judge(case, outcome.output, other).bad is None
-
-    for change, parameters in _other_arguments(kernel):
-        if works(replace(kernel, call=replace(kernel.call, parameters=parameters)), case):
-            return Diagnosis("arguments", f"is right when {change}")
-    crashes = 0
-    for change, other_op, x in op.other_types(kernel.x):
-        small = replace(other_op.random(lab.noise, {"rows": 3, "tokens": 2, "k": WHOLE_BLOCKS}), fixed=False)
-        if works(replace(kernel, op=other_op, x=x), small):
-            return Diagnosis("types", f"is right with {change} in the manifest")
-    return None
+        hard = (prober.fit(found.kernel, *it(found.kernel)) for it in (odd_probe, hazardous_probe))
+        if not all(it.passes for it in hard if it):
+            return None
+    # Among the trials, which decide whether another build shares the diagnosis.
+    case = plain_probe(found.kernel).case if found.line.types or found.kernel.refusal(trials.case) else trials.case
+    outcome = trials.run(case, described=found.kernel)
+    if outcome.output is None or outcome.fault or trials.judge(case, outcome.output, found.kernel).bad is not None:
+        return None
+    return _diagnosis(kernel, found)

@@ -31,33 +31,52 @@ typedef struct { uint16_t d; uint8_t qs[16]; } Nibbles;
 typedef struct { uint16_t d; int8_t qs[32]; } Bytes;
 struct context { int threads; };
 """
-# A prototype; then the types, args and other keys of its line, and whether anything in it is a guess.
-PROTOTYPES = {
-    "void ggml_vec_dot_q4_K_q8_K(int n, float *s, size_t bs, const void *vx, size_t bx, const void *vy, size_t by, "
-    "int nrc)": ("Q4_K | Q8_K | k, out, 0, w, 0, x, 0, 1", True),
-    "float inner_dot(const float *a, const block_q4_0 *b, int n)": ("Q4_0 | F32 | x, w, k", False),
-    "double dot_q4_0(const Bytes *p, const Nibbles *q, size_t nb)": ("Q4_0 | Q8_0 | x, w, blocks | f64", False),
-    "void matvec_q6k(float *y, const void *W, const float *x, int m, int n)": ("Q6_K | F32 | out, w, x, rows, k", True),
-    "void matmul_q8_0(float *xout, float *x, void *w, int n, int d)": ("Q8_0 | F32 | out, x, w, k, rows", True),
-    "void gemm_q5_0_q8_0(int m, int n, int k, float alpha, const void *A, int lda, const void *B, int ldb, "
-    "double beta, float *C, int ldc)": (
-        "Q5_0 | Q8_0 | tokens, rows, k, 1.0, x, x_stride_blocks, w, w_stride_blocks, 0.0:f64, out, out_stride",
-        True,
+# A prototype, and the types, args and other keys of its line.
+TRUSTED = {
+    "void my_vec_dot_q4_K_q8_K(int n, float *s, size_t bs, const void *vx, size_t bx, const void *vy, size_t by, "
+    "int nrc)": "Q4_K | Q8_K | k, out, 0, w, 0, x, 0, 1",
+    "float my_dot(const float *a, const block_q4_0 *b, int n)": "Q4_0 | F32 | x, w, k",
+    "float dot_f32(const float *a, const float *b, int n)": "F32 | F32 | w, x, k",
+    "double dot_q4_0(const Bytes *p, const Nibbles *q, size_t nb)": "Q4_0 | Q8_0 | x, w, blocks | f64",
+    "void gemv_q6k(float *y, const void *W, const float *x, int M, int K)": "Q6_K | F32 | out, w, x, rows, k",
+    "void gemm_nt_q6k(const float *A, const void *B, float *C, int M, int N, int K)": (
+        "Q6_K | F32 | x, w, out, tokens, rows, k"
     ),
     "void linear_q4_1_q8_1(const void *input, const void *weights, const float *bias, float *output, int batch, "
     "int in_features, int out_features, int tid, int n_threads)": (
-        "Q4_1 | Q8_1 | x, w, bias, out, tokens, k, rows, ith, nth",
-        False,
+        "Q4_1 | Q8_1 | x, w, bias, out, tokens, k, rows, ith, nth | False"
     ),
-    "void pack_q8_0(void *dst, const float *src, int count, int flags)": ("Q8_0 | out, x, k, 0", True),
-    "void rmsnorm(float *o, float *x, float *weight, int size)": ("out, x, weight, k", True),
-    "void softmax(float *x, int size)": ("x, k", True),
+    "void dequant_block(const block_q4_0 *block, float *out)": "Q4_0 | x, out | {'k': 32}",
+    "void embed_q8_0(float *out, const void *table, const int *ids, int n_ids, int dim)": (
+        "Q8_0 | out, x, indices, rows, k"
+    ),
+    "void add_inplace(float *a, const float *b, size_t n)": "x, y, k",
+    "void rmsnorm_forward(const float *in, const float *gamma, float *out, int tokens, int d_model, float eps)": (
+        "x, weight, out, rows, k, eps"
+    ),
+    "void softmax(float *x, int size)": "x, k",
+}
+# Its args, and the reason why the line is commented out.
+DOUBTED = {
+    "void matvec_q6k(float *y, const void *W, const float *x, int m, int n)": ("out, w, x, rows, k", "m is rows"),
+    "void gemm_q4_0(float *Y, const void *W, const float *X, int M, int N, int K)": (
+        "out, w, x, tokens, rows, k",
+        "only a guess that M is tokens and N is rows",
+    ),
+    "void gemv_q4(float *y, const void *w, const float *x, int rows, int k)": ("out, w, x, rows, k", "q4 is Q4_0"),
+    "void pack_q8_0(void *dst, const float *src, int count, int flags)": ("out, x, k, ?", "no role fits `int flags`"),
+    "void rmsnorm(float *o, float *x, float *weight, int size)": ("out, x, weight, k", "which eps it has built in"),
+    "void gemma_rmsnorm(float *x, const float *w, int n, float eps)": ("x, weight, k, eps", "`gemma` in its name"),
+    "void softmax_rows(float *x, int rows, int n, float temperature)": ("x, rows, k, scale", "temperature is scale"),
+    "void swiglu(float *out, const float *a, const float *b, int n)": ("out, x, y, k", "a is x and b is y"),
 }
 NOT_KERNELS = {
     "void gemv_q4_0_ctx(struct context c, const void *w, const void *x, float *out, int k)": "no role fits",
     "int dot_q8_0_codes(const void *w, const void *x, int k)": "neither writes nor returns a float",
     "void gemv_q5_1(const void *w, const void *x, float *out, int k, void *scratch)": "`scratch` function",
-    "void matmul(const void *w, const void *x, float *out, int k)": "names no weight type",
+    "void gemv_q8_0_backward(float *dx, const void *w, const float *dy, int rows, int k)": "backward pass",
+    "void log_softmax(float *x, int n)": "`log` in its name makes it another function",
+    "void add_rmsnorm(float *out, const float *x, const float *y, int n, float eps)": "makes it another function",
     "void frobnicate(void)": "",
 }
 
@@ -76,29 +95,42 @@ def load(draft):
 
 @pytest.fixture(scope="module")
 def library(build_library):
-    prototypes = [it.replace("ggml_", "my_") for it in (*PROTOTYPES, *NOT_KERNELS)]
-    return build_library(TYPES + definitions([*prototypes, "void my_setup(int threads)"]), "-g")
+    return build_library(TYPES + definitions([*TRUSTED, *DOUBTED, *NOT_KERNELS, "void my_setup(int threads)"]), "-g")
 
 
-def test_debug_info_gives_the_roles(library):
-    draft = draft_manifest({"mine": library})
-    assert {it.name: (" | ".join(it.keys.values()), bool(it.guesses)) for it in draft.kernels} == {
-        name_of(prototype).replace("ggml_", "my_"): line for prototype, line in PROTOTYPES.items()
+@pytest.fixture(scope="module")
+def draft(library):
+    return draft_manifest({"mine": library})
+
+
+def test_only_what_names_and_types_settle_is_active(draft):
+    assert {it.name: " | ".join(map(str, it.keys.values())) for it in draft.kernels} == {
+        name_of(prototype): line for prototype, line in TRUSTED.items()
     }
-    reasons, text = {it.symbol: it.why for it in draft.unplaced}, draft_text(draft)
+    assert {it.name for it in load(draft).kernels} == set(map(name_of, TRUSTED))
+    assert draft.init == ["my_setup(1)"]
+
+
+@pytest.mark.parametrize("prototype", DOUBTED, ids=name_of)
+def test_a_guess_is_commented_out_with_its_reason(draft, prototype):
+    args, why = DOUBTED[prototype]
+    (line,) = (it for it in draft_text(draft).splitlines() if it.startswith(f"# {name_of(prototype)} = "))
+    assert tomllib.loads(line[2:])[name_of(prototype)]["args"] == args
+    assert why in line
+
+
+def test_other_functions_get_no_line(draft):
+    reasons = {it.symbol: it.why for it in draft.unplaced}
     assert set(reasons) == set(map(name_of, NOT_KERNELS))
     for prototype, why in NOT_KERNELS.items():
         assert why in reasons[name_of(prototype)]
-        assert name_of(prototype) in text.partition("# Not placed")[2]
-    assert draft.init == ["my_setup(1)"]
-    assert text.count("# guess: ") == 1 + sum(guessed for _, guessed in PROTOTYPES.values())
-    assert len(load(draft).kernels) == len(PROTOTYPES)
+        assert name_of(prototype) in draft_text(draft).partition("# Not placed")[2]
 
 
 def test_our_own_header_gives_our_own_manifest(build_library):
     lines = (KERNELS / "parity_kernels.h").read_text().replace(");\n", ") { __builtin_trap(); }\n")
     drafted = load(draft_manifest({"ours": build_library(lines, "-g", "-O0")})).kernels
-    assert {it.name: it for it in drafted} == {
+    assert {it.name: replace(it, takes_null=None) for it in drafted} == {
         it.name: replace(it, against=(), scalar_in=(), takes_null=None) for it in read_manifest(OUR_MANIFEST).kernels
     }
 
@@ -130,7 +162,7 @@ def test_a_name_alone(symbol, line):
     with suppress(ParityError):
         entry = Drafter([export]).entry(export)
     assert (entry and " | ".join([entry.section, *entry.keys.values()])) == line
-    assert not entry or entry.guesses[-1].startswith("args")
+    assert not entry or bool(entry.why) != symbol.startswith("ggml_")
 
 
 @pytest.mark.parametrize("flags", [("-g1",), ("-g",)])
@@ -164,7 +196,8 @@ def test_a_symbol_stays_text(build_library, tmp_path):
     library = tmp_path / 'a "b"\n\\.so'
     library.write_bytes(data)
     draft = draft_manifest({'a"\nb': library})
-    manifest = load(draft)
+    manifest = load(replace(draft, kernels=[replace(it, why="") for it in draft.commented], commented=[]))
+    assert list(tomllib.loads(draft_text(draft))["matmul"]) == []
     assert [it.call.symbol for it in manifest.kernels] == names[:2]
     assert manifest.builds == {'a"\nb': library}
     assert draft_text(draft).replace("\n", "").isprintable()
@@ -204,7 +237,7 @@ def test_a_damaged_library(build_library, tmp_path):
             damaged[at + noise.randrange(-3, 1)] = noise.randrange(256)
         (tmp_path / f"{trial}.so").write_bytes(damaged)
         with suppress(ParityError):
-            drafted += bool(load(draft_manifest({"mine": tmp_path / f"{trial}.so"})))
+            drafted += bool(tomllib.loads(draft_text(draft_manifest({"mine": tmp_path / f"{trial}.so"}))))
     assert 0 < drafted < 60
 
 
@@ -218,7 +251,12 @@ def test_the_command(library, tmp_path, monkeypatch):
     shutil.copy(library, "avx2")
     printed = init("--json", "draft.json")
     assert tomllib.loads(printed.stdout)["builds"] == {"avx2": str(tmp_path / "avx2" / "libmine.so")}
-    assert len(json.loads(Path("draft.json").read_text())["kernels"]) == len(PROTOTYPES)
+    document = json.loads(Path("draft.json").read_text())
+    assert (document["command"], len(document["kernels"]), len(document["commented"])) == (
+        "init",
+        len(TRUSTED),
+        len(DOUBTED),
+    )
 
     output = Path("sub/kernels.toml")
     output.write_text("mine")

@@ -2,29 +2,26 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 
 from parity.errors import ParityError
 from parity.formats import F32
 from parity.native.elf import read_elf
-from parity.ops import OPS
 from parity.ops.base import Op, Spelling
-from parity.subjects.draft.entry import Entry, Export, formats_of, paired_formats
+from parity.subjects.draft.choices import KINDS, Chooser, pointed_format
+from parity.subjects.draft.doubts import drafted
+from parity.subjects.draft.entry import Draft, Entry, Export, Unplaced
 from parity.subjects.draft.mangled import demangle
-from parity.subjects.draft.names import OP_KINDS, Name
+from parity.subjects.draft.names import Name, Resemblance
 from parity.subjects.draft.prototypes import Prototype, read_prototypes
-from parity.subjects.draft.roles import (
-    Assignment,
-    assign_helper,
-    assign_operands,
-    assign_pair,
-    paired_inputs,
-    pointed_format,
-)
-from parity.subjects.kernel import roles_of
-from parity.subjects.manifest import QUERY_ROLES, parse_kernel, type_keys
+from parity.subjects.draft.readings import Reading, readings
+from parity.subjects.draft.search import NAMED, Options, cheapest
+from parity.subjects.draft.typings import typings
+from parity.subjects.manifest import QUERY_ROLES, parse_kernel
 from parity.subjects.signature import parse_call
 
 # For each key that names a helper: the kind of its name, and its usual arguments.
@@ -33,21 +30,7 @@ HELPERS = {
     "pack": ("pack", ("w", "packed", "rows", "k")),
     "packed_size": ("packed_size", ("rows", "k")),
 }
-
-
-@dataclass(frozen=True)
-class Unplaced:
-    symbol: str
-    prototype: str | None
-    why: str
-
-
-@dataclass(frozen=True)
-class Draft:
-    builds: dict[str, str]
-    init: list[str]
-    kernels: list[Entry]
-    unplaced: list[Unplaced]
+SHARING_A_PREFIX = 5
 
 
 class Drafter:
@@ -55,114 +38,132 @@ class Drafter:
         self.exports, self.symbols = exports, {it.symbol for it in exports}
         self.titles = Counter(it.title for it in exports)  # C++ may overload one
         self.is_ggml = any(it.symbol.startswith("ggml_") for it in exports)
+        self._helper_calls: dict[tuple[str, Export, Op], str] = {}
+
+    @cached_property
+    def _first_words(self) -> Counter[str]:
+        return Counter(it.name.text.partition("_")[0] for it in self.exports)
+
+    @cached_property
+    def _helpers(self) -> dict[str | None, list[Export]]:
+        found: dict[str | None, list[Export]] = {kind: [] for kind, _ in HELPERS.values()}
+        for export in self.exports:
+            is_packer = not export.name.kind and export.name.has("(pre|re)?pack")
+            found.get("pack" if is_packer else export.name.kind, []).append(export)
+        return found
 
     def helper(self, key: str, user: Export) -> Export | None:
         """Of the functions that could serve a kernel, the one whose name is most like its own."""
-        fitting = (
-            it for it in self.exports if it.name.kind == HELPERS[key][0] and set(it.name.types) <= set(user.name.types)
-        )
         return max(
-            fitting,
+            (it for it in self._helpers[HELPERS[key][0]] if set(it.name.types) <= set(user.name.types)),
             key=lambda it: (it.name.types[:1] == user.name.types[:1], it.name.likeness(user.name)),
             default=None,
         )
 
-    def _add_helper(self, entry: Entry, key: str, user: Export) -> None:
+    def _helper_call(self, key: str, user: Export, op: Op) -> str:
         if not (helper := self.helper(key, user)):
             raise ParityError(f"no export looks like the `{key}` function that it needs")
-        args = ", ".join(usual := HELPERS[key][1])
-        if helper.prototype:
-            assignment = Assignment(helper.prototype, OPS[entry.section], (*QUERY_ROLES, *usual))
-            assign_helper(assignment, ("tokens", "rows", "k") if len(assignment.open("integer")) > 2 else usual[-2:])
-            args, _ = assignment.finish()
-        entry.keys[key] = f"{helper.symbol}({args})"
-        entry.guesses.append(key)
+        usual = HELPERS[key][1]
+        if not helper.prototype:
+            return f"{helper.symbol}({', '.join(usual)})"
+        kinds = [it.type.kind for it in helper.prototype.parameters]
+        sizes = (*op.axes, "k") if kinds.count("integer") > 2 else usual[-2:]
+        spelling = Spelling(key, "", ", ".join(usual), sizes=sizes)
+        if set(kinds) <= set(KINDS):
+            choices = Chooser(helper.prototype, op, None, spelling, (*QUERY_ROLES, *usual)).choices()
+            plain = tuple(tuple(it for it in each if not it.is_leap) for each in choices)
+            for _, _, chosen in cheapest([Options(None, NAMED, plain)]):
+                return f"{helper.symbol}({', '.join(it.word for it in chosen)})"
+        raise ParityError(f"the arguments of its `{key}` function, {helper.prototype}, cannot be placed")
 
-    def _op(self, export: Export) -> tuple[type[Op], Spelling]:
-        kind, prototype = export.name.kind, export.prototype
-        if kind in HELPERS:  # a function that packs may pack floats into blocks, or blocks for a kernel
+    def helper_keys(self, export: Export, op: Op, roles: Sequence[str]) -> dict[str, str]:
+        parameters = export.prototype.parameters if export.prototype else ()
+        takes_packed = export.name.has("(pre|re)?packed") or any("packed" in it.name.lower() for it in parameters)
+        # Plain GGUF blocks get called packed too, so it takes a size function to tell.
+        keys = ["pack", "packed_size"] if op.packs and takes_packed and self.helper("packed_size", export) else []
+        keys += ["scratch"] * ("scratch" in roles)
+        for key in (it for it in keys if (it, export, op) not in self._helper_calls):
+            self._helper_calls[key, export, op] = self._helper_call(key, export, op)
+        return {key: self._helper_calls[key, export, op] for key in keys}
+
+    def resemblances(self, export: Export) -> list[Resemblance]:
+        """Raises ParityError for what is surely no kernel."""
+        name, prototype = export.name, export.prototype
+        if name.kind:
+            raise ParityError("it is a backward pass" * (name.kind == "backward"))
+        if export in self._helpers["pack"]:  # it may pack floats into blocks, or blocks for a kernel
             takes_floats = prototype and F32 in map(pointed_format, prototype.parameters)
-            kind = kind if takes_floats or not (prototype or self.helper("packed_size", export)) else None
-        converts_one_value = not prototype and f"{export.symbol}_row" in self.symbols
-        if kind not in OP_KINDS or converts_one_value:
+            if not takes_floats and (prototype or self.helper("packed_size", export)):
+                raise ParityError("")
+        if not prototype and f"{export.symbol}_row" in self.symbols:  # it converts one value
             raise ParityError("")
-        if export.name.has("[0-9]+x[0-9]+") and self.is_ggml:
+        first = name.text.partition("_")[0]
+        is_prefix = self._first_words[first] >= min(SHARING_A_PREFIX, max(2, len(self.exports) / 2))
+        found = name.resemblances()
+        if is_prefix and found and first in found[0].strange and not found[0].is_decided_by(first):
+            found = name.resemblances(first)
+        if found and name.has("[0-9]+x[0-9]+") and self.is_ggml:
             raise ParityError("it works on ggml's interleaved blocks")
-        op, spelling = OP_KINDS[kind]
-        if self.is_ggml and not prototype and not any(op().ggml_functions("vec_dot")):  # there it builds a graph
-            raise ParityError("")
-        return op, spelling
+        if self.is_ggml and not prototype:  # its functions for the other ops build a graph
+            return [it for it in found if any(it.op().ggml_functions("vec_dot"))]
+        return found
 
-    def _usual_args(self, export: Export, spelling: Spelling) -> tuple[str, list[str]]:
+    def line_name(self, export: Export) -> str:
+        return export.title if self.titles[export.title] == 1 else export.symbol
+
+    def readings(
+        self, export: Export, resemblances: Iterable[Resemblance], only_roles: bool = False
+    ) -> Iterator[Reading]:
+        return readings(
+            export, self.line_name(export), resemblances, self.helper_keys, only_roles or not export.prototype
+        )
+
+    def _by_name_alone(self, export: Export, resemblance: Resemblance) -> Entry:
+        op, spelling = resemblance.op, resemblance.spelling
+        typing = min(typings(export, op), key=lambda it: it.cost)
+        if op.format_key and not export.name.types:
+            raise ParityError(f"it looks like [{op.name}], but names no type")
         name = Name.of(f"ggml_{export.title}") if self.is_ggml else export.name
         as_in_ggml = next((args for pattern, args in spelling.in_ggml.items() if name.has(pattern)), None)
-        return (as_in_ggml, ["args, as in ggml"]) if as_in_ggml else (spelling.args, ["args"])
-
-    def _add_type(self, entry: Entry, export: Export, op: type[Op]) -> None:
-        formats = formats_of(export, entry)
-        if not op.format_key:
-            if set(formats) - {F32}:
-                raise ParityError(f"[{op.name}] is only for F32")
-        elif not formats:
-            raise ParityError(f"it looks like [{op.name}], but names no type")
-        elif len(set(formats) - {F32}) > 1:
-            raise ParityError("it has two types, and neither is F32")
-        else:
-            entry.keys[op.format_key] = min(formats, key=lambda fmt: fmt is F32).name
+        keys = typing.keys | {"args": as_in_ggml or spelling.args}
+        keys |= self.helper_keys(export, typing.op, ())
+        parse_kernel(op, export.symbol, keys)
+        if as_in_ggml and self.is_ggml and not resemblance.strange:
+            return Entry(export.symbol, op.name, None, keys, [*typing.guesses, "args, as in ggml"])
+        return Entry(export.symbol, op.name, None, keys, why="only its name is known, so its args are a guess")
 
     def entry(self, export: Export) -> Entry:
         """Raises ParityError, with the reason if it did look like a kernel."""
-        op, spelling = self._op(export)
-        entry = Entry(export.symbol, op.name, export.declaration)
-        assignment = export.prototype and Assignment(export.prototype, op, roles_of(op))
-        if op.x_formats:
-            w, x = paired_formats(export, entry, paired_inputs(assignment) if assignment else [])
-            entry.keys |= dict(zip(type_keys(op), (w.name, x.name), strict=True))
-            if assignment:
-                assign_pair(assignment, spelling.sizes, w, x)
-        else:
-            self._add_type(entry, export, op)
-            if assignment:
-                assign_operands(assignment, spelling.sizes)
-        entry.keys["args"], guesses = assignment.finish() if assignment else self._usual_args(export, spelling)
-        entry.guesses += guesses
-        self._add_the_rest(entry, export)
-        if self.titles[export.title] == 1 and export.title != export.symbol:
-            entry.name, entry.keys["symbol"] = export.title, export.symbol
-        parse_kernel(op, entry.name, entry.keys)
-        return entry
+        found, errors = self.resemblances(export), []
+        if found and (word := found[0].other_function):
+            raise ParityError(f"`{word}` in its name makes it another function than [{found[0].op.name}]")
+        for _, group in groupby((it for it in found if not it.other_function), lambda it: len(it.strange)):
+            alike = list(group)
+            try:
+                if not export.prototype:
+                    return self._by_name_alone(export, alike[0])
+                return drafted(self.readings(export, alike))
+            except ParityError as error:
+                errors.append(error)
+        raise errors[0] if errors else ParityError("")
 
-    def _add_the_rest(self, entry: Entry, export: Export) -> None:
-        op, roles, prototype = OPS[entry.section], entry.keys["args"].split(", "), export.prototype
-        if op.without_out == "returns" and "out" not in roles and prototype:
-            if prototype.returns is None:
-                entry.guesses.append("it returns a float")
-            elif prototype.returns.kind != "float":
-                raise ParityError("it neither writes nor returns a float")
-            elif prototype.returns.size == 8:
-                entry.keys["returns"] = "f64"
-        takes_packed = export.name.has("(pre|re)?packed") or any(
-            "packed" in it.name.lower() for it in (prototype.parameters if prototype else ())
-        )
-        # Plain GGUF blocks get called packed too, so it takes a size function to tell.
-        if op.packs and takes_packed and self.helper("packed_size", export):
-            self._add_helper(entry, "pack", export)
-            self._add_helper(entry, "packed_size", export)
-        if "scratch" in roles:
-            self._add_helper(entry, "scratch", export)
-        if built_in := [name for name in op.settings if name not in (role.partition(":")[0] for role in roles)]:
-            entry.guesses.append(f"it has the default {', '.join(built_in)}")
-
-    def init_call(self, export: Export) -> str | None:
+    def _init_call(self, export: Export) -> str | None:
         if self.is_ggml:
             return export.symbol if export.symbol == "ggml_cpu_init" else None
         parameters = export.prototype.parameters if export.prototype else ()
         if export.name.kind != "init" or any(it.type.kind != "integer" for it in parameters):
             return None
-        return export.symbol + f"({', '.join('1' for _ in parameters)})" * bool(parameters)
+        call = export.symbol + f"({', '.join('1' for _ in parameters)})" * bool(parameters)
+        with suppress(ParityError):
+            return call if parse_call(call, ()).symbol == export.symbol else None
+        return None
+
+    @property
+    def init_calls(self) -> dict[Export, str]:
+        return {export: call for export in self.exports if (call := self._init_call(export))}
 
 
-def _exports(libraries: Mapping[str, Path]) -> list[Export]:
+def exports_of(libraries: Mapping[str, Path]) -> list[Export]:
     known: dict[str, Prototype | None] = {}
     for path in libraries.values():
         symbols = set(read_elf(path).functions) - {"_init", "_fini"}
@@ -177,21 +178,23 @@ def _exports(libraries: Mapping[str, Path]) -> list[Export]:
     return [Export(symbol, Name.of(it.name if it else symbol), it) for symbol, it in sorted(known.items())]
 
 
-def draft_manifest(libraries: Mapping[str, Path], folder: Path | None = None) -> Draft:
+def assemble(
+    drafter: Drafter,
+    libraries: Mapping[str, Path],
+    folder: Path | None,
+    init: Mapping[Export, str],
+    place: Callable[[Export], Entry],
+) -> Draft:
     """Paths are relative to `folder`, where the manifest will lie, or else absolute."""
-    drafter, kernels, init, reasons = Drafter(_exports(libraries)), [], [], {}
-    for export in drafter.exports:
+    entries, reasons = [], {}
+    for export in (it for it in drafter.exports if it not in init):
         try:
-            if call := drafter.init_call(export):
-                parse_call(call, ())
-                init.append(call)
-            else:
-                kernels.append(drafter.entry(export))
+            entries.append(place(export))
         except ParityError as error:
             reasons[export] = str(error).removesuffix(".")
-    helpers = {entry.keys[key].partition("(")[0] for entry in kernels for key in HELPERS if key in entry.keys}
+    helpers = {entry.keys[key].partition("(")[0] for entry in entries for key in HELPERS if key in entry.keys}
     unplaced = [Unplaced(it.symbol, it.declaration, why) for it, why in reasons.items() if it.symbol not in helpers]
-    if not kernels:
+    if not entries:
         listed = "".join(f"\n  {it.prototype or it.symbol}{': ' * bool(it.why)}{it.why}" for it in unplaced[:20])
         raise ParityError(
             f"No export looks like a kernel that parity can call.{listed}\nWrite the manifest by hand, as in\n"
@@ -200,4 +203,11 @@ def draft_manifest(libraries: Mapping[str, Path], folder: Path | None = None) ->
     # Only the folders are resolved: libmine.so may be a link to whichever version was built last.
     paths = {label: path.parent.resolve() / path.name for label, path in libraries.items()}
     builds = {label: os.path.relpath(path, folder.resolve()) if folder else str(path) for label, path in paths.items()}
-    return Draft(builds, init, kernels, unplaced)
+    active, commented = [it for it in entries if not it.why], [it for it in entries if it.why]
+    return Draft(builds, list(init.values()), active, commented, unplaced)
+
+
+def draft_manifest(libraries: Mapping[str, Path], folder: Path | None = None) -> Draft:
+    """It runs nothing."""
+    drafter = Drafter(exports_of(libraries))
+    return assemble(drafter, libraries, folder, drafter.init_calls, drafter.entry)

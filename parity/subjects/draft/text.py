@@ -3,18 +3,22 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from parity.errors import ParityError
 from parity.files import whole_or_nothing
 from parity.ops import OPS
-from parity.subjects.draft.drafter import Draft
-from parity.subjects.draft.entry import Entry
+from parity.subjects.draft.entry import Draft, Entry
 from parity.subjects.manifest import LARGEST_MANIFEST
 
-HEADING = """\
-# Drafted by `parity init`, from the functions' names and prototypes. Check each line marked `guess`.
-# `args` lists the C arguments by role: w is the weights, x the input, and k the elements in a row."""
-MOST_UNPLACED = 1000
+HEADINGS = {
+    False: "# Drafted by `parity init`, from the functions' names and prototypes. Check each line marked `guess`.\n"
+    "# A line that they do not settle is commented out: mend it, or let `parity init --probe` try it.",
+    True: "# Drafted by `parity init --probe`, which ran each function.\n"
+    "# A line that did not compute its op is commented out. If it describes its function, enable it: that has a bug.",
+}
+LEGEND = "# `args` lists the C arguments by role: w is the weights, x the input, and k the elements in a row."
+MOST_UNPLACED, MOST_NAMED = 1000, 20
 LONGEST_COMMENT = 400
 
 
@@ -36,21 +40,27 @@ def _comment(text: str) -> str:
     return f"# {_escaped(text)[:LONGEST_COMMENT]}"
 
 
+def toml_value(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{ {', '.join(f'{_key(key)} = {toml_value(it)}' for key, it in value.items())} }}"
+    return _string(value) if isinstance(value, str) else str(value).lower()
+
+
 def _entry(entry: Entry) -> Iterator[str]:
     if entry.prototype:
         yield _comment(entry.prototype)
-    keys = ", ".join(f"{key} = {_string(value)}" for key, value in entry.keys.items())
-    guesses = "  " + _comment(f"guess: {'; '.join(entry.guesses)}") if entry.guesses else ""
-    yield f"{_key(entry.name)} = {{ {keys} }}{guesses}"
+    line = f"{_key(entry.name)} = {toml_value(entry.keys)}"
+    remark = entry.why or entry.note or (entry.guesses and f"guess: {'; '.join(entry.guesses)}")
+    yield "# " * bool(entry.why) + line + (f"  {_comment(remark)}" if remark else "")
 
 
 def draft_text(draft: Draft) -> str:
-    lines = [HEADING]
+    lines = [HEADINGS[draft.probed], LEGEND]
     if draft.init:
         lines.append(f"init = [{', '.join(map(_string, draft.init))}]  # guess: these must run first")
     lines += ["", "[builds]", *(f"{_key(label)} = {_string(path)}" for label, path in draft.builds.items())]
     for section in OPS:
-        if entries := [entry for entry in draft.kernels if entry.section == section]:
+        if entries := [entry for entry in (*draft.kernels, *draft.commented) if entry.section == section]:
             lines += ["", f"[{section}]", *(line for entry in entries for line in _entry(entry))]
     if draft.unplaced:
         lines += ["", "# Not placed. Give any that is a kernel a line above."]
@@ -66,15 +76,20 @@ def draft_text(draft: Draft) -> str:
 
 
 def draft_summary(draft: Draft) -> str:
-    guessed = sum(bool(entry.guesses) for entry in draft.kernels)
-    summary = f"kernels: {len(draft.kernels)}, with a guess to check: {guessed}, other exports: {len(draft.unplaced)}"
-    if not any(entry.prototype for entry in draft.kernels):
-        summary += "\nOnly the names were known. Build with -g, and the arguments are read from the debug info."
-    return summary
+    lines = [
+        f"kernels: {len(draft.kernels)}, commented out: {len(draft.commented)}, other exports: {len(draft.unplaced)}"
+    ]
+    if draft.commented and draft.probed:
+        names = ", ".join(_escaped(it.name) for it in draft.commented[:MOST_NAMED])
+        more = ", ..." * (len(draft.commented) > MOST_NAMED)
+        lines.append(f"Not checked until you enable them, and each may have a bug: {names}{more}")
+    elif draft.commented:
+        lines.append("Each has its reason beside it. With --probe, they are run to find out how to call them.")
+    if not any(entry.prototype for entry in (*draft.kernels, *draft.commented)):
+        lines.append("Only the names were known. Build with -g, and the arguments are read from the debug info.")
+    return "\n".join(lines)
 
 
-def save_draft(draft: Draft, path: Path, overwrite: bool = False) -> None:
-    if path.is_file() and not overwrite:
-        raise ParityError(f"{path} exists. Name another file, or give --force to replace it.")
+def save_draft(draft: Draft, path: Path) -> None:
     with whole_or_nothing(path) as temporary:
         temporary.write_text(draft_text(draft), encoding="utf-8")

@@ -1,0 +1,115 @@
+"""Tries manifest lines on a function until one computes the op. `init --probe` and `check` both search this way."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice, product
+from typing import Generic, TypeVar
+
+from parity.diagnose.fit import Budget, Fit, Prober, Spent, plain_probe, telling_probes
+from parity.ops.base import Number, Setting
+from parity.ops.base.fitting import _fitted
+from parity.subjects.draft.doubts import open_settings
+from parity.subjects.invocation import NativeSubject
+from parity.subjects.kernel import Kernel
+
+Line = TypeVar("Line")
+MOST_VARIANTS = 32
+
+
+@dataclass(frozen=True)
+class Attempt(Generic[Line]):
+    line: Line
+    kernel: Kernel  # with the settings that it was taken to have built in
+    plain: Fit
+    telling: tuple[Fit, ...] = ()
+
+    @property
+    def passes(self) -> bool:
+        return self.plain.passes and all(it.passes for it in self.telling)
+
+    @property
+    def is_near(self) -> bool:
+        """It gets the plain probe right, or everything nearly."""
+        return self.plain.is_right or (self.plain.is_near and all(it.is_near for it in self.telling))
+
+    @property
+    def rank(self) -> tuple[float, ...]:
+        """The lowest is the best. Among lines that are far off, the distance says nothing."""
+        fits = self.plain, *self.telling
+        if not self.is_near:
+            return 2, not self.plain.is_near, not self.plain.is_clean
+        distance = max(min(it.distance, 1) for it in fits)
+        return not self.passes, bool(self.plain.fault), not self.plain.is_right, round(distance, 3)
+
+
+def setting_value(setting: Setting, value: Number) -> Number | str:
+    """As a manifest has it."""
+    return next((word for word, it in setting.names.items() if it == value), value)
+
+
+def _with_settings(kernel: Kernel, settings: Iterable[tuple[str, Number]]) -> Kernel:
+    return replace(kernel, built_in=tuple((dict(kernel.built_in) | dict(settings)).items()))
+
+
+def _usual_settings(kernel: Kernel) -> Iterator[Kernel]:
+    """The defaults come first. A float of 0 is no setting but a bug: a kernel without its eps."""
+    names, choices = open_settings(kernel), []
+    for setting in map(kernel.op.settings.__getitem__, names):
+        choices.append(dict.fromkeys((setting.default, *(it for it in setting.usual if it or setting.names))))
+    for values in islice(product(*choices), MOST_VARIANTS):
+        yield _with_settings(kernel, zip(names, values, strict=True))
+
+
+class Search:
+    def __init__(self, prober: Prober, budget: Budget) -> None:
+        self.prober, self.budget = prober, budget
+        self.lines, self.is_cut_short = 0, False
+
+    def attempt(self, line: Line, kernel: Kernel) -> Attempt[Line] | None:
+        if not (plain := self.prober.fit(kernel, plain_probe(kernel), budget=self.budget)):
+            return None
+        probes = telling_probes(kernel) if plain.is_near else ()
+        return Attempt(
+            line, kernel, plain, tuple(filter(None, (self.prober.fit(kernel, *it, self.budget) for it in probes)))
+        )
+
+    def _variants(self, line: Line, kernel: Kernel) -> Iterator[Attempt[Line]]:
+        for variant in _usual_settings(kernel):
+            if attempt := self.attempt(line, variant):
+                yield attempt
+                if not attempt.plain.is_clean:  # which no setting mends
+                    return
+
+    def _unusual_settings(self, line: Line, kernel: Kernel) -> Iterator[Attempt[Line]]:
+        """A built-in float may have any value. It is fitted to the last probe, whose inputs show it best."""
+        floats = [name for name in open_settings(kernel) if isinstance(kernel.op.settings[name].default, float)]
+        for name in floats:
+            variants = {it.built_in: it for it in (_with_settings(it, [(name, 1.0)]) for it in _usual_settings(kernel))}
+            for variant in variants.values():
+                *_, (probe, layout) = telling_probes(variant)
+                self.budget.spend()
+                if (output := NativeSubject(variant, self.prober.library).run(probe.case, layout).output) is None:
+                    return
+                for value in islice(_fitted(probe.case, output, name), 3):
+                    if value >= min(filter(None, kernel.op.settings[name].usual)) / 100:
+                        yield from filter(None, [self.attempt(line, _with_settings(variant, [(name, value)]))])
+
+    def best(self, lines: Iterable[tuple[Line, Kernel]]) -> Attempt[Line] | None:
+        """The first that passes, or else the nearest."""
+        best: Attempt[Line] | None = None
+        has_fitted = False
+        try:
+            for line, kernel in lines:
+                self.lines += 1
+                for attempt in self._variants(line, kernel):
+                    if attempt.passes:
+                        return attempt
+                    best = attempt if best is None or attempt.rank < best.rank else best
+                is_clean = best and best.line is line and best.plain.is_clean
+                if best and is_clean and (best.is_near or not has_fitted):
+                    has_fitted = True
+                    if fitted := next((it for it in self._unusual_settings(line, kernel) if it.passes), None):
+                        return fitted
+        except Spent:
+            self.is_cut_short = True
+        return best

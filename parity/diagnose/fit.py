@@ -1,0 +1,227 @@
+"""How well a function computes its op, when it is called as one manifest line says. Float64 is the judge."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from parity.arrays import NAN_POISON, POISON, Array, unwritten
+from parity.errors import ParityError
+from parity.formats import Format
+from parity.inputs.noise import Noise
+from parity.ops.base import ROOMY, Arithmetic, Case, Fault, Layout, Number, Op, Sizes
+from parity.subjects.invocation import NativeSubject
+from parity.subjects.kernel import Kernel, Ties, tied
+from parity.subjects.library import Library
+
+# Whole tiles and vectors, so that a dropped tail does not hide which argument is which; and sizes that are neither.
+ROUND_SIZES, ODD_SIZES = (16, 24, 40, 8, 48, 12, 32, 4, 6, 2), (7, 5, 3, 9, 2, 6, 11, 4)
+HEAD_SIZED = 1024  # an op whose rows are never longer gets short ones, for kernels that keep a head on the stack
+QUIET = 2.0**-10  # values this small show an eps
+ROOM = 1 << 23  # bytes behind each buffer. Most wrong lines stay within them, which saves a crash
+RIGHT, NEAR, WILD = 0.05, 0.3, 1e6  # distances
+MOSTLY = 0.75  # of the values
+Settings = tuple[tuple[str, Number], ...]
+
+
+class Spent(Exception):
+    """A function has had its share of time, crashes or hangs."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    sizes: str
+    distance: float = math.inf  # from the right output, as a share of its length
+    is_right: bool = False  # in its values
+    is_near: bool = False  # the op, but for a few values, a factor or a small error
+    written: float = 0  # the share of the output
+    fault: Fault | None = None
+
+    @property
+    def passes(self) -> bool:
+        return self.is_right and not self.fault
+
+    @property
+    def is_clean(self) -> bool:
+        """It seems to have kept to its buffers: it read no poison, and left none."""
+        return not self.fault and self.distance < WILD and (self.is_right or self.written > 0.98)
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    case: Case
+    x: Format | None
+
+    @cached_property
+    def arithmetic(self) -> Arithmetic:
+        return self.case.op.arithmetic(self.case, self.x)
+
+    def _numbers(self, output: Array) -> Array:
+        op = self.case.op
+        return np.asarray(op.format.dequantize(output) if output.dtype == np.uint8 else output, np.float64).ravel()
+
+    @cached_property
+    def ideal(self) -> Array:
+        if bounds := self.arithmetic.bounds:
+            return np.asarray(bounds[0].exact, np.float64).ravel()
+        dtype = self.case.op.out_dtype
+        blank = np.full((*self.case.out_shape, dtype.itemsize), POISON, np.uint8).view(dtype)[..., 0]
+        ideal = self.arithmetic.judge(blank).ideal
+        return self.case.doubles("x").ravel() if ideal is None else self._numbers(ideal)
+
+    def fit(self, output: Array, fault: Fault | None) -> Fit:
+        case, output = self.case, np.ascontiguousarray(output)
+        is_finite = np.isfinite(self.ideal)
+        got, ideal = self._numbers(case.canonical(output))[is_finite], self.ideal[is_finite]
+        length = float(np.linalg.norm(ideal)) or 1.0
+        distance = float(np.nan_to_num(np.linalg.norm(got - ideal) / length, nan=math.inf, posinf=math.inf))
+        # Under a wrong type, bytes may read as scales so wild that the bound allows anything.
+        could_be_right = distance <= (1 if case.op.writes_blocks else RIGHT)
+        is_right = could_be_right and self.arithmetic.judge(case.canonical(output)).bad is None
+        cosine = got @ ideal / np.linalg.norm(got) / length
+        is_mostly_right = np.isclose(got, ideal, rtol=2.0**-9, atol=0)[ideal != 0].mean() >= MOSTLY
+        is_near = is_right or bool(cosine >= math.sqrt(1 - NEAR**2) or is_mostly_right)
+        return Fit(case.size_text, distance, is_right, is_near, 1 - float(unwritten(output).mean()), fault)
+
+
+class Shape(NamedTuple):
+    """All that a probe's inputs depend on."""
+
+    op: Op
+    x: Format | None
+    ties: Ties
+    limits: tuple[tuple[str, int], ...]
+    given: Settings
+    optional: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, kernel: Kernel) -> Self:
+        return cls(kernel.op, kernel.x, kernel.ties, kernel.limits, kernel.built_in)
+
+    def sizes(self, is_round: bool = True) -> Sizes:
+        """As many of them distinct as the op allows, so that no two can change places unseen."""
+        op, unit = self.op, self.op.k_unit(self.x)
+        axes = [it for it in dict.fromkeys((*op.axes[::-1], *op.sizes, *op.largest)) if it != "k"]
+        menu = ROUND_SIZES if is_round else ODD_SIZES
+        short = 64 if op.largest.get("k", 0) <= HEAD_SIZED else 256
+        k = max(short, 4 * unit) if is_round else unit * (37 if unit < 32 else 3)
+        most = {**op.largest, **dict(self.limits)}
+
+        def chosen(turn: int) -> Sizes:
+            sizes = {axis: menu[(turn + at) % len(menu)] for at, axis in enumerate(axes)} | {"k": k}
+            sizes = {axis: min(size, most.get(axis, size)) for axis, size in sizes.items()}
+            return tied(op, self.ties, sizes | {"k": sizes["k"] // unit * unit})
+
+        return max(map(chosen, range(len(menu))), key=lambda it: len(set(it.values())))
+
+    def probe(self, case: Case) -> Probe:
+        return Probe(replace(case, name="probe", given=dict(self.given), fixed=False, generated=True), self.x)
+
+
+@lru_cache(maxsize=256)
+def _ordinary(shape: Shape, is_round: bool = True, loudness: float = 1) -> Probe:
+    op, noise = shape.op, Noise(f"probe of {shape.op}")
+    case = replace(op.random(noise, shape.sizes(is_round)), given=dict(shape.given))
+    # Indices that count 0, 1, 2 would suit a function that ignores them.
+    case = case.having(**{it.role: case[it.role][::-1].copy() for it in op.operands if it.points_into})
+    for operand in (it for it in op.operands if it.role in shape.optional):
+        neutral = case.neutral(operand)
+        values = noise.floats(*neutral.shape)
+        case = case.having(**{operand.role: (values + np.copysign(0.5, values)).astype(neutral.dtype)})
+    if case.x.dtype == np.float32:
+        case = case.having(x=case.x * np.float32(loudness * min(op.spread, 4)))
+    return shape.probe(case)
+
+
+@lru_cache(maxsize=64)
+def _hazardous(shape: Shape) -> Probe:
+    op, sizes = shape.op, shape.sizes()
+    pool_sizes = {axis: sizes[axis] for axis in op.pool_axes}
+    small = op.pool(Noise(f"probe of {op}"), pool_sizes, shape.optional, dict(shape.given))
+    return shape.probe(op.enlarge(replace(small, given=dict(shape.given)), sizes, 0).case.written_out)
+
+
+def _with_features(kernel: Kernel) -> Shape:
+    """Each optional operand that it takes, and each setting that it takes at a value that no other has."""
+    shape, given = Shape.of(kernel), dict(kernel.built_in)
+    for name, values in kernel.op.tried_settings(shape.sizes()["k"]).items():
+        others = [it for it in values if it != kernel.op.settings[name].default]
+        if name in kernel.roles and others:
+            given[name] = next((it for it in others if it not in given.values()), others[0])
+    optional = tuple(it.role for it in kernel.op.operands if it.neutral is not None and it.role in kernel.roles)
+    return shape._replace(given=tuple(given.items()), optional=optional)
+
+
+def plain_probe(kernel: Kernel) -> Probe:
+    """Round sizes, ordinary values, and no feature: what the buggiest kernel is likeliest to get right."""
+    return _ordinary(Shape.of(kernel))
+
+
+def telling_probes(kernel: Kernel) -> Iterator[tuple[Probe, Layout]]:
+    """They show what the plain one cannot: which argument is which setting, stride or optional operand."""
+    shape = _with_features(kernel)
+    has_strides = any(kernel.has_stride(role) for role in kernel.buffers)
+    if shape != Shape.of(kernel) or has_strides or kernel.splits:
+        yield _ordinary(shape), replace(ROOMY, padded=True, splits=2, order="apart")
+    if any(isinstance(it.default, float) for it in kernel.op.settings.values()):
+        for each in dict.fromkeys((shape._replace(given=kernel.built_in), shape)):
+            yield _ordinary(each, loudness=QUIET), ROOMY
+
+
+def odd_probe(kernel: Kernel) -> tuple[Probe, Layout]:
+    return _ordinary(Shape.of(kernel), is_round=False), ROOMY
+
+
+def hazardous_probe(kernel: Kernel) -> tuple[Probe, Layout]:
+    """Peaks, zeros and far positions, over an output that holds NaN."""
+    return _hazardous(_with_features(kernel)), replace(ROOMY, poison=NAN_POISON)
+
+
+@dataclass
+class Budget:
+    """What is left for one function."""
+
+    runs: int
+    seconds: float
+    crashes: int = 24  # each costs a new worker
+    hangs: int = 2
+
+    def __post_init__(self) -> None:
+        self._deadline = time.monotonic() + self.seconds
+
+    def spend(self) -> None:
+        self.runs -= 1
+        if self.runs < 0 or min(self.crashes, self.hangs) <= 0 or time.monotonic() > self._deadline:
+            raise Spent
+
+
+class Prober:
+    """Wrong lines write anywhere, so `library` should be no one else's."""
+
+    def __init__(self, library: Library) -> None:
+        self.library = library
+
+    def fit(self, kernel: Kernel, probe: Probe, layout: Layout = ROOMY, budget: Budget | None = None) -> Fit | None:
+        """None if such a kernel does not take the probe."""
+        case = probe.case
+        if not case.op.is_valid(case) or kernel.refusal(case):
+            return None
+        if budget:
+            budget.spend()
+        for role in kernel.buffers:
+            self.library.worker.region(role, ROOM)
+        with np.errstate(all="ignore"):
+            try:
+                outcome = NativeSubject(kernel, self.library).run(case, layout)
+            except ParityError as error:  # as from a size function
+                return Fit(case.size_text, fault=Fault("signal", str(error)))
+            if outcome.output is not None:
+                return probe.fit(outcome.output, outcome.fault)
+        if budget and outcome.fault:
+            budget.crashes -= 1
+            budget.hangs -= outcome.fault.cause == "timeout"
+        return Fit(case.size_text, fault=outcome.fault)

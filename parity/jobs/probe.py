@@ -1,0 +1,186 @@
+"""`parity init --probe`: runs the lines that each function may have, and keeps the one that computes its op."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from itertools import chain, takewhile
+from pathlib import Path
+
+from parity.diagnose.best_line import Attempt, Search, setting_value
+from parity.diagnose.fit import WILD, Budget, Fit, Prober, hazardous_probe, odd_probe, plain_probe
+from parity.errors import ParityError
+from parity.ops import OPS
+from parity.ops.base import Spelling
+from parity.progress import Progress, no_progress
+from parity.subjects.draft.drafter import Drafter, assemble, exports_of
+from parity.subjects.draft.entry import Draft, Entry, Export
+from parity.subjects.draft.names import Resemblance
+from parity.subjects.draft.readings import Reading
+from parity.subjects.kernel import Kernel
+from parity.subjects.library import Build, CrashOnLoad, Library, foreign_build
+from parity.subjects.signature import Parameter, parse_call
+from parity.words import counted, listed
+
+DEFAULT_SECONDS = 20.0
+CALL_SECONDS = 1
+MOST_RUNS = 600
+FURTHEST = 16  # beyond the likeliest line's cost
+# Without a prototype, a function may read more arguments than a line has. These make sure that it then fails.
+JUNK = (*[Parameter(0x3F5, "q")] * 4, *[Parameter(-977.0, "f")] * 2)
+REFUSALS = ("sigabrt", "exit")
+SIZE_WORDS = r"aligned[0-9]*|tile|micro(kernel)?|pow2|[a-z]?[0-9]+(x[0-9]+)*"
+
+
+def _what_it_does(fit: Fit) -> str:
+    if fit.fault:
+        return f"it {fit.fault.what}".partition(": ")[0]  # without what it printed
+    if fit.written < 0.99:
+        return f"it leaves {1 - fit.written:.0%} of its output unwritten"
+    if fit.distance > WILD:
+        return "its output is NaN or huge"
+    return f"its output is off by {100 * fit.distance:.2g}%" if fit.distance < 0.9 else "its output is far off"
+
+
+def _lines(readings: Iterator[Reading]) -> Iterator[tuple[Reading, Kernel]]:
+    first = next(readings)
+    junk = () if first.export.prototype else JUNK
+    for it in chain([first], takewhile(lambda it: it.cost <= first.cost + FURTHEST, readings)):
+        yield it, replace(it.kernel, call=replace(it.kernel.call, parameters=(*it.kernel.call.parameters, *junk)))
+
+
+def _may_be_a_kernel(export: Export) -> bool:
+    """By its prototype alone. What takes text or a struct may open files, and is never called on a hunch."""
+    pointed = [it.type.target for it in export.prototype.parameters if it.type.target] if export.prototype else []
+    has_floats = any(it.kind == "float" for it in pointed)
+    return has_floats and not any(it.name == "char" or it.kind == "pointer" for it in pointed)
+
+
+def _entry(found: Attempt[Reading], prober: Prober) -> Entry:
+    reading, kernel = found.line, found.kernel
+    reading = reading.having(**{name: setting_value(kernel.op.settings[name], it) for name, it in kernel.built_in})
+    if found.passes and (nulls := [key for key in reading.keys if key.startswith("null_")]):
+        fit = prober.fit(replace(kernel, takes_null=None), plain_probe(kernel))
+        reading = reading.having(**dict.fromkeys(nulls)) if fit and fit.passes else reading
+    constants = [at for at in reading.leaps if reading.words[at] not in kernel.roles]
+    return replace(reading.entry, note=f"checked only where {listed(reading.guesses(constants))}" * bool(constants))
+
+
+def _other_meaning(reading: Reading) -> str:
+    """Why a function that does not quite compute the op may yet do what its author meant."""
+    if strange := reading.resemblance.strange:
+        return f"{listed(f'`{it}`' for it in strange)} in its name may mean that it should"
+    return f"it is only a guess that {listed(reading.guesses(reading.leaps))}" if reading.leaps else ""
+
+
+def _is_for_some_sizes(reading: Reading, odd: Fit) -> bool:
+    refuses = odd.fault.cause in REFUSALS if odd.fault else odd.written == 0
+    is_padded = any(it.repeats and it.word in reading.kernel.roles for it in reading.choices)
+    return refuses or is_padded or any(re.fullmatch(SIZE_WORDS, it) for it in reading.resemblance.strange)
+
+
+def _judged(found: Attempt[Reading], prober: Prober) -> Entry:
+    """A line that is at least near stays active, unless what is wrong with it may be meant."""
+    reading, kernel, entry = found.line, found.kernel, _entry(found, prober)
+    if not found.passes:
+        seen = _what_it_does(next(it for it in (found.plain, *found.telling) if not it.passes))
+        is_meant = found.plain.fault and found.plain.fault.cause == "input-changed"
+        excuse = "a manifest cannot say that it may" if is_meant else _other_meaning(reading)
+    elif (hazards := prober.fit(kernel, *hazardous_probe(kernel))) and not hazards.passes:
+        seen, excuse = f"on large values, {_what_it_does(hazards)}", _other_meaning(reading)
+    elif (odd := prober.fit(kernel, *odd_probe(kernel))) and not odd.passes:
+        seen = f"with {odd.sizes}, {_what_it_does(odd)}"
+        excuse = "it may be meant for some sizes only" * _is_for_some_sizes(reading, odd)
+    else:
+        return entry
+    return replace(entry, why=f"{seen}, but {excuse}") if excuse else replace(entry, note=f"it may have a bug: {seen}")
+
+
+class Placer:
+    def __init__(self, drafter: Drafter, probers: Sequence[Prober], seconds: float, progress: Progress) -> None:
+        self.drafter, self.probers, self.seconds, self.progress = drafter, probers, seconds, progress
+        self._numbers = {export: at for at, export in enumerate(drafter.exports)}
+
+    def _search(self, prober: Prober) -> Search:
+        """A function gets two: as the op that its name says, and as any other."""
+        return Search(prober, Budget(MOST_RUNS, self.seconds / 2))
+
+    def _as_any_op(self, export: Export, prober: Prober, tried: Sequence[Resemblance]) -> Entry | None:
+        """With no name to go by, every argument must have a role, and the values must be right on every probe."""
+        others = [op for op in OPS.values() if all(op is not it.op for it in tried)]
+        resemblances = [Resemblance(op, (*op.spellings, Spelling(op.name, ""))[0]) for op in others]
+        try:
+            found = self._search(prober).best(_lines(self.drafter.readings(export, resemblances, only_roles=True)))
+        except ParityError:
+            return None
+        if not (found and found.passes):
+            return None
+        if (hazards := prober.fit(found.kernel, *hazardous_probe(found.kernel))) and not hazards.passes:
+            return None
+        # A kind of the op that its name says, such as a GELU by erf, is that kind. Any other op would be a bug.
+        if tried and not (tried[0].strange or tried[0].op.name in found.kernel.op.name):
+            why = f"it computes [{found.kernel.op.name}], but its name says [{tried[0].op.name}]"
+            return replace(_entry(found, prober), why=why)
+        return _judged(found, prober)
+
+    def _unfitted(self, found: Attempt[Reading], search: Search) -> Entry:
+        tried = counted(search.lines, "line") + " that its limits allowed" * search.is_cut_short
+        why = f"no fit among {tried}. With this one, the nearest, {_what_it_does(found.plain)}"
+        entry = _entry(found, search.prober)
+        with suppress(ParityError):
+            unprobed = self.drafter.entry(found.line.export)
+            if not unprobed.why and unprobed.keys["args"] == entry.keys["args"]:
+                why += ". Its names and types all say this, so a bug is likely"
+        return replace(entry, why=why)
+
+    def place(self, export: Export) -> Entry:
+        """Raises ParityError, with the reason if it did look like a kernel."""
+        self.progress(self._numbers[export], len(self._numbers), export.title)
+        named = [it for it in self.drafter.resemblances(export) if not it.other_function]
+        if not (named or _may_be_a_kernel(export)):
+            return self.drafter.entry(export)
+        if not (prober := next((it for it in self.probers if it.library.address(export.symbol)), None)):
+            entry = self.drafter.entry(export)
+            return replace(entry, why=entry.why or "no build that has it runs here")
+        search, found = self._search(prober), None
+        with suppress(ParityError):  # the unprobed draft gives the reason
+            found = search.best(_lines(self.drafter.readings(export, named)))
+        if found and found.passes:
+            return _judged(found, prober)
+        if _may_be_a_kernel(export) and (other := self._as_any_op(export, prober, named)):
+            return other
+        if not found:
+            entry = self.drafter.entry(export)
+            return replace(entry, why=entry.why or "it takes none of the probe's cases")
+        return _judged(found, prober) if found.is_near else self._unfitted(found, search)
+
+
+def _surviving(build: Build, calls: Mapping[Export, str]) -> dict[Export, str]:
+    """A function that only looks like one that sets the library up may end the process."""
+    kept: dict[Export, str] = {}
+    for export, call in calls.items():
+        init = [parse_call(it, ()) for it in (*kept.values(), call)]
+        with closing(Library(build, init, CALL_SECONDS)) as library, suppress(CrashOnLoad):
+            library.address(export.symbol)
+            kept[export] = call
+    return kept
+
+
+def probed_manifest(
+    libraries: Mapping[str, Path],
+    folder: Path | None = None,
+    seconds: float = DEFAULT_SECONDS,
+    progress: Progress = no_progress,
+) -> Draft:
+    """Each function runs in the first build that has it, and natively where one does."""
+    drafter = Drafter(exports_of(libraries))
+    builds = [foreign_build(label, path) for label, path in libraries.items()]
+    if not (running := sorted((it for it in builds if it.ran), key=lambda it: it.ran != "native")):
+        raise ParityError(f"--probe must run the library, which it cannot here: {builds[0].why_skipped}")
+    init = _surviving(running[0], drafter.init_calls)
+    calls = [parse_call(it, ()) for it in init.values()]
+    with ExitStack() as stack:
+        probers = [Prober(stack.enter_context(closing(Library(it, calls, CALL_SECONDS)))) for it in running]
+        probers[0].library.address("")  # a library that does not load is no fault of any one function
+        placer = Placer(drafter, probers, seconds, progress)
+        return replace(assemble(drafter, libraries, folder, init, placer.place), probed=True)

@@ -1,0 +1,229 @@
+"""The roles that each parameter of a prototype may have, and what its type, its name and its place say for each."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, lru_cache
+
+from parity.formats import F32, I32, I64, Format, Plain
+from parity.ops.base import Op, Operand, Spelling
+from parity.subjects.draft.names import Name, snake_case
+from parity.subjects.draft.prototypes import CParameter, Prototype
+from parity.subjects.draft.search import AGAINST, HINTED, NAMED, OPEN, UNLIKELY, Choice
+from parity.subjects.kernel import SPLIT_ROLES, roles_of
+
+# Whole names, without their underscores. A role's own name fits too, and so do an op's aliases for it.
+NAMES = {
+    "scratch": r".*(scratch|workspace).*|work|ws|wdata|tmp|temp",
+    "out": r"(out|dst|dest|result).*|res|o|s|sum|.*out",
+    "x": r"(act|inp|src|vec).*|in|x[qf].*|qx|gate|table|logits|scores",
+    "k": r"(n|num)?(col|column|elem|element|value|channel)s?|numel|in(features|dim)|[dn]in|len|length|nperrow|ne00?"
+    r"|dim|(head|hidden|embed|embedding|model)(dim|size)|hidden|d(model|head)|nembd|hd",
+    "blocks": r"nb|(n|num)?(blocks?|blks?)(count|perrow)?",
+    "rows": r"(n|num)?(rows?|ids|indices)|out(features|dim)|[dn]out|[no]c",
+    "tokens": r"(n|num)?(tok|tokens?|batch)(size|count)?|n?seq(len)?",
+    "heads": r"(n|num)?q?heads?|nh",
+    "ith": r"tid|thread(id|idx|index)?",
+    "nth": r"(n|num)?threads",
+    "row_begin": r"(row|n)?(begin|start|first)(row)?|r(ow)?0|ir0",
+    "row_end": r"(row|n)?(end|stop)(row)?|r(ow)?1|ir1",
+    "scratch_size": r"(scratch|workspace|work|w)(size|bytes)",
+}
+SOME_SIZE = re.compile(r"[a-z]?|size|count|width|height")
+# ggml's dots take strides and a row count, for a second row that they seldom have. An index is tested against the
+# size of its table, and no more is done with that.
+CONSTANTS = {"b[sxy]": "0", "nrc|(n|num)?threads": "1", "n?vocab(size)?": "0x7fffffff"}
+BLAS_FACTORS = {"alpha": "1.0", "beta": "0.0"}
+SWITCH = re.compile(r"(is|use|has|add|do|with|apply)[a-z]+|.*(flags?|trans|accum|off|start|begin|mode|layer|causal).*")
+PADDED = re.compile(r".*(aligned|padded|capacity|stride|pitch|max|context).*|ld|[a-z]p")
+SOME_PART = re.compile(r".{0,2}|.*(thread|task|part|worker|job|chunk|rank|begin|start|first|end|stop|last|from).*")
+STRIDE = re.compile(r"ld(\w+)|stride(\w+?)(?:bytes)?|(\w+?)(?:row)?(?:stride|pitch)(?:bytes)?")
+KINDS = ("pointer", "integer", "float")
+OUT_OF_ORDER = 0.05  # for each place that an argument lies from its usual one
+
+
+@lru_cache(maxsize=4096)
+def pointed_format(parameter: CParameter) -> Format | None:
+    """What the name of a pointer's type says that it points to."""
+    target = parameter.type.target
+    if target is None or target.kind in ("void", "pointer"):
+        return None
+    named = Name.of(target.name)
+    if named.types and not named.bare[0] and target.size in (0, named.types[0].block_bytes):
+        return named.types[0]
+    return F32 if (target.kind, target.size) == ("float", 4) else None
+
+
+def may_hold(parameter: CParameter, fmt: Format) -> bool:
+    target = parameter.type.target
+    if target is None or target.kind == "pointer":
+        return False
+    if named := pointed_format(parameter):
+        return named is fmt
+    if not target.size:
+        return True
+    if target.kind == "other":
+        return target.size == fmt.block_bytes and fmt not in (F32, I32, I64)
+    if isinstance(fmt, Plain) or fmt in (I32, I64):
+        return target.size == fmt.block_bytes and fmt is not F32
+    return target.size == 1
+
+
+def is_const(parameter: CParameter) -> bool:
+    return bool(parameter.type.target and parameter.type.target.const)
+
+
+def _literal(word: str, cost: float = UNLIKELY) -> Choice:
+    return Choice(word, cost, is_leap=cost > HINTED, repeats=True)
+
+
+def _names(prototype: Prototype, op: Op) -> list[str]:
+    """Letters become roles where a convention settles them."""
+    names = [snake_case(it.name).replace("_", "") for it in prototype.parameters]
+    meant: dict[str, str] = {}
+    if op.x_formats and "a" in names and (Name.of(prototype.name).has("nt") or "packed" in names):
+        meant = {"a": "x", "b": "w", "m": "tokens", "n": "rows", "lda": "ldx", "ldb": "ldw"}
+        meant |= {"astride": "xstride", "bstride": "wstride"}
+    inputs = {name.removeprefix("v") for name, it in zip(names, prototype.parameters, strict=True) if is_const(it)}
+    if op.x_formats and {"x", "y"} <= inputs:  # in ggml, x is the weights and y the activations
+        meant = {"x": "w", "vx": "w", "y": "x", "vy": "x"}
+    return [meant.get(name, name) for name in names]
+
+
+class Chooser:
+    """`roles` stands in for the op's, for a function that serves a kernel."""
+
+    def __init__(
+        self, prototype: Prototype, op: Op, x: Format | None, spelling: Spelling, roles: Collection[str] = ()
+    ) -> None:
+        self.parameters, self.op, self.x, self.spelling = prototype.parameters, op, x, spelling
+        self.names, self.roles = _names(prototype, op), roles or roles_of(type(op))
+        self.inputs = {it.role: it for it in op.operands if it.passed and it.role in self.roles}
+        self.outputs = {it.role: it for it in op.results() if it.role in self.roles}
+        self.workspaces = [role for role in ("scratch", "packed") if role in self.roles]
+        self.sizes = [role for role in (*op.axes, *op.sizes, "k") if role in self.roles]
+        self.floats = [name for name, it in op.settings.items() if isinstance(it.default, float)]
+
+    @cached_property
+    def patterns(self) -> dict[str, str]:
+        op = self.op
+        aliases = {it.role: it.aliases for it in (*op.operands, *op.results())}
+        aliases |= {it.by_value: it.aliases for it in op.operands if it.by_value}
+        aliases |= {name: it.aliases for name, it in op.sizes.items()}
+        aliases |= {name: it.aliases for name, it in op.settings.items()}
+        common = NAMES if "tokens" in self.sizes else NAMES | {"rows": f"{NAMES['rows']}|{NAMES['tokens']}"}
+
+        def pattern(role: str) -> str:
+            own = role.replace("_", "")
+            own = f"(n|num)?{own}?" if role in self.sizes and own.endswith("s") else own
+            return "|".join(filter(None, (own, common.get(role), aliases.get(role))))
+
+        return {role: pattern(role) for role in self.roles}
+
+    def _named(self, at: int, roles: Collection[str]) -> list[str]:
+        exactly = [role for role in roles if role.replace("_", "") == self.names[at]]
+        return exactly or [role for role in roles if re.fullmatch(self.patterns[role], self.names[at])]
+
+    def _misplaced(self, at: int, role: str, usual: Sequence[str]) -> float:
+        """Counted from the end, where k stands however many sizes there are."""
+        later = sum(it.type.kind == self.parameters[at].type.kind for it in self.parameters[at + 1 :])
+        return OUT_OF_ORDER * (abs(usual[::-1].index(role) - later) if role in usual else len(usual))
+
+    def _overwritten(self) -> set[str | None]:
+        return {it.overwrites for it in self.op.pieces} | {"x" if self.op.without_out == "overwrites x" else None}
+
+    def _fitting_buffers(self, at: int) -> list[str]:
+        parameter = self.parameters[at]
+        buffers = self.inputs if is_const(parameter) else self.inputs | self.outputs
+        fitting = [role for role, it in buffers.items() if may_hold(parameter, self.op.format_of(it, self.x))]
+        return fitting + self.workspaces * (not is_const(parameter))
+
+    def _is_exchange(self, at: int, operand: Operand, named: Collection[str]) -> bool:
+        """Of two inputs that look alike and are both named. A kernel that confuses those has a bug."""
+        twins = (role for role in named if role in self.inputs and self.inputs[role].axes == operand.axes)
+        others = (self._named(place, self.inputs) for place in range(len(self.names)) if place != at)
+        return len(self.names[at]) > 1 and any(twins) and [operand.role] in others
+
+    def _pointer(self, at: int) -> Iterator[Choice]:
+        parameter, fitting = self.parameters[at], self._fitting_buffers(at)
+        # Where inputs are declared const, a pointer that is not is written to.
+        is_written = not is_const(parameter) and any(map(is_const, self.parameters))
+        unlikely = set(self.inputs) - self._overwritten() if is_written else set()
+        named = self._named(at, [role for role in fitting if role not in unlikely])
+        usual = list(dict.fromkeys(it for it in (*self.spelling.args.split(", "), *self.inputs) if it in self.inputs))
+        earlier = sum(it.type.kind == "pointer" and is_const(it) == is_const(parameter) for it in self.parameters[:at])
+        for role in named if named == ["scratch"] else fitting:
+            operand = self.inputs.get(role)
+            misplaced = OUT_OF_ORDER * abs(usual.index(role) - earlier) if operand else 0
+            if role in named:
+                yield Choice(role, NAMED + misplaced)
+            elif not (operand and self._is_exchange(at, operand, named)):
+                is_extra = role == "scratch" or bool(operand and operand.optional)
+                is_against = bool(named) or (role in unlikely and not self._named(at, [role]))
+                cost = AGAINST if is_against else OPEN + is_extra + (role in unlikely)
+                # Floats are seldom passed as void*.
+                is_f32 = operand and self.op.format_of(operand, self.x) is F32
+                cost += bool(is_f32 and parameter.name and not pointed_format(parameter))
+                yield Choice(role, cost + misplaced, is_leap=is_extra)
+        needed = [*self.outputs, *(role for role, it in self.inputs.items() if not it.optional)]
+        if not named and not self._named(at, needed):
+            yield _literal("null", UNLIKELY + 1)
+
+    def _strides(self, at: int) -> Iterator[Choice]:
+        name, found = self.names[at], STRIDE.fullmatch(self.names[at])
+        of = found[found.lastindex or 0] if found else None
+        for place, pointer in enumerate(self.parameters):
+            for role in self._fitting_buffers(place) if pointer.type.kind == "pointer" else ():
+                if f"{role}_stride" not in self.roles:
+                    continue
+                is_own = bool(of and (of == self.names[place] or re.fullmatch(self.patterns[role], of)))
+                # A float array's stride counts elements, and that of bytes counts bytes. BLAS's `ld` never does,
+                # but among blocks it may count elements, which no role does.
+                counts_blocks = "bytes" not in name and (name.startswith("ld") or pointed_format(pointer) is F32)
+                is_clear = is_own and (pointed_format(pointer) is F32 or not name.startswith("ld"))
+                units = ("_bytes", "") if role == "out" else ("", "_blocks")
+                for in_blocks, unit in enumerate(units):
+                    cost = (NAMED if is_own else OPEN + 1) + OPEN * (in_blocks != counts_blocks)
+                    yield Choice(f"{role}_stride{unit}", cost, not is_clear, beside=(place, role))
+
+    def _integer(self, at: int) -> Iterator[Choice]:
+        name, others = self.names[at], {*self.inputs, *self.outputs, *self.workspaces, *self.floats}
+        roles = [role for role in self.roles if role not in others and "_stride" not in role]
+        named, is_size = self._named(at, roles), bool(SOME_SIZE.fullmatch(name))
+        constant = next((word for pattern, word in CONSTANTS.items() if re.fullmatch(pattern, name)), None)
+        is_stride = not named and bool(STRIDE.fullmatch(name) or PADDED.fullmatch(name))
+        is_switch = not named and bool(SWITCH.fullmatch(name) or "bool" in self.parameters[at].type.name.lower())
+        by_value, may_be_part = {it.by_value for it in self.op.operands}, SOME_PART.fullmatch(name)
+        for role in roles:
+            misplaced = self._misplaced(at, role, self.spelling.sizes)
+            if role in named:
+                yield Choice(role, NAMED)
+            elif role in self.sizes and is_size and not named:
+                yield Choice(role, HINTED + OPEN * (role not in (*self.spelling.sizes, *self.op.sizes)) + misplaced)
+            elif role in self.sizes and is_stride:  # rows that lie back to back are padded to their own length
+                yield Choice(role, OPEN + (role != "k") / 2 + misplaced, is_leap=True, repeats=True)
+            elif role in (*self.sizes, "blocks") and not is_switch:
+                cost = AGAINST if named else OPEN + OPEN * (role == "blocks")
+                yield Choice(role, cost + misplaced, is_leap=not (is_size or named))
+            elif not (named or is_stride or role == "scratch_size") and (may_be_part or role not in SPLIT_ROLES):
+                is_likely = role in by_value or role in self.op.forms
+                yield Choice(role, OPEN + 1 if is_likely else UNLIKELY, is_leap=True)
+        yield from self._strides(at) if is_stride else ()
+        if constant:
+            yield _literal(constant, HINTED if named else NAMED)
+        elif is_switch:
+            yield from (_literal("0", OPEN + 0.5), _literal("1"))
+        elif set(named) <= set(self.sizes) and not is_stride:  # such as the batch, where rows are batch * length
+            yield replace(_literal("1", AGAINST if named else UNLIKELY - (name == "b")), is_held_size=True)
+
+    def _float(self, at: int) -> Iterator[Choice]:
+        floats = [role for role in self.floats if role in self.roles]
+        named = self._named(at, floats)
+        yield from (Choice(role, NAMED) for role in named)
+        if not named:
+            yield from (Choice(role, OPEN + self._misplaced(at, role, floats), is_leap=True) for role in floats)
+            yield from (_literal(it, UNLIKELY - (BLAS_FACTORS.get(self.names[at]) == it)) for it in ("1.0", "0.0"))
+
+    def choices(self) -> tuple[tuple[Choice, ...], ...]:
+        by_kind = {"pointer": self._pointer, "integer": self._integer, "float": self._float}
+        return tuple(tuple(by_kind[it.type.kind](at)) for at, it in enumerate(self.parameters))

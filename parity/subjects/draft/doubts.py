@@ -1,0 +1,83 @@
+"""Whether names and types alone are reason enough to trust a line."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import takewhile
+
+import numpy as np
+
+from parity.arrays import POISON
+from parity.inputs.noise import Noise
+from parity.ops.base import Op
+from parity.subjects.draft.entry import Entry
+from parity.subjects.draft.readings import Reading
+from parity.subjects.draft.search import AGAINST
+from parity.subjects.kernel import Kernel
+from parity.words import listed
+
+CLEAR_LEAD = 1.4  # of the likeliest reading, over any other that would compute something else
+UNPLACED = "?"  # no manifest takes it
+
+
+def open_settings(kernel: Kernel) -> list[str]:
+    """Those that it has built in, and on which kernels differ."""
+    known = kernel.told | dict(kernel.built_in).keys()
+    return [name for name, it in kernel.op.settings.items() if name not in known and len(it.usual) > 1]
+
+
+@cache
+def _commute(op: Op, first: str, second: str) -> bool:
+    operands = {it.role: it for it in op.operands}
+    if operands[first].axes != operands[second].axes or len(op.largest) > 2:
+        return False
+    case = op.random(Noise("commuting"), {**op.pool_lines, "k": 2 * op.k_unit(None)})
+    if first not in case or second not in case:
+        return False
+    ideal = op.arithmetic(case).judge(np.full(case.out_shape, POISON, op.out_dtype)).ideal
+    swapped = case.having(**{first: case[second], second: case[first]})
+    return ideal is not None and op.arithmetic(swapped).judge(ideal).bad is None
+
+
+def _disputed(best: Reading, rival: Reading) -> list[int]:
+    """Two inputs that change places are no dispute where the result is the same."""
+    places = [at for at, (ours, theirs) in enumerate(zip(best.words, rival.words, strict=True)) if ours != theirs]
+    kernel, roles = best.kernel, {it.words[at] for at in places for it in (best, rival)}
+    if len(places) != 2 or len(roles) != 2 or not roles <= {it.role for it in kernel.op.operands}:
+        return places
+    is_one_product = kernel.x is kernel.op.format and not kernel.axes
+    return [] if is_one_product or _commute(kernel.op, *sorted(roles)) else places
+
+
+def _axes_out_of_order(best: Reading) -> Iterator[str]:
+    for operand in best.kernel.op.operands:
+        outer = [axis for axis in operand.axes[:-1] if axis in best.words]
+        if operand.role in best.words and outer != sorted(outer, key=best.words.index):
+            yield f"its sizes are not in the order of {operand.role}[{', '.join(operand.axes)}]"
+
+
+def drafted(readings: Iterator[Reading]) -> Entry:
+    """The likeliest, with a reason for each doubt."""
+    best = next(readings)
+    rivals: Sequence[Reading] = list(takewhile(lambda it: it.cost < best.cost + CLEAR_LEAD, readings))
+    same_op = [it for it in rivals if it.resemblance.op is best.resemblance.op and it.prototype == best.prototype]
+    unplaced = [at for at in best.leaps if best.words[at] not in best.kernel.roles]
+    guessed = {at for it in same_op for at in _disputed(best, it)}
+    guessed |= {at for at, it in enumerate(best.choices) if it.is_leap or it.cost >= AGAINST}
+    doubts = [f"no role fits `{best.prototype.parameters[at]}`" for at in unplaced]
+    if strange := best.resemblance.strange:
+        doubts.append(f"{listed(f'`{it}`' for it in strange)} in its name may make it another function")
+    if other := next((it for it in rivals if it.resemblance.op is not best.resemblance.op), None):
+        doubts.append(f"its name suits [{other.kernel.op.name}] as well")
+    guesses = best.guesses(sorted(guessed - set(unplaced)))
+    if any(it.typing != best.typing for it in same_op):
+        guesses = [*(best.typing.guesses or [f"its types are {listed(best.typing.keys.values())}"]), *guesses]
+    if guesses:
+        doubts.append(f"it is only a guess that {listed(guesses)}")
+    if settings := open_settings(best.kernel):
+        doubts.append(f"nothing says which {listed(settings)} it has built in")
+    doubts += _axes_out_of_order(best)
+    args = (UNPLACED if at in unplaced else it for at, it in enumerate(best.keys["args"].split(", ")))
+    helpers = [key for key, it in best.keys.items() if isinstance(it, str) and it.endswith(")")]
+    minor = [] if doubts else [*best.typing.guesses, *helpers]
+    return replace(best.entry, keys=best.keys | {"args": ", ".join(args)}, guesses=minor, why="; ".join(doubts))

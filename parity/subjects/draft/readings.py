@@ -1,0 +1,183 @@
+"""The manifest lines that a function may have, the likeliest first."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from parity.errors import ParityError
+from parity.ops.base import Op
+from parity.subjects.draft.choices import KINDS, Chooser, is_const, may_hold
+from parity.subjects.draft.entry import Entry, Export
+from parity.subjects.draft.names import Resemblance
+from parity.subjects.draft.prototypes import CParameter, CType, Prototype
+from parity.subjects.draft.search import HINTED, NAMED, Choice, Options, cheapest, needs_of
+from parity.subjects.draft.typings import Typing, typings
+from parity.subjects.kernel import Kernel
+from parity.subjects.manifest import parse_kernel
+
+Helpers = Callable[[Export, Op, Sequence[str]], dict[str, str]]  # the keys that name other functions, for these roles
+About = tuple[Resemblance, Typing, Prototype]
+MOST_INVALID = 400
+UNKNOWN = {
+    "pointer": CParameter(CType("pointer", target=CType("void", "void"))),
+    "integer": CParameter(CType("integer", "int")),
+    "float": CParameter(CType("float", "float", 4)),
+}
+
+
+@dataclass(frozen=True)
+class Reading:
+    export: Export
+    resemblance: Resemblance
+    typing: Typing
+    prototype: Prototype  # made up, where the export has none
+    choices: tuple[Choice, ...]
+    cost: float
+    keys: dict[str, Any]
+    kernel: Kernel
+
+    @property
+    def words(self) -> list[str]:
+        return [it.word for it in self.choices]
+
+    @property
+    def leaps(self) -> list[int]:
+        return [at for at, it in enumerate(self.choices) if it.is_leap]
+
+    def called(self, at: int) -> str:
+        return self.prototype.parameters[at].name or f"argument {at + 1}"
+
+    def guesses(self, places: Iterable[int]) -> list[str]:
+        return [f"{self.called(at)} is {self.words[at]}" for at in places]
+
+    def having(self, **keys: Any) -> "Reading":
+        """None takes a key away."""
+        keys = {key: it for key, it in (self.keys | keys).items() if it is not None}
+        return replace(self, keys=keys, kernel=parse_kernel(self.resemblance.op, self.kernel.name, keys))
+
+    @property
+    def entry(self) -> Entry:
+        return Entry(self.kernel.name, self.kernel.op.name, self.export.declaration, self.keys)
+
+
+def _made_up(export: Export, resemblance: Resemblance) -> Iterator[tuple[float, Prototype]]:
+    """With nothing but a name: as many arguments of each kind as such a function usually has, or a few more or less.
+    Floats go in registers of their own, so their places among the others do not matter."""
+    op, spelling = resemblance.op, resemblance.spelling
+    buffers = {it.role for it in (*op.operands, *op.results())}
+    usual = spelling.args.split(", ")
+    floats = sum(isinstance(op.settings[it].default, float) for it in usual if it in op.settings)
+    pointers = sum(it in buffers for it in usual)
+    integers = len(usual) - floats - pointers
+    for more in product((0, -1, 1), (0, 1, -1, 2), (0, 1, -1)):
+        counts = [count + step for count, step in zip((pointers, integers, floats), more, strict=True)]
+        if min(counts) >= 0 and counts[0] and counts[1]:
+            first, second, last = ([UNKNOWN[kind]] * count for kind, count in zip(KINDS, counts, strict=True))
+            # An argument more costs a choice more, which is no reason to try it later.
+            cost = 2.5 * sum(map(abs, more)) - 2 * more[0] - more[1] - 2 * more[2]
+            yield cost, Prototype(export.title, (*first, *second, *last))
+            yield cost + 3, Prototype(export.title, (*second, *first, *last))
+
+
+def _one_block(prototype: Prototype, op: Op) -> bool:
+    return op.format.block_size > 1 and all(it.type.kind == "pointer" for it in prototype.parameters)
+
+
+def _has_room_for(typing: Typing, prototype: Prototype) -> bool:
+    """Most of the types that a name leaves open end here, at little cost."""
+    formats = [it for it in (typing.op.format, typing.x) if it and typing.cost > HINTED]
+    return all(any(may_hold(it, fmt) for it in prototype.parameters) for fmt in formats)
+
+
+def _options(export: Export, resemblance: Resemblance, only_roles: bool) -> Iterator[Options[About]]:
+    prototypes = [(0.0, export.prototype)] if export.prototype else list(_made_up(export, resemblance))
+    for typing, (cost, prototype) in product(typings(export, resemblance.op), prototypes):
+        if not _has_room_for(typing, prototype):
+            continue
+        choices = Chooser(prototype, typing.op, typing.x, resemblance.spelling).choices()
+        if only_roles:
+            choices = tuple(tuple(it for it in each if not it.repeats) for each in choices)
+        needs = (it for it in needs_of(resemblance.op) if "k" not in it or not _one_block(prototype, typing.op))
+        yield Options((resemblance, typing, prototype), cost + typing.cost, choices, tuple(needs))
+
+
+def _require_sense(op: Op, prototype: Prototype, choices: Sequence[Choice]) -> None:
+    """What a manifest would take, but no function means."""
+    words = [it.word for it in choices]
+    written = [it.overwrites for it in op.pieces if it.role not in words]
+    if "out" not in words and not op.pieces:
+        if op.without_out == "returns" and prototype.returns and prototype.returns.kind != "float":
+            raise ParityError("it neither writes nor returns a float")
+        written += ["x"] * (op.without_out == "overwrites x")
+    if any(word in written and is_const(it) for word, it in zip(words, prototype.parameters, strict=True)):
+        raise ParityError("it has no argument for its output")
+    if sum(word == "null" and is_const(it) for word, it in zip(words, prototype.parameters, strict=True)) > 1:
+        raise ParityError("it has more inputs than the op")
+    # A size that is held at 1 would hide every fault in the loop over it.
+    if any(it.is_held_size for it in choices) and not set(op.axes) <= set(words):
+        raise ParityError("no role fits one of its sizes")
+    if {"k", "blocks"} <= set(words) and any(it.word in ("k", "blocks") and it.cost > NAMED for it in choices):
+        raise ParityError("no role fits one of its sizes")
+
+
+def _keys(export: Export, typing: Typing, prototype: Prototype, words: Sequence[str]) -> dict[str, Any]:
+    op, parameters = typing.op, prototype.parameters
+    widths = (":f64" * (it.type.kind == "float" and it.type.size == 8) for it in parameters)
+    keys = typing.keys | {"args": ", ".join(word + width for word, width in zip(words, widths, strict=True))}
+    if _one_block(prototype, op):
+        keys["fixed"] = {"k": op.format.block_size}
+    if op.without_out == "returns" and "out" not in words and prototype.returns and prototype.returns.size == 8:
+        keys["returns"] = "f64"
+    # Nothing says that it tests for NULL.
+    keys |= {f"null_{it.role}": False for it in op.operands if it.null and it.neutral is not None and it.role in words}
+    for name, setting in op.settings.items():
+        if name not in words and (word := next(filter(export.name.has, setting.names), None)):
+            keys[name] = word
+    return keys
+
+
+def readings(
+    export: Export, name: str, resemblances: Iterable[Resemblance], helpers: Helpers, only_roles: bool
+) -> Iterator[Reading]:
+    """Raises ParityError, with the reason, if there is none. `only_roles` allows no literal, and no role twice."""
+    for parameter in export.prototype.parameters if export.prototype else ():
+        if parameter.type.kind not in KINDS:
+            raise ParityError(f"no role fits `{parameter}`")
+    options: list[Options[About]] = []
+    errors, invalid, found = [], 0, False
+    for resemblance in resemblances:
+        try:
+            options += _options(export, resemblance, only_roles)
+        except ParityError as error:
+            errors.append(error)
+    for cost, (resemblance, typing, prototype), choices in cheapest(options):
+        words = [it.word for it in choices]
+        try:
+            _require_sense(typing.op, prototype, choices)
+            keys = _keys(export, typing, prototype, words) | helpers(export, typing.op, words)
+            keys |= {"symbol": export.symbol} if name != export.symbol else {}
+            kernel = parse_kernel(resemblance.op, name, keys)
+        except ParityError as error:
+            # What is wrong with a far-fetched line says nothing of the function.
+            errors += [] if any(it.is_leap for it in choices) else [error]
+            if (invalid := invalid + 1) > MOST_INVALID:
+                break
+        else:
+            found = True
+            yield Reading(export, resemblance, typing, prototype, tuple(choices), cost, keys, kernel)
+    if not found:
+        raise errors[0] if errors else ParityError(_what_is_missing(options))
+
+
+def _what_is_missing(options: Sequence[Options[About]]) -> str:
+    if not options:
+        return ""
+    nearest = min(options, key=lambda it: (sum(not each for each in it.choices), it.cost))
+    resemblance, _, prototype = nearest.about
+    lead = f"it looks like [{resemblance.op.name}], but"
+    if stray := [it for it, choices in zip(prototype.parameters, nearest.choices, strict=True) if not choices]:
+        return f"{lead} no role fits `{stray[0]}`"
+    if lacking := [need for need in nearest.needs if not need & nearest.outlook[0][1]]:
+        return f"{lead} no argument can be {' or '.join(sorted(lacking[0]))}"
+    return f"{lead} its arguments are not that op's"

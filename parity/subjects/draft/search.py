@@ -1,0 +1,93 @@
+"""Goes through the ways to give each argument of a function a role, the likeliest first."""
+
+import heapq
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+from typing import Generic, TypeVar
+
+from parity.ops.base import Op
+
+# What a choice costs, by what speaks for it.
+NAMED, HINTED, OPEN, UNLIKELY, AGAINST = 0, 1, 2, 4, 6
+MOST_STEPS = 20_000
+About = TypeVar("About")
+
+
+@dataclass(frozen=True)
+class Choice:
+    word: str  # a role or a literal
+    cost: float
+    is_leap: bool = False  # nothing in the prototype suggests it, and the op could do without it
+    repeats: bool = False  # another argument may have the same word
+    beside: tuple[int, str] | None = None  # it holds only if the argument at that place has that role
+    is_held_size: bool = False  # a literal, for what may be a size
+
+
+@dataclass(frozen=True)
+class Options(Generic[About]):
+    """Those of one function as one op on one set of types."""
+
+    about: About
+    cost: float
+    choices: tuple[tuple[Choice, ...], ...]  # for each argument
+    needs: tuple[frozenset[str], ...] = ()  # one role of each must be given
+
+    @cached_property
+    def order(self) -> list[int]:
+        """Those that depend on others come last, and those with few choices first, which ends hopeless starts soon."""
+        keys = [(any(it.beside for it in choices), len(choices)) for choices in self.choices]
+        return sorted(range(len(keys)), key=keys.__getitem__)
+
+    @cached_property
+    def outlook(self) -> list[tuple[float, frozenset[str]]]:
+        """After each step, the least that the rest can cost, and the words that they can still give."""
+        outlook = [(0.0, frozenset[str]())]
+        for choices in (self.choices[at] for at in reversed(self.order)):
+            least, words = outlook[0]
+            outlook.insert(0, (least + min(it.cost for it in choices), words.union(it.word for it in choices)))
+        return outlook
+
+    def steps_from(self, chosen: Mapping[int, Choice]) -> Iterator[tuple[int, Choice]]:
+        place, given = self.order[len(chosen)], {it.word for it in chosen.values()}
+        taken = {it.word for it in chosen.values() if not it.repeats}
+        urgent = [need for need in self.needs if not (need & given or need & self.outlook[len(chosen) + 1][1])]
+        for choice in self.choices[place]:
+            is_free = choice.repeats or choice.word not in taken
+            is_in_place = not choice.beside or chosen[choice.beside[0]].word == choice.beside[1]
+            if is_free and is_in_place and all(choice.word in need for need in urgent):
+                yield place, choice
+
+
+def needs_of(op: type[Op]) -> tuple[frozenset[str], ...]:
+    needed = [(it.role, it.by_value) for it in op.operands if it.passed and not it.optional] + [("k", "blocks")]
+    needed += [(axis, None) for axis, it in op.sizes.items() if it.needed and not it.otherwise]
+    needed += [(it.role, None) for it in op.pieces if not it.overwrites]
+    needed += [] if op.without_out or op.pieces else [("out", None)]
+    return tuple(
+        frozenset({role, other or role, *(form for form, meant in op.forms.items() if role in meant)})
+        for role, other in needed
+    )
+
+
+def cheapest(all_options: Iterable[Options[About]]) -> Iterator[tuple[float, About, list[Choice]]]:
+    """A* over the arguments, for as long as `MOST_STEPS` lasts."""
+    serial = count()
+    heap: list[tuple[float, int, int, float, Options[About], dict[int, Choice]]] = [
+        (it.cost + it.outlook[0][0], 0, next(serial), it.cost, it, {})
+        for it in all_options
+        if all(it.choices) and all(need & it.outlook[0][1] for need in it.needs)
+    ]
+    heapq.heapify(heap)
+    for _ in range(MOST_STEPS):
+        if not heap:
+            return
+        *_, cost, options, chosen = heapq.heappop(heap)
+        if len(chosen) == len(options.choices):
+            yield cost, options.about, [chosen[at] for at in range(len(chosen))]
+            continue
+        depth = len(chosen) + 1
+        for place, choice in options.steps_from(chosen):
+            least = round(cost + choice.cost + options.outlook[depth][0], 6)
+            heapq.heappush(heap, (least, -depth, next(serial), cost + choice.cost, options, chosen | {place: choice}))

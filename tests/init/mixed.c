@@ -1,0 +1,121 @@
+// Sound kernels under awkward prototypes, kernels with small bugs, and functions that only look like kernels.
+#include <assert.h>
+#include <math.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define EACH(i, n) for (int i = 0; i < (n); i++)
+typedef struct { _Float16 d; int8_t qs[32]; } Block;
+
+static float product(const Block *w, const float *x, int k) {
+    float sum = 0;
+    EACH(j, k) sum += (float)w[j / 32].d * w[j / 32].qs[j % 32] * x[j];
+    return sum;
+}
+
+static void normalize(float *out, const float *x, const float *weight, int k, float eps, float offset, int count) {
+    float sum = 0;
+    EACH(j, k) sum += x[j] * x[j];
+    EACH(j, k) out[j] = x[j] / sqrtf(sum / count + eps) * (weight[j] + offset);
+}
+
+static void exponentiate(float *x, int k, float scale) {
+    float top = -INFINITY, sum = 0;
+    EACH(j, k) top = fmaxf(top, x[j] * scale);
+    EACH(j, k) sum += x[j] = expf(x[j] * scale - top);
+    EACH(j, k) x[j] /= sum;
+}
+
+static float swish(float x) { return x / (1 + expf(-x)); }
+
+// Sound
+
+void gemm_q8_0(float *Y, const void *W, const float *X, int M, int N, int K) {
+    EACH(t, N) EACH(r, M) Y[t * M + r] = product((const Block *)W + r * (K / 32), X + t * K, K);
+}
+
+void linear(float *out, const float *a, const void *b, const float *bias, int B, int T, int C, int OC) {
+    EACH(t, B * T) EACH(r, OC) out[t * OC + r] = product((const Block *)b + r * (C / 32), a + t * C, C) + bias[r];
+}
+
+void unpack_q8_0(const void *p, float *q, int n) {
+    const Block *blocks = p;
+    EACH(j, 32 * n) q[j] = (float)blocks[j / 32].d * blocks[j / 32].qs[j % 32];
+}
+
+void embed(float *out, const float *table, const int *ids, int d, int n) {
+    EACH(r, n) memcpy(out + r * d, table + (size_t)ids[r] * d, d * sizeof(float));
+}
+
+void rmsnorm(float *o, float *x, float *weight, int size) { normalize(o, x, weight, size, 1e-6f, 0, size); }
+
+void rms_norm_rows(const float *x, const float *gamma, float *out, float *rstd, int tokens, int dim, int aligned_dim) {
+    EACH(t, tokens) normalize(out + t * aligned_dim, x + t * aligned_dim, gamma, dim, 3e-4f, 0, dim);
+    if (rstd) rstd[0] = 0;
+}
+
+void softmax_rows(float *x, int rows, int n, float temperature) {
+    EACH(r, rows) exponentiate(x + r * n, n, 1 / temperature);
+}
+
+void rope(float *x, int a, int b) {
+    EACH(j, b / 2) {
+        double angle = a * pow(5e5, -2.0 * j / b), first = x[j], second = x[j + b / 2];
+        x[j] = first * cos(angle) - second * sin(angle), x[j + b / 2] = first * sin(angle) + second * cos(angle);
+    }
+}
+
+void swiglu(float *out, const float *a, const float *b, int n) { EACH(j, n) out[j] = a[j] * swish(b[j]); }
+
+void activate(float *v, int n) { EACH(j, n) v[j] = swish(v[j]); }
+
+// Small bugs
+
+void silu_unrolled(const float *x, float *out, int n) { EACH(j, n / 8 * 8) out[j] = swish(x[j]); }
+
+void gelu(const float *x, float *out, int n) {
+    EACH(j, n) out[j] = x[j] / 2 * (1 + tanhf(0.7978845608f * (x[j] + 0.44715f * x[j] * x[j] * x[j])));
+}
+
+void rmsnorm_v2(float *out, const float *x, const float *weight, int n, float eps) {
+    normalize(out, x, weight, n, eps, 0, n - 1);
+}
+
+void matvec_q8_0(float *y, const void *w, const float *x, int n, int d) {
+    EACH(r, d) y[r] = product((const Block *)w + r * (n / 32), x, n - 1);
+}
+
+void add_rows(float *out, const float *a, const float *b, int m, int cols) {
+    EACH(r, m < 16 ? 1 : m) EACH(j, cols) out[r * cols + j] = a[r * cols + j] + b[r * cols + j];
+}
+
+// No line may be active for these
+
+void swiglu_v2(float *out, const float *gate, const float *up, int n) { EACH(j, n) out[j] = gate[j] * swish(up[j]); }
+
+void rmsnorm_gemma(float *out, const float *x, const float *w, int n, float eps) { normalize(out, x, w, n, eps, 1, n); }
+
+void silu_clipped(float *x, int n) { EACH(j, n) x[j] = fminf(swish(x[j]), 7); }
+
+void silu_simd(float *x, int n) {
+    assert(n % 8 == 0);
+    activate(x, n);
+}
+
+void gelu_ref(float *x, int n) { activate(x, n); }
+
+void gemv_q4_0(float *y, const void *w, const float *x, int rows, int k) { abort(); }
+
+void mul_vec(float *out, const float *a, const float *b, int n) {
+    for (volatile int forever = 1; forever;) {}
+}
+
+void log_softmax(float *x, int n) {
+    exponentiate(x, n, 1);
+    EACH(j, n) x[j] = logf(x[j]);
+}
+
+void silu_backward(const float *x, float *dx, int n) { abort(); }
+
+void broken_init(void) { abort(); }

@@ -1,0 +1,127 @@
+"""`parity init --probe`, and the same search in `check`."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import parity
+from parity.diagnose.fit import Shape
+from parity.jobs.probe import probed_manifest
+from parity.ops import OPS
+from parity.subjects.draft.text import draft_summary, save_draft
+from tests.cli import run_parity
+
+SOURCE = Path(__file__).with_name("mixed.c")
+SOUND = {
+    "gemm_q8_0": "matmul | Q8_0 | F32 | out, w, x, rows, tokens, k",
+    "linear": "matmul | Q8_0 | F32 | out, x, w, bias, 1, tokens, k, rows | False",
+    "unpack_q8_0": "dequantize | Q8_0 | x, out, blocks",
+    "embed": "get_rows | F32 | out, x, indices, k, rows",
+    "rmsnorm": "rms_norm | out, x, weight, k | 1e-06",
+    "rms_norm_rows": "rms_norm | x, weight, out, null, rows, k, k | 0.0003",
+    "softmax_rows": "soft_max | x, rows, k, 1.0",
+    "rope": "rope | x, position, k | neox | 500000.0",
+    "swiglu": "swiglu | out, y, x, k",
+    "activate": "silu | x, k",
+}
+BUGGY = {
+    "silu_unrolled": "silu | x, out, k",
+    "gelu": "gelu | x, out, k",
+    "rmsnorm_v2": "rms_norm | out, x, weight, k, eps",
+    "matvec_q8_0": "matmul | Q8_0 | F32 | out, w, x, k, rows",
+    "add_rows": "add | out, x, y, rows, k",
+}
+COMMENTED = {
+    "swiglu_v2": "a bug is likely",
+    "rmsnorm_gemma": "no fit among",
+    "silu_clipped": "`clipped` in its name",
+    "silu_simd": "for some sizes only",
+    "gelu_ref": "it computes [silu], but its name says [gelu]",
+    "gemv_q4_0": "SIGABRT",
+    "mul_vec": "did not return",
+}
+
+
+def build(folder, *flags, source=SOURCE):
+    subprocess.run(["cc", "-O1", "-shared", "-fPIC", *flags, source, "-o", folder / "libmine.so", "-lm"], check=True)
+    return folder / "libmine.so"
+
+
+def lines_of(entries):
+    return {it.name: " | ".join([it.section, *map(str, it.keys.values())]) for it in entries}
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("mixed"), "-g")
+
+
+@pytest.fixture(scope="module")
+def probed(library):
+    steps = []
+    return probed_manifest({"mine": library}, library.parent, 600, lambda *step: steps.append(step)), steps
+
+
+def test_sound_kernels_and_small_bugs_get_their_lines(probed):
+    draft, steps = probed
+    assert lines_of(draft.kernels) == SOUND | BUGGY
+    assert {it.name for it in draft.kernels if "may have a bug" in it.note} == set(BUGGY)
+    assert draft.init == []
+    assert {name for _, _, name in steps} >= set(SOUND)
+
+
+def test_what_does_not_fit_is_commented_out_and_named(probed):
+    draft, _ = probed
+    reasons = {it.name: it.why for it in draft.commented}
+    assert set(reasons) == set(COMMENTED)
+    assert {name: why for name, why in reasons.items() if COMMENTED[name] not in why} == {}
+    assert all(name in draft_summary(draft) for name in COMMENTED)
+    assert {it.symbol for it in draft.unplaced} == {"log_softmax", "silu_backward", "broken_init"}
+
+
+def test_check_convicts_the_bugs_alone_and_never_blames_their_args(probed, library):
+    save_draft(probed[0], library.with_name("kernels.toml"))
+    results = parity.check(kernels=library.with_name("kernels.toml")).results
+    assert {it.kernel for it in results if it.verdict in ("wrong", "crashed")} == set(BUGGY)
+    assert {it.cause for it in results} & {"arguments", "types"} == set()
+
+
+def test_without_debug_info(tmp_path):
+    kept = ("gemm_q8_0", "rmsnorm", "unpack_q8_0", "rms_norm_rows")
+    (tmp_path / "exports").write_text(f"{{ global: {'; '.join(kept)}; local: *; }};")
+    library = build(tmp_path, f"-Wl,--version-script={tmp_path / 'exports'}")
+    document = run_parity("init", library, "--probe", "--timeout", "600").json
+    assert {it["name"]: it["keys"]["args"] for it in document["kernels"]} == {
+        "gemm_q8_0": "out, w, x, rows, tokens, k",
+        "rmsnorm": "out, x, weight, k",
+        "unpack_q8_0": "x, out, blocks",
+    }
+
+
+@pytest.mark.parametrize(
+    ("line", "fix"),
+    [
+        (
+            'matmul.gemm_q8_0 = { w = "Q8_0", x = "F32", args = "out, w, x, tokens, rows, k" }',
+            '"out, w, x, rows, tokens, k"',
+        ),
+        ('get_rows.embed = { type = "F32", args = "out, x, indices, k, 0" }', '"out, x, indices, k, rows"'),
+        ('rms_norm.rmsnorm = { args = "x, out, weight, k" }', '"out, x, weight, k", eps = 1e-06'),
+        ('swiglu.swiglu_v2 = { args = "out, x, y, k" }', None),
+        ('matmul.matvec_q8_0 = { w = "Q8_0", x = "F32", args = "out, w, x, rows, k" }', None),
+    ],
+)
+def test_check_gives_the_line_that_makes_a_kernel_right(library, tmp_path, line, fix):
+    (tmp_path / "kernels.toml").write_text(f'{line}\nbuilds.mine = "{library}"')
+    (result,) = parity.check(kernels=tmp_path / "kernels.toml").results
+    assert result.verdict in ("wrong", "crashed")
+    assert (result.cause == "arguments") == bool(fix)
+    assert not fix or result.fix == f"check this line's args: it passes with args = {fix}"
+
+
+@pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+def test_no_two_sizes_of_a_probe_are_equal(op):
+    sizes = Shape(op(op.formats[0]), None, (), (), ()).sizes()
+    told = [sizes[axis] for axis in (*op.axes, *op.sizes, "k")]
+    assert len(set(told)) == len(told), sizes
