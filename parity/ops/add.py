@@ -1,16 +1,19 @@
-"""x + y"""
+"""x + y, x - y, x * y and x / y"""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
 
+from parity.arrays import Floats
 from parity.formats import F16, F32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import Arithmetic, Case, Estimate, Op, Operand, Spelling, TracedNode
-from parity.ops.base.floats import EDGES, LENGTHS
+from parity.ops.activation import as_ending
+from parity.ops.base import ULP, Arithmetic, Case, Coarse, Estimate, Formula, Op, Operand, Spelling, TracedNode
+from parity.ops.base.floats import EDGES, LENGTHS, both_signs
+from parity.ops.base.soundness import HALF_TABLE
 
 
 class Elementwise(Op):
@@ -18,12 +21,13 @@ class Elementwise(Op):
 
     operands = (Operand("x"), Operand("y"))
     function: ClassVar[np.ufunc]
+    edges: ClassVar[Floats] = EDGES
 
     def cases(self, noise: Noise) -> Iterator[Case]:
         yield self.case("real", x=real_activations(1, 576), y=real_activations(2, 576)[1:])
         for k in LENGTHS:
             yield replace(self.case(f"length-{k}", x=noise.floats(3, k), y=noise.floats(3, k) * 3), probed=k > 3)
-        x, y = np.meshgrid(EDGES, EDGES)
+        x, y = np.meshgrid(self.edges, self.edges)
         yield self.case("edges", x=x, y=y)
 
     def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
@@ -35,7 +39,7 @@ class Elementwise(Op):
         return [node.by_rows(cls(), x=x, y=node.repeated(node.numbers(1, F32, F16), x.shape))]
 
     def misreadings(self, case: Case) -> dict[str, Case]:
-        return {"negates y": case.having(y=-case["y"])}
+        return {"negates y": case.having(y=-case["y"]), "has x and y swapped": case.having(x=case["y"], y=case.x)}
 
 
 class Add(Elementwise):
@@ -43,3 +47,41 @@ class Add(Elementwise):
     function = np.add
     nodes = ("ADD",)
     spellings = (Spelling(name, "add", "x, y, out, k", precedence=8),)
+
+
+class Sub(Elementwise):
+    name = "sub"
+    function = np.subtract
+    nodes = ("SUB",)
+    spellings = (Spelling(name, as_ending("sub|subtract"), "x, y, out, k", precedence=10),)
+
+
+class Mul(Elementwise):
+    name = "mul"
+    function = np.multiply
+    nodes = ("MUL",)
+    spellings = (Spelling(name, "mul", "x, y, out, k", precedence=9),)
+
+
+class Div(Elementwise):
+    """Kernels often multiply by a reciprocal, so this one has more than one right answer."""
+
+    name = "div"
+    function = np.divide
+    nodes = ("DIV",)
+    spellings = (Spelling(name, as_ending("div|divide", "ceil"), "x, y, out, k", precedence=10),)
+    edges = both_signs(2.0**-60, 2.0**-14, 1, 1 + 2.0**-23, 3, 2.0**60)  # their reciprocals and quotients are normal
+
+    def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
+        exact = case.doubles("x") / case.doubles("y")
+        estimated = "is close to the true quotient, but by an estimated or half-precision reciprocal"
+        # An estimate that has had a Newton step is good to a few ulp, and the product is rounded once more.
+        return Estimate(
+            exact, 6 * ULP * np.abs(exact), Coarse(HALF_TABLE * np.abs(exact), "coarse-division", estimated)
+        )
+
+    def slips(self) -> Mapping[str, Formula]:
+        return {"multiplies by y": lambda case: case.doubles("x") * case["y"]}
+
+    def formulas(self) -> Mapping[str, Formula]:
+        return {"multiplies by 1 / y, where llama.cpp divides": lambda case: case.x * (1 / case["y"])}

@@ -1,64 +1,87 @@
-"""GELU in its tanh form. llama.cpp looks it up in a table from half precision to half precision."""
+"""GELU. llama.cpp computes the erf form, and looks the tanh form up in a table from halves to halves."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+import math
+from typing import ClassVar
 
 import numpy as np
 
-from parity.arrays import Array
-from parity.formats import Format
-from parity.inputs.noise import Noise
-from parity.inputs.real import real_activations
-from parity.ops.base import ULP, Arithmetic, Case, Coarse, Estimate, Formula, Op, Spelling
-from parity.ops.base.floats import EDGES, LENGTHS, NOT_FINITE, both_signs, libm
+from parity.arrays import Array, Doubles
+from parity.ops.activation import Activation, ByLibm, Numbers
+from parity.ops.base import ULP, UNDERFLOW, Coarse, Estimate, Spelling
+from parity.ops.base.floats import both_signs, libm
 from parity.ops.base.soundness import HALF_TABLE
 
-SQRT_2_OVER_PI, CUBIC = 0.7978845608028654, 0.044715
+SQRT_2_OVER_PI, CUBIC, SQRT_HALF = 0.7978845608028654, 0.044715, 0.7071067811865476
+OF_TANH, OF_CUBE, OF_ERF = "sqrt(2 / pi)", "the cubic term's factor", "the factor of x under the erf"
 HALF_ULP = 2.0**-11
-ERF_DISTANCE = 2.0**-10  # twice the most by which the erf form differs
-OTHER_CURVE = "is close to GELU's tanh form, but is its erf form or has a coarser tanh"
+ERF_DISTANCE = 2.0**-10  # twice the most by which the two forms differ
+# The table ends at 10, and halves at 65,504.
+EXTREMES = both_signs(0, 2.0**-149, 2.0**-25, 2.0**-14, 9.999, 10, 50, 7e4, 1e12)
+_erfc = np.frompyfunc(math.erfc, 1, 1)
 
 
-def _by_tanh(x: Array, cubic: float = CUBIC) -> Array:
-    return np.asarray(x / 2 * (1 + np.tanh(SQRT_2_OVER_PI * x * (1 + cubic * x * x))))
+def _by_tanh(x: Array, outer: float = SQRT_2_OVER_PI, cubic: float = CUBIC) -> Array:
+    return np.asarray(x / 2 * (1 + np.tanh(outer * x * (1 + cubic * x * x))))
 
 
-def _in_float32(case: Case) -> Array:
-    return np.asarray(0.5 * case.x * (1 + libm("tanhf", SQRT_2_OVER_PI * case.x * (1 + CUBIC * case.x * case.x))))
+def _with_table(x: Doubles, exact: Doubles, outer: float = SQRT_2_OVER_PI, cubic: float = CUBIC) -> Doubles:
+    """How far the tanh form may land from `exact`."""
+    # The table rounds its input, which moves the result along the curve, and then its output.
+    moved = np.maximum(*(np.abs(_by_tanh(x * (1 + side * HALF_ULP), outer, cubic) - exact) for side in (1, -1)))
+    # 1 + tanh cancels for a negative x, which leaves a few ulp of 1; subnormal halves are 2^-24 apart.
+    return np.asarray(moved + np.abs(exact) * HALF_ULP * (1 + HALF_TABLE) + (4 * np.abs(x) + 1) * ULP)
 
 
-class Gelu(Op):
-    name = "gelu"
-    spread = 4
-    nodes = ("GELU",)
-    libm = ("tanhf",)
+def _between_forms(x: Doubles) -> Doubles:
+    return np.asarray(np.minimum(np.abs(x), 1) * ERF_DISTANCE)
+
+
+class GeluErf(ByLibm, Activation):
+    name, title = "gelu_erf", "GELU in its erf form"
+    nodes, libm = ("GELU_ERF",), ("erff",)
+    spellings = (Spelling(name, "gelu_?(erf|exact)|(erf|exact)_gelu"),)
+    spread, sweep, extremes = 4, (12, 32), EXTREMES
+    tame = 9
+    constants: ClassVar = {OF_ERF: SQRT_HALF}
+    sound_curves: ClassVar = {
+        "divides x by sqrt(2), where llama.cpp multiplies by the reciprocal": lambda x: (
+            0.5 * x * (1 + libm("erff", x / math.sqrt(2)))
+        ),
+        "computes 0.5 * x * erfcf(-x / sqrt(2)), where llama.cpp adds 1 to erff": lambda x: (
+            0.5 * x * libm("erfcf", -x * SQRT_HALF)
+        ),
+    }
+
+    def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
+        exact = x / 2 * np.asarray(_erfc(-x * numbers[OF_ERF]), np.float64)
+        # 1 + erf cancels for a negative x. The usual erf of vector code, Abramowitz and Stegun's, leaves 16 ulp of 1.
+        rounding = (8 * np.abs(x) + 4 * np.abs(exact)) * ULP + UNDERFLOW
+        other = "is close to GELU's erf form, but is its tanh form or has a coarser erf"
+        return Estimate(exact, rounding, Coarse(_between_forms(x) + _with_table(x, _by_tanh(x)), "coarse-exp", other))
+
+
+class Gelu(Activation):
+    name, title = "gelu", "GELU in its tanh form"
+    nodes, libm = ("GELU",), ("tanhf",)
     spellings = (Spelling(name, "gelu(?!_(quick|erf|and|mul))", precedence=6),)
+    spread, sweep, extremes = 4, (12, 32), EXTREMES
+    tame, against_overflow = 9, "compute tanh(u) as 1 - 2 / (exp(2 u) + 1), or clamp u to 9 on both sides"
+    constants: ClassVar = {OF_CUBE: CUBIC, OF_TANH: SQRT_2_OVER_PI}
+    wrong_curves: ClassVar = {
+        "leaves out the cubic term": lambda x: _by_tanh(x, cubic=0),
+        "multiplies only x by sqrt(2 / pi), and not the cubic term": lambda x: _by_tanh(
+            x, cubic=CUBIC / SQRT_2_OVER_PI
+        ),
+        "has x^2 in place of x^3": lambda x: x / 2 * (1 + np.tanh(SQRT_2_OVER_PI * x * (1 + CUBIC * x))),
+    }
+    sound_curves: ClassVar = {
+        "computes it in float32 with libm's tanhf, where llama.cpp has a half-precision table": lambda x: (
+            0.5 * x * (1 + libm("tanhf", SQRT_2_OVER_PI * x * (1 + CUBIC * x * x)))
+        )
+    }
 
-    def cases(self, noise: Noise) -> Iterator[Case]:
-        yield self.case("real", x=real_activations(1, 576))
-        yield self.case("sweep", x=(np.arange(-384, 384, dtype=np.float32) + noise.floats(1, 768)) / 32)
-        for k in LENGTHS:
-            yield replace(self.case(f"length-{k}", x=noise.floats(3, k) * 4), probed=k > 3)
-        # The table ends at 10, and halves at 65,504.
-        yield self.case("extremes", x=both_signs(0, 2.0**-149, 2.0**-25, 2.0**-14, 9.999, 10, 50, 7e4, 1e12)[None])
-        yield replace(self.case("not-finite", x=np.resize(EDGES[-4:], (1, 16))), advisory=NOT_FINITE)
-
-    def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
-        x = case.doubles("x")
-        exact = np.where(x < -10, 0, _by_tanh(x))
-        # The table rounds its input, which moves the result along the curve, and then its output.
-        moved = np.maximum(*(np.abs(_by_tanh(x * (1 + side * HALF_ULP)) - exact) for side in (1, -1)))
-        # 1 + tanh cancels for a negative x, which leaves a few ulp of 1; subnormal halves are 2^-24 apart.
-        rounding = moved + np.abs(exact) * HALF_ULP * (1 + HALF_TABLE) + (4 * np.abs(x) + 1) * ULP
-        return Estimate(exact, rounding, Coarse(np.minimum(np.abs(x), 1) * ERF_DISTANCE, "coarse-exp", OTHER_CURVE))
-
-    def slips(self) -> Mapping[str, Formula]:
-        return {
-            "leaves out the cubic term": lambda case: _by_tanh(case.doubles("x"), cubic=0),
-            "computes quick GELU, x * sigmoid(1.702 x)": lambda case: case.x / (1 + np.exp(-1.702 * case.doubles("x"))),
-            "computes SiLU": lambda case: case.x / (1 + np.exp(-case.doubles("x"))),
-            "computes ReLU": lambda case: np.maximum(case.doubles("x"), 0),
-        }
-
-    def formulas(self) -> Mapping[str, Formula]:
-        return {"computes it in float32 with libm's tanhf, where llama.cpp has a half-precision table": _in_float32}
+    def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
+        constants = numbers[OF_TANH], numbers[OF_CUBE]
+        exact = np.where(x == -np.inf, 0, _by_tanh(x, *constants))
+        other = "is close to GELU's tanh form, but is its erf form or has a coarser tanh"
+        return Estimate(exact, _with_table(x, exact, *constants), Coarse(_between_forms(x), "coarse-exp", other))

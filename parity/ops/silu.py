@@ -1,75 +1,74 @@
-"""x / (1 + exp(-x))"""
+"""The sigmoid 1 / (1 + exp(-x)), and the curves that are x times a sigmoid: SiLU and quick GELU."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
-from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
-from parity.arrays import Array, Floats
-from parity.formats import Format
-from parity.inputs.noise import Noise
-from parity.inputs.real import real_activations
-from parity.ops.base import Case, Diagnosis, Formula, Lab, Op, Spelling, fitting, floats
-from parity.ops.base.floats import LENGTHS, NOT_FINITE, libm
-from parity.ops.base.soundness import HALF_TABLE, ULP, UNDERFLOW, Arithmetic, Coarse, Estimate
+from parity.arrays import Doubles
+from parity.ops.activation import Activation, ByLibm, Numbers, as_ending
+from parity.ops.base import Spelling
+from parity.ops.base.floats import COARSE_EXP, COARSE_EXP_ERROR, COARSE_UNDERFLOW, EXP_EDGES, libm
+from parity.ops.base.soundness import HALF_TABLE, ULP, UNDERFLOW, Coarse, Estimate
+
+QUICK, SLOPE = 1.702, "the factor of x under the exp"
+POLYNOMIAL = "with libm, where llama.cpp has a polynomial"
 
 
-def _overflows(lab: Lab) -> Diagnosis | None:
-    if np.isnan(lab.got).any() and lab.is_right(lab.case.having(x=lab.case.x.clip(-80, 80))):
-        return Diagnosis("not-stabilized", "gives NaN where exp overflows", "compute x / (1 + exp(-x))")
-    return None
+def times_sigmoid(times: Doubles | float, x: Doubles, slope: float = 1) -> Estimate:
+    """times * sigmoid(slope * x)"""
+    exact = times / (1 + np.exp(-slope * x))
+    size, share = np.abs(exact), 1 / (1 + np.exp(slope * x))  # of exp's relative error, that which reaches the result
+    # An exp is good to a few ulp, and to three more for each unit of an argument that it rounds on the way.
+    # A slope is rounded, and so is its product with x.
+    of_exp = 8 + (3 if slope == 1 else 5) * np.abs(slope * x)
+    coarse = size * (COARSE_EXP_ERROR * share + HALF_TABLE) + COARSE_UNDERFLOW
+    return Estimate(exact, size * (8 + of_exp * share) * ULP + UNDERFLOW, Coarse(coarse, "coarse-exp", COARSE_EXP))
 
 
-class Silu(Op):
-    """With a `y`, as in swiglu, the result is multiplied by it."""
+class Sigmoid(ByLibm, Activation):
+    name, title = "sigmoid", "the sigmoid, without the factor x"
+    nodes, libm = ("SIGMOID",), ("expf",)
+    spellings = (Spelling(name, as_ending("sigmoid|logistic", "hard log"), precedence=10),)
+    spread, extremes = 12, EXP_EDGES
+    tame, against_overflow = 80, "compute 1 / (1 + exp(-x))"
+    wrong_curves: ClassVar = {
+        "has exp(x) in place of exp(-x)": lambda x: 1 / (1 + np.exp(x)),
+        "computes the hard sigmoid, (x + 3) / 6 between 0 and 1": lambda x: np.clip((x + 3) / 6, 0, 1),
+    }
 
-    name = "silu"
-    spread = 12
-    nodes = ("SILU",)
-    libm = ("expf",)
+    def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
+        return times_sigmoid(1, x)
+
+
+class Silu(Activation):
+    name, title = "silu", "SiLU"
+    nodes, libm = ("SILU",), ("expf",)
     spellings = (Spelling(name, "silu", precedence=6),)
-    experiments: ClassVar = {"an exp that overflows": _overflows, **fitting.EXPERIMENTS}
+    spread, extremes = 12, EXP_EDGES
+    tame, against_overflow = 80, "compute x / (1 + exp(-x))"
+    wrong_curves: ClassVar = {"has exp(x) in place of exp(-x)": lambda x: x / (1 + np.exp(x))}
+    sound_curves: ClassVar = {
+        f"computes x / (1 + expf(-x)) {POLYNOMIAL}": lambda x: x / (1 + libm("expf", -x)),
+        "computes x * (1 / (1 + expf(-x))) with libm, where llama.cpp divides": lambda x: (
+            x * (1 / (1 + libm("expf", -x)))
+        ),
+    }
 
-    def cases(self, noise: Noise) -> Iterator[Case]:
-        def case(name: str, x: Floats) -> Case:
-            return self.case(name, x=x, **{it.role: noise.floats(*x.shape) * 3 for it in self.operands[1:]})
+    def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
+        return times_sigmoid(x, x)
 
-        yield case("real", real_activations(1, 576))
-        yield case("sweep", (np.arange(-256, 256, dtype=np.float32) + noise.floats(1, 512)) / 16)
-        for k in LENGTHS:
-            yield replace(case(f"length-{k}", noise.floats(3, k) * 12), probed=k > 3)
-        yield case("extremes", floats.EXP_EDGES[None])
-        yield replace(case("not-finite", np.resize(floats.EDGES[-4:], (1, 16))), advisory=NOT_FINITE)
 
-    def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
-        x, y = case.doubles("x"), case.doubles("y")
-        exact = x / (1 + np.exp(-x)) * y
-        size, floor = np.abs(exact), np.maximum(np.abs(y), 1)
-        share = 1 / (1 + np.exp(x))  # of exp's relative error, that which reaches the result
-        # An exp is good to a few ulp, and to three more for each unit of an argument that it rounds on the way.
-        rounding = size * (8 + (8 + 3 * np.abs(x)) * share) * ULP + UNDERFLOW * floor
-        coarse = size * (floats.COARSE_EXP_ERROR * share + HALF_TABLE) + floats.COARSE_UNDERFLOW * floor
-        return Estimate(exact, rounding, Coarse(coarse, "coarse-exp", floats.COARSE_EXP))
+class GeluQuick(Activation):
+    name, title = "gelu_quick", "quick GELU, x * sigmoid(1.702 x)"
+    nodes, libm = ("GELU_QUICK",), ("expf",)
+    spellings = (Spelling(name, "gelu_?quick|quick_?gelu"),)
+    spread, extremes = 8, EXP_EDGES / np.float32(QUICK)
+    tame, against_overflow = 45, "compute x / (1 + exp(-1.702 x))"
+    constants: ClassVar = {SLOPE: QUICK}
+    sound_curves: ClassVar = {
+        f"computes x / (1 + expf(-1.702 x)) {POLYNOMIAL}": lambda x: x / (1 + libm("expf", -QUICK * x)),
+        f"computes x * (1 / (1 + expf(-1.702 x))) {POLYNOMIAL}": lambda x: x * (1 / (1 + libm("expf", -QUICK * x))),
+    }
 
-    def slips(self) -> Mapping[str, Formula]:
-        def gated(function: Callable[[Array], Array]) -> Formula:
-            return lambda case: function(case.doubles("x")) * case.doubles("y")
-
-        return {
-            "computes the sigmoid, without the factor x": gated(lambda x: 1 / (1 + np.exp(-x))),
-            "has exp(x) in place of exp(-x)": gated(lambda x: x / (1 + np.exp(x))),
-            "computes quick GELU, x * sigmoid(1.702 x)": gated(lambda x: x / (1 + np.exp(-1.702 * x))),
-            "computes GELU": gated(lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))),
-        }
-
-    def formulas(self) -> Mapping[str, Formula]:
-        def by_libm(case: Case, divides: bool) -> Array:
-            below = 1 + libm("expf", -case.x)
-            return np.asarray((case.x / below if divides else case.x * (1 / below)) * case.operands.get("y", 1))
-
-        return {
-            "computes x / (1 + expf(-x)) with libm, where llama.cpp has a polynomial": partial(by_libm, divides=True),
-            "computes x * (1 / (1 + expf(-x))) with libm, where llama.cpp divides": partial(by_libm, divides=False),
-        }
+    def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
+        return times_sigmoid(x, x, numbers[SLOPE])

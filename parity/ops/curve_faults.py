@@ -1,0 +1,130 @@
+"""Experiments for an `Activation`: overflow on the way, another curve, and mistyped constants."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+
+from parity.arrays import Array
+from parity.ops.base import ULP, Case, Diagnosis, Estimate, Experiments, Lab, fitting, require
+from parity.ops.base.fitting import Run, runs_of
+
+if TYPE_CHECKING:
+    from parity.ops.activation import Activation
+
+MAGNITUDES = 10 ** np.arange(-4, 2.01, 0.125)  # where a mistyped constant is first looked for
+
+
+def _op(lab: Lab) -> "Activation":
+    return cast("Activation", lab.op)
+
+
+def _is_float32_of(exact: Array, case: Case, got: Array) -> bool:
+    """Tighter than a bound that allows a table. 1 + tanh and 1 + erf cancel, which leaves some ulp of x."""
+    terms = np.abs(case.x * cast("Activation", case.op).factor(case))
+    allowed = (16 * np.abs(exact) + 4 * terms) * ULP + 2.0**-100
+    return bool(((np.abs(got - exact) <= allowed) | (got == exact.astype(got.dtype))).all())
+
+
+def _is_rounding_of(estimate: Estimate, got: Array) -> bool:
+    return estimate.judge(got).verdict == "rounding"
+
+
+def _tamed(lab: Lab, case: Case) -> Case:
+    tame = _op(lab).tame
+    assert tame
+    return case.having(x=case.x.clip(-tame, tame))
+
+
+def _ordinary_runs(lab: Lab) -> list[Run]:
+    """Where a second fault that only large values meet does not hide the first."""
+    cases = [_tamed(lab, case) if _op(lab).tame else case for case, _ in runs_of(lab) if "extremes" not in case.name]
+    return [(case, case.canonical(lab.output(case))) for case in cases]
+
+
+def overflows(lab: Lab) -> Diagnosis | None:
+    require(_op(lab).tame)
+    lost = lab.bad & ~np.isfinite(lab.got)
+    if not (lost.any() and lab.is_right(_tamed(lab, lab.case))):
+        return None
+    at = np.abs(lab.case.x[lost]).argmin()
+    what = "NaN" if np.isnan(lab.got[lost][at]) else "Inf"
+    detail = f"gives {what} where exp overflows, as at x = {lab.case.x[lost][at]:g}"
+    return Diagnosis("not-stabilized", detail, _op(lab).against_overflow)
+
+
+def wrong_far_out(lab: Lab) -> Diagnosis | None:
+    require(_op(lab).tame)
+    if not all(lab.is_right(_tamed(lab, case)) for case, _ in runs_of(lab)):
+        return None
+    detail = f"is right while |x| is at most {_op(lab).tame:g}, and wrong further out"
+    return Diagnosis(
+        "value-dependent", detail, "clamp the argument of its exp or tanh to the range that it is made for"
+    )
+
+
+def other_op(lab: Lab) -> Diagnosis | None:
+    runs = _ordinary_runs(lab)
+    for title, estimate in _op(lab).look_alikes():
+        if all(_is_rounding_of(estimate(case), got) for case, got in runs):
+            return Diagnosis("wrong-formula", f"computes {title}", "if it is meant to, list it in that op's section")
+    return None
+
+
+def _fitted(op: "Activation", name: str, case: Case, got: Array) -> Iterator[float]:
+    """Values of one constant that bring the curve closest to the output, the roundest first."""
+
+    def distance(value: float) -> float:
+        return float(np.nan_to_num(np.abs(got - op.estimate(case, {name: value}).exact), nan=1e9).clip(max=1e9).sum())
+
+    best = min((*MAGNITUDES, *-MAGNITUDES), key=distance)
+    for width in 0.4 / 4 ** np.arange(11):
+        best = min(best * (1 + width * np.linspace(-1, 1, 9)), key=distance)
+    return (float(f"{best:.{digits}g}") for digits in range(1, 8))
+
+
+def _mistyped(op: "Activation", runs: Sequence[Run], fits: Callable[[Estimate, Case, Array], bool]) -> str | None:
+    def all_fit(constants: dict[str, float]) -> bool:
+        return all(fits(op.estimate(case, constants), case, got) for case, got in runs)
+
+    if all_fit({}):
+        return None
+    for name, right in op.constants.items():
+        for value in _fitted(op, name, *max(runs, key=lambda run: min(run[1].size, 1024))):
+            if all_fit({name: value}):
+                return f"has {value:.7g} in place of {right:.7g} for {name}"
+    return None
+
+
+def _mistyped_in_float32(op: "Activation", runs: Sequence[Run]) -> str | None:
+    return _mistyped(op, runs, lambda estimate, case, got: _is_float32_of(estimate.exact, case, got))
+
+
+def mistyped_constant(lab: Lab) -> Diagnosis | None:
+    op = _op(lab)
+    require(op.constants)
+    runs = _ordinary_runs(lab)
+    # A kernel with a table of halves shows fewer of the constant's digits.
+    detail = _mistyped_in_float32(op, runs) or _mistyped(op, runs, lambda it, _, got: _is_rounding_of(it, got))
+    return Diagnosis("wrong-formula", detail, "correct that constant") if detail else None
+
+
+def harmless_slip(lab: Lab) -> Diagnosis | None:
+    """A kernel that is within a bound, though what it computes to float32's precision is another function."""
+    op, runs = _op(lab), _ordinary_runs(lab)
+    if all(_is_float32_of(op.estimate(case).exact, case, got) for case, got in runs):
+        return None
+    for detail, slip in op.slips().items():
+        if all(_is_float32_of(slip(case), case, got) for case, got in runs):
+            return Diagnosis("wrong-formula", detail)
+    mistyped = _mistyped_in_float32(op, runs)
+    return Diagnosis("wrong-formula", mistyped, "correct that constant") if mistyped else None
+
+
+EXPERIMENTS: Experiments = {
+    "an exp that overflows": overflows,
+    **fitting.EXPERIMENTS,
+    "the other activations": other_op,
+    "any one value of a constant": mistyped_constant,
+    "large values alone": wrong_far_out,
+}

@@ -1,0 +1,218 @@
+"""The gated ops: an activation of the gate `x`, times the up values `y`."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+
+from parity.arrays import Array, Doubles, Floats
+from parity.inputs.noise import Noise
+from parity.ops.activation import Activation, ByLibm, Numbers
+from parity.ops.base import ULP, UNDERFLOW, Case, Estimate, Formula, Graph, Number, Operand, Setting, Sizes, Spelling
+from parity.ops.base.floats import COARSE_UNDERFLOW, libm
+from parity.ops.base.ggml import TracedNode
+from parity.ops.gelu import Gelu, GeluErf
+from parity.ops.silu import QUICK, GeluQuick, Silu, times_sigmoid
+from parity.ops.unary import Relu
+
+# The roles of one buffer that holds both, each with the operands in its order and whether they alternate.
+JOINED = {
+    "gate_up": ("xy", False),
+    "up_gate": ("yx", False),
+    "gate_up_pairs": ("xy", True),
+    "up_gate_pairs": ("yx", True),
+}
+ARGS = "x, y, out, k"
+IS_SWAPPED, PARAMS = 1, {"alpha": 2, "limit": 3}  # places in a node's op_params
+
+
+def _joined(case: Case, order: str, alternate: bool) -> Array:
+    return np.stack([case[role] for role in order], axis=2 if alternate else 1).reshape(len(case.x), -1)
+
+
+def _parted(case: Case, joined: Array, order: str, alternate: bool) -> Case:
+    parts = (joined[:, 0::2], joined[:, 1::2]) if alternate else np.split(joined, 2, axis=1)
+    return case.having(**dict(zip(order, parts, strict=True)))
+
+
+class Glu(Activation):
+    """It goes first among the bases of an op, before the activation."""
+
+    operands = (
+        Operand("x"),
+        Operand("y", aliases="up"),
+        *(Operand(role, ("rows", "width"), optional=True, null=True) for role in JOINED),
+    )
+    forms: ClassVar = {**dict.fromkeys(JOINED, ("x", "y")), "width": ("k",)}
+    up_spread: ClassVar[float] = 3
+
+    def factor(self, case: Case) -> Doubles:
+        return case.doubles("y")
+
+    def applied(self, case: Case, curve: Estimate) -> Estimate:
+        factor = self.factor(case)
+        exact, size = curve.exact * factor, np.abs(factor)
+        if curve.rounding is None:  # a float32 times a float32 is exact in float64
+            return Estimate(exact)
+        rounding = curve.rounding * size + 2 * np.abs(exact) * ULP + UNDERFLOW
+        coarse = curve.coarse and curve.coarse._replace(allowed=curve.coarse.allowed * size + COARSE_UNDERFLOW)
+        return Estimate(exact, rounding, coarse)
+
+    def beside(self, x: Floats, noise: Noise) -> dict[str, Floats]:
+        return {"y": noise.floats(*x.shape) * self.up_spread}
+
+    def pool(self, noise: Noise, sizes: Sizes, optional: Collection[str], given: Mapping[str, Number]) -> Case:
+        case = super().pool(noise, sizes, optional, given)
+        return case.having(y=case["y"] * self.up_spread)
+
+    def in_forms(self, case: Case, roles: Collection[str]) -> Mapping[str, Array | Number]:
+        return {"width": 2 * case.k} | {role: _joined(case, *form) for role, form in JOINED.items() if role in roles}
+
+    def ggml_graph(self, case: Case) -> Graph:
+        builder = f"ggml_{self.name}" if self.settings else f"ggml_{self.name}_split"
+        return Graph(builder, "x", "y", *case.settings.values())
+
+    @classmethod
+    def of_node(cls, node: TracedNode) -> list[Case]:
+        given = {name: node.float_param(PARAMS[name]) for name in cls.settings}
+        if node.format(1):
+            return [node.by_rows(cls(), given, x=node.numbers(0), y=node.numbers(1))]
+        halves = np.split(node.numbers(0), 2, axis=-1)
+        gate, up = reversed(halves) if node.params[IS_SWAPPED] else halves
+        return [node.by_rows(cls(), given, x=gate, y=up)]
+
+    def misreadings(self, case: Case) -> dict[str, Case]:
+        readings = {
+            "has x and y swapped: it takes gate and up the other way round": case.having(x=case["y"], y=case.x),
+            "negates y": case.having(y=-case["y"]),
+            "takes x for y too": case.having(y=case.x),
+        }
+        for given, form in JOINED.items():
+            joined = _joined(case, *form)
+            for read, other in JOINED.items():
+                if other[1] != form[1]:
+                    readings[f"reads {given} as if it were {read}"] = _parted(case, joined, *other)
+            if not form[1]:
+                halves = dict(zip(form[0], joined.reshape(2, *case.x.shape), strict=True))
+                readings[f"splits the whole of {given} in two, and not each row"] = case.having(**halves)
+        return readings
+
+    def slips(self) -> Mapping[str, Formula]:
+        def activated(case: Case) -> Array:
+            return self.curve(case.doubles("x"), {**self.constants, **case.settings}).exact
+
+        return {
+            **super().slips(),
+            "leaves out the factor y": activated,
+            "adds y, and does not multiply by it": lambda case: activated(case) + case["y"],
+        }
+
+
+class Swiglu(Glu, Silu):
+    name, nodes = "swiglu", ("SWIGLU",)
+    spellings = (Spelling(name, "swi_?glu|silu_(and_)?mul", ARGS),)
+
+
+class Geglu(Glu, Gelu):
+    name, nodes = "geglu", ("GEGLU",)
+    spellings = (Spelling(name, "ge_?glu|gelu_(tanh_)?(and_)?mul", ARGS),)
+
+
+class GegluErf(Glu, GeluErf):
+    name, nodes = "geglu_erf", ("GEGLU_ERF",)
+    spellings = (Spelling(name, "ge_?glu_(erf|exact)|gelu_erf_(and_)?mul", ARGS, precedence=4),)
+
+
+class GegluQuick(Glu, GeluQuick):
+    name, nodes = "geglu_quick", ("GEGLU_QUICK",)
+    spellings = (Spelling(name, "ge_?glu_quick|quick_ge_?glu|(gelu_quick|quick_gelu)_(and_)?mul", ARGS, precedence=4),)
+
+
+class Reglu(Glu, Relu):
+    name, nodes = "reglu", ("REGLU",)
+    spellings = (Spelling(name, "re_?glu|relu_(and_)?mul", ARGS),)
+    extremes = Relu.extremes[:-2]
+
+    def applied(self, case: Case, curve: Estimate) -> Estimate:
+        estimate = super().applied(case, curve)
+        return replace(estimate, exact=np.where(curve.exact == 0, 0, estimate.exact))  # never -0
+
+
+def _limit(default: float) -> Setting:
+    return Setting(default, (np.inf, 7, 10), (0.5, 3.0), meanings={np.inf: "leaves out the clamps"}, aliases=".*limit")
+
+
+class ClampedSwiglu(ByLibm, Glu):
+    """The gate is clamped above, and the up values on both sides."""
+
+    added: ClassVar[int]  # to the clamped up values
+    libm = ("expf",)
+    spread, up_spread, extremes = 12, 12, Silu.extremes
+    tame, against_overflow = 30, Silu.against_overflow
+
+    def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
+        gate = np.minimum(x, numbers["limit"])
+        return times_sigmoid(gate, gate, numbers.get("alpha", 1))
+
+    def factor(self, case: Case) -> Doubles:
+        limit = case.settings["limit"]
+        return np.asarray(case.doubles("y").clip(-limit, limit) + self.added)
+
+    def applied(self, case: Case, curve: Estimate) -> Estimate:
+        estimate = super().applied(case, curve)
+        if estimate.rounding is None:
+            return estimate
+        # As gate * y + gate, the product is rounded before the sum cancels.
+        return replace(estimate, rounding=estimate.rounding + self.added * np.abs(curve.exact) * ULP)
+
+    def slips(self) -> Mapping[str, Formula]:
+        def slip(formula: Callable[..., Array], case: Case) -> Array:
+            def swish(x: Doubles) -> Array:
+                return times_sigmoid(x, x, case.settings.get("alpha", 1)).exact
+
+            return formula(swish, case.doubles("x"), case.doubles("y"), case.settings["limit"])
+
+        one, other = self.added, 1 - self.added
+        by_swish: dict[str, Callable[..., Array]] = {
+            "does not clamp the gate": lambda f, x, y, top: f(x) * (y.clip(-top, top) + one),
+            "clamps the gate below too": lambda f, x, y, top: f(x.clip(-top, top)) * (y.clip(-top, top) + one),
+            "clamps the gate after its activation": lambda f, x, y, top: f(x).clip(max=top) * (y.clip(-top, top) + one),
+            "does not clamp y": lambda f, x, y, top: f(x.clip(max=top)) * (y + one),
+            "clamps y only above": lambda f, x, y, top: f(x.clip(max=top)) * (y.clip(max=top) + one),
+            "computes plain SwiGLU": lambda f, x, y, top: times_sigmoid(x, x).exact * y,
+            ("adds 1 to y", "does not add 1 to y")[one]: lambda f, x, y, top: (
+                f(x.clip(max=top)) * (y.clip(-top, top) + other)
+            ),
+            "adds 1 to y before it clamps": lambda f, x, y, top: f(x.clip(max=top)) * (y + 1).clip(-top, top),
+        }
+        return {detail: partial(slip, formula) for detail, formula in by_swish.items()}
+
+    def formulas(self) -> Mapping[str, Formula]:
+        def by_reciprocal(case: Case) -> Array:
+            gate = np.minimum(case.x, case.settings["limit"])
+            sigmoid = 1 / (1 + libm("expf", -case.settings.get("alpha", 1) * gate))
+            return np.asarray(gate * sigmoid * self.factor(case).astype(np.float32))
+
+        return {"multiplies the gate by its sigmoid, where llama.cpp divides it by 1 + exp": by_reciprocal}
+
+
+class SwigluOai(ClampedSwiglu):
+    """gpt-oss's: gate * sigmoid(alpha * gate) * (up + 1)"""
+
+    name, nodes = "swiglu_oai", ("SWIGLU_OAI",)
+    settings: ClassVar = {"alpha": Setting(QUICK, usual=(1, QUICK), tried=(1.0, 2.5)), "limit": _limit(7.0)}
+    spellings = (Spelling(name, "swi_?glu_?(oai|openai|gpt_?oss)|(oai|gpt_?oss)_(swi_?)?glu", ARGS, precedence=3),)
+    added = 1
+    fixed_settings = ({}, {"alpha": 1.25, "limit": 3.0})
+
+
+class SwigluClamp(ClampedSwiglu):
+    """silu(gate) * up"""
+
+    name, nodes = "swiglu_clamp", ("SWIGLU_CLAMP",)
+    settings: ClassVar = {"limit": _limit(10.0)}
+    spellings = (Spelling(name, "swi_?glu_clamp(ed)?|clamp(ed)?_swi_?glu", f"{ARGS}, limit", precedence=4),)
+    added = 0
+    fixed_settings = ({}, {"limit": 7.0}, {"limit": 3.0})
