@@ -1,0 +1,157 @@
+"""Why a recurrent kernel is wrong: the state that it leaves, what it carries over a border, or one of its steps."""
+
+from functools import partial
+from typing import cast
+
+import numpy as np
+
+from parity.arrays import Array
+from parity.ops.base import Case, Diagnosis, Estimate, Experiments, Lab, fitting, require
+from parity.ops.base.floats import COARSE_EXP_ERROR
+from parity.ops.recurrent.op import Recurrent, Slip, in_table
+
+CHUNKS = (2, 4, 8, 16, 32, 64, 128, 256)
+
+
+def _op(case: Case) -> Recurrent:
+    return cast(Recurrent, case.op)
+
+
+def _pieces(case: Case) -> tuple[list[Array], list[Array]]:
+    """The right values of `out` and `new_state`, and what each may be off by."""
+    estimate = _op(case).arithmetic(case)
+    assert estimate.rounding is not None
+    return case.split(estimate.exact), case.split(estimate.rounding)
+
+
+def _first_that_fits(lab: Lab, slips: dict[Diagnosis, Slip]) -> Diagnosis | None:
+    runs = fitting.runs_of(lab)
+    for found, slip in slips.items():
+        if all(slip(case).judge(got).bad is None for case, got in runs):
+            return found
+    return None
+
+
+def _with_state_after(case: Case, left_out: int = 0, chunk: int = 1) -> Estimate:
+    count = max(case.tokens - left_out, 0) // chunk * chunk
+    unchanged = [[case["state"]], [np.zeros(case["state"].shape)]]
+    earlier = _pieces(case.take(tokens=slice(count))) if count else unchanged
+    exact, rounding = (case.joined([now[0], then[-1]]) for now, then in zip(_pieces(case), earlier, strict=True))
+    return Estimate(exact, rounding)
+
+
+def stale_state(lab: Lab) -> Diagnosis | None:
+    if lab.case.split(lab.bad)[0].any():
+        return None
+    start = "its outputs are right, but the state that it leaves"
+    slips: dict[Diagnosis, Slip] = {
+        Diagnosis("not-written", f"{start} is the one that it was given", "store the state after the last token"): (
+            lambda case: _with_state_after(case, left_out=case.tokens)
+        ),
+        Diagnosis("dropped-tail", f"{start} lacks the last token"): partial(_with_state_after, left_out=1),
+    }
+    for chunk in CHUNKS:
+        found = Diagnosis("dropped-tail", f"{start} lacks the tokens after the last whole chunk of {chunk}")
+        slips[found] = partial(_with_state_after, chunk=chunk)
+    return _first_that_fits(lab, slips)
+
+
+def _restarting(case: Case, chunk: int, share: int) -> Estimate:
+    """Each chunk after the first starts from that share of the given state."""
+    starts = range(0, case.tokens, chunk)
+    parts = (
+        case.take(tokens=slice(it, it + chunk)).having(state=case["state"] * (share if it else 1)) for it in starts
+    )
+    by_kind = zip(*map(_pieces, parts), strict=True)
+    exact, rounding = (case.joined([np.concatenate([out for out, _ in it], axis=1), it[-1][1]]) for it in by_kind)
+    return Estimate(exact, rounding)
+
+
+def _wrong_tokens(lab: Lab, case: Case, got: Array) -> Array:
+    bad = lab.judge(case, got).bad
+    return np.zeros(0, int) if bad is None else case.split(bad)[0].nonzero()[1]
+
+
+def border(lab: Lab) -> Diagnosis | None:
+    """The tokens before the first wrong one are right in a call of their own, and so is that one in the next call."""
+    wrong = [(int(it.min()), run[0]) for run in fitting.runs_of(lab) if (it := _wrong_tokens(lab, *run)).size]
+    require(wrong)
+    first, case = min(wrong, key=lambda it: it[0])
+    if not first:
+        return None
+    before = case.take(tokens=slice(first))
+    got = lab.output(before)
+    after = case.take(tokens=slice(first, first + 1)).having(state=before.split(got)[1].copy())
+    if not (lab.explains(before, got) and lab.is_right(after)):
+        return None
+    fix = "start each chunk from the state that the one before it left, decayed over all of that chunk's tokens"
+    slips: dict[Diagnosis, Slip] = {
+        Diagnosis("size-dependent", f"starts again from {what} after every {first} tokens", fix): (
+            partial(_restarting, chunk=first, share=share)
+        )
+        for share, what in enumerate(("a state of zeros", "the state that it was given"))
+    }
+    detail = f"goes wrong at token {first:,}, which is right if a new call starts there: the state is carried wrongly"
+    return _first_that_fits(lab, slips) or Diagnosis("size-dependent", detail, fix)
+
+
+def ignored_ids(lab: Lab) -> Diagnosis | None:
+    """The outputs alone decide, since a kernel that works in place then also writes to the wrong entries."""
+    runs = fitting.runs_of(lab)
+    for roles in (("sequences", "tokens"), ("tokens",), ("new_state",)):  # each way of calling has its own table
+        answered = ((case.having(state=in_table(case, roles)[0][: len(case.x)]), got) for case, got in runs)
+        if _wrong_tokens(lab, *runs[0]).size and not any(_wrong_tokens(lab, *run).size for run in answered):
+            return Diagnosis("operand", "ignores ids, and takes sequence i's state from entry i")
+    return None
+
+
+def wrong_step(lab: Lab) -> Diagnosis | None:
+    slips = _op(lab.case).wrong_steps()
+    return _first_that_fits(lab, {Diagnosis("wrong-formula", detail): slip for detail, slip in slips.items()})
+
+
+def narrow_state(lab: Lab) -> Diagnosis | None:
+    case = lab.random(lab.case.k, rows=8, tokens=2)
+    state = case.split(lab.output(case))[1]
+    require(np.unique(state).size >= 4)
+    upper_halves: Array = (state.view(np.uint32) >> 16 << 16).view(np.float32)
+    for name, values in (("bfloat16", upper_halves), ("half", state.astype(np.float16).astype(np.float32))):
+        if np.array_equal(values, state):
+            return Diagnosis("half-precision", f"rounds the state to {name} precision", "keep the state in float32")
+    return None
+
+
+def overflowing_decays(lab: Lab) -> Diagnosis | None:
+    gentle = _op(lab.case).slowly_decaying(lab.case)
+    if np.isfinite(lab.got).all() or gentle is None or not lab.is_right(gentle):
+        return None
+    fix = "take exp of differences of the summed logs, and mask those above 0 first; never divide by a decay"
+    return Diagnosis("not-stabilized", "gives Inf or NaN under strong decays, and is right under weak ones", fix)
+
+
+def coarse_decay(lab: Lab) -> Diagnosis | None:
+    case = _op(lab.case).only_decaying(lab.random(lab.case.k, rows=32, tokens=1))
+    if case is None:
+        return None
+    (_, exact), (_, allowed) = _pieces(case)
+    error = np.abs(case.split(lab.output(case))[1] - exact)
+    worst = (error / np.maximum(np.abs(exact), 1e-30)).max()
+    if (error <= allowed).all() or not worst <= COARSE_EXP_ERROR:
+        return None
+    detail = f"with nothing added to the state, one token's decay is off by up to {worst:.1e} of itself"
+    return Diagnosis("coarse-exp", detail, "use an exp that is good to a few ulp: its error compounds with each token")
+
+
+OF_INPUTS: Experiments = {
+    "unwritten output": fitting.not_written,
+    "a state that lacks some tokens": stale_state,
+    "its settings and operands": fitting.other_inputs,
+    "the use of ids": ignored_ids,
+    "common slips in the formula": wrong_step,
+    "a state of fewer bits": narrow_state,
+}
+OF_CARRYING: Experiments = {
+    "decays that overflow": overflowing_decays,
+    "the precision of a decay": coarse_decay,
+    "the borders of chunks": border,
+}

@@ -1,0 +1,267 @@
+"""The gated delta rule, on the values x. Each token decays a head's state by exp(gate), moves state . key a share beta
+of the way to x, and gives state . query / sqrt(k). A row of the state belongs to one element of x."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar, Self
+
+import numpy as np
+
+from parity.arrays import Array, Doubles, Floats
+from parity.formats import Format
+from parity.inputs.noise import Noise
+from parity.ops.base import ULP, UNDERFLOW, Case, Diagnosis, Estimate, Graph, Lab, Number, Sizes, TracedNode, fitting
+from parity.ops.base.floats import sum_in_order
+from parity.ops.base.op import Operand, Setting, Size, Spelling
+from parity.ops.recurrent import causes
+from parity.ops.recurrent.decay import carried, decay_error, rates, sprinkled
+from parity.ops.recurrent.op import (
+    IDS,
+    Recurrent,
+    Slip,
+    new_state_of,
+    refuse_snapshots,
+    state_operand,
+    with_whole_groups,
+)
+from parity.ops.recurrent.ssm_scan import DECAYS
+
+GROUPINGS = {"tiled": 0, "consecutive": 1}
+GROUPING_MEANINGS: dict[Number, str] = {
+    0: "gives head h the key head h % key_heads (grouping tiled)",
+    1: "gives head h the key head h / (heads / key_heads) (grouping consecutive)",
+}
+STATE = state_operand("heads", "values", "k")
+GATE_EDGES = np.array([0, 0, -1e-8, -20, -90, -110], np.float32)
+BETA_EDGES = np.array([0, 1, 1e-6, 1.5], np.float32)
+STRONGEST_DAMPED = 1.75  # of beta * |key|^2; at 2, an error along the key no longer shrinks
+
+
+def _lengths(vectors: Doubles) -> Doubles:
+    return np.asarray(np.sqrt(np.einsum("...k,...k", vectors, vectors)))
+
+
+def _unit(vectors: Floats) -> Floats:
+    """Summed in order, so that every NumPy gives the same bits."""
+    return np.asarray(vectors / np.sqrt(sum_in_order(vectors * vectors, np.float32) + np.float32(1e-6)))
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """In float64. All but the state are [tokens, sequences, heads, k or 1]."""
+
+    case: Case
+    state: Doubles
+    x: Doubles
+    query: Doubles  # scaled
+    key: Doubles
+    gate: Doubles
+    beta: Doubles
+    recalls: str = "decayed"  # the state whose product with the key is taken from x: or "old", or "none"
+    reads_old_state: bool = False
+
+    @classmethod
+    def of(cls, case: Case) -> Self:
+        x, query, key, gate, beta = (case.doubles(it).swapaxes(0, 1) for it in ("x", "query", "key", "gate", "beta"))
+        heads, key_heads = np.arange(case.sizes["heads"]), case.sizes["key_heads"]
+        own = heads // (len(heads) // key_heads) if case.settings["grouping"] else heads % key_heads
+        return cls(
+            case, case.doubles("state"), x, query[:, :, own] / case.k**0.5, key[:, :, own], gate, beta[..., None]
+        )
+
+    def _run(self) -> tuple[Doubles, Doubles, Doubles]:
+        """The outputs, the last state, and the length of each of the state's rows after each token."""
+        state, (out, squares) = self.state, np.empty((2, *self.x.shape))
+        steps = np.exp(self.gate)[..., None, :], self.x[..., None], self.key[..., None], self.query[..., None]
+        written = (self.beta * self.key)[..., None, :]
+        for token, (decay, x, key, query) in enumerate(zip(*steps, strict=True)):
+            decayed = state * decay
+            if self.recalls != "none":
+                x = x - (state if self.recalls == "old" else decayed) @ key
+            state = decayed + x * written[token]
+            out[token] = ((decayed if self.reads_old_state else state) @ query)[..., 0]
+            squares[token] = np.einsum("...k,...k", state, state)
+        return out, state, np.sqrt(squares)
+
+    def estimate(self) -> Estimate:
+        """Bounds the length of each row's error. A step does not lengthen that, though it may enlarge its elements."""
+        out, state, lengths = self._run()
+        decays, key, k = np.exp(self.gate), _lengths(self.key)[..., None], self.case.k
+        slowest, strength = decays.max(axis=-1, keepdims=True), self.beta * key**2
+        growth = slowest * np.maximum(1, np.abs(1 - strength))
+        # A chunked kernel computes with the state at its chunk's start, even where later tokens have overwritten that.
+        size = carried(_lengths(self.state), slowest, lengths, np.maximum)
+        of_decay = (decays * decay_error(self.gate)).max(axis=-1, keepdims=True) * size[:-1]
+        anywhere = of_decay * np.maximum(1, np.abs(1 - strength)) + 2 * ULP * size[1:]
+        # The rounding of beta * (x - state . key) lies along the key, where the same step shrinks the old error by
+        # 1 - strength. Together they add at most along^2 / (strength * (2 - strength)) to the error's square.
+        along = np.abs(self.beta) * key * ((k + 16) * slowest * size[:-1] * key + 16 * np.abs(self.x)) * ULP
+        is_damped = (strength > 0) & (strength <= STRONGEST_DAMPED)
+        squared = along**2 / np.where(is_damped, strength * (2 - strength), np.inf)
+        start = np.zeros(1)
+        error = carried(start, growth, anywhere + along * ~is_damped) + np.sqrt(carried(start, growth**2, squared))
+        out_error = (error[1:] + (k + 16) * ULP * size[1:]) * _lengths(self.query)[..., None]
+        state_error = np.broadcast_to((error[-1] + 16 * ULP * size[-1])[..., None], state.shape)
+        rounding = self.case.joined([out_error.swapaxes(0, 1), state_error]) + UNDERFLOW
+        return Estimate(self.case.joined([out.swapaxes(0, 1), state]), rounding)
+
+
+def _transposed_state(lab: Lab) -> Diagnosis | None:
+    for case, got in fitting.runs_of(lab):
+        out, state = case.split(got)
+        if not lab.explains(case.having(state=case["state"].swapaxes(2, 3)), case.joined([out, state.swapaxes(2, 3)])):
+            return None
+    return Diagnosis("operand", "keeps the state transposed: in llama.cpp its rows run along the key")
+
+
+class GatedDeltaNet(Recurrent):
+    name = "gated_delta_net"
+    operands = (
+        Operand("x", ("sequences", "tokens", "heads", "values"), aliases="v|values?"),
+        Operand("query", ("sequences", "tokens", "key_heads", "k"), aliases="q"),
+        Operand("key", ("sequences", "tokens", "key_heads", "k"), aliases="k|keys"),
+        Operand("gate", ("sequences", "tokens", "heads", "decays"), aliases="g|log_?decay"),
+        Operand("beta", ("sequences", "tokens", "heads"), aliases="b"),
+        STATE,
+        IDS,
+    )
+    pieces = (Operand("out", operands[0].axes, overwrites="x"), new_state_of(STATE))
+    forms: ClassVar = {**Recurrent.forms, "scale": ()}
+    sizes: ClassVar = {
+        "heads": Size(1, aliases="n_?(v_?)?heads?|h_?v"),
+        "key_heads": Size("heads", aliases="(n|num)?_?q?k_?heads?|h_?k"),
+    }
+    settings: ClassVar = {
+        "decay": Setting(0, tried=(1,), names=DECAYS),
+        "grouping": Setting(0, usual=(0, 1), tried=(1,), names=GROUPINGS, meanings=GROUPING_MEANINGS),
+    }
+    largest: ClassVar = {"sequences": 32, "tokens": 8192, "heads": 128, "key_heads": 32, "k": 256}
+    pool_axes = tuple(largest)
+    # Qwen3.5 and Kimi Linear; then a few of such heads over a prompt.
+    model_shapes = (
+        *((1, 1, 32, 16, 128), (2, 2, 48, 16, 128), (1, 3, 32, 32, 128)),
+        *((1, 133, 2, 1, 128), (1, 1029, 1, 1, 64), (2, 2051, 4, 2, 8)),
+    )
+    nodes = ("GATED_DELTA_NET",)
+    libm = ("expf",)
+    spellings = (
+        Spelling(
+            name,
+            "delta_?(net|rule)|gated_?delta|gdn|kda",
+            "query, key, x, gate, beta, state, out, tokens, heads, k",
+            precedence=1,
+            sizes=tuple(largest),
+        ),
+    )
+    experiments: ClassVar = {**causes.OF_INPUTS, "a transposed state": _transposed_state, **causes.OF_CARRYING}
+
+    def drawn(self, noise: Noise, sizes: Sizes, given: Mapping[str, Number]) -> Case:
+        sequences, tokens, heads, key_heads, k = (sizes[axis] for axis in self.largest)
+        query, key = (_unit(noise.floats(sequences, tokens, key_heads, k)) for _ in range(2))
+        rate = rates(noise, heads, k if given.get("decay") else 1)
+        gate = -rate * np.abs(noise.floats(sequences, tokens, *rate.shape))
+        x, beta = noise.floats(sequences, tokens, heads, k), np.abs(noise.floats(sequences, tokens, heads))
+        state = noise.floats(sequences, heads, k, k) / 2
+        return self.case("random", given, x=x, query=query, key=key, gate=gate, beta=beta, state=state)
+
+    def random(self, noise: Noise, sizes: Sizes) -> Case:
+        return self.drawn(noise, sizes, {"decay": int(sizes.get("decays", 1) > 1)})
+
+    def with_hazards(self, case: Case, noise: Noise) -> Case:
+        """Keys that repeat make a chunk's triangular system far from diagonal."""
+        middle = case.tokens // 2
+        case["key"][:, middle : middle + 40] = case["key"][:, middle : middle + 1]
+        case["gate"][:, :, -1] = sprinkled(case["gate"][:, :, -1], noise, GATE_EDGES)
+        return case.having(beta=sprinkled(case["beta"], noise, BETA_EDGES))
+
+    def cases(self, noise: Noise) -> Iterator[Case]:
+        for word, decay in DECAYS.items():
+            for grouped, grouping in GROUPINGS.items():
+                case = partial(self.named, noise, decay=decay, grouping=grouping)
+                yield case(f"{word}-{grouped}-decode", (2, 1, 4, 2, 8))
+                yield replace(case(f"{word}-{grouped}-groups", (2, 3, 6, 2, 5)), probed=True)
+                yield case(f"{word}-{grouped}-prompt", (1, 70, 1, 1, 4))
+                yield case(f"{word}-{grouped}-qwen", (1, 3, 4, 2, 128))
+            case = partial(self.named, noise, decay=decay)
+            yield case(f"{word}-heads", (2, 2, 3, 3, 3))
+            yield case(f"{word}-long-prompt", (1, 261, 1, 1, 2))
+            yield self.with_hazards(case(f"{word}-edges", (1, 40, 2, 2, 4)), noise)
+            for k in (64, 67, 128):
+                yield case(f"{word}-length-{k}", (1, 2, 1, 1, k))
+
+    def fitted(self, sizes: Sizes) -> Sizes:
+        return with_whole_groups(sizes, "key_heads")
+
+    def is_valid(self, case: Case) -> bool:
+        sizes = case.sizes
+        return not sizes["heads"] % sizes["key_heads"] and sizes["decays"] == (case.k if case.settings["decay"] else 1)
+
+    @property
+    def cut_axes(self) -> tuple[str, ...]:
+        return *self.axes, *self.sizes
+
+    def in_forms(self, case: Case, roles: Collection[str]) -> dict[str, Array | Number]:
+        return super().in_forms(case, roles) | {"scale": float(1 / np.sqrt(np.float32(case.k)))}
+
+    def arithmetic(self, case: Case, x_format: Format | None = None) -> Estimate:
+        return DeltaRule.of(case).estimate()
+
+    def ggml_graph(self, case: Case) -> Graph:
+        sequences, tokens, heads, key_heads, k = (case.sizes[axis] for axis in self.largest)
+
+        def for_each_head(role: str) -> Graph | str:
+            """The node tiles its key heads, so llama.cpp repeats them first for a model that does not."""
+            if not case.settings["grouping"]:
+                return role
+            apart = Graph("ggml_reshape_4d", role, k, 1, key_heads, tokens * sequences)
+            repeated = Graph("ggml_repeat_4d", apart, k, heads // key_heads, key_heads, tokens * sequences)
+            return Graph("ggml_reshape_4d", repeated, k, heads, tokens, sequences)
+
+        beta, snapshots = Graph("ggml_reshape_4d", "beta", 1, heads, tokens, sequences), 1
+        query, key = for_each_head("query"), for_each_head("key")
+        return Graph("ggml_gated_delta_net", query, key, "x", "gate", beta, "state", snapshots)
+
+    @classmethod
+    def of_node(cls, node: TracedNode) -> list[Case]:
+        refuse_snapshots(node)
+        query, key, x, gate, beta, state = map(node.numbers, range(6))
+        sequences, _, heads, k = x.shape
+        node.refuse(state.size != sequences * heads * k * k, "with snapshots of earlier states")
+        node.refuse(query.shape[-1] != k or key.shape[-1] != k, "with keys and values of unequal size")
+        if query.shape[2] != key.shape[2] or heads % key.shape[2]:
+            query, key = (it[:, :, np.arange(heads) % it.shape[2]] for it in (query, key))
+        query, key = (np.repeat(it, sequences // len(it), axis=0) for it in (query, key))
+        state, given = state.reshape(sequences, heads, k, k), {"decay": int(gate.shape[-1] > 1)}
+        return [cls().case("", given, x=x, query=query, key=key, gate=gate, beta=beta[..., 0], state=state)]
+
+    def misreadings(self, case: Case) -> dict[str, Case]:
+        state, gate = case["state"], case["gate"]
+        return {
+            "gives every head the first key head": case.take(key_heads=slice(1)),
+            "takes query for key, and key for query": case.having(query=case["key"], key=case["query"]),
+            "ignores state, and starts from zeros": case.having(state=np.zeros_like(state)),
+            "gives every sequence the first one's state": case.having(state=np.broadcast_to(state[:1], state.shape)),
+            "ignores gate": case.having(gate=np.zeros_like(gate)),
+            "gives every element its head's first gate": case.having(gate=np.broadcast_to(gate[..., :1], gate.shape)),
+            "ignores beta": case.having(beta=np.ones_like(case["beta"])),
+            "applies a sigmoid to beta, which has had one": case.having(beta=1 / (1 + np.exp(-case.doubles("beta")))),
+        }
+
+    def wrong_steps(self) -> Mapping[str, Slip]:
+        def slip(change: Callable[[DeltaRule], DeltaRule]) -> Slip:
+            return lambda case: change(DeltaRule.of(case)).estimate()
+
+        return {
+            "does not divide by sqrt(k)": slip(lambda it: replace(it, query=it.query * it.case.k**0.5)),
+            "divides by k, not by sqrt(k)": slip(lambda it: replace(it, query=it.query / it.case.k**0.5)),
+            "takes state . key before the decay": slip(lambda it: replace(it, recalls="old")),
+            "does not take state . key from x": slip(lambda it: replace(it, recalls="none")),
+            "takes its output from the state before the token": slip(lambda it: replace(it, reads_old_state=True)),
+        }
+
+    def only_decaying(self, case: Case) -> Case:
+        return case.having(beta=np.zeros_like(case["beta"]))
+
+    def slowly_decaying(self, case: Case) -> Case:
+        return case.having(gate=case["gate"] / np.float32(128 * case.tokens))

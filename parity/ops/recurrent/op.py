@@ -1,0 +1,114 @@
+"""What the recurrent ops share. Each takes a state and tokens of each sequence, and gives `out` and `new_state`."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import ClassVar
+
+import numpy as np
+
+from parity.arrays import Array
+from parity.formats import I32, Format
+from parity.inputs.noise import Noise
+from parity.ops.base import Case, Estimate, Number, Op, Operand, Sizes, TracedNode
+
+Slip = Callable[[Case], Estimate]
+IDS = Operand("ids", ("sequences",), I32, optional=True, aliases="(state|cache|slot)_?(ids|idx|indices)")
+NEW_STATE_ALIASES = "(new|final|next|out)_?state|state_?(out|new)|h_?t"
+TOKEN_WORK = 384  # the bound takes a step in Python for each token, which costs as much as so many elements
+
+
+def state_operand(*axes: str) -> Operand:
+    return Operand("state", ("sequences", *axes), aliases="s0?|h0?|.*state")
+
+
+def new_state_of(state: Operand) -> Operand:
+    return Operand("new_state", state.axes, overwrites="state", aliases=NEW_STATE_ALIASES)
+
+
+def with_whole_groups(sizes: Sizes, groups: str) -> Sizes:
+    return {**sizes, "heads": -(-sizes["heads"] // sizes[groups]) * sizes[groups]}
+
+
+def refuse_snapshots(node: TracedNode) -> None:
+    node.refuse(node.params[0] > 1, "with snapshots of earlier states")
+
+
+def _slots(case: Case, roles: Collection[str]) -> Array:
+    """Each sequence's place in a table of twice as many states. One call on all of them gets them last to first."""
+    return np.arange(1, 2 * len(case.x), 2, dtype=np.int32)[:: -1 if "sequences" in roles else 1].copy()
+
+
+def in_table(case: Case, roles: Collection[str]) -> tuple[Array, Array]:
+    """The states among others that are of no sequence, and the ids that find them."""
+    if "new_state" in roles and "tokens" not in roles and case.tokens > 1:  # the next call's table is new_state
+        return case["state"], np.zeros(len(case.x), np.int32)
+    slots, table = _slots(case, roles), np.repeat(1 - case["state"], 2, axis=0)
+    table[slots] = case["state"]
+    # A call on one sequence is handed the table from that sequence's number on.
+    return table, slots if "sequences" in roles else slots - np.arange(len(slots), dtype=np.int32)
+
+
+class Recurrent(Op):
+    axes = ("sequences", "tokens")
+    out = Operand("out", ("sequences", "results"))
+    forms: ClassVar[Mapping[str, tuple[str, ...]]] = {"ids": ()}
+    pool_lines: ClassVar = {"sequences": 3, "tokens": 5}
+    cost = 64
+
+    def drawn(self, noise: Noise, sizes: Sizes, given: Mapping[str, Number]) -> Case:
+        """Ordinary values."""
+        raise NotImplementedError
+
+    def with_hazards(self, case: Case, noise: Noise) -> Case:
+        return case
+
+    def arithmetic(self, case: Case, x_format: Format | None = None) -> Estimate:
+        raise NotImplementedError
+
+    def wrong_steps(self) -> Mapping[str, Slip]:
+        """Wrong recurrences that kernels have, each with its own bound."""
+        return {}
+
+    def only_decaying(self, case: Case) -> Case | None:
+        """With nothing added to the state."""
+        return None
+
+    def slowly_decaying(self, case: Case) -> Case | None:
+        """With no product of decays near float32's limits."""
+        return None
+
+    def named(self, noise: Noise, name: str, shape: tuple[int, ...], **given: Number) -> Case:
+        """A fixed case, with its sizes in the order of `largest`."""
+        return replace(self.drawn(noise, dict(zip(self.largest, shape, strict=True)), given), name=name)
+
+    def random(self, noise: Noise, sizes: Sizes) -> Case:
+        return self.drawn(noise, sizes, {})
+
+    def pool(self, noise: Noise, sizes: Sizes, optional: Collection[str], given: Mapping[str, Number]) -> Case:
+        case = self.drawn(noise, sizes, given)
+        case["state"][1::3] = 0  # as at the start of a prompt
+        case = self.with_hazards(case, noise) if noise.integers(0, 1, 1)[0] else case
+        added = (it for it in self.operands if it.role in optional)
+        return case.having(**{it.role: noise.floats(*case.extents_of(it)) for it in added})
+
+    def work(self, sizes: Sizes) -> int:
+        state = math.prod(sizes.get(axis, sizes["k"]) for axis in self.pieces[1].axes)
+        return sizes["tokens"] * (state + TOKEN_WORK)
+
+    def k_step(self, case: Case, x_format: Format | None) -> int:
+        return case.k
+
+    def probes(self, case: Case) -> Iterator[dict[str, slice] | Case]:
+        yield {"sequences": slice(-1, None)}
+
+    def libm_of(self, case: Case) -> tuple[str, ...]:
+        return self.libm
+
+    def in_forms(self, case: Case, roles: Collection[str]) -> dict[str, Array | Number]:
+        return dict(zip(("state", "ids"), in_table(case, roles), strict=True)) if "ids" in roles else {}
+
+    def gathered(self, case: Case, roles: Collection[str], written: Mapping[str, Array]) -> Mapping[str, Array]:
+        if "ids" not in roles or "new_state" in roles:
+            return written
+        return {**written, "state": written["state"].reshape(2 * len(case.x), -1)[_slots(case, roles)]}

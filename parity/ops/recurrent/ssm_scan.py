@@ -1,0 +1,244 @@
+"""Mamba's scan. With step = softplus(dt), a token makes state * exp(step * a) + step * x * b, and gives state . c."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar, Self
+
+import numpy as np
+
+from parity.arrays import Array, Doubles
+from parity.formats import I32, Format
+from parity.inputs.noise import Noise
+from parity.ops.base import ULP, UNDERFLOW, Case, Diagnosis, Estimate, Graph, Lab, Number, Sizes, TracedNode
+from parity.ops.base.floats import both_signs
+from parity.ops.base.op import Operand, Setting, Size, Spelling
+from parity.ops.recurrent import causes
+from parity.ops.recurrent.decay import carried, decay_error, rates, sprinkled
+from parity.ops.recurrent.op import (
+    IDS,
+    Recurrent,
+    Slip,
+    new_state_of,
+    refuse_snapshots,
+    state_operand,
+    with_whole_groups,
+)
+
+DECAYS = {"head": 0, "element": 1}
+STATE = state_operand("heads", "head_dim", "k")
+# Around where softplus is cut off by llama.cpp and by others, where 1 + exp(dt) is 1, and where exp overflows.
+DT_EDGES = both_signs(0.0, 4.1, 5.1, 6.1, 8.1, 10.1, 15.1, 17, 19.9, 20, 20.1, 30, 88, 89, 104)
+AT_ONCE = 1 << 15  # elements of the states of a run of tokens
+
+
+@dataclass(frozen=True)
+class Scan:
+    """In float64. All but the state are [tokens, sequences, heads, head_dim or 1, k or 1]."""
+
+    case: Case
+    state: Doubles
+    x: Doubles
+    dt: Doubles
+    a: Doubles
+    b: Doubles
+    c: Doubles
+    step: Doubles
+    reads_old_state: bool = False
+
+    @classmethod
+    def of(cls, case: Case) -> Self:
+        x, dt, b, c = (case.doubles(role).swapaxes(0, 1) for role in ("x", "dt", "b", "c"))
+        b, c = (np.repeat(it, case.sizes["heads"] // case.sizes["groups"], axis=2)[..., None, :] for it in (b, c))
+        dt = dt[..., None, None]
+        return cls(case, case.doubles("state"), x[..., None], dt, case.doubles("a")[:, None], b, c, np.logaddexp(0, dt))
+
+    def estimate(self) -> Estimate:
+        """Beside the state run the sum of its terms' sizes and its error, and both decay as it does."""
+        # log(1 + exp(dt)) rounds the sum, which is an absolute error however small the step is.
+        step_error = (3 + 6 * np.abs(self.step) + (6 + 2 * np.abs(self.dt)) / (1 + np.exp(-self.dt))) * ULP
+        logs = self.step * self.a
+        # An error in a decay scales the state as it is, and so does the rounding of each new state.
+        decays, of_state = np.exp(logs), decay_error(logs) + step_error * np.abs(self.a) + ULP
+        # A chunked kernel rounds each term's own exponent, so this part does not shrink when terms cancel.
+        of_terms = 4 * ULP * np.abs(logs)
+        out, out_error = np.empty((2, *self.x.shape[:-1]))
+        state, size, error = self.state[None], np.abs(self.state)[None], np.zeros(1)
+        count, read = max(1, AT_ONCE // self.state.size), slice(-1) if self.reads_old_state else slice(1, None)
+        for run in (slice(first, first + count) for first in range(0, len(out), count)):
+            product, decay = self.x[run] * self.b[run], decays[run]
+            state = carried(state[-1], decay, product * self.step[run])
+            size = carried(size[-1], decay, np.abs(product * self.step[run]))
+            added = (decay * of_state[run]) * np.abs(state[:-1]) + (decay * of_terms[run]) * size[:-1]
+            error = carried(error[-1], decay, added + np.abs(product) * step_error[run])
+            out[run] = np.einsum("...k,...k", state[read], self.c[run])
+            with_sum = error[read] + size[read] * ((self.case.k + 16) * ULP)
+            out_error[run] = np.einsum("...k,...k", with_sum, np.abs(self.c[run]))
+        rounding = self.case.joined([out_error.swapaxes(0, 1), error[-1] + size[-1] * 16 * ULP]) + UNDERFLOW
+        return Estimate(self.case.joined([out.swapaxes(0, 1), state[-1]]), rounding)
+
+
+def _softplus(lab: Lab) -> Diagnosis | None:
+    """From a state of zeros, with x and b all ones, the new state is the step."""
+    dt = np.unique(np.concatenate([DT_EDGES, np.arange(-20, 21, 0.5, dtype=np.float32)]))
+    case = lab.random(lab.case.k, rows=len(dt), tokens=1)
+    ones = {role: np.ones_like(case[role]) for role in ("x", "b")}
+    case = case.having(**ones, state=np.zeros_like(case["state"]), dt=np.zeros_like(case["dt"]) + dt[:, None, None])
+    got = lab.output(case)
+    bad = lab.judge(case, got).bad
+    if bad is None:
+        return None
+    wrong, steps = case.split(bad)[1].reshape(len(dt), -1), case.split(got)[1].reshape(len(dt), -1)[:, 0]
+    # A fault in softplus shows in every element, and not for every dt.
+    if wrong.all() or not wrong.any() or (wrong != wrong[:, :1]).any():
+        return None
+    dt, steps = dt[wrong[:, 0]], steps[wrong[:, 0]]
+    fix = "compute dt > 20 ? dt : logf(1 + expf(dt))"
+    if not np.isfinite(steps).any():
+        return Diagnosis("not-stabilized", f"its softplus overflows: it gives {steps[0]} for dt = {dt[0]:g}", fix)
+    if np.array_equal(steps, dt):
+        return Diagnosis("wrong-formula", f"its softplus gives dt itself too early, as for dt = {dt[0]:g}", fix)
+    detail = f"its softplus is wrong for dt from {dt[0]:g} to {dt[-1]:g}: it gives {steps[0]:g} for the first"
+    return Diagnosis("wrong-formula", detail, fix)
+
+
+class SsmScan(Recurrent):
+    name = "ssm_scan"
+    operands = (
+        Operand("x", ("sequences", "tokens", "heads", "head_dim"), aliases="u"),
+        Operand("dt", ("sequences", "tokens", "heads"), aliases="delta"),
+        Operand("a", ("heads", "decays")),
+        Operand("b", ("sequences", "tokens", "groups", "k")),
+        Operand("c", ("sequences", "tokens", "groups", "k")),
+        STATE,
+        IDS,
+    )
+    pieces = (Operand("out", operands[0].axes, overwrites="x"), new_state_of(STATE))
+    sizes: ClassVar = {
+        "heads": Size(1, aliases="n_?heads?|d_?inner|channels"),
+        "head_dim": Size(1, aliases="head_?(dim|size)|d_?head"),
+        "groups": Size(1, aliases="n_?groups?"),
+    }
+    settings: ClassVar = {"decay": Setting(0, tried=(1,), names=DECAYS)}
+    largest: ClassVar = {"sequences": 32, "tokens": 8192, "heads": 8192, "head_dim": 256, "groups": 16, "k": 256}
+    pool_axes = tuple(largest)
+    # Mamba 2.8B, Mamba-2 130M, Codestral Mamba and Falcon-H1; then a few of such heads over a prompt.
+    model_shapes = (
+        *((1, 1, 5120, 1, 1, 16), (1, 17, 5120, 1, 1, 16), (2, 3, 24, 64, 1, 128), (1, 1, 128, 64, 8, 128)),
+        *((1, 2, 24, 128, 1, 256), (1, 261, 2, 64, 1, 128), (1, 2051, 32, 1, 1, 16), (2, 1029, 4, 4, 2, 16)),
+    )
+    nodes = ("SSM_SCAN",)
+    libm = ("expf", "logf")
+    spellings = (
+        Spelling(
+            name,
+            "(ssm|selective|mamba[12]?|ssd)_?(chunk_?)?(scan|step|(state_?)?update)",
+            "x, dt, a, b, c, state, out, tokens, heads, head_dim, groups, k",
+            precedence=1,
+            sizes=tuple(largest),
+        ),
+    )
+    experiments: ClassVar = {**causes.OF_INPUTS, "its softplus": _softplus, **causes.OF_CARRYING}
+
+    def drawn(self, noise: Noise, sizes: Sizes, given: Mapping[str, Number]) -> Case:
+        drawn = {it.role: noise.floats(*(sizes[axis] for axis in it.axes)) for it in self.operands[:2]}
+        drawn |= {it.role: noise.floats(*(sizes[axis] for axis in it.axes)) for it in self.operands[3:6]}
+        a = -rates(noise, sizes["heads"], sizes["k"] if given.get("decay") else 1)
+        return self.case("random", given, **drawn | {"a": a, "dt": drawn["dt"] * 3 - 1})
+
+    def random(self, noise: Noise, sizes: Sizes) -> Case:
+        return self.drawn(noise, sizes, {"decay": int(sizes.get("decays", 1) > 1)})
+
+    def with_hazards(self, case: Case, noise: Noise) -> Case:
+        return _with_dt(case, sprinkled(case["dt"], noise, DT_EDGES))
+
+    def cases(self, noise: Noise) -> Iterator[Case]:
+        for word, decay in DECAYS.items():
+            case = partial(self.named, noise, decay=decay)
+            yield case(f"{word}-decode", (2, 1, 7, 1, 1, 16))
+            yield case(f"{word}-one-head", (1, 3, 1, 5, 1, 7))
+            yield case(f"{word}-heads", (1, 4, 3, 2, 1, 16))
+            yield replace(case(f"{word}-groups", (3, 3, 6, 2, 2, 5)), probed=True)
+            yield case(f"{word}-long-state", (1, 2, 2, 1, 1, 101))
+            yield case(f"{word}-prompt", (1, 70, 5, 1, 1, 16))
+            yield case(f"{word}-long-prompt", (1, 261, 1, 1, 1, 16))
+            edges = case(f"{word}-dt-edges", (len(DT_EDGES), 1, 1, 1, 1, 4))
+            yield _with_dt(edges, DT_EDGES[:, None, None])
+        yield self.named(noise, "mamba2", (1, 3, 2, 64, 1, 128))
+        yield self.named(noise, "mamba2-groups", (1, 1, 4, 64, 2, 128))
+
+    def fitted(self, sizes: Sizes) -> Sizes:
+        return with_whole_groups(sizes, "groups")
+
+    def is_valid(self, case: Case) -> bool:
+        sizes = case.sizes
+        return not sizes["heads"] % sizes["groups"] and sizes["decays"] == (case.k if case.settings["decay"] else 1)
+
+    @property
+    def cut_axes(self) -> tuple[str, ...]:
+        return *self.axes, *self.sizes
+
+    def k_step(self, case: Case, x_format: Format | None) -> int:
+        return case.k if case.settings["decay"] else 1
+
+    def arithmetic(self, case: Case, x_format: Format | None = None) -> Estimate:
+        return Scan.of(case).estimate()
+
+    def ggml_graph(self, case: Case) -> Graph:
+        ids, snapshots = Graph("ggml_cast", Graph("ggml_arange", 0.0, float(len(case.x)), 1.0), I32.id), 1
+        return Graph("ggml_ssm_scan", "state", "x", "dt", "a", "b", "c", ids, snapshots)
+
+    @classmethod
+    def of_node(cls, node: TracedNode) -> list[Case]:
+        refuse_snapshots(node)
+        states, x, dt, a, b, c = map(node.numbers, range(6))
+        state, given = states[node.numbers(6, I32).ravel()], {"decay": int(a.shape[-1] > 1)}
+        return [cls().case("", given, x=x, dt=dt[0], a=a[0, 0], b=b, c=c, state=state)]
+
+    def misreadings(self, case: Case) -> dict[str, Case]:
+        heads, state, a = np.arange(case.sizes["heads"]), case["state"], case["a"]
+
+        def from_groups(groups: Array) -> Case:
+            return case.having(b=case["b"][:, :, groups], c=case["c"][:, :, groups])
+
+        return {
+            "gives head h the group h % groups, not h / (heads / groups)": from_groups(heads % case.sizes["groups"]),
+            "gives every head the first group of b and c": from_groups(heads * 0),
+            "takes b for c, and c for b": case.having(b=case["c"], c=case["b"]),
+            "ignores state, and starts from zeros": case.having(state=np.zeros_like(state)),
+            "gives every sequence the first one's state": case.having(state=np.broadcast_to(state[:1], state.shape)),
+            "takes a for a logarithm, and decays by -exp(a)": case.having(a=-np.exp(case.doubles("a"))),
+            "gives every element its head's first decay": case.having(a=np.broadcast_to(a[:, :1], a.shape)),
+            "takes one decay for each head from a, which has one for each element": (
+                case.having(a=np.broadcast_to(a.ravel()[: len(a), None], a.shape))
+            ),
+        }
+
+    def wrong_steps(self) -> Mapping[str, Slip]:
+        def slip(change: Callable[[Scan], Scan]) -> Slip:
+            return lambda case: change(Scan.of(case)).estimate()
+
+        def weighted(weight: Callable[[Scan], Array]) -> Slip:
+            return slip(lambda it: replace(it, b=it.b * weight(it) / it.step))
+
+        return {
+            "takes dt as the step, without softplus": slip(lambda it: replace(it, step=it.dt)),
+            "takes its output from the state before the token": slip(lambda it: replace(it, reads_old_state=True)),
+            "does not multiply x by the step": weighted(lambda it: np.ones(1)),
+            "multiplies x by dt, not by its softplus": weighted(lambda it: it.dt),
+            "multiplies x by (exp(step * a) - 1) / a, not by the step": (
+                weighted(lambda it: np.expm1(it.step * it.a) / it.a)
+            ),
+            "decays the state after adding the token to it": weighted(lambda it: it.step * np.exp(it.step * it.a)),
+        }
+
+    def only_decaying(self, case: Case) -> Case:
+        return case.having(x=np.zeros_like(case.x))
+
+    def slowly_decaying(self, case: Case) -> Case:
+        return case.having(a=case["a"] / np.float32(4096 * case.tokens))
+
+
+def _with_dt(case: Case, dt: Array) -> Case:
+    """A long step gets a small x, or its token would drown the errors of all the others."""
+    return case.having(dt=dt, x=case.x / np.maximum(dt, 1)[..., None])
