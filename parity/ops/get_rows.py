@@ -1,6 +1,7 @@
-"""out[i] = x[indices[i]], dequantized: the lookup in an embedding table."""
+"""out[i] = x[indices[i]], dequantized: the lookup in an embedding table. A table of I32 gives I32."""
 
-from collections.abc import Collection, Iterator, Mapping
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import ClassVar
@@ -12,12 +13,35 @@ from parity.formats import F32, I32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_weights
 from parity.ops.base import Arithmetic, Case, Estimate, Number, Op, Operand, Pool, Sizes, Spelling, TracedNode, fitting
+from parity.ops.base.causes import Diagnosis
+from parity.ops.base.lab import Experiments, Lab, require
 from parity.ops.base.pool import pick_lines, spread_indices
 from parity.ops.blocks.experiments import READING, TABLES
 from parity.ops.blocks.lab import BlockLab
 from parity.ops.blocks.op import WEIGHT_FORMATS
 from parity.ops.blocks.weights import every_code, pool_weights
 from parity.ops.dequantize import Dequantize
+
+
+def _integers(noise: Noise, rows: int, k: int) -> Bytes:
+    """Of all 32 bits, so that none survives a trip through a float."""
+    return noise.integers(0, 255, rows, 4 * k).astype(np.uint8)
+
+
+def _of_weights(experiments: Experiments) -> Experiments:
+    def unless_integers(experiment: Callable[[Lab], Diagnosis | None], lab: Lab) -> Diagnosis | None:
+        require(lab.format is not I32)
+        return experiment(lab)
+
+    return {subject: partial(unless_integers, it) for subject, it in experiments.items()}
+
+
+def _through_floats(lab: Lab) -> Diagnosis | None:
+    require(lab.format is I32)
+    rounded = lab.case.x[lab.case["indices"]].view(np.int32).astype(np.float32)
+    if (lab.got == rounded.astype(np.int64)).all():
+        return Diagnosis("wrong-formula", "takes the integers through float32, which keeps only 24 bits")
+    return None
 
 
 class GetRowsLab(BlockLab):
@@ -31,7 +55,7 @@ class GetRows(Op):
         Operand("x", ("table_rows", "k"), None),
         Operand("indices", ("rows",), I32, by_value="index", points_into="table_rows", aliases="idx|ids?|index|token"),
     )
-    formats, format_key = WEIGHT_FORMATS, "type"
+    formats, format_key = (*WEIGHT_FORMATS, I32), "type"
     without_out = None
     largest: ClassVar = {"rows": 262_144, "table_rows": 262_144, "k": 65_536}
     model_shapes = ((1, 2048, 4096), (512, 2048, 4096), (67, 1024, 8192))
@@ -39,19 +63,33 @@ class GetRows(Op):
     nodes = ("GET_ROWS",)
     spellings = (Spelling(name, "get_rows?|embed(ding)?", "x, indices, out, rows, k", precedence=1),)
     lab = GetRowsLab
-    experiments: ClassVar = {**TABLES, **fitting.EXPERIMENTS, **READING}
+    experiments: ClassVar = {
+        **_of_weights(TABLES),
+        "a conversion to float": _through_floats,
+        **fitting.EXPERIMENTS,
+        **_of_weights(READING),
+    }
+
+    def format_of(self, operand: Operand, x_format: Format | None = None) -> Format:
+        return I32 if self.format is I32 else super().format_of(operand)
 
     def cases(self, noise: Noise) -> Iterator[Case]:
         fmt, indices = self.format, partial(np.array, dtype=np.int32)
+        if fmt is I32:
+            yield replace(self.case("repeated", x=_integers(noise, 7, 37), indices=indices([5, 2, 5])), probed=True)
+            return
         yield self.case("real", x=real_weights(fmt)[:, : fmt.row_bytes(256)].copy(), indices=indices([15, 0]))
         k = {1: 37, 32: 96}.get(fmt.block_size, fmt.block_size)
         yield replace(self.case("repeated", x=noise.weights(fmt, 7, k), indices=indices([5, 2, 5])), probed=True)
 
     def random(self, noise: Noise, sizes: Mapping[str, int]) -> Case:
-        table = noise.weights(self.format, sizes["rows"], sizes["k"])
+        rows, k = sizes["rows"], sizes["k"]
+        table = _integers(noise, rows, k) if self.format is I32 else noise.weights(self.format, rows, k)
         return self.case("random", x=table, indices=np.arange(len(table), dtype=np.int32))
 
     def pool(self, noise: Noise, sizes: Sizes, optional: Collection[str], given: Mapping[str, Number]) -> Case:
+        if self.format is I32:
+            return self.random(noise, {**self.pool_lines, **sizes})
         table = pool_weights(self.format, noise, sizes["k"])
         return self.case("", x=table, indices=np.arange(len(table), dtype=np.int32))
 
@@ -63,16 +101,21 @@ class GetRows(Op):
         )
 
     def sweeps(self, noise: Noise) -> Iterator[Case]:
-        table = every_code(self.format, noise)
-        yield self.case("", x=table, indices=np.arange(len(table), dtype=np.int32))
+        if self.format is not I32:
+            table = every_code(self.format, noise)
+            yield self.case("", x=table, indices=np.arange(len(table), dtype=np.int32))
 
-    def equivalent(self, case: Case) -> Case:
-        return Dequantize(self.format).case(case.name, x=case.x[case["indices"]])
+    def equivalent(self, case: Case) -> Case | None:
+        return None if self.format is I32 else Dequantize(self.format).case(case.name, x=case.x[case["indices"]])
 
     def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
-        return Estimate(self.format.dequantize(case.x[case["indices"]]))
+        rows = case.x[case["indices"]]
+        return Estimate(rows.view(np.int32) if self.format is I32 else self.format.dequantize(rows))
 
     @classmethod
     def of_node(cls, node: TracedNode) -> list[Case]:
+        """Routing has a table for each token. They are taken as one, with each token's indices moved to its part."""
         op, tables, indices = cls(node.format(0) or F32), node.blocks(0), node.numbers(1, I32)[0]
-        return [op.case("", x=tables[i], indices=indices[i]) for i in np.ndindex(indices.shape[:2])]
+        node.refuse(op.format not in cls.formats, f"on {op.format}")
+        starts = np.arange(math.prod(tables.shape[:2]), dtype=np.int32).reshape(*tables.shape[:2], 1) * tables.shape[2]
+        return [op.case("", x=tables.reshape(-1, tables.shape[-1]), indices=(indices + starts).ravel())]

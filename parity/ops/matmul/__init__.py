@@ -41,6 +41,7 @@ from parity.ops.matmul.lab import MatmulLab
 from parity.ops.matmul.order_causes import diagnose_order
 from parity.ops.matmul.orders.builds import matmul_order, repack_rows
 from parity.ops.matmul.orders.order import Order
+from parity.ops.matmul.orders.portable import portable_order
 from parity.ops.matmul.orders.unquantized import unquantized_order
 from parity.ops.quantize import Quantize, quantizer_rounding, zero_outside
 
@@ -56,7 +57,7 @@ SHAPES = (
 
 
 @dataclass(frozen=True)
-class _InOrder:
+class InOrder:
     order: Order
     rounding: Rounding | None = None  # set where the build's own quantizer decides the activations
 
@@ -71,12 +72,7 @@ class Matmul(BlockOp):
     name = "matmul"
     axes = ("tokens", "rows")
     operands = (
-        Operand(
-            "w",
-            ("rows", "k"),
-            None,
-            aliases=r"[vq]?w(q|t|ts|row|data|ptr|blocks?)?|.*weights?.*|mat(rix)?|row|packed.*",
-        ),
+        Operand("w", ("rows", "k"), None, aliases=WEIGHT_NAMES),
         Operand("x", ("tokens", "k")),  # in the type that llama.cpp multiplies these weights with
         Operand("bias", ("rows",), optional=True, neutral=0, null=True, aliases=".*bias.*"),
         Operand("x_float", ("tokens", "k"), optional=True, passed=False),  # what x was quantized from
@@ -201,10 +197,10 @@ class Matmul(BlockOp):
         return MatmulArithmetic(case, x_format)
 
     def restatement(self, reference: Reference, case: Case) -> Restatement | None:
-        if order := matmul_order(reference.build, reference.path, self.format):
-            return _InOrder(order, quantizer_rounding(reference.build, self.activations) if case.floats_only else None)
+        if order := matmul_order(*reference, self.format) or portable_order(*reference, self.format):
+            return InOrder(order, quantizer_rounding(reference.build, self.activations) if case.floats_only else None)
         order = unquantized_order(reference.build, reference.path, self.format, case.k)
-        return _InOrder(order) if order else None
+        return InOrder(order) if order else None
 
     def runs_on(self, reference: Reference, case: Case) -> bool:
         if reference.path in BATCHED_PATHS and "x_float" not in case:

@@ -1,0 +1,101 @@
+"""Which experts the tokens go to: in fixed cases, in generated ones, and as faulty kernels misread it."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from parity.arrays import Array
+from parity.formats import I32
+from parity.inputs.noise import Noise
+from parity.ops.base import Operand, Pool, Size, Sizes, TracedNode
+from parity.ops.base.pool import Folded
+
+IDS = Operand(
+    "ids",
+    ("tokens", "used"),
+    I32,
+    points_into="experts",
+    aliases=".*(ids|idx|indices|indexes)|sel.*|rout(es|ing)|experts",
+)
+EXPERTS = Size(needed=False, aliases="(n|num)experts?|expertcount|nas|e")
+USED_NAMES = "(n|num)?(experts?)?(used|active|selected|slots|ids)|topk|.*expertspertok(en)?"
+# Expert e of a large case copies expert e % 3 of its pool, so an id that is off by a power of two shows.
+POOL_EXPERTS = 3
+
+
+def ids_of(node: TracedNode) -> Array:
+    ids = node.numbers(2, I32)[0, 0]
+    node.refuse((ids < 0).any(), "with slots that have no expert")
+    return np.asarray(ids)
+
+
+def even_ids(noise: Noise, tokens: int, used: int, experts: int) -> Array:
+    """As a router gives them: distinct within a token, and in no order."""
+    return np.argsort(noise.floats(tokens, experts), axis=1, kind="stable")[:, :used].astype(np.int32)
+
+
+def uneven_ids(noise: Noise, tokens: int, used: int, experts: int) -> Array:
+    """Every token goes to expert 2, and to the later ones ever more seldom. None goes to 0 or 3."""
+    liking = noise.integers(0, 4 * experts, tokens, experts) - 3 * np.arange(experts)
+    liking[:, 2], liking[:, [0, 3]] = 8 * experts, -8 * experts
+    chosen = np.argsort(-liking, axis=1, kind="stable")[:, :used]
+    return np.take_along_axis(chosen, even_ids(noise, tokens, used, used), axis=1).astype(np.int32)
+
+
+def generated_ids(sizes: Sizes, turn: int) -> Array:
+    """Distinct within a token, unevenly spread, and with the last expert among them. The one before the last gets
+    every token on an even turn, so that a list of its tokens runs over into one that is in use; else it gets none."""
+    tokens, used, experts = sizes["tokens"], sizes["used"], sizes["experts"]
+    if experts == 1:
+        return np.zeros((tokens, used), np.int32)
+    rng = np.random.default_rng([tokens, used, experts, turn])
+    others = np.append(experts - 1, rng.permutation(experts - 2))
+    starts = (rng.random((tokens, 1)) ** 3 * len(others)).astype(int)
+    starts[-1] = 0
+    ids = others[(starts + np.arange(used)) % len(others)]
+    if used == experts or turn % 2 == 0:
+        ids[: tokens - (used == 1), -1] = experts - 2
+    return rng.permuted(ids, axis=1).astype(np.int32)
+
+
+def pool_experts(sizes: Sizes) -> int:
+    """A pool has one slot and three experts, unless the kernel has other numbers built in."""
+    return sizes.get("experts", max(POOL_EXPERTS, sizes.get("used", 1)))
+
+
+def pool_ids(lines: int, sizes: Sizes) -> Array:
+    """In the first slot, token `line * POOL_EXPERTS + expert` pairs that line of x with that expert."""
+    first = np.arange(lines * POOL_EXPERTS)[:, None] % POOL_EXPERTS
+    return np.asarray((first + np.arange(sizes.get("used", 1))) % pool_experts(sizes), np.int32)
+
+
+def lines_by_slot(lines: int, slots: int) -> Array:
+    """[kinds of token, kinds of slot]: the pool's line of x for each, so that neighbouring slots get other values."""
+    return np.asarray(np.add(*np.indices((lines, min(slots, 3)))) % lines)
+
+
+def pool_lines(x_lines: Array, ids: Array) -> dict[str, Array]:
+    """The line of a pool's output that each slot of a large case must equal."""
+    return {"tokens": (x_lines * POOL_EXPERTS + ids % POOL_EXPERTS).ravel(), "used": np.zeros(1, int)}
+
+
+class RoutedPool(Pool):
+    """Each slot of the large case copies a token of the small one."""
+
+    def unlike(self, output: Array, small_output: Array | None = None) -> Iterator[Folded]:
+        return Pool.of(self.small, self.lines).unlike(output, small_output)
+
+
+def misread_ids(ids: Array) -> Mapping[str, Array]:
+    tokens, used = ids.shape
+    found = {
+        "uses expert 0 for every slot": 0 * ids,
+        "takes the slot's number for its expert, and ignores ids": np.arange(used),
+        "gives every token the first token's experts": ids[:1],
+        "gives every slot the expert of its token's first": ids[:, :1],
+        "reads ids transposed, as [used, tokens]": ids.reshape(used, tokens).T,
+        "reads ids[token + slot], not ids[token * used + slot]": ids.ravel()[np.add(*np.indices(ids.shape))],
+        "reads ids[token] for every slot": ids.ravel()[:tokens, None],
+        "takes a token's experts in rising order, not in the order of its slots": np.sort(ids, axis=1),
+    }
+    return {detail: np.ascontiguousarray(np.broadcast_to(it, ids.shape), np.int32) for detail, it in found.items()}

@@ -1,0 +1,216 @@
+"""argsort and top_k: the places of a row's values, by size. Equal values may come in any order."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import ClassVar
+
+import numpy as np
+
+from parity.arrays import Array, Floats, bits, first_place, unwritten
+from parity.formats import BF16, I32, Format
+from parity.inputs.noise import Noise
+from parity.inputs.real import real_activations
+from parity.ops.base import SOUND, Arithmetic, Case, Diagnosis, Lab, Number, Pool, Sizes, Soundness, TracedNode, fitting
+from parity.ops.base.floats import EDGES, LENGTHS
+from parity.ops.base.op import Op, Operand, Setting, Spelling
+from parity.ops.base.pool import Folded
+
+ASCENDING, DESCENDING = 0, 1
+NO_SENTINEL = "start from the first free element, and mark a taken one by its place, not by a value"
+# What faulty kernels compare in place of the values. The finest come first, since a coarser one allows their outputs.
+KEYS: dict[str, Callable[[Floats], Array]] = {
+    "compares the floats' bits as signed integers, which reverses the negative ones": lambda x: x.view(np.int32),
+    "compares the floats' bits as unsigned integers, which puts the negative ones on top": bits,
+    "compares magnitudes": np.abs,
+    "compares in half precision": lambda x: x.astype(np.float16),
+    "compares in BF16": lambda x: BF16.dequantize(BF16.encode(x)),
+    "compares the values cut to integers": np.trunc,
+}
+
+
+@dataclass(frozen=True)
+class _Order(Arithmetic):
+    keys: Array  # [rows, k], to be taken from the least
+    count: int
+    is_ordered: bool  # otherwise only the set of places matters
+
+    @cached_property
+    def ideal(self) -> Array:
+        return np.argsort(self.keys, axis=1, kind="stable")[:, : self.count].astype(np.int32)
+
+    def faults(self, got: Array) -> Array:
+        places = got.clip(0, self.keys.shape[1] - 1)
+        by_place, repeated = np.argsort(got, axis=1, kind="stable"), np.zeros(got.shape, bool)
+        np.put_along_axis(repeated, by_place[:, 1:], np.diff(np.take_along_axis(got, by_place, 1)) == 0, 1)
+        taken, wanted = (np.take_along_axis(self.keys, it, 1) for it in (places, self.ideal))
+        if self.is_ordered:
+            misplaced = taken != wanted
+        else:  # a value that equals the last one wanted is too many only if a better one is left out for it
+            last = wanted[:, -1:]
+            is_spare = (taken == last).cumsum(axis=1) > (wanted == last).sum(axis=1, keepdims=True)
+            misplaced = (taken > last) | ((taken == last) & is_spare)
+        has_an_order = ~np.isnan(self.keys).any(axis=1, keepdims=True)
+        return np.asarray((places != got) | repeated | (misplaced & has_an_order))
+
+    def canonical(self, got: Array) -> Array:
+        return np.where(self.faults(got).any(axis=1, keepdims=True), got, self.ideal)
+
+    def judge(self, got: Array, want: Array | None = None) -> Soundness:
+        if not (bad := self.faults(got)).any():
+            return SOUND
+        ideal = self.ideal.copy()
+        for row in () if self.is_ordered else np.flatnonzero(bad.any(axis=1)):
+            # Beside each wrong place goes one that is missing.
+            ideal[row, bad[row]] = self.ideal[row][~np.isin(self.ideal[row], got[row][~bad[row]])][: bad[row].sum()]
+        return Soundness("wrong", bad=bad, ideal=ideal)
+
+
+class _PoolWithTies(Pool):
+    def unlike(self, output: Array, small_output: Array | None = None) -> Iterator[Folded]:
+        """Copies of a row that settle its ties differently are alike."""
+        if small_output is not None and np.array_equal(output, self.expand(small_output)):
+            return iter(())
+        own = None if small_output is None else self.small.canonical(small_output)
+        return super().unlike(self.case.written_out.canonical(output), own)
+
+
+def _runs(lab: Lab) -> list[tuple[Case, Array]]:
+    """With the outputs as the kernel gave them."""
+    return [(case, lab.output(case)) for case, _ in fitting.runs_of(lab)]
+
+
+def _other_keys(lab: Lab) -> Diagnosis | None:
+    runs = _runs(lab)
+    for detail, key in KEYS.items():
+        if all(lab.explains(case.having(x=key(case.x).astype(np.float64)), got) for case, got in runs):
+            return Diagnosis("half-precision" if "compares in" in detail else "wrong-formula", detail)
+    if lab.op.out.axes[-1] == "k" and all(lab.explains(case, got.argsort().astype(np.int32)) for case, got in runs):
+        return Diagnosis("wrong-formula", "gives each element's rank, not the element of each rank")
+    return None
+
+
+def _other_values(lab: Lab) -> Diagnosis | None:
+    """Whether the same order is found once the values are made plainer."""
+    case, x = lab.case, lab.case.x
+    ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape).astype(np.float32)
+    row, column = first_place(lab.bad)
+    place = lab.got[row, column]
+    fate = f"it gives place {place}" + " twice" * int((lab.got[row] == place).sum() > 1 and 0 <= place < case.k)
+    fate = "a place is not written" if unwritten(lab.got)[row, column] else fate
+    distinct = x.argsort(axis=1, kind="stable").argsort(axis=1).astype(np.float32)
+    for kind, plainer, fix in (
+        ("infinite or huge values", x.clip(-1e30, 1e30), NO_SENTINEL),
+        ("values that are not above 0", ranks + 1 if x.min() <= 0 else x, NO_SENTINEL),
+        ("values that lie close together", ranks + 1, "compare the two floats themselves, with no tolerance"),
+        ("equal values", distinct + 1, "tell equal values apart by their places"),
+    ):
+        if lab.is_right(case.having(x=plainer)):
+            return Diagnosis("value-dependent", f"is wrong only with {kind}: {fate}", fix)
+    return None
+
+
+class Sort(Op):
+    out = Operand("out", format=I32)
+    without_out = None
+    cost = 64
+    experiments: ClassVar = {
+        "its settings": fitting.other_inputs,
+        "what it compares": _other_keys,
+        "equal, negative and infinite values": _other_values,
+        "unwritten output": fitting.not_written,
+    }
+
+    def order(self, case: Case) -> _Order:
+        raise NotImplementedError
+
+    def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
+        return self.order(case)
+
+    def canonical(self, case: Case, output: Array) -> Array:
+        """Every right answer to a row becomes the one that a stable sort gives."""
+        return self.order(case).canonical(output)
+
+    def rows_to_sort(self, noise: Noise) -> Iterator[tuple[str, Floats]]:
+        yield "real", real_activations(1, 128)
+        yield from ((f"length-{k}", noise.floats(3, k) * 8) for k in LENGTHS)
+        yield "negative", -np.abs(noise.floats(2, 16)) - 1
+        yield "ties", noise.integers(-1, 1, 2, 40).astype(np.float32)
+        yield "close", 1 + noise.floats(2, 24).argsort(kind="stable").astype(np.float32) * np.float32(2.0**-23)
+        # As a router leaves them when it has chosen among groups of experts.
+        yield "masked", np.where(np.arange(32) // 4 == [[1], [7]], noise.floats(2, 32), np.float32(-np.inf))
+        # A kernel that flushes subnormals, as a GPU may, takes them to equal zero.
+        yield "edges", EDGES[~np.isnan(EDGES) & ((EDGES == 0) | (np.abs(EDGES) >= 2.0**-126))][None]
+
+    def pool(self, noise: Noise, sizes: Sizes, optional: Collection[str], given: Mapping[str, Number]) -> Case:
+        x = super().pool(noise, sizes, optional, given).x
+        x[0], x[1], x[3] = np.sort(x[0]) - 2, np.sort(x[1])[::-1], np.where(x[3] == 0, x[2], -np.inf)
+        return self.case("", x=x)
+
+    def enlarge(self, small: Case, sizes: Mapping[str, int], turn: int) -> Pool:
+        pool = super().enlarge(small, sizes, turn)
+        return _PoolWithTies(pool.small, pool.case, pool.lines)
+
+
+class Argsort(Sort):
+    name = "argsort"
+    settings: ClassVar = {
+        "order": Setting(
+            DESCENDING,
+            usual=(ASCENDING, DESCENDING),
+            tried=(ASCENDING,),
+            names={"ascending": ASCENDING, "descending": DESCENDING},
+            meanings={ASCENDING: "sorts in ascending order", DESCENDING: "sorts in descending order"},
+            aliases="desc(ending)?|reversed?",
+        )
+    }
+    largest: ClassVar = {"rows": 16_384, "k": 4096}  # a router may well sort in quadratic time
+    model_shapes = ((1, 128), (512, 128), (4096, 32), (512, 256), (67, 512))
+    nodes = ("ARGSORT",)
+    spellings = (Spelling(name, "arg_?sort|sort_(indices|idx)", "x, out, rows, k", precedence=2),)
+
+    def cases(self, noise: Noise) -> Iterator[Case]:
+        for name, x in self.rows_to_sort(noise):
+            for word, order in self.settings["order"].names.items():
+                yield replace(self.case(f"{name}-{word}", {"order": order}, x=x), probed=name == "length-37")
+
+    def order(self, case: Case) -> _Order:
+        return _Order(-case.x if case.settings["order"] == DESCENDING else case.x, case.k, is_ordered=True)
+
+    @classmethod
+    def of_node(cls, node: TracedNode) -> list[Case]:
+        return [node.by_rows(cls(), {"order": node.params[0]}, x=node.numbers(0))]
+
+
+class TopK(Sort):
+    """The places of the `top` largest. As in llama.cpp, they may come in any order."""
+
+    name = "top_k"
+    out = Operand("out", ("rows", "places"), I32)
+    settings: ClassVar = {"top": Setting(1, aliases="topk|(n|num)?(experts?)?(used|active|selected|best|top)")}
+    largest: ClassVar = {"rows": 16_384, "k": 262_144}
+    model_shapes = ((1, 128), (512, 128), (512, 256), (67, 512), (1, 151_936))  # experts, and a vocabulary
+    nodes = ("TOP_K",)
+    spellings = (Spelling(name, "top_?k", "x, out, rows, k, top", precedence=1),)
+
+    def implied_sizes(self, settings: Mapping[str, Number]) -> dict[str, int]:
+        return {"places": int(settings["top"])}
+
+    def cases(self, noise: Noise) -> Iterator[Case]:
+        for name, x in self.rows_to_sort(noise):
+            tops = {"real": (1, 2, 4, 6, 8, 10, 40), "length-3": (1, 3), "length-7": (2, 7)}.get(name, (1, 2, 8))
+            for top in (it for it in tops if it <= x.shape[1]):
+                yield replace(self.case(f"{name}-top-{top}", {"top": top}, x=x), probed=name == "length-37")
+
+    def tried_settings(self, k: int) -> dict[str, Sequence[Number]]:
+        return {"top": [it for it in (1, 2, 3, 4, 8, 10, 40, min(k, 65)) if it <= k]}
+
+    def is_valid(self, case: Case) -> bool:
+        return 1 <= case.settings["top"] <= case.k
+
+    def order(self, case: Case) -> _Order:
+        return _Order(-case.x, int(case.settings["top"]), is_ordered=False)
+
+    @classmethod
+    def of_node(cls, node: TracedNode) -> list[Case]:
+        return [node.by_rows(cls(), {"top": node.shape[-1]}, x=node.numbers(0))]

@@ -1,0 +1,73 @@
+"""out[row] = the sum of x[row]"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+
+from parity.arrays import Array
+from parity.formats import Format
+from parity.inputs.noise import Noise
+from parity.inputs.real import real_activations
+from parity.ops.base import ULP, Arithmetic, Case, Diagnosis, Estimate, Formula, Lab, Op, Operand, Spelling, fitting
+from parity.ops.base.floats import LENGTHS, sum_in_order
+
+
+def _short_of_terms(lab: Lab) -> Diagnosis | None:
+    runs = [*fitting.runs_of(lab), *((it, lab.output(it)) for it in [lab.random(127)])]
+    for width in fitting.VECTOR_WIDTHS:
+        if all(lab.explains(it.having(x=it.x * (np.arange(it.k) < it.k // width * width)), got) for it, got in runs):
+            return Diagnosis("dropped-tail", f"leaves out what is left of a row after whole steps of {width}")
+    return None
+
+
+def _in_lanes(case: Case, lanes: int) -> Array:
+    whole = case.k // lanes * lanes
+    sums = np.zeros((case.rows, lanes), np.float32)
+    for start in range(0, whole, lanes):
+        sums += case.x[:, start : start + lanes]
+    return sum_in_order(np.hstack([sums, case.x[:, whole:]]), np.float32)
+
+
+class SumRows(Op):
+    name = "sum_rows"
+    out = Operand("out", ("rows",))
+    without_out = "returns"
+    # The weights of a token's experts, and activations.
+    model_shapes = ((512, 8), (4096, 2), (1, 4096), (67, 8192))
+    cost = 4
+    nodes = ("SUM_ROWS",)
+    spellings = (Spelling(name, "sum_?rows?|rows?_?sums?|(vec|reduce)_sum", "x, out, rows, k", precedence=7),)
+    experiments: ClassVar = {"terms that are left out": _short_of_terms, **fitting.EXPERIMENTS}
+
+    def cases(self, noise: Noise) -> Iterator[Case]:
+        yield self.case("real", x=real_activations(2, 576))
+        yield self.case("weights", x=np.abs(noise.floats(32, 8)))
+        for k in LENGTHS:
+            yield replace(self.case(f"length-{k}", x=noise.floats(9, k)), probed=k > 3)
+        yield self.case("sizes", x=noise.floats(4, 64) * np.array([[0], [2.0**-100], [2.0**-20], [2.0**100]], "f"))
+
+    def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
+        x = case.doubles("x")
+        # A term meets k - 1 additions at most. With random values their errors add up like a random walk.
+        roundings = min(case.k, 4 * math.sqrt(case.k)) if case.generated else case.k
+        return Estimate(x.sum(axis=1), np.abs(x).sum(axis=1) * roundings * ULP)
+
+    def slips(self) -> Mapping[str, Formula]:
+        return {
+            "takes the mean, not the sum": lambda case: case.doubles("x").mean(axis=1),
+            "leaves out a row's first element": lambda case: case.doubles("x")[:, 1:].sum(axis=1),
+            "leaves out a row's last element": lambda case: case.doubles("x")[:, :-1].sum(axis=1),
+            "carries each row's sum over into the next": lambda case: case.doubles("x").sum(axis=1).cumsum(),
+            "sums the magnitudes": lambda case: np.abs(case.doubles("x")).sum(axis=1),
+        }
+
+    def formulas(self) -> Mapping[str, Formula]:
+        ways = {1: "left to right", **{lanes: f"in {lanes} lanes" for lanes in (4, 8, 16)}}
+        return {
+            f"sums in float32, {how}; llama.cpp sums in double precision": partial(_in_lanes, lanes=lanes)
+            for lanes, how in ways.items()
+        }
