@@ -306,6 +306,28 @@ enum { PARITY_ROPE_NORMAL = 0, PARITY_ROPE_NEOX = 2 };
 void rope_f32(const float *x, const int32_t *positions, const float *factors, float *out, int tokens, int heads,
               int k, int dims, int mode, float freq_base, float freq_scale, float attn_factor);
 
+/* ---- Attention ----
+ *
+ *   q        [tokens, heads, k]                 mask   [tokens, keys], or NULL. -inf hides a key
+ *   k_cache  [keys, kv_heads, k] of k_type      sinks  [heads], or NULL: a score that has no value
+ *   v_cache  [keys, kv_heads, v_size] of v_type out    [tokens, heads, v_size]; zeros for a query that sees no key
+ *
+ * Head h uses KV head h / (heads / kv_heads). A score is dot * scale, or with a softcap other than 0
+ * softcap * tanhf(dot * (scale / softcap)), plus the mask times the head's ALiBi slope, which is 1 for a max_bias of 0.
+ * Sums are rescaled whenever the largest score rises, and multiplied at the end by the reciprocal of the weights' total.
+ *
+ * `order` is the path of llama.cpp. All but the first need both caches in F16, or both in F32.
+ *   PARITY_ATTN_BY_KEY  Key after key, with expf. A dot is that of the products above, on q converted as for them
+ *   PARITY_ATTN_TILED   64 keys at a time, with soft_max's exp and sum. A dot is summed in float32, in element order
+ *   n > 0               From 512 keys, n equal stretches go key after key and are then merged, as on n threads */
+enum { PARITY_F32 = 0, PARITY_F16 = 1, PARITY_Q4_0 = 2, PARITY_Q4_1 = 3, PARITY_Q5_0 = 6, PARITY_Q5_1 = 7,
+       PARITY_Q8_0 = 8, PARITY_IQ4_NL = 20, PARITY_BF16 = 30 }; /* ggml's numbers */
+enum { PARITY_ATTN_TILED = -1, PARITY_ATTN_BY_KEY = 0, PARITY_ATTN_SPLIT_KEYS = 512 };
+size_t flash_attn_scratch(int k, int v_size);
+void flash_attn_f32(const float *q, const void *k_cache, const void *v_cache, const float *mask, const float *sinks,
+                    float *out, void *scratch, int tokens, int heads, int kv_heads, int keys, int k, int v_size,
+                    int k_type, int v_type, float scale, float max_bias, float softcap, int order);
+
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }

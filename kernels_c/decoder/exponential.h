@@ -26,12 +26,12 @@ INLINE vf polynomial_exp(vf x) {
 /* A NaN may or may not be chosen; either way it makes the whole row NaN. */
 static inline float largest(const float *x, int64_t k) {
     vf tops = every_lane(-INFINITY);
-    int64_t i = 0;
-    for (; i + LANES <= k; i += LANES) tops = pick(load_vf(x + i) > tops, load_vf(x + i), tops);
+    int64_t body = k - k % LANES;
+    for (int64_t i = 0; i < body; i += LANES) tops = pick(load_vf(x + i) > tops, load_vf(x + i), tops);
     float lanes[LANES], top = -INFINITY;
     store_vf(lanes, tops);
     for (int lane = 0; lane < LANES; lane++) top = lanes[lane] > top ? lanes[lane] : top;
-    for (; i < k; i++) top = x[i] > top ? x[i] : top;
+    for (int64_t i = body; i < k; i++) top = x[i] > top ? x[i] : top;
     return top;
 }
 

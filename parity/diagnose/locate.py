@@ -22,6 +22,7 @@ MOST_WRITTEN_OUT = 1 << 22  # a case of less work goes on to the other experimen
 MOST_MAPPED = 1 << 24
 SCANNED = 40  # so many of the least sizes are all tried
 RETRIES = 20
+OWN_POOLS, OWN_POOLS_WORK = 32, 1 << 25
 PLAINER: dict[str, Any] = {"poison": POISON, "order": "forwards", "splits": 1, "padded": False, "position": "roomy"}
 
 
@@ -58,10 +59,14 @@ class Locator:
             self._last = pool, found, np.array(outcome.output) if is_kept else None
         return bool(found)
 
-    def _fails_on_any_values(self, draw: Draw) -> bool:
-        """A size is called right only if it is so with each line of the pool in each place."""
-        turns = max(self.pools.op.pool_lines.values()) if math.prod(draw.sizes.values()) <= MOST_WRITTEN_OUT else 1
-        return any(self.fails(replace(draw, turn=draw.turn + turn)) for turn in range(turns))
+    def _failing_turn(self, draw: Draw) -> Draw | None:
+        """A size is called right only if it is so with each line of the pool in each place, or with many pools."""
+        op = self.pools.op
+        if op.has_own_pools:
+            turns = min(OWN_POOLS, 1 + OWN_POOLS_WORK // op.work(draw.sizes))
+        else:
+            turns = max(op.pool_lines.values()) if math.prod(draw.sizes.values()) <= MOST_WRITTEN_OUT else 1
+        return next(filter(self.fails, (replace(draw, turn=draw.turn + turn) for turn in range(turns))), None)
 
     def _keep_if_fails(self, draw: Draw) -> bool:
         if fails := self.fails(draw):
@@ -101,23 +106,31 @@ class Locator:
             if (draw := self._resized(start, axis, size)) and self._keep_if_fails(draw):
                 break
             passing = size
+        is_by_chance = self.pools.op.has_own_pools  # a size that passed may have had kinder values
+        passing *= not is_by_chance
         while (failing := self.draw.sizes[axis]) - passing > step:
             middle = (passing + failing) // 2 // step * step
-            if not ((draw := self._resized(self.draw, axis, middle)) and self._keep_if_fails(draw)):
+            draw = self._resized(self.draw, axis, middle)
+            if draw and is_by_chance:
+                draw = self._failing_turn(draw)
+            if not (draw and self._keep_if_fails(draw)):
                 passing = middle
 
     def _fact(self, axis: str) -> str | None:
         size, step = self.draw.sizes[axis], self._step(axis)
         most = dict(Signature.of(self.subject).limits).get(axis, math.inf)
         larger = [it for it in (size + step, size + 2 * step, size + 3 * step, 2 * size + step, 4 * size) if it <= most]
-        right = next((it.sizes[axis] for it in self._beside(axis, larger) if not self._fails_on_any_values(it)), None)
+        right = next((it.sizes[axis] for it in self._beside(axis, larger) if not self._failing_turn(it)), None)
         smaller = next(self._beside(axis, range(size - step, 0, -step)[:SCANNED]), None)
-        if smaller and self._fails_on_any_values(smaller):
+        if smaller and self._failing_turn(smaller):
             return None
         below = [smaller.sizes[axis]] if smaller else []
         if right is None:
             return f"right up to {size_words(axis, below[0])}, wrong from {size:,}" if below else None
         if any(axis == it.points_into for it in self.pools.op.operands):  # a table of another size gets other indices
+            return None
+        other_values = (replace(self.draw, turn=self.draw.turn + turn) for turn in range(1, 4))
+        if self.pools.op.has_own_pools and not all(map(self.fails, other_values)):  # then `right` may be luck
             return None
         sides = [*below, right]
         return f"wrong at {size_words(axis, size)}, right at {listed(f'{it:,}' for it in sides)}"

@@ -104,10 +104,12 @@ class Pools:
 
     def small(self, draw: Draw) -> Case:
         sizes = {axis: draw.sizes[axis] for axis in self.op.pool_axes}
-        key = *sizes.values(), draw.given, draw.optional
+        # Where nothing is copied, another turn needs another pool.
+        values = (*sizes.values(), draw.turn) if self.op.has_own_pools else (*sizes.values(),)
+        key = values, draw.given, draw.optional
         with self._lock:
             if key not in self._small:
-                noise = Noise(f"{self.op} pool {' '.join(map(str, sizes.values()))} {self._seed}")
+                noise = Noise(f"{self.op} pool {' '.join(map(str, values))} {self._seed}")
                 self._small[key] = as_generated(self.op.pool(noise, sizes, draw.optional, dict(draw.given)), draw.given)
             return self._small[key]
 

@@ -45,8 +45,9 @@ def run_generated(subject: Subject, pools: Pools, draws: Sequence[Draw], goes_on
         for draw in takewhile(lambda _: goes_on(), draws):
             if (pool := pools.pool(draw)) is None or not subject.takes(pool.small):
                 continue
+            small_sizes = {axis: pool.small.sizes[axis] for axis in draw.sizes}
             own = answer(
-                pool.small, Draw({axis: pool.small.sizes[axis] for axis in draw.sizes}, draw.given, draw.optional)
+                pool.small, Draw(small_sizes, draw.given, draw.optional, turn=draw.turn * pools.op.has_own_pools)
             )
             if own.fault:
                 return False

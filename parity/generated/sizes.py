@@ -177,7 +177,7 @@ class SizeChooser:
         """The cheapest first, so that a fault is met where it is easiest to look into."""
         if self._key not in _CHOSEN:
             singles, pairs = list(self._one_axis()), list(self._two_axes())
-            if len(self.op.pool_axes) > 1:  # each has a pool and a bound of its own, which costs far more than a call
+            if self.op.has_own_pools:  # each has a bound of its own, which costs far more than a call
                 pairs = self._random.sample(pairs, min(MOST_OWN_POOLS * self.effort.reach**2, len(pairs)))
             found = [*singles, *pairs, *self._all_axes(), *self._many_outputs()]
             sample = self.effort.sample

@@ -21,7 +21,6 @@ from parity.subjects.ggml import GgmlLibrary, GgmlSubject
 from parity.subjects.library import CrashOnLoad
 
 Source = Literal["dump", "live", "order", "trace"]
-DEFAULT_PATHS = ("vec_dot", "chunk")
 
 
 class NoAnswer(Enum):
@@ -98,7 +97,7 @@ class Oracle(Expectations):
     def allowed(self, op: Op, against: Sequence[Reference]) -> list[Reference]:
         """The references that a kernel passes by equalling."""
         if not against:
-            return [reference for reference in self.references(op) if reference.path in DEFAULT_PATHS]
+            return [reference for reference in self.references(op) if reference.path in op.default_paths]
         wanted = (Reference(it.build, path) for it in against for path in op.passing_paths(it.path))
         return [reference for reference in dict.fromkeys(wanted) if self.serves(reference, op)]
 

@@ -20,7 +20,7 @@ Sizes = Mapping[str, int]
 
 
 def axis_noun(axis: str) -> str:
-    return "element" if axis == "k" else axis.removesuffix("s").replace("_", " ")
+    return "element" if axis == "k" or axis.endswith("_size") else axis.removesuffix("s").replace("_", " ")
 
 
 def size_words(axis: str, size: int) -> str:
@@ -122,7 +122,9 @@ class Case:
 
     @property
     def size_text(self) -> str:
-        return ", ".join(size_words(axis, self.sizes[axis]) for axis in (*self.op.axes, *self.op.sizes, "k"))
+        return ", ".join(
+            size_words(axis, self.sizes[axis]) for axis in dict.fromkeys((*self.op.axes, *self.op.sizes, "k"))
+        )
 
     def extents_of(self, operand: "Operand") -> tuple[int, ...]:
         return tuple(self.sizes[axis] for axis in operand.axes)

@@ -208,6 +208,11 @@ class Op:
         """Of each unit of a case's work, in a scalar kernel's multiply-adds."""
         return 16
 
+    @property
+    def has_own_pools(self) -> bool:
+        """Then cases of other sizes have other values too."""
+        return len(self.pool_axes) > 1
+
     def work(self, sizes: Sizes) -> int:
         return math.prod(sizes[axis] for axis in self.axes) * sizes["k"]
 
@@ -327,6 +332,11 @@ class Op:
 
     def runs_on(self, reference: Reference, case: Case) -> bool:
         return True
+
+    @property
+    def default_paths(self) -> tuple[str, ...]:
+        """Those that pass when nothing is named."""
+        return "vec_dot", "chunk"
 
     def passing_paths(self, path: str) -> tuple[str, ...]:
         """Those that pass when `against` names this one."""

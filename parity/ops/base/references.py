@@ -8,11 +8,14 @@ from parity.errors import ParityError, nearest
 X86_BUILDS = ("x64", "sse42", "sandybridge", "ivybridge", "piledriver", "haswell", "skylakex", "zen4")
 RECORDED_BUILDS = (*X86_BUILDS, "neon", "neon-dotprod")
 PATHS = {
-    "vec_dot": "the function in the type's traits: one dot product, one row converted",
-    "batch": "ggml_mul_mat on all the tokens, which may take tinyBLAS or the tiled kernels",
+    "vec_dot": "the function in the type's traits: one dot product, one row converted; attention key by key",
+    "batch": "the op on all the tokens and one thread, which may take tinyBLAS or the tiled kernels",
     "repack": "ggml_mul_mat with the weights in the CPU_REPACK buffer, as libllama loads them",
     "generic": "the portable C dot product, as this build's compiler flags made it",
     "chunk": "ggml_quantize_chunk, which llama-quantize calls",
+    "tiled": "attention in tiles of 64 keys, as for 64 queries or more",
+    "split2": "attention a query at a time on 2 threads, which share its keys if it has 512 or more",
+    "split4": "the same on 4 threads",
 }
 BATCHED_PATHS = ("batch", "repack")  # their bits depend on the batch
 

@@ -1,0 +1,234 @@
+"""Attention, by any method: for each query of x, the values weighted by the softmax of its scores with the keys."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from itertools import permutations
+from typing import ClassVar, Self
+
+import numpy as np
+
+from parity.arrays import Array
+from parity.formats import BF16, F16, F32, FORMATS, Format
+from parity.inputs.noise import Noise
+from parity.ops.base import Arithmetic, Case, Ggml, Graph, Number, Sizes, TracedNode, fitting
+from parity.ops.base.op import Op, Operand, Setting, Size, Spelling
+from parity.ops.flash_attn import cases, causes
+from parity.ops.flash_attn.arithmetic import AttentionArithmetic
+from parity.ops.flash_attn.scores import whole_mask
+
+USUAL_TYPES = (F16, BF16, FORMATS["Q8_0"], FORMATS["Q4_0"])
+BY_KEY, TILED = 0, -1  # values of `order`; a positive one is the number of threads that split the keys
+TILED_FROM_TOKENS, SPLIT_FROM_KEYS = 64, 512
+THREADS = {"split2": 2, "split4": 4}
+HEAD_UNIT = 8  # every real head size is a multiple
+
+
+def _rounded_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+class FlashAttn(Op):
+    name = "flash_attn"
+    axes = ("tokens",)
+    operands = (
+        Operand("x", ("tokens", "heads", "k"), aliases="q|quer(y|ies)"),
+        Operand("k_cache", ("keys", "kv_heads", "k"), None, aliases="k|keys?|k(ey)?cache"),
+        Operand("v_cache", ("keys", "kv_heads", "v_size"), None, second=True, aliases="v|values?|v(al(ue)?)?cache"),
+        Operand("mask", ("tokens", "keys"), optional=True, neutral=0, aliases=".*mask"),
+        Operand("sinks", ("heads",), optional=True, neutral=-np.inf, aliases="sinks?"),
+    )
+    out = Operand("out", ("tokens", "heads", "v_size"))
+    sizes: ClassVar = {
+        # A query's place among the tokens decides what it sees, so a kernel that takes one gets only one.
+        "tokens": Size(1, aliases="n?(q|queries)|(q|query)len|(seq)?lenq|tq"),
+        "heads": Size(1, aliases="(n|num)?q?heads?|nh|h"),
+        "kv_heads": Size("heads", aliases="(n|num)?kvheads?|n?headskv|nheadkv|hkv|nkvh"),
+        "keys": Size("tokens", aliases="(n|num)?(keys|kv)|(kv|k|cache|ctx)(len|tokens)|(seq)?lenkv?|tk"),
+        "v_size": Size("k", aliases="dv|v(head)?(dim|size)|head(dim|size)v"),
+    }
+    settings: ClassVar = {
+        "scale": Setting(0.0, usual=(0.0, 1.0), tried=(0.0, 0.1), meanings={0: "scales by 1 / sqrt(k)"}),
+        "causal": Setting(0, usual=(0, 1), tried=(1,), meanings={0: "sees every key", 1: "masks causally"}),
+        "window": Setting(0, usual=(0,), tried=(0, 0, 0, 3, 32, 100, 1024), meanings={0: "has no window"}),
+        "max_bias": Setting(0.0, usual=(0.0,), tried=(0.0, 0.0, 8.0), meanings={0: "leaves out ALiBi"}),
+        "softcap": Setting(0.0, usual=(0.0,), tried=(0.0, 0.0, 5.0, 50.0), meanings={0: "leaves out soft-capping"}),
+        "order": Setting(BY_KEY, signed=True, is_hint=True),
+    }
+    forms: ClassVar = {"mask": ("causal", "window"), "n_past": ("keys",), "group": ("kv_heads",)}
+    formats = (*USUAL_TYPES, F32, *(FORMATS[name] for name in ("Q4_1", "Q5_0", "Q5_1", "IQ4_NL")))
+    format_key, second_key = "type", "v_type"
+    without_out = None
+    spellings = (
+        Spelling(
+            name,
+            "(flash_?)?att(entio)?n|sdpa|mha|gqa",
+            "x, k_cache, v_cache, out, tokens, keys, heads, k",
+            precedence=2,
+            sizes=("tokens", "keys", "heads", "kv_heads", "k", "v_size"),
+        ),
+    )
+    family = "Attention"
+    largest: ClassVar = dict(zip(cases.AXES, (2048, 128, 64, 32_768, 512, 576), strict=True))
+    pool_lines: ClassVar = {"tokens": 1}
+    pool_axes = cases.AXES
+    # Decoding in Llama 3 8B, and with one of its KV heads at 32K; prompts; DeepSeek's latent attention; Gemma's heads.
+    model_shapes = (
+        *((1, 32, 8, 1100, 128, 128), (1, 4, 1, 32_768, 128, 128), (512, 2, 1, 512, 64, 64)),
+        *((130, 4, 2, 600, 128, 128), (1, 16, 1, 1024, 512, 576), (70, 4, 1, 333, 256, 256)),
+    )
+    cost = 4
+    paths = ("vec_dot", "batch", "tiled", *THREADS)
+    nodes = ("FLASH_ATTN_EXT",)
+    libm = ("expf", "tanhf", "powf")
+    experiments: ClassVar = {
+        "unwritten output": fitting.not_written,
+        "an exp that overflows": causes.not_finite,
+        "its settings and operands": fitting.other_inputs,
+        "keys that are left out": causes.lost_keys,
+        "a constant factor": fitting.constant_factor,
+        "common slips in the formula": causes.wrong_step,
+        "any one value of a setting": fitting.fitted_setting,
+    }
+
+    @classmethod
+    def variants(cls) -> list[Self]:
+        return [*super().variants(), *(cls(*pair) for pair in permutations(USUAL_TYPES, 2))]
+
+    @property
+    def default_paths(self) -> tuple[str, ...]:
+        """llama.cpp takes each of them unasked."""
+        return self.paths
+
+    @property
+    def _has_other_paths(self) -> bool:
+        return self.format in (F16, F32) and not self.second_format
+
+    def resolve(self, given: Mapping[str, Number], k: int) -> dict[str, Number]:
+        scale = given.get("scale") or float(1 / np.sqrt(np.float32(k)))
+        return super().resolve({**given, "scale": scale, "causal": bool(given.get("causal") or given.get("window"))}, k)
+
+    def in_forms(self, case: Case, roles: Collection[str]) -> Mapping[str, Array | Number]:
+        sizes = case.sizes
+        numbers = {"n_past": sizes["keys"] - case.tokens, "group": sizes["heads"] // sizes["kv_heads"]}
+        mask = whole_mask(case, "causal" not in roles, "window" not in roles) if "mask" in roles else None
+        return numbers if mask is None else {**numbers, "mask": mask}
+
+    def recast(self, case: Case, roles: Collection[str]) -> Case:
+        """llama.cpp pads its cache with hidden keys. Without them, most masks are what a causal flag stands for."""
+        if "mask" in roles or "mask" not in case or np.isinf(case["mask"]).all():
+            return case
+        is_seen = case["mask"] > -np.inf
+        used = slice(is_seen[0].argmax(), np.flatnonzero(is_seen.any(axis=0))[-1] + 1)
+        bare = replace(case.take(keys=used).having(mask=None), name=case.name)
+        window = int(is_seen.sum(axis=1).max())
+        given = {"causal": int("causal" in roles), "window": window if window < bare.sizes["keys"] else 0}
+        flagged = replace(bare, given={**case.given, **given})
+        mask = whole_mask(flagged)
+        return flagged if (case["mask"][:, used] == (0 if mask is None else mask)).all() else case
+
+    def cases(self, noise: Noise) -> Iterator[Case]:
+        return cases.fixed_cases(self, noise)
+
+    def random(self, noise: Noise, sizes: Sizes) -> Case:
+        return cases.random_case(self, noise, sizes)
+
+    def is_valid(self, case: Case) -> bool:
+        return case.sizes["keys"] >= case.tokens or not case.settings["causal"]
+
+    def work(self, sizes: Sizes) -> int:
+        """An exp for each score, and making each key and value, cost far more than a product."""
+        width = sizes["k"] + sizes["v_size"]
+        return sizes["keys"] * (sizes["tokens"] * sizes["heads"] * (width + 64) + 8 * sizes["kv_heads"] * width)
+
+    def fitted(self, sizes: Sizes) -> Sizes:
+        v_unit = math.lcm(HEAD_UNIT, (self.second_format or self.format).block_size)
+        return {
+            **sizes,
+            "heads": _rounded_up(sizes["heads"], sizes["kv_heads"]),
+            "keys": max(sizes["keys"], sizes["tokens"]),
+            "v_size": _rounded_up(sizes["v_size"], v_unit),
+        }
+
+    def k_unit(self, x_format: Format | None) -> int:
+        return math.lcm(HEAD_UNIT, self.format.block_size)
+
+    def pool(self, noise: Noise, sizes: Sizes, optional: Collection[str], given: Mapping[str, Number]) -> Case:
+        case = cases.random_case(self, noise, sizes, hazards=True)
+        makers = {"mask": cases.random_mask, "sinks": cases.random_sinks}
+        return case.having(**{role: makers[role](case, noise) for role in optional})
+
+    def k_step(self, case: Case, x_format: Format | None) -> int:
+        return case.k
+
+    @property
+    def cut_axes(self) -> tuple[str, ...]:
+        return "keys", "tokens"
+
+    def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
+        return AttentionArithmetic(case)
+
+    def ggml_graph(self, case: Case) -> Graph:
+        def by_head(role: str) -> Graph:
+            return Graph("ggml_permute", role, 0, 2, 1, 3)
+
+        mask = Graph("ggml_cast", "mask", F16.id) if "mask" in case else 0
+        settings = (case.settings[name] for name in ("scale", "max_bias", "softcap"))
+        node = Graph("ggml_flash_attn_ext", *map(by_head, ("x", "k_cache", "v_cache")), mask, *settings)
+        return node.then("ggml_flash_attn_ext_add_sinks", "sinks")
+
+    def through(self, ggml: Ggml, path: str, case: Case) -> Array | None:
+        """llama.cpp chooses its path by the number of queries. They are independent, so any path can be had."""
+        mask, tokens = whole_mask(case), np.arange(case.tokens)
+        if mask is None and case.settings["max_bias"] > 0:
+            mask = np.zeros((case.tokens, case.sizes["keys"]), np.float32)
+        if (path != "vec_dot" and not self._has_other_paths) or (
+            mask is not None and (mask.astype("f2") != mask).any()
+        ):
+            return None
+        masked = replace(case.having(mask=mask), given={**case.given, "causal": 0, "window": 0})
+        at_once = {"vec_dot": TILED_FROM_TOKENS - 1, "batch": case.tokens, "tiled": case.tokens}.get(path, 1)
+        at_least, outputs = {"vec_dot": 2, "tiled": TILED_FROM_TOKENS}.get(path, 1), []
+        for some in np.split(tokens, tokens[at_once::at_once]):
+            part = masked.take(tokens=np.resize(some, max(len(some), at_least)))
+            if (output := ggml.compute(path, part, THREADS.get(path, 1))) is None:
+                return None
+            outputs.append(output[: len(some) * case.sizes["heads"]])
+        return np.concatenate(outputs)
+
+    @classmethod
+    def of_node(cls, node: TracedNode) -> list[Case]:
+        k_format, v_format, x = node.format(1), node.format(2), node.numbers(0)
+        node.refuse(k_format not in cls.formats or v_format not in cls.formats, f"on {k_format} and {v_format}")
+        node.refuse(node.format(5), "with a list of rows")
+        op = cls(k_format or F32, None if v_format is k_format else v_format)
+        operands = {"x": x}
+        for source, role in enumerate(("k_cache", "v_cache"), 1):
+            operands[role] = (
+                node.numbers(source, F32, F16) if node.format(source) in (F32, F16) else node.blocks(source)
+            )
+        operands = {role: it.swapaxes(1, 2) for role, it in operands.items()}
+        node.refuse(operands["k_cache"].shape[2] != operands["v_cache"].shape[2], "with unlike counts of K and V heads")
+        if node.format(3):
+            mask = node.numbers(3, F16)
+            node.refuse(mask.shape[1] > 1, "with a mask for each head")
+            mask = mask[:, 0, : x.shape[2]]  # older releases pad it with more rows
+            operands["mask"] = node.repeated(mask, (len(x), *mask.shape[1:]))
+        given: dict[str, Number] = dict(
+            zip(("scale", "max_bias", "softcap"), map(node.float_param, range(3)), strict=True)
+        )
+        if op._has_other_paths and x.shape[2] >= TILED_FROM_TOKENS:
+            given["order"] = TILED
+        elif op._has_other_paths and x.shape[2] == len(x) == 1 and operands["k_cache"].shape[1] >= SPLIT_FROM_KEYS:
+            given["order"] = node.threads
+        sinks = {"sinks": node.numbers(4).ravel()} if node.format(4) else {}
+        return [
+            op.case("", given, **sinks, **{role: it[i * len(it) // len(x)].copy() for role, it in operands.items()})
+            for i in range(len(x))
+        ]
+
+    def libm_of(self, case: Case) -> tuple[str, ...]:
+        return "expf", *["tanhf"] * bool(case.settings["softcap"]), *["powf"] * bool(case.settings["max_bias"])
+
+    def misreadings(self, case: Case) -> dict[str, Case]:
+        return causes.misreadings(case)

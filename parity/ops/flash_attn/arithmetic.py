@@ -1,0 +1,130 @@
+"""How far a sound attention may land from the one in float64.
+
+An absolute error in a score is a relative one in its weight. Weights that are off by the shares e move the output by
+at most sum(weight * e * |value - output|), and that is below sum(weight * e * (|value| + |output|)).
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from parity.arrays import Array, Doubles, Floats, unwritten
+from parity.formats import BF16, F16, Q8_1, activations_of
+from parity.ops.base import ULP, UNDERFLOW, Arithmetic, Bound, Case, Soundness, alibi, floats
+from parity.ops.flash_attn.scores import Group, by_token, groups, llamas_queries, rounded_to, softmax
+
+HALF_ULP, BRAIN_ULP = 2.0**-11, 2.0**-8
+NEAR_A_TIE = 2.0**-14  # of a code: quantizers scale a value in several ways, a few roundings apart
+NARROW_SUMS = "keeps its weights or its sums in 16 bits"
+COARSE_EXP = "is close to the true attention, but by a coarser exp than llama.cpp's"
+
+
+class Bounds(NamedTuple):
+    """Each takes in the one before."""
+
+    rounding: Bound
+    narrow: Bound
+    coarse: Bound
+
+
+def _query_doubt(case: Case) -> Doubles | None:
+    """What sound quantizers leave open in each element of the queries."""
+    fmt = activations_of(case.op.format)
+    if fmt.block_size == 1:
+        return None
+    blocks = case.doubles("x").reshape(-1, fmt.block_size)
+    step = np.abs(blocks).max(axis=1, keepdims=True) / 127
+    is_tie = np.abs(np.abs(blocks) / np.maximum(step, UNDERFLOW) % 1 - 0.5) < NEAR_A_TIE
+    return np.asarray(step * is_tie).reshape(case.x.shape).swapaxes(0, 1)
+
+
+def _dot_error(case: Case, group: Group, doubt: Doubles | None) -> Doubles:
+    fmt, sizes = case.op.format, np.abs(group.keys)
+    if fmt.block_size > 1:  # a kernel may take a block's offset apart from its codes, and each is then up to twice this
+        peaks = sizes.reshape(len(sizes), -1, fmt.block_size).max(axis=-1)
+        sizes = 2 * peaks.repeat(fmt.block_size, axis=-1)
+    error = np.abs(group.queries) @ sizes.T * (case.k + 4) * ULP
+    if doubt is not None and doubt[group.heads].any():
+        error += doubt[group.heads] @ np.abs(group.keys).T
+    if activations_of(fmt) is Q8_1:  # the offset multiplies a block's stored sum, which has two half roundings
+        sums = group.queries.reshape(*group.queries.shape[:2], -1, fmt.block_size).sum(axis=-1)
+        error += np.abs(sums) @ peaks.T * 2 * HALF_ULP
+    return np.asarray(error * abs(case.settings["scale"]))
+
+
+def _of_group(case: Case, group: Group, doubt: Doubles | None) -> list[Doubles]:
+    """The output, and what each of `Bounds` allows."""
+    scores, sizes = group.scores, np.abs(group.values)
+    weights, of_sink = softmax(scores, group.sinks)
+    exact, reach = weights @ group.values, weights @ sizes
+    is_seen = weights > 0
+    slope_roundings = alibi.slope_roundings(case.settings["max_bias"], case.sizes["heads"])[group.heads, None, None]
+    # Rescaling splits exp(score - top) into steps whose arguments add up to that one.
+    steps = 6 * np.abs(group.capped) + (3 + slope_roundings) * np.abs(group.bias) - 3 * np.log(weights) + 12
+    off = np.where(is_seen, np.expm1(np.minimum(_dot_error(case, group, doubt) + steps * ULP, 1)), 0)
+    sink_off = np.where(of_sink > 0, 3 * (np.abs(group.sinks) - np.log(of_sink)) + 12, 0) * ULP
+
+    def moved(shares: Array, sink_share: Doubles | float) -> Doubles:
+        errors = weights * shares
+        return np.asarray(errors @ sizes + (errors.sum(axis=-1, keepdims=True) + of_sink * sink_share) * np.abs(exact))
+
+    # A term below the total's last place may be lost, and costs no more. Each other one costs an addition and a
+    # rescaling, in the sums and in the total.
+    counted = (weights >= ULP).sum(axis=-1, keepdims=True)
+    size = reach + np.abs(exact)
+    rounding = moved(off + (weights < ULP), sink_off) + (2 * counted + 8) * ULP * size + UNDERFLOW
+    # Weights in BF16, or sums in F16. Those sums' worst case would allow anything, so their roundings count as chance.
+    in_halves = 2 * np.sqrt((weights >= HALF_ULP / 8).sum(axis=-1, keepdims=True)) * HALF_ULP
+    narrow = rounding + (BRAIN_ULP + in_halves) * size + moved(weights < HALF_ULP / 8, 0)
+    return [exact, rounding, narrow, narrow + floats.COARSE_EXP_ERROR / 2 * size]
+
+
+def bounds_for(case: Case, queries: Floats, doubt: Doubles | None = None) -> Bounds:
+    with np.errstate(all="ignore"):
+        of_groups = [_of_group(case, group, doubt) for group in groups(case, queries)]
+    exact, *widths = (by_token(list(parts)) for parts in zip(*of_groups, strict=True))
+    return Bounds(*(Bound(exact, width, np.isfinite(exact + width)) for width in widths))
+
+
+class AttentionArithmetic(Arithmetic):
+    def __init__(self, case: Case) -> None:
+        self._case, self._queries = case, llamas_queries(case)
+
+    @cached_property
+    def _as_in_llama(self) -> Bounds:
+        return bounds_for(self._case, self._queries, _query_doubt(self._case))
+
+    @property
+    def bounds(self) -> Sequence[Bound]:
+        return self._as_in_llama
+
+    @cached_property
+    def _other_queries(self) -> list[tuple[Soundness, Bounds]]:
+        x, fmt = self._case.x, activations_of(self._case.op.format)
+        instead = f"takes them as {fmt}"
+        ways = {
+            Soundness("approximate", "activations-not-quantized", "keeps the queries in float32", instead): x,
+            Soundness("approximate", "activation-format", "rounds the queries to F16", instead): rounded_to(F16, x),
+            Soundness("approximate", "activation-format", "rounds the queries to BF16", instead): rounded_to(BF16, x),
+        }
+        return [(it, bounds_for(self._case, q)) for it, q in ways.items() if not np.array_equal(q, self._queries)]
+
+    def _methods(self) -> Iterator[tuple[Soundness, Bound]]:
+        """The strictest first."""
+        yield Soundness("rounding", bound=self._as_in_llama.rounding), self._as_in_llama.rounding
+        yield from ((method, bounds.rounding) for method, bounds in self._other_queries)
+        every = [self._as_in_llama, *(bounds for _, bounds in self._other_queries)]
+        yield from ((Soundness("approximate", "narrow-operands", NARROW_SUMS), it.narrow) for it in every)
+        yield from ((Soundness("approximate", "coarse-exp", COARSE_EXP), it.coarse) for it in every)
+
+    def judge(self, got: Array, want: Array | None = None) -> Soundness:
+        missing = unwritten(got)
+        for method, bound in () if missing.any() else self._methods():
+            if not bound.outside(got).any():
+                return method
+        widest = self._as_in_llama.coarse
+        return Soundness(
+            "wrong", bad=widest.outside(got) | missing, ideal=widest.exact.astype(np.float32), bound=widest
+        )
