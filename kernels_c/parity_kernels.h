@@ -268,6 +268,21 @@ void get_rows_bf16(const void *table, const int32_t *indices, float *out, int64_
 void set_rows_f32(const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k);
 void set_rows_f16(const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k);
 
+/* The same for other caches. bf16 and q8_0 are as by their quantizers above. For the others k is a multiple of 32, x is
+ * finite, `peak` is a block's first value of largest magnitude, and 1 / 0 counts as 0. d and m are stored as halves.
+ *
+ *   q4_0, q5_0   d = peak / -z, where z is 8 or 16;  code = x * (1 / d) + (z + 0.5), cut toward 0, at most 2z - 1
+ *   q4_1, q5_1   m = min(x);  d = (max(x) - m) / top, where top is 15 or 31;  code = (x - m) * (1 / d) + 0.5, cut
+ *   iq4_nl       q = the level nearest to x * (1 / (peak / -127)), the higher at a tie;  w = (x * x) * q;
+ *                d = sum(w * x) / sum(w * q), each in element order. Below a peak of 1e-15 the block is all zeros */
+void set_rows_bf16(const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k);
+void set_rows_q8_0(const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k);
+void set_rows_q4_0(const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k);
+void set_rows_q4_1(const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k);
+void set_rows_q5_0(const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k);
+void set_rows_q5_1(const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k);
+void set_rows_iq4_nl(const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k);
+
 void add_f32(const float *x, const float *y, float *out, int64_t n);
 void mul_f32(const float *x, const float *y, float *out, int64_t n);
 
@@ -296,6 +311,17 @@ void silu_f32(const float *x, float *out, int64_t k);
 void swiglu_f32(const float *gate, const float *up, float *out, int64_t k);
 void soft_max_f32(const float *x, const float *mask, float *out, int64_t k, float scale);
 
+/* soft_max on attention's scores x[heads, tokens, k], with v = x * scale + bias * slope. `mask` is [tokens, k] or NULL,
+ * and `sinks` is [heads] or NULL. Token t's own key is n_past + t, and must be below k if `causal` or `window` is set.
+ *
+ *   bias   the mask, or 0. With `causal` it is -Inf after the own key, and with a `window`, which implies `causal`, also
+ *          from that many keys before it. If causal and max_bias > 0, the distance to the own key is taken off it
+ *   slope  1 if max_bias is 0. Otherwise, with n the largest power of two up to `heads`, powf(powf(2, -max_bias / n),
+ *          head + 1) for the first n heads, and powf(powf(2, -max_bias / 2 / n), 2 * (head - n) + 1) for the others
+ *   sink   counts towards max(v), and expf(sink - max) is the sum's last term */
+void soft_max_ext_f32(const float *x, const float *mask, const float *sinks, float *out, int heads, int tokens, int k,
+                      float scale, float max_bias, int causal, int window, int n_past);
+
 /* Rotates the first `dims` elements (an even count, at most k) of each head of x[tokens, heads, k], and copies the
  * others. Pair i is the elements (2i, 2i + 1), or for NeoX (i, i + dims / 2). `factors` is dims / 2 floats, or NULL.
  *
@@ -305,6 +331,35 @@ void soft_max_f32(const float *x, const float *mask, float *out, int64_t k, floa
 enum { PARITY_ROPE_NORMAL = 0, PARITY_ROPE_NEOX = 2 };
 void rope_f32(const float *x, const int32_t *positions, const float *factors, float *out, int tokens, int heads,
               int k, int dims, int mode, float freq_base, float freq_scale, float attn_factor);
+
+/* The same from element `offset` on (even, and at most k - dims), and with YaRN unless ext_factor is 0:
+ *
+ *   end(turns) = dims * logf(n_ctx_orig / (turns * 2 * pi)) / (2 * logf(freq_base))
+ *   low = max(end(beta_fast), 0), high = min(end(beta_slow), dims - 1); `truncate` first rounds them down and up
+ *   mix = (1 - clamp((i - low) / max(high - low, 0.001), 0, 1)) * ext_factor;  t = theta / factors[i]
+ *   angle = (freq_scale * t) * (1 - mix) + t * mix;  attn_factor is multiplied by 1 + 0.1 * logf(1 / freq_scale) */
+void rope_ext_f32(const float *x, const int32_t *positions, const float *factors, float *out, int tokens, int heads,
+                  int k, int dims, int offset, int mode, float freq_base, float freq_scale, float attn_factor,
+                  float ext_factor, int n_ctx_orig, float beta_fast, float beta_slow, int truncate);
+
+/* rope_ext_f32 on the queries x and the keys y[tokens, kv_heads, k], which share the sines and cosines. */
+void rope_qk_f32(const float *x, const float *y, const int32_t *positions, const float *factors, float *out,
+                 float *y_out, int tokens, int heads, int kv_heads, int k, int dims, int offset, int mode,
+                 float freq_base, float freq_scale, float attn_factor, float ext_factor, int n_ctx_orig,
+                 float beta_fast, float beta_slow, int truncate);
+
+/* rope_ext_f32 on NeoX's pairs, with positions[4, tokens]. `sections` has four counts of pairs, not all 0, and
+ * p = i % their sum chooses the position for pair i.
+ *
+ *   SECTIONS     that of the section in which p lies
+ *   INTERLEAVED  p % 3 while p < 3 * sections[p % 3], and otherwise the fourth
+ *   VISION       as SECTIONS, but there are dims = k / 2 pairs, and as many factors. `offset` is 0. theta starts again
+ *                from the position with each section that does not follow an empty one */
+enum { PARITY_ROPE_SECTIONS = 8, PARITY_ROPE_VISION = 24, PARITY_ROPE_INTERLEAVED = 40 };
+void rope_multi_f32(const float *x, const int32_t *positions, const int32_t *sections, const float *factors,
+                    float *out, int tokens, int heads, int k, int dims, int offset, int mode, float freq_base,
+                    float freq_scale, float attn_factor, float ext_factor, int n_ctx_orig, float beta_fast,
+                    float beta_slow, int truncate);
 
 /* ---- Attention ----
  *

@@ -101,7 +101,7 @@ class Kernels:
         self.name = os.fsdecode(_ffi().string(self._call(Call("gemm_batch_int8_impl_name", ()))))
         self._kernels = {
             (kernel.op.name + " packed" * bool(kernel.pack), kernel.op.format.name): kernel
-            for kernel in read_manifest(OUR_MANIFEST).kernels
+            for kernel in reversed(read_manifest(OUR_MANIFEST).kernels)  # of several, the first
             if not kernel.name.endswith("_ref")
         }
 
@@ -110,7 +110,7 @@ class Kernels:
 
     def _kernel(self, section: str, fmt: Format = F32) -> Kernel:
         if (section, fmt.name) not in self._kernels:
-            types = ", ".join(name for other, name in self._kernels if other == section)
+            types = ", ".join(name for other, name in reversed(self._kernels) if other == section)
             raise ParityError(f"There is no {section} kernel for {fmt}, only for {types}.")
         return self._kernels[section, fmt.name]
 

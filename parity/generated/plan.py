@@ -33,6 +33,7 @@ class Draw:
     layout: Layout = GUARDED
     turn: int = 0  # another gives other values at the same sizes and addresses
     is_large: bool = False  # in memory
+    pinned: tuple[str, ...] = ()  # the sizes that the kernel has built in, so that its pool must have them too
 
 
 class Signature(NamedTuple):
@@ -81,6 +82,7 @@ def plan(op: Op, signature: Signature, effort: Effort, seed: int, shapes: Iterab
         effort = replace(effort, axis_work=min(effort.axis_work, (1 << 26) * effort.reach))
     chooser = SizeChooser(op, signature.unit, dict(signature.limits), effort, seed, signature.ties)
     offered = tuple(it.role for it in op.operands if it.neutral is not None and it.role in signature.roles)
+    pinned = tuple(axis for axis, to in signature.ties if isinstance(to, int) and axis in op.sizes)
     choose, draws = random.Random(seed), []
     for sizes in chooser.all([*op.model_shapes, *shapes]):
         variant, work = choose.randrange(4), chooser.work(sizes)
@@ -89,7 +91,7 @@ def plan(op: Op, signature: Signature, effort: Effort, seed: int, shapes: Iterab
         is_large = max(chooser.buffer_bytes(sizes)) > LARGE_BYTES
         if is_large:  # all at one end, where they touch the same pages
             layout = replace(layout, position="end", padded=False)
-        draws.append(Draw(sizes, given, optional, layout, choose.randrange(4) // 3, is_large))
+        draws.append(Draw(sizes, given, optional, layout, choose.randrange(4) // 3, is_large, pinned))
         if choose.random() < 0.1 and not is_large:
             draws.append(replace(draws[-1], turn=2))
     return sorted(draws, key=lambda it: it.is_large)
@@ -103,10 +105,10 @@ class Pools:
         self._small: dict[object, Case] = {}
 
     def small(self, draw: Draw) -> Case:
-        sizes = {axis: draw.sizes[axis] for axis in self.op.pool_axes}
+        sizes = {axis: draw.sizes[axis] for axis in dict.fromkeys((*self.op.pool_axes, *draw.pinned))}
         # Where nothing is copied, another turn needs another pool.
         values = (*sizes.values(), draw.turn) if self.op.has_own_pools else (*sizes.values(),)
-        key = values, draw.given, draw.optional
+        key = values, tuple(sizes), draw.given, draw.optional
         with self._lock:
             if key not in self._small:
                 noise = Noise(f"{self.op} pool {' '.join(map(str, values))} {self._seed}")

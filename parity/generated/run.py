@@ -4,12 +4,12 @@ holds that answer to the bound and the reference, and any copy that is unlike it
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from threading import Lock
 
 from parity.generated.plan import Draw, Pools
-from parity.ops.base import Case, Fault, Outcome, Pool
+from parity.ops.base import GUARDED, Case, Fault, Outcome, Pool
 from parity.ops.base.pool import Folded
 from parity.subjects.subject import Subject
 
@@ -46,9 +46,8 @@ def run_generated(subject: Subject, pools: Pools, draws: Sequence[Draw], goes_on
             if (pool := pools.pool(draw)) is None or not subject.takes(pool.small):
                 continue
             small_sizes = {axis: pool.small.sizes[axis] for axis in draw.sizes}
-            own = answer(
-                pool.small, Draw(small_sizes, draw.given, draw.optional, turn=draw.turn * pools.op.has_own_pools)
-            )
+            turn = draw.turn if pools.op.has_own_pools else 0
+            own = answer(pool.small, replace(draw, sizes=small_sizes, layout=GUARDED, turn=turn, is_large=False))
             if own.fault:
                 return False
             if draw.is_large and math.prod(draw.sizes.values()) >= HUGE:

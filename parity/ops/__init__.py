@@ -3,6 +3,7 @@
 from importlib import import_module
 from pkgutil import iter_modules
 
+from parity.formats import F32, FORMATS
 from parity.ops.base import Op
 
 __all__ = ["OPS", "all_ops", "op_named"]
@@ -24,6 +25,7 @@ def all_ops() -> list[Op]:
     return [op for kind in OPS.values() for op in kind.variants()]
 
 
-def op_named(text: str) -> type[Op]:
+def op_named(text: str) -> Op:
     """Of `matmul Q4_0`, as results name it. One from a later release gets the defaults."""
-    return OPS.get(text.partition(" ")[0], Op)
+    name, _, types = text.partition(" ")
+    return OPS.get(name, Op)(FORMATS.get(types.partition("+")[0], F32))

@@ -53,6 +53,7 @@ def _wrong_among_rows(lab: Lab) -> Diagnosis | None:
 
 class Dequantize(BlockOp):
     name = "dequantize"
+    along_k = "apart"
     operands = (Operand("x", format=None),)
     formats = (*PACKED_FORMATS, Q8_K)
     family, rate_unit = "Dequantizers", "G weights/s"

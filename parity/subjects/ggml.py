@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from parity.arrays import Array
 from parity.errors import ParityError
-from parity.formats import BF16, F16, F32, Q8_1, Format
+from parity.formats import BF16, F16, F32, I32, Q8_1, Format
 from parity.native.process import Crash, Worker
 from parity.ops.base import GUARDED, ROOMY, Case, Fault, Graph, Layout, Number, Op, Outcome
 from parity.subjects.ggml_files import GGML_INIT, ggml_exports, ggml_kernel, ggml_runtime
@@ -67,7 +67,7 @@ class GgmlLibrary(Library):
         """A fork or another version may give the id to another type."""
         if fmt not in self._has_type:
             # The getters read out of bounds for an id that they do not know, so ask the exports first.
-            is_known = fmt in (F32, F16, BF16, Q8_1) or f"dequantize_row_{fmt}".lower() in self._exports
+            is_known = fmt in (F32, F16, BF16, I32, Q8_1) or f"dequantize_row_{fmt}".lower() in self._exports
             self._has_type[fmt] = is_known and (fmt.name.lower(), fmt.block_size, fmt.block_bytes) == (
                 self.worker.read_text(self.api("ggml_type_name", fmt.id)).lower(),
                 self.api("ggml_blck_size", fmt.id),
@@ -128,7 +128,11 @@ class GgmlLibrary(Library):
 
             context, rearranges = new_context(), bool(op.packs) and path not in ("vec_dot", "batch")
             weights_context = new_context() if rearranges else context
-            result = int(build(op.ggml_graph(case) or 0))
+            recipe = op.ggml_graph(case)
+            if recipe and not all(self.address(it.builder) for it in recipe.setters):  # this release lacks the setting
+                yield None
+                return
+            result = int(build(recipe or 0))
             if rearranges:
                 if buffer_type := self.extra_buffers.get(path):
                     buffer = self.api("ggml_backend_alloc_ctx_tensors_from_buft", weights_context, buffer_type)

@@ -152,7 +152,8 @@ class Case:
     def out_extents(self) -> tuple[int, ...]:
         if self.op.pieces:
             return *(self.sizes[axis] for axis in self.op.out.axes[:-1]), sum(self._piece_widths())
-        *outer, last = (self.sizes[axis] for axis in self.op.out.axes)
+        sizes = self.op.implied_sizes(self.settings) | self.sizes
+        *outer, last = (sizes[axis] for axis in self.op.out.axes)
         return *outer, self.op.format.row_bytes(last) if self.op.out_dtype == np.uint8 else last
 
     @property

@@ -45,6 +45,7 @@ FIXES: dict[str, str | None] = {
     "narrow-operands": "multiply the codes as integers and scale once a block, or pass --accept approximate",
     "coarse-exp": "use a more precise exp, or pass --accept approximate",
     "coarse-sqrt": "use 1 / sqrtf, or pass --accept approximate",
+    "coarse-division": "divide in float32, or pass --accept approximate",
     "coarse-sincos": "use sinf and cosf, or pass --accept approximate",
     # Reading blocks
     "layout": "follow ggml's packing, in which the codes that share a byte are not neighbours",

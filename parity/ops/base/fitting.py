@@ -69,7 +69,7 @@ def _other_inputs(case: Case) -> Iterator[tuple[Diagnosis, Case]]:
     optional = (it.role for it in case.op.operands if it.neutral is not None)
     misreadings = {f"ignores {role}": case.having(**{role: None}) for role in optional}
     misreadings |= case.op.misreadings(case)
-    for role in (it.role for it in case.op.operands if it.is_index):
+    for role in (it.role for it in case.op.operands if it.is_index and it.role in case):
         misreadings |= {f"takes {role} {step:+d}": case.having(**{role: case[role] + step}) for step in (1, -1)}
         counting = np.broadcast_to(np.arange(case[role].shape[-1]), case[role].shape)
         misreadings[f"counts 0, 1, 2, ... in place of {role}"] = case.having(**{role: counting})

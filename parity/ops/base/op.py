@@ -58,6 +58,7 @@ class Setting:
     signed: bool = False  # it may be negative
     newer: bool = False  # older dumps lack it, so at its default it is no part of a case's digest
     is_hint: bool = False  # it chooses only the float order, so a kernel that lacks the role still takes the case
+    is_flag: bool = False  # a manifest may say true or false
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,8 @@ class Op:
     second_key: ClassVar[str | None] = None  # and the optional one for `second_format`
     x_formats: ClassVar[tuple[Format, ...]] = ()  # where a kernel may choose how it takes x
     without_out: ClassVar[Literal["overwrites x", "returns"] | None] = "overwrites x"
+    # Where a row may be cut between any two blocks: the stretches' outputs lie side by side, or add up.
+    along_k: ClassVar[Literal["apart", "summed"] | None] = None
     writes_blocks: ClassVar[bool] = False  # its output is compared as bytes
     updates: ClassVar[str | None] = None  # the operand that `out` holds beforehand
     packs: ClassVar[str | None] = None  # the operand that a kernel may rearrange beforehand
@@ -154,11 +157,20 @@ class Op:
         return {name: type(it.default)(np.float32(given.get(name, it.default))) for name, it in self.settings.items()}
 
     def implied_sizes(self, settings: Mapping[str, Number]) -> dict[str, int]:
-        """Of axes that only an optional operand has."""
+        """Of axes that only an optional operand or the output has."""
         return {}
 
     def refusal(self, case: Case, x_format: Format | None) -> str | None:
         """Why a kernel that takes x in this format cannot run the case."""
+        return None
+
+    @classmethod
+    def conflict(cls, said: Collection[str]) -> str | None:
+        """What is wrong with a manifest line that has these roles, fixed sizes and settings other than the default."""
+        return None
+
+    def role_refusal(self, case: Case, roles: Collection[str]) -> str | None:
+        """Why the case cannot be put in the `forms` that are among these roles."""
         return None
 
     def passed(self, case: Case, x_format: Format | None) -> Mapping[str, Array]:
@@ -168,6 +180,10 @@ class Op:
     def in_forms(self, case: Case, roles: Collection[str]) -> Mapping[str, Array | Number]:
         """What a kernel with these roles gets for those that are `forms`."""
         return {}
+
+    def gathered(self, case: Case, roles: Collection[str], written: Mapping[str, Array]) -> Mapping[str, Array]:
+        """The reverse, for pieces that overwrite an operand: what such a kernel has left, in the usual form."""
+        return written
 
     def recast(self, case: Case, roles: Collection[str]) -> Case:
         """A traced node's case as a kernel with these roles can take it, with the same output."""
@@ -180,6 +196,13 @@ class Op:
     def equivalent(self, case: Case) -> Case | None:
         """A case of another op with the same output, for a library that has only that op."""
         return None
+
+    def equivalents(self, case: Case) -> Sequence[Case]:
+        """The same where it takes several. `assembled` makes this case's output of theirs."""
+        return [other] if (other := self.equivalent(case)) else []
+
+    def assembled(self, case: Case, outputs: Sequence[Array]) -> Array:
+        return outputs[0]
 
     # Cases
 

@@ -1,7 +1,7 @@
 """Whether an output is right arithmetic, whichever order or tie rule it took. This needs no reference's bits."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -63,6 +63,11 @@ class Arithmetic(ABC):
     def bounds(self) -> Sequence[Bound]:
         """Each way of being right. Empty where there is only one right value."""
         return ()
+
+    @property
+    def every_bound(self) -> Iterable[Bound]:
+        """Also those of rare methods, which cost more to make."""
+        return self.bounds
 
 
 class Coarse(NamedTuple):

@@ -70,6 +70,7 @@ class InOrder:
 
 class Matmul(BlockOp):
     name = "matmul"
+    along_k = "summed"
     axes = ("tokens", "rows")
     operands = (
         Operand("w", ("rows", "k"), None, aliases=WEIGHT_NAMES),

@@ -41,6 +41,10 @@ class MatmulArithmetic(Arithmetic):
     def bounds(self) -> Sequence[Bound]:
         return [method.bound for method in self._common]
 
+    @property
+    def every_bound(self) -> Iterator[Bound]:
+        return (method.bound for method in self.methods)
+
     def _roundings(self, target: Activation) -> tuple[Rounding, ...]:
         """Only where there are ties does it matter that a kernel may break them unlike any llama.cpp."""
         return (*target.roundings, *NEAREST) if self.case.floats_only else target.roundings

@@ -47,6 +47,7 @@ class _Encoding:
 
 class Quantize(BlockOp):
     name = "quantize"
+    along_k = "apart"
     operands = (Operand("x"), Operand("importance", ("k",), optional=True, null=True, aliases="imatrix|quantweights"))
     out, writes_blocks = Operand("out", format=None), True
     formats = (*PACKED_FORMATS, Q8_1, Q8_K)
