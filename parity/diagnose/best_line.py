@@ -6,7 +6,7 @@ from itertools import islice, product
 from typing import Generic, TypeVar
 
 from parity.diagnose.fit import Budget, Fit, Prober, Spent, plain_probe, telling_probes
-from parity.ops.base import Number, Setting
+from parity.ops.base import Number
 from parity.ops.base.fitting import _fitted
 from parity.subjects.draft.doubts import open_settings
 from parity.subjects.invocation import NativeSubject
@@ -40,11 +40,6 @@ class Attempt(Generic[Line]):
             return 2, not self.plain.is_near, not self.plain.is_clean
         distance = max(min(it.distance, 1) for it in fits)
         return not self.passes, bool(self.plain.fault), not self.plain.is_right, round(distance, 3)
-
-
-def setting_value(setting: Setting, value: Number) -> Number | str:
-    """As a manifest has it."""
-    return next((word for word, it in setting.names.items() if it == value), value)
 
 
 def _with_settings(kernel: Kernel, settings: Iterable[tuple[str, Number]]) -> Kernel:
@@ -81,9 +76,9 @@ class Search:
                     return
 
     def _unusual_settings(self, line: Line, kernel: Kernel) -> Iterator[Attempt[Line]]:
-        """A built-in float may have any value. It is fitted to the last probe, whose inputs show it best."""
-        floats = [name for name in open_settings(kernel) if isinstance(kernel.op.settings[name].default, float)]
-        for name in floats:
+        """A float with many usual values may have any. It is fitted to the last probe, whose inputs show it best."""
+        settings = {name: kernel.op.settings[name] for name in open_settings(kernel)}
+        for name in (name for name, it in settings.items() if isinstance(it.default, float) and len(it.usual) > 2):
             variants = {it.built_in: it for it in (_with_settings(it, [(name, 1.0)]) for it in _usual_settings(kernel))}
             for variant in variants.values():
                 *_, (probe, layout) = telling_probes(variant)

@@ -5,11 +5,12 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from parity.diagnose.best_line import Attempt, Search, setting_value
+from parity.diagnose.best_line import Attempt, Search
 from parity.diagnose.fit import Budget, Prober, hazardous_probe, odd_probe, plain_probe
 from parity.diagnose.trials import Trials
 from parity.errors import ParityError
 from parity.ops.base import Diagnosis, require
+from parity.subjects.draft.readings import setting_value
 from parity.subjects.draft.search import Choice, Options, cheapest, needs_of
 from parity.subjects.draft.text import toml_value
 from parity.subjects.invocation import NativeSubject

@@ -1,5 +1,6 @@
 """`parity init --probe`: runs the lines that each function may have, and keeps the one that computes its op."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -7,7 +8,8 @@ from dataclasses import replace
 from itertools import chain, takewhile
 from pathlib import Path
 
-from parity.diagnose.best_line import Attempt, Search, setting_value
+from parity.diagnose.best_line import Attempt, Search
+from parity.diagnose.explain import RAISE_OUR_FAULTS
 from parity.diagnose.fit import WILD, Budget, Fit, Prober, hazardous_probe, odd_probe, plain_probe
 from parity.errors import ParityError
 from parity.ops import OPS
@@ -16,7 +18,7 @@ from parity.progress import Progress, no_progress
 from parity.subjects.draft.drafter import Drafter, assemble, exports_of
 from parity.subjects.draft.entry import Draft, Entry, Export
 from parity.subjects.draft.names import Resemblance
-from parity.subjects.draft.readings import Reading
+from parity.subjects.draft.readings import Reading, setting_value
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build, CrashOnLoad, Library, foreign_build
 from parity.subjects.signature import Parameter, parse_call
@@ -136,6 +138,16 @@ class Placer:
     def place(self, export: Export) -> Entry:
         """Raises ParityError, with the reason if it did look like a kernel."""
         self.progress(self._numbers[export], len(self._numbers), export.title)
+        try:
+            return self._place(export)
+        except ParityError:
+            raise
+        except Exception as error:  # one function must not cost the whole draft
+            if os.environ.get(RAISE_OUR_FAULTS):
+                raise
+            return replace(self.drafter.entry(export), why=f"parity's own probe failed with {error!r}")
+
+    def _place(self, export: Export) -> Entry:
         named = [it for it in self.drafter.resemblances(export) if not it.other_function]
         if not (named or _may_be_a_kernel(export)):
             return self.drafter.entry(export)
@@ -147,7 +159,7 @@ class Placer:
             found = search.best(_lines(self.drafter.readings(export, named)))
         if found and found.passes:
             return _judged(found, prober)
-        if _may_be_a_kernel(export) and (other := self._as_any_op(export, prober, named)):
+        if _may_be_a_kernel(export) and (other := self._as_any_op(export, prober, named if found else [])):
             return other
         if not found:
             entry = self.drafter.entry(export)

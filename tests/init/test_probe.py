@@ -123,5 +123,5 @@ def test_check_gives_the_line_that_makes_a_kernel_right(library, tmp_path, line,
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 def test_no_two_sizes_of_a_probe_are_equal(op):
     sizes = Shape(op(op.formats[0]), None, (), (), ()).sizes()
-    told = [sizes[axis] for axis in (*op.axes, *op.sizes, "k")]
+    told = [sizes[axis] for axis in (*op.axes, *(axis for axis, it in op.sizes.items() if it.otherwise != 1), "k")]
     assert len(set(told)) == len(told), sizes

@@ -129,10 +129,14 @@ def test_other_functions_get_no_line(draft):
 
 def test_our_own_header_gives_our_own_manifest(build_library):
     lines = (KERNELS / "parity_kernels.h").read_text().replace(");\n", ") { __builtin_trap(); }\n")
-    drafted = load(draft_manifest({"ours": build_library(lines, "-g", "-O0")})).kernels
-    assert {it.name: replace(it, takes_null=None) for it in drafted} == {
+    draft = draft_manifest({"ours": build_library(lines, "-g", "-O0")})
+    ours = {
         it.name: replace(it, against=(), scalar_in=(), takes_null=None) for it in read_manifest(OUR_MANIFEST).kernels
     }
+    # A function that has several lines takes a type or a variant as an argument, which no draft can choose.
+    single = {name: it for name, it in ours.items() if it.call.symbol == name}
+    assert {it.name: it.why for it in draft.commented if it.name in single} == {}
+    assert {it.name: replace(it, takes_null=None) for it in load(draft).kernels} == single
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ class Chooser:
         self, prototype: Prototype, op: Op, x: Format | None, spelling: Spelling, roles: Collection[str] = ()
     ) -> None:
         self.parameters, self.op, self.x, self.spelling = prototype.parameters, op, x, spelling
-        self.names, self.roles = _names(prototype, op), roles or roles_of(type(op))
+        self.names, self.roles = _names(prototype, op), tuple(dict.fromkeys(roles or roles_of(type(op))))
         self.inputs = {it.role: it for it in op.operands if it.passed and it.role in self.roles}
         self.outputs = {it.role: it for it in op.results() if it.role in self.roles}
         self.workspaces = [role for role in ("scratch", "packed") if role in self.roles]
@@ -191,6 +191,10 @@ class Chooser:
         roles = [role for role in self.roles if role not in others and "_stride" not in role]
         named, is_size = self._named(at, roles), bool(SOME_SIZE.fullmatch(name))
         constant = next((word for pattern, word in CONSTANTS.items() if re.fullmatch(pattern, name)), None)
+        if name.endswith("type") and not named:  # by ggml's numbers, perhaps
+            is_second = name == (self.op.second_key or "").replace("_", "")
+            yield _literal(str(((is_second and self.op.second_format) or self.op.format).id), OPEN)
+            return
         is_stride = not named and bool(STRIDE.fullmatch(name) or PADDED.fullmatch(name))
         is_switch = not named and bool(SWITCH.fullmatch(name) or "bool" in self.parameters[at].type.name.lower())
         by_value, may_be_part = {it.by_value for it in self.op.operands}, SOME_PART.fullmatch(name)

@@ -12,7 +12,7 @@ from parity.inputs.noise import Noise
 from parity.ops.base import Op
 from parity.subjects.draft.entry import Entry
 from parity.subjects.draft.readings import Reading
-from parity.subjects.draft.search import AGAINST
+from parity.subjects.draft.search import AGAINST, HINTED
 from parity.subjects.kernel import Kernel
 from parity.words import listed
 
@@ -79,5 +79,7 @@ def drafted(readings: Iterator[Reading]) -> Entry:
     doubts += _axes_out_of_order(best)
     args = (UNPLACED if at in unplaced else it for at, it in enumerate(best.keys["args"].split(", ")))
     helpers = [key for key, it in best.keys.items() if isinstance(it, str) and it.endswith(")")]
-    minor = [] if doubts else [*best.typing.guesses, *helpers]
+    lengths = (at for at, it in enumerate(best.choices) if it.word == "k" and it.cost >= HINTED)
+    units = [f"{best.called(at)} counts elements, not blocks" for at in lengths if best.kernel.op.format.block_size > 1]
+    minor = [] if doubts else [*best.typing.guesses, *units, *helpers]
     return replace(best.entry, keys=best.keys | {"args": ", ".join(args)}, guesses=minor, why="; ".join(doubts))

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import groupby
@@ -33,6 +33,14 @@ HELPERS = {
 SHARING_A_PREFIX = 5
 
 
+def _helper_kind(export: Export) -> str | None:
+    name, prototype = export.name, export.prototype
+    is_query = prototype and all(it.type.kind == "integer" for it in prototype.parameters)
+    if is_query and name.has("scratch|workspace"):
+        return "scratch_size"
+    return name.kind or ("pack" if name.has("(pre|re)?pack") else None)
+
+
 class Drafter:
     def __init__(self, exports: list[Export]) -> None:
         self.exports, self.symbols = exports, {it.symbol for it in exports}
@@ -48,8 +56,7 @@ class Drafter:
     def _helpers(self) -> dict[str | None, list[Export]]:
         found: dict[str | None, list[Export]] = {kind: [] for kind, _ in HELPERS.values()}
         for export in self.exports:
-            is_packer = not export.name.kind and export.name.has("(pre|re)?pack")
-            found.get("pack" if is_packer else export.name.kind, []).append(export)
+            found.get(_helper_kind(export), []).append(export)
         return found
 
     def helper(self, key: str, user: Export) -> Export | None:
@@ -70,7 +77,9 @@ class Drafter:
         sizes = (*op.axes, "k") if kinds.count("integer") > 2 else usual[-2:]
         spelling = Spelling(key, "", ", ".join(usual), sizes=sizes)
         if set(kinds) <= set(KINDS):
-            choices = Chooser(helper.prototype, op, None, spelling, (*QUERY_ROLES, *usual)).choices()
+            choices = Chooser(
+                helper.prototype, op, None, spelling, (*QUERY_ROLES, *op.axes, *op.sizes, *usual)
+            ).choices()
             plain = tuple(tuple(it for it in each if not it.is_leap) for each in choices)
             for _, _, chosen in cheapest([Options(None, NAMED, plain)]):
                 return f"{helper.symbol}({', '.join(it.word for it in chosen)})"
@@ -112,7 +121,7 @@ class Drafter:
         return export.title if self.titles[export.title] == 1 else export.symbol
 
     def readings(
-        self, export: Export, resemblances: Iterable[Resemblance], only_roles: bool = False
+        self, export: Export, resemblances: Sequence[Resemblance], only_roles: bool = False
     ) -> Iterator[Reading]:
         return readings(
             export, self.line_name(export), resemblances, self.helper_keys, only_roles or not export.prototype

@@ -11,6 +11,7 @@ from elftools.dwarf.die import DIE
 from elftools.elf.elffile import ELFFile
 
 FLOAT_ENCODING = 4  # DW_ATE_float
+POINTER_BYTES, MOST_FIELDS = 8, 24
 TRANSPARENT = ("DW_TAG_restrict_type", "DW_TAG_volatile_type", "DW_TAG_atomic_type")
 POINTERS = ("DW_TAG_pointer_type", "DW_TAG_reference_type")
 
@@ -22,9 +23,12 @@ class CType:
     size: int = 0  # in bytes; 0 if unknown
     const: bool = False
     target: "CType | None" = None  # of a pointer
+    fields: "tuple[CParameter, ...]" = ()  # of a struct that an argument points to, if they are all scalars
 
     def __str__(self) -> str:
-        return self.name or f"{self.target}*" if self.target else "const " * self.const + self.name
+        if self.target:
+            return self.name or f"{self.target}*"
+        return "const " * self.const + self.name
 
 
 @dataclass(frozen=True)
@@ -41,9 +45,21 @@ class Prototype:
     name: str
     parameters: tuple[CParameter, ...]
     returns: CType | None = None  # a mangled name does not say
+    structs: tuple[range, ...] = ()  # the places of parameters that are really fields of one
 
     def __str__(self) -> str:
         return f"{self.returns or ''} {self.name}({', '.join(map(str, self.parameters))})".strip()
+
+    @property
+    def flattened(self) -> "Prototype":
+        """With the fields of each struct of arguments in its place."""
+        parameters: list[CParameter] = []
+        structs = []
+        for parameter in self.parameters:
+            if fields := parameter.type.target.fields if parameter.type.target else ():
+                structs.append(range(len(parameters), len(parameters) + len(fields)))
+            parameters += fields or [parameter]
+        return replace(self, parameters=tuple(parameters), structs=tuple(structs))
 
 
 def _attribute(die: DIE, name: str) -> Any:
@@ -62,24 +78,40 @@ def _text(die: DIE, name: str = "DW_AT_name") -> str:
     return bytes(_attribute(die, name) or b"").decode(errors="replace")
 
 
-def _type_of(user: DIE) -> CType:
+def _fields(struct: DIE) -> tuple[CParameter, ...]:
+    """None unless each lies where a manifest's `&{...}` would put it."""
+    fields, end = [], 0
+    for member in (it for it in struct.iter_children() if it.tag in ("DW_TAG_member", "DW_TAG_inheritance")):
+        field = CParameter(_type_of(member), _text(member))
+        size = POINTER_BYTES if field.type.kind == "pointer" else field.type.size
+        is_scalar = field.type.kind != "other" and size and not _attribute(member, "DW_AT_bit_size")
+        if not is_scalar or _attribute(member, "DW_AT_data_member_location") != end + -end % size:
+            return ()
+        fields.append(field)
+        end += -end % size + size
+    return tuple(fields) if len(fields) <= MOST_FIELDS else ()
+
+
+def _type_of(user: DIE, depth: int = 0) -> CType:
+    """Each pointer takes one from `depth`, and a struct's fields are read where that is 1."""
     if not (owner := _owner(user, "DW_AT_type")):
         return CType("void", "void")
     die = owner.get_DIE_from_attribute("DW_AT_type")
     name, size = _text(die), _attribute(die, "DW_AT_byte_size") or 0
     if die.tag in TRANSPARENT:
-        return _type_of(die)
+        return _type_of(die, depth)
     if die.tag == "DW_TAG_const_type":
-        return replace(_type_of(die), const=True)
+        return replace(_type_of(die, depth), const=True)
     if die.tag == "DW_TAG_typedef":
-        return replace(_type_of(die), name=name)
+        return replace(_type_of(die, depth), name=name)
     if die.tag in POINTERS:
-        target = _type_of(die)
+        target = _type_of(die, depth - 1)
         is_const = target.const or name.startswith(("*const ", "[*]const "))  # Rust and Zig say it only here
         return CType("pointer", name, target=replace(target, const=is_const))
     if die.tag in ("DW_TAG_base_type", "DW_TAG_enumeration_type"):
         return CType("float" if _attribute(die, "DW_AT_encoding") == FLOAT_ENCODING else "integer", name, size)
-    return CType("other", name or "?", size)
+    is_read = depth == 1 and die.tag == "DW_TAG_structure_type"
+    return CType("other", name or "?", size, fields=_fields(die) if is_read else ())
 
 
 def _definitions(scope: DIE) -> Iterator[DIE]:
@@ -110,7 +142,7 @@ def read_prototypes(path: Path, symbols: Collection[str]) -> dict[str, Prototype
                 is_described = _owner(die, "DW_AT_prototyped") or _owner(die, "DW_AT_type")
                 if symbol in symbols and symbol not in found and _attribute(die, "DW_AT_external"):
                     formals = (it for it in die.iter_children() if it.tag == "DW_TAG_formal_parameter")
-                    parameters = tuple(CParameter(_type_of(it), _text(it)) for it in formals)
+                    parameters = tuple(CParameter(_type_of(it, depth=2), _text(it)) for it in formals)
                     if parameters or is_described:
                         found[symbol] = Prototype(_text(die), parameters, _type_of(die))
             if len(found) == len(symbols):

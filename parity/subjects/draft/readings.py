@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any
 
 from parity.errors import ParityError
-from parity.ops.base import Op
+from parity.ops.base import Number, Op, Setting
 from parity.subjects.draft.choices import KINDS, Chooser, is_const, may_hold
 from parity.subjects.draft.entry import Entry, Export
 from parity.subjects.draft.names import Resemblance
@@ -61,6 +61,13 @@ class Reading:
         return Entry(self.kernel.name, self.kernel.op.name, self.export.declaration, self.keys)
 
 
+def setting_value(setting: Setting, value: Number) -> Number | str:
+    """As a manifest has it."""
+    if setting.is_flag:
+        return bool(value)
+    return next((word for word, it in setting.names.items() if it == value), value)
+
+
 def _made_up(export: Export, resemblance: Resemblance) -> Iterator[tuple[float, Prototype]]:
     """With nothing but a name: as many arguments of each kind as such a function usually has, or a few more or less.
     Floats go in registers of their own, so their places among the others do not matter."""
@@ -85,8 +92,13 @@ def _one_block(prototype: Prototype, op: Op) -> bool:
 
 
 def _has_room_for(typing: Typing, prototype: Prototype) -> bool:
-    """Most of the types that a name leaves open end here, at little cost."""
-    formats = [it for it in (typing.op.format, typing.x) if it and typing.cost > HINTED]
+    """Most of the ops and types that a name leaves open end here, at little cost."""
+    op = typing.op
+    optional = {role for meant in op.forms.values() for role in meant}
+    buffers = sum(it.passed and not (it.optional or it.by_value or it.role in optional) for it in op.operands)
+    if sum(it.type.kind == "pointer" for it in prototype.parameters) < buffers + (not op.without_out):
+        return False
+    formats = [it for it in (op.format, typing.x) if it and typing.cost > HINTED]
     return all(any(may_hold(it, fmt) for it in prototype.parameters) for fmt in formats)
 
 
@@ -110,11 +122,16 @@ def _require_sense(op: Op, prototype: Prototype, choices: Sequence[Choice]) -> N
         if op.without_out == "returns" and prototype.returns and prototype.returns.kind != "float":
             raise ParityError("it neither writes nor returns a float")
         written += ["x"] * (op.without_out == "overwrites x")
-    if any(word in written and is_const(it) for word, it in zip(words, prototype.parameters, strict=True)):
+    if any(role not in words or is_const(prototype.parameters[words.index(role)]) for role in filter(None, written)):
         raise ParityError("it has no argument for its output")
-    if sum(word == "null" and is_const(it) for word, it in zip(words, prototype.parameters, strict=True)) > 1:
+    for role in (it.role for it in op.operands if not (it.optional or it.is_index)):
+        if sum(word == role or role in op.forms.get(word, ()) for word in words) > 1:
+            raise ParityError(f"it would get {role} twice")
+    # An input that is held at NULL, or a size at 1, would hide every fault in its use.
+    nulls = [it for word, it in zip(words, prototype.parameters, strict=True) if word == "null" and is_const(it)]
+    unused = [op.format_of(it) for it in op.operands if it.neutral is not None and it.role not in words]
+    if len(nulls) > 1 or any(may_hold(it, fmt) for it in nulls for fmt in unused):
         raise ParityError("it has more inputs than the op")
-    # A size that is held at 1 would hide every fault in the loop over it.
     if any(it.is_held_size for it in choices) and not set(op.axes) <= set(words):
         raise ParityError("no role fits one of its sizes")
     if {"k", "blocks"} <= set(words) and any(it.word in ("k", "blocks") and it.cost > NAMED for it in choices):
@@ -134,11 +151,13 @@ def _keys(export: Export, typing: Typing, prototype: Prototype, words: Sequence[
     for name, setting in op.settings.items():
         if name not in words and (word := next(filter(export.name.has, setting.names), None)):
             keys[name] = word
+        elif name not in words and set(setting.usual) == {0, 1} and export.name.has(name):
+            keys[name] = setting_value(setting, int(not export.name.has(f"(non?|not)_{name}")))
     return keys
 
 
 def readings(
-    export: Export, name: str, resemblances: Iterable[Resemblance], helpers: Helpers, only_roles: bool
+    export: Export, name: str, resemblances: Sequence[Resemblance], helpers: Helpers, only_roles: bool
 ) -> Iterator[Reading]:
     """Raises ParityError, with the reason, if there is none. `only_roles` allows no literal, and no role twice."""
     for parameter in export.prototype.parameters if export.prototype else ():
@@ -167,12 +186,12 @@ def readings(
             found = True
             yield Reading(export, resemblance, typing, prototype, tuple(choices), cost, keys, kernel)
     if not found:
-        raise errors[0] if errors else ParityError(_what_is_missing(options))
+        raise errors[0] if errors else ParityError(_what_is_missing(resemblances, options))
 
 
-def _what_is_missing(options: Sequence[Options[About]]) -> str:
+def _what_is_missing(resemblances: Sequence[Resemblance], options: Sequence[Options[About]]) -> str:
     if not options:
-        return ""
+        return f"it looks like [{resemblances[0].op.name}], but lacks a buffer of that op" if resemblances else ""
     nearest = min(options, key=lambda it: (sum(not each for each in it.choices), it.cost))
     resemblance, _, prototype = nearest.about
     lead = f"it looks like [{resemblance.op.name}], but"
