@@ -1,13 +1,11 @@
 """The Python API: `parity check` as a function, and the same check for a Python callable."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack
 
-from numpy.typing import ArrayLike
-
-from parity.errors import ParityError, nearest
-from parity.formats import TypeName, by_name
+from parity.errors import ParityError, unsupported
+from parity.formats import F32, TypeName, by_name
 from parity.jobs.check import Checker
 from parity.jobs.request import Request
 from parity.judge.result import Report
@@ -17,6 +15,7 @@ from parity.report.terminal import failures
 from parity.report.wording import conclusion
 from parity.subjects.callable import PythonSubject
 from parity.subjects.manifest import parse_op
+from parity.subjects.tensors import Arrays, Tensors
 
 
 class CommonOptions(TypedDict, total=False):
@@ -48,38 +47,56 @@ def check(model: str | Path | None = None, **options: Unpack[Options]) -> Report
 
 
 def check_function(
-    function: Callable[..., ArrayLike],
+    function: Callable[..., Any],
     *,
+    op: str | None = None,
     matmul: TypeName | None = None,
     x: TypeName = "F32",
     dequantize: TypeName | None = None,
     quantize: TypeName | None = None,
     decoder: str | None = None,
     model: str | Path | None = None,
+    tensors: Literal["numpy", "torch"] = "numpy",
+    device: str | None = None,
+    floats: TypeName | None = None,
+    types: Mapping[str, TypeName] | None = None,
+    axes: Mapping[str, str] | None = None,
+    fixed: Mapping[str, int | str] | None = None,
+    limits: Mapping[str, int] | None = None,
+    settings: Mapping[str, float | str] | None = None,
     **options: Unpack[CommonOptions],
 ) -> Report:
-    """Checks a callable, in this process. Give the type that it works on as one of:
+    """Checks a callable, in this process. `op` names any op and its types, such as "soft_max" or "get_rows Q8_0".
+    The function takes (x, **its other roles), and returns the output, or a tuple of an op's several results.
+
+    These say the same as `op` in short, as does `decoder`:
 
     matmul       function(w: uint8 [rows, bytes], x) -> float32 [tokens, rows]; x is float32 [tokens, k], or the
                  bytes of the type that `x` names
     dequantize   function(uint8 [rows, bytes]) -> float32 [rows, k]
     quantize     function(float32 [rows, k]) -> uint8 [rows, bytes]
 
-    or an op of the decoder, such as decoder="soft_max" or "get_rows Q8_0": function(x, **its other roles)
+    With tensors="torch" it gets PyTorch tensors on `device`. `floats`, `types`, `axes`, `fixed` and `limits` are as in
+    a manifest, and `settings` has those that are built into the function.
     """
     given = {"matmul": matmul, "dequantize": dequantize, "quantize": quantize}
-    named = {section: name for section, name in given.items() if name is not None}
-    if decoder:
-        section, _, type_name = decoder.partition(" ")
-        if section not in OPS:
-            raise ParityError(f"A decoder has no op {section!r}. {nearest(section, OPS)}")
-        named[section] = type_name or "F32"
+    named = [f"{section} {by_name(name)}" for section, name in given.items() if name is not None]
+    named += filter(None, (op, decoder))
     if len(named) != 1:
-        raise ParityError(
-            'Give exactly one of decoder=, matmul=, dequantize= and quantize=, such as dequantize="Q4_0".'
-        )
-    ((section, name),) = named.items()
-    subject = PythonSubject(function, *parse_op(OPS[section], name, by_name(x).name))
+        raise ParityError('Give exactly one of op=, decoder=, matmul=, dequantize= and quantize=, such as op="rope".')
+    section, _, type_names = named[0].partition(" ")
+    if section not in OPS:
+        raise ParityError(unsupported("op", section, OPS))
+    if tensors not in ("numpy", "torch") or (device and tensors != "torch"):
+        raise ParityError('tensors must be "numpy" or "torch", and only "torch" takes a device.')
+    kind, (first, _, second) = OPS[section], type_names.partition("+")
+    usual = "F32" if F32 in kind.formats else kind.formats[0].name
+    tables = {"axes": axes, "fixed": fixed, "limits": limits}
+    keys: dict[str, Any] = {**(settings or {}), **{key: table for key, table in tables.items() if table}}
+    keys |= {"types": {role: by_name(name).name for role, name in types.items()}} if types else {}
+    keys |= {"floats": by_name(floats).name} if floats else {}
+    arrays = Tensors(device or "cpu") if tensors == "torch" else Arrays()
+    subject = PythonSubject(function, *parse_op(kind, first.strip() or usual, x, second.strip()), keys, arrays)
     with Checker(Request.of(model=model, **options)) as checker, progress_bar() as progress:
         return checker.check_callable(subject, progress)
 

@@ -34,7 +34,7 @@ def late_writes(trials: Trials) -> Diagnosis | None:
         time.sleep(SETTLING_SECONDS)  # for what an earlier call left running
         output = trials.output(case, ROOMY, made.append)
         time.sleep(SETTLING_SECONDS)
-        if "out" in trials.kernel.roles and differing(output, made[-1].output).any():
+        if trials.kernel.roles >= set(trials.kernel.holders) and differing(output, made[-1].output).any():
             return Diagnosis("write-after-return", "writes to out after it has returned: a thread is still running")
     return None
 
@@ -68,6 +68,7 @@ def state(trials: Trials) -> Diagnosis | None:
     if not _same(case, first, lab.output(case, layout)):
         return Diagnosis("stateful", "gives other values when the same call is made again")
     other = replace(case.op.random(lab.noise, case.sizes), given=case.given, fixed=False)
+    require(case.op.is_valid(other))
     # A cache that is keyed by address or size is dropped by the first call, and filled by the second.
     with suppress(Inconclusive):
         trials.run(lab.random(case.k + lab.unit, 1, 1))
@@ -79,25 +80,26 @@ def state(trials: Trials) -> Diagnosis | None:
 
 def old_contents(trials: Trials) -> Diagnosis | None:
     lab, case, layout = trials.lab, trials.case, trials.finding.layout
-    require("out" in trials.kernel.roles and not case.op.updates)
-    cleared = lab.output(case, replace(layout, cleared="out"))
+    results = [it.role for it in case.op.results() if it.role in trials.kernel.roles]
+    require(results and not case.op.updates)
+    out = case.places(lab.bad)[0] if case.op.pieces else "out"
+    out = out if out in results else results[0]
+    cleared = lab.output(case, replace(layout, cleared=out))
     if layout.poison == NAN_POISON and lab.explains(case, cleared):
-        return Diagnosis("reads-old-output", "reads out before writing it: it is right unless out starts as NaN")
+        return Diagnosis("reads-old-output", f"reads {out} before writing it: it is right unless {out} starts as NaN")
     # Where zero is the right value, a kernel that writes nothing would pass too.
     if cleared[lab.bad].any() and lab.explains(case, cleared):
         verb = "merges its bits into" if case.op.writes_blocks else "adds to"
-        return Diagnosis("accumulates", f"{verb} what out held before: it is right only when out starts as zeros")
+        return Diagnosis("accumulates", f"{verb} what {out} held before: it is right only when {out} starts as zeros")
     if trials.kernel.scratch and lab.is_right(case, replace(layout, cleared="scratch")):
         return Diagnosis("dirty-scratch", "is right only when the scratch buffer starts as zeros")
     return None
 
 
 def _close_up(role: str, invocation: Invocation) -> None:
-    """Lays the rows back to back, while the kernel is still told the stride with gaps."""
+    """Lays the rows back to back, while the kernel is still told the strides with gaps."""
     buffer = invocation.buffers[role]
-    content = buffer.rows.copy()
-    buffer.rows = np.lib.stride_tricks.as_strided(buffer.rows, strides=(buffer.row_bytes, 1))
-    buffer.fill(content)
+    buffer.body[: buffer.rows.size] = buffer.rows.flatten()
     buffer.freeze()
 
 
@@ -106,7 +108,7 @@ def _stride(trials: Trials, padded: Layout) -> Diagnosis:
         return trials.lab.explains(trials.case, trials.output(trials.case, padded, partial(_close_up, role)))
 
     strided = [role for role in trials.kernel.buffers if trials.kernel.has_stride(role)]
-    if ignored := [role for role in strided if role != "out" and is_ignored(role)]:
+    if ignored := [role for role in strided if role not in trials.kernel.holders and is_ignored(role)]:
         return Diagnosis("stride", f"ignores the stride of {listed(ignored)}, and takes its rows to lie back to back")
     return Diagnosis("stride", f"is right only when the rows of {listed(strided)} have no gaps between them")
 

@@ -44,7 +44,7 @@ def _placement(trials: Trials) -> Diagnosis | None:
 def _align_codes(invocation: Invocation) -> None:
     """Moves the one block of each buffer so that its codes start a cache line."""
     op, kernel = invocation.case.op, invocation.kernel
-    for operand in (*op.operands, op.out):
+    for operand in (*op.operands, *op.results()):
         held, role = op.format_of(operand, kernel.x), operand.role
         codes = next(filter(held.has_field, ("qs", "ql")), None)
         if codes and role in invocation.buffers and not (role == op.packs and kernel.pack):
@@ -64,6 +64,8 @@ def _anywhere(trials: Trials) -> Diagnosis | None:
             neutral = "ones" if operand.neutral else "zeros"
             fix = None if operand.null else f"test {operand.role} for NULL, or take takes_null out of the manifest"
             return Diagnosis("null-bias", f"crashes when {operand.role} is NULL, and runs when it is {neutral}", fix)
+    if all(it.format.block_size == 1 for it in kernel.storages.values()):
+        return None
     block = trials.lab.random(trials.lab.unit, rows=1, tokens=1)
     if trials.run(block, prepare=_align_codes).output is not None and _dies(trials, block):
         return Diagnosis("misaligned", "crashes unless a block's codes are aligned for vector loads and stores")

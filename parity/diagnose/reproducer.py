@@ -5,7 +5,7 @@ import mmap
 import os
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,22 +13,24 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from parity.arrays import POISON, bits
+from parity.arrays import POISON, bits, first_place
 from parity.diagnose.earlier_calls import AfterEarlierCalls
 from parity.errors import ParityError
 from parity.files import whole_or_nothing
+from parity.formats import BF16, F16, F32, Format
 from parity.judge.result import Result
 from parity.native.buffers import FENCE_BYTES, Buffer
 from parity.native.compile import instruction_model
 from parity.native.process import PAGE_BYTES, Crash
 from parity.native.targets import ASK_FOR_TILES, host_has_tiles
-from parity.ops.base import Finding, Layout
+from parity.ops.base import Case, Finding, Layout
 from parity.subjects.ggml_files import base_library_of
 from parity.subjects.invocation import CallGrid, Invocation, NativeSubject
-from parity.subjects.signature import POINTER_ROLES, Parameter
+from parity.subjects.signature import POINTER_ROLES, Parameter, Struct, dtype_of
 
 MOST_CHECKS = 8
-C_TYPES = {"q": "int64_t", "i": "int32_t", "f": "float", "d": "double"}
+C_TYPES = {"f": "float", "d": "double", "f32": "float", "f64": "double", "bool": "_Bool"}
+READERS: dict[Format, str] = {F32: "from_f32", F16: "from_f16", BF16: "from_bf16"}
 WORKSPACES = ("scratch", "packed")
 
 
@@ -46,8 +48,16 @@ def _c_double(value: float) -> str:
     return repr(float(value)).replace("nan", "NAN").replace("inf", "INFINITY")
 
 
-def _is_pointer(parameter: Parameter) -> bool:
-    return parameter.value in POINTER_ROLES
+def _c_type(parameter: Parameter) -> str:
+    """A struct's is that of a pointer, unless it lies inside another."""
+    value = parameter.value
+    if isinstance(value, Struct):
+        return _c_struct(value) if value.is_member else "void *"
+    return "void *" if value in POINTER_ROLES else C_TYPES.get(parameter.width, f"{dtype_of(parameter.width)}_t")
+
+
+def _c_struct(struct: Struct) -> str:
+    return f"struct {{ {' '.join(f'{_c_type(it)} f{place};' for place, it in enumerate(struct.fields))} }}"
 
 
 def _pointer(plan: Invocation, address: int) -> str:
@@ -57,45 +67,69 @@ def _pointer(plan: Invocation, address: int) -> str:
     return "NULL"
 
 
-def _literal(plan: Invocation, parameter: Parameter, value: Any) -> str:
-    if _is_pointer(parameter):
+def _literal(plan: Invocation, parameter: Parameter, values: Mapping[str, Any]) -> str:
+    if isinstance(struct := parameter.value, Struct):
+        fields = f"{{{', '.join(_literal(plan, it, values) for it in struct.fields)}}}"
+        return fields if struct.is_member else f"&({_c_struct(struct)}){fields}"
+    value: Any = parameter.argument(values)
+    if parameter.value in POINTER_ROLES:
         return _pointer(plan, int(value))
-    return _c_double(value) if parameter.kind in "fd" else str(value)
+    return _c_double(value) if parameter.kind in "fd" else str(int(value))
 
 
 def _statements(plan: Invocation, step: CallGrid) -> Iterator[str]:
-    parameters = step.call.parameters
-    types = ", ".join("void *" if _is_pointer(it) else C_TYPES[it.kind] for it in parameters) or "void"
+    parameters, roles = step.call.parameters, sorted(step.call.roles)
+    types = ", ".join(map(_c_type, parameters)) or "void"
     returns = "void" if step.stored_at is None else C_TYPES[plan.kernel.returns]
     yield f"{returns} (*function)({types}) = ({returns} (*)({types}))find({_c_string(step.call.symbol)});"
-    for stored_at, *values in np.broadcast(0 if step.stored_at is None else step.stored_at, *step.arguments):
-        words = (_literal(plan, *pair) for pair in zip(parameters, values, strict=True))
+    adds_up, latest = step.stored_at is not None and plan.kernel.adds_up(plan.case), None
+    yield from ["double sum;"] * adds_up
+    columns = np.broadcast_arrays(0 if step.stored_at is None else step.stored_at, *(step.values[it] for it in roles))
+    for stored_at, *values in zip(*(it.flat for it in columns), strict=True):
+        words = (_literal(plan, it, dict(zip(roles, values, strict=True))) for it in parameters)
         call = f"function({', '.join(words)})"
+        if adds_up:
+            call, latest = f"(sum {'+=' if stored_at == latest else '='} {call})", stored_at
         yield f"store({_pointer(plan, int(stored_at))}, (float){call});" if stored_at else f"{call};"
+
+
+def _where(plan: Invocation, case: Case, place: tuple[int, int]) -> tuple[str, int]:
+    """The buffer that holds one output, and its offset there."""
+    marked = np.zeros(case.out_shape, bool)
+    marked[place] = True
+    pieces = zip(plan.kernel.holders, case.split(marked), strict=True)
+    role, (*outer, last) = next((role, first_place(it)) for role, it in pieces if it.any())
+    laid = plan.arrangements[role]
+    block, byte = divmod(last, laid.storage.format.block_bytes if case.op.writes_blocks else 1)
+    return role, int(laid.offset([*outer, block])) + byte
 
 
 def _checks(finding: Finding, plan: Invocation) -> Iterator[str]:
     case, got, ideal = finding.case, finding.output, finding.ideal
     if finding.bad is None or got is None or ideal is None:
         return
-    stride = plan.buffers[plan.result].stride
     # Each way of being right, as the exact values and how far from them an output may lie.
-    bounds = case.op.arithmetic(case, plan.kernel.x).bounds
+    with np.errstate(all="ignore"):
+        arithmetic = case.op.arithmetic(case, plan.kernel.x)
+        bounds = [*arithmetic.bounds, *filter(None, [arithmetic.judge(got, ideal).bound])]
     tolerances = [(it.exact, it.allowed) for it in bounds] or [(ideal, np.zeros(ideal.shape))]
     for line, column in np.argwhere(finding.bad)[:MOST_CHECKS].tolist():
         place = line, column
-        offset = column * stride + line * got.itemsize if plan.transposed else line * stride + column * got.itemsize
-        start = f"{_c_string(case.position(line, column))}, {plan.result}.at + {offset}"
+        role, offset = _where(plan, case, place)
+        position, at, fmt = _c_string(case.position(*place)), f"{role}.at + {offset}", plan.kernel.storages[role].format
         if got.dtype != np.float32:
-            yield f"expect_bits({start}, {got.itemsize}, {int(bits(ideal)[place]):#x});"
+            want = ideal[place][None].astype(fmt.dtype["value"]) if got.dtype.kind == "i" else ideal[place][None]
+            yield f"expect_bits({position}, {at}, {want.itemsize}, {int(bits(want)[0]):#x});"
             continue
         ranges = sorted(
             {(float(exact[place]), float(allowed[place])) for exact, allowed in tolerances},
             key=lambda it: (np.float32(it[0]) != ideal[place], it),
         )
         ranges = [it for it in ranges if not abs(float(got[place]) - it[0]) <= it[1]]
+        # Some faults show only over many outputs, each of which is inside its bound.
+        ranges = ranges or [(float(ideal[place]), abs(float(got[place]) - float(ideal[place])) / 2)]
         listed = ", ".join(f"{{{_c_double(exact)}, {_c_double(allowed)}}}" for exact, allowed in ranges)
-        yield from [f"expect({start}, {len(ranges)}, (range[]){{{listed}}});"] * bool(ranges)
+        yield f"expect({position}, {READERS[fmt]}({at}), {len(ranges)}, (range[]){{{listed}}});"
 
 
 def _placed(buffer: Buffer, layout: Layout, plan: Invocation) -> dict[str, object]:
@@ -105,11 +139,15 @@ def _placed(buffer: Buffer, layout: Layout, plan: Invocation) -> dict[str, objec
     at_end = room - buffer.size - -(buffer.address + buffer.size) % mmap.PAGESIZE
     offset = {"end": at_end, "start": 0}.get(position, FENCE_BYTES + buffer.address % FENCE_BYTES)
     content = "" if (buffer.rows == POISON).all() else " ".join(f"0x{byte:02x}," for byte in buffer.rows.tobytes())
+    *counts, row_bytes = buffer.rows.shape
+    # Axes of one line, and rows that lie back to back, need no loop.
+    loops = [it for it in zip(counts, buffer.rows.strides, strict=False) if it[0] > 1 and buffer.has_gaps]
     return {
         "role": buffer.role,
-        "shape": (room, offset, len(buffer.rows), buffer.row_bytes, buffer.stride),
+        "shape": (room, offset, row_bytes if loops else buffer.rows.size),
+        "loops": [*loops, (0, 0)],
         "lines": [content[start : start + 108].rstrip() for start in range(0, len(content), 108)],
-        "writable": buffer.role in (plan.result, *WORKSPACES),
+        "writable": buffer.role in (*plan.writable, *WORKSPACES),
     }
 
 
@@ -124,7 +162,7 @@ def save_reproducer(finding: Finding, subject: NativeSubject, result: Result, fo
     plan, steps = Invocation(library, subject.kernel, finding.case, finding.layout), []
     with suppress(Crash):  # a size query that crashes is then the last step
         steps = [*plan.add_workspaces().packing, plan.calls()]
-    inits = [CallGrid(call, call.arguments({})) for call in library.init]
+    inits = [CallGrid(call, []) for call in library.init]
     templates = Environment(
         loader=PackageLoader("parity.diagnose", ""), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )

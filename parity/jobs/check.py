@@ -36,6 +36,7 @@ from parity.subjects.invocation import NativeSubject
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build, Library
 from parity.subjects.lineup import Lineup, find_lineup
+from parity.subjects.narrow import wide
 from parity.subjects.subject import Subject
 
 CONVICTIONS = ("wrong", "crashed")
@@ -138,11 +139,11 @@ class Checker:
             if first_case := next(filter(subject.takes, self.suite.cases(op)), None):
                 tallies[subject].add(CaseJudge(first_case, self.oracle), subject.run(first_case))
         failed = self._generate(pools, [tallies[it] for it in wanted if not tallies[it].is_over])
-        results = {it.subject: self._result(it, pools, failed.get(it)) for it in tallies.values()}
+        results = {subject: self._result(it, pools, failed.get(it)) for subject, it in tallies.items()}
         return [self._alone(subject, result, results, strict, cases) for subject, result in results.items()]
 
     def _new_tally(self, subject: Subject, strict: bool) -> Tally:
-        op = subject.kernel.op
+        op = wide(subject.kernel.op)
         return Tally(subject, self.oracle.references(op), self.oracle.allowed(op, self.against(subject.kernel)), strict)
 
     def _effort_for(self, subject: Subject) -> Effort:
@@ -200,6 +201,10 @@ class Checker:
         result, finding = tally.result("; point --llama at a llama.cpp that can run it"), tally.deciding()
         if not finding or result.verdict == "skipped":
             return result
+        subject, kernel = tally.subject, tally.subject.kernel
+        if isinstance(subject, NativeSubject) and kernel.sums_stretches and not finding.convicts:
+            # The float order between its calls is not the kernel's, so no experiment may look at that.
+            tally.subject = NativeSubject(replace(kernel, in_stretches=False), subject.library)
         result = explain(result, tally, self.oracle, _path(self.request.reproducers), (pools, draw) if draw else None)
         if not isinstance(tally.subject, NativeSubject):
             return result
@@ -267,7 +272,7 @@ class Checker:
     def require_usable(self, kernels: Sequence[Kernel], listed: Sequence[Kernel]) -> None:
         """`kernels` are those that -k leaves of the `listed`."""
         for reference in {reference for kernel in kernels for reference in self.against(kernel)}:
-            require_served(self.oracle, reference, [it.op for it in kernels if reference in self.against(it)])
+            require_served(self.oracle, reference, [wide(it.op) for it in kernels if reference in self.against(it)])
         model = self.suite.model
         if model and not any(tensors_for(kernel.op, model) for kernel in listed):
             types = ", ".join(sorted({tensor.format.name for tensor in model.tensors.values()})) or "no tensors"

@@ -12,6 +12,7 @@ from parity.ops.base import GUARDED, SOUND, Case, Finding, Layout, Outcome, Refe
 from parity.reference.dump import CHUNK_BYTES, HASH_BYTES, Stored, store
 from parity.reference.oracle import Answers, Expectations, Expected, NoAnswer
 from parity.subjects.kernel import Kernel
+from parity.subjects.narrow import Narrowed
 
 # A model's matmul costs the bound far more than a kernel. A spot check takes the lines furthest from the reference.
 SPOT_LINES, LINES_AT_ONCE = (4, 16), 1024
@@ -47,7 +48,7 @@ class DistinctOutput:
 class CaseJudge:
     def __init__(self, case: Case, oracle: Expectations, spot_check: bool = False) -> None:
         self.case, self.oracle = case, oracle
-        self._spot_check = spot_check and case.op.out.axes == case.op.axes and len(case.op.axes) == 2
+        self._spot_check = spot_check and case.op.axes == (case.op.out.axes[0], case.op.out.axes[-1])
         self._answers: Answers = {}
         self._expected: dict[Reference, Expected | NoAnswer] = {}
         self._outputs: list[DistinctOutput] = []
@@ -55,8 +56,18 @@ class CaseJudge:
 
     def expected(self, reference: Reference) -> Expected | NoAnswer:
         if reference not in self._expected:
-            self._expected[reference] = self.oracle.expect(reference, self.case, self._answers)
+            self._expected[reference] = self._ask(reference)
         return self._expected[reference]
+
+    def _ask(self, reference: Reference) -> Expected | NoAnswer:
+        if not isinstance(op := self.case.op, Narrowed):
+            return self.oracle.expect(reference, self.case, self._answers)
+        whole = self.oracle.expect(reference, op.for_reference(self.case), self._answers)
+        if isinstance(whole, NoAnswer) or not op.rounds_output:
+            return whole
+        if (values := whole.values) is None:  # hashes of float32 values say nothing of the rounded ones
+            return NoAnswer.UNKNOWN
+        return self._answers.setdefault(whole, Expected(whole.source, lambda: op.rounded_output(self.case, values)))
 
     def distinct(self, output: Array) -> DistinctOutput:
         for known in self._outputs:
@@ -81,13 +92,14 @@ class CaseJudge:
         return got.soundness[x_format]
 
     def _spot_checked(self, got: Array, want: Array | None, x_format: Format | None) -> Soundness:
-        case, (down, across) = self.case, self.case.op.out.axes
+        case, (down, across) = self.case, self.case.op.axes
 
         def judged(**lines: slice | Array) -> Soundness:
             return case.op.arithmetic(case.take(**lines), x_format).judge(case.part_of(got, **lines))
 
         errors = np.abs(got) if want is None else np.where(differing(got, want), np.abs(got - want), -1)
-        furthest = (np.argsort(np.nan_to_num(errors, nan=np.inf).max(axis=other)) for other in (1, 0))
+        errors = np.nan_to_num(errors, nan=np.inf).reshape(case.sizes[down], -1, case.sizes[across])
+        furthest = (np.argsort(errors.max(axis=others)) for others in ((1, 2), (0, 1)))
         sound = judged(
             **{axis: it[-most:] for axis, it, most in zip((down, across), furthest, SPOT_LINES, strict=True)}
         )

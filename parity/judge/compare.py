@@ -5,6 +5,7 @@ import numpy as np
 from parity.arrays import Array, bits, first_place
 from parity.judge.result import Mismatch
 from parity.ops.base import Case
+from parity.subjects.narrow import encoded, output_type
 
 MAP_SIZE = (16, 64)
 ULP_BUCKETS = 33
@@ -20,13 +21,19 @@ def ulp_distance(got: Array, want: Array) -> Array:
     return np.asarray(np.abs(in_order(got) - in_order(want)))
 
 
+def as_written(case: Case, values: Array) -> Array:
+    """With the bits that the kernel wrote. NumPy has no BF16, but its bits are in the same order as F16's."""
+    return encoded(values, fmt).view(np.float16) if (fmt := output_type(case.op)) else values
+
+
 def ulp_histogram(distances: Array) -> Array:
     return np.bincount(np.frexp(distances)[1], minlength=ULP_BUCKETS)
 
 
-def show_value(value: np.generic) -> str:
+def show_value(value: np.generic, written: np.generic | None = None) -> str:
     """Its bits, and then the number. A byte is shown as a signed code."""
-    return f"0x{value.tobytes()[::-1].hex()} ({value.view(np.int8) if value.dtype == np.uint8 else value!s})"
+    pattern = (value if written is None else written).tobytes()[::-1].hex()
+    return f"0x{pattern} ({value.view(np.int8) if value.dtype == np.uint8 else value!s})"
 
 
 def mismatch_map(mask: Array) -> tuple[str, ...]:
@@ -38,6 +45,8 @@ def mismatch_map(mask: Array) -> tuple[str, ...]:
 
 def first_mismatch(case: Case, got: Array, want: Array, mask: Array) -> Mismatch:
     place = first_place(mask)
-    ours, theirs = got[place], want[place]
-    ulp = int(ulp_distance(ours, theirs)) if got.dtype.kind == "f" else None
-    return Mismatch(case.name, case.position(*place), show_value(ours), show_value(theirs), ulp, mismatch_map(mask))
+    values = np.array([got[place], want[place]])
+    written = as_written(case, values)
+    ulp = int(ulp_distance(*written)) if got.dtype.kind == "f" else None
+    ours, theirs = map(show_value, values, written)
+    return Mismatch(case.name, case.position(*place), ours, theirs, ulp, mismatch_map(mask))

@@ -27,4 +27,5 @@ def probes_of(case: Case) -> list[Probe]:
 
 def probes_for(kernel: Kernel, probes: list[Probe]) -> list[Probe]:
     """A kernel that computes one line a call cannot tell a part from the whole."""
-    return [it for it in probes if kernel.axes or not it.part or it.case.out_shape == (1, 1)]
+    fitting = (it for it in probes if not kernel.size_refusal(it.case))
+    return [it for it in fitting if kernel.axes or not it.part or it.case.out_shape == (1, 1)]

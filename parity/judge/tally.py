@@ -7,17 +7,19 @@ import numpy as np
 
 from parity.arrays import Array, differing
 from parity.judge.case_judge import CaseJudge, DistinctOutput
-from parity.judge.compare import ULP_BUCKETS, first_mismatch, ulp_distance, ulp_histogram
+from parity.judge.compare import ULP_BUCKETS, as_written, first_mismatch, ulp_distance, ulp_histogram
 from parity.judge.probes import Probe
 from parity.judge.result import VERDICTS, Mismatch, Result
 from parity.native.libm import libm_gap
 from parity.ops.base import BATCHED_PATHS, GUARDED, Case, Finding, Layout, Outcome, Reference, Verdict, size_words
 from parity.reference.oracle import Expected, NoAnswer, Source
+from parity.subjects.narrow import NARROW_STEPS, Narrowed
 from parity.subjects.subject import Subject
 from parity.words import listed
 
 OUT_OF_RANGE = "differs where a scale product or a sum leaves float32's normal range, so no bound applies"
 BAD_REFERENCE = "llama.cpp's {} is itself outside the bound; compare with another build"
+ADDED_UP = "bits were compared at K = {} alone; longer rows were summed from its results, and held to the bound"
 AS_CLOSE = 1.1
 
 
@@ -34,17 +36,17 @@ class Score:
     unknown: str | None = None  # the first case for which it has no answer
     libm_gap: str | None = None
 
-    def add(self, finding: Finding, expected: Expected, mask: Array | None) -> None:
+    def add(self, finding: Finding, expected: Expected, mask: Array | None, is_first_hand: bool) -> None:
         assert finding.output is not None
         self.values += finding.output.size
-        self.sources |= set() if finding.case.generated else {expected.source}
+        self.sources |= {expected.source} if is_first_hand else set()
         if mask is None:
             return
         self.differing += int(mask.sum())
         want = expected.values
         self.first = self.first or replace(finding, bad=mask, ideal=want)
         if want is not None and want.dtype.kind == "f":
-            distances = ulp_distance(finding.output[mask], want[mask])
+            distances = ulp_distance(*(as_written(finding.case, it[mask]) for it in (finding.output, want)))
             self.histogram += ulp_histogram(distances)
             self.max_ulp = max(self.max_ulp or 0, int(distances.max()))
 
@@ -68,6 +70,9 @@ class Tally:
         self.warnings = dict.fromkeys(subject.warnings)
         if limits := [size_words(*it) for it in subject.kernel.limits]:
             self.warnings[f"by its limits, nothing over {listed(limits, 'or')} was checked"] = None
+        if isinstance(subject.kernel.op, Narrowed):
+            self.warnings[subject.kernel.op.comparison] = None
+        self._has_fixed_bits = False  # some case that is not generated could be compared
         self._advice: dict[str, None] = {}  # from advisory cases, which say nothing new of a kernel that is wrong
         self.cases = 0
         self.lengths: set[int] = set()  # each K that was run
@@ -117,7 +122,10 @@ class Tally:
             return "unchecked"
         if case.note and not self.strict:
             self.warnings[case.note] = None
-        if differs := self._score(judge, got, replace(finding, output=got.values)):
+        differs = False
+        if self.subject.kernel.adds_up(case):
+            self.warnings[ADDED_UP.format(self.subject.kernel.steps["k"])] = None
+        elif differs := self._score(judge, got, replace(finding, output=got.values)):
             finding = self._beside_the_reference(judge, finding)
         if finding.verdict == "rounding":
             self.passed += [] if case.generated else [case.name]
@@ -157,14 +165,17 @@ class Tally:
         case, closest, unlike = judge.case, self.closest, set()
         undecided = None if self.strict else judge.soundness(got.raw, self.subject.kernel.x, self.allowed).undecided
         on_this_case: dict[Expected, Score] = {}  # references that agree share the work
+        # For a kernel that takes no fixed case, the generated ones stand in.
+        self._has_fixed_bits |= not case.generated
+        decides = not (case.generated and self._has_fixed_bits)
         for reference, score in self.scores.items():
             is_allowed, is_equal = reference in self.allowed, not score.differing
             # A generated case only asks whether a reference that passes so far still does, where that can be known.
-            if not (is_allowed and is_equal and score.values if case.generated else is_allowed or is_equal):
+            if not (is_allowed or is_equal if decides else is_allowed and is_equal and score.values):
                 continue
             functions = case.op.libm_of(case)
             if functions and (gap := libm_gap(functions, self.subject.libm, judge.oracle.libm(reference.build))):
-                if not case.generated:
+                if decides:
                     score.unknown, score.libm_gap = score.unknown or case.name, gap
             elif isinstance(expected := judge.expected(reference), Expected):
                 mask = got.differs_from(expected)
@@ -174,10 +185,12 @@ class Tally:
                     mask = mask & ~undecided
                 if expected not in on_this_case:
                     on_this_case[expected] = Score()
-                    on_this_case[expected].add(finding, expected, mask if mask is not None and mask.any() else None)
+                    on_this_case[expected].add(
+                        finding, expected, mask if mask is not None and mask.any() else None, decides
+                    )
                 score.include(on_this_case[expected])
                 unlike |= {reference} if on_this_case[expected].differing else set()
-            elif expected is NoAnswer.UNKNOWN and not case.generated:
+            elif expected is NoAnswer.UNKNOWN and decides:
                 score.unknown = score.unknown or case.name
         return bool(unlike) and self.closest in unlike
 
@@ -218,7 +231,10 @@ class Tally:
         """The run that decides the verdict: of the worst, the smallest. None if nothing differs."""
         score = self.score
         # Equal bits are exact by whatever method they were reached.
-        counted = [it for it in self.findings if it.verdict != "approximate" or score.differing or not score.values]
+        is_equal = score.values and not score.differing
+        counted = [
+            it for it in self.findings if it.verdict != "approximate" or not is_equal or it.cause == NARROW_STEPS
+        ]
         if counted:
             return min(counted, key=lambda it: (-VERDICTS.index(it.verdict), it.case.k, it.case.work))
         return self.varies or score.first
@@ -239,6 +255,9 @@ class Tally:
             if score.unknown
             else "no reference was compared"
         )
+        if self.generated and not self._has_fixed_bits:
+            ties = [size_words(axis, to) for axis, to in self.subject.kernel.fixed if isinstance(to, int)]
+            gap = f"no fixed case has {listed(ties) or 'its built-in settings'}, so it got only generated ones"
         return "unchecked", "no-reference", f"showed no fault, but {gap}{advice}"
 
     def result(self, advice: str = "") -> Result:

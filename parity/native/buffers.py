@@ -1,8 +1,10 @@
 """Where a kernel's buffers lie, and whether it kept inside them."""
 
+import math
+
 import numpy as np
 
-from parity.arrays import Array, Bytes, as_bytes
+from parity.arrays import Bytes
 from parity.native.process import Worker
 from parity.ops.base import Fault, Layout
 
@@ -17,15 +19,16 @@ class Buffer:
         self,
         worker: Worker,
         role: str,
-        shape: tuple[int, int],
+        shape: tuple[int, ...],
         layout: Layout,
         alignment: int,
-        gap: int = 0,
+        spread: tuple[tuple[int, ...], int] | None = None,
         will_be_filled: bool = False,
     ) -> None:
-        rows, self.row_bytes = shape
-        self.role, self.stride = role, self.row_bytes + gap
-        self.size = max(0, rows * self.stride - gap)
+        """The last axis counts a row's bytes. `spread` has the strides, and the bytes that it takes with any gaps."""
+        strides, self.size = spread or ((shape[-1], 1), shape[-1])
+        self.role, self.stride = role, strides[-2]
+        self.has_gaps = self.size > math.prod(shape)
         region = worker.region(role, self.size + 4 * FENCE_BYTES)
         position = layout.position_of(role)
         if position == "end":
@@ -37,21 +40,19 @@ class Buffer:
         self._fenced = region.memory[start - self._lead : start + self.size + FENCE_BYTES]
         self._memory, self._first = region.memory, start - self._lead
         self._poison = layout.poison
-        if will_be_filled and not gap:
+        if will_be_filled and not self.has_gaps:
             self._fenced[: self._lead] = self._fenced[self._lead + self.size :] = layout.poison
         else:
             self._fenced[:] = layout.poison
-        self.rows: Bytes = np.ndarray(shape, np.uint8, region.memory, start, (self.stride, 1))
+        self.rows: Bytes = np.ndarray(shape, np.uint8, region.memory, start, strides)
         self._before: bytes | None = None
         if layout.cleared == role:
             self.rows[:] = 0
 
-    def fill(self, content: Array, picks: Array | None = None) -> None:
-        """With `picks`, each row is a copy of that row of the content."""
-        if picks is None:
-            self.rows[:] = as_bytes(content).reshape(self.rows.shape)
-        else:  # `clip` lets NumPy write in place
-            as_bytes(content).reshape(-1, self.row_bytes).take(picks, axis=0, out=self.rows, mode="clip")
+    @property
+    def body(self) -> Bytes:
+        """The rows with their gaps."""
+        return self._fenced[self._lead : self._lead + self.size]
 
     def _snapshot(self) -> bytes:
         if self.size <= LARGEST_COPIED:
@@ -77,8 +78,9 @@ class Buffer:
             return Fault("write-past-end", f"wrote {len(tail.rstrip(poison))} bytes past the end of {self.role}")
         if self._before is not None:
             return Fault("input-changed", f"changed its input {self.role}")
-        if self.stride > self.row_bytes and len(self.rows) > 1:
-            rows_and_gaps = self._fenced[self._lead :][: (len(self.rows) - 1) * self.stride].reshape(-1, self.stride)
-            if (rows_and_gaps[:, self.row_bytes :] != self._poison).any():
+        if self.has_gaps:
+            gaps = self.body.copy()
+            np.ndarray(self.rows.shape, np.uint8, gaps, 0, self.rows.strides)[:] = self._poison
+            if (gaps != self._poison).any():
                 return Fault("stride", f"wrote between the rows of {self.role}")
         return None

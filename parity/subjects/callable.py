@@ -1,28 +1,49 @@
 """A Python function as a subject."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
+from parity.arrays import Array, as_bytes
+from parity.errors import ParityError
 from parity.formats import F16, F32, Format
-from parity.ops.base import GUARDED, Case, Fault, Layout, Op, Outcome
+from parity.ops.base import GUARDED, Case, Fault, Layout, Op, Operand, Outcome, require
 from parity.subjects.kernel import Kernel
+from parity.subjects.manifest import described
+from parity.subjects.narrow import stored, widened
 from parity.subjects.signature import Call, Parameter
 from parity.subjects.subject import Subject
+from parity.subjects.tensors import Arrays
 
 BY_POSITION = ("w", "x")
 
 
-def _accepts(function: Callable[..., ArrayLike], keyword: str) -> bool:
+class WrongResult(Exception):
+    """The function returned something else than its op's results."""
+
+
+def _keywords(function: Callable[..., Any]) -> tuple[set[str], bool]:
+    """Those that it names, and whether it takes any other."""
     try:
-        inspect.signature(function).bind_partial(**{keyword: None})
-    except TypeError:
-        return False
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
     except ValueError:  # an extension's function may not say
-        pass
-    return True
+        return set(), True
+    named = {it.name for it in parameters if it.kind in (it.POSITIONAL_OR_KEYWORD, it.KEYWORD_ONLY)}
+    return named, any(it.kind is it.VAR_KEYWORD for it in parameters)
+
+
+def _roles(op: Op, named: set[str], takes_any: bool) -> list[str]:
+    """What is new, may be absent or replaces another role goes only to a function that names it."""
+    forms = [role for role in op.forms if role in named]
+    replaced = {role for form in forms for role in op.forms[form]} - named
+    operands = [it for it in op.operands if (it.passed or it.role == op.updates) and it.role not in op.forms]
+    usual = [it.role for it in operands if it.neutral is not None and not it.null]
+    usual += (name for name, it in op.settings.items() if not it.newer)
+    wanted = named | {it.role for it in operands if not it.optional} | set(usual if takes_any else ())
+    offered = [*(it.role for it in operands), *op.settings, *forms]
+    return [role for role in offered if role in wanted - replaced]
 
 
 class PythonSubject(Subject):
@@ -30,35 +51,88 @@ class PythonSubject(Subject):
 
     build, in_worker = "python", False
 
-    def __init__(self, function: Callable[..., ArrayLike], op: Op, x_format: Format | None = None) -> None:
-        offered = [
-            *(it.role for it in op.operands if not it.null and (it.passed or it.role == op.updates)),
-            *op.settings,
-        ]
-        needed = [it.role for it in op.operands if not it.optional]
-        name = getattr(function, "__name__", "function")
-        roles = (role for role in offered if role in needed or _accepts(function, role))
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        op: Op,
+        x_format: Format | None = None,
+        keys: Mapping[str, Any] | None = None,
+        arrays: Arrays | None = None,
+    ) -> None:
+        keys, name = keys or {}, getattr(function, "__name__", "function")
+        self._named, takes_any = _keywords(function)
+        roles = [role for role in _roles(op, self._named, takes_any) if role not in keys]
+        # Its arrays' shapes tell it every size.
+        roles += [*op.sizes, *(it.role for it in op.results())]
         call = Call(name, tuple(Parameter(role, "q") for role in roles))
-        self.kernel, self._function = Kernel(name, op, x_format, call), function
+        self.kernel = described(Kernel(name, op, x_format, call, in_c=False), keys)
+        if looped := [axis for axis, _ in self.kernel.fixed if axis in op.axes]:
+            raise ParityError(f"fixed: a function gets whole arrays, so it must take any number of {looped[0]}.")
+        self._function, self._arrays = function, arrays or Arrays()
+
+    def _input(self, operand: Operand, values: Array) -> tuple[Array, Format | None]:
+        """With its type, unless it goes as bytes."""
+        storage, own = self.kernel.storages.get(operand.role), self.kernel.op.format_of(operand, self.kernel.x)
+        fmt = storage.format if storage else own
+        if fmt is not own:
+            values = stored(values, fmt, own)
+        is_activation = operand.role == "x" and self.kernel.x in (F32, F16)
+        if fmt.block_size == 1 and (
+            is_activation or self._arrays.types_all or operand.role in dict(self.kernel.orders)
+        ):
+            values = values.view(fmt.dtype["value"]) if fmt.has_field("value") else values
+        return (values.transpose(storage.order) if storage else values), None if values.dtype == np.uint8 else fmt
+
+    def _arguments(self, case: Case) -> tuple[dict[str, tuple[Array, Format | None]], dict[str, Any]]:
+        """Its arrays, and its other keywords."""
+        op, roles = case.op, self.kernel.roles
+        forms = op.in_forms(case, roles)
+        absent = [it for it in op.operands if it.role in roles and it.role not in case and it.role not in forms]
+        neutral = {it.role: case.neutral(it) for it in absent if not self.kernel.gets_null_for(it)}
+        given = {**op.passed(case, self.kernel.x), **neutral, **case.settings, **forms}
+        arrays = {
+            it.role: self._input(it, np.asarray(given[it.role]))
+            for it in op.operands
+            if it.role in roles and it.role in given
+        }
+        others: dict[str, Any] = dict.fromkeys(it.role for it in absent if it.role not in arrays)
+        others |= {role: it for role, it in given.items() if role in roles and role not in arrays}
+        return arrays, others | {axis: case.sizes[axis] for axis in op.sizes if axis in self._named}
+
+    def _result(self, case: Case, result: Operand, returned: object) -> Array:
+        op, storage = case.op, self.kernel.storages[result.role]
+        own, (values, type_name) = op.format_of(result), self._arrays.read(returned)
+        extents = case.extents_of(result) if op.pieces else case.out_extents
+        shape = tuple(extents[place] for place in storage.order)
+        is_flat = shape == extents and not op.pieces and result.role not in dict(self.kernel.orders)
+        if op.writes_blocks and self._arrays.types_all and type_name == self._arrays.name_of(own):
+            values, type_name = as_bytes(values), "uint8"
+        wanted = "uint8" if op.writes_blocks else self._arrays.name_of(storage.format)
+        if values.shape not in (shape, case.out_shape if is_flat else shape) or type_name != wanted:
+            which = f" for {result.role}" * bool(op.pieces)
+            raise WrongResult(f"returned {type_name} {values.shape}{which}, not {wanted} {shape}")
+        values = values.reshape(shape).transpose(np.argsort(storage.order)).copy()
+        return values if storage.format is own else widened(as_bytes(values), storage.format, own)
+
+    def _output(self, case: Case, returned: Any) -> Array:
+        if not (pieces := case.op.pieces):
+            return self._result(case, case.op.out, returned).reshape(case.out_shape)
+        if not isinstance(returned, tuple | list) or len(returned) != len(pieces):
+            raise WrongResult(f"must return a tuple of {len(pieces)}: {', '.join(it.role for it in pieces)}")
+        return case.joined([self._result(case, *pair) for pair in zip(pieces, returned, strict=True)])
 
     def run(self, case: Case, layout: Layout = GUARDED) -> Outcome:
-        case, x_format = case.written_out, self.kernel.x
-        absent = (it for it in case.op.operands if it.role in self.kernel.roles and it.role not in case)
-        case = case.having(**{it.role: case.neutral(it) for it in absent})
-        settings = {name: value for name, value in case.settings.items() if name in self.kernel.roles}
-        given = {role: it for role, it in case.op.passed(case, x_format).items() if role in self.kernel.roles}
-        if x_format in (F32, F16):
-            given["x"] = given["x"].view(x_format.dtype["value"])
-        keywords = {role: array.copy() for role, array in given.items()}
+        require(not self.kernel.size_refusal(case))  # only an experiment would ask
+        case = case.written_out
+        arrays, others = self._arguments(case)
+        keywords = {role: self._arrays.make(*it) for role, it in arrays.items()}
         inputs = {role: keywords.pop(role) for role in BY_POSITION if role in keywords}
         try:
             with np.errstate(all="ignore"):
-                output = np.array(self._function(*inputs.values(), **keywords, **settings), order="C", copy=None)
+                output = self._output(case, self._function(*inputs.values(), **keywords, **others))
+        except WrongResult as error:
+            return Outcome(None, Fault("shape", str(error), "wrong"))
         except (Exception, SystemExit) as error:
             return Outcome(None, Fault("exception", f"raised {error!r}"))
-        if output.shape not in (case.out_shape, case.out_extents) or output.dtype != case.op.out_dtype:
-            what = f"returned {output.dtype} {output.shape}, not {case.op.out_dtype} {case.out_shape}"
-            return Outcome(None, Fault("shape", what, "wrong"))
-        changed = any(array.tobytes() != given[role].tobytes() for role, array in inputs.items())
-        fault = Fault("input-changed", "changed its input") if changed else None
-        return Outcome(output.reshape(case.out_shape).copy(), fault)
+        changed = any(self._arrays.read(it)[0].tobytes() != arrays[role][0].tobytes() for role, it in inputs.items())
+        return Outcome(output, Fault("input-changed", "changed its input") if changed else None)

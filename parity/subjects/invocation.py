@@ -1,10 +1,11 @@
 """Calls a C kernel as its manifest line describes, looping over the axes that it does not take."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
-from typing import Self
+from itertools import count
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -15,16 +16,19 @@ from parity.native.buffers import Buffer
 from parity.native.call_table import Argument
 from parity.native.libm import probe_runtime_libm
 from parity.native.process import Crash
-from parity.ops.base import FIXES, GUARDED, Case, Fault, Layout, Operand, Outcome
+from parity.ops.base import FIXES, GUARDED, Case, Fault, Layout, Operand, Outcome, require
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Library
 from parity.subjects.manifest import QUERY_ROLES
+from parity.subjects.narrow import stored, widened
 from parity.subjects.signature import Call
+from parity.subjects.storage import Arrangement, arrange
 from parity.subjects.subject import Subject
 
 WORKSPACE_ALIGNMENT = 64
 MAY_NEED_2_GIB, LARGEST_WORKSPACE = 1 << 29, 1 << 34  # a case's work, and bytes
 LARGEST_KEPT_BUFFER = 1 << 25
+MOST_ROUNDS = 8  # of making shared strides agree
 # The time limit grows with the work, at these rates for a second.
 SLOWEST_MULTIPLY_ADDS, SLOWEST_OUTPUTS = 2e7, 1e6
 
@@ -34,6 +38,15 @@ class CallGrid:
     call: Call
     arguments: list[Argument]  # arrays broadcast against each other, one element a call
     stored_at: Argument | None = None  # where the result goes, for a kernel that returns it
+    values: Mapping[str, Argument] = field(default_factory=dict)  # by role
+
+
+class Content(NamedTuple):
+    """What a buffer starts with."""
+
+    extents: tuple[int, ...]  # the last counts blocks
+    values: Array | None = None
+    picks: Mapping[str, Array] = {}
 
 
 @cache
@@ -47,34 +60,43 @@ def _grid(sizes: tuple[int, ...]) -> list[Array | int]:
     return [0 if it.size == 1 else it for it in np.ix_(*map(np.arange, sizes))]
 
 
+def _in_whole_tiles(kernel: Kernel, case: Case) -> Case:
+    """Copies of the first lines fill the last tile of a kernel that has a fixed number of them."""
+    short = {axis: (case.sizes[axis], step) for axis, step in kernel.steps.items() if case.sizes[axis] % step}
+    if not short:
+        return case
+    return case.written_out.take(
+        **{axis: np.arange(size + -size % step) % size for axis, (size, step) in short.items()}
+    )
+
+
 class Invocation:
     """One case laid out in a worker. `values` gives each role its value for every call to be made."""
 
     def __init__(self, library: Library, kernel: Kernel, case: Case, layout: Layout = GUARDED) -> None:
+        require(not kernel.size_refusal(case))  # only an experiment would ask
+        self._asked, case = case, _in_whole_tiles(kernel, case)
         self.library, self.kernel, self.case, self.layout = library, kernel, case, layout
-        self.worker, op, roles = library.worker, case.op, kernel.roles
+        self.worker, op, roles, steps = library.worker, case.op, kernel.roles, kernel.steps
         self.buffers: dict[str, Buffer] = {}
         self.queries: list[CallGrid] = []  # the size functions that were called
         self._misconduct: Fault | None = None
         self._returns = "out" not in roles and op.without_out == "returns"
-        self.result = "out" if "out" in roles or self._returns else "x"  # the buffer that ends up with the output
-        self._holders = [it.role if it.role in roles else str(it.overwrites) for it in op.pieces] or [self.result]
-        # A kernel that takes many tokens for one row, and no stride, writes them side by side.
-        looped = [axis for axis in op.axes if axis not in kernel.axes]
-        self.transposed = op.out.axes[-1] in looped and bool(kernel.axes) and not kernel.has_stride("out")
+        self._structs = count()
 
         # The calls form a grid: the parts, and then each axis that the kernel leaves to its caller.
         splits = layout.splits if kernel.splits else 1
-        part, *indices = _grid((splits, *(case.sizes[axis] for axis in looped)))
+        part, *indices = _grid((splits, *(case.sizes[axis] // step for axis, step in steps.items())))
         self._parts = splits
         self._part = part = splits - 1 - part if layout.order == "backwards" else part
-        self._indices = dict(zip(looped, indices, strict=True))
-        lines = case.sizes[op.axes[-1]]
+        self._indices = {axis: index * steps[axis] for axis, index in zip(steps, indices, strict=True)}
+        sizes = {axis: steps.get(axis) or case.sizes[axis] for axis in (*op.axes, *op.sizes, "k")}
+        lines = sizes[op.axes[-1]]
         self.values: dict[str, Argument] = {
             **dict.fromkeys(QUERY_ROLES, 1),
-            **{axis: 1 if axis in looped else case.sizes[axis] for axis in op.axes},
-            **{axis: case.sizes[axis] for axis in op.sizes},
-            **{"k": case.k, "blocks": case.k // op.format.block_size, **case.settings},
+            **dict.fromkeys(kernel.spacings, 0),
+            **sizes,
+            **{"blocks": sizes["k"] // op.format.block_size, **case.settings},
             **{
                 "ith": part,
                 "nth": splits,
@@ -82,65 +104,95 @@ class Invocation:
                 "row_end": lines * (part + 1) // splits,
             },
         }
-        forms = op.in_forms(case, roles)
+        self.contents = self._gather()
+        self.arrangements = self._arrange()
+        self.writable = list(kernel.holders)
+        for role in self.contents:
+            self._place(role, role)
+        for piece in (it for it in op.pieces if it.overwrites and it.role in roles):
+            if along := [axis for axis, step in steps.items() if axis not in piece.axes and case.sizes[axis] > step]:
+                self._carry(piece, *along)
+
+    def _gather(self) -> dict[str, Content]:
+        case, op, kernel, contents = self.case, self.case.op, self.kernel, {}
+        forms = op.in_forms(case, kernel.roles)
         passed = {**op.passed(case, kernel.x), **{role: it for role, it in forms.items() if isinstance(it, np.ndarray)}}
         self.values |= {role: it for role, it in forms.items() if role not in passed}
-        for operand in op.operands:
-            if roles & {operand.role, operand.by_value}:
-                self._pass(operand, passed.get(operand.role))
-        for piece in (it for it in op.pieces if it.role in roles):
-            self._place(piece.role, piece.axes, case.extents_of(piece), op.out_dtype.itemsize, op.format_of(piece))
-        if self.result == "out" and not op.pieces:
-            self._place_output()
+        for operand in (it for it in op.operands if kernel.roles & {it.role, it.by_value}):
+            if operand.role not in passed and kernel.gets_null_for(operand):
+                self.values[operand.role] = 0
+            else:
+                contents[operand.role] = self._content(operand, passed.get(operand.role))
+        for result in (it for it in op.results() if it.role in kernel.holders):
+            *outer, last = case.extents_of(result) if op.pieces else case.out_extents
+            contents[result.role] = Content((*outer, last * op.out_dtype.itemsize // op.format_of(result).block_bytes))
+            if op.updates:
+                picks = {axis: case.picks[axis] for axis in result.axes[:1] if axis in case.picks}
+                contents[result.role] = contents[result.role]._replace(values=case[op.updates], picks=picks)
+        return contents
 
-    def _place(self, role: str, axes: Sequence[str], extents: Sequence[int], itemsize: int, fmt: Format) -> Buffer:
-        is_filled = all(role != it.role for it in self.case.op.results()) or bool(self.case.op.updates)
-        gap = 3 * fmt.block_bytes if self.layout.padded and self.kernel.has_stride(role) else 0
-        shape = math.prod(extents[:-1]), extents[-1] * itemsize
-        buffer = self.buffers[role] = Buffer(self.worker, role, shape, self.layout, alignment_of(fmt), gap, is_filled)
-        self.values[role] = buffer.address
-        for place, axis in enumerate(axes, 1):
-            if axis in self._indices:
-                step = buffer.stride * math.prod(extents[place:-1]) if place < len(axes) else itemsize
-                self.values[role] = self.values[role] + self._indices[axis] * step
-        # An input's plain stride counts bytes, and the output's counts blocks.
-        in_bytes, in_blocks = ("_bytes", "") if role == "out" else ("", "_blocks")
-        self.values[f"{role}_stride{in_bytes}"] = buffer.stride
-        self.values[f"{role}_stride{in_blocks}"] = buffer.stride // fmt.block_bytes
-        return buffer
-
-    def _pass(self, operand: Operand, content: Array | None) -> None:
-        case, role = self.case, operand.role
-        if content is None and self.kernel.gets_null_for(operand):
-            self.values |= dict.fromkeys((role, f"{role}_stride", f"{role}_stride_blocks"), 0)
-            return
-        fmt, picks = case.op.format_of(operand, self.kernel.x), {} if content is None else case.picks_for(operand)
-        if content is None:
-            content = case.neutral(operand)
-        if picks and content.ndim == 1:
-            content, picks = content[picks[operand.axes[0]]], {}
-        extents = [
-            len(picks[axis]) if axis in picks else it for axis, it in zip(operand.axes, content.shape, strict=True)
-        ]
-        buffer = self._place(role, operand.axes, extents, content.itemsize, fmt)
-        lines = (picks.get(axis, np.arange(it)) for axis, it in zip(operand.axes[:-1], content.shape, strict=False))
-        buffer.fill(content, np.ravel_multi_index(np.ix_(*lines), content.shape[:-1]).ravel() if picks else None)
-        if role not in self._holders:
-            buffer.freeze()
+    def _content(self, operand: Operand, values: Array | None) -> Content:
+        case, fmt = self.case, self.kernel.storages[operand.role].format
+        picks = {} if values is None else case.picks_for(operand)
+        values = case.neutral(operand) if values is None else values
         if operand.by_value:
-            self.values[operand.by_value] = content[self._indices.get(operand.axes[0], 0)]
+            each = values[picks[operand.axes[0]]] if picks else values
+            self.values[operand.by_value] = each[self._indices.get(operand.axes[0], 0)]
+        if fmt is not (own := case.op.format_of(operand, self.kernel.x)):
+            values = stored(values, fmt, own)
+        shape = *values.shape[:-1], values.shape[-1] * values.itemsize // fmt.block_bytes
+        extents = (len(picks[axis]) if axis in picks else it for axis, it in zip(operand.axes, shape, strict=True))
+        return Content(tuple(extents), values, picks)
 
-    def _place_output(self) -> None:
-        op, order = self.case.op, slice(None, None, -1 if self.transposed else 1)
-        extents, itemsize = self.case.out_extents[order], op.out_dtype.itemsize
-        buffer = self._place("out", op.out.axes[order], extents, itemsize, op.format_of(op.out))
-        if op.updates:
-            buffer.fill(self.case[op.updates], self.case.picks.get(op.out.axes[0]))
+    def _arrange(self) -> dict[str, Arrangement]:
+        """Buffers that share a stride get the largest that any of them needs."""
+        least: dict[str, int] = {}
+        for _ in range(MOST_ROUNDS):
+            found = {
+                role: arrange(self.kernel.storages[role], it.extents, self.layout.padded, tuple(least.items()))
+                for role, it in self.contents.items()
+            }
+            values = {role: value for it in found.values() for role, value in it.values.items()}
+            for roles in self.kernel.shared:
+                least |= dict.fromkeys(roles, max(values.get(role, 0) for role in roles))
+            if all(values.get(role, value) == value for role, value in least.items()):
+                self.values |= values | least
+                return found
+        shared = ", ".join(map("=".join, self.kernel.shared))
+        raise ParityError(f"{self.kernel.name}: no layout with {self.case.size_text} has {shared}.")
+
+    def _place(self, role: str, name: str) -> None:
+        (_, content, picks), laid, storage = self.contents[role], self.arrangements[role], self.kernel.storages[role]
+        spread, alignment = (laid.row_strides, laid.size), alignment_of(storage.format)
+        buffer = Buffer(self.worker, name, laid.shape, self.layout, alignment, spread, content is not None)
+        first = [self._indices.get(axis, 0) for axis in storage.axes]
+        first[-1] = first[-1] // storage.format.block_size
+        self.buffers[name], self.values[name] = buffer, buffer.address + laid.offset(first)
+        if content is not None:
+            laid.write(buffer.rows, content, picks)
+        if role not in self.kernel.holders:
+            buffer.freeze()
+
+    def _carry(self, piece: Operand, axis: str) -> None:
+        """Each call along the axis reads what the one before it wrote. Two buffers take turns, the piece's last."""
+        spare, source, first = f"earlier_{piece.role}", str(piece.overwrites), self._indices[axis]
+        self._place(piece.role, spare)
+        self.writable.append(spare)
+        is_own_turn = (self.case.sizes[axis] - first) // self.kernel.steps[axis] % 2
+        own, other = self.values[piece.role], self.values[spare]
+        self.values[piece.role] = np.where(is_own_turn, own, other)
+        self.values[source] = np.where(first, np.where(is_own_turn, other, own), self.values[source])
+
+    def _grid_of(self, call: Call, values: Mapping[str, Argument], stored_at: Argument | None = None) -> CallGrid:
+        def put(records: Array) -> int:
+            return self.worker.put(f"struct {next(self._structs)}", records)
+
+        return CallGrid(call, call.arguments(values, put), stored_at, values)
 
     def add_workspaces(self) -> Self:
         for role, query in (("packed", self.kernel.packed_size), ("scratch", self.kernel.scratch)):
             if query:
-                self.queries.append(CallGrid(query, query.arguments(self.values)))
+                self.queries.append(self._grid_of(query, self.values))
                 size = self._size_from(self.queries[-1])
                 # Parts that run at once each get a workspace, unless its size says that they share one.
                 is_private = role == "scratch" and self._threads > 1 and "nth" not in query.roles
@@ -161,12 +213,12 @@ class Invocation:
 
     @property
     def packing(self) -> list[CallGrid]:
-        return [CallGrid(self.kernel.pack, self.kernel.pack.arguments(self.values))] if self.kernel.pack else []
+        return [self._grid_of(self.kernel.pack, self.values)] if self.kernel.pack else []
 
     def calls(self, **changes: Argument) -> CallGrid:
         packed = {str(self.case.op.packs): self.values["packed"]} if self.kernel.pack else {}
-        arguments = self.kernel.call.arguments(self.values | packed | changes)
-        return CallGrid(self.kernel.call, arguments, self.values["out"] if self._returns else None)
+        stored_at = self.values["out"] if self._returns else None
+        return self._grid_of(self.kernel.call, self.values | packed | changes, stored_at)
 
     @property
     def _threads(self) -> int:
@@ -182,7 +234,7 @@ class Invocation:
             self._misconduct = Fault("calling-convention", what, "wrong")
         return results
 
-    def _call_apart(self) -> None:
+    def _call_apart(self) -> Array:
         """Each part starts from poison, so what it changes is what it writes."""
         rows, grid = self.buffers["out"].rows, self.calls()
         merged, writers = self.output.copy(), np.full(self.output.shape, -1)
@@ -190,13 +242,13 @@ class Invocation:
             rows[:] = POISON
             own = [it[part : part + 1] if isinstance(it, np.ndarray) and len(it) > 1 else it for it in grid.arguments]
             self._call(CallGrid(grid.call, own))
-            written = ~unwritten(self.output)
+            written = ~unwritten(output := self.output)
             if (twice := written & (writers >= 0)).any():
                 place = first_place(twice)
                 both = f"parts {writers[place]} and {part} of {self._parts} both write {self.case.position(*place)}"
                 self._misconduct = Fault("row-split", f"writes outside its part: {both}", "wrong")
-            merged[written], writers[written] = self.output[written], part
-        self.output[:] = merged
+            merged[written], writers[written] = output[written], part
+        return merged
 
     def pack(self) -> None:
         for grid in self.packing:
@@ -204,25 +256,37 @@ class Invocation:
             if not self.buffers["packed"].trespass():  # else it is left to be found after the call
                 self.buffers["packed"].freeze()
 
+    def _result(self, result: Operand, role: str) -> Array:
+        data, fmt = self.arrangements[role].read(self.buffers[role].rows), self.kernel.storages[role].format
+        own = self.case.op.format_of(result)
+        return data.view(self.case.op.out_dtype) if fmt is own else widened(data, fmt, own)
+
     @property
     def output(self) -> Array:
-        """A view, which the next call overwrites, unless it has several pieces."""
-        if self.case.op.pieces:
-            return self.case.joined([self.buffers[role].rows.view(self.case.op.out_dtype) for role in self._holders])
-        written = self.buffers[self.result].rows.view(self.case.op.out_dtype)
-        return written.T if self.transposed else written
+        """It may be a view, which the next call overwrites."""
+        op, holders = self.case.op, self.kernel.holders
+        held = zip(op.results(), holders, strict=True)
+        written = {role: self._result(it, role) for it, role in held if role in self.buffers}
+        results = op.gathered(self.case, self.kernel.roles, written)
+        output = self.case.joined([results[role] for role in holders]) if op.pieces else results[holders[0]]
+        if self.case is self._asked:
+            return output
+        return self.case.part_of(output, **{axis: slice(self._asked.sizes[axis]) for axis in self.case.op.axes})
+
+    def _returned(self) -> Array:
+        values = self._call(self.calls(), self.kernel.returns).reshape(*self.case.out_shape, -1)
+        with np.errstate(all="ignore"):
+            return np.asarray(values.sum(axis=-1) if self.kernel.adds_up(self.case) else values[..., 0], np.float32)
 
     def run(self) -> Outcome:
         self.pack()
+        starts_as_poison = self.kernel.holders == ["out"] and not self.case.op.updates
         if self._returns:
-            with np.errstate(all="ignore"):
-                output = self._call(self.calls(), self.kernel.returns).astype(np.float32).reshape(self.case.out_shape)
+            output = self._returned()
+        elif self.layout.order == "apart" and self._parts > 1 and starts_as_poison:
+            output = self._call_apart()
         else:
-            starts_as_poison = self.result == "out" and not (self.case.op.updates or self.case.op.pieces)
-            if self.layout.order == "apart" and self._parts > 1 and starts_as_poison:
-                self._call_apart()
-            else:
-                self._call(self.calls(), threads=self._threads)
+            self._call(self.calls(), threads=self._threads)
             # A case of copies may be too large to copy out, and is compared before the next call.
             output = self.output if self.case.picks else self.output.copy()
         return Outcome(output, next(filter(None, map(Buffer.trespass, self.buffers.values())), self._misconduct))

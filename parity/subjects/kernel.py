@@ -5,7 +5,9 @@ from functools import cached_property
 
 from parity.formats import Format
 from parity.ops.base import Case, Number, Op, Operand, Sizes, size_words
-from parity.subjects.signature import Call
+from parity.subjects.narrow import Types
+from parity.subjects.signature import Call, largest_of
+from parity.subjects.storage import LEAST_GAP, Spacing, Storage, buffers_of, spacings_of
 
 SPLIT_ROLES = ("ith", "nth", "row_begin", "row_end")
 Ties = tuple[tuple[str, int | str], ...]  # of each axis that is not free, its length or the axis that it equals
@@ -23,7 +25,7 @@ def tied(op: Op, ties: Ties, sizes: Sizes) -> dict[str, int]:
 
 
 def roles_of(op: type[Op]) -> tuple[str, ...]:
-    """All that a kernel's arguments may name."""
+    """All that a kernel's arguments may name, but for the strides and capacities that name their axis."""
     passed = [it for it in op.operands if it.passed]
     return (
         *(role for it in passed for role in (it.role, it.by_value) if role),
@@ -50,7 +52,11 @@ class Kernel:
     takes_null: bool | None = None  # for an absent operand, in place of neutral values; None leaves it to the op
     built_in: tuple[tuple[str, Number], ...] = ()  # the settings that the manifest states
     limits: tuple[tuple[str, int], ...] = ()  # the largest sizes that it is meant for
-    fixed: tuple[tuple[str, int], ...] = ()  # the sizes that it has built in
+    fixed: Ties = ()  # the sizes that it has built in
+    in_stretches: bool = False  # a row that is longer than its fixed K takes several calls
+    orders: tuple[tuple[str, tuple[str, ...]], ...] = ()  # the buffers whose axes lie in another order than the op's
+    types: Types = ()  # and those whose values have another type
+    in_c: bool = True  # otherwise it is a Python function, which gets whole arrays
 
     @property
     def roles(self) -> frozenset[str]:
@@ -64,7 +70,27 @@ class Kernel:
     @cached_property
     def ties(self) -> Ties:
         untold = {axis: it.otherwise for axis, it in self.op.sizes.items() if it.otherwise and axis not in self.told}
-        return tuple((untold | dict(self.fixed)).items())
+        return tuple((axis, to) for axis, to in (untold | dict(self.fixed)).items() if axis not in self._tiles)
+
+    @cached_property
+    def _tiles(self) -> dict[str, int]:
+        """The fixed sizes that a larger case can be cut into."""
+        cut = {*self.op.axes, *["k"] * self.in_stretches} - self.op.sizes.keys()
+        return {axis: size for axis, size in self.fixed if axis in cut and isinstance(size, int)}
+
+    @cached_property
+    def steps(self) -> dict[str, int]:
+        """Of each axis that the caller loops over, how much one call covers."""
+        stepped, tiles = (*self.op.axes, *["k"] * self.in_stretches), self._tiles
+        return {axis: tiles.get(axis, 1) for axis in stepped if axis in tiles or axis not in self.axes}
+
+    @property
+    def sums_stretches(self) -> bool:
+        return self.in_stretches and self.op.along_k == "summed"
+
+    def adds_up(self, case: Case) -> bool:
+        """Whether the caller sums several calls' results, so that the float order is not the kernel's alone."""
+        return self.sums_stretches and case.k > self.steps["k"]
 
     def fitted(self, sizes: Sizes) -> Sizes:
         return tied(self.op, self.ties, sizes)
@@ -75,8 +101,10 @@ class Kernel:
 
     @cached_property
     def axes(self) -> frozenset[str]:
-        """Those that one call covers. The caller loops over the others."""
-        return frozenset(self.op.axes) & (self.roles | {"rows"} if "row_end" in self.roles else self.roles)
+        """Those of which one call covers more than a line."""
+        known = self.roles | {"rows"} if "row_end" in self.roles else self.roles
+        fixed = dict(self.fixed)
+        return frozenset(axis for axis in self.op.axes if (fixed[axis] != 1 if axis in fixed else axis in known))
 
     @property
     def splits(self) -> bool:
@@ -89,26 +117,78 @@ class Kernel:
     @property
     def buffers(self) -> list[str]:
         roles = (*(it.role for it in (*self.op.operands, *self.op.results())), "scratch", "packed")
-        return [role for role in roles if role in self._all_roles]
+        return [role for role in dict.fromkeys(roles) if role in self._all_roles]
+
+    @cached_property
+    def holders(self) -> list[str]:
+        """The buffer that ends up with each result."""
+        if self.op.pieces:
+            return [it.role if it.role in self.roles else str(it.overwrites) for it in self.op.pieces]
+        return ["out" if "out" in self.roles or self.op.without_out != "overwrites x" else "x"]
+
+    @cached_property
+    def spacings(self) -> dict[str, Spacing]:
+        """Its strides and capacities."""
+        return {role: it for role, it in spacings_of(type(self.op)).items() if role in self._all_roles}
+
+    @cached_property
+    def shared(self) -> list[tuple[str, ...]]:
+        """Those of them that one argument stands for."""
+        leaves = (it for call in (self.call, self.pack) if call for it in call.leaves)
+        return [(str(it.value), *it.also) for it in leaves if it.also]
+
+    @cached_property
+    def storages(self) -> dict[str, Storage]:
+        found, orders, types = {}, dict(self.orders), dict(self.types)
+        for place, (role, operand) in enumerate(buffers_of(type(self.op)).items()):
+            axes, fmt = operand.axes, types.get(role) or self.op.format_of(operand, self.x)
+            order = tuple(map(axes.index, orders[role]) if role in orders else range(len(axes)))
+            spacings = {name: it for name, it in self.spacings.items() if it.buffer == role}
+            # Unequal gaps show a kernel that steps through one buffer by another's stride.
+            gap = LEAST_GAP + place * any(it.axis for it in spacings.values())
+            found[role] = Storage(axes, fmt, order, spacings, self.steps, gap)
+        return found
 
     def has_stride(self, role: str) -> bool:
-        return any(f"{role}_stride{unit}" in self._all_roles for unit in ("", "_blocks", "_bytes"))
+        return any(it.buffer == role for it in self.spacings.values())
+
+    @cached_property
+    def narrow_integers(self) -> list[tuple[str, str]]:
+        narrow = (it for it in self.call.leaves if it.width in ("bool", "i8", "u8", "i16", "u16"))
+        return [(it.value, it.width) for it in narrow if isinstance(it.value, str)]
 
     def gets_null_for(self, operand: Operand) -> bool:
         return operand.neutral is None or (operand.null if self.takes_null is None else self.takes_null)
 
-    def refusal(self, case: Case) -> str | None:
-        """Why it cannot take the case."""
-        for axis, most in self.limits:
-            if case.sizes.get(axis, 0) > most:
-                return f"is meant for {size_words(axis, most)} at most, not {case.sizes[axis]:,}"
+    def _can_fill(self, axis: str) -> bool:
+        """Whether more lines leave the others' results alone. A state sums over them, and a form may count them."""
+        has_state = any(axis not in it.axes for it in self.op.pieces)
+        return axis != "k" and not has_state and not self.roles & self.op.forms.keys()
+
+    def size_refusal(self, case: Case) -> str | None:
+        """Why it cannot even be called on the case."""
         for axis, to in self.ties:
             if case.sizes[axis] != (size := case.sizes[to] if isinstance(to, str) else to):
                 return f"takes only {size_words(axis, size)} here, not {case.sizes[axis]:,}"
+        for axis, step in self.steps.items():
+            if case.sizes[axis] % step and not self._can_fill(axis):
+                return f"takes {size_words(axis, step)} a call, which does not divide {case.sizes[axis]:,}"
+        return None
+
+    def refusal(self, case: Case) -> str | None:
+        """Why it cannot take the case."""
+        if why := self.size_refusal(case):
+            return why
+        for role, width in self.narrow_integers:
+            if case.settings.get(role, 0) > largest_of(width):
+                return f"takes {role} as {width}, which cannot hold {case.settings[role]}"
+        for axis, most in self.limits:
+            if case.sizes.get(axis, 0) > most:
+                return f"is meant for {size_words(axis, most)} at most, not {case.sizes[axis]:,}"
         for operand in case.op.operands:
             if operand.neutral is not None and operand.role in case and operand.role not in self.told:
                 return f"takes no {operand.role}"
         for name, own in case.op.resolve(dict(self.built_in), case.k).items():
             if name not in self.told and own != case.settings[name] and not case.op.settings[name].is_hint:
                 return f"has {name} = {own:g} built in, not {case.settings[name]:g}"
-        return case.op.refusal(case, self.x)
+        return case.op.refusal(case, self.x) or case.op.role_refusal(case, self.roles)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 from parity.errors import ParityError, nearest
@@ -128,12 +129,13 @@ class Library:
         except LoadError as error:
             why = self._undefined_symbols(worker) if "undefined symbol" in str(error) else error
             raise ParityError(f"Cannot load {self.path}: {why}") from error
-        float_mode = worker.float_mode
+        float_mode, structs = worker.float_mode, count()
         for call in self.init:
             if not self.address(call.symbol):
                 advice = nearest(call.symbol, sorted(exported_functions(self.path)))[:200]
                 raise ParityError(f"{self.path} does not export the init function {call.symbol!r}. {advice}")
-            worker.call_many(self.address(call.symbol), f"q{call.kinds}", call.arguments({}), 10 * self.timeout)
+            arguments = call.arguments({}, lambda records: worker.put(f"init struct {next(structs)}", records))
+            worker.call_many(self.address(call.symbol), f"q{call.kinds}", arguments, 10 * self.timeout)
             float_mode = float_mode or worker.float_mode
         self.warnings = (ON_LOAD.format(float_mode),) if float_mode else ()
         if self.lines:

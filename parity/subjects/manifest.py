@@ -11,14 +11,15 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from parity.errors import ParityError, nearest
+from parity.errors import ParityError, unsupported
 from parity.formats import Format, TypeName, by_name
 from parity.locate import KERNELS
 from parity.ops import OPS
 from parity.ops.base import Number, Op, Setting
+from parity.subjects.buffer_keys import with_buffer_keys
 from parity.subjects.kernel import Kernel, roles_of
 from parity.subjects.signature import Call, parse_arguments, parse_call, parse_width
-from parity.words import listed
+from parity.subjects.storage import spacings_of
 
 OUR_MANIFEST = KERNELS / "kernels.toml"
 LARGEST_MANIFEST = 1 << 20
@@ -35,6 +36,14 @@ CString = Annotated[str, Meta(pattern=r"\A[^\x00]*\Z")]
 TEXT, TEXTS = Key(CString, "a string without NUL"), Key(CString | list[CString], "a string or a list of strings")
 FLAG, TABLE = Key(bool, "true or false"), Key(dict[str, Any], "a table")
 ARGS = Key(CString | list[CString | int | float], "a comma list or an array")
+SIZE = Annotated[int, Meta(ge=1, lt=1 << 31)]
+BUFFER_KEYS = {
+    "limits": Key(dict[str, Annotated[int, Meta(ge=1)]], "a table of whole numbers"),
+    "fixed": Key(dict[str, SIZE | str], "a table of whole numbers, or of the axes that they equal"),
+    "axes": Key(dict[str, str | list[str]], 'a table of comma lists, such as { x = "heads, tokens, k" }'),
+    "types": Key(dict[str, str], 'a table of types, such as { x = "F16" }'),
+    "floats": TEXT,
+}
 SETTINGS = {"against": TEXTS, "init": TEXTS, "name": TEXT, "strict": FLAG}
 TOP_KEYS = {**SETTINGS, "builds": TABLE, **dict.fromkeys(OPS, TABLE)}
 
@@ -61,7 +70,7 @@ def _validate(table: Mapping[str, Any], keys: Mapping[str, Key], required: Itera
     """Key by key, so that each message can say in words what is wanted."""
     for name, value in table.items():
         if name not in keys:
-            raise ParityError(f"unknown key {name!r}. {nearest(name, keys)}")
+            raise ParityError(unsupported("key", name, keys))
         try:
             msgspec.convert(value, keys[name].type)
         except msgspec.ValidationError:
@@ -83,6 +92,8 @@ def _setting_key(setting: Setting) -> Key:
     if setting.names:
         pattern = rf"(?i)\A({'|'.join(setting.names)})\Z"
         return Key(Annotated[str, Meta(pattern=pattern)], " or ".join(map(repr, setting.names)))
+    if setting.is_flag:
+        return Key(bool | Literal[0, 1], "true or false")
     kind = type(setting.default)
     number = "a whole number" if kind is int else "a number"
     most = LARGEST_SETTING[kind]
@@ -104,10 +115,7 @@ def keys_of(op: type[Op]) -> dict[str, Key]:
     keys = (
         {"args": ARGS, "against": TEXTS, "scalar_in": TEXTS} | dict.fromkeys(texts, TEXT) | dict.fromkeys(flags, FLAG)
     )
-    sizes, named = Annotated[int, Meta(ge=1)], f"with the lower-case keys {listed(op.largest, 'or')}"
-    keys["limits"] = Key(dict[Literal[tuple(op.largest)], sizes], f"a table of whole numbers, {named}")  # type: ignore[misc]
-    keys["fixed"] = keys["limits"]
-    return keys | {name: _setting_key(setting) for name, setting in op.settings.items()}
+    return keys | BUFFER_KEYS | {name: _setting_key(setting) for name, setting in op.settings.items()}
 
 
 def parse_op(
@@ -115,7 +123,7 @@ def parse_op(
 ) -> tuple[Op, Format | None]:
     first, second = by_name(format_name), by_name(second_name or format_name)
     op = kind(first, None if second is first else second)
-    if first not in kind.formats or second not in kind.formats:
+    if first not in kind.formats or second not in kind.formats or (op.second_format and not kind.second_key):
         raise ParityError(f"llama.cpp has no {op} to compare with.")
     if not kind.x_formats:
         return op, None
@@ -125,21 +133,33 @@ def parse_op(
 
 
 def _check_roles(kernel: Kernel) -> None:
-    op, roles = kernel.op, kernel.told | dict(kernel.ties).keys()
+    op, roles = kernel.op, kernel.told | dict(kernel.ties + kernel.fixed).keys()
     needed = [(it.role, it.by_value) for it in op.operands if it.passed and not it.optional] + [("k", "blocks")]
     needed += [(axis, None) for axis, it in op.sizes.items() if it.needed]
     needed += [(it.role, None) for it in op.pieces if not it.overwrites]
     for role, alternative in needed + ([] if op.without_out or op.pieces else [("out", None)]):
         if role not in roles and alternative not in roles:
-            raise ParityError(f"args must have {role!r}" + (f" or {alternative!r}." if alternative else "."))
+            built_in = f" For a size that is built in, write fixed = {{ {role} = ... }}." * (role in (*op.sizes, "k"))
+            raise ParityError(f"args must have {role!r}" + (f" or {alternative!r}." if alternative else ".") + built_in)
     if "out" not in roles and op.without_out == "returns" and kernel.axes:
         raise ParityError("args must have 'out': a return value holds one dot product.")
+    tables = {it.points_into for it in op.operands}
     for operand in op.operands:
-        outer, *inner = (*(axis for axis in operand.axes if axis in op.axes), None)
-        if outer in kernel.axes and inner[0] and inner[0] not in kernel.axes:
-            raise ParityError(f"args has {outer!r}, so it must have {inner[0]!r} too.")
+        outer = next((axis for axis in operand.axes if axis in op.axes), None)
+        for wider, inner in kernel.storages[operand.role].miscounted if operand.role in kernel.buffers else ():
+            if wider in kernel.steps or inner in dict(kernel.fixed):
+                continue
+            if wider in tables:
+                raise ParityError(f"args must have {inner!r}: they lie inside the {wider} of {operand.role!r}.")
+            if wider in op.axes or operand.role in dict(kernel.orders):
+                raise ParityError(f"args has {wider!r}, so it must have {inner!r} too, or a stride of {operand.role}.")
         if outer in kernel.axes and operand.by_value in roles:
             raise ParityError(f"{operand.by_value!r} is one value, but args has {outer!r}. Use {operand.role!r}.")
+    for role, spacing in kernel.spacings.items():
+        if spacing.buffer not in kernel.buffers and spacing.axis:
+            raise ParityError(f"args has {role!r}, so it must have {spacing.buffer!r} too.")
+    if odd := [role for shared in kernel.shared for role in shared if role not in kernel.spacings]:
+        raise ParityError(f"only strides and capacities can be joined by '=', and {odd[0]!r} is neither.")
     for role, partner in (("ith", "nth"), ("row_begin", "row_end")):
         if (role in roles) != (partner in roles):
             raise ParityError(f"args must have both {role!r} and {partner!r}, or neither.")
@@ -154,6 +174,9 @@ def _check_roles(kernel: Kernel) -> None:
     for name, _ in kernel.built_in:
         if name in kernel.roles:
             raise ParityError(f"{name!r} is in args, so the cases choose it. Remove the key {name!r}.")
+    stated = {name for name, value in kernel.built_in if value != op.settings[name].default}
+    if conflict := op.conflict(kernel.roles | stated | dict(kernel.fixed).keys()):
+        raise ParityError(conflict)
     if kernel.returns not in "fd":
         raise ParityError("returns must be f32 or f64.")
 
@@ -165,36 +188,35 @@ def parse_kernel(kind: type[Op], name: str, keys: Mapping[str, Any]) -> Kernel:
         with _inside(key):
             return parse_call(keys[key], (*QUERY_ROLES, *kind.axes, *kind.sizes, *roles)) if key in keys else None
 
-    def number(setting: str) -> Number:
-        names = kind.settings[setting].names
-        return names[keys[setting].lower()] if names else keys[setting]
-
+    roles, of_packed = (*roles_of(kind), *spacings_of(kind)), spacings_of(kind).items()
     kernel = Kernel(
         name,
         *parse_op(kind, keys.get(kind.format_key or "", "F32"), keys.get("x", ""), keys.get(kind.second_key or "")),
-        call=parse_arguments(keys.get("symbol", name), ", ".join(_strings(keys, "args")), roles_of(kind)),
+        call=parse_arguments(keys.get("symbol", name), ", ".join(_strings(keys, "args")), roles),
         against=_against(keys),
         returns=parse_width(keys.get("returns", "f32")),
         scratch=helper("scratch"),
-        pack=helper("pack", "packed", *(f"{kind.packs}{end}" for end in ("", "_stride", "_stride_blocks"))),
+        pack=helper("pack", "packed", str(kind.packs), *(role for role, it in of_packed if it.buffer == kind.packs)),
         packed_size=helper("packed_size"),
         scalar_in=_strings(keys, "scalar_in"),
         takes_null=next((value for key, value in keys.items() if known[key] is FLAG), None),
-        limits=tuple(keys.get("limits", {}).items()),
-        fixed=tuple(keys.get("fixed", {}).items()),
-        built_in=tuple((setting, number(setting)) for setting in kind.settings if setting in keys),
+        built_in=_built_in(kind, keys),
     )
+    kernel = with_buffer_keys(kernel, keys)
     _check_roles(kernel)
-    _check_limits(kernel)
     return kernel
 
 
-def _check_limits(kernel: Kernel) -> None:
-    least = {**kernel.op.pool_lines, "k": kernel.op.k_unit(kernel.x)}
-    for axis, most in kernel.limits:
-        if most < least.get(axis, 1):
-            advice = "" if axis == "k" else f" For a kernel that takes one at a time, leave {axis} out of args."
-            raise ParityError(f"limits: {axis} must be {least[axis]} or more, for the smallest cases.{advice}")
+def described(kernel: Kernel, keys: Mapping[str, Any]) -> Kernel:
+    """With those of a line's keys that say nothing of C."""
+    kind = type(kernel.op)
+    _validate(keys, {name: key for name, key in keys_of(kind).items() if name in (*BUFFER_KEYS, *kind.settings)})
+    return with_buffer_keys(replace(kernel, built_in=_built_in(kind, keys)), keys)
+
+
+def _built_in(kind: type[Op], keys: Mapping[str, Any]) -> tuple[tuple[str, Number], ...]:
+    stated = ((name, it.names, keys[name]) for name, it in kind.settings.items() if name in keys)
+    return tuple((name, names[value.lower()] if names else value) for name, names, value in stated)
 
 
 def check_label(label: str) -> None:
@@ -216,6 +238,10 @@ def _builds(table: Mapping[str, Any], folder: Path) -> dict[str, Path]:
 
 def parse_manifest(document: Mapping[str, Any], path: Path) -> Manifest:
     with _inside(path):
+        if section := next(
+            (name for name, it in document.items() if isinstance(it, dict) and name not in TOP_KEYS), ""
+        ):
+            raise ParityError(unsupported("op", section, [*OPS, "builds"]).replace(", builds.", "."))
         _validate(document, TOP_KEYS)
         kernels: dict[str, Kernel] = {}
         for section, kind in OPS.items():

@@ -1,27 +1,87 @@
 """A C function's arguments, listed by role, so that nobody writes a shim."""
 
 import re
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, Self
 
-from parity.errors import ParityError, nearest
+import numpy as np
+
+from parity.arrays import Array
+from parity.errors import ParityError, nearest, unsupported
 from parity.native.call_table import MOST_ARGUMENTS, Argument
 from parity.ops import OPS
 
+# Each one's kind in a worker's signatures. A narrow integer fills its register, extended as its callee may assume.
 WIDTHS = {"i32": "i", "u32": "i", "i64": "q", "u64": "q", "f32": "f", "f64": "d"}
-MOST_FLOATS = 8
+WIDTHS |= dict.fromkeys(("bool", "i8", "u8", "i16", "u16"), "i")
+MOST_FLOATS, MOST_NESTED = 8, 8
 INTEGER = re.compile(r"[-+]?(0x[0-9a-f]{1,16}|0|[1-9][0-9]{0,19})", re.IGNORECASE)
 REAL = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=e))(e[-+]?[0-9]+)?", re.IGNORECASE)
 CALL = re.compile(r"\s*([^\s(),]+)\s*(?:\((.*)\))?\s*", re.DOTALL)
+STRUCT = re.compile(r"(&?)\s*\{(.*)\}", re.DOTALL)
 POINTER_ROLES = {"out", "scratch", "packed", *(it.role for op in OPS.values() for it in (*op.operands, *op.pieces))}
 FLOAT_ROLES = {name for op in OPS.values() for name, it in op.settings.items() if isinstance(it.default, float)}
+
+Put = Callable[[Array], int]  # copies into the callee's memory, and gives the address
+
+
+def dtype_of(width: str) -> np.dtype[Any]:
+    return np.dtype(bool if width == "bool" else f"{width[0]}{int(width[1:]) // 8}")
+
+
+def largest_of(width: str) -> int:
+    return 1 if width == "bool" else int(np.iinfo(dtype_of(width)).max)
 
 
 @dataclass(frozen=True)
 class Parameter:
-    value: str | int | float  # a role, or a literal
+    value: "str | int | float | Struct"  # a role, a literal, or a struct
     kind: str  # as in a worker's signatures
+    width: str = "i64"
+    also: tuple[str, ...] = ()  # the other roles that it stands for, which must then have its value
+
+    def renamed(self, names: Mapping[str, str]) -> Self:
+        if isinstance(self.value, Struct):
+            return replace(self, value=replace(self.value, fields=tuple(it.renamed(names) for it in self.value.fields)))
+        return replace(self, value=names.get(str(self.value), self.value))
+
+    @property
+    def leaves(self) -> Iterator["Parameter"]:
+        if isinstance(self.value, Struct):
+            yield from (leaf for it in self.value.fields for leaf in it.leaves)
+        else:
+            yield self
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """As a field."""
+        return self.value.dtype if isinstance(self.value, Struct) and self.value.is_member else dtype_of(self.width)
+
+    def argument(self, values: Mapping[str, Argument], put: Put | None = None) -> Argument:
+        if not isinstance(self.value, Struct):
+            return values[self.value] if isinstance(self.value, str) else self.value
+        assert put
+        # Each call gets a struct of its own, so loops and threads need nothing more.
+        fields = [np.asarray(it.argument(values, put)) for it in self.value.fields]
+        records = np.zeros(np.broadcast_shapes(*(it.shape for it in fields)), self.value.dtype)
+        for place, it in enumerate(fields):
+            records[f"f{place}"] = it
+        if self.value.is_member:
+            return records
+        first = put(records.reshape(-1))
+        return first + records.itemsize * np.arange(records.size).reshape(records.shape) if records.ndim else first
+
+
+@dataclass(frozen=True)
+class Struct:
+    fields: tuple[Parameter, ...]
+    is_member: bool = False  # it lies inside another; any other is passed by its address
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype([(f"f{place}", it.dtype) for place, it in enumerate(self.fields)], align=True)
 
 
 @dataclass(frozen=True)
@@ -30,15 +90,20 @@ class Call:
     parameters: tuple[Parameter, ...]
 
     @cached_property
+    def leaves(self) -> list[Parameter]:
+        """With each struct's fields in its place."""
+        return [leaf for it in self.parameters for leaf in it.leaves]
+
+    @cached_property
     def roles(self) -> frozenset[str]:
-        return frozenset(parameter.value for parameter in self.parameters if isinstance(parameter.value, str))
+        return frozenset(role for it in self.leaves if isinstance(it.value, str) for role in (it.value, *it.also))
 
     @property
     def kinds(self) -> str:
         return "".join(parameter.kind for parameter in self.parameters)
 
-    def arguments(self, values: Mapping[str, Argument]) -> list[Argument]:
-        return [values[it.value] if isinstance(it.value, str) else it.value for it in self.parameters]
+    def arguments(self, values: Mapping[str, Argument], put: Put | None = None) -> list[Argument]:
+        return [it.argument(values, put) for it in self.parameters]
 
 
 def parse_width(width: str) -> str:
@@ -47,35 +112,78 @@ def parse_width(width: str) -> str:
     return WIDTHS[width]
 
 
-def _parameter(text: str, roles: Collection[str]) -> Parameter:
-    word, _, width = (part.strip() for part in text.partition(":"))
-    kind = parse_width(width or ("f32" if REAL.fullmatch(word) or word in FLOAT_ROLES else "i64"))
+def _integer(word: str, width: str) -> int:
+    """In either sign, as C converts it."""
+    value, dtype = int(word, 0), dtype_of(width)
+    half = 1 << (8 * dtype.itemsize - 1)
+    if not (value in (0, 1) if width == "bool" else -half <= value < 2 * half):
+        raise ParityError(f"{word} does not fit in {width}.")
+    return value % (2 * half) if width in ("u8", "u16") else (value + half) % (2 * half) - half
+
+
+def _known_role(word: str, roles: Collection[str]) -> str:
+    if word not in roles:
+        alike = [role for role in roles if ("." in role) == ("." in word)]
+        raise ParityError(unsupported("role", word, [*alike, "null"]))
+    return word
+
+
+def _scalar(text: str, roles: Collection[str], is_field: bool) -> Parameter:
+    word, _, stated = (part.strip() for part in text.partition(":"))
+    if word.lower() in ("true", "false"):
+        word, stated = str(int(word.lower() == "true")), stated or "bool"
+    width = stated or ("f32" if REAL.fullmatch(word) or word in FLOAT_ROLES else "i64")
+    kind = parse_width(width)
     if word in FLOAT_ROLES and word in roles:
         if kind not in "fd":
             raise ParityError(f"{word!r} is a float, and cannot be passed as {width}.")
-        return Parameter(word, kind)
+        return Parameter(word, kind, width)
     if kind in "fd" and word not in FLOAT_ROLES:
         if not (REAL.fullmatch(word) or word.removeprefix("-").isdecimal()):
             raise ParityError(f"{word!r} cannot be passed as {width}; only a number can.")
-        return Parameter(float(word), kind)
-    if INTEGER.fullmatch(word):
-        limit = 1 << (31 if kind == "i" else 63)
-        if not -limit <= int(word, 0) < 2 * limit:
-            raise ParityError(f"{word} does not fit in {width or 'i64'}.")
-        return Parameter((int(word, 0) + limit) % (2 * limit) - limit, kind)
+        return Parameter(float(word), kind, width)
     if REAL.fullmatch(word):
         raise ParityError(f"{word} is a float, and cannot be passed as {width}.")
     if word.lower() in ("null", "nullptr"):
         return Parameter(0, "q")
-    if word not in roles:
-        raise ParityError(f"unknown role {word!r}. {nearest(word, [*roles, 'null'])}")
+    if INTEGER.fullmatch(word):
+        parameter = Parameter(_integer(word, width), kind, width)
+    else:
+        first, *others = (_known_role(it.strip(), roles) for it in word.split("="))
+        parameter = Parameter(first, kind, width, tuple(others))
     if word in POINTER_ROLES and kind != "q":
         raise ParityError(f"{word!r} is a pointer, which takes no width.")
-    return Parameter(word, kind)
+    if is_field and not stated and word not in POINTER_ROLES:
+        raise ParityError(f"in a struct, an integer's width decides the layout. Write {word}:i32 or {word}:i64.")
+    return parameter
+
+
+def _words(text: str) -> list[str]:
+    """Split at the commas that are outside all braces."""
+    text, words, depth, start = text.strip().removesuffix(","), list[str](), 0, 0
+    for mark in re.finditer("[{},]", text):
+        depth += {"{": 1, "}": -1}.get(mark[0], 0)
+        if not 0 <= depth <= MOST_NESTED:
+            break
+        if mark[0] == "," and not depth:
+            words, start = [*words, text[start : mark.start()]], mark.end()
+    if depth:
+        raise ParityError(f"braces must pair up, at most {MOST_NESTED} deep.")
+    return [*words, text[start:]] if text else []
+
+
+def _parameter(text: str, roles: Collection[str], is_field: bool = False) -> Parameter:
+    if not (found := STRUCT.fullmatch(text.strip())):
+        return _scalar(text, roles, is_field)
+    if not (found[1] or is_field):
+        raise ParityError("a struct by value is not supported. For a pointer to one, write &{...}.")
+    if not (fields := tuple(_parameter(word, roles, is_field=True) for word in _words(found[2]))):
+        raise ParityError("a struct needs a field.")
+    return Parameter(Struct(fields, is_member=not found[1]), "q")
 
 
 def parse_arguments(symbol: str, text: str, roles: Collection[str]) -> Call:
-    words = text.strip().removesuffix(",").split(",") if text.strip() else []
+    words = _words(text)
     if len(words) > MOST_ARGUMENTS:
         raise ParityError(f"{len(words)} arguments are more than the limit of {MOST_ARGUMENTS}.")
     call = Call(symbol, tuple(_parameter(word, roles) for word in words))

@@ -14,6 +14,7 @@ from parity.subjects.kernel import roles_of
 from parity.subjects.manifest import OUR_MANIFEST, TOP_KEYS, keys_of, parse_manifest, read_manifest
 
 CONVENTIONS = Path(__file__).with_name("conventions.toml")
+OTHERS = Path(__file__).parents[1] / "manifests" / "library.toml"
 REFERENCE = Path(__file__).parents[2] / "docs" / "manifest.md"
 MATMUL_KEYS, MATMUL_ROLES = keys_of(OPS["matmul"]), roles_of(OPS["matmul"])
 
@@ -25,7 +26,7 @@ def dot(args="w, x, k", more=""):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (dot().replace("matmul", "matmull"), "unknown key 'matmull'. Did you mean 'matmul'?"),
+        (dot().replace("matmul", "matmull"), "unknown op 'matmull'. Did you mean 'matmul'?"),
         (dot().replace("args", "arg"), "[matmul] f: unknown key 'arg'. Did you mean 'args'?"),
         (dot().replace("Q4_0", "Q40"), "Did you mean 'Q4_0'?"),
         (dot("w, x, K"), "unknown role 'K'. Did you mean 'k'?"),
@@ -55,6 +56,23 @@ def dot(args="w, x, k", more=""):
         ('init = "setup("\n' + dot(), "is not a call"),
         ('[builds]\na = ""\n' + dot(), "[builds] a: the library's path is empty"),
         (dot() + "g =\u00a01", r"line 3, column 4): 'g =\xa01'"),
+        (dot("{w, x}, k"), "a struct by value is not supported"),
+        (dot("&{w, x, k}"), "Write k:i32 or k:i64"),
+        (dot("&{w, x, k:i32"), "braces must pair up"),
+        (dot("w, x, k, &{}"), "a struct needs a field"),
+        (dot("w, x, k, 2:bool"), "does not fit in bool"),
+        (dot("w, x, k = blocks"), "only strides and capacities can be joined"),
+        (dot("w, x, k, bias.rows_capacity"), "so it must have 'bias' too"),
+        (dot("w, x, k, w.heads_capacity"), "the role 'w.heads_capacity' is not supported"),
+        (dot("w, x", "fixed = { k = 48 }"), "k must be a multiple of 32"),
+        (dot("w, x", 'fixed = { k = "rows" }'), "k must be a whole number"),
+        (dot(more='axes = { w = "k, rows" }'), "the Q4_0 blocks of w run along k"),
+        (dot(more='axes = { w = "rows, heads" }'), "w must have rows and k in some order"),
+        (dot(more='axes = { w = "k, rows" }').replace("Q4_0", "F32"), "so it must have 'rows' too, or a stride of w"),
+        (dot(more='types = { out = "F16" }'), "the buffer 'out' is not supported"),
+        (dot(more='types = { w = "F16" }'), "other keys give the type of w"),
+        (dot("w, x, out, k", 'types = { out = "I32" }'), "out must be F32, F16 or BF16"),
+        (dot(more='floats = "Q8_0"'), "floats must be F32, F16 or BF16"),
         ("", "no kernel is listed"),
         ("[matmul\n", "is not TOML in UTF-8"),
         ("#" * 2**20 + "\n", "is over 1 MiB"),
@@ -68,6 +86,29 @@ def test_a_mistake_is_named(tmp_path, text, message):
     assert "kernels.toml" in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    "name", ["gelu_new", "rope_yarn", "log_softmax", "group_norm", "selu", "add1", "qmatmul", "matmul_t", "softmin"]
+)
+def test_an_unknown_op_is_not_taken_for_another(name):
+    with pytest.raises(ParityError, match=f"the op '{name}' is not supported. These are: matmul, ") as caught:
+        parse_manifest({name: {"f": {"args": "x, k"}}}, CONVENTIONS)
+    assert "Did you mean" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"), [("softmax", "soft_max"), ("RMSNorm", "rms_norm"), ("rpoe", "rope"), ("quantise", "quantize")]
+)
+def test_a_misspelt_op_is(name, meant):
+    with pytest.raises(ParityError, match=f"Did you mean '{meant}'"):
+        parse_manifest({name: {"f": {"args": "x, k"}}}, CONVENTIONS)
+
+
+@pytest.mark.parametrize("line", [{"args": "x, k, position", "freq_bias": 1}, {"args": "x, k, position, freq_bias"}])
+def test_an_unknown_setting_is_not_taken_for_another(line):
+    with pytest.raises(ParityError, match="'freq_bias' is not supported"):
+        parse_manifest({"rope": {"f": line}}, CONVENTIONS)
+
+
 def test_a_file_from_windows(tmp_path):
     (tmp_path / "kernels.toml").write_text(CONVENTIONS.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert read_manifest(tmp_path / "kernels.toml").kernels == read_manifest(CONVENTIONS).kernels
@@ -75,21 +116,23 @@ def test_a_file_from_windows(tmp_path):
 
 def test_the_reference_has_every_key_and_role():
     text = REFERENCE.read_text()
-    words = {*TOP_KEYS, *MATMUL_KEYS, *MATMUL_ROLES, *roles_of(OPS["quantize"]), "type"}
+    words = {*(TOP_KEYS.keys() - OPS.keys()), *MATMUL_KEYS, *MATMUL_ROLES, *roles_of(OPS["quantize"]), "type"}
     assert not [word for word in words if f"`{word}`" not in text and f"`[{word}]`" not in text]
+    sections = text + REFERENCE.with_name("decoder.md").read_text()
+    assert not [name for name in OPS if f"`{name}`" not in sections and f"`[{name}]`" not in sections]
     examples = re.findall(r"```toml\n(.*?)```", text, re.DOTALL)
     assert examples
     for example in examples:
         parse_manifest(tomllib.loads(example), REFERENCE)
 
 
-PIECES = (*",:()-+.eE0x19 \0²٣*", "f32", "i32", "u64", "null", "eps", "dims", "--", "9" * 5000, *MATMUL_ROLES)
+PIECES = (*"&{}=,:()-+.eE0x19 \0²٣*", "f32", "i32", "u64", "null", "eps", "dims", "--", "9" * 5000, *MATMUL_ROLES)
 ODD_VALUES = (0, -1, 10**30, 1.5, float("nan"), True, "", [], [[]], [0, None], {}, {"a": {}}, "F32", "Q8_K", "neox")
 
 
 def test_fuzz():
     noise, accepted = random.Random(1), 0
-    documents = [tomllib.loads(path.read_text()) for path in (CONVENTIONS, OUR_MANIFEST)]
+    documents = [tomllib.loads(path.read_text()) for path in (CONVENTIONS, OUR_MANIFEST, OTHERS)]
     lines = [(name, keys) for it in documents for name in OPS for keys in list(it.get(name, {}).values())[:20]]
     all_keys = sorted({*MATMUL_KEYS, "type", "eps", "mode", "dims", "takes_null"})
 
