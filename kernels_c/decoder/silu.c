@@ -1,5 +1,6 @@
 /* The activations that are made from an exp. */
 #include "decoder/exponential.h"
+#include "decoder/x64_libm.h"
 
 INLINE vf silu_lanes(vf x) { return x / (1.0f + polynomial_exp(0.0f - x)); }
 INLINE float silu_tail(float x) { return x / (1 + expf(-x)); }
@@ -56,9 +57,9 @@ void sigmoid_f32(const float *x, float *out, int64_t n) {
 }
 
 void tanh_f32(const float *x, float *out, int64_t n) {
-    for (int64_t i = 0; i < n; i++) out[i] = tanhf(x[i]);
+    for (int64_t i = 0; i < n; i++) out[i] = X64(tanhf)(x[i]);
 }
 
 void softplus_f32(const float *x, float *out, int64_t n) {
-    for (int64_t i = 0; i < n; i++) out[i] = x[i] > 20 ? x[i] : log1pf(expf(x[i]));
+    for (int64_t i = 0; i < n; i++) out[i] = x[i] > 20 ? x[i] : X64(log1pf)(expf(x[i]));
 }
