@@ -13,6 +13,7 @@ from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
 from parity.ops import curve_faults
 from parity.ops.base import Case, Diagnosis, Estimate, Experiments, Formula, Lab, Number, Op, Sizes
+from parity.ops.base.causes import ACCEPT
 from parity.ops.base.floats import EDGES, LENGTHS, NOT_FINITE
 
 Numbers = Mapping[str, float]  # an op's constants and a case's settings, by name
@@ -27,6 +28,7 @@ def as_ending(word: str, unless_after: str = "") -> str:
 
 
 class Activation(Op):
+    along_k = "apart"
     title: ClassVar[str] = ""  # if set, a kernel of another op is told when it computes this one
     constants: ClassVar[Numbers] = {}  # those that an author can mistype, by what a diagnosis calls them
     wrong_curves: ClassVar[Mapping[str, Curve]] = {}  # in float64
@@ -117,6 +119,13 @@ class Activation(Op):
 
     def explain_sound(self, lab: Lab) -> Diagnosis | None:
         return curve_faults.harmless_slip(lab) or super().explain_sound(lab)
+
+    def amend(self, lab: Lab, found: Diagnosis) -> Diagnosis:
+        if found.cause != "signed-zero":
+            return found
+        return replace(
+            found, fix="0 times a negative number is -0, and 0 - 0 is +0: select as llama.cpp does, " + ACCEPT
+        )
 
 
 class ByLibm(Op):

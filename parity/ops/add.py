@@ -20,6 +20,7 @@ class Elementwise(Op):
     """One IEEE 754 operation, which has one right answer."""
 
     operands = (Operand("x"), Operand("y"))
+    along_k = "apart"
     function: ClassVar[np.ufunc]
     edges: ClassVar[Floats] = EDGES
 

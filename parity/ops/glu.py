@@ -48,6 +48,15 @@ class Glu(Activation):
     forms: ClassVar = {**dict.fromkeys(JOINED, ("x", "y")), "width": ("k",)}
     up_spread: ClassVar[float] = 3
 
+    @classmethod
+    def conflict(cls, said: Collection[str]) -> str | None:
+        joined, *others = [role for role in JOINED if role in said] or [""]
+        if not joined:
+            return None
+        if others := others + sorted(role for role in said if role.partition("_")[0] in ("x", "y")):
+            return f"{joined!r} holds both gate and up, so args cannot have {others[0]!r} too."
+        return None if "out" in said else f"args has {joined!r}, so it must have 'out' too."
+
     def factor(self, case: Case) -> Doubles:
         return case.doubles("y")
 
@@ -164,8 +173,8 @@ class ClampedSwiglu(ByLibm, Glu):
         estimate = super().applied(case, curve)
         if estimate.rounding is None:
             return estimate
-        # As gate * y + gate, the product is rounded before the sum cancels.
-        return replace(estimate, rounding=estimate.rounding + self.added * np.abs(curve.exact) * ULP)
+        # As gate * y + gate, each term is rounded, and perhaps not alike, before the sum cancels.
+        return replace(estimate, rounding=estimate.rounding + 3 * self.added * np.abs(curve.exact) * ULP)
 
     def slips(self) -> Mapping[str, Formula]:
         def slip(formula: Callable[..., Array], case: Case) -> Array:

@@ -11,6 +11,7 @@ from parity.locate import KERNELS
 from parity.native.compile import host_compiler
 from parity.native.targets import HOST_ARCH
 from parity.subjects.draft.names import Name
+from parity.subjects.manifest import parse_manifest
 
 HERE = Path(__file__).parent
 FLAGS = ("-O1", "-ffp-contract=off")
@@ -110,6 +111,20 @@ def test_planted(name, results):
     assert (result.verdict, result.cause) == (verdict, cause or result.cause), result.detail
     assert (words or "") in result.detail
     assert verdict != "rounding" or result.cause != "wrong-formula"
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        ("gate_up, k", "must have 'out'"),
+        ("gate_up, y, out, k", "cannot have 'y'"),
+        ("gate_up, up_gate, out, k", "cannot have 'up_gate'"),
+        ("gate_up, out", "must have 'k'"),
+    ],
+)
+def test_one_buffer_misdescribed(args, words):
+    with pytest.raises(parity.ParityError, match=words):
+        parse_manifest({"geglu": {"mine": {"args": args}}}, Path("mine.toml"))
 
 
 @pytest.mark.parametrize(
