@@ -82,9 +82,9 @@ INLINE void add_scaled(float *row, const float *added, float factor, int64_t k) 
 DOT_SUMMED_AS(float)
 DOT_SUMMED_AS(double)
 
-void ssm_scan_f32(const float *x, const float *dt, const float *a, const float *b, const float *c, const float *state,
-                  const int32_t *ids, float *out, float *new_state, int sequences, int tokens, int heads, int head_dim,
-                  int groups, int k, int decay) {
+void ssm_scan_f32(const float *x, const float *dt, const float *dt_bias, const float *a, const float *b, const float *c,
+                  const float *skip, const float *state, const int32_t *ids, float *out, float *new_state,
+                  int sequences, int tokens, int heads, int head_dim, int groups, int k, int decay) {
     int64_t per_head = (int64_t)head_dim * k, per_state = heads * per_head, decays = decay == PARITY_DECAY_HEAD ? 1 : k;
     for (int64_t s = 0; s < sequences; s++) {
         memmove(new_state + s * per_state, state + (ids ? ids[s] : s) * per_state, (size_t)per_state * sizeof *state);
@@ -92,11 +92,14 @@ void ssm_scan_f32(const float *x, const float *dt, const float *a, const float *
             float *rows = new_state + s * per_state + h * per_head;
             for (int64_t t = s * tokens; t < (s + 1) * tokens; t++) {
                 int64_t head = t * heads + h, group = (t * groups + h / (heads / groups)) * k;
-                float step = dt[head] > 20 ? dt[head] : logf(1 + expf(dt[head]));
+                float biased = dt_bias ? dt[head] + dt_bias[h] : dt[head];
+                float step = biased > 20 ? biased : logf(1 + expf(biased));
                 decay_rows(rows, head_dim, k, a + h * decays, step, decay);
                 for (int64_t i = 0; i < head_dim; i++) {
-                    add_scaled(rows + i * k, b + group, x[head * head_dim + i] * step, k);
-                    out[head * head_dim + i] = dot_in_float(rows + i * k, c + group, k);
+                    float input = x[head * head_dim + i];
+                    add_scaled(rows + i * k, b + group, input * step, k);
+                    float sum = dot_in_float(rows + i * k, c + group, k);
+                    out[head * head_dim + i] = skip ? sum + input * skip[h] : sum;
                 }
             }
         }

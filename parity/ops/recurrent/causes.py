@@ -11,6 +11,8 @@ from parity.ops.base.floats import COARSE_EXP_ERROR
 from parity.ops.recurrent.op import Recurrent, Slip, in_table
 
 CHUNKS = (2, 4, 8, 16, 32, 64, 128, 256)
+NEAR_OVERFLOW = 1e30
+STORE = "store the state after the last token; if the kernel has another buffer for it, call that new_state in args"
 
 
 def _op(case: Case) -> Recurrent:
@@ -24,12 +26,15 @@ def _pieces(case: Case) -> tuple[list[Array], list[Array]]:
     return case.split(estimate.exact), case.split(estimate.rounding)
 
 
+def _fits(estimate: Estimate, got: Array) -> bool:
+    """A wrong recurrence may grow until float32 overflows, which no bound follows."""
+    bad = estimate.judge(got).bad
+    return bad is None or bool((np.abs(estimate.exact[bad]) > NEAR_OVERFLOW).all())
+
+
 def _first_that_fits(lab: Lab, slips: dict[Diagnosis, Slip]) -> Diagnosis | None:
     runs = fitting.runs_of(lab)
-    for found, slip in slips.items():
-        if all(slip(case).judge(got).bad is None for case, got in runs):
-            return found
-    return None
+    return next((found for found, slip in slips.items() if all(_fits(slip(case), got) for case, got in runs)), None)
 
 
 def _with_state_after(case: Case, left_out: int = 0, chunk: int = 1) -> Estimate:
@@ -40,13 +45,22 @@ def _with_state_after(case: Case, left_out: int = 0, chunk: int = 1) -> Estimate
     return Estimate(exact, rounding)
 
 
+def _never_storing(case: Case) -> Estimate:
+    """With one token a call, each then starts from the given state."""
+    tokens = _restarting(case, chunk=1, share=1)
+    assert tokens.rounding is not None
+    exact = case.joined([case.split(tokens.exact)[0], case["state"]])
+    return Estimate(exact, case.joined([case.split(tokens.rounding)[0], np.zeros(case["state"].shape)]))
+
+
 def stale_state(lab: Lab) -> Diagnosis | None:
-    if lab.case.split(lab.bad)[0].any():
-        return None
     start = "its outputs are right, but the state that it leaves"
     slips: dict[Diagnosis, Slip] = {
-        Diagnosis("not-written", f"{start} is the one that it was given", "store the state after the last token"): (
+        Diagnosis("not-written", f"{start} is the one that it was given", STORE): (
             lambda case: _with_state_after(case, left_out=case.tokens)
+        ),
+        Diagnosis("not-written", "never stores the state, so each token starts from the given one", STORE): (
+            _never_storing
         ),
         Diagnosis("dropped-tail", f"{start} lacks the last token"): partial(_with_state_after, left_out=1),
     }

@@ -4,6 +4,7 @@ of the way to x, and gives state . query / sqrt(k). A row of the state belongs t
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import ClassVar, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from parity.ops.recurrent import causes
 from parity.ops.recurrent.decay import carried, decay_error, rates, sprinkled
 from parity.ops.recurrent.op import (
     IDS,
+    LONG_PROMPT,
     Recurrent,
     Slip,
     new_state_of,
@@ -173,22 +175,21 @@ class GatedDeltaNet(Recurrent):
         middle = case.tokens // 2
         case["key"][:, middle : middle + 40] = case["key"][:, middle : middle + 1]
         case["gate"][:, :, -1] = sprinkled(case["gate"][:, :, -1], noise, GATE_EDGES)
+        case["gate"][:, middle // 2, -1] = GATE_EDGES[-1]
         return case.having(beta=sprinkled(case["beta"], noise, BETA_EDGES))
 
     def cases(self, noise: Noise) -> Iterator[Case]:
-        for word, decay in DECAYS.items():
-            for grouped, grouping in GROUPINGS.items():
-                case = partial(self.named, noise, decay=decay, grouping=grouping)
-                yield case(f"{word}-{grouped}-decode", (2, 1, 4, 2, 8))
-                yield replace(case(f"{word}-{grouped}-groups", (2, 3, 6, 2, 5)), probed=True)
-                yield case(f"{word}-{grouped}-prompt", (1, 70, 1, 1, 4))
-                yield case(f"{word}-{grouped}-qwen", (1, 3, 4, 2, 128))
-            case = partial(self.named, noise, decay=decay)
-            yield case(f"{word}-heads", (2, 2, 3, 3, 3))
-            yield case(f"{word}-long-prompt", (1, 261, 1, 1, 2))
-            yield self.with_hazards(case(f"{word}-edges", (1, 40, 2, 2, 4)), noise)
+        for (word, decay), (grouped, grouping) in product(DECAYS.items(), GROUPINGS.items()):
+            case, start = partial(self.named, noise, decay=decay, grouping=grouping), f"{word}-{grouped}"
+            yield case(f"{start}-decode", (2, 1, 4, 2, 8))
+            yield replace(case(f"{start}-groups", (2, 3, 6, 2, 5)), probed=True)
+            yield case(f"{start}-heads", (2, 2, 3, 3, 3))
+            yield case(f"{start}-prompt", (1, 70, 1, 1, 4))
+            yield case(f"{start}-long-prompt", (1, LONG_PROMPT, 1, 1, 2))
+            yield self.with_hazards(case(f"{start}-edges", (1, 40, 2, 2, 4)), noise)
+            yield case(f"{start}-qwen", (1, 3, 4, 2, 128))
             for k in (64, 67, 128):
-                yield case(f"{word}-length-{k}", (1, 2, 1, 1, k))
+                yield case(f"{start}-length-{k}", (1, 2, 1, 1, k))
 
     def fitted(self, sizes: Sizes) -> Sizes:
         return with_whole_groups(sizes, "key_heads")

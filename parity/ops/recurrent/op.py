@@ -15,6 +15,7 @@ from parity.ops.base import Case, Estimate, Number, Op, Operand, Sizes, TracedNo
 Slip = Callable[[Case], Estimate]
 IDS = Operand("ids", ("sequences",), I32, optional=True, aliases="(state|cache|slot)_?(ids|idx|indices)")
 NEW_STATE_ALIASES = "(new|final|next|out)_?state|state_?(out|new)|h_?t"
+LONG_PROMPT = 447  # with a prompt of 70, its leftover tells every usual length of a chunk apart
 TOKEN_WORK = 384  # the bound takes a step in Python for each token, which costs as much as so many elements
 
 

@@ -15,7 +15,7 @@ from parity.ops.base import ULP, UNDERFLOW, Case, Estimate, Graph, Number, Sizes
 from parity.ops.base.fma import fma
 from parity.ops.base.op import WIDEST_VECTOR, Formula, Operand, Setting, Size, Spelling
 from parity.ops.recurrent import causes
-from parity.ops.recurrent.op import IDS, Recurrent, new_state_of, state_operand
+from parity.ops.recurrent.op import IDS, LONG_PROMPT, Recurrent, Slip, new_state_of, state_operand
 from parity.ops.silu import Silu
 
 ACTIVATIONS = {"none": 0, "silu": 1}
@@ -100,6 +100,7 @@ class SsmConv(Recurrent):
             yield case(f"{word}-fewer-tokens-than-taps", (2, 2, 7, 4))
             yield replace(case(f"{word}-sequences", (3, 5, 19, 4)), probed=True)
             yield case(f"{word}-prompt", (1, 70, 3, 4))
+            yield case(f"{word}-long-prompt", (1, LONG_PROMPT, 1, 4))
             yield case(f"{word}-bias", (2, 1, 37, 4)).having(bias=noise.floats(37))
             for k in (2, 3, 9):
                 yield case(f"{word}-taps-{k}", (1, 4, 16, k))
@@ -175,11 +176,19 @@ class SsmConv(Recurrent):
                 case.having(weight=weight[:, ::-1])
             ),
             "reads weight as [k, channels]": case.having(weight=weight.reshape(weight.shape[::-1]).T),
-            "ignores state, and pads with zeros": case.having(state=np.zeros_like(case["state"])),
             "gives every sequence the first one's state": (
                 case.having(state=np.broadcast_to(case["state"][:1], case["state"].shape))
             ),
         }
+
+    def wrong_steps(self) -> Mapping[str, Slip]:
+        def padded(case: Case) -> Estimate:
+            """Whatever state it leaves."""
+            found = self.arithmetic(case.having(state=np.zeros_like(case["state"])))
+            is_state = case.joined([np.zeros(case.x.shape, bool), np.ones(case["state"].shape, bool)])
+            return replace(found, rounding=np.where(is_state, np.inf, found.bounds[0].allowed))
+
+        return {"ignores the inputs before the first token, and pads with zeros": padded}
 
     def formulas(self) -> Mapping[str, Formula]:
         return {

@@ -1,4 +1,7 @@
-"""Mamba's scan. With step = softplus(dt), a token makes state * exp(step * a) + step * x * b, and gives state . c."""
+"""Mamba's scan. With step = softplus(dt), a token makes state * exp(step * a) + step * x * b, and gives state . c.
+
+Models add dt_bias to dt first, and skip * x to the output. llama.cpp does so in nodes of their own.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -17,6 +20,7 @@ from parity.ops.recurrent import causes
 from parity.ops.recurrent.decay import carried, decay_error, rates, sprinkled
 from parity.ops.recurrent.op import (
     IDS,
+    LONG_PROMPT,
     Recurrent,
     Slip,
     new_state_of,
@@ -50,13 +54,13 @@ class Scan:
     def of(cls, case: Case) -> Self:
         x, dt, b, c = (case.doubles(role).swapaxes(0, 1) for role in ("x", "dt", "b", "c"))
         b, c = (np.repeat(it, case.sizes["heads"] // case.sizes["groups"], axis=2)[..., None, :] for it in (b, c))
-        dt = dt[..., None, None]
+        dt = (dt + case.doubles("dt_bias", 0))[..., None, None]
         return cls(case, case.doubles("state"), x[..., None], dt, case.doubles("a")[:, None], b, c, np.logaddexp(0, dt))
 
     def estimate(self) -> Estimate:
         """Beside the state run the sum of its terms' sizes and its error, and both decay as it does."""
         # log(1 + exp(dt)) rounds the sum, which is an absolute error however small the step is.
-        step_error = (3 + 6 * np.abs(self.step) + (6 + 2 * np.abs(self.dt)) / (1 + np.exp(-self.dt))) * ULP
+        step_error = (3 + 6 * np.abs(self.step) + (6 + 3 * np.abs(self.dt)) / (1 + np.exp(-self.dt))) * ULP
         logs = self.step * self.a
         # An error in a decay scales the state as it is, and so does the rounding of each new state.
         decays, of_state = np.exp(logs), decay_error(logs) + step_error * np.abs(self.a) + ULP
@@ -74,8 +78,15 @@ class Scan:
             out[run] = np.einsum("...k,...k", state[read], self.c[run])
             with_sum = error[read] + size[read] * ((self.case.k + 16) * ULP)
             out_error[run] = np.einsum("...k,...k", with_sum, np.abs(self.c[run]))
+        skipped = self.x[..., 0] * self.case.doubles("skip", 0)[..., None]
+        out, out_error = out + skipped, out_error + np.abs(skipped) * (self.case.k + 16) * ULP  # it may start the sum
         rounding = self.case.joined([out_error.swapaxes(0, 1), error[-1] + size[-1] * 16 * ULP]) + UNDERFLOW
         return Estimate(self.case.joined([out.swapaxes(0, 1), state[-1]]), rounding)
+
+
+def _with_late_bias(scan: Scan) -> Scan:
+    bias = scan.case.doubles("dt_bias", 0)[..., None, None]
+    return replace(scan, step=np.logaddexp(0, scan.dt - bias) + bias)
 
 
 def _softplus(lab: Lab) -> Diagnosis | None:
@@ -112,6 +123,8 @@ class SsmScan(Recurrent):
         Operand("c", ("sequences", "tokens", "groups", "k")),
         STATE,
         IDS,
+        Operand("dt_bias", ("heads",), optional=True, neutral=0, aliases="delta_?bias"),
+        Operand("skip", ("heads",), optional=True, neutral=0, aliases="d"),
     )
     pieces = (Operand("out", operands[0].axes, overwrites="x"), new_state_of(STATE))
     sizes: ClassVar = {
@@ -141,8 +154,8 @@ class SsmScan(Recurrent):
     experiments: ClassVar = {**causes.OF_INPUTS, "its softplus": _softplus, **causes.OF_CARRYING}
 
     def drawn(self, noise: Noise, sizes: Sizes, given: Mapping[str, Number]) -> Case:
-        drawn = {it.role: noise.floats(*(sizes[axis] for axis in it.axes)) for it in self.operands[:2]}
-        drawn |= {it.role: noise.floats(*(sizes[axis] for axis in it.axes)) for it in self.operands[3:6]}
+        plain = (it for it in self.operands if not it.optional and it.role != "a")
+        drawn = {it.role: noise.floats(*(sizes[axis] for axis in it.axes)) for it in plain}
         a = -rates(noise, sizes["heads"], sizes["k"] if given.get("decay") else 1)
         return self.case("random", given, **drawn | {"a": a, "dt": drawn["dt"] * 3 - 1})
 
@@ -161,9 +174,11 @@ class SsmScan(Recurrent):
             yield replace(case(f"{word}-groups", (3, 3, 6, 2, 2, 5)), probed=True)
             yield case(f"{word}-long-state", (1, 2, 2, 1, 1, 101))
             yield case(f"{word}-prompt", (1, 70, 5, 1, 1, 16))
-            yield case(f"{word}-long-prompt", (1, 261, 1, 1, 1, 16))
+            yield case(f"{word}-long-prompt", (1, LONG_PROMPT, 1, 1, 1, 16))
             edges = case(f"{word}-dt-edges", (len(DT_EDGES), 1, 1, 1, 1, 4))
             yield _with_dt(edges, DT_EDGES[:, None, None])
+            for role in ("dt_bias", "skip"):
+                yield case(f"{word}-{role.replace('_', '-')}", (2, 1, 3, 1, 1, 16)).having(**{role: noise.floats(3)})
         yield self.named(noise, "mamba2", (1, 3, 2, 64, 1, 128))
         yield self.named(noise, "mamba2-groups", (1, 1, 4, 64, 2, 128))
 
@@ -186,7 +201,14 @@ class SsmScan(Recurrent):
 
     def ggml_graph(self, case: Case) -> Graph:
         ids, snapshots = Graph("ggml_cast", Graph("ggml_arange", 0.0, float(len(case.x)), 1.0), I32.id), 1
-        return Graph("ggml_ssm_scan", "state", "x", "dt", "a", "b", "c", ids, snapshots)
+        dt = Graph("ggml_add", "dt", "dt_bias") if "dt_bias" in case else "dt"
+        both = Graph("ggml_ssm_scan", "state", "x", dt, "a", "b", "c", ids, snapshots)
+        if "skip" not in case:
+            return both
+        skipped = Graph("ggml_mul", "x", Graph("ggml_reshape_2d", "skip", 1, case.sizes["heads"]))
+        size = case.x.size
+        out = Graph("ggml_add", Graph("ggml_view_1d", both, size, 0), Graph("ggml_reshape_1d", skipped, size))
+        return Graph("ggml_concat", out, Graph("ggml_view_1d", both, case["state"].size, 4 * size), 0)
 
     @classmethod
     def of_node(cls, node: TracedNode) -> list[Case]:
@@ -223,6 +245,7 @@ class SsmScan(Recurrent):
 
         return {
             "takes dt as the step, without softplus": slip(lambda it: replace(it, step=it.dt)),
+            "adds dt_bias after softplus": slip(_with_late_bias),
             "takes its output from the state before the token": slip(lambda it: replace(it, reads_old_state=True)),
             "does not multiply x by the step": weighted(lambda it: np.ones(1)),
             "multiplies x by dt, not by its softplus": weighted(lambda it: it.dt),
