@@ -82,6 +82,8 @@ class Search:
             variants = {it.built_in: it for it in (_with_settings(it, [(name, 1.0)]) for it in _usual_settings(kernel))}
             for variant in variants.values():
                 *_, (probe, layout) = telling_probes(variant)
+                if not (probe and probe.suits(variant)):
+                    continue
                 self.budget.spend()
                 if (output := NativeSubject(variant, self.prober.library).run(probe.case, layout).output) is None:
                     return

@@ -60,6 +60,9 @@ class Probe:
     def arithmetic(self) -> Arithmetic:
         return self.case.op.arithmetic(self.case, self.x)
 
+    def suits(self, kernel: Kernel) -> bool:
+        return self.case.op.is_valid(self.case) and not kernel.refusal(self.case)
+
     def _numbers(self, output: Array) -> Array:
         op = self.case.op
         return np.asarray(op.format.dequantize(output) if output.dtype == np.uint8 else output, np.float64).ravel()
@@ -102,8 +105,9 @@ class Shape(NamedTuple):
     def of(cls, kernel: Kernel) -> Self:
         return cls(kernel.op, kernel.x, kernel.ties, kernel.limits, kernel.built_in)
 
-    def sizes(self, is_round: bool = True) -> Sizes:
-        """As many of them distinct as the op allows, so that no two can change places unseen."""
+    def sizes(self, is_round: bool = True) -> Sizes | None:
+        """As many of them distinct as the op allows, so that no two can change places unseen. None if no sizes go
+        together with those that are built in."""
         op, unit = self.op, self.op.k_unit(self.x)
         axes = [it for it in dict.fromkeys((*op.axes[::-1], *op.sizes, *op.largest)) if it != "k"]
         menu = ROUND_SIZES if is_round else ODD_SIZES
@@ -116,16 +120,19 @@ class Shape(NamedTuple):
             sizes = {axis: min(size, most.get(axis, size)) for axis, size in sizes.items()}
             return tied(op, self.ties, sizes | {"k": sizes["k"] // unit * unit})
 
-        return max(map(chosen, range(len(menu))), key=lambda it: len(set(it.values())))
+        fitting = (it for it in map(chosen, range(len(menu))) if it == op.fitted(it))
+        return max(fitting, key=lambda it: len(set(it.values())), default=None)
 
     def probe(self, case: Case) -> Probe:
         return Probe(replace(case, name="probe", given=dict(self.given), fixed=False, generated=True), self.x)
 
 
 @lru_cache(maxsize=256)
-def _ordinary(shape: Shape, is_round: bool = True, loudness: float = 1) -> Probe:
+def _ordinary(shape: Shape, is_round: bool = True, loudness: float = 1) -> Probe | None:
     op, noise = shape.op, Noise(f"probe of {shape.op}")
-    case = replace(op.random(noise, shape.sizes(is_round)), given=dict(shape.given))
+    if not (sizes := shape.sizes(is_round)):
+        return None
+    case = replace(op.random(noise, sizes), given=dict(shape.given))
     # Indices that count 0, 1, 2 would suit a function that ignores them.
     case = case.having(**{it.role: case[it.role][::-1].copy() for it in op.operands if it.points_into})
     for operand in (it for it in op.operands if it.role in shape.optional):
@@ -138,8 +145,10 @@ def _ordinary(shape: Shape, is_round: bool = True, loudness: float = 1) -> Probe
 
 
 @lru_cache(maxsize=64)
-def _hazardous(shape: Shape) -> Probe:
+def _hazardous(shape: Shape) -> Probe | None:
     op, sizes = shape.op, shape.sizes()
+    if not sizes:
+        return None
     pool_sizes = {axis: sizes[axis] for axis in op.pool_axes}
     small = op.pool(Noise(f"probe of {op}"), pool_sizes, shape.optional, dict(shape.given))
     return shape.probe(op.enlarge(replace(small, given=dict(shape.given)), sizes, 0).case.written_out)
@@ -148,7 +157,7 @@ def _hazardous(shape: Shape) -> Probe:
 def _with_features(kernel: Kernel) -> Shape:
     """Each optional operand that it takes, and each setting that it takes at a value that no other has."""
     shape, given = Shape.of(kernel), dict(kernel.built_in)
-    for name, values in kernel.op.tried_settings(shape.sizes()["k"]).items():
+    for name, values in kernel.op.tried_settings((shape.sizes() or {"k": 0})["k"]).items():
         others = [it for it in values if it != kernel.op.settings[name].default]
         if name in kernel.roles and others:
             given[name] = next((it for it in others if it not in given.values()), others[0])
@@ -156,12 +165,12 @@ def _with_features(kernel: Kernel) -> Shape:
     return shape._replace(given=tuple(given.items()), optional=optional)
 
 
-def plain_probe(kernel: Kernel) -> Probe:
+def plain_probe(kernel: Kernel) -> Probe | None:
     """Round sizes, ordinary values, and no feature: what the buggiest kernel is likeliest to get right."""
     return _ordinary(Shape.of(kernel))
 
 
-def telling_probes(kernel: Kernel) -> Iterator[tuple[Probe, Layout]]:
+def telling_probes(kernel: Kernel) -> Iterator[tuple[Probe | None, Layout]]:
     """They show what the plain one cannot: which argument is which setting, stride or optional operand."""
     shape = _with_features(kernel)
     has_strides = any(kernel.has_stride(role) for role in kernel.buffers)
@@ -172,11 +181,11 @@ def telling_probes(kernel: Kernel) -> Iterator[tuple[Probe, Layout]]:
             yield _ordinary(each, loudness=QUIET), ROOMY
 
 
-def odd_probe(kernel: Kernel) -> tuple[Probe, Layout]:
+def odd_probe(kernel: Kernel) -> tuple[Probe | None, Layout]:
     return _ordinary(Shape.of(kernel), is_round=False), ROOMY
 
 
-def hazardous_probe(kernel: Kernel) -> tuple[Probe, Layout]:
+def hazardous_probe(kernel: Kernel) -> tuple[Probe | None, Layout]:
     """Peaks, zeros and far positions, over an output that holds NaN."""
     return _hazardous(_with_features(kernel)), replace(ROOMY, poison=NAN_POISON)
 
@@ -205,11 +214,11 @@ class Prober:
     def __init__(self, library: Library) -> None:
         self.library = library
 
-    def fit(self, kernel: Kernel, probe: Probe, layout: Layout = ROOMY, budget: Budget | None = None) -> Fit | None:
+    def fit(self, kernel: Kernel, probe: Probe | None, layout: Layout = ROOMY, budget: Budget | None = None) -> Fit | None:
         """None if such a kernel does not take the probe."""
-        case = probe.case
-        if not case.op.is_valid(case) or kernel.refusal(case):
+        if not (probe and probe.suits(kernel)):
             return None
+        case = probe.case
         if budget:
             budget.spend()
         for role in kernel.buffers:

@@ -9,7 +9,7 @@ from parity.diagnose.best_line import Attempt, Search
 from parity.diagnose.fit import Budget, Prober, hazardous_probe, odd_probe, plain_probe
 from parity.diagnose.trials import Trials
 from parity.errors import ParityError
-from parity.ops.base import Diagnosis, require
+from parity.ops.base import Diagnosis, Inconclusive, require
 from parity.subjects.draft.readings import setting_value
 from parity.subjects.draft.search import Choice, Options, cheapest, needs_of
 from parity.subjects.draft.text import toml_value
@@ -124,10 +124,9 @@ def misdescribed(trials: Trials) -> Diagnosis | None:
     """Only where the line is far off on the easiest case, and another is right on hard ones too. A fault that only
     some values or sizes meet may go away under another description, which would be a false cause."""
     kernel, subject = trials.kernel, trials.subject
-    require(isinstance(subject, NativeSubject) and len(trials.tally.passed) < trials.tally.cases / 2)
-    assert isinstance(subject, NativeSubject)
-    probe = plain_probe(kernel)
-    require(trials.takes(probe.case) and kernel.op.is_valid(probe.case))
+    require(len(trials.tally.passed) < trials.tally.cases / 2)
+    if not (isinstance(subject, NativeSubject) and (probe := plain_probe(kernel)) and probe.suits(kernel)):
+        raise Inconclusive
     outcome = trials.run(probe.case)
     if outcome.output is not None and not outcome.fault and probe.fit(outcome.output, None).is_near:
         return None
@@ -140,7 +139,8 @@ def misdescribed(trials: Trials) -> Diagnosis | None:
         if not all(it.passes for it in hard if it):
             return None
     # Among the trials, which decide whether another build shares the diagnosis.
-    case = plain_probe(found.kernel).case if found.line.types or found.kernel.refusal(trials.case) else trials.case
+    is_other_case = found.line.types or found.kernel.refusal(trials.case)
+    case = (plain_probe(found.kernel) or probe).case if is_other_case else trials.case
     outcome = trials.run(case, described=found.kernel)
     if outcome.output is None or outcome.fault or trials.judge(case, outcome.output, found.kernel).bad is not None:
         return None

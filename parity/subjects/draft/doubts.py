@@ -72,6 +72,10 @@ def drafted(readings: Iterator[Reading]) -> Entry:
     guesses = best.guesses(sorted(guessed - set(unplaced)))
     if any(it.typing != best.typing for it in same_op):
         guesses = [*(best.typing.guesses or [f"its types are {listed(best.typing.keys.values())}"]), *guesses]
+    lengths = (at for at, it in enumerate(best.choices) if it.word == "k" and it.cost >= HINTED)
+    units = [f"{best.called(at)} counts elements, not blocks" for at in lengths if best.kernel.op.format.block_size > 1]
+    if units and any(best.export.name.bare):  # it does not use ggml's names, so it need not keep its customs
+        guesses += units
     if guesses:
         doubts.append(f"it is only a guess that {listed(guesses)}")
     if settings := open_settings(best.kernel):
@@ -79,7 +83,5 @@ def drafted(readings: Iterator[Reading]) -> Entry:
     doubts += _axes_out_of_order(best)
     args = (UNPLACED if at in unplaced else it for at, it in enumerate(best.keys["args"].split(", ")))
     helpers = [key for key, it in best.keys.items() if isinstance(it, str) and it.endswith(")")]
-    lengths = (at for at, it in enumerate(best.choices) if it.word == "k" and it.cost >= HINTED)
-    units = [f"{best.called(at)} counts elements, not blocks" for at in lengths if best.kernel.op.format.block_size > 1]
     minor = [] if doubts else [*best.typing.guesses, *units, *helpers]
     return replace(best.entry, keys=best.keys | {"args": ", ".join(args)}, guesses=minor, why="; ".join(doubts))
