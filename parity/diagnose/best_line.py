@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import islice, product
 from typing import Generic, TypeVar
 
-from parity.diagnose.fit import Budget, Fit, Prober, Spent, plain_probe, telling_probes
+from parity.diagnose.fit import Budget, Fit, Prober, Spent, may_be_anything, plain_probe, telling_probes
 from parity.ops.base import Number
 from parity.ops.base.fitting import _fitted
 from parity.subjects.draft.doubts import open_settings
@@ -76,9 +76,8 @@ class Search:
                     return
 
     def _unusual_settings(self, line: Line, kernel: Kernel) -> Iterator[Attempt[Line]]:
-        """A float with many usual values may have any. It is fitted to the last probe, whose inputs show it best."""
-        settings = {name: kernel.op.settings[name] for name in open_settings(kernel)}
-        for name in (name for name, it in settings.items() if isinstance(it.default, float) and len(it.usual) > 2):
+        """Each is fitted to the last probe, whose inputs show it best."""
+        for name in (it for it in open_settings(kernel) if may_be_anything(kernel.op.settings[it])):
             variants = {it.built_in: it for it in (_with_settings(it, [(name, 1.0)]) for it in _usual_settings(kernel))}
             for variant in variants.values():
                 *_, (probe, layout) = telling_probes(variant)

@@ -13,7 +13,7 @@ from parity.arrays import NAN_POISON, POISON, Array, unwritten
 from parity.errors import ParityError
 from parity.formats import Format
 from parity.inputs.noise import Noise
-from parity.ops.base import ROOMY, Arithmetic, Case, Fault, Layout, Number, Op, Sizes
+from parity.ops.base import ROOMY, Arithmetic, Case, Fault, Layout, Number, Op, Setting, Sizes
 from parity.subjects.invocation import NativeSubject
 from parity.subjects.kernel import Kernel, Ties, tied
 from parity.subjects.library import Library
@@ -21,7 +21,7 @@ from parity.subjects.library import Library
 # Whole tiles and vectors, so that a dropped tail does not hide which argument is which; and sizes that are neither.
 ROUND_SIZES, ODD_SIZES = (16, 24, 40, 8, 48, 12, 32, 4, 6, 2), (7, 5, 3, 9, 2, 6, 11, 4)
 HEAD_SIZED = 1024  # an op whose rows are never longer gets short ones, for kernels that keep a head on the stack
-QUIET = 2.0**-10  # values this small show an eps
+QUIET, SILENT = 2.0**-10, 2.0**-45  # values this small show an eps, and these the least of them
 ROOM = 1 << 23  # bytes behind each buffer. Most wrong lines stay within them, which saves a crash
 RIGHT, NEAR, WILD = 0.05, 0.3, 1e6  # distances
 MOSTLY = 0.75  # of the values
@@ -86,7 +86,8 @@ class Probe:
         could_be_right = distance <= (1 if case.op.writes_blocks else RIGHT)
         is_right = could_be_right and self.arithmetic.judge(case.canonical(output)).bad is None
         cosine = got @ ideal / np.linalg.norm(got) / length
-        is_mostly_right = np.isclose(got, ideal, rtol=2.0**-9, atol=0)[ideal != 0].mean() >= MOSTLY
+        agree = np.isclose(got, ideal, rtol=2.0**-9, atol=0)[ideal != 0]
+        is_mostly_right = agree.sum() > MOSTLY * agree.size - 1
         is_near = is_right or bool(cosine >= math.sqrt(1 - NEAR**2) or is_mostly_right)
         return Fit(case.size_text, distance, is_right, is_near, 1 - float(unwritten(output).mean()), fault)
 
@@ -165,6 +166,11 @@ def _with_features(kernel: Kernel) -> Shape:
     return shape._replace(given=tuple(given.items()), optional=optional)
 
 
+def may_be_anything(setting: Setting) -> bool:
+    """Where kernels have so many values built in, no other one is a bug."""
+    return isinstance(setting.default, float) and len(setting.usual) > 2
+
+
 def plain_probe(kernel: Kernel) -> Probe | None:
     """Round sizes, ordinary values, and no feature: what the buggiest kernel is likeliest to get right."""
     return _ordinary(Shape.of(kernel))
@@ -179,6 +185,8 @@ def telling_probes(kernel: Kernel) -> Iterator[tuple[Probe | None, Layout]]:
     if any(isinstance(it.default, float) for it in kernel.op.settings.values()):
         for each in dict.fromkeys((shape._replace(given=kernel.built_in), shape)):
             yield _ordinary(each, loudness=QUIET), ROOMY
+    if any(may_be_anything(it) and name not in kernel.told for name, it in kernel.op.settings.items()):
+        yield _ordinary(shape, loudness=SILENT), ROOMY
 
 
 def odd_probe(kernel: Kernel) -> tuple[Probe | None, Layout]:

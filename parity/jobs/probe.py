@@ -8,9 +8,11 @@ from dataclasses import replace
 from itertools import chain, takewhile
 from pathlib import Path
 
+import numpy as np
+
 from parity.diagnose.best_line import Attempt, Search
 from parity.diagnose.explain import RAISE_OUR_FAULTS
-from parity.diagnose.fit import WILD, Budget, Fit, Prober, hazardous_probe, odd_probe, plain_probe
+from parity.diagnose.fit import WILD, Budget, Fit, Prober, hazardous_probe, may_be_anything, odd_probe, plain_probe
 from parity.errors import ParityError
 from parity.ops import OPS
 from parity.ops.base import Spelling
@@ -60,7 +62,9 @@ def _may_be_a_kernel(export: Export) -> bool:
 
 def _entry(found: Attempt[Reading], prober: Prober) -> Entry:
     reading, kernel = found.line, found.kernel
-    reading = reading.having(**{name: setting_value(kernel.op.settings[name], it) for name, it in kernel.built_in})
+    for name, value in kernel.built_in:
+        if value != (setting := kernel.op.settings[name]).default or setting.names or may_be_anything(setting):
+            reading = reading.having(**{name: setting_value(setting, value)})
     if found.passes and (nulls := [key for key in reading.keys if key.startswith("null_")]):
         fit = prober.fit(replace(kernel, takes_null=None), plain_probe(kernel))
         reading = reading.having(**dict.fromkeys(nulls)) if fit and fit.passes else reading
@@ -109,13 +113,16 @@ class Placer:
 
     def _as_any_op(self, export: Export, prober: Prober, tried: Sequence[Resemblance]) -> Entry | None:
         """With no name to go by, every argument must have a role, and the values must be right on every probe."""
-        others = [op for op in OPS.values() if all(op is not it.op for it in tried)]
+        others = sorted(OPS.values(), key=lambda op: len(op.settings))
+        others = [op for op in others if all(op is not it.op for it in tried)]
         resemblances = [Resemblance(op, (*op.spellings, Spelling(op.name, ""))[0]) for op in others]
         try:
             found = self._search(prober).best(_lines(self.drafter.readings(export, resemblances, only_roles=True)))
         except ParityError:
             return None
-        if not (found and found.passes):
+        if not (found and found.passes and (probe := plain_probe(found.kernel))):
+            return None
+        if np.array_equal(probe.ideal, probe.case.x.ravel()):  # a copy is many ops, at their defaults
             return None
         if (hazards := prober.fit(found.kernel, *hazardous_probe(found.kernel))) and not hazards.passes:
             return None

@@ -209,6 +209,8 @@ class Chooser:
             elif role in (*self.sizes, "blocks") and not is_switch:
                 cost = AGAINST if named else OPEN + OPEN * (role == "blocks")
                 yield Choice(role, cost + misplaced, is_leap=not (is_size or named))
+            elif named and len(name) == 1 and role in self.op.settings:  # as in top-k
+                yield Choice(role, AGAINST, is_leap=True)
             elif not (named or is_stride or role == "scratch_size") and (may_be_part or role not in SPLIT_ROLES):
                 is_likely = role in by_value or role in self.op.forms
                 yield Choice(role, OPEN + 1 if is_likely else UNLIKELY, is_leap=True)
