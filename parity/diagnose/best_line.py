@@ -59,6 +59,7 @@ class Search:
     def __init__(self, prober: Prober, budget: Budget) -> None:
         self.prober, self.budget = prober, budget
         self.lines, self.is_cut_short = 0, False
+        self.was_clean = False  # under the last line
 
     def attempt(self, line: Line, kernel: Kernel) -> Attempt[Line] | None:
         if not (plain := self.prober.fit(kernel, plain_probe(kernel), budget=self.budget)):
@@ -96,10 +97,11 @@ class Search:
         has_fitted = False
         try:
             for line, kernel in lines:
-                self.lines += 1
+                self.lines, self.was_clean = self.lines + 1, False
                 for attempt in self._variants(line, kernel):
                     if attempt.passes:
                         return attempt
+                    self.was_clean = attempt.plain.is_clean
                     best = attempt if best is None or attempt.rank < best.rank else best
                 is_clean = best and best.line is line and best.plain.is_clean
                 if best and is_clean and (best.is_near or not has_fitted):

@@ -222,7 +222,9 @@ class Prober:
     def __init__(self, library: Library) -> None:
         self.library = library
 
-    def fit(self, kernel: Kernel, probe: Probe | None, layout: Layout = ROOMY, budget: Budget | None = None) -> Fit | None:
+    def fit(
+        self, kernel: Kernel, probe: Probe | None, layout: Layout = ROOMY, budget: Budget | None = None
+    ) -> Fit | None:
         """None if such a kernel does not take the probe."""
         if not (probe and probe.suits(kernel)):
             return None

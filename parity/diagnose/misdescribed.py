@@ -17,7 +17,8 @@ from parity.subjects.invocation import NativeSubject
 from parity.subjects.kernel import Kernel, roles_of
 from parity.subjects.library import Library
 from parity.subjects.manifest import _check_roles
-from parity.subjects.signature import FLOAT_ROLES, POINTER_ROLES, Parameter
+from parity.subjects.signature import FLOAT_ROLES, POINTER_ROLES, Parameter, Struct
+from parity.subjects.storage import spacings_of
 from parity.words import listed
 
 MOST_CHANGED = 5  # arguments
@@ -32,27 +33,43 @@ class _Change:
 
 
 def _word(parameter: Parameter) -> str:
-    return str(parameter.value)
+    return " = ".join((str(parameter.value), *parameter.also))
 
 
-def _other_units(role: str, roles: Sequence[str]) -> list[str]:
-    stem, is_stride, _ = role.partition("_stride")
-    if is_stride:
-        return [it for it in roles if it.startswith(stem + is_stride) and it != role]
+def _text(parameter: Parameter, is_field: bool = False) -> str:
+    if isinstance(struct := parameter.value, Struct):
+        return "&" * (not struct.is_member) + "{" + ", ".join(_text(it, is_field=True) for it in struct.fields) + "}"
+    is_usual = parameter.width == "f32" or (parameter.width == "i64" and (not is_field or struct in POINTER_ROLES))
+    return _word(parameter) + f":{parameter.width}" * (not is_usual)
+
+
+def _reworded(parameter: Parameter, words: Iterator[str]) -> Parameter:
+    if isinstance(struct := parameter.value, Struct):
+        return replace(parameter, value=replace(struct, fields=tuple(_reworded(it, words) for it in struct.fields)))
+    word = next(words)
+    return parameter if word == _word(parameter) else replace(parameter, value=word)
+
+
+def _other_units(kernel: Kernel, role: str) -> list[str]:
+    if (own := kernel.spacings.get(role)) and own.unit != "capacity":
+        alike = (
+            name for name, it in spacings_of(type(kernel.op)).items() if it[:2] == own[:2] and it.unit != "capacity"
+        )
+        return [name for name in alike if name != role]
     return {"k": ["blocks"], "blocks": ["k"]}.get(role, [])
 
 
 def _choices(kernel: Kernel, parameter: Parameter) -> Iterator[Choice]:
     """Nothing is taken away from a kernel, since it may be in just that part that its bug lies."""
-    own, op, roles = _word(parameter), kernel.op, roles_of(type(kernel.op))
-    yield Choice(own, 0, repeats=sum(it.value == parameter.value for it in kernel.call.parameters) > 1)
+    own, op, joined = _word(parameter), kernel.op, {role for shared in kernel.shared for role in shared}
+    yield Choice(own, 0, repeats=sum(it.value == parameter.value for it in kernel.call.leaves) > 1)
     if own in POINTER_ROLES:
         # Two inputs of one shape that change places make another valid case, which is the op's own experiment.
         shapes = {it.role: (it.axes, op.format_of(it, kernel.x)) for it in op.operands}
         others = [it for it in sorted(kernel.roles & POINTER_ROLES) if shapes.get(it, it) != shapes.get(own, own)]
     elif own in kernel.roles:
-        kind = FLOAT_ROLES if own in FLOAT_ROLES else set(roles) - FLOAT_ROLES - POINTER_ROLES
-        others = [*sorted(kernel.roles & kind - {own}), *_other_units(own, roles)]
+        kind = FLOAT_ROLES if own in FLOAT_ROLES else kernel.roles - FLOAT_ROLES - POINTER_ROLES - joined
+        others = [*sorted(kernel.roles & kind - {own}), *_other_units(kernel, own)]
     else:
         others = [it for it in (*op.axes, *op.sizes, "k") if isinstance(parameter.value, int)]
     yield from (Choice(it, 1, repeats=own not in kernel.roles) for it in others)
@@ -66,12 +83,11 @@ def _forgotten(kernel: Kernel) -> Iterator[Choice]:
 
 
 def _described(kernel: Kernel, words: Sequence[str]) -> Kernel | None:
-    given = kernel.call.parameters
-    parameters = [it if _word(it) == word else replace(it, value=word) for it, word in zip(given, words, strict=False)]
-    parameters += [Parameter(word, "q") for word in words[len(given) :]]
+    rest = iter(words)
+    parameters = [_reworded(it, rest) for it in kernel.call.parameters]
+    parameters += [Parameter(word, "q") for word in rest]
     other = replace(kernel, call=replace(kernel.call, parameters=tuple(parameters)))
-    roles = roles_of(type(kernel.op))
-    if not all({role, *_other_units(role, roles)} & other.roles for role in kernel.roles):
+    if not all({role, *_other_units(kernel, role)} & other.roles for role in kernel.roles):
         return None
     try:
         _check_roles(other)
@@ -81,8 +97,8 @@ def _described(kernel: Kernel, words: Sequence[str]) -> Kernel | None:
 
 
 def _other_lines(kernel: Kernel) -> Iterator[tuple[_Change, Kernel]]:
-    own = tuple(map(_word, kernel.call.parameters))
-    choices = tuple(tuple(_choices(kernel, it)) for it in kernel.call.parameters)
+    own = tuple(map(_word, kernel.call.leaves))
+    choices = tuple(tuple(_choices(kernel, it)) for it in kernel.call.leaves)
     needs = tuple(need for need in needs_of(type(kernel.op)) if need & kernel.roles)
     options = [Options(("", kernel), 0, it, needs) for it in (choices, (*choices, tuple(_forgotten(kernel))))]
     unchanged = tuple(it[:1] for it in choices)
@@ -108,13 +124,12 @@ def _in_words(listed_words: Sequence[str], meant: Sequence[str]) -> str:
 def _diagnosis(kernel: Kernel, found: Attempt[_Change]) -> Diagnosis:
     if found.line.types:
         return Diagnosis("types", f"is right with {found.line.types} in the manifest")
-    widths = (":f64" * (it.kind == "d") for it in found.kernel.call.parameters)
-    line = [f'args = "{", ".join(word + it for word, it in zip(found.line.words, widths, strict=True))}"']
+    line = [f'args = "{", ".join(map(_text, found.kernel.call.parameters))}"']
     for name, value in found.kernel.built_in:
         setting = kernel.op.settings[name]
         if value != dict(kernel.built_in).get(name, setting.default):
             line.append(f"{name} = {toml_value(setting_value(setting, value))}")
-    change = _in_words([_word(it) for it in kernel.call.parameters], found.line.words)
+    change = _in_words([_word(it) for it in kernel.call.leaves], found.line.words)
     return Diagnosis(
         "arguments", f"is right when {change}", f"check this line's args: it passes with {', '.join(line)}"
     )

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
-from itertools import chain, takewhile
+from heapq import heappop, heappush
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from parity.subjects.draft.drafter import Drafter, assemble, exports_of
 from parity.subjects.draft.entry import Draft, Entry, Export
 from parity.subjects.draft.names import Resemblance
 from parity.subjects.draft.readings import Reading, setting_value
+from parity.subjects.draft.search import HINTED, OPEN
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build, CrashOnLoad, Library, foreign_build
 from parity.subjects.signature import Parameter, parse_call
@@ -46,18 +48,29 @@ def _what_it_does(fit: Fit) -> str:
     return f"its output is off by {100 * fit.distance:.2g}%" if fit.distance < 0.9 else "its output is far off"
 
 
-def _lines(readings: Iterator[Reading]) -> Iterator[tuple[Reading, Kernel]]:
-    first = next(readings)
+def _lines(readings: Iterator[Reading], search: Search) -> Iterator[tuple[Reading, Kernel]]:
+    """In order of cost. Other orders of axes are tried for a line under which the function kept to its buffers."""
+    first, serial = next(readings), count()
     junk = () if first.export.prototype else JUNK
-    for it in chain([first], takewhile(lambda it: it.cost <= first.cost + FURTHEST, readings)):
-        yield it, replace(it.kernel, call=replace(it.kernel.call, parameters=(*it.kernel.call.parameters, *junk)))
+    waiting = [(first.cost, next(serial), first)]
+    while waiting and waiting[0][0] <= first.cost + FURTHEST:
+        _, _, reading = heappop(waiting)
+        call = reading.kernel.call
+        yield reading, replace(reading.kernel, call=replace(call, parameters=(*call.parameters, *junk)))
+        if "axes" in reading.keys:
+            continue
+        is_misled = reading.kernel.spacings and reading.cost <= first.cost + HINTED  # by strides of the wrong axes
+        for flips, other in reading.transposed() if search.was_clean or is_misled else ():
+            heappush(waiting, (reading.cost + OPEN * flips, next(serial), other))
+        if following := next(readings, None):
+            heappush(waiting, (following.cost, next(serial), following))
 
 
 def _may_be_a_kernel(export: Export) -> bool:
     """By its prototype alone. What takes text or a struct may open files, and is never called on a hunch."""
     pointed = [it.type.target for it in export.prototype.parameters if it.type.target] if export.prototype else []
     has_floats = any(it.kind == "float" for it in pointed)
-    return has_floats and not any(it.name == "char" or it.kind == "pointer" for it in pointed)
+    return has_floats and not any(it.name == "char" or it.kind == "pointer" or it.fields for it in pointed)
 
 
 def _entry(found: Attempt[Reading], prober: Prober) -> Entry:
@@ -68,7 +81,7 @@ def _entry(found: Attempt[Reading], prober: Prober) -> Entry:
     if found.passes and (nulls := [key for key in reading.keys if key.startswith("null_")]):
         fit = prober.fit(replace(kernel, takes_null=None), plain_probe(kernel))
         reading = reading.having(**dict.fromkeys(nulls)) if fit and fit.passes else reading
-    constants = [at for at in reading.leaps if reading.words[at] not in kernel.roles]
+    constants = [at for at in reading.leaps if reading.choices[at].is_literal]
     return replace(reading.entry, note=f"checked only where {listed(reading.guesses(constants))}" * bool(constants))
 
 
@@ -81,7 +94,7 @@ def _other_meaning(reading: Reading) -> str:
 
 def _is_for_some_sizes(reading: Reading, odd: Fit) -> bool:
     refuses = odd.fault.cause in REFUSALS if odd.fault else odd.written == 0
-    is_padded = any(it.repeats and it.word in reading.kernel.roles for it in reading.choices)
+    is_padded = any(it.repeats and not it.is_literal for it in reading.choices)
     return refuses or is_padded or any(re.fullmatch(SIZE_WORDS, it) for it in reading.resemblance.strange)
 
 
@@ -117,7 +130,8 @@ class Placer:
         others = [op for op in others if all(op is not it.op for it in tried)]
         resemblances = [Resemblance(op, (*op.spellings, Spelling(op.name, ""))[0]) for op in others]
         try:
-            found = self._search(prober).best(_lines(self.drafter.readings(export, resemblances, only_roles=True)))
+            search = self._search(prober)
+            found = search.best(_lines(self.drafter.readings(export, resemblances, only_roles=True), search))
         except ParityError:
             return None
         if not (found and found.passes and (probe := plain_probe(found.kernel))):
@@ -163,7 +177,7 @@ class Placer:
             return replace(entry, why=entry.why or "no build that has it runs here")
         search, found = self._search(prober), None
         with suppress(ParityError):  # the unprobed draft gives the reason
-            found = search.best(_lines(self.drafter.readings(export, named)))
+            found = search.best(_lines(self.drafter.readings(export, named), search))
         if found and found.passes:
             return _judged(found, prober)
         if _may_be_a_kernel(export) and (other := self._as_any_op(export, prober, named if found else [])):

@@ -70,6 +70,42 @@ void swiglu(float *out, const float *a, const float *b, int n) { EACH(j, n) out[
 
 void activate(float *v, int n) { EACH(j, n) v[j] = swish(v[j]); }
 
+void sgemm(int m, int n, int k, const float *a, const float *b, int ldb, float *c) {
+    EACH(t, m) EACH(r, n) {
+        c[t * n + r] = 0;
+        EACH(j, k) c[t * n + r] += a[t * k + j] * b[j * ldb + r];
+    }
+}
+
+struct gate_args { const _Float16 *gate_up; float *y; int16_t n_tokens; size_t dim; };
+
+void swiglu_f16(const struct gate_args *it) {
+    EACH(t, it->n_tokens) EACH(j, it->dim) {
+        const _Float16 *row = it->gate_up + 2 * t * it->dim;
+        it->y[t * it->dim + j] = swish(row[j]) * row[it->dim + j];
+    }
+}
+
+void attention_decode(const float *q, const float *k, const float *v, float *o, int n_heads, int n_kv_heads,
+                      int head_dim, int kv_len, int max_seq) {
+    float *scores = calloc(kv_len, sizeof(float));
+    EACH(h, n_heads) {
+        size_t first = (size_t)(h / (n_heads / n_kv_heads)) * max_seq * head_dim;
+        EACH(t, kv_len) {
+            scores[t] = 0;
+            EACH(j, head_dim) scores[t] += q[h * head_dim + j] * k[first + t * head_dim + j];
+        }
+        exponentiate(scores, kv_len, 1 / sqrtf(head_dim));
+        EACH(j, head_dim) {
+            o[h * head_dim + j] = 0;
+            EACH(t, kv_len) o[h * head_dim + j] += scores[t] * v[first + t * head_dim + j];
+        }
+    }
+    free(scores);
+}
+
+void remember(_Float16 *cache, const float *key, int pos, int dim) { EACH(j, dim) cache[(size_t)pos * dim + j] = key[j]; }
+
 // Small bugs
 
 void silu_unrolled(const float *x, float *out, int n) { EACH(j, n / 8 * 8) out[j] = swish(x[j]); }

@@ -24,6 +24,11 @@ SOUND = {
     "rope": "rope | x, position, k | neox | 500000.0",
     "swiglu": "swiglu | out, y, x, k",
     "activate": "silu | x, k",
+    "sgemm": "matmul | F32 | F32 | tokens, rows, k, x, w, w_stride_blocks, out | {'w': 'k, rows'}",
+    "swiglu_f16": "swiglu | &{gate_up, out, rows:i16, k:i64} | {'gate_up': 'F16'}",
+    "attention_decode": "flash_attn | F32 | x, k_cache, v_cache, out, heads, kv_heads, k, keys, "
+    "k_cache.keys_capacity = v_cache.keys_capacity | {'k_cache': 'kv_heads, keys, k', 'v_cache': 'kv_heads, keys, v_size'}",
+    "remember": "set_rows | F16 | out, x, index, k",
 }
 BUGGY = {
     "silu_unrolled": "silu | x, out, k",
@@ -108,6 +113,10 @@ def test_without_debug_info(tmp_path):
         ),
         ('get_rows.embed = { type = "F32", args = "out, x, indices, k, 0" }', '"out, x, indices, k, rows"'),
         ('rms_norm.rmsnorm = { args = "x, out, weight, k" }', '"out, x, weight, k", eps = 1e-06'),
+        (
+            'swiglu.swiglu_f16 = { args = "&{gate_up, out, k:i16, rows:i64}", types = { gate_up = "F16" } }',
+            '"&{gate_up, out, rows:i16, k:i64}"',
+        ),
         ('swiglu.swiglu_v2 = { args = "out, x, y, k" }', None),
         ('matmul.matvec_q8_0 = { w = "Q8_0", x = "F32", args = "out, w, x, rows, k" }', None),
     ],

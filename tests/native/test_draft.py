@@ -158,7 +158,7 @@ def test_our_own_header_gives_our_own_manifest(build_library):
         ("pack_q80", "quantize | Q8_0 | x, out, k"),
         ("gemm_q4_0_workspace_size", None),
         ("quantize_q4_0_to_q8_0", None),
-        ("rms_norm_f16", None),
+        ("rms_norm_f16", "rms_norm | x, weight, out, k, eps | F16"),
     ],
 )
 def test_a_name_alone(symbol, line):

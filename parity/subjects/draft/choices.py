@@ -3,13 +3,15 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 
-from parity.formats import F32, I32, I64, Format, Plain
+from parity.formats import F32
 from parity.ops.base import Op, Operand, Spelling
 from parity.subjects.draft.names import Name, snake_case
-from parity.subjects.draft.prototypes import CParameter, Prototype
+from parity.subjects.draft.pointers import is_const, pointed_format
+from parity.subjects.draft.prototypes import Prototype
 from parity.subjects.draft.search import AGAINST, HINTED, NAMED, OPEN, UNLIKELY, Choice
+from parity.subjects.draft.typings import Typing
 from parity.subjects.kernel import SPLIT_ROLES, roles_of
 
 # Whole names, without their underscores. A role's own name fits too, and so do an op's aliases for it.
@@ -35,42 +37,16 @@ SOME_SIZE = re.compile(r"[a-z]?|size|count|width|height")
 CONSTANTS = {"b[sxy]": "0", "nrc|(n|num)?threads": "1", "n?vocab(size)?": "0x7fffffff"}
 BLAS_FACTORS = {"alpha": "1.0", "beta": "0.0"}
 SWITCH = re.compile(r"(is|use|has|add|do|with|apply)[a-z]+|.*(flags?|trans|accum|off|start|begin|mode|layer|causal).*")
-PADDED = re.compile(r".*(aligned|padded|capacity|stride|pitch|max|context).*|ld|[a-z]p")
+PADDED = re.compile(r".*(aligned|padded|capacity|max|context|nctx).*|[a-z]p")
 SOME_PART = re.compile(r".{0,2}|.*(thread|task|part|worker|job|chunk|rank|begin|start|first|end|stop|last|from).*")
 STRIDE = re.compile(r"ld(\w+)|stride(\w+?)(?:bytes)?|(\w+?)(?:row)?(?:stride|pitch)(?:bytes)?")
 KINDS = ("pointer", "integer", "float")
+EVERY_BUFFER = "*"
 OUT_OF_ORDER = 0.05  # for each place that an argument lies from its usual one
 
 
-@lru_cache(maxsize=4096)
-def pointed_format(parameter: CParameter) -> Format | None:
-    """What the name of a pointer's type says that it points to."""
-    target = parameter.type.target
-    if target is None or target.kind in ("void", "pointer"):
-        return None
-    named = Name.of(target.name)
-    if named.types and not named.bare[0] and target.size in (0, named.types[0].block_bytes):
-        return named.types[0]
-    return F32 if (target.kind, target.size) == ("float", 4) else None
-
-
-def may_hold(parameter: CParameter, fmt: Format) -> bool:
-    target = parameter.type.target
-    if target is None or target.kind == "pointer":
-        return False
-    if named := pointed_format(parameter):
-        return named is fmt
-    if not target.size:
-        return True
-    if target.kind == "other":
-        return target.size == fmt.block_bytes and fmt not in (F32, I32, I64)
-    if isinstance(fmt, Plain) or fmt in (I32, I64):
-        return target.size == fmt.block_bytes and fmt is not F32
-    return target.size == 1
-
-
-def is_const(parameter: CParameter) -> bool:
-    return bool(parameter.type.target and parameter.type.target.const)
+def _is_stride(name: str) -> bool:
+    return name.startswith("ld") or "stride" in name or "pitch" in name
 
 
 def _literal(word: str, cost: float = UNLIKELY) -> Choice:
@@ -93,10 +69,9 @@ def _names(prototype: Prototype, op: Op) -> list[str]:
 class Chooser:
     """`roles` stands in for the op's, for a function that serves a kernel."""
 
-    def __init__(
-        self, prototype: Prototype, op: Op, x: Format | None, spelling: Spelling, roles: Collection[str] = ()
-    ) -> None:
-        self.parameters, self.op, self.x, self.spelling = prototype.parameters, op, x, spelling
+    def __init__(self, prototype: Prototype, typing: Typing, spelling: Spelling, roles: Collection[str] = ()) -> None:
+        self.parameters, self.typing, self.spelling = prototype.parameters, typing, spelling
+        self.op = op = typing.op
         self.names, self.roles = _names(prototype, op), tuple(dict.fromkeys(roles or roles_of(type(op))))
         self.inputs = {it.role: it for it in op.operands if it.passed and it.role in self.roles}
         self.outputs = {it.role: it for it in op.results() if it.role in self.roles}
@@ -135,7 +110,7 @@ class Chooser:
     def _fitting_buffers(self, at: int) -> list[str]:
         parameter = self.parameters[at]
         buffers = self.inputs if is_const(parameter) else self.inputs | self.outputs
-        fitting = [role for role, it in buffers.items() if may_hold(parameter, self.op.format_of(it, self.x))]
+        fitting = [role for role, it in buffers.items() if self.typing.held_as(parameter, it)]
         return fitting + self.workspaces * (not is_const(parameter))
 
     def _is_exchange(self, at: int, operand: Operand, named: Collection[str]) -> bool:
@@ -162,14 +137,15 @@ class Chooser:
                 is_against = bool(named) or (role in unlikely and not self._named(at, [role]))
                 cost = AGAINST if is_against else OPEN + is_extra + (role in unlikely)
                 # Floats are seldom passed as void*.
-                is_f32 = operand and self.op.format_of(operand, self.x) is F32
+                is_f32 = operand and self.typing.held_as(parameter, operand) is F32
                 cost += bool(is_f32 and parameter.name and not pointed_format(parameter))
                 yield Choice(role, cost + misplaced, is_leap=is_extra)
         needed = [*self.outputs, *(role for role, it in self.inputs.items() if not it.optional)]
         if not named and not self._named(at, needed):
             yield _literal("null", UNLIKELY + 1)
 
-    def _strides(self, at: int) -> Iterator[Choice]:
+    def _own_strides(self, at: int) -> Iterator[Choice]:
+        """Between the rows of one buffer."""
         name, found = self.names[at], STRIDE.fullmatch(self.names[at])
         of = found[found.lastindex or 0] if found else None
         for place, pointer in enumerate(self.parameters):
@@ -177,14 +153,31 @@ class Chooser:
                 if f"{role}_stride" not in self.roles:
                     continue
                 is_own = bool(of and (of == self.names[place] or re.fullmatch(self.patterns[role], of)))
-                # A float array's stride counts elements, and that of bytes counts bytes. BLAS's `ld` never does,
-                # but among blocks it may count elements, which no role does.
-                counts_blocks = "bytes" not in name and (name.startswith("ld") or pointed_format(pointer) is F32)
-                is_clear = is_own and (pointed_format(pointer) is F32 or not name.startswith("ld"))
+                # The stride of an array of numbers counts those, and that of bytes counts bytes. BLAS's `ld` never
+                # does, but among blocks it may count elements.
+                has_numbers = bool(
+                    pointer.type.target and pointer.type.target.kind in KINDS[1:] and pointer.type.target.size > 1
+                )
+                counts_blocks = "bytes" not in name and (name.startswith("ld") or has_numbers)
+                is_clear = is_own and (has_numbers or not name.startswith("ld"))
+                cost, axes = NAMED if is_own else OPEN + 1, (self.inputs | self.outputs)[role].axes
                 units = ("_bytes", "") if role == "out" else ("", "_blocks")
                 for in_blocks, unit in enumerate(units):
-                    cost = (NAMED if is_own else OPEN + 1) + OPEN * (in_blocks != counts_blocks)
-                    yield Choice(f"{role}_stride{unit}", cost, not is_clear, beside=(place, role))
+                    more = OPEN * (in_blocks != counts_blocks)
+                    yield Choice(
+                        f"{role}_stride{unit}", cost + more, not is_clear or len(axes) > 2, beside=(place, role)
+                    )
+                for axis in axes[: -2 if has_numbers else -1] if is_own or self.names[place] in name else ():
+                    yield Choice(f"{role}.{axis}_stride_elements", OPEN + 0.5, True, beside=(place, role))
+
+    def _shared_spacings(self, at: int) -> Iterator[Choice]:
+        """One for all the buffers that have the axis."""
+        name, buffers = self.names[at], (*self.inputs.values(), *self.outputs.values())
+        kind = ("stride_bytes" if "bytes" in name else "stride_elements") if _is_stride(name) else "capacity"
+        outer = dict.fromkeys(axis for it in buffers if not it.optional for axis in it.axes[:-1] if axis in self.sizes)
+        for axis in outer if len(outer) > 1 or kind != "capacity" else ():
+            is_named = axis.removesuffix("s").replace("_", "") in name
+            yield Choice(f"{EVERY_BUFFER}.{axis}_{kind}", OPEN + (not is_named) / 4, is_leap=True)
 
     def _integer(self, at: int) -> Iterator[Choice]:
         name, others = self.names[at], {*self.inputs, *self.outputs, *self.workspaces, *self.floats}
@@ -195,7 +188,7 @@ class Chooser:
             is_second = name == (self.op.second_key or "").replace("_", "")
             yield _literal(str(((is_second and self.op.second_format) or self.op.format).id), OPEN)
             return
-        is_stride = not named and bool(STRIDE.fullmatch(name) or PADDED.fullmatch(name))
+        is_spacing = not named and (_is_stride(name) or bool(PADDED.fullmatch(name)))
         is_switch = not named and bool(SWITCH.fullmatch(name) or "bool" in self.parameters[at].type.name.lower())
         by_value, may_be_part = {it.by_value for it in self.op.operands}, SOME_PART.fullmatch(name)
         for role in roles:
@@ -204,22 +197,24 @@ class Chooser:
                 yield Choice(role, NAMED)
             elif role in self.sizes and is_size and not named:
                 yield Choice(role, HINTED + OPEN * (role not in (*self.spelling.sizes, *self.op.sizes)) + misplaced)
-            elif role in self.sizes and is_stride:  # rows that lie back to back are padded to their own length
-                yield Choice(role, OPEN + (role != "k") / 2 + misplaced, is_leap=True, repeats=True)
+            elif role in self.sizes and is_spacing:  # lines that lie back to back are padded to their own length
+                cost = UNLIKELY + 1 if _is_stride(name) else OPEN + (role != "k")
+                yield Choice(role, cost + misplaced, is_leap=True, repeats=True)
             elif role in (*self.sizes, "blocks") and not is_switch:
                 cost = AGAINST if named else OPEN + OPEN * (role == "blocks")
                 yield Choice(role, cost + misplaced, is_leap=not (is_size or named))
             elif named and len(name) == 1 and role in self.op.settings:  # as in top-k
                 yield Choice(role, AGAINST, is_leap=True)
-            elif not (named or is_stride or role == "scratch_size") and (may_be_part or role not in SPLIT_ROLES):
+            elif not (named or is_spacing or role == "scratch_size") and (may_be_part or role not in SPLIT_ROLES):
                 is_likely = role in by_value or role in self.op.forms
                 yield Choice(role, OPEN + 1 if is_likely else UNLIKELY, is_leap=True)
-        yield from self._strides(at) if is_stride else ()
+        yield from self._own_strides(at) if is_spacing and _is_stride(name) else ()
+        yield from self._shared_spacings(at) if is_spacing else ()
         if constant:
             yield _literal(constant, HINTED if named else NAMED)
         elif is_switch:
             yield from (_literal("0", OPEN + 0.5), _literal("1"))
-        elif set(named) <= set(self.sizes) and not is_stride:  # such as the batch, where rows are batch * length
+        elif set(named) <= set(self.sizes) and not is_spacing:  # such as the batch, where rows are batch * length
             yield replace(_literal("1", AGAINST if named else UNLIKELY - (name == "b")), is_held_size=True)
 
     def _float(self, at: int) -> Iterator[Choice]:

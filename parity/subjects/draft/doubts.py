@@ -11,7 +11,7 @@ from parity.arrays import POISON
 from parity.inputs.noise import Noise
 from parity.ops.base import Op
 from parity.subjects.draft.entry import Entry
-from parity.subjects.draft.readings import Reading
+from parity.subjects.draft.readings import Reading, args_text
 from parity.subjects.draft.search import AGAINST, HINTED
 from parity.subjects.kernel import Kernel
 from parity.words import listed
@@ -61,7 +61,7 @@ def drafted(readings: Iterator[Reading]) -> Entry:
     best = next(readings)
     rivals: Sequence[Reading] = list(takewhile(lambda it: it.cost < best.cost + CLEAR_LEAD, readings))
     same_op = [it for it in rivals if it.resemblance.op is best.resemblance.op and it.prototype == best.prototype]
-    unplaced = [at for at in best.leaps if best.words[at] not in best.kernel.roles]
+    unplaced = [at for at in best.leaps if best.choices[at].is_literal]
     guessed = {at for it in same_op for at in _disputed(best, it)}
     guessed |= {at for at, it in enumerate(best.choices) if it.is_leap or it.cost >= AGAINST}
     doubts = [f"no role fits `{best.prototype.parameters[at]}`" for at in unplaced]
@@ -81,7 +81,7 @@ def drafted(readings: Iterator[Reading]) -> Entry:
     if settings := open_settings(best.kernel):
         doubts.append(f"nothing says which {listed(settings)} it has built in")
     doubts += _axes_out_of_order(best)
-    args = (UNPLACED if at in unplaced else it for at, it in enumerate(best.keys["args"].split(", ")))
+    args = args_text(best.prototype, [UNPLACED if at in unplaced else it for at, it in enumerate(best.words)])
     helpers = [key for key, it in best.keys.items() if isinstance(it, str) and it.endswith(")")]
     minor = [] if doubts else [*best.typing.guesses, *units, *helpers]
-    return replace(best.entry, keys=best.keys | {"args": ", ".join(args)}, guesses=minor, why="; ".join(doubts))
+    return replace(best.entry, keys=best.keys | {"args": args}, guesses=minor, why="; ".join(doubts))

@@ -12,15 +12,16 @@ from parity.errors import ParityError
 from parity.formats import F32
 from parity.native.elf import read_elf
 from parity.ops.base import Op, Spelling
-from parity.subjects.draft.choices import KINDS, Chooser, pointed_format
+from parity.subjects.draft.choices import KINDS, Chooser
 from parity.subjects.draft.doubts import drafted
 from parity.subjects.draft.entry import Draft, Entry, Export, Unplaced
 from parity.subjects.draft.mangled import demangle
 from parity.subjects.draft.names import Name, Resemblance
+from parity.subjects.draft.pointers import pointed_format
 from parity.subjects.draft.prototypes import Prototype, read_prototypes
 from parity.subjects.draft.readings import Reading, readings
 from parity.subjects.draft.search import NAMED, Options, cheapest
-from parity.subjects.draft.typings import typings
+from parity.subjects.draft.typings import Typing, typings
 from parity.subjects.manifest import QUERY_ROLES, parse_kernel
 from parity.subjects.signature import parse_call
 
@@ -78,7 +79,7 @@ class Drafter:
         spelling = Spelling(key, "", ", ".join(usual), sizes=sizes)
         if set(kinds) <= set(KINDS):
             choices = Chooser(
-                helper.prototype, op, None, spelling, (*QUERY_ROLES, *op.axes, *op.sizes, *usual)
+                helper.prototype, Typing(op, None, NAMED), spelling, (*QUERY_ROLES, *op.axes, *op.sizes, *usual)
             ).choices()
             plain = tuple(tuple(it for it in each if not it.is_leap) for each in choices)
             for _, _, chosen in cheapest([Options(None, NAMED, plain)]):
@@ -135,6 +136,7 @@ class Drafter:
         name = Name.of(f"ggml_{export.title}") if self.is_ggml else export.name
         as_in_ggml = next((args for pattern, args in spelling.in_ggml.items() if name.has(pattern)), None)
         keys = typing.keys | {"args": as_in_ggml or spelling.args}
+        keys |= {"floats": typing.narrow.name} if typing.narrow and not op.format_key else {}
         keys |= self.helper_keys(export, typing.op, ())
         parse_kernel(op, export.symbol, keys)
         if as_in_ggml and self.is_ggml and not resemblance.strange:

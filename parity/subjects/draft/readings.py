@@ -1,20 +1,23 @@
 """The manifest lines that a function may have, the likeliest first."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import combinations, product
 from typing import Any
 
 from parity.errors import ParityError
 from parity.ops.base import Number, Op, Setting
-from parity.subjects.draft.choices import KINDS, Chooser, is_const, may_hold
+from parity.subjects.draft.choices import EVERY_BUFFER, KINDS, Chooser
 from parity.subjects.draft.entry import Entry, Export
 from parity.subjects.draft.names import Resemblance
+from parity.subjects.draft.pointers import is_const, may_hold
 from parity.subjects.draft.prototypes import CParameter, CType, Prototype
 from parity.subjects.draft.search import HINTED, NAMED, Choice, Options, cheapest, needs_of
 from parity.subjects.draft.typings import Typing, typings
 from parity.subjects.kernel import Kernel
 from parity.subjects.manifest import parse_kernel
+from parity.subjects.storage import buffers_of
 
 Helpers = Callable[[Export, Op, Sequence[str]], dict[str, str]]  # the keys that name other functions, for these roles
 About = tuple[Resemblance, Typing, Prototype]
@@ -39,7 +42,7 @@ class Reading:
 
     @property
     def words(self) -> list[str]:
-        return [it.word for it in self.choices]
+        return _spelt_out(self.typing.op, self.choices)
 
     @property
     def leaps(self) -> list[int]:
@@ -55,6 +58,24 @@ class Reading:
         """None takes a key away."""
         keys = {key: it for key, it in (self.keys | keys).items() if it is not None}
         return replace(self, keys=keys, kernel=parse_kernel(self.resemblance.op, self.kernel.name, keys))
+
+    def transposed(self) -> Iterator[tuple[int, "Reading"]]:
+        """With two axes of some buffers in the other order, and how many such choices that takes. Buffers of one
+        shape mostly go together. An op with one axis besides K is left alone: there it would be the wrong axis."""
+        op, flips = self.kernel.op, {}
+        free = self.kernel.axes | (op.sizes.keys() - {axis for axis, to in self.kernel.ties if to == 1}) | {"k"}
+        for role, operand in buffers_of(type(op)).items():
+            order, first = list(operand.axes), -2 if len(operand.axes) != 3 else 0
+            pair = order[first : first + 2 or None]
+            if role in self.words and not operand.optional and len(pair) == 2 and set(pair) <= free:
+                order[first : first + 2 or None] = pair[::-1]
+                flips[role] = frozenset(pair), ", ".join(order)
+        subsets = (roles for count in range(len(flips)) for roles in combinations(flips, count + 1))
+        for roles in subsets if len(op.axes) + len(op.sizes) > 1 else ():
+            pairs = {flips[role][0] for role in roles}
+            apart = any(role not in roles and pair in pairs for role, (pair, _) in flips.items())
+            with suppress(ParityError):
+                yield len(pairs) + apart, self.having(axes={role: flips[role][1] for role in roles})
 
     @property
     def entry(self) -> Entry:
@@ -103,13 +124,15 @@ def _has_room_for(typing: Typing, prototype: Prototype) -> bool:
 
 
 def _options(export: Export, resemblance: Resemblance, only_roles: bool) -> Iterator[Options[About]]:
-    prototypes = [(0.0, export.prototype)] if export.prototype else list(_made_up(export, resemblance))
+    prototypes = [(0.0, export.prototype.flattened)] if export.prototype else list(_made_up(export, resemblance))
     for typing, (cost, prototype) in product(typings(export, resemblance.op), prototypes):
         if not _has_room_for(typing, prototype):
             continue
-        choices = Chooser(prototype, typing.op, typing.x, resemblance.spelling).choices()
+        choices = Chooser(prototype, typing, resemblance.spelling).choices()
         if only_roles:
-            choices = tuple(tuple(it for it in each if not it.repeats) for each in choices)
+            choices = tuple(
+                tuple(it for it in each if not (it.repeats or it.word.startswith(EVERY_BUFFER))) for each in choices
+            )
         needs = (it for it in needs_of(resemblance.op) if "k" not in it or not _one_block(prototype, typing.op))
         yield Options((resemblance, typing, prototype), cost + typing.cost, choices, tuple(needs))
 
@@ -138,10 +161,47 @@ def _require_sense(op: Op, prototype: Prototype, choices: Sequence[Choice]) -> N
         raise ParityError("no role fits one of its sizes")
 
 
+def _spelt_out(op: Op, choices: Sequence[Choice]) -> list[str]:
+    words = [it.word for it in choices]
+    buffers = [it for role, it in buffers_of(type(op)).items() if role in words]
+
+    def joined(spacing: str) -> str:
+        axis = spacing.removesuffix("_capacity").partition("_stride")[0]
+        return " = ".join(f"{it.role}.{spacing}" for it in buffers if axis in it.axes[:-1])
+
+    return [joined(word.partition(".")[2]) if word.startswith(EVERY_BUFFER) else word for word in words]
+
+
+def _width(c_type: CType, is_field: bool) -> str:
+    if c_type.kind != "integer":
+        return ":f64" * (c_type.kind == "float" and c_type.size == 8)
+    if "bool" in c_type.name.lower() and c_type.size == 1:
+        return ":bool" * is_field
+    is_unsigned = c_type.name.startswith("u") or "unsigned" in c_type.name
+    return f":{'iu'[is_unsigned]}{8 * c_type.size}" * (is_field or 0 < c_type.size < 4)
+
+
+def args_text(prototype: Prototype, words: Sequence[str]) -> str:
+    fields = {at for struct in prototype.structs for at in struct}
+    texts = [word + _width(prototype.parameters[at].type, at in fields) for at, word in enumerate(words)]
+    for struct in prototype.structs:
+        texts[struct[0]] = "&{" + texts[struct[0]]
+        texts[struct[-1]] += "}"
+    return ", ".join(texts)
+
+
 def _keys(export: Export, typing: Typing, prototype: Prototype, words: Sequence[str]) -> dict[str, Any]:
-    op, parameters = typing.op, prototype.parameters
-    widths = (":f64" * (it.type.kind == "float" and it.type.size == 8) for it in parameters)
-    keys = typing.keys | {"args": ", ".join(word + width for word, width in zip(words, widths, strict=True))}
+    op, buffers = typing.op, buffers_of(type(typing.op))
+    keys = typing.keys | {"args": args_text(prototype, words)}
+    held = {
+        word: typing.held_as(it, buffers[word])
+        for word, it in zip(words, prototype.parameters, strict=True)
+        if word in buffers
+    }
+    if types := {
+        role: fmt.name for role, fmt in held.items() if fmt and fmt is not op.format_of(buffers[role], typing.x)
+    }:
+        keys["types"] = types
     if _one_block(prototype, op):
         keys["fixed"] = {"k": op.format.block_size}
     if op.without_out == "returns" and "out" not in words and prototype.returns and prototype.returns.size == 8:
@@ -171,7 +231,7 @@ def readings(
         except ParityError as error:
             errors.append(error)
     for cost, (resemblance, typing, prototype), choices in cheapest(options):
-        words = [it.word for it in choices]
+        words = _spelt_out(typing.op, choices)
         try:
             _require_sense(typing.op, prototype, choices)
             keys = _keys(export, typing, prototype, words) | helpers(export, typing.op, words)

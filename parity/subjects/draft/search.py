@@ -24,6 +24,10 @@ class Choice:
     beside: tuple[int, str] | None = None  # it holds only if the argument at that place has that role
     is_held_size: bool = False  # a literal, for what may be a size
 
+    @property
+    def is_literal(self) -> bool:
+        return self.word == "null" or self.word[0].isdigit()
+
 
 @dataclass(frozen=True)
 class Options(Generic[About]):

@@ -1,14 +1,15 @@
 """The types that a function may work on, by its name and by what its pointers point to."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from parity.errors import ParityError
-from parity.formats import F32, Activation, Format, Plain, by_name
-from parity.ops.base import Op
-from parity.subjects.draft.choices import pointed_format
+from parity.formats import F16, F32, I32, I64, Activation, Format, Plain, by_name
+from parity.ops.base import Op, Operand
 from parity.subjects.draft.entry import Export
+from parity.subjects.draft.pointers import NARROW, may_hold, pointed_format
+from parity.subjects.draft.prototypes import CParameter
 from parity.subjects.draft.search import HINTED, NAMED, OPEN, UNLIKELY
 from parity.subjects.manifest import type_keys
 
@@ -19,6 +20,18 @@ class Typing:
     x: Format | None
     cost: float
     guesses: tuple[str, ...] = ()
+    narrow: Format | None = None  # of the float buffers that have 16 bits
+
+    def held_as(self, parameter: CParameter, operand: Operand) -> Format | None:
+        """The type in which this pointer would hold the operand."""
+        own, target = self.op.format_of(operand, self.x), parameter.type.target
+        formats: list[Format | None] = [own]
+        if operand.is_index:
+            formats += [I32, I64]
+        elif operand.format is F32 and not (operand.role == "x" and self.x):
+            is_open = target and not target.size and not self.op.format_key  # so the name's type is that of a void*
+            formats = [self.narrow, own] if is_open else [own, self.narrow, pointed_format(parameter)]
+        return next((it for it in formats if it in (own, I32, I64, *NARROW) and it and may_hold(parameter, it)), None)
 
     @property
     def keys(self) -> dict[str, Any]:
@@ -29,7 +42,7 @@ class Typing:
 
 def _stated(export: Export) -> list[Format]:
     """In its name, and then in its pointers' types. A float pointer may be any buffer, so it states nothing."""
-    parameters = export.prototype.parameters if export.prototype else ()
+    parameters = export.prototype.flattened.parameters if export.prototype else ()
     named = [fmt for fmt, bare in zip(export.name.types, export.name.bare, strict=True) if not bare]
     return named + [fmt for it in parameters if (fmt := pointed_format(it)) and fmt is not F32 and fmt not in named]
 
@@ -40,6 +53,8 @@ def _own_formats(export: Export, op: type[Op]) -> Iterator[tuple[Format, float, 
     if op.x_formats and short not in (None, "q8") and all(isinstance(fmt, Activation | Plain) for fmt in stated):
         stated = []  # as in dot_q4_q8_0, where only x has its whole name
     if stated:
+        if not (op.x_formats or op.second_key):  # beside blocks, a narrow type is that of the floats
+            stated = [fmt for fmt in stated if fmt not in NARROW] or stated
         if len(set(stated)) > 1 and not (op.x_formats or op.second_key):
             raise ParityError("it has two types, and neither is F32")
         # The weights have the type that is least like an activation's.
@@ -74,10 +89,10 @@ def _x_formats(export: Export, op: type[Op], w: Format) -> Iterator[tuple[Format
             yield x, UNLIKELY, (f"x is {x}",)
 
 
-def typings(export: Export, op: type[Op]) -> Iterator[Typing]:
+def _op_typings(export: Export, op: type[Op]) -> Iterator[Typing]:
     if not op.format_key:
-        if {*export.name.types, *_stated(export)} - {F32}:
-            raise ParityError(f"[{op.name}] is only for F32")
+        if {*export.name.types, *_stated(export)} - {F32, *NARROW}:
+            raise ParityError(f"[{op.name}] is only for floats")
         yield Typing(op(), None, NAMED)
         return
     for fmt, cost, guesses in _own_formats(export, op):
@@ -90,3 +105,15 @@ def typings(export: Export, op: type[Op]) -> Iterator[Typing]:
         else:
             second = next((it for it in _stated(export) if op.second_key and it not in (fmt, F32)), None)
             yield Typing(op(fmt, second), None, cost, guesses)
+
+
+def typings(export: Export, op: type[Op]) -> Iterator[Typing]:
+    stated = next((fmt for fmt in _stated(export) if fmt in NARROW), None)
+    pointed = (it.type.target for it in (export.prototype.flattened.parameters if export.prototype else ()))
+    has_16_bits = any(it and it.size == F16.block_bytes for it in pointed)
+    for typing in _op_typings(export, op):
+        if stated or typing.op.format in NARROW or not has_16_bits:
+            yield replace(typing, narrow=stated or (typing.op.format if typing.op.format in NARROW else None))
+            continue
+        for fmt in NARROW:
+            yield replace(typing, narrow=fmt, guesses=(*typing.guesses, f"its 16-bit floats are {fmt}"))
