@@ -76,6 +76,8 @@ def chain_lines(chain: Chain, steps: int) -> Iterator[tuple[str, str]]:
     if chain.node_counts.total:  # the JSON of older releases has none
         yield "nodes", _nodes_line(chain.node_counts)
     if any(error.differing for error in chain.layers):
+        if chain.first_tie:
+            yield "tie", one_line(f"{chain.first_tie} is sorted rightly, but with equal values in another order")
         yield "chained", "\n".join(_growth_lines(chain.layers))
     yield "logits", _logits_line(chain, steps)
     if token := chain.first_changed_token:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from gguf import GGUFReader
 
 from parity.formats import by_name
 from parity.jobs.replay.node_runner import NodeRunner
@@ -18,6 +19,7 @@ from parity.ops.suite import Suite
 from parity.reference.dump import store
 from parity.reference.oracle import embedded_dump
 from parity.report.replay_views import render_replay
+from parity.subjects.invocation import NativeSubject
 from parity.trace.file import open_trace
 from parity.trace.options import Options
 from parity.trace.record import record_trace
@@ -142,6 +144,23 @@ def test_indices_that_are_out_of_range_reach_no_other_kernel(monkeypatch):
     assert report.chains[0].broken == "ffn_moe_argsort-0 (step 0, layer 0) got indices that are out of range"
     assert not report.logits_exact
     assert "crashed" not in {result.verdict for result in report.results}
+
+
+def test_another_order_of_tied_experts_is_no_failure(traced, pinned_llama, monkeypatch):
+    def with_a_flat_router(path):
+        ARCHITECTURES["mixtral"](path)
+        router = next(it for it in GGUFReader(path, "r+").tensors if it.name == "blk.0.ffn_gate_inp.weight")
+        router.data[:] = 0
+
+    def backwards(self, case, run=NativeSubject.run):
+        outcome, is_tied = run(self, case), case.op.name == "argsort" and np.ptp(case.x) == 0
+        return replace(outcome, output=outcome.output[:, ::-1].copy()) if is_tied else outcome
+
+    trace, model = traced(with_a_flat_router, pinned_llama, PROMPT[:3], Options(steps=0))
+    monkeypatch.setattr(NativeSubject, "run", backwards)
+    report = replay(trace, model)
+    assert (report.exit_status, report.logits_exact, report.chains[0].guilty) == (0, False, ())
+    assert "ffn_moe_argsort-0 (step 0, layer 0) is sorted rightly" in render_replay(report).plain
 
 
 def test_the_expert_fixture_replays():

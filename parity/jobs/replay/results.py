@@ -85,6 +85,7 @@ class Chain:
     unsupplied: tuple[Gap, ...]
     broken: str | None  # why the logits did not come from the chain alone
     node_counts: NodeCounts = NodeCounts()
+    first_tie: Place | None = None  # a sort that was right, and put equal values in another order than llama.cpp
 
     @property
     def logits(self) -> list[LayerError]:
@@ -109,5 +110,5 @@ class Replay(Report):
         if not any(result.build == chain.build for result in self.checked for chain in self.chains):
             return 1 if self.missing_builds else 2
         # Exact kernels must chain to exact logits; if they do not, one of them is not repeatable.
-        unexplained = any(not (chain.logits_exact or chain.guilty or chain.broken) for chain in self.chains)
+        unexplained = not all(it.logits_exact or it.guilty or it.broken or it.first_tie for it in self.chains)
         return 1 if has_gaps or unexplained else super().exit_status

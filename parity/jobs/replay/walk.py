@@ -54,6 +54,7 @@ class Walk:
         self._layers: list[LayerError] = []
         self._gaps: dict[str, Gap] = {}
         self._changed: ChangedToken | None = None
+        self._first_tie: Place | None = None
         self._broken = "the trace is filtered, so its nodes can only be replayed alone" if trace.filtered else None
         self._nodes = self._moves = 0
         self._checked: Counter[str] = Counter()  # by build
@@ -71,6 +72,7 @@ class Walk:
             unsupplied=tuple(self._gaps.values()),
             broken=self._broken,
             node_counts=self._node_counts(),
+            first_tie=self._first_tie,
         )
 
     def _node_counts(self) -> NodeCounts:
@@ -137,4 +139,6 @@ class Walk:
         if _has_stray_indices(node, run.data):
             self._broken = self._broken or f"{place} got indices that are out of range"
             return node.data
+        if node.output.format is I32 and not (self._runner.guilty or np.array_equal(run.data, node.data)):
+            self._first_tie = self._first_tie or place
         return run.data
