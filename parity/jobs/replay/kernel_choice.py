@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from parity.jobs.replay.numpy_stand_in import NumpyOrders
-from parity.ops.base import Case, NoKernel, Op
+from parity.ops.base import Case, NoKernel, Op, Outcome
 from parity.subjects.invocation import NativeSubject
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build, Library
@@ -12,15 +14,24 @@ from parity.subjects.manifest import OUR_MANIFEST, Manifest
 from parity.subjects.subject import Subject
 
 
-def case_for(kernel: Kernel, case: Case) -> Case:
-    """A kernel of another op does the work when it is handed the equivalent case."""
-    if kernel.op == case.op:
-        return case.op.recast(case, kernel.told)
-    return replace(case.op.equivalent(case) or case, fixed=False)
+def _cases_for(kernel: Kernel, case: Case) -> list[Case]:
+    """A kernel of another op does the work when it is handed the equivalent cases."""
+    cases = [case] if kernel.op == case.op else [replace(it, fixed=False) for it in case.op.equivalents(case)]
+    return [it.op.recast(it, kernel.told) for it in cases]
+
+
+def run_as(subject: Subject, case: Case) -> Outcome:
+    outcomes = []
+    for part in _cases_for(subject.kernel, case):
+        outcomes.append(subject.run(part))
+        if outcomes[-1].output is None or subject.kernel.op == case.op:
+            return outcomes[-1]
+    output = case.op.assembled(case, [np.asarray(it.output) for it in outcomes])
+    return Outcome(output, next((it.fault for it in outcomes if it.fault), None))
 
 
 def _refusal(kernel: Kernel, cases: Sequence[Case]) -> str | None:
-    reasons = (kernel.refusal(case_for(kernel, case)) for case in cases)
+    reasons = (kernel.refusal(it) for case in cases for it in _cases_for(kernel, case))
     return next((f"cannot run {cases[0].name}: it {why}" for why in reasons if why), None)
 
 
@@ -52,7 +63,7 @@ class KernelChoice:
     def of(self, cases: Sequence[Case]) -> list[Subject]:
         """The kernels of the first library that can take a node's cases. The first of them carries the chain."""
         first = cases[0]
-        ops = [it.op for it in (first, first.op.equivalent(first)) if it]
+        ops = list(dict.fromkeys(it.op for it in (first, *first.op.equivalents(first))))
         of_ours: dict[Subject, str] = {}  # these matter only if the node is left with nobody
         for supplier in self._in_order:
             able = []

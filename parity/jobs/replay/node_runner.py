@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from parity.arrays import Array, Bytes
-from parity.jobs.replay.kernel_choice import KernelChoice, case_for
+from parity.jobs.replay.kernel_choice import KernelChoice, run_as
 from parity.jobs.replay.results import GuiltyNode, Place
 from parity.judge.case_judge import CaseJudge
 from parity.judge.result import worst
@@ -38,6 +38,10 @@ def _has_recorded_sources(node: Node, recorded: Memory, chained: Memory) -> bool
     return all(np.array_equal(recorded.read(it), chained.read(it)) for it in computed)
 
 
+def _with_x(case: Case, rows: Array) -> Case:
+    return case.having(x=rows.reshape(*case.x.shape[:-1], -1))
+
+
 class NodeRunner:
     def __init__(self, choice: KernelChoice, fingerprint: Fingerprint) -> None:
         self._choice, self._fingerprint = choice, fingerprint
@@ -55,14 +59,14 @@ class NodeRunner:
             if preparation := op.preparation(case):
                 preparers = self._choice.of([preparation]) if kernels[0].kernel.x is preparation.op.format else []
                 x, prepared_alike = self._prepare(place, preparers, preparation)
-                cases[index], inputs_alike = case.having(x=x), inputs_alike and prepared_alike
+                cases[index], inputs_alike = _with_x(case, x), inputs_alike and prepared_alike
         wanted, tally = recorded_outputs(node, cases), self._tally(kernels[0])
         values_before = tally.score.values
         outputs, *_ = [self._isolated(place, kernel, cases, wanted) for kernel in kernels]
         if outputs is None or not inputs_alike:
             cases = cases_of(node, chained or recorded, str(place), self._fingerprint.threads)
             if preparers:
-                cases = [it.having(x=self._chained(place, preparers[0], op.preparation(it) or it)) for it in cases]
+                cases = [_with_x(it, self._chained(place, preparers[0], op.preparation(it) or it)) for it in cases]
             outputs = [self._chained(place, kernels[0], case) for case in cases]
         return NodeRun(node_data(node, cases, outputs), kernels[0].build, tally.score.values > values_before)
 
@@ -101,7 +105,7 @@ class NodeRunner:
     def _run(self, kernel: Subject, case: Case) -> Outcome:
         if kernel in self._crashed:
             return Outcome(None)
-        outcome = kernel.run(case_for(kernel.kernel, case))
+        outcome = run_as(kernel, case)
         if not outcome.fault:
             return outcome
         if outcome.fault.verdict == "crashed":
