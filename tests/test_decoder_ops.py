@@ -137,7 +137,7 @@ def test_another_libm_leaves_only_what_calls_it_unchecked(tmp_path):
     libm = probe_libm() | {"cosf": "another", "expf": "another"}
     dump.fingerprints = {name: replace(it, libm=libm) for name, it in dump.fingerprints.items()}
     write_dump(dump, tmp_path / "dump.gguf")
-    select = "rope or rms_norm or (silu and length-7) or (swiglu and real)"
+    select = "rope_f32 or rms_norm_f32 or (silu_f32 and length-7) or (swiglu_f32 and real)"
     rms, silu, swiglu, rope_result = parity.check(isa="scalar", dumps=tmp_path / "dump.gguf", select=select).results
     assert [it.verdict for it in (rms, silu, swiglu, rope_result)] == ["exact", "unchecked", "exact", "unchecked"]
     assert rope_result.cause == "libm-differs"
@@ -163,7 +163,7 @@ def test_another_libm_leaves_only_what_calls_it_unchecked(tmp_path):
         ("rms_norm", {"args": "x, k, eps", "eps": 1e-6}, "Remove the key"),
         ("rms_norm", {"args": "x, k", "eps": "small"}, "must be a number"),
         ("rms_norm", {"args": "x, k, eps:i32"}, "is a float"),
-        ("silu", {"args": "x, k, eps"}, "unknown role 'eps'"),
+        ("silu", {"args": "x, k, eps"}, "the role 'eps' is not supported"),
     ],
 )
 def test_a_bad_manifest_line(section, keys, message):

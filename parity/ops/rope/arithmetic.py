@@ -1,0 +1,97 @@
+"""A rotation in float64, and its bound."""
+
+from enum import Enum
+
+import numpy as np
+
+from parity.arrays import Doubles
+from parity.ops.base import Case
+from parity.ops.base.soundness import HALF_TABLE, ULP, UNDERFLOW, Coarse, Estimate
+from parity.ops.rope.pairs import Settings, all_heads, pair_count, pair_positions, pairs_of
+
+COARSE_SINCOS = "is close to the true rotation, but by coarser sines and cosines than libm's"
+SHORTEST_RAMP = 0.001
+MAGNITUDE = "YaRN's magnitude, 1 + 0.1 * ln(1 / freq_scale)"
+
+
+class Slip(Enum):
+    NO_MAGNITUDE = f"leaves out {MAGNITUDE}"
+    MAGNITUDE_TWICE = f"multiplies twice by {MAGNITUDE}"
+    MAGNITUDE_ALWAYS = f"multiplies by {MAGNITUDE}, even where ext_factor is 0"
+    RAMP_REVERSED = "runs YaRN's ramp backwards: it slows the fast pairs, and leaves the slow ones as they are"
+    RAMP_BY_ELEMENT = "finds a pair's place on YaRN's ramp from its element's index, which is twice the pair's"
+    SINE_FOR_COSINE = "takes the sine for the cosine, and the cosine for the sine"
+    OVERWRITTEN = "computes a pair's second element from the first one's new value"
+    NO_RESTART = "does not start each section of the vision mode again from frequency 1"
+    RESTART = "starts each section again from frequency 1, as only the vision mode does"
+
+
+def _unscaled_share(it: Settings, place: Doubles, nudge: float = 0) -> Doubles:
+    """Of YaRN: 1 for the pairs that turn beta_fast times or more in the original context, 0 from beta_slow down.
+
+    `nudge` moves the ends of the ramp by so many of the largest errors that float32 gives them.
+    """
+    pairs_per_log = it["dims"] / (2 * np.log(it["freq_base"]))
+    logs = np.log(it["n_ctx_orig"] / (2 * np.pi * np.array([it["beta_fast"], it["beta_slow"]])))
+    # The logarithm's argument has four roundings; it, the base's and three products and quotients follow.
+    low, high = pairs_per_log * (logs + nudge * (4 + 7 * np.nan_to_num(np.abs(logs), posinf=0)) * ULP)
+    if it["truncate"]:
+        low, high = np.floor(low), np.ceil(high)
+    low, high = max(low, 0), min(high, it["dims"] - 1)
+    return np.asarray(1 - np.clip((place - low) / max(high - low, SHORTEST_RAMP), 0, 1))
+
+
+def _scales(it: Settings, slip: Slip | None) -> tuple[Doubles | float, Doubles | float]:
+    """What each pair's frequency is multiplied by, and the largest error of that in float32."""
+    scale, strength = it["freq_scale"], it["ext_factor"]
+    if not strength:
+        return scale, 2 * (scale != 1) * scale * ULP
+    place = np.arange(pair_count(it), dtype=np.float64) * (2 if slip is Slip.RAMP_BY_ELEMENT else 1)
+    share, earliest, latest = (_unscaled_share(it, place, nudge) for nudge in (0, -1, 1))
+    mix = strength * (1 - share if slip is Slip.RAMP_REVERSED else share)
+    # On the ramp, a quotient is taken from 1, so its three roundings and that one are no smaller in a small share.
+    of_share = np.abs(latest - earliest) + 4 * ULP * (latest > 0) * (earliest < 1)
+    # Each term of the blend has three roundings at most, and their sum one. 1 - mix rounds what is no larger than 1.
+    of_blend = (4 * (np.abs(scale * (1 - mix)) + mix) + scale) * ULP
+    return scale * (1 - mix) + mix, strength * (1 + scale) * of_share + of_blend
+
+
+def _magnitude(it: Settings, slip: Slip | None) -> float:
+    if not (it["ext_factor"] or slip is Slip.MAGNITUDE_ALWAYS) or slip is Slip.NO_MAGNITUDE:
+        return it["attn_factor"]
+    power = 2 if slip is Slip.MAGNITUDE_TWICE else 1
+    return float(it["attn_factor"] * (1 - 0.1 * np.log(it["freq_scale"])) ** power)
+
+
+def estimate(case: Case, slip: Slip | None = None) -> Estimate:
+    it, x = case.settings, all_heads(case).astype(np.float64)
+    first, second, coordinate, step = pairs_of(it)
+    if slip is Slip.NO_RESTART:
+        step = np.arange(len(step))
+    elif slip is Slip.RESTART:
+        step = np.tril(coordinate[:, None] == coordinate, -1).sum(axis=1)
+    exponent, (scale, scale_error) = 2 * step / it["dims"], _scales(it, slip)
+    frequency = it["freq_base"] ** -exponent / np.resize(case.doubles("factors"), len(step))
+    unscaled, magnitude = pair_positions(case)[:, None] * frequency, _magnitude(it, slip)
+    angle = unscaled * scale
+    cosine, sine = np.cos(angle) * magnitude, np.sin(angle) * magnitude
+    if slip is Slip.SINE_FOR_COSINE:
+        cosine, sine = sine, cosine
+    exact, a, b = x.copy(), x[..., first], x[..., second]
+    exact[..., first] = a * cosine - b * sine
+    exact[..., second] = (exact[..., first] if slip is Slip.OVERWRITTEN else a) * sine + b * cosine
+    size = (np.abs(a) + np.abs(b)) * abs(magnitude)
+
+    def of_both(share: Doubles) -> Doubles:
+        allowed = np.zeros_like(x)
+        allowed[..., first] = allowed[..., second] = size * share
+        return allowed.reshape(case.out_extents)
+
+    # llama.cpp reaches step i by i multiplications with a rounded ratio; a direct power rounds its exponent,
+    # which the logarithm magnifies. The first step's frequency is 1 either way, so its angle is exact.
+    of_frequency = np.where(step, 3 * step + 3 * abs(np.log(it["freq_base"])) * exponent + 5, 0)
+    drift = np.abs(angle) * (of_frequency + 2 * ("factors" in case)) * ULP + np.abs(unscaled) * scale_error
+    roundings = 12 if it["ext_factor"] else 8  # YaRN's magnitude adds its own
+    # A fast sine takes whole turns off its angle in float32, which rounds the angle a few times more.
+    coarse = Coarse(of_both(HALF_TABLE + 4 * np.abs(angle) * ULP), "coarse-sincos", COARSE_SINCOS)
+    return Estimate(exact.reshape(case.out_extents), of_both(drift + roundings * ULP) + UNDERFLOW, coarse)
