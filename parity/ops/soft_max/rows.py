@@ -2,20 +2,22 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
-from itertools import product
 from typing import ClassVar
 
 import numpy as np
 
-from parity.arrays import Array, Floats
+from parity.arrays import Floats
 from parity.formats import F16, F32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
 from parity.ops.base import Case, Diagnosis, Graph, Lab, Number, Sizes, TracedNode, fitting, floats
-from parity.ops.base.floats import LENGTHS, NOT_FINITE, libm
+from parity.ops.base.floats import LENGTHS, NOT_FINITE
 from parity.ops.base.op import Formula, Op, Operand, Setting, Spelling
-from parity.ops.base.soundness import HALF_TABLE, ULP, UNDERFLOW, Arithmetic, Coarse, Estimate
+from parity.ops.base.soundness import Arithmetic
+from parity.ops.soft_max.arithmetic import estimate, usual_formulas
+from parity.ops.soft_max.scores import ScoresSoftMax
+
+HEADS = "heads"  # in the `given` of a traced node whose heads share one mask
 
 
 def _scores(case: Case) -> Floats:
@@ -31,15 +33,6 @@ def _overflows(lab: Lab) -> Diagnosis | None:
     if not np.isfinite(lab.got).all() and lab.is_right(shifted):
         return Diagnosis("not-stabilized", "overflows or underflows in exp: it is right once the row's largest is 0")
     return None
-
-
-class _SumsToOne(Estimate):
-    def outside_coarse(self, got: Array) -> Array:
-        """However coarse the exp is, a row is divided by its own sum."""
-        if (outside := super().outside_coarse(got) & ~np.isnan(self.exact)).any():
-            return np.asarray(outside)
-        off = np.abs(got.sum(axis=-1, keepdims=True, dtype=np.float64) - 1)
-        return np.broadcast_to(off > HALF_TABLE + got.shape[-1] * ULP, got.shape)
 
 
 class SoftMax(Op):
@@ -84,18 +77,14 @@ class SoftMax(Op):
         return case.k if "mask" in case else 1  # a part of a row may be all masked
 
     def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
-        scaled = case.doubles("x") * case.settings["scale"]
-        scores = scaled + case.doubles("mask", 0.0)
-        below_top = scores - scores.max(axis=-1, keepdims=True)
-        exact = np.exp(below_top) / np.exp(below_top).sum(axis=-1, keepdims=True)
-        # An absolute error in exp's argument is a relative one in its result.
-        own = np.where(exact > 0, 3 * (np.abs(scaled) + np.abs(scores) + np.abs(below_top)) + 8, 0)
-        # The sum has its terms' errors, by their shares, and one rounding for each addition.
-        of_sum = (exact * own).sum(axis=-1, keepdims=True) + case.k
-        rounding = exact * (own + of_sum + 4) * ULP + UNDERFLOW
-        coarse = exact * (2 * floats.COARSE_EXP_ERROR * (1 - exact) + HALF_TABLE)
-        coarse += floats.COARSE_UNDERFLOW * (scores > -np.inf)
-        return _SumsToOne(exact, rounding, Coarse(coarse, "coarse-exp", floats.COARSE_EXP))
+        return estimate(case.doubles("x") * case.settings["scale"], case.doubles("mask", 0.0))
+
+    def equivalent(self, case: Case) -> Case | None:
+        """A traced node's scores, for a kernel that takes them by heads."""
+        if HEADS not in case.given:
+            return None
+        x = case.x.reshape(int(case.given[HEADS]), -1, case.k)
+        return replace(case.having(x=x, mask=case["mask"][: x.shape[1]]), op=ScoresSoftMax())
 
     def ggml_graph(self, case: Case) -> Graph:
         no_alibi = 0.0
@@ -109,6 +98,7 @@ class SoftMax(Op):
         if not node.format(1):
             return [node.by_rows(cls(), given, x=x)]
         mask = node.numbers(1, F32, F16)[:, :, : x.shape[2]]  # older releases pad it with more rows
+        given |= {HEADS: x.shape[0] * x.shape[1]} if mask.shape[:2] == (1, 1) else {}
         return [node.by_rows(cls(), given, x=x, mask=node.repeated(mask, x.shape))]
 
     def misreadings(self, case: Case) -> dict[str, Case]:
@@ -116,14 +106,4 @@ class SoftMax(Op):
         return {"multiplies the mask by scale too": case.having(mask=scaled)}
 
     def formulas(self) -> Mapping[str, Formula]:
-        def by_libm(case: Case, kind: type, divides: bool) -> Array:
-            powers = libm("expf", _scores(case) - _scores(case).max(axis=1, keepdims=True))
-            total = floats.sum_in_order(powers, kind)
-            return np.asarray(powers / total if divides else powers * (1 / total).astype(np.float32), np.float32)
-
-        start = "uses libm's expf where llama.cpp has a polynomial"
-        ends = {"divides by the sum": True, "multiplies by the sum's reciprocal": False}
-        return {
-            f"{start}, sums {how} and {end}": partial(by_libm, kind=floats.SUMS[how], divides=ends[end])
-            for how, end in product(floats.SUMS, ends)
-        }
+        return usual_formulas(_scores)

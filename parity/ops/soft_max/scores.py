@@ -1,0 +1,288 @@
+"""The softmax of attention's scores x [heads, tokens, k]: of x * scale + slope * mask, beside each head's sink."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+
+from parity.arrays import Array, Doubles, Floats
+from parity.formats import F16, F32, Format
+from parity.inputs.noise import Noise
+from parity.inputs.real import real_activations
+from parity.ops.base import Case, Diagnosis, Ggml, Graph, Lab, Number, Pool, Sizes, TracedNode, fitting, floats, require
+from parity.ops.base.alibi import slope_roundings, slopes, slopes_in_float32
+from parity.ops.base.lab import close
+from parity.ops.base.op import Formula, Op, Operand, Setting, Size, Spelling
+from parity.ops.base.soundness import Arithmetic
+from parity.ops.soft_max.arithmetic import estimate, usual_formulas
+from parity.ops.soft_max.masks import QUERIES_LAST, first_position, whole_mask, with_mask, without_mask
+
+SCORES = ("heads", "tokens", "k")
+CAUSALITIES: dict[Number, str] = {0: "lets a query see later keys", 1: "masks causally"}
+ALIGNMENTS: dict[Number, str] = {
+    0: "takes the first query's own key to be key 0, whatever comes before it (n_past = 0)",
+    QUERIES_LAST: "takes the queries to be the last keys, whatever n_past is",
+}
+
+
+def _slopes(case: Case) -> Doubles:
+    """[heads, 1, 1]. Only a misreading has slopes of its own."""
+    own = case.doubles("slopes") if "slopes" in case else slopes(case.settings["max_bias"], len(case.x))
+    return own[:, None, None]
+
+
+def _sinks(case: Case) -> Doubles:
+    return case.doubles("sinks", -np.inf).reshape(-1, 1, 1)
+
+
+def _scores(case: Case) -> Floats:
+    slope = slopes_in_float32(case.settings["max_bias"], len(case.x))[:, None, None]
+    return np.asarray(case.x * np.float32(case.settings["scale"]) + slope * whole_mask(case))
+
+
+def _hidden_keys(lab: Lab) -> Diagnosis | None:
+    case = lab.case
+    is_hidden = np.broadcast_to(whole_mask(case) == -np.inf, case.x.shape).reshape(lab.got.shape)
+    require(is_hidden.any() and lab.explains(case, np.where(is_hidden, 0, lab.got)))
+    if (lab.got == case.x.reshape(lab.got.shape))[lab.bad].all():
+        return Diagnosis("not-written", "leaves the scores of hidden keys as they were, where llama.cpp writes 0")
+    gives = f"gives {lab.got[lab.bad][0]:g}, not 0, for a hidden one"
+    return Diagnosis("wrong-formula", f"is right for the keys that a query sees, but {gives}")
+
+
+def _overflows(lab: Lab) -> Diagnosis | None:
+    case = lab.case.having(sinks=None)
+    require(not np.isfinite(lab.got).all() and not np.isfinite(lab.output(case)).all())
+    shift = np.nan_to_num(_scores(case).max(axis=-1, keepdims=True), neginf=0) / np.float32(case.settings["scale"])
+    if lab.is_right(case.having(x=case.x - shift)):
+        return Diagnosis("not-stabilized", "overflows or underflows in exp: it is right once the row's largest is 0")
+    return None
+
+
+def _misused_sink(lab: Lab) -> Diagnosis | None:
+    runs = [(case, got) for case, got in fitting.runs_of(lab) if "sinks" in case]
+    require(len(runs) > 1)
+    terms: dict[str, Callable[[Doubles], Doubles]] = {
+        "adds exp(sink) to the sum, without taking the row's largest score off the sink": np.exp,
+        "adds the sink itself to the sum, not its exp": np.positive,
+    }
+
+    def fits(term: Callable[[Doubles], Doubles], case: Case, got: Array) -> bool:
+        scores = case.doubles("x") * case.settings["scale"] + _slopes(case) * whole_mask(case)
+        powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        want = (powers / (powers.sum(axis=-1, keepdims=True) + term(_sinks(case)))).reshape(got.shape)
+        return bool(close(got, want, np.abs(want) + 1e-3, 2.0**-14).all())
+
+    fitting_terms = (detail for detail, term in terms.items() if all(fits(term, *run) for run in runs))
+    return next((Diagnosis("wrong-formula", detail) for detail in fitting_terms), None)
+
+
+class ScoresSoftMax(Op):
+    name = "soft_max_ext"
+    axes = ("heads",)
+    sizes: ClassVar = {"tokens": Size("k", aliases="n(um)?(q|queries)|qlen")}
+    operands = (
+        Operand("x", SCORES, aliases="scores|att|logits"),
+        Operand("mask", ("tokens", "k"), optional=True, neutral=0),
+        Operand("sinks", ("heads",), optional=True, neutral=-np.inf, aliases=".*sinks?"),
+        Operand("slopes", ("heads",), optional=True, aliases=".*slopes"),
+    )
+    out = Operand("out", SCORES)
+    settings: ClassVar = {
+        "scale": Setting(1.0, usual=(1.0,), tried=(0.125, 0.08838834764)),
+        "max_bias": Setting(0.0, usual=(0.0, 8.0), tried=(0.0, 8.0, 5.5), meanings={0: "leaves out ALiBi"}),
+        "causal": Setting(0, usual=(0, 1), tried=(1, 1), meanings=CAUSALITIES, aliases="iscausal", is_flag=True),
+        "window": Setting(0, usual=(0,), meanings={0: "has no window"}, aliases="(sliding)?window(size)?|nswa"),
+        "n_past": Setting(QUERIES_LAST, tuple(ALIGNMENTS), meanings=ALIGNMENTS, aliases="pos(offset)?|startpos"),
+    }
+    forms: ClassVar = {"slopes": ("max_bias",)}
+    largest: ClassVar = {"heads": 128, "tokens": 600, "k": 65_536}
+    pool_lines: ClassVar = {"heads": 3}
+    pool_axes = ("tokens", "k")
+    model_shapes = ((32, 1, 4096), (16, 1, 32768), (12, 70, 256), (4, 256, 256), (71, 9, 777))
+    spread = 16
+    nodes = ("SOFT_MAX",)
+    libm = ("expf", "powf")
+    spellings = (
+        Spelling(
+            name,
+            "(causal|masked|alibi|attn|attention)_soft_?max|soft_?max_(causal|masked|alibi|ext|sinks?)",
+            "x, heads, tokens, k",
+            precedence=5,
+            sizes=SCORES,
+        ),
+    )
+    experiments: ClassVar = {
+        **fitting.EXPERIMENTS,
+        "common slips in the formula": _misused_sink,
+        "the keys that are hidden": _hidden_keys,
+        "an exp that overflows": _overflows,
+    }
+
+    @classmethod
+    def conflict(cls, said: Collection[str]) -> str | None:
+        is_causal = "causal" in said or "window" in said
+        if "tokens" not in said and not is_causal:
+            return "args must have 'tokens'. For one query a call, say fixed = { tokens = 1 }."
+        if "n_past" in said and not is_causal:
+            return "'n_past' places the queries among the keys, so it needs 'causal' or 'window'."
+        if "max_bias" in said and "heads" not in said:
+            return "ALiBi's slopes depend on the count of heads, so args must have 'heads', or 'slopes'."
+        return None
+
+    def resolve(self, given: Mapping[str, Number], k: int) -> dict[str, Number]:
+        return super().resolve({**given, "causal": bool(given.get("causal") or given.get("window"))}, k)
+
+    def in_forms(self, case: Case, roles: Collection[str]) -> Mapping[str, Array | Number]:
+        alibi = {"slopes": slopes_in_float32(case.settings["max_bias"], len(case.x))} if "slopes" in roles else {}
+        return {"n_past": first_position(case), **alibi}
+
+    def recast(self, case: Case, roles: Collection[str]) -> Case:
+        return (without_mask(case) if "mask" in case and "mask" not in roles else None) or case
+
+    def cases(self, noise: Noise) -> Iterator[Case]:
+        def case(name: str, heads: int, tokens: int, k: int, **given: Number) -> Case:
+            return self.case(name, given, x=noise.floats(heads, tokens, k) * 4 / np.float32(given.get("scale", 1)))
+
+        def masked(it: Case) -> Case:
+            mask = noise.floats(it.tokens, it.k) * 4
+            mask[0, 1::3] = -np.inf
+            return it.having(mask=mask)
+
+        def with_sinks(it: Case) -> Case:
+            return it.having(sinks=noise.floats(len(it.x)) * 3 + 3)
+
+        # A kernel may be causal or not, and take square matrices or one query. Each has its own cases here.
+        for kind, causal in (("plain", 0), ("causal", 1)):
+            real = real_activations(1, 128).reshape(2, 1, 64)
+            yield self.case(f"{kind}-real", {"causal": causal}, x=real)
+            for shape, tokens, k in (("square", 6, 6), ("decode", 1, 37), ("prompt", 3, 16)):
+                name, make = f"{kind}-{shape}", partial(case, tokens=tokens, k=k, causal=causal)
+                yield replace(make(name, 2), probed=True)
+                yield make(f"{name}-scaled", 1, scale=0.125)
+                yield with_sinks(make(f"{name}-sinks", 2))
+                # Six heads are no power of two, which gives the last two their slopes by another rule.
+                alibi = make(f"{name}-alibi", 6, max_bias=8)
+                yield alibi if causal else masked(alibi)
+                yield make(f"{name}-window", 1, window=4) if causal else masked(make(f"{name}-masked", 2))
+            far = case(f"{kind}-far-from-zero", 2, 5, 5, causal=causal)
+            yield far.having(x=far.x + floats.both_signs(1000)[:, None, None])
+        yield case("causal-long", 1, 19, 19, causal=1)
+        for n_past in (0, 5):  # the keys go on after the queries, as in a padded cache
+            yield replace(case(f"past-{n_past}", 2, 3, 16, causal=1, n_past=n_past), probed=True)
+            yield case(f"past-{n_past}-decode", 2, 1, 16, causal=1, n_past=n_past)
+        every = {"scale": 0.08838834764, "max_bias": 5.5}
+        yield with_sinks(masked(case("all-with-mask", 3, 2, 16, **every)))
+        yield with_sinks(case("all-causal", 3, 4, 16, causal=1, window=5, n_past=7, **every))
+        yield case("large-sinks", 4, 1, 16).having(sinks=np.array([-1000, 20, 95, 1000], np.float32))
+
+    def random(self, noise: Noise, sizes: Mapping[str, int]) -> Case:
+        return self.case("random", x=noise.floats(*(sizes[axis] for axis in SCORES)))
+
+    def is_valid(self, case: Case) -> bool:
+        return not case.settings["causal"] or 0 <= first_position(case) <= case.k - case.tokens
+
+    @property
+    def cost(self) -> int:
+        return 128  # each count of tokens has a pool of its own
+
+    def work(self, sizes: Sizes) -> int:
+        return sizes["heads"] * sizes["tokens"] * sizes["k"]
+
+    def fitted(self, sizes: Sizes) -> Sizes:
+        return {**sizes, "k": max(sizes["k"], sizes["tokens"])}
+
+    def tried_settings(self, k: int) -> dict[str, Sequence[Number]]:
+        placed = {"window": (0, 0, 0, k // 3 + 1, 128), "n_past": (QUERIES_LAST, QUERIES_LAST, 0, k // 3)}
+        return super().tried_settings(k) | placed
+
+    def pool(self, noise: Noise, sizes: Sizes, optional: Collection[str], given: Mapping[str, Number]) -> Case:
+        heads, tokens, k = ({**self.pool_lines, **sizes}[axis] for axis in SCORES)
+        lines = floats.with_hazards(noise.floats(max(heads * tokens, 7), k), noise, 1) * np.float32(self.spread)
+        lines[0] -= 2000  # a largest value that starts from 0 is then wrong
+        case = self.case("", given, x=np.roll(lines, k, axis=0)[: heads * tokens].reshape(heads, tokens, k))
+        if "mask" in optional and self.is_valid(case):
+            # Padding on the left, a stretch in the middle and one at the end. Each query keeps its own key.
+            mask, token = noise.floats(tokens, k) * 2, np.arange(tokens)
+            for first, place in enumerate(floats.places(noise, k)):
+                mask[(first + k) % 4 :: 4, place] = -np.inf
+            mask[token, (first_position(case) + token) % k] = 0
+            case = case.having(mask=mask)
+        if "sinks" in optional:  # near the largest scores, or they would take all or nothing
+            usual = np.median(case.x.max(axis=-1), axis=1) * np.float32(case.settings["scale"])
+            case = case.having(sinks=usual + 3 * noise.floats(heads))
+        return case
+
+    def enlarge(self, small: Case, sizes: Mapping[str, int], turn: int) -> Pool:
+        pool = super().enlarge(small, sizes, turn)
+        # Under ALiBi, no head is a copy of another.
+        return Pool.of(pool.case.written_out, {}) if small.settings["max_bias"] > 0 else pool
+
+    def k_step(self, case: Case, x_format: Format | None) -> int:
+        return case.k if "mask" in case else 1  # a part of a row may be all masked
+
+    @property
+    def cut_axes(self) -> tuple[str, ...]:
+        return "heads", "tokens"
+
+    def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
+        it, slope = case.settings, _slopes(case)
+        bias, of_bias = slope * whole_mask(case), np.zeros(1)
+        if it["max_bias"] > 0:
+            of_bias = np.abs(bias) * (slope_roundings(it["max_bias"], len(slope))[:, None, None] + 2)
+            # A row may be shifted at will, so some kernels add slope * key, which is large where the distance is small.
+            of_bias += 4 * it["causal"] * slope * (first_position(case) + np.arange(case.tokens))[:, None]
+        return estimate(case.doubles("x") * it["scale"], bias, _sinks(case), of_bias)
+
+    def libm_of(self, case: Case) -> tuple[str, ...]:
+        calls = {"expf": "sinks" in case or "expf" in super().libm_of(case), "powf": case.settings["max_bias"] > 0}
+        return tuple(name for name in self.libm if calls[name])
+
+    def through(self, ggml: Ggml, path: str, case: Case) -> Array | None:
+        return ggml.compute(path, with_mask(case, whole_mask(case)))
+
+    def ggml_graph(self, case: Case) -> Graph:
+        graph = Graph("ggml_soft_max_ext", "x", "mask", case.settings["scale"], case.settings["max_bias"])
+        return graph.then("ggml_soft_max_add_sinks", "sinks")
+
+    @classmethod
+    def of_node(cls, node: TracedNode) -> list[Case]:
+        x, given = node.numbers(0), {"scale": node.float_param(0), "max_bias": node.float_param(1)}
+        sinks = {"sinks": node.numbers(2).ravel()} if node.format(2) else {}
+        cases = [cls().case("", given, x=scores, **sinks) for scores in x]
+        if not node.format(1):
+            return cases
+        masks = node.numbers(1, F32, F16)[:, :, : x.shape[2]].astype(np.float32)  # older releases pad its rows
+        node.refuse(masks.shape[1] > 1, "with a mask for each head, beside sinks or ALiBi")
+        return [case.having(mask=masks[sequence % len(masks), 0]) for sequence, case in enumerate(cases)]
+
+    def misreadings(self, case: Case) -> dict[str, Case]:
+        it, heads, sinks = case.settings, len(case.x), case.operands.get("sinks")
+        right = slopes(it["max_bias"], heads)
+        other_slopes = {
+            "takes ALiBi's slopes as 2^(-max_bias * (head + 1) / heads), which holds only for a power of two": (
+                2 ** (-it["max_bias"] * np.arange(1, heads + 1) / heads)
+            ),
+            "counts the heads from 0 in ALiBi's slopes, where the first has the power 1": np.where(
+                np.arange(heads) < 1 << heads.bit_length() - 1, right / right[0], right
+            ),
+            "gives every head the first one's ALiBi slope": np.full(heads, right[0]),
+            "multiplies the mask or ALiBi's bias by scale too": right * it["scale"],
+        }
+        edges = {
+            "lets each query see one key after its own": (1, 0),
+            "hides each query's own key": (-1, 0),
+            "has a window that is one key too long": (0, 1),
+            "has a window that is one key too short": (0, -1),
+        }
+        return {
+            **{detail: case.having(slopes=wrong) for detail, wrong in other_slopes.items()},
+            **{detail: with_mask(case, whole_mask(case, *moved)) for detail, moved in edges.items()},
+            "multiplies the sinks by scale too": case.having(sinks=None if sinks is None else sinks * it["scale"]),
+            "gives every head the first one's sink": case.having(sinks=None if sinks is None else 0 * sinks + sinks[0]),
+        }
+
+    def formulas(self) -> Mapping[str, Formula]:
+        return usual_formulas(_scores)
