@@ -18,10 +18,13 @@ GET_ROWS(f32, copy_floats, 1, 4)
 GET_ROWS(f16, dequant_f16, 1, 2)
 GET_ROWS(bf16, dequant_bf16, 1, 2)
 
-#define SET_ROWS(type, convert, element_bytes)                                                                   \
-    void set_rows_##type(const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k) {         \
-        for (int64_t i = 0; i < rows; i++) convert(x + i * k, (char *)cache + indices[i] * k * element_bytes, k); \
+#define SET_ROWS(type, convert, block_length, block_bytes)                                                 \
+    void set_rows_##type(const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k) {   \
+        size_t row_bytes = (size_t)k / block_length * block_bytes;                                         \
+        for (int64_t i = 0; i < rows; i++) convert(x + i * k, (char *)cache + indices[i] * row_bytes, k);  \
     }
 
-SET_ROWS(f32, copy_floats, 4)
-SET_ROWS(f16, quant_f16, 2)
+SET_ROWS(f32, copy_floats, 1, 4)
+SET_ROWS(f16, quant_f16, 1, 2)
+SET_ROWS(bf16, quant_bf16, 1, 2)
+SET_ROWS(q8_0, quant_q8_0, 32, sizeof(block_q8_0))
