@@ -117,5 +117,5 @@ def test_a_bad_manifest_line(section, args, message):
 
 @needs_the_dumps_libm
 def test_kernels_with_tables_serve_a_replay(tmp_path):
-    lines = {name: PLANTED[name] for name in ("by_rows", "from_past", "complex_table")}
-    assert replayed(tmp_path, "rope.c", lines) == dict.fromkeys(lines, "exact")
+    verdicts = dict.fromkeys(("by_rows", "from_past", "complex_table", "with_keys"), "exact") | {"no_keys": "wrong"}
+    assert replayed(tmp_path, "rope.c", {name: PLANTED[name] for name in verdicts}) == verdicts

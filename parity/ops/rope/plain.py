@@ -13,6 +13,7 @@ from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
 from parity.ops.base import Case, Graph, Number, Pool, TracedNode
 from parity.ops.base.op import Operand, Setting, Spelling
+from parity.ops.rope.arithmetic import estimate
 from parity.ops.rope.pairs import NEOX, NORMAL
 from parity.ops.rope.rotation import ANGLE_SETTINGS, DIMS, FACTORS, OFFSET, YARNS, Rotation, cases_of_node, rope_graph
 from parity.ops.rope.tables import BY_POSITION, BY_TOKEN, follow_each_other, tables_for
@@ -81,6 +82,20 @@ class Rope(Rotation):
 
     def in_forms(self, case: Case, roles: Collection[str]) -> Mapping[str, Array | Number]:
         return {"n_past": int(case["positions"][0])} | tables_for(case, roles)
+
+    def equivalent(self, case: Case) -> Case | None:
+        """For a kernel that rotates queries and keys at once, x is both."""
+        from parity.ops.rope.query_and_key import QueryAndKeyRope  # a subclass of this
+
+        return None if self.pieces else replace(case.having(y=case.x), op=QueryAndKeyRope())
+
+    def assembled(self, case: Case, outputs: Sequence[Array]) -> Array:
+        """Where its two results differ, at least one is off, so the one that is further from the truth counts."""
+        queries, keys = np.hsplit(outputs[0], 2)
+        if queries.tobytes() != keys.tobytes():
+            exact = estimate(case).exact.reshape(queries.shape)
+            queries = np.where(np.isnan(queries) | (np.abs(queries - exact) >= np.abs(keys - exact)), queries, keys)
+        return np.ascontiguousarray(queries).reshape(case.out_shape)
 
     def _case(self, name: str, mode: str, x: Floats, positions: Sequence[int], **given: Number) -> Case:
         given["mode"] = ROPE_MODES[mode]
