@@ -187,7 +187,7 @@ class TopK(Sort):
 
     name = "top_k"
     out = Operand("out", ("rows", "places"), I32)
-    settings: ClassVar = {"top": Setting(1, aliases="topk|(n|num)?(experts?)?(used|active|selected|best|top)")}
+    settings: ClassVar = {"top": Setting(1, aliases="k|topk|(n|num)?(experts?)?(used|active|selected|best|top)")}
     largest: ClassVar = {"rows": 16_384, "k": 262_144}
     model_shapes = ((1, 128), (512, 128), (512, 256), (67, 512), (1, 151_936))  # experts, and a vocabulary
     nodes = ("TOP_K",)
