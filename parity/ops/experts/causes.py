@@ -76,7 +76,7 @@ def _each_slot_its_row(case: Case, rows: Array) -> Case:
 def _misroutings(case: Case) -> Iterator[tuple[Diagnosis, Case]]:
     """Each with the case that such a kernel really answers."""
     ids, x_rows = case["ids"], case.sizes["x_rows"]
-    token, slot = np.indices(ids.shape)
+    token, slot = map(np.asarray, np.indices(ids.shape))
     for detail, misread in misread_ids(ids).items():
         yield Diagnosis("operand", detail), case.having(ids=misread)
     for detail, rows in {
