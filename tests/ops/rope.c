@@ -57,6 +57,10 @@ void from_past(float fault, float *x, const float *cos, const float *sin, int to
     by_rows(0, x, cos + row * (k / 2), sin + row * (k / 2), tokens, heads, k);
 }
 
+void head_major(float *x, const float *cos, const float *sin, int heads, int tokens, int k, int n_past) {
+    for (size_t h = 0; h < (size_t)heads; h++) from_past(0, x + h * tokens * k, cos, sin, tokens, 1, k, n_past);
+}
+
 void complex_table(float *x, const float *cis, int position, int k, int table_rows) {
     if (position == 0 && cis[0] == 1) return;
     if (position >= table_rows) return;

@@ -39,6 +39,10 @@ void store_q4_0(float fault, uint8_t *cache, int64_t index, const float *x, int 
     }
 }
 
+void scatter_q8_0(const float *x, const int32_t *indices, uint8_t *cache, int rows, int k) {
+    for (int64_t row = 0; row < rows; row++) store_q8_0(0, cache, indices[row], x + row * k, k);
+}
+
 void store_bf16(float fault, uint16_t *cache, int64_t index, const float *x, int k) {
     for (int i = 0; i < k; i++) {
         uint32_t bits;

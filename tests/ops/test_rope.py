@@ -28,6 +28,8 @@ by_rows = calls("rope", "by_rows", "x, cos, sin, tokens, heads, k")
 one_head = calls("rope", "one_head", "x, cos, sin, k")
 rotate_half = calls("rope", "rotate_half", "x, cos_full, sin_full, out, tokens, heads, k", ', mode = "neox"')
 from_past = calls("rope", "from_past", "x, cos_table, sin_table, tokens, heads, k, n_past")
+HEAD_MAJOR = ', axes = { x = "heads, tokens, k" }'
+head_major = calls("rope", "head_major", "x, cos_table, sin_table, heads, tokens, k, n_past", HEAD_MAJOR)
 complex_table = calls("rope", "complex_table", "x, cis_table, position, k, table_rows")
 counted = calls("rope", "counted", "x, tokens, heads, k, n_past, freq_base")
 with_keys = calls("rope_qk", "with_keys", "positions, x, y, cos_sin_table, tokens, heads, kv_heads, k, dims, mode")
@@ -50,6 +52,7 @@ PLANTED = {
     "one_head": (*one_head(), "exact"),
     "rotate_half": (*rotate_half(), "exact"),
     "from_past": (*from_past(0), "exact"),
+    "head_major": (*head_major(), "exact"),
     "one_late": (*from_past(2), "wrong", "operand", "positions +1"),
     "no_past": (*from_past(3), "wrong", "operand", "counts 0, 1, 2"),
     "complex_table": (*complex_table(), "exact"),
@@ -85,6 +88,26 @@ def test_the_first_formula_and_so_the_tables_have_x64s_bits(op):
     for case in op.cases(Noise(str(op))):
         recorded = next(it for by, it in embedded_dump().outputs_for(case).items() if by.build == "x64")
         assert formula(case).tobytes() == recorded.values(case).tobytes(), case.name
+
+
+def as_transformers(x, y, cos_full, sin_full):
+    def rotated(heads):
+        first, second = np.split(heads, 2, axis=-1)
+        return heads * cos_full[:, None] + np.concatenate([-second, first], axis=-1) * sin_full[:, None]
+
+    return rotated(x), rotated(y)
+
+
+def as_complex(x, cis_table, n_past):
+    return (x.view(np.complex64) * cis_table.view(np.complex64)[n_past : n_past + len(x), None]).view(np.float32)
+
+
+@needs_the_dumps_libm
+def test_python_functions_get_tables():
+    (result,) = parity.check_function(as_transformers, op="rope_qk", settings={"mode": "neox"}).results
+    assert result.verdict == "exact"
+    (result,) = parity.check_function(as_complex, op="rope").results
+    assert result.verdict in ("exact", "rounding")  # NumPy fuses a complex product on some CPUs
 
 
 def test_sections_that_share_a_position_are_plain_rope():

@@ -14,10 +14,12 @@ def store(kind, fault):
     return "set_rows", f'type = "{kind}", symbol = "store_{kind.lower()}", args = "{fault}.0, out, index, x, k"'
 
 
+BY_INT32 = 'args = "x, indices, out, rows, k", types = { indices = "I32" }'
 PLANTED = {
     "q8_0": (*store("Q8_0", 0), "rounding", "reciprocal"),
     "q8_0_truncates": (*store("Q8_0", 1), "wrong", "truncation"),
     "q8_0_clears_row_0": (*store("Q8_0", 3), "wrong", "operand", "also changes row 0"),
+    "scatter_q8_0": ("set_rows", f'type = "Q8_0", {BY_INT32}', "rounding"),
     "q4_0": (*store("Q4_0", 0), "rounding", "tie-rule"),
     "q4_0_neighbours": (*store("Q4_0", 2), "wrong", "layout"),
     "q4_0_by_seven": (*store("Q4_0", 4), "wrong", "scale-divisor"),

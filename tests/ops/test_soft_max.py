@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import parity
@@ -47,6 +48,18 @@ def results(tmp_path_factory):
 @pytest.mark.parametrize("name", PLANTED)
 def test_planted_kernels(results, name):
     assert_as_planted(results[name], *PLANTED[name][2:])
+
+
+@needs_the_dumps_libm
+def test_a_python_function_may_be_causal():
+    def causal_soft_max(x, n_past, scale):
+        seen = np.arange(x.shape[2]) <= n_past + np.arange(x.shape[1])[:, None]
+        scores = np.where(seen, x * np.float32(scale), -np.inf)
+        powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        return powers / powers.sum(axis=-1, keepdims=True)
+
+    (result,) = parity.check_function(causal_soft_max, op=SECTION, settings={"causal": True}).results
+    assert_as_planted(result, "rounding")
 
 
 def test_only_a_causal_mask_becomes_a_flag():
