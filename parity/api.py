@@ -15,7 +15,7 @@ from parity.report.terminal import failures
 from parity.report.wording import conclusion
 from parity.subjects.callable import PythonSubject
 from parity.subjects.manifest import parse_op
-from parity.subjects.tensors import Arrays, Tensors
+from parity.subjects.tensors import Arrays, Tensors, type_name
 
 
 class CommonOptions(TypedDict, total=False):
@@ -58,8 +58,8 @@ def check_function(
     model: str | Path | None = None,
     tensors: Literal["numpy", "torch"] = "numpy",
     device: str | None = None,
-    floats: TypeName | None = None,
-    types: Mapping[str, TypeName] | None = None,
+    floats: object = None,
+    types: Mapping[str, object] | None = None,
     axes: Mapping[str, str] | None = None,
     fixed: Mapping[str, int | str] | None = None,
     limits: Mapping[str, int] | None = None,
@@ -93,8 +93,8 @@ def check_function(
     usual = "F32" if F32 in kind.formats else kind.formats[0].name
     tables = {"axes": axes, "fixed": fixed, "limits": limits}
     keys: dict[str, Any] = {**(settings or {}), **{key: table for key, table in tables.items() if table}}
-    keys |= {"types": {role: by_name(name).name for role, name in types.items()}} if types else {}
-    keys |= {"floats": by_name(floats).name} if floats else {}
+    keys |= {"types": {role: type_name(name) for role, name in types.items()}} if types else {}
+    keys |= {"floats": type_name(floats)} if floats is not None else {}
     arrays = Tensors(device or "cpu") if tensors == "torch" else Arrays()
     subject = PythonSubject(function, *parse_op(kind, first.strip() or usual, x, second.strip()), keys, arrays)
     with Checker(Request.of(model=model, **options)) as checker, progress_bar() as progress:

@@ -82,15 +82,16 @@ def old_contents(trials: Trials) -> Diagnosis | None:
     lab, case, layout = trials.lab, trials.case, trials.finding.layout
     results = [it.role for it in case.op.results() if it.role in trials.kernel.roles]
     require(results and not case.op.updates)
-    out = case.places(lab.bad)[0] if case.op.pieces else "out"
-    out = out if out in results else results[0]
-    cleared = lab.output(case, replace(layout, cleared=out))
-    if layout.poison == NAN_POISON and lab.explains(case, cleared):
-        return Diagnosis("reads-old-output", f"reads {out} before writing it: it is right unless {out} starts as NaN")
-    # Where zero is the right value, a kernel that writes nothing would pass too.
-    if cleared[lab.bad].any() and lab.explains(case, cleared):
-        verb = "merges its bits into" if case.op.writes_blocks else "adds to"
-        return Diagnosis("accumulates", f"{verb} what {out} held before: it is right only when {out} starts as zeros")
+    for out in results:
+        cleared = lab.output(case, replace(layout, cleared=out))
+        if layout.poison == NAN_POISON and lab.explains(case, cleared):
+            detail = f"reads {out} before writing it: it is right unless {out} starts as NaN"
+            return Diagnosis("reads-old-output", detail)
+        # Where zero is the right value, a kernel that writes nothing would pass too.
+        if cleared[lab.bad].any() and lab.explains(case, cleared):
+            verb = "merges its bits into" if case.op.writes_blocks else "adds to"
+            detail = f"{verb} what {out} held before: it is right only when {out} starts as zeros"
+            return Diagnosis("accumulates", detail)
     if trials.kernel.scratch and lab.is_right(case, replace(layout, cleared="scratch")):
         return Diagnosis("dirty-scratch", "is right only when the scratch buffer starts as zeros")
     return None

@@ -26,7 +26,7 @@ from parity.native.targets import ASK_FOR_TILES, host_has_tiles
 from parity.ops.base import Case, Finding, Layout
 from parity.subjects.ggml_files import base_library_of
 from parity.subjects.invocation import CallGrid, Invocation, NativeSubject
-from parity.subjects.signature import POINTER_ROLES, Parameter, Struct, dtype_of
+from parity.subjects.signature import Parameter, Struct, dtype_of
 
 MOST_CHECKS = 8
 C_TYPES = {"f": "float", "d": "double", "f32": "float", "f64": "double", "bool": "_Bool"}
@@ -53,7 +53,7 @@ def _c_type(parameter: Parameter) -> str:
     value = parameter.value
     if isinstance(value, Struct):
         return _c_struct(value) if value.is_member else "void *"
-    return "void *" if value in POINTER_ROLES else C_TYPES.get(parameter.width, f"{dtype_of(parameter.width)}_t")
+    return "void *" if parameter.is_pointer else C_TYPES.get(parameter.width, f"{dtype_of(parameter.width)}_t")
 
 
 def _c_struct(struct: Struct) -> str:
@@ -72,7 +72,7 @@ def _literal(plan: Invocation, parameter: Parameter, values: Mapping[str, Any]) 
         fields = f"{{{', '.join(_literal(plan, it, values) for it in struct.fields)}}}"
         return fields if struct.is_member else f"&({_c_struct(struct)}){fields}"
     value: Any = parameter.argument(values)
-    if parameter.value in POINTER_ROLES:
+    if parameter.is_pointer:
         return _pointer(plan, int(value))
     return _c_double(value) if parameter.kind in "fd" else str(int(value))
 

@@ -173,11 +173,13 @@ class Tally:
             # A generated case only asks whether a reference that passes so far still does, where that can be known.
             if not (is_allowed or is_equal if decides else is_allowed and is_equal and score.values):
                 continue
-            functions = case.op.libm_of(case)
-            if functions and (gap := libm_gap(functions, self.subject.libm, judge.oracle.libm(reference.build))):
+            functions, expected = case.op.libm_of(case), judge.expected(reference)
+            gap = functions and libm_gap(functions, self.subject.libm, judge.oracle.libm(reference.build))
+            # Another libm excuses a difference. Equal bits count all the same: a kernel may not call libm at all.
+            if gap and not (isinstance(expected, Expected) and got.differs_from(expected) is None):
                 if decides:
                     score.unknown, score.libm_gap = score.unknown or case.name, gap
-            elif isinstance(expected := judge.expected(reference), Expected):
+            elif isinstance(expected, Expected):
                 mask = got.differs_from(expected)
                 if mask is not None and undecided is not None:
                     if reference == closest and not score.differing and (mask & undecided).any():

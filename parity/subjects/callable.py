@@ -86,7 +86,7 @@ class PythonSubject(Subject):
     def _arguments(self, case: Case) -> tuple[dict[str, tuple[Array, Format | None]], dict[str, Any]]:
         """Its arrays, and its other keywords."""
         op, roles = case.op, self.kernel.roles
-        forms = op.in_forms(case, roles)
+        forms = op.in_forms(case, self.kernel.knows)
         absent = [it for it in op.operands if it.role in roles and it.role not in case and it.role not in forms]
         neutral = {it.role: case.neutral(it) for it in absent if not self.kernel.gets_null_for(it)}
         given = {**op.passed(case, self.kernel.x), **neutral, **case.settings, **forms}

@@ -109,13 +109,13 @@ class Invocation:
         self.writable = list(kernel.holders)
         for role in self.contents:
             self._place(role, role)
-        for piece in (it for it in op.pieces if it.overwrites and it.role in roles):
-            if along := [axis for axis, step in steps.items() if axis not in piece.axes and case.sizes[axis] > step]:
-                self._carry(piece, *along)
+        for state, axis in kernel.carried:
+            if state.role in roles and case.sizes[axis] > 1:
+                self._carry(state, axis)
 
     def _gather(self) -> dict[str, Content]:
         case, op, kernel, contents = self.case, self.case.op, self.kernel, {}
-        forms = op.in_forms(case, kernel.roles)
+        forms = op.in_forms(case, kernel.knows)
         passed = {**op.passed(case, kernel.x), **{role: it for role, it in forms.items() if isinstance(it, np.ndarray)}}
         self.values |= {role: it for role, it in forms.items() if role not in passed}
         for operand in (it for it in op.operands if kernel.roles & {it.role, it.by_value}):
@@ -178,7 +178,7 @@ class Invocation:
         spare, source, first = f"earlier_{piece.role}", str(piece.overwrites), self._indices[axis]
         self._place(piece.role, spare)
         self.writable.append(spare)
-        is_own_turn = (self.case.sizes[axis] - first) // self.kernel.steps[axis] % 2
+        is_own_turn = (self.case.sizes[axis] - first) % 2
         own, other = self.values[piece.role], self.values[spare]
         self.values[piece.role] = np.where(is_own_turn, own, other)
         self.values[source] = np.where(first, np.where(is_own_turn, other, own), self.values[source])
@@ -267,7 +267,7 @@ class Invocation:
         op, holders = self.case.op, self.kernel.holders
         held = zip(op.results(), holders, strict=True)
         written = {role: self._result(it, role) for it, role in held if role in self.buffers}
-        results = op.gathered(self.case, self.kernel.roles, written)
+        results = op.gathered(self.case, self.kernel.knows, written)
         output = self.case.joined([results[role] for role in holders]) if op.pieces else results[holders[0]]
         if self.case is self._asked:
             return output

@@ -1,15 +1,17 @@
 """One line of a manifest: a function, the op that it computes, and how it is called."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from parity.formats import Format
 from parity.ops.base import Case, Number, Op, Operand, Sizes, size_words
-from parity.subjects.narrow import Types
+from parity.subjects.narrow import PRECISIONS, Types
 from parity.subjects.signature import Call, largest_of
 from parity.subjects.storage import LEAST_GAP, Spacing, Storage, buffers_of, spacings_of
 
 SPLIT_ROLES = ("ith", "nth", "row_begin", "row_end")
+MOST_ROUNDED_STATES = 8  # a narrow state is rounded after each call, which the op's bound does not know of
 Ties = tuple[tuple[str, int | str], ...]  # of each axis that is not free, its length or the axis that it equals
 
 
@@ -64,8 +66,19 @@ class Kernel:
 
     @cached_property
     def told(self) -> frozenset[str]:
-        """Its roles, and those that it gets in another form."""
-        return self.roles.union(*(meant for role, meant in self.op.forms.items() if role in self.roles))
+        """Its roles, and those that it gets in another form, unless it has them built in."""
+        in_forms = {it for role, meant in self.op.forms.items() if role in self.roles for it in meant}
+        return self.roles | (in_forms - dict(self.built_in).keys())
+
+    @cached_property
+    def knows(self) -> frozenset[str]:
+        """What a form need not express: its roles, its built-in settings, and the axes that one call covers."""
+        return self.roles.union(dict(self.built_in), self.axes if self.in_c else self.op.axes)
+
+    @property
+    def is_plain(self) -> bool:
+        """It takes any size, and its buffers as the op declares them, in no struct."""
+        return not (self.fixed or self.orders or self.types) and self.call.leaves == list(self.call.parameters)
 
     @cached_property
     def ties(self) -> Ties:
@@ -76,7 +89,10 @@ class Kernel:
     def _tiles(self) -> dict[str, int]:
         """The fixed sizes that a larger case can be cut into."""
         cut = {*self.op.axes, *["k"] * self.in_stretches} - self.op.sizes.keys()
-        return {axis: size for axis, size in self.fixed if axis in cut and isinstance(size, int)}
+        # Lines that only fill the last tile would change a state, and a form may count them.
+        is_apart = not (self.op.pieces or self.roles & self.op.forms.keys())
+        tiles = {axis: size for axis, size in self.fixed if axis in cut and isinstance(size, int)}
+        return {axis: size for axis, size in tiles.items() if is_apart or size == 1}
 
     @cached_property
     def steps(self) -> dict[str, int]:
@@ -160,19 +176,30 @@ class Kernel:
     def gets_null_for(self, operand: Operand) -> bool:
         return operand.neutral is None or (operand.null if self.takes_null is None else self.takes_null)
 
-    def _can_fill(self, axis: str) -> bool:
-        """Whether more lines leave the others' results alone. A state sums over them, and a form may count them."""
-        has_state = any(axis not in it.axes for it in self.op.pieces)
-        return axis != "k" and not has_state and not self.roles & self.op.forms.keys()
+    @cached_property
+    def carried(self) -> list[tuple[Operand, str]]:
+        """Each state that goes from one call to the next, with the axis along which it does."""
+        states = (it for it in self.op.pieces if it.overwrites and self.in_c)
+        return [(it, axis) for it in states for axis in self.steps if axis not in it.axes]
+
+    def _most_calls(self, state: Operand) -> float:
+        """That one state may go through."""
+        old = self.storages[str(state.overwrites)]
+        new = self.storages[state.role] if state.role in self.roles else old
+        if (old.format, old.order) != (new.format, new.order) or (old is not new and (old.spacings or new.spacings)):
+            return 1
+        return MOST_ROUNDED_STATES if new.format in PRECISIONS else math.inf
 
     def size_refusal(self, case: Case) -> str | None:
         """Why it cannot even be called on the case."""
         for axis, to in self.ties:
             if case.sizes[axis] != (size := case.sizes[to] if isinstance(to, str) else to):
                 return f"takes only {size_words(axis, size)} here, not {case.sizes[axis]:,}"
-        for axis, step in self.steps.items():
-            if case.sizes[axis] % step and not self._can_fill(axis):
-                return f"takes {size_words(axis, step)} a call, which does not divide {case.sizes[axis]:,}"
+        if self.in_stretches and case.k % self.steps["k"]:
+            return f"takes {self.steps['k']} elements a call, which do not fill a row of {case.k:,}"
+        for state, axis in self.carried:
+            if case.sizes[axis] > self._most_calls(state):
+                return f"cannot carry its {state.overwrites} over {size_words(axis, case.sizes[axis])}"
         return None
 
     def refusal(self, case: Case) -> str | None:

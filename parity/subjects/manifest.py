@@ -186,13 +186,13 @@ def parse_kernel(kind: type[Op], name: str, keys: Mapping[str, Any]) -> Kernel:
 
     def helper(key: str, *roles: str) -> Call | None:
         with _inside(key):
-            return parse_call(keys[key], (*QUERY_ROLES, *kind.axes, *kind.sizes, *roles)) if key in keys else None
+            return parse_call(keys[key], (*QUERY_ROLES, *kind.axes, *kind.sizes, *roles), kind) if key in keys else None
 
     roles, of_packed = (*roles_of(kind), *spacings_of(kind)), spacings_of(kind).items()
     kernel = Kernel(
         name,
         *parse_op(kind, keys.get(kind.format_key or "", "F32"), keys.get("x", ""), keys.get(kind.second_key or "")),
-        call=parse_arguments(keys.get("symbol", name), ", ".join(_strings(keys, "args")), roles),
+        call=parse_arguments(keys.get("symbol", name), ", ".join(_strings(keys, "args")), roles, kind),
         against=_against(keys),
         returns=parse_width(keys.get("returns", "f32")),
         scratch=helper("scratch"),

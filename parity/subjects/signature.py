@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from parity.arrays import Array
 from parity.errors import ParityError, nearest, unsupported
 from parity.native.call_table import MOST_ARGUMENTS, Argument
 from parity.ops import OPS
+from parity.ops.base import Op
 
 # Each one's kind in a worker's signatures. A narrow integer fills its register, extended as its callee may assume.
 WIDTHS = {"i32": "i", "u32": "i", "i64": "q", "u64": "q", "f32": "f", "f64": "d"}
@@ -25,6 +26,23 @@ POINTER_ROLES = {"out", "scratch", "packed", *(it.role for op in OPS.values() fo
 FLOAT_ROLES = {name for op in OPS.values() for name, it in op.settings.items() if isinstance(it.default, float)}
 
 Put = Callable[[Array], int]  # copies into the callee's memory, and gives the address
+
+
+class Vocabulary(NamedTuple):
+    """The roles that a call may name."""
+
+    roles: Collection[str]
+    pointers: Collection[str]
+    floats: Collection[str]
+
+    @classmethod
+    def of(cls, roles: Collection[str], op: type[Op] | None) -> Self:
+        """One op's setting may have the name of another's buffer."""
+        if op is None:
+            return cls(roles, POINTER_ROLES, FLOAT_ROLES)
+        pointers = {"out", "scratch", "packed", *(it.role for it in (*op.operands, *op.pieces))}
+        integers = {*op.axes, *op.sizes, *(name for name, it in op.settings.items() if isinstance(it.default, int))}
+        return cls(roles, pointers, FLOAT_ROLES - pointers - integers)
 
 
 def dtype_of(width: str) -> np.dtype[Any]:
@@ -41,6 +59,7 @@ class Parameter:
     kind: str  # as in a worker's signatures
     width: str = "i64"
     also: tuple[str, ...] = ()  # the other roles that it stands for, which must then have its value
+    is_pointer: bool = False  # to one of the buffers
 
     def renamed(self, names: Mapping[str, str]) -> Self:
         if isinstance(self.value, Struct):
@@ -128,17 +147,17 @@ def _known_role(word: str, roles: Collection[str]) -> str:
     return word
 
 
-def _scalar(text: str, roles: Collection[str], is_field: bool) -> Parameter:
+def _scalar(text: str, known: Vocabulary, is_field: bool) -> Parameter:
     word, _, stated = (part.strip() for part in text.partition(":"))
     if word.lower() in ("true", "false"):
         word, stated = str(int(word.lower() == "true")), stated or "bool"
-    width = stated or ("f32" if REAL.fullmatch(word) or word in FLOAT_ROLES else "i64")
+    width = stated or ("f32" if REAL.fullmatch(word) or word in known.floats else "i64")
     kind = parse_width(width)
-    if word in FLOAT_ROLES and word in roles:
+    if word in known.floats and word in known.roles:
         if kind not in "fd":
             raise ParityError(f"{word!r} is a float, and cannot be passed as {width}.")
         return Parameter(word, kind, width)
-    if kind in "fd" and word not in FLOAT_ROLES:
+    if kind in "fd" and word not in known.floats:
         if not (REAL.fullmatch(word) or word.removeprefix("-").isdecimal()):
             raise ParityError(f"{word!r} cannot be passed as {width}; only a number can.")
         return Parameter(float(word), kind, width)
@@ -149,11 +168,11 @@ def _scalar(text: str, roles: Collection[str], is_field: bool) -> Parameter:
     if INTEGER.fullmatch(word):
         parameter = Parameter(_integer(word, width), kind, width)
     else:
-        first, *others = (_known_role(it.strip(), roles) for it in word.split("="))
-        parameter = Parameter(first, kind, width, tuple(others))
-    if word in POINTER_ROLES and kind != "q":
+        first, *others = (_known_role(it.strip(), known.roles) for it in word.split("="))
+        parameter = Parameter(first, kind, width, tuple(others), first in known.pointers)
+    if word in known.pointers and kind != "q":
         raise ParityError(f"{word!r} is a pointer, which takes no width.")
-    if is_field and not stated and word not in POINTER_ROLES:
+    if is_field and not stated and word not in known.pointers:
         raise ParityError(f"in a struct, an integer's width decides the layout. Write {word}:i32 or {word}:i64.")
     return parameter
 
@@ -172,28 +191,28 @@ def _words(text: str) -> list[str]:
     return [*words, text[start:]] if text else []
 
 
-def _parameter(text: str, roles: Collection[str], is_field: bool = False) -> Parameter:
+def _parameter(text: str, known: Vocabulary, is_field: bool = False) -> Parameter:
     if not (found := STRUCT.fullmatch(text.strip())):
-        return _scalar(text, roles, is_field)
+        return _scalar(text, known, is_field)
     if not (found[1] or is_field):
         raise ParityError("a struct by value is not supported. For a pointer to one, write &{...}.")
-    if not (fields := tuple(_parameter(word, roles, is_field=True) for word in _words(found[2]))):
+    if not (fields := tuple(_parameter(word, known, is_field=True) for word in _words(found[2]))):
         raise ParityError("a struct needs a field.")
     return Parameter(Struct(fields, is_member=not found[1]), "q")
 
 
-def parse_arguments(symbol: str, text: str, roles: Collection[str]) -> Call:
+def parse_arguments(symbol: str, text: str, roles: Collection[str], op: type[Op] | None = None) -> Call:
     words = _words(text)
     if len(words) > MOST_ARGUMENTS:
         raise ParityError(f"{len(words)} arguments are more than the limit of {MOST_ARGUMENTS}.")
-    call = Call(symbol, tuple(_parameter(word, roles) for word in words))
+    call = Call(symbol, tuple(_parameter(word, Vocabulary.of(roles, op)) for word in words))
     if sum(kind in "fd" for kind in call.kinds) > MOST_FLOATS:
         raise ParityError(f"more than {MOST_FLOATS} float arguments are not supported.")
     return call
 
 
-def parse_call(text: str, roles: Collection[str]) -> Call:
+def parse_call(text: str, roles: Collection[str], op: type[Op] | None = None) -> Call:
     """`symbol` or `symbol(arguments)`."""
     if not (found := CALL.fullmatch(text)):
         raise ParityError(f"{text!r} is not a call. Write it as name(argument, ...).")
-    return parse_arguments(found[1], found[2] or "", roles)
+    return parse_arguments(found[1], found[2] or "", roles, op)

@@ -10,6 +10,14 @@ from parity.arrays import Array
 from parity.errors import ParityError
 from parity.formats import BF16, Format
 
+DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "int32": "I32", "int64": "I64"}
+
+
+def type_name(given: Any) -> str:
+    """ggml's, of that or of a dtype of NumPy or PyTorch."""
+    text = str(getattr(given, "__name__", None) or getattr(given, "name", given))
+    return DTYPES.get(text.removeprefix("torch."), text)
+
 
 class Arrays:
     """NumPy has no BF16, so such values are uint16."""

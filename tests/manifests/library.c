@@ -100,6 +100,62 @@ void add_one_stride(const float *x, const float *y, float *out, int rows, int k,
         for (int i = 0; i < k; i++) out[row * stride + i] = x[row * stride + i] + y[row * (FAULT ? k : stride) + i];
 }
 
+typedef struct {
+    const float *q, *k, *v;
+    float *out;
+    int32_t heads, kv_heads, tokens, keys, size, capacity;
+    bool causal;
+    uint16_t window;
+    float scale;
+} attention;
+
+/* Heads come first, the caches have room for more keys, and V is transposed. */
+void attend(const attention *a) {
+    int64_t size = a->size, each_head = a->capacity * size;
+    for (int head = 0; head < a->heads; head++)
+        for (int token = 0; token < a->tokens; token++) {
+            int kv_head = head / (a->heads / a->kv_heads), end = a->causal ? a->keys - a->tokens + token + 1 : a->keys;
+            const float *q = a->q + (head * a->tokens + token) * size, *k = a->k + kv_head * each_head;
+            double sums[size], total = 0, top = -INFINITY;
+            memset(sums, 0, sizeof sums);
+            for (int key = a->window && end > a->window ? end - a->window : 0; key < end; key++) {
+                double score = 0;
+                for (int i = 0; i < size; i++) score += (double)q[i] * k[key * size + i] * a->scale;
+                double next = fmax(top, score), kept = exp(top - next), weight = exp(score - next);
+                top = next;
+                total = total * kept + weight;
+                for (int i = 0; i < size; i++)
+                    sums[i] = sums[i] * kept + weight * a->v[kv_head * each_head + i * (FAULT ? a->keys : a->capacity) + key];
+            }
+            for (int i = 0; i < size; i++) a->out[(token * a->heads + head) * size + i] = sums[i] / total;
+        }
+}
+
+/* Two results, and a state that goes from call to call. Time comes before the channels in it. */
+void conv_step(const float *x, const float *state, const float *weight, float *out, float *next, int channels, int k) {
+    for (int c = 0; c < channels; c++) {
+        float sum = 0;
+        for (int i = 0; i < k; i++) {
+            float value = i < k - 1 ? state[i * channels + c] : x[c];
+            sum += value * weight[c * k + i];
+            if (i) next[FAULT ? c * (k - 1) + i - 1 : (i - 1) * channels + c] = value;
+        }
+        out[c] = sum;
+    }
+}
+
+void best_in_64_bits(const float *x, int64_t *out, int k, int top) {
+    for (int place = 0; place < top; place++) {
+        int64_t best = -1;
+        for (int i = 0; i < k; i++) {
+            bool taken = false;
+            for (int j = 0; j < place; j++) taken |= (int32_t)out[j] == i;
+            if (!taken && (best < 0 || x[i] > x[best])) best = i;
+        }
+        memcpy(out + place, &best, FAULT ? 4 : 8);
+    }
+}
+
 /* Types */
 
 void add_brain(const brain *x, const brain *y, brain *out, int k) {

@@ -12,12 +12,16 @@ MANIFEST = Path(__file__).with_name("library.toml")
 # Without a live llama.cpp, nothing has the bits of rounded inputs, or of a size that no dump has.
 UNRECORDED = ("add_brain", "norm_half", "norm_80")
 NARROW_STEPS = ("norm_in_brain", "soft_max_in_half")
+LIVE = {"attend": "rounding", "conv_step": "exact", "best_in_64_bits": "exact"}
 CAUSES = {
     "rope_heads_first": "stride",
     "rope_strided": "stride",
     "gemm_column_major": "stride",
     "gemv_k_first": "wrong-in-batch",
     "add_one_stride": "stride",
+    "attend": "stride",
+    "conv_step": "unexplained",
+    "best_in_64_bits": "unexplained",
     "add_brain": "truncation",
     "unpack_to_half": "unexplained",
     "gemv_to_brain": "not-written",
@@ -39,11 +43,17 @@ def test_every_kernel_has_a_fault():
     assert {name for it in sections for name in it} == CAUSES.keys()
 
 
-@pytest.mark.parametrize("name", CAUSES)
+@pytest.mark.parametrize("name", [it for it in CAUSES if it not in LIVE])
 def test_a_sound_kernel(sound, name):
     expected = dict.fromkeys(UNRECORDED, ("unchecked", "no-reference"))
     expected |= dict.fromkeys(NARROW_STEPS, ("approximate", "half-precision"))
     assert (sound[name].verdict, sound[name].cause) == expected.get(name, ("exact", None)), sound[name].detail
+    assert sound[name].generated
+
+
+@pytest.mark.parametrize("name", LIVE)
+def test_a_sound_kernel_with_inner_sizes_or_several_results(sound, name):
+    assert sound[name].verdict in (LIVE[name], "unchecked"), sound[name].detail
     assert sound[name].generated
 
 
@@ -60,8 +70,9 @@ def test_one_block_kernels_get_whole_rows(sound):
 
 
 def test_a_live_llama_has_the_other_bits(libraries, pinned_llama):
-    report = parity.check(kernels=MANIFEST, lib=libraries[0], llama=pinned_llama, select=" or ".join(UNRECORDED))
-    assert {it.kernel: (it.verdict, it.source) for it in report.results} == dict.fromkeys(UNRECORDED, ("exact", "live"))
+    expected = dict.fromkeys(UNRECORDED, "exact") | LIVE
+    report = parity.check(kernels=MANIFEST, lib=libraries[0], llama=pinned_llama, select=" or ".join(expected))
+    assert {it.kernel: it.verdict for it in report.results if it.source == "live"} == expected
 
 
 @pytest.mark.parametrize("name", CAUSES)
