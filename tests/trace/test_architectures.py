@@ -12,7 +12,7 @@ from parity.jobs.replay.numpy_stand_in import NumpyOrders
 from parity.jobs.replay.run import replay_trace
 from parity.jobs.request import Request
 from parity.locate import FIXTURES
-from parity.native.targets import HOST_ARCH, best_isa, isas
+from parity.native.targets import HOST_ARCH, best_isa
 from parity.ops import OPS
 from parity.ops.base import Reference
 from parity.ops.suite import Suite
@@ -40,8 +40,8 @@ def traced(tmp_path):
     return trace
 
 
-def replay(trace, model, isa=None):
-    return replay_trace(trace.path, Request.of(model=model, isa=isa or best_isa().name))
+def replay(trace, model):
+    return replay_trace(trace.path, Request.of(model=model, isa=best_isa().name))
 
 
 def assert_exact_by_kernels(report):
@@ -51,12 +51,10 @@ def assert_exact_by_kernels(report):
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_an_architecture_replays_to_the_pins_logits(traced, pinned_llama, name):
+def test_an_architecture_replays_to_the_pins_logits_on_every_build(traced, pinned_llama, name):
     trace, model = traced(ARCHITECTURES[name], pinned_llama)
     assert all(0.5 < step.logits.std() < 2 for step in trace.steps)
-    # Besides the best, the architectures take the builds in turn.
-    other = list(isas())[list(ARCHITECTURES).index(name) % len(isas())]
-    assert_exact_by_kernels(replay(trace, model, f"{best_isa().name},{other}"))
+    assert_exact_by_kernels(replay_trace(trace.path, Request.of(model=model)))
 
 
 def assert_supplied_and_sound(report):
