@@ -1,18 +1,33 @@
 """Tries manifest lines on a function until one computes the op. `init --probe` and `check` both search this way."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice, product
+from itertools import chain, islice, product
 from typing import Generic, TypeVar
 
-from parity.diagnose.fit import Budget, Fit, Prober, Spent, may_be_anything, plain_probe, telling_probes
-from parity.ops.base import Number
+import numpy as np
+
+from parity.diagnose.fit import (
+    Budget,
+    Fit,
+    Probe,
+    Prober,
+    Spent,
+    hazardous_probe,
+    may_be_anything,
+    plain_probe,
+    telling_probes,
+)
+from parity.ops.base import Layout, Number, Setting
 from parity.ops.base.fitting import _fitted
 from parity.subjects.draft.doubts import open_settings
 from parity.subjects.invocation import NativeSubject
 from parity.subjects.kernel import Kernel
 
 Line = TypeVar("Line")
+Showing = Callable[[Kernel], tuple[Probe | None, Layout]]  # the probe to which a setting is fitted
 MOST_VARIANTS = 32
 
 
@@ -46,13 +61,22 @@ def _with_settings(kernel: Kernel, settings: Iterable[tuple[str, Number]]) -> Ke
     return replace(kernel, built_in=tuple((dict(kernel.built_in) | dict(settings)).items()))
 
 
+def _is_sound(value: Number, setting: Setting) -> bool:
+    """An eps of 0 or a limit of infinity is no setting, but the lack of one."""
+    return math.isfinite(value) and not (may_be_anything(setting) and value == 0)
+
+
 def _usual_settings(kernel: Kernel) -> Iterator[Kernel]:
-    """The defaults come first. A float of 0 is no setting but a bug: a kernel without its eps."""
+    """The defaults come first."""
     names, choices = open_settings(kernel), []
     for setting in map(kernel.op.settings.__getitem__, names):
-        choices.append(dict.fromkeys((setting.default, *(it for it in setting.usual if it or setting.names))))
+        choices.append(dict.fromkeys((setting.default, *(it for it in setting.usual if _is_sound(it, setting)))))
     for values in islice(product(*choices), MOST_VARIANTS):
         yield _with_settings(kernel, zip(names, values, strict=True))
+
+
+def _quietest(kernel: Kernel) -> tuple[Probe | None, Layout]:
+    return [*telling_probes(kernel)][-1]
 
 
 class Search:
@@ -76,20 +100,33 @@ class Search:
                 if not attempt.plain.is_clean:  # which no setting mends
                     return
 
-    def _unusual_settings(self, line: Line, kernel: Kernel) -> Iterator[Attempt[Line]]:
-        """Each is fitted to the last probe, whose inputs show it best."""
+    def _unusual_settings(self, line: Line, kernel: Kernel, showing: Showing) -> Iterator[Attempt[Line]]:
         for name in (it for it in open_settings(kernel) if may_be_anything(kernel.op.settings[it])):
             variants = {it.built_in: it for it in (_with_settings(it, [(name, 1.0)]) for it in _usual_settings(kernel))}
             for variant in variants.values():
-                *_, (probe, layout) = telling_probes(variant)
+                probe, layout = showing(variant)
                 if not (probe and probe.suits(variant)):
                     continue
                 self.budget.spend()
                 if (output := NativeSubject(variant, self.prober.library).run(probe.case, layout).output) is None:
                     return
-                for value in islice(_fitted(probe.case, output, name), 3):
+                with np.errstate(all="ignore"):
+                    values = _fitted(probe.case, output, name)
+                for value in islice(values, 3):
                     if value >= min(filter(None, kernel.op.settings[name].usual)) / 100:
                         yield from filter(None, [self.attempt(line, _with_settings(variant, [(name, value)]))])
+
+    def _settled(self, found: Attempt[Line], kernel: Kernel) -> Attempt[Line]:
+        """Some built-in settings, such as a limit, show only on large values."""
+
+        def holds(it: Attempt[Line]) -> bool:
+            hazards = it.passes and self.prober.fit(it.kernel, *hazardous_probe(it.kernel), self.budget)
+            return it.passes and (not hazards or hazards.passes)
+
+        others = chain(self._variants(found.line, kernel), self._unusual_settings(found.line, kernel, hazardous_probe))
+        with suppress(Spent):
+            return next(filter(holds, chain([found], others)), found) if open_settings(kernel) else found
+        return found
 
     def best(self, lines: Iterable[tuple[Line, Kernel]]) -> Attempt[Line] | None:
         """The first that passes, or else the nearest."""
@@ -100,13 +137,15 @@ class Search:
                 self.lines, self.was_clean = self.lines + 1, False
                 for attempt in self._variants(line, kernel):
                     if attempt.passes:
-                        return attempt
+                        return self._settled(attempt, kernel)
                     self.was_clean = attempt.plain.is_clean
                     best = attempt if best is None or attempt.rank < best.rank else best
                 is_clean = best and best.line is line and best.plain.is_clean
                 if best and is_clean and (best.is_near or not has_fitted):
                     has_fitted = True
-                    if fitted := next((it for it in self._unusual_settings(line, kernel) if it.passes), None):
+                    if fitted := next(
+                        (it for it in self._unusual_settings(line, kernel, _quietest) if it.passes), None
+                    ):
                         return fitted
         except Spent:
             self.is_cut_short = True

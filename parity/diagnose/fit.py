@@ -20,10 +20,12 @@ from parity.subjects.library import Library
 
 # Whole tiles and vectors, so that a dropped tail does not hide which argument is which; and sizes that are neither.
 ROUND_SIZES, ODD_SIZES = (16, 24, 40, 8, 48, 12, 32, 4, 6, 2), (7, 5, 3, 9, 2, 6, 11, 4)
+LITTLE_WORK = 1 << 20
 HEAD_SIZED = 1024  # an op whose rows are never longer gets short ones, for kernels that keep a head on the stack
 QUIET, SILENT = 2.0**-10, 2.0**-45  # values this small show an eps, and these the least of them
+FIRST_POSITION = 13
 ROOM = 1 << 23  # bytes behind each buffer. Most wrong lines stay within them, which saves a crash
-RIGHT, NEAR, WILD = 0.05, 0.3, 1e6  # distances
+RIGHT, NEAR, WILD = 0.05, 0.3, 1e3  # distances
 MOSTLY = 0.75  # of the values
 Settings = tuple[tuple[str, Number], ...]
 
@@ -85,7 +87,8 @@ class Probe:
         # Under a wrong type, bytes may read as scales so wild that the bound allows anything.
         could_be_right = distance <= (1 if case.op.writes_blocks else RIGHT)
         is_right = could_be_right and self.arithmetic.judge(case.canonical(output)).bad is None
-        cosine = got @ ideal / np.linalg.norm(got) / length
+        # Any two outputs that are all positive point nearly the same way, so they must also vary together.
+        cosine = min(got @ ideal / np.linalg.norm(got) / length, np.corrcoef(got, ideal)[0, 1] if got.size > 1 else 1)
         agree = np.isclose(got, ideal, rtol=2.0**-9, atol=0)[ideal != 0]
         is_mostly_right = agree.sum() > MOSTLY * agree.size - 1
         is_near = is_right or bool(cosine >= math.sqrt(1 - NEAR**2) or is_mostly_right)
@@ -122,7 +125,7 @@ class Shape(NamedTuple):
             return tied(op, self.ties, sizes | {"k": sizes["k"] // unit * unit})
 
         fitting = (it for it in map(chosen, range(len(menu))) if it == op.fitted(it))
-        return max(fitting, key=lambda it: len(set(it.values())), default=None)
+        return max(fitting, key=lambda it: (len(set(it.values())), -max(op.work(it), LITTLE_WORK)), default=None)
 
     def probe(self, case: Case) -> Probe:
         return Probe(replace(case, name="probe", given=dict(self.given), fixed=False, generated=True), self.x)
@@ -146,13 +149,25 @@ def _ordinary(shape: Shape, is_round: bool = True, loudness: float = 1) -> Probe
 
 
 @lru_cache(maxsize=64)
-def _hazardous(shape: Shape) -> Probe | None:
-    op, sizes = shape.op, shape.sizes()
+def _hazardous(shape: Shape, is_round: bool = True) -> Probe | None:
+    op, sizes = shape.op, shape.sizes(is_round)
     if not sizes:
         return None
     pool_sizes = {axis: sizes[axis] for axis in op.pool_axes}
     small = op.pool(Noise(f"probe of {op}"), pool_sizes, shape.optional, dict(shape.given))
     return shape.probe(op.enlarge(replace(small, given=dict(shape.given)), sizes, 0).case.written_out)
+
+
+def _suited(kernel: Kernel, shape: Shape, is_round: bool = True, loudness: float = 1) -> Probe | None:
+    """Ordinary inputs may not go with a form, which wants consecutive positions, or with a setting, which only the
+    op's pool knows how to follow."""
+    probe = _ordinary(shape, is_round, loudness)
+    if not probe or probe.suits(kernel):
+        return probe
+    lists = (it.role for it in shape.op.operands if it.is_index and not it.points_into and it.role in probe.case)
+    runs = {role: FIRST_POSITION + np.indices(probe.case[role].shape, probe.case[role].dtype)[-1] for role in lists}
+    probe = shape.probe(probe.case.having(**runs))
+    return probe if probe.suits(kernel) else _hazardous(shape, is_round)
 
 
 def _with_features(kernel: Kernel) -> Shape:
@@ -173,7 +188,7 @@ def may_be_anything(setting: Setting) -> bool:
 
 def plain_probe(kernel: Kernel) -> Probe | None:
     """Round sizes, ordinary values, and no feature: what the buggiest kernel is likeliest to get right."""
-    return _ordinary(Shape.of(kernel))
+    return _suited(kernel, Shape.of(kernel))
 
 
 def telling_probes(kernel: Kernel) -> Iterator[tuple[Probe | None, Layout]]:
@@ -181,16 +196,16 @@ def telling_probes(kernel: Kernel) -> Iterator[tuple[Probe | None, Layout]]:
     shape = _with_features(kernel)
     has_strides = any(kernel.has_stride(role) for role in kernel.buffers)
     if shape != Shape.of(kernel) or has_strides or kernel.splits:
-        yield _ordinary(shape), replace(ROOMY, padded=True, splits=2, order="apart")
+        yield _suited(kernel, shape), replace(ROOMY, padded=True, splits=2, order="apart")
     if any(isinstance(it.default, float) for it in kernel.op.settings.values()):
         for each in dict.fromkeys((shape._replace(given=kernel.built_in), shape)):
-            yield _ordinary(each, loudness=QUIET), ROOMY
+            yield _suited(kernel, each, loudness=QUIET), ROOMY
     if any(may_be_anything(it) and name not in kernel.told for name, it in kernel.op.settings.items()):
-        yield _ordinary(shape, loudness=SILENT), ROOMY
+        yield _suited(kernel, shape, loudness=SILENT), ROOMY
 
 
 def odd_probe(kernel: Kernel) -> tuple[Probe | None, Layout]:
-    return _ordinary(Shape.of(kernel), is_round=False), ROOMY
+    return _suited(kernel, Shape.of(kernel), is_round=False), ROOMY
 
 
 def hazardous_probe(kernel: Kernel) -> tuple[Probe | None, Layout]:

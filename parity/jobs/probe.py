@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from heapq import heappop, heappush
@@ -16,8 +16,9 @@ from parity.diagnose.explain import RAISE_OUR_FAULTS
 from parity.diagnose.fit import WILD, Budget, Fit, Prober, hazardous_probe, may_be_anything, odd_probe, plain_probe
 from parity.errors import ParityError
 from parity.ops import OPS
-from parity.ops.base import Spelling
+from parity.ops.base import Op, Spelling
 from parity.progress import Progress, no_progress
+from parity.subjects.draft.doubts import named_setting
 from parity.subjects.draft.drafter import Drafter, assemble, exports_of
 from parity.subjects.draft.entry import Draft, Entry, Export
 from parity.subjects.draft.names import Resemblance
@@ -101,6 +102,8 @@ def _is_for_some_sizes(reading: Reading, odd: Fit) -> bool:
 def _judged(found: Attempt[Reading], prober: Prober) -> Entry:
     """A line that is at least near stays active, unless what is wrong with it may be meant."""
     reading, kernel, entry = found.line, found.kernel, _entry(found, prober)
+    if doubt := named_setting(reading, kernel):
+        return replace(entry, why=doubt)
     if not found.passes:
         seen = _what_it_does(next(it for it in (found.plain, *found.telling) if not it.passes))
         is_meant = found.plain.fault and found.plain.fault.cause == "input-changed"
@@ -124,10 +127,9 @@ class Placer:
         """A function gets two: as the op that its name says, and as any other."""
         return Search(prober, Budget(MOST_RUNS, self.seconds / 2))
 
-    def _as_any_op(self, export: Export, prober: Prober, tried: Sequence[Resemblance]) -> Entry | None:
+    def _as_one_of(self, ops: Iterable[type[Op]], export: Export, prober: Prober) -> Attempt[Reading] | None:
         """With no name to go by, every argument must have a role, and the values must be right on every probe."""
-        others = sorted(OPS.values(), key=lambda op: len(op.settings))
-        others = [op for op in others if all(op is not it.op for it in tried)]
+        others = sorted(ops, key=lambda op: len(op.settings))  # at some settings, an op may be a simpler one
         resemblances = [Resemblance(op, (*op.spellings, Spelling(op.name, ""))[0]) for op in others]
         try:
             search = self._search(prober)
@@ -140,11 +142,7 @@ class Placer:
             return None
         if (hazards := prober.fit(found.kernel, *hazardous_probe(found.kernel))) and not hazards.passes:
             return None
-        # A kind of the op that its name says, such as a GELU by erf, is that kind. Any other op would be a bug.
-        if tried and not (tried[0].strange or tried[0].op.name in found.kernel.op.name):
-            why = f"it computes [{found.kernel.op.name}], but its name says [{tried[0].op.name}]"
-            return replace(_entry(found, prober), why=why)
-        return _judged(found, prober)
+        return found
 
     def _unfitted(self, found: Attempt[Reading], search: Search) -> Entry:
         tried = counted(search.lines, "line") + " that its limits allowed" * search.is_cut_short
@@ -180,8 +178,16 @@ class Placer:
             found = search.best(_lines(self.drafter.readings(export, named), search))
         if found and found.passes:
             return _judged(found, prober)
-        if _may_be_a_kernel(export) and (other := self._as_any_op(export, prober, named if found else [])):
-            return other
+        # It may be a kind of the op that a plain name says, such as a GELU by erf. To be any other op is a bug.
+        said = found.line.resemblance.op.name if found and not found.line.resemblance.strange else ""
+        others = [op for op in OPS.values() if all(op is not it.op for it in named)]
+        others = [op for op in others if said in op.name] if found and found.is_near else others
+        if _may_be_a_kernel(export) and (other := self._as_one_of(others, export, prober)):
+            if said in other.kernel.op.name:
+                return _judged(other, prober)
+            return replace(
+                _entry(other, prober), why=f"it computes [{other.kernel.op.name}], but its name says [{said}]"
+            )
         if not found:
             entry = self.drafter.entry(export)
             return replace(entry, why=entry.why or "it takes none of the probe's cases")

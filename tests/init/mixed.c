@@ -106,6 +106,19 @@ void attention_decode(const float *q, const float *k, const float *v, float *o, 
 
 void remember(_Float16 *cache, const float *key, int pos, int dim) { EACH(j, dim) cache[(size_t)pos * dim + j] = key[j]; }
 
+void swiglu_clamped(float *gate, const float *up, int n) {
+    EACH(j, n) gate[j] = swish(fminf(gate[j], 12)) * fmaxf(fminf(up[j], 12), -12);
+}
+
+void rope_forward(float *x, const float *cos_cache, const float *sin_cache, int num_heads, int num_tokens, int head_dim,
+                  int pos_offset) {
+    EACH(h, num_heads) EACH(t, num_tokens) EACH(j, head_dim / 2) {
+        float *pair = x + (h * num_tokens + t) * head_dim + 2 * j, first = pair[0];
+        size_t at = (size_t)(pos_offset + t) * (head_dim / 2) + j;
+        pair[0] = first * cos_cache[at] - pair[1] * sin_cache[at], pair[1] = first * sin_cache[at] + pair[1] * cos_cache[at];
+    }
+}
+
 // Small bugs
 
 void silu_unrolled(const float *x, float *out, int n) { EACH(j, n / 8 * 8) out[j] = swish(x[j]); }
@@ -139,7 +152,7 @@ void silu_simd(float *x, int n) {
     activate(x, n);
 }
 
-void gelu_ref(float *x, int n) { activate(x, n); }
+void neg_ref(float *x, int n) { activate(x, n); }
 
 void gemv_q4_0(float *y, const void *w, const float *x, int rows, int k) { abort(); }
 

@@ -3,13 +3,17 @@
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import parity
-from parity.diagnose.fit import Shape
+from parity.diagnose.fit import Shape, hazardous_probe, odd_probe, plain_probe, telling_probes
+from parity.formats import F32
 from parity.jobs.probe import probed_manifest
 from parity.ops import OPS
 from parity.subjects.draft.text import draft_summary, save_draft
+from parity.subjects.kernel import Kernel, roles_of
+from parity.subjects.signature import Call, Parameter
 from tests.cli import run_parity
 
 SOURCE = Path(__file__).with_name("mixed.c")
@@ -27,7 +31,10 @@ SOUND = {
     "sgemm": "matmul | F32 | F32 | tokens, rows, k, x, w, w_stride_blocks, out | {'w': 'k, rows'}",
     "swiglu_f16": "swiglu | &{gate_up, out, rows:i16, k:i64} | {'gate_up': 'F16'}",
     "attention_decode": "flash_attn | F32 | x, k_cache, v_cache, out, heads, kv_heads, k, keys, "
-    "k_cache.keys_capacity = v_cache.keys_capacity | {'k_cache': 'kv_heads, keys, k', 'v_cache': 'kv_heads, keys, v_size'}",
+    "k_cache.keys_capacity = v_cache.keys_capacity | "
+    "{'k_cache': 'kv_heads, keys, k', 'v_cache': 'kv_heads, keys, v_size'}",
+    "swiglu_clamped": "swiglu_clamp | x, y, k | 12.0",
+    "rope_forward": "rope | x, cos_table, sin_table, heads, tokens, k, n_past | {'x': 'heads, tokens, k'} | normal",
     "remember": "set_rows | F16 | out, x, index, k",
 }
 BUGGY = {
@@ -42,7 +49,7 @@ COMMENTED = {
     "rmsnorm_gemma": "no fit among",
     "silu_clipped": "`clipped` in its name",
     "silu_simd": "for some sizes only",
-    "gelu_ref": "it computes [silu], but its name says [gelu]",
+    "neg_ref": "it computes [silu], but its name says [neg]",
     "gemv_q4_0": "SIGABRT",
     "mul_vec": "did not return",
 }
@@ -134,3 +141,21 @@ def test_no_two_sizes_of_a_probe_are_equal(op):
     sizes = Shape(op(op.formats[0]), None, (), (), ()).sizes()
     told = [sizes[axis] for axis in (*op.axes, *(axis for axis, it in op.sizes.items() if it.otherwise != 1), "k")]
     assert len(set(told)) == len(told), sizes
+
+
+@pytest.mark.parametrize("op", [op for op in OPS.values() if F32 in op.formats], ids=lambda op: op.name)
+def test_an_ops_probes_take_its_right_output_and_no_other(op):
+    roles = [role for role in roles_of(op) if role not in op.forms and role not in ("ith", "row_end")]
+    call = Call("", tuple(Parameter(role, "q") for role in roles))
+    kernel = Kernel("", op(), F32 if op.x_formats else None, call)
+    probes = [
+        plain_probe(kernel),
+        *(it for it, _ in (*telling_probes(kernel), odd_probe(kernel), hazardous_probe(kernel))),
+    ]
+    with np.errstate(all="ignore"):
+        for probe in probes:
+            assert probe.suits(kernel)
+            right = probe.ideal.astype(kernel.op.out_dtype).reshape(probe.case.out_shape)
+            assert probe.fit(right, None).passes
+        right = probes[0].ideal.astype(kernel.op.out_dtype)
+        assert not probes[0].fit(np.roll(right, 1).reshape(probes[0].case.out_shape), None).passes

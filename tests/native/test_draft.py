@@ -68,6 +68,7 @@ DOUBTED = {
     "void rmsnorm(float *o, float *x, float *weight, int size)": ("out, x, weight, k", "which eps it has built in"),
     "void gemma_rmsnorm(float *x, const float *w, int n, float eps)": ("x, weight, k, eps", "`gemma` in its name"),
     "void softmax_rows(float *x, int rows, int n, float temperature)": ("x, rows, k, scale", "temperature is scale"),
+    "void top_k(const float *x, int n, int k, int *out)": ("x, rows, k, out", "which top it has built in"),
     "void swiglu(float *out, const float *a, const float *b, int n)": ("out, x, y, k", "a is x and b is y"),
 }
 NOT_KERNELS = {
@@ -136,7 +137,8 @@ def test_our_own_header_gives_our_own_manifest(build_library):
     # A function that has several lines takes a type or a variant as an argument, which no draft can choose.
     single = {name: it for name, it in ours.items() if it.call.symbol == name}
     assert {it.name: it.why for it in draft.commented if it.name in single} == {}
-    assert {it.name: replace(it, takes_null=None) for it in load(draft).kernels} == single
+    symbols = {it.call.symbol for it in ours.values()}
+    assert {it.name: replace(it, takes_null=None) for it in load(draft).kernels if it.name in symbols} == single
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,8 @@ class Chooser:
 
     def _named(self, at: int, roles: Collection[str]) -> list[str]:
         exactly = [role for role in roles if role.replace("_", "") == self.names[at]]
-        return exactly or [role for role in roles if re.fullmatch(self.patterns[role], self.names[at])]
+        fitting = [role for role in roles if re.fullmatch(self.patterns[role], self.names[at])]
+        return exactly if exactly and exactly != ["k"] else fitting  # a top-k's `k` is not ours
 
     def _misplaced(self, at: int, role: str, usual: Sequence[str]) -> float:
         """Counted from the end, where k stands however many sizes there are."""
@@ -203,8 +204,6 @@ class Chooser:
             elif role in (*self.sizes, "blocks") and not is_switch:
                 cost = AGAINST if named else OPEN + OPEN * (role == "blocks")
                 yield Choice(role, cost + misplaced, is_leap=not (is_size or named))
-            elif named and len(name) == 1 and role in self.op.settings:  # as in top-k
-                yield Choice(role, AGAINST, is_leap=True)
             elif not (named or is_spacing or role == "scratch_size") and (may_be_part or role not in SPLIT_ROLES):
                 is_likely = role in by_value or role in self.op.forms
                 yield Choice(role, OPEN + 1 if is_likely else UNLIKELY, is_leap=True)

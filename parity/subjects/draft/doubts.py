@@ -23,7 +23,17 @@ UNPLACED = "?"  # no manifest takes it
 def open_settings(kernel: Kernel) -> list[str]:
     """Those that it has built in, and on which kernels differ."""
     known = kernel.told | dict(kernel.built_in).keys()
-    return [name for name, it in kernel.op.settings.items() if name not in known and len(it.usual) > 1]
+    settings = kernel.op.settings
+    # The newer settings refine one another, so they do nothing for a kernel that takes none of them.
+    is_newer = any(it.newer and name in kernel.roles and name not in kernel.op.forms for name, it in settings.items())
+    return [name for name, it in settings.items() if name not in known and len(it.usual) > 1 and it.newer <= is_newer]
+
+
+def named_setting(reading: Reading, kernel: Kernel) -> str:
+    """A doubt: its name speaks of a setting that it must then have built in, at a value that may seldom show."""
+    known = {*kernel.told, *dict(kernel.built_in), *kernel.op.name.split("_")}
+    named = (name for name in kernel.op.settings if name not in known and reading.export.name.has(name))
+    return next((f"its name says that it has a {name} built in, but not which" for name in named), "")
 
 
 @cache
@@ -56,6 +66,13 @@ def _axes_out_of_order(best: Reading) -> Iterator[str]:
             yield f"its sizes are not in the order of {operand.role}[{', '.join(operand.axes)}]"
 
 
+def _unknown_settings(best: Reading) -> list[str]:
+    """Those on which kernels differ, and those that such a function usually takes."""
+    kernel, usual = best.kernel, best.resemblance.spelling.args.split(", ")
+    lacking = [it for it in usual if it in kernel.op.settings and it not in (*kernel.told, *dict(kernel.built_in))]
+    return list(dict.fromkeys([*(it for it in open_settings(kernel) if not kernel.op.settings[it].newer), *lacking]))
+
+
 def drafted(readings: Iterator[Reading]) -> Entry:
     """The likeliest, with a reason for each doubt."""
     best = next(readings)
@@ -78,9 +95,9 @@ def drafted(readings: Iterator[Reading]) -> Entry:
         guesses += units
     if guesses:
         doubts.append(f"it is only a guess that {listed(guesses)}")
-    if settings := open_settings(best.kernel):
+    if settings := _unknown_settings(best):
         doubts.append(f"nothing says which {listed(settings)} it has built in")
-    doubts += _axes_out_of_order(best)
+    doubts += filter(None, [named_setting(best, best.kernel), *_axes_out_of_order(best)])
     args = args_text(best.prototype, [UNPLACED if at in unplaced else it for at, it in enumerate(best.words)])
     helpers = [key for key, it in best.keys.items() if isinstance(it, str) and it.endswith(")")]
     minor = [] if doubts else [*best.typing.guesses, *units, *helpers]

@@ -116,4 +116,9 @@ def typings(export: Export, op: type[Op]) -> Iterator[Typing]:
             yield replace(typing, narrow=stated or (typing.op.format if typing.op.format in NARROW else None))
             continue
         for fmt in NARROW:
-            yield replace(typing, narrow=fmt, guesses=(*typing.guesses, f"its 16-bit floats are {fmt}"))
+            yield replace(
+                typing,
+                narrow=fmt,
+                cost=typing.cost + UNLIKELY,
+                guesses=(*typing.guesses, f"its 16-bit floats are {fmt}"),
+            )
