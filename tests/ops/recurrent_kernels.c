@@ -150,6 +150,11 @@ void delta_rule(const float *q, const float *key, const float *v, const float *g
     }
 }
 
+void delta_rule_by_keys(const float *q, const float *key, const float *v, const float *g, const float *beta,
+                        float *state, float *out, int tokens, int heads, int key_heads, int k, int fault) {
+    delta_rule(q, key, v, g, beta, state, out, tokens, heads, key_heads, k, 0, 1 / sqrtf(k), TRANSPOSED);
+}
+
 /* By chunks of 64, each of which inverts a triangular matrix to find all its changes at once. */
 void chunked_delta_rule(const float *q, const float *key, const float *v, const float *g, const float *beta,
                         float *state, float *out, int tokens, int heads, int key_heads, int k, int fault) {

@@ -25,10 +25,18 @@ CALLS = {
         *("ssm_scan", "scan", f"{SCAN}, null, out, sequences, 1, heads, head_dim, groups, k, 0"),
         ", fixed = { tokens = 1 }",
     ),
+    "scan_fixed": (
+        *("ssm_scan", "scan", f"{SCAN}, ids, out, 3, 3, heads, head_dim, groups, k, 0"),
+        ", fixed = { sequences = 3, tokens = 3 }",
+    ),
     "mamba_step": ("ssm_scan", "mamba_step", f"{SCAN}, dt_bias, skip, out, new_state, heads, k", ', decay = "element"'),
     "chunks_64": ("ssm_scan", "chunked_scan 64", f"{SCAN}, out, tokens, heads, head_dim, groups, k", ""),
     "chunks_256": ("ssm_scan", "chunked_scan 256", f"{SCAN}, out, tokens, heads, head_dim, groups, k", ""),
     "delta": ("gated_delta_net", "delta_rule", f"{DELTA}, decay, scale", ""),
+    "delta_by_keys": (
+        *("gated_delta_net", "delta_rule_by_keys", DELTA),
+        ', axes = { state = "sequences, heads, k, values" }',
+    ),
     "delta_chunks": ("gated_delta_net", "chunked_delta_rule", DELTA, ', grouping = "consecutive"'),
 }
 EXACT = ("conv_window", "conv_column", "mamba_step")
@@ -104,6 +112,16 @@ def test_a_planted_fault_gets_its_cause(results, call, fault):
     result, (cause, words) = checked(results[f"{call}_{fault}"]), CAUSES[call, fault]
     assert (result.verdict, result.cause) == ("rounding" if fault == "FUSED" else "wrong", cause), result.detail
     assert words in result.detail
+
+
+def test_a_python_function_gets_a_table_of_states():
+    def conv(x, state, weight, ids):
+        window = np.concatenate([state[ids], x.transpose(0, 2, 1)], axis=2)
+        out = sum(window[..., tap : tap + x.shape[1]] * weight[:, tap, None] for tap in range(weight.shape[1]))
+        return out.transpose(0, 2, 1), window[..., x.shape[1] :]
+
+    (result,) = parity.check_function(conv, decoder="ssm_conv").results
+    assert result.verdict == "exact", result.detail
 
 
 @pytest.mark.parametrize(("op", "shape"), [(SsmScan(), (1, 4096, 6, 2, 1, 16)), (GatedDeltaNet(), (1, 4096, 6, 1, 16))])

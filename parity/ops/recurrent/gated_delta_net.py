@@ -114,7 +114,8 @@ def _transposed_state(lab: Lab) -> Diagnosis | None:
         out, state = case.split(got)
         if not lab.explains(case.having(state=case["state"].swapaxes(2, 3)), case.joined([out, state.swapaxes(2, 3)])):
             return None
-    return Diagnosis("operand", "keeps the state transposed: in llama.cpp its rows run along the key")
+    fix = 'if that is meant, give state and any new_state the axes "sequences, heads, k, values" in the manifest'
+    return Diagnosis("operand", "keeps the state transposed: in llama.cpp its rows run along the key", fix)
 
 
 class GatedDeltaNet(Recurrent):
@@ -150,7 +151,7 @@ class GatedDeltaNet(Recurrent):
     spellings = (
         Spelling(
             name,
-            "delta_?(net|rule)|gated_?delta|gdn|kda",
+            "(recurrent_?|chunk(ed)?_?)?(gated_?)?delta_?(net|rule)(_?(step|update))?|gated_?delta|gdn|kda",
             "query, key, x, gate, beta, state, out, tokens, heads, k",
             precedence=1,
             sizes=tuple(largest),

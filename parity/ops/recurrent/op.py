@@ -43,9 +43,10 @@ def _slots(case: Case, roles: Collection[str]) -> Array:
 def in_table(case: Case, roles: Collection[str]) -> tuple[Array, Array]:
     """The states among others that are of no sequence, and the ids that find them."""
     if "new_state" in roles and "tokens" not in roles and case.tokens > 1:  # the next call's table is new_state
-        return case["state"], np.zeros(len(case.x), np.int32)
-    slots, table = _slots(case, roles), np.repeat(1 - case["state"], 2, axis=0)
-    table[slots] = case["state"]
+        slots, table = np.arange(len(case.x), dtype=np.int32), case["state"]
+    else:
+        slots, table = _slots(case, roles), np.repeat(1 - case["state"], 2, axis=0)
+        table[slots] = case["state"]
     # A call on one sequence is handed the table from that sequence's number on.
     return table, slots if "sequences" in roles else slots - np.arange(len(slots), dtype=np.int32)
 
@@ -54,6 +55,7 @@ class Recurrent(Op):
     axes = ("sequences", "tokens")
     out = Operand("out", ("sequences", "results"))
     forms: ClassVar[Mapping[str, tuple[str, ...]]] = {"ids": ()}
+    axis_aliases: ClassVar[Mapping[str, str]] = {"sequences": "(n|num)seqs|batch(size)?"}
     pool_lines: ClassVar = {"sequences": 3, "tokens": 5}
     cost = 64
 

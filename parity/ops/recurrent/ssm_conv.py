@@ -61,6 +61,7 @@ class SsmConv(Recurrent):
     without_out = None
     forms: ClassVar = {**Recurrent.forms, "window": ("x", "state")}
     sizes: ClassVar = {"channels": Size(aliases="d_?inner|dim|conv_?dim")}
+    axis_aliases: ClassVar = {**Recurrent.axis_aliases, "k": "dconv|width|taps|(kernel|conv)(size|width)"}
     settings: ClassVar = {
         "activation": Setting(
             0, usual=(0, 1), tried=(1,), names=ACTIVATIONS, meanings={0: "leaves out SiLU", 1: "applies SiLU"}
@@ -75,7 +76,7 @@ class SsmConv(Recurrent):
     spellings = (
         Spelling(
             name,
-            "ssm_?conv|causal_?conv|short_?conv",
+            "(ssm|causal|short)_?conv(_?1_?d)?(_?(step|update))?",
             "x, state, weight, out, tokens, channels, k",
             precedence=1,
             sizes=tuple(largest),

@@ -132,6 +132,7 @@ class SsmScan(Recurrent):
         "head_dim": Size(1, aliases="head_?(dim|size)|d_?head"),
         "groups": Size(1, aliases="n_?groups?"),
     }
+    axis_aliases: ClassVar = {**Recurrent.axis_aliases, "k": "[dn]state|state(size|dim)"}
     settings: ClassVar = {"decay": Setting(0, tried=(1,), names=DECAYS)}
     largest: ClassVar = {"sequences": 32, "tokens": 8192, "heads": 8192, "head_dim": 256, "groups": 16, "k": 256}
     pool_axes = tuple(largest)
