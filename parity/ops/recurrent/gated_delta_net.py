@@ -136,7 +136,7 @@ class GatedDeltaNet(Recurrent):
         "key_heads": Size("heads", aliases="(n|num)?_?q?k_?heads?|h_?k"),
     }
     settings: ClassVar = {
-        "decay": Setting(0, tried=(1,), names=DECAYS),
+        "decay": Setting(0, usual=(0, 1), tried=(1,), names=DECAYS),
         "grouping": Setting(0, usual=(0, 1), tried=(1,), names=GROUPINGS, meanings=GROUPING_MEANINGS),
     }
     largest: ClassVar = {"sequences": 32, "tokens": 8192, "heads": 128, "key_heads": 32, "k": 256}

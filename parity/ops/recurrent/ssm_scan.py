@@ -133,7 +133,7 @@ class SsmScan(Recurrent):
         "groups": Size(1, aliases="n_?groups?"),
     }
     axis_aliases: ClassVar = {**Recurrent.axis_aliases, "k": "[dn]state|state(size|dim)"}
-    settings: ClassVar = {"decay": Setting(0, tried=(1,), names=DECAYS)}
+    settings: ClassVar = {"decay": Setting(0, usual=(0, 1), tried=(1,), names=DECAYS)}
     largest: ClassVar = {"sequences": 32, "tokens": 8192, "heads": 8192, "head_dim": 256, "groups": 16, "k": 256}
     pool_axes = tuple(largest)
     # Mamba 2.8B, Mamba-2 130M, Codestral Mamba and Falcon-H1; then a few of such heads over a prompt.
