@@ -19,7 +19,7 @@ from parity.ops import OPS
 from parity.ops.base import Op, Spelling
 from parity.progress import Progress, no_progress
 from parity.subjects.draft.doubts import named_setting
-from parity.subjects.draft.drafter import Drafter, assemble, exports_of
+from parity.subjects.draft.drafter import HELPERS, Drafter, assemble, exports_of
 from parity.subjects.draft.entry import Draft, Entry, Export
 from parity.subjects.draft.names import Resemblance
 from parity.subjects.draft.readings import Reading, setting_value
@@ -86,11 +86,14 @@ def _entry(found: Attempt[Reading], prober: Prober) -> Entry:
     return replace(reading.entry, note=f"checked only where {listed(reading.guesses(constants))}" * bool(constants))
 
 
-def _other_meaning(reading: Reading) -> str:
+def _other_meaning(reading: Reading, fit: Fit) -> str:
     """Why a function that does not quite compute the op may yet do what its author meant."""
     if strange := reading.resemblance.strange:
         return f"{listed(f'`{it}`' for it in strange)} in its name may mean that it should"
-    return f"it is only a guess that {listed(reading.guesses(reading.leaps))}" if reading.leaps else ""
+    guesses = reading.guesses(reading.leaps)
+    if fit.fault:  # which a workspace of the wrong size would explain
+        guesses += [f"its {key} is {reading.keys[key]}" for key in HELPERS if key in reading.keys]
+    return f"it is only a guess that {listed(guesses)}" if guesses else ""
 
 
 def _is_for_some_sizes(reading: Reading, odd: Fit) -> bool:
@@ -105,11 +108,12 @@ def _judged(found: Attempt[Reading], prober: Prober) -> Entry:
     if doubt := named_setting(reading, kernel):
         return replace(entry, why=doubt)
     if not found.passes:
-        seen = _what_it_does(next(it for it in (found.plain, *found.telling) if not it.passes))
+        failed = next(it for it in (found.plain, *found.telling) if not it.passes)
+        seen = _what_it_does(failed)
         is_meant = found.plain.fault and found.plain.fault.cause == "input-changed"
-        excuse = "a manifest cannot say that it may" if is_meant else _other_meaning(reading)
+        excuse = "a manifest cannot say that it may" if is_meant else _other_meaning(reading, failed)
     elif (hazards := prober.fit(kernel, *hazardous_probe(kernel))) and not hazards.passes:
-        seen, excuse = f"on large values, {_what_it_does(hazards)}", _other_meaning(reading)
+        seen, excuse = f"on large values, {_what_it_does(hazards)}", _other_meaning(reading, hazards)
     elif (odd := prober.fit(kernel, *odd_probe(kernel))) and not odd.passes:
         seen = f"with {odd.sizes}, {_what_it_does(odd)}"
         excuse = "it may be meant for some sizes only" * _is_for_some_sizes(reading, odd)

@@ -128,6 +128,17 @@ def test_other_functions_get_no_line(draft):
         assert name_of(prototype) in draft_text(draft).partition("# Not placed")[2]
 
 
+def test_a_workspace_is_sized_by_the_function_of_the_same_op(build_library):
+    prototypes = [
+        "int workspace_size_q4_0(int k)",
+        "int workspace_size_gemv(int k)",
+        "void gemv_q4_0(const void *w, const float *x, float *out, int rows, int k, void *scratch)",
+        "float dot_q4_0(const void *w, const float *x, int k, void *scratch)",
+    ]
+    draft = draft_manifest({"mine": build_library(definitions(prototypes), "-g")})
+    assert [it.keys["scratch"] for it in draft.kernels] == ["workspace_size_q4_0(k)", "workspace_size_gemv(k)"]
+
+
 def test_our_own_header_gives_our_own_manifest(build_library):
     lines = (KERNELS / "parity_kernels.h").read_text().replace(");\n", ") { __builtin_trap(); }\n")
     draft = draft_manifest({"ours": build_library(lines, "-g", "-O0")})

@@ -61,10 +61,10 @@ class Drafter:
         return found
 
     def helper(self, key: str, user: Export) -> Export | None:
-        """Of the functions that could serve a kernel, the one whose name is most like its own."""
+        """Of the functions that could serve a kernel, the one whose name is most like its own, and then its type."""
         return max(
             (it for it in self._helpers[HELPERS[key][0]] if set(it.name.types) <= set(user.name.types)),
-            key=lambda it: (it.name.types[:1] == user.name.types[:1], it.name.likeness(user.name)),
+            key=lambda it: (it.name.likeness(user.name), it.name.types[:1] == user.name.types[:1]),
             default=None,
         )
 

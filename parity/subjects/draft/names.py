@@ -38,6 +38,7 @@ PLAIN_WORDS = re.compile(
     r"|multi|in|place|inplace|out|strided|range|elementwise|ew|[12]d|to|from|with|and|by|convert|cvt|nt|(pre|re)?packed"
     r"|dequant|quantized|decode|prefill|stable|safe|online|exact|lookup|[fx]"
 )
+HELPER_WORDS = re.compile(r"get|size|bytes|wsize|scratch|work|workspace|te?mp|buf|buffer|(pre|re)?pack(ed)?|weights?")
 # These do say, as does the name of a second op.
 OTHER_FUNCTION = re.compile(r"log|loss|entropy|inverse|inv|precompute|sample|relu|sigmoid|dropout")
 
@@ -109,4 +110,6 @@ class Name:
         return bool(re.search(_whole_words(pattern), self.text))
 
     def likeness(self, other: Self) -> int:
-        return len(set(self.text.split("_")) & set(other.text.split("_")))
+        """The words that the other has too, less those that it lacks. Types and a helper's own words do not count."""
+        words = {it for it in self.words.split("_") if it and not HELPER_WORDS.fullmatch(it)}
+        return 2 * len(words & set(other.words.split("_"))) - len(words)
