@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice, product
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -48,13 +48,17 @@ class Attempt(Generic[Line]):
         return self.plain.is_right or (self.plain.is_near and all(it.is_near for it in self.telling))
 
     @property
-    def rank(self) -> tuple[float, ...]:
-        """The lowest is the best. Among lines that are far off, the distance says nothing."""
-        fits = self.plain, *self.telling
+    def _rank(self) -> tuple[bool, ...]:
         if not self.is_near:
-            return 2, not self.plain.is_near, not self.plain.is_clean
-        distance = max(min(it.distance, 1) for it in fits)
-        return not self.passes, bool(self.plain.fault), not self.plain.is_right, round(distance, 3)
+            return True, not self.plain.is_near, not self.plain.is_clean
+        return False, bool(self.plain.fault), not self.plain.is_right
+
+    def beats(self, earlier: "Attempt[Line] | None") -> bool:
+        """An earlier line is likelier, so a later one must be clearly nearer. Far off, the distance says nothing."""
+        if not earlier or self._rank != earlier._rank:
+            return not earlier or self._rank < earlier._rank
+        ours, theirs = (max(min(fit.distance, 1) for fit in (it.plain, *it.telling)) for it in (self, earlier))
+        return self.is_near and ours < theirs / 2
 
 
 def _with_settings(kernel: Kernel, settings: Iterable[tuple[str, Number]]) -> Kernel:
@@ -83,6 +87,7 @@ class Search:
     def __init__(self, prober: Prober, budget: Budget) -> None:
         self.prober, self.budget = prober, budget
         self.lines, self.is_cut_short = 0, False
+        self.nearest: Attempt[Any] | None = None
         self.was_clean = False  # under the last line
 
     def attempt(self, line: Line, kernel: Kernel) -> Attempt[Line] | None:
@@ -139,7 +144,7 @@ class Search:
                     if attempt.passes:
                         return self._settled(attempt, kernel)
                     self.was_clean = attempt.plain.is_clean
-                    best = attempt if best is None or attempt.rank < best.rank else best
+                    best = self.nearest = attempt if attempt.beats(best) else best
                 is_clean = best and best.line is line and best.plain.is_clean
                 if best and is_clean and (best.is_near or not has_fitted):
                     has_fitted = True

@@ -1,5 +1,6 @@
 """`parity init --probe`: runs the lines that each function may have, and keeps the one that computes its op."""
 
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -23,7 +24,7 @@ from parity.subjects.draft.drafter import HELPERS, Drafter, assemble, exports_of
 from parity.subjects.draft.entry import Draft, Entry, Export
 from parity.subjects.draft.names import Resemblance
 from parity.subjects.draft.readings import Reading, setting_value
-from parity.subjects.draft.search import HINTED, OPEN
+from parity.subjects.draft.search import AGAINST, HINTED, OPEN
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build, CrashOnLoad, Library, foreign_build
 from parity.subjects.signature import Parameter, parse_call
@@ -42,11 +43,16 @@ SIZE_WORDS = r"aligned[0-9]*|tile|micro(kernel)?|pow2|[a-z]?[0-9]+(x[0-9]+)*"
 def _what_it_does(fit: Fit) -> str:
     if fit.fault:
         return f"it {fit.fault.what}".partition(": ")[0]  # without what it printed
-    if fit.written < 0.99:
-        return f"it leaves {1 - fit.written:.0%} of its output unwritten"
+    if fit.written < (1 if fit.distance > WILD else 0.99):  # a byte may equal the poison
+        return f"it leaves {math.ceil(100 * (1 - fit.written))}% of its output unwritten"
     if fit.distance > WILD:
         return "its output is NaN or huge"
     return f"its output is off by {100 * fit.distance:.2g}%" if fit.distance < 0.9 else "its output is far off"
+
+
+def _hides_a_fault(reading: Reading, nearest: Attempt[Reading] | None) -> bool:
+    """A far-fetched line may fit a faulty function by leaving out what it gets wrong, as with NULL for a buffer."""
+    return bool(nearest and nearest.is_near and reading.leaps and reading.cost >= nearest.line.cost + AGAINST)
 
 
 def _lines(readings: Iterator[Reading], search: Search) -> Iterator[tuple[Reading, Kernel]]:
@@ -57,7 +63,8 @@ def _lines(readings: Iterator[Reading], search: Search) -> Iterator[tuple[Readin
     while waiting and waiting[0][0] <= first.cost + FURTHEST:
         _, _, reading = heappop(waiting)
         call = reading.kernel.call
-        yield reading, replace(reading.kernel, call=replace(call, parameters=(*call.parameters, *junk)))
+        if not _hides_a_fault(reading, search.nearest):
+            yield reading, replace(reading.kernel, call=replace(call, parameters=(*call.parameters, *junk)))
         if "axes" in reading.keys:
             continue
         is_misled = reading.kernel.spacings and reading.cost <= first.cost + HINTED  # by strides of the wrong axes
@@ -86,12 +93,22 @@ def _entry(found: Attempt[Reading], prober: Prober) -> Entry:
     return replace(reading.entry, note=f"checked only where {listed(reading.guesses(constants))}" * bool(constants))
 
 
-def _other_meaning(reading: Reading, fit: Fit) -> str:
+def _other_meaning(found: Attempt[Reading], failed: Fit) -> str:
     """Why a function that does not quite compute the op may yet do what its author meant."""
+    reading, op = found.line, found.kernel.op
     if strange := reading.resemblance.strange:
         return f"{listed(f'`{it}`' for it in strange)} in its name may mean that it should"
-    guesses = reading.guesses(reading.leaps)
-    if fit.fault:  # which a workspace of the wrong size would explain
+
+    def could_explain(at: int) -> bool:
+        """No probe tries a constant at another value. Any other guess is borne out by a near output that uses it."""
+        choice = reading.choices[at]
+        if choice.repeats or not found.plain.passes or found.passes:
+            return choice.repeats
+        return choice.word in op.settings or (choice.word not in (*op.axes, "k") and not found.telling[0].passes)
+
+    against_names = [at for at, it in enumerate(reading.choices) if it.cost >= AGAINST and not found.plain.is_right]
+    guesses = reading.guesses(sorted({*filter(could_explain, reading.leaps), *against_names}))
+    if failed.fault:  # which a workspace of the wrong size would explain
         guesses += [f"its {key} is {reading.keys[key]}" for key in HELPERS if key in reading.keys]
     return f"it is only a guess that {listed(guesses)}" if guesses else ""
 
@@ -111,9 +128,9 @@ def _judged(found: Attempt[Reading], prober: Prober) -> Entry:
         failed = next(it for it in (found.plain, *found.telling) if not it.passes)
         seen = _what_it_does(failed)
         is_meant = found.plain.fault and found.plain.fault.cause == "input-changed"
-        excuse = "a manifest cannot say that it may" if is_meant else _other_meaning(reading, failed)
+        excuse = "a manifest cannot say that it may" if is_meant else _other_meaning(found, failed)
     elif (hazards := prober.fit(kernel, *hazardous_probe(kernel))) and not hazards.passes:
-        seen, excuse = f"on large values, {_what_it_does(hazards)}", _other_meaning(reading, hazards)
+        seen, excuse = f"on large values, {_what_it_does(hazards)}", _other_meaning(found, hazards)
     elif (odd := prober.fit(kernel, *odd_probe(kernel))) and not odd.passes:
         seen = f"with {odd.sizes}, {_what_it_does(odd)}"
         excuse = "it may be meant for some sizes only" * _is_for_some_sizes(reading, odd)

@@ -139,6 +139,11 @@ void add_rows(float *out, const float *a, const float *b, int m, int cols) {
     EACH(r, m < 16 ? 1 : m) EACH(j, cols) out[r * cols + j] = a[r * cols + j] + b[r * cols + j];
 }
 
+void rope_qk(float *q, float *k, int n_heads, int n_kv_heads, int head_dim, int pos) {
+    EACH(h, n_heads) rope(q + h * head_dim, pos, head_dim);
+    EACH(h, n_kv_heads - 1) rope(k + h * head_dim, pos, head_dim);
+}
+
 // No line may be active for these
 
 void swiglu_v2(float *out, const float *gate, const float *up, int n) { EACH(j, n) out[j] = gate[j] * swish(up[j]); }

@@ -42,6 +42,7 @@ BUGGY = {
     "gelu": "gelu | x, out, k",
     "rmsnorm_v2": "rms_norm | out, x, weight, k, eps",
     "matvec_q8_0": "matmul | Q8_0 | F32 | out, w, x, k, rows",
+    "rope_qk": "rope_qk | x, y, heads, kv_heads, k, position | neox | 500000.0",
     "add_rows": "add | out, x, y, rows, k",
 }
 COMMENTED = {
