@@ -285,6 +285,41 @@ void set_rows_iq4_nl(const float *x, const int64_t *indices, void *cache, int64_
 
 void add_f32(const float *x, const float *y, float *out, int64_t n);
 void mul_f32(const float *x, const float *y, float *out, int64_t n);
+void sub_f32(const float *x, const float *y, float *out, int64_t n);
+void div_f32(const float *x, const float *y, float *out, int64_t n);
+void neg_f32(const float *x, float *out, int64_t n);
+void sqr_f32(const float *x, float *out, int64_t n);
+void sqrt_f32(const float *x, float *out, int64_t n);
+
+/* x * scale + shift, not fused. A shift of 0 is not added. */
+void scale_f32(const float *x, float *out, int64_t n, float scale, float shift);
+
+/* A NaN becomes `max`. */
+void clamp_f32(const float *x, float *out, int64_t n, float min, float max);
+
+/* x, and gate * up, where x or the gate is above 0. Elsewhere +0. */
+void relu_f32(const float *x, float *out, int64_t n);
+void reglu_f32(const float *gate, const float *up, float *out, int64_t n);
+
+/* These call libm for each element. Below, g = min(gate, limit), and u is `up` clamped to -limit and limit.
+ *
+ *   sigmoid       1 / (1 + expf(-x))
+ *   softplus      x above 20, else log1pf(expf(x))
+ *   gelu_erf      0.5 * x * (1 + erff(x * sqrt(0.5)))
+ *   geglu_erf     gelu_erf(gate) * up
+ *   swiglu_clamp  g / (1 + expf(-g)) * u
+ *   swiglu_oai    g / (1 + expf(alpha * -g)) * (u + 1) */
+void exp_f32(const float *x, float *out, int64_t n);
+void tanh_f32(const float *x, float *out, int64_t n);
+void sigmoid_f32(const float *x, float *out, int64_t n);
+void softplus_f32(const float *x, float *out, int64_t n);
+void gelu_erf_f32(const float *x, float *out, int64_t n);
+void geglu_erf_f32(const float *gate, const float *up, float *out, int64_t n);
+void swiglu_clamp_f32(const float *gate, const float *up, float *out, int64_t n, float limit);
+void swiglu_oai_f32(const float *gate, const float *up, float *out, int64_t n, float alpha, float limit);
+
+/* For each row, x * (1 / max(sqrtf(sum), eps)). The squares x * x are summed in element order in double. */
+void l2_norm_f32(const float *x, float *out, int64_t rows, int64_t k, float eps);
 
 /* For each row, (x * (1 / sqrt(mean + eps))) * weight. `weight` is k floats, or NULL. The squares x * x are summed
  * in element order in double, and divided by k in double to give the mean. */
@@ -299,6 +334,14 @@ void layer_norm_f32(const float *x, const float *weight, const float *bias, floa
 /* 0 up to -10, and x from 10. Between them, with h = x rounded to half precision, and rounded to it again:
  * 0.5 * h * (1 + tanhf(sqrt(2 / pi) * h * (1 + 0.044715 * h * h))) */
 void gelu_f32(const float *x, float *out, int64_t k);
+
+/* gelu(gate) * up, but +0 for a gate up to -10. */
+void geglu_f32(const float *gate, const float *up, float *out, int64_t k);
+
+/* These take one row: x / (1 + exp(-1.702 * x)) with llama.cpp's polynomial exp, but x * (1 / (1 + expf(-1.702 * x)))
+ * for the last k % 4 elements; and that of the gate, times `up`. */
+void gelu_quick_f32(const float *x, float *out, int64_t k);
+void geglu_quick_f32(const float *gate, const float *up, float *out, int64_t k);
 
 /* These take one row. exp is llama.cpp's polynomial for all but the last k % 4 elements, which take expf.
  *
@@ -382,6 +425,97 @@ size_t flash_attn_scratch(int k, int v_size);
 void flash_attn_f32(const float *q, const void *k_cache, const void *v_cache, const float *mask, const float *sinks,
                     float *out, void *scratch, int tokens, int heads, int kv_heads, int keys, int k, int v_size,
                     int k_type, int v_type, float scale, float max_bias, float softcap, int order);
+
+/* The recurrent ops take each sequence's state and tokens, and give an output for each token and the state after the
+ * last. `new_state` may be `state`, unless there are `ids`. Every sum starts from 0 and goes in element order.
+ *
+ * x and out are [sequences, tokens, channels], weight is [channels, k], and the state is each channel's k - 1 earlier
+ * inputs, oldest first. out = the sum of the last k inputs times their weights, + bias (or NULL), then the activation,
+ * as silu_f32 on each token. */
+enum { PARITY_ACTIVATION_NONE = 0, PARITY_ACTIVATION_SILU = 1 };
+void ssm_conv_f32(const float *x, const float *state, const float *weight, const float *bias, float *out,
+                  float *new_state, int sequences, int tokens, int channels, int k, int activation);
+
+/* x and out are [sequences, tokens, heads, head_dim], dt is [sequences, tokens, heads], b and c are
+ * [sequences, tokens, groups, k], and a state is [heads, head_dim, k]. a is [heads] (Mamba 2) or [heads, k] (Mamba 1).
+ * Sequence s starts from state[ids[s]], or with NULL from state[s]. Head h has the group h / (heads / groups).
+ * dt_bias and skip are [heads], or NULL.
+ *
+ *   d = dt + dt_bias;  step = d > 20 ? d : logf(1 + expf(d))
+ *   row = row * expf(step * a) + b * (x * step);  out = (sum of row * c) + x * skip */
+enum { PARITY_DECAY_HEAD = 0, PARITY_DECAY_ELEMENT = 1 };
+void ssm_scan_f32(const float *x, const float *dt, const float *dt_bias, const float *a, const float *b, const float *c,
+                  const float *skip, const float *state, const int32_t *ids, float *out, float *new_state,
+                  int sequences, int tokens, int heads, int head_dim, int groups, int k, int decay);
+
+/* value and out are [sequences, tokens, heads, k], query and key are [sequences, tokens, key_heads, k], beta has a
+ * float for each head of each token, and gate one or k. A state is [heads, k, k]: a row for each element of value.
+ * Head h has the key head h % key_heads (tiled) or h / (heads / key_heads). A dot sums float products in double.
+ *
+ *   row = row * expf(gate);  row = row + key * ((value - dot(row, key)) * beta)
+ *   out = dot(row, query) * (1 / sqrt(k)) */
+enum { PARITY_GROUPING_TILED = 0, PARITY_GROUPING_CONSECUTIVE = 1 };
+void gated_delta_net_f32(const float *query, const float *key, const float *value, const float *gate, const float *beta,
+                         const float *state, float *out, float *new_state, int sequences, int tokens, int heads,
+                         int key_heads, int k, int decay, int grouping);
+
+/* ---- A mixture of experts ----
+ *
+ * Each token has `used` slots, and ids[tokens, used] names an expert for each, from 0 up. Any may repeat.
+ *
+ * C[token, slot, n] = A[token, slot % x_rows] . B[ids[token, slot], n], with the bits of gemm_nt_W_X. B is
+ * [experts, N, K]. x_rows is 1 where a token's slots share a row of A, and `used` where each has its own.
+ * `workspace` is workspace_size_mul_mat_id(tokens, used, N, K) bytes, whose contents mean nothing. */
+size_t workspace_size_mul_mat_id(int tokens, int used, int N, int K);
+void mul_mat_id_q4_0_q8_0(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+                          int x_rows, int experts, int N, int K, void *workspace);
+void mul_mat_id_q4_1_q8_1(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+                          int x_rows, int experts, int N, int K, void *workspace);
+void mul_mat_id_q5_0_q8_0(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+                          int x_rows, int experts, int N, int K, void *workspace);
+void mul_mat_id_q5_1_q8_1(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+                          int x_rows, int experts, int N, int K, void *workspace);
+void mul_mat_id_q8_0_q8_0(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+                          int x_rows, int experts, int N, int K, void *workspace);
+void mul_mat_id_q2_k_q8_k(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+                          int x_rows, int experts, int N, int K, void *workspace);
+void mul_mat_id_q3_k_q8_k(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+                          int x_rows, int experts, int N, int K, void *workspace);
+void mul_mat_id_q4_k_q8_k(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+                          int x_rows, int experts, int N, int K, void *workspace);
+void mul_mat_id_q5_k_q8_k(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+                          int x_rows, int experts, int N, int K, void *workspace);
+void mul_mat_id_q6_k_q8_k(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+                          int x_rows, int experts, int N, int K, void *workspace);
+void mul_mat_id_iq4_nl_q8_0(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+                            int x_rows, int experts, int N, int K, void *workspace);
+void mul_mat_id_iq4_xs_q8_k(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+                            int x_rows, int experts, int N, int K, void *workspace);
+void mul_mat_id_mxfp4_q8_0(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+                           int x_rows, int experts, int N, int K, void *workspace);
+void mul_mat_id_f32_f32(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+                        int x_rows, int experts, int N, int K, void *workspace);
+void mul_mat_id_f16_f32(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+                        int x_rows, int experts, int N, int K, void *workspace);
+void mul_mat_id_bf16_bf16(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+                          int x_rows, int experts, int N, int K, void *workspace);
+
+/* out[token, slot] = x[token, slot] + bias[ids[token, slot]], in rows of k floats. */
+void add_id_f32(const float *x, const float *bias, const int32_t *ids, float *out, int64_t tokens, int64_t used,
+                int64_t k);
+
+/* For each row, the places of its k values in sorted order; or of its top <= k largest, from the largest down, but
+ * with the first two exchanged. Equal values come as in a llama.cpp that is built with libstdc++. A row with a NaN
+ * gives distinct places in no stated order. */
+enum { PARITY_ASCENDING = 0, PARITY_DESCENDING = 1 };
+void argsort_f32(const float *x, int32_t *out, int64_t rows, int k, int order);
+void top_k_f32(const float *x, int32_t *out, int64_t rows, int k, int top);
+
+/* out[row] is the row's sum, in element order in double, from +0. */
+void sum_rows_f32(const float *x, float *out, int64_t rows, int64_t k);
+
+/* As get_rows_f32, for a table of expert ids. */
+void get_rows_i32(const int32_t *table, const int32_t *indices, int32_t *out, int64_t rows, int64_t k);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -132,16 +132,23 @@ def test_a_half_precision_cache_differs_in_its_own_ulps():
     assert (result.max_ulp, result.first.ulp, len(result.first.got.split()[0])) == (1, 1, len("0x3c00"))
 
 
-def test_another_libm_leaves_only_what_calls_it_unchecked(tmp_path):
+def test_another_libm_excuses_only_differences_where_it_is_called(tmp_path):
     dump = read_dump(EMBEDDED_DUMP)
     libm = probe_libm() | {"cosf": "another", "expf": "another"}
     dump.fingerprints = {name: replace(it, libm=libm) for name, it in dump.fingerprints.items()}
     write_dump(dump, tmp_path / "dump.gguf")
-    select = "rope_f32 or rms_norm_f32 or (silu_f32 and length-7) or (swiglu_f32 and real)"
-    rms, silu, swiglu, rope_result = parity.check(isa="scalar", dumps=tmp_path / "dump.gguf", select=select).results
-    assert [it.verdict for it in (rms, silu, swiglu, rope_result)] == ["exact", "unchecked", "exact", "unchecked"]
-    assert rope_result.cause == "libm-differs"
-    assert "libm differs from the reference's in cosf;" in rope_result.detail
+    (ours,) = parity.check(isa="scalar", dumps=tmp_path / "dump.gguf", select="rope_f32").results
+    assert ours.verdict == "exact"
+    # Only the tail of a row goes to expf.
+    tail, whole = (
+        parity.check_function(VERDICTS["silu by libm"][1], decoder="silu", dumps=tmp_path / "dump.gguf", select=it)
+        for it in ("length-37", "real")
+    )
+    assert [(it.verdict, it.cause == "libm-differs") for it in (*tail.results, *whole.results)] == [
+        ("unchecked", True),
+        ("rounding", False),
+    ]
+    assert "libm differs from the reference's in expf;" in tail.results[0].detail
     (wrong,) = parity.check_function(
         VERDICTS["rope without its factors"][1], decoder="rope", dumps=tmp_path / "dump.gguf"
     ).results

@@ -10,7 +10,7 @@ from parity.ops import OPS
 
 PACKAGE = Path(__file__).parents[1] / "parity"
 ALLOWED = ("ops", "api.py", "kernels.py", "fixtures_maker")
-OP_MODULES = tuple(f"{kind.__module__}." for kind in OPS.values())
+OP_MODULES = tuple(".".join(kind.__module__.split(".")[:3]) + "." for kind in OPS.values())
 
 
 def ops_named(source, package):

@@ -21,7 +21,7 @@ from parity.diagnose.fit import (
     telling_probes,
 )
 from parity.ops.base import Layout, Number, Setting
-from parity.ops.base.fitting import _fitted
+from parity.ops.base.fitting import fitted_values
 from parity.subjects.draft.doubts import open_settings
 from parity.subjects.invocation import NativeSubject
 from parity.subjects.kernel import Kernel
@@ -116,7 +116,7 @@ class Search:
                 if (output := NativeSubject(variant, self.prober.library).run(probe.case, layout).output) is None:
                     return
                 with np.errstate(all="ignore"):
-                    values = _fitted(probe.case, output, name)
+                    values = fitted_values(probe.case, output, name)
                 for value in islice(values, 3):
                     if value >= min(filter(None, kernel.op.settings[name].usual)) / 100:
                         yield from filter(None, [self.attempt(line, _with_settings(variant, [(name, value)]))])

@@ -61,7 +61,8 @@ def _of_generated(tally: Tally, located: Located, oracle: Oracle) -> Diagnosis:
         found = diagnose(tally, finding, oracle)
     facts = "; ".join([*sizes.values(), *[f"wrong only {located.features}"] * bool(located.features)])
     if found.cause in VAGUE or (finding.case.picks and not finding.fault):
-        lead = f"{facts}:" if facts else "is right on the fixed cases, but"
+        before = "is right on the fixed cases, but" if tally.cases else "takes no fixed case, and"
+        lead = f"{facts}:" if facts else before
         return Diagnosis("size-dependent" if sizes else "value-dependent", f"{lead} {_where(finding)}")
     return replace(found, detail=f"{found.detail}. It is {facts}") if facts else found
 

@@ -205,6 +205,8 @@ class Live(Oracle):
             for case in Suite().cases(op):
                 recorded = embedded_dump().outputs_for(case) or {}
                 output = GgmlSubject(self._open[UNNAMED_BUILD][0], op, path).run(case).output if equal else None
+                if output is None and equal and (graph := op.ggml_graph(case)) and graph.setters:
+                    continue  # an older release lacks the setting, which says nothing of its arithmetic
                 stored, compared = None if output is None else store(output), compared or output is not None
                 equal = {build for build in equal if recorded.get(Reference(build, path)) == stored}
             self._probed[op, path] = equal if compared else set()

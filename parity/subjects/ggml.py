@@ -85,8 +85,8 @@ class GgmlLibrary(Library):
         return Invocation(self, kernel, case, CLEARED).run().output
 
     def compute(self, path: str, case: Case, threads: int = 1) -> Array | None:
-        self.api("ggml_backend_cpu_set_n_threads", self.backend, threads)
-        with self.graph(path, case) as graph:
+        with self.graph(path, case) as graph:  # after a crash, this starts the worker that has the new backend
+            self.api("ggml_backend_cpu_set_n_threads", self.backend, threads)
             return self.result(graph, case) if graph else None
 
     def result(self, graph: ReadyGraph, case: Case) -> Array:
@@ -129,7 +129,8 @@ class GgmlLibrary(Library):
             context, rearranges = new_context(), bool(op.packs) and path not in ("vec_dot", "batch")
             weights_context = new_context() if rearranges else context
             recipe = op.ggml_graph(case)
-            if recipe and not all(self.address(it.builder) for it in recipe.setters):  # this release lacks the setting
+            # An older release may lack the op, or a setting of it.
+            if recipe and not all(self.address(it.builder) for it in (recipe, *recipe.setters)):
                 yield None
                 return
             result = int(build(recipe or 0))

@@ -132,7 +132,7 @@ def parse_op(
     return op, x
 
 
-def _check_roles(kernel: Kernel) -> None:
+def check_roles(kernel: Kernel) -> None:
     op, roles = kernel.op, kernel.told | dict(kernel.ties + kernel.fixed).keys()
     needed = [(it.role, it.by_value) for it in op.operands if it.passed and not it.optional] + [("k", "blocks")]
     needed += [(axis, None) for axis, it in op.sizes.items() if it.needed]
@@ -203,7 +203,7 @@ def parse_kernel(kind: type[Op], name: str, keys: Mapping[str, Any]) -> Kernel:
         built_in=_built_in(kind, keys),
     )
     kernel = with_buffer_keys(kernel, keys)
-    _check_roles(kernel)
+    check_roles(kernel)
     return kernel
 
 

@@ -212,12 +212,13 @@ def test_a_filtered_trace_is_only_replayed_in_isolation(conda_llama, qwen, tmp_p
     assert "filtered" in report.chains[0].broken
 
 
-def test_another_libm_leaves_rope_unchecked(fixture_trace, monkeypatch):
+def test_another_libm_leaves_rope_unchecked(fixture_trace, monkeypatch, tmp_path):
     fingerprint = replace(fixture_trace.fingerprint, libm=probe_libm() | {"sinf": "another", "expf": "another"})
     monkeypatch.setattr(replay_module, "open_trace", lambda path: replace(fixture_trace, fingerprint=fingerprint))
-    report = replay()
+    assert not replay().failures  # equal bits need no excuse
+    report = replay(kernels=users_manifest(tmp_path, 'rope.rotate = { args = "x, k, position, freq_base:f64" }'))
     (result,) = report.failures
-    assert (result.kernel, result.verdict, result.cause) == ("rope_f32", "unchecked", "libm-differs")
+    assert (result.kernel, result.verdict, result.cause) == ("rotate", "unchecked", "libm-differs")
     assert result.detail.endswith("libm differs from the reference's in sinf")
     ropes = sum(node.op == "ROPE" for step in fixture_trace.steps for node in step.nodes)
     assert report.nodes_total - report.nodes_checked == ropes

@@ -66,7 +66,8 @@ class _Bench:
         self.machine = Machine(self.build.label)
         self._libraries = [Library(self.build, manifest.init) for _ in timed.kernels]  # each starts when first used
         sources = ((timed.exported, self.build.path), (read_manifest(OUR_MANIFEST).kernels, None))
-        self._simple = [(it, path) for kernels, path in sources for it in kernels if it.roles <= QUANTIZER_ROLES]
+        plain = ((it, path) for kernels, path in sources for it in kernels if it.is_plain)
+        self._simple = [(it, path) for it, path in plain if it.roles <= QUANTIZER_ROLES]
 
     def close(self) -> None:
         self.machine.worker.close()

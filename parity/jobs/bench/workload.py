@@ -84,5 +84,7 @@ class Workload:
 def why_untimed(kernel: Kernel, shape: Shape) -> str | None:
     if why := kernel.op.why_untimed:
         return why
+    if kernel.fixed or "x" in dict(kernel.orders):
+        return "a kernel with a fixed size, or with x in another order, is not timed"
     block = max(fmt.block_size for fmt in (kernel.op.format, kernel.x or F32))
     return f"{shape.k} is not a multiple of the block length, {block}" if shape.k % block else None

@@ -11,13 +11,14 @@ from parity.subjects.invocation import NativeSubject
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build, Library
 from parity.subjects.manifest import OUR_MANIFEST, Manifest
+from parity.subjects.narrow import Narrowed, wide
 from parity.subjects.subject import Subject
 
 
 def _cases_for(kernel: Kernel, case: Case) -> list[Case]:
     """A kernel of another op does the work when it is handed the equivalent cases."""
     cases = [case] if kernel.op == case.op else [replace(it, fixed=False) for it in case.op.equivalents(case)]
-    return [it.op.recast(it, kernel.told) for it in cases]
+    return [it.op.recast(it, kernel.told | kernel.knows) for it in cases]
 
 
 def run_as(subject: Subject, case: Case) -> Outcome:
@@ -31,6 +32,8 @@ def run_as(subject: Subject, case: Case) -> Outcome:
 
 
 def _refusal(kernel: Kernel, cases: Sequence[Case]) -> str | None:
+    if isinstance(kernel.op, Narrowed):
+        return f"has {kernel.op.type_names} inputs or outputs, where the trace has float32"
     reasons = (kernel.refusal(it) for case in cases for it in _cases_for(kernel, case))
     return next((f"cannot run {cases[0].name}: it {why}" for why in reasons if why), None)
 
@@ -43,7 +46,7 @@ class _Supplier:
 
     def exported(self, op: Op) -> list[Subject]:
         if op not in self._subjects:
-            found = (it for it in self.kernels if it.op == op and all(map(self.library.address, it.symbols)))
+            found = (it for it in self.kernels if wide(it.op) == op and all(map(self.library.address, it.symbols)))
             self._subjects[op] = [NativeSubject(it, self.library) for it in found]
         return self._subjects[op]
 

@@ -87,7 +87,7 @@ def other_inputs(lab: Lab) -> Diagnosis | None:
     return None
 
 
-def _fitted(case: Case, got: Array, name: str) -> Iterator[float]:
+def fitted_values(case: Case, got: Array, name: str) -> Iterator[float]:
     """Values of one setting that bring the exact result closest to the output, the roundest first."""
 
     def distance(log: float) -> float:
@@ -104,10 +104,10 @@ def fitted_setting(lab: Lab) -> Diagnosis | None:
     """One value that explains every run that is wrong, and some run at least that is large enough to tell."""
     names = [name for name, it in lab.op.settings.items() if isinstance(it.default, float)]
     wrong = [(case, got) for case, got in runs_of(lab) if _bad(case, got) is not None]
-    require(names and len(wrong) > 2)
+    require(names and len(wrong) > 2 and lab.op.arithmetic(lab.case).bounds)
     case, got = max(wrong, key=lambda run: min(run[1].size, 256))
     for name in names:
-        for value in _fitted(case, got, name):
+        for value in fitted_values(case, got, name):
             if all(_bad(replace(it, given={**it.given, name: value}), output) is None for it, output in wrong):
                 given = listed(sorted({f"{it.settings[name]:g}" for it, _ in wrong}), "or")
                 return Diagnosis("setting", f"acts as if {name} were {value:g} where it is {given}")

@@ -68,6 +68,7 @@ class Size:
     otherwise: int | str | None = None  # for a kernel that lacks the role: its length, or the axis that it equals
     needed: bool = True  # False where a kernel can do without knowing it
     aliases: str = ""
+    or_else: str | None = None  # its only other length: the axis that it then equals, which `fixed` may name
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,7 @@ class Op:
     out: ClassVar[Operand] = Operand("out")
     axes: ClassVar[tuple[str, ...]] = ("rows",)  # those whose lines are computed apart; `k` runs along one line
     sizes: ClassVar[Mapping[str, Size]] = {}
+    axis_aliases: ClassVar[Mapping[str, str]] = {}  # what C code calls `k` and those of `axes`, as patterns
     settings: ClassVar[Mapping[str, Setting]] = {}
     # Several results. Each begins with the outer axes of `out`, along whose last axis they then lie side by side.
     pieces: ClassVar[tuple[Operand, ...]] = ()

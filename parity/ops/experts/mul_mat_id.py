@@ -46,7 +46,7 @@ class MulMatId(Op):
     sizes: ClassVar = {
         "experts": routing.EXPERTS,
         "used": Size(aliases=routing.USED_NAMES),
-        "x_rows": Size(otherwise=1, aliases="ne11|[xa](rows)?pertoken|inputrows"),
+        "x_rows": Size(otherwise=1, aliases="ne11|[xa](rows)?pertoken|inputrows", or_else="used"),
     }
     formats, format_key, x_formats = Matmul.formats, "w", Matmul.x_formats
     without_out, packs = None, "w"

@@ -1,6 +1,6 @@
 """A routed product as one plain matmul for each expert, which brings matmul's bounds and orders with it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -65,7 +65,14 @@ class RoutedArithmetic(Arithmetic):
 
     @cached_property
     def bounds(self) -> Sequence[Bound]:
-        each = [it.bounds for it in self._parts]
+        return self._by_way([it.bounds for it in self._parts])
+
+    @property
+    def every_bound(self) -> Iterator[Bound]:
+        yield from self.bounds
+        yield from self._by_way([list(it.every_bound) for it in self._parts])
+
+    def _by_way(self, each: Sequence[Sequence[Bound]]) -> list[Bound]:
         return [self._joined([it[way % len(it)] for it in each]) for way in range(max(map(len, each)))]
 
     def judge(self, got: Array, want: Array | None = None) -> Soundness:

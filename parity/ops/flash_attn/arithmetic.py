@@ -100,6 +100,11 @@ class AttentionArithmetic(Arithmetic):
     def bounds(self) -> Sequence[Bound]:
         return self._as_in_llama
 
+    @property
+    def every_bound(self) -> Iterator[Bound]:
+        yield from self._as_in_llama
+        yield from (bounds.rounding for _, bounds in self._other_queries)
+
     @cached_property
     def _other_queries(self) -> list[tuple[Soundness, Bounds]]:
         x, fmt = self._case.x, activations_of(self._case.op.format)
