@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from parity.arrays import POISON, bits, first_place
+from parity.arrays import POISON, Array, bits, first_place
 from parity.diagnose.earlier_calls import AfterEarlierCalls
 from parity.errors import ParityError
 from parity.files import whole_or_nothing
@@ -93,15 +93,29 @@ def _statements(plan: Invocation, step: CallGrid) -> Iterator[str]:
         yield f"store({_pointer(plan, int(stored_at))}, (float){call});" if stored_at else f"{call};"
 
 
-def _where(plan: Invocation, case: Case, place: tuple[int, int]) -> tuple[str, int]:
-    """The buffer that holds one output, and its offset there."""
+def _offsets(plan: Invocation) -> dict[str, Array]:
+    """By the buffers that the kernel wrote, where each output lies in it, with the axes of its result."""
+    op, written = plan.case.op, {}
+    for role in (it for it in plan.kernel.holders if it in plan.arrangements):
+        laid = plan.arrangements[role]
+        blocks = np.broadcast_to(laid.offset(np.indices(laid.extents, sparse=True)), laid.extents)
+        within = np.arange(laid.storage.format.block_bytes if op.writes_blocks else 1)
+        written[role] = (blocks[..., None] + within).reshape(-1, laid.extents[-1] * len(within))
+    gathered = op.gathered(plan.case, plan.kernel.knows, written)
+    shapes = [plan.case.extents_of(it) for it in op.pieces] or [plan.case.out_extents]
+    return {
+        role: gathered[role].reshape(it)
+        for role, it in zip(plan.kernel.holders, shapes, strict=True)
+        if role in written
+    }
+
+
+def _where(plan: Invocation, case: Case, place: tuple[int, int]) -> tuple[str, tuple[int, ...]]:
+    """The buffer that holds one output, and its index in that result."""
     marked = np.zeros(case.out_shape, bool)
     marked[place] = True
     pieces = zip(plan.kernel.holders, case.split(marked), strict=True)
-    role, (*outer, last) = next((role, first_place(it)) for role, it in pieces if it.any())
-    laid = plan.arrangements[role]
-    block, byte = divmod(last, laid.storage.format.block_bytes if case.op.writes_blocks else 1)
-    return role, int(laid.offset([*outer, block])) + byte
+    return next((role, first_place(it)) for role, it in pieces if it.any())
 
 
 def _checks(finding: Finding, plan: Invocation) -> Iterator[str]:
@@ -113,10 +127,15 @@ def _checks(finding: Finding, plan: Invocation) -> Iterator[str]:
         arithmetic = case.op.arithmetic(case, plan.kernel.x)
         bounds = [*arithmetic.bounds, *filter(None, [arithmetic.judge(got, ideal).bound])]
     tolerances = [(it.exact, it.allowed) for it in bounds] or [(ideal, np.zeros(ideal.shape))]
+    offsets = _offsets(plan)
     for line, column in np.argwhere(finding.bad)[:MOST_CHECKS].tolist():
         place = line, column
-        role, offset = _where(plan, case, place)
-        position, at, fmt = _c_string(case.position(*place)), f"{role}.at + {offset}", plan.kernel.storages[role].format
+        role, index = _where(plan, case, place)
+        position, at, fmt = (
+            _c_string(case.position(*place)),
+            f"{role}.at + {offsets[role][index]}",
+            plan.kernel.storages[role].format,
+        )
         if got.dtype != np.float32:
             want = ideal[place][None].astype(fmt.dtype["value"]) if got.dtype.kind == "i" else ideal[place][None]
             yield f"expect_bits({position}, {at}, {want.itemsize}, {int(bits(want)[0]):#x});"

@@ -22,7 +22,7 @@ from parity.subjects.library import Library
 from parity.subjects.manifest import QUERY_ROLES
 from parity.subjects.narrow import stored, widened
 from parity.subjects.signature import Call
-from parity.subjects.storage import Arrangement, arrange
+from parity.subjects.storage import Arrangement
 from parity.subjects.subject import Subject
 
 WORKSPACE_ALIGNMENT = 64
@@ -149,7 +149,7 @@ class Invocation:
         least: dict[str, int] = {}
         for _ in range(MOST_ROUNDS):
             found = {
-                role: arrange(self.kernel.storages[role], it.extents, self.layout.padded, tuple(least.items()))
+                role: Arrangement(self.kernel.storages[role], it.extents, self.layout.padded, least)
                 for role, it in self.contents.items()
             }
             values = {role: value for it in found.values() for role, value in it.values.items()}

@@ -1,9 +1,10 @@
 """How a kernel wants each buffer to lie in memory: its type, the order of its axes, and where it allows gaps."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import Literal, NamedTuple
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -47,7 +48,11 @@ def spacings_of(op: type[Op]) -> dict[str, Spacing]:
 
 class Dimension(NamedTuple):
     place: int  # among the operand's own axes
-    counts_calls: bool = False  # the axis is split, and this half of it goes from one call's lines to the next's
+    counts_calls: bool  # the axis is split, and this half of it goes from one call's lines to the next's
+    step: int  # of an axis that is split, its lines in one call; else 0
+    # The kernel's roles for it, each with its value for one block or line.
+    strides: Mapping[str, int]
+    capacities: Mapping[str, int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,62 +84,86 @@ class Storage:
             if not (self.roles_at(outer, False) or self.roles_at(inner, True))
         ]
 
+    def _units(self, place: int, is_capacity: bool) -> dict[str, int]:
+        fmt = self.format
+        units = {"bytes": fmt.block_bytes, "blocks": 1, "elements": fmt.block_size}
+        units["capacity"] = fmt.block_size if place == len(self.axes) - 1 else 1
+        return {role: units[self.spacings[role].unit] for role in self.roles_at(place, is_capacity)}
+
     @cached_property
     def dimensions(self) -> list[Dimension]:
         """Where a call cannot step over the other calls' lines, each call's lines are kept together."""
-        looped = [Dimension(place, True) for place in self.order if self.axes[place] in self.steps]
-        return [*(looped if self.miscounted else ()), *map(Dimension, self.order)]
+        split = {it: self.step(it) for it in self.order if self.axes[it] in self.steps and self.miscounted}
+        own = (
+            Dimension(it, False, split.get(it, 0), self._units(it, False), self._units(it, True)) for it in self.order
+        )
+        return [*(Dimension(place, True, step, {}, {}) for place, step in split.items()), *own]
+
+    @cached_property
+    def is_in_order(self) -> bool:
+        return [it.place for it in self.dimensions] == list(range(len(self.axes)))
+
+    @cached_property
+    def block_type(self) -> np.dtype[Any]:
+        size = self.format.block_bytes
+        return np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
 
 
-@dataclass(frozen=True, eq=False)
+def _widened(count: int, units: Mapping[str, int], gap: int, least: Mapping[str, int]) -> int:
+    return max(count + gap, *(-(-least.get(role, 0) // unit) for role, unit in units.items()))
+
+
 class Arrangement:
     """One buffer's storage at one case's sizes."""
 
-    storage: Storage
-    extents: tuple[int, ...]  # in the op's order; the last counts blocks
-    lengths: tuple[int, ...]  # of each dimension
-    strides: tuple[int, ...]
-    size: int
-    values: Mapping[str, int]  # of the kernel's strides and capacities
+    def __init__(self, storage: Storage, extents: tuple[int, ...], padded: bool, least: Mapping[str, int]) -> None:
+        """`extents` are in the op's order, and the last counts blocks. Some of its roles must reach `least`."""
+        self.storage, self.extents = storage, extents
+        self.values: dict[str, int] = {}  # of the kernel's strides and capacities
+        self._lengths: tuple[int, ...] = ()  # of each dimension
+        self._strides: tuple[int, ...] = ()
+        block, gap, stride, size = storage.format.block_bytes, storage.gap * padded, 1, 1
+        for place, counts_calls, step, strides, capacities in reversed(storage.dimensions):
+            room = length = extents[place] // step if counts_calls else step or extents[place]
+            if strides:  # the innermost axis never has gaps
+                stride = _widened(stride, strides, gap, least) if self._strides else 1
+                self.values |= {role: stride * unit for role, unit in strides.items()}
+            if capacities:
+                room = _widened(length, capacities, gap, least)
+                self.values |= {role: room * unit for role, unit in capacities.items()}
+            self._lengths, self._strides = (length, *self._lengths), (stride * block, *self._strides)
+            size, stride = size + (room - 1) * stride, room * stride
+        self.size = size * block
+        # As rows of bytes.
+        self.shape = *(self._lengths[:-1] or (1,)), self._lengths[-1] * block
+        self.row_strides = *(self._strides[:-1] or (self.size,)), 1
 
-    @cached_property
-    def shape(self) -> tuple[int, ...]:
-        """As rows of bytes."""
-        return *(self.lengths[:-1] or (1,)), self.lengths[-1] * self.storage.format.block_bytes
-
-    @cached_property
-    def row_strides(self) -> tuple[int, ...]:
-        return *(self.strides[:-1] or (self.size,)), 1
-
-    @cached_property
-    def is_plain(self) -> bool:
+    @property
+    def _is_plain(self) -> bool:
         """Its rows are the op's, evenly spaced."""
-        if self.storage.dimensions != list(map(Dimension, range(len(self.extents)))):
-            return False
-        inner = zip(self.lengths[1:-1], self.strides[1:-1], strict=True)
-        return self.strides[:-2] == tuple(length * stride for length, stride in inner)
+        spans = tuple(map(operator.mul, self._lengths[1:-1], self._strides[1:-1]))
+        return self.storage.is_in_order and self._strides[:-2] == spans
 
     def offset(self, indices: Sequence[Array | int]) -> Array | int:
         """Of a block, from its index on each of the op's axes."""
         total: Array | int = 0
-        for (place, counts_calls), length, stride in zip(
-            self.storage.dimensions, self.lengths, self.strides, strict=True
-        ):
-            index = indices[place] // self.storage.step(place) if counts_calls else indices[place] % length
-            total = total + index * stride
+        for (place, counts_calls, step, *_), stride in zip(self.storage.dimensions, self._strides, strict=True):
+            total = total + stride * (divmod(indices[place], step)[not counts_calls] if step else indices[place])
         return total
 
     def _blocks(self, data: Bytes) -> Array:
-        size = self.storage.format.block_bytes
-        return data.view(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
+        return data.view(self.storage.block_type)
 
     def _in_op_order(self, rows: Bytes) -> Array:
         dimensions = self.storage.dimensions
         order = sorted(range(len(dimensions)), key=lambda it: (dimensions[it].place, not dimensions[it].counts_calls))
-        return self._blocks(rows).reshape(self.lengths).transpose(order)
+        return self._blocks(rows).reshape(self._lengths).transpose(order)
 
     def write(self, rows: Bytes, content: Array, picks: Mapping[str, Array]) -> None:
         """With `picks`, each line of those axes is a copy of that line of the content."""
+        if self.storage.is_in_order and not picks:
+            rows[...] = as_bytes(content).reshape(rows.shape)
+            return
         axes, blocks = self.storage.axes, self._blocks(as_bytes(content))
         if axes[-1] in picks:
             blocks = blocks.take(picks[axes[-1]], -1)
@@ -142,7 +171,7 @@ class Arrangement:
             own = (picks.get(axis, np.arange(it)) for axis, it in zip(axes[:-1], blocks.shape, strict=False))
             lines = np.ravel_multi_index(np.ix_(*own), blocks.shape[:-1]).ravel()
             blocks = blocks.reshape(-1, blocks.shape[-1])
-            if self.is_plain:  # `clip` lets NumPy write in place
+            if self._is_plain:  # `clip` lets NumPy write in place
                 as_bytes(blocks).take(lines, axis=0, out=rows.reshape(len(lines), -1), mode="clip")
                 return
             blocks = blocks[lines]
@@ -151,40 +180,6 @@ class Arrangement:
 
     def read(self, rows: Bytes) -> Bytes:
         """The op's rows; a view, if they lie so."""
-        if self.is_plain:
+        if self._is_plain:
             return rows.reshape(-1, rows.shape[-1])
         return as_bytes(self._in_op_order(rows).reshape(-1, self.extents[-1]))
-
-
-@lru_cache(maxsize=1024)
-def arrange(
-    storage: Storage, extents: tuple[int, ...], padded: bool, least: tuple[tuple[str, int], ...] = ()
-) -> Arrangement:
-    """`least` has the values that some strides and capacities must reach."""
-    fmt, at_least, gap = storage.format, dict(least), storage.gap * padded
-    split = {it.place for it in storage.dimensions if it.counts_calls}
-    lengths: list[int] = []
-    strides: list[int] = []
-    values: dict[str, int] = {}
-    stride = size = 1  # in blocks
-    for place, counts_calls in reversed(storage.dimensions):
-        length = extents[place]
-        if place in split:
-            length = length // storage.step(place) if counts_calls else storage.step(place)
-        per_block = {"bytes": fmt.block_bytes, "blocks": 1, "elements": fmt.block_size}
-        per_block["capacity"] = fmt.block_size if place == len(extents) - 1 else 1
-        of_stride, of_room = (
-            {role: per_block[storage.spacings[role].unit] for role in storage.roles_at(place, it) if not counts_calls}
-            for it in (False, True)
-        )
-
-        def widened(count: int, roles: Mapping[str, int]) -> int:
-            return max((max(count + gap, -(-at_least.get(role, 0) // it)) for role, it in roles.items()), default=count)
-
-        stride = widened(stride, of_stride) if strides else 1  # the innermost axis never has gaps
-        room = widened(length, of_room)
-        values |= {role: stride * it for role, it in of_stride.items()}
-        values |= {role: room * it for role, it in of_room.items()}
-        lengths, strides = [length, *lengths], [stride * fmt.block_bytes, *strides]
-        size, stride = size + (room - 1) * stride, room * stride
-    return Arrangement(storage, extents, tuple(lengths), tuple(strides), size * fmt.block_bytes, values)

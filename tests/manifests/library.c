@@ -144,6 +144,21 @@ void conv_step(const float *x, const float *state, const float *weight, float *o
     }
 }
 
+/* The states lie in a table, and are updated in place. */
+void conv_in_table(const float *x, float *table, const int32_t *ids, const float *weight, float *out, int sequences,
+                   int tokens, int channels, int k) {
+    for (int line = 0; line < sequences * tokens * channels; line++) {
+        int c = line % channels;
+        float sum = 0, *state = table + (ids[line / (tokens * channels)] * channels + c) * (k - 1);
+        for (int i = 0; i < k; i++) {
+            float value = i < k - 1 ? state[i] : x[line];
+            sum += value * weight[c * k + i];
+            if (i && !(FAULT && line / channels % tokens == tokens - 1)) state[i - 1] = value;
+        }
+        out[line] = sum;
+    }
+}
+
 void best_in_64_bits(const float *x, int64_t *out, int k, int top) {
     for (int place = 0; place < top; place++) {
         int64_t best = -1;
@@ -213,6 +228,12 @@ void pack_block(const float *x, q8_0 *out) {
 }
 
 float dot_block(const q8_0 *w, const q8_0 *x) { return 0.0f + block_dot(w, x, 32 - FAULT); }
+
+float dot_block_in_floats(const q8_0 *w, const q8_0 *x) {
+    float sum = 0;
+    for (int i = 0; i < 32; i++) sum += from_half(w->d) * w->qs[i] * (from_half((FAULT ? w : x)->d) * x->qs[i]);
+    return sum;
+}
 
 void gemm_4_by_2(const q8_0 *w, const q8_0 *x, float *out, int k) {
     for (int token = 0; token < 2; token++)

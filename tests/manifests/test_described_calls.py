@@ -12,7 +12,7 @@ MANIFEST = Path(__file__).with_name("library.toml")
 # Without a live llama.cpp, nothing has the bits of rounded inputs, or of a size that no dump has.
 UNRECORDED = ("add_brain", "norm_half", "norm_80")
 NARROW_STEPS = ("norm_in_brain", "soft_max_in_half")
-LIVE = {"attend": "rounding", "conv_step": "exact", "best_in_64_bits": "exact"}
+LIVE = {"attend": "rounding", "conv_step": "exact", "conv_in_table": "exact", "best_in_64_bits": "exact"}
 CAUSES = {
     "rope_heads_first": "stride",
     "rope_strided": "stride",
@@ -21,6 +21,8 @@ CAUSES = {
     "add_one_stride": "stride",
     "attend": "stride",
     "conv_step": "unexplained",
+    "conv_in_table": "dropped-tail",
+    "dot_block_in_floats": "scale-misread",
     "best_in_64_bits": "unexplained",
     "add_brain": "truncation",
     "unpack_to_half": "unexplained",
@@ -47,6 +49,7 @@ def test_every_kernel_has_a_fault():
 def test_a_sound_kernel(sound, name):
     expected = dict.fromkeys(UNRECORDED, ("unchecked", "no-reference"))
     expected |= dict.fromkeys(NARROW_STEPS, ("approximate", "half-precision"))
+    expected["dot_block_in_floats"] = "rounding", "unexplained"  # and not the order in which parity adds its results
     assert (sound[name].verdict, sound[name].cause) == expected.get(name, ("exact", None)), sound[name].detail
     assert sound[name].generated
 
