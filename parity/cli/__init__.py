@@ -1,41 +1,49 @@
 """The command line. It holds no logic."""
 
 import sys
+from collections.abc import Iterable
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-from typer import Typer
-
-from parity.cli.atlas import atlas
-from parity.cli.bench import bench
-from parity.cli.check import check
-from parity.cli.diff import diff
-from parity.cli.dump import dump
-from parity.cli.init import init
-from parity.cli.replay import replay
-from parity.cli.report import report
-from parity.cli.trace import trace
 from parity.errors import ParityError
-from parity.native.targets import Unavailable
-from parity.report.wording import printable
+from parity.native.startup import quick_imports
 
-app = Typer(
-    help="Are a kernel's output bits llama.cpp's, and if not, why?",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-app.command()(check)
-app.command()(init)
-app.command()(dump)
-app.command()(atlas)
-app.command()(trace)
-app.command()(replay)
-app.command()(diff)
-app.command()(bench)
-app.command()(report)
+if TYPE_CHECKING:
+    from typer import Typer
+
+# Each is a function in the module of its name.
+COMMANDS = ("check", "init", "dump", "atlas", "trace", "replay", "diff", "bench", "report")
+
+
+def _app(commands: Iterable[str]) -> "Typer":
+    from typer import Typer
+
+    app = Typer(
+        help="Are a kernel's output bits llama.cpp's, and if not, why?",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    app.callback()(lambda: None)  # or a lone command would lose its name
+    for name in commands:
+        app.command()(getattr(import_module(f"{__name__}.{name}"), name))
+    return app
+
+
+def __getattr__(name: str) -> "Typer":
+    """`app` has every command. A run imports only the one that it names."""
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _app(COMMANDS)
 
 
 def main() -> None:
+    with quick_imports():
+        from parity.native.targets import Unavailable
+        from parity.report.wording import printable
+
+        app = _app([name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS)
     try:
         app(prog_name="parity")
     except (ParityError, Unavailable, OSError) as error:

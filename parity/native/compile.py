@@ -12,7 +12,6 @@ from functools import cache
 from pathlib import Path
 
 import cffi
-from filelock import FileLock
 
 from parity.errors import ParityError
 from parity.files import whole_or_nothing
@@ -68,6 +67,8 @@ def run_tool(command: list[str], what: str) -> str:
 @contextmanager
 def _locked(target: Path) -> Iterator[None]:
     """The system frees the lock when its holder dies, however it dies."""
+    from filelock import FileLock  # slow to import, and not needed for a helper that is already built
+
     lock = FileLock(f"{target}.lock")
     try:
         lock.acquire()
@@ -118,6 +119,8 @@ def _compiled(sources: tuple[Path, ...], arch: str, *flags: str) -> Path:
     headers = {header for source in sources for header in source.parent.glob("*.h")}
     key = cache_key([*sources, *headers], _version(compiler), *compiler, *flags)
     target = cache_dir() / "runners" / f"{name}-{key}"
+    if target.exists():  # it appears whole or not at all
+        return target
     with _locked(target):
         if not target.exists():
             with whole_or_nothing(target) as temporary:
@@ -138,10 +141,13 @@ def helper_library(*sources: Path, arch: str = HOST_ARCH) -> Path:
 @cache
 def calls_bindings() -> Path:
     """cffi's module for the calls library. With it a worker starts in a quarter of the time, as it parses no C."""
-    ffi, declaration = cffi.FFI(), "int64_t parity_serve(int channel);"
+    declaration = "int64_t parity_serve(int channel);"
     target = cache_dir() / "runners" / f"bindings-{cache_key([], cffi.__version__, declaration)}"
+    if target.exists():
+        return target
     with _locked(target):
         if not target.exists():
+            ffi = cffi.FFI()
             ffi.cdef(declaration)
             ffi.set_source("calls", None)
             with whole_or_nothing(target) as temporary, redirect_stdout(None):  # it prints the file's name

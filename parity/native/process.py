@@ -30,6 +30,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, Concatenate, ParamSpec, Self
 
+import _cffi_backend
 import numpy as np
 
 from parity.arrays import Array, Bytes, as_bytes
@@ -117,7 +118,8 @@ def _nameless_file() -> BinaryIO:
 def _command(runtime: Runtime) -> list[str]:
     calls = str(helper_library(*CALLS_SOURCES, arch=runtime.arch))
     if not runtime.qemu_cpu:
-        return [sys.executable, "-P", str(HERE / "worker.py"), str(calls_bindings()), calls]
+        cffi_folder = Path(_cffi_backend.__file__).parent
+        return [sys.executable, "-P", "-S", str(HERE / "worker.py"), str(cffi_folder), str(calls_bindings()), calls]
     return [*runtime.emulator, str(runner(runtime.arch)), calls]
 
 

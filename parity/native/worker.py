@@ -1,20 +1,24 @@
-"""The process that foreign code runs in: worker.py BINDINGS CALLS_LIBRARY CHANNEL
+"""The process that foreign code runs in: python -S worker.py CFFI_FOLDER BINDINGS CALLS_LIBRARY CHANNEL
 
 The library in `calls/` answers requests, as it does for `runner.c` under QEMU, until one announces a Python job. This
-file is run as a script and imports neither NumPy nor the package until a job does, so that a crashed worker is replaced
+file is run as a script and imports only cffi's backend until a job needs more, so that a crashed worker is replaced
 quickly.
 """
 
-import signal
+import _signal  # type: ignore[import-not-found]  # `signal` imports enum, which is a fifth of the start
 import sys
 from io import BufferedReader, BufferedWriter
 
 
 def run_job(requests: BufferedReader, replies: BufferedWriter, seconds: int) -> None:
     import pickle
+    import signal
+    import site
 
+    site.main()
     sys.path[:] = pickle.load(requests)  # the job must find the modules that its sender found
     from parity.errors import ParityError
+    from parity.native.startup import quick_imports
 
     def send(message: object) -> None:
         signal.alarm(0)  # a slow reader is no hang
@@ -24,7 +28,8 @@ def run_job(requests: BufferedReader, replies: BufferedWriter, seconds: int) -> 
         signal.alarm(seconds)
 
     signal.alarm(seconds)
-    job, args, kwargs = pickle.load(requests)
+    with quick_imports():
+        job, args, kwargs = pickle.load(requests)
     try:
         job(send, *args, **kwargs)
     except (ParityError, OSError) as error:
@@ -32,8 +37,9 @@ def run_job(requests: BufferedReader, replies: BufferedWriter, seconds: int) -> 
     replies.write(bytes(8))
 
 
-def serve(bindings: str, library: str, channel: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+def serve(cffi_folder: str, bindings: str, library: str, channel: int) -> None:
+    _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+    sys.path.append(cffi_folder)
     with open(bindings, "rb") as source:  # noqa: PTH123
         exec(source.read(), generated := {"__name__": "calls"})
     calls = generated["ffi"].dlopen(library)  # type: ignore[attr-defined]
@@ -43,4 +49,4 @@ def serve(bindings: str, library: str, channel: int) -> None:
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1], sys.argv[2], int(sys.argv[3]))
+    serve(sys.argv[1], sys.argv[2], sys.argv[3], int(sys.argv[4]))

@@ -5,19 +5,18 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from parity.errors import ParityError
 from parity.files import whole_or_nothing
-from parity.jobs.atlas import Atlas
 from parity.judge.result import Report
 from parity.report.as_json import SCHEMA, json_text, report_json, write_text
-from parity.report.atlas_views import atlas_markdown
-from parity.report.documents import from_json, read_document
-from parity.report.html import Section, html_page
-from parity.report.junit import report_junit
 from parity.report.markdown import report_markdown
 from parity.report.wording import command_of
+
+# Most runs write no page and no XML, so those views are imported when they are asked for.
+if TYPE_CHECKING:
+    from parity.jobs.atlas import Atlas
 
 
 class _OnlyTrying(Exception):
@@ -29,6 +28,19 @@ def _require_writable(path: Path) -> None:
         if path.exists() and not os.access(path, os.W_OK):
             raise ParityError(f"cannot write {path}: it is read-only; name another file")
         raise _OnlyTrying
+
+
+def _page(document: dict[str, Any]) -> str:
+    from parity.report.documents import from_json
+    from parity.report.html import Section, html_page
+
+    return html_page([Section(from_json(document))])
+
+
+def _junit(report: Report) -> str:
+    from parity.report.junit import report_junit
+
+    return report_junit(report)
 
 
 class Outputs:
@@ -57,7 +69,7 @@ class Outputs:
         document = {"schema": SCHEMA, "command": command, **document}
         views = {
             "json": lambda: json_text(document),
-            "html": lambda: html_page([Section(from_json(document))]),
+            "html": lambda: _page(document),
             **views,
         }
         errors = []
@@ -73,15 +85,20 @@ class Outputs:
         self.write(
             command_of(report),
             report_json(report),
-            junit=lambda: report_junit(report),
+            junit=lambda: _junit(report),
             markdown=lambda: report_markdown(report),
         )
 
-    def write_atlas(self, atlas: Atlas) -> None:
+    def write_atlas(self, atlas: "Atlas") -> None:
+        from parity.report.atlas_views import atlas_markdown
+
         self.write("atlas", asdict(atlas), markdown=lambda: atlas_markdown(atlas))
 
 
 def join_documents(paths: Sequence[Path], html: Path) -> None:
+    from parity.report.documents import read_document
+    from parity.report.html import Section, html_page
+
     Outputs(html=html, spare=paths)
     sections = [Section(read_document(path), str(path)) for path in paths]
     try:

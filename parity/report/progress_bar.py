@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rich import progress as bars
 from rich.console import Console
 
 from parity.progress import Progress, no_progress
@@ -16,6 +15,8 @@ def progress_bar() -> Iterator[Progress]:
     if not errors.is_terminal:
         yield no_progress
         return
+    from rich import progress as bars  # slow to import
+
     parts = bars.BarColumn(), bars.TimeElapsedColumn(), bars.TextColumn("{task.description}", markup=False)
     with bars.Progress(*parts, console=errors, transient=True) as bar:
         task = bar.add_task("", total=None)
