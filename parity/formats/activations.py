@@ -47,7 +47,7 @@ def to_codes(values: Floats, peak: Floats, rounding: Rounding) -> Array:
         factor: Array = np.where(d == 0, 0, one / d if rounding.scaling == "reciprocal" else top / peak)
         scaled = values * (factor.astype(np.float64) if rounding.fused else factor)[..., None]
     codes = TO_WHOLE[rounding.ties](scaled.astype(np.float64))
-    return np.asarray(np.clip(np.nan_to_num(codes), -128, 127), np.int8)
+    return np.asarray(np.where(np.isnan(codes), 0, codes.clip(-128, 127)), np.int8)
 
 
 class Activation(Coded):

@@ -63,4 +63,11 @@ class Format(ABC):
 
     def magnitudes(self, data: Bytes) -> Doubles:
         """For each weight, the largest term that a sound kernel may form from it. The bound sums these."""
-        return np.abs(self.exact_values(data))
+        return self._magnitudes_of(self.exact_values(data))
+
+    def values_and_magnitudes(self, data: Bytes) -> tuple[Doubles, Doubles]:
+        values = self.exact_values(data)
+        return values, self._magnitudes_of(values)
+
+    def _magnitudes_of(self, values: Doubles) -> Doubles:
+        return np.abs(values)

@@ -19,10 +19,10 @@ class Codebook(Format):
             values = gguf.dequantize(np.ascontiguousarray(data), gguf.GGMLQuantizationType(self.id))
         return np.asarray(values, np.float32)
 
-    def magnitudes(self, data: Bytes) -> Doubles:
+    def _magnitudes_of(self, values: Doubles) -> Doubles:
         # Kernels add and remove offsets that the values do not show; none exceeds twice a block's largest value.
-        sizes = np.abs(self.exact_values(data)).reshape(len(data), -1, self.block_size)
-        magnitudes: Doubles = (sizes + 2 * sizes.max(axis=-1, keepdims=True)).reshape(len(data), -1)
+        sizes = np.abs(values).reshape(len(values), -1, self.block_size)
+        magnitudes: Doubles = (sizes + 2 * sizes.max(axis=-1, keepdims=True)).reshape(len(values), -1)
         return magnitudes
 
     def with_codes(self, data: Bytes, random: Bytes) -> Bytes:

@@ -22,6 +22,18 @@ class Bits:
     shift: Array
     width: int
 
+    @cached_property
+    def layers(self) -> list[tuple[int, slice | Array, slice | Array]]:
+        """For each shift, its values and their bytes. Within one shift, no two values share a byte."""
+        chosen = {shift: np.flatnonzero(self.shift == shift) for shift in sorted(set(self.shift.tolist()))}
+        return [(shift, _as_slice(values), _as_slice(self.byte[values])) for shift, values in chosen.items()]
+
+
+def _as_slice(indices: Array) -> slice | Array:
+    """Where they are evenly spaced, since a slice copies nothing."""
+    steps = set(np.diff(indices).tolist()) or {1}
+    return slice(indices[0], indices[-1] + 1, min(steps)) if len(steps) == 1 and min(steps) > 0 else indices
+
 
 def striped(field: str, count: int, width: int, stripe: int) -> Bits:
     """ggml's usual packing: `stripe` values fill the low bits of as many bytes, the next ones the bits above."""
@@ -94,7 +106,11 @@ class Coded(Format):
         values, filled = np.zeros((*blocks.shape, count), np.uint8), 0
         for piece in pieces:
             held = raw.take(self.offset_of(piece.field) + piece.byte, axis=-1)
-            values |= (held >> piece.shift.astype(np.uint8) & (1 << piece.width) - 1) << filled
+            if piece.width < 8:
+                held >>= piece.shift.astype(np.uint8)
+                held &= (1 << piece.width) - 1
+                held *= 1 << filled
+            values |= held
             filled += piece.width
         return values
 
@@ -103,9 +119,9 @@ class Coded(Format):
         left: Array = np.asarray(values).astype(np.uint8)
         for piece in pieces:
             part = np.broadcast_to(left & (1 << piece.width) - 1, (*blocks.shape, len(piece.byte)))
-            for shift in np.unique(piece.shift):  # within one shift, no two values share a byte
-                chosen = piece.shift == shift
-                raw[..., self.offset_of(piece.field) + piece.byte[chosen]] |= part[..., chosen] << int(shift)
+            field = raw[..., self.offset_of(piece.field) :]
+            for shift, chosen, places in piece.layers:
+                field[..., places] |= part[..., chosen] * (1 << shift)
             left = left >> piece.width
 
     def unpack(self, data: Bytes) -> Unpacked:
@@ -118,8 +134,16 @@ class Coded(Format):
             scales=np.array(self.scale_levels, np.int32)[self.read_bits(blocks, self.scale_bits, self.groups)],
             mins=mins - 1 if self.min_field == "m" else mins,
             codes=codes,
-            q=np.array(self.levels, np.int8).take(codes),
+            q=self._levels_of(codes),
         )
+
+    @cached_property
+    def _level_bytes(self) -> bytes:
+        return np.array(self.levels, np.int8).tobytes().ljust(256)
+
+    def _levels_of(self, codes: Array) -> Array:
+        """Several times faster than `take`, which first widens every code to 64 bits."""
+        return np.frombuffer(bytearray(codes.data).translate(self._level_bytes), np.int8).reshape(codes.shape)
 
     def pack(
         self,
@@ -147,8 +171,14 @@ class Coded(Format):
         return self.unpack(data).combine(np.float64, self.min_field is not None)
 
     def magnitudes(self, data: Bytes) -> Doubles:
-        # A sound kernel may multiply by the stored code and take the zero point off afterwards.
+        return self._magnitudes(self.unpack(data))
+
+    def values_and_magnitudes(self, data: Bytes) -> tuple[Doubles, Doubles]:
         parts = self.unpack(data)
+        return parts.combine(np.float64, self.min_field is not None), self._magnitudes(parts)
+
+    def _magnitudes(self, parts: Unpacked) -> Doubles:
+        # A sound kernel may multiply by the stored code and take the zero point off afterwards.
         sizes = parts.codes + np.uint8(self.zero_point) if self.zero_point else np.abs(parts.q.astype(np.int16))
         positive = Unpacked(
             np.abs(parts.d), np.abs(parts.dmin), np.abs(parts.scales), -np.abs(parts.mins), parts.codes, sizes

@@ -26,7 +26,8 @@ class Noise:
         """From low to high, both included."""
         self._draws += 1
         stream = hashlib.shake_256(f"{self._label} {self._draws}".encode()).digest(2 * math.prod(shape))
-        return np.asarray(np.frombuffer(stream, "<u2").astype(np.int32).reshape(shape) % (high - low + 1) + low)
+        drawn, count = np.frombuffer(stream, "<u2").astype(np.int32).reshape(shape), high - low + 1
+        return np.asarray(drawn - drawn // count * count + low)  # NumPy has vector code for //, and none for %
 
     def signs(self, *shape: int) -> Array:
         return np.asarray(2 * self.integers(0, 1, *shape) - 1)
@@ -47,13 +48,13 @@ class Noise:
         if not isinstance(fmt, Coded):
             pool = real_weights(fmt).reshape(-1, fmt.block_bytes)
             return pool[self.integers(0, len(pool) - 1, *shape)].reshape(rows, -1)
-        by_level, top = np.argsort(fmt.levels, kind="stable"), len(fmt.levels) - 1
-        codes = by_level[self.integers(top * 3 // 4 if large else 0, top, *shape, fmt.block_size)]
+        by_level, top = np.argsort(fmt.levels, kind="stable").astype(np.uint8), len(fmt.levels) - 1
+        codes = by_level.take(self.integers(top * 3 // 4 if large else 0, top, *shape, fmt.block_size))
         d = self.halves(*shape, spread=spread) * self.signs(*shape)
         dmin = self.halves(*shape, spread=spread) * self.signs(*shape)
         scale_codes, mins = (self.integers(0, 255, *shape, fmt.groups) for _ in range(2))
         if isinstance(fmt, Activation):
-            return fmt.from_codes(np.array(fmt.levels)[codes], d)
+            return fmt.from_codes(np.array(fmt.levels, np.int8).take(codes), d)
         return fmt.pack(codes, d, dmin=dmin, scale_codes=scale_codes, mins=mins)
 
     def activations(self, fmt: Format, tokens: int, k: int, spread: int = 2, large: bool = False) -> Floats:

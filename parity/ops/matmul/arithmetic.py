@@ -16,6 +16,7 @@ from parity.ops.matmul.other_methods import OTHER_FORMAT, Method, distinct
 
 CLEARLY_BETTER = 8  # another method must fit so much better than llama.cpp's to be named
 PLAIN_ROUNDING = 2  # in ulps of the terms' total size: so close a fit leaves no other method to be told apart
+WORTH_A_SAMPLE, SAMPLED_ROWS = 1 << 16, 4  # multiply-adds, and rows
 
 INSTEAD = {"sum-recomputed": "takes Q8_1's stored half-precision sum", "offset-in-float": "has no such offset"}
 NEAREST = tuple(
@@ -109,7 +110,7 @@ class MatmulArithmetic(Arithmetic):
             return usual
         common = list(self._common)
         best = min(common, key=distance) if len(common) > 1 else common[0]
-        if fits(best) or not self._is_near(got):
+        if fits(best) or not self._is_near(got) or not self._sample_fits_a_rare_method(got, best.bound):
             return best
         # A method whose bound does not apply fits anything.
         decided = common[0].bound.applies.sum() / 2
@@ -119,6 +120,19 @@ class MatmulArithmetic(Arithmetic):
         """No sound method is further off than a few percent of a row's terms, so there is no need to try them."""
         bound = next(iter(self._common)).bound
         return bool(replace(bound, allowed=bound.allowed * 2**20 / 8).outside(got).mean() < 0.5)
+
+    def _sample_fits_a_rare_method(self, got: Array, missed: Bound) -> bool:
+        """A method treats each output on its own, so one that misses the furthest few cannot fit the whole."""
+        if self.case.work < WORTH_A_SAMPLE:
+            return True
+        with np.errstate(all="ignore"):
+            shares = np.nan_to_num(np.abs(got - missed.exact) / missed.allowed, nan=np.inf)
+        shares[~missed.outside(got)] = 0
+        token = shares.max(axis=1).argmax()
+        lines = {"tokens": np.array([token]), "rows": np.argsort(shares[token])[-SAMPLED_ROWS:]}
+        sample = MatmulArithmetic(self.case.take(**lines), None if self.is_reference else self.x_format)
+        part = self.case.part_of(got, **lines)
+        return any(not method.bound.outside(part).any() for method in sample._rare)
 
     def judge(self, got: Array, want: Array | None = None) -> Soundness:
         method = self.closest(got)

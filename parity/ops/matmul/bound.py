@@ -4,8 +4,8 @@
 """
 
 import math
-from collections.abc import Callable
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,15 +26,25 @@ def _smallest_scale(fmt: Format, data: Bytes, values: Doubles) -> Doubles:
     if isinstance(fmt, Coded):
         blocks = fmt.blocks(data)
         values = np.hstack([fmt.read_d(blocks), *([blocks[fmt.min_field]] if fmt.min_field else [])]).astype(np.float64)
-    return np.asarray(np.abs(values).min(axis=1, where=values != 0, initial=1.0))
+    sizes = np.abs(values)
+    sizes[sizes == 0] = 1
+    return np.asarray(sizes.min(axis=1, initial=1.0))
+
+
+class Weights(NamedTuple):
+    values: Doubles
+    magnitudes: Doubles
+    smallest_scales: Doubles  # of each row
+    largest_sums: Doubles  # of each row, with every activation at the code 127
 
 
 @lru_cache(maxsize=1)
-def _weights(case: Case) -> tuple[Doubles, Doubles, Doubles]:
+def weights_of(case: Case) -> Weights:
     """A case has a bound for each encoding of its activations, and they share this."""
     fmt, w = case.op.format, case["w"]
-    values = fmt.exact_values(w)
-    return values, fmt.magnitudes(w), _smallest_scale(fmt, w, values)
+    with np.errstate(all="ignore"):
+        values, magnitudes = fmt.values_and_magnitudes(w)
+        return Weights(values, magnitudes, _smallest_scale(fmt, w, values), 127 * magnitudes.sum(axis=1))
 
 
 def _roundings(case: Case) -> float:
@@ -52,22 +62,23 @@ def bound_of(
     x: Bytes | None = None,
     stored_sum: bool = True,
     *,
-    weights_as: Callable[[Array], Array] | None = None,
+    w_values: Doubles | None = None,
     x_slack: Array | None = None,
     x_offset: Array | float = 0,
-    w_offset: Array | float = 0,
+    w_offset: Array | None = None,
 ) -> Bound:
     """With the case's own activations, or with `x` in another encoding.
 
-    `weights_as` rounds the weights first. `x_slack` is how far each activation may lie from `x`. The offsets are added
+    `w_values` are the weights, rounded. `x_slack` is how far each activation may lie from `x`. The offsets are added
     to the size of each factor, for a kernel that makes it unsigned and takes the excess off in float.
     """
     fmt, x_format, x = case.op.format, x_format or activations_of(case.op.format), case.x if x is None else x
     with np.errstate(all="ignore"):
-        values, magnitudes, smallest = _weights(case)
-        values = weights_as(values) if weights_as else values
+        values, magnitudes, smallest, largest_sums = weights_of(case)
+        values = values if w_values is None else w_values
+        magnitudes = magnitudes if w_offset is None else magnitudes + w_offset
         x_values = x_format.exact_values(x)
-        exact, size = _times(x_values, values), _times(np.abs(x_values) + x_offset, magnitudes + w_offset)
+        exact, size = _times(x_values, values), _times(np.abs(x_values) + x_offset, magnitudes)
         if stored_sum and x_format.has_field("s") and fmt.has_field("m"):
             # llama.cpp multiplies m by the rounded sum that Q8_1 stores, and not by the true one.
             m, stored = fmt.blocks(case["w"])["m"].astype(np.float64), x_format.blocks(x)["s"].astype(np.float64)
@@ -77,7 +88,7 @@ def bound_of(
             exact, size = exact + case["bias"], size + np.abs(case["bias"])
         least = _smallest_scale(x_format, x, x_values)[:, None] * smallest
         # A kernel may multiply a weight's scale by the integer sum before the activation's scale shrinks it.
-        headroom = np.maximum(size, 127 * magnitudes.sum(axis=1))
+        headroom = np.maximum(size, largest_sums)
         applies = (least >= FLOAT32.tiny) & (headroom < FLOAT32.max) & np.isfinite(exact)
         slack = 0 if x_slack is None else _times(x_slack, np.abs(values))
     return Bound(exact, _roundings(case) * ULP * size + slack, applies)

@@ -11,7 +11,7 @@ from parity.arrays import Array, Bytes, Floats, as_bytes
 from parity.formats import BF16, F16, F32, Q8_0, Activation, Coded, Rounding
 from parity.formats.activations import REFERENCE, to_codes
 from parity.ops.base import ULP, Bound, Case
-from parity.ops.matmul.bound import bound_of
+from parity.ops.matmul.bound import bound_of, weights_of
 
 OTHER_FORMAT = "activation-format"
 WIDTHS = (32, 256, 16, 64, 128)  # of the groups that share a scale
@@ -110,8 +110,9 @@ NARROWINGS: dict[str, Callable[[Array], Array]] = {
 def narrow_operands(case: Case, x_values: Floats) -> Iterator[Method]:
     """As on a GPU's matrix units. The product of two 16-bit floats is exact in float32."""
     for name, narrowed in NARROWINGS.items():
+        w_values = narrowed(weights_of(case).values)
         for which, x in (("both operands", narrowed(x_values)), ("the weights", x_values)):
-            bound = bound_of(case, F32, as_bytes(x.astype(np.float32)), weights_as=narrowed)
+            bound = bound_of(case, F32, as_bytes(x.astype(np.float32)), w_values=w_values)
             yield Method(bound, "narrow-operands", f"rounds {which} to {name} and sums in float32")
 
 
