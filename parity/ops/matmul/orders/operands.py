@@ -1,6 +1,7 @@
 """The exact part of a quantized dot product: its scales, and its integer sums by step and lane."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Self
 
@@ -34,10 +35,18 @@ class Operands:
     weights: Coded
     w: Unpacked
     x: Array  # block records [tokens, blocks]
+    _sums: dict[object, Floats] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def read(cls, weights: Coded, w: Bytes, x: Bytes) -> Self:
         return cls(weights, weights.unpack(w), activations_of(weights).blocks(x))
+
+    def remembered(self, key: object, compute: Callable[[], Array]) -> Floats:
+        """A search tries hundreds of orders on the same operands, and most share their integer sums."""
+        if key not in self._sums:
+            self._sums[key] = compute().astype(np.float32)
+            self._sums[key].flags.writeable = False
+        return self._sums[key]
 
     def weight_scale(self, per_block: Floats, step: int) -> Floats:
         return np.repeat(per_block.T, self.weights.block_size // step, axis=0)[:, None, None, :]

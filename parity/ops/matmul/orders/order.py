@@ -170,13 +170,17 @@ class DotOrder(Order):
         return np.concatenate(in_order, axis=1).reshape(-1, *terms.shape[1:])
 
     def _integers(self, operands: Operands, step: int) -> Floats:
+        key = step, self.sum.lanes, "scale" in self.grouping, self.zero_point_lanes
+        return operands.remembered(key, lambda: self._whole_sums(operands, step))
+
+    def _whole_sums(self, operands: Operands, step: int) -> Array:
         w, lanes = operands.w, self.sum.lanes
         if "scale" in self.grouping:
-            return operands.dots(w.q, step, lanes).astype(np.float32)
+            return operands.dots(w.q, step, lanes)
         if self.zero_point_lanes is None:
-            return operands.dots(operands.scaled(w.q), step, lanes).astype(np.float32)
+            return operands.dots(operands.scaled(w.q), step, lanes)
         excess = operands.weights.zero_point * operands.group_dots(w.scales, step, self.zero_point_lanes)
-        return np.asarray(operands.dots(operands.scaled(w.codes), step, lanes) - excess, np.float32)
+        return np.asarray(operands.dots(operands.scaled(w.codes), step, lanes) - excess)
 
     def _products(self, operands: Operands) -> Factors:
         step = self.sum.step or operands.weights.block_size
@@ -208,7 +212,7 @@ class DotOrder(Order):
 
 
 def _min_sums(operands: Operands, step: int, lanes: LaneBits) -> Floats:
-    return operands.group_dots(operands.w.mins, step, lanes).astype(np.float32)
+    return operands.remembered(("mins", step, lanes), lambda: operands.group_dots(operands.w.mins, step, lanes))
 
 
 def _offsets(operands: Operands, layout: Sum) -> Factors:
