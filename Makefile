@@ -14,8 +14,9 @@ llamacpp-parity-full: kernels
 	$(BIN)/parity replay $(if $(REQUIRE),--require $(REQUIRE))
 	$(BIN)/parity check $(if $(REQUIRE),--require $(REQUIRE)) $(ARGS)
 
+# No test uses these two plugins, and their hooks would run for each of 12,000.
 test: kernels
-	$(BIN)/pytest -n auto $(if $(REQUIRE),--parity-require $(REQUIRE)) $(ARGS)
+	$(BIN)/pytest -n auto -p no:logging -p no:anyio $(if $(REQUIRE),--parity-require $(REQUIRE)) $(ARGS)
 
 $(VENV): pyproject.toml
 	$(PYTHON) -m venv .venv

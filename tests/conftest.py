@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -8,6 +9,19 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 os.environ["PARITY_EFFORT"] = "quick"  # the tests of generated cases name their own
 os.environ["PARITY_RAISE"] = "1"  # an error in a diagnosis fails the test, in the commands that it starts too
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # every core already has a test to run
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Some 12,000 items live to the end, and the garbage collector would walk them again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
 
 
 def llama_named_by(variable, what):

@@ -3,7 +3,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #ifdef __x86_64__
-#include <immintrin.h>
+#include <emmintrin.h>
 #endif
 
 volatile long sink, other_sink;
