@@ -1,5 +1,6 @@
 import gc
 import os
+import pickle
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,20 @@ def pytest_collection():
         gc.collect()
         gc.freeze()
         gc.enable()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_report_to_serializable(config):
+    """xdist encodes each field of each report in Python, which costs as much as a small test. Bytes pass as one."""
+    data = yield
+    return {"pickled": pickle.dumps(data)} if data and hasattr(config, "workerinput") else data
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_report_from_serializable(config, data):
+    if "pickled" not in data:
+        return None
+    return config.hook.pytest_report_from_serializable(config=config, data=pickle.loads(data.pop("pickled")) | data)
 
 
 def llama_named_by(variable, what):
