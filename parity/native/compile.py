@@ -6,7 +6,7 @@ import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import cache
 from pathlib import Path
@@ -138,21 +138,30 @@ def helper_library(*sources: Path, arch: str = HOST_ARCH) -> Path:
     return _compiled(sources, arch, "-shared", "-fPIC", "-pthread")
 
 
-@cache
-def calls_bindings() -> Path:
-    """cffi's module for the calls library. With it a worker starts in a quarter of the time, as it parses no C."""
-    declaration = "int64_t parity_serve(int channel);"
-    target = cache_dir() / "runners" / f"bindings-{cache_key([], cffi.__version__, declaration)}"
+def cached_bindings(declarations: str, parse: Callable[[], cffi.FFI]) -> Path:
+    """cffi's module for these declarations. It defines `ffi` without parsing any C, which is slow."""
+    target = cache_dir() / "runners" / f"bindings-{cache_key([], cffi.__version__, declarations)}"
     if target.exists():
         return target
     with _locked(target):
         if not target.exists():
-            ffi = cffi.FFI()
-            ffi.cdef(declaration)
+            ffi = parse()
             ffi.set_source("calls", None)
             with whole_or_nothing(target) as temporary, redirect_stdout(None):  # it prints the file's name
                 ffi.emit_python_code(str(temporary))
     return target
+
+
+@cache
+def calls_bindings() -> Path:
+    declaration = "int64_t parity_serve(int channel);"
+
+    def parse() -> cffi.FFI:
+        ffi = cffi.FFI()
+        ffi.cdef(declaration)
+        return ffi
+
+    return cached_bindings(declaration, parse)
 
 
 def instruction_model() -> Path:

@@ -11,6 +11,7 @@ from typing import Any
 from cffi import FFI, CDefError, FFIError
 
 from parity.errors import ParityError
+from parity.native.compile import cached_bindings
 
 # cffi knows the types of these headers, and cannot parse the system's versions of them.
 SYSTEM_HEADERS = ("stdbool.h", "stddef.h", "stdint.h", "stdio.h")
@@ -18,8 +19,14 @@ SYSTEM_HEADERS = ("stdbool.h", "stddef.h", "stdint.h", "stdio.h")
 
 def declare(headers: list[Path]) -> Any:
     """An FFI. `headers` is llama.h, then any header from another folder that it includes."""
-    ffi = FFI()
     text = re.sub(r"\bstatic const [^;]*;", "", _preprocess(headers))
+    bindings: dict[str, Any] = {}
+    exec(cached_bindings(text, lambda: _parse(text, headers)).read_bytes(), bindings)
+    return bindings["ffi"]
+
+
+def _parse(text: str, headers: list[Path]) -> FFI:
+    ffi = FFI()
     try:
         ffi.cdef(re.sub(r"sizeof\((\w+)\)", lambda found: str(ffi.sizeof(found[1])), text), override=True)
     except (CDefError, FFIError) as error:
