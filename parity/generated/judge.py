@@ -1,6 +1,6 @@
 """Hands what generated cases gave to the judge."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import takewhile
 
 from parity.arrays import Array, differing
@@ -34,13 +34,15 @@ def _is_alike(pool: Pool, folded: Folded, answer: Array) -> bool:
     return not any(differing(part.canonical(it), part.canonical(own)).any() for it in folded.outputs)
 
 
-def add_generated(all_runs: Mapping[Tally, GeneratedRuns], oracle: Oracle) -> dict[Tally, Draw]:
+def add_generated(
+    all_runs: Mapping[Tally, GeneratedRuns], oracle: Oracle, judge_of: Callable[[Case], CaseJudge]
+) -> dict[Tally, Draw]:
     """Gives the draw on which each convicted kernel first failed."""
     failed: dict[Tally, Draw] = {}
     bounds: dict[tuple[Tally, Case], Bound | None] = {}
     # Pool by pool, so that all builds share each bound and few are held at once.
     for case in dict.fromkeys(case for runs in all_runs.values() for case in runs.answers):
-        judge = CaseJudge(case, oracle)
+        judge = judge_of(case)
         for tally, runs in all_runs.items():
             if case in runs.answers and not tally.is_over:
                 draw, outcome = runs.answers[case]

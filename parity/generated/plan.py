@@ -103,6 +103,7 @@ class Pools:
     def __init__(self, op: Op, seed: int) -> None:
         self.op, self._seed, self._lock = op, seed, Lock()
         self._small: dict[object, Case] = {}
+        self._swept: dict[Settings, list[Case]] = {}
 
     def small(self, draw: Draw) -> Case:
         sizes = {axis: draw.sizes[axis] for axis in dict.fromkeys((*self.op.pool_axes, *draw.pinned))}
@@ -121,7 +122,9 @@ class Pools:
         return self.op.enlarge(small, draw.sizes, draw.turn) if self.op.is_valid(small) else None
 
     def sweeps(self, kernel: Kernel) -> Iterator[Case]:
-        for case in (as_generated(it, kernel.built_in) for it in self._sweeps):
+        # The same objects for every build, which then share a judge.
+        cases = [as_generated(it, kernel.built_in) for it in self._sweeps]
+        for case in self._swept.setdefault(kernel.built_in, cases):
             if self.op.is_valid(case) and not kernel.refusal(case):
                 yield case
 

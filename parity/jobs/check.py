@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import count
 from pathlib import Path
 from typing import Self
@@ -41,6 +41,7 @@ from parity.subjects.subject import Subject
 
 CONVICTIONS = ("wrong", "crashed")
 OPS_FOR_A_PROCESS, MOST_SHARES = 16, 4
+JUDGES_FOR_CELLS = 32  # as many as an op has pools at the quick effort
 NO_LIMIT_SECONDS = 1 << 24  # each call of a kernel has a limit of its own
 BY_HISTORY = ("stateful", "not-repeatable", "write-after-return")
 
@@ -52,7 +53,8 @@ def _path(value: str | Path | None) -> Path | None:
 class Checker:
     """Holds the workers and the reference for as many checks as are wanted."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, by_cell: bool = False) -> None:
+        """`by_cell` is for one subject at a time. It needs no thread, and the next can use its cases and judges."""
         self.request = request
         self.selection = Selection(request.select)
         self.accept = accepted_verdicts(request.accept)
@@ -62,9 +64,10 @@ class Checker:
         self._progress: Progress = no_progress
         self._convicted: set[str] = set()  # the builds that have such a kernel
         self._stack = ExitStack()
-        self._dispatcher = self._stack.enter_context(closing(Dispatcher()))
+        self._dispatcher = self._stack.enter_context(closing(Dispatcher(has_threads=not by_cell)))
         self._libraries: dict[str, Library] = {}
-        self._judge: CaseJudge | None = None
+        self._judge_of = lru_cache(JUDGES_FOR_CELLS if by_cell else 1)(lambda case: CaseJudge(case, self.oracle))
+        self._pools_of = lru_cache(1)(lambda op: Pools(op, request.seed))
         self._rows_checked: Counter[str] = Counter()
 
     def __enter__(self) -> Self:
@@ -76,6 +79,8 @@ class Checker:
     def close(self) -> None:
         self._dispatcher.stop()
         self._stack.close()
+        self._judge_of.cache_clear()
+        self._pools_of.cache_clear()
 
     @cached_property
     def lineup(self) -> Lineup:
@@ -120,19 +125,18 @@ class Checker:
         rows_checked = 0
         chosen = ((case, [it for it in subjects if self._takes(it, case)]) for case in cases or self.suite.cases(op))
         for case, all_runs in self._dispatcher.run((case, takers) for case, takers in chosen if takers):
-            if self._judge is None or self._judge.case is not case:  # the cells of a matrix come case by case
-                self._judge = CaseJudge(case, self.oracle)
+            judge = self._judge_of(case)
             for runs in all_runs:
                 if runs.subject not in tallies:
                     tallies[runs.subject] = self._new_tally(runs.subject, strict)
-                tallies[runs.subject].add(self._judge, runs.whole)
+                tallies[runs.subject].add(judge, runs.whole)
                 for probe, outcome in runs.probed:
                     assert runs.whole.output is not None
-                    tallies[runs.subject].add_probe(self._judge, probe, outcome, runs.whole.output)
+                    tallies[runs.subject].add_probe(judge, probe, outcome, runs.whole.output)
             rows_checked += case.rows if all_runs and case.row_numbers is not None else 0
         self._rows_checked[op.format.name] = max(self._rows_checked[op.format.name], rows_checked)
         wanted = [it for it in subjects if generates and self._is_selected(it, GENERATED)]
-        pools = Pools(op, self.request.seed)
+        pools = self._pools_of(op)
         for subject in (it for it in wanted if it not in tallies):
             # Generated cases have no recorded bits, so one case that has them says which reference the kernel follows.
             tallies[subject] = self._new_tally(subject, strict)
@@ -166,7 +170,7 @@ class Checker:
             tally.effort, goes_on = effort.name, self._counter(tally.subject, len(plans[key]))
             task = partial(run_generated, tally.subject, pools, plans[key], goes_on)
             started[tally] = self._dispatcher.start(tally.subject, task)
-        return add_generated({tally: future.result() for tally, future in started.items()}, self.oracle)
+        return add_generated({tally: future.result() for tally, future in started.items()}, self.oracle, self._judge_of)
 
     def _counter(self, subject: Subject, total: int) -> Callable[[], bool]:
         done = count()

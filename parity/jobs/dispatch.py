@@ -26,7 +26,8 @@ class Runs:
 
 
 class Dispatcher:
-    def __init__(self) -> None:
+    def __init__(self, has_threads: bool = True) -> None:
+        self._has_threads = has_threads
         self._threads: dict[str, ThreadPoolExecutor] = {}
         self._stopped = Event()
 
@@ -61,7 +62,7 @@ class Dispatcher:
         return not self._stopped.is_set()
 
     def start(self, subject: Subject, task: Callable[[], T]) -> Future[T]:
-        if not subject.in_worker:  # it may hold state that belongs to its caller's thread
+        if not (self._has_threads and subject.in_worker):  # a callable may hold state of its caller's thread
             done: Future[T] = Future()
             done.set_result(task())
             return done

@@ -47,7 +47,7 @@ class Matrix:
     """The cells do not depend on the host, so every xdist worker collects the same ones."""
 
     def __init__(self, request: Request, by_case: bool) -> None:
-        self.checker, self.by_case = Checker(request), by_case
+        self.checker, self.by_case = Checker(request, by_cell=True), by_case
         self.build = cache(lambda label: self.checker.lineup.build(label))
         self._cases: dict[Op, dict[str, Case]] = {}
 

@@ -88,6 +88,8 @@ class Tally:
 
         if not self.allowed:
             return None
+        if (first := self.scores[self.allowed[0]]).values and not (first.differing or first.unknown):
+            return self.allowed[0]
         # A kernel that is far from them all is nearest to one by chance; the first is then the clearer to name.
         *state, share = min(map(distance, self.allowed))
         return next(it for it in self.allowed if distance(it) <= (*state, share * AS_CLOSE))
