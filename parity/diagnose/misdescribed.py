@@ -16,7 +16,7 @@ from parity.subjects.draft.text import toml_value
 from parity.subjects.invocation import NativeSubject
 from parity.subjects.kernel import Kernel, roles_of
 from parity.subjects.library import Library
-from parity.subjects.manifest import _check_roles
+from parity.subjects.manifest import check_roles
 from parity.subjects.signature import FLOAT_ROLES, POINTER_ROLES, Parameter, Struct
 from parity.subjects.storage import spacings_of
 from parity.words import listed
@@ -90,7 +90,7 @@ def _described(kernel: Kernel, words: Sequence[str]) -> Kernel | None:
     if not all({role, *_other_units(kernel, role)} & other.roles for role in kernel.roles):
         return None
     try:
-        _check_roles(other)
+        check_roles(other)
     except ParityError:
         return None
     return other
