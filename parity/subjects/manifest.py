@@ -181,9 +181,6 @@ def check_roles(kernel: Kernel) -> None:
         raise ParityError("returns must be f32 or f64.")
 
 
-_check_roles = check_roles  # the name by which diagnose/misdescribed.py imports it
-
-
 def parse_kernel(kind: type[Op], name: str, keys: Mapping[str, Any]) -> Kernel:
     _validate(keys, known := keys_of(kind), required=[*type_keys(kind), "args"])
 

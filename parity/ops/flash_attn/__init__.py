@@ -49,7 +49,9 @@ class FlashAttn(Op):
     }
     settings: ClassVar = {
         "scale": Setting(0.0, usual=(0.0, 1.0), tried=(0.0, 0.1), meanings={0: "scales by 1 / sqrt(k)"}),
-        "causal": Setting(0, usual=(0, 1), tried=(1,), is_flag=True, meanings={0: "sees every key", 1: "masks causally"}),
+        "causal": Setting(
+            0, usual=(0, 1), tried=(1,), is_flag=True, meanings={0: "sees every key", 1: "masks causally"}
+        ),
         "window": Setting(0, usual=(0,), tried=(0, 0, 0, 3, 32, 100, 1024), meanings={0: "has no window"}),
         "max_bias": Setting(0.0, usual=(0.0,), tried=(0.0, 0.0, 8.0), meanings={0: "leaves out ALiBi"}),
         "softcap": Setting(0.0, usual=(0.0,), tried=(0.0, 0.0, 5.0, 50.0), meanings={0: "leaves out soft-capping"}),
