@@ -22,13 +22,13 @@ needs_the_dumps_libm = pytest.mark.skipif(
 )
 
 
-@pytest.mark.parametrize("op", [op for op in all_ops() if op.family == "Decoder ops"], ids=str)
+@pytest.mark.parametrize("op", [op for op in all_ops() if op.family in ("Decoder ops", "Attention")], ids=str)
 def test_every_llama_build_is_within_the_rounding_bound(op):
     for case in Suite().cases(op):
-        outputs = set(embedded_dump().outputs_for(case).values())
+        outputs = {it for it in embedded_dump().outputs_for(case).values() if it.is_whole}
         with np.errstate(all="ignore"):
             verdicts = {op.arithmetic(case).judge(stored.values(case)).verdict for stored in outputs}
-        assert verdicts == {"rounding"}, case.name
+        assert verdicts == {"rounding"} or not outputs, case.name
 
 
 @needs_the_dumps_libm

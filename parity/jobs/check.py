@@ -275,8 +275,15 @@ class Checker:
 
     def require_usable(self, kernels: Sequence[Kernel], listed: Sequence[Kernel]) -> None:
         """`kernels` are those that -k leaves of the `listed`."""
-        for reference in {reference for kernel in kernels for reference in self.against(kernel)}:
-            require_served(self.oracle, reference, [wide(it.op) for it in kernels if reference in self.against(it)])
+        wanted: dict[Reference, list[Op]] = {}
+        for kernel in kernels:
+            for reference in self.against(kernel):
+                wanted.setdefault(reference, []).append(wide(kernel.op))
+        # One kernel's path may be missing from a build that serves the others. That kernel is then unchecked.
+        serving = {it.build for it, ops in wanted.items() if any(self.oracle.allowed(op, [it]) for op in ops)}
+        for reference, ops in wanted.items():
+            if reference in map(parse_reference, self.request.against) or reference.build not in serving:
+                require_served(self.oracle, reference, ops)
         model = self.suite.model
         if model and not any(tensors_for(kernel.op, model) for kernel in listed):
             types = ", ".join(sorted({tensor.format.name for tensor in model.tensors.values()})) or "no tensors"

@@ -84,11 +84,16 @@ def test_unquantized_orders_give_the_recorded_bits(op):
 
 
 @pytest.mark.parametrize("op", [op for op in all_ops() if op not in RESTATED + UNQUANTIZED], ids=str)
-def test_other_ops_are_recorded_and_claim_no_order(op):
+def test_other_ops_are_recorded_and_any_order_gives_their_bits(op):
     for case in Suite().cases(op):
         assert case.undefined or Reference("x64") in embedded_dump().outputs_for(case), case.name
         assert "_" not in case.name or case.name in Suite().tensor_names
-        assert all(op.restatement(Reference(build), case) is None for build in RECORDED_BUILDS)
+        computed = {}
+        for reference, recorded in () if case.undefined or case.advisory else embedded_dump().outputs_for(case).items():
+            if recipe := op.restatement(reference, case):
+                if recipe not in computed:
+                    computed[recipe] = store(follow(recipe, case))
+                assert computed[recipe] == recorded, (reference, case.name)
 
 
 def test_repacked_paths_are_recorded():
