@@ -119,6 +119,10 @@ void rope_forward(float *x, const float *cos_cache, const float *sin_cache, int 
     }
 }
 
+void vec_dot_q8_0(int n, float *s, size_t bs, const void *vx, size_t bx, const float *vy, size_t by, int nrc) {
+    *s = nrc == 1 ? product(vx, vy, n) : 0;
+}
+
 // Small bugs
 
 void silu_unrolled(const float *x, float *out, int n) { EACH(j, n / 8 * 8) out[j] = swish(x[j]); }

@@ -35,6 +35,7 @@ SOUND = {
     "{'k_cache': 'kv_heads, keys, k', 'v_cache': 'kv_heads, keys, v_size'}",
     "swiglu_clamped": "swiglu_clamp | x, y, k | 12.0",
     "rope_forward": "rope | x, cos_table, sin_table, heads, tokens, k, n_past | {'x': 'heads, tokens, k'} | normal",
+    "vec_dot_q8_0": "matmul | Q8_0 | F32 | k, out, 0, w, 0, x, 0, 1",
     "remember": "set_rows | F16 | out, x, index, k",
 }
 BUGGY = {
@@ -101,7 +102,7 @@ def test_check_convicts_the_bugs_alone_and_never_blames_their_args(probed, libra
 
 
 def test_without_debug_info(tmp_path):
-    kept = ("gemm_q8_0", "rmsnorm", "unpack_q8_0", "rms_norm_rows")
+    kept = ("gemm_q8_0", "rmsnorm", "unpack_q8_0", "rms_norm_rows", "vec_dot_q8_0")
     (tmp_path / "exports").write_text(f"{{ global: {'; '.join(kept)}; local: *; }};")
     library = build(tmp_path, f"-Wl,--version-script={tmp_path / 'exports'}")
     document = run_parity("init", library, "--probe", "--timeout", "600").json
@@ -109,6 +110,7 @@ def test_without_debug_info(tmp_path):
         "gemm_q8_0": "out, w, x, rows, tokens, k",
         "rmsnorm": "out, x, weight, k",
         "unpack_q8_0": "x, out, blocks",
+        "vec_dot_q8_0": "k, out, 0, w, 0, x, 0, 1",
     }
 
 

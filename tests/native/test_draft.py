@@ -147,9 +147,12 @@ def test_our_own_header_gives_our_own_manifest(build_library):
     }
     # A function that has several lines takes a type or a variant as an argument, which no draft can choose.
     single = {name: it for name, it in ours.items() if it.call.symbol == name}
-    assert {it.name: it.why for it in draft.commented if it.name in single} == {}
-    symbols = {it.call.symbol for it in ours.values()}
-    assert {it.name: replace(it, takes_null=None) for it in load(draft).kernels if it.name in symbols} == single
+    # Where it doubts a line, as with two void pointers called A and B, its guess must still be right.
+    enabled = [replace(it, why="") for it in (*draft.kernels, *draft.commented) if it.name in single]
+    drafted = load(replace(draft, kernels=enabled, commented=[])).kernels
+    assert {it.name: replace(it, takes_null=None) for it in drafted} == single
+    assert len(draft.commented) < len(single) / 5
+    assert not {it.name for it in draft.kernels} & ({it.call.symbol for it in ours.values()} - set(single))
 
 
 @pytest.mark.parametrize(

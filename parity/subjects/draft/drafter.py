@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -19,7 +20,7 @@ from parity.subjects.draft.mangled import demangle
 from parity.subjects.draft.names import Name, Resemblance
 from parity.subjects.draft.pointers import pointed_format
 from parity.subjects.draft.prototypes import Prototype, read_prototypes
-from parity.subjects.draft.readings import Reading, readings
+from parity.subjects.draft.readings import Reading, args_in_ggml, readings
 from parity.subjects.draft.search import NAMED, Options, cheapest
 from parity.subjects.draft.typings import Typing, typings
 from parity.subjects.manifest import QUERY_ROLES, parse_kernel
@@ -44,9 +45,10 @@ def _helper_kind(export: Export) -> str | None:
 
 class Drafter:
     def __init__(self, exports: list[Export]) -> None:
-        self.exports, self.symbols = exports, {it.symbol for it in exports}
         self.titles = Counter(it.title for it in exports)  # C++ may overload one
         self.is_ggml = any(it.symbol.startswith("ggml_") for it in exports)
+        self.exports = [replace(it, is_in_ggml=self.is_ggml) for it in exports]
+        self.symbols = {it.symbol for it in exports}
         self._helper_calls: dict[tuple[str, Export, Op], str] = {}
 
     @cached_property
@@ -107,6 +109,8 @@ class Drafter:
                 raise ParityError("")
         if not prototype and f"{export.symbol}_row" in self.symbols:  # it converts one value
             raise ParityError("")
+        if not prototype and export.symbol.startswith("_Z"):  # a template or the like, whose arguments are unknown
+            raise ParityError("")
         first = name.text.partition("_")[0]
         is_prefix = self._first_words[first] >= min(SHARING_A_PREFIX, max(2, len(self.exports) / 2))
         found = name.resemblances()
@@ -115,7 +119,7 @@ class Drafter:
         if found and name.has("[0-9]+x[0-9]+") and self.is_ggml:
             raise ParityError("it works on ggml's interleaved blocks")
         if self.is_ggml and not prototype:  # its functions for the other ops build a graph
-            return [it for it in found if any(it.op().ggml_functions("vec_dot"))]
+            return [it for it in found if name.types and any(it.op().ggml_functions("vec_dot"))]
         return found
 
     def line_name(self, export: Export) -> str:
@@ -133,8 +137,7 @@ class Drafter:
         typing = min(typings(export, op), key=lambda it: it.cost)
         if op.format_key and not export.name.types:
             raise ParityError(f"it looks like [{op.name}], but names no type")
-        name = Name.of(f"ggml_{export.title}") if self.is_ggml else export.name
-        as_in_ggml = next((args for pattern, args in spelling.in_ggml.items() if name.has(pattern)), None)
+        as_in_ggml = args_in_ggml(export, spelling)
         keys = typing.keys | {"args": as_in_ggml or spelling.args}
         keys |= {"floats": typing.narrow.name} if typing.narrow and not op.format_key else {}
         keys |= self.helper_keys(export, typing.op, ())

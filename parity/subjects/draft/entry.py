@@ -12,6 +12,7 @@ class Export:
     symbol: str
     name: Name
     prototype: Prototype | None
+    is_in_ggml: bool = False
 
     @property
     def declaration(self) -> str | None:

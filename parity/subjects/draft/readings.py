@@ -7,10 +7,10 @@ from itertools import combinations, product
 from typing import Any
 
 from parity.errors import ParityError
-from parity.ops.base import Number, Op, Setting
+from parity.ops.base import Number, Op, Setting, Spelling
 from parity.subjects.draft.choices import EVERY_BUFFER, KINDS, Chooser
 from parity.subjects.draft.entry import Entry, Export
-from parity.subjects.draft.names import Resemblance
+from parity.subjects.draft.names import Name, Resemblance
 from parity.subjects.draft.pointers import is_const, may_hold
 from parity.subjects.draft.prototypes import CParameter, CType, Prototype
 from parity.subjects.draft.search import HINTED, NAMED, Choice, Options, cheapest, needs_of
@@ -123,7 +123,22 @@ def _has_room_for(typing: Typing, prototype: Prototype) -> bool:
     return all(any(may_hold(it, fmt) for it in prototype.parameters) for fmt in formats)
 
 
+def args_in_ggml(export: Export, spelling: Spelling) -> str | None:
+    name = Name.of(f"ggml_{export.title}") if export.is_in_ggml else export.name
+    return next((args for pattern, args in spelling.in_ggml.items() if name.has(pattern)), None)
+
+
+def _as_in_ggml(export: Export, resemblance: Resemblance) -> Iterator[Options[About]]:
+    """Its conventions have constants, which no made-up prototype does."""
+    if args := args_in_ggml(export, resemblance.spelling):
+        words, buffers = args.split(", "), buffers_of(resemblance.op)
+        prototype = Prototype(export.title, tuple(UNKNOWN["pointer" if it in buffers else "integer"] for it in words))
+        choices = tuple((Choice(word, NAMED, repeats=word.isdigit()),) for word in words)
+        yield from (Options((resemblance, it, prototype), it.cost, choices) for it in typings(export, resemblance.op))
+
+
 def _options(export: Export, resemblance: Resemblance, only_roles: bool) -> Iterator[Options[About]]:
+    yield from () if export.prototype else _as_in_ggml(export, resemblance)
     prototypes = [(0.0, export.prototype.flattened)] if export.prototype else list(_made_up(export, resemblance))
     for typing, (cost, prototype) in product(typings(export, resemblance.op), prototypes):
         if not _has_room_for(typing, prototype):
