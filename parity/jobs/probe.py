@@ -106,7 +106,9 @@ def _other_meaning(found: Attempt[Reading], failed: Fit) -> str:
             return choice.repeats
         return choice.word in op.settings or (choice.word not in (*op.axes, "k") and not found.telling[0].passes)
 
-    against_names = [at for at, it in enumerate(reading.choices) if it.cost >= AGAINST and not found.plain.is_right]
+    # Sizes in the wrong places may give a near output, as a norm over the wrong length does. Pointers do not.
+    sizes = (at for at, it in enumerate(reading.prototype.parameters) if it.type.kind == "integer")
+    against_names = [at for at in sizes if reading.choices[at].cost >= AGAINST and not found.plain.is_right]
     guesses = reading.guesses(sorted({*filter(could_explain, reading.leaps), *against_names}))
     if failed.fault:  # which a workspace of the wrong size would explain
         guesses += [f"its {key} is {reading.keys[key]}" for key in HELPERS if key in reading.keys]
