@@ -12,7 +12,8 @@ from parity.inputs.gguf_reader import Tensor
 from parity.inputs.noise import Noise, unit_length
 from parity.inputs.real import real_activations, real_weights
 from parity.ops.base import Arithmetic, Case, Diagnosis, Estimate, GgmlFunction, Lab, Number, Reference, Sizes, require
-from parity.ops.base.op import Op, Operand, Restatement, Spelling
+from parity.ops.base.op import Op, Restatement
+from parity.ops.base.roles import Operand, Spelling
 from parity.ops.blocks import lengths
 from parity.ops.blocks.experiments import BLOCK_SIZE, READING, TABLES, TAILS, constant_factor_of_random
 from parity.ops.blocks.op import (

@@ -13,8 +13,9 @@ from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
 from parity.ops.base import SOUND, Arithmetic, Case, Diagnosis, Lab, Number, Pool, Sizes, Soundness, TracedNode, fitting
 from parity.ops.base.floats import EDGES, LENGTHS
-from parity.ops.base.op import Op, Operand, Setting, Spelling
+from parity.ops.base.op import Op
 from parity.ops.base.pool import Folded
+from parity.ops.base.roles import Operand, Setting, Spelling
 
 ASCENDING, DESCENDING = 0, 1
 NO_SENTINEL = "start from the first free element, and mark a taken one by its place, not by a value"

@@ -12,7 +12,8 @@ from parity.arrays import Array, Doubles, Floats
 from parity.words import counted
 
 if TYPE_CHECKING:
-    from parity.ops.base.op import Op, Operand
+    from parity.ops.base.op import Op
+    from parity.ops.base.roles import Operand
 
 PART = " (part)"
 Number = int | float

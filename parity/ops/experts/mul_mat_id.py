@@ -16,8 +16,9 @@ from parity.inputs.noise import Noise, unit_length
 from parity.inputs.real import real_activations
 from parity.ops.base import BATCHED_PATHS, Arithmetic, Case, Diagnosis, Number, Pool, Reference, Sizes
 from parity.ops.base.ggml import Ggml, Graph, TracedNode
-from parity.ops.base.op import Op, Operand, Restatement, Size, Spelling
+from parity.ops.base.op import Op, Restatement
 from parity.ops.base.pool import pick_lines
+from parity.ops.base.roles import Operand, Size, Spelling
 from parity.ops.experts import causes, routing
 from parity.ops.experts.causes import ExpertsLab
 from parity.ops.experts.products import X_ROLES, ByExpert, RoutedArithmetic, encoded, products_of, scattered

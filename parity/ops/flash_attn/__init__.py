@@ -12,7 +12,8 @@ from parity.arrays import Array
 from parity.formats import BF16, F16, F32, FORMATS, Format
 from parity.inputs.noise import Noise
 from parity.ops.base import Arithmetic, Case, Ggml, Graph, Number, Sizes, TracedNode, fitting
-from parity.ops.base.op import Op, Operand, Setting, Size, Spelling
+from parity.ops.base.op import Op
+from parity.ops.base.roles import Operand, Setting, Size, Spelling
 from parity.ops.flash_attn import cases, causes
 from parity.ops.flash_attn.arithmetic import AttentionArithmetic
 from parity.ops.flash_attn.scores import whole_mask

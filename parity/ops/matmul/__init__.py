@@ -29,7 +29,8 @@ from parity.ops.add import Add
 from parity.ops.base import BATCHED_PATHS, Arithmetic, Case, Diagnosis, Inconclusive, Number, Reference, Sizes
 from parity.ops.base.floats import places
 from parity.ops.base.ggml import Ggml, GgmlFunction, Graph, TracedNode
-from parity.ops.base.op import Op, Operand, Restatement, Spelling
+from parity.ops.base.op import Op, Restatement
+from parity.ops.base.roles import Operand, Spelling
 from parity.ops.blocks import lengths, scales
 from parity.ops.blocks.experiments import BLOCK_SIZE, DECODING, TABLES, TAILS, constant_factor_of_random
 from parity.ops.blocks.op import WEIGHT_FORMATS, BlockOp, other_block_sizes

@@ -14,7 +14,8 @@ from parity.inputs.noise import Noise
 from parity.inputs.real import real_weights
 from parity.ops.base import RECORDED_BUILDS, Arithmetic, Case, Diagnosis, GgmlFunction, Lab, Number, Reference, Sizes
 from parity.ops.base.floats import places
-from parity.ops.base.op import Operand, Restatement, Spelling
+from parity.ops.base.op import Restatement
+from parity.ops.base.roles import Operand, Spelling
 from parity.ops.blocks.experiments import TAILS
 from parity.ops.blocks.op import HALF_NAMES, PACKED_FORMATS, BlockOp
 from parity.ops.quantize.arithmetic import ByComparison, NearestCodes, searches

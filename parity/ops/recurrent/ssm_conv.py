@@ -13,7 +13,8 @@ from parity.formats import Format
 from parity.inputs.noise import Noise
 from parity.ops.base import ULP, UNDERFLOW, Case, Estimate, Graph, Number, Sizes, TracedNode
 from parity.ops.base.fma import fma
-from parity.ops.base.op import WIDEST_VECTOR, Formula, Operand, Setting, Size, Spelling
+from parity.ops.base.op import WIDEST_VECTOR, Formula
+from parity.ops.base.roles import Operand, Setting, Size, Spelling
 from parity.ops.recurrent import causes
 from parity.ops.recurrent.op import IDS, LONG_PROMPT, Recurrent, Slip, new_state_of, state_operand
 from parity.ops.silu import Silu

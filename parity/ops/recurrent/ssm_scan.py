@@ -15,7 +15,7 @@ from parity.formats import I32, Format
 from parity.inputs.noise import Noise
 from parity.ops.base import ULP, UNDERFLOW, Case, Diagnosis, Estimate, Graph, Lab, Number, Sizes, TracedNode
 from parity.ops.base.floats import both_signs
-from parity.ops.base.op import Operand, Setting, Size, Spelling
+from parity.ops.base.roles import Operand, Setting, Size, Spelling
 from parity.ops.recurrent import causes
 from parity.ops.recurrent.decay import carried, decay_error, rates, sprinkled
 from parity.ops.recurrent.op import (

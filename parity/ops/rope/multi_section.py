@@ -11,7 +11,7 @@ from parity.arrays import Array
 from parity.formats import I32
 from parity.inputs.noise import Noise
 from parity.ops.base import Case, Graph, Number, TracedNode
-from parity.ops.base.op import Operand, Setting, Spelling
+from parity.ops.base.roles import Operand, Setting, Spelling
 from parity.ops.rope.pairs import INTERLEAVED, NEOX, SECTION_NAMES, SECTIONS, VISION, pair_count, pair_positions
 from parity.ops.rope.plain import Rope
 from parity.ops.rope.rotation import (

@@ -12,7 +12,7 @@ from parity.formats import I32
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
 from parity.ops.base import Case, Graph, Number, Pool, TracedNode
-from parity.ops.base.op import Operand, Setting, Spelling
+from parity.ops.base.roles import Operand, Setting, Spelling
 from parity.ops.rope.arithmetic import estimate
 from parity.ops.rope.pairs import NEOX, NORMAL
 from parity.ops.rope.rotation import ANGLE_SETTINGS, DIMS, FACTORS, OFFSET, YARNS, Rotation, cases_of_node, rope_graph

@@ -9,7 +9,7 @@ import numpy as np
 from parity.arrays import Array
 from parity.inputs.noise import Noise
 from parity.ops.base import Case, Diagnosis, Graph, Lab, Size, Sizes, require
-from parity.ops.base.op import Operand, Spelling
+from parity.ops.base.roles import Operand, Spelling
 from parity.ops.rope.pairs import all_heads
 from parity.ops.rope.plain import Rope
 from parity.ops.rope.rotation import POOL_POSITIONS, rope_graph

@@ -10,7 +10,8 @@ from parity.arrays import Array
 from parity.formats import Format
 from parity.inputs.noise import Noise
 from parity.ops.base import Arithmetic, Case, Diagnosis, Graph, Lab, Number, Sizes, TracedNode, fitting, last_passing
-from parity.ops.base.op import Formula, Op, Operand, Setting
+from parity.ops.base.op import Formula, Op
+from parity.ops.base.roles import Operand, Setting
 from parity.ops.rope.arithmetic import Slip, estimate
 from parity.ops.rope.formulas import usual_formulas
 from parity.ops.rope.pairs import pair_count

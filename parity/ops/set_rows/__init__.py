@@ -27,8 +27,9 @@ from parity.ops.base import (
     require,
 )
 from parity.ops.base.floats import EDGES, both_signs, half_toward_zero
-from parity.ops.base.op import Op, Operand, Spelling
+from parity.ops.base.op import Op
 from parity.ops.base.pool import pick_lines, spread_indices
+from parity.ops.base.roles import Operand, Spelling
 from parity.ops.quantize import Quantize
 from parity.ops.set_rows.blocks import StoredBlocks, as_quantizing, diagnose_blocks, encode, stored
 from parity.words import ranges

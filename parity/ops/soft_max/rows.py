@@ -12,7 +12,8 @@ from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
 from parity.ops.base import Case, Diagnosis, Graph, Lab, Number, Sizes, TracedNode, fitting, floats
 from parity.ops.base.floats import LENGTHS, NOT_FINITE
-from parity.ops.base.op import Formula, Op, Operand, Setting, Spelling
+from parity.ops.base.op import Formula, Op
+from parity.ops.base.roles import Operand, Setting, Spelling
 from parity.ops.base.soundness import Arithmetic
 from parity.ops.soft_max.arithmetic import estimate, usual_formulas
 from parity.ops.soft_max.scores import ScoresSoftMax

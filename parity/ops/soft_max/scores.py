@@ -14,7 +14,8 @@ from parity.inputs.real import real_activations
 from parity.ops.base import Case, Diagnosis, Ggml, Graph, Lab, Number, Pool, Sizes, TracedNode, fitting, floats, require
 from parity.ops.base.alibi import slope_roundings, slopes, slopes_in_float32
 from parity.ops.base.lab import close
-from parity.ops.base.op import Formula, Op, Operand, Setting, Size, Spelling
+from parity.ops.base.op import Formula, Op
+from parity.ops.base.roles import Operand, Setting, Size, Spelling
 from parity.ops.base.soundness import Arithmetic
 from parity.ops.soft_max.arithmetic import estimate, usual_formulas
 from parity.ops.soft_max.masks import QUERIES_LAST, first_position, whole_mask, with_mask, without_mask

@@ -1,0 +1,63 @@
+"""What an op declares of each thing that a kernel is passed, and of its name."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from parity.formats import F32, I32, I64, Format
+from parity.ops.base.case import Number
+
+
+@dataclass(frozen=True)
+class Operand:
+    role: str
+    axes: tuple[str, ...] = ("rows", "k")  # outermost first
+    format: Format | None = F32  # None: the op's own
+    optional: bool = False
+    neutral: float | None = None  # where a case lacks it, the value that changes no bit of the result
+    null: bool = False  # where a case lacks it, a kernel gets NULL unless its manifest line says otherwise
+    by_value: str | None = None  # a role that passes one element in place of the pointer
+    points_into: str | None = None  # the axis that its values index
+    passed: bool = True  # False: a case holds it, but no kernel's arguments name it
+    aliases: str = ""  # what C code calls it, as a pattern
+    second: bool = False  # it has the op's second format
+    overwrites: str | None = None  # of a piece of the output: the operand that holds it if a kernel lacks its role
+
+    @property
+    def is_index(self) -> bool:
+        return self.format in (I32, I64)
+
+
+@dataclass(frozen=True)
+class Setting:
+    default: Number  # what a kernel without that role is taken to use
+    usual: tuple[Number, ...] = ()  # what faulty kernels have built in
+    tried: tuple[Number, ...] = ()  # in generated cases, besides the default
+    names: Mapping[str, int] = field(default_factory=dict)  # the words for its values in a manifest
+    meanings: Mapping[Number, str] = field(default_factory=dict)  # what a kernel does that always uses this value
+    aliases: str = ""
+    signed: bool = False  # it may be negative
+    newer: bool = False  # older dumps lack it, so at its default it is no part of a case's digest
+    is_hint: bool = False  # it chooses only the float order, so a kernel that lacks the role still takes the case
+    is_flag: bool = False  # a manifest may say true or false
+
+
+@dataclass(frozen=True)
+class Size:
+    """An axis other than `k` that one call covers whole, so that nobody can loop over it for the kernel."""
+
+    otherwise: int | str | None = None  # for a kernel that lacks the role: its length, or the axis that it equals
+    needed: bool = True  # False where a kernel can do without knowing it
+    aliases: str = ""
+    or_else: str | None = None  # its only other length: the axis that it then equals, which `fixed` may name
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How `parity init` knows a kernel by its name."""
+
+    kind: str
+    pattern: str
+    args: str = "x, out, k"  # where nothing but the name is known
+    precedence: int = 5  # the lowest that fits decides, so that `dequant_dot` is a dot
+    sizes: tuple[str, ...] = ("rows", "k")  # in their usual order
+    in_ggml: Mapping[str, str] = field(default_factory=dict)  # args, by a pattern of the names that ggml's would have
