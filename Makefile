@@ -12,6 +12,7 @@ LLAMA_OR_PIN = llama=$(if $(LLAMA),'$(LLAMA)',$$($(BIN)/python -m parity.referen
 
 llamacpp-parity-full: kernels
 	$(BIN)/parity replay $(if $(REQUIRE),--require $(REQUIRE))
+	$(BIN)/parity replay fixtures/experts-trace.gguf --model fixtures/experts.gguf $(if $(REQUIRE),--require $(REQUIRE))
 	$(BIN)/parity check $(if $(REQUIRE),--require $(REQUIRE)) $(ARGS)
 
 # No test uses these two plugins, and their hooks would run for each of 12,000.
@@ -53,7 +54,8 @@ reference: $(VENV)
 	@$(BIN)/python -m parity.reference.install
 
 fixtures: $(VENV)
-	$(LLAMA_OR_PIN) && $(BIN)/python -m parity.fixtures_maker --llama "$$llama" -o fixtures
+	$(LLAMA_OR_PIN) && $(BIN)/python -m parity.fixtures_maker --llama "$$llama" -o fixtures \
+	    && $(BIN)/python -m tests.trace.experts_fixture "$$llama" fixtures
 
 # Keeps the old dump until the end, to show which ops the new one changes.
 dumps: $(VENV)

@@ -235,7 +235,8 @@ void quant_bf16_ref(const float *src, void *dst, int64_t n);
 /* ---- The rest of a decoder. None of these has a `_ref` twin; the `scalar` build has them in scalar code ----
  *
  * Rows lie back to back, and k is any count. Every operation rounds to float32 unless it is said to be in double.
- * sinf, cosf, powf and expf are the host's libm, as in llama.cpp, so their bits are the host's too. */
+ * sinf, cosf, powf, expf and logf are the host's libm, as in llama.cpp, so their bits are the host's too. So are tanhf,
+ * log1pf and erff, except on Arm, where we take the steps of x86-64's glibc. */
 
 /* As the products above, for attention and for unquantized weights. The strides are the bytes from one row to the
  * next. The products w * x are summed in element order in double, from +0. */
@@ -330,6 +331,9 @@ void rms_norm_f32(const float *x, const float *weight, float *out, int64_t rows,
  * its terms are the squares of x - mean, grouped as the terms of soft_max's sum are. */
 void layer_norm_f32(const float *x, const float *weight, const float *bias, float *out, int64_t rows, int64_t k,
                     float eps);
+
+/* Each row times 1 / sqrtf(k), and then (u, v) becomes (u + v, u - v) at the distances 1, 2, 4, ... k is a power of two. */
+void hadamard_f32(const float *x, float *out, int64_t rows, int64_t k);
 
 /* 0 up to -10, and x from 10. Between them, with h = x rounded to half precision, and rounded to it again:
  * 0.5 * h * (1 + tanhf(sqrt(2 / pi) * h * (1 + 0.044715 * h * h))) */

@@ -4,6 +4,7 @@
 
 #include "decoder/alibi.h"
 #include "decoder/exponential.h"
+#include "decoder/x64_libm.h"
 
 enum { TILE = 64, QUERIES = 32, SCRATCH_ALIGNMENT = 64 };
 
@@ -79,7 +80,7 @@ static void add_key_by_key(running *r, const job *j, const query *q, const float
     for (int i = 0; i < keys; i++) {
         float bias = q->mask ? q->slope * q->mask[first + i] : 0, score = dots[i] * j->scale, weight = 1;
         if (bias == -INFINITY) continue;
-        score = (j->softcap ? j->softcap * tanhf(score) : score) + bias;
+        score = (j->softcap ? j->softcap * X64(tanhf)(score) : score) + bias;
         if (score > r->top) rescale(r, score, j->v_size);
         else weight = expf(score - r->top);
         const float *values = j->value_tile + (size_t)i * j->v_size;
@@ -105,7 +106,7 @@ static void add_rows(float *sums, int width, const float *factors, const float *
 
 static void add_whole_tile(running *r, const job *j, const query *q, float *scores, int first, int keys) {
     MAP(scores, keys, AT(scores) * j->scale);
-    for (int i = 0; j->softcap && i < keys; i++) scores[i] = tanhf(scores[i]) * j->softcap;
+    for (int i = 0; j->softcap && i < keys; i++) scores[i] = X64(tanhf)(scores[i]) * j->softcap;
     if (q->mask) MAP(scores, keys, AT(scores) + AT(q->mask + first) * q->slope);
     for (int i = keys; i < TILE; i++) scores[i] = -INFINITY;
     float top = largest(scores, TILE);
