@@ -197,6 +197,9 @@ def telling_probes(kernel: Kernel) -> Iterator[tuple[Probe | None, Layout]]:
     has_strides = any(kernel.has_stride(role) for role in kernel.buffers)
     if shape != Shape.of(kernel) or has_strides or kernel.splits:
         yield _suited(kernel, shape), replace(ROOMY, padded=True, splits=2, order="apart")
+    for axis, size in kernel.op.sizes.items():
+        if size.or_else and size.otherwise and axis in kernel.roles:  # in the plain probe it equals that other axis
+            yield _suited(kernel, shape._replace(ties=(*shape.ties, (axis, size.otherwise)))), ROOMY
     if any(isinstance(it.default, float) for it in kernel.op.settings.values()):
         for each in dict.fromkeys((shape._replace(given=kernel.built_in), shape)):
             yield _suited(kernel, each, loudness=QUIET), ROOMY

@@ -150,6 +150,10 @@ def misdescribed(trials: Trials) -> Diagnosis | None:
         found = Search(prober, Budget(MOST_RUNS, MOST_SECONDS, MOST_CRASHES, hangs=1)).best(_other_lines(kernel))
         if not (found and found.passes):
             return None
+        # Where its own args do with another built-in setting, that is the cause, and the op's experiments name it.
+        as_listed = replace(kernel, built_in=found.kernel.built_in)
+        if as_listed != kernel and (fit := prober.fit(as_listed, plain_probe(as_listed))) and fit.passes:
+            return None
         hard = (prober.fit(found.kernel, *it(found.kernel)) for it in (odd_probe, hazardous_probe))
         if not all(it.passes for it in hard if it):
             return None

@@ -97,6 +97,8 @@ def drafted(readings: Iterator[Reading]) -> Entry:
         doubts.append(f"it is only a guess that {listed(guesses)}")
     if settings := _unknown_settings(best):
         doubts.append(f"nothing says which {listed(settings)} it has built in")
+    untold = {axis: it for axis, it in best.kernel.op.sizes.items() if it.or_else and axis not in best.words}
+    doubts += (f"nothing says whether {axis} is {it.otherwise} or {it.or_else}" for axis, it in untold.items())
     doubts += filter(None, [named_setting(best, best.kernel), *_axes_out_of_order(best)])
     args = args_text(best.prototype, [UNPLACED if at in unplaced else it for at, it in enumerate(best.words)])
     helpers = [key for key, it in best.keys.items() if isinstance(it, str) and it.endswith(")")]

@@ -260,6 +260,11 @@ def readings(
         else:
             found = True
             yield Reading(export, resemblance, typing, prototype, tuple(choices), cost, keys, kernel)
+            for axis, size in typing.op.sizes.items():
+                if size.or_else and axis not in words:
+                    tied = keys | {"fixed": {**dict(kernel.fixed), axis: size.or_else}}
+                    other = parse_kernel(resemblance.op, name, tied)
+                    yield Reading(export, resemblance, typing, prototype, tuple(choices), cost, tied, other)
     if not found:
         raise errors[0] if errors else ParityError(_what_is_missing(resemblances, options))
 
