@@ -109,7 +109,9 @@ def _other_meaning(found: Attempt[Reading], failed: Fit) -> str:
     # Sizes in the wrong places may give a near output, as a norm over the wrong length does. Pointers do not.
     sizes = (at for at, it in enumerate(reading.prototype.parameters) if it.type.kind == "integer")
     against_names = [at for at in sizes if reading.choices[at].cost >= AGAINST and not found.plain.is_right]
-    guesses = reading.guesses(sorted({*filter(could_explain, reading.leaps), *against_names}))
+    # A near output says nothing of a buffer that the function only writes, so any guess may explain a fault.
+    doubted = reading.leaps if found.plain.fault else filter(could_explain, reading.leaps)
+    guesses = reading.guesses(sorted({*doubted, *against_names}))
     if failed.fault:  # which a workspace of the wrong size would explain
         guesses += [f"its {key} is {reading.keys[key]}" for key in HELPERS if key in reading.keys]
     return f"it is only a guess that {listed(guesses)}" if guesses else ""

@@ -177,3 +177,20 @@ void log_softmax(float *x, int n) {
 void silu_backward(const float *x, float *dx, int n) { abort(); }
 
 void broken_init(void) { abort(); }
+
+/* It must be given room for its weights, which no role describes. */
+void mha(float *out, float *att, const float *q, const float *k, const float *v, int T, int NH, int hs) {
+    for (int line = 0; line < T * NH; line++) {
+        int seen = line / NH + 1, head = line % NH;
+        float *weights = att + line * T, total = 0;
+        for (int j = 0; j < seen; j++) {
+            float dot = 0;
+            for (int e = 0; e < hs; e++) dot += q[line * hs + e] * k[(j * NH + head) * hs + e];
+            total += weights[j] = expf(dot / sqrtf(hs));
+        }
+        for (int e = 0; e < hs; e++) {
+            out[line * hs + e] = 0;
+            for (int j = 0; j < seen; j++) out[line * hs + e] += weights[j] / total * v[(j * NH + head) * hs + e];
+        }
+    }
+}

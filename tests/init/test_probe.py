@@ -54,6 +54,7 @@ COMMENTED = {
     "neg_ref": "it computes [silu], but its name says [neg]",
     "gemv_q4_0": "SIGABRT",
     "mul_vec": "did not return",
+    "mha": "no fit among",
 }
 
 

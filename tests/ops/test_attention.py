@@ -66,6 +66,11 @@ def test_sound_kernels_are_not(verdict_on):
     assert (halves.verdict, halves.cause) == ("approximate", "narrow-operands")
 
 
+def test_a_line_that_would_get_only_one_key_is_refused(verdict_on):
+    with pytest.raises(parity.ParityError, match="only copies its value"):
+        verdict_on("one_query", "out, x, k_cache, v_cache, 1, k")
+
+
 def test_a_kernel_for_one_query_and_head_gets_no_more():
     ties = ("tokens", 1), ("heads", 1), ("kv_heads", "heads"), ("v_size", "k")
     draws = plan(FlashAttn(F16), Signature(8, frozenset({"keys", "k"}), (), (), True, ties), EFFORTS["standard"], 0)

@@ -51,7 +51,12 @@ class FlashAttn(Op):
     settings: ClassVar = {
         "scale": Setting(0.0, usual=(0.0, 1.0), tried=(0.0, 0.1), meanings={0: "scales by 1 / sqrt(k)"}),
         "causal": Setting(
-            0, usual=(0, 1), tried=(1,), is_flag=True, meanings={0: "sees every key", 1: "masks causally"}
+            0,
+            usual=(0, 1),
+            tried=(1,),
+            is_flag=True,
+            aliases="(is)?causal",
+            meanings={0: "sees every key", 1: "masks causally"},
         ),
         "window": Setting(0, usual=(0,), tried=(0, 0, 0, 3, 32, 100, 1024), meanings={0: "has no window"}),
         "max_bias": Setting(0.0, usual=(0.0,), tried=(0.0, 0.0, 8.0), meanings={0: "leaves out ALiBi"}),
@@ -110,6 +115,12 @@ class FlashAttn(Op):
     def resolve(self, given: Mapping[str, Number], k: int) -> dict[str, Number]:
         scale = given.get("scale") or float(1 / np.sqrt(np.float32(k)))
         return super().resolve({**given, "scale": scale, "causal": bool(given.get("causal") or given.get("window"))}, k)
+
+    @classmethod
+    def conflict(cls, said: Collection[str]) -> str | None:
+        if any(role in said for role in ("tokens", "keys", "n_past")):
+            return None
+        return "args must have 'keys', 'n_past' or 'tokens'. With one key, attention only copies its value."
 
     def in_forms(self, case: Case, roles: Collection[str]) -> Mapping[str, Array | Number]:
         sizes = case.sizes

@@ -161,7 +161,7 @@ def _require_sense(op: Op, prototype: Prototype, choices: Sequence[Choice]) -> N
             raise ParityError("it neither writes nor returns a float")
         written += ["x"] * (op.without_out == "overwrites x")
     if any(role not in words or is_const(prototype.parameters[words.index(role)]) for role in filter(None, written)):
-        raise ParityError("it has no argument for its output")
+        raise ParityError("it has no argument for its output" + " or its new state" * bool(op.pieces))
     for role in (it.role for it in op.operands if not (it.optional or it.is_index)):
         if sum(word == role or role in op.forms.get(word, ()) for word in words) > 1:
             raise ParityError(f"it would get {role} twice")
