@@ -1,5 +1,6 @@
 """How a kernel wants each buffer to lie in memory: its type, the order of its axes, and where it allows gaps."""
 
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -181,5 +182,5 @@ class Arrangement:
     def read(self, rows: Bytes) -> Bytes:
         """The op's rows; a view, if they lie so."""
         if self._is_plain:
-            return rows.reshape(-1, rows.shape[-1])
+            return rows.reshape(math.prod(rows.shape[:-1]), rows.shape[-1])
         return as_bytes(self._in_op_order(rows).reshape(-1, self.extents[-1]))

@@ -34,7 +34,7 @@ def test_every_cause_is_in_the_table_and_in_use():
     sources = [path.read_text() for path in (ROOT / "parity").rglob("*.py") if path != Path(causes.__file__)]
     named = {slug for text in sources for slug in re.findall(r'(?:cause=|Diagnosis\(\s*)"([a-z-]+)"', text)}
     assert named <= FIXES.keys()
-    assert [slug for slug in FIXES if not any(f'"{slug}"' in text.lower() for text in sources)] == ["sigfpe", "sigabrt"]
+    assert [slug for slug in FIXES if not any(f'"{slug}"' in text.lower() for text in sources)] == ["sigfpe"]
 
 
 @pytest.mark.parametrize("limit", [32, 96, 4096, 8160, 28640])
