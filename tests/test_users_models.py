@@ -77,7 +77,7 @@ def test_no_order_means_unchecked_not_exact(model):
     def kernel(w, x):
         return (by_name("Q8_K").exact_values(x) @ IQ2_S.exact_values(w).T).astype(np.float32)
 
-    report = parity.check_function(kernel, matmul="IQ2_S", x="Q8_K", model=model, select="grid")
+    report = parity.check_function(kernel, matmul="IQ2_S", x="Q8_K", model=model, select="grid", against="haswell")
     (result,) = report.results
     assert (report.exit_status, result.verdict, result.values) == (1, "unchecked", 0)
     assert "--llama" in result.detail

@@ -45,7 +45,7 @@ def in_float64(name, fmt=F32, factor=1.0):
     return result
 
 
-@pytest.mark.parametrize(("name", "fmt"), zip(ON_FLOATS, cycle([F16, BF16])), ids=str)
+@pytest.mark.parametrize(("name", "fmt"), list(zip(ON_FLOATS, cycle([F16, BF16]))), ids=str)
 def test_the_rounded_exact_value_is_sound(name, fmt):
     result = in_float64(name, fmt)
     assert result.verdict in ("exact", "unchecked", "rounding"), (result.detail, result.smallest)

@@ -33,7 +33,7 @@ FAULTS = {
     "scale_off": ("setting", "as if scale were 0.17"),
     "keys_up_to_4096": ("size-dependent", "right up to 4,096 keys, wrong from 4,097"),
 }
-NEED_GENERATED_CASES = ("keys_up_to_4096", "online")
+NEED_GENERATED_CASES = ("cap_after_mask", "keys_up_to_4096", "online")
 
 
 @pytest.fixture(scope="module")

@@ -38,7 +38,7 @@ def estimate(scaled: Doubles, bias: Array, sinks: Array | np.floating = NO_SINK,
     exact = powers / total
     # An absolute error in exp's argument is a relative one in its result.
     own = np.where(exact > 0, 3 * (np.abs(scaled) + np.abs(scores) + np.abs(below_top)) + 8 + of_bias, 0)
-    of_sink = np.where(sink_power > 0, sink_power / total * (3 * (np.abs(sinks) + np.abs(sink_below_top)) + 9), 0)
+    of_sink = sink_power / total * np.where(sink_power > 0, 3 * (np.abs(sinks) + np.abs(sink_below_top)) + 9, 0)
     # The sum has its terms' errors, by their shares, and one rounding for each addition.
     of_sum = (exact * own).sum(axis=-1, keepdims=True) + of_sink + exact.shape[-1]
     rounding = exact * (own + of_sum + 4) * ULP + UNDERFLOW
