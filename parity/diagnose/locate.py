@@ -81,8 +81,8 @@ class Locator:
         for feature, plain in PLAINER.items():
             if getattr(self.draw.layout, feature) != plain:
                 self._keep_if_fails(replace(self.draw, layout=replace(self.draw.layout, **{feature: plain})))
-        if self.draw.optional:
-            self._keep_if_fails(replace(self.draw, optional=()))
+        for role in self.draw.optional:
+            self._keep_if_fails(replace(self.draw, optional=tuple(it for it in self.draw.optional if it != role)))
 
     def _step(self, axis: str) -> int:
         return step_of(axis, self._unit)
@@ -131,7 +131,7 @@ class Locator:
             return None
         other_values = (replace(self.draw, turn=self.draw.turn + turn) for turn in range(1, 4))
         if self.pools.op.has_own_pools and not all(map(self.fails, other_values)):  # then `right` may be luck
-            return None
+            return f"wrong at {size_words(axis, size)}, right at {below[0]:,}" if below else None
         sides = [*below, right]
         return f"wrong at {size_words(axis, size)}, right at {listed(f'{it:,}' for it in sides)}"
 

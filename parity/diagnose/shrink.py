@@ -145,7 +145,8 @@ def _few_values(case: Case) -> Iterator[str]:
 
 def describe(finding: Finding, subject: Subject) -> str:
     case = finding.case
-    tables = (size_words(it.points_into, case.sizes[it.points_into]) for it in case.op.operands if it.points_into)
+    indexed = (it.points_into for it in case.op.operands if it.points_into and it.role in case)
+    tables = (size_words(axis, case.sizes[axis]) for axis in indexed if axis not in case.op.sizes)
     inputs = [activations] if (activations := _nonzero_activations(case, subject)) else _few_values(case)
     text = "; ".join([", ".join([case.size_text, *tables]), *inputs])
     text += ", after a call on zeros and one on these values" * isinstance(subject, AfterEarlierCalls)

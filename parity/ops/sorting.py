@@ -81,10 +81,21 @@ def _runs(lab: Lab) -> list[tuple[Case, Array]]:
     return [(case, lab.output(case)) for case, _ in fitting.runs_of(lab)]
 
 
+def _tells_apart(lab: Lab, key: Callable[[Floats], Array]) -> bool:
+    """A coarse key allows almost any output. So the kernel must also be blind to what the key cannot see."""
+    case = lab.case
+    for spread in (2.0**-1, 2.0**-9, 2.0**-12):
+        if key(np.array([1 + spread], np.float32)) == key(np.ones(1, np.float32)):
+            rows = [1 + np.abs(lab.noise.floats(*case.x.shape)) * np.float32(spread) for _ in range(8)]
+            return len({lab.output(case.having(x=it)).tobytes() for it in rows}) > 1
+    return False
+
+
 def _other_keys(lab: Lab) -> Diagnosis | None:
     runs = _runs(lab)
     for detail, key in KEYS.items():
-        if all(lab.explains(case.having(x=key(case.x).astype(np.float64)), got) for case, got in runs):
+        fits = all(lab.explains(case.having(x=key(case.x).astype(np.float64)), got) for case, got in runs)
+        if fits and not _tells_apart(lab, key):
             return Diagnosis("half-precision" if "compares in" in detail else "wrong-formula", detail)
     if lab.op.out.axes[-1] == "k" and all(lab.explains(case, got.argsort().astype(np.int32)) for case, got in runs):
         return Diagnosis("wrong-formula", "gives each element's rank, not the element of each rank")
@@ -95,6 +106,7 @@ def _other_values(lab: Lab) -> Diagnosis | None:
     """Whether the same order is found once the values are made plainer."""
     case, x = lab.case, lab.case.x
     ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape).astype(np.float32)
+    apart = np.sign(x) * np.where(x < 0, ranks.max() + 1 - ranks, ranks + 1)  # with the signs that they had
     row, column = first_place(lab.bad)
     place = lab.got[row, column]
     fate = f"it gives place {place}" + " twice" * int((lab.got[row] == place).sum() > 1 and 0 <= place < case.k)
@@ -102,8 +114,8 @@ def _other_values(lab: Lab) -> Diagnosis | None:
     distinct = x.argsort(axis=1, kind="stable").argsort(axis=1).astype(np.float32)
     for kind, plainer, fix in (
         ("infinite or huge values", x.clip(-1e30, 1e30), NO_SENTINEL),
+        ("values that lie close together", apart, "compare the two floats themselves, with no tolerance"),
         ("values that are not above 0", ranks + 1 if x.min() <= 0 else x, NO_SENTINEL),
-        ("values that lie close together", ranks + 1, "compare the two floats themselves, with no tolerance"),
         ("equal values", distinct + 1, "tell equal values apart by their places"),
     ):
         if lab.is_right(case.having(x=plainer)):

@@ -16,12 +16,24 @@ from parity.words import listed, ranges
 
 Run = tuple[Case, Array]
 VECTOR_WIDTHS = (2, 4, 8, 16, 32, 64)
+SIBLINGS, MOST_SIBLING_WORK = 8, 1 << 18
 MOST_VALUES_BY_FORMULA = 1200  # a formula calls libm for each
+
+
+def _siblings(lab: Lab) -> Iterator[Case]:
+    """A generated case may be the only one with its features, and too small to refute anything. These are like it."""
+    case = lab.case
+    if case.generated and case.op.has_own_pools and case.work <= MOST_SIBLING_WORK:
+        optional = [it.role for it in case.op.operands if it.neutral is not None and it.role in case]
+        for number in range(SIBLINGS):
+            yield case.having(**case.op.pool(Noise(f"sibling {number}"), case.sizes, optional, case.given).operands)
 
 
 def runs_of(lab: Lab) -> list[Run]:
     """The deciding run, which may be too small to tell hypotheses apart, and the op's other cases."""
-    cases = (it for it in lab.op.cases(Noise(str(lab.op))) if lab.kernel.takes(it) and not it.advisory)
+    cases = (
+        it for it in (*lab.op.cases(Noise(str(lab.op))), *_siblings(lab)) if lab.kernel.takes(it) and not it.advisory
+    )
     return [(lab.case, lab.got), *((it, it.canonical(lab.output(it))) for it in cases)]
 
 
