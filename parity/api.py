@@ -38,6 +38,7 @@ class Options(CommonOptions, total=False):
     require: str | Sequence[str]
     timeout: float
     reproducers: str | Path
+    backend: str
 
 
 def check(model: str | Path | None = None, **options: Unpack[Options]) -> Report:

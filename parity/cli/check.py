@@ -20,6 +20,9 @@ def check(
     model: shared.Model = None,
     kernels: shared.Kernels = None,
     lib: shared.Lib = None,
+    backend: Annotated[
+        str | None, Option(help="Check this ggml device of the llama.cpp at --llama, like CUDA0, Vulkan0 or BLAS.")
+    ] = None,
     isa: shared.Isa = None,
     against: Annotated[
         list[str] | None, Option(help="The references that pass: BUILD or BUILD/PATH, as a comma list.")
@@ -49,6 +52,7 @@ def check(
         model=model,
         kernels=kernels,
         lib=lib,
+        backend=backend,
         isa=isa,
         against=against,
         llama=llama,
@@ -67,7 +71,6 @@ def check(
     show(render(report))
     outputs.write_report(report)
     if report.exit_status == 2:
-        raise ParityError(
-            "Nothing was checked: " + ("every build was skipped." if report.results else "no kernel and case match -k.")
-        )
+        skipped = "the backend declined every op." if report.not_checked else "every build was skipped."
+        raise ParityError("Nothing was checked: " + (skipped if report.results else "no kernel and case match -k."))
     raise Exit(report.exit_status)

@@ -4,15 +4,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
+from rich.console import Group
 from typer import Argument, Option
 
 from parity.cli.shared import show
 from parity.report.outputs import Outputs
 from parity.report.progress_bar import progress_bar
+from parity.report.terminal import labelled
 from parity.report.trace_views import render_trace, trace_json
 from parity.trace.defaults import tool_defaults
 from parity.trace.options import Options, parse_layers, parse_prompt
-from parity.trace.record import record_trace
+from parity.trace.record import UNOBSERVED, record_trace
+
+FUSED = "a run without the recorder gives other logits: recording every node turns the device's fused kernels off"
 
 
 def trace(
@@ -23,6 +27,7 @@ def trace(
     tokens: Annotated[str | None, Option(help="Token ids in place of --prompt, like 1,504,338.")] = None,
     steps: Annotated[int, Option(help="Greedy decode steps after the prompt.")] = Options.steps,
     against: Annotated[str | None, Option(help="The build to run. By default x64, or the only one.")] = None,
+    backend: Annotated[str | None, Option(help="Run every layer on this ggml device, like CUDA0 or Vulkan0.")] = None,
     layers: Annotated[str | None, Option(help="Keep only these layers, like 0,4-6.")] = None,
     name: Annotated[
         list[str] | None, Option(help="Keep only nodes with such a name, like 'ffn_*'. May be repeated.")
@@ -49,6 +54,7 @@ def trace(
         steps=steps,
         threads=base.threads if threads is None else threads,
         batch=batch,
+        backend=backend,
         blas=blas or base.blas,
         repack=repack or base.repack,
         flash_attention=flash_attention or base.flash_attention,
@@ -68,5 +74,8 @@ def trace(
             against=against,
             progress=lambda done, total: progress(done, total, "recording"),
         )
-    show(render_trace(recorded))
+    lines = render_trace(recorded)
+    if UNOBSERVED in recorded.fingerprint.environment and isinstance(lines, Group):
+        lines.renderables[-1:] = labelled([("note", FUSED)], width=9)
+    show(lines)
     outputs.write("trace", trace_json(recorded))

@@ -1,7 +1,7 @@
 """The main job: every kernel, in every build, on every case."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -10,6 +10,7 @@ from itertools import count
 from pathlib import Path
 from typing import Self
 
+from parity.arrays import Array
 from parity.diagnose.explain import explain
 from parity.errors import ParityError
 from parity.generated.judge import add_generated
@@ -17,21 +18,25 @@ from parity.generated.plan import GENERATED, Draw, Pools, Signature, plan
 from parity.generated.run import run_generated
 from parity.generated.sizes import DEFAULT_EFFORT, EFFORTS, Effort, effort_named
 from parity.inputs.model import open_model
+from parity.jobs.backend import Digests, GraphChecker, digest_of, open_backend
 from parity.jobs.coverage import coverage_of
 from parity.jobs.dispatch import Dispatcher
 from parity.jobs.request import Request, accepted_verdicts
 from parity.judge.case_judge import CaseJudge
-from parity.judge.result import BuildStatus, Report, Result, SourceLines, cannot_run
+from parity.judge.result import BuildStatus, NotChecked, Report, Result, SourceLines, cannot_run
 from parity.judge.tally import Tally
 from parity.native.line_coverage import LineCoverage
 from parity.native.process import Worker
 from parity.native.targets import Runtime, isas
-from parity.ops.base import Case, Op, Reference, parse_reference
+from parity.ops import op_named
+from parity.ops.base import PATHS, Case, Op, Reference, parse_reference
 from parity.ops.suite import Suite, tensors_for
 from parity.progress import Progress, no_progress
 from parity.reference.llama import Fingerprint
 from parity.reference.oracle import Oracle, open_oracle, require_served
 from parity.selection import Selection
+from parity.subjects.backend import Backend
+from parity.subjects.ggml_files import unchecked_exports
 from parity.subjects.invocation import NativeSubject
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build, Library
@@ -69,6 +74,7 @@ class Checker:
         self._judge_of = lru_cache(JUDGES_FOR_CELLS if by_cell else 1)(lambda case: CaseJudge(case, self.oracle))
         self._pools_of = lru_cache(1)(lambda op: Pools(op, request.seed))
         self._rows_checked: Counter[str] = Counter()
+        self.digests: dict[tuple[str, str], Digests] = defaultdict(dict)  # of ggml's outputs, by kernel and build
 
     def __enter__(self) -> Self:
         return self
@@ -94,7 +100,8 @@ class Checker:
 
     @cached_property
     def oracle(self) -> Oracle:
-        oracle = open_oracle(_path(self.request.llama), _path(self.request.dumps), self.suite)
+        llama = None if self.request.backend else self.request.llama  # where it holds the subject, it is no reference
+        oracle = open_oracle(_path(llama), _path(self.request.dumps), self.suite)
         return self._stack.enter_context(closing(oracle))
 
     def library(self, build: Build) -> Library:
@@ -105,7 +112,11 @@ class Checker:
         return self._libraries[build.label]
 
     def against(self, kernel: Kernel) -> list[Reference]:
-        return [parse_reference(name) for name in self.request.against or kernel.against]
+        named = [parse_reference(name) for name in self.request.against or kernel.against]
+        if not (self.request.lib and self.lineup.is_ggml):
+            return named
+        # Its graphs answer for the other paths.
+        return [it if it.path in ("generic", "chunk") else Reference(it.build) for it in named]
 
     def subject(self, kernel: Kernel, build: Build) -> Subject | Result:
         """The kernel ready to run, or the result that says why it cannot."""
@@ -130,6 +141,7 @@ class Checker:
                 if runs.subject not in tallies:
                     tallies[runs.subject] = self._new_tally(runs.subject, strict)
                 tallies[runs.subject].add(judge, runs.whole)
+                self._note_digest(runs.subject, case, runs.whole.output)
                 for probe, outcome in runs.probed:
                     assert runs.whole.output is not None
                     tallies[runs.subject].add_probe(judge, probe, outcome, runs.whole.output)
@@ -145,6 +157,11 @@ class Checker:
         failed = self._generate(pools, [tallies[it] for it in wanted if not tallies[it].is_over])
         results = {subject: self._result(it, pools, failed.get(it)) for subject, it in tallies.items()}
         return [self._alone(subject, result, results, strict, cases) for subject, result in results.items()]
+
+    def _note_digest(self, subject: Subject, case: Case, output: Array | None) -> None:
+        if self.request.lib and self.lineup.is_ggml and not case.undefined:
+            digest = "crashed" if output is None else digest_of(case.canonical(output))
+            self.digests[subject.kernel.name, subject.build][case.name] = digest
 
     def _new_tally(self, subject: Subject, strict: bool) -> Tally:
         op = wide(subject.kernel.op)
@@ -224,7 +241,10 @@ class Checker:
         return self.report(results, [BuildStatus(subject.build, subject.ran)], [kernel])
 
     def run(self, progress: Progress = no_progress) -> Report:
-        lineup, self._progress = self.lineup, progress
+        self._progress = progress
+        if self.request.backend:
+            return self._check_backend(self.request.backend)
+        lineup = self.lineup
         require = lineup.known(self.request.require, "--require")
         kernels = self.kernels
         self.require_usable(kernels, lineup.kernels)
@@ -246,7 +266,46 @@ class Checker:
             self._rows_checked |= rows_checked
         places = {name: place for place, name in enumerate([*(it.name for it in kernels), *lineup.labels])}
         results.sort(key=lambda result: (places[result.kernel], places[result.build]))
-        return self.report(results, list(map(self._with_lines, statuses)), lineup.kernels, require)
+        gaps: list[NotChecked] = []
+        if lineup.is_ggml:
+            files = {it.label: it.path for it in builds if it.path}
+            of_graphs, graphs = self._check_graphs([Backend(*it, self.request.timeout) for it in files.items()])
+            for label, file in files.items():
+                for why, names in unchecked_exports(file).items():
+                    graphs.leave_out(label, why, *names)
+            results, gaps = results + of_graphs, graphs.not_checked
+        report = self.report(results, list(map(self._with_lines, statuses)), lineup.kernels, require)
+        return replace(report, not_checked=tuple(gaps))
+
+    def _check_backend(self, name: str) -> Report:
+        request = self.request
+        if not request.llama:
+            raise ParityError("--backend needs --llama, the llama.cpp that has it.")
+        if request.lib or request.kernels or request.isa:
+            raise ParityError("--backend names what is checked, so leave out --lib, --kernels and --isa.")
+        if unknown := set(request.require) - {name, "all"}:
+            raise ParityError(f"--require: there is no build {min(unknown)!r}, only {name!r}.")
+        backend = open_backend(name, Path(request.llama), request.timeout)
+        results, graphs = self._check_graphs([backend])
+        status = BuildStatus(name, backend.build.ran, backend.description)
+        kernels = [Kernel(it.kernel, op_named(it.op)) for it in results if it.verdict != "skipped"]
+        report = self.report(results, [status], kernels, [name] * bool(request.require))
+        return replace(report, not_checked=tuple(graphs.not_checked))
+
+    def _check_graphs(self, backends: Sequence[Backend]) -> tuple[list[Result], GraphChecker]:
+        """They are many, so they get the quick effort unless one is named."""
+        effort = self.effort.name if self._is_effort_named else "quick"
+        graphs, results = GraphChecker(backends, self.request, self.suite, self.oracle, effort), []
+        for backend in backends:
+            self._stack.enter_context(closing(backend))
+            others = sorted(backend.extra_buffers.keys() - PATHS.keys()) if backend.worker else ()
+            graphs.leave_out(backend.build.label, "buffer types that parity does not know", *others)
+        for done, op in enumerate(graphs.ops):
+            self._progress(done, len(graphs.ops), f"{op}: graphs")
+            results += graphs.check(op)
+        self._rows_checked |= graphs.rows_checked
+        self.digests |= graphs.digests
+        return results, graphs
 
     def check_op(self, op: Op, builds: Sequence[Build]) -> list[Result]:
         cells = [self.subject(kernel, build) for kernel in self.kernels if kernel.op == op for build in builds]

@@ -32,6 +32,7 @@ class Request:
     timeout: float = DEFAULT_TIMEOUT
     reproducers: str | Path | None = None
     effort: str | None = None
+    backend: str | None = None
 
     @classmethod
     def of(cls, **options: Any) -> Self:
@@ -52,6 +53,7 @@ class Request:
         valued = {
             "--kernels": self.kernels,
             "--against": ",".join(self.against),
+            "--backend": self.backend,
             "--llama": self.llama,
             "--dumps": self.dumps,
             "--seed": self.seed,
@@ -60,8 +62,9 @@ class Request:
         }
         for option, value in (*valued.items(), *(("--lib", library) for library in self.lib)):
             words += [option, str(value)] if value else []
-        names = [kernel, *(case or "").removesuffix(PART).replace("(", " ").replace(")", " ").split()]
-        return shlex.join([*words, *["--all-rows"] * self.all_rows, "--isa", build, "-k", " and ".join(names)])
+        names = [*kernel.split(), *(case or "").removesuffix(PART).replace("(", " ").replace(")", " ").split()]
+        words += ["--all-rows"] * self.all_rows + ([] if self.backend else ["--isa", build])
+        return shlex.join([*words, "-k", " and ".join(names)])
 
 
 def accepted_verdicts(names: Sequence[str]) -> tuple[Verdict, ...]:

@@ -84,6 +84,15 @@ class BuildStatus:
 
 
 @dataclass(frozen=True)
+class NotChecked:
+    """What a ggml build has, and the check left out for one reason."""
+
+    build: str
+    why: str
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class TypeCoverage:
     type: str
     tensors: int
@@ -110,6 +119,7 @@ class Report:
     accept: tuple[Verdict, ...] = ()
     seed: int = 0
     effort: str | None = None
+    not_checked: tuple[NotChecked, ...] = field(default=(), kw_only=True)
 
     @property
     def checked(self) -> list[Result]:

@@ -52,9 +52,9 @@ LARGEST_KEPT_TABLE = 1 << 25
 REPLY = struct.Struct("3q8x")  # pthread_create's error, the float mode, broken conventions, then the result
 NOT_MODELLED = 174  # the instruction model's exit status
 LOST_CHANNEL = 173  # a worker's exit status when it cannot reply
-# ggml forks a debugger when it aborts, and one build starts Vulkan when it is loaded. Python unbuffers C's
-# streams along with its own, so what a kernel prints just before it crashes is kept.
-WORKER_ENVIRONMENT = {"GGML_NO_BACKTRACE": "1", "GGML_DISABLE_VULKAN": "1", "PYTHONUNBUFFERED": "1"}
+# ggml forks a debugger when it aborts. Python unbuffers C's streams along with its own, so what a kernel prints just
+# before it crashes is kept.
+WORKER_ENVIRONMENT = {"GGML_NO_BACKTRACE": "1", "PYTHONUNBUFFERED": "1"}
 # Rust prints a long backtrace after the message that matters.
 BACKTRACE = re.compile(r"^stack backtrace:\n( .*\n)*(note: Some details.*\n)?", re.MULTILINE)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from parity.errors import ParityError
 from parity.native.elf import read_elf
 from parity.native.libm import probe_runtime_libm
-from parity.native.targets import Ran, isas
+from parity.native.targets import HOST_ARCH, Ran, isas
 from parity.ops.base import RECORDED_BUILDS, build_rank
 from parity.subjects.ggml import GgmlLibrary
 from parity.subjects.ggml_files import base_library_of
@@ -58,6 +58,10 @@ class LlamaBuild:
     @property
     def arch(self) -> str:
         return read_elf(self.cpu_library).arch
+
+    @property
+    def is_for_this_host(self) -> bool:
+        return self.arch == HOST_ARCH
 
     def open(self) -> GgmlLibrary:
         return GgmlLibrary(self.name, self.cpu_library)

@@ -7,7 +7,7 @@ from functools import reduce
 from pathlib import Path
 
 from parity.jobs.replay.results import Replay
-from parity.judge.result import VERDICTS, Coverage, Report, Result
+from parity.judge.result import VERDICTS, Coverage, NotChecked, Report, Result
 from parity.native.targets import Ran, install_line
 from parity.ops.base import Verdict, size_words
 from parity.reference.llama import short_commit
@@ -21,6 +21,7 @@ SOURCES = {
 }
 OUTCOMES = ("PASS", "FAIL", "NOTHING CHECKED")  # by exit status
 SHOWN_FUNCTIONS = 12
+SHOWN_NAMES = 2000  # characters
 SCALAR_NOTE = "* this build has no vector code of its own for the kernel"
 
 Lines = Iterable[tuple[str, str]]  # label and text
@@ -48,7 +49,12 @@ def by_kernel(report: Report) -> dict[str, dict[str, Result]]:
     rows: dict[str, dict[str, Result]] = {}
     for result in report.results:
         rows.setdefault(result.kernel, {})[result.build] = result
-    return rows
+    listed_apart = {name for gap in report.not_checked for name in gap.names}
+    return {
+        kernel: row
+        for kernel, row in rows.items()
+        if kernel not in listed_apart or any(it.verdict != "skipped" for it in row.values())
+    }
 
 
 def is_notable(row: dict[str, Result]) -> bool:
@@ -155,6 +161,14 @@ def _effort_line(effort: str, results: Sequence[Result], report: Report) -> str:
     return f"{line}; for {listed(builds)}"
 
 
+def not_checked_lines(gaps: Iterable[NotChecked]) -> Iterator[tuple[str, str]]:
+    for gap in gaps:
+        names = ", ".join(gap.names)
+        if len(names) > SHOWN_NAMES:
+            names = f"{', '.join(gap.names[:3])} and {len(gap.names) - 3:,} more, which --json lists"
+        yield "left out", one_line(f"not checked in {gap.build}: {gap.why}: {names}")
+
+
 def evidence_lines(report: Report) -> Iterator[tuple[str, str]]:
     """What a pass rests on, and what it leaves out."""
     for effort in dict.fromkeys(it.effort for it in report.results if it.effort and it.generated):
@@ -162,6 +176,7 @@ def evidence_lines(report: Report) -> Iterator[tuple[str, str]]:
     unreached = (it.kernel for it in report.checked if not it.effort and it.verdict not in ("wrong", "crashed"))
     if report.effort and (kernels := list(dict.fromkeys(unreached))):
         yield "effort", f"no generated case ran for {counted(len(kernels), 'kernel')}, so real sizes were not checked"
+    yield from not_checked_lines(report.not_checked)
     for build in (it for it in report.builds if it.never_ran):
         found = [
             f"{Path(it.file).name}:{','.join(str(a) if a == b else f'{a}-{b}' for a, b in it.lines)} in {it.function}"

@@ -2,18 +2,22 @@
 functions like those of any other library."""
 
 import math
+import operator
 import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
-from parity.arrays import Array
+import numpy as np
+
+from parity.arrays import POISON, Array, as_bytes
 from parity.errors import ParityError
 from parity.formats import BF16, F16, F32, I32, Q8_1, Format
 from parity.native.process import Crash, Worker
-from parity.ops.base import GUARDED, ROOMY, Case, Fault, Graph, Layout, Number, Op, Outcome
+from parity.ops.base import GUARDED, ROOMY, Case, Fault, Graph, Layout, Number, Op, Operand, Outcome
 from parity.subjects.ggml_files import GGML_INIT, ggml_exports, ggml_kernel, ggml_runtime
 from parity.subjects.invocation import Invocation
 from parity.subjects.kernel import Kernel
@@ -23,6 +27,12 @@ from parity.subjects.subject import Subject
 CONTEXT_BYTES = 1 << 20  # for tensor and graph headers; data lives in backend buffers
 SECONDS = 600  # a grid quantizer takes minutes to set itself up under QEMU
 CLEARED = replace(ROOMY, cleared="out")  # ggml leaves some bytes unset
+VIEW_GAP = 256  # elements: whole blocks of every type, and rows stay as aligned as they were
+UNSUPPORTED = "the backend declines"
+
+
+class Declined(Exception):
+    """A build cannot run a graph. The message says why."""
 
 
 class ReadyGraph(NamedTuple):
@@ -42,9 +52,24 @@ class GgmlLibrary(Library):
 
     def _load(self, worker: Worker) -> None:
         super()._load(worker)
-        self.backend = self.api("ggml_backend_cpu_init")
-        self.api("ggml_backend_cpu_set_n_threads", self.backend, 1)
+        self._device = self._find_device()
+        if not (backend := self.api("ggml_backend_dev_init", self._device, 0)):
+            raise ParityError(f"ggml cannot start the device {self.build.label}.")
+        self.backend = backend
+        self.thread_setter = self._extension("ggml_backend_set_n_threads")  # 0 for a device that has no threads
+        self.set_threads(1)
         self.extra_buffers = self._list_extra_buffers()
+
+    def _find_device(self) -> int:
+        return self.api("ggml_backend_reg_dev_get", self.api("ggml_backend_cpu_reg"), 0)
+
+    def _extension(self, name: str) -> int:
+        registry = self.api("ggml_backend_dev_backend_reg", self._device)
+        return self.api("ggml_backend_reg_get_proc_address", registry, self.worker.put_text(name))
+
+    def set_threads(self, threads: int) -> None:
+        if self.thread_setter:
+            self.worker.call(self.thread_setter, self.backend, threads)
 
     def api(self, name: str, *arguments: int | float, returns: str = "q") -> int:
         if not self.address(name):
@@ -53,10 +78,8 @@ class GgmlLibrary(Library):
 
     def _list_extra_buffers(self) -> dict[str, int]:
         """By path, the buffer types that rearrange weights: repack, and AMX or KleidiAI where they are built in."""
-        worker, registry, found = self.worker, self.api("ggml_backend_cpu_reg"), {}
-        name = worker.put_text("ggml_backend_dev_get_extra_bufts")
-        lister = self.api("ggml_backend_reg_get_proc_address", registry, name)
-        entry = lister and worker.call(lister, self.api("ggml_backend_reg_dev_get", registry, 0))
+        worker, lister, found = self.worker, self._extension("ggml_backend_dev_get_extra_bufts"), {}
+        entry = lister and worker.call(lister, self._device)
         while entry and (buffer_type := int.from_bytes(worker.read(entry, 8), "little")):
             title = worker.read_text(self.api("ggml_backend_buft_name", buffer_type))
             found[title.lower().removeprefix("cpu_")] = buffer_type
@@ -86,11 +109,12 @@ class GgmlLibrary(Library):
 
     def compute(self, path: str, case: Case, threads: int = 1) -> Array | None:
         with self.graph(path, case) as graph:  # after a crash, this starts the worker that has the new backend
-            self.api("ggml_backend_cpu_set_n_threads", self.backend, threads)
+            self.set_threads(threads)
             return self.result(graph, case) if graph else None
 
     def result(self, graph: ReadyGraph, case: Case) -> Array:
-        if status := self.api("ggml_backend_graph_compute", self.backend, graph.handle, returns="i"):
+        compute = self.address("ggml_backend_graph_compute")
+        if status := int(self.worker.call_many(compute, "iqq", [self.backend, graph.handle], self.timeout)):
             raise ParityError(f"ggml_backend_graph_compute failed with status {status}.")
         size = case.op.out_dtype.itemsize * math.prod(case.out_shape)
         out = self.worker.region("out", size)
@@ -100,59 +124,109 @@ class GgmlLibrary(Library):
 
     @contextmanager
     def graph(self, path: str, case: Case) -> Iterator[ReadyGraph | None]:
-        """A path other than `vec_dot` and `batch` keeps the weights in the extra buffer of its name. The graph is None
-        if there is no such buffer, or it cannot take them."""
-        worker, op, tensors = self.worker, case.op, dict[str, int]()
-        with ExitStack() as cleanup:
+        """None if this build cannot run the case on the path."""
+        with GraphBuilder(self, path) as builder:
+            try:
+                ready = builder.finish(builder.add(case))
+            except Declined:
+                ready = None
+            yield ready
 
-            def owned(handle: int, free: str) -> int:
-                cleanup.callback(lambda: worker.alive and self.api(free, handle))
-                return handle
 
-            def new_context() -> int:
-                # ggml_init takes its size, its memory and no_alloc by value, and no function sets them one by one.
-                parameters = worker.put("struct", struct.pack("qqq", CONTEXT_BYTES, 0, True))
-                return owned(int(worker.call_many(self.address("ggml_init"), "qs", [parameters])), "ggml_free")
+def _may_be_a_view(op: Op, operand: Operand) -> bool:
+    """Activations, matrices and caches. Ops take masks, indices and small weights to be contiguous, without asking."""
+    if len(operand.axes) == 1 or operand.neutral is not None or operand.is_index or operand.role == op.updates:
+        return False
+    return operand.role == "x" or operand.format is None or operand.axes[0] == op.out.axes[0]
 
-            def build(part: Graph | str | Number | bytes) -> Number:
-                if isinstance(part, Graph):
-                    node = self.api(part.builder, context, *map(build, part.arguments))
-                    for setter in part.setters:
-                        self.api(setter.builder, node, *map(build, setter.arguments))
-                    return node
-                if isinstance(part, bytes):
-                    return worker.put("array", part)
-                if isinstance(part, str) and part in case and part not in tensors:
-                    tensors[part] = self._new_tensor(weights_context if part == op.packs else context, case, part)
-                return tensors.get(part, 0) if isinstance(part, str) else part
 
-            context, rearranges = new_context(), bool(op.packs) and path not in ("vec_dot", "batch")
-            weights_context = new_context() if rearranges else context
-            recipe = op.ggml_graph(case)
-            # An older release may lack the op, or a setting of it.
-            if recipe and not all(self.address(it.builder) for it in (recipe, *recipe.setters)):
-                yield None
-                return
-            result = int(build(recipe or 0))
-            if rearranges:
-                if buffer_type := self.extra_buffers.get(path):
-                    buffer = self.api("ggml_backend_alloc_ctx_tensors_from_buft", weights_context, buffer_type)
-                    owned(buffer, "ggml_backend_buffer_free")
-                # Uploading what the buffer does not support follows a null pointer.
-                if not (buffer_type and self.api("ggml_backend_supports_op", self.backend, result) & 0xFF):
-                    yield None
-                    return
-            owned(self.api("ggml_backend_alloc_ctx_tensors", context, self.backend), "ggml_backend_buffer_free")
-            for role, tensor in tensors.items():
-                self.api("ggml_backend_tensor_set", tensor, worker.put("x", case[role]), 0, case[role].nbytes)
-            handle = self.api("ggml_new_graph", context)
-            self.api("ggml_build_forward_expand", handle, result)
-            yield ReadyGraph(handle, result, tensors)
+class GraphBuilder(ExitStack):
+    """One graph, and the memory that it holds. A path other than `vec_dot` and `batch` keeps the weights in the extra
+    buffer of its name. With `views`, each row of an operand is followed by poison that is no part of it."""
 
-    def _new_tensor(self, context: int, case: Case, role: str) -> int:
-        operand = next(it for it in case.op.operands if it.role == role)
-        extents = [*(case.sizes[axis] for axis in reversed(operand.axes)), 1, 1, 1][:4]
-        return self.api("ggml_new_tensor_4d", context, case.op.format_of(operand).id, *extents)
+    def __init__(self, ggml: GgmlLibrary, path: str, views: bool = False) -> None:
+        super().__init__()
+        self._ggml, self._api, self._worker, self._path, self._views = ggml, ggml.api, ggml.worker, path, views
+        self._context, self._weights_context = self._new_context(), 0
+        self._contents: dict[int, Array] = {}  # by tensor
+        self._tensors: dict[str, int] = {}  # those of the last case, by role
+        self.has_views = self.has_blank_leaf = False
+
+    def _owned(self, handle: int, free: str) -> int:
+        if not handle:
+            raise ParityError(f"{self._ggml.build.label} ran out of memory.")
+        self.callback(lambda: self._worker.alive and self._api(free, handle))
+        return handle
+
+    def _new_context(self) -> int:
+        # ggml_init takes its size, its memory and no_alloc by value, and no function sets them one by one.
+        parameters = self._worker.put("struct", struct.pack("qqq", CONTEXT_BYTES, 0, True))
+        return self._owned(
+            int(self._worker.call_many(self._ggml.address("ggml_init"), "qs", [parameters])), "ggml_free"
+        )
+
+    def add(self, case: Case, x: int = 0, lines: tuple[int, ...] = ()) -> int:
+        """Gives the case's last node. `x` is an earlier node to read, and `lines` a shape for its rows."""
+        self._tensors = {"x": x} if x else {}
+
+        def build(part: Graph | str | Number | bytes) -> Number:
+            if isinstance(part, Graph):
+                # An older release may lack the op, or a setting of it.
+                if lacking := [it.builder for it in (part, *part.setters) if not self._ggml.address(it.builder)]:
+                    raise Declined(f"this release has no {lacking[0]}")
+                self.has_blank_leaf |= part.builder.startswith("ggml_new_tensor")
+                node = self._api(part.builder, self._context, *map(build, part.arguments))
+                for setter in part.setters:
+                    self._api(setter.builder, node, *map(build, setter.arguments))
+                return node
+            if isinstance(part, bytes):
+                return self._worker.put("array", part)
+            if isinstance(part, str) and part in case and part not in self._tensors:
+                self._tensors[part] = self._new_tensor(case, part, lines)
+            return self._tensors.get(part, 0) if isinstance(part, str) else part
+
+        return int(build(case.op.ggml_graph(case) or 0))
+
+    def as_rows(self, node: int, case: Case) -> int:
+        """A view of a float32 node in the shape of the case's x."""
+        return self._api("ggml_view_2d", self._context, node, case.k, case.rows, 4 * case.k, 0)
+
+    def _new_tensor(self, case: Case, role: str, lines: tuple[int, ...]) -> int:
+        op, context = case.op, self._context
+        operand = next(it for it in op.operands if it.role == role)
+        shape = (*lines, case.k) if lines and operand.axes == Op.out.axes else case.extents_of(operand)
+        fmt, (length, *outer) = op.format_of(operand), [*reversed(shape), 1, 1, 1][:4]
+        if role == op.packs and self._path not in ("vec_dot", "batch"):
+            context = self._weights_context = self._new_context()
+        gap = VIEW_GAP if self._views and _may_be_a_view(op, operand) else 0
+        whole = self._api("ggml_new_tensor_4d", context, fmt.id, length + gap, *outer)
+        if not gap:
+            self._contents[whole] = case[role]
+            return whole
+        rows, self.has_views = as_bytes(case[role]).reshape(math.prod(outer), -1), True
+        self._contents[whole] = np.pad(rows, ((0, 0), (0, fmt.row_bytes(gap))), constant_values=POISON)
+        strides = accumulate(outer[:2], operator.mul, initial=fmt.row_bytes(length + gap))
+        return self._api("ggml_view_4d", context, whole, length, *outer, *strides, 0)
+
+    def finish(self, result: int) -> ReadyGraph:
+        """All that the graph computes starts as poison, so that a node which does nothing cannot pass."""
+        api, backend = self._api, self._ggml.backend
+        handle = api("ggml_new_graph", self._context)
+        api("ggml_build_forward_expand", handle, result)
+        if self._weights_context:
+            if not (buffer_type := self._ggml.extra_buffers.get(self._path)):
+                raise Declined(UNSUPPORTED)
+            buffer = api("ggml_backend_alloc_ctx_tensors_from_buft", self._weights_context, buffer_type)
+            self._owned(buffer, "ggml_backend_buffer_free")
+        # Before any upload: one that an extra buffer does not support follows a null pointer.
+        for index in range(api("ggml_graph_n_nodes", handle, returns="i")):
+            if not api("ggml_backend_supports_op", backend, api("ggml_graph_node", handle, index)) & 0xFF:
+                raise Declined(UNSUPPORTED)
+        buffer = self._owned(api("ggml_backend_alloc_ctx_tensors", self._context, backend), "ggml_backend_buffer_free")
+        api("ggml_backend_buffer_clear", buffer, POISON)
+        for tensor, content in self._contents.items():
+            api("ggml_backend_tensor_set", tensor, self._worker.put("x", content), 0, content.nbytes)
+        return ReadyGraph(handle, result, self._tensors)
 
 
 class GgmlSubject(Subject):

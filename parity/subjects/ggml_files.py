@@ -1,9 +1,11 @@
 """What a ggml CPU library's files say: where its base is, how it can run here, and which kernels it exports."""
 
+import re
 from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 
+from parity.formats import FORMATS
 from parity.native.elf import read_elf
 from parity.native.process import Crash, LoadError, Worker
 from parity.native.targets import HOST_ARCH, Runtime, Unavailable, emulated, trapping
@@ -14,6 +16,15 @@ from parity.subjects.manifest import Manifest
 from parity.subjects.signature import Call, parse_arguments
 
 GGML_INIT = (Call("ggml_cpu_init", ()),)  # without it, x86 dot products are silently 0
+PLUMBING = re.compile(
+    r"_init|_fini|ggml_(backend|cpu_(has|get|init|extra)|threadpool|graph|numa|is|barrier|[gs]et|new|tiled)(_.*)?"
+)
+_TYPE = f"(?i:{'|'.join(FORMATS)})"
+# The parts that ggml's graph ops are made of.
+IN_GRAPHS = re.compile(
+    rf"_Z.*|llamafile_sgemm|ggml_compute_forward_.*|ggml_vec_(?!dot)\w+_f32|ggml_cpu_\w+_to_\w+"
+    rf"|ggml_(gemm|gemv|quantize_mat)_{_TYPE}_\d+x\d+(_{_TYPE})?(_generic)?"
+)
 
 
 def is_ggml(library: Path) -> bool:
@@ -86,3 +97,18 @@ def ggml_manifest(library: Path) -> Manifest:
         ggml_kernel(exports, op, (it for it in op.ggml_functions("vec_dot") if it.is_kernel)) for op in all_ops()
     )
     return Manifest(library, tuple(filter(None, kernels)), {}, GGML_INIT, name=None, strict=False)
+
+
+def unchecked_exports(library: Path) -> dict[str, list[str]]:
+    """By reason, the functions that compute something and that no op calls by name."""
+    own, exports = read_elf(library).functions, ggml_exports(library)
+    checked = {kernel.name for kernel in ggml_manifest(library).kernels}
+    known = {it.symbol.lower() for op in all_ops() for path in op.paths for it in op.ggml_functions(path)}
+    # The base library has the dequantizers, among hundreds of functions that compute nothing.
+    names = (it for it in sorted(exports.values()) if it in own or it.startswith("dequantize_row_"))
+    left = [it for it in names if it not in checked and not PLUMBING.fullmatch(it)]
+    inner = [it for it in left if it.lower().removesuffix("_generic") in known or IN_GRAPHS.fullmatch(it)]
+    return {
+        "exports that parity does not know": [it for it in left if it not in inner],
+        "exports that ran only if a graph led to them": inner,
+    }

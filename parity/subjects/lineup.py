@@ -37,6 +37,7 @@ def label_libraries(libraries: Sequence[str | Path]) -> dict[str, Path]:
 class Lineup:
     manifest: Manifest
     libraries: Mapping[str, Path]  # by label; empty for our own kernels
+    is_ggml: bool = False  # they are ggml's CPU libraries, with no manifest
 
     @property
     def labels(self) -> list[str]:
@@ -88,7 +89,7 @@ def find_lineup(manifest: Path | None = None, libraries: Sequence[str | Path] = 
     labelled = label_libraries(libraries)
     first = next(iter(labelled.values()), None)
     if not manifest and first and is_ggml(first):
-        return Lineup(ggml_manifest(first), labelled)
+        return Lineup(ggml_manifest(first), labelled, is_ggml=True)
     is_ours = not manifest or manifest.resolve() == OUR_MANIFEST
     parsed = read_manifest(OUR_MANIFEST if is_ours or not manifest else manifest)
     if not (is_ours or labelled or parsed.builds):

@@ -12,10 +12,12 @@ import numpy as np
 
 from parity.arrays import Floats
 from parity.errors import ParityError
+from parity.native.elf import read_elf
 from parity.native.targets import HOST_ARCH
-from parity.reference.llama import Llama, find_llama
+from parity.reference.llama import CPU_LIBRARY, Llama, find_llama
+from parity.subjects.backend import device_named
 from parity.trace.headers import declare
-from parity.trace.options import Options
+from parity.trace.options import MAX_LAYER, Options
 
 DEFAULT_BUILD = "x64"
 BLAS_LIBRARY = "libggml-blas.so"
@@ -74,10 +76,12 @@ def _headers(llama: Llama) -> tuple[Path, ...]:
 
 
 class Libllama:
-    """One build, loaded for the life of the process, with no backend but the CPU and, if asked, BLAS."""
+    """One build, loaded for the life of the process, with no backend but the CPU and, if asked, BLAS or a device."""
 
-    def __init__(self, files: Installation, blas: bool = False) -> None:
+    def __init__(self, files: Installation, blas: bool = False, backend: str | None = None) -> None:
         self.ffi = ffi = declare(list(files.headers))
+        if not backend:
+            os.environ["GGML_DISABLE_VULKAN"] = "1"  # or a build that has Vulkan starts it when it is loaded
         try:
             # In this order, each finds the ones before it already loaded, wherever they are.
             self.base = ffi.dlopen(str(files.base))
@@ -90,11 +94,25 @@ class Libllama:
         self.lib.llama_log_set(self._log, ffi.NULL)
         if not self._backend(b"CPU", files.cpu):
             raise ParityError(f"this CPU cannot run the build {files.build}; choose another with --against")
+        self.device = self._device(backend, files) if backend else None
+        self.has_blas = blas = blas or (backend or "").upper() == "BLAS"
         if not blas and (loaded := self._registry.ggml_backend_reg_by_name(b"BLAS")):
             self._registry.ggml_backend_unload(loaded)
         if blas and not self._backend(b"BLAS", files.cpu.with_name(BLAS_LIBRARY)):
             raise ParityError("this llama.cpp has no BLAS backend; leave out --blas, or build it with one")
         self.lib.llama_backend_init()
+
+    def _device(self, name: str, files: Installation) -> Any:
+        """None for the CPU and for an accelerator such as BLAS, which llama.cpp uses without being given layers."""
+        registry, base = self._registry, self.base
+        beside = sorted(it for it in files.cpu.parent.glob("libggml-*.so") if not CPU_LIBRARY.fullmatch(it.name))
+        for library in (*beside, *map(Path, filter(None, [os.environ.get("GGML_BACKEND_PATH")]))):
+            if "ggml_backend_init" in read_elf(library).functions:
+                self._backend(library.stem.removeprefix("libggml-").encode(), library)
+        handles = map(registry.ggml_backend_dev_get, range(registry.ggml_backend_dev_count()))
+        device = device_named(name, {self.text(base.ggml_backend_dev_name(it)): it for it in handles})
+        on_host = base.GGML_BACKEND_DEVICE_TYPE_CPU, base.GGML_BACKEND_DEVICE_TYPE_ACCEL
+        return None if base.ggml_backend_dev_type(device) in on_host else device
 
     def _backend(self, name: bytes, library: Path) -> Any:
         registry = self._registry
@@ -112,8 +130,9 @@ class Model:
     def __init__(self, llama: Libllama, path: Path, options: Options) -> None:
         self._ffi, self._lib, self._options = llama.ffi, llama.lib, options
         params = self._lib.llama_model_default_params()
-        params.devices = self._no_devices = self._ffi.new("ggml_backend_dev_t[1]")
-        params.n_gpu_layers = 0
+        self._offloads = bool(llama.device)
+        params.devices = self._devices = self._ffi.new("ggml_backend_dev_t[2]", [llama.device or self._ffi.NULL])
+        params.n_gpu_layers = (MAX_LAYER + 2) * self._offloads
         params.use_extra_bufts = options.repack
         self._model = self._lib.llama_model_load_from_file(os.fsencode(path), params)
         if not self._model:
@@ -150,7 +169,7 @@ class Model:
         params.flash_attn_type = on if options.flash_attention else off
         params.type_k, params.type_v = map(self._type_id, (options.cache_type_k, options.cache_type_v))
         params.swa_full = options.full_swa_cache
-        params.offload_kqv = params.op_offload = False
+        params.offload_kqv, params.op_offload = self._offloads, False
         params.cb_eval = callback or self._ffi.NULL
         context = lib.llama_init_from_model(self._model, params)
         if not context:

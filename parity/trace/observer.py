@@ -124,4 +124,8 @@ class Observer:
 
     def _bytes(self, root: Any) -> Bytes:
         size = self._ggml.ggml_nbytes(root) if root.data else 0
+        if size and root.buffer and not self._ggml.ggml_backend_buffer_is_host(root.buffer):
+            copy = np.empty(size, np.uint8)
+            self._ggml.ggml_backend_tensor_get(root, self._ffi.from_buffer(copy), 0, size)
+            return copy
         return np.frombuffer(self._ffi.buffer(root.data, size), np.uint8)

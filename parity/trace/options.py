@@ -20,6 +20,7 @@ class Options:
     steps: int = 2  # decode steps after the prompt, each fed the greedy token
     threads: int = 1
     batch: int = 512  # a longer prompt takes several steps, as with llama.cpp's --ubatch-size
+    backend: str | None = None  # a ggml device, which gets every layer
     blas: bool = False
     repack: bool = False
     flash_attention: bool = False

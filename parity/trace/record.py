@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from parity.errors import ParityError
 from parity.inputs.gguf_writer import GgufOutput
 from parity.inputs.model import open_model
 from parity.native.libm import probe_libm
-from parity.native.process import Crash, Job, JobArguments, Send, Worker
+from parity.native.process import WORKER_ENVIRONMENT, Crash, Job, JobArguments, Send, Worker
 from parity.native.targets import Runtime
 from parity.trace.file import ARCHITECTURE, Trace, TraceWriter, open_trace
 from parity.trace.graph import Fingerprint, Node, Step, Storage
@@ -24,6 +24,9 @@ from parity.trace.options import Options
 
 # llama.cpp reads these, and they can change its bits or its graph.
 BIT_CHANGING_VARIABLES = ("GGML_CPU_", "LLAMA_ATTN_")
+DEVICE_VARIABLES = ("GGML_",)
+# What a fingerprint says of a device's run, beside those variables.
+BACKEND, UNOBSERVED = "backend", "logits-without-recorder"
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,8 @@ def record_trace(
         progress(done, start.steps)
         for message in run:
             match message:
+                case _Start():
+                    start = message
                 case Storage():
                     writer.add_storage(message)
                 case Node():
@@ -93,7 +98,7 @@ def _run(
     prompt: str | Sequence[int],
     options: Options,
 ) -> None:
-    llama = Libllama(files, options.blas)
+    llama = Libllama(files, options.blas, options.backend)
     model = Model(llama, path, options)
     tokens = model.tokens_of(prompt)
     batches = [tokens[start : start + options.batch] for start in range(0, len(tokens), options.batch)]
@@ -103,13 +108,18 @@ def _run(
 
     observer = Observer(llama, send, options, weights)
     contexts = model.new_context(length, observer.callback), model.new_context(length)
-    send(_Start(_fingerprint(llama, files, options), tokens, steps))
+    fingerprint = _fingerprint(llama, files, options)
+    send(_Start(fingerprint, tokens, steps))
     for index in range(steps):
         # Side by side if each takes one thread; more threads than cores would spin at ggml's barriers.
-        with ThreadPoolExecutor(2 if options.threads == 1 else 1) as pool:
+        with ThreadPoolExecutor(2 if options.threads == 1 and not llama.device else 1) as pool:
             logits, unobserved_logits = pool.map(model.decode, contexts, [batches[index]] * 2)
         observer.end_step()
-        if logits.tobytes() != unobserved_logits.tobytes():
+        is_disturbed = logits.tobytes() != unobserved_logits.tobytes()
+        if is_disturbed and llama.device:  # observing every node turns its fused kernels off
+            noted = replace(fingerprint, environment=fingerprint.environment | {UNOBSERVED: "differ"})
+            send(_Start(noted, tokens, steps))
+        elif is_disturbed:
             raise ParityError(
                 f"observing changed the logits of step {index}, so a trace would not show a real run; "
                 "try one thread, no BLAS, and GGML_CPU_DISABLE_FUSION=1"
@@ -121,6 +131,9 @@ def _run(
 
 
 def _fingerprint(llama: Libllama, files: Installation, options: Options) -> Fingerprint:
+    prefixes = BIT_CHANGING_VARIABLES + DEVICE_VARIABLES * bool(llama.device)
+    variables = {k: v for k, v in sorted(os.environ.items()) if k.startswith(prefixes) and k not in WORKER_ENVIRONMENT}
+    device = {BACKEND: llama.text(llama.base.ggml_backend_dev_name(llama.device))} if llama.device else {}
     return Fingerprint(
         version=llama.text(llama.base.ggml_version()),
         commit=llama.text(llama.base.ggml_commit()),
@@ -128,10 +141,10 @@ def _fingerprint(llama: Libllama, files: Installation, options: Options) -> Fing
         compiler=files.compiler,
         threads=options.threads,
         batch=options.batch,
-        blas=options.blas,
+        blas=llama.has_blas,
         repack=options.repack,
         flash_attention=options.flash_attention,
-        environment={k: v for k, v in sorted(os.environ.items()) if k.startswith(BIT_CHANGING_VARIABLES)},
+        environment=device | variables,
         libm=probe_libm(),
         cache_type_k=options.cache_type_k,
         cache_type_v=options.cache_type_v,

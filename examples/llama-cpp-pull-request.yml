@@ -1,0 +1,31 @@
+# Copy this to .github/workflows/parity.yml in a fork of llama.cpp, and edit the marked line.
+name: ops that changed
+on: pull_request
+permissions:
+  contents: read
+
+jobs:
+  compare:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04, ubuntu-24.04-arm]
+    runs-on: ${{ matrix.os }}
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          ref: ${{ github.event.pull_request.base.sha }}
+          path: base
+      - uses: actions/checkout@v4
+        with:
+          path: changed
+      - run: pipx install "git+$PARITY_REPOSITORY"
+        env:
+          PARITY_REPOSITORY: ${{ vars.PARITY_REPOSITORY }} # EDIT: the URL that you cloned parity from
+      - name: Build both alike
+        run: |
+          for tree in base changed; do
+            cmake -S "$tree" -B "$tree/build" -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON
+            cmake --build "$tree/build" --target ggml -j "$(nproc)"
+          done
+      - run: parity compare base/build changed/build --markdown "$GITHUB_STEP_SUMMARY"

@@ -1,0 +1,270 @@
+"""Checks ggml's graph ops on a device. A plain run of each case is compared in bits. Other ways to run it may take
+other kernels, as they do in llama.cpp itself, so they are held to the bound."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from parity.arrays import Array, differing, unwritten
+from parity.errors import ParityError
+from parity.formats import Format
+from parity.generated.plan import Draw, Pools, Signature, plan
+from parity.generated.sizes import EFFORTS, Effort
+from parity.jobs.request import Request
+from parity.judge.case_judge import CaseJudge
+from parity.judge.result import NotChecked, Result
+from parity.judge.tally import Tally
+from parity.ops import all_ops
+from parity.ops.base import FIXES, Case, Finding, Op, Outcome, Reference, Soundness, parse_reference
+from parity.ops.fusions import Fusion, fed, fusions_of
+from parity.ops.half_sums import half_sum_bounds
+from parity.ops.suite import Suite
+from parity.reference.llama import find_llama
+from parity.reference.oracle import Oracle, require_served
+from parity.selection import Selection
+from parity.subjects.backend import Backend, BackendSubject, NamedBackend, NoGraph, Way
+from parity.subjects.ggml import UNSUPPORTED, Declined
+
+THREADS = (2, 3, 7)
+# Each of these cases is judged whole, so they are fewer and smaller than a C kernel's.
+GRAPH_EFFORTS = {
+    "quick": replace(EFFORTS["quick"], sample=2),
+    "standard": Effort("standard", 1024, 1 << 22, 1 << 22, 20, 0, sample=24),
+    "thorough": Effort("thorough", 4096, 1 << 25, 1 << 25, 200, 0, sample=200),
+}
+BATCHES = ((32, 256), (67, 512))  # lines on each axis, and K. Backends keep their matrix kernels for such sizes
+PACKED_ROWS = 16  # a multiple of the rows that any extra buffer interleaves
+Digests = dict[str, str]  # of a kernel's outputs, by what was run
+
+
+def digest_of(output: Array) -> str:
+    return hashlib.sha256(output.tobytes()).hexdigest()[:16]
+
+
+def open_backend(name: str, folder: Path, timeout: float) -> Backend:
+    llama = find_llama(folder)
+    if not (registry := llama.find_file("libggml.so")):
+        raise ParityError(f"{folder} lacks libggml.so, which lists the devices. Build it with -DBUILD_SHARED_LIBS=ON.")
+    # Backends that are loaded at run time lie beside the CPU's.
+    beside = next((it.cpu_library.parent for it in llama.builds.values() if it.is_for_this_host), registry.parent)
+    return NamedBackend(name, registry, beside, timeout)
+
+
+class DeviceJudge(CaseJudge):
+    """It also knows the one method that devices use and no CPU kernel should."""
+
+    def soundness(self, output: Array, x_format: Format | None, references: Sequence[Reference] = ()) -> Soundness:
+        sound = super().soundness(output, x_format, references)
+        with np.errstate(all="ignore"):
+            for bound in half_sum_bounds(self.case) if sound.verdict == "wrong" else ():
+                if not (bad := bound.outside(output) | unwritten(output)).any():
+                    return Soundness("approximate", "half-precision", "multiplies and sums in F16")
+                sound = Soundness("wrong", bad=bad, ideal=bound.exact, bound=bound)
+        return sound
+
+
+class GraphChecker:
+    def __init__(self, backends: Sequence[Backend], request: Request, suite: Suite, oracle: Oracle, effort: str):
+        self._backends, self._request, self._suite, self._oracle = backends, request, suite, oracle
+        self._selection, self._effort = Selection(request.select), GRAPH_EFFORTS[effort]
+        self._against = [parse_reference(name) for name in request.against]
+        self._gaps: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+        self._without_views: set[tuple[str, str, str]] = set()  # each refusal costs a new process
+        self._had_every_way: set[tuple[str, str, bool]] = set()
+        self._failed_ways: dict[int, Way] = {}  # by the id of a finding
+        self.digests: dict[tuple[str, str], Digests] = defaultdict(dict)  # by kernel and build
+        self.rows_checked: Counter[str] = Counter()
+        further = " ".join([suite.tensor_names, "vec_dot", *(it.build.label for it in backends)])
+        self.ops = [
+            op for op in all_ops() if any(self._selection.may_take(f"{op}/{it}", further=further) for it in op.paths)
+        ]
+        for reference in self._against if self.ops else ():
+            require_served(oracle, Reference(reference.build), self.ops)
+
+    @property
+    def not_checked(self) -> list[NotChecked]:
+        return [NotChecked(build, why, tuple(names)) for (build, why), names in self._gaps.items()]
+
+    def leave_out(self, build: str, why: str, *names: str) -> None:
+        if names:
+            self._gaps[build, why].update(dict.fromkeys(names))
+
+    def _new_tally(self, subject: BackendSubject) -> Tally:
+        """--against names builds. A path is held to the same path of theirs, where there is one."""
+        references, builds = self._oracle.references(subject.kernel.op), {it.build for it in self._against}
+        allowed = [it for it in references if not builds or it.build in builds]
+        allowed += [
+            it
+            for it in (Reference(build, subject.path) for build in builds)
+            if it not in allowed and self._oracle.serves(it, subject.kernel.op)
+        ]
+        same = [it for it in allowed if it.path == subject.path]
+        others = [] if same and builds and subject.backend.is_cpu else [it for it in allowed if it not in same]
+        return Tally(subject, references, same + others, strict=False)
+
+    def _is_selected(self, subject: BackendSubject, case_name: str) -> bool:
+        return self._selection.takes(subject.kernel.name, subject.build, case_name)
+
+    def check(self, op: Op) -> list[Result]:
+        subjects = [BackendSubject(backend, op, path) for backend in self._backends for path in backend.paths(op)]
+        tallies: dict[BackendSubject, Tally] = {}
+        refusals: dict[BackendSubject, Counter[str]] = defaultdict(Counter)
+        ran: Counter[BackendSubject] = Counter()
+        rows, judge_of = 0, CaseJudge if all(it.is_cpu for it in self._backends) else DeviceJudge
+        for number, (case, fusion) in enumerate(self._cases(op)):
+            judge, before = judge_of(case, self._oracle), ran.total()
+            for subject in (it for it in subjects if self._is_selected(it, case.name)):
+                tally = tallies[subject] = tallies.get(subject) or self._new_tally(subject)
+                if tally.is_over:
+                    continue
+                try:
+                    if not all(map(subject.backend.has_type, filter(None, (op.format, op.second_format)))):
+                        raise Declined("this release lacks the type")
+                    self._run(subject, tally, judge, fusion, number)
+                    ran[subject] += 1
+                except NoGraph:
+                    pass
+                except Declined as why:
+                    refusals[subject][str(why)] += 1
+            rows += case.rows if ran.total() > before and case.row_numbers is not None else 0
+        self.rows_checked |= Counter({op.format.name: rows})
+        results = []
+        for subject, tally in tallies.items():
+            name, refused = subject.kernel.name, refusals[subject]
+            if ran[subject]:
+                results.append(self._result(subject, tally))
+                for why, times in refused.items():
+                    self.leave_out(
+                        subject.build,
+                        f"some cases, since {why}",
+                        f"{name} ({times} of {ran[subject] + refused.total()})",
+                    )
+            elif refused:
+                why = next(iter(refused))
+                self.leave_out(subject.build, why, name)
+                results.append(
+                    Result(
+                        name,
+                        subject.build,
+                        None,
+                        "skipped",
+                        str(op),
+                        cause="cannot-run-here",
+                        detail=f"not checked: {why}",
+                    )
+                )
+        return results
+
+    def _cases(self, op: Op) -> Iterator[tuple[Case, Fusion | None]]:
+        for case in self._suite.cases(op):
+            if not op.ggml_graph(case):
+                return
+            if not case.undefined:
+                yield case, None
+        yield from ((case, None) for case in self._generated(op))
+        yield from ((it.head, it) for it in fusions_of(op))
+
+    def _generated(self, op: Op) -> Iterator[Case]:
+        seed, unit = self._request.seed, op.k_unit(None)
+        roles = frozenset({*op.settings, *op.largest, *(it.role for it in op.operands if it.role not in op.forms)})
+        draws = plan(op, Signature(unit, roles, (), (), in_worker=False), self._effort, seed)
+        for lines, k in BATCHES if op.packs else ((BATCHES[-1][0], 128),):
+            sizes = {axis: lines if axis in op.axes and axis in op.pool_lines else 2 for axis in op.largest}
+            draws.append(Draw(op.fitted(sizes | {"k": -(-min(k, op.largest["k"]) // unit) * unit})))
+        pools = Pools(op, seed)
+        for number, draw in enumerate(reversed(draws)):
+            if op.packs and number % 2 == 0:
+                draw = replace(draw, sizes={**draw.sizes, "rows": -(-draw.sizes["rows"] // PACKED_ROWS) * PACKED_ROWS})
+            if pool := pools.pool(draw):
+                yield pool.case.written_out
+
+    def _run(self, subject: BackendSubject, tally: Tally, judge: CaseJudge, fusion: Fusion | None, number: int) -> None:
+        case, digests = judge.case, self.digests[subject.kernel.name, subject.build]
+        title = f"{case.name} {number} ({case.size_text})" if case.generated else case.name
+        plain = subject.run(case)
+        tally.add(judge, plain)
+        if case.generated:
+            tally.effort, tally.generated = self._effort.name, tally.generated + 1
+            tally.largest = dict(Counter(tally.largest) | Counter({axis: case.sizes[axis] for axis in case.op.largest}))
+        digests[title] = "crashed" if plain.output is None else digest_of(case.canonical(plain.output))
+        if plain.output is None or case.advisory:
+            return
+        for way in self._ways(subject, case, fusion, number):
+            if tally.is_over:
+                return
+            try:
+                outcome = subject.run(case, way=way)
+                if way.fusion:
+                    finding = self._judge_fusion(subject, way.fusion, plain.output, outcome)
+                else:
+                    finding = judge.finding(subject.kernel, outcome)
+            except Declined as why:
+                if way.views and str(why) != UNSUPPORTED:
+                    self._without_views.add((subject.build, case.op.name, subject.path))
+                if not isinstance(why, NoGraph):
+                    self.leave_out(subject.build, f"some or all cases {way}, since {why}", case.op.name)
+                continue
+            last = way.fusion.followers[-1] if way.fusion else case
+            digests[f"{title} {way}"] = (
+                "crashed" if outcome.output is None else digest_of(last.canonical(outcome.output))
+            )
+            if finding and finding.convicts:
+                tally.findings.append(finding)
+                self._failed_ways[id(finding)] = way
+
+    def _ways(self, subject: BackendSubject, case: Case, fusion: Fusion | None, number: int) -> Iterator[Way]:
+        """More threads than cores spin at ggml's barriers, so the quick effort gives every way to only two cases."""
+        if fusion:
+            yield Way(fusion=fusion)
+            yield from [Way(THREADS[0], fusion=fusion)] * bool(subject.backend.thread_setter)
+            return
+        ways = [Way(threads) for threads in THREADS if subject.backend.thread_setter]
+        if (subject.build, case.op.name, subject.path) not in self._without_views:
+            ways.append(Way(views=True))
+        kind = subject.kernel.name, subject.build, case.generated
+        if self._effort.name != "quick" or ((case.probed or case.generated) and kind not in self._had_every_way):
+            self._had_every_way.add(kind)
+            yield from ways
+        else:
+            yield from (it for it in ways if it == (Way(THREADS[0]), Way(views=True))[number % 2])
+
+    def _judge_fusion(self, subject: BackendSubject, fusion: Fusion, head: Array, fused: Outcome) -> Finding | None:
+        """Only a fault that the same ops do not show one by one is the sequence's."""
+        if (apart := self._one_by_one(subject.backend, fusion, head)) is None:
+            return None
+        if fused.fault:
+            return Finding("crashed", fusion.head, fault=fused.fault, cause=fused.fault.cause, detail=fused.fault.what)
+        got = fused.output
+        assert got is not None
+        if not differing(got, apart).any() or not (bound := fusion.missed(got)) or fusion.missed(apart):
+            return None
+        last, bad = replace(fusion.followers[-1], name=fusion.head.name), bound.outside(got) | unwritten(got)
+        return Finding("wrong", last, output=got, bad=bad, ideal=bound.exact.astype(got.dtype))
+
+    @staticmethod
+    def _one_by_one(backend: Backend, fusion: Fusion, head: Array) -> Array | None:
+        output: Array | None = head
+        for follower in fusion.followers:
+            if output is not None:
+                output = BackendSubject(backend, follower.op, "vec_dot").run(fed(follower, output)).output
+        return output
+
+    def _result(self, subject: BackendSubject, tally: Tally) -> Result:
+        result, finding = tally.result(), tally.deciding()
+        if finding is None:
+            return result
+        if finding.convicts:
+            way = self._failed_ways.get(id(finding))
+            what = result.detail or "is outside the bound of any sound arithmetic"
+            where = f"{finding.case.name} ({finding.case.size_text})"
+            detail = f"is right when run plainly, but {way} it {what}" if way else what
+            result = replace(
+                result, cause=result.cause or "unexplained", detail=detail + f", on {where}" * (not finding.fault)
+            )
+        else:
+            result = replace(result, fix=FIXES.get(result.cause or ""))
+        return replace(result, again=self._request.command(result.kernel, result.build, None))

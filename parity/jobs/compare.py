@@ -1,0 +1,103 @@
+"""Checks two builds of ggml on the same cases, and says which kernels changed their bits."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from parity.errors import ParityError
+from parity.jobs.backend import Digests
+from parity.jobs.check import CONVICTIONS, Checker
+from parity.jobs.request import Request
+from parity.judge.result import NotChecked, Report, Result
+from parity.ops.base import Verdict
+from parity.progress import Progress, no_progress
+from parity.reference.llama import find_llama
+from parity.subjects.ggml_files import is_ggml
+
+
+@dataclass(frozen=True)
+class Change:
+    """A kernel whose outputs are not the same in the two builds."""
+
+    kernel: str
+    before: Verdict | None  # none if that build did not run it
+    after: Verdict | None
+    changed: tuple[str, ...]  # the runs that gave other bits, or that only one build took
+    runs: int
+    result: Result | None  # in the changed build
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.after in CONVICTIONS
+
+
+@dataclass(frozen=True)
+class Comparison:
+    base: str
+    changed: str
+    changes: tuple[Change, ...]
+    unchanged: tuple[str, ...]
+    wrong_in_both: tuple[str, ...]  # of the unchanged
+    not_checked: tuple[NotChecked, ...]  # in the changed build
+    same_bits: bool = False  # any change fails
+
+    @property
+    def ok(self) -> bool:
+        return not any(self.same_bits or it.is_wrong for it in self.changes)
+
+
+def _cpu_library(path: Path, build: str | None) -> Path:
+    if not path.is_dir():
+        if not is_ggml(path):
+            raise ParityError(f"{path} is no libggml-cpu. Name one, or a folder with a build of llama.cpp.")
+        return path
+    builds = find_llama(path).builds
+    if (name := build or (next(iter(builds)) if len(builds) == 1 else "")) not in builds:
+        raise ParityError(f"Say which build of {path} to compare: --build takes one of {', '.join(builds)}.")
+    return builds[name].cpu_library
+
+
+def _run(request: Request, progress: Progress) -> tuple[Report, dict[str, Digests]]:
+    with Checker(request) as checker:
+        report = checker.run(progress)
+    if not report.checked:
+        why = next((it.why_skipped for it in report.builds if it.why_skipped), "it runs no op that matches -k")
+        raise ParityError(f"Nothing was checked in {request.llama or request.lib[0]}: {why}.")
+    return report, {kernel: digests for (kernel, _), digests in checker.digests.items()}
+
+
+def _change(name: str, results: list[Result | None], before: Digests, after: Digests) -> Change | None:
+    # A conviction ends a kernel's runs, so those that one build never reached say nothing.
+    is_cut_short = any(it and it.verdict in CONVICTIONS for it in results)
+    runs = [run for run in before | after if not is_cut_short or (run in before and run in after)]
+    changed = tuple(run for run in runs if before.get(run) != after.get(run))
+    was, now = (it.verdict if it else None for it in results)
+    return Change(name, was, now, changed, len(runs), results[1]) if changed or was != now else None
+
+
+def compare_builds(
+    base: Path,
+    changed: Path,
+    request: Request,
+    build: str | None = None,
+    same_bits: bool = False,
+    progress: Progress = no_progress,
+) -> Comparison:
+    """Each is a libggml-cpu or a folder with a llama.cpp. `request` has the other options of both checks."""
+    if request.backend and build:
+        raise ParityError("--build chooses among CPU libraries, so leave it out with --backend.")
+    requests = [
+        replace(request, llama=path) if request.backend else replace(request, lib=[_cpu_library(path, build)])
+        for path in (base, changed)
+    ]
+    (old, before), (new, after) = (_run(it, progress) for it in requests)
+    was: Mapping[str, Result] = {it.kernel: it for it in old.checked}
+    now: Mapping[str, Result] = {it.kernel: it for it in new.checked}
+    found = {
+        name: _change(name, [was.get(name), now.get(name)], before.get(name, {}), after.get(name, {}))
+        for name in {**now, **was}
+    }
+    changes = tuple(sorted(filter(None, found.values()), key=lambda it: not it.is_wrong))
+    unchanged = tuple(name for name, change in found.items() if not change)
+    wrong = tuple(name for name in unchanged if now[name].verdict in CONVICTIONS)
+    return Comparison(str(base), str(changed), changes, unchanged, wrong, new.not_checked, same_bits)

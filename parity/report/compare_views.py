@@ -1,0 +1,74 @@
+"""A comparison of two builds, for the terminal, in Markdown and as JSON."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from rich.text import Text
+
+from parity.jobs.compare import Change, Comparison
+from parity.judge.result import Report
+from parity.report import markdown, terminal, wording
+from parity.words import counted
+
+HEADINGS = ("kernel", "other bits in", "base", "changed", "still right?")
+
+
+def _judgement(change: Change) -> str:
+    if change.after is None:
+        return "no longer runs"
+    if change.is_wrong:
+        return "NO"
+    return "yes, but by a coarser or another method" if change.after == "approximate" != change.before else "yes"
+
+
+def _row(change: Change) -> list[str]:
+    runs = f"{len(change.changed):,} of {counted(change.runs, 'run')}"
+    return [change.kernel, runs, change.before or "-", change.after or "-", _judgement(change)]
+
+
+def _failures(comparison: Comparison) -> list[Text]:
+    return [terminal.failure([it.result], Report((), ())) for it in comparison.changes if it.result and it.is_wrong]
+
+
+def _notes(comparison: Comparison) -> Iterator[tuple[str, str]]:
+    yield from (("base", comparison.base), ("changed", comparison.changed))
+    if comparison.wrong_in_both:
+        yield "warning", f"wrong in both builds, with the same bits: {', '.join(comparison.wrong_in_both)}"
+    yield from wording.not_checked_lines(comparison.not_checked)
+
+
+def _totals(comparison: Comparison) -> str:
+    changes, wrong = len(comparison.changes), sum(it.is_wrong for it in comparison.changes)
+    return f"{changes:,} of {counted(changes + len(comparison.unchanged), 'kernel')} changed; {wrong:,} of those wrong"
+
+
+def _outcome(comparison: Comparison) -> str:
+    return "PASS" if comparison.ok else "FAIL"
+
+
+def render_comparison(comparison: Comparison) -> Text:
+    rows = [[terminal.cell(text, "bold red" * it.is_wrong) for text in _row(it)] for it in comparison.changes]
+    grid = terminal.columns([[terminal.cell(it, "bold") for it in HEADINGS], *rows]) if rows else ()
+    last = terminal.cell(
+        f"{_outcome(comparison)}  {_totals(comparison)}", f"bold {'green' if comparison.ok else 'red'}"
+    )
+    notes = Text("\n").join([*terminal.labelled(_notes(comparison)), last])
+    return Text("\n\n").join(filter(None, [Text("\n").join(grid), *_failures(comparison), notes]))
+
+
+def comparison_markdown(comparison: Comparison) -> str:
+    rows = [[markdown.code(kernel), *rest] for kernel, *rest in map(_row, comparison.changes)]
+    return markdown.page(
+        [
+            f"## parity compare: {_outcome(comparison)}",
+            f"{_totals(comparison)}.",
+            markdown.table(HEADINGS, rows) if rows else "",
+            *(markdown.fenced([it]) for it in _failures(comparison)[: markdown.SHOWN_FAILURES]),
+            markdown.fenced(terminal.labelled(_notes(comparison))),
+        ]
+    )
+
+
+def comparison_json(comparison: Comparison) -> dict[str, Any]:
+    return {"ok": comparison.ok, **asdict(comparison)}

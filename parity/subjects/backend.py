@@ -1,0 +1,154 @@
+"""A ggml device as a subject: its graph ops, run plainly, on threads, on views and in fused sequences."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+from parity.arrays import Array
+from parity.errors import ParityError
+from parity.formats import F32
+from parity.native.libm import probe_runtime_libm
+from parity.native.process import Crash, Worker
+from parity.ops.base import GUARDED, Case, Fault, Layout, Op, Outcome
+from parity.ops.fusions import Fusion
+from parity.subjects.ggml import Declined, GgmlLibrary, GraphBuilder
+from parity.subjects.kernel import Kernel
+from parity.subjects.library import EMULATION_SLOWDOWN
+from parity.subjects.subject import Subject
+
+Device = TypeVar("Device")
+GRAPH_SLOWDOWN = 12  # times --timeout: a device compiles its shaders on first use
+VULKAN_ADVICE = " ggml hides a Vulkan device that is no GPU unless GGML_VK_VISIBLE_DEVICES names it."
+
+
+def device_named(name: str, devices: Mapping[str, Device]) -> Device:
+    """In either case, and `CUDA` is `CUDA0`."""
+    for known, device in devices.items():
+        if known.lower() in (name.lower(), f"{name.lower()}0"):
+            return device
+    advice = VULKAN_ADVICE * name.lower().startswith("vulkan")
+    raise ParityError(f"--backend: this llama.cpp has no device {name!r}. It has: {', '.join(devices)}.{advice}")
+
+
+class Backend(GgmlLibrary):
+    """The device of one libggml-cpu."""
+
+    def __init__(self, name: str, library: Path, timeout: float) -> None:
+        super().__init__(name, library)
+        self.timeout = timeout * GRAPH_SLOWDOWN * (1 if self.build.ran == "native" else EMULATION_SLOWDOWN)
+
+    def _load(self, worker: Worker) -> None:
+        # More threads than free cores would spin at each of ggml's barriers.
+        name, value = worker.put("name", b"OMP_WAIT_POLICY\0"), worker.put_text("passive")
+        worker.call(worker.symbol("setenv"), name, value, 0)
+        super()._load(worker)
+        self.is_cpu = self.api("ggml_backend_dev_type", self._device, returns="i") == 0
+        self.description = worker.read_text(self.api("ggml_backend_dev_description", self._device))
+
+    @cached_property
+    def libm(self) -> dict[str, str]:
+        return probe_runtime_libm(self.build.runtime)
+
+    def paths(self, op: Op) -> tuple[str, ...]:
+        """An op's paths are the CPU's. Another device chooses its own, by the size of the whole case."""
+        if self.worker and self.is_cpu:
+            return op.paths
+        return ("batch" if "batch" in op.paths else "vec_dot",)
+
+
+class NamedBackend(Backend):
+    """A device that libggml has built in, or loads from `folder` or from GGML_BACKEND_PATH."""
+
+    def __init__(self, name: str, registry: Path, folder: Path, timeout: float) -> None:
+        super().__init__(name, registry, timeout)
+        self.init, self._folder = (), folder
+
+    def _find_device(self) -> int:
+        self.api("ggml_backend_load_all_from_path", self.worker.put_text(self._folder))
+        handles = [self.api("ggml_backend_dev_get", index) for index in range(self.api("ggml_backend_dev_count"))]
+        devices = {self.worker.read_text(self.api("ggml_backend_dev_name", it)): it for it in handles}
+        return device_named(self.build.label, devices)
+
+
+@dataclass(frozen=True)
+class Way:
+    """How a case is run."""
+
+    threads: int = 1
+    views: bool = False
+    fusion: Fusion | None = None
+
+    def __str__(self) -> str:
+        if self.fusion:
+            return f"when followed by {self.fusion}"
+        return "on views that are not contiguous" if self.views else f"on {self.threads} threads"
+
+
+PLAIN = Way()
+
+
+class NoGraph(Declined):
+    """There is nothing to run: the op has no graph on this path, or no operand that could be a view."""
+
+
+@dataclass(frozen=True)
+class _Graphs:
+    """What an op's `through` runs on."""
+
+    backend: Backend
+    way: Way
+
+    def call(self, path: str, case: Case) -> None:
+        return None
+
+    def compute(self, path: str, case: Case, threads: int = 1) -> Array:
+        if self.way.views and path in self.backend.extra_buffers:
+            raise Declined("llama.cpp's own kernels for rearranged weights ignore the stride of x")
+        followers, lines = (fusion.followers, fusion.lines) if (fusion := self.way.fusion) else ((), ())
+        with GraphBuilder(self.backend, path, self.way.views) as builder:
+            node = builder.add(case, lines=lines)
+            for follower in followers:
+                if follower.op.updates:  # llama.cpp stores all of a token's heads as one row
+                    node = builder.add(follower, builder.as_rows(node, follower))
+                else:
+                    node = builder.add(follower, node, lines)
+            if self.way.views and not builder.has_views:
+                raise NoGraph
+            if builder.has_blank_leaf and not self.backend.is_cpu:
+                raise Declined("its graph leaves out a matrix that only the CPU is known to do without")
+            graph = builder.finish(node)
+            self.backend.set_threads(max(threads, self.way.threads))
+            return self.backend.result(graph, (case, *followers)[-1])
+
+
+class BackendSubject(Subject):
+    """One op on one path. A run raises Declined where the backend cannot take the case."""
+
+    def __init__(self, backend: Backend, op: Op, path: str) -> None:
+        name = f"{op}/{path}" if len(backend.paths(op)) > 1 else str(op)
+        self.kernel = Kernel(name, op, F32 if op.x_formats else None, in_c=False)
+        self.backend, self.path, self.build, self.ran = backend, path, backend.build.label, backend.build.runtime.ran
+
+    @property
+    def libm(self) -> dict[str, str]:
+        return self.backend.libm
+
+    def run(self, case: Case, layout: Layout = GUARDED, way: Way = PLAIN) -> Outcome:
+        try:
+            output = case.op.through(_Graphs(self.backend, way), self.path, case)
+        except Crash as crash:
+            # ggml's messages begin with the folder that it was built in, which says nothing and varies.
+            message = "; ".join(line.rpartition("/ggml/")[2] for line in crash.output.splitlines()[-2:])
+            if way.views and crash.kind == "SIGABRT":  # most ops say only by an assertion that they take no views
+                raise Declined("ggml asserts that it is contiguous") from None
+            cause = (
+                crash.kind.lower() if crash.kind in ("timeout", "exit", "SIGSEGV", "SIGABRT", "SIGILL") else "signal"
+            )
+            if crash.kind == "not-modelled":
+                raise Declined(crash.what) from None
+            return Outcome(None, Fault(cause, f"{crash.what} on {case.name}" + f": {message}" * bool(message)))
+        if output is None:
+            raise NoGraph
+        return Outcome(output)

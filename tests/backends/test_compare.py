@@ -1,0 +1,48 @@
+import json
+
+import pytest
+from typer import Typer
+from typer.testing import CliRunner
+
+from parity.cli.compare import compare
+from parity.errors import ParityError
+from parity.jobs.compare import compare_builds
+from parity.jobs.request import Request
+from parity.reference.llama import find_llama
+
+SELECT = "(soft_max and not ext or rms_norm) and (length or real)"
+
+
+def test_a_broken_op_fails_and_the_others_are_unchanged(haswell, sabotaged, tmp_path):
+    app, summary, document = Typer(), tmp_path / "summary.md", tmp_path / "compare.json"
+    app.command()(compare)
+    changed = sabotaged("ggml_compute_forward_soft_max")
+    words = [haswell.cpu_library, changed, "-k", SELECT, "--markdown", summary, "--json", document]
+    run = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+    assert run.exit_code == 1
+    assert "FAIL  1 of 2 kernels changed; 1 of those wrong" in run.output
+    assert "| `soft_max F32` | 1 of 1 run | exact | wrong | NO |" in summary.read_text()
+    assert json.loads(document.read_text())["unchanged"] == ["rms_norm F32"]
+
+
+@pytest.mark.parametrize("same_bits", [False, True])
+def test_other_bits_that_are_right_pass_unless_the_same_are_asked_for(pinned_llama, haswell, same_bits):
+    x64 = find_llama(pinned_llama).builds["x64"].cpu_library
+    comparison = compare_builds(x64, haswell.cpu_library, Request(select="dot_q4_0 and real"), same_bits=same_bits)
+    assert [(it.kernel, it.changed, it.is_wrong) for it in comparison.changes] == [
+        ("ggml_vec_dot_q4_0_q8_0", ("real",), False)
+    ]
+    assert comparison.ok != same_bits
+
+
+def test_a_fault_that_the_base_has_too_is_only_a_warning(sabotaged):
+    library = sabotaged("ggml_compute_forward_soft_max")
+    comparison = compare_builds(library, library, Request(select=SELECT))
+    assert (comparison.ok, comparison.changes, comparison.wrong_in_both) == (True, (), ("soft_max F32",))
+
+
+def test_nothing_to_compare_is_an_error(pinned_llama, haswell):
+    with pytest.raises(ParityError, match="--build takes one of x64"):
+        compare_builds(pinned_llama, pinned_llama, Request())
+    with pytest.raises(ParityError, match="Nothing was checked"):
+        compare_builds(pinned_llama, pinned_llama, Request(select="no_such_op"), "haswell")

@@ -1,0 +1,134 @@
+"""ggml's graph ops as subjects, on real libraries and on copies with a function taken out."""
+
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import parity
+from parity.errors import ParityError
+from parity.ops import OPS, all_ops
+from parity.ops.base import Outcome
+from parity.ops.fusions import fed, fusions_of
+from parity.report.terminal import render
+from parity.subjects.backend import PLAIN, BackendSubject
+from parity.subjects.ggml_files import unchecked_exports
+
+
+def verdicts(report):
+    return {it.kernel: it.verdict for it in report.results}
+
+
+@pytest.mark.parametrize("path", ["vec_dot", "batch", "repack"])
+def test_the_intact_library_passes_against_each_of_its_paths(haswell, path):
+    select = "(matmul and q4_0 or rms_norm) and (blocks-9 or weighted)"
+    report = parity.check(lib=haswell.cpu_library, against=f"haswell/{path}", select=select)
+    assert {it.kernel: it.reference for it in report.results if it.verdict == "exact"} == {
+        "ggml_vec_dot_q4_0_q8_0": "haswell/vec_dot",
+        "matmul Q4_0/batch": "haswell/batch",
+        "matmul Q4_0/repack": "haswell/repack",
+        "rms_norm F32": "haswell/vec_dot",
+    }
+    assert report.ok
+
+
+@pytest.mark.parametrize(
+    ("function", "kernel"),
+    [
+        ("ggml_compute_forward_mul_mat", "matmul Q5_1/batch"),
+        ("llamafile_sgemm", "matmul Q8_0/batch"),
+        ("ggml_gemm_", "matmul Q4_0/repack"),
+        ("ggml_gemv_", "matmul Q4_0/repack"),
+        ("ggml_compute_forward_flash_attn_ext", "flash_attn F16/tiled"),
+        ("ggml_compute_forward_rope", "rope F32"),
+        ("ggml_compute_forward_soft_max", "soft_max F32"),
+        ("ggml_compute_forward_rms_norm", "rms_norm F32"),
+        ("ggml_compute_forward_rms_norm_mul_fused", "rms_norm F32"),
+    ],
+)
+def test_a_function_that_does_nothing_is_convicted(sabotaged, function, kernel):
+    report = parity.check(lib=sabotaged(function), select=" and ".join([*kernel.split(), "not mrope", "not +"]))
+    assert verdicts(report)[kernel] == "wrong"
+    assert report.exit_status == 1
+
+
+@pytest.mark.parametrize(
+    ("is_faulty", "said"),
+    [
+        (lambda way: way.threads == 3, "on 3 threads"),
+        (lambda way: way.views, "on views that are not contiguous"),
+        (lambda way: way.fusion, "when followed by add"),
+    ],
+)
+def test_a_fault_in_one_way_of_running_is_named(haswell, monkeypatch, is_faulty, said):
+    run = BackendSubject.run
+
+    def faulty(subject, case, way=PLAIN):
+        output = run(subject, case, way=way).output
+        return Outcome(output * np.float32(1.01) if is_faulty(way) else output)
+
+    monkeypatch.setattr(BackendSubject, "run", faulty)
+    (result,) = parity.check(lib=haswell.cpu_library, select="rms_norm").results
+    assert result.verdict == "wrong"
+    assert f"is right when run plainly, but {said}" in result.detail
+
+
+def test_a_fused_sequence_may_round_otherwise_but_not_lose_a_step():
+    ops = [op for op in all_ops() if op.format.name == "F32"]
+    fusions = [fusion for op in ops for fusion in fusions_of(op)]
+    assert len({(it.head.op, str(it)) for it in fusions}) == 8
+
+    def exact(case):
+        arithmetic = case.op.arithmetic(case)
+        return (arithmetic.bounds[0] if arithmetic.bounds else arithmetic).exact.reshape(case.out_shape)
+
+    for fusion in fusions:
+        too_far = 1.2 if fusion.head.op.packs else 1.02  # a product may be summed in F16
+        for factor in (1 + 2.0**-23, too_far):
+            output = exact(fusion.head) * factor
+            for follower in fusion.followers:
+                output = exact(fed(follower, output)).astype(follower.op.out_dtype)
+            assert (fusion.missed(output) is None) == (factor < 1.01), f"{fusion.head.op} then {fusion}"
+
+
+def test_a_fused_norm_with_another_eps_is_outside():
+    fusion = next(fusions_of(OPS["rms_norm"]()))
+    other = replace(fusion.head, given={"eps": 1e-6})
+    assert fusion.missed((other.op.arithmetic(other).exact + fusion.followers[0]["y"]).astype(np.float32))
+
+
+def test_a_forks_new_kernel_is_listed(haswell, tmp_path):
+    shutil.copy(haswell.base_library, tmp_path)
+    fork = tmp_path / "libggml-cpu.so"
+    fork.write_bytes(haswell.cpu_library.read_bytes().replace(b"ggml_vec_dot_q5_1_q8_1\0", b"ggml_vec_dot_q9_9_q8_1\0"))
+    unknown = "exports that parity does not know"
+    assert unchecked_exports(haswell.cpu_library)[unknown] == []
+    assert unchecked_exports(fork)[unknown] == ["ggml_vec_dot_q9_9_q8_1"]
+
+
+def test_blas_is_checked_where_it_takes_the_op(conda_llama):
+    report = parity.check(backend="BLAS", llama=conda_llama, select="matmul and q8_0 or rms_norm", accept="rounding")
+    assert verdicts(report) == {"matmul Q8_0": "rounding", "rms_norm F32": "skipped"}
+    assert report.results[0].generated
+    assert "not checked in BLAS: the backend declines: rms_norm F32" in render(report).plain
+    assert report.ok
+
+
+def test_a_backend_that_declines_everything_does_not_pass(conda_llama):
+    assert parity.check(backend="BLAS", llama=conda_llama, select="rms_norm").exit_status == 2
+
+
+def test_vulkan_runs_by_the_same_code(vulkan):
+    report = parity.check(backend="Vulkan0", llama=vulkan, select="rms_norm", timeout=30)
+    assert verdicts(report) == {"rms_norm F32": "rounding"}
+    assert "llvmpipe" in report.builds[0].name
+
+
+def test_bad_requests_say_why(conda_llama):
+    with pytest.raises(ParityError, match=r"no device 'CUDA0'\. It has: .*BLAS"):
+        parity.check(backend="CUDA0", llama=conda_llama)
+    with pytest.raises(ParityError, match="needs --llama"):
+        parity.check(backend="BLAS")
+    with pytest.raises(ParityError, match="leave out --lib"):
+        parity.check(backend="BLAS", llama=conda_llama, lib="x.so")
