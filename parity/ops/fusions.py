@@ -80,7 +80,9 @@ def fusions_of(op: Op) -> Iterator[Fusion]:
     def norm(rows: int, k: int) -> Case:
         """One row is so small that eps decides it."""
         plain = case(RmsNorm(), rows=rows, k=k)
-        return plain.having(x=plain.x * np.float32([[2.0**-9]] + [[1]] * (rows - 1)), weight=1 + noise.floats(k))
+        return plain.having(
+            x=plain.x * np.array([[2.0**-9]] + [[1]] * (rows - 1), np.float32), weight=1 + noise.floats(k)
+        )
 
     for tokens in (1, 5):
         add, mul = (case(it, rows=tokens, k=256) for it in (Add(), Mul()))
