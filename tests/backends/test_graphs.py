@@ -84,7 +84,7 @@ def test_a_fused_sequence_may_round_otherwise_but_not_lose_a_step():
         return (arithmetic.bounds[0] if arithmetic.bounds else arithmetic).exact.reshape(case.out_shape)
 
     for fusion in fusions:
-        too_far = 1.2 if fusion.head.op.packs else 1.02  # a product may be summed in F16
+        too_far = 1.2 if fusion.head.op.name in ("matmul", "silu") else 1.02  # F16 sums, or a coarse exp
         for factor in (1 + 2.0**-23, too_far):
             output = exact(fusion.head) * factor
             for follower in fusion.followers:
