@@ -137,15 +137,15 @@ class GraphChecker:
             name, refused = subject.kernel.name, refusals[subject]
             if ran[subject]:
                 results.append(self._result(subject, tally))
-                for why, times in refused.items():
+                for reason, times in refused.items():
                     self.leave_out(
                         subject.build,
-                        f"some cases, since {why}",
+                        f"some cases, since {reason}",
                         f"{name} ({times} of {ran[subject] + refused.total()})",
                     )
             elif refused:
-                why = next(iter(refused))
-                self.leave_out(subject.build, why, name)
+                reason = next(iter(refused))
+                self.leave_out(subject.build, reason, name)
                 results.append(
                     Result(
                         name,
@@ -154,7 +154,7 @@ class GraphChecker:
                         "skipped",
                         str(op),
                         cause="cannot-run-here",
-                        detail=f"not checked: {why}",
+                        detail=f"not checked: {reason}",
                     )
                 )
         return results
@@ -174,7 +174,7 @@ class GraphChecker:
         draws = plan(op, Signature(unit, roles, (), (), in_worker=False), self._effort, seed)
         for lines, k in BATCHES if op.packs else ((BATCHES[-1][0], 128),):
             sizes = {axis: lines if axis in op.axes and axis in op.pool_lines else 2 for axis in op.largest}
-            draws.append(Draw(op.fitted(sizes | {"k": -(-min(k, op.largest["k"]) // unit) * unit})))
+            draws.append(Draw(dict(op.fitted(sizes | {"k": -(-min(k, op.largest["k"]) // unit) * unit}))))
         pools = Pools(op, seed)
         for number, draw in enumerate(reversed(draws)):
             if op.packs and number % 2 == 0:
