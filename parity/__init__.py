@@ -7,19 +7,34 @@ from parity.errors import ParityError
 
 if TYPE_CHECKING:
     from parity.api import assert_ok, check, check_function
+    from parity.capturing import get_include
+    from parity.capturing.hooks import capture
     from parity.jobs.matrix import Cell
     from parity.judge.result import Report, Result
     from parity.kernels import load_kernels
 
-__all__ = ["Cell", "ParityError", "Report", "Result", "assert_ok", "check", "check_function", "load_kernels"]
+__all__ = [
+    "Cell",
+    "ParityError",
+    "Report",
+    "Result",
+    "assert_ok",
+    "capture",
+    "check",
+    "check_function",
+    "get_include",
+    "load_kernels",
+]
 
 # Imported on first use, because pytest loads our plugin in every project that has parity installed.
 _HOMES = {
     "assert_ok": "api",
+    "capture": "capturing.hooks",
     "check": "api",
     "check_function": "api",
     "Report": "judge.result",
     "Result": "judge.result",
+    "get_include": "capturing",
     "load_kernels": "kernels",
     "Cell": "jobs.matrix",
 }

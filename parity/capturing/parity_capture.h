@@ -1,0 +1,108 @@
+/* Writes an engine's tensors as .npy files for `parity audit`. C99 or C++ on POSIX; there is nothing to link.
+ * MIT licence: copy this file into your project.
+ *
+ *     parity_capture(x, PARITY_CAPTURE_F32, position, tokens, width, "l_out-%d", layer);
+ *
+ *     PARITY_CAPTURE=mine ./engine ...
+ *     parity audit trace.gguf mine --model model.gguf
+ *
+ * `x` is [tokens, width], contiguous and in host memory, and `position` is that of its first token. The rest is the
+ * node's label, as for printf. Each call extends that label's file, so the engine may run its tokens in batches of any
+ * size; position 0 starts the file again. A tensor that exists for one token only, as logits often do, is saved at
+ * position 0 under its step of the trace: "0/result_output".
+ *
+ * Without PARITY_CAPTURE in the environment a call does nothing. It returns 0, or prints the cause and returns -1.
+ * It keeps no state, so threads may write different labels at once.
+ */
+#ifndef PARITY_CAPTURE_H
+#define PARITY_CAPTURE_H
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+typedef enum { PARITY_CAPTURE_F32, PARITY_CAPTURE_F16, PARITY_CAPTURE_BF16 } parity_capture_type;
+
+/* The header has one size whatever the shape, so it can be rewritten as the rows grow. */
+enum { PARITY_NPY_HEADER = 128, PARITY_NPY_MAGIC = 10 };
+
+static inline void parity_npy_header(char *header, size_t value_bytes, size_t rows, size_t width) {
+    const uint16_t one = 1;
+    const char magic[] = {'\x93', 'N', 'U', 'M', 'P', 'Y', 1, 0, PARITY_NPY_HEADER - PARITY_NPY_MAGIC, 0};
+    const int end = PARITY_NPY_MAGIC + snprintf(header + PARITY_NPY_MAGIC, PARITY_NPY_HEADER - PARITY_NPY_MAGIC,
+                                                "{'descr': '%cf%d', 'fortran_order': False, 'shape': (%zu, %zu)}",
+                                                *(const char *)&one ? '<' : '>', (int)value_bytes, rows, width);
+    memcpy(header, magic, sizeof magic);
+    memset(header + end, ' ', (size_t)(PARITY_NPY_HEADER - end));
+    header[PARITY_NPY_HEADER - 1] = '\n';
+}
+
+/* Whether the file has this type and width, and every row before `position`. */
+static inline int parity_npy_reaches(FILE *file, size_t value_bytes, size_t position, size_t width) {
+    char found[PARITY_NPY_HEADER + 1] = {0}, expected[PARITY_NPY_HEADER];
+    size_t rows;
+    if (fread(found, PARITY_NPY_HEADER, 1, file) != 1) return 0;
+    if (sscanf(found + PARITY_NPY_MAGIC, "%*[^(](%zu", &rows) != 1) return 0;
+    parity_npy_header(expected, value_bytes, rows, width);
+    return rows >= position && memcmp(found, expected, sizeof expected) == 0;
+}
+
+static inline int parity_npy_values(FILE *file, const void *x, parity_capture_type type, size_t count) {
+    if (type != PARITY_CAPTURE_BF16) return fwrite(x, type == PARITY_CAPTURE_F16 ? 2 : 4, count, file) == count;
+    for (size_t i = 0; i < count; i++) { /* .npy has no bfloat16, which is the top half of a float32 */
+        uint16_t narrow;
+        memcpy(&narrow, (const char *)x + 2 * i, sizeof narrow);
+        const uint32_t wide = (uint32_t)narrow << 16;
+        if (fwrite(&wide, sizeof wide, 1, file) != 1) return 0;
+    }
+    return 1;
+}
+
+static inline int parity_capture_failed(const char *path, const char *cause) {
+    fprintf(stderr, "parity_capture: cannot write %s: %s\n", path, cause);
+    return -1;
+}
+
+#ifdef __GNUC__
+__attribute__((format(printf, 6, 7)))
+#endif
+static inline int parity_capture(const void *x, parity_capture_type type, size_t position, size_t tokens, size_t width,
+                                 const char *label, ...) {
+    const char *folder = getenv("PARITY_CAPTURE");
+    if (!folder || !*folder) return 0;
+
+    char name[256], path[4096], header[PARITY_NPY_HEADER];
+    va_list arguments;
+    va_start(arguments, label);
+    const int length = vsnprintf(name, sizeof name, label, arguments);
+    va_end(arguments);
+    if ((size_t)length >= sizeof name || (size_t)snprintf(path, sizeof path, "%s/%s.npy", folder, name) >= sizeof path)
+        return parity_capture_failed(label, "the path is too long");
+    for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
+        *slash = 0;
+        mkdir(path, 0777); /* if this fails and matters, fopen says why */
+        *slash = '/';
+    }
+
+    const size_t value_bytes = type == PARITY_CAPTURE_F16 ? 2 : 4;
+    FILE *file = fopen(path, position ? "r+b" : "wb");
+    if (!file && !(position && errno == ENOENT)) return parity_capture_failed(path, strerror(errno));
+    if (position && !(file && parity_npy_reaches(file, value_bytes, position, width))) {
+        if (file) fclose(file);
+        return parity_capture_failed(path, "it lacks earlier tokens of this type and width; save every position from "
+                                           "0, or save one step's tensor as STEP/LABEL at position 0");
+    }
+    /* The header goes last, so it never promises rows that were not written. */
+    parity_npy_header(header, value_bytes, position + tokens, width);
+    const int written = fseek(file, (long)(PARITY_NPY_HEADER + position * width * value_bytes), SEEK_SET) == 0 &&
+                        parity_npy_values(file, x, type, tokens * width) && fseek(file, 0, SEEK_SET) == 0 &&
+                        fwrite(header, sizeof header, 1, file) == 1;
+    if (fclose(file) != 0 || !written) return parity_capture_failed(path, strerror(errno));
+    return 0;
+}
+
+#endif
