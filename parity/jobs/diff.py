@@ -13,9 +13,8 @@ from parity.trace.distance import Distance, measure
 from parity.trace.file import Trace, open_trace
 from parity.trace.graph import Node, Shape, Step, decode
 from parity.trace.memory import Memory
-from parity.trace.user_arrays import holds_arrays, open_arrays
+from parity.trace.user_arrays import LOGITS, holds_arrays, open_arrays
 
-LOGITS = "logits"
 NUMPY_TYPES = ("F16", "F32", "I8", "I16", "I32", "I64")
 
 

@@ -31,7 +31,7 @@ class Distance:
 
 def measure(a: Array, b: Array) -> Distance:
     """+0 is not -0, and any NaN equals any NaN. Ulps are those of A's type."""
-    if not _same_layout(a.shape, b.shape):
+    if not same_layout(a.shape, b.shape):
         values = max(a.size, b.size)
         return Distance(values, values, other_shape=b.shape)
     b = b.reshape(a.shape)
@@ -57,7 +57,7 @@ def measure(a: Array, b: Array) -> Distance:
     )
 
 
-def _same_layout(a: Shape, b: Shape) -> bool:
+def same_layout(a: Shape, b: Shape) -> bool:
     """True if one shape only splits the other's axes: (9, 576) and (1, 9, 9, 64), but not (576, 9)."""
     cuts_a, cuts_b = (set(accumulate(shape, mul, initial=1)) for shape in (a, b))
     return bool(np.prod(a) == np.prod(b)) and (cuts_a <= cuts_b or cuts_b <= cuts_a)

@@ -1,5 +1,7 @@
 """ggml's memory, restated: whoever walks a trace writes each result here and reads the next sources."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from parity.arrays import Bytes, Floats
@@ -40,6 +42,10 @@ class Memory:
         twin = Memory(self._model)
         twin._contents = {storage: data.copy() for storage, data in self._contents.items()}
         return twin
+
+    def forget(self, storages: Iterable[Storage]) -> None:
+        for storage in storages:
+            self._contents.pop(storage, None)
 
     def end_step(self) -> None:
         """Forget all but the state."""

@@ -9,17 +9,14 @@ from itertools import count
 from pathlib import Path
 from threading import Event
 
-from parity.errors import ParityError
-from parity.inputs.gguf_reader import GgufFile
-from parity.inputs.model import open_model
 from parity.jobs.replay.kernel_choice import KernelChoice
 from parity.jobs.replay.node_runner import NodeRunner
 from parity.jobs.replay.numpy_stand_in import NUMPY, NumpyOrders
 from parity.jobs.replay.results import Chain, Replay
 from parity.jobs.replay.walk import Walk
 from parity.jobs.request import Request, accepted_verdicts
+from parity.jobs.traced_model import open_traced
 from parity.judge.result import VERDICTS, BuildStatus, Result, cannot_run
-from parity.locate import FIXTURES
 from parity.native.targets import best_isa
 from parity.ops.base import RECORDED_BUILDS
 from parity.progress import Progress, no_progress
@@ -28,9 +25,6 @@ from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build, our_build
 from parity.subjects.lineup import find_lineup
 from parity.subjects.manifest import OUR_MANIFEST, read_manifest
-from parity.trace.file import Trace, open_trace
-
-FIXTURE_TRACE, FIXTURE_MODEL = FIXTURES / "trace.gguf", FIXTURES / "model.gguf"
 
 
 def _results(runner: NodeRunner, choice: KernelChoice) -> Iterator[Result]:
@@ -41,18 +35,6 @@ def _results(runner: NodeRunner, choice: KernelChoice) -> Iterator[Result]:
     for subject, why in refusals.items():
         name, op = subject.kernel.name, str(subject.kernel.op)
         yield Result(name, subject.build, None, "skipped", op, cause="cannot-take-node", detail=why)
-
-
-def _open(path: Path | None, model_name: str | Path | None) -> tuple[Trace, GgufFile]:
-    trace = open_trace(path or FIXTURE_TRACE)
-    model = open_model(model_name or FIXTURE_MODEL)
-    try:
-        trace.check_model(model)
-    except ParityError:
-        if model_name:
-            raise
-        raise ParityError(f"{trace.path} is a trace of {trace.model_name}; name that file with --model") from None
-    return trace, model
 
 
 def _merged(results: Sequence[Result], builds: Sequence[Build], kernels: Sequence[Kernel]) -> tuple[Result, ...]:
@@ -87,7 +69,7 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
     lineup = find_lineup(Path(request.kernels) if request.kernels else None, request.lib)
     require = lineup.known(request.require, "--require")
     kernels = [kernel for kernel in lineup.kernels if selection.takes(kernel.name, str(kernel.op))]
-    trace, model = _open(path, request.model)
+    trace, model = open_traced(path, request.model)
     progress(0, 0, "building")
     builds = lineup.builds(request.isa)
     # Our best build for this host runs the ops that the library under test lacks.

@@ -1,0 +1,35 @@
+"""`parity audit`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from parity.cli import shared
+from parity.cli.shared import show
+from parity.errors import ParityError
+from parity.jobs.audit.run import audit_run
+from parity.report.audit_views import audit_json, render_audit
+from parity.report.outputs import Outputs
+from parity.report.progress_bar import progress_bar
+
+
+def audit(
+    trace: Annotated[Path, Argument(help="A trace from `parity trace`.")],
+    arrays: Annotated[
+        Path | None, Argument(help="Your engine's tensors: a folder of .npy files, an .npz or a .safetensors file.")
+    ] = None,
+    model: Annotated[str | None, Option(help="The GGUF model that was traced. Default: the fixture.")] = None,
+    every: Annotated[bool, Option("--all", help="List every wrong tensor.")] = False,
+    json_file: shared.JsonFile = None,
+    html: shared.HtmlFile = None,
+) -> None:
+    """Find the first wrong op in a trace, or in your engine's arrays."""
+    outputs = Outputs(json_file, html=html, spare=[trace, arrays, model])
+    with progress_bar() as progress:
+        found = audit_run(trace, arrays, model, progress)
+    show(render_audit(found, every))
+    outputs.write("audit", audit_json(found))
+    if found.exit_status == 2:
+        raise ParityError("Nothing was checked: no tensor can be recomputed.")
+    raise Exit(found.exit_status)

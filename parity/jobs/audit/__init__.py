@@ -1,0 +1,1 @@
+"""Judges each tensor of a run by that run's own earlier tensors."""

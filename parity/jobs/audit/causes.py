@@ -1,0 +1,142 @@
+"""Finds the fault with which a span gives the recorded tensor. A fault is named only if it explains every token."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from parity.arrays import Doubles
+from parity.jobs.audit.faults import Fault, faults_of, with_setting
+from parity.jobs.audit.precision import Precision
+from parity.jobs.audit.recompute import Change, Recomputer
+from parity.jobs.audit.results import Cause
+from parity.jobs.audit.spans import Span
+from parity.jobs.audit.tokens import Comparison, by_token
+from parity.ops.base import Case
+from parity.trace.graph import Node
+from parity.trace.moves import is_move
+
+LONGEST_SPAN = 96  # nodes; each fault costs a run of them all
+CLEARLY_BETTER = 4
+AS_GOOD = 1.5
+NUDGE, FITTING_STEPS, LEAST_GAIN = 0.03, 8, 0.9
+# A wrong op changes the size of what follows it, and so of the rounding there, which was measured without the fault.
+ROOM = 3
+
+
+@dataclass(frozen=True)
+class _Explanation:
+    fault: Fault
+    nodes: tuple[Node, ...]
+    left: float
+
+
+def _role(node: Node) -> tuple[str, str]:
+    """What nodes have in common across layers and steps."""
+    return node.op, "".join(it for it in node.name if not it.isdigit())
+
+
+class CauseSearch:
+    """It tries a full search only a few times, and then only the faults that it has found."""
+
+    def __init__(self, recomputer: Recomputer, searches: int = 3) -> None:
+        self._recomputer, self._searches = recomputer, searches
+        self._found: dict[tuple[Fault, frozenset[tuple[str, str]]], None] = {}
+
+    def cause(
+        self, span: Span, precision: Precision, wrong: Comparison, tokens: int, is_free: bool = False
+    ) -> Cause | None:
+        if len(span.nodes) > LONGEST_SPAN or not np.isfinite(wrong.errors).all():
+            return None
+
+        def run(changes: Mapping[Node, Change]) -> Doubles:
+            return by_token(self._recomputer.plain(span, precision, changes), tokens)
+
+        trials = _Trials(run, wrong)
+        again = ((fault, tuple(it for it in span.nodes if _role(it) in roles)) for fault, roles in self._found)
+        found = [it for fault, nodes in again if nodes and (it := trials.explanation(fault, nodes))]
+        if not found and (is_free or self._searches > 0):
+            self._searches -= not is_free
+            found = list(trials.explanations(span.nodes))
+        if not found:
+            return None
+        least = min(it.left for it in found)
+        best, *alike = (it for it in found if it.left <= AS_GOOD * least + 1e-7)
+        self._found[best.fault, frozenset(map(_role, best.nodes))] = None
+        others = (f"{it.nodes[0].op} {it.fault.detail}" for it in alike if it.fault != best.fault)
+        labels = tuple(dict.fromkeys(it.label for it in best.nodes))
+        return Cause(
+            best.fault.cause, best.fault.detail, best.nodes[0].op, labels, best.left, tuple(dict.fromkeys(others))
+        )
+
+
+def _groups(nodes: Sequence[Node]) -> list[tuple[Node, ...]]:
+    """Each alone, with its like in earlier steps, and then all together."""
+    by_label: dict[str, tuple[Node, ...]] = {}
+    for node in nodes:
+        by_label[node.label] = (*by_label.get(node.label, ()), node)
+    return list(dict.fromkeys([*by_label.values(), tuple(nodes)]))
+
+
+@dataclass
+class _Trials:
+    run: Callable[[Mapping[Node, Change]], Doubles]
+    wrong: Comparison
+
+    def _with(self, fault: Fault, nodes: Sequence[Node]) -> Comparison:
+        return replace(self.wrong, want=self.run(dict.fromkeys(nodes, fault.change)), limits=ROOM * self.wrong.limits)
+
+    def explanation(self, fault: Fault, nodes: tuple[Node, ...]) -> _Explanation | None:
+        changed = self._with(fault, nodes)
+        left = float((changed.errors / self.wrong.sizes).mean())
+        return (
+            _Explanation(fault, nodes, left) if changed.fits and left * CLEARLY_BETTER < self.wrong.mean_error else None
+        )
+
+    def explanations(self, nodes: Sequence[Node]) -> Iterator[_Explanation]:
+        """Those in later nodes first. A value is fitted only if no named fault fits, since it would fit then too."""
+        faults: dict[Fault, list[Node]] = {}
+        settings: dict[tuple[str, str, float], list[Node]] = {}
+
+        def look(node: Node, cases: list[Case]) -> list[Case]:
+            for fault in faults_of(node, cases):
+                faults.setdefault(fault, []).append(node)
+            for name, value in cases[0].settings.items():
+                if isinstance(value, float) and 0 < value < np.inf:
+                    settings.setdefault((node.op, name, value), []).append(node)
+            return cases
+
+        self.run({node: look for node in nodes if not is_move(node)})
+        tried = (self.explanation(fault, group) for fault, have in faults.items() for group in _groups(have))
+        found = [it for it in tried if it]
+        if not found:
+            fitted = (self._fitted(*key[1:], group) for key, have in settings.items() for group in _groups(have))
+            found = [it for it in fitted if it]
+        yield from sorted(found, key=lambda it: (-nodes.index(it.nodes[-1]), len(it.nodes)))
+
+    def _fitted(self, name: str, given: float, nodes: tuple[Node, ...]) -> _Explanation | None:
+        """Gauss-Newton on the value's logarithm, and then the roundest value that does as well."""
+
+        def residual(value: float) -> Doubles:
+            want = self._with(with_setting(name, value), nodes).want
+            return np.nan_to_num((self.wrong.got - want) / self.wrong.sizes[:, None], posinf=0, neginf=0).ravel()
+
+        value, left = given, residual(given)
+        for _ in range(FITTING_STEPS):
+            slope = (left - residual(value * (1 + NUDGE))) / NUDGE
+            step = float(slope @ left / (slope @ slope)) if slope.any() else 0
+            # Where the output is linear in the value the first is right; the others keep the value positive.
+            steps = {max(1 + step, 0.01), float(np.exp(np.clip(step, -3, 3)))}
+            nearest, new = min(((value * it, residual(value * it)) for it in steps), key=lambda it: it[1] @ it[1])
+            if not new @ new < LEAST_GAIN * (left @ left):
+                break
+            value, left = nearest, new
+        if value == given:
+            return None
+        found = []
+        for near in dict.fromkeys(float(f"{value:.{digits}g}") for digits in (6, 5, 4, 3, 2, 1)):
+            detail = f"acts as if {name} were {near:g} where it is {given:g} ({near / given:.4g} times as much)"
+            if not (fitting := self.explanation(with_setting(name, near, detail), nodes)):
+                break
+            found.append(fitting)
+        return next((it for it in reversed(found) if it.left <= 1.2 * found[0].left), None)

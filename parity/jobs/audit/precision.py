@@ -1,0 +1,90 @@
+"""The sound arithmetics that an engine may have: what it does to a product's operands, and to its cache."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from parity.arrays import Array, Floats
+from parity.formats import BF16, F16, F32, Format, Plain, activations_of
+from parity.jobs.audit.ideal import ideal
+from parity.ops import OPS
+
+# The most that rounding to a type changes a value, as a share of it.
+ROUNDOFF: dict[Format, float] = {F32: 0, F16: 2.0**-11, BF16: 2.0**-8}
+NEAR_A_TIE = 2.0**-14  # of a code: quantizers scale a value in several ways, a few roundings apart
+WHOLE_ROW = 0
+_STORE = next(op for op in OPS.values() if op.updates)  # the op that fills a cache
+Operands = Format | int  # a type that both are rounded to, or the length of the activations' 8-bit blocks
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    operands: Operands | Literal["usual"] = F32
+    cache: Format = F32
+    is_coarse: bool = False  # it has the cheap exp, square root or sine that an op declares
+
+    def operands_for(self, weights: Format, k: int) -> Operands:
+        if self.operands == "usual":
+            usual = activations_of(weights)
+            return weights if isinstance(weights, Plain) else usual.block_size
+        if isinstance(self.operands, int):
+            return self.operands if self.operands and k % self.operands == 0 else k
+        return self.operands
+
+
+FLOAT32 = Precision("float32")
+USUAL = Precision("llama.cpp's activations", "usual")
+COARSE = Precision("a coarse exp, square root or sine", is_coarse=True)
+
+
+def precisions(traced_caches: Iterable[Format]) -> list[Precision]:
+    """One with narrow operands also allows an F16 cache."""
+    others = [it for it in dict.fromkeys((BF16, *traced_caches)) if it not in (F16, F32) and it in _STORE.formats]
+    return [
+        FLOAT32,
+        Precision("F16 cache", cache=F16),
+        Precision(USUAL.name, "usual", F16),
+        Precision("Q8_0 activations", 32, F16),
+        Precision("F16 operands", F16, F16),
+        Precision("BF16 operands", BF16, BF16),
+        *(Precision(f"{it} cache", cache=it) for it in others),
+        *(Precision(f"{USUAL.name}, {it} cache", "usual", it) for it in others),
+        *(Precision(f"8-bit activations in blocks of {it}", it, F16) for it in (64, 128)),
+        Precision("8-bit activations with a scale for each token", WHOLE_ROW, F16),
+    ]
+
+
+def rounded(fmt: Format, values: Floats) -> Floats:
+    if fmt is F32:
+        return values
+    rows = values.reshape(-1, values.shape[-1])
+    if isinstance(fmt, Plain):
+        return fmt.dequantize(fmt.encode(rows)).reshape(values.shape)
+    cache = np.zeros((len(rows), fmt.row_bytes(rows.shape[1])), np.uint8)
+    case = _STORE(fmt).case("", x=rows, indices=np.arange(len(rows)), cache=cache)
+    return fmt.dequantize(ideal(case)[0]).reshape(values.shape)
+
+
+def narrowest_type(values: Floats) -> Format:
+    """That holds them all. Zeros and other round numbers say nothing of the type that they were computed in."""
+    if not (values.view(np.uint32) & 0x1FFF).any() and (values.view(np.uint32) & 0x70000).any():
+        return F16 if (values.view(np.uint32) & 0xFFFF).any() else BF16
+    return F32
+
+
+def in_8_bits(x: Floats, block: int, doubt: Array | None = None) -> Floats:
+    """With `doubt`, each value that lies so near a tie goes to its other side."""
+    blocks = x.reshape(-1, block)
+    step = np.abs(blocks).max(axis=1, keepdims=True) / np.float32(127)
+    divisor = np.where(step > 0, step, np.float32(1))
+    scaled = blocks / divisor
+    codes = np.rint(scaled)
+    if doubt is not None:
+        doubt = doubt.reshape(blocks.shape)
+        of_peak = np.take_along_axis(doubt, np.abs(blocks).argmax(axis=1)[:, None], 1) * np.abs(scaled) / 127
+        is_open = np.abs(scaled - codes) > 0.5 - NEAR_A_TIE - (doubt + of_peak) / divisor
+        codes += np.sign(scaled - codes) * is_open
+    return np.asarray(codes * step, np.float32).reshape(x.shape)

@@ -1,0 +1,156 @@
+"""Computes a span in one arithmetic. Beside it may run a twin, which takes each liberty that this arithmetic leaves.
+
+How far the twin ends from the plain run is how far a sound engine may end from it, whatever the ops in between make of
+an error. No op needs a rule of its own for that.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from parity.arrays import Array, Bytes, Floats, as_bytes
+from parity.formats import F16, F32, Format
+from parity.jobs.audit.ideal import ideal
+from parity.jobs.audit.precision import ROUNDOFF, Precision, in_8_bits, narrowest_type, rounded
+from parity.jobs.audit.products import FLOATS, Weights, is_product
+from parity.jobs.audit.spans import Span, reads_cache
+from parity.ops.base import ULP, Case
+from parity.trace.graph import Node, decode
+from parity.trace.lowering import cases_of, node_data
+from parity.trace.memory import Memory
+from parity.trace.moves import is_move, moved
+
+MARGIN = 4  # a sound engine may be so many times as far off as the twin
+CACHE_SUMS = 2.0**-10  # llama.cpp's flash attention adds V up in F16, and is off by up to 4e-3
+# What a faulty op does with a node's cases: the cases that it really answers, or its outputs.
+Change = Callable[[Node, list[Case]], Sequence[Case | Array]]
+
+
+def _laid_out(node: Node, cases: Sequence[Case], outputs: Sequence[Array]) -> Bytes:
+    typed = [
+        it.astype(case.op.out_dtype, copy=False).reshape(case.out_shape)
+        for case, it in zip(cases, outputs, strict=True)
+    ]
+    return node_data(node, cases, typed)
+
+
+@dataclass
+class Recomputer:
+    new_memory: Callable[[], Memory]
+    recorded: Callable[[Node], Floats]
+    results: Format = F32  # the type that the engine rounds every result to
+    weights: Weights = field(default_factory=Weights)
+
+    def plain(self, span: Span, precision: Precision, changes: Mapping[Node, Change] | None = None) -> Floats:
+        return _Run(self, span, precision, changes or {}, None).outputs()[0]
+
+    def with_twin(self, span: Span, precision: Precision, seed: int = 0) -> list[Floats]:
+        return _Run(self, span, precision, {}, np.random.default_rng(seed)).outputs()
+
+
+@dataclass
+class _Run:
+    owner: Recomputer
+    span: Span
+    precision: Precision
+    changes: Mapping[Node, Change]
+    chance: np.random.Generator | None  # none without a twin
+
+    def outputs(self) -> list[Floats]:
+        memories = [self.owner.new_memory() for _ in range(2 if self.chance else 1)]
+        unwritten = list(self.span.given)
+        for node in self.span.nodes:
+            read = {it.storage for it in node.sources if it}
+            for given in [it for it in unwritten if it.output.storage in read]:
+                self._write_given(given, memories)
+                unwritten.remove(given)
+            results = [moved(node, it) for it in memories] if is_move(node) else self._computed(node, memories)
+            if node is self.span.target:
+                break
+            if node.output.storage.kind == "state" and not is_move(node):
+                results[0] = as_bytes(rounded(self.precision.cache, results[0].view(np.float32)))
+            for memory, data in zip(memories, results, strict=True):
+                memory.write(node, data)
+                memory.forget(it for it in read if self.span.last_uses[it] is node and it.kind == "node")
+        return [decode(it, node.output.format) for it in results]
+
+    def _write_given(self, node: Node, memories: Sequence[Memory]) -> None:
+        values = self.owner.recorded(node)
+        memories[0].write(node, as_bytes(values))
+        for memory in memories[1:]:  # the engine may have used more bits than it saved
+            memory.write(node, as_bytes(self._shaken(values, ROUNDOFF[narrowest_type(values)])))
+
+    def _signs(self, shape: tuple[int, ...]) -> Floats:
+        assert self.chance
+        return np.asarray(self.chance.integers(0, 2, shape, np.int8) * np.float32(2) - np.float32(1))
+
+    def _shaken(self, values: Array, share: float) -> Array:
+        return values * (1 + np.float32(share) * self._signs(values.shape)) if share else values
+
+    def _computed(self, node: Node, memories: Sequence[Memory]) -> list[Bytes]:
+        cases, *twins = (cases_of(node, it, node.label) for it in memories)
+        answered = self.changes[node](node, cases) if node in self.changes else cases
+        outputs = [self._output(node, it) if isinstance(it, Case) else it for it in answered]
+        if len(outputs) != len(cases):
+            outputs = np.split(np.concatenate(outputs), len(cases))
+        results = [_laid_out(node, cases, outputs)]
+        for twin in twins:
+            data = _laid_out(
+                node, twin, [self._twin_output(node, *it) for it in zip(cases, twin, outputs, strict=True)]
+            )
+            if node.output.format is F32:
+                sums = CACHE_SUMS * (self.precision.cache is not F32 and node in self.span.cache_sums)
+                data = as_bytes(self._shaken(data.view(np.float32), ULP + ROUNDOFF[self.owner.results] + sums))
+            results.append(data)
+        return results
+
+    def _output(self, node: Node, case: Case) -> Array:
+        if not is_product(case):
+            return ideal(case)[0]
+        operands = F32 if reads_cache(node) else self.precision.operands_for(case.op.format, case.k)
+        if isinstance(operands, int):
+            return self.owner.weights.times(case.having(x_float=in_8_bits(case[FLOATS], operands)))
+        return self.owner.weights.times(case.having(x_float=rounded(operands, case[FLOATS])), operands)
+
+    def _twin_output(self, node: Node, plain: Case, case: Case, plain_output: Array) -> Array:
+        if is_product(case):
+            return self.owner.weights.times(case.having(x_float=self._twin_activations(node, plain, case)))
+        if case.op.out.is_index:
+            return self._other_choices(plain, case, plain_output)
+        if reads_cache(node) and case.x.dtype == np.float32:
+            case = case.having(x=self._as_queries(case.x))
+        exact, allowed = ideal(case, self.precision.is_coarse)
+        if allowed is None or node.output.format is not F32:
+            return exact
+        # With the margin, that is twice the op's bound, which no rounding exceeds.
+        return np.asarray(exact + np.nan_to_num(allowed, posinf=0) * self._signs(exact.shape) * (2 / MARGIN))
+
+    def _as_queries(self, x: Floats) -> Array:
+        """What meets a cache may first be converted to match it."""
+        cache = self.precision.cache
+        if cache.block_size > 1 and x.shape[-1] % cache.block_size == 0:
+            return in_8_bits(x, cache.block_size)
+        return self._shaken(x, ROUNDOFF.get(cache, ROUNDOFF[F16]))
+
+    def _twin_activations(self, node: Node, plain: Case, case: Case) -> Array:
+        # K roundings of a running sum add up like a random walk, as do changes of that size to the terms.
+        x, of_sums = case[FLOATS], (np.sqrt(case.k) + 8) * ULP
+        if reads_cache(node):
+            return self._shaken(self._as_queries(x), of_sums)
+        operands = self.precision.operands_for(case.op.format, case.k)
+        if not isinstance(operands, int):
+            return self._shaken(x, of_sums + ROUNDOFF[operands] / 2)
+        shift = x - plain[FLOATS]
+        # A block's scale and sum may or may not be kept in F16.
+        return self._shaken(in_8_bits(plain[FLOATS], operands, np.abs(shift)) + shift, 2 * ROUNDOFF[F16])
+
+    def _other_choices(self, plain: Case, case: Case, chosen: Array) -> Array:
+        """A choice between values that are within the margin of each other may go either way."""
+        reach = MARGIN * np.abs(case.x - plain.x).max(axis=-1, keepdims=True) / 2
+        taken = np.take_along_axis(plain.x, chosen.reshape(len(plain.x), -1), -1)
+        rank = (plain.x[:, :, None] < taken[:, None, :]).sum(axis=-1)
+        assert self.chance
+        # Neighbours in rank move toward each other: the even pairs in one run, and the odd ones in another.
+        directions = 1 - 2 * ((rank + self.chance.integers(2)) % 2)
+        return ideal(plain.having(x=(plain.x + reach * directions).astype(np.float32)))[0]

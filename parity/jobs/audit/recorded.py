@@ -1,0 +1,207 @@
+"""Holds a trace's own outputs to their ops' bounds. Every source is there to the bit, so each node is judged alone."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import numpy as np
+
+from parity.arrays import Array, Doubles, Floats, as_bytes
+from parity.formats import BF16, F16, F32, Activation, Format, Rounding, activations_of, encode_activations
+from parity.jobs.audit.causes import CauseSearch
+from parity.jobs.audit.ideal import ideal
+from parity.jobs.audit.precision import FLOAT32, USUAL, Precision
+from parity.jobs.audit.products import FLOATS, Weights, is_product, joined, plain_products
+from parity.jobs.audit.recompute import MARGIN, Recomputer
+from parity.jobs.audit.results import Cause, Judged
+from parity.jobs.audit.spans import Span
+from parity.jobs.audit.tokens import Comparison, by_token, differences, lengths
+from parity.judge.case_judge import SPOT_LINES
+from parity.ops.base import ULP, Case, NoKernel, Soundness
+from parity.trace.graph import Node, decode
+from parity.trace.lowering import cases_of, node_data, recorded_outputs
+from parity.trace.memory import Memory
+from parity.trace.moves import is_move, moved
+
+MOVED = "moved or stored exactly"
+Encoding = tuple[Format, Rounding | None]
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One case's share of a node."""
+
+    arithmetic: str
+    want: Array
+    allowed: Array
+    is_wrong: bool = False
+    is_loose: bool = False  # only a bound that is wider than rounding holds it
+
+
+def _by_its_op(case: Case, got: Array) -> _Part:
+    sound = case.op.arithmetic(case).judge(case.canonical(got))
+    if sound.bound:
+        want, allowed = np.where(sound.bound.applies, sound.bound.exact, got), sound.bound.allowed
+    elif sound.ideal is not None:
+        want, allowed = sound.ideal, np.zeros(got.shape)
+    elif sound.verdict == "approximate" and got.dtype == np.float32:
+        want, coarse = ideal(case, is_coarse=True)
+        allowed = np.zeros(got.shape) if coarse is None else coarse
+    else:
+        want, allowed = got, np.zeros(got.shape)
+    name = sound.method or (FLOAT32.name if got.dtype == np.float32 else MOVED)
+    return _Part(name, want, allowed, sound.verdict == "wrong", sound.verdict == "approximate")
+
+
+def _encodings(case: Case) -> list[Encoding]:
+    usual = activations_of(case.op.format)
+    own: list[Encoding] = [(usual, it) for it in usual.roundings] if isinstance(usual, Activation) else [(usual, None)]
+    return list(dict.fromkeys([*own, (F32, None), (F16, None), (BF16, None)]))
+
+
+class RecordedJudge:
+    def __init__(self, memory: Memory) -> None:
+        self._memory, self._weights = memory, Weights()
+        self._recomputer = Recomputer(lambda: memory, Node.values, weights=self._weights)
+        self._causes = CauseSearch(self._recomputer, searches=12)
+        self._last_fit: dict[Format, Encoding] = {}
+        self._cleared: dict[tuple[str, str], float] = {}  # the largest loose error for which no fault was found
+
+    def judge(self, step: int, tokens: int, node: Node) -> Judged:
+        """The memory must hold what came before the node."""
+        assert node.data is not None
+        judged = partial(Judged, step, node.layer, node.label, node.op)
+        try:
+            with np.errstate(all="ignore"):
+                if not is_move(node):
+                    return self._computed(judged("right"), tokens, node)
+                if np.array_equal(data := moved(node, self._memory), node.data):
+                    return judged("right", MOVED, 0.0, 0.0)
+                got, want = (by_token(decode(it, node.output.format), tokens) for it in (node.data, data))
+                found = Comparison(got, want, np.zeros(len(got)))
+                if found.fits:  # only a zero's sign or a NaN's bits
+                    return judged("right", MOVED, 0.0, 0.0)
+                return judged("wrong", MOVED, *found.worst(), facts=tuple(found.facts()))
+        except NoKernel as why:
+            return judged("unchecked", facts=(f"{node.op} {why}".strip() + " is unsupported",))
+
+    def _computed(self, judged: Judged, tokens: int, node: Node) -> Judged:
+        cases = cases_of(node, self._memory, node.label)
+        parts = [
+            self._product(case, got) if is_product(case) else _by_its_op(case, got)
+            for case, got in zip(cases, recorded_outputs(node, cases), strict=True)
+        ]
+        worst = max(parts, key=lambda it: (it.is_wrong, it.is_loose))
+        found = _comparison(node, tokens, cases, parts)
+        judged = replace(judged, arithmetic=worst.arithmetic, error=found.worst()[0], allowed=found.worst()[1])
+        if worst.is_wrong:
+            if found.fits:  # a few values are outside their bounds, which a token's length does not show
+                found = _comparison(node, tokens, cases, parts, only_outside=True)
+                judged = replace(judged, error=found.worst()[0], allowed=found.worst()[1])
+            facts = tuple(found.facts()) if not found.fits else ()
+            return replace(judged, verdict="wrong", facts=facts, cause=self._cause(node, tokens))
+        # A coarse method's bound also has room for small faults, such as another eps. Those fit far better.
+        kind = node.op, worst.arithmetic
+        if worst.is_loose and not is_product(cases[0]) and found.mean_error > 2 * self._cleared.get(kind, 0):
+            if cause := self._cause(node, tokens, is_free=True):
+                tight = self._tightly(node, tokens)[0][1]
+                error, allowed = tight.worst()
+                return replace(
+                    judged, verdict="wrong", arithmetic=FLOAT32.name, error=error, allowed=allowed, cause=cause
+                )
+            self._cleared[kind] = found.mean_error
+        return judged
+
+    def _tightly(self, node: Node, tokens: int) -> list[tuple[Precision, Comparison]]:
+        found = []
+        for precision in (FLOAT32, replace(USUAL, cache=F16)):
+            want, twin = (by_token(it, tokens) for it in self._recomputer.with_twin(Span((node,)), precision))
+            found.append(
+                (
+                    precision,
+                    Comparison(by_token(node.values(), tokens), want, MARGIN * lengths(differences(twin, want))),
+                )
+            )
+        return found
+
+    def _cause(self, node: Node, tokens: int, is_free: bool = False) -> Cause | None:
+        if node.output.format is not F32:
+            return None
+        ways = self._tightly(node, tokens)
+        found = (self._causes.cause(Span((node,)), *way, tokens, is_free) for way in ways[::-1] if not way[1].fits)
+        return next(filter(None, found), None)
+
+    def _product(self, case: Case, got: Floats) -> _Part:
+        products = plain_products(case)
+        # Joining each product's line numbers shows where its lines lie in the output.
+        firsts = np.cumsum([0, *(it.tokens for it in products)])
+        numbers = [np.arange(first, first + it.tokens)[:, None] for first, it in zip(firsts, products, strict=False)]
+        lines = np.split(got[joined(case, numbers).ravel().argsort()], firsts[1:-1])
+        each = [list(self._stretches(*it)) for it in zip(products, lines, strict=True)]
+        worst = max((it for parts in each for it in parts), key=lambda it: (it.is_wrong, it.is_loose))
+        want = joined(case, [np.hstack([it.want for it in parts]) for parts in each])
+        return replace(
+            worst, want=want, allowed=joined(case, [np.hstack([it.allowed for it in parts]) for parts in each])
+        )
+
+    def _stretches(self, case: Case, got: Floats) -> Iterator[_Part]:
+        """Every output is held to the bound of the usual methods. The op judges the furthest of what is outside."""
+
+        @cache
+        def activations(encoding: Encoding) -> Floats:
+            return encoding[0].dequantize(encode_activations(encoding[0], case[FLOATS], encoding[1]))
+
+        fmt, sizes = case.op.format, np.abs(case[FLOATS])
+        for rows, weights in self._weights.stretches(case):
+            allowed, misses = sizes @ np.abs(weights).T * np.float32((case.k + 8) * ULP), []
+            for encoding in sorted(_encodings(case), key=lambda it: it != self._last_fit.get(fmt)):
+                want = activations(encoding) @ weights.T
+                name = FLOAT32.name if encoding[0] is F32 else f"{encoding[0]} activations"
+                # The bound is for the worst case. A fit that is far inside it leaves no doubt about the method.
+                shares = np.nan_to_num(np.abs(got[:, rows] - want) / np.maximum(allowed, 1e-37), nan=np.inf)
+                misses.append((float(np.minimum(shares, 1e9).mean()), shares, encoding, _Part(name, want, allowed)))
+                if shares.max() <= 1 and shares.mean() * (case.k + 8) <= 2:
+                    break
+            _, shares, self._last_fit[fmt], part = min(misses, key=lambda it: it[0])
+            if shares.max() > 1:
+                part = _with_verdict(part, _furthest_judged(case.take(rows=rows), got[:, rows], shares), got[:, rows])
+            yield part
+
+
+def _furthest_judged(case: Case, got: Floats, shares: Array) -> Soundness:
+    """Each token alone, since a backend may choose its method by a token's place in the batch."""
+    most_tokens, most_rows = SPOT_LINES
+    found = []
+    for token in np.argsort(shares.max(axis=1))[: -most_tokens - 1 : -1]:
+        lines = {"tokens": np.array([token]), "rows": np.argsort(shares[token])[-most_rows:]}
+        part = case.take(**lines)
+        usual = encode_activations(activations_of(case.op.format), part[FLOATS])
+        part = replace(part.having(x=as_bytes(usual)), floats_only=True)
+        found.append(part.op.arithmetic(part, F32).judge(case.part_of(got, **lines)))
+        if found[-1].bad is None and not np.isfinite(got[token]).all() and np.isfinite(shares[token]).any():
+            found[-1] = Soundness("wrong")
+        if found[-1].verdict == "wrong":
+            return found[-1]
+    return found[0]
+
+
+def _with_verdict(part: _Part, sound: Soundness, got: Floats) -> _Part:
+    if sound.verdict == "wrong":
+        return replace(part, is_wrong=True)
+    allowed = np.fmax(part.allowed, np.abs(got - part.want))
+    return replace(part, arithmetic=sound.method or part.arithmetic, allowed=allowed, is_loose=bool(sound.method))
+
+
+def _comparison(
+    node: Node, tokens: int, cases: Sequence[Case], parts: Sequence[_Part], only_outside: bool = False
+) -> Comparison:
+    def lines(outputs: Sequence[Array]) -> Doubles:
+        typed = [it.astype(case.op.out_dtype).reshape(case.out_shape) for case, it in zip(cases, outputs, strict=True)]
+        return by_token(decode(node_data(node, cases, typed), node.output.format), tokens)
+
+    got, want = by_token(node.values(), tokens), lines([it.want for it in parts])
+    allowed = np.nan_to_num(lines([it.allowed for it in parts]), posinf=0)
+    if only_outside:
+        is_outside = np.abs(differences(got, want)) > allowed
+        want, allowed = np.where(is_outside, want, got), allowed * is_outside
+    return Comparison(got, want, lengths(allowed))

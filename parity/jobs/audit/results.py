@@ -1,0 +1,71 @@
+"""What an audit found."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+NodeVerdict = Literal["right", "wrong", "unchecked"]
+
+
+@dataclass(frozen=True)
+class Cause:
+    """A change to the graph's ops with which the recomputed tensor is the recorded one."""
+
+    cause: str  # a slug, as in `parity check`
+    detail: str
+    op: str
+    labels: tuple[str, ...]  # of the nodes that were changed
+    residual: float  # the relative error that is left
+    alike: tuple[str, ...] = ()  # other changes that fit as well
+
+
+@dataclass(frozen=True)
+class Judged:
+    """Errors are Euclidean lengths over that of the right values, for the token that is furthest beyond its limit."""
+
+    step: int
+    layer: int | None
+    label: str
+    op: str
+    verdict: NodeVerdict
+    arithmetic: str = ""  # that fits; of a wrong node, the nearest
+    error: float | None = None  # none where it is not finite, or unknown
+    allowed: float | None = None
+    span: int = 1  # how many nodes were recomputed to reach it
+    # Of a wrong node
+    facts: tuple[str, ...] = ()  # of an unchecked one, the reason
+    cause: Cause | None = None
+    sources: tuple[str, ...] = ()  # the recorded tensors that it was recomputed from
+    narrow_with: tuple[str, ...] = ()  # the nodes in between
+
+    def __str__(self) -> str:
+        return f"{self.label}  {self.op}  step {self.step}" + ("" if self.layer is None else f", layer {self.layer}")
+
+
+@dataclass(frozen=True)
+class UnusedArray:
+    name: str
+    why: str
+
+
+@dataclass(frozen=True)
+class Audit:
+    trace: str
+    traced: str
+    model: str
+    arrays: str | None
+    first_wrong: Judged | None
+    checked: int  # tensors that were compared
+    covered: int  # nodes that they depend on directly or through a gap, themselves included
+    total: int  # nodes in the trace, views apart
+    arithmetics: dict[str, int]  # how many right tensors fit each
+    unused: tuple[UnusedArray, ...]
+    nodes: tuple[Judged, ...]  # in the order in which they ran
+
+    def having(self, verdict: NodeVerdict) -> list[Judged]:
+        return [node for node in self.nodes if node.verdict == verdict]
+
+    @property
+    def exit_status(self) -> int:
+        if self.first_wrong:
+            return 1
+        return 0 if self.checked else 2

@@ -1,0 +1,96 @@
+"""Errors are measured token by token, since one token's large activations would swamp the others."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from parity.arrays import Array, Doubles
+from parity.words import ranges
+
+TINY = 1e-30
+
+
+def by_token(values: Array, tokens: int) -> Doubles:
+    """[tokens, the rest] of a node's four axes. One line, where no axis counts the tokens."""
+    axis = next((axis for axis in (1, 2, 0) if values.shape[axis] == tokens), None)
+    lines = values.reshape(1, -1) if axis is None else np.moveaxis(values, axis, 0).reshape(tokens, -1)
+    return lines.astype(np.float64)
+
+
+def differences(got: Doubles, want: Doubles) -> Doubles:
+    """Equal infinities and two NaNs do not differ. Any other value that is not finite is infinitely far."""
+    apart = got - want
+    if np.isfinite(apart).all():
+        return apart
+    alike = (got == want) | (np.isnan(got) & np.isnan(want))
+    return np.where(alike, 0, np.where(np.isfinite(apart), apart, np.inf))
+
+
+def lengths(lines: Doubles) -> Doubles:
+    return np.asarray(np.sqrt(np.einsum("tk,tk->t", lines, lines)))
+
+
+def finite(value: float) -> float | None:
+    return float(value) if np.isfinite(value) else None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    got: Doubles  # [tokens, values]
+    want: Doubles
+    limits: Doubles  # for each token's error
+
+    @cached_property
+    def sizes(self) -> Doubles:
+        return np.maximum(lengths(np.where(np.isfinite(self.want), self.want, 0)), TINY)
+
+    @cached_property
+    def errors(self) -> Doubles:
+        return lengths(differences(self.got, self.want))
+
+    @cached_property
+    def is_off(self) -> Array:
+        return ~(self.errors <= self.limits)
+
+    @property
+    def fits(self) -> bool:
+        return not self.is_off.any()
+
+    @property
+    def excess(self) -> float:
+        return float((self.errors / np.maximum(self.limits, TINY)).max())
+
+    @property
+    def mean_error(self) -> float:
+        return float(np.minimum(self.errors / self.sizes, 1 / TINY).mean())
+
+    def worst(self) -> tuple[float | None, float | None]:
+        """The relative error and limit of the token that is furthest beyond its limit, or nearest to it."""
+        token = (self.errors / np.maximum(self.limits, TINY)).argmax()
+        return finite(self.errors[token] / self.sizes[token]), finite(self.limits[token] / self.sizes[token])
+
+    def facts(self) -> Iterator[str]:
+        """Where it is wrong, and what is plain to see about the values."""
+        got, want, count = self.got[self.is_off], self.want[self.is_off], len(self.got)
+        if count > 1:
+            some = f"{ranges('token', np.flatnonzero(self.is_off))} of the step's {count}"
+            yield "wrong in " + (f"all {count} tokens" if self.is_off.all() else some)
+        if lost := int((~np.isfinite(got) & np.isfinite(want)).sum()):
+            yield f"{lost:,} values are NaN or infinite"
+            return
+        if not got.any():
+            yield "every value there is 0"
+            return
+        apart = differences(got, want)
+        shares = ((apart / self.errors[self.is_off, None]) ** 2).mean(axis=0)
+        held = np.flatnonzero(shares > shares.max() * 1e-4)
+        if 0 < len(held) <= len(shares) / 2:
+            yield f"the error lies in {ranges('element', held)} of a token's {len(shares):,}"
+        factor = (got * want).sum() / (want * want).sum()
+        if np.linalg.norm(got - factor * want) < np.linalg.norm(apart) / 30 and factor:
+            yield f"the values are {factor:.5g} times the right ones"
+        place = np.unravel_index(np.abs(apart).argmax(), apart.shape)
+        token = np.flatnonzero(self.is_off)[place[0]]
+        yield f"furthest at token {token}, element {place[1]}: got {got[place]:.6g}, want {want[place]:.6g}"

@@ -1,0 +1,105 @@
+"""An audit in words, for the terminal and the page, and as JSON."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from rich.text import Text
+
+from parity.jobs.audit.results import Audit, Judged
+from parity.report.terminal import cell, columns, labelled
+from parity.report.wording import OUTCOMES, one_line
+from parity.words import counted, listed
+
+SHOWN_NODES, SHOWN_NAMES = 8, 6
+Lines = Iterator[tuple[str, str]]
+
+
+def audit_json(audit: Audit) -> dict[str, Any]:
+    return {"ok": audit.exit_status == 0, **asdict(audit)}
+
+
+def size_text(error: float | None) -> str:
+    return "not finite" if error is None else f"{error:.2g}"
+
+
+def _some(names: tuple[str, ...] | list[str], most: int = SHOWN_NAMES) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+
+
+def cause_text(node: Judged) -> str:
+    return f"{node.cause.op} {node.cause.detail}" if node.cause else ""
+
+
+def wrong_lines(node: Judged) -> Lines:
+    yield "wrong", str(node)
+    yield (
+        "error",
+        f"{size_text(node.error)} of a token's length, where {node.arithmetic} explains {size_text(node.allowed)}",
+    )
+    if cause := node.cause:
+        yield "cause", cause_text(node)
+        yield "", f"with that in {listed(cause.labels)}, an error of {cause.residual:.2g} is left"
+        yield from (("", f"these tensors cannot tell that from: {other}") for other in cause.alike[:2])
+    yield from (("" if index else "facts", fact) for index, fact in enumerate(node.facts))
+    if node.narrow_with:
+        yield (
+            "span",
+            f"{counted(node.span, 'node')} after {_some(node.sources) or 'the tokens'}; the fault is in one of them",
+        )
+        # In a long span, evenly spaced ones narrow it most.
+        yield "narrow", "also save " + ", ".join(node.narrow_with[:: -(-len(node.narrow_with) // 24)])
+
+
+def summary_lines(audit: Audit) -> Lines:
+    yield "trace", f"{audit.trace}: {audit.traced}"
+    yield "model", audit.model
+    if audit.arrays:
+        yield "arrays", audit.arrays
+    for index, (name, count) in enumerate(audit.arithmetics.items()):
+        yield "" if index else "fits", f"{name}: {counted(count, 'tensor')}"
+    if right := [node for node in audit.having("right") if node.allowed]:
+        limits = sorted(node.allowed or 0 for node in right)
+        widest = max(right, key=lambda it: it.allowed or 0)
+        usual = f"an error of {limits[len(limits) // 2]:.2g} would show in most tensors"
+        yield "limits", f"{usual}; the widest limit is {limits[-1]:.2g}, in {widest.label}"
+    for why, count in Counter(node.facts[0] for node in audit.having("unchecked")).items():
+        yield "unchecked", f"{counted(count, 'tensor')}: {why}"
+    for why in list(dict.fromkeys(it.why for it in audit.unused))[:SHOWN_NAMES]:
+        yield "unused", f"{_some([it.name for it in audit.unused if it.why == why], 3)}: {why}"
+
+
+def closing_text(audit: Audit) -> str:
+    wrong = len(audit.having("wrong"))
+    text = f"{wrong:,} wrong" if wrong else "none wrong"
+    text += f"; {audit.checked:,} of {counted(audit.total, 'node')} checked"
+    if between := audit.covered - audit.checked:
+        text += f", and {between:,} more through them"
+    return text + f"; {counted(len(audit.unused), 'array')} not used" * bool(audit.unused)
+
+
+def _others(nodes: list[Judged], shown: int) -> Iterator[Text]:
+    rows = [["also wrong", "op", "step", "error", "limit", "cause"]]
+    rows += [
+        [it.label, it.op, str(it.step), size_text(it.error), size_text(it.allowed), cause_text(it)]
+        for it in nodes[:shown]
+    ]
+    yield from columns([list(map(cell, row)) for row in rows])
+    if rest := Counter(node.op for node in nodes[shown:]):
+        yield cell("and " + listed(f"{count:,} more of {op}" for op, count in rest.items()))
+
+
+def render_audit(audit: Audit, every: bool = False) -> Text:
+    def block(lines: Lines) -> list[Text]:
+        return [*labelled([(label, one_line(text)) for label, text in lines]), Text()]
+
+    parts, wrong = [], audit.having("wrong")
+    if wrong:
+        parts += block(wrong_lines(wrong[0]))
+    if wrong[1:]:
+        parts += [*_others(wrong[1:], len(wrong) if every else SHOWN_NODES), Text()]
+    outcome = (OUTCOMES[audit.exit_status], "bold red" if audit.exit_status else "bold green")
+    return Text("\n").join(
+        [*parts, *block(summary_lines(audit))[:-1], Text.assemble(outcome, f"  {closing_text(audit)}")]
+    )
