@@ -18,7 +18,9 @@ from parity.trace.user_arrays import holds_arrays
 
 def diff(
     a: Annotated[Path, Argument(help="A trace or a dump.")],
-    b: Annotated[Path, Argument(help="Another; or, for a trace, a folder of .npy files or a safetensors file.")],
+    b: Annotated[
+        Path, Argument(help="Another; or, for a trace, a folder of .npy files, an .npz or a safetensors file.")
+    ],
     against: Annotated[str | None, Option(help="For dumps: compare only this build.")] = None,
     every: Annotated[bool, Option("--all", help="For traces: list every node that differs.")] = False,
     json_file: shared.JsonFile = None,

@@ -9,7 +9,7 @@ from parity.report.outputs import join_documents
 
 
 def report(
-    files: Annotated[list[Path], Argument(help="What --json wrote for check, replay, atlas or bench.")],
+    files: Annotated[list[Path], Argument(help="What --json wrote for check, audit, replay, atlas or bench.")],
     html: Annotated[Path, Option(help="The page to write.")],
 ) -> None:
     """Join the JSON of several commands into one HTML page."""

@@ -9,6 +9,7 @@ import msgspec
 
 from parity.errors import ParityError
 from parity.jobs.atlas import Atlas
+from parity.jobs.audit.results import Audit
 from parity.jobs.replay.results import Replay
 from parity.judge.result import Report
 from parity.report.as_json import SCHEMA
@@ -58,8 +59,8 @@ class Bench:
     results: tuple[BenchResult, ...]
 
 
-Document = Report | Atlas | Bench
-KINDS: dict[str, type[Document]] = {"check": Report, "replay": Replay, "atlas": Atlas, "bench": Bench}
+Document = Report | Audit | Atlas | Bench
+KINDS: dict[str, type[Document]] = {"check": Report, "replay": Replay, "atlas": Atlas, "bench": Bench, "audit": Audit}
 
 
 def from_json(document: dict[str, Any]) -> Document:

@@ -9,10 +9,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from parity.jobs.atlas import Atlas
+from parity.jobs.audit.results import Audit
 from parity.jobs.bench.results import FAILURES
 from parity.judge.result import Report, Result
 from parity.ops.base import PATHS
-from parity.report import atlas_tables, atlas_views, charts, replay_views, wording
+from parity.report import atlas_tables, atlas_views, audit_charts, audit_views, charts, replay_views, wording
 from parity.report.documents import Bench, Document
 from parity.words import counted
 
@@ -40,12 +41,14 @@ class Section:
     def command(self) -> str:
         if isinstance(self.document, Report):
             return wording.command_of(self.document)
+        if isinstance(self.document, Audit):
+            return "audit"
         return "atlas" if isinstance(self.document, Atlas) else "bench"
 
     @property
     def outcome(self) -> str:
         """Empty where there is nothing to pass."""
-        if isinstance(self.document, Report):
+        if isinstance(self.document, Report | Audit):
             return wording.OUTCOMES[self.document.exit_status]
         failed = isinstance(self.document, Bench) and any(it.verdict in FAILURES for it in self.document.results)
         return "FAIL" if failed else ""
@@ -84,6 +87,8 @@ def _environment() -> Environment:
     environment.globals |= {
         "wording": wording,
         "charts": charts,
+        "audit_charts": audit_charts,
+        "audit_views": audit_views,
         "replay_views": replay_views,
         "atlas_views": atlas_views,
         "atlas_tables": atlas_tables,

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from parity.jobs.replay.results import Chain, LayerError, NodeCounts, Replay
 from parity.judge.result import Report
+from parity.report.audit_views import cause_text, size_text
 from parity.report.terminal import cell, columns, failures, grid, labelled, last_line
 from parity.report.wording import build_label, one_line, summary_lines
 from parity.words import counted
@@ -108,6 +109,10 @@ def closing_lines(report: Report) -> Iterator[tuple[str, str]]:
         return
     yield "trace", f"{report.trace}: {report.traced}"
     yield "model", report.model
+    if wrong := report.wrong_in_trace:
+        cause = cause_text(wrong[0])
+        yield "wrong", f"the traced llama.cpp itself, in {counted(len(wrong), 'node')}; `parity audit` lists them"
+        yield "first", f"{wrong[0]}, off by {size_text(wrong[0].error)}" + (cause and f": {cause}")
     refused = {(it.kernel, it.detail): None for it in report.results if it.cause == "cannot-take-node"}
     yield from (("skipped", f"{kernel} {why}") for kernel, why in refused)
     if report.unused:

@@ -1,7 +1,9 @@
 """Traces and their differences, for the terminal and as JSON. Names from files are only ever plain text."""
 
+import shlex
 from dataclasses import asdict
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from rich.console import Group, RenderableType
@@ -11,6 +13,7 @@ from rich.text import Text
 from parity.jobs.diff import NodeDiff, Side, TraceDiff
 from parity.report.terminal import cell
 from parity.trace.file import Trace
+from parity.trace.user_arrays import holds_arrays
 
 SHOWN_NODES = 10
 SHOWN_NAMES = 4
@@ -62,11 +65,17 @@ def render_diff(diff: TraceDiff, shown: int | None = SHOWN_NODES) -> RenderableT
     parts: list[RenderableType] = [_line(key, f"{side.path}: {side.description}") for key, side in sides.items()]
     if first := diff.first:
         parts += [*_first_lines(first), Text(), _node_table(diff.differing[:shown]), Text(), *_step_lines(diff)]
+        parts.append(_line("next", f"Rounding alone makes most tensors differ. To find a wrong op: {_audit(diff)}"))
     else:
         values = sum(node.distance.values for node in diff.nodes)
         parts.append(_line("equal", f"all {values:,} values of the {len(diff.nodes):,} tensors compared", "green"))
     parts += [_unmatched_line(key, side) for key, side in sides.items() if side.unmatched]
     return Group(*parts, *(_line("note", note, "yellow") for note in diff.notes))
+
+
+def _audit(diff: TraceDiff) -> str:
+    paths = [diff.a.path, diff.b.path] if holds_arrays(Path(diff.b.path)) else [diff.b.path]
+    return shlex.join(["parity", "audit", *paths, "--model", "MODEL.gguf"])
 
 
 def _first_lines(node: NodeDiff) -> list[Text]:
@@ -86,14 +95,15 @@ def _first_lines(node: NodeDiff) -> list[Text]:
 
 def _node_table(nodes: tuple[NodeDiff, ...]) -> Table:
     table = Table("step", "node", "op", box=None, pad_edge=False)
-    for heading in ("differing", "max ulp", "max error"):
+    for heading in ("differing", "max ulp", "max error", "relative"):
         table.add_column(heading, justify="right")
     for node in nodes:
         distance = node.distance
         count = f"{distance.differing:,} / {distance.values:,}" if distance.first else "other shape"
         ulps = "" if distance.max_ulps is None else f"{distance.max_ulps:,}"
         error = "" if distance.max_error is None else f"{distance.max_error:.2g}"
-        table.add_row(*map(cell, (str(node.step), node.label, node.op or "", count, ulps, error)))
+        relative = "" if distance.relative_error is None else f"{distance.relative_error:.2g}"
+        table.add_row(*map(cell, (str(node.step), node.label, node.op or "", count, ulps, error, relative)))
     return table
 
 

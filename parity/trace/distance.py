@@ -27,6 +27,7 @@ class Distance:
     max_error: float | None = None
     first: Mismatch | None = None
     other_shape: Shape | None = None  # B's, if it does not fit; then every value counts as differing
+    relative_error: float | None = None  # the error's Euclidean length over that of A, where both are finite
 
 
 def measure(a: Array, b: Array) -> Distance:
@@ -47,12 +48,14 @@ def measure(a: Array, b: Array) -> Distance:
         ulps = None
         if a.dtype.kind == "f":  # a wider B can differ by less than one, which is still not none
             ulps = np.maximum(ulp_distance(left, right.astype(a.dtype)), 1)
+        relative = np.linalg.norm(errors[finite]) / np.linalg.norm(a[np.isfinite(a)].astype(np.float64))
     index = first_place(differs)
     return Distance(
         values=a.size,
         differing=left.size,
         max_ulps=int(ulps[finite].max()) if ulps is not None and finite.any() else None,
         max_error=float(errors[finite].max()) if finite.any() else None,
+        relative_error=float(relative) if finite.any() and np.isfinite(relative) else None,
         first=Mismatch(index, _show(left), _show(right), int(ulps[0]) if ulps is not None and finite[0] else None),
     )
 

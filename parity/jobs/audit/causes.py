@@ -1,11 +1,12 @@
-"""Finds the fault with which a span gives the recorded tensor. A fault is named only if it explains every token."""
+"""Finds the fault with which a span gives the recorded tensor. A fault is named only if it explains the error."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
-from parity.arrays import Doubles
+from parity.arrays import Bytes, Doubles
 from parity.jobs.audit.faults import Fault, faults_of, with_setting
 from parity.jobs.audit.precision import Precision
 from parity.jobs.audit.recompute import Change, Recomputer
@@ -17,11 +18,13 @@ from parity.trace.graph import Node
 from parity.trace.moves import is_move
 
 LONGEST_SPAN = 96  # nodes; each fault costs a run of them all
-CLEARLY_BETTER = 4
+CLEARLY_BETTER = 2.5
+MANY_TOKENS = 8
 AS_GOOD = 1.5
 NUDGE, FITTING_STEPS, LEAST_GAIN = 0.03, 8, 0.9
 # A wrong op changes the size of what follows it, and so of the rounding there, which was measured without the fault.
 ROOM = 3
+Search = Literal["always", "a few times", "never"]  # beyond the faults that are already found
 
 
 @dataclass(frozen=True)
@@ -39,24 +42,26 @@ def _role(node: Node) -> tuple[str, str]:
 class CauseSearch:
     """It tries a full search only a few times, and then only the faults that it has found."""
 
-    def __init__(self, recomputer: Recomputer, searches: int = 3) -> None:
+    def __init__(self, recomputer: Recomputer, searches: int = 4) -> None:
         self._recomputer, self._searches = recomputer, searches
         self._found: dict[tuple[Fault, frozenset[tuple[str, str]]], None] = {}
 
     def cause(
-        self, span: Span, precision: Precision, wrong: Comparison, tokens: int, is_free: bool = False
+        self, span: Span, precision: Precision, wrong: Comparison, tokens: int, search: Search = "a few times"
     ) -> Cause | None:
         if len(span.nodes) > LONGEST_SPAN or not np.isfinite(wrong.errors).all():
             return None
 
+        unchanged: dict[Node, Bytes] = {}
+
         def run(changes: Mapping[Node, Change]) -> Doubles:
-            return by_token(self._recomputer.plain(span, precision, changes), tokens)
+            return by_token(self._recomputer.changed(span, precision, changes, unchanged), tokens)
 
         trials = _Trials(run, wrong)
         again = ((fault, tuple(it for it in span.nodes if _role(it) in roles)) for fault, roles in self._found)
         found = [it for fault, nodes in again if nodes and (it := trials.explanation(fault, nodes))]
-        if not found and (is_free or self._searches > 0):
-            self._searches -= not is_free
+        if not found and (search == "always" or (search == "a few times" and self._searches > 0)):
+            self._searches -= search != "always"
             found = list(trials.explanations(span.nodes))
         if not found:
             return None
@@ -88,10 +93,11 @@ class _Trials:
 
     def explanation(self, fault: Fault, nodes: tuple[Node, ...]) -> _Explanation | None:
         changed = self._with(fault, nodes)
-        left = float((changed.errors / self.wrong.sizes).mean())
-        return (
-            _Explanation(fault, nodes, left) if changed.fits and left * CLEARLY_BETTER < self.wrong.mean_error else None
-        )
+        # An engine that ran the whole sequence at once may have let a step's last token see later ones.
+        judged = slice(-1 if len(changed.got) >= MANY_TOKENS and self.wrong.is_off[:-1].any() else None)
+        left, before = (float((it.errors / self.wrong.sizes)[judged].mean()) for it in (changed, self.wrong))
+        is_explained = not changed.is_off[judged].any() and left * CLEARLY_BETTER < before
+        return _Explanation(fault, nodes, left) if is_explained else None
 
     def explanations(self, nodes: Sequence[Node]) -> Iterator[_Explanation]:
         """Those in later nodes first. A value is fitted only if no named fault fits, since it would fit then too."""

@@ -1,7 +1,7 @@
 """Judges an engine's arrays. Each is recomputed from the nearest earlier ones, in one arithmetic after another."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,7 +10,7 @@ import numpy as np
 from parity.arrays import Doubles
 from parity.formats import BF16, F16, F32, Format
 from parity.inputs.gguf_reader import GgufFile
-from parity.jobs.audit.causes import CauseSearch
+from parity.jobs.audit.causes import CauseSearch, Search
 from parity.jobs.audit.matching import EngineArrays
 from parity.jobs.audit.precision import COARSE, FLOAT32, ROUNDOFF, Precision, narrowest_type, precisions
 from parity.jobs.audit.recompute import MARGIN, Recomputer
@@ -26,8 +26,12 @@ from parity.trace.moves import is_move
 
 TWINS = 4  # one twin may land close by chance, so a near miss gets more
 NEAR_MISS = 8
-LIKENESS, LEAST_EVIDENCE = 0.15, 2.0  # a mean cosine, and a sum of them
+SHORT_SPAN = 2
+SUSPICIOUS = 0.16  # of a limit, on average. Sound engines take up less than 0.1
+SUSPECTS = 2  # tensors within their limits that are searched for a fault all the same
+LIKENESS, LEAST_EVIDENCE = 0.4, 2.0  # a mean cosine, and a sum of them
 PRODUCT_NODES = frozenset(name for op in OPS.values() if op.packs for name in op.nodes)
+WITHIN_LIMITS = "each token is within its limit, but this fault explains most of the error"
 RESULT_NAMES = {F16: "float16", BF16: "bfloat16"}
 
 
@@ -38,6 +42,7 @@ class _Trial:
     error: float | None
     allowed: float | None
     mean_error: float
+    usage: float
     needs_evidence: bool
 
 
@@ -77,7 +82,9 @@ class EngineJudge:
             for node in sorted(in_order, key=lambda it: -1 if it.layer is None else it.layer):
                 tried[node] = self._trials(self._span(node))
                 after_each(node.label)
-            return [self._verdict(node, tried[node]) for node in in_order]
+            # The suspects first, so that what is found in them is then tried on their like.
+            verdicts = {node: self._verdict(node, tried[node], True) for node in self._suspects(tried)}
+            return [verdicts.get(node) or self._verdict(node, tried[node], False) for node in in_order]
 
     def _span(self, node: Node) -> Span:
         return self._graph.span(node, self._arrays.matches)
@@ -110,7 +117,8 @@ class EngineJudge:
     def _candidates(self, span: Span) -> Iterator[Precision]:
         effects = []
         for precision in sorted(self._precisions, key=lambda it: (it is not FLOAT32, -self._successes[it])):
-            if (effect := _effect(precision, span)) not in effects:
+            is_idle = precision.operands is not F32 and not _multiplied(span)
+            if not is_idle and (effect := _effect(precision, span)) not in effects:
                 effects.append(effect)
                 yield precision
         if len(effects) == 1:  # after a product, so wide a bound would hide too much
@@ -130,11 +138,13 @@ class EngineJudge:
                 plain = found
             # Over several layers, two runs in one coarse arithmetic have nothing in common but the error's size.
             is_long = len({node.layer for node in _multiplied(span)} - {None}) > 2
-            needs_evidence = precision not in (FLOAT32, COARSE) and not is_long
-            if needs_evidence:
+            # Sums in F16 are chaotic too, and attention alone may always have them.
+            is_attention = precision.cache is F16 and not _multiplied(span)
+            needs_evidence = precision not in (FLOAT32, COARSE) and not is_long and not is_attention
+            if found.fits:
                 self._cosines.setdefault(precision, []).extend(_cosines(found, plain.want))
-                needs_evidence = not found.mean_error < plain.mean_error / 2
-            trials.append(_Trial(precision, found.fits, *found.worst(), found.mean_error, needs_evidence))
+            needs_evidence = needs_evidence and not found.mean_error < plain.mean_error / 2
+            trials.append(_Trial(precision, found.fits, *found.worst(), found.mean_error, found.usage, needs_evidence))
             if found.fits and self._counts(trials[-1]):
                 self._successes[precision] += 1
                 break
@@ -146,46 +156,69 @@ class EngineJudge:
             return precision.name
         return results if precision is FLOAT32 else f"{results} with {precision.name}"
 
-    def _verdict(self, node: Node, trials: list[_Trial] | str) -> Judged:
-        step, span, named = self._graph.step_of[node], self._span(node), self._arrays.matches[node].named
-        judged = Judged(step, node.layer, named.label, node.op, "unchecked", span=len(span.nodes))
-        if isinstance(trials, str):
-            return replace(judged, facts=(trials,))
-        counting = [it for it in trials if self._counts(it)]
-        fitting = next((it for it in counting if it.fits), None)
-        nearest = min((it for it in counting if it.precision is not COARSE), key=lambda it: it.mean_error)
-        if fitting is None:
-            # Where a fault swamps the differences between arithmetics, the rest of the run tells which one it has.
-            close = (it for it in counting if it.precision is not COARSE and it.mean_error <= 1.5 * nearest.mean_error)
-            nearest = max(
-                close, key=lambda it: it.precision is not FLOAT32 and self._successes[it.precision], default=nearest
-            )
-        if fitting is None or fitting.precision is COARSE:
-            found = self._compare(span, nearest.precision)
-            cause = self._causes.cause(span, nearest.precision, found, self._tokens(node), is_free=bool(fitting))
-            if cause or fitting is None:
-                lookalikes = [it.precision.name for it in trials if it.fits and not self._counts(it)]
-                facts = [*found.facts(), *self._hints(span, lookalikes, found)] if not cause else list(found.facts())
-                between = (it for it in span.nodes[:-1] if it.output.storage.kind == "node" and not is_move(it))
-                wrong = replace(judged, verdict="wrong", arithmetic=self._name(nearest.precision), cause=cause)
-                return replace(
-                    wrong,
-                    error=nearest.error,
-                    allowed=nearest.allowed,
-                    facts=tuple(facts),
-                    sources=tuple(dict.fromkeys(self._arrays.matches[it].named.label for it in span.given)),
-                    narrow_with=tuple(
-                        it.label for it in between if self._graph.step_of[it] == step and it.output.format is F32
-                    ),
-                )
-        name = self._name(fitting.precision)
-        return replace(judged, verdict="right", arithmetic=name, error=fitting.error, allowed=fitting.allowed)
+    def _fitting(self, trials: list[_Trial] | str) -> _Trial | None:
+        return None if isinstance(trials, str) else next((it for it in trials if it.fits and self._counts(it)), None)
 
-    def _hints(self, span: Span, lookalikes: list[str], found: Comparison) -> Iterator[str]:
-        if lookalikes:
-            yield f"the error is no larger than that of {lookalikes[0]}, but nothing in the run shows that arithmetic"
+    def _suspects(self, tried: Mapping[Node, list[_Trial] | str]) -> list[Node]:
+        """A coarse arithmetic's limit has room for small faults. Where the engine takes up much of it in
+        most tokens, a fault that removes most of the error convicts it."""
+        fitting = {node: it for node, trials in tried.items() if (it := self._fitting(trials))}
+        noisy = (node for node, it in fitting.items() if it.usage > SUSPICIOUS and self._tokens(node) > 1)
+        return sorted(noisy, key=lambda it: -fitting[it].usage)[:SUSPECTS]
+
+    def _nearest(self, trials: list[_Trial]) -> _Trial:
+        """Where a fault swamps the differences between arithmetics, the rest of the run tells which one it has."""
+        counting = [it for it in trials if self._counts(it) and it.precision is not COARSE]
+        least = min(it.mean_error for it in counting)
+        close = [it for it in counting if it.mean_error <= 1.5 * least]
+        return max(close, key=lambda it: (it.precision is not FLOAT32) * self._successes[it.precision])
+
+    def _verdict(self, node: Node, trials: list[_Trial] | str, is_suspect: bool) -> Judged:
+        step, span, named = self._graph.step_of[node], self._span(node), self._arrays.matches[node].named
+        judged = partial(Judged, step, node.layer, named.label, node.op, span=len(span.nodes))
+        if isinstance(trials, str):
+            return judged("unchecked", facts=(trials,))
+        fitting, tokens = self._fitting(trials), self._tokens(node)
+        search: Search = "a few times"
+        if fitting is None:
+            nearest = self._nearest(trials)
+            # A fault may hide which arithmetic the op has. In a short span it costs little to try the others.
+            others = sorted((it for it in trials if it is not nearest), key=lambda it: it.mean_error)
+            doubted = [
+                nearest,
+                *(it for it in others[:2] if len(span.nodes) <= SHORT_SPAN and it.precision is not COARSE),
+            ]
+        elif fitting.precision is COARSE:
+            doubted, search = [self._nearest(trials)], "always"
+        else:
+            doubted = [fitting] if fitting.usage > SUSPICIOUS else []
+            search = "always" if is_suspect else "never"
+        for trial in doubted:
+            found = self._compare(span, trial.precision)
+            if cause := self._causes.cause(span, trial.precision, found, tokens, search):
+                facts = (WITHIN_LIMITS,) if found.fits else tuple(found.facts())
+                break
+        else:
+            if fitting:
+                return judged("right", self._name(fitting.precision), fitting.error, fitting.allowed)
+            trial, cause = doubted[0], None
+            facts = (*self._compare(span, trial.precision).facts(), *self._hints(span, trials))
+        wrong = judged("wrong", self._name(trial.precision), trial.error, trial.allowed, facts=facts, cause=cause)
+        return self._with_span(wrong, span)
+
+    def _with_span(self, wrong: Judged, span: Span) -> Judged:
+        between = (it for it in span.nodes[:-1] if it.output.storage.kind == "node" and it.output.format is F32)
+        return replace(
+            wrong,
+            sources=tuple(dict.fromkeys(self._arrays.matches[it].named.label for it in span.given)),
+            narrow_with=tuple(it.label for it in between if self._graph.step_of[it] == wrong.step),
+        )
+
+    def _hints(self, span: Span, trials: list[_Trial]) -> Iterator[str]:
+        if name := next((it.precision.name for it in trials if it.fits), None):
+            yield f"the error is no larger than that of {name}, but nothing in the run shows that arithmetic"
         if not span.given:
-            yield "it comes from the tokens and the weights alone: check that the engine has the trace's tokens and this file's weights"
+            yield "it comes from the tokens and the weights alone: check that the engine has the same ones"
 
 
 def _cosines(found: Comparison, in_float32: Doubles) -> list[float]:

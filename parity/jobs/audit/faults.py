@@ -7,13 +7,14 @@ from functools import partial
 import numpy as np
 
 from parity.arrays import Array
+from parity.jobs.audit.ideal import ideal
 from parity.jobs.audit.products import FLOATS, is_product
 from parity.ops.base import Case, Estimate
 from parity.ops.base.fitting import _other_inputs as other_readings
 from parity.trace.graph import Node
 
-MASK = "mask"
-TAILS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+MASK, POSITIONS = "mask", "positions"
+TAILS = (1, 8, 16, 32, 64, 256)
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def _of_products(node: Node, cases: Sequence[Case]) -> Iterator[Fault]:
         return case.having(x_float=x)
 
     k = cases[0].k
-    for count in sorted(it for it in {*TAILS, *(k % width for width in (*TAILS, 512, 1024))} if 0 < it < k):
+    for count in sorted(it for it in {*TAILS, *(k % width for width in (*TAILS, 128, 512, 1024))} if 0 < it < k):
         yield _in_each(
             "dropped-tail", f"leaves out the last {count} of its inputs", partial(without, slice(-count, None))
         )
@@ -103,6 +104,18 @@ def _of_masks() -> Iterator[Fault]:
     return (_in_each("operand", detail, partial(seeing, seen)) for detail, seen in ways.items())
 
 
+def _of_orders(case: Case) -> Iterator[Fault]:
+    """The GGUF converter reorders the rows of Q and K, so an engine may have weights of the other order."""
+
+    def in_order(order: Array, case: Case) -> Array:
+        return ideal(case.having(x=case.x[..., order]))[0][..., order.argsort()]
+
+    evens_first = np.arange(case.k).reshape(-1, 2).T.ravel()
+    for order, words in ((evens_first, "the even ones first"), (evens_first.argsort(), "its halves interleaved")):
+        detail = f"pairs a head's elements as if they lay in another order, with {words}"
+        yield _in_each("layout", detail, partial(in_order, order))
+
+
 def faults_of(node: Node, cases: Sequence[Case]) -> list[Fault]:
     case = cases[0]
     if is_product(case):
@@ -110,6 +123,8 @@ def faults_of(node: Node, cases: Sequence[Case]) -> list[Fault]:
     if case.op.out_dtype != np.float32 or case.op.updates:
         return []
     faults = [*(_of_masks() if MASK in case else ()), *_declared(case)]
+    if POSITIONS in case and case.k % 2 == 0:
+        faults += _of_orders(case)
     if case.x.dtype == np.float32 and case.x.size == np.prod(case.out_shape):
-        faults.append(_in_each("not-written", "does nothing: its output is its input", lambda case: case.x))
+        faults.insert(0, _in_each("not-written", "does nothing: its output is its input", lambda case: case.x))
     return list(dict.fromkeys(faults))

@@ -16,7 +16,7 @@ from parity.jobs.audit.precision import ROUNDOFF, Precision, in_8_bits, narrowes
 from parity.jobs.audit.products import FLOATS, Weights, is_product
 from parity.jobs.audit.spans import Span, reads_cache
 from parity.ops.base import ULP, Case
-from parity.trace.graph import Node, decode
+from parity.trace.graph import Node, Storage, decode
 from parity.trace.lowering import cases_of, node_data
 from parity.trace.memory import Memory
 from parity.trace.moves import is_move, moved
@@ -42,8 +42,11 @@ class Recomputer:
     results: Format = F32  # the type that the engine rounds every result to
     weights: Weights = field(default_factory=Weights)
 
-    def plain(self, span: Span, precision: Precision, changes: Mapping[Node, Change] | None = None) -> Floats:
-        return _Run(self, span, precision, changes or {}, None).outputs()[0]
+    def changed(
+        self, span: Span, precision: Precision, changes: Mapping[Node, Change], unchanged: dict[Node, Bytes]
+    ) -> Floats:
+        """`unchanged` keeps, from call to call, the results that no change reaches."""
+        return _Run(self, span, precision, changes, None, unchanged).outputs()[0]
 
     def with_twin(self, span: Span, precision: Precision, seed: int = 0) -> list[Floats]:
         return _Run(self, span, precision, {}, np.random.default_rng(seed)).outputs()
@@ -56,16 +59,24 @@ class _Run:
     precision: Precision
     changes: Mapping[Node, Change]
     chance: np.random.Generator | None  # none without a twin
+    unchanged: dict[Node, Bytes] | None = None
 
     def outputs(self) -> list[Floats]:
         memories = [self.owner.new_memory() for _ in range(2 if self.chance else 1)]
-        unwritten = list(self.span.given)
+        unwritten, reached = list(self.span.given), set[Storage]()
         for node in self.span.nodes:
             read = {it.storage for it in node.sources if it}
             for given in [it for it in unwritten if it.output.storage in read]:
                 self._write_given(given, memories)
                 unwritten.remove(given)
-            results = [moved(node, it) for it in memories] if is_move(node) else self._computed(node, memories)
+            if node in self.changes or read & reached:
+                reached.add(node.output.storage)
+            if self.unchanged is None or node.output.storage in reached:
+                results = self._computed(node, memories)
+            else:
+                if node not in self.unchanged:
+                    (self.unchanged[node],) = self._computed(node, memories)
+                results = [self.unchanged[node]]
             if node is self.span.target:
                 break
             if node.output.storage.kind == "state" and not is_move(node):
@@ -89,6 +100,8 @@ class _Run:
         return values * (1 + np.float32(share) * self._signs(values.shape)) if share else values
 
     def _computed(self, node: Node, memories: Sequence[Memory]) -> list[Bytes]:
+        if is_move(node):
+            return [moved(node, it) for it in memories]
         cases, *twins = (cases_of(node, it, node.label) for it in memories)
         answered = self.changes[node](node, cases) if node in self.changes else cases
         outputs = [self._output(node, it) if isinstance(it, Case) else it for it in answered]

@@ -8,7 +8,7 @@ import numpy as np
 
 from parity.arrays import Array, Doubles, Floats, as_bytes
 from parity.formats import BF16, F16, F32, Activation, Format, Rounding, activations_of, encode_activations
-from parity.jobs.audit.causes import CauseSearch
+from parity.jobs.audit.causes import CauseSearch, Search
 from parity.jobs.audit.ideal import ideal
 from parity.jobs.audit.precision import FLOAT32, USUAL, Precision
 from parity.jobs.audit.products import FLOATS, Weights, is_product, joined, plain_products
@@ -103,7 +103,7 @@ class RecordedJudge:
         # A coarse method's bound also has room for small faults, such as another eps. Those fit far better.
         kind = node.op, worst.arithmetic
         if worst.is_loose and not is_product(cases[0]) and found.mean_error > 2 * self._cleared.get(kind, 0):
-            if cause := self._cause(node, tokens, is_free=True):
+            if cause := self._cause(node, tokens, "always"):
                 tight = self._tightly(node, tokens)[0][1]
                 error, allowed = tight.worst()
                 return replace(
@@ -124,11 +124,11 @@ class RecordedJudge:
             )
         return found
 
-    def _cause(self, node: Node, tokens: int, is_free: bool = False) -> Cause | None:
+    def _cause(self, node: Node, tokens: int, search: Search = "a few times") -> Cause | None:
         if node.output.format is not F32:
             return None
         ways = self._tightly(node, tokens)
-        found = (self._causes.cause(Span((node,)), *way, tokens, is_free) for way in ways[::-1] if not way[1].fits)
+        found = (self._causes.cause(Span((node,)), *way, tokens, search) for way in ways[::-1] if not way[1].fits)
         return next(filter(None, found), None)
 
     def _product(self, case: Case, got: Floats) -> _Part:

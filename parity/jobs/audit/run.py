@@ -1,7 +1,7 @@
 """Audits a trace's own nodes, or an engine's arrays through the trace's graph."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from itertools import count
 from pathlib import Path
 
@@ -19,7 +19,10 @@ from parity.trace.memory import Memory
 from parity.trace.user_arrays import holds_arrays
 
 
-def judge_trace(trace: Trace, model: GgufFile, after_each: Callable[[str], object]) -> Iterator[Judged]:
+def judge_trace(
+    trace: Trace, model: GgufFile, after_each: Callable[[str], object], only: Container[tuple[int, str]] | None = None
+) -> Iterator[Judged]:
+    """`only` holds steps and labels."""
     memory = Memory(model)
     judge = RecordedJudge(memory)
     for index, step in enumerate(trace.steps):
@@ -27,11 +30,12 @@ def judge_trace(trace: Trace, model: GgufFile, after_each: Callable[[str], objec
         last_uses = {it.storage: node for node in nodes for it in (*node.sources, node.output) if it}
         for node in nodes:
             assert node.data is not None
-            yield judge.judge(index, len(step.tokens), node)
+            if only is None or (index, node.label) in only:
+                yield judge.judge(index, len(step.tokens), node)
+                after_each(node.label)
             memory.write(node, node.data)
             used = (it.storage for it in (*node.sources, node.output) if it)
             memory.forget(it for it in used if it.kind != "state" and last_uses[it] is node)
-            after_each(node.label)
 
 
 def audit_run(

@@ -63,6 +63,11 @@ class Comparison:
         return float((self.errors / np.maximum(self.limits, TINY)).max())
 
     @property
+    def usage(self) -> float:
+        """The mean share of its limit that a token takes up."""
+        return float((self.errors / np.maximum(self.limits, TINY)).mean())
+
+    @property
     def mean_error(self) -> float:
         return float(np.minimum(self.errors / self.sizes, 1 / TINY).mean())
 

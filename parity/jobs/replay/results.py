@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from parity.jobs.audit.results import Judged
 from parity.judge.result import Report
 from parity.ops.base import Verdict
 from parity.trace.graph import Fingerprint
@@ -103,9 +104,12 @@ class Replay(Report):
     logits_exact: bool  # in every build that ran
     nodes_total: int = 0
     nodes_checked: int = 0  # in the build that checked the fewest
+    wrong_in_trace: tuple[Judged, ...] = ()  # nodes whose recorded output is outside its op's bound
 
     @property
     def exit_status(self) -> int:
+        if self.wrong_in_trace:
+            return 1
         has_gaps = any(chain.unsupplied for chain in self.chains) and "skipped" not in self.accept
         if not any(result.build == chain.build for result in self.checked for chain in self.chains):
             return 1 if self.missing_builds else 2

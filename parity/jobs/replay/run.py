@@ -9,6 +9,9 @@ from itertools import count
 from pathlib import Path
 from threading import Event
 
+from parity.inputs.gguf_reader import GgufFile
+from parity.jobs.audit.results import Judged
+from parity.jobs.audit.run import judge_trace
 from parity.jobs.replay.kernel_choice import KernelChoice
 from parity.jobs.replay.node_runner import NodeRunner
 from parity.jobs.replay.numpy_stand_in import NUMPY, NumpyOrders
@@ -25,6 +28,7 @@ from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build, our_build
 from parity.subjects.lineup import find_lineup
 from parity.subjects.manifest import OUR_MANIFEST, read_manifest
+from parity.trace.file import Trace
 
 
 def _results(runner: NodeRunner, choice: KernelChoice) -> Iterator[Result]:
@@ -63,6 +67,17 @@ def _with_advice(result: Result, request: Request, traced: str, builds: Sequence
     return replace(result, fix=f"`{command}` looks for the cause by experiment")
 
 
+def _wrong_in_trace(trace: Trace, model: GgufFile, chains: Sequence[Chain], progress: Progress) -> Iterator[Judged]:
+    """A node whose bits a kernel gave has met the bound with that kernel's output. Any other is held to it here."""
+    doubted = {(it.place.step, it.place.label) for chain in chains for it in chain.guilty}
+    is_whole = all(chain.node_counts.checked == chain.node_counts.total for chain in chains)
+    if doubted or not is_whole:
+        done, total = count(1), len(doubted) if is_whole else chains[0].node_counts.total
+        only = doubted if is_whole else None
+        judged = judge_trace(trace, model, lambda _: progress(next(done), total, "auditing the trace"), only)
+        yield from (node for node in judged if node.verdict == "wrong")
+
+
 def replay_trace(path: Path | None, request: Request, progress: Progress = no_progress) -> Replay:
     """Of the request it takes model, kernels, lib, isa, select, require, accept and timeout."""
     accept, selection = accepted_verdicts(request.accept), Selection(request.select)
@@ -96,6 +111,7 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
         finally:  # after Ctrl-C or an error, the other builds must not run on for minutes
             stopping.set()
     chains = tuple(chain for chain, _ in runs)
+    wrong_in_trace = tuple(_wrong_in_trace(trace, model, chains, progress))
     results = _merged([it for _, each in runs for it in each], builds, kernels)
     results = tuple(_with_advice(it, request, trace.fingerprint.build, builds) for it in results)
     builds += [it for it in stand_ins if any(result.build == it.label for result in results)]
@@ -117,4 +133,5 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
         logits_exact=bool(chains) and all(chain.logits_exact for chain in chains),
         nodes_total=nodes,
         nodes_checked=min((chain.node_counts.checked for chain in chains), default=0),
+        wrong_in_trace=wrong_in_trace,
     )
