@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from typer import Typer
 
 # Each is a function in the module of its name.
-COMMANDS = ("check", "init", "dump", "atlas", "trace", "audit", "replay", "diff", "bench", "report")
+COMMANDS = ("check", "init", "dump", "atlas", "trace", "audit", "replay", "diff", "compare", "bench", "report")
 
 
 def _app(commands: Iterable[str]) -> "Typer":
