@@ -1,5 +1,6 @@
 """A ggml device as a subject: its graph ops, run plainly, on threads, on views and in fused sequences."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +11,7 @@ from parity.arrays import Array
 from parity.errors import ParityError
 from parity.formats import F32
 from parity.native.libm import probe_runtime_libm
-from parity.native.process import Crash, Worker
+from parity.native.process import Crash, LoadError, Worker
 from parity.ops.base import GUARDED, Case, Fault, Layout, Op, Outcome
 from parity.ops.fusions import Fusion
 from parity.subjects.ggml import Declined, GgmlLibrary, GraphBuilder
@@ -20,6 +21,7 @@ from parity.subjects.subject import Subject
 
 Device = TypeVar("Device")
 GRAPH_SLOWDOWN = 12  # times --timeout: a device compiles its shaders on first use
+OUT_OF_TREE = "GGML_BACKEND_PATH"
 VULKAN_ADVICE = " ggml hides a Vulkan device that is no GPU unless GGML_VK_VISIBLE_DEVICES names it."
 
 
@@ -29,6 +31,8 @@ def device_named(name: str, devices: Mapping[str, Device]) -> Device:
         if known.lower() in (name.lower(), f"{name.lower()}0"):
             return device
     advice = VULKAN_ADVICE * name.lower().startswith("vulkan")
+    if added := os.environ.get(OUT_OF_TREE):
+        advice += f" {OUT_OF_TREE} names {added}; ggml ignores one that was built for another version of its interface."
     raise ParityError(f"--backend: this llama.cpp has no device {name!r}. It has: {', '.join(devices)}.{advice}")
 
 
@@ -66,6 +70,11 @@ class NamedBackend(Backend):
         self.init, self._folder = (), folder
 
     def _find_device(self) -> int:
+        if added := os.environ.get(OUT_OF_TREE):
+            try:
+                self.worker.open(added)  # ggml would go on without it
+            except LoadError as error:
+                raise ParityError(f"Cannot load what {OUT_OF_TREE} names: {error}") from error
         self.api("ggml_backend_load_all_from_path", self.worker.put_text(self._folder))
         handles = [self.api("ggml_backend_dev_get", index) for index in range(self.api("ggml_backend_dev_count"))]
         devices = {self.worker.read_text(self.api("ggml_backend_dev_name", it)): it for it in handles}

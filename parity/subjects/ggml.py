@@ -29,6 +29,7 @@ SECONDS = 600  # a grid quantizer takes minutes to set itself up under QEMU
 CLEARED = replace(ROOMY, cleared="out")  # ggml leaves some bytes unset
 VIEW_GAP = 256  # elements: whole blocks of every type, and rows stay as aligned as they were
 UNSUPPORTED = "the backend declines"
+USAGE_WEIGHTS = 1  # of enum ggml_backend_buffer_usage
 
 
 class Declined(Exception):
@@ -58,6 +59,7 @@ class GgmlLibrary(Library):
         self.backend = backend
         self.thread_setter = self._extension("ggml_backend_set_n_threads")  # 0 for a device that has no threads
         self.set_threads(1)
+        self.own_buffer = self.api("ggml_backend_dev_buffer_type", self._device)
         self.extra_buffers = self._list_extra_buffers()
 
     def _find_device(self) -> int:
@@ -140,14 +142,22 @@ def _may_be_a_view(op: Op, operand: Operand) -> bool:
     return operand.role == "x" or operand.format is None or operand.axes[0] == op.out.axes[0]
 
 
+def _is_weight(op: Op, operand: Operand) -> bool:
+    """What llama.cpp would load from a model: matrices, tables of rows, and a norm's weight and bias."""
+    is_table = operand.format is None and any(it.points_into == operand.axes[0] for it in op.operands)
+    return operand.role in (op.packs, "weight", "bias") or (is_table and not op.updates)
+
+
 class GraphBuilder(ExitStack):
-    """One graph, and the memory that it holds. A path other than `vec_dot` and `batch` keeps the weights in the extra
-    buffer of its name. With `views`, each row of an operand is followed by poison that is no part of it."""
+    """One graph, and the memory that it holds. Weights have a buffer of their own, as in llama.cpp. On a path other
+    than `vec_dot` and `batch`, that is the extra buffer of its name. With `views`, each row of an operand is followed
+    by poison that is no part of it, and a matrix is then a cache and no weight."""
 
     def __init__(self, ggml: GgmlLibrary, path: str, views: bool = False) -> None:
         super().__init__()
         self._ggml, self._api, self._worker, self._path, self._views = ggml, ggml.api, ggml.worker, path, views
         self._context, self._weights_context = self._new_context(), 0
+        self._rearranges = path not in ("vec_dot", "batch")
         self._contents: dict[int, Array] = {}  # by tensor
         self._tensors: dict[str, int] = {}  # those of the last case, by role
         self.has_views = self.has_blank_leaf = False
@@ -196,9 +206,10 @@ class GraphBuilder(ExitStack):
         operand = next(it for it in op.operands if it.role == role)
         shape = (*lines, case.k) if lines and operand.axes == Op.out.axes else case.extents_of(operand)
         fmt, (length, *outer) = op.format_of(operand), [*reversed(shape), 1, 1, 1][:4]
-        if role == op.packs and self._path not in ("vec_dot", "batch"):
-            context = self._weights_context = self._new_context()
         gap = VIEW_GAP if self._views and _may_be_a_view(op, operand) else 0
+        is_weight = role == op.packs if self._rearranges else _is_weight(op, operand)
+        if is_weight and not gap:
+            context = self._weights_context = self._weights_context or self._new_context()
         whole = self._api("ggml_new_tensor_4d", context, fmt.id, length + gap, *outer)
         if not gap:
             self._contents[whole] = case[role]
@@ -208,16 +219,21 @@ class GraphBuilder(ExitStack):
         strides = accumulate(outer[:2], operator.mul, initial=fmt.row_bytes(length + gap))
         return self._api("ggml_view_4d", context, whole, length, *outer, *strides, 0)
 
+    def _place_weights(self) -> None:
+        ggml = self._ggml
+        if not (buffer_type := ggml.extra_buffers.get(self._path) if self._rearranges else ggml.own_buffer):
+            raise Declined(UNSUPPORTED)
+        buffer = self._api("ggml_backend_alloc_ctx_tensors_from_buft", self._weights_context, buffer_type)
+        # A device may pack what is set in such a buffer, so it is marked first.
+        self._api("ggml_backend_buffer_set_usage", self._owned(buffer, "ggml_backend_buffer_free"), USAGE_WEIGHTS)
+
     def finish(self, result: int) -> ReadyGraph:
         """All that the graph computes starts as poison, so that a node which does nothing cannot pass."""
         api, backend = self._api, self._ggml.backend
         handle = api("ggml_new_graph", self._context)
         api("ggml_build_forward_expand", handle, result)
         if self._weights_context:
-            if not (buffer_type := self._ggml.extra_buffers.get(self._path)):
-                raise Declined(UNSUPPORTED)
-            buffer = api("ggml_backend_alloc_ctx_tensors_from_buft", self._weights_context, buffer_type)
-            self._owned(buffer, "ggml_backend_buffer_free")
+            self._place_weights()
         # Before any upload: one that an extra buffer does not support follows a null pointer.
         for index in range(api("ggml_graph_n_nodes", handle, returns="i")):
             if not api("ggml_backend_supports_op", backend, api("ggml_graph_node", handle, index)) & 0xFF:

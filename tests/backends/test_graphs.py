@@ -1,6 +1,7 @@
 """ggml's graph ops as subjects, on real libraries and on copies with a function taken out."""
 
 import shutil
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -8,11 +9,13 @@ import pytest
 
 import parity
 from parity.errors import ParityError
-from parity.ops import OPS, all_ops
+from parity.inputs.noise import Noise
+from parity.jobs.backend import open_backend
+from parity.ops import OPS, all_ops, op_named
 from parity.ops.base import Outcome
 from parity.ops.fusions import fed, fusions_of
 from parity.report.terminal import render
-from parity.subjects.backend import PLAIN, BackendSubject
+from parity.subjects.backend import PLAIN, BackendSubject, Way
 from parity.subjects.ggml_files import unchecked_exports
 
 
@@ -132,3 +135,31 @@ def test_bad_requests_say_why(conda_llama):
         parity.check(backend="BLAS")
     with pytest.raises(ParityError, match="leave out --lib"):
         parity.check(backend="BLAS", llama=conda_llama, lib="x.so")
+
+
+def test_an_out_of_tree_backend_that_cannot_be_loaded_says_why(conda_llama, monkeypatch, tmp_path):
+    monkeypatch.setenv("GGML_BACKEND_PATH", str(tmp_path / "libggml-mine.so"))
+    with pytest.raises(ParityError, match=r"GGML_BACKEND_PATH names: .*libggml-mine\.so: cannot open"):
+        parity.check(backend="Mine", llama=conda_llama, select="rms_norm")
+
+
+@pytest.mark.parametrize(
+    ("op", "way", "weights"),
+    [("matmul Q8_0", PLAIN, {"w"}), ("matmul Q8_0", Way(views=True), set()), ("get_rows Q8_0", PLAIN, {"x"})],
+)
+def test_weights_are_set_in_a_buffer_that_is_marked_so(conda_llama, op, way, weights):
+    op = op_named(op)
+    case = op.random(Noise("weights"), dict.fromkeys(op.largest, 3) | {"k": 64, "tokens": 2})
+    with closing(open_backend("CPU", conda_llama, 5)) as backend:
+        api, marked = backend.api, set()
+
+        def watched(name, *arguments, **options):
+            if name == "ggml_backend_tensor_set":
+                buffer = int.from_bytes(backend.worker.read(arguments[0] + 8, 8), "little")  # its second field
+                if api("ggml_backend_buffer_get_usage", buffer, returns="i") == 1:
+                    marked.update(role for role, it in case.operands.items() if it.nbytes == arguments[-1])
+            return api(name, *arguments, **options)
+
+        backend.api = watched
+        BackendSubject(backend, op, backend.paths(op)[len(op.paths) > 1]).run(case, way=way)
+    assert marked == weights
