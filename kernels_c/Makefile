@@ -1,6 +1,7 @@
 # Builds $(BUILD)/<isa>/libparity_kernels.so for the ISAs of targets.toml.
 #   make                 every ISA whose compiler is here       CC=clang       also for the other architecture
 #   make avx2 neon       those ISAs, or an error                WERROR=1       warnings are errors
+#   make dispatch        one library that holds the host's ISAs and chooses as it runs, shared and static
 #   make install ISA=avx2 [PREFIX=/usr/local] [DESTDIR=]        EXTRA_CFLAGS=  goes last
 
 BUILD ?= ../build
@@ -11,7 +12,7 @@ LIBRARY := libparity_kernels.so
 # One pass turns the table into assignments of a word each, such as `ISAS+=avx2` and `isa.avx2.flags+=-mf16c`.
 READ_TABLE := { sub(/\#.*/, ""); is_heading = /^\[/; gsub(/\[|\]|",?/, " ") } \
     is_heading { entry = $$1; if (entry ~ /^isa\./) print "ISAS+=" substr(entry, 5) } \
-    $$1 ~ /^(title|arch|sources|flags|triple)$$/ { for (i = 3; i <= NF; i++) print entry "." $$1 "+=" $$i }
+    $$1 ~ /^(title|arch|sources|flags|features|needs_tiles|model|triple)$$/ { for (i = 3; i <= NF; i++) print entry "." $$1 "+=" $$i }
 ISAS :=
 $(foreach assignment,$(shell awk '$(READ_TABLE)' targets.toml),$(eval $(assignment)))
 
@@ -29,42 +30,35 @@ compiler = $(if $(call is_foreign,$1),$(call cross_compiler,$1),$(CC)) $(isa.$1.
 # The compiler's own vectorizer stays off: `_ref` must be scalar, and GCC 12.2 gets Q5_0 loops wrong for VNNI.
 # Clang leaves a sanitizer's symbols for the program to supply, so only then may any be undefined.
 FLAGS := -std=c11 -O2 -Wall -Wextra $(if $(filter 1,$(WERROR)),-Werror) -ffp-contract=off -fno-math-errno \
-    -fno-tree-vectorize -fno-tree-slp-vectorize -fPIC -fvisibility=hidden -shared -Wl,-Bsymbolic \
-    -Wl,-soname,$(LIBRARY) $(if $(findstring -fsanitize,$(EXTRA_CFLAGS)),,-Wl,--no-undefined)
-command = $(call compiler,$1) $(FLAGS) -I. $(addprefix -I,$(isa.$1.sources)) \
-    -DPARITY_IMPL_NAME='"$(isa.$1.title)"' $(call files,$1,c) -lm $(EXTRA_CFLAGS)
+    -fno-tree-vectorize -fno-tree-slp-vectorize -fPIC -fvisibility=hidden $(if $(CC_IS_CLANG),-Qunused-arguments) -I.
+LINK_FLAGS := -shared -Wl,-Bsymbolic -Wl,-soname,$(LIBRARY) -lm \
+    $(if $(findstring -fsanitize,$(EXTRA_CFLAGS)),,-Wl,--no-undefined)
+command = $(call compiler,$1) $(FLAGS) $(addprefix -I,$(isa.$1.sources)) \
+    -DPARITY_IMPL_NAME='"$(isa.$1.title)"' $(EXTRA_CFLAGS)
 
 quote = '$(subst ','\'',$1)'
 
-# A library is fresh when its `inputs` file still gives the compiler, the command and the checksum of every source
-# and header. Unlike file times and make's own targets, that survives a new compiler and paths with spaces.
-# $2 is what to do when the ISA's compiler is missing or refuses its flags.
-define build
-set -e; folder=$(call quote,$(BUILD)/$1); \
-inputs=$$($(call compiler,$1) --version 2>&1 || :; echo $(call quote,$(call command,$1)); \
-    cksum parity_kernels.h $(call files,$1,[ch])); \
-if [ -f "$$folder/$(LIBRARY)" ] && [ "$$inputs" = "$$(cat "$$folder/inputs" 2>/dev/null)" ]; then exit 0; fi; \
-rm -f "$$folder/inputs" "$$folder/$(LIBRARY)"; mkdir -p $(call quote,$(BUILD)); \
-TMPDIR=$$(mktemp -d $(call quote,$(BUILD)/.$1.XXXXXX)); export TMPDIR; \
-trap 'rm -rf "$$TMPDIR"' EXIT; trap 'exit 1' HUP INT TERM; \
-if ! echo '#include <string.h>' | $(call compiler,$1) -shared -x c - -o "$$TMPDIR/probe" 2>"$$TMPDIR/log"; then \
-    reason="cannot compile with $(strip $(call compiler,$1)): $$(head -n 1 "$$TMPDIR/log")"; $2; fi; \
-echo "building $1"; \
-$(call command,$1) -o "$$TMPDIR/partial"; \
-mkdir -p "$$folder"; mv -f "$$TMPDIR/partial" "$$folder/$(LIBRARY)"; \
-printf '%s\n' "$$inputs" >"$$folder/inputs"
-endef
+# What scripts/steps.sh wants to know about the build $1.
+settings = BUILD=$(call quote,$(BUILD)) NAME=$1 COMPILER=$(call quote,$(strip $(call compiler,$1))) \
+    COMMAND=$(call quote,$(call command,$1)) LINK_FLAGS=$(call quote,$(LINK_FLAGS))
 
-OPTIONAL := $(addprefix optional-,$(filter-out scalar,$(ISAS)))
-.PHONY: all install $(ISAS) $(OPTIONAL)
+MODELS := $(foreach isa,$(ISAS),$(isa.$(isa).model))
+DISPATCHED := $(foreach isa,$(filter-out $(MODELS),$(ISAS)),$(if $(call is_foreign,$(isa)),,$(isa)))
+optional = $(patsubst optional-scalar,scalar,$(addprefix optional-,$1))
+OPTIONAL := $(addprefix optional-,$(ISAS))
+.PHONY: all dispatch install $(ISAS) $(OPTIONAL)
 
-all: scalar $(OPTIONAL)
+all: $(call optional,$(ISAS))
 
 $(ISAS):
-	@$(call build,$@,echo "$@: $$reason" >&2; exit 1)
+	@$(call settings,$@) sh scripts/build_isa.sh required $(call files,$@,[ch])
 
 $(OPTIONAL): optional-%:
-	@$(call build,$*,echo "skipped $*: $$reason"; exit 0)
+	@$(call settings,$*) sh scripts/build_isa.sh optional $(call files,$*,[ch])
+
+dispatch: $(call optional,$(DISPATCHED))
+	@$(call settings,dispatch) sh scripts/build_dispatch.sh \
+	    $(foreach isa,$(DISPATCHED),'$(isa) $(or $(isa.$(isa).needs_tiles),false) $(isa.$(isa).features)')
 
 installed = $(call quote,$(DESTDIR)$(PREFIX)/$1)
 

@@ -7,8 +7,15 @@
  *   - take `void *` buffers at any alignment, and `float *` buffers at a float's;
  *   - take sizes that are not negative, 0 included; K and n are multiples of the block's length;
  *   - expect the default floating-point mode: round to nearest, subnormals not flushed.
- * A `_ref` twin is plain scalar code, the same in every build. The `amx` build's caller must first get
- * permission for tile data from Linux: syscall(SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, 18).
+ * A `_ref` twin is plain scalar code, the same in every build.
+ *
+ * Names. PARITY_FN(void, add_f32, (...)) declares parity_add_f32, and plain add_f32 as well unless PARITY_PREFIXED_ONLY
+ * is defined. Shared libraries have both names, and the static library only the first.
+ *
+ * The `dispatch` library holds a build for each ISA. Its first call, from any thread, chooses the best that the CPU
+ * runs, or the one that the environment's PARITY_KERNELS_ISA names, for the life of the process. It asks Linux for
+ * AMX tiles itself. A library for one ISA does not check the CPU, and the caller of `amx` must first get
+ * permission for tile data: syscall(SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, 18).
  *
  * Blocks are GGUF's, little-endian. Weights W pair with activations X:
  *
@@ -33,8 +40,17 @@ extern "C" {
 #endif
 #pragma GCC visibility push(default)
 
+#ifdef PARITY_PREFIXED_ONLY
+#define PARITY_FN(type, name, parameters) type parity_##name parameters
+#else
+#define PARITY_FN(type, name, parameters) type parity_##name parameters; type name parameters
+#endif
+
+/* NULL, or why the `dispatch` library cannot obey PARITY_KERNELS_ISA. Any other function then prints this and aborts. */
+const char *parity_refusal(void);
+
 /* The build's name, such as "AVX-512 VNNI". The string is static. */
-const char *gemm_batch_int8_impl_name(void);
+PARITY_FN(const char *, gemm_batch_int8_impl_name, (void));
 
 /* ---- Matrix products: C[M,N] = A[M,K] x B[N,K]^T ----
  *
@@ -54,120 +70,122 @@ const char *gemm_batch_int8_impl_name(void);
  *   q3_k, q6_k                 a[l] += (dw * dx) * S[l], where S[l] covers the elements whose index is l mod 8;
  *                              after the last block, s += a[0], s += a[1], ... s += a[7]
  *   q4_k, q5_k                 as q3_k, and each block also does s -= (dmin * dx) * Z */
-void gemm_nt_q4_0_q8_0(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
-void gemm_nt_q4_1_q8_1(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
-void gemm_nt_q5_0_q8_0(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
-void gemm_nt_q5_1_q8_1(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
-void gemm_nt_q8_0_q8_0(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
-void gemm_nt_q2_k_q8_k(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
-void gemm_nt_q3_k_q8_k(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
-void gemm_nt_q4_k_q8_k(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
-void gemm_nt_q5_k_q8_k(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
-void gemm_nt_q6_k_q8_k(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
-void gemm_nt_iq4_nl_q8_0(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
-void gemm_nt_iq4_xs_q8_k(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
-void gemm_nt_mxfp4_q8_0(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
+PARITY_FN(void, gemm_nt_q4_0_q8_0, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_q4_1_q8_1, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_q5_0_q8_0, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_q5_1_q8_1, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_q8_0_q8_0, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_q2_k_q8_k, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_q3_k_q8_k, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_q4_k_q8_k, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_q5_k_q8_k, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_q6_k_q8_k, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_iq4_nl_q8_0, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_iq4_xs_q8_k, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_mxfp4_q8_0, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
 
-void gemm_nt_q4_0_q8_0_ref(const void *A, const void *B, float *C, int M, int N, int K);
-void gemm_nt_q4_1_q8_1_ref(const void *A, const void *B, float *C, int M, int N, int K);
-void gemm_nt_q5_0_q8_0_ref(const void *A, const void *B, float *C, int M, int N, int K);
-void gemm_nt_q5_1_q8_1_ref(const void *A, const void *B, float *C, int M, int N, int K);
-void gemm_nt_q8_0_q8_0_ref(const void *A, const void *B, float *C, int M, int N, int K);
-void gemm_nt_q2_k_q8_k_ref(const void *A, const void *B, float *C, int M, int N, int K);
-void gemm_nt_q3_k_q8_k_ref(const void *A, const void *B, float *C, int M, int N, int K);
-void gemm_nt_q4_k_q8_k_ref(const void *A, const void *B, float *C, int M, int N, int K);
-void gemm_nt_q5_k_q8_k_ref(const void *A, const void *B, float *C, int M, int N, int K);
-void gemm_nt_q6_k_q8_k_ref(const void *A, const void *B, float *C, int M, int N, int K);
-void gemm_nt_iq4_nl_q8_0_ref(const void *A, const void *B, float *C, int M, int N, int K);
-void gemm_nt_iq4_xs_q8_k_ref(const void *A, const void *B, float *C, int M, int N, int K);
-void gemm_nt_mxfp4_q8_0_ref(const void *A, const void *B, float *C, int M, int N, int K);
+PARITY_FN(void, gemm_nt_q4_0_q8_0_ref, (const void *A, const void *B, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_q4_1_q8_1_ref, (const void *A, const void *B, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_q5_0_q8_0_ref, (const void *A, const void *B, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_q5_1_q8_1_ref, (const void *A, const void *B, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_q8_0_q8_0_ref, (const void *A, const void *B, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_q2_k_q8_k_ref, (const void *A, const void *B, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_q3_k_q8_k_ref, (const void *A, const void *B, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_q4_k_q8_k_ref, (const void *A, const void *B, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_q5_k_q8_k_ref, (const void *A, const void *B, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_q6_k_q8_k_ref, (const void *A, const void *B, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_iq4_nl_q8_0_ref, (const void *A, const void *B, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_iq4_xs_q8_k_ref, (const void *A, const void *B, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_mxfp4_q8_0_ref, (const void *A, const void *B, float *C, int M, int N, int K));
 
 /* ---- Matrix products over weights packed beforehand: the same bits, sooner ----
  *
- * pack_W rearranges B[N,K] into `packed`, and writes all of its packed_size_W(N, K) bytes. The layout is
- * private to the build that wrote it; it holds no pointers, so it may be moved. A 64-byte boundary is fastest.
+ * pack_W rearranges B[N,K] into `packed`, and writes all of its packed_size_W(N, K) bytes. The layout and
+ * the sizes differ between ISAs and between versions, so never store packed weights or give them to another process,
+ * where the `dispatch` library may choose otherwise. They hold no pointers, so they may be moved in memory. A 64-byte
+ * boundary is fastest.
  *
  * gemm_packed_W_X takes the N and K that pack_W took. It writes the columns row_begin <= n < row_end of C[M,N]
  * and no others, for any 0 <= row_begin <= row_end <= N; bias and C are still those of the whole matrix.
  * Ranges that start at a multiple of 64 waste no work. `workspace` is workspace_size_W(M, K) bytes, whose
  * contents mean nothing before or after the call. Concurrent calls may share all but the workspace. */
-size_t packed_size_q4_0(int N, int K);
-size_t workspace_size_q4_0(int M, int K);
-void pack_q4_0(const void *B, void *packed, int N, int K);
-void gemm_packed_q4_0_q8_0(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K,
-                           int row_begin, int row_end, void *workspace);
+PARITY_FN(size_t, packed_size_q4_0, (int N, int K));
+PARITY_FN(size_t, workspace_size_q4_0, (int M, int K));
+PARITY_FN(void, pack_q4_0, (const void *B, void *packed, int N, int K));
+PARITY_FN(void, gemm_packed_q4_0_q8_0, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
+          int K, int row_begin, int row_end, void *workspace));
 
-size_t packed_size_q4_1(int N, int K);
-size_t workspace_size_q4_1(int M, int K);
-void pack_q4_1(const void *B, void *packed, int N, int K);
-void gemm_packed_q4_1_q8_1(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K,
-                           int row_begin, int row_end, void *workspace);
+PARITY_FN(size_t, packed_size_q4_1, (int N, int K));
+PARITY_FN(size_t, workspace_size_q4_1, (int M, int K));
+PARITY_FN(void, pack_q4_1, (const void *B, void *packed, int N, int K));
+PARITY_FN(void, gemm_packed_q4_1_q8_1, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
+          int K, int row_begin, int row_end, void *workspace));
 
-size_t packed_size_q5_0(int N, int K);
-size_t workspace_size_q5_0(int M, int K);
-void pack_q5_0(const void *B, void *packed, int N, int K);
-void gemm_packed_q5_0_q8_0(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K,
-                           int row_begin, int row_end, void *workspace);
+PARITY_FN(size_t, packed_size_q5_0, (int N, int K));
+PARITY_FN(size_t, workspace_size_q5_0, (int M, int K));
+PARITY_FN(void, pack_q5_0, (const void *B, void *packed, int N, int K));
+PARITY_FN(void, gemm_packed_q5_0_q8_0, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
+          int K, int row_begin, int row_end, void *workspace));
 
-size_t packed_size_q5_1(int N, int K);
-size_t workspace_size_q5_1(int M, int K);
-void pack_q5_1(const void *B, void *packed, int N, int K);
-void gemm_packed_q5_1_q8_1(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K,
-                           int row_begin, int row_end, void *workspace);
+PARITY_FN(size_t, packed_size_q5_1, (int N, int K));
+PARITY_FN(size_t, workspace_size_q5_1, (int M, int K));
+PARITY_FN(void, pack_q5_1, (const void *B, void *packed, int N, int K));
+PARITY_FN(void, gemm_packed_q5_1_q8_1, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
+          int K, int row_begin, int row_end, void *workspace));
 
-size_t packed_size_q8_0(int N, int K);
-size_t workspace_size_q8_0(int M, int K);
-void pack_q8_0(const void *B, void *packed, int N, int K);
-void gemm_packed_q8_0_q8_0(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K,
-                           int row_begin, int row_end, void *workspace);
+PARITY_FN(size_t, packed_size_q8_0, (int N, int K));
+PARITY_FN(size_t, workspace_size_q8_0, (int M, int K));
+PARITY_FN(void, pack_q8_0, (const void *B, void *packed, int N, int K));
+PARITY_FN(void, gemm_packed_q8_0_q8_0, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
+          int K, int row_begin, int row_end, void *workspace));
 
-size_t packed_size_q2_k(int N, int K);
-size_t workspace_size_q2_k(int M, int K);
-void pack_q2_k(const void *B, void *packed, int N, int K);
-void gemm_packed_q2_k_q8_k(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K,
-                           int row_begin, int row_end, void *workspace);
+PARITY_FN(size_t, packed_size_q2_k, (int N, int K));
+PARITY_FN(size_t, workspace_size_q2_k, (int M, int K));
+PARITY_FN(void, pack_q2_k, (const void *B, void *packed, int N, int K));
+PARITY_FN(void, gemm_packed_q2_k_q8_k, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
+          int K, int row_begin, int row_end, void *workspace));
 
-size_t packed_size_q3_k(int N, int K);
-size_t workspace_size_q3_k(int M, int K);
-void pack_q3_k(const void *B, void *packed, int N, int K);
-void gemm_packed_q3_k_q8_k(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K,
-                           int row_begin, int row_end, void *workspace);
+PARITY_FN(size_t, packed_size_q3_k, (int N, int K));
+PARITY_FN(size_t, workspace_size_q3_k, (int M, int K));
+PARITY_FN(void, pack_q3_k, (const void *B, void *packed, int N, int K));
+PARITY_FN(void, gemm_packed_q3_k_q8_k, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
+          int K, int row_begin, int row_end, void *workspace));
 
-size_t packed_size_q4_k(int N, int K);
-size_t workspace_size_q4_k(int M, int K);
-void pack_q4_k(const void *B, void *packed, int N, int K);
-void gemm_packed_q4_k_q8_k(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K,
-                           int row_begin, int row_end, void *workspace);
+PARITY_FN(size_t, packed_size_q4_k, (int N, int K));
+PARITY_FN(size_t, workspace_size_q4_k, (int M, int K));
+PARITY_FN(void, pack_q4_k, (const void *B, void *packed, int N, int K));
+PARITY_FN(void, gemm_packed_q4_k_q8_k, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
+          int K, int row_begin, int row_end, void *workspace));
 
-size_t packed_size_q5_k(int N, int K);
-size_t workspace_size_q5_k(int M, int K);
-void pack_q5_k(const void *B, void *packed, int N, int K);
-void gemm_packed_q5_k_q8_k(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K,
-                           int row_begin, int row_end, void *workspace);
+PARITY_FN(size_t, packed_size_q5_k, (int N, int K));
+PARITY_FN(size_t, workspace_size_q5_k, (int M, int K));
+PARITY_FN(void, pack_q5_k, (const void *B, void *packed, int N, int K));
+PARITY_FN(void, gemm_packed_q5_k_q8_k, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
+          int K, int row_begin, int row_end, void *workspace));
 
-size_t packed_size_q6_k(int N, int K);
-size_t workspace_size_q6_k(int M, int K);
-void pack_q6_k(const void *B, void *packed, int N, int K);
-void gemm_packed_q6_k_q8_k(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K,
-                           int row_begin, int row_end, void *workspace);
+PARITY_FN(size_t, packed_size_q6_k, (int N, int K));
+PARITY_FN(size_t, workspace_size_q6_k, (int M, int K));
+PARITY_FN(void, pack_q6_k, (const void *B, void *packed, int N, int K));
+PARITY_FN(void, gemm_packed_q6_k_q8_k, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
+          int K, int row_begin, int row_end, void *workspace));
 
-size_t packed_size_iq4_nl(int N, int K);
-size_t workspace_size_iq4_nl(int M, int K);
-void pack_iq4_nl(const void *B, void *packed, int N, int K);
-void gemm_packed_iq4_nl_q8_0(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K,
-                             int row_begin, int row_end, void *workspace);
+PARITY_FN(size_t, packed_size_iq4_nl, (int N, int K));
+PARITY_FN(size_t, workspace_size_iq4_nl, (int M, int K));
+PARITY_FN(void, pack_iq4_nl, (const void *B, void *packed, int N, int K));
+PARITY_FN(void, gemm_packed_iq4_nl_q8_0, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
+          int K, int row_begin, int row_end, void *workspace));
 
-size_t packed_size_iq4_xs(int N, int K);
-size_t workspace_size_iq4_xs(int M, int K);
-void pack_iq4_xs(const void *B, void *packed, int N, int K);
-void gemm_packed_iq4_xs_q8_k(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K,
-                             int row_begin, int row_end, void *workspace);
+PARITY_FN(size_t, packed_size_iq4_xs, (int N, int K));
+PARITY_FN(size_t, workspace_size_iq4_xs, (int M, int K));
+PARITY_FN(void, pack_iq4_xs, (const void *B, void *packed, int N, int K));
+PARITY_FN(void, gemm_packed_iq4_xs_q8_k, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
+          int K, int row_begin, int row_end, void *workspace));
 
-size_t packed_size_mxfp4(int N, int K);
-size_t workspace_size_mxfp4(int M, int K);
-void pack_mxfp4(const void *B, void *packed, int N, int K);
-void gemm_packed_mxfp4_q8_0(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K,
-                            int row_begin, int row_end, void *workspace);
+PARITY_FN(size_t, packed_size_mxfp4, (int N, int K));
+PARITY_FN(size_t, workspace_size_mxfp4, (int M, int K));
+PARITY_FN(void, pack_mxfp4, (const void *B, void *packed, int N, int K));
+PARITY_FN(void, gemm_packed_mxfp4_q8_0, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
+          int K, int row_begin, int row_end, void *workspace));
 
 /* ---- Dequantizers: n elements, as blocks in src, to n floats in dst ----
  *
@@ -178,37 +196,37 @@ void gemm_packed_mxfp4_q8_0(const void *A, const void *packed, const float *bias
  *   q3_k, q6_k, iq4_xs                (d * scale) * q
  *   q2_k, q4_k, q5_k                  (d * scale) * q - dmin * min
  *   f16, bf16                         the same value; n is any count. A NaN stays a NaN */
-void dequant_q4_0(const void *src, float *dst, int64_t n);
-void dequant_q4_1(const void *src, float *dst, int64_t n);
-void dequant_q5_0(const void *src, float *dst, int64_t n);
-void dequant_q5_1(const void *src, float *dst, int64_t n);
-void dequant_q8_0(const void *src, float *dst, int64_t n);
-void dequant_q2_k(const void *src, float *dst, int64_t n);
-void dequant_q3_k(const void *src, float *dst, int64_t n);
-void dequant_q4_k(const void *src, float *dst, int64_t n);
-void dequant_q5_k(const void *src, float *dst, int64_t n);
-void dequant_q6_k(const void *src, float *dst, int64_t n);
-void dequant_iq4_nl(const void *src, float *dst, int64_t n);
-void dequant_iq4_xs(const void *src, float *dst, int64_t n);
-void dequant_mxfp4(const void *src, float *dst, int64_t n);
-void dequant_f16(const void *src, float *dst, int64_t n);
-void dequant_bf16(const void *src, float *dst, int64_t n);
+PARITY_FN(void, dequant_q4_0, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_q4_1, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_q5_0, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_q5_1, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_q8_0, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_q2_k, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_q3_k, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_q4_k, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_q5_k, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_q6_k, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_iq4_nl, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_iq4_xs, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_mxfp4, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_f16, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_bf16, (const void *src, float *dst, int64_t n));
 
-void dequant_q4_0_ref(const void *src, float *dst, int64_t n);
-void dequant_q4_1_ref(const void *src, float *dst, int64_t n);
-void dequant_q5_0_ref(const void *src, float *dst, int64_t n);
-void dequant_q5_1_ref(const void *src, float *dst, int64_t n);
-void dequant_q8_0_ref(const void *src, float *dst, int64_t n);
-void dequant_q2_k_ref(const void *src, float *dst, int64_t n);
-void dequant_q3_k_ref(const void *src, float *dst, int64_t n);
-void dequant_q4_k_ref(const void *src, float *dst, int64_t n);
-void dequant_q5_k_ref(const void *src, float *dst, int64_t n);
-void dequant_q6_k_ref(const void *src, float *dst, int64_t n);
-void dequant_iq4_nl_ref(const void *src, float *dst, int64_t n);
-void dequant_iq4_xs_ref(const void *src, float *dst, int64_t n);
-void dequant_mxfp4_ref(const void *src, float *dst, int64_t n);
-void dequant_f16_ref(const void *src, float *dst, int64_t n);
-void dequant_bf16_ref(const void *src, float *dst, int64_t n);
+PARITY_FN(void, dequant_q4_0_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_q4_1_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_q5_0_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_q5_1_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_q8_0_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_q2_k_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_q3_k_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_q4_k_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_q5_k_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_q6_k_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_iq4_nl_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_iq4_xs_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_mxfp4_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_f16_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_bf16_ref, (const void *src, float *dst, int64_t n));
 
 /* ---- Quantizers: n floats in src to n elements, as blocks in dst ----
  *
@@ -220,17 +238,17 @@ void dequant_bf16_ref(const void *src, float *dst, int64_t n);
  *
  * A block's input must be finite, and its largest magnitude 0 or at least 1e-35. Other input is safe, but the
  * bytes of that block are unspecified, as they are in llama.cpp. */
-void quant_q8_0(const float *src, void *dst, int64_t n);
-void quant_q8_1(const float *src, void *dst, int64_t n);
-void quant_q8_k(const float *src, void *dst, int64_t n);
-void quant_f16(const float *src, void *dst, int64_t n);
-void quant_bf16(const float *src, void *dst, int64_t n);
+PARITY_FN(void, quant_q8_0, (const float *src, void *dst, int64_t n));
+PARITY_FN(void, quant_q8_1, (const float *src, void *dst, int64_t n));
+PARITY_FN(void, quant_q8_k, (const float *src, void *dst, int64_t n));
+PARITY_FN(void, quant_f16, (const float *src, void *dst, int64_t n));
+PARITY_FN(void, quant_bf16, (const float *src, void *dst, int64_t n));
 
-void quant_q8_0_ref(const float *src, void *dst, int64_t n);
-void quant_q8_1_ref(const float *src, void *dst, int64_t n);
-void quant_q8_k_ref(const float *src, void *dst, int64_t n);
-void quant_f16_ref(const float *src, void *dst, int64_t n);
-void quant_bf16_ref(const float *src, void *dst, int64_t n);
+PARITY_FN(void, quant_q8_0_ref, (const float *src, void *dst, int64_t n));
+PARITY_FN(void, quant_q8_1_ref, (const float *src, void *dst, int64_t n));
+PARITY_FN(void, quant_q8_k_ref, (const float *src, void *dst, int64_t n));
+PARITY_FN(void, quant_f16_ref, (const float *src, void *dst, int64_t n));
+PARITY_FN(void, quant_bf16_ref, (const float *src, void *dst, int64_t n));
 
 /* ---- The rest of a decoder. None of these has a `_ref` twin; the `scalar` build has them in scalar code ----
  *
@@ -240,34 +258,34 @@ void quant_bf16_ref(const float *src, void *dst, int64_t n);
 
 /* As the products above, for attention and for unquantized weights. The strides are the bytes from one row to the
  * next. The products w * x are summed in element order in double, from +0. */
-void gemm_nt_f32_f32(const void *A, const void *B, const float *bias, float *C, int M, int N, int K,
-                     size_t a_stride, size_t b_stride);
-void gemm_nt_f16_f32(const void *A, const void *B, const float *bias, float *C, int M, int N, int K,
-                     size_t a_stride, size_t b_stride);
-void gemm_nt_bf16_bf16(const void *A, const void *B, const float *bias, float *C, int M, int N, int K,
-                       size_t a_stride, size_t b_stride);
+PARITY_FN(void, gemm_nt_f32_f32, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K,
+          size_t a_stride, size_t b_stride));
+PARITY_FN(void, gemm_nt_f16_f32, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K,
+          size_t a_stride, size_t b_stride));
+PARITY_FN(void, gemm_nt_bf16_bf16, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K,
+          size_t a_stride, size_t b_stride));
 
 /* out[i] = table[indices[i]], dequantized, for i < rows. Every index must be a row of the table. */
-void get_rows_q4_0(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
-void get_rows_q4_1(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
-void get_rows_q5_0(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
-void get_rows_q5_1(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
-void get_rows_q8_0(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
-void get_rows_q2_k(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
-void get_rows_q3_k(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
-void get_rows_q4_k(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
-void get_rows_q5_k(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
-void get_rows_q6_k(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
-void get_rows_iq4_nl(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
-void get_rows_iq4_xs(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
-void get_rows_mxfp4(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
-void get_rows_f32(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
-void get_rows_f16(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
-void get_rows_bf16(const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k);
+PARITY_FN(void, get_rows_q4_0, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_q4_1, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_q5_0, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_q5_1, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_q8_0, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_q2_k, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_q3_k, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_q4_k, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_q5_k, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_q6_k, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_iq4_nl, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_iq4_xs, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_mxfp4, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_f32, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_f16, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_bf16, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
 
 /* The KV store: cache[indices[i]] = x[i], rounded as by quant_f16, for i < rows. Other rows are left alone. */
-void set_rows_f32(const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k);
-void set_rows_f16(const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k);
+PARITY_FN(void, set_rows_f32, (const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k));
+PARITY_FN(void, set_rows_f16, (const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k));
 
 /* The same for other caches. bf16 and q8_0 are as by their quantizers above. For the others k is a multiple of 32, x is
  * finite, `peak` is a block's first value of largest magnitude, and 1 / 0 counts as 0. d and m are stored as halves.
@@ -276,31 +294,31 @@ void set_rows_f16(const float *x, const int64_t *indices, void *cache, int64_t r
  *   q4_1, q5_1   m = min(x);  d = (max(x) - m) / top, where top is 15 or 31;  code = (x - m) * (1 / d) + 0.5, cut
  *   iq4_nl       q = the level nearest to x * (1 / (peak / -127)), the higher at a tie;  w = (x * x) * q;
  *                d = sum(w * x) / sum(w * q), each in element order. Below a peak of 1e-15 the block is all zeros */
-void set_rows_bf16(const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k);
-void set_rows_q8_0(const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k);
-void set_rows_q4_0(const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k);
-void set_rows_q4_1(const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k);
-void set_rows_q5_0(const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k);
-void set_rows_q5_1(const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k);
-void set_rows_iq4_nl(const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k);
+PARITY_FN(void, set_rows_bf16, (const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k));
+PARITY_FN(void, set_rows_q8_0, (const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k));
+PARITY_FN(void, set_rows_q4_0, (const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k));
+PARITY_FN(void, set_rows_q4_1, (const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k));
+PARITY_FN(void, set_rows_q5_0, (const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k));
+PARITY_FN(void, set_rows_q5_1, (const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k));
+PARITY_FN(void, set_rows_iq4_nl, (const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k));
 
-void add_f32(const float *x, const float *y, float *out, int64_t n);
-void mul_f32(const float *x, const float *y, float *out, int64_t n);
-void sub_f32(const float *x, const float *y, float *out, int64_t n);
-void div_f32(const float *x, const float *y, float *out, int64_t n);
-void neg_f32(const float *x, float *out, int64_t n);
-void sqr_f32(const float *x, float *out, int64_t n);
-void sqrt_f32(const float *x, float *out, int64_t n);
+PARITY_FN(void, add_f32, (const float *x, const float *y, float *out, int64_t n));
+PARITY_FN(void, mul_f32, (const float *x, const float *y, float *out, int64_t n));
+PARITY_FN(void, sub_f32, (const float *x, const float *y, float *out, int64_t n));
+PARITY_FN(void, div_f32, (const float *x, const float *y, float *out, int64_t n));
+PARITY_FN(void, neg_f32, (const float *x, float *out, int64_t n));
+PARITY_FN(void, sqr_f32, (const float *x, float *out, int64_t n));
+PARITY_FN(void, sqrt_f32, (const float *x, float *out, int64_t n));
 
 /* x * scale + shift, not fused. A shift of 0 is not added. */
-void scale_f32(const float *x, float *out, int64_t n, float scale, float shift);
+PARITY_FN(void, scale_f32, (const float *x, float *out, int64_t n, float scale, float shift));
 
 /* A NaN becomes `max`. */
-void clamp_f32(const float *x, float *out, int64_t n, float min, float max);
+PARITY_FN(void, clamp_f32, (const float *x, float *out, int64_t n, float min, float max));
 
 /* x, and gate * up, where x or the gate is above 0. Elsewhere +0. */
-void relu_f32(const float *x, float *out, int64_t n);
-void reglu_f32(const float *gate, const float *up, float *out, int64_t n);
+PARITY_FN(void, relu_f32, (const float *x, float *out, int64_t n));
+PARITY_FN(void, reglu_f32, (const float *gate, const float *up, float *out, int64_t n));
 
 /* These call libm for each element. Below, g = min(gate, limit), and u is `up` clamped to -limit and limit.
  *
@@ -310,42 +328,42 @@ void reglu_f32(const float *gate, const float *up, float *out, int64_t n);
  *   geglu_erf     gelu_erf(gate) * up
  *   swiglu_clamp  g / (1 + expf(-g)) * u
  *   swiglu_oai    g / (1 + expf(alpha * -g)) * (u + 1) */
-void exp_f32(const float *x, float *out, int64_t n);
-void tanh_f32(const float *x, float *out, int64_t n);
-void sigmoid_f32(const float *x, float *out, int64_t n);
-void softplus_f32(const float *x, float *out, int64_t n);
-void gelu_erf_f32(const float *x, float *out, int64_t n);
-void geglu_erf_f32(const float *gate, const float *up, float *out, int64_t n);
-void swiglu_clamp_f32(const float *gate, const float *up, float *out, int64_t n, float limit);
-void swiglu_oai_f32(const float *gate, const float *up, float *out, int64_t n, float alpha, float limit);
+PARITY_FN(void, exp_f32, (const float *x, float *out, int64_t n));
+PARITY_FN(void, tanh_f32, (const float *x, float *out, int64_t n));
+PARITY_FN(void, sigmoid_f32, (const float *x, float *out, int64_t n));
+PARITY_FN(void, softplus_f32, (const float *x, float *out, int64_t n));
+PARITY_FN(void, gelu_erf_f32, (const float *x, float *out, int64_t n));
+PARITY_FN(void, geglu_erf_f32, (const float *gate, const float *up, float *out, int64_t n));
+PARITY_FN(void, swiglu_clamp_f32, (const float *gate, const float *up, float *out, int64_t n, float limit));
+PARITY_FN(void, swiglu_oai_f32, (const float *gate, const float *up, float *out, int64_t n, float alpha, float limit));
 
 /* For each row, x * (1 / max(sqrtf(sum), eps)). The squares x * x are summed in element order in double. */
-void l2_norm_f32(const float *x, float *out, int64_t rows, int64_t k, float eps);
+PARITY_FN(void, l2_norm_f32, (const float *x, float *out, int64_t rows, int64_t k, float eps));
 
 /* For each row, (x * (1 / sqrt(mean + eps))) * weight. `weight` is k floats, or NULL. The squares x * x are summed
  * in element order in double, and divided by k in double to give the mean. */
-void rms_norm_f32(const float *x, const float *weight, float *out, int64_t rows, int64_t k, float eps);
+PARITY_FN(void, rms_norm_f32, (const float *x, const float *weight, float *out, int64_t rows, int64_t k, float eps));
 
 /* For each row, ((x - mean) * (1 / sqrt(variance + eps))) * weight + bias. `weight` and `bias` are k floats, or NULL.
  * The mean is a sum in double, rounded to float and divided by k. The variance is summed and divided by k in double;
  * its terms are the squares of x - mean, grouped as the terms of soft_max's sum are. */
-void layer_norm_f32(const float *x, const float *weight, const float *bias, float *out, int64_t rows, int64_t k,
-                    float eps);
+PARITY_FN(void, layer_norm_f32, (const float *x, const float *weight, const float *bias, float *out, int64_t rows,
+          int64_t k, float eps));
 
 /* Each row times 1 / sqrtf(k), and then (u, v) becomes (u + v, u - v) at the distances 1, 2, 4, ... k is a power of two. */
-void hadamard_f32(const float *x, float *out, int64_t rows, int64_t k);
+PARITY_FN(void, hadamard_f32, (const float *x, float *out, int64_t rows, int64_t k));
 
 /* 0 up to -10, and x from 10. Between them, with h = x rounded to half precision, and rounded to it again:
  * 0.5 * h * (1 + tanhf(sqrt(2 / pi) * h * (1 + 0.044715 * h * h))) */
-void gelu_f32(const float *x, float *out, int64_t k);
+PARITY_FN(void, gelu_f32, (const float *x, float *out, int64_t k));
 
 /* gelu(gate) * up, but +0 for a gate up to -10. */
-void geglu_f32(const float *gate, const float *up, float *out, int64_t k);
+PARITY_FN(void, geglu_f32, (const float *gate, const float *up, float *out, int64_t k));
 
 /* These take one row: x / (1 + exp(-1.702 * x)) with llama.cpp's polynomial exp, but x * (1 / (1 + expf(-1.702 * x)))
  * for the last k % 4 elements; and that of the gate, times `up`. */
-void gelu_quick_f32(const float *x, float *out, int64_t k);
-void geglu_quick_f32(const float *gate, const float *up, float *out, int64_t k);
+PARITY_FN(void, gelu_quick_f32, (const float *x, float *out, int64_t k));
+PARITY_FN(void, geglu_quick_f32, (const float *gate, const float *up, float *out, int64_t k));
 
 /* These take one row. exp is llama.cpp's polynomial for all but the last k % 4 elements, which take expf.
  *
@@ -354,9 +372,9 @@ void geglu_quick_f32(const float *gate, const float *up, float *out, int64_t k);
  *   soft_max  v = x * scale + mask, where `mask` is k floats or NULL; e = exp(v - max(v)); out = e * (1 / sum).
  *             The sum and its reciprocal are in double. Its terms are (e0 + e1) + (e2 + e3) for each whole group of
  *             four, then the last k % 4 elements */
-void silu_f32(const float *x, float *out, int64_t k);
-void swiglu_f32(const float *gate, const float *up, float *out, int64_t k);
-void soft_max_f32(const float *x, const float *mask, float *out, int64_t k, float scale);
+PARITY_FN(void, silu_f32, (const float *x, float *out, int64_t k));
+PARITY_FN(void, swiglu_f32, (const float *gate, const float *up, float *out, int64_t k));
+PARITY_FN(void, soft_max_f32, (const float *x, const float *mask, float *out, int64_t k, float scale));
 
 /* soft_max on attention's scores x[heads, tokens, k], with v = x * scale + bias * slope. `mask` is [tokens, k] or NULL,
  * and `sinks` is [heads] or NULL. Token t's own key is n_past + t, and must be below k if `causal` or `window` is set.
@@ -366,8 +384,8 @@ void soft_max_f32(const float *x, const float *mask, float *out, int64_t k, floa
  *   slope  1 if max_bias is 0. Otherwise, with n the largest power of two up to `heads`, powf(powf(2, -max_bias / n),
  *          head + 1) for the first n heads, and powf(powf(2, -max_bias / 2 / n), 2 * (head - n) + 1) for the others
  *   sink   counts towards max(v), and expf(sink - max) is the sum's last term */
-void soft_max_ext_f32(const float *x, const float *mask, const float *sinks, float *out, int heads, int tokens, int k,
-                      float scale, float max_bias, int causal, int window, int n_past);
+PARITY_FN(void, soft_max_ext_f32, (const float *x, const float *mask, const float *sinks, float *out, int heads,
+          int tokens, int k, float scale, float max_bias, int causal, int window, int n_past));
 
 /* Rotates the first `dims` elements (an even count, at most k) of each head of x[tokens, heads, k], and copies the
  * others. Pair i is the elements (2i, 2i + 1), or for NeoX (i, i + dims / 2). `factors` is dims / 2 floats, or NULL.
@@ -376,8 +394,8 @@ void soft_max_ext_f32(const float *x, const float *mask, const float *sinks, flo
  *   angle = freq_scale * (theta / factors[i]);  c = cosf(angle) * attn_factor;  s = sinf(angle) * attn_factor
  *   (a, b) becomes (a * c - b * s, a * s + b * c) */
 enum { PARITY_ROPE_NORMAL = 0, PARITY_ROPE_NEOX = 2 };
-void rope_f32(const float *x, const int32_t *positions, const float *factors, float *out, int tokens, int heads,
-              int k, int dims, int mode, float freq_base, float freq_scale, float attn_factor);
+PARITY_FN(void, rope_f32, (const float *x, const int32_t *positions, const float *factors, float *out, int tokens,
+          int heads, int k, int dims, int mode, float freq_base, float freq_scale, float attn_factor));
 
 /* The same from element `offset` on (even, and at most k - dims), and with YaRN unless ext_factor is 0:
  *
@@ -385,15 +403,15 @@ void rope_f32(const float *x, const int32_t *positions, const float *factors, fl
  *   low = max(end(beta_fast), 0), high = min(end(beta_slow), dims - 1); `truncate` first rounds them down and up
  *   mix = (1 - clamp((i - low) / max(high - low, 0.001), 0, 1)) * ext_factor;  t = theta / factors[i]
  *   angle = (freq_scale * t) * (1 - mix) + t * mix;  attn_factor is multiplied by 1 + 0.1 * logf(1 / freq_scale) */
-void rope_ext_f32(const float *x, const int32_t *positions, const float *factors, float *out, int tokens, int heads,
-                  int k, int dims, int offset, int mode, float freq_base, float freq_scale, float attn_factor,
-                  float ext_factor, int n_ctx_orig, float beta_fast, float beta_slow, int truncate);
+PARITY_FN(void, rope_ext_f32, (const float *x, const int32_t *positions, const float *factors, float *out, int tokens,
+          int heads, int k, int dims, int offset, int mode, float freq_base, float freq_scale, float attn_factor,
+          float ext_factor, int n_ctx_orig, float beta_fast, float beta_slow, int truncate));
 
 /* rope_ext_f32 on the queries x and the keys y[tokens, kv_heads, k], which share the sines and cosines. */
-void rope_qk_f32(const float *x, const float *y, const int32_t *positions, const float *factors, float *out,
-                 float *y_out, int tokens, int heads, int kv_heads, int k, int dims, int offset, int mode,
-                 float freq_base, float freq_scale, float attn_factor, float ext_factor, int n_ctx_orig,
-                 float beta_fast, float beta_slow, int truncate);
+PARITY_FN(void, rope_qk_f32, (const float *x, const float *y, const int32_t *positions, const float *factors,
+          float *out, float *y_out, int tokens, int heads, int kv_heads, int k, int dims, int offset, int mode,
+          float freq_base, float freq_scale, float attn_factor, float ext_factor, int n_ctx_orig, float beta_fast,
+          float beta_slow, int truncate));
 
 /* rope_ext_f32 on NeoX's pairs, with positions[4, tokens]. `sections` has four counts of pairs, not all 0, and
  * p = i % their sum chooses the position for pair i.
@@ -403,10 +421,10 @@ void rope_qk_f32(const float *x, const float *y, const int32_t *positions, const
  *   VISION       as SECTIONS, but there are dims = k / 2 pairs, and as many factors. `offset` is 0. theta starts again
  *                from the position with each section that does not follow an empty one */
 enum { PARITY_ROPE_SECTIONS = 8, PARITY_ROPE_VISION = 24, PARITY_ROPE_INTERLEAVED = 40 };
-void rope_multi_f32(const float *x, const int32_t *positions, const int32_t *sections, const float *factors,
-                    float *out, int tokens, int heads, int k, int dims, int offset, int mode, float freq_base,
-                    float freq_scale, float attn_factor, float ext_factor, int n_ctx_orig, float beta_fast,
-                    float beta_slow, int truncate);
+PARITY_FN(void, rope_multi_f32, (const float *x, const int32_t *positions, const int32_t *sections,
+          const float *factors, float *out, int tokens, int heads, int k, int dims, int offset, int mode,
+          float freq_base, float freq_scale, float attn_factor, float ext_factor, int n_ctx_orig, float beta_fast,
+          float beta_slow, int truncate));
 
 /* ---- Attention ----
  *
@@ -425,10 +443,10 @@ void rope_multi_f32(const float *x, const int32_t *positions, const int32_t *sec
 enum { PARITY_F32 = 0, PARITY_F16 = 1, PARITY_Q4_0 = 2, PARITY_Q4_1 = 3, PARITY_Q5_0 = 6, PARITY_Q5_1 = 7,
        PARITY_Q8_0 = 8, PARITY_IQ4_NL = 20, PARITY_BF16 = 30 }; /* ggml's numbers */
 enum { PARITY_ATTN_TILED = -1, PARITY_ATTN_BY_KEY = 0, PARITY_ATTN_SPLIT_KEYS = 512 };
-size_t flash_attn_scratch(int k, int v_size);
-void flash_attn_f32(const float *q, const void *k_cache, const void *v_cache, const float *mask, const float *sinks,
-                    float *out, void *scratch, int tokens, int heads, int kv_heads, int keys, int k, int v_size,
-                    int k_type, int v_type, float scale, float max_bias, float softcap, int order);
+PARITY_FN(size_t, flash_attn_scratch, (int k, int v_size));
+PARITY_FN(void, flash_attn_f32, (const float *q, const void *k_cache, const void *v_cache, const float *mask,
+          const float *sinks, float *out, void *scratch, int tokens, int heads, int kv_heads, int keys, int k,
+          int v_size, int k_type, int v_type, float scale, float max_bias, float softcap, int order));
 
 /* The recurrent ops take each sequence's state and tokens, and give an output for each token and the state after the
  * last. `new_state` may be `state`, unless there are `ids`. Every sum starts from 0 and goes in element order.
@@ -437,8 +455,8 @@ void flash_attn_f32(const float *q, const void *k_cache, const void *v_cache, co
  * inputs, oldest first. out = the sum of the last k inputs times their weights, + bias (or NULL), then the activation,
  * as silu_f32 on each token. */
 enum { PARITY_ACTIVATION_NONE = 0, PARITY_ACTIVATION_SILU = 1 };
-void ssm_conv_f32(const float *x, const float *state, const float *weight, const float *bias, float *out,
-                  float *new_state, int sequences, int tokens, int channels, int k, int activation);
+PARITY_FN(void, ssm_conv_f32, (const float *x, const float *state, const float *weight, const float *bias, float *out,
+          float *new_state, int sequences, int tokens, int channels, int k, int activation));
 
 /* x and out are [sequences, tokens, heads, head_dim], dt is [sequences, tokens, heads], b and c are
  * [sequences, tokens, groups, k], and a state is [heads, head_dim, k]. a is [heads] (Mamba 2) or [heads, k] (Mamba 1).
@@ -448,9 +466,9 @@ void ssm_conv_f32(const float *x, const float *state, const float *weight, const
  *   d = dt + dt_bias;  step = d > 20 ? d : logf(1 + expf(d))
  *   row = row * expf(step * a) + b * (x * step);  out = (sum of row * c) + x * skip */
 enum { PARITY_DECAY_HEAD = 0, PARITY_DECAY_ELEMENT = 1 };
-void ssm_scan_f32(const float *x, const float *dt, const float *dt_bias, const float *a, const float *b, const float *c,
-                  const float *skip, const float *state, const int32_t *ids, float *out, float *new_state,
-                  int sequences, int tokens, int heads, int head_dim, int groups, int k, int decay);
+PARITY_FN(void, ssm_scan_f32, (const float *x, const float *dt, const float *dt_bias, const float *a, const float *b,
+          const float *c, const float *skip, const float *state, const int32_t *ids, float *out, float *new_state,
+          int sequences, int tokens, int heads, int head_dim, int groups, int k, int decay));
 
 /* value and out are [sequences, tokens, heads, k], query and key are [sequences, tokens, key_heads, k], beta has a
  * float for each head of each token, and gate one or k. A state is [heads, k, k]: a row for each element of value.
@@ -459,9 +477,9 @@ void ssm_scan_f32(const float *x, const float *dt, const float *dt_bias, const f
  *   row = row * expf(gate);  row = row + key * ((value - dot(row, key)) * beta)
  *   out = dot(row, query) * (1 / sqrt(k)) */
 enum { PARITY_GROUPING_TILED = 0, PARITY_GROUPING_CONSECUTIVE = 1 };
-void gated_delta_net_f32(const float *query, const float *key, const float *value, const float *gate, const float *beta,
-                         const float *state, float *out, float *new_state, int sequences, int tokens, int heads,
-                         int key_heads, int k, int decay, int grouping);
+PARITY_FN(void, gated_delta_net_f32, (const float *query, const float *key, const float *value, const float *gate,
+          const float *beta, const float *state, float *out, float *new_state, int sequences, int tokens, int heads,
+          int key_heads, int k, int decay, int grouping));
 
 /* ---- A mixture of experts ----
  *
@@ -470,57 +488,58 @@ void gated_delta_net_f32(const float *query, const float *key, const float *valu
  * C[token, slot, n] = A[token, slot % x_rows] . B[ids[token, slot], n], with the bits of gemm_nt_W_X. B is
  * [experts, N, K]. x_rows is 1 where a token's slots share a row of A, and `used` where each has its own.
  * `workspace` is workspace_size_mul_mat_id(tokens, used, N, K) bytes, whose contents mean nothing. */
-size_t workspace_size_mul_mat_id(int tokens, int used, int N, int K);
-void mul_mat_id_q4_0_q8_0(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
-                          int x_rows, int experts, int N, int K, void *workspace);
-void mul_mat_id_q4_1_q8_1(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
-                          int x_rows, int experts, int N, int K, void *workspace);
-void mul_mat_id_q5_0_q8_0(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
-                          int x_rows, int experts, int N, int K, void *workspace);
-void mul_mat_id_q5_1_q8_1(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
-                          int x_rows, int experts, int N, int K, void *workspace);
-void mul_mat_id_q8_0_q8_0(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
-                          int x_rows, int experts, int N, int K, void *workspace);
-void mul_mat_id_q2_k_q8_k(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
-                          int x_rows, int experts, int N, int K, void *workspace);
-void mul_mat_id_q3_k_q8_k(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
-                          int x_rows, int experts, int N, int K, void *workspace);
-void mul_mat_id_q4_k_q8_k(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
-                          int x_rows, int experts, int N, int K, void *workspace);
-void mul_mat_id_q5_k_q8_k(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
-                          int x_rows, int experts, int N, int K, void *workspace);
-void mul_mat_id_q6_k_q8_k(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
-                          int x_rows, int experts, int N, int K, void *workspace);
-void mul_mat_id_iq4_nl_q8_0(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
-                            int x_rows, int experts, int N, int K, void *workspace);
-void mul_mat_id_iq4_xs_q8_k(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
-                            int x_rows, int experts, int N, int K, void *workspace);
-void mul_mat_id_mxfp4_q8_0(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
-                           int x_rows, int experts, int N, int K, void *workspace);
-void mul_mat_id_f32_f32(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
-                        int x_rows, int experts, int N, int K, void *workspace);
-void mul_mat_id_f16_f32(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
-                        int x_rows, int experts, int N, int K, void *workspace);
-void mul_mat_id_bf16_bf16(const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
-                          int x_rows, int experts, int N, int K, void *workspace);
+PARITY_FN(size_t, workspace_size_mul_mat_id, (int tokens, int used, int N, int K));
+PARITY_FN(void, mul_mat_id_q4_0_q8_0, (const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+          int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_q4_1_q8_1, (const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+          int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_q5_0_q8_0, (const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+          int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_q5_1_q8_1, (const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+          int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_q8_0_q8_0, (const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+          int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_q2_k_q8_k, (const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+          int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_q3_k_q8_k, (const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+          int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_q4_k_q8_k, (const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+          int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_q5_k_q8_k, (const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+          int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_q6_k_q8_k, (const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+          int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_iq4_nl_q8_0, (const void *A, const void *B, const int32_t *ids, float *C, int tokens,
+          int used, int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_iq4_xs_q8_k, (const void *A, const void *B, const int32_t *ids, float *C, int tokens,
+          int used, int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_mxfp4_q8_0, (const void *A, const void *B, const int32_t *ids, float *C, int tokens,
+          int used, int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_f32_f32, (const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+          int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_f16_f32, (const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+          int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_bf16_bf16, (const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+          int x_rows, int experts, int N, int K, void *workspace));
 
 /* out[token, slot] = x[token, slot] + bias[ids[token, slot]], in rows of k floats. */
-void add_id_f32(const float *x, const float *bias, const int32_t *ids, float *out, int64_t tokens, int64_t used,
-                int64_t k);
+PARITY_FN(void, add_id_f32, (const float *x, const float *bias, const int32_t *ids, float *out, int64_t tokens,
+          int64_t used, int64_t k));
 
 /* For each row, the places of its k values in sorted order; or of its top <= k largest, from the largest down, but
  * with the first two exchanged. Equal values come as in a llama.cpp that is built with libstdc++. A row with a NaN
  * gives distinct places in no stated order. */
 enum { PARITY_ASCENDING = 0, PARITY_DESCENDING = 1 };
-void argsort_f32(const float *x, int32_t *out, int64_t rows, int k, int order);
-void top_k_f32(const float *x, int32_t *out, int64_t rows, int k, int top);
+PARITY_FN(void, argsort_f32, (const float *x, int32_t *out, int64_t rows, int k, int order));
+PARITY_FN(void, top_k_f32, (const float *x, int32_t *out, int64_t rows, int k, int top));
 
 /* out[row] is the row's sum, in element order in double, from +0. */
-void sum_rows_f32(const float *x, float *out, int64_t rows, int64_t k);
+PARITY_FN(void, sum_rows_f32, (const float *x, float *out, int64_t rows, int64_t k));
 
 /* As get_rows_f32, for a table of expert ids. */
-void get_rows_i32(const int32_t *table, const int32_t *indices, int32_t *out, int64_t rows, int64_t k);
+PARITY_FN(void, get_rows_i32, (const int32_t *table, const int32_t *indices, int32_t *out, int64_t rows, int64_t k));
 
+#undef PARITY_FN
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }

@@ -29,13 +29,19 @@ from parity.words import listed
 
 Blocks = ArrayLike | ReaderTensor
 PREPROCESSOR_LINES = re.compile(r"^#ifdef __cplusplus.*?^#endif|^#[^\n]*", re.MULTILINE | re.DOTALL)
+DECLARATION = re.compile(r"^PARITY_FN\(([^,]+), (\w+),\s+([^;]+)\);", re.MULTILINE)
 CACHE_LINE = 64
+
+
+def plain_header() -> str:
+    """The header with each function as an ordinary prototype, under its name without the prefix."""
+    return DECLARATION.sub(r"\1 \2\3;", (KERNELS / "parity_kernels.h").read_text())
 
 
 @cache
 def _ffi() -> FFI:
     ffi = FFI()
-    ffi.cdef(PREPROCESSOR_LINES.sub("", (KERNELS / "parity_kernels.h").read_text()) + "long syscall(long, ...);")
+    ffi.cdef(PREPROCESSOR_LINES.sub("", plain_header()) + "long syscall(long, ...);")
     return ffi
 
 

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import parity
 from parity.cli import app
 from parity.errors import ParityError
-from parity.locate import KERNELS
+from parity.kernels import plain_header
 from parity.native.targets import HOST_ARCH
 from parity.subjects.draft.drafter import Drafter, draft_manifest
 from parity.subjects.draft.entry import Export
@@ -140,7 +140,7 @@ def test_a_workspace_is_sized_by_the_function_of_the_same_op(build_library):
 
 
 def test_our_own_header_gives_our_own_manifest(build_library):
-    lines = (KERNELS / "parity_kernels.h").read_text().replace(");\n", ") { __builtin_trap(); }\n")
+    lines = plain_header().replace(");\n", ") { __builtin_trap(); }\n")
     draft = draft_manifest({"ours": build_library(lines, "-g", "-O0")})
     ours = {
         it.name: replace(it, against=(), scalar_in=(), takes_null=None) for it in read_manifest(OUR_MANIFEST).kernels
