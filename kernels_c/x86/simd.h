@@ -5,14 +5,19 @@
 #include <immintrin.h>
 
 #define BYTE_BIAS 128
-#if defined(__AVX512VNNI__) || defined(PARITY_MODEL_VNNI)
+#if defined(__AVX512VNNI__)
+#define VNNI(instruction) instruction " %2, %1, %0"
+#elif defined(__AVXVNNI__) && !defined(__AVX512F__)
+#define VNNI(instruction) "%{vex%} " instruction " %2, %1, %0" /* the assembler would choose AVX-512's encoding */
+#endif
+#if defined(VNNI) || defined(PARITY_MODEL_VNNI)
 #define HAS_DOT4 1
 #else
 #define HAS_DOT4 0
 #endif
 
 /* With 16 registers, whole bytes stay in memory, which costs nothing: each is an operand of an exclusive or. */
-#define PANELS(max_code) (LANES < 16 && (max_code) == WHOLE_BYTE ? 4 : 2)
+#define PANELS(max_code) (LANES < 16 && !HAS_DOT4 && (max_code) == WHOLE_BYTE ? 4 : 2)
 #define TOKEN_STEP(max_code) (HAS_DOT4 ? 4 : 4 / PANELS(max_code))
 #define LANE_STEP (HAS_DOT4 ? 8 : LANES < 16 ? 2 : 4)
 
@@ -35,15 +40,15 @@
 INLINE vi byte_pairs(vi u, vi s) { return (vi)MM(maddubs_epi16)((native)u, (native)s); }
 INLINE vi int16_pairs(vi a, vi b) { return (vi)MM(madd_epi16)((native)a, (native)b); }
 
-#ifdef __AVX512VNNI__
+#ifdef VNNI
 /* In assembly because GCC 12 copies the accumulator around each of these intrinsics. */
 INLINE vi dot4(vi acc, vi w, const int8_t *x, int word) {
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(acc) : "v"(w), "v"(splat_word(x, word)));
+    __asm__(VNNI("vpdpbusd") : "+v"(acc) : "v"(w), "v"(splat_word(x, word)));
     return acc;
 }
 
 INLINE vi dot2(vi acc, vi a, vi b) {
-    __asm__("vpdpwssd %2, %1, %0" : "+v"(acc) : "v"(a), "v"(b));
+    __asm__(VNNI("vpdpwssd") : "+v"(acc) : "v"(a), "v"(b));
     return acc;
 }
 #else

@@ -27,6 +27,7 @@ NAMES = {
     "scalar": "Scalar",
     "avx": "AVX",
     "avx2": "AVX2",
+    "avxvnni": "AVX-VNNI",
     "avx512": "AVX-512",
     "avx512vnni": "AVX-512 VNNI",
     "amx": "AMX",

@@ -35,6 +35,9 @@
 #define PAIRS "vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
 DEFINE_LIMITS(avx, 16, FOR("avx"), "x", PAIRS, 16)
 DEFINE_LIMITS(avx2, 32, FOR("avx2"), "x", PAIRS, 32)
+#if __has_include(<avxvnniintrin.h>)
+DEFINE_LIMITS(avxvnni, 32, FOR("avx2,avxvnni"), "x", "%{vex%} vpdpbusd %3, %2, %0", 32)
+#endif
 DEFINE_LIMITS(avx512, 64, FOR("avx512bw"), "v", PAIRS, 64)
 DEFINE_LIMITS(avx512vnni, 64, FOR("avx512bw,avx512vnni"), "v", "vpdpbusd %3, %2, %0", 64)
 #elif defined(__aarch64__)
