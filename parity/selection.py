@@ -15,6 +15,14 @@ def comma_list(values: Iterable[str] | None) -> list[str]:
     return [word.strip() for value in values or () for word in value.split(",") if word.strip()]
 
 
+def selecting(*names: str) -> str:
+    """An expression that matches whatever has all these names, however they are spelt."""
+    words = [word.upper() if word in OPERATORS else word for name in names for word in WORD.findall(name)]
+    while len(expression := " and ".join(words)) > LONGEST_EXPRESSION and len(words) > 1:
+        words.pop()
+    return expression[:LONGEST_EXPRESSION]
+
+
 class Selection:
     def __init__(self, expression: str = "") -> None:
         self.expression = expression

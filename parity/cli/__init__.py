@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from parity.errors import ParityError
+from parity.native.children import Ended, raise_on_endings
 from parity.native.startup import quick_imports
 
 if TYPE_CHECKING:
@@ -39,6 +40,14 @@ def __getattr__(name: str) -> "Typer":
 
 
 def main() -> None:
+    raise_on_endings()
+    try:
+        _run()
+    except Ended as ended:
+        sys.exit(ended.status)
+
+
+def _run() -> None:
     with quick_imports():
         from parity.native.targets import Unavailable
         from parity.report.wording import printable
@@ -48,4 +57,7 @@ def main() -> None:
         app(prog_name="parity")
     except (ParityError, Unavailable, OSError) as error:
         print(f"parity: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    except MemoryError as error:
+        print(f"parity: out of memory. {error}".strip(), file=sys.stderr)
         sys.exit(2)

@@ -111,6 +111,6 @@ def diagnose_fault(trials: Trials, fault: Fault) -> Diagnosis:
                 found, ruled_out = _anywhere(trials), ", even with aligned buffers and 4 KiB of room around each"
             else:
                 found = _placement(trials)
-        if not found and fault.cause not in ("timeout", "sigill"):
+        if not found and not fault.is_runaway and fault.cause != "sigill":
             found = _length(trials, fault)
     return found or Diagnosis(fault.cause, f"{fault.what} ({trials.case.size_text}){ruled_out}")

@@ -113,5 +113,8 @@ def _with_smallest(result: Result, finding: Finding, tally: Tally, oracle: Oracl
     smallest = shrink(finding, subject, oracle, tally.allowed)
     result = replace(result, smallest=describe(smallest, subject))
     if folder and isinstance(subject, NativeSubject):
-        result = replace(result, reproducer=str(save_reproducer(smallest, subject, result, folder)))
+        try:
+            return replace(result, reproducer=str(save_reproducer(smallest, subject, result, folder)))
+        except ParityError as error:  # the verdicts must not be lost with the file
+            return replace(result, warnings=(*result.warnings, f"no reproducer was saved: {error}"))
     return result

@@ -260,5 +260,5 @@ class Prober:
                 return probe.fit(outcome.output, outcome.fault)
         if budget and outcome.fault:
             budget.crashes -= 1
-            budget.hangs -= outcome.fault.cause == "timeout"
+            budget.hangs -= outcome.fault.is_runaway
         return Fit(case.size_text, fault=outcome.fault)

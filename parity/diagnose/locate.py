@@ -200,9 +200,9 @@ class Locator:
         return Located(finding, diagnosis=Diagnosis("stateful", detail))
 
     def locate(self, first: Finding) -> Located:
-        if first.fault and first.fault.cause == "timeout":  # each try would cost the whole time limit
+        if first.fault and first.fault.is_runaway:  # each try would cost the whole limit
             where = ", ".join(size_words(*it) for it in self.draw.sizes.items())
-            return Located(first, diagnosis=Diagnosis("timeout", f"{first.detail} ({where})"))
+            return Located(first, diagnosis=Diagnosis(first.fault.cause, f"{first.detail} ({where})"))
         self._restart()
         is_steady = all(self.fails(self.draw) for _ in range(3))
         if not is_steady and not self._last and self.draw.layout.order != "together":

@@ -93,7 +93,7 @@ class Shrinker:
         found = self._judge(case, window or self._window)
         kind, wanted = (it.fault and it.fault.cause for it in (found, self.original))
         restarts = found.output is None or isinstance(self.subject, AfterEarlierCalls)
-        self._budget -= HANG_COST if kind == "timeout" else 1 + (CRASH_COST - 1) * restarts
+        self._budget -= HANG_COST if found.fault and found.fault.is_runaway else 1 + (CRASH_COST - 1) * restarts
         self._budget -= case.work // WORK_OF_A_RUN if case.generated else 0
         if fails := (found.verdict, kind, found.cause) == (self.original.verdict, wanted, self.original.cause):
             self.smallest = found

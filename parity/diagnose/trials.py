@@ -60,8 +60,8 @@ class Trials:
     def run(
         self, case: Case, layout: Layout = ROOMY, prepare: Prepare | None = None, described: Kernel | None = None
     ) -> Outcome:
-        # A hang costs the whole time limit, so there is no second one.
-        require(not any(outcome.fault and outcome.fault.cause == "timeout" for _, outcome in self.log[-1:]))
+        # A hang costs the whole time limit, and a leak the whole memory limit, so there is no second one.
+        require(not any(outcome.fault and outcome.fault.is_runaway for _, outcome in self.log[-1:]))
         trial = Trial(case, layout, prepare, described)
         self.log.append((trial, trial.on(self.subject)))
         return self.log[-1][1]

@@ -9,7 +9,7 @@ from typing import Any, Self
 from parity.errors import ParityError, nearest
 from parity.judge.result import VERDICTS
 from parity.ops.base import PART, Verdict
-from parity.selection import comma_list
+from parity.selection import comma_list, selecting
 from parity.subjects.library import DEFAULT_TIMEOUT
 
 
@@ -62,9 +62,8 @@ class Request:
         }
         for option, value in (*valued.items(), *(("--lib", library) for library in self.lib)):
             words += [option, str(value)] if value else []
-        names = [*kernel.split(), *(case or "").removesuffix(PART).replace("(", " ").replace(")", " ").split()]
         words += ["--all-rows"] * self.all_rows + ([] if self.backend else ["--isa", build])
-        return shlex.join([*words, "-k", " and ".join(names)])
+        return shlex.join([*words, "-k", selecting(kernel, (case or "").removesuffix(PART))])
 
 
 def accepted_verdicts(names: Sequence[str]) -> tuple[Verdict, ...]:

@@ -1,5 +1,6 @@
 """Builds what is missing or stale: our kernel libraries, and the small C programs that run libraries."""
 
+import errno
 import hashlib
 import os
 import re
@@ -21,6 +22,7 @@ from parity.native.targets import HOST_ARCH, Runtime, Unavailable, compiler_pack
 HERE = Path(__file__).parent
 LIBRARY_NAME = "libparity_kernels.so"
 MAKE_SETTINGS = ("CC", "EXTRA_CFLAGS", "WERROR")  # what kernels_c/Makefile reads from the environment
+LEAST_ROOM = 1 << 20
 
 
 def host_compiler() -> list[str]:
@@ -92,6 +94,12 @@ def build_dir(arch: str = HOST_ARCH) -> Path:
     return cache_dir() / f"kernels-{cache_key(sources, *versions, *(os.environ.get(it, '') for it in MAKE_SETTINGS))}"
 
 
+def _is_full(folder: Path, complaint: str) -> bool:
+    """On a full disk the compiler's complaint may itself be lost, since make keeps it in a file."""
+    is_said = any(os.strerror(number) in complaint for number in (errno.ENOSPC, errno.EDQUOT))
+    return is_said or shutil.disk_usage(folder).free < LEAST_ROOM
+
+
 @cache
 def kernel_library(row: str) -> Path:
     """Our library for one row of the ISA table. Make decides whether it is stale, and replaces it whole."""
@@ -103,9 +111,14 @@ def kernel_library(row: str) -> Path:
     folder = build_dir(arch)
     command = ["make", "-s", "-C", str(KERNELS), f"BUILD={str(folder).replace('$', '$$')}", row]
     with _locked(folder / row):
+        if folder != ROOT / "build":  # there, a plain `make` may be at work without the lock
+            for abandoned in folder.glob(f".{row}.??????"):
+                shutil.rmtree(abandoned, ignore_errors=True)
         try:
             run_tool(command, f"the {row} kernels")
         except ParityError as error:
+            if _is_full(folder, str(error)):
+                raise Unavailable(f"no space is left to build it in {folder}; make room, or set PARITY_BUILD") from None
             # A compiler too old for the ISA, or without its C library, skips the build as in a plain `make`.
             if refusal := re.search(rf"^{re.escape(row)}: (cannot compile with .*)", str(error), re.MULTILINE):
                 lacks_headers = arch != HOST_ARCH or re.search(r"\.h\b", refusal[1])

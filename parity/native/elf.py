@@ -26,6 +26,8 @@ class Elf:
 def read_elf(path: Path) -> Elf:
     try:
         status = path.stat()
+        if path.is_fifo():  # to open it would be to wait for a writer
+            raise ELFError("it is a pipe")
         return _read(path, status.st_mtime_ns, status.st_size)
     except OSError as error:
         raise ParityError(f"Cannot read the library {path}: {error.strerror}.") from error

@@ -9,7 +9,6 @@ A signature is the result's kind and then the arguments': q (int64 or pointer), 
 s (a struct of three words by value, given by its address; it must be the only argument).
 """
 
-import fcntl
 import math
 import mmap
 import os
@@ -23,7 +22,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import weakref
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -38,6 +36,7 @@ from parity.errors import ParityError
 from parity.native.call_table import HEADER, SINGLE_CALL, CallTable, constants_layout, slot_type
 from parity.native.call_table import MOST_ARGUMENTS as MOST_ARGUMENTS
 from parity.native.call_table import Argument as Argument
+from parity.native.children import ProcessGroup, private_bytes
 from parity.native.compile import calls_bindings, helper_library, instruction_model, runner
 from parity.native.misconduct import FLOAT_MODES, describe_broken_conventions
 from parity.native.targets import Runtime
@@ -47,6 +46,9 @@ CALLS_SOURCES = tuple(HERE / "calls" / name for name in ("serve.c", "grid.c", "t
 GUARD_BYTES = 1 << 20
 PAGE_BYTES = 1 << 16  # a multiple of every page size
 GRACE_SECONDS = 10
+WATCH_SECONDS = 0.05  # between two looks at a worker's memory and output
+MOST_OUTPUT = 1 << 23
+MEMORY_FOR_A_BUFFER = 8  # times its size: enough for 4-bit weights as float32
 THREAD_EXIT_SECONDS = 0.25
 LARGEST_KEPT_TABLE = 1 << 25
 REPLY = struct.Struct("3q8x")  # pthread_create's error, the float mode, broken conventions, then the result
@@ -64,7 +66,7 @@ Job = Callable[Concatenate[Send, JobArguments], None]
 
 
 class Crash(Exception):
-    """The worker ended. `kind` is a signal's name, `exit` or `timeout`; `output` is the last that the call printed."""
+    """The worker ended. `kind` is a signal's name, `exit`, `timeout` or `memory`; `output` is its last words."""
 
     def __init__(self, kind: str, what: str, output: str = "") -> None:
         super().__init__(f"{what}: {output}" if output else what)
@@ -84,19 +86,6 @@ class Region:
     mapping: mmap.mmap = field(repr=False)
 
 
-def _end(child: subprocess.Popen[bytes], lifeline: int) -> None:
-    child.kill()
-    child.wait()
-    os.close(lifeline)
-
-
-def _kill_when_closed(pipe: BinaryIO, pid: int) -> None:
-    """The system closes our end of the pipe however we end, and the reader then gets a signal that it cannot block."""
-    fcntl.fcntl(pipe, fcntl.F_SETOWN, pid)
-    fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
-
-
 def _crash(status: int, seconds: int, output: str) -> Crash:
     if status == -signal.SIGALRM:
         return Crash("timeout", f"did not return within {seconds} s", output)
@@ -112,7 +101,9 @@ def _crash(status: int, seconds: int, output: str) -> Crash:
 
 def _nameless_file() -> BinaryIO:
     """In memory where the system can: dirty pages of a file on disk get written back, for nothing."""
-    return os.fdopen(os.memfd_create("parity"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
+    if hasattr(os, "memfd_create"):
+        return os.fdopen(os.memfd_create("parity"), "r+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0)
 
 
 def _command(runtime: Runtime) -> list[str]:
@@ -128,25 +119,24 @@ class Worker:
         self.runtime = runtime
         self.float_mode: str | None = None  # how the last call left it, if it changed it
         self.broken_convention: str | None = None  # what the last call did that the ABI forbids, like "left ..."
+        self.most_memory: int | None = None  # that it may allocate, besides what the size of its buffers allows
+        self._next_watch = 0.0
         command = _command(runtime)
-        self._output = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._output = _nameless_file()
         self._shared = _nameless_file()
         self._shared_bytes = 0
         self._regions: dict[str, Region] = {}
         self._channel, theirs = socket.socketpair()
-        their_end, lifeline = os.pipe()
-        with theirs, os.fdopen(their_end, "rb") as pipe:
-            self._child = subprocess.Popen(
+        self._channel.settimeout(WATCH_SECONDS)
+        with theirs:
+            self._group = ProcessGroup(
                 [*command, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
-                pass_fds=(theirs.fileno(), self._shared.fileno(), their_end),
+                pass_fds=(theirs.fileno(), self._shared.fileno()),
                 env={**os.environ, **WORKER_ENVIRONMENT},
             )
-            _kill_when_closed(pipe, self._child.pid)
-        self._kill = weakref.finalize(self, _end, self._child, lifeline)
-        self._replies = self._channel.makefile("rb")
+        self._child, self._kill = self._group.leader, self._group.end
         greeting = self._exchange(b"", 40, seconds=60)
         self._dlopen, self._dlsym, self._dlerror, self._mmap, self._mprotect = struct.unpack("5q", greeting)
         self._known_threads = self._threads()
@@ -169,7 +159,7 @@ class Worker:
 
     def close(self) -> None:
         self._kill()
-        for file in (self._replies, self._channel, self._output, self._shared):
+        for file in (self._channel, self._output, self._shared):
             file.close()
 
     def _printed(self) -> str:
@@ -180,18 +170,48 @@ class Worker:
     def _exchange(self, request: bytes, reply_bytes: int, seconds: int) -> bytes:
         if request and self._output.tell():  # what earlier calls printed is no part of this one's crash
             self._output.truncate(self._output.seek(0))
-        self._channel.settimeout(seconds + GRACE_SECONDS)
+        deadline, reply = time.monotonic() + seconds + GRACE_SECONDS, bytearray(reply_bytes)
         try:
             with suppress(ConnectionError):
-                if request:
-                    self._channel.sendall(request)
-                if len(reply := self._replies.read(reply_bytes)) == reply_bytes:
-                    return reply
+                self._transfer(self._channel.send, memoryview(request), deadline)
+                self._transfer(self._channel.recv_into, memoryview(reply), deadline)
+                return bytes(reply)
             status = self._child.wait(GRACE_SECONDS)
         except (TimeoutError, subprocess.TimeoutExpired):
             status = -signal.SIGALRM
         with self:
             raise _crash(status, seconds, self._printed())
+
+    def _transfer(self, step: Callable[[memoryview], int], left: memoryview, deadline: float) -> None:
+        while left:
+            self._watch(deadline)
+            had_ended = self._child.returncode is not None
+            try:
+                if not (count := step(left)):
+                    raise ConnectionError
+                left = left[count:]
+            except TimeoutError:
+                if had_ended:  # and a process that it started holds the socket open
+                    raise ConnectionError from None
+                self._child.poll()
+
+    def _watch(self, deadline: float) -> None:
+        """Holds the worker to its limits of time, output and memory."""
+        if (now := time.monotonic()) < self._next_watch:
+            return
+        self._next_watch = now + WATCH_SECONDS
+        if now > deadline:
+            raise TimeoutError
+        if self._output.tell() > MOST_OUTPUT:
+            self._output.truncate(self._output.seek(0))
+        if self.most_memory is None or self._child.returncode is not None:
+            return
+        most = self.most_memory + MEMORY_FOR_A_BUFFER * sum(len(it.memory) for it in self._regions.values())
+        if private_bytes(self._child.pid) > most:
+            with self:
+                raise Crash(
+                    "memory", f"allocated more than the limit of {self.most_memory >> 20:,} MiB", self._printed()
+                )
 
     def stream(
         self, seconds: int, job: Job[JobArguments], *args: JobArguments.args, **kwargs: JobArguments.kwargs

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from parity.errors import ParityError
+from parity.files import read_at_most
 from parity.jobs.atlas import Atlas
 from parity.jobs.audit.results import Audit
 from parity.jobs.replay.results import Replay
@@ -73,10 +74,10 @@ def _refuse_constant(word: str) -> None:
 
 def read_document(path: Path) -> Document:
     wanted = f"Give a file written by --json of parity {', '.join(KINDS)}."
-    if path.stat().st_size > LARGEST_FILE:
+    if (content := read_at_most(path, LARGEST_FILE)) is None:
         raise ParityError(f"{path} is larger than the limit of {LARGEST_FILE >> 20} MiB. {wanted}")
     try:
-        document = json.loads(path.read_bytes(), parse_constant=_refuse_constant)
+        document = json.loads(content, parse_constant=_refuse_constant)
     except (ValueError, RecursionError) as error:
         raise ParityError(f"{path} is not JSON: {error}. {wanted}") from None
     if not isinstance(document, dict) or document.get("command") not in list(KINDS):

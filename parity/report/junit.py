@@ -95,5 +95,6 @@ def report_junit(report: Report) -> str:
     _add_run(root, report)
     for element in (root, *root):
         element.attrib |= {name: str(len(element.findall(f".//{tag}"))) for name, tag in COUNTS.items()}
+    del root.attrib["skipped"]  # the schema that Jenkins checks has it only on a suite
     indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, "unicode")}\n'

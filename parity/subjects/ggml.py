@@ -51,6 +51,9 @@ class GgmlLibrary(Library):
         self._exports = ggml_exports(cpu_library)
         self._has_type: dict[Format, bool] = {}
 
+    def most_memory(self) -> None:
+        """No limit: a graph's buffers are ggml's own."""
+
     def _load(self, worker: Worker) -> None:
         super()._load(worker)
         self._device = self._find_device()

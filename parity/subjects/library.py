@@ -19,6 +19,8 @@ from parity.subjects.signature import Call
 
 DEFAULT_TIMEOUT = 5.0
 EMULATION_SLOWDOWN = 10
+MEMORY_VARIABLE, DEFAULT_MEMORY = "PARITY_KERNEL_MEMORY", "2048"  # MiB
+NO_TILES = "Linux refuses this process the AMX tile registers (arch_prctl), as some sandboxes do"
 ON_LOAD = "loading its library leaves the whole process with {}, as linking with -ffast-math does; the check undid that"
 
 
@@ -44,6 +46,19 @@ def _skipped(label: str, why: Unavailable) -> Build:
     return Build(label, why_skipped=why.reason, packages=why.packages)
 
 
+def _native_tiles(runtime: Runtime, isa: targets.Isa) -> Runtime:
+    """A CPU that has AMX is not enough."""
+    if isa.needs_tiles and runtime.ran == "native":
+        with Worker(runtime) as worker:
+            if not _ask_for_tiles(worker):
+                raise Unavailable(NO_TILES)
+    return runtime
+
+
+def _ask_for_tiles(worker: Worker) -> bool:
+    return worker.call(worker.symbol("syscall"), *targets.ASK_FOR_TILES) == 0
+
+
 def our_build(label: str) -> Build:
     """Builds our kernels for one ISA, or for its model where the host can neither run nor emulate it."""
     isa = targets.isas()[label]
@@ -51,7 +66,7 @@ def our_build(label: str) -> Build:
         if isa.model and not isa.is_native:
             runtime = targets.isa_rows()[isa.model].runtime()
             return Build(label, kernel_library(isa.model), runtime, "modelled")
-        runtime = isa.runtime()
+        runtime = _native_tiles(isa.runtime(), isa)
         return Build(label, kernel_library(label), runtime, runtime.ran)
     except Unavailable as why:
         return _skipped(label, why)
@@ -65,7 +80,7 @@ def foreign_build(label: str, path: Path) -> Build:
         if is_ggml(path):
             runtime = ggml_runtime(path)
         elif isa and isa.arch == arch:
-            runtime = targets.trapping() if isa.model and not isa.is_native else isa.runtime()
+            runtime = targets.trapping() if isa.model and not isa.is_native else _native_tiles(isa.runtime(), isa)
         else:
             runtime = Runtime() if arch == targets.HOST_ARCH else targets.emulated(arch)
     except Unavailable as why:
@@ -105,6 +120,12 @@ class Library:
         if self._worker:
             self._worker.close()
 
+    def most_memory(self) -> int | None:
+        mebibytes = os.environ.get(MEMORY_VARIABLE) or DEFAULT_MEMORY
+        if not (mebibytes.isdecimal() and int(mebibytes)):
+            raise ParityError(f"{MEMORY_VARIABLE} must be a number of MiB, like {DEFAULT_MEMORY}, not {mebibytes!r}.")
+        return int(mebibytes) << 20
+
     def address(self, symbol: str) -> int:
         """0 if the library lacks it."""
         worker = self.worker
@@ -120,8 +141,8 @@ class Library:
             raise ParityError(f"{symbol} must return a string, but it {crash}.") from crash
 
     def _load(self, worker: Worker) -> None:
-        if self.build.ran == "native" and targets.host_has_tiles():
-            worker.call(worker.symbol("syscall"), *targets.ASK_FOR_TILES)
+        worker.most_memory = self.most_memory()
+        lacks_tiles = self.build.ran == "native" and targets.host_has_tiles() and not _ask_for_tiles(worker)
         try:
             if base := base_library_of(self.path):
                 worker.open(base)
@@ -138,6 +159,7 @@ class Library:
             worker.call_many(self.address(call.symbol), f"q{call.kinds}", arguments, 10 * self.timeout)
             float_mode = float_mode or worker.float_mode
         self.warnings = (ON_LOAD.format(float_mode),) if float_mode else ()
+        self.warnings += (NO_TILES,) if lacks_tiles else ()
         if self.lines:
             self.lines.watch(worker, self._handle)
 

@@ -5,6 +5,7 @@ import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -12,6 +13,7 @@ import msgspec
 from msgspec import Meta
 
 from parity.errors import ParityError, unsupported
+from parity.files import read_at_most
 from parity.formats import Format, TypeName, by_name
 from parity.locate import KERNELS
 from parity.ops import OPS
@@ -268,9 +270,9 @@ def parse_manifest(document: Mapping[str, Any], path: Path) -> Manifest:
 def read_manifest(path: Path) -> Manifest:
     text = ""
     try:
-        if path.stat().st_size > LARGEST_MANIFEST:
+        if (content := read_at_most(path, LARGEST_MANIFEST)) is None:
             raise ParityError(f"{path} is over 1 MiB, which no manifest is. A library goes after --lib.")
-        document = tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
+        document = tomllib.loads(text := TextIOWrapper(BytesIO(content), "utf-8-sig").read())
     except OSError as error:
         raise ParityError(f"Cannot read the manifest {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:

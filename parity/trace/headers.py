@@ -4,13 +4,13 @@ import os
 import re
 import shlex
 import subprocess
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from cffi import FFI, CDefError, FFIError
 
 from parity.errors import ParityError
+from parity.locate import cache_dir
 from parity.native.compile import cached_bindings
 
 # cffi knows the types of these headers, and cannot parse the system's versions of them.
@@ -36,18 +36,18 @@ def _parse(text: str, headers: list[Path]) -> FFI:
 
 def _preprocess(headers: list[Path]) -> str:
     compiler = shlex.split(os.environ.get("CC") or "cc")
-    with tempfile.TemporaryDirectory() as stubs:
-        for name in SYSTEM_HEADERS:
-            Path(stubs, name).touch()
-        folders = [f"-I{folder}" for folder in (stubs, *(header.parent for header in headers))]
-        options = ["-E", "-P", "-nostdinc", "-D__attribute__(x)=", "-xc"]
-        try:
-            done = subprocess.run([*compiler, *options, *folders, headers[0]], capture_output=True, text=True)
-        except OSError as error:
-            raise ParityError(
-                f"cannot run {compiler[0]} to read {headers[0]}: {error.strerror}; "
-                "install a C compiler, or name one in CC"
-            ) from error
+    stubs = cache_dir() / "runners" / "empty-headers"  # not a temporary folder, which a killed worker would leave
+    stubs.mkdir(parents=True, exist_ok=True)
+    for stub in (stubs / name for name in SYSTEM_HEADERS if not (stubs / name).exists()):
+        stub.touch()
+    folders = [f"-I{folder}" for folder in (stubs, *(header.parent for header in headers))]
+    options = ["-E", "-P", "-nostdinc", "-D__attribute__(x)=", "-xc"]
+    try:
+        done = subprocess.run([*compiler, *options, *folders, headers[0]], capture_output=True, text=True)
+    except OSError as error:
+        raise ParityError(
+            f"cannot run {compiler[0]} to read {headers[0]}: {error.strerror}; install a C compiler, or name one in CC"
+        ) from error
     if done.returncode:
         raise ParityError(f"cannot read {headers[0]}; install all of its headers:\n{done.stderr.strip()}")
     return done.stdout

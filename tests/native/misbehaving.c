@@ -31,6 +31,10 @@ static void hang(void) {
         FILE *file = fopen(getenv("HUNG_PID_FILE"), "w");
         fprintf(file, "%d\n", (int)getpid());
         fflush(file);
+        if (fork() == 0) {
+            sleep(60);
+            _exit(0);
+        }
     }
     for (;;) sleep(1);
 }

@@ -123,9 +123,11 @@ def test_the_rest_still_run(manifest, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize(("ending", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+@pytest.mark.parametrize(
+    ("ending", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -signal.SIGKILL)]
+)
 def test_no_worker_is_left(manifest, tmp_path, ending, status):
-    """The worker holds the writing end of a pipe, so the pipe ends when the worker does."""
+    """The worker and its child hold the writing end of a pipe, so the pipe ends when both have."""
     pid_file, worker = tmp_path / "pid", None
     command = [sys.executable, "-m", "parity", "check", "--kernels", manifest, "-k", "k_hangs", "--timeout", "3600"]
     os.mkfifo(pid_file)

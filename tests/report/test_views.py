@@ -90,7 +90,8 @@ def test_junit_fails_just_when_the_command_does(make_report):
     accepted = replace(report, accept=("rounding",))
     assert failed_tests(report) == ["x"] * 3
     assert failed_tests(accepted) == []
-    assert junit_of(accepted).get("skipped") == "2"
+    assert junit_of(accepted).get("skipped") is None
+    assert sum(int(suite.get("skipped")) for suite in junit_of(accepted)) == 2
     assert failed_tests(replace(accepted, require=("neon", "avx512"))) == ["required build avx512"]
     assert failed_tests(replace(report, results=())) == ["something was checked"]
 

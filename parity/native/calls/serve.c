@@ -2,6 +2,8 @@
 #define _DEFAULT_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
+#include <pthread.h>
+#include <stdbool.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -9,6 +11,9 @@
 #include "calls.h"
 
 enum { LOST_CHANNEL = 173 };
+
+static bool is_a_fork;
+static void note_fork(void) { is_a_fork = true; }
 
 /* Unbuffered, so that what follows a job's request is left for Python to read. */
 static void receive(int channel, void *into, size_t size) {
@@ -37,6 +42,7 @@ static reply answer(const request *asked) {
 /* Returns only when a Python job is announced, with that job's time limit. */
 int64_t parity_serve(int channel) {
     int64_t loader[] = {(int64_t)dlopen, (int64_t)dlsym, (int64_t)dlerror, (int64_t)mmap, (int64_t)mprotect};
+    pthread_atfork(NULL, NULL, note_fork);
     transmit(channel, loader, sizeof loader);
     for (;;) {
         request asked;
@@ -44,6 +50,7 @@ int64_t parity_serve(int channel) {
         if (!asked.signature[0]) return asked.seconds;
         alarm((unsigned)asked.seconds); /* ends a hung kernel even if the parent is gone */
         reply found = answer(&asked);
+        if (is_a_fork) _exit(0); /* a kernel's child that returns from the kernel must not answer too */
         alarm(0);
         transmit(channel, &found, sizeof found);
     }

@@ -120,6 +120,7 @@ FIXES: dict[str, str | None] = {
     "signal": None,
     "exit": None,
     "timeout": "look for a loop that steps over its end; if the kernel is only slow, raise --timeout",
+    "memory": "free what the kernel allocates; if it needs that much, set PARITY_KERNEL_MEMORY to more MiB",
     "exception": None,
     # Nothing to diagnose
     "no-reference": None,

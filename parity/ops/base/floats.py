@@ -30,7 +30,7 @@ COARSE_EXP_ERROR, COARSE_UNDERFLOW = 2.0**-4, 2.0**-20
 def _libm_function(name: str, arguments: int) -> Any:
     ffi = FFI()
     ffi.cdef(f"float {name}({', '.join(['float'] * arguments)});")
-    library = ffi.dlopen("m")
+    library = ffi.dlopen(None)  # Python links libm. To find it by name takes ldconfig, which musl lacks
     return np.frompyfunc(lambda *values: getattr(library, name)(*values), arguments, 1)
 
 

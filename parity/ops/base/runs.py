@@ -41,6 +41,11 @@ class Fault:
     what: str
     verdict: Verdict = "crashed"
 
+    @property
+    def is_runaway(self) -> bool:
+        """It went on until a limit stopped it."""
+        return self.cause in ("timeout", "memory")
+
 
 @dataclass(frozen=True)
 class Outcome:
