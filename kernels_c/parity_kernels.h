@@ -3,7 +3,7 @@
  *
  * All functions
  *   - allocate nothing, start no thread, keep no state and use under 128 KiB of stack whatever the sizes;
- *   - touch no byte outside the stated buffers, which must not overlap an output;
+ *   - touch no byte outside the stated buffers, which must not overlap an output unless it is allowed below;
  *   - take `void *` buffers at any alignment, and `float *` buffers at a float's;
  *   - take sizes that are not negative, 0 included; K and n are multiples of the block's length;
  *   - expect the default floating-point mode: round to nearest, subnormals not flushed.
@@ -251,6 +251,10 @@ PARITY_FN(void, quant_f16_ref, (const float *src, void *dst, int64_t n));
 PARITY_FN(void, quant_bf16_ref, (const float *src, void *dst, int64_t n));
 
 /* ---- The rest of a decoder. None of these has a `_ref` twin; the `scalar` build has them in scalar code ----
+ *
+ * In place. From add_f32 to rope_multi_f32, and in add_id_f32, `out` may be the very buffer that is `x`, `y`, `gate`
+ * or `up`, or a `mask` of its own shape; in rope_qk_f32, `out` may be `x` and `y_out` may be `y`. That covers every op
+ * that ggml runs in place. The bits are the same. A partial overlap is never allowed.
  *
  * Rows lie back to back, and k is any count. Every operation rounds to float32 unless it is said to be in double.
  * sinf, cosf, powf, expf and logf are the host's libm, as in llama.cpp, so their bits are the host's too. So are tanhf,

@@ -32,8 +32,13 @@ static void rotate_neighbours(const rotations *by, const float *x, float *out) {
 }
 
 static void rotate_halves(const rotations *by, const float *x, float *out, int half) {
-    MAP(out, by->count, AT(x) * AT(by->cosine) + AT(x + half) * AT(by->sine));
-    MAP(out + half, by->count, AT(x + half) * AT(by->cosine) + AT(x) * AT(by->sine + by->count));
+    for (int i = 0; i < by->count; i += LANES) { /* both halves are read first, since out may be x */
+        const int left = by->count - i;
+        const vf low = load_first(x + i, left), high = load_first(x + half + i, left);
+        const vf cosine = load_first(by->cosine + i, left);
+        store_first(out + i, left, low * cosine + high * load_first(by->sine + i, left));
+        store_first(out + half + i, left, high * cosine + low * load_first(by->sine + by->count + i, left));
+    }
 }
 
 /* The pair that makes so many turns in the original context. */
@@ -105,7 +110,7 @@ static void rotate(const angles *it, const tensor *tensors, int count, int token
                     float *out = t->out + head * k + offset;
                     if (it->mode == PARITY_ROPE_NORMAL) rotate_neighbours(&by, x + 2 * first, out + 2 * first);
                     else rotate_halves(&by, x + first, out + first, pairs);
-                    if (first > 0) continue;
+                    if (first > 0 || out == x) continue;
                     memcpy(out - offset, x - offset, (size_t)offset * sizeof *x);
                     memcpy(out + 2 * pairs, x + 2 * pairs, (size_t)(k - offset - 2 * pairs) * sizeof *x);
                 }

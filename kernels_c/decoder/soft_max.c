@@ -1,6 +1,8 @@
 #include "decoder/alibi.h"
 #include "decoder/exponential.h"
 
+enum { STRETCH = 256 };
+
 static void normalize(float *scores, int64_t k, const float *sink) {
     float top = largest(scores, k);
     if (sink && *sink > top) top = *sink;
@@ -14,8 +16,8 @@ void soft_max_f32(const float *x, const float *mask, float *out, int64_t k, floa
     normalize(out, k, NULL);
 }
 
-/* The row of the mask that llama.cpp would make for the query whose own key is `own`. */
-static void whole_mask(const float *mask, float *row, int k, int own, int causal, int window, int has_distances) {
+/* k keys of the mask that llama.cpp would make, for the query whose own key is `own` counting from the first. */
+static void make_mask(const float *mask, float *row, int k, int own, int causal, int window, int has_distances) {
     for (int key = 0; key < k; key++) {
         int behind = own - key, is_hidden = (causal && behind < 0) || (window && behind >= window);
         row[key] = is_hidden ? -INFINITY : (mask ? mask[key] : 0) - (float)(has_distances ? behind : 0);
@@ -28,9 +30,13 @@ void soft_max_ext_f32(const float *x, const float *mask, const float *sinks, flo
     for (int head = 0; head < heads; head++) {
         const float slope = alibi_slope(max_bias, head, heads);
         for (int token = 0; token < tokens; token++, x += k, out += k) {
-            const float *given = mask ? mask + (size_t)token * k : NULL;
-            whole_mask(given, out, k, n_past + token, causal, window, causal && max_bias > 0);
-            MAP(out, k, AT(x) * scale + AT(out) * slope);
+            for (int64_t first = 0; first < k; first += STRETCH) {
+                float bias[STRETCH]; /* not made in out, which may be x */
+                const int count = k - first < STRETCH ? (int)(k - first) : STRETCH;
+                const float *given = mask ? mask + (size_t)token * k + first : NULL;
+                make_mask(given, bias, count, n_past + token - (int)first, causal, window, causal && max_bias > 0);
+                MAP(out + first, count, AT(x + first) * scale + AT(bias) * slope);
+            }
             normalize(out, k, sinks ? sinks + head : NULL);
         }
     }
