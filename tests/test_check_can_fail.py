@@ -75,7 +75,7 @@ def test_a_dump_of_other_inputs(tmp_path, what):
 def test_a_build_with_contraction_on(tmp_path):
     if HOST_ARCH == "x86_64" and "fma" not in host_features():
         pytest.skip("this CPU has no fused multiply-add")
-    flags = "-ffp-contract=fast" + " -mfma" * (HOST_ARCH == "x86_64")
+    flags = "-DPARITY_EXACT_H -ffp-contract=fast" + " -mfma" * (HOST_ARCH == "x86_64")  # without common/exact.h
     subprocess.run(["make", "-sC", KERNELS, f"BUILD={tmp_path}", f"EXTRA_CFLAGS={flags}", "scalar"], check=True)
     arguments = ("check", "--lib", tmp_path / "scalar" / "libparity_kernels.so", *ONE_KERNEL)
     run = run_parity(*arguments)

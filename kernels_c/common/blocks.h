@@ -5,6 +5,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "common/exact.h"
+
 /* Each weight type, its activation type, and the elements in a block of either. */
 #define FOR_EACH_WEIGHT_TYPE(DO) \
     DO(q4_0, q8_0, 32)           \

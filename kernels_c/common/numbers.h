@@ -5,6 +5,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "common/exact.h"
+
 #define INLINE static inline __attribute__((always_inline))
 
 INLINE uint16_t load_u16(const void *p) { uint16_t v; memcpy(&v, p, sizeof v); return v; }

@@ -3,6 +3,8 @@
 
 #include <math.h>
 
+#include "common/exact.h"
+
 /* What a head's mask is multiplied by. The heads past the largest power of two take the slopes halfway between. */
 static inline float alibi_slope(float max_bias, int head, int heads) {
     if (!(max_bias > 0)) return 1;

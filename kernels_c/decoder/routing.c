@@ -3,6 +3,7 @@
 #include <stdbool.h>
 #include <string.h>
 
+#include "common/exact.h"
 #include "parity_kernels.h"
 
 enum { SHORT_RUN = 16 };
