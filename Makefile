@@ -46,9 +46,8 @@ catch-rate: $(VENV)
 # The path in the variable $1, as the Makefile in kernels_c must be given it.
 from_here = $(if $($1),$1='$(subst ','\'',$(if $(filter /% ~%,$(firstword $($1))),,$(CURDIR)/)$($1))')
 
-install: $(if $(ISA),,$(VENV))
-	$(MAKE) -C kernels_c install $(call from_here,PREFIX) $(call from_here,DESTDIR) \
-	    ISA=$(or $(ISA),$$($(BIN)/python -c 'from parity.native.targets import best_isa; print(best_isa().name)'))
+install:
+	$(MAKE) -C kernels_c install $(call from_here,PREFIX) $(call from_here,DESTDIR)
 
 reference: $(VENV)
 	@$(BIN)/python -m parity.reference.install

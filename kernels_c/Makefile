@@ -2,7 +2,7 @@
 #   make                 every ISA whose compiler is here       CC=clang       also for the other architecture
 #   make avx2 neon       those ISAs, or an error                WERROR=1       warnings are errors
 #   make dispatch        one library that holds the host's ISAs and chooses as it runs, shared and static
-#   make install ISA=avx2 [PREFIX=/usr/local] [DESTDIR=]        EXTRA_CFLAGS=  goes last
+#   make install [ISA=avx2] [PREFIX=/usr/local] [DESTDIR=]      EXTRA_CFLAGS=  goes last
 
 BUILD ?= ../build
 PREFIX ?= /usr/local
@@ -30,7 +30,8 @@ compiler = $(if $(call is_foreign,$1),$(call cross_compiler,$1),$(CC)) $(isa.$1.
 # The compiler's own vectorizer stays off: `_ref` must be scalar, and GCC 12.2 gets Q5_0 loops wrong for VNNI.
 # Clang leaves a sanitizer's symbols for the program to supply, so only then may any be undefined.
 FLAGS := -std=c11 -O2 -Wall -Wextra $(if $(filter 1,$(WERROR)),-Werror) -ffp-contract=off -fno-math-errno \
-    -fno-tree-vectorize -fno-tree-slp-vectorize -fPIC -fvisibility=hidden $(if $(CC_IS_CLANG),-Qunused-arguments) -I.
+    -fno-tree-vectorize -fno-tree-slp-vectorize -fPIC -fvisibility=hidden $(if $(CC_IS_CLANG),-Qunused-arguments) -I. \
+    $(if $(findstring -ffp-,$(EXTRA_CFLAGS)),,-DPARITY_CONTRACTION_IS_OFF)
 LINK_FLAGS := -shared -Wl,-Bsymbolic -Wl,-soname,$(LIBRARY) -lm \
     $(if $(findstring -fsanitize,$(EXTRA_CFLAGS)),,-Wl,--no-undefined)
 command = $(call compiler,$1) $(FLAGS) $(addprefix -I,$(isa.$1.sources)) \
@@ -62,13 +63,21 @@ dispatch: $(call optional,$(DISPATCHED))
 
 installed = $(call quote,$(DESTDIR)$(PREFIX)/$1)
 
-install: $(filter $(ISAS),$(ISA))
-	$(if $(filter $(ISAS),$(ISA)),,$(error give ISA= one of: $(ISAS)))
+CHOSEN := $(or $(ISA),dispatch)
+INSTALLABLE := $(filter dispatch $(ISAS),$(CHOSEN))
+CMAKE_FOLDER := lib/cmake/parity_kernels
+
+install: $(INSTALLABLE)
+	$(if $(INSTALLABLE),,$(error leave out ISA=, or give one of: $(ISAS)))
 	$(if $(filter-out /%,$(firstword $(PREFIX))),$(error give PREFIX as an absolute path, not $(PREFIX)))
-	install -d $(call installed,include) $(call installed,lib/pkgconfig)
+	install -d $(call installed,include) $(call installed,lib/pkgconfig) $(call installed,$(CMAKE_FOLDER))
 	install -m 644 parity_kernels.h $(call installed,include)
-	install -m 755 $(call quote,$(BUILD)/$(ISA)/$(LIBRARY)) $(call installed,lib)
+	install -m 755 $(call quote,$(BUILD)/$(CHOSEN)/$(LIBRARY)) $(call installed,lib)
+	$(if $(filter dispatch,$(CHOSEN)),install -m 644 $(call quote,$(BUILD)/dispatch/libparity_kernels.a) $(call installed,lib))
+	install -m 644 cmake/parity_kernels-config.cmake $(call installed,$(CMAKE_FOLDER))
+	sed 's/@VERSION@/$(VERSION)/' cmake/parity_kernels-config-version.cmake.in \
+	    >$(call installed,$(CMAKE_FOLDER)/parity_kernels-config-version.cmake)
 	printf '%s\n' $(call quote,prefix=$(PREFIX)) 'Name: parity_kernels' 'Version: $(VERSION)' \
-	    'Description: Quantized kernels that match llama.cpp bit for bit, built for $(isa.$(ISA).title)' \
-	    'Cflags: -I"$${prefix}/include"' 'Libs: -L"$${prefix}/lib" -lparity_kernels' \
+	    'Description: Quantized kernels that match llama.cpp bit for bit, built for $(or $(isa.$(CHOSEN).title),any $(HOST_ARCH) CPU)' \
+	    'Cflags: -I"$${prefix}/include"' 'Libs: -L"$${prefix}/lib" -lparity_kernels' 'Libs.private: -lm -pthread' \
 	    >$(call installed,lib/pkgconfig/parity_kernels.pc)
