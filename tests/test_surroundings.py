@@ -17,6 +17,7 @@ from parity.native import compile as compiling
 from parity.selection import LONGEST_EXPRESSION, Selection, selecting
 from parity.subjects.library import our_build
 from tests.cli import run_parity
+from tests.inputs.test_gguf_reader import Q8_0, entry, layout, pad
 
 # Stands for the compiler. A real compilation says through a pipe that it has begun, and holds it open while it lives.
 SLOW_COMPILER = """#!/bin/sh
@@ -103,8 +104,8 @@ def faulty(tmp_path):
     """A manifest whose one kernel takes our Q4_0 dequantizer for Q4_1's."""
 
     def write(name):
-        entry = f'dequantize."{name}" = {{ symbol = "dequant_q4_0", type = "Q4_1", args = "x, out, k" }}'
-        (tmp_path / "k.toml").write_text(f"builds.mine = '{compiling.kernel_library('scalar')}'\n{entry}")
+        line = f'dequantize."{name}" = {{ symbol = "dequant_q4_0", type = "Q4_1", args = "x, out, k" }}'
+        (tmp_path / "k.toml").write_text(f"builds.mine = '{compiling.kernel_library('scalar')}'\n{line}")
         return tmp_path / "k.toml"
 
     return write
@@ -151,3 +152,11 @@ def test_a_pipe_is_no_library(tmp_path):
     os.mkfifo(tmp_path / "lib.so")
     with pytest.raises(parity.ParityError, match="it is a pipe"):
         parity.check(lib=tmp_path / "lib.so")
+
+
+def test_rows_past_the_limit_are_refused(tmp_path):
+    path = tmp_path / "long.gguf"
+    path.write_bytes(pad(layout([], [entry(b"long", (16, 2**26), Q8_0)])))
+    os.truncate(path, path.stat().st_size + 16 * 2**21 * 34)  # sparse
+    with pytest.raises(parity.ParityError, match="'long' has rows of 67,108,864 values, and the limit is 524,288"):
+        parity.check(path, isa="scalar", select="dequant_q8_0 and long")

@@ -1,17 +1,16 @@
-"""The header of a GGUF file: `gguf.GGUFReader` with bounds checks, and arrays that are decoded on demand.
+"""The header of a GGUF file, with bounds checks, and with values that are decoded on demand.
 
-The stock reader builds NumPy arrays for every token of a vocabulary, trusts every count, and rejects
-a whole file for one unknown tensor type. The methods below replace those steps.
+`gguf.GGUFReader` does not serve: it builds NumPy arrays for every token of a vocabulary, trusts every count, and
+rejects a whole file for one unknown tensor type.
 """
 
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from gguf import GGUFReader, GGUFValueType, ReaderField
-from numpy.typing import DTypeLike, NDArray
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFReader, GGUFValueType, Keys
 
 MAX_ENTRIES = 2**20  # of metadata keys, and of tensors
 MAX_LIST_ITEMS = 2**23  # strings and inner arrays in the whole file: each takes a step to pass
@@ -19,6 +18,9 @@ MAX_NAME_BYTES = 2**16 - 1
 MAX_NESTING = 8
 MAX_DIMENSIONS = 8  # ggml has 4, but converters of video models write 5
 
+START = struct.Struct("<8xQQ")  # after the magic and the version: tensors, metadata keys
+WORD = struct.Struct("<I")
+TENSOR_TAIL = struct.Struct("<IQ")  # type, offset
 LENGTH = struct.Struct("<Q")
 ARRAY_HEAD = struct.Struct("<IQ")  # item type, item count
 SCALARS: dict[int, np.dtype[Any]] = {
@@ -39,14 +41,25 @@ class TensorEntry(NamedTuple):
     offset: int  # from the start of the data section
 
 
-class Header(GGUFReader):
-    """Parses a little-endian file. Like its base, it raises ValueError for a malformed one."""
+class Value(NamedTuple):
+    kind: int
+    raw: memoryview
+
+
+class Header:
+    """Parses a little-endian file of version 2 or 3. Raises ValueError for a malformed one."""
 
     def __init__(self, path: Path) -> None:
-        self.entries: list[TensorEntry] = []
-        self._reading = "the header"
-        self._list_items = 0
-        super().__init__(path)
+        self.data = np.asarray(np.memmap(path, np.uint8, "r"))
+        self._reading, self._offset, self._list_items = "the header", 0, 0
+        tensors, keys = self._next(START)
+        self.values = {name: self._value() for name in self._names(keys, LEAST_KEY_BYTES, "metadata key")}
+        self.entries = [self._entry(name) for name in self._names(tensors, LEAST_TENSOR_BYTES, "tensor")]
+        self.alignment = self._alignment()
+        self.data_offset = self.padded(self._offset)
+
+    def padded(self, size: int) -> int:
+        return size + -size % self.alignment
 
     def _require(self, end: int, what: str = "") -> None:
         if end > self.data.size:
@@ -59,50 +72,49 @@ class Header(GGUFReader):
         if count > most:
             raise ValueError(f"{self._reading} has {count:,} {unit}, and the limit is {most:,}")
 
-    def _get(
-        self,
-        offset: int,
-        dtype: DTypeLike,
-        count: int = 1,
-        override_order: Literal["I", "S", "<"] | None = None,
-    ) -> NDArray[Any]:
-        item = np.dtype(dtype).newbyteorder("<")
-        self._require(offset + item.itemsize * int(count))
-        return np.frombuffer(self.data, item, int(count), offset)
+    def _take(self, size: int) -> memoryview:
+        start, self._offset = self._offset, self._offset + size
+        self._require(self._offset)
+        return self.data.data[start : self._offset]
 
-    def _begin(self, offset: int, kind: str, index: int) -> str:
-        """Read the name that opens an entry, so that later errors can quote it."""
-        self._reading = f"the name of {kind} {index}"
-        _, raw = self._get_str(offset)
-        self._limit(raw.size, MAX_NAME_BYTES, "bytes")
-        try:
-            name = raw.tobytes().decode()
-        except UnicodeDecodeError:
-            raise ValueError(f"{self._reading} is not UTF-8") from None
-        self._reading = f"{kind} {name[:200]!r}"
-        return name
+    def _next(self, layout: struct.Struct) -> tuple[int, ...]:
+        return layout.unpack(self._take(layout.size))
 
-    def _check_count(self, offset: int, count: int, least_bytes: int, unit: str) -> None:
-        self._reading = "the header"
-        self._require(offset + count * least_bytes, f", with {count:,} {unit},")
-        self._limit(count, MAX_ENTRIES, unit)
-
-    def _build_fields(self, offs: int, count: int) -> int:
-        self._check_count(offs, int(count), LEAST_KEY_BYTES, "metadata keys")
+    def _names(self, count: int, least_bytes: int, kind: str) -> Iterator[str]:
+        """The name that opens each entry, which later errors quote. The caller reads the rest of the entry."""
+        self._reading, seen = "the header", set()
+        self._require(self._offset + count * least_bytes, f", with {count:,} {kind}s,")
+        self._limit(count, MAX_ENTRIES, f"{kind}s")
         for index in range(count):
-            if self._begin(offs, "metadata key", index) in self.fields:
+            self._reading = f"the name of {kind} {index}"
+            raw = self._take(*self._next(LENGTH))
+            self._limit(len(raw), MAX_NAME_BYTES, "bytes")
+            try:
+                name = str(raw, "utf-8")
+            except UnicodeDecodeError:
+                raise ValueError(f"{self._reading} is not UTF-8") from None
+            self._reading = f"{kind} {name[:200]!r}"
+            if name in seen:
                 raise ValueError(f"{self._reading} appears twice")
-            offs = super()._build_fields(offs, 1)
-        return offs
+            seen.add(name)
+            yield name
 
-    def _get_field_parts(
-        self, orig_offs: int, raw_type: int
-    ) -> tuple[int, list[NDArray[Any]], list[int], list[GGUFValueType]]:
-        kind = int(raw_type)
-        size = self._skip(orig_offs, kind, 1, depth=0) - orig_offs
-        if kind in SCALARS:
-            return super()._get_field_parts(orig_offs, kind)
-        return size, [self._get(orig_offs, np.uint8, size)], [0], [GGUFValueType(kind)]
+    def _value(self) -> Value:
+        (kind,) = self._next(WORD)
+        return Value(kind, self._take(self._skip(self._offset, kind, 1, depth=0) - self._offset))
+
+    def _entry(self, name: str) -> TensorEntry:
+        (dimensions,) = self._next(WORD)
+        self._limit(dimensions, MAX_DIMENSIONS, "dimensions")
+        shape = self._next(struct.Struct(f"<{dimensions}Q"))[::-1]
+        return TensorEntry(name, shape, *self._next(TENSOR_TAIL))
+
+    def _alignment(self) -> int:
+        if (value := self.values.get(Keys.General.ALIGNMENT)) is None:
+            return GGUF_DEFAULT_ALIGNMENT
+        if value.kind != GGUFValueType.UINT32 or (alignment := int.from_bytes(value.raw, "little")).bit_count() != 1:
+            raise ValueError(f"{Keys.General.ALIGNMENT}: must be a non-zero power of two, as a uint32")
+        return alignment
 
     def _skip(self, offset: int, kind: int, count: int, depth: int) -> int:
         """Check `count` values of one type without decoding them, and return where they end."""
@@ -134,35 +146,18 @@ class Header(GGUFReader):
         self._require(offset)
         return offset
 
-    def _build_tensor_info(self, offs: int, count: int) -> tuple[int, list[ReaderField]]:
-        self._check_count(offs, int(count), LEAST_TENSOR_BYTES, "tensors")
-        names = set()
-        for index in range(count):
-            name = self._begin(offs, "tensor", index)
-            if name in names:
-                raise ValueError(f"{self._reading} appears twice")
-            names.add(name)
-            parts = self._get_tensor_info_field(offs).parts
-            *_, dimensions, type_id, offset = parts
-            self._limit(dimensions.size, MAX_DIMENSIONS, "dimensions")
-            shape = tuple(dimensions[::-1].tolist())
-            self.entries.append(TensorEntry(name, shape, type_id.item(), offset.item()))
-            offs += sum(part.nbytes for part in parts)
-        return offs, []  # the base gets no tensors to build: its table of types is incomplete
-
 
 class Metadata(Mapping[str, Any]):
     """A header's keys. A value becomes a plain Python value when it is first asked for."""
 
     def __init__(self, header: Header) -> None:
-        # The base reader lists the version and the two counts as its first fields.
-        self._fields = dict(list(header.fields.items())[3:])
+        self._fields = header.values
         self._values: dict[str, Any] = {}
 
     def __getitem__(self, key: str) -> Any:
         if key not in self._values:
-            field = self._fields[key]
-            self._values[key] = _decode(field.parts[-1].tobytes(), 0, field.types[0], 1)[0][0]
+            kind, raw = self._fields[key]
+            self._values[key] = _decode(raw.tobytes(), 0, kind, 1)[0][0]
         return self._values[key]
 
     def __contains__(self, key: object) -> bool:

@@ -8,25 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGUFWriter
 from gguf.gguf_reader import READER_SUPPORTED_VERSIONS
 from numpy.typing import NDArray
 
 from parity.errors import ParityError
 from parity.formats import Format, by_id
 from parity.inputs.gguf_header import Header, Metadata, TensorEntry
+from parity.inputs.gguf_types import unreadable_types
 
 MAX_ELEMENTS = 2**59  # at 8 bytes each, a size that NumPy can still index
-REMOVED_TYPES = {
-    4: "Q4_2",
-    5: "Q4_3",
-    31: "Q4_0_4_4",
-    32: "Q4_0_4_8",
-    33: "Q4_0_8_8",
-    36: "IQ4_NL_4_4",
-    37: "IQ4_NL_4_8",
-    38: "IQ4_NL_8_8",
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,26 +106,24 @@ def _other_kind(start: bytes) -> str:
 
 
 def _map_tensors(header: Header) -> tuple[dict[str, Tensor], tuple[LeftOut, ...]]:
-    section = np.asarray(header.data)[int(header.data_offset) :]
-    layouts = {entry.name: _rows_and_row_bytes(entry) for entry in header.entries}
+    for entry in header.entries:
+        if math.prod(max(size, 1) for size in entry.shape) > MAX_ELEMENTS:
+            raise ValueError(f"tensor {entry.name!r} has the impossible shape {entry.shape}")
+    section, reasons = header.data[header.data_offset :], unreadable_types(header)
+    formats = {it.name: None if it.type_id in reasons else by_id(it.type_id) for it in header.entries}
+    layouts = {entry.name: _rows_and_row_bytes(entry, formats[entry.name]) for entry in header.entries}
     _check_placement(header, {name: math.prod(layout) for name, layout in layouts.items()})
     tensors, left_out = {}, []
     for name, shape, type_id, offset in header.entries:
-        if format := by_id(type_id):
+        if format := formats[name]:
             data = section[offset : offset + math.prod(layouts[name])].reshape(layouts[name])
             tensors[name] = Tensor(name, format, shape, data)
-        elif type_id in REMOVED_TYPES:
-            reason = f"type {type_id} ({REMOVED_TYPES[type_id]}) was removed from llama.cpp"
-            left_out.append(LeftOut(name, reason))
         else:
-            left_out.append(LeftOut(name, f"type {type_id} is unknown: a fork's, or a newer llama.cpp's"))
+            left_out.append(LeftOut(name, reasons[type_id]))
     return tensors, tuple(left_out)
 
 
-def _rows_and_row_bytes(entry: TensorEntry) -> tuple[int, int]:
-    if math.prod(max(size, 1) for size in entry.shape) > MAX_ELEMENTS:
-        raise ValueError(f"tensor {entry.name!r} has the impossible shape {entry.shape}")
-    format = by_id(entry.type_id)
+def _rows_and_row_bytes(entry: TensorEntry, format: Format | None) -> tuple[int, int]:
     if format is None:
         return min(math.prod(entry.shape), 1), 1  # all that is known: unless empty, it has a first byte
     k = entry.shape[-1] if entry.shape else 1
@@ -149,7 +137,7 @@ def _rows_and_row_bytes(entry: TensorEntry) -> tuple[int, int]:
 
 def _check_placement(header: Header, sizes: Mapping[str, int]) -> None:
     """Refuse tensors that are misaligned, overlap or pass the end of the file."""
-    alignment, start = int(header.alignment), int(header.data_offset)
+    alignment, start = header.alignment, header.data_offset
     end, previous, first_cut = 0, None, None
     for offset, name in sorted((entry.offset, entry.name) for entry in header.entries if sizes[entry.name]):
         if offset % alignment:
@@ -160,7 +148,7 @@ def _check_placement(header: Header, sizes: Mapping[str, int]) -> None:
         if first_cut is None and start + end > header.data.size:
             first_cut = name
     if first_cut is not None:
-        whole = start + GGUFWriter.ggml_pad(end, alignment)
+        whole = start + header.padded(end)
         raise ValueError(
             f"truncated by {whole - header.data.size:,} bytes: it has {header.data.size:,} of "
             f"{whole:,}, and tensor {first_cut!r} is the first that does not fit"

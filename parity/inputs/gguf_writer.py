@@ -1,19 +1,24 @@
-"""Writes a GGUF file, whole or not at all, without holding its tensors in memory."""
+"""Writes a GGUF file, whole or not at all, without holding its tensors in memory.
+
+`gguf.GGUFWriter` does not serve: it has no empty arrays, and its table of types lacks the newest.
+"""
 
 import shutil
+import struct
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
-from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter, Keys, TensorInfo
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGUF_MAGIC, GGUF_VERSION, GGUFValueType, Keys
 from numpy.typing import NDArray
 
 from parity.files import whole_or_nothing
 from parity.formats import Format, by_name
+from parity.inputs.gguf_header import ARRAY_HEAD, LENGTH, SCALARS, TENSOR_TAIL, WORD
 
 MetadataValue = str | int | float | bool | list[Any]
 PLAIN_TYPES = {"f2": "F16", "f4": "F32", "f8": "F64", "i1": "I8", "i2": "I16", "i4": "I32", "i8": "I64"}
@@ -25,7 +30,9 @@ class GgufOutput:
     def __init__(self, path: Path, architecture: str) -> None:
         self.path = path
         self.metadata: dict[str, MetadataValue] = {}
-        self._writer = _Writer(None, architecture)
+        self._architecture = architecture
+        self._entries: dict[str, bytes] = {}  # each tensor's part of the header
+        self._size = 0
         self._writing = self._write()
 
     def __enter__(self) -> Self:
@@ -39,8 +46,7 @@ class GgufOutput:
 
     def add(self, name: str, array: NDArray[Any], format: Format | None = None) -> None:
         """Add a float or signed integer array or, with `format`, its blocks as uint8 [..., row_bytes]."""
-        tensors = self._writer.tensors[0]
-        if name in tensors:
+        if name in self._entries:
             raise ValueError(f"tensor {name!r} was already added")
         shape = array.shape
         if format is None:
@@ -53,9 +59,20 @@ class GgufOutput:
                 raise ValueError(f"tensor {name!r}: rows of shape {shape} are not whole {format.name} blocks")
             shape = (*shape[:-1], blocks * format.block_size)
         self._spool.write(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data)
-        self._writer.write_padding(self._spool, array.nbytes)
-        # Not add_tensor_info: gguf's table lacks the newest types and has the wrong size for Q8_1.
-        tensors[name] = TensorInfo(shape, cast(GGMLQuantizationType, format.id), array.nbytes)
+        self._spool.write(padding := _padding(array.nbytes))
+        sizes = struct.pack(f"<I{len(shape)}Q", len(shape), *reversed(shape))
+        self._entries[name] = _text(name) + sizes + TENSOR_TAIL.pack(format.id, self._size)
+        self._size += array.nbytes + len(padding)
+
+    def _header(self) -> bytes:
+        keys: dict[str, MetadataValue] = {Keys.General.ARCHITECTURE: self._architecture}
+        keys |= sorted(self.metadata.items())
+        parts = [struct.pack("<IIQQ", GGUF_MAGIC, GGUF_VERSION, len(self._entries), len(keys))]
+        for key, value in keys.items():
+            kind = _value_type([value])
+            parts += [_text(key), WORD.pack(kind), _encoded([value], kind)]
+        header = b"".join([*parts, *self._entries.values()])
+        return header + _padding(len(header))
 
     @contextmanager
     def _write(self) -> Iterator[None]:
@@ -64,41 +81,37 @@ class GgufOutput:
         with (
             whole_or_nothing(self.path) as temporary,
             tempfile.TemporaryFile(dir=temporary.parent if temporary.is_file() else None) as self._spool,
-            closing(self._writer) as writer,
         ):
             yield
             if Keys.General.ALIGNMENT in self.metadata:
                 raise ValueError(f"{Keys.General.ALIGNMENT} cannot be set: tensors are already laid out")
-            for key, value in sorted(self.metadata.items()):
-                writer.add_key_value(key, value, _value_type([value]))
-            writer.write_header_to_file(temporary)
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
-            assert writer.fout is not None
-            file = writer.fout[0]
-            writer.write_padding(file, file.tell())
             self._spool.seek(0)
-            shutil.copyfileobj(self._spool, file)
+            with temporary.open("wb") as file:
+                file.write(self._header())
+                shutil.copyfileobj(self._spool, file)
 
 
-class _Writer(GGUFWriter):
-    """Adds empty arrays, 64-bit items, and text that came from bytes which are not UTF-8."""
+def _padding(size: int) -> bytes:
+    return bytes(-size % GGUF_DEFAULT_ALIGNMENT)
 
-    def _pack_val(
-        self, val: Any, vtype: GGUFValueType, add_vtype: bool, sub_type: GGUFValueType | None = None
-    ) -> bytes:
-        if isinstance(val, str):
-            val = val.encode(errors="surrogateescape")
-        elif vtype == GGUFValueType.ARRAY:
-            sub_type = _value_type(val)
-            if not val:
-                prefix = self._pack("I", vtype) if add_vtype else b""
-                return prefix + self._pack("I", sub_type) + self._pack("Q", 0)
-        return super()._pack_val(val, vtype, add_vtype, sub_type)
+
+def _text(text: str) -> bytes:
+    """Text that came from bytes which are not UTF-8 gets them back."""
+    raw = text.encode(errors="surrogateescape")
+    return LENGTH.pack(len(raw)) + raw
+
+
+def _encoded(values: list[Any], kind: GGUFValueType) -> bytes:
+    if kind in SCALARS:
+        return np.array(values, SCALARS[kind]).tobytes()
+    if kind == GGUFValueType.STRING:
+        return b"".join(map(_text, values))
+    typed = ((items, _value_type(items)) for items in values)
+    return b"".join(ARRAY_HEAD.pack(inner, len(items)) + _encoded(items, inner) for items, inner in typed)
 
 
 def _value_type(values: list[Any]) -> GGUFValueType:
-    """The one type that holds all these values. gguf's own choice would cut numbers to 32 bits."""
+    """The one type that holds all these values. Numbers keep 64 bits."""
 
     def all_are(*kinds: type) -> bool:
         return all(isinstance(value, kinds) for value in values)

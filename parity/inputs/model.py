@@ -9,7 +9,6 @@ from gguf import Keys
 from parity.errors import ParityError
 from parity.inputs.gguf_reader import GgufFile, Tensor, read_gguf
 
-HUB_ADDRESS = re.compile(r"hf://?(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?/(?P<file>.*[^/])")
 SHARD_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>.*)", re.DOTALL)
 SHARD_COUNT = Keys.Split.LLM_KV_SPLIT_COUNT
 
@@ -23,22 +22,27 @@ def open_model(source: str | Path) -> GgufFile:
 
 
 def _open_from_hub(source: str) -> GgufFile:
-    address = HUB_ADDRESS.fullmatch(source)
-    if address is None:
-        raise ParityError(f"{source} names no file; write hf://ORG/REPO/FILE.gguf")
-    file = PurePosixPath(address["file"])
+    from huggingface_hub import parse_hf_uri  # slow to import, and seldom needed
+
+    try:
+        address = parse_hf_uri(re.sub("^hf:/+", "hf://", source))
+    except ValueError as error:
+        raise ParityError(f"cannot read the address ({error}); write hf://ORG/REPO/FILE.gguf") from error
+    if source.endswith("/") or not address.path_in_repo or address.type == "bucket":
+        raise ParityError(f"{source} names no file of a repository; write hf://ORG/REPO/FILE.gguf")
+    file = PurePosixPath(address.path_in_repo)
 
     def fetch(name: str) -> Path:
-        return _download(address["repo"], address["revision"], str(file.parent / name))
+        return _download(address.type, address.id, address.revision, str(file.parent / name))
 
     return _with_other_shards(read_gguf(fetch(file.name)), fetch)
 
 
-def _download(repo: str, revision: str | None, file: str) -> Path:
-    from huggingface_hub import errors, hf_hub_download  # slow to import, and seldom needed
+def _download(kind: str, repo: str, revision: str | None, file: str) -> Path:
+    from huggingface_hub import errors, hf_hub_download
 
     try:
-        return Path(hf_hub_download(repo, file, revision=revision))
+        return Path(hf_hub_download(repo, file, repo_type=kind, revision=revision))
     except Exception as error:  # the HTTP library, and so its errors, differ between releases
         causes = (  # subclasses come before their bases
             (errors.GatedRepoError, "the repository is gated; accept its terms and set HF_TOKEN"),

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from parity.arrays import Array
+from parity.errors import ParityError
 from parity.inputs.gguf_reader import GgufFile, Tensor
 from parity.inputs.noise import Noise
 from parity.inputs.real import fixture
@@ -15,6 +16,7 @@ from parity.ops.base import Case, Op
 
 SAMPLED_ROWS = 16
 MOST_SHAPES = 16
+LONGEST_ROW = 1 << 19  # a case holds several rows and tokens of this length, in float64
 CHUNK_WEIGHTS = 1 << 20
 
 
@@ -23,7 +25,12 @@ def tensor_case(op: Op, name: str, tensor: Tensor, rows: Array, tokens: int) -> 
 
 
 def tensors_for(op: Op, model: GgufFile) -> list[Tensor]:
-    return [tensor for tensor in model.tensors.values() if tensor.elements and op.takes_tensor(tensor)]
+    tensors = [tensor for tensor in model.tensors.values() if tensor.elements and op.takes_tensor(tensor)]
+    if long := next((tensor for tensor in tensors if tensor.k > LONGEST_ROW), None):
+        raise ParityError(
+            f"{model.path}: tensor {long.name!r} has rows of {long.k:,} values, and the limit is {LONGEST_ROW:,}."
+        )
+    return tensors
 
 
 @dataclass(frozen=True)
@@ -69,7 +76,8 @@ class Suite:
         digest = hashlib.sha256()
         for tensor in self.model.tensors.values():
             digest.update(f"{tensor.name!r} {tensor.format} {tensor.shape}".encode())
-            digest.update(tensor.data[sample_rows(tensor, 0)].tobytes())
+            for row in sample_rows(tensor, 0):
+                digest.update(tensor.data[row])
         return digest.hexdigest()
 
 

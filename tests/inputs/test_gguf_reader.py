@@ -154,12 +154,39 @@ def test_final_padding_is_optional(read):
     assert read(layout([], [entry(b"w", (128,), Q8_0)], BLOCKS)[:-24]).tensors["w"].data.tobytes() == BLOCKS
 
 
-@pytest.mark.parametrize(("type_id", "reason"), [(153, "153 is unknown"), (31, "(Q4_0_4_4) was removed")])
+@pytest.mark.parametrize(
+    ("type_id", "reason"),
+    [(153, "153 is unknown"), (31, "(Q4_0_4_4) was removed"), (4, "a fork may use this id otherwise")],
+)
 def test_unreadable_types_are_left_out_by_name(read, type_id, reason):
     entries = [entry(b"odd", (7,), type_id), entry(b"w", (128,), Q8_0, 32)]
     model = read(layout([], entries, bytes(32) + BLOCKS))
     assert {name: tensor.data.tobytes() for name, tensor in model.tensors.items()} == {"w": BLOCKS}
     assert [(tensor.name, reason in tensor.reason) for tensor in model.left_out] == [("odd", True)]
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+@pytest.mark.parametrize(
+    ("type_id", "k", "row_bytes"),
+    [(42, 256, 68), (42, 256, 100), (42, 96, 30), (39, 256, 66), (41, 256, 64)],
+    ids=["34 for 128", "larger", "other block", "in MXFP4's place", "in Q1_0's place"],
+)
+def test_a_forks_type_under_one_of_the_pins_ids(read, type_id, k, row_bytes, is_last):
+    theirs = bytes(64 * row_bytes)
+    if is_last:
+        entries, data = [entry(b"w", (128,), Q8_0), entry(b"fork", (64, k), type_id, 160)], pad(BLOCKS) + theirs
+    else:
+        entries, data = [entry(b"fork", (64, k), type_id), entry(b"w", (128,), Q8_0, len(theirs))], theirs + BLOCKS
+    model = read(layout([], entries, data))
+    assert {name: tensor.data.tobytes() for name, tensor in model.tensors.items()} == {"w": BLOCKS}
+    assert [(it.name, "a fork may use this id otherwise" in it.reason) for it in model.left_out] == [("fork", True)]
+
+
+@pytest.mark.parametrize(("tensors", "cut"), [(1, 100), (1, 4000), (2, 128), (2, 5000)])
+def test_a_cut_in_a_recent_type_is_not_put_down_to_a_fork(read, tensors, cut):
+    entries = [entry(b"w%d" % index, (64, 256), 42, 4608 * index) for index in range(tensors)]
+    with pytest.raises(ParityError, match=f"truncated by {cut:,} bytes"):
+        read(layout([], entries, bytes(4608 * tensors))[:-cut])
 
 
 def test_offsets_past_4_gib_and_over_2_to_the_32_elements(tmp_path):

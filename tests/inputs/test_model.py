@@ -103,8 +103,8 @@ def hub(tmp_path, monkeypatch):
     """Serves tmp_path/ORG/REPO/REVISION in place of the Hub, and lists what was fetched."""
     fetched = []
 
-    def download(repo, file, revision):
-        path = tmp_path / repo / (revision or "main") / file
+    def download(repo, file, repo_type, revision):
+        path = tmp_path / ("" if repo_type == "model" else repo_type) / repo / (revision or "main") / file
         if not path.exists():
             raise errors.EntryNotFoundError("404")
         fetched.append(file)
@@ -121,9 +121,19 @@ def test_hub_shards_in_a_folder(tmp_path, hub, kind):
     assert set(hub) == {f"Q8_0/{shard.name}" for shard in shards}
 
 
-def test_hub_revision(tmp_path, hub):
-    write_shards(tmp_path / "org/repo/v1", {"a": 7})
-    assert values_of(open_model("hf://org/repo@v1/m.gguf")) == {"a": 7}
+@pytest.mark.parametrize(
+    ("address", "folder"),
+    [
+        ("org/repo@v1", "org/repo/v1"),
+        ("models/org/repo", "org/repo/main"),
+        ("org/repo@refs/pr/3", "org/repo/refs/pr/3"),
+        ("org/repo@fix%2Frope", "org/repo/fix/rope"),
+        ("datasets/org/repo@v1", "dataset/org/repo/v1"),
+    ],
+)
+def test_hub_addresses(tmp_path, hub, address, folder):
+    write_shards(tmp_path / folder, {"a": 7})
+    assert values_of(open_model(f"hf://{address}/m.gguf")) == {"a": 7}
 
 
 def test_a_shard_missing_from_the_hub_is_named(tmp_path, hub):
