@@ -111,7 +111,8 @@ def _stride(trials: Trials, padded: Layout) -> Diagnosis:
     strided = [role for role in trials.kernel.buffers if trials.kernel.has_stride(role)]
     if ignored := [role for role in strided if role not in trials.kernel.holders and is_ignored(role)]:
         return Diagnosis("stride", f"ignores the stride of {listed(ignored)}, and takes its rows to lie back to back")
-    return Diagnosis("stride", f"is right only when the rows of {listed(strided)} have no gaps between them")
+    buffers = listed(strided) or "its operands"
+    return Diagnosis("stride", f"is right only when the rows of {buffers} have no gaps between them")
 
 
 def placement(trials: Trials) -> Diagnosis | None:

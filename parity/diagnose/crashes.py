@@ -103,7 +103,7 @@ def diagnose_fault(trials: Trials, fault: Fault) -> Diagnosis:
         return Diagnosis(fault.cause, fault.what)
     found, ruled_out = None, ""
     with suppress(Inconclusive):
-        if fault.cause in BAD_ACCESSES:
+        if fault.cause in BAD_ACCESSES and trials.subject.in_worker:
             roomy = trials.run(trials.case, replace(trials.finding.layout, position="roomy"))
             if roomy.fault and roomy.fault.cause in TRESPASSES:
                 return _trespass(roomy.fault, trials.case)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,9 +13,8 @@ from parity.generated.judge import judge_copies
 from parity.generated.plan import Draw, Pools, Signature
 from parity.generated.sizes import LADDER, step_of
 from parity.judge.case_judge import CaseJudge
-from parity.ops.base import Bound, Diagnosis, Finding, Outcome, Pool, size_words
+from parity.ops.base import Bound, Diagnosis, Finding, Inconclusive, Outcome, Pool, Sizes, size_words
 from parity.reference.oracle import Oracle
-from parity.subjects.invocation import NativeSubject
 from parity.subjects.subject import Subject
 from parity.words import listed
 
@@ -40,13 +40,18 @@ class Locator:
         self._unit = pools.op.k_unit(subject.kernel.x)
         self._primed = False  # each call follows one with other values at the same addresses
         self._last: tuple[Pool, Finding, Array | None] | None = None  # the latest failure, and its whole output
+        self._declined: list[Sizes] = []  # a backend is neither right nor wrong at these
 
     def fails(self, draw: Draw) -> bool:
         if (pool := self.pools.pool(draw)) is None or not self.subject.takes(pool.small):
             return False
-        if self._primed and (earlier := self.pools.pool(replace(draw, turn=draw.turn + 1))):
-            self.subject.run(earlier.case, draw.layout)
-        outcome, kernel = self.subject.run(pool.case, draw.layout), self.subject.kernel
+        try:
+            if self._primed and (earlier := self.pools.pool(replace(draw, turn=draw.turn + 1))):
+                self.subject.run(earlier.case, draw.layout)
+            outcome, kernel = self.subject.run(pool.case, draw.layout), self.subject.kernel
+        except Inconclusive:
+            self._declined.append(draw.sizes)
+            return False
         found: Finding | None = None
         if fault := outcome.fault:
             found = Finding(fault.verdict, pool.case, draw.layout, fault=fault, cause=fault.cause, detail=fault.what)
@@ -74,8 +79,8 @@ class Locator:
         return fails
 
     def _restart(self) -> None:
-        if isinstance(self.subject, NativeSubject):
-            self.subject.library.close()
+        with suppress(Inconclusive):
+            self.subject.restart()
 
     def _simplify(self) -> None:
         for feature, plain in PLAINER.items():
@@ -94,6 +99,13 @@ class Locator:
 
     def _beside(self, axis: str, sizes: Iterable[int]) -> Iterator[Draw]:
         return filter(None, (self._resized(self.draw, axis, size) for size in sizes))
+
+    def _tried(self, axis: str, sizes: Iterable[int]) -> Iterator[tuple[int, bool]]:
+        """Each size that runs, and whether it passes."""
+        for draw in self._beside(axis, sizes):
+            passes = not self._failing_turn(draw)
+            if draw.sizes not in self._declined:
+                yield draw.sizes[axis], passes
 
     def _lower(self, axis: str) -> None:
         """Faults follow remainders as well as thresholds, so this goes up from below, and bisects only at the end."""
@@ -120,11 +132,11 @@ class Locator:
         size, step = self.draw.sizes[axis], self._step(axis)
         most = dict(Signature.of(self.subject).limits).get(axis, math.inf)
         larger = [it for it in (size + step, size + 2 * step, size + 3 * step, 2 * size + step, 4 * size) if it <= most]
-        right = next((it.sizes[axis] for it in self._beside(axis, larger) if not self._failing_turn(it)), None)
-        smaller = next(self._beside(axis, range(size - step, 0, -step)[:SCANNED]), None)
-        if smaller and self._failing_turn(smaller):
+        right = next((it for it, passes in self._tried(axis, larger) if passes), None)
+        smaller, passes = next(self._tried(axis, range(size - step, 0, -step)[:SCANNED]), (None, True))
+        if not passes:
             return None
-        below = [smaller.sizes[axis]] if smaller else []
+        below = [smaller] if smaller else []
         if right is None:
             return f"right up to {size_words(axis, below[0])}, wrong from {size:,}" if below else None
         if any(axis == it.points_into for it in self.pools.op.operands):  # a table of another size gets other indices

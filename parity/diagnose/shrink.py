@@ -10,7 +10,7 @@ import numpy as np
 from parity.diagnose.earlier_calls import AfterEarlierCalls
 from parity.judge.case_judge import CaseJudge
 from parity.judge.compare import first_mismatch
-from parity.ops.base import Case, Finding, Reference, size_words
+from parity.ops.base import Case, Finding, Inconclusive, Reference, size_words
 from parity.reference.oracle import Expectations, Given, Oracle
 from parity.subjects.invocation import NativeSubject
 from parity.subjects.subject import Subject
@@ -90,7 +90,10 @@ class Shrinker:
     def _try(self, case: Case, window: Window | None = None) -> bool:
         if self._budget <= 0 or not (case.op.is_valid(case) and self.subject.takes(case)):
             return False
-        found = self._judge(case, window or self._window)
+        try:
+            found = self._judge(case, window or self._window)
+        except Inconclusive:  # a backend says only when it is asked to run a case that it takes no such one
+            return False
         kind, wanted = (it.fault and it.fault.cause for it in (found, self.original))
         restarts = found.output is None or isinstance(self.subject, AfterEarlierCalls)
         self._budget -= HANG_COST if found.fault and found.fault.is_runaway else 1 + (CRASH_COST - 1) * restarts

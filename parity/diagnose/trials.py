@@ -77,9 +77,7 @@ class Trials:
 
     def restart(self) -> None:
         """The next run is the first in a new process."""
-        if not isinstance(self.subject, NativeSubject):
-            raise Inconclusive
-        self.subject.library.close()
+        self.subject.restart()
 
     def judge(self, case: Case, got: Array, described: Kernel | None = None) -> Finding:
         references = self.tally.allowed if case is self.case or case.fixed else ()

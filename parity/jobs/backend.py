@@ -7,26 +7,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from parity.arrays import Array, differing, unwritten
+from parity.diagnose.explain import explain
 from parity.errors import ParityError
-from parity.formats import Format
-from parity.generated.plan import Draw, Pools, Signature, plan
+from parity.generated.plan import GENERATED, Draw, Pools, Signature, plan
 from parity.generated.sizes import EFFORTS, Effort
 from parity.jobs.request import Request
 from parity.judge.case_judge import CaseJudge
 from parity.judge.result import NotChecked, Result
 from parity.judge.tally import Tally
 from parity.ops import all_ops
-from parity.ops.base import FIXES, Case, Finding, Op, Outcome, Reference, Soundness, parse_reference
-from parity.ops.fusions import Fusion, fed, fusions_of
-from parity.ops.half_sums import half_sum_bounds
+from parity.ops.base import Case, Finding, Op, Outcome, Reference, parse_reference
+from parity.ops.fusions import FUSED, Fusion, fed, fusions_of
 from parity.ops.suite import Suite
 from parity.reference.llama import find_llama
 from parity.reference.oracle import Oracle, require_served
 from parity.selection import Selection
-from parity.subjects.backend import Backend, BackendSubject, NamedBackend, NoGraph, Way
+from parity.subjects.backend import Backend, BackendSubject, NamedBackend, NoGraph, Way, graph_roles
 from parity.subjects.ggml import UNSUPPORTED, Declined
 
 THREADS = (2, 3, 7)
@@ -52,19 +49,6 @@ def open_backend(name: str, folder: Path, timeout: float) -> Backend:
     # Backends that are loaded at run time lie beside the CPU's.
     beside = next((it.cpu_library.parent for it in llama.builds.values() if it.is_for_this_host), registry.parent)
     return NamedBackend(name, registry, beside, timeout)
-
-
-class DeviceJudge(CaseJudge):
-    """It also knows the one method that devices use and no CPU kernel should."""
-
-    def soundness(self, output: Array, x_format: Format | None, references: Sequence[Reference] = ()) -> Soundness:
-        sound = super().soundness(output, x_format, references)
-        with np.errstate(all="ignore"):
-            for bound in half_sum_bounds(self.case) if sound.verdict == "wrong" else ():
-                if not (bad := bound.outside(output) | unwritten(output)).any():
-                    return Soundness("approximate", "half-precision", "multiplies and sums in F16")
-                sound = Soundness("wrong", bad=bad, ideal=bound.exact, bound=bound)
-        return sound
 
 
 class GraphChecker:
@@ -114,13 +98,15 @@ class GraphChecker:
         tallies: dict[BackendSubject, Tally] = {}
         refusals: dict[BackendSubject, Counter[str]] = defaultdict(Counter)
         ran: Counter[BackendSubject] = Counter()
-        rows, judge_of = 0, CaseJudge if all(it.is_cpu for it in self._backends) else DeviceJudge
-        for number, (case, fusion) in enumerate(self._cases(op)):
-            judge, before = judge_of(case, self._oracle), ran.total()
+        last_draws: dict[BackendSubject, Draw | None] = {}
+        rows, pools = 0, Pools(op, self._request.seed)
+        for number, (case, draw, fusion) in enumerate(self._cases(pools, subjects)):
+            judge, before = CaseJudge(case, self._oracle), ran.total()
             for subject in (it for it in subjects if self._is_selected(it, case.name)):
                 tally = tallies[subject] = tallies.get(subject) or self._new_tally(subject)
                 if tally.is_over:
                     continue
+                last_draws[subject] = draw
                 try:
                     if not all(map(subject.backend.has_type, filter(None, (op.format, op.second_format)))):
                         raise Declined("this release lacks the type")
@@ -136,7 +122,7 @@ class GraphChecker:
         for subject, tally in tallies.items():
             name, refused = subject.kernel.name, refusals[subject]
             if ran[subject]:
-                results.append(self._result(subject, tally))
+                results.append(self._result(tally, pools, last_draws[subject]))
                 for reason, times in refused.items():
                     self.leave_out(
                         subject.build,
@@ -159,28 +145,31 @@ class GraphChecker:
                 )
         return results
 
-    def _cases(self, op: Op) -> Iterator[tuple[Case, Fusion | None]]:
+    def _cases(
+        self, pools: Pools, subjects: Sequence[BackendSubject]
+    ) -> Iterator[tuple[Case, Draw | None, Fusion | None]]:
+        op = pools.op
         for case in self._suite.cases(op):
             if not op.ggml_graph(case):
                 return
             if not case.undefined:
-                yield case, None
-        yield from ((case, None) for case in self._generated(op))
-        yield from ((it.head, it) for it in fusions_of(op))
+                yield case, None, None
+        if any(self._is_selected(it, GENERATED) for it in subjects):
+            drawn = ((pools.pool(draw), draw) for draw in self._draws(op))
+            yield from ((pool.case.written_out, draw, None) for pool, draw in drawn if pool)
+        if any(self._is_selected(it, FUSED) for it in subjects):
+            yield from ((it.head, None, it) for it in fusions_of(op))
 
-    def _generated(self, op: Op) -> Iterator[Case]:
-        seed, unit = self._request.seed, op.k_unit(None)
-        roles = frozenset({*op.settings, *op.largest, *(it.role for it in op.operands if it.role not in op.forms)})
-        draws = plan(op, Signature(unit, roles, (), (), in_worker=False), self._effort, seed)
+    def _draws(self, op: Op) -> Iterator[Draw]:
+        unit, roles = op.k_unit(None), frozenset({*graph_roles(op), *op.largest})
+        draws = plan(op, Signature(unit, roles, (), (), in_worker=False), self._effort, self._request.seed)
         for lines, k in BATCHES if op.packs else ((BATCHES[-1][0], 128),):
             sizes = {axis: lines if axis in op.axes and axis in op.pool_lines else 2 for axis in op.largest}
             draws.append(Draw(dict(op.fitted(sizes | {"k": -(-min(k, op.largest["k"]) // unit) * unit}))))
-        pools = Pools(op, seed)
         for number, draw in enumerate(reversed(draws)):
             if op.packs and number % 2 == 0:
                 draw = replace(draw, sizes={**draw.sizes, "rows": -(-draw.sizes["rows"] // PACKED_ROWS) * PACKED_ROWS})
-            if pool := pools.pool(draw):
-                yield pool.case.written_out
+            yield draw
 
     def _run(self, subject: BackendSubject, tally: Tally, judge: CaseJudge, fusion: Fusion | None, number: int) -> None:
         case, digests = judge.case, self.digests[subject.kernel.name, subject.build]
@@ -197,11 +186,11 @@ class GraphChecker:
             if tally.is_over:
                 return
             try:
-                outcome = subject.run(case, way=way)
+                outcome = subject.run(case, way.layout, way.fusion)
                 if way.fusion:
                     finding = self._judge_fusion(subject, way.fusion, plain.output, outcome)
                 else:
-                    finding = judge.finding(subject.kernel, outcome)
+                    finding = judge.finding(subject.kernel, outcome, way.layout)
             except Declined as why:
                 if way.views and str(why) != UNSUPPORTED:
                     self._without_views.add((subject.build, case.op.name, subject.path))
@@ -253,18 +242,19 @@ class GraphChecker:
                 output = BackendSubject(backend, follower.op, "vec_dot").run(fed(follower, output)).output
         return output
 
-    def _result(self, subject: BackendSubject, tally: Tally) -> Result:
+    def _result(self, tally: Tally, pools: Pools, draw: Draw | None) -> Result:
+        """`draw` is that of the last case that it ran."""
         result, finding = tally.result(), tally.deciding()
         if finding is None:
             return result
-        if finding.convicts:
-            way = self._failed_ways.get(id(finding))
+        way = self._failed_ways.get(id(finding))
+        if way and way.fusion:  # the experiments know single ops
             what = result.detail or "is outside the bound of any sound arithmetic"
-            where = f"{finding.case.name} ({finding.case.size_text})"
-            detail = f"is right when run plainly, but {way} it {what}" if way else what
-            result = replace(
-                result, cause=result.cause or "unexplained", detail=detail + f", on {where}" * (not finding.fault)
-            )
+            where = f", on {finding.case.name} ({finding.case.size_text})" * (not finding.fault)
+            result = replace(result, cause=result.cause or "unexplained", detail=what + where)
         else:
-            result = replace(result, fix=FIXES.get(result.cause or ""))
+            drawn = (pools, replace(draw, layout=finding.layout)) if draw and finding.convicts else None
+            result = explain(result, tally, self._oracle, None, drawn)
+        if way:
+            result = replace(result, detail=f"is right when run plainly, but not {way}: {result.detail}")
         return replace(result, again=self._request.command(result.kernel, result.build, None))

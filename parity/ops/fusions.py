@@ -18,6 +18,7 @@ from parity.ops.rope import Rope
 from parity.ops.set_rows import SetRows
 from parity.ops.silu import Silu
 
+FUSED = "fused"  # the name of every such case, for -k
 SIGN_PATTERNS = 8
 
 
@@ -75,7 +76,7 @@ def fusions_of(op: Op) -> Iterator[Fusion]:
     noise = Noise(f"{op} fusions")
 
     def case(of: Op, **sizes: int) -> Case:
-        return replace(of.random(noise, sizes), name="fused", fixed=False, generated=True)
+        return replace(of.random(noise, sizes), name=FUSED, fixed=False, generated=True)
 
     def norm(rows: int, k: int) -> Case:
         """One row is so small that eps decides it."""
@@ -89,7 +90,7 @@ def fusions_of(op: Op) -> Iterator[Fusion]:
         other_add = case(Add(), rows=tokens, k=256)
         rope = case(Rope(), tokens=tokens, heads=4, k=64)
         cache = noise.floats(8, 256).astype(np.float16)
-        store = SetRows(F16).case("fused", x=add.x, indices=np.arange(tokens, 0, -1), cache=cache)
+        store = SetRows(F16).case(FUSED, x=add.x, indices=np.arange(tokens, 0, -1), cache=cache)
         if isinstance(op, Matmul):
             product = case(op, tokens=tokens, rows=256, k=256)
             yield from (Fusion(product, followers) for followers in ((add,), (add, other_add)))

@@ -17,6 +17,7 @@ from parity.ops.fusions import Fusion
 from parity.subjects.ggml import Declined, GgmlLibrary, GraphBuilder
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import EMULATION_SLOWDOWN
+from parity.subjects.signature import Call, Parameter
 from parity.subjects.subject import Subject
 
 Device = TypeVar("Device")
@@ -48,8 +49,11 @@ class Backend(GgmlLibrary):
         name, value = worker.put("name", b"OMP_WAIT_POLICY\0"), worker.put_text("passive")
         worker.call(worker.symbol("setenv"), name, value, 0)
         super()._load(worker)
-        self.is_cpu = self.api("ggml_backend_dev_type", self._device, returns="i") == 0
         self.description = worker.read_text(self.api("ggml_backend_dev_description", self._device))
+
+    @cached_property
+    def is_cpu(self) -> bool:
+        return bool(self.worker) and self.api("ggml_backend_dev_type", self._device, returns="i") == 0
 
     @cached_property
     def libm(self) -> dict[str, str]:
@@ -57,7 +61,7 @@ class Backend(GgmlLibrary):
 
     def paths(self, op: Op) -> tuple[str, ...]:
         """An op's paths are the CPU's. Another device chooses its own, by the size of the whole case."""
-        if self.worker and self.is_cpu:
+        if self.is_cpu:
             return op.paths
         return ("batch" if "batch" in op.paths else "vec_dot",)
 
@@ -89,13 +93,14 @@ class Way:
     views: bool = False
     fusion: Fusion | None = None
 
+    @property
+    def layout(self) -> Layout:
+        return Layout(padded=self.views, splits=self.threads)
+
     def __str__(self) -> str:
         if self.fusion:
             return f"when followed by {self.fusion}"
         return "on views that are not contiguous" if self.views else f"on {self.threads} threads"
-
-
-PLAIN = Way()
 
 
 class NoGraph(Declined):
@@ -107,50 +112,67 @@ class _Graphs:
     """What an op's `through` runs on."""
 
     backend: Backend
-    way: Way
+    layout: Layout
+    fusion: Fusion | None
 
     def call(self, path: str, case: Case) -> None:
         return None
 
     def compute(self, path: str, case: Case, threads: int = 1) -> Array:
-        if self.way.views and path in self.backend.extra_buffers:
+        views = self.layout.padded
+        if views and path in self.backend.extra_buffers:
             raise Declined("llama.cpp's own kernels for rearranged weights ignore the stride of x")
-        followers, lines = (fusion.followers, fusion.lines) if (fusion := self.way.fusion) else ((), ())
-        with GraphBuilder(self.backend, path, self.way.views) as builder:
+        followers, lines = (self.fusion.followers, self.fusion.lines) if self.fusion else ((), ())
+        with GraphBuilder(self.backend, path, views) as builder:
             node = builder.add(case, lines=lines)
             for follower in followers:
                 if follower.op.updates:  # llama.cpp stores all of a token's heads as one row
                     node = builder.add(follower, builder.as_rows(node, follower))
                 else:
                     node = builder.add(follower, node, lines)
-            if self.way.views and not builder.has_views:
+            if views and not builder.has_views:
                 raise NoGraph
             if builder.has_blank_leaf and not self.backend.is_cpu:
                 raise Declined("its graph leaves out a matrix that only the CPU is known to do without")
-            graph = builder.finish(node)
-            self.backend.set_threads(max(threads, self.way.threads))
+            graph = builder.finish(node, 0 if self.layout.cleared else self.layout.poison)
+            self.backend.set_threads(max(threads, self.layout.splits))
             return self.backend.result(graph, (case, *followers)[-1])
 
 
+def graph_roles(op: Op) -> list[str]:
+    """A graph is told everything, in the op's own form."""
+    operands = (it.role for it in (*op.operands, *op.results()) if it.role not in op.forms)
+    return list(dict.fromkeys([*operands, *op.settings, *op.sizes]))
+
+
 class BackendSubject(Subject):
-    """One op on one path. A run raises Declined where the backend cannot take the case."""
+    """One op on one path. A layout's parts are threads, and its gaps make views. A run raises Declined where the
+    backend cannot take the case."""
+
+    in_worker = False
 
     def __init__(self, backend: Backend, op: Op, path: str) -> None:
         name = f"{op}/{path}" if len(backend.paths(op)) > 1 else str(op)
-        self.kernel = Kernel(name, op, F32 if op.x_formats else None, in_c=False)
+        call = Call(name, tuple(Parameter(role, "q") for role in graph_roles(op)))
+        self.kernel = Kernel(
+            name, op, F32 if op.x_formats else None, call, in_c=False, may_sum_in_f16=not backend.is_cpu
+        )
         self.backend, self.path, self.build, self.ran = backend, path, backend.build.label, backend.build.runtime.ran
 
     @property
     def libm(self) -> dict[str, str]:
         return self.backend.libm
 
-    def run(self, case: Case, layout: Layout = GUARDED, way: Way = PLAIN) -> Outcome:
+    def restart(self) -> None:
+        self.backend.close()
+
+    def run(self, case: Case, layout: Layout = GUARDED, fusion: Fusion | None = None) -> Outcome:
         try:
-            output = case.op.through(_Graphs(self.backend, way), self.path, case)
+            output = case.op.through(_Graphs(self.backend, layout, fusion), self.path, case.written_out)
         except Crash as crash:
             # ggml's messages begin with the folder that it was built in, which says nothing and varies.
             message = "; ".join(line.rpartition("/ggml/")[2] for line in crash.output.splitlines()[-2:])
-            if way.views and crash.kind == "SIGABRT":  # most ops say only by an assertion that they take no views
+            if layout.padded and crash.kind == "SIGABRT":  # most ops say only by an assertion that they take no views
                 raise Declined("ggml asserts that it is contiguous") from None
             cause = (
                 crash.kind.lower() if crash.kind in ("timeout", "exit", "SIGSEGV", "SIGABRT", "SIGILL") else "signal"

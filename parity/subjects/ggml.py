@@ -17,7 +17,7 @@ from parity.arrays import POISON, Array, as_bytes
 from parity.errors import ParityError
 from parity.formats import BF16, F16, F32, I32, Q8_1, Format
 from parity.native.process import Crash, Worker
-from parity.ops.base import GUARDED, ROOMY, Case, Fault, Graph, Layout, Number, Op, Operand, Outcome
+from parity.ops.base import GUARDED, ROOMY, Case, Fault, Graph, Inconclusive, Layout, Number, Op, Operand, Outcome
 from parity.subjects.ggml_files import GGML_INIT, ggml_exports, ggml_kernel, ggml_runtime
 from parity.subjects.invocation import Invocation
 from parity.subjects.kernel import Kernel
@@ -32,7 +32,7 @@ UNSUPPORTED = "the backend declines"
 USAGE_WEIGHTS = 1  # of enum ggml_backend_buffer_usage
 
 
-class Declined(Exception):
+class Declined(Inconclusive):
     """A build cannot run a graph. The message says why."""
 
 
@@ -230,7 +230,7 @@ class GraphBuilder(ExitStack):
         # A device may pack what is set in such a buffer, so it is marked first.
         self._api("ggml_backend_buffer_set_usage", self._owned(buffer, "ggml_backend_buffer_free"), USAGE_WEIGHTS)
 
-    def finish(self, result: int) -> ReadyGraph:
+    def finish(self, result: int, poison: int = POISON) -> ReadyGraph:
         """All that the graph computes starts as poison, so that a node which does nothing cannot pass."""
         api, backend = self._api, self._ggml.backend
         handle = api("ggml_new_graph", self._context)
@@ -242,7 +242,7 @@ class GraphBuilder(ExitStack):
             if not api("ggml_backend_supports_op", backend, api("ggml_graph_node", handle, index)) & 0xFF:
                 raise Declined(UNSUPPORTED)
         buffer = self._owned(api("ggml_backend_alloc_ctx_tensors", self._context, backend), "ggml_backend_buffer_free")
-        api("ggml_backend_buffer_clear", buffer, POISON)
+        api("ggml_backend_buffer_clear", buffer, poison)
         for tensor, content in self._contents.items():
             api("ggml_backend_tensor_set", tensor, self._worker.put("x", content), 0, content.nbytes)
         return ReadyGraph(handle, result, self._tensors)

@@ -305,6 +305,9 @@ class NativeSubject(Subject):
     def release(self) -> None:
         self.library.worker.release_larger(LARGEST_KEPT_BUFFER)
 
+    def restart(self) -> None:
+        self.library.close()
+
     def run(self, case: Case, layout: Layout = GUARDED, prepare: Callable[[Invocation], None] | None = None) -> Outcome:
         """`prepare` changes the buffers just before the call."""
         try:

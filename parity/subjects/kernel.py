@@ -58,7 +58,8 @@ class Kernel:
     in_stretches: bool = False  # a row that is longer than its fixed K takes several calls
     orders: tuple[tuple[str, tuple[str, ...]], ...] = ()  # the buffers whose axes lie in another order than the op's
     types: Types = ()  # and those whose values have another type
-    in_c: bool = True  # otherwise it is a Python function, which gets whole arrays
+    in_c: bool = True  # otherwise it is a Python function or a graph, which gets whole arrays
+    may_sum_in_f16: bool = False  # as devices do, and no CPU kernel should
 
     @property
     def roles(self) -> frozenset[str]:

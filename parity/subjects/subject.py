@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 from parity.native.libm import probe_libm
 from parity.native.targets import Ran
-from parity.ops.base import GUARDED, Case, Layout, Outcome
+from parity.ops.base import GUARDED, Case, Inconclusive, Layout, Outcome
 from parity.subjects.kernel import Kernel
 
 
@@ -13,7 +13,7 @@ class Subject(ABC):
     build: str
     ran: Ran = "native"
     warnings: tuple[str, ...] = ()
-    in_worker = True  # otherwise it runs in its caller's thread
+    in_worker = True  # otherwise it runs in its caller's thread, and lays out its own memory
 
     @property
     def libm(self) -> dict[str, str]:
@@ -24,6 +24,10 @@ class Subject(ABC):
 
     def release(self) -> None:  # noqa: B027
         """Gives back the memory that large cases took."""
+
+    def restart(self) -> None:
+        """The next run is the first in a new process."""
+        raise Inconclusive
 
     @abstractmethod
     def run(self, case: Case, layout: Layout = GUARDED) -> Outcome: ...

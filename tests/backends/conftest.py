@@ -50,3 +50,9 @@ def vulkan(conda_llama, monkeypatch):
     monkeypatch.setenv("VK_ICD_FILENAMES", str(driver))
     monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")
     return conda_llama
+
+
+@pytest.fixture
+def conda_cpu(conda_llama):
+    (build,) = find_llama(conda_llama).builds.values()
+    return build.cpu_library

@@ -12,10 +12,10 @@ from parity.errors import ParityError
 from parity.inputs.noise import Noise
 from parity.jobs.backend import open_backend
 from parity.ops import OPS, all_ops, op_named
-from parity.ops.base import Outcome
+from parity.ops.base import GUARDED, Outcome
 from parity.ops.fusions import fed, fusions_of
 from parity.report.terminal import render
-from parity.subjects.backend import PLAIN, BackendSubject, Way
+from parity.subjects.backend import BackendSubject, Way
 from parity.subjects.ggml_files import unchecked_exports
 
 
@@ -57,24 +57,53 @@ def test_a_function_that_does_nothing_is_convicted(sabotaged, function, kernel):
 
 
 @pytest.mark.parametrize(
-    ("is_faulty", "said"),
+    ("is_faulty", "said", "cause"),
     [
-        (lambda way: way.threads == 3, "on 3 threads"),
-        (lambda way: way.views, "on views that are not contiguous"),
-        (lambda way: way.fusion, "when followed by add"),
+        (lambda layout, fusion: layout.splits == 3, "on 3 threads", "row-split"),
+        (lambda layout, fusion: layout.padded, "on views that are not contiguous", "stride"),
+        (lambda layout, fusion: fusion, "when followed by add", "unexplained"),
     ],
 )
-def test_a_fault_in_one_way_of_running_is_named(haswell, monkeypatch, is_faulty, said):
+def test_a_fault_in_one_way_of_running_is_named(conda_cpu, monkeypatch, is_faulty, said, cause):
     run = BackendSubject.run
 
-    def faulty(subject, case, way=PLAIN):
-        output = run(subject, case, way=way).output
-        return Outcome(output * np.float32(1.01) if is_faulty(way) else output)
+    def faulty(subject, case, layout=GUARDED, fusion=None):
+        output = run(subject, case, layout, fusion).output
+        return Outcome(output * np.float32(1.01) if is_faulty(layout, fusion) else output)
 
     monkeypatch.setattr(BackendSubject, "run", faulty)
-    (result,) = parity.check(lib=haswell.cpu_library, select="rms_norm").results
+    (result,) = parity.check(lib=conda_cpu, select="rms_norm").results
+    assert (result.verdict, result.cause) == ("wrong", cause)
+    assert f"is right when run plainly, but not {said}" in result.detail
+
+
+def test_a_graph_gets_the_cause_that_a_c_kernel_would(conda_cpu, monkeypatch):
+    run = BackendSubject.run
+
+    def with_another_eps(subject, case, *rest):
+        return run(subject, replace(case, given={**case.given, "eps": 1e-3}), *rest)
+
+    monkeypatch.setattr(BackendSubject, "run", with_another_eps)
+    (result,) = parity.check(lib=conda_cpu, select="rms_norm").results
+    assert (result.verdict, result.cause) == ("wrong", "setting")
+    assert "0.001" in result.detail
+    assert result.smallest
+
+
+def test_a_size_that_the_backend_declines_is_not_called_right(conda_llama, monkeypatch):
+    """BLAS takes nothing under 32 on any axis."""
+    run = BackendSubject.run
+
+    def loses_long_batches(subject, case, *rest):
+        output = run(subject, case, *rest).output
+        output[40:] = 0
+        return Outcome(output)
+
+    monkeypatch.setattr(BackendSubject, "run", loses_long_batches)
+    (result,) = parity.check(backend="BLAS", llama=conda_llama, select="matmul and q8_0 and generated").results
     assert result.verdict == "wrong"
-    assert f"is right when run plainly, but {said}" in result.detail
+    assert "right up to 40 tokens, wrong from 41" in result.detail
+    assert "31" not in result.detail
 
 
 def test_a_fused_sequence_may_round_otherwise_but_not_lose_a_step():
@@ -145,7 +174,7 @@ def test_an_out_of_tree_backend_that_cannot_be_loaded_says_why(conda_llama, monk
 
 @pytest.mark.parametrize(
     ("op", "way", "weights"),
-    [("matmul Q8_0", PLAIN, {"w"}), ("matmul Q8_0", Way(views=True), set()), ("get_rows Q8_0", PLAIN, {"x"})],
+    [("matmul Q8_0", Way(), {"w"}), ("matmul Q8_0", Way(views=True), set()), ("get_rows Q8_0", Way(), {"x"})],
 )
 def test_weights_are_set_in_a_buffer_that_is_marked_so(conda_llama, op, way, weights):
     op = op_named(op)
@@ -161,5 +190,5 @@ def test_weights_are_set_in_a_buffer_that_is_marked_so(conda_llama, op, way, wei
             return api(name, *arguments, **options)
 
         backend.api = watched
-        BackendSubject(backend, op, backend.paths(op)[len(op.paths) > 1]).run(case, way=way)
+        BackendSubject(backend, op, backend.paths(op)[len(op.paths) > 1]).run(case, way.layout)
     assert marked == weights
