@@ -14,14 +14,13 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          ref: ${{ github.event.pull_request.base.sha }}
-          path: base
-      - uses: actions/checkout@v4
-        with:
           path: changed
-      - run: pipx install "git+$PARITY_REPOSITORY"
+          fetch-depth: 2
+      # The checkout is the pull request merged into its base, so the first parent differs by this change alone.
+      - run: git -C changed worktree add --detach ../base HEAD^
+      - run: pipx install "git+${PARITY_REPOSITORY:?edit the workflow}"
         env:
-          PARITY_REPOSITORY: ${{ vars.PARITY_REPOSITORY }} # EDIT: the URL that you cloned parity from
+          PARITY_REPOSITORY: "" # EDIT: the URL that you cloned parity from
       - name: Build both alike
         run: |
           for tree in base changed; do

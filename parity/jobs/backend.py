@@ -35,11 +35,20 @@ GRAPH_EFFORTS = {
 }
 BATCHES = ((32, 256), (67, 512))  # lines on each axis, and K. Backends keep their matrix kernels for such sizes
 PACKED_ROWS = 16  # a multiple of the rows that any extra buffer interleaves
+# In place of those that send the reader to a manifest.
+GRAPH_FIXES = {
+    "not-written": "write every output",
+    "setting": "use the value in the node's op_params",
+    "operand": "check how the kernel uses that source",
+    "misplaced-output": "place each output by the strides of dst",
+    "sigsegv": "run the op under a sanitizer",
+}
+AS_ITS_PARTS = "the bits of the same ops one by one"
 Digests = dict[str, str]  # of a kernel's outputs, by what was run
 
 
-def digest_of(output: Array) -> str:
-    return hashlib.sha256(output.tobytes()).hexdigest()[:16]
+def digest_of(case: Case, output: Array | None) -> str:
+    return "crashed" if output is None else hashlib.sha256(case.canonical(output).tobytes()).hexdigest()[:16]
 
 
 def open_backend(name: str, folder: Path, timeout: float) -> Backend:
@@ -179,7 +188,7 @@ class GraphChecker:
         if case.generated:
             tally.effort, tally.generated = self._effort.name, tally.generated + 1
             tally.largest = dict(Counter(tally.largest) | Counter({axis: case.sizes[axis] for axis in case.op.largest}))
-        digests[title] = "crashed" if plain.output is None else digest_of(case.canonical(plain.output))
+        digests[title] = digest_of(case, plain.output)
         if plain.output is None or case.advisory:
             return
         for way in self._ways(subject, case, fusion, number):
@@ -187,20 +196,18 @@ class GraphChecker:
                 return
             try:
                 outcome = subject.run(case, way.layout, way.fusion)
-                if way.fusion:
-                    finding = self._judge_fusion(subject, way.fusion, plain.output, outcome)
-                else:
-                    finding = judge.finding(subject.kernel, outcome, way.layout)
+                apart = self._one_by_one(subject.backend, way.fusion, plain.output) if way.fusion else None
             except Declined as why:
                 if way.views and str(why) != UNSUPPORTED:
                     self._without_views.add((subject.build, case.op.name, subject.path))
                 if not isinstance(why, NoGraph):
                     self.leave_out(subject.build, f"some or all cases {way}, since {why}", case.op.name)
                 continue
-            last = way.fusion.followers[-1] if way.fusion else case
-            digests[f"{title} {way}"] = (
-                "crashed" if outcome.output is None else digest_of(last.canonical(outcome.output))
-            )
+            if way.fusion:
+                finding, digests[f"{title} {way}"] = self._judge_fusion(way.fusion, apart, outcome)
+            else:
+                finding = judge.finding(subject.kernel, outcome, way.layout)
+                digests[f"{title} {way}"] = digest_of(case, outcome.output)
             if finding and finding.convicts:
                 tally.findings.append(finding)
                 self._failed_ways[id(finding)] = way
@@ -221,18 +228,17 @@ class GraphChecker:
         else:
             yield from (it for it in ways if it == (Way(THREADS[0]), Way(views=True))[number % 2])
 
-    def _judge_fusion(self, subject: BackendSubject, fusion: Fusion, head: Array, fused: Outcome) -> Finding | None:
-        """Only a fault that the same ops do not show one by one is the sequence's."""
-        if (apart := self._one_by_one(subject.backend, fusion, head)) is None:
-            return None
-        if fused.fault:
-            return Finding("crashed", fusion.head, fault=fused.fault, cause=fused.fault.cause, detail=fused.fault.what)
-        got = fused.output
-        assert got is not None
-        if not differing(got, apart).any() or not (bound := fusion.missed(got)) or fusion.missed(apart):
-            return None
-        last, bad = replace(fusion.followers[-1], name=fusion.head.name), bound.outside(got) | unwritten(got)
-        return Finding("wrong", last, output=got, bad=bad, ideal=bound.exact.astype(got.dtype))
+    @staticmethod
+    def _judge_fusion(fusion: Fusion, apart: Array | None, fused: Outcome) -> tuple[Finding | None, str]:
+        """With its digest. Only a fault or a change that the same ops do not show one by one is the sequence's."""
+        last, got, fault = replace(fusion.followers[-1], name=fusion.head.name), fused.output, fused.fault
+        if apart is None or (got is not None and not differing(got, apart).any()):
+            return None, AS_ITS_PARTS
+        finding = fault and Finding("crashed", fusion.head, fault=fault, cause=fault.cause, detail=fault.what)
+        if got is not None and (bound := fusion.missed(got)) and not fusion.missed(apart):
+            bad = bound.outside(got) | unwritten(got)
+            finding = Finding("wrong", last, output=got, bad=bad, ideal=bound.exact.astype(got.dtype))
+        return finding, digest_of(last, got)
 
     @staticmethod
     def _one_by_one(backend: Backend, fusion: Fusion, head: Array) -> Array | None:
@@ -257,4 +263,5 @@ class GraphChecker:
             result = explain(result, tally, self._oracle, None, drawn)
         if way:
             result = replace(result, detail=f"is right when run plainly, but not {way}: {result.detail}")
-        return replace(result, again=self._request.command(result.kernel, result.build, None))
+        again = self._request.command(result.kernel, result.build, None)
+        return replace(result, fix=GRAPH_FIXES.get(result.cause or "", result.fix), again=again)

@@ -160,8 +160,7 @@ class Checker:
 
     def _note_digest(self, subject: Subject, case: Case, output: Array | None) -> None:
         if self.request.lib and self.lineup.is_ggml and not case.undefined:
-            digest = "crashed" if output is None else digest_of(case.canonical(output))
-            self.digests[subject.kernel.name, subject.build][case.name] = digest
+            self.digests[subject.kernel.name, subject.build][case.name] = digest_of(case, output)
 
     def _new_tally(self, subject: Subject, strict: bool) -> Tally:
         op = wide(subject.kernel.op)

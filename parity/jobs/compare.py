@@ -12,7 +12,7 @@ from parity.judge.result import NotChecked, Report, Result
 from parity.ops.base import Verdict
 from parity.progress import Progress, no_progress
 from parity.reference.llama import find_llama
-from parity.subjects.ggml_files import is_ggml
+from parity.subjects.ggml_files import exported_functions, is_ggml, unchecked_exports
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Comparison:
     wrong_in_both: tuple[str, ...]  # of the unchanged
     not_checked: tuple[NotChecked, ...]  # in the changed build
     same_bits: bool = False  # any change fails
+    new_exports: tuple[str, ...] = ()  # those that the base lacks, and that nothing called by name
 
     @property
     def ok(self) -> bool:
@@ -75,6 +76,11 @@ def _change(name: str, results: list[Result | None], before: Digests, after: Dig
     return Change(name, was, now, changed, len(runs), results[1]) if changed or was != now else None
 
 
+def _new_exports(base: Path, changed: Path) -> tuple[str, ...]:
+    old = exported_functions(base)
+    return tuple(name for names in unchecked_exports(changed).values() for name in names if name not in old)
+
+
 def compare_builds(
     base: Path,
     changed: Path,
@@ -100,4 +106,5 @@ def compare_builds(
     changes = tuple(sorted(filter(None, found.values()), key=lambda it: not it.is_wrong))
     unchanged = tuple(name for name, change in found.items() if not change)
     wrong = tuple(name for name in unchanged if now[name].verdict in CONVICTIONS)
-    return Comparison(str(base), str(changed), changes, unchanged, wrong, new.not_checked, same_bits)
+    added = () if request.backend else _new_exports(*(Path(it.lib[0]) for it in requests))
+    return Comparison(str(base), str(changed), changes, unchanged, wrong, new.not_checked, same_bits, added)

@@ -11,7 +11,7 @@ from parity.judge.result import Report
 from parity.report import markdown, terminal, wording
 from parity.words import counted
 
-HEADINGS = ("kernel", "other bits in", "base", "changed", "still right?")
+HEADINGS = ("kernel", "other bits in", "base", "changed", "still right?", "first in")
 
 
 def _judgement(change: Change) -> str:
@@ -24,17 +24,22 @@ def _judgement(change: Change) -> str:
 
 def _row(change: Change) -> list[str]:
     runs = f"{len(change.changed):,} of {counted(change.runs, 'run')}"
-    return [change.kernel, runs, change.before or "-", change.after or "-", _judgement(change)]
+    first = change.changed[0] if change.changed else "-"
+    return [change.kernel, runs, change.before or "-", change.after or "-", _judgement(change), first]
 
 
 def _failures(comparison: Comparison) -> list[Text]:
-    return [terminal.failure([it.result], Report((), ())) for it in comparison.changes if it.result and it.is_wrong]
+    """A change that is still right has a cause too."""
+    results = (it.result for it in comparison.changes)
+    return [terminal.failure([it], Report((), ())) for it in results if it and it.cause]
 
 
 def _notes(comparison: Comparison) -> Iterator[tuple[str, str]]:
     yield from (("base", comparison.base), ("changed", comparison.changed))
     if comparison.wrong_in_both:
         yield "warning", f"wrong in both builds, with the same bits: {', '.join(comparison.wrong_in_both)}"
+    if comparison.new_exports:
+        yield "warning", f"new exports, which ran only if a graph led to them: {', '.join(comparison.new_exports)}"
     yield from wording.not_checked_lines(comparison.not_checked)
 
 
@@ -58,7 +63,9 @@ def render_comparison(comparison: Comparison) -> Text:
 
 
 def comparison_markdown(comparison: Comparison) -> str:
-    rows = [[markdown.code(kernel), *rest] for kernel, *rest in map(_row, comparison.changes)]
+    rows = [
+        [markdown.code(kernel), *rest, markdown.code(first)] for kernel, *rest, first in map(_row, comparison.changes)
+    ]
     return markdown.page(
         [
             f"## parity compare: {_outcome(comparison)}",

@@ -110,5 +110,5 @@ def unchecked_exports(library: Path) -> dict[str, list[str]]:
     inner = [it for it in left if it.lower().removesuffix("_generic") in known or IN_GRAPHS.fullmatch(it)]
     return {
         "exports that parity does not know": [it for it in left if it not in inner],
-        "exports that ran only if a graph led to them": inner,
+        "exports that ran only if a graph led to them": sorted(inner, key=lambda it: it.startswith("_Z")),
     }

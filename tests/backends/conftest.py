@@ -29,18 +29,44 @@ def haswell(pinned_llama):
     return find_llama(pinned_llama).builds["haswell"]
 
 
-@pytest.fixture
-def sabotaged(haswell, tmp_path):
-    """A copy of the library in which the functions whose names begin so do nothing."""
+@pytest.fixture(scope="session")
+def packaged(conda_llama):
+    """The one that CI has on every run. It has neither tinyBLAS's kernels nor repacked ones."""
+    (build,) = find_llama(conda_llama).builds.values()
+    if build.arch != "x86_64":
+        pytest.skip("needs x86-64")
+    return build
 
-    def copy(prefix):
-        shutil.copy(haswell.base_library, tmp_path)
-        library = tmp_path / haswell.cpu_library.name
-        shutil.copy(haswell.cpu_library, library)
+
+def copied(build, folder):
+    """Beside links to what it needs."""
+    library = folder / build.cpu_library.name
+    shutil.copy(build.cpu_library, library)
+    for needed in build.base_library.parent.glob("lib*.so.*"):
+        (folder / needed.name).symlink_to(needed)
+    if not (base := folder / build.base_library.name).exists():
+        base.symlink_to(build.base_library)
+    return library
+
+
+@pytest.fixture
+def sabotaged(tmp_path):
+    """A copy of a library in which the functions whose names begin so do nothing."""
+
+    def copy(build, prefix):
+        library = copied(build, tmp_path)
         patch(library, lambda name: name.startswith(prefix))
         return library
 
     return copy
+
+
+@pytest.fixture
+def fork(packaged, tmp_path):
+    """It exports a dot product for a type of its own. The name has the old one's hash, so the library still loads."""
+    library = copied(packaged, tmp_path)
+    library.write_bytes(library.read_bytes().replace(b"_dot_q5_1_q8_1\0", b"_dot_ow_1_q8_1\0"))
+    return library
 
 
 @pytest.fixture
@@ -50,9 +76,3 @@ def vulkan(conda_llama, monkeypatch):
     monkeypatch.setenv("VK_ICD_FILENAMES", str(driver))
     monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")
     return conda_llama
-
-
-@pytest.fixture
-def conda_cpu(conda_llama):
-    (build,) = find_llama(conda_llama).builds.values()
-    return build.cpu_library

@@ -9,19 +9,21 @@ from parity.errors import ParityError
 from parity.jobs.compare import compare_builds
 from parity.jobs.request import Request
 from parity.reference.llama import find_llama
+from parity.report.compare_views import comparison_markdown
 
 SELECT = "(soft_max and not ext or rms_norm) and (length or real)"
 
 
-def test_a_broken_op_fails_and_the_others_are_unchanged(haswell, sabotaged, tmp_path):
+def test_a_broken_op_fails_and_the_others_are_unchanged(packaged, sabotaged, tmp_path):
     app, summary, document = Typer(), tmp_path / "summary.md", tmp_path / "compare.json"
     app.command()(compare)
-    changed = sabotaged("ggml_compute_forward_soft_max")
-    words = [haswell.cpu_library, changed, "-k", SELECT, "--markdown", summary, "--json", document]
+    changed = sabotaged(packaged, "ggml_compute_forward_soft_max")
+    words = [packaged.cpu_library, changed, "-k", SELECT, "--markdown", summary, "--json", document]
     run = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
     assert run.exit_code == 1
     assert "FAIL  1 of 2 kernels changed; 1 of those wrong" in run.output
-    assert "| `soft_max F32` | 1 of 1 run | exact | wrong | NO |" in summary.read_text()
+    assert "| `soft_max F32` | 1 of 1 run | exact | wrong | NO | `real` |" in summary.read_text()
+    assert "manifest" not in summary.read_text()
     assert json.loads(document.read_text())["unchanged"] == ["rms_norm F32"]
 
 
@@ -35,10 +37,22 @@ def test_other_bits_that_are_right_pass_unless_the_same_are_asked_for(pinned_lla
     assert comparison.ok != same_bits
 
 
-def test_a_fault_that_the_base_has_too_is_only_a_warning(sabotaged):
-    library = sabotaged("ggml_compute_forward_soft_max")
+def test_a_fault_that_the_base_has_too_is_only_a_warning(packaged, sabotaged):
+    library = sabotaged(packaged, "ggml_compute_forward_soft_max")
     comparison = compare_builds(library, library, Request(select=SELECT))
     assert (comparison.ok, comparison.changes, comparison.wrong_in_both) == (True, (), ("soft_max F32",))
+
+
+def test_a_broken_op_does_not_change_those_that_it_follows(packaged, sabotaged):
+    changed = sabotaged(packaged, "ggml_compute_forward_rope")
+    comparison = compare_builds(packaged.cpu_library, changed, Request(select="rms_norm and fused"))
+    assert (comparison.changes, comparison.unchanged) == ((), ("rms_norm F32",))
+
+
+def test_a_new_export_is_named(packaged, fork):
+    comparison = compare_builds(packaged.cpu_library, fork, Request(select="rms_norm and real"))
+    assert comparison.new_exports == ("ggml_vec_dot_ow_1_q8_1",)
+    assert "ran only if a graph led to them: ggml_vec_dot_ow_1_q8_1" in comparison_markdown(comparison)
 
 
 def test_nothing_to_compare_is_an_error(pinned_llama, haswell):

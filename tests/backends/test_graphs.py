@@ -1,6 +1,5 @@
 """ggml's graph ops as subjects, on real libraries and on copies with a function taken out."""
 
-import shutil
 from contextlib import closing
 from dataclasses import replace
 
@@ -36,22 +35,28 @@ def test_the_intact_library_passes_against_each_of_its_paths(haswell, path):
     assert report.ok
 
 
+SABOTAGES = [
+    ("ggml_compute_forward_mul_mat", "matmul Q5_1/batch"),
+    ("ggml_compute_forward_flash_attn_ext", "flash_attn F16/tiled"),
+    ("ggml_compute_forward_rope", "rope F32"),
+    ("ggml_compute_forward_soft_max", "soft_max F32"),
+    ("ggml_compute_forward_rms_norm", "rms_norm F32"),
+    ("ggml_compute_forward_rms_norm_mul_fused", "rms_norm F32"),
+]
+WITH_AVX2 = [
+    ("llamafile_sgemm", "matmul Q8_0/batch"),
+    ("ggml_gemm_", "matmul Q4_0/repack"),
+    ("ggml_gemv_", "matmul Q4_0/repack"),
+]
+
+
 @pytest.mark.parametrize(
-    ("function", "kernel"),
-    [
-        ("ggml_compute_forward_mul_mat", "matmul Q5_1/batch"),
-        ("llamafile_sgemm", "matmul Q8_0/batch"),
-        ("ggml_gemm_", "matmul Q4_0/repack"),
-        ("ggml_gemv_", "matmul Q4_0/repack"),
-        ("ggml_compute_forward_flash_attn_ext", "flash_attn F16/tiled"),
-        ("ggml_compute_forward_rope", "rope F32"),
-        ("ggml_compute_forward_soft_max", "soft_max F32"),
-        ("ggml_compute_forward_rms_norm", "rms_norm F32"),
-        ("ggml_compute_forward_rms_norm_mul_fused", "rms_norm F32"),
-    ],
+    ("build", "function", "kernel"),
+    [*(("packaged", *it) for it in SABOTAGES), *(("haswell", *it) for it in SABOTAGES + WITH_AVX2)],
 )
-def test_a_function_that_does_nothing_is_convicted(sabotaged, function, kernel):
-    report = parity.check(lib=sabotaged(function), select=" and ".join([*kernel.split(), "not mrope", "not +"]))
+def test_a_function_that_does_nothing_is_convicted(request, sabotaged, build, function, kernel):
+    library = sabotaged(request.getfixturevalue(build), function)
+    report = parity.check(lib=library, select=" and ".join([*kernel.split(), "not mrope", "not _qk", "not +"]))
     assert verdicts(report)[kernel] == "wrong"
     assert report.exit_status == 1
 
@@ -64,7 +69,7 @@ def test_a_function_that_does_nothing_is_convicted(sabotaged, function, kernel):
         (lambda layout, fusion: fusion, "when followed by add", "unexplained"),
     ],
 )
-def test_a_fault_in_one_way_of_running_is_named(conda_cpu, monkeypatch, is_faulty, said, cause):
+def test_a_fault_in_one_way_of_running_is_named(packaged, monkeypatch, is_faulty, said, cause):
     run = BackendSubject.run
 
     def faulty(subject, case, layout=GUARDED, fusion=None):
@@ -72,19 +77,19 @@ def test_a_fault_in_one_way_of_running_is_named(conda_cpu, monkeypatch, is_fault
         return Outcome(output * np.float32(1.01) if is_faulty(layout, fusion) else output)
 
     monkeypatch.setattr(BackendSubject, "run", faulty)
-    (result,) = parity.check(lib=conda_cpu, select="rms_norm").results
+    (result,) = parity.check(lib=packaged.cpu_library, select="rms_norm").results
     assert (result.verdict, result.cause) == ("wrong", cause)
     assert f"is right when run plainly, but not {said}" in result.detail
 
 
-def test_a_graph_gets_the_cause_that_a_c_kernel_would(conda_cpu, monkeypatch):
+def test_a_graph_gets_the_cause_that_a_c_kernel_would(packaged, monkeypatch):
     run = BackendSubject.run
 
     def with_another_eps(subject, case, *rest):
         return run(subject, replace(case, given={**case.given, "eps": 1e-3}), *rest)
 
     monkeypatch.setattr(BackendSubject, "run", with_another_eps)
-    (result,) = parity.check(lib=conda_cpu, select="rms_norm").results
+    (result,) = parity.check(lib=packaged.cpu_library, select="rms_norm").results
     assert (result.verdict, result.cause) == ("wrong", "setting")
     assert "0.001" in result.detail
     assert result.smallest
@@ -130,13 +135,11 @@ def test_a_fused_norm_with_another_eps_is_outside():
     assert fusion.missed((other.op.arithmetic(other).exact + fusion.followers[0]["y"]).astype(np.float32))
 
 
-def test_a_forks_new_kernel_is_listed(haswell, tmp_path):
-    shutil.copy(haswell.base_library, tmp_path)
-    fork = tmp_path / "libggml-cpu.so"
-    fork.write_bytes(haswell.cpu_library.read_bytes().replace(b"ggml_vec_dot_q5_1_q8_1\0", b"ggml_vec_dot_q9_9_q8_1\0"))
+def test_a_forks_new_kernel_is_listed(packaged, fork):
     unknown = "exports that parity does not know"
-    assert unchecked_exports(haswell.cpu_library)[unknown] == []
-    assert unchecked_exports(fork)[unknown] == ["ggml_vec_dot_q9_9_q8_1"]
+    assert unchecked_exports(packaged.cpu_library)[unknown] == []
+    report = parity.check(lib=fork, select="rms_norm and real")
+    assert f"not checked in libggml-cpu: {unknown}: ggml_vec_dot_ow_1_q8_1" in render(report).plain
 
 
 def test_blas_is_checked_where_it_takes_the_op(conda_llama):
