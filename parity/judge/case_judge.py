@@ -8,8 +8,8 @@ import numpy as np
 
 from parity.arrays import Array, bits, differing, unwritten
 from parity.formats import Format
+from parity.judge.devices import on_a_device
 from parity.ops.base import GUARDED, SOUND, Case, Finding, Layout, Outcome, Reference, Soundness
-from parity.ops.half_sums import half_sum_bounds
 from parity.reference.dump import CHUNK_BYTES, HASH_BYTES, Stored, store
 from parity.reference.oracle import Answers, Expectations, Expected, NoAnswer
 from parity.subjects.kernel import Kernel
@@ -113,14 +113,6 @@ class CaseJudge:
                 bad[:, lines], ideal[:, lines] = part.bad, part.ideal
         return Soundness("wrong", bad=bad, ideal=ideal) if bad.any() else SOUND
 
-    def _as_half_sums(self, output: Array) -> Soundness | None:
-        with np.errstate(all="ignore"):
-            if (bound := next(half_sum_bounds(self.case), None)) is None:
-                return None
-            if (bad := bound.outside(output) | unwritten(output)).any():
-                return Soundness("wrong", bad=bad, ideal=bound.exact, bound=bound)
-        return Soundness("approximate", "half-precision", "multiplies and sums in F16")
-
     def finding(
         self, kernel: Kernel, outcome: Outcome, layout: Layout = GUARDED, references: Sequence[Reference] = ()
     ) -> Finding:
@@ -132,8 +124,11 @@ class CaseJudge:
         if case.undefined:
             return Finding("rounding", case, layout, output)
         sound = self.soundness(output, kernel.x, references)
-        if sound.verdict == "wrong" and kernel.may_sum_in_f16:
-            sound = self._as_half_sums(output) or sound
+        if sound.verdict == "wrong" and kernel.on_device:
+            with np.errstate(all="ignore"):
+                sound = on_a_device(
+                    case, output, sound, lambda it: CaseJudge(it, self.oracle).soundness(output, kernel.x)
+                )
         cause, detail = sound.cause, sound.method + f" where llama.cpp {sound.instead}" * bool(sound.instead)
         if sound.bad is not None and unwritten(output)[sound.bad].all():
             cause, detail = "not-written", "leaves output unwritten"

@@ -68,6 +68,9 @@ class Hadamard(Op):
     def restatement(self, reference: Reference, case: Case) -> Restatement:
         return _as_llama_cpp
 
+    def cpu_only(self, case: Case) -> str:
+        return "its graph leaves out a matrix that only the CPU is known to do without"
+
     def ggml_graph(self, case: Case) -> Graph:
         matrix = Graph("ggml_new_tensor_2d", F32.id, case.k, case.k)
         return Graph("ggml_mul_mat", matrix, "x").then("ggml_mul_mat_set_hint", HADAMARD_HINT)

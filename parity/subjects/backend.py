@@ -107,6 +107,11 @@ class NoGraph(Declined):
     """There is nothing to run: the op has no graph on this path, or no operand that could be a view."""
 
 
+def _last_words(crash: Crash) -> str:
+    # ggml's messages begin with the folder that it was built in, which says nothing and varies.
+    return "; ".join(line.rpartition("/ggml/")[2] for line in crash.output.splitlines()[-2:])
+
+
 @dataclass(frozen=True)
 class _Graphs:
     """What an op's `through` runs on."""
@@ -122,9 +127,17 @@ class _Graphs:
         views = self.layout.padded
         if views and path in self.backend.extra_buffers:
             raise Declined("llama.cpp's own kernels for rearranged weights ignore the stride of x")
+        if not self.backend.is_cpu and (why := case.op.cpu_only(case)):
+            raise Declined(why)
         followers, lines = (self.fusion.followers, self.fusion.lines) if self.fusion else ((), ())
         with GraphBuilder(self.backend, path, views) as builder:
-            node = builder.add(case, lines=lines)
+            try:
+                node = builder.add(case, lines=lines)
+            except Crash as crash:
+                if views or crash.kind != "SIGABRT":
+                    raise
+                # An assertion before any kernel has run: the op took other operands in that release.
+                raise Declined(f"this release builds no such node: {_last_words(crash)}") from None
             for follower in followers:
                 if follower.op.updates:  # llama.cpp stores all of a token's heads as one row
                     node = builder.add(follower, builder.as_rows(node, follower))
@@ -132,8 +145,6 @@ class _Graphs:
                     node = builder.add(follower, node, lines)
             if views and not builder.has_views:
                 raise NoGraph
-            if builder.has_blank_leaf and not self.backend.is_cpu:
-                raise Declined("its graph leaves out a matrix that only the CPU is known to do without")
             graph = builder.finish(node, 0 if self.layout.cleared else self.layout.poison)
             self.backend.set_threads(max(threads, self.layout.splits))
             return self.backend.result(graph, (case, *followers)[-1])
@@ -154,9 +165,7 @@ class BackendSubject(Subject):
     def __init__(self, backend: Backend, op: Op, path: str) -> None:
         name = f"{op}/{path}" if len(backend.paths(op)) > 1 else str(op)
         call = Call(name, tuple(Parameter(role, "q") for role in graph_roles(op)))
-        self.kernel = Kernel(
-            name, op, F32 if op.x_formats else None, call, in_c=False, may_sum_in_f16=not backend.is_cpu
-        )
+        self.kernel = Kernel(name, op, F32 if op.x_formats else None, call, in_c=False, on_device=not backend.is_cpu)
         self.backend, self.path, self.build, self.ran = backend, path, backend.build.label, backend.build.runtime.ran
 
     @property
@@ -170,8 +179,7 @@ class BackendSubject(Subject):
         try:
             output = case.op.through(_Graphs(self.backend, layout, fusion), self.path, case.written_out)
         except Crash as crash:
-            # ggml's messages begin with the folder that it was built in, which says nothing and varies.
-            message = "; ".join(line.rpartition("/ggml/")[2] for line in crash.output.splitlines()[-2:])
+            message = _last_words(crash)
             if layout.padded and crash.kind == "SIGABRT":  # most ops say only by an assertion that they take no views
                 raise Declined("ggml asserts that it is contiguous") from None
             cause = (

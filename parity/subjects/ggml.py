@@ -163,7 +163,7 @@ class GraphBuilder(ExitStack):
         self._rearranges = path not in ("vec_dot", "batch")
         self._contents: dict[int, Array] = {}  # by tensor
         self._tensors: dict[str, int] = {}  # those of the last case, by role
-        self.has_views = self.has_blank_leaf = False
+        self.has_views = False
 
     def _owned(self, handle: int, free: str) -> int:
         if not handle:
@@ -187,7 +187,6 @@ class GraphBuilder(ExitStack):
                 # An older release may lack the op, or a setting of it.
                 if lacking := [it.builder for it in (part, *part.setters) if not self._ggml.address(it.builder)]:
                     raise Declined(f"this release has no {lacking[0]}")
-                self.has_blank_leaf |= part.builder.startswith("ggml_new_tensor")
                 node = self._api(part.builder, self._context, *map(build, part.arguments))
                 for setter in part.setters:
                     self._api(setter.builder, node, *map(build, setter.arguments))
@@ -233,6 +232,8 @@ class GraphBuilder(ExitStack):
     def finish(self, result: int, poison: int = POISON) -> ReadyGraph:
         """All that the graph computes starts as poison, so that a node which does nothing cannot pass."""
         api, backend = self._api, self._ggml.backend
+        if self._views and not api("ggml_is_contiguous", result) & 0xFF:  # an op that works in place
+            result = api("ggml_cont", self._context, result)
         handle = api("ggml_new_graph", self._context)
         api("ggml_build_forward_expand", handle, result)
         if self._weights_context:

@@ -59,7 +59,7 @@ class Kernel:
     orders: tuple[tuple[str, tuple[str, ...]], ...] = ()  # the buffers whose axes lie in another order than the op's
     types: Types = ()  # and those whose values have another type
     in_c: bool = True  # otherwise it is a Python function or a graph, which gets whole arrays
-    may_sum_in_f16: bool = False  # as devices do, and no CPU kernel should
+    on_device: bool = False  # it may sum in F16 and flush subnormals
 
     @property
     def roles(self) -> frozenset[str]:

@@ -10,12 +10,14 @@ import parity
 from parity.errors import ParityError
 from parity.inputs.noise import Noise
 from parity.jobs.backend import open_backend
+from parity.judge.case_judge import CaseJudge
 from parity.ops import OPS, all_ops, op_named
 from parity.ops.base import GUARDED, Outcome
 from parity.ops.fusions import fed, fusions_of
 from parity.report.terminal import render
 from parity.subjects.backend import BackendSubject, Way
 from parity.subjects.ggml_files import unchecked_exports
+from parity.subjects.kernel import Kernel
 
 
 def verdicts(report):
@@ -158,6 +160,39 @@ def test_vulkan_runs_by_the_same_code(vulkan):
     report = parity.check(backend="Vulkan0", llama=vulkan, select="rms_norm", timeout=30)
     assert verdicts(report) == {"rms_norm F32": "rounding"}
     assert "llvmpipe" in report.builds[0].name
+
+
+def test_a_device_may_flush_subnormals_and_work_in_place(vulkan):
+    report = parity.check(backend="Vulkan0", llama=vulkan, select="relu or clamp and not swiglu", timeout=30)
+    assert {it.kernel: it.cause for it in report.results if it.verdict != "exact"} == {"relu F32": "flush-to-zero"}
+    assert verdicts(report) == {"clamp F32": "exact", "relu F32": "approximate"}
+
+
+@pytest.mark.parametrize(
+    ("got", "on_device", "verdict"),
+    [
+        ([0, 0, 2], True, "approximate"),
+        ([0, 0, 2], False, "wrong"),
+        ([0, 0, 0], True, "wrong"),
+        ([0, 1, 2], True, "wrong"),
+    ],
+)
+def test_flushing_excuses_only_subnormals_and_only_on_a_device(got, on_device, verdict):
+    op = op_named("mul F32")
+    case = op.case("", x=np.float32([[1e-40, 1e-20, 1]]), y=np.float32([[1e30, 1e-20, 2]]))
+    finding = CaseJudge(case, None).finding(Kernel("mul", op, on_device=on_device), Outcome(np.float32([got])))
+    assert finding.verdict == verdict
+
+
+def test_a_device_is_held_to_the_vision_sections_that_models_reach():
+    op = op_named("mrope F32")
+    assert [it.name for it in op.cases(Noise(str(op))) if op.cpu_only(it)] == ["vision-four"]
+
+
+def test_an_op_that_took_other_operands_in_an_old_release_is_no_crash(packaged):
+    (result,) = parity.check(lib=packaged.cpu_library, select="gated_delta_net and head-tiled-decode").results
+    assert result.verdict == "skipped"
+    assert "this release builds no such node" in result.detail
 
 
 def test_bad_requests_say_why(conda_llama):

@@ -43,6 +43,7 @@ FIXES: dict[str, str | None] = {
     "sum-recomputed": "multiply m by the block's stored s, or pass --accept approximate",
     "offset-in-float": "take the offset out of each block's integer sum, or pass --accept approximate",
     "narrow-operands": "multiply the codes as integers and scale once a block, or pass --accept approximate",
+    "flush-to-zero": "turn subnormals on if the device has them, or pass --accept approximate",
     "coarse-exp": "use a more precise exp, or pass --accept approximate",
     "coarse-sqrt": "use 1 / sqrtf, or pass --accept approximate",
     "coarse-division": "divide in float32, or pass --accept approximate",

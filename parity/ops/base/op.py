@@ -269,6 +269,10 @@ class Op:
     def ggml_graph(self, case: Case) -> Graph | None:
         return Graph(f"ggml_{self.name}", *(it.role for it in self.operands), *case.settings.values())
 
+    def cpu_only(self, case: Case) -> str | None:
+        """Why no other device is held to the case."""
+        return None
+
     def through(self, ggml: Ggml, path: str, case: Case) -> Array | None:
         """llama.cpp's output; None if the path cannot run the case."""
         return ggml.compute(path, case) if self.ggml_graph(case) else ggml.call(path, case)

@@ -142,6 +142,12 @@ class MultiSectionRope(Rotation):
     def pool_positions(self, given: Mapping[str, Number]) -> Array:
         return np.stack([np.roll(POOL_POSITIONS, 3 * coordinate) for coordinate in range(4)])
 
+    def cpu_only(self, case: Case) -> str | None:
+        first, second, *later = _lengths(case.settings)
+        if case.settings["mode"] == VISION and any(later) and first + second < pair_count(case.settings):
+            return "llama.cpp's GPU kernels read two sections in the vision mode, and its models reach no third"
+        return None
+
     def ggml_graph(self, case: Case) -> Graph:
         positions = Graph("ggml_reshape_1d", "positions", case["positions"].size)
         lengths = struct.pack("4i", *_lengths(case.settings))
