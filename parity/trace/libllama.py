@@ -94,7 +94,12 @@ class Libllama:
         self.lib.llama_log_set(self._log, ffi.NULL)
         if not self._backend(b"CPU", files.cpu):
             raise ParityError(f"this CPU cannot run the build {files.build}; choose another with --against")
-        self.device = self._device(backend, files) if backend else None
+        named = self._device(backend, files) if backend else None
+        name = self.text(self.base.ggml_backend_dev_name(named)) if named else None
+        self.device_name = None if name in ("CPU", "BLAS") else name
+        # llama.cpp uses an accelerator without being told to, and gives layers to any other device.
+        on_host = self.base.GGML_BACKEND_DEVICE_TYPE_CPU, self.base.GGML_BACKEND_DEVICE_TYPE_ACCEL
+        self.device = named if named and self.base.ggml_backend_dev_type(named) not in on_host else None
         self.has_blas = blas = blas or (backend or "").upper() == "BLAS"
         if not blas and (loaded := self._registry.ggml_backend_reg_by_name(b"BLAS")):
             self._registry.ggml_backend_unload(loaded)
@@ -103,16 +108,13 @@ class Libllama:
         self.lib.llama_backend_init()
 
     def _device(self, name: str, files: Installation) -> Any:
-        """None for the CPU and for an accelerator such as BLAS, which llama.cpp uses without being given layers."""
         registry, base = self._registry, self.base
         beside = sorted(it for it in files.cpu.parent.glob("libggml-*.so") if not CPU_LIBRARY.fullmatch(it.name))
         for library in (*beside, *map(Path, filter(None, [os.environ.get("GGML_BACKEND_PATH")]))):
             if "ggml_backend_init" in read_elf(library).functions:
                 self._backend(library.stem.removeprefix("libggml-").encode(), library)
         handles = map(registry.ggml_backend_dev_get, range(registry.ggml_backend_dev_count()))
-        device = device_named(name, {self.text(base.ggml_backend_dev_name(it)): it for it in handles})
-        on_host = base.GGML_BACKEND_DEVICE_TYPE_CPU, base.GGML_BACKEND_DEVICE_TYPE_ACCEL
-        return None if base.ggml_backend_dev_type(device) in on_host else device
+        return device_named(name, {self.text(base.ggml_backend_dev_name(it)): it for it in handles})
 
     def _backend(self, name: bytes, library: Path) -> Any:
         registry = self._registry

@@ -112,11 +112,11 @@ def _run(
     send(_Start(fingerprint, tokens, steps))
     for index in range(steps):
         # Side by side if each takes one thread; more threads than cores would spin at ggml's barriers.
-        with ThreadPoolExecutor(2 if options.threads == 1 and not llama.device else 1) as pool:
+        with ThreadPoolExecutor(2 if options.threads == 1 and not llama.device_name else 1) as pool:
             logits, unobserved_logits = pool.map(model.decode, contexts, [batches[index]] * 2)
         observer.end_step()
         is_disturbed = logits.tobytes() != unobserved_logits.tobytes()
-        if is_disturbed and llama.device:  # observing every node turns its fused kernels off
+        if is_disturbed and llama.device_name:  # observing every node turns its fused kernels off
             noted = replace(fingerprint, environment=fingerprint.environment | {UNOBSERVED: "differ"})
             send(_Start(noted, tokens, steps))
         elif is_disturbed:
@@ -131,9 +131,9 @@ def _run(
 
 
 def _fingerprint(llama: Libllama, files: Installation, options: Options) -> Fingerprint:
-    prefixes = BIT_CHANGING_VARIABLES + DEVICE_VARIABLES * bool(llama.device)
+    prefixes = BIT_CHANGING_VARIABLES + DEVICE_VARIABLES * bool(llama.device_name)
     variables = {k: v for k, v in sorted(os.environ.items()) if k.startswith(prefixes) and k not in WORKER_ENVIRONMENT}
-    device = {BACKEND: llama.text(llama.base.ggml_backend_dev_name(llama.device))} if llama.device else {}
+    device = {BACKEND: llama.device_name} if llama.device_name else {}
     return Fingerprint(
         version=llama.text(llama.base.ggml_version()),
         commit=llama.text(llama.base.ggml_commit()),
