@@ -50,7 +50,7 @@ install:
 	$(MAKE) -C kernels_c install $(call from_here,PREFIX) $(call from_here,DESTDIR)
 
 reference: $(VENV)
-	@$(BIN)/python -m parity.reference.install
+	@$(BIN)/python -m parity.reference.install $(ARGS)
 
 fixtures: $(VENV)
 	$(LLAMA_OR_PIN) && $(BIN)/python -m parity.fixtures_maker --llama "$$llama" -o fixtures \

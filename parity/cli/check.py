@@ -48,6 +48,8 @@ def check(
 ) -> None:
     """Compare kernels with llama.cpp, bit for bit."""
     outputs = Outputs(json_file, junit, markdown, html, spare=[model, kernels, dumps, *shared.library_paths(lib)])
+    if backend:
+        llama = shared.llama_or_installed(llama)
     request = Request.of(
         model=model,
         kernels=kernels,

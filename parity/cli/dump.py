@@ -18,15 +18,18 @@ from parity.selection import Selection, comma_list
 
 
 def dump(
-    llama: Annotated[Path, Option(help="A llama.cpp: an install prefix, build tree or library folder.")],
     output: Annotated[Path, Option("--output", "-o", help="The dump to write.")],
     model: shared.Model = None,
+    llama: Annotated[
+        Path | None, Option(help="An install prefix, build tree or library folder. Default: the one installed.")
+    ] = None,
     builds: Annotated[list[str] | None, Option(help="A comma list, or all. Default: one of each known class.")] = None,
     select: shared.Select = "",
     json_file: shared.JsonFile = None,
 ) -> None:
     """Record what a real llama.cpp gives for every case."""
     outputs = Outputs(json_file, spare=[model, output])
+    llama = shared.llama_or_installed(llama)
     suite = Suite(open_model(model) if model else None)
     with progress_bar() as progress:
         recorded = record_to_file(output, find_llama(llama), suite, comma_list(builds), Selection(select), progress)

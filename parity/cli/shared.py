@@ -1,6 +1,7 @@
 """Options and output that several commands have."""
 
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from io import TextIOWrapper
 from pathlib import Path
@@ -9,6 +10,9 @@ from typing import Annotated
 from rich.console import Console, RenderableType
 from typer import Argument, Option
 
+from parity.reference.installed import installed_llama
+from parity.reference.llama import find_llama
+from parity.report.wording import one_line
 from parity.selection import comma_list as comma_list
 
 Model = Annotated[str | None, Argument(help="A GGUF model: a path, or hf://ORG/REPO/FILE.gguf. Default: the fixture.")]
@@ -29,6 +33,14 @@ HtmlFile = Annotated[Path | None, Option("--html", help="Also write one self-con
 def library_paths(libraries: list[str] | None) -> list[str]:
     """Each --lib, with and without what may be its label."""
     return [path for library in libraries or () for path in (library, library.partition("=")[2])]
+
+
+def llama_or_installed(llama: Path | None, require: Callable[[Path], object] = find_llama) -> Path:
+    """For a command that cannot do without one."""
+    if llama is None:
+        llama = installed_llama(require)
+        print(one_line(f"parity: using the llama.cpp in {llama}; --llama names another"), file=sys.stderr)
+    return llama
 
 
 def show(renderable: RenderableType) -> None:

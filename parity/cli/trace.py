@@ -7,12 +7,13 @@ from typing import Annotated
 from rich.console import Group
 from typer import Argument, Option
 
-from parity.cli.shared import show
+from parity.cli.shared import llama_or_installed, show
 from parity.report.outputs import Outputs
 from parity.report.progress_bar import progress_bar
 from parity.report.terminal import labelled
 from parity.report.trace_views import render_trace, trace_json
 from parity.trace.defaults import tool_defaults
+from parity.trace.libllama import locate
 from parity.trace.options import Options, parse_layers, parse_prompt
 from parity.trace.record import UNOBSERVED, record_trace
 
@@ -21,12 +22,12 @@ FUSED = "a run without the recorder gives other logits: recording every node tur
 
 def trace(
     model: Annotated[str, Argument(help="A GGUF model: a path, or hf://ORG/REPO/FILE.gguf.")],
-    llama: Annotated[Path, Option(help="llama.cpp with its headers: an install prefix or a build tree.")],
     output: Annotated[Path, Option("--output", "-o", help="The trace to write.")],
+    llama: Annotated[Path | None, Option(help="An install prefix or a build tree. Default: the one installed.")] = None,
     prompt: Annotated[str | None, Option(help="The text to run.")] = None,
     tokens: Annotated[str | None, Option(help="Token ids in place of --prompt, like 1,504,338.")] = None,
     steps: Annotated[int, Option(help="Greedy decode steps after the prompt.")] = Options.steps,
-    against: Annotated[str | None, Option(help="The build to run. By default x64, or the only one.")] = None,
+    against: Annotated[str | None, Option(help="The build to run. By default the plainest, like x64.")] = None,
     backend: Annotated[str | None, Option(help="Run every layer on this ggml device, like CUDA0 or Vulkan0.")] = None,
     layers: Annotated[str | None, Option(help="Keep only these layers, like 0,4-6.")] = None,
     name: Annotated[
@@ -48,6 +49,7 @@ def trace(
     """Record every node of a real llama.cpp run."""
     outputs = Outputs(json_file, spare=[model, output])
     text_or_ids = parse_prompt(prompt, tokens)
+    llama = llama_or_installed(llama, locate)
     against, base = tool_defaults(llama, against) if defaults else (against, Options())
     options = replace(
         base,

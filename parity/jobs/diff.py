@@ -13,9 +13,11 @@ from parity.trace.distance import Distance, measure
 from parity.trace.file import Trace, open_trace
 from parity.trace.graph import Node, Shape, Step, decode
 from parity.trace.memory import Memory
-from parity.trace.user_arrays import LOGITS, holds_arrays, open_arrays
+from parity.trace.user_arrays import LOGITS, NOT_READ, holds_arrays, open_arrays
 
 NUMPY_TYPES = ("F16", "F32", "I8", "I16", "I32", "I64")
+
+SHOWN_FILES = 5
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class TraceDiff:
 
 
 def diff_traces(a: Path, b: Path) -> TraceDiff:
-    """Compare a trace with a trace, a folder of .npy files or a safetensors file. A trace is always side A."""
+    """Compare a trace with a trace, or with another engine's arrays. A trace is always side A."""
     if holds_arrays(a) and holds_arrays(b):
         raise ParityError(f"neither {a} nor {b} is a trace; record one with `parity trace`")
     if holds_arrays(a):
@@ -132,10 +134,12 @@ def _against_arrays(trace: Trace, path: Path) -> TraceDiff:
         memory.end_step()
     if not nodes:
         labels = [node.label for node in trace.steps[0].nodes if not node.is_view][:40]
-        hint = f"It has {name!r}. {nearest(name, labels)}" if (name := next(iter(arrays), "")) else "It is empty."
+        hint = f"It has {name!r}. {nearest(name, labels)}" if (name := next(iter(arrays), "")) else arrays.why_empty
         raise ParityError(f"Nothing in {path} is named after a node of {trace.path}. {hint}")
+    notes = [f"{name}: {NOT_READ}" for name in arrays.not_read[:SHOWN_FILES]]
+    notes += [f"nor were {more:,} more files"] if (more := len(arrays.not_read) - SHOWN_FILES) > 0 else []
     other = Side(str(path), f"{len(arrays)} arrays", tuple(name for name in arrays if name not in used))
-    return TraceDiff(_side(trace, matched), other, tuple(nodes), ())
+    return TraceDiff(_side(trace, matched), other, tuple(nodes), tuple(notes))
 
 
 def _result(node: Node) -> Array:

@@ -1,9 +1,7 @@
 """Finds the builds of llama.cpp in a folder: an install prefix, a build tree or just libraries."""
 
-import os
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from parity.errors import ParityError
@@ -11,17 +9,14 @@ from parity.native.elf import read_elf
 from parity.native.libm import probe_runtime_libm
 from parity.native.targets import HOST_ARCH, Ran, isas
 from parity.ops.base import RECORDED_BUILDS, build_rank
+from parity.reference.layout import CPU_LIBRARY as CPU_LIBRARY
+from parity.reference.layout import DEEPEST_FOLDER, files_around, files_below, is_library
+from parity.reference.pin import recorded_commit
+from parity.reference.pin import short_commit as short_commit
 from parity.subjects.ggml import GgmlLibrary
 from parity.subjects.ggml_files import base_library_of
 
 UNNAMED_BUILD = "local"
-CPU_LIBRARY = re.compile(r"libggml-cpu(?:-([\w.+-]+?))?\.so(?:\.\d+)*")
-DEEPEST_FOLDER = 4
-
-
-def short_commit(commit: str) -> str:
-    # The pinned package is built outside its git tree, which is all that makes it "dirty".
-    return commit.removesuffix("-dirty")
 
 
 @dataclass(frozen=True)
@@ -41,6 +36,7 @@ class Fingerprint:
 
 def fingerprint_of(ggml: GgmlLibrary) -> Fingerprint:
     version, commit = (ggml.worker.read_text(ggml.api(name)) for name in ("ggml_version", "ggml_commit"))
+    commit = recorded_commit(commit, base_library_of(ggml.path) or ggml.path)
     runtime, compiler = ggml.build.runtime, read_elf(ggml.path).compiler
     return Fingerprint(ggml.build.label, version, commit, compiler, runtime.ran, libm=probe_runtime_libm(runtime))
 
@@ -72,21 +68,16 @@ class Llama:
     folder: Path
     builds: dict[str, LlamaBuild]
 
+    @cached_property
+    def _files(self) -> list[Path]:
+        return files_below(self.folder) + files_around(self.folder)
+
     def find_file(self, name: str) -> Path | None:
-        """The shallowest file of that name, such as libllama.so or llama.h."""
-        return next((path for path in _files(self.folder) if path.name == name), None)
-
-
-def _files(folder: Path) -> Iterator[Path]:
-    """Breadth first and not deep, so that a prefix as large as /usr is no long wait."""
-    level = [folder]
-    for _ in range(DEEPEST_FOLDER):
-        below = []
-        for parent in level:
-            _, folders, names = next(os.walk(parent), ("", [], []))
-            yield from (parent / name for name in sorted(names))
-            below += [parent / name for name in sorted(folders) if not name.startswith(".")]
-        level = below
+        """The shallowest file of that name, such as llama.h; of a library such as libllama.so, one for this host."""
+        if not name.endswith(".so"):
+            return next((path for path in self._files if path.name == name), None)
+        libraries = (path for path in self._files if is_library(path, name) and path.exists())
+        return next((path for path in libraries if read_elf(path).arch == HOST_ARCH), None)
 
 
 def find_llama(folder: Path) -> Llama:
@@ -96,7 +87,7 @@ def find_llama(folder: Path) -> Llama:
         )
     folder = folder.absolute()
     builds: dict[str, LlamaBuild] = {}
-    for path in _files(folder):
+    for path in files_below(folder):
         if not (found := CPU_LIBRARY.fullmatch(path.name)):
             continue
         # `make reference` keeps each Arm build, which has no name of its own, in a folder named after it.

@@ -33,9 +33,10 @@ def is_ggml(library: Path) -> bool:
 
 def base_library_of(cpu_library: Path) -> Path | None:
     """The libggml-base that was installed with a CPU library."""
-    here = cpu_library.parent
+    above = cpu_library.absolute().parents[:3]  # Debian has it two folders above its backends
+    beside = above[0].parent / "lib", above[0].parent / "lib64", above[0].parent / f"lib/{HOST_ARCH}-linux-gnu"
     for name in read_elf(cpu_library).needed:
-        for folder in (here, here.parent / "lib", here.parent / "lib64", here.parent):
+        for folder in (above[0], *beside, *above[1:]):
             if name.startswith("libggml-base") and (folder / name).exists():
                 return folder / name
     return None

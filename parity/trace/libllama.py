@@ -3,7 +3,8 @@
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -20,8 +21,23 @@ from parity.trace.headers import declare
 from parity.trace.options import MAX_LAYER, Options
 
 DEFAULT_BUILD = "x64"
+OLDEST_RELEASE = "b6402 (September 2025)"
+NEWEST_NEED = "LLAMA_FLASH_ATTN_TYPE_ENABLED"  # of all that is used here, the last to come into llama.h
 BLAS_LIBRARY = "libggml-blas.so"
 SOURCE_FOLDER = re.compile(rb"^llama\.cpp_SOURCE_DIR:STATIC=(.+)$", re.MULTILINE)
+CFFI_LACKS = re.compile(r"cffi library |symbol '|cdata '")  # how its AttributeErrors begin
+
+
+@contextmanager
+def known_api() -> Iterator[None]:
+    """A fork or a later release may have dropped a function or a field."""
+    try:
+        yield
+    except AttributeError as error:
+        if not CFFI_LACKS.match(str(error)):
+            raise
+        served = f"releases from {OLDEST_RELEASE} to the pin are served"
+        raise ParityError(f"this llama.cpp lacks a part of the API that a trace needs ({error}); {served}") from None
 
 
 @dataclass(frozen=True)
@@ -36,7 +52,7 @@ class Installation:
 
 
 def locate(folder: Path, against: str | None = None) -> Installation:
-    """The files of one build: by default x64, or else the only one."""
+    """The files of one build: by default x64, or else the plainest for this host."""
     llama = find_llama(folder)
 
     registry, libllama = llama.find_file("libggml.so"), llama.find_file("libllama.so")
@@ -45,7 +61,7 @@ def locate(folder: Path, against: str | None = None) -> Installation:
             f"{folder} lacks libllama.so or libggml.so, which run a model; "
             "build the whole of llama.cpp with -DBUILD_SHARED_LIBS=ON, or run `make reference`"
         )
-    name = against or (next(iter(llama.builds)) if len(llama.builds) == 1 else DEFAULT_BUILD)
+    name = against or next((it.name for it in llama.builds.values() if it.is_for_this_host), DEFAULT_BUILD)
     if name not in llama.builds:
         raise ParityError(f"{folder} has no build {name!r}; give --against one of: {', '.join(llama.builds)}")
     build = llama.builds[name]
@@ -63,15 +79,13 @@ def _headers(llama: Llama) -> tuple[Path, ...]:
         if cache.is_file() and (found := SOURCE_FOLDER.search(cache.read_bytes())):
             source = Path(os.fsdecode(found[1]))
             candidates.append((source / "include/llama.h", source / "ggml/include/ggml.h"))
-    if llama.folder.name in ("lib", "lib64"):
-        candidates.append((places[1] / "include/llama.h", places[1] / "include/ggml.h"))
     for first, second in candidates:
         if first and second and first.is_file() and second.is_file():
             return first, second
     raise ParityError(
         f"{llama.folder} has no llama.h and ggml.h. llama.cpp's structs change between releases, so they are "
         "read from the build's own headers; name an install prefix (`cmake --install`), or a build tree "
-        "whose source is still in place"
+        "whose source is still in place. On Debian they are in libllama-dev"
     )
 
 
@@ -79,6 +93,8 @@ class Libllama:
     """One build, loaded for the life of the process, with no backend but the CPU and, if asked, BLAS or a device."""
 
     def __init__(self, files: Installation, blas: bool = False, backend: str | None = None) -> None:
+        if NEWEST_NEED.encode() not in files.headers[0].read_bytes():
+            raise ParityError(f"{files.llama} is too old; the oldest release of llama.cpp served is {OLDEST_RELEASE}")
         self.ffi = ffi = declare(list(files.headers))
         if not backend:
             os.environ["GGML_DISABLE_VULKAN"] = "1"  # or a build that has Vulkan starts it when it is loaded

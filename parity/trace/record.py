@@ -16,9 +16,10 @@ from parity.inputs.model import open_model
 from parity.native.libm import probe_libm
 from parity.native.process import WORKER_ENVIRONMENT, Crash, Job, JobArguments, Send, Worker
 from parity.native.targets import Runtime
+from parity.reference.pin import recorded_commit
 from parity.trace.file import ARCHITECTURE, Trace, TraceWriter, open_trace
 from parity.trace.graph import Fingerprint, Node, Step, Storage
-from parity.trace.libllama import Installation, Libllama, Model, locate
+from parity.trace.libllama import Installation, Libllama, Model, known_api, locate
 from parity.trace.observer import Observer
 from parity.trace.options import Options
 
@@ -90,6 +91,7 @@ def record_trace(
     return open_trace(output)
 
 
+@known_api()
 def _run(
     send: Send,
     files: Installation,
@@ -136,7 +138,7 @@ def _fingerprint(llama: Libllama, files: Installation, options: Options) -> Fing
     device = {BACKEND: llama.device_name} if llama.device_name else {}
     return Fingerprint(
         version=llama.text(llama.base.ggml_version()),
-        commit=llama.text(llama.base.ggml_commit()),
+        commit=recorded_commit(llama.text(llama.base.ggml_commit()), files.base),
         build=files.build,
         compiler=files.compiler,
         threads=options.threads,

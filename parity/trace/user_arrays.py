@@ -1,4 +1,4 @@
-"""Tensors that another engine wrote: a folder of .npy files, an .npz file or a safetensors file."""
+"""Tensors that another engine wrote: an .npy, .npz or safetensors file, or a folder of such files."""
 
 import json
 import zlib
@@ -21,17 +21,58 @@ SAFETENSORS_TYPES = {
     f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "fiu" for size in (1, 2, 4, 8) if (kind, size) != ("f", 1)
 }
 WIDENED_TYPES = {format.name: format for format in (BF16, F8_E4M3)}
+SUFFIXES = (".npy", ".npz", ".safetensors")
+NOT_READ = "it was not read: only .npy, .npz and .safetensors files are"
+Loaders = dict[str, Callable[[], Array]]
+
+
+class UserArrays(Loaders):
+    """For each name, a function that loads it. So only a few are in memory, and those of no node are never judged."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.not_read: list[str] = []  # files of other kinds
+        self._homes: dict[str, Path] = {}
+
+    def add_file(self, file: Path, prefix: str = "") -> None:
+        if not (file.suffix.lower() in SUFFIXES and file.is_file()):
+            self.not_read.append(prefix + file.name)
+            return
+        for name, load in _in_file(file).items():
+            if (home := self._homes.setdefault(prefix + name, file)) != file:
+                raise ParityError(f"{home} and {file} both hold {name!r}; give each step a folder, named 0, 1, ...")
+            self[prefix + name] = load
+
+    @property
+    def why_empty(self) -> str:
+        return f"Of {self.not_read[0]!r}: {NOT_READ}." if self.not_read else "It is empty."
 
 
 def holds_arrays(path: Path) -> bool:
-    return path.is_dir() or path.suffix.lower() in (".safetensors", ".npz")
+    return path.is_dir() or path.suffix.lower() in SUFFIXES
 
 
-def open_arrays(path: Path) -> dict[str, Callable[[], Array]]:
-    """For each name, a function that loads it. So only a few are in memory, and those of no node are never judged."""
-    if path.is_dir():
-        files = sorted([*path.glob("*.npy"), *path.glob("*/*.npy")])
-        return {file.relative_to(path).as_posix()[:-4]: partial(_load_npy, file) for file in files}
+def open_arrays(path: Path) -> UserArrays:
+    arrays = UserArrays()
+    if not path.exists():
+        raise ParityError(f"cannot read {path}: it does not exist; check the path")
+    if not path.is_dir():
+        step = path.absolute().parent.name  # a file that is named alone keeps the step of its folder
+        arrays.add_file(path, f"{step}/" if step.isdecimal() and path.suffix.lower() == ".npy" else "")
+        return arrays
+    for entry in _visible(path):
+        for file in _visible(entry) if entry.is_dir() else [entry]:
+            arrays.add_file(file, f"{entry.name}/" if entry.is_dir() else "")
+    return arrays
+
+
+def _visible(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+
+
+def _in_file(path: Path) -> Loaders:
+    if path.suffix.lower() == ".npy":
+        return {path.stem: partial(_load_npy, path)}
     try:
         return _in_npz(path) if path.suffix.lower() == ".npz" else _in_safetensors(path)
     except (OSError, SafetensorError, BadZipFile) as error:
@@ -51,7 +92,7 @@ def _load_npy(file: Path) -> Array:
         raise ParityError(f"cannot read {file}: {error}; write it again with numpy.save") from error
 
 
-def _in_npz(path: Path) -> dict[str, Callable[[], Array]]:
+def _in_npz(path: Path) -> Loaders:
     archive = ZipFile(path)
 
     def load(member: str) -> Array:
@@ -61,10 +102,10 @@ def _in_npz(path: Path) -> dict[str, Callable[[], Array]]:
         except (OSError, ValueError, BadZipFile, zlib.error) as error:
             raise ParityError(f"cannot read {member} in {path}: {error}; write it again with numpy.savez") from error
 
-    return {it[:-4]: partial(load, it) for it in sorted(archive.namelist()) if it.endswith(".npy")}
+    return {it[:-4]: partial(load, it) for it in sorted(archive.namelist()) if it.lower().endswith(".npy")}
 
 
-def _in_safetensors(path: Path) -> dict[str, Callable[[], Array]]:
+def _in_safetensors(path: Path) -> Loaders:
     """The library checks the header. It gives NumPy no bfloat16, so the bytes are taken from a map of the file."""
     with safe_open(path, "numpy") as file:
         names = sorted(file.keys())

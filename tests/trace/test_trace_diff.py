@@ -114,6 +114,31 @@ def test_a_users_arrays(fixture_trace, tmp_path, form):
     assert "only in B, and not compared: [red]mine\\x1b" in shown(diff)
 
 
+def test_a_folder_may_mix_the_forms_and_other_files_are_named(fixture_trace, tmp_path):
+    def wrong(step, label):
+        return nudged(node_of(fixture_trace, step, label).values(), 1)
+
+    (tmp_path / "1/deeper").mkdir(parents=True)
+    with (tmp_path / "attn_norm-0.NPY").open("wb") as file:
+        np.save(file, wrong(0, "attn_norm-0"))
+    np.savez(tmp_path / "some.npz", **{"l_out-0": wrong(0, "l_out-0")})
+    save_file({"attn_norm-0": wrong(1, "attn_norm-0")}, tmp_path / "1/others.safetensors")
+    np.save(tmp_path / "1/l_out-0.npy", wrong(1, "l_out-0"))
+    (tmp_path / "ffn_out-0.bin").touch()
+
+    def differing(path):
+        return [(node.step, node.label) for node in diff_traces(fixture_trace.path, path).differing]
+
+    assert differing(tmp_path) == [(0, "attn_norm-0"), (0, "l_out-0"), (1, "attn_norm-0"), (1, "l_out-0")]
+    assert differing(tmp_path / "attn_norm-0.NPY") == [(0, "attn_norm-0")]
+    assert differing(tmp_path / "1/l_out-0.npy") == [(1, "l_out-0")]
+    notes = diff_traces(fixture_trace.path, tmp_path).notes
+    assert [note.partition(": it was not read")[0] for note in notes] == ["1/deeper", "ffn_out-0.bin"]
+    np.save(tmp_path / "l_out-0.npy", wrong(0, "l_out-0"))
+    with pytest.raises(ParityError, match="both hold 'l_out-0'"):
+        differing(tmp_path)
+
+
 def test_bad_arrays_are_refused(fixture_trace, tmp_path):
     with pytest.raises(ParityError, match="It is empty"):
         diff_traces(fixture_trace.path, tmp_path)

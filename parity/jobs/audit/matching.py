@@ -17,7 +17,7 @@ from parity.jobs.audit.spans import Graph
 from parity.trace.distance import same_layout
 from parity.trace.file import Trace
 from parity.trace.graph import Node, Storage, window
-from parity.trace.user_arrays import LOGITS, open_arrays
+from parity.trace.user_arrays import LOGITS, NOT_READ, open_arrays
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,7 @@ class EngineArrays:
                         refusals[key] = found
                     used |= {key} if isinstance(found, Match) else set()
         taken = {it.key for it in self.matches.values()}
+        refusals |= dict.fromkeys(self._arrays.not_read, NOT_READ)
         refusals |= dict.fromkeys(used, "another array holds the same node")
         self.unused = tuple(UnusedArray(key, why) for key, why in refusals.items() if key not in taken)
         if not self.matches:

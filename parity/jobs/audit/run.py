@@ -44,7 +44,7 @@ def audit_run(
     if holds_arrays(trace_path):
         raise ParityError(f"{trace_path} is not a trace. Name the trace first, and then the arrays.")
     if arrays_path and not holds_arrays(arrays_path):
-        what = "is no folder, .npz or .safetensors file" if arrays_path.exists() else "does not exist"
+        what = "is no folder, .npy, .npz or .safetensors file" if arrays_path.exists() else "does not exist"
         raise ParityError(f"{arrays_path} {what}. A second trace needs no first: audit it alone.")
     progress(0, 0, "reading")
     trace, model = open_traced(trace_path, model_name)

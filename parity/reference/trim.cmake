@@ -1,0 +1,53 @@
+# Makes a build of llama.cpp quicker, for install.py. Its CMake has no switch for any of this, so the targets that are
+# not wanted get an empty source. They are listed in PARITY_EMPTIED, and the others are built exactly as in a full build.
+#   PARITY_CPU_FLAGS  the flags of /proc/cpuinfo, with commas. Of the CPU variants, the baseline and the best for them stay
+cmake_policy(SET CMP0057 NEW)
+
+# The count of the features that a variant asks for, or -1 if this CPU lacks one.
+function(parity_score variant result)
+    string(REPLACE "_" "" flags "${PARITY_CPU_FLAGS}")
+    string(REPLACE "," ";" flags "${flags}")
+    get_target_property(features ${variant}-feats COMPILE_DEFINITIONS)
+    list(FILTER features EXCLUDE REGEX "^GGML_BACKEND_")
+    list(LENGTH features score)
+    foreach(feature IN LISTS features)
+        string(REGEX REPLACE "^GGML_|_" "" feature ${feature})
+        string(TOLOWER ${feature} feature)
+        if(NOT feature IN_LIST flags AND NOT "${feature}f" IN_LIST flags) # ggml's AVX512 is Linux's avx512f
+            set(score -1)
+        endif()
+    endforeach()
+    set(${result} ${score} PARENT_SCOPE)
+endfunction()
+
+function(parity_trim)
+    get_target_property(folder ggml-base SOURCE_DIR)
+    get_property(variants DIRECTORY ${folder} PROPERTY BUILDSYSTEM_TARGETS)
+    list(FILTER variants INCLUDE REGEX "^ggml-cpu-[^-]+$")
+    set(best_score 0)
+    set(unwanted llama-common cpp-httplib)
+    foreach(variant IN LISTS variants)
+        parity_score(${variant} score)
+        if(NOT score EQUAL 0)
+            list(APPEND unwanted ${variant})
+        endif()
+        if(score GREATER best_score)
+            set(best_score ${score})
+            set(best ${variant})
+        endif()
+    endforeach()
+    list(REMOVE_ITEM unwanted "${best}")
+    file(WRITE ${CMAKE_BINARY_DIR}/empty.cpp "")
+    file(WRITE ${PARITY_EMPTIED} "")
+    foreach(target IN LISTS unwanted)
+        if(TARGET ${target})
+            set_property(TARGET ${target} PROPERTY SOURCES ${CMAKE_BINARY_DIR}/empty.cpp)
+            file(APPEND ${PARITY_EMPTIED} "${target}\n")
+        endif()
+    endforeach()
+endfunction()
+
+# CMake reads this file for every project, and the outermost ends last.
+if(CMAKE_CURRENT_SOURCE_DIR STREQUAL CMAKE_SOURCE_DIR)
+    cmake_language(DEFER CALL parity_trim)
+endif()
