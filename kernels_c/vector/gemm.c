@@ -28,29 +28,44 @@ static void prepare(const tile_type *type, const uint8_t *A, size_t row_blocks, 
                       out + b * type->strips * tokens);
 }
 
-static void write_group(const tile_type *type, const vf *sums, size_t token, size_t tokens, size_t row,
-                        const output *out) {
-    size_t panels = type->panels;
-    bool has_lanes = type->slots == LANE_SLOTS; /* the only other second slot is Q2_K's, which ends as zero */
+/* One token's outputs, from sums that it leaves zero. The only other second slot is Q2_K's, which ends as zero. */
+INLINE vf take_total(vf *sums, bool has_lanes, size_t tokens) {
+    vf total = *sums;
+    *sums = (vf){0};
+    if (!has_lanes) return total;
+    UNROLL for (int slot = 1; slot < LANE_SLOTS; slot++) {
+        total += sums[slot * tokens];
+        sums[slot * tokens] = (vf){0};
+    }
+    return total;
+}
+
+/* Leaves the sums zero for the next group. */
+static void write_group(const tile_type *type, vf *sums, size_t token, size_t tokens, size_t row, const output *out) {
+    size_t panels = type->panels, columns = out->columns;
+    bool has_lanes = type->slots == LANE_SLOTS;
     for (size_t p = 0; p < panels; p++, row += LANES) {
+        /* A sum is never -0, so adding +0 for no bias changes no bit. */
+        if (row >= out->begin && row + LANES <= out->end) {
+            vf bias = out->bias ? load_vf(out->bias + row) : (vf){0};
+            float *first = out->C + token * columns + row;
+            for (size_t t = 0; t < tokens; t++)
+                store_vf(first + t * columns, take_total(sums + t * panels + p, has_lanes, tokens) + bias);
+            continue;
+        }
         size_t begin = row > out->begin ? row : out->begin, end = smaller(row + LANES, out->end);
-        if (begin >= end) continue;
-        size_t bytes = (end - begin) * sizeof(float);
-        float lanes[LANES] = {0};
-        if (out->bias) memcpy(lanes + (begin - row), out->bias + begin, bytes);
-        vf bias = load_vf(lanes); /* a sum is never -0, so adding +0 changes no bit */
         for (size_t t = 0; t < tokens; t++) {
-            vf total = sums[t * panels + p];
-            if (has_lanes) UNROLL for (int slot = 1; slot < LANE_SLOTS; slot++) total += sums[slot * tokens + t];
-            float *destination = out->C + (token + t) * out->columns + begin;
-            if (bytes == VECTOR_BYTES) {
-                store_vf(destination, total + bias);
-            } else {
-                store_vf(lanes, total + bias);
-                memcpy(destination, lanes + (begin - row), bytes);
-            }
+            vf total = take_total(sums + t * panels + p, has_lanes, tokens);
+            for (size_t n = begin; n < end; n++)
+                out->C[(token + t) * columns + n] = total[n - row] + (out->bias ? out->bias[n] : 0);
         }
     }
+}
+
+INLINE void prefetch_outputs(const tile_type *type, size_t token, size_t tokens, size_t row, const output *out) {
+    for (size_t t = token; t < token + tokens; t++)
+        for (size_t at = 0; at < group_rows(type) * sizeof(float); at += 64)
+            __builtin_prefetch((const void *)((uintptr_t)out->C + (t * out->columns + row) * sizeof(float) + at), 0, HINT);
 }
 
 static size_t packed_size(const tile_type *type, size_t N, size_t K) {
@@ -74,14 +89,28 @@ static void gemm_packed(const tile_type *type, const uint8_t *A, const uint8_t *
     size_t blocks = K / type->elements, stride = blocks * type->weight_bytes, pass = tokens_per_pass(type, M);
     strip *x = (strip *)(workspace + -(uintptr_t)workspace % _Alignof(strip));
     vf sums[MAX_GROUP_SUMS];
+    memset(sums, 0, group_sums(type, pass) * sizeof(vf));
     if (M >= MIN_TILE_TOKENS) begin_tiles();
     for (size_t token = 0; token < M; token += pass) {
         size_t tokens = smaller(pass, M - token);
         prepare(type, A, blocks, token, tokens, 0, blocks, x);
         for (size_t row = out->begin - out->begin % group_rows(type); row < out->end; row += group_rows(type)) {
-            memset(sums, 0, group_sums(type, tokens) * sizeof(vf));
             const uint8_t *group = packed + row * stride;
+#if PF == 1
+            prefetch_outputs(type, token, tokens, row, out);
+#endif
+#if PF == 2
+            size_t pieces = divide_up(tokens, 8);
+            for (size_t i = 0, b = 0; i < pieces; i++) {
+                size_t next = blocks * (i + 1) / pieces;
+                const uint8_t *at = group + b * group_rows(type) * type->weight_bytes;
+                prefetch_outputs(type, token + 8 * i, smaller(8, tokens - 8 * i), row, out);
+                type->multiply(at, next - b, x + b * type->strips * tokens, tokens, sums, ahead_of(at));
+                b = next;
+            }
+#else
             if (blocks) type->multiply(group, blocks, x, tokens, sums, ahead_of(group));
+#endif
             write_group(type, sums, token, tokens, row, out);
         }
     }
@@ -115,10 +144,10 @@ static void plain_pass(const tile_type *type, const uint8_t *A, const uint8_t *B
         prepare(type, A, blocks, token, tokens, 0, blocks, x);
         piece = blocks, band = step;
     }
+    memset(sums, 0, divide_up(smaller(band, out->end), step) * group_size * sizeof(vf));
     uintptr_t ahead = (uintptr_t)B + band * stride;
     for (size_t first = 0; first < out->end; first += band) {
         size_t groups = divide_up(smaller(band, out->end - first), step);
-        memset(sums, 0, groups * group_size * sizeof(vf));
         for (size_t b = 0; b < blocks; b += piece) {
             size_t count = smaller(piece, blocks - b);
             if (!at_once) prepare(type, A, blocks, token, tokens, b, count, x);

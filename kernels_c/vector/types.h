@@ -9,6 +9,7 @@
  *                  share each load of activations, and both give sums that do not wait for each other
  *   LANE_STEP      the tokens that lane_types.c multiplies at once
  *   SPLAT_FLOAT    optional: a broadcast of a float, where that is quicker than one of an integer
+ *   TO_DOUBLES     optional: widens half a vector of floats, where GCC would do so in pieces
  * and these after it. In a dot product a lane of `w` is one word of four codes, and `x` is words that all
  * lanes share.
  *   running_dot                             a struct whose first member is `vi total`; the others start as 0

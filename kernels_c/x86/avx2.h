@@ -3,6 +3,7 @@
 #include "vector/types.h"
 
 #define MM(op) _mm256_##op
+#define TO_DOUBLES _mm256_cvtps_pd
 typedef __m256i native;
 
 INLINE __m128i low_half(vi v) { return _mm256_castsi256_si128((native)v); }

@@ -3,6 +3,7 @@
 #include "vector/types.h"
 
 #define MM(op) _mm512_##op
+#define TO_DOUBLES _mm512_cvtps_pd
 typedef __m512i native;
 
 /* 16 bytes from each of p, p + step, ... for as many as fill a vector. */
