@@ -108,8 +108,9 @@ INLINE void add_lone_token(matrix A, matrix B, size_t pieces, column_sum sum) {
     vf x[COLUMNS] = {0};
     uintptr_t ahead = (uintptr_t)B.rows + LANES * B.stride;
     for (size_t piece = 0; piece < pieces + 2; piece++) {
+        size_t k = piece * DEPTH;
         if (piece < pieces)
-            UNROLL for (int i = 0; i < COLUMNS; i++) x[i] = widened(A.format, from(A, 0, piece * DEPTH + i * LANES).rows);
+            UNROLL for (int i = 0; i < COLUMNS; i++) x[i] = widened(A.format, from(A, 0, k + i * LANES).rows);
         for (size_t r = 0, e = 0; r < LANES; r++, e += COLUMNS) {
             if (piece >= 2)
                 UNROLL for (int i = 0; i < COLUMNS; i++)
@@ -118,7 +119,7 @@ INLINE void add_lone_token(matrix A, matrix B, size_t pieces, column_sum sum) {
             if (piece >= pieces) continue;
             ahead = prefetch(ahead, DEPTH * bytes_of(B.format));
             UNROLL for (int i = 0; i < COLUMNS; i++) {
-                vf w = widened(B.format, from(B, r, piece * DEPTH + i * LANES).rows);
+                vf w = widened(B.format, from(B, r, k + i * LANES).rows);
                 store_vf(products[piece % 2] + r * DEPTH + i * LANES, w * x[i]);
             }
         }

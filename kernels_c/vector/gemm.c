@@ -62,10 +62,20 @@ static void write_group(const tile_type *type, vf *sums, size_t token, size_t to
     }
 }
 
-INLINE void prefetch_outputs(const tile_type *type, size_t token, size_t tokens, size_t row, const output *out) {
-    for (size_t t = token; t < token + tokens; t++)
-        for (size_t at = 0; at < group_rows(type) * sizeof(float); at += 64)
-            __builtin_prefetch((const void *)((uintptr_t)out->C + (t * out->columns + row) * sizeof(float) + at), 0, HINT);
+/* Each token's outputs are in another row of C, and storing them all at once would wait for memory. So they are
+ * prefetched a few tokens at a time, between the blocks. */
+static void multiply_group(const tile_type *type, const uint8_t *group, size_t blocks, const strip *x, size_t tokens,
+                           vf *sums, const float *outputs, size_t columns) {
+    enum { TOKENS_AT_ONCE = 8 };
+    size_t step = divide_up(blocks, divide_up(tokens, TOKENS_AT_ONCE)), bytes = group_rows(type) * type->weight_bytes;
+    for (size_t b = 0, t = 0; b < blocks; b += step) {
+        size_t count = smaller(step, blocks - b);
+        for (; t * blocks < (b + count) * tokens; t++)
+            for (size_t at = 0; at < group_rows(type) * sizeof(float); at += 64)
+                prefetch((uintptr_t)(outputs + t * columns) + at, 1);
+        const uint8_t *packed = group + b * bytes;
+        type->multiply(packed, count, x + b * type->strips * tokens, tokens, sums, ahead_of(packed));
+    }
 }
 
 static size_t packed_size(const tile_type *type, size_t N, size_t K) {
@@ -75,6 +85,23 @@ static size_t packed_size(const tile_type *type, size_t N, size_t K) {
 static size_t workspace_size(const tile_type *type, size_t M, size_t K) {
     size_t strips = smaller(M, type->max_tokens) * (K / type->elements) * type->strips;
     return (strips + STRIP_SLACK) * sizeof(strip) + _Alignof(strip) - 1;
+}
+
+/* Packs `blocks` blocks of one group, from up to `count` rows that are `stride` bytes apart. */
+static void pack_group(const tile_type *type, const uint8_t *rows, size_t stride, size_t count, size_t blocks,
+                       uint8_t *out) {
+    size_t bytes = type->weight_bytes;
+    for (size_t row = 0; row < group_rows(type); row += LANES, out += LANES * bytes) {
+        if (row + LANES <= count) {
+            type->pack(rows + row * stride, stride, blocks, out);
+            continue;
+        }
+        uint8_t padded[LANES][sizeof(block_q6_k)] = {{0}}; /* the largest block */
+        for (size_t b = 0; b < blocks; b++) {
+            for (size_t r = row; r < count; r++) memcpy(padded[r - row], rows + r * stride + b * bytes, bytes);
+            type->pack(padded[0], sizeof padded[0], 1, out + b * group_rows(type) * bytes);
+        }
+    }
 }
 
 static void pack(const tile_type *type, const uint8_t *B, uint8_t *packed, size_t N, size_t K) {
@@ -95,22 +122,8 @@ static void gemm_packed(const tile_type *type, const uint8_t *A, const uint8_t *
         size_t tokens = smaller(pass, M - token);
         prepare(type, A, blocks, token, tokens, 0, blocks, x);
         for (size_t row = out->begin - out->begin % group_rows(type); row < out->end; row += group_rows(type)) {
-            const uint8_t *group = packed + row * stride;
-#if PF == 1
-            prefetch_outputs(type, token, tokens, row, out);
-#endif
-#if PF == 2
-            size_t pieces = divide_up(tokens, 8);
-            for (size_t i = 0, b = 0; i < pieces; i++) {
-                size_t next = blocks * (i + 1) / pieces;
-                const uint8_t *at = group + b * group_rows(type) * type->weight_bytes;
-                prefetch_outputs(type, token + 8 * i, smaller(8, tokens - 8 * i), row, out);
-                type->multiply(at, next - b, x + b * type->strips * tokens, tokens, sums, ahead_of(at));
-                b = next;
-            }
-#else
-            if (blocks) type->multiply(group, blocks, x, tokens, sums, ahead_of(group));
-#endif
+            const float *outputs = out->C + token * out->columns + row;
+            if (blocks) multiply_group(type, packed + row * stride, blocks, x, tokens, sums, outputs, out->columns);
             write_group(type, sums, token, tokens, row, out);
         }
     }
@@ -122,6 +135,11 @@ static uintptr_t pack_and_multiply(const tile_type *type, const uint8_t *rows, s
                                    size_t blocks, const strip *x, size_t tokens, vf *sums, uintptr_t ahead) {
     _Alignas(64) uint8_t packed[STACK_PACKED_BYTES];
     size_t group_bytes = group_rows(type) * type->weight_bytes, most = sizeof packed / group_bytes;
+    if (tokens == 1 && count >= group_rows(type)) {
+        for (size_t p = 0; p < type->panels; p++, ahead += blocks * LANES * type->weight_bytes)
+            type->multiply_rows(rows + p * LANES * stride, stride, blocks, x, sums + p, ahead);
+        return ahead;
+    }
     for (size_t b = 0, piece; (piece = smaller(most, blocks - b)); b += piece, ahead += piece * group_bytes) {
         pack_group(type, rows + b * type->weight_bytes, stride, count, piece, packed);
         type->multiply(packed, piece, x + b * type->strips * tokens, tokens, sums, ahead);

@@ -138,6 +138,7 @@ INLINE void add_lane(lane_rule rule, vi codes[8], const vi *scales, const strip 
             }                                                                                                 \
         }                                                                                                     \
     }                                                                                                         \
+    ADD_LONE(W) { add_blocks_##W(panel, 1, x, 1, sums, ahead); }                                              \
     DEFINE_TILE(W, q8_k, 256, 8, 1, LANE_SLOTS, PRESCALED_ZERO_POINT, prepare, __VA_ARGS__)
 
 DEFINE_TYPE(q3_k, (HAS_DOT4 ? PRESCALED : SCALE_PAIRS), 4, (HAS_DOT4 ? prepare_lanes : prepare_lanes_biased),

@@ -58,9 +58,14 @@ INLINE void add_tokens(strip_rule rule, const strip_weights *w, const strip *x, 
     }
 }
 
-INLINE void add_lone_panel(strip_rule rule, const strip_weights *w, const strip *x, vf *sum) {
+INLINE void add_lone_strip(strip_rule rule, const strip_weights *w, const strip *x, vf *sum) {
     running_dot dot = {.total = splat(rule.zero_point || STRIPS(rule.max_code) == 2 ? x->start : 0)};
-    UNROLL for (int i = 0; i < 8; i++) dot = add_word(dot, w->codes[i], x->codes, i, rule.max_code);
+    running_dot other = {0}; /* two chains, since each four-byte dot waits for the last */
+    UNROLL for (int i = 0; i < 8; i++) {
+        running_dot *chain = HAS_DOT4 && i % 2 ? &other : &dot;
+        *chain = add_word(*chain, w->codes[i], x->codes, i, rule.max_code);
+    }
+    dot.total += other.total;
     *sum = add_dot(rule.order, *sum, w, x, dot.total);
 }
 

@@ -6,7 +6,7 @@ INLINE void unpack_nibbles(const uint8_t *low, strip_weights *w) {
 }
 
 INLINE void add_fifth_bits(const uint8_t *high, strip_weights *w) {
-    UNROLL for (int i = 0; i < 8; i++) w->codes[i] |= bit_fields(high, 1, 4, 4 * i, 4);
+    UNROLL for (int i = 0; i < 8; i++) w->codes[i] |= bit_fields(high, 1, 4, 4 * (i / 2 + i % 2 * 4), 4);
 }
 
 INLINE void unpack_table(const uint8_t *low, const int8_t *values, uint8_t zero_point, strip_weights *w) {
@@ -49,32 +49,28 @@ INLINE void unpack_iq4_nl(const uint8_t *panel, strip_weights *w) {
 }
 
 INLINE void unpack_mxfp4(const uint8_t *panel, strip_weights *w) {
-    vi exponent = widen(load_16(AT(panel, mxfp4, exponent)), 0) & 255;
+    words4 exponents = {0};
+    UNROLL for (int i = 0; i < LANES / 4; i++) exponents[i] = load_u32(AT(panel, mxfp4, exponent) + 4 * i);
+    vi exponent = widen((bytes16)exponents, 0) & 255;
     w->d = (vf)choose(exponent < 2, (exponent + 1) << 21, shift_left(exponent - 1, 23));
     unpack_table(AT(panel, mxfp4, low), MXFP4_VALUES, 12, w);
 }
-
-/* A lone token waits for memory, and on Zen 3 a group of over 16 lines arrives sooner if it is prefetched
- * and multiplied a panel at a time. Wider vectors have not been measured. */
-#define GOES_BY_PANELS(tokens, bytes) (LANES == 8 && (bytes) > 16 * 64 && (tokens) == 1)
 
 #define DEFINE_TYPE(W, X, order, zero, max_code, ...)                                                      \
     INLINE MULTIPLY(add_blocks_##W) {                                                                      \
         enum { PANEL_BYTES = LANES * sizeof(block_##W), GROUP_BYTES = PANELS(max_code) * PANEL_BYTES };    \
         for (; blocks; blocks--, packed += GROUP_BYTES, x += tokens * STRIPS(max_code)) {                  \
             strip_weights w[PANELS(max_code)];                                                             \
-            if (GOES_BY_PANELS(tokens, GROUP_BYTES)) {                                                     \
-                for (int p = 0; p < PANELS(max_code); p++) {                                               \
-                    ahead = prefetch(ahead, PANEL_BYTES);                                                  \
-                    unpack_##W(packed + p * PANEL_BYTES, w);                                               \
-                    add_lone_panel((strip_rule){order, zero, max_code}, w, x, sums + p);                   \
-                }                                                                                          \
-                continue;                                                                                  \
-            }                                                                                              \
             ahead = prefetch(ahead, GROUP_BYTES);                                                          \
             UNROLL for (int p = 0; p < PANELS(max_code); p++) unpack_##W(packed + p * PANEL_BYTES, &w[p]); \
             add_strip((strip_rule){order, zero, max_code}, w, x, tokens, sums);                            \
         }                                                                                                  \
+    }                                                                                                      \
+    ADD_LONE(W) {                                                                                          \
+        strip_weights w;                                                                                   \
+        prefetch(ahead, LANES * sizeof(block_##W));                                                        \
+        unpack_##W(panel, &w);                                                                             \
+        add_lone_strip((strip_rule){order, zero, max_code}, &w, x, sums);                                  \
     }                                                                                                      \
     DEFINE_TILE(W, X, 32, STRIPS(max_code), PANELS(max_code), 1, zero,                                     \
                 STRIPS(max_code) == 2 ? prepare_q8_0_signs : prepare_##X, __VA_ARGS__)
@@ -109,6 +105,15 @@ INLINE MULTIPLY(add_blocks_iq4_xs) {
     }
 }
 
+ADD_LONE(iq4_xs) {
+    for (int j = 0; j < 8; j++, x += STRIPS(WHOLE_BYTE)) {
+        strip_weights w;
+        ahead = prefetch(ahead, IQ4_XS_PANEL / 8);
+        unpack_iq4_xs(panel, j, &w);
+        add_lone_strip((strip_rule){SUB_SCALED, WHOLE_BYTE_BIAS, WHOLE_BYTE}, &w, x, sums);
+    }
+}
+
 DEFINE_TILE(iq4_xs, q8_k, 256, 8 * STRIPS(WHOLE_BYTE), IQ4_XS_PANELS, 1, WHOLE_BYTE_BIAS,
             SPLITS_SIGNS ? prepare_q8_k_signs : prepare_q8_k, FIELD(HALF, iq4_xs, d), FIELD(HALF, iq4_xs, scales_high),
             FIELD(WORDS, iq4_xs, scales_low), FIELD(WORDS, iq4_xs, low))
@@ -125,37 +130,46 @@ INLINE void unpack_q2_k(const uint8_t *panel, unsigned j, strip_weights *w) {
     }
 }
 
-/* Moves a block's integer dots from slot 1, which is left zero, into the float sums. */
-INLINE void end_q2_k_block(const uint8_t *panel, const strip *x, size_t tokens, vf *sums) {
+/* Moves a block's integer dots, which are left zero, into the float sums. */
+INLINE void end_q2_k_block(const uint8_t *panel, const strip *x, size_t tokens, vf *dots, vf *sums) {
     vf d = load_halves(AT(panel, q2_k, d)), dmin = load_halves(AT(panel, q2_k, dmin));
     vi mins[8];
     UNROLL for (int j = 0; j < 8; j++)
         mins[j] = int16_pair(bit_fields(AT(panel, q2_k, scales), 4, 16, 16 + j / 2 * 4, 0), j % 2);
-    for (size_t t = 0; t < tokens; t++) {
-        vf *dot = &sums[(tokens + t) * Q2_K_PANELS];
-        sums[t * Q2_K_PANELS] += (d * x[t].d) * to_floats((vi)*dot) - min_term(dmin, mins, 8, x + t, tokens);
-        *dot = (vf){0};
+    for (size_t t = 0, i = 0; t < tokens; t++, i += Q2_K_PANELS) {
+        sums[i] += (d * x[t].d) * to_floats((vi)dots[i]) - min_term(dmin, mins, 8, x + t, tokens);
+        dots[i] = (vf){0};
     }
 }
 
-INLINE void add_q2_k_strip(const uint8_t *packed, int j, const strip *x, size_t tokens, vf *dots, uintptr_t *ahead) {
-    strip_weights w[Q2_K_PANELS];
-    *ahead = prefetch(*ahead, Q2_K_PANELS * Q2_K_PANEL / 8);
-    UNROLL for (int p = 0; p < Q2_K_PANELS; p++) unpack_q2_k(packed + p * Q2_K_PANEL, j, &w[p]);
-    add_strip((strip_rule){INTEGER_SUM, 0, Q2_K_MAX_CODE}, w, x + j * tokens, tokens, dots);
-}
+#define Q2_K_RULE ((strip_rule){INTEGER_SUM, 0, Q2_K_MAX_CODE})
 
+/* Slot 1 holds the integer dots. */
 INLINE MULTIPLY(add_blocks_q2_k) {
     vf *dots = sums + tokens * Q2_K_PANELS;
     for (; blocks; blocks--, packed += Q2_K_PANELS * Q2_K_PANEL, x += 8 * tokens) {
-        if (tokens == 1) { /* unpacking is most of the work, and much less with constant shifts */
-            for (int j = 0; j < 8; j += 4)
-                UNROLL for (int i = 0; i < 4; i++) add_q2_k_strip(packed, (j & 4) | i, x, 1, dots, &ahead);
-        } else {
-            for (int j = 0; j < 8; j++) add_q2_k_strip(packed, j, x, tokens, dots, &ahead);
+        for (int j = 0; j < 8; j++) {
+            strip_weights w[Q2_K_PANELS];
+            ahead = prefetch(ahead, Q2_K_PANELS * Q2_K_PANEL / 8);
+            UNROLL for (int p = 0; p < Q2_K_PANELS; p++) unpack_q2_k(packed + p * Q2_K_PANEL, j, &w[p]);
+            add_strip(Q2_K_RULE, w, x + j * tokens, tokens, dots);
         }
-        for (int p = 0; p < Q2_K_PANELS; p++) end_q2_k_block(packed + p * Q2_K_PANEL, x, tokens, sums + p);
+        for (int p = 0; p < Q2_K_PANELS; p++) end_q2_k_block(packed + p * Q2_K_PANEL, x, tokens, dots + p, sums + p);
     }
+}
+
+/* Unpacking is most of the work, and much less with constant shifts. */
+ADD_LONE(q2_k) {
+    vf dot = {0};
+    for (int j = 0; j < 8; j += 4) {
+        UNROLL for (int i = 0; i < 4; i++) {
+            strip_weights w;
+            ahead = prefetch(ahead, Q2_K_PANEL / 8);
+            unpack_q2_k(panel, (j & 4) | i, &w);
+            add_lone_strip(Q2_K_RULE, &w, x + j + i, &dot);
+        }
+    }
+    end_q2_k_block(panel, x, 1, &dot, sums);
 }
 
 DEFINE_TILE(q2_k, q8_k, 256, 8, Q2_K_PANELS, 2, 0, prepare_q8_k_bsums, FIELD(WORDS, q2_k, scales),

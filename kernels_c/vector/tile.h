@@ -15,8 +15,8 @@
 #include "simd.h"
 
 enum {
-    MAX_TOKENS = 64,      /* in one pass over the weights */
-    MAX_LANE_TOKENS = 32, /* the same with LANE_SLOTS, which must still fit the L1 cache */
+    MAX_TOKENS = 64,                        /* in one pass over the weights */
+    MAX_LANE_TOKENS = LANES < 16 ? 64 : 32, /* the same with LANE_SLOTS, which must still fit the L1 cache */
     LANE_SLOTS = 9,
     MAX_GROUP_SUMS = LANE_SLOTS * MAX_LANE_TOKENS,
     MAX_PANELS = 4,
@@ -45,39 +45,30 @@ typedef void prepare_fn(const uint8_t *block, size_t stride, size_t tokens, int 
 prepare_fn prepare_q8_0, prepare_q8_1, prepare_q8_k, prepare_q8_k_bsums, prepare_q8_0_signs, prepare_q8_k_signs;
 prepare_fn prepare_lanes, prepare_lanes_bsums, prepare_lanes_biased;
 
-typedef enum {
-    FIELD_END,
-    FIELD_BYTE,
-    FIELD_HALF,
-    FIELD_WORDS,
-    FIELD_BITS,          /* one bit of 32 elements: bit 4i + j moves to bit i of byte j */
-    FIELD_RUNS,          /* runs of 32 bytes: word l gets the bytes l, l + 8, l + 16 and l + 24 */
-    FIELD_MIXED_RUNS,    /* the same, but with MIXES_SUB_BLOCKS each two runs first exchange their inner halves */
-    FIELD_MIXED_BIT_RUN, /* the same exchange in a run whose bit j belongs to sub-block j */
-} field_kind;
-
-typedef struct { uint8_t kind, offset, bytes; } field;
+/* Packs `blocks` blocks of LANES rows that are `stride` bytes apart, as one panel of a group. */
+typedef void pack_fn(const uint8_t *rows, size_t stride, size_t blocks, uint8_t *out);
 
 /* Adds `blocks` blocks of one group to its sums, and prefetches as many bytes from `ahead` on. */
 #define MULTIPLY(name) \
     void name(const uint8_t *packed, size_t blocks, const strip *x, size_t tokens, vf *sums, uintptr_t ahead)
 typedef MULTIPLY(multiply_fn);
 
+/* The same for a lone token and one panel of GGUF rows. */
+typedef void multiply_rows_fn(const uint8_t *rows, size_t stride, size_t blocks, const strip *x, vf *sums,
+                              uintptr_t ahead);
+
 typedef struct {
     size_t elements, strips, weight_bytes, activation_bytes; /* of a block */
     size_t panels, slots, max_tokens;
     int zero_point;
     prepare_fn *prepare;
+    pack_fn *pack;
     multiply_fn *multiply;
-    field fields[6];
+    multiply_rows_fn *multiply_rows;
 } tile_type;
 
-#define FIELD(kind, W, name) {FIELD_##kind, offsetof(block_##W, name), sizeof(((block_##W *)0)->name)}
 #define DECLARE_TILE_TYPE(W, X, ELEMENTS) extern const tile_type tile_##W;
 FOR_EACH_WEIGHT_TYPE(DECLARE_TILE_TYPE)
-
-/* Packs `blocks` blocks of one group, from up to `count` rows that are `stride` bytes apart. */
-void pack_group(const tile_type *type, const uint8_t *rows, size_t stride, size_t count, size_t blocks, uint8_t *out);
 
 #if HAS_TILES
 void begin_tiles(void);

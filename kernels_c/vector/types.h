@@ -20,6 +20,7 @@
  *   vi two_scaled_dots(acc, w, x, word, scales)    the same for two sub-blocks of unsigned codes, in `word` and
  *                                           word + 2 of w and x: one in each, or see MIXES_SUB_BLOCKS
  *   void load_columns(rows, stride, out[4])         lane r of out[i] = word i of the 16 bytes at rows + r * stride
+ *   void load_run(first, second, stride, out[8])    optional, with HAS_LOAD_RUN: see FIELD_RUNS in vector/pack.h
  *   vi look_up(table, indices), bytes16 look_up16   table[index] for each byte, which is below 16
  *   vi widen(bytes, part), bytes16 narrow(parts)    16 signed bytes to and from PARTS vectors
  *   vi load_u16s(p), void store_u16s(p, v)          LANES values below 65,536

@@ -102,15 +102,33 @@ INLINE vi two_scaled_dots(vi acc, const vi *w, const int8_t *x, int word, vi sca
     return in_order(dot2(acc, fours, scales));
 }
 
-INLINE void load_columns(const uint8_t *rows, size_t stride, vi out[4]) {
-    native r[4];
-    UNROLL for (int i = 0; i < 4; i++) r[i] = load_spaced(rows + i * stride, 4 * stride);
+/* Within each 16 bytes. */
+INLINE void transpose_words(const native r[4], vi out[4]) {
     native low01 = MM(unpacklo_epi32)(r[0], r[1]), high01 = MM(unpackhi_epi32)(r[0], r[1]);
     native low23 = MM(unpacklo_epi32)(r[2], r[3]), high23 = MM(unpackhi_epi32)(r[2], r[3]);
     out[0] = (vi)MM(unpacklo_epi64)(low01, low23);
     out[1] = (vi)MM(unpackhi_epi64)(low01, low23);
     out[2] = (vi)MM(unpacklo_epi64)(high01, high23);
     out[3] = (vi)MM(unpackhi_epi64)(high01, high23);
+}
+
+INLINE void load_columns(const uint8_t *rows, size_t stride, vi out[4]) {
+    native r[4];
+    UNROLL for (int i = 0; i < 4; i++) r[i] = load_spaced(rows + i * stride, 4 * stride);
+    transpose_words(r, out);
+}
+
+#define HAS_LOAD_RUN
+INLINE void load_run(const uint8_t *first_half, const uint8_t *second_half, size_t stride, vi out[8]) {
+    native low[4], high[4], pair_up = repeat_16((bytes16){0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15});
+    UNROLL for (int i = 0; i < 4; i++) {
+        native first = MM(shuffle_epi8)(load_spaced(first_half + i * stride, 4 * stride), pair_up);
+        native second = MM(shuffle_epi8)(load_spaced(second_half + i * stride, 4 * stride), pair_up);
+        low[i] = MM(unpacklo_epi16)(first, second);
+        high[i] = MM(unpackhi_epi16)(first, second);
+    }
+    transpose_words(low, out);
+    transpose_words(high, out + 4);
 }
 
 INLINE vi look_up(bytes16 table, vi indices) { return (vi)MM(shuffle_epi8)(repeat_16(table), (native)indices); }
