@@ -4,16 +4,6 @@
 
 #include "vector/tile.h"
 
-typedef enum {
-    FIELD_BYTE,
-    FIELD_HALF,
-    FIELD_WORDS,
-    FIELD_BITS,          /* one bit of 32 elements: bit 4i + j moves to bit i / 2 + i % 2 * 4 of byte j */
-    FIELD_RUNS,          /* runs of 32 bytes: word l gets the bytes l, l + 8, l + 16 and l + 24 */
-    FIELD_MIXED_RUNS,    /* the same, but with MIXES_SUB_BLOCKS each two runs first exchange their inner halves */
-    FIELD_MIXED_BIT_RUN, /* the same exchange in a run whose bit j belongs to sub-block j */
-} field_kind;
-
 /* Exchanges the bits `mask` of b with those `distance` higher in a. */
 INLINE void exchange(vi *a, vi *b, int distance, int32_t mask) {
     vi difference = (shift_right(*a, distance) ^ *b) & mask;
@@ -21,10 +11,12 @@ INLINE void exchange(vi *a, vi *b, int distance, int32_t mask) {
     *b ^= difference;
 }
 
-/* Exchanges the digits 0 and 3, and 1 and 4, of each bit's position. */
+/* Rotates each bit's 5-bit position by exchanging its digits 0 and 3, 1 and 4, 0 and 2, 1 and 2. */
 INLINE vi spread_bits(vi bits) {
     exchange(&bits, &bits, 7, 0x00aa00aa);
     exchange(&bits, &bits, 14, 0x0000cccc);
+    exchange(&bits, &bits, 3, 0x0a0a0a0a);
+    exchange(&bits, &bits, 2, 0x0c0c0c0c);
     return bits;
 }
 
@@ -68,8 +60,9 @@ INLINE vi load_column(size_t at, size_t bytes, size_t block_bytes, const uint8_t
     return skipped + bytes > 4 ? column | shift_left(words[word + 1], 32 - 8 * skipped) : column;
 }
 
-INLINE void pack_field(field_kind kind, size_t at, size_t bytes, size_t block_bytes, const uint8_t *block,
-                       size_t stride, uint8_t *panel) {
+INLINE void pack_field(field f, size_t block_bytes, const uint8_t *block, size_t stride, uint8_t *panel) {
+    const field_kind kind = f.kind;
+    const size_t at = f.offset, bytes = f.bytes;
     uint8_t *to = panel + at * LANES;
     if (kind == FIELD_BYTE) {
         bytes16 narrowed = narrow((vi[PARTS]){shift_left(load_column(at, 1, block_bytes, block, stride), 24) >> 24});
@@ -87,14 +80,18 @@ INLINE void pack_field(field_kind kind, size_t at, size_t bytes, size_t block_by
             load_columns(block + at + i, stride, words);
             UNROLL for (size_t j = 0; j < 4; j++) store_vi(to + (i + 4 * j) * LANES, words[j]);
         }
-    } else {
+    } else if (kind != FIELD_END) {
         pack_runs(kind, bytes, block + at, stride, to);
     }
 }
 
-/* For the body of pack_block_W. */
-#define FIELD(kind, W, name)                                                                                      \
-    pack_field(FIELD_##kind, offsetof(block_##W, name), sizeof(((block_##W *)0)->name), sizeof(block_##W), block, \
-               stride, panel)
+/* Not a loop, so that each field is a constant by the time that its own loops are unrolled. */
+INLINE void pack_block(const field fields[5], size_t block_bytes, const uint8_t *block, size_t stride, uint8_t *panel) {
+    pack_field(fields[0], block_bytes, block, stride, panel);
+    pack_field(fields[1], block_bytes, block, stride, panel);
+    pack_field(fields[2], block_bytes, block, stride, panel);
+    pack_field(fields[3], block_bytes, block, stride, panel);
+    pack_field(fields[4], block_bytes, block, stride, panel);
+}
 
 #endif

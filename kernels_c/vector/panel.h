@@ -43,14 +43,14 @@ INLINE vf min_term(vf dmin, const vi *mins, int count, const strip *x, size_t to
 
 INLINE void copy_sums(vf *to, const vf *from, int count) { UNROLL for (int i = 0; i < count; i++) to[i] = from[i]; }
 
-/* Defines tile_W around add_blocks_W, add_lone_W and the FIELDs of W. A lone token's GGUF rows are packed as they are
+/* Defines tile_W around add_blocks_W, add_lone_W and the fields of W. A lone token's GGUF rows are packed as they are
  * multiplied, mostly in registers. */
 #define DEFINE_TILE(W, X, elements, strips, panels, slots, zero_point, prepare, ...)                           \
     enum { BYTES_##W = LANES * sizeof(block_##W) };                                                            \
-    INLINE void pack_block_##W(const uint8_t *block, size_t stride, uint8_t *panel) { __VA_ARGS__; }           \
+    static const field fields_##W[5] = {__VA_ARGS__};                                                          \
     static void pack_panel_##W(const uint8_t *rows, size_t stride, size_t blocks, uint8_t *out) {              \
         for (; blocks; blocks--, rows += sizeof(block_##W), out += (panels) * BYTES_##W)                       \
-            pack_block_##W(rows, stride, out);                                                                 \
+            pack_block(fields_##W, sizeof(block_##W), rows, stride, out);                                      \
     }                                                                                                          \
     static void multiply_rows_##W(const uint8_t *rows, size_t stride, size_t blocks, const strip *x, vf *sums, \
                                   uintptr_t ahead) {                                                           \
@@ -58,7 +58,8 @@ INLINE void copy_sums(vf *to, const vf *from, int count) { UNROLL for (int i = 0
         copy_sums(held, sums, LONE_SUMS(1, slots));                                                            \
         for (; blocks; blocks--, rows += sizeof(block_##W), x += (strips), ahead += BYTES_##W) {               \
             _Alignas(vi) uint8_t panel[BYTES_##W];                                                             \
-            pack_block_##W(rows, stride, panel);                                                               \
+            prefetch_page(ahead);                                                                              \
+            pack_block(fields_##W, sizeof(block_##W), rows, stride, panel);                                    \
             add_lone_##W(panel, x, held, ahead);                                                               \
         }                                                                                                      \
         copy_sums(sums, held, LONE_SUMS(1, slots));                                                            \
@@ -70,9 +71,11 @@ INLINE void copy_sums(vf *to, const vf *from, int count) { UNROLL for (int i = 0
         }                                                                                                      \
         vf held[LONE_SUMS(panels, slots)];                                                                     \
         copy_sums(held, sums, LONE_SUMS(panels, slots));                                                       \
-        for (; blocks; blocks--, x += (strips))                                                                \
+        for (; blocks; blocks--, x += (strips)) {                                                              \
+            prefetch_page(ahead);                                                                              \
             UNROLL for (int p = 0; p < (panels); p++, packed += BYTES_##W, ahead += BYTES_##W)                 \
                 add_lone_##W(packed, x, held + p, ahead);                                                      \
+        }                                                                                                      \
         copy_sums(sums, held, LONE_SUMS(panels, slots));                                                       \
     }                                                                                                          \
     _Static_assert((int)(panels) <= MAX_PANELS && MOST_TOKENS(slots) * (panels) * (slots) <= MAX_GROUP_SUMS && \
@@ -81,6 +84,6 @@ INLINE void copy_sums(vf *to, const vf *from, int count) { UNROLL for (int i = 0
                    "one block of a group must fit the stack's buffers");                                       \
     const tile_type tile_##W = {elements, strips, sizeof(block_##W), sizeof(block_##X), panels, slots,         \
                                 MOST_TOKENS(slots), zero_point, prepare, pack_panel_##W, multiply_##W,         \
-                                multiply_rows_##W};
+                                multiply_rows_##W, {__VA_ARGS__}};
 
 #endif

@@ -6,7 +6,7 @@ INLINE void unpack_nibbles(const uint8_t *low, strip_weights *w) {
 }
 
 INLINE void add_fifth_bits(const uint8_t *high, strip_weights *w) {
-    UNROLL for (int i = 0; i < 8; i++) w->codes[i] |= bit_fields(high, 1, 4, 4 * (i / 2 + i % 2 * 4), 4);
+    UNROLL for (int i = 0; i < 8; i++) w->codes[i] |= bit_fields(high, 1, 4, 4 * i, 4);
 }
 
 INLINE void unpack_table(const uint8_t *low, const int8_t *values, uint8_t zero_point, strip_weights *w) {

@@ -45,6 +45,19 @@ typedef void prepare_fn(const uint8_t *block, size_t stride, size_t tokens, int 
 prepare_fn prepare_q8_0, prepare_q8_1, prepare_q8_k, prepare_q8_k_bsums, prepare_q8_0_signs, prepare_q8_k_signs;
 prepare_fn prepare_lanes, prepare_lanes_bsums, prepare_lanes_biased;
 
+typedef enum {
+    FIELD_END,
+    FIELD_BYTE,
+    FIELD_HALF,
+    FIELD_WORDS,
+    FIELD_BITS,          /* one bit of 32 elements: bit 4i + j moves to bit i of byte j */
+    FIELD_RUNS,          /* runs of 32 bytes: word l gets the bytes l, l + 8, l + 16 and l + 24 */
+    FIELD_MIXED_RUNS,    /* the same, but with MIXES_SUB_BLOCKS each two runs first exchange their inner halves */
+    FIELD_MIXED_BIT_RUN, /* the same exchange in a run whose bit j belongs to sub-block j */
+} field_kind;
+
+typedef struct { uint8_t kind, offset, bytes; } field;
+
 /* Packs `blocks` blocks of LANES rows that are `stride` bytes apart, as one panel of a group. */
 typedef void pack_fn(const uint8_t *rows, size_t stride, size_t blocks, uint8_t *out);
 
@@ -65,8 +78,10 @@ typedef struct {
     pack_fn *pack;
     multiply_fn *multiply;
     multiply_rows_fn *multiply_rows;
+    field fields[6];
 } tile_type;
 
+#define FIELD(kind, W, name) {FIELD_##kind, offsetof(block_##W, name), sizeof(((block_##W *)0)->name)}
 #define DECLARE_TILE_TYPE(W, X, ELEMENTS) extern const tile_type tile_##W;
 FOR_EACH_WEIGHT_TYPE(DECLARE_TILE_TYPE)
 
