@@ -187,6 +187,21 @@ PARITY_FN(void, pack_mxfp4, (const void *B, void *packed, int N, int K));
 PARITY_FN(void, gemm_packed_mxfp4_q8_0, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
           int K, int row_begin, int row_end, void *workspace));
 
+/* Undoes pack_W for the rows row_begin <= n < row_end, and writes them from the start of `rows`. */
+PARITY_FN(void, unpack_q4_0, (const void *packed, void *rows, int K, int row_begin, int row_end));
+PARITY_FN(void, unpack_q4_1, (const void *packed, void *rows, int K, int row_begin, int row_end));
+PARITY_FN(void, unpack_q5_0, (const void *packed, void *rows, int K, int row_begin, int row_end));
+PARITY_FN(void, unpack_q5_1, (const void *packed, void *rows, int K, int row_begin, int row_end));
+PARITY_FN(void, unpack_q8_0, (const void *packed, void *rows, int K, int row_begin, int row_end));
+PARITY_FN(void, unpack_q2_k, (const void *packed, void *rows, int K, int row_begin, int row_end));
+PARITY_FN(void, unpack_q3_k, (const void *packed, void *rows, int K, int row_begin, int row_end));
+PARITY_FN(void, unpack_q4_k, (const void *packed, void *rows, int K, int row_begin, int row_end));
+PARITY_FN(void, unpack_q5_k, (const void *packed, void *rows, int K, int row_begin, int row_end));
+PARITY_FN(void, unpack_q6_k, (const void *packed, void *rows, int K, int row_begin, int row_end));
+PARITY_FN(void, unpack_iq4_nl, (const void *packed, void *rows, int K, int row_begin, int row_end));
+PARITY_FN(void, unpack_iq4_xs, (const void *packed, void *rows, int K, int row_begin, int row_end));
+PARITY_FN(void, unpack_mxfp4, (const void *packed, void *rows, int K, int row_begin, int row_end));
+
 /* ---- Dequantizers: n elements, as blocks in src, to n floats in dst ----
  *
  * q is an element's integer value: its code less the type's zero point, or its table entry.
@@ -451,6 +466,25 @@ PARITY_FN(size_t, flash_attn_scratch, (int k, int v_size));
 PARITY_FN(void, flash_attn_f32, (const float *q, const void *k_cache, const void *v_cache, const float *mask,
           const float *sinks, float *out, void *scratch, int tokens, int heads, int kv_heads, int keys, int k,
           int v_size, int k_type, int v_type, float scale, float max_bias, float softcap, int order));
+
+/* The same for operands with strides, and for some of the tokens and heads, so that threads can share the work. Each
+ * needs its own scratch. Strides are in bytes. q is F32, and the mask F32 or F16. `out` is that of all tokens and heads.
+ * With `key_rows`, key i is the caches' row key_rows[i]; the mask must hide a key whose row is negative. */
+typedef struct {
+    const void *data;
+    int type;
+    size_t row_stride, head_stride; /* a row is a token's or a key's */
+} parity_heads;
+typedef struct {
+    parity_heads q, k_cache, v_cache, mask;
+    const int32_t *key_rows;
+    const float *sinks;
+    float *out;
+    int heads, kv_heads, keys, k, v_size, order;
+    float scale, max_bias, softcap;
+} parity_attention;
+PARITY_FN(void, flash_attn_part, (const parity_attention *whole, int token_begin, int token_end, int head_begin,
+          int head_end, void *scratch));
 
 /* The recurrent ops take each sequence's state and tokens, and give an output for each token and the state after the
  * last. `new_state` may be `state`, unless there are `ids`. Every sum starts from 0 and goes in element order.

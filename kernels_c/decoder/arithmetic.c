@@ -31,24 +31,41 @@ INLINE vf clamped(vf x, float min, float max) {
 
 void clamp_f32(const float *x, float *out, int64_t n, float min, float max) { MAP(out, n, clamped(AT(x), min, max)); }
 
-static double sum_of_squares(const float *x, int64_t k) {
-    double squares = 0;
-    for (int64_t i = 0; i < k; i++) squares += x[i] * x[i];
-    return squares;
+enum { ROWS_AT_ONCE = 8 };
+
+/* Each row's sum waits on itself, so several rows take turns. */
+INLINE void add_squares(const float *x, int rows, int64_t k, double *sums) {
+    double held[ROWS_AT_ONCE] = {0};
+    int64_t i = 0;
+    for (; i + LANES <= k; i += LANES) {
+        float squares[ROWS_AT_ONCE][LANES];
+        UNROLL for (int r = 0; r < rows; r++) store_vf(squares[r], load_vf(x + r * k + i) * load_vf(x + r * k + i));
+        for (int lane = 0; lane < LANES; lane++) UNROLL for (int r = 0; r < rows; r++) held[r] += squares[r][lane];
+    }
+    for (; i < k; i++) UNROLL for (int r = 0; r < rows; r++) held[r] += x[r * k + i] * x[r * k + i];
+    UNROLL for (int r = 0; r < rows; r++) sums[r] = held[r];
+}
+
+/* Of as many of the rows as suit it. Returns how many. */
+static int sums_of_squares(const float *x, int64_t rows, int64_t k, double sums[ROWS_AT_ONCE]) {
+    if (rows < ROWS_AT_ONCE) return add_squares(x, 1, k, sums), 1;
+    return add_squares(x, ROWS_AT_ONCE, k, sums), ROWS_AT_ONCE;
 }
 
 void l2_norm_f32(const float *x, float *out, int64_t rows, int64_t k, float eps) {
-    for (int64_t row = 0; row < rows; row++, x += k, out += k) {
-        float scale = 1 / fmaxf(sqrtf((float)sum_of_squares(x, k)), eps);
-        MAP(out, k, AT(x) * scale);
-    }
+    for (double sums[ROWS_AT_ONCE]; rows;)
+        for (int r = 0, count = sums_of_squares(x, rows, k, sums); r < count; r++, rows--, x += k, out += k) {
+            float scale = 1 / fmaxf(sqrtf((float)sums[r]), eps);
+            MAP(out, k, AT(x) * scale);
+        }
 }
 
 void rms_norm_f32(const float *x, const float *weight, float *out, int64_t rows, int64_t k, float eps) {
-    for (int64_t row = 0; row < rows; row++, x += k, out += k) {
-        float scale = 1 / sqrtf((float)(sum_of_squares(x, k) / (double)k) + eps);
-        MAP(out, k, weight ? AT(x) * scale * AT(weight) : AT(x) * scale);
-    }
+    for (double sums[ROWS_AT_ONCE]; rows;)
+        for (int r = 0, count = sums_of_squares(x, rows, k, sums); r < count; r++, rows--, x += k, out += k) {
+            float scale = 1 / sqrtf((float)(sums[r] / (double)k) + eps);
+            MAP(out, k, weight ? AT(x) * scale * AT(weight) : AT(x) * scale);
+        }
 }
 
 void layer_norm_f32(const float *x, const float *weight, const float *bias, float *out, int64_t rows, int64_t k,

@@ -6,7 +6,10 @@
 #include "decoder/exponential.h"
 #include "decoder/x64_libm.h"
 
-enum { TILE = 64, QUERIES = 32, SCRATCH_ALIGNMENT = 64 };
+enum { TILE = 64, QUERIES = 96, SCRATCH_ALIGNMENT = 64, CACHE_LINE = 64 };
+
+/* add_rows keeps this many vectors of this many queries in registers. */
+enum { HELD_VECTORS = 4, HELD_QUERIES = LANES == 16 ? 4 : 2 };
 
 typedef void widen_row(const void *src, float *dst, int64_t n);
 typedef void narrow_row(const float *src, void *dst, int64_t n);
@@ -54,20 +57,33 @@ typedef struct {
 } running;
 
 typedef struct {
-    const float *mask;
+    const char *mask;
     float slope, sink;
 } query;
 
 typedef struct {
     cache keys, values;
+    const int32_t *key_rows;
     int k, v_size, count;
     float scale, softcap;
-    bool is_tiled;
+    bool is_tiled, has_half_mask;
     query queries[QUERIES];
-    float *prepared, *key_tile, *value_tile, *row;
+    float *prepared, *key_tile, *value_tile, *wide_keys, *scores;
 } job;
 
 static int at_most(int limit, int64_t count) { return count < limit ? (int)count : limit; }
+static size_t in_fours(int k) { return ((size_t)k + 3) / 4 * 4; }
+
+static const char *row_of(const job *j, const cache *from, int64_t key) {
+    if (j->key_rows) key = j->key_rows[key] < 0 ? 0 : j->key_rows[key];
+    return from->rows + (size_t)key * from->stride;
+}
+
+/* A head's rows lie far apart, so the CPU does not fetch them ahead by itself. */
+static void prefetch_rows(const job *j, const cache *from, int64_t first, int keys) {
+    for (int i = 0; i < keys; i++)
+        for (size_t at = 0; at < from->row_bytes; at += CACHE_LINE) __builtin_prefetch(row_of(j, from, first + i) + at);
+}
 
 static void rescale(running *r, float top, int v_size) {
     float factor = expf(r->top - top);
@@ -76,69 +92,132 @@ static void rescale(running *r, float top, int v_size) {
     r->top = top;
 }
 
-static void add_key_by_key(running *r, const job *j, const query *q, const float *dots, int first, int keys) {
-    for (int i = 0; i < keys; i++) {
-        float bias = q->mask ? q->slope * q->mask[first + i] : 0, score = dots[i] * j->scale, weight = 1;
-        if (bias == -INFINITY) continue;
-        score = (j->softcap ? j->softcap * X64(tanhf)(score) : score) + bias;
-        if (score > r->top) rescale(r, score, j->v_size);
-        else weight = expf(score - r->top);
-        const float *values = j->value_tile + (size_t)i * j->v_size;
-        MAP(r->sums, j->v_size, AT(r->sums) + AT(values) * weight);
-        r->total += weight;
-    }
-}
-
-/* sums += factors x rows, in the order of the rows. */
-static void add_rows(float *sums, int width, const float *factors, const float *rows, int count) {
-    enum { HELD = 4 };
+/* For each of a few queries, sums += factors x rows, in the order of the rows. */
+INLINE void add_rows(int queries, float *const *sums, const float *const *factors, const float *rows, int count,
+                     int width) {
     int at = 0;
-    for (; at + HELD * LANES <= width; at += HELD * LANES) {
-        vf held[HELD];
-        UNROLL for (int v = 0; v < HELD; v++) held[v] = load_vf(sums + at + v * LANES);
+    for (; at + HELD_VECTORS * LANES <= width; at += HELD_VECTORS * LANES) {
+        vf held[HELD_QUERIES][HELD_VECTORS];
+        UNROLL for (int q = 0; q < queries; q++)
+            UNROLL for (int v = 0; v < HELD_VECTORS; v++) held[q][v] = load_vf(sums[q] + at + v * LANES);
         for (int i = 0; i < count; i++)
-            UNROLL for (int v = 0; v < HELD; v++) held[v] += load_vf(rows + (size_t)i * width + at + v * LANES) * factors[i];
-        UNROLL for (int v = 0; v < HELD; v++) store_vf(sums + at + v * LANES, held[v]);
+            UNROLL for (int q = 0; q < queries; q++)
+                UNROLL for (int v = 0; v < HELD_VECTORS; v++)
+                    held[q][v] += load_vf(rows + (size_t)i * width + at + v * LANES) * factors[q][i];
+        UNROLL for (int q = 0; q < queries; q++)
+            UNROLL for (int v = 0; v < HELD_VECTORS; v++) store_vf(sums[q] + at + v * LANES, held[q][v]);
     }
-    for (int i = 0; i < count; i++)
-        MAP(sums + at, width - at, AT(sums + at) + AT(rows + (size_t)i * width + at) * factors[i]);
+    for (int q = 0; at < width && q < queries; q++)
+        for (int i = 0; i < count; i++)
+            MAP(sums[q] + at, width - at, AT(sums[q] + at) + AT(rows + (size_t)i * width + at) * factors[q][i]);
 }
 
-static void add_whole_tile(running *r, const job *j, const query *q, float *scores, int first, int keys) {
-    MAP(scores, keys, AT(scores) * j->scale);
-    for (int i = 0; j->softcap && i < keys; i++) scores[i] = X64(tanhf)(scores[i]) * j->softcap;
-    if (q->mask) MAP(scores, keys, AT(scores) + AT(q->mask + first) * q->slope);
+static void add_rows_to_one(float *sums, const float *factors, const float *rows, int count, int width) {
+    add_rows(1, &sums, &factors, rows, count, width);
+}
+
+static void add_rows_to_all(int queries, float *const *sums, const float *const *factors, const float *rows, int count,
+                            int width) {
+    int q = 0;
+    for (; q + HELD_QUERIES <= queries; q += HELD_QUERIES) add_rows(HELD_QUERIES, sums + q, factors + q, rows, count, width);
+    for (; q < queries; q++) add_rows_to_one(sums[q], factors[q], rows, count, width);
+}
+
+/* How many of these keys there are up to the last one that the query sees. */
+static int keys_in_sight(const job *j, const query *q, int64_t first, int keys) {
+    const uint16_t hidden_half = 0xfc00;
+    if (!q->mask) return keys;
+    if (j->has_half_mask) while (keys && load_u16(q->mask + 2 * (first + keys - 1)) == hidden_half) keys--;
+    else while (keys && load_f32(q->mask + 4 * (first + keys - 1)) == -INFINITY) keys--;
+    return keys;
+}
+
+/* Turns dots into scores, and leaves in `bias` what the mask added. */
+static void score(const job *j, const query *q, float *dots, float *bias, int64_t first, int keys) {
+    MAP(dots, keys, AT(dots) * j->scale);
+    for (int i = 0; j->softcap && i < keys; i++) dots[i] = X64(tanhf)(dots[i]) * j->softcap;
+    if (!q->mask) return;
+    if (j->has_half_mask) dequant_f16(q->mask + 2 * first, bias, keys);
+    else widen_f32(q->mask + 4 * first, bias, keys);
+    MAP(bias, keys, AT(bias) * q->slope);
+    MAP(dots, keys, AT(dots) + AT(bias));
+}
+
+/* The values wait until a hidden key or a new largest score, and are then added in one run. */
+static void add_key_by_key(running *r, const job *j, const query *q, float *scores, int64_t first, int keys) {
+    float bias[TILE];
+    score(j, q, scores, bias, first, keys);
+    for (int i = 0; i < keys;) {
+        if (q->mask && bias[i] == -INFINITY) {
+            i++;
+            continue;
+        }
+        const int start = i;
+        if (scores[i] > r->top) {
+            rescale(r, scores[i], j->v_size);
+            r->total += scores[i++] = 1;
+        }
+        float top = r->top, total = r->total;
+        for (; i < keys && !(scores[i] > top) && !(q->mask && bias[i] == -INFINITY); i++)
+            total += scores[i] = expf(scores[i] - top);
+        r->total = total;
+        add_rows_to_one(r->sums, scores + start, j->value_tile + (size_t)start * j->v_size, i - start, j->v_size);
+    }
+}
+
+static void attend_key_by_key(const job *j, running *all, const int *in_sight, int64_t first, int keys) {
+    for (int i = 0; i < keys; i++)
+        memcpy((char *)j->key_tile + i * j->keys.row_bytes, row_of(j, &j->keys, first + i), j->keys.row_bytes);
+    j->keys.type->multiply(j->prepared, j->key_tile, NULL, j->scores, j->count, keys, j->k);
+    for (int n = 0; n < j->count; n++)
+        add_key_by_key(&all[n], j, &j->queries[n], j->scores + n * keys, first, in_sight[n]);
+}
+
+/* Turns a query's dots into the weights of its values. Returns false if it has none. */
+static bool weigh_tile(running *r, const job *j, const query *q, float *scores, int64_t first, int keys) {
+    float bias[TILE];
+    score(j, q, scores, bias, first, keys);
     for (int i = keys; i < TILE; i++) scores[i] = -INFINITY;
     float top = largest(scores, TILE);
-    if (top == -INFINITY) return;
+    if (top == -INFINITY) return false;
     if (top > r->top) rescale(r, top, j->v_size);
     r->total = (float)(r->total + exponentiate(scores, TILE, r->top));
-    add_rows(r->sums, j->v_size, scores, j->value_tile, keys);
+    return true;
 }
 
-static bool sees_any(const query *q, int first, int keys) {
-    for (int i = 0; q->mask && i < keys; i++)
-        if (q->mask[first + i] != -INFINITY) return true;
-    return !q->mask;
-}
-
-/* The tiled order sums in float32, so a lane holds a key. */
-static void dots_in_float32(const job *j, int first, int keys, const bool *sees, float dots[QUERIES * TILE]) {
-    if (keys < TILE) memset(j->key_tile, 0, (size_t)j->k * TILE * sizeof(float));
-    for (int i = 0; i < keys; i++) {
-        j->keys.type->widen(j->keys.rows + (size_t)(first + i) * j->keys.stride, j->row, j->k);
-        for (int e = 0; e < j->k; e++) j->key_tile[(size_t)e * TILE + i] = j->row[e];
+/* The tiled order sums a dot in float32, so a lane holds a key: key_tile becomes [k, TILE]. */
+static void transpose_keys(const job *j, int64_t first, int keys) {
+    const size_t width = in_fours(j->k);
+    for (int key = 0; key < TILE; key += LANES) {
+        if (key + LANES > keys || width > (size_t)j->k) memset(j->wide_keys, 0, LANES * width * sizeof(float));
+        for (int i = key; i < at_most(keys, key + LANES); i++)
+            j->keys.type->widen(row_of(j, &j->keys, first + i), j->wide_keys + (i - key) * width, j->k);
+        for (size_t e = 0; e < width; e += 4) {
+            vf columns[4];
+            load_four_columns(j->wide_keys + e, width, columns);
+            UNROLL for (int i = 0; i < 4; i++) store_vf(j->key_tile + (e + i) * TILE + key, columns[i]);
+        }
     }
-    memset(dots, 0, (size_t)j->count * TILE * sizeof(float));
-    for (int n = 0; n < j->count; n++)
-        if (sees[n]) add_rows(dots + n * TILE, TILE, j->prepared + (size_t)n * j->k, j->key_tile, j->k);
 }
 
-static void dots_as_in_a_matmul(const job *j, int first, int keys, float dots[QUERIES * TILE]) {
-    const cache *from = &j->keys;
-    for (int i = 0; i < keys; i++)
-        memcpy((char *)j->key_tile + i * from->row_bytes, from->rows + (size_t)(first + i) * from->stride, from->row_bytes);
-    from->type->multiply(j->prepared, j->key_tile, NULL, dots, j->count, keys, j->k);
+static void attend_to_tile(const job *j, running *all, const int *in_sight, int64_t first, int keys) {
+    float *sums[QUERIES];
+    const float *factors[QUERIES];
+    int count = 0;
+    transpose_keys(j, first, keys);
+    for (int n = 0; n < j->count; n++) {
+        if (!in_sight[n]) continue;
+        sums[count] = memset(j->scores + n * TILE, 0, TILE * sizeof(float));
+        factors[count++] = j->prepared + (size_t)n * j->k;
+    }
+    add_rows_to_all(count, sums, factors, j->key_tile, j->k, TILE);
+    count = 0;
+    for (int n = 0; n < j->count; n++) {
+        if (!in_sight[n] || !weigh_tile(&all[n], j, &j->queries[n], j->scores + n * TILE, first, keys)) continue;
+        sums[count] = all[n].sums;
+        factors[count++] = j->scores + n * TILE;
+    }
+    add_rows_to_all(count, sums, factors, j->value_tile, keys, j->v_size);
 }
 
 /* Starts each query's softmax afresh, and takes it through the keys from `begin` up to `end`. */
@@ -148,21 +227,21 @@ static void attend(const job *j, running *all, int64_t begin, int64_t end) {
         memset(all[n].sums, 0, (size_t)j->v_size * sizeof(float));
     }
     for (int64_t first = begin; first < end; first += TILE) {
-        int keys = at_most(TILE, end - first);
-        bool sees[QUERIES], is_seen = false;
-        for (int n = 0; n < j->count; n++) is_seen |= sees[n] = sees_any(&j->queries[n], first, keys);
-        if (!is_seen) continue;
-        float dots[QUERIES * TILE];
-        if (j->is_tiled) dots_in_float32(j, first, keys, sees, dots);
-        else dots_as_in_a_matmul(j, first, keys, dots);
-        for (int i = 0; i < keys; i++) {
-            const char *row = j->values.rows + (size_t)(first + i) * j->values.stride;
-            j->values.type->widen(row, j->value_tile + (size_t)i * j->v_size, j->v_size);
-        }
+        int keys = at_most(TILE, end - first), in_sight[QUERIES], most = 0;
         for (int n = 0; n < j->count; n++) {
-            if (sees[n] && j->is_tiled) add_whole_tile(&all[n], j, &j->queries[n], dots + n * TILE, first, keys);
-            else if (sees[n]) add_key_by_key(&all[n], j, &j->queries[n], dots + n * keys, first, keys);
+            bool is_as_before = n && j->queries[n].mask == j->queries[n - 1].mask;
+            in_sight[n] = is_as_before ? in_sight[n - 1] : keys_in_sight(j, &j->queries[n], first, keys);
+            if (in_sight[n] > most) most = in_sight[n];
         }
+        if (!most) continue;
+        if (!j->is_tiled) keys = most;
+        for (int i = 0; i < keys; i++)
+            j->values.type->widen(row_of(j, &j->values, first + i), j->value_tile + (size_t)i * j->v_size, j->v_size);
+        if (most == TILE) {
+            prefetch_rows(j, &j->keys, first + TILE, at_most(TILE, end - first - TILE));
+            prefetch_rows(j, &j->values, first + TILE, at_most(TILE, end - first - TILE));
+        }
+        (j->is_tiled ? attend_to_tile : attend_key_by_key)(j, all, in_sight, first, keys);
     }
 }
 
@@ -195,44 +274,58 @@ static void attend_in_parts(const job *j, running *all, float *part_sums, int ke
     }
 }
 
-static cache cache_of(const void *rows, int type, int size, int kv_heads) {
-    size_t row_bytes = (size_t)size / TYPES[type].elements * TYPES[type].bytes;
-    return (cache){&TYPES[type], rows, row_bytes, row_bytes * kv_heads};
+static size_t row_bytes(int type, int size) { return (size_t)size / TYPES[type].elements * TYPES[type].bytes; }
+
+static cache cache_of(parity_heads all, int size, int head) {
+    const char *rows = (const char *)all.data + head * all.head_stride;
+    return (cache){&TYPES[all.type], rows, row_bytes(all.type, size), all.row_stride};
+}
+
+static const char *row_at(parity_heads all, size_t token, size_t head) {
+    return all.data ? (const char *)all.data + token * all.row_stride + head * all.head_stride : NULL;
 }
 
 size_t flash_attn_scratch(int k, int v_size) {
-    return ((size_t)(QUERIES + TILE + 1) * k + (size_t)(QUERIES + TILE) * v_size) * sizeof(float) + SCRATCH_ALIGNMENT;
+    size_t floats = (QUERIES + TILE + LANES) * in_fours(k) + (size_t)(QUERIES + TILE) * v_size + QUERIES * TILE;
+    return floats * sizeof(float) + SCRATCH_ALIGNMENT;
 }
 
-void flash_attn_f32(const float *q, const void *k_cache, const void *v_cache, const float *mask, const float *sinks,
-                    float *out, void *scratch, int tokens, int heads, int kv_heads, int keys, int k, int v_size,
-                    int k_type, int v_type, float scale, float max_bias, float softcap, int order) {
-    bool has_float_paths = k_type == v_type && (k_type == PARITY_F16 || k_type == PARITY_F32);
-    job j = {cache_of(k_cache, k_type, k, kv_heads), cache_of(v_cache, v_type, v_size, kv_heads), .k = k,
-             .v_size = v_size, .scale = softcap ? scale / softcap : scale, .softcap = softcap,
-             .is_tiled = has_float_paths && order == PARITY_ATTN_TILED};
-    j.key_tile = (float *)((char *)scratch + -(uintptr_t)scratch % SCRATCH_ALIGNMENT);
-    j.value_tile = j.key_tile + (size_t)TILE * k;
+void flash_attn_part(const parity_attention *whole, int token_begin, int token_end, int head_begin, int head_end,
+                     void *scratch) {
+    const int k = whole->k, v_size = whole->v_size, k_type = whole->k_cache.type;
+    bool has_float_paths = k_type == whole->v_cache.type && (k_type == PARITY_F16 || k_type == PARITY_F32);
+    job j = {.key_rows = whole->key_rows, .k = k, .v_size = v_size, .softcap = whole->softcap,
+             .scale = whole->softcap ? whole->scale / whole->softcap : whole->scale,
+             .is_tiled = has_float_paths && whole->order == PARITY_ATTN_TILED,
+             .has_half_mask = whole->mask.type == PARITY_F16};
+    j.scores = (float *)((char *)scratch + -(uintptr_t)scratch % SCRATCH_ALIGNMENT);
+    j.key_tile = j.scores + QUERIES * TILE;
+    j.value_tile = j.key_tile + TILE * in_fours(k);
     float *part_sums = j.value_tile + (size_t)TILE * v_size;
     j.prepared = part_sums + (size_t)QUERIES * v_size;
-    j.row = j.prepared + (size_t)QUERIES * k;
-    size_t query_bytes = (size_t)k / j.keys.type->elements * j.keys.type->query_bytes;
+    j.wide_keys = j.prepared + (size_t)QUERIES * k;
+    size_t query_bytes = (size_t)k / TYPES[k_type].elements * TYPES[k_type].query_bytes;
 
-    for (int kv_head = 0; kv_head < kv_heads; kv_head++) {
-        int64_t group = heads / kv_heads;
-        for (int64_t first = 0; (j.count = at_most(QUERIES, tokens * group - first)) > 0; first += QUERIES) {
+    for (int heads; head_begin < head_end; head_begin += heads) { /* those of one KV head at a time */
+        int group = whole->heads / whole->kv_heads;
+        heads = at_most(group - head_begin % group, head_end - head_begin);
+        j.keys = cache_of(whole->k_cache, k, head_begin / group);
+        j.values = cache_of(whole->v_cache, v_size, head_begin / group);
+        int64_t queries = (int64_t)(token_end - token_begin) * heads;
+        for (int64_t first = 0; (j.count = at_most(QUERIES, queries - first)) > 0; first += QUERIES) {
             running all[QUERIES];
             for (int n = 0; n < j.count; n++) {
-                size_t token = (first + n) / group, head = kv_head * group + (first + n) % group;
-                j.queries[n] = (query){mask ? mask + token * keys : NULL, alibi_slope(max_bias, head, heads),
-                                       sinks ? sinks[head] : -INFINITY};
-                j.keys.type->prepare_query(q + (token * heads + head) * k, (char *)j.prepared + n * query_bytes, k);
-                all[n].sums = out + (token * heads + head) * v_size;
+                size_t token = token_begin + (first + n) / heads, head = head_begin + (first + n) % heads;
+                j.queries[n] = (query){row_at(whole->mask, token, head), alibi_slope(whole->max_bias, head, whole->heads),
+                                       whole->sinks ? whole->sinks[head] : -INFINITY};
+                const float *q = (const float *)row_at(whole->q, token, head);
+                j.keys.type->prepare_query(q, (char *)j.prepared + n * query_bytes, k);
+                all[n].sums = whole->out + (token * whole->heads + head) * v_size;
             }
-            if (has_float_paths && order > 0 && keys >= PARITY_ATTN_SPLIT_KEYS) {
-                attend_in_parts(&j, all, part_sums, keys, order);
+            if (has_float_paths && whole->order > 0 && whole->keys >= PARITY_ATTN_SPLIT_KEYS) {
+                attend_in_parts(&j, all, part_sums, whole->keys, whole->order);
             } else {
-                attend(&j, all, 0, keys);
+                attend(&j, all, 0, whole->keys);
                 add_sinks(&j, all);
             }
             for (int n = 0; n < j.count; n++) {
@@ -240,7 +333,23 @@ void flash_attn_f32(const float *q, const void *k_cache, const void *v_cache, co
                 MAP(all[n].sums, v_size, AT(all[n].sums) * reciprocal);
             }
         }
-        j.keys.rows += j.keys.row_bytes;
-        j.values.rows += j.values.row_bytes;
     }
+}
+
+static parity_heads back_to_back(const void *data, int type, int size, int heads) {
+    return (parity_heads){data, type, row_bytes(type, size) * heads, row_bytes(type, size)};
+}
+
+void flash_attn_f32(const float *q, const void *k_cache, const void *v_cache, const float *mask, const float *sinks,
+                    float *out, void *scratch, int tokens, int heads, int kv_heads, int keys, int k, int v_size,
+                    int k_type, int v_type, float scale, float max_bias, float softcap, int order) {
+    const parity_attention whole = {
+        .q = back_to_back(q, PARITY_F32, k, heads),
+        .k_cache = back_to_back(k_cache, k_type, k, kv_heads),
+        .v_cache = back_to_back(v_cache, v_type, v_size, kv_heads),
+        .mask = {mask, PARITY_F32, row_bytes(PARITY_F32, keys), 0},
+        .sinks = sinks, .out = out, .heads = heads, .kv_heads = kv_heads, .keys = keys, .k = k, .v_size = v_size,
+        .order = order, .scale = scale, .max_bias = max_bias, .softcap = softcap,
+    };
+    if (kv_heads) flash_attn_part(&whole, 0, tokens, 0, heads, scratch);
 }

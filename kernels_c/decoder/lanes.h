@@ -10,6 +10,19 @@
 INLINE vu lane_bits(vf v) { return (vu)v; }
 INLINE vf lane_floats(vu bits) { return (vf)bits; }
 INLINE vf pick(vi condition, vf if_true, vf if_false) { return (vf)choose(condition, (vi)if_true, (vi)if_false); }
+
+/* Lane i of the result is lane i ^ 1 of x. */
+INLINE vf swap_neighbours(vf x) {
+    typedef uint64_t pairs __attribute__((vector_size(sizeof x)));
+    return (vf)((pairs)x << 32 | (pairs)x >> 32);
+}
+
+/* Lane r of out[i] is rows[r * stride + i]. */
+INLINE void load_four_columns(const float *rows, size_t stride, vf out[4]) {
+    vi columns[4];
+    load_columns((const uint8_t *)rows, stride * sizeof *rows, columns);
+    UNROLL for (int i = 0; i < 4; i++) out[i] = (vf)columns[i];
+}
 #else
 #include "common/numbers.h"
 
@@ -24,6 +37,7 @@ INLINE void store_vf(void *p, vf v) { store_f32(p, v); }
 INLINE vu lane_bits(vf v) { return bits_of(v); }
 INLINE vf lane_floats(vu bits) { return float_of(bits); }
 INLINE vf pick(vi condition, vf if_true, vf if_false) { return condition ? if_true : if_false; }
+INLINE void load_four_columns(const float *rows, size_t stride, vf out[4]) { (void)stride, memcpy(out, rows, 16); }
 #endif
 
 INLINE vf every_lane(float value) { return lane_floats((vu){0} + bits_of(value)); }

@@ -26,9 +26,15 @@ typedef struct {
 } angles;
 
 static void rotate_neighbours(const rotations *by, const float *x, float *out) {
-    float partners[2 * MOST_PAIRS];
-    for (int i = 0; i < 2 * by->count; i++) partners[i] = x[i ^ 1];
-    MAP(out, 2 * by->count, AT(x) * AT(by->cosine) + AT(partners) * AT(by->sine));
+#if LANES > 1
+    MAP(out, 2 * by->count, AT(x) * AT(by->cosine) + swap_neighbours(AT(x)) * AT(by->sine));
+#else
+    for (int i = 0; i < 2 * by->count; i += 2) {
+        const float first = x[i], second = x[i + 1];
+        out[i] = first * by->cosine[i] + second * by->sine[i];
+        out[i + 1] = second * by->cosine[i + 1] + first * by->sine[i + 1];
+    }
+#endif
 }
 
 static void rotate_halves(const rotations *by, const float *x, float *out, int half) {

@@ -27,6 +27,9 @@ static void gemm_rows(reference_gemm *gemm, const char *A, size_t token_bytes, c
     void pack_##W(const void *B, void *packed, int N, int K) {                                                 \
         if (N && K) memcpy(packed, B, packed_size_##W(N, K));                                                  \
     }                                                                                                          \
+    void unpack_##W(const void *packed, void *rows, int K, int row_begin, int row_end) {                       \
+        pack_##W((const char *)packed + packed_size_##W(row_begin, K), rows, row_end - row_begin, K);          \
+    }                                                                                                          \
     void gemm_packed_##W##_##X(const void *A, const void *packed, const float *bias, float *C, int M, int N,   \
                                int K, int row_begin, int row_end, void *workspace) {                           \
         (void)workspace;                                                                                       \

@@ -1,4 +1,4 @@
-"""ggml gives an op's output the memory of an input, so these calls must give the bits that separate buffers give."""
+"""What no manifest describes, tested by small C programs on every build."""
 
 import os
 import re
@@ -19,15 +19,31 @@ def allowed():
     return {*names[names.index("add_f32") : names.index("rope_multi_f32") + 1], "add_id_f32"}
 
 
-@pytest.mark.parametrize("isa", isas())
-def test_the_output_may_be_an_input(isa, tmp_path):
+def lines_of(name, isa, tmp_path):
     build = our_build(isa)
     if not build.ran:
         pytest.skip(f"{isa}: {build.why_skipped}")
     compiler = host_compiler() if build.runtime.arch == HOST_ARCH else [build.runtime.compiler]
-    source, program = Path(__file__).with_name("in_place.c"), tmp_path / "in_place"
+    source, program = Path(__file__).with_name(f"{name}.c"), tmp_path / name
     subprocess.run([*compiler, f"-I{KERNELS}", source, build.path, "-o", program], check=True)
     environment = {**os.environ, "LD_LIBRARY_PATH": build.path.parent}
-    calls = subprocess.check_output([*build.runtime.emulator, program], env=environment, text=True).splitlines()
+    return subprocess.check_output([*build.runtime.emulator, program], env=environment, text=True).splitlines()
+
+
+@pytest.mark.parametrize("isa", isas())
+def test_the_output_may_be_an_input(isa, tmp_path):
+    """ggml gives an op's output the memory of an input."""
+    calls = lines_of("in_place", isa, tmp_path)
     assert {call for call in calls if call.endswith("differs")} == set()
     assert {call.split()[0] for call in calls} == allowed()
+
+
+@pytest.mark.parametrize("isa", isas())
+def test_unpacking_undoes_packing(isa, tmp_path):
+    names = re.findall(r"^void unpack_(\w+)\(", plain_header(), re.MULTILINE)
+    assert sorted(lines_of("unpack", isa, tmp_path)) == sorted(f"{name} same" for name in names)
+
+
+@pytest.mark.parametrize("isa", isas())
+def test_attention_in_parts_and_with_strides(isa, tmp_path):
+    assert lines_of("attention_parts", isa, tmp_path) == ["-1 same", "0 same"]
