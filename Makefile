@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # The pinned llama.cpp: the first use builds it, which takes up to half an hour on two cores.
 LLAMA_OR_PIN = llama=$(if $(LLAMA),'$(LLAMA)',$$($(BIN)/python -m parity.reference.install))
 
-.PHONY: llamacpp-parity-full test kernels asm lint bench catch-rate install reference fixtures dumps verify-dumps atlas clean
+.PHONY: llamacpp-parity-full test kernels ggml-backend asm lint bench catch-rate install reference fixtures dumps verify-dumps atlas clean
 
 llamacpp-parity-full: kernels
 	$(BIN)/parity replay $(if $(REQUIRE),--require $(REQUIRE))
@@ -26,6 +26,9 @@ $(VENV): pyproject.toml
 
 kernels: $(VENV)
 	@MAKEFLAGS= $(MAKE) --no-print-directory -C kernels_c -j$(JOBS)
+
+ggml-backend: $(VENV)
+	@$(BIN)/python -m parity.reference.ggml_backend $(if $(LLAMA_SOURCE),--source '$(LLAMA_SOURCE)')
 
 asm: kernels
 	$(BIN)/python ci/check_asm.py build

@@ -2,19 +2,23 @@
 
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 from parity.cli import shared
 from parity.cli.shared import show
+from parity.errors import ParityError
 from parity.jobs.bench.options import SHAPES, TOKENS, Options, parse_shapes, parse_tokens
 from parity.jobs.bench.run import run_benchmark
+from parity.jobs.bench.whole_model import PROMPT_TOKENS, STEPS, bench_model
 from parity.report.bench_views import bench_json, render_bench
+from parity.report.model_bench_views import model_bench_json, render_model_bench
 from parity.report.outputs import Outputs
 from parity.report.progress_bar import progress_bar
 from parity.selection import Selection, comma_list
 
 
 def bench(
+    model: Annotated[str | None, Argument(help="Time this GGUF model with and without our backend.")] = None,
     kernels: shared.Kernels = None,
     lib: shared.Lib = None,
     isa: Annotated[
@@ -27,11 +31,15 @@ def bench(
     tokens: Annotated[str, Option(help="Batch sizes, as a comma list.")] = TOKENS,
     rounds: Annotated[int, Option(help="Samples of each side.")] = Options.rounds,
     threads: Annotated[int, Option(help="Also time this many threads, where a kernel splits rows.")] = Options.threads,
+    prompt_tokens: Annotated[int, Option(help="The length of a model's prompt.")] = PROMPT_TOKENS,
+    steps: Annotated[int, Option(help="The tokens that a model then takes one at a time.")] = STEPS,
     json_file: shared.JsonFile = None,
     html: shared.HtmlFile = None,
 ) -> None:
     """Time kernels beside llama.cpp's fastest path, or without --llama beside our scalar code."""
-    outputs = Outputs(json_file, html=html, spare=[kernels, *shared.library_paths(lib)])
+    if model and (kernels or lib or select or html or (shapes, tokens) != (SHAPES, TOKENS)):
+        raise ParityError("--kernels, --lib, -k, --shapes, --tokens and --html are for kernels, not for a model.")
+    outputs = Outputs(json_file, html=html, spare=[model, kernels, *shared.library_paths(lib)])
     options = Options(
         manifest=kernels,
         libraries=lib or (),
@@ -44,6 +52,12 @@ def bench(
         rounds=rounds,
         threads=threads,
     )
+    if model:
+        with progress_bar() as progress:
+            whole = bench_model(model, options, prompt_tokens, steps, progress)
+        show(render_model_bench(whole))
+        outputs.write("bench-model", model_bench_json(whole))
+        raise Exit(int(whole.failed))
     with progress_bar() as progress:
         benchmark = run_benchmark(options, progress)
     show(render_bench(benchmark))

@@ -1,0 +1,74 @@
+"""Builds and runs llama_client.c against one llama.cpp."""
+
+import os
+import re
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from parity.arrays import Floats
+from parity.errors import ParityError
+from parity.native.compile import host_compiler, run_tool
+from parity.trace.libllama import Installation
+
+BACKEND_VARIABLE = "GGML_BACKEND_PATH"
+LEFT_TO_LLAMA = re.compile(r"^parity: (.+) is left to llama\.cpp", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Work:
+    model: Path
+    prompt_tokens: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class Run:
+    prompt_seconds: float
+    step_seconds: float
+    peak_bytes: int
+    logits: Floats  # a row for the prompt, and one for each step
+    left_to_llama: tuple[str, ...]  # the ops that our backend said it would not compute
+
+
+class LlamaClient:
+    def __init__(self, files: Installation, folder: Path, flags: Sequence[str] = ()) -> None:
+        """`folder` is an empty one, for the program and its files."""
+        self._folder, self._program = folder, folder / "llama_client"
+        libraries = files.llama, files.registry, files.base
+        command = [*host_compiler(), "-std=c11", "-O2", "-w", *flags, str(Path(__file__).with_suffix(".c"))]
+        command += [f"-I{header.parent}" for header in files.headers]
+        command += [str(library) for library in libraries]
+        command += [word for it in libraries for word in ("-Xlinker", "-rpath", "-Xlinker", str(it.parent))]
+        run_tool([*command, "-o", str(self._program)], f"a client of {files.llama}")
+
+    def run(
+        self, work: Work, cpu: Installation, threads: int, variables: Mapping[str, str], *, warm_up: bool = False
+    ) -> Run:
+        backends, logits = self._only(cpu), self._folder / "logits"
+        counts = threads, work.prompt_tokens, work.steps, 1 + warm_up
+        environment = {name: value for name, value in os.environ.items() if name != BACKEND_VARIABLE}
+        done = subprocess.run(
+            [self._program, work.model, backends, *map(str, counts), logits],
+            env={**environment, "GGML_DISABLE_VULKAN": "1", **variables},
+            capture_output=True,
+            text=True,
+            errors="backslashreplace",
+        )
+        if done.returncode:
+            side = "with our backend" if BACKEND_VARIABLE in variables else "alone"
+            raise ParityError(f"llama.cpp's {cpu.build} {side} failed on {work.model}:\n{done.stderr[-3000:].strip()}")
+        prompt, steps, kib = done.stdout.split()[-3:]
+        rows = np.fromfile(logits, np.float32).reshape(work.steps + 1, -1)
+        return Run(float(prompt), float(steps), int(kib) * 1024, rows, tuple(LEFT_TO_LLAMA.findall(done.stderr)))
+
+    def _only(self, cpu: Installation) -> Path:
+        """A folder in which ggml finds this CPU variant and no other."""
+        folder = self._folder / f"only-{cpu.build}"
+        if not folder.exists():
+            folder.mkdir()
+            (folder / cpu.cpu.name).symlink_to(cpu.cpu)
+        return folder

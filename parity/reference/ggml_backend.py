@@ -1,0 +1,68 @@
+"""`python -m parity.reference.ggml_backend`: builds our ggml backend for a llama.cpp, and says how to load it."""
+
+import os
+import sys
+import tarfile
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+import typer
+from filelock import FileLock
+
+from parity.errors import ParityError
+from parity.locate import ROOT, cache_dir
+from parity.native.compile import build_dir, run_tool
+from parity.reference.install import PACKAGE, PINNED_VERSION
+
+SOURCE_IN_PACKAGE = "*/vendor/llama.cpp"
+HEADERS = ("ggml/include/*.h", "ggml/src/ggml-backend-impl.h")
+
+
+def pinned_headers() -> Path:
+    """Laid out as in llama.cpp's source. No installation has the backend interface, so they come from pip."""
+    folder = cache_dir() / f"llama.cpp-{PINNED_VERSION}-headers"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not folder.is_dir():
+            with TemporaryDirectory(dir=folder.parent) as staging:
+                _fetch_headers(Path(staging)).rename(folder)
+    return folder
+
+
+def _fetch_headers(staging: Path) -> Path:
+    command = [sys.executable, "-m", "pip", "download", "--no-deps", f"--no-binary={PACKAGE}", f"--dest={staging}"]
+    run_tool([*command, f"{PACKAGE}=={PINNED_VERSION}"], "our backend without llama.cpp's headers, which pip fetches")
+    patterns = [f"{SOURCE_IN_PACKAGE}/{header}" for header in HEADERS]
+    with tarfile.open(next(staging.glob("*.tar.gz"))) as package:
+        wanted = (it for it in package if any(map(PurePosixPath(it.name).match, patterns)))
+        package.extractall(staging, wanted, filter="data")
+    return next(staging.glob(SOURCE_IN_PACKAGE))
+
+
+def build_backend(source: Path | None = None, folder: Path | None = None, settings: Mapping[str, str] = {}) -> Path:
+    """For the source tree of a llama.cpp, or else for the pin. `settings` are for Make."""
+    folder = folder or build_dir()
+    variables = {**settings, "LLAMA_SOURCE": (source or pinned_headers()).absolute(), "BUILD": folder}
+    command = ["make", "-s", f"-j{os.cpu_count()}", "-C", str(ROOT / "ggml_backend")]
+    command += [f"{name}={str(value).replace('$', '$$')}" for name, value in variables.items()]
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "ggml.lock"):
+        run_tool(command, "our ggml backend")
+    return folder / "ggml" / "libggml-parity.so"
+
+
+def main(
+    source: Annotated[Path | None, typer.Option(help="llama.cpp's source. Default: the pin.")] = None,
+) -> None:
+    """Build our ggml backend, and print the file to name in GGML_BACKEND_PATH."""
+    try:
+        print(build_backend(source))
+    except (ParityError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise typer.Exit(2) from None
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,62 @@
+"""A whole model's benchmark for the terminal and as JSON."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from parity.jobs.bench.whole_model import Agreement, ModelBenchmark, ModelTiming
+
+
+def _measures(it: ModelTiming) -> dict[str, tuple[float, float]]:
+    return {
+        "prompt": (it.llama.prompt_rate, it.ours.prompt_rate),
+        "decode": (it.llama.decode_rate, it.ours.decode_rate),
+        "memory": (it.llama.peak_bytes / 1e6, it.ours.peak_bytes / 1e6),
+    }
+
+
+def model_bench_json(benchmark: ModelBenchmark) -> dict[str, Any]:
+    document = asdict(benchmark)
+    for timing, entry in zip(benchmark.timings, document["timings"], strict=True):
+        entry["ratios"] = {name: ours / theirs for name, (theirs, ours) in _measures(timing).items()}
+    return document
+
+
+def _agreement(it: Agreement, threads: int) -> str:
+    side = f"{it.build} on {threads} thread{'s' * (threads > 1)}"
+    if not it.differing:
+        return f"all {it.logits:,} are bit-identical to those of {side}"
+    return f"{it.differing:,} of {it.logits:,} differ from those of {side}, by {it.largest_difference:.2g} at most"
+
+
+def _notes(benchmark: ModelBenchmark) -> Iterator[str]:
+    if benchmark.reference:
+        yield f"logits  {_agreement(benchmark.reference, 1)}"
+    else:
+        yield "logits  not checked against x64, which this llama.cpp lacks"
+    if not benchmark.is_repeatable:
+        yield "        ours are not the same in every run"
+    for timing in benchmark.timings:
+        yield f"        {_agreement(timing.agreement, timing.threads)}"
+    if benchmark.left_to_llama:
+        yield f"left    to llama.cpp: {', '.join(benchmark.left_to_llama)}"
+    work = f"a prompt of {benchmark.prompt_tokens:,} tokens, then {benchmark.steps:,} one at a time"
+    yield f"method  {work}; medians of {benchmark.rounds} rounds by the wall clock; load {max(benchmark.load):.1f}"
+    yield "FAIL: our logits are not x64's" if benchmark.failed else ""
+
+
+def render_model_bench(benchmark: ModelBenchmark) -> RenderableType:
+    units = {"prompt": "prompt, tokens/s", "decode": "decoding, tokens/s", "memory": "peak memory, MB"}
+    table = Table(box=None, pad_edge=False)
+    table.add_column("")
+    for heading in ("threads", benchmark.timings[0].agreement.build, f"with our {benchmark.isa}", "ratio"):
+        table.add_column(Text(heading), justify="right")
+    for name, unit in units.items():
+        for timing in benchmark.timings:
+            theirs, ours = _measures(timing)[name]
+            table.add_row(unit, str(timing.threads), f"{theirs:,.1f}", f"{ours:,.1f}", f"{ours / theirs:.2f}")
+    return Group(Text(benchmark.model), table, Text(), Text("\n".join(_notes(benchmark)).rstrip()))
