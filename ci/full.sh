@@ -15,3 +15,5 @@ make asm
 runnable=$(.venv/bin/python ci/matrix.py runnable)
 make llamacpp-parity-full REQUIRE="$runnable"
 make test REQUIRE="$runnable"
+ci/versions.sh lowest part
+ci/versions.sh newest part

@@ -14,7 +14,7 @@ jobs:
           - { build: neon-dotprod, os: ubuntu-24.04-arm }
     runs-on: ${{ matrix.os }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - run: pipx install "git+$PARITY_REPOSITORY"
         env:
           PARITY_REPOSITORY: ${{ vars.PARITY_REPOSITORY }} # EDIT: the URL that you cloned parity from
@@ -22,7 +22,7 @@ jobs:
       - run: >
           parity check --kernels kernels.toml --isa ${{ matrix.build }} --require ${{ matrix.build }}
           --markdown "$GITHUB_STEP_SUMMARY" --html parity.html --junit parity.xml
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: always()
         with:
           name: parity-${{ matrix.build }}

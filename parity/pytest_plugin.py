@@ -103,7 +103,7 @@ class Attendance:
         if self.missing and session.exitstatus == pytest.ExitCode.OK and not session.config.option.collectonly:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         if self.runs:
             ways = {
                 build: sorted(set().union(*tests.values())) or ["skipped"] for build, tests in sorted(self.runs.items())

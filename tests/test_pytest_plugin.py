@@ -78,3 +78,10 @@ def test_a_remote_worker(pytester, project, required, status):
     run.assert_outcomes(passed=4, skipped=4)
     assert run.ret == status
     assert ("no worker ran: unbuilt" in run.stdout.str()) == bool(status)
+
+
+def test_a_project_that_does_not_use_parity_runs_on_a_pytest_without_its_newer_names(pytester):
+    """pytest loads the plugin wherever parity is installed. TerminalReporter became public only in 8.4."""
+    script = "import pytest, sys; vars(pytest).pop('TerminalReporter', None); sys.exit(pytest.main())"
+    pytester.makepyfile("import sys\ndef test_other(): assert 'parity.pytest_plugin' in sys.modules")
+    pytester.run(sys.executable, "-c", script).assert_outcomes(passed=1)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import select
 import shlex
 import signal
@@ -160,3 +161,23 @@ def test_rows_past_the_limit_are_refused(tmp_path):
     os.truncate(path, path.stat().st_size + 16 * 2**21 * 34)  # sparse
     with pytest.raises(parity.ParityError, match="'long' has rows of 67,108,864 values, and the limit is 524,288"):
         parity.check(path, isa="scalar", select="dequant_q8_0 and long")
+
+
+OTHER_SINF = """
+#include <math.h>
+float sinf(float x) { return (float)sin(x) * (1 + 0x1p-23f); }
+void sincosf(float x, float *sine, float *cosine) { *sine = sinf(x), *cosine = cosf(x); }
+"""
+
+
+@pytest.mark.parametrize("command", [("check", "-k", "rope_f32 or add_f32"), ("replay",)], ids=["check", "replay"])
+def test_our_kernels_pass_with_another_libm_and_say_what_was_not_checked(tmp_path, command):
+    """As on musl."""
+    (tmp_path / "m.c").write_text(OTHER_SINF)
+    options = ["-shared", "-fPIC", "-fno-builtin", "m.c", "-o", "m.so", "-lm"]
+    subprocess.run([*compiling.host_compiler(), *options], cwd=tmp_path, check=True)
+    compiling.kernel_library("scalar")
+    words = [sys.executable, "-m", "parity", *command, "--isa", "scalar", "--require", "scalar"]
+    run = subprocess.run(words, env=os.environ | {"LD_PRELOAD": tmp_path / "m.so"}, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert re.search(r"skipped +rope_f32.* in scalar .*libm differs from the reference's in sinf", run.stdout)

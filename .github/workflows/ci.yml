@@ -13,7 +13,7 @@ jobs:
       matrix: ${{ steps.table.outputs.matrix }}
       runners: ${{ steps.table.outputs.runners }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - run: make .venv/installed
       - id: table
         run: |
@@ -28,10 +28,10 @@ jobs:
       matrix: ${{ fromJSON(needs.isa-table.outputs.matrix) }}
     runs-on: ${{ matrix.os }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - run: ci/install.sh clang
       - run: ci/job.sh ${{ matrix.isa }} ${{ matrix.cc }}
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: always()
         with:
           name: report-${{ matrix.isa }}-${{ matrix.cc }}
@@ -46,13 +46,25 @@ jobs:
         cc: [gcc, clang]
     runs-on: ${{ matrix.os }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - run: ci/install.sh clang libclang-rt-dev
       - run: ci/sanitize.sh ${{ matrix.cc }}
 
   tests:
     runs-on: ubuntu-24.04
     steps:
-      - uses: actions/checkout@v4
-      - uses: mamba-org/setup-micromamba@v2
+      - uses: actions/checkout@v6
+      - uses: mamba-org/setup-micromamba@v3
       - run: ci/full.sh
+
+  versions:
+    strategy:
+      fail-fast: false
+      matrix:
+        versions: [lowest, newest]
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v6
+      - uses: mamba-org/setup-micromamba@v3
+      - run: ci/install.sh
+      - run: ci/versions.sh ${{ matrix.versions }}

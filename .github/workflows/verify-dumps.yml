@@ -12,6 +12,6 @@ jobs:
     # Which steps fuse is the compiler's choice, and the dumps are GCC 12.2's.
     container: python:3.11-bookworm
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - run: ci/install.sh --cxx
       - run: make verify-dumps

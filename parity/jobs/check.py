@@ -23,7 +23,7 @@ from parity.jobs.coverage import coverage_of
 from parity.jobs.dispatch import Dispatcher
 from parity.jobs.request import Request, accepted_verdicts
 from parity.judge.case_judge import CaseJudge
-from parity.judge.result import BuildStatus, NotChecked, Report, Result, SourceLines, cannot_run
+from parity.judge.result import BuildStatus, NotChecked, Report, Result, SourceLines, cannot_run, excused
 from parity.judge.tally import Tally
 from parity.native.line_coverage import LineCoverage
 from parity.native.process import Worker
@@ -219,6 +219,8 @@ class Checker:
 
     def _result(self, tally: Tally, pools: Pools, draw: Draw | None) -> Result:
         result, finding = tally.result("; point --llama at a llama.cpp that can run it"), tally.deciding()
+        if tally.subject.in_worker and not self.lineup.libraries:
+            result = excused(result)
         if not finding or result.verdict == "skipped":
             return result
         subject, kernel = tally.subject, tally.subject.kernel

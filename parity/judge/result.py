@@ -12,6 +12,7 @@ from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build
 
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
+OTHER_LIBM = "libm-differs"
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
@@ -64,6 +65,11 @@ class Result:
 def cannot_run(kernel: Kernel, build: Build) -> Result:
     skipped = Result(kernel.name, build.label, None, "skipped", str(kernel.op))
     return replace(skipped, cause="cannot-run-here", detail=build.why_skipped, fix=build.install_line)
+
+
+def excused(result: Result) -> Result:
+    """For our own kernels. They call libm as llama.cpp does, so on musl, say, they have nothing to equal."""
+    return replace(result, verdict="skipped") if result.cause == OTHER_LIBM else result
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,10 @@ enum { XMM = 1, YMM_UPPER = 2, MASKS = 5, ZMM_UPPER = 6, HIGH_ZMM = 7 };
 static struct { unsigned offset, bytes; } components[HIGH_ZMM + 1] = {[XMM] = {160, 256}};
 
 static bool frame_has(const uint8_t *frame, int number) {
-    struct _fpx_sw_bytes saved; /* Linux's note on what it saved */
+    enum { MAGIC = 0x46505853 };
+    struct { uint32_t magic, size; uint64_t components; } saved; /* Linux's note on it, which musl does not declare */
     memcpy(&saved, frame + 464, sizeof saved);
-    return saved.magic1 == FP_XSTATE_MAGIC1 && saved.xstate_bv >> number & 1;
+    return saved.magic == MAGIC && saved.components >> number & 1;
 }
 
 /* A component whose XSTATE_BV bit is clear stands for zeros, and a write to it would be dropped. */

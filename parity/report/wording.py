@@ -186,6 +186,16 @@ def evidence_lines(report: Report) -> Iterator[tuple[str, str]]:
         yield "never ran", "\n".join(map(one_line, [f"in {build.label}:", *found[:SHOWN_FUNCTIONS], *more]))
 
 
+def _stopped_lines(results: Iterable[Result]) -> Iterator[tuple[str, str]]:
+    alike: dict[str, dict[str, list[str]]] = {}  # why -> build -> kernels
+    for it in results:
+        alike.setdefault(it.detail, {}).setdefault(it.build, []).append(it.kernel)
+    for why, by_build in alike.items():
+        for kernels in dict.fromkeys(map(tuple, by_build.values())):
+            builds = [build for build, its in by_build.items() if tuple(its) == kernels]
+            yield "skipped", f"{', '.join(kernels)} in {', '.join(builds)} {why}"
+
+
 def summary_lines(report: Report) -> Iterator[tuple[str, str]]:
     for name, it in report.fingerprints.items():
         sources = {result.source for result in report.checked if (result.reference or "").startswith(f"{name}/")}
@@ -212,8 +222,7 @@ def summary_lines(report: Report) -> Iterator[tuple[str, str]]:
             warned.setdefault(warning, {})[result.kernel] = None
     yield from (("warning", f"{', '.join(kernels)}: {warning}") for warning, kernels in warned.items())
     yield from (("skipped", f"{build.label}: {build.why_skipped}") for build in report.builds if not build.ran)
-    stopped = (it for it in report.results if it.verdict == "skipped" and it.ran)
-    yield from (("skipped", f"{it.kernel} in {it.build} {it.detail}") for it in stopped)
+    yield from _stopped_lines(it for it in report.results if it.verdict == "skipped" and it.ran)
     if packages := tuple(dict.fromkeys(name for build in report.builds for name in build.packages)):
         yield "install", install_line(packages)
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import tomllib
 from contextlib import suppress
@@ -9,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from elftools.elf.elffile import ELFFile
 from typer.testing import CliRunner
 
 import parity
@@ -259,6 +261,20 @@ def test_a_damaged_library(build_library, tmp_path):
         with suppress(ParityError):
             drafted += bool(tomllib.loads(draft_text(draft_manifest({"mine": tmp_path / f"{trial}.so"}))))
     assert 0 < drafted < 60
+
+
+def test_a_parameter_whose_type_is_lost(build_library, tmp_path):
+    """Where random damage falls depends on the compiler, so this takes each mention of a type in turn."""
+    library = build_library("void unpack_q4_0(const void *x, float *out, int k) {}", "-g")
+    with library.open("rb") as file:
+        section = ELFFile(file).get_section_by_name(".debug_abbrev")
+        places = [section["sh_offset"] + it.start() for it in re.finditer(rb"\x49\x13", section.data())]  # DW_AT_type
+    assert places
+    for at in places:
+        data = library.read_bytes()
+        (tmp_path / f"{at}.so").write_bytes(data[:at] + b"\x4a" + data[at + 1 :])
+        with suppress(ParityError):
+            assert "unpack_q4_0" in draft_text(draft_manifest({"mine": tmp_path / f"{at}.so"}))
 
 
 def test_the_command(library, tmp_path, monkeypatch):

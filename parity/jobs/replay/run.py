@@ -19,7 +19,7 @@ from parity.jobs.replay.results import Chain, Replay
 from parity.jobs.replay.walk import Walk
 from parity.jobs.request import Request, accepted_verdicts
 from parity.jobs.traced_model import open_traced
-from parity.judge.result import VERDICTS, BuildStatus, Result, cannot_run
+from parity.judge.result import OTHER_LIBM, VERDICTS, BuildStatus, Result, cannot_run, excused
 from parity.native.targets import best_isa
 from parity.ops.base import RECORDED_BUILDS
 from parity.progress import Progress, no_progress
@@ -103,7 +103,10 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
         sources = [(build, lineup.manifest, kernels), *((it, ours, ours.kernels) for it in stand_ins)]
         with closing(KernelChoice(sources, numpy, request.timeout)) as choice:
             runner = NodeRunner(choice, trace.fingerprint)
-            return Walk(build.label, trace, model, runner, after_node).run(), list(_results(runner, choice))
+            chain, results = Walk(build.label, trace, model, runner, after_node).run(), list(_results(runner, choice))
+        if not (chain.logits_exact or chain.guilty or chain.broken) and any(it.cause == OTHER_LIBM for it in results):
+            chain = replace(chain, broken="this host's libm is not the trace's")
+        return chain, results
 
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         try:
@@ -113,6 +116,8 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
     chains = tuple(chain for chain, _ in runs)
     wrong_in_trace = tuple(_wrong_in_trace(trace, model, chains, progress))
     results = _merged([it for _, each in runs for it in each], builds, kernels)
+    our_builds = {it.label for it in (stand_ins if lineup.libraries else (*builds, *stand_ins))} | {NUMPY}
+    results = tuple(excused(it) if it.build in our_builds else it for it in results)
     results = tuple(_with_advice(it, request, trace.fingerprint.build, builds) for it in results)
     builds += [it for it in stand_ins if any(result.build == it.label for result in results)]
     statuses = [BuildStatus(it.label, it.ran, "", it.why_skipped, it.packages) for it in builds]

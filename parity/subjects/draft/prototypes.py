@@ -97,7 +97,8 @@ def _type_of(user: DIE, depth: int = 0) -> CType:
     if not (owner := _owner(user, "DW_AT_type")):
         return CType("void", "void")
     die = owner.get_DIE_from_attribute("DW_AT_type")
-    name, size = _text(die), _attribute(die, "DW_AT_byte_size") or 0
+    name, size = _text(die), _attribute(die, "DW_AT_byte_size")
+    size = size if isinstance(size, int) else 0  # it may be an expression, or damaged
     if die.tag in TRANSPARENT:
         return _type_of(die, depth)
     if die.tag == "DW_TAG_const_type":
