@@ -34,10 +34,9 @@ class Key(NamedTuple):
     words: str  # for a message
 
 
-CString = Annotated[str, Meta(pattern=r"\A[^\x00]*\Z")]
-TEXT, TEXTS = Key(CString, "a string without NUL"), Key(CString | list[CString], "a string or a list of strings")
+TEXT, TEXTS = Key(str, "a string without NUL"), Key(str | list[str], "a string or a list of strings")
 FLAG, TABLE = Key(bool, "true or false"), Key(dict[str, Any], "a table")
-ARGS = Key(CString | list[CString | int | float], "a comma list or an array")
+ARGS = Key(str | list[str | int | float], "a comma list or an array")
 SIZE = Annotated[int, Meta(ge=1, lt=1 << 31)]
 BUFFER_KEYS = {
     "limits": Key(dict[str, Annotated[int, Meta(ge=1)]], "a table of whole numbers"),
@@ -68,15 +67,22 @@ def _inside(place: object) -> Iterator[None]:
         raise ParityError(f"{place}: {error}") from None
 
 
+def _is_valid(value: Any, key: Key) -> bool:
+    try:
+        msgspec.convert(value, key.type)
+    except msgspec.ValidationError:
+        return False
+    # C would end the text at a NUL. This is no Meta(pattern=...), which in a union corrupts memory before msgspec 0.23.
+    return not any(isinstance(it, str) and "\0" in it for it in (value if isinstance(value, list) else [value]))
+
+
 def _validate(table: Mapping[str, Any], keys: Mapping[str, Key], required: Iterable[str] = ()) -> None:
     """Key by key, so that each message can say in words what is wanted."""
     for name, value in table.items():
         if name not in keys:
             raise ParityError(unsupported("key", name, keys))
-        try:
-            msgspec.convert(value, keys[name].type)
-        except msgspec.ValidationError:
-            raise ParityError(f"{name!r} must be {keys[name].words}, not {value!r}.") from None
+        if not _is_valid(value, keys[name]):
+            raise ParityError(f"{name!r} must be {keys[name].words}, not {value!r}.")
     if missing := [name for name in required if name not in table]:
         raise ParityError(f"the key {missing[0]!r} is missing.")
 
