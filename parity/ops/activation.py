@@ -1,6 +1,6 @@
 """What the ops share that map each float by itself along a curve. A GLU op then multiplies the result by a factor."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import ClassVar
@@ -15,6 +15,7 @@ from parity.ops import curve_faults
 from parity.ops.base import Case, Diagnosis, Estimate, Experiments, Formula, Lab, Number, Op, Sizes
 from parity.ops.base.causes import ACCEPT
 from parity.ops.base.floats import EDGES, LENGTHS, NOT_FINITE
+from parity.ops.base.node_faults import NodeFault, in_each_case
 
 Numbers = Mapping[str, float]  # an op's constants and a case's settings, by name
 Curve = Callable[[Array], Array]
@@ -67,6 +68,14 @@ class Activation(Op):
 
         others = (kind for kind in Activation.__subclasses__() if kind.title and not isinstance(self, kind))
         return ((kind.title, partial(estimate, kind())) for kind in others)
+
+    def node_faults(self, cases: Sequence[Case], shape: Sequence[int]) -> Iterator[NodeFault]:
+        def exact(estimate: Callable[[Case], Estimate], case: Case) -> Array:
+            return estimate(case).exact
+
+        yield from super().node_faults(cases, shape)
+        for title, estimate in self.look_alikes():
+            yield in_each_case("wrong-formula", f"computes {title}", partial(exact, estimate))
 
     def in_domain(self, x: Floats) -> Floats:
         return x

@@ -16,7 +16,7 @@ from parity.ops.base import Case, Formula, Graph, Op, Operand, Setting, Spelling
 from parity.ops.base.floats import LENGTHS, SUMS, sum_in_order
 from parity.ops.base.soundness import HALF_TABLE, ULP, UNDERFLOW, Arithmetic, Coarse, Estimate
 
-EPS = Setting(1e-5, usual=(0, 1e-5, 1e-6, 1e-7, 1e-8, 1e-12), tried=(1e-6,), aliases="epsilon")
+EPS = Setting(1e-5, usual=(0, 1e-5, 1e-6, 1e-7, 1e-8, 1e-12), tried=(1e-6,), aliases="epsilon", nudge=30)
 WEIGHT = Operand("weight", ("k",), optional=True, neutral=1, aliases="w|weights|gamma|gain")
 COARSE_SQRT = "is close to the true norm, but by an estimated or half-precision reciprocal square root"
 ENDINGS: dict[str, Callable[[Array, Array, Array | int], Array]] = {

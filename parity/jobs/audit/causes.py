@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
 from parity.arrays import Bytes, Doubles
-from parity.jobs.audit.faults import Fault, faults_of, with_setting
 from parity.jobs.audit.precision import Precision
-from parity.jobs.audit.recompute import Change, Recomputer
+from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import Cause
 from parity.jobs.audit.spans import Span
 from parity.jobs.audit.tokens import Comparison, by_token
 from parity.ops.base import Case
+from parity.ops.base.node_faults import Change, NodeFault, with_setting
 from parity.trace.graph import Node
 from parity.trace.moves import is_move
 
@@ -29,7 +30,7 @@ Search = Literal["always", "a few times", "never"]  # beyond the faults that are
 
 @dataclass(frozen=True)
 class _Explanation:
-    fault: Fault
+    fault: NodeFault
     nodes: tuple[Node, ...]
     left: float
 
@@ -44,7 +45,7 @@ class CauseSearch:
 
     def __init__(self, recomputer: Recomputer, searches: int = 4) -> None:
         self._recomputer, self._searches = recomputer, searches
-        self._found: dict[tuple[Fault, frozenset[tuple[str, str]]], None] = {}
+        self._found: dict[tuple[NodeFault, frozenset[tuple[str, str]]], None] = {}
 
     def cause(
         self, span: Span, precision: Precision, wrong: Comparison, tokens: int, search: Search = "a few times"
@@ -88,10 +89,10 @@ class _Trials:
     run: Callable[[Mapping[Node, Change]], Doubles]
     wrong: Comparison
 
-    def _with(self, fault: Fault, nodes: Sequence[Node]) -> Comparison:
+    def _with(self, fault: NodeFault, nodes: Sequence[Node]) -> Comparison:
         return replace(self.wrong, want=self.run(dict.fromkeys(nodes, fault.change)), limits=ROOM * self.wrong.limits)
 
-    def explanation(self, fault: Fault, nodes: tuple[Node, ...]) -> _Explanation | None:
+    def explanation(self, fault: NodeFault, nodes: tuple[Node, ...]) -> _Explanation | None:
         changed = self._with(fault, nodes)
         # An engine that ran the whole sequence at once may have let a step's last token see later ones.
         judged = slice(-1 if len(changed.got) >= MANY_TOKENS and self.wrong.is_off[:-1].any() else None)
@@ -101,18 +102,18 @@ class _Trials:
 
     def explanations(self, nodes: Sequence[Node]) -> Iterator[_Explanation]:
         """Those in later nodes first. A value is fitted only if no named fault fits, since it would fit then too."""
-        faults: dict[Fault, list[Node]] = {}
+        faults: dict[NodeFault, list[Node]] = {}
         settings: dict[tuple[str, str, float], list[Node]] = {}
 
         def look(node: Node, cases: list[Case]) -> list[Case]:
-            for fault in faults_of(node, cases):
+            for fault in dict.fromkeys(cases[0].op.node_faults(cases, node.output.shape)):
                 faults.setdefault(fault, []).append(node)
             for name, value in cases[0].settings.items():
                 if isinstance(value, float) and 0 < value < np.inf:
                     settings.setdefault((node.op, name, value), []).append(node)
             return cases
 
-        self.run({node: look for node in nodes if not is_move(node)})
+        self.run({node: partial(look, node) for node in nodes if not is_move(node)})
         tried = (self.explanation(fault, group) for fault, have in faults.items() for group in _groups(have))
         found = [it for it in tried if it]
         if not found:

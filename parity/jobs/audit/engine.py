@@ -32,7 +32,7 @@ SUSPECTS = 2  # tensors within their limits that are searched for a fault all th
 LIKENESS, LEAST_EVIDENCE = 0.4, 2.0  # a mean cosine, and a sum of them
 PRODUCT_NODES = frozenset(name for op in OPS.values() if op.packs for name in op.nodes)
 WITHIN_LIMITS = "each token is within its limit, but this fault explains most of the error"
-RESULT_NAMES = {F16: "float16", BF16: "bfloat16"}
+RESULT_NAMES: dict[Format, str] = {F16: "float16", BF16: "bfloat16"}
 
 
 @dataclass(frozen=True)

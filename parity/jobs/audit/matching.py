@@ -54,11 +54,15 @@ class EngineArrays:
         self.matches: dict[Node, Match] = {}
         refusals, used = dict.fromkeys(self._arrays, "no node of the trace has this name"), set()
         for index, (step, nodes) in enumerate(zip(trace.steps, graph.steps, strict=True)):
-            names = {name: pair for name, *pair in _names(nodes)}
+            names: dict[str, tuple[Node | None, Node | None]] = {
+                name: (named, node) for name, named, node in _names(nodes)
+            }
             heads = (it for it in reversed(nodes) if not it.is_view and it.output.shape[-1] == step.logits.size)
-            names.setdefault(LOGITS, [head := next(heads, None), head])
+            names.setdefault(LOGITS, (head := next(heads, None), head))
             for name, (named, node) in names.items():
-                for key in (it for it in (name, f"{index}/{name}") if it in self._arrays and named):
+                if named is None:
+                    continue
+                for key in (it for it in (name, f"{index}/{name}") if it in self._arrays):
                     found = self._match(key, named, node, index, is_one_step=key != name)
                     if isinstance(found, Match) and node:
                         self.matches[node] = found

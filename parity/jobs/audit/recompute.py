@@ -16,6 +16,7 @@ from parity.jobs.audit.precision import ROUNDOFF, Precision, in_8_bits, narrowes
 from parity.jobs.audit.products import FLOATS, Weights, is_product
 from parity.jobs.audit.spans import Span, reads_cache
 from parity.ops.base import ULP, Case
+from parity.ops.base.node_faults import Change
 from parity.trace.graph import Node, Storage, decode
 from parity.trace.lowering import cases_of, node_data
 from parity.trace.memory import Memory
@@ -23,8 +24,6 @@ from parity.trace.moves import is_move, moved
 
 MARGIN = 4  # a sound engine may be so many times as far off as the twin
 CACHE_SUMS = 2.0**-10  # llama.cpp's flash attention adds V up in F16, and is off by up to 4e-3
-# What a faulty op does with a node's cases: the cases that it really answers, or its outputs.
-Change = Callable[[Node, list[Case]], Sequence[Case | Array]]
 
 
 def _laid_out(node: Node, cases: Sequence[Case], outputs: Sequence[Array]) -> Bytes:
@@ -103,7 +102,7 @@ class _Run:
         if is_move(node):
             return [moved(node, it) for it in memories]
         cases, *twins = (cases_of(node, it, node.label) for it in memories)
-        answered = self.changes[node](node, cases) if node in self.changes else cases
+        answered = self.changes[node](cases) if node in self.changes else cases
         outputs = [self._output(node, it) if isinstance(it, Case) else it for it in answered]
         if len(outputs) != len(cases):
             outputs = np.split(np.concatenate(outputs), len(cases))

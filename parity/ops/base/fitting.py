@@ -72,7 +72,7 @@ def not_written(lab: Lab) -> Diagnosis | None:
     return Diagnosis("not-written", f"the output is not written at K = {lab.case.k}, for {columns}")
 
 
-def _other_inputs(case: Case) -> Iterator[tuple[Diagnosis, Case]]:
+def other_readings(case: Case) -> Iterator[tuple[Diagnosis, Case]]:
     """The same for every case of an op, in the same order."""
     for name, setting in case.op.settings.items():
         for value in setting.usual:
@@ -91,7 +91,7 @@ def _other_inputs(case: Case) -> Iterator[tuple[Diagnosis, Case]]:
 
 def other_inputs(lab: Lab) -> Diagnosis | None:
     runs = runs_of(lab)
-    for changes in zip(*(_other_inputs(case) for case, _ in runs), strict=True):
+    for changes in zip(*(other_readings(case) for case, _ in runs), strict=True):
         answered = ((case, got) for (_, case), (_, got) in zip(changes, runs, strict=True))
         if all(case.op.is_valid(case) and _bad(case, got) is None for case, got in answered):
             found: Diagnosis = changes[0][0]

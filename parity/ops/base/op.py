@@ -18,6 +18,7 @@ from parity.ops.base.causes import Diagnosis
 from parity.ops.base.floats import with_hazards
 from parity.ops.base.ggml import Ggml, GgmlFunction, Graph, TracedNode
 from parity.ops.base.lab import Experiments, Lab
+from parity.ops.base.node_faults import NodeFault, declared
 from parity.ops.base.pool import Pool, pick_lines
 from parity.ops.base.references import Reference
 from parity.ops.base.roles import Operand, Setting, Size, Spelling
@@ -334,6 +335,10 @@ class Op:
     def slips(self) -> Mapping[str, Formula]:
         """Wrong formulas that kernels have, in float64."""
         return {}
+
+    def node_faults(self, cases: Sequence[Case], shape: Sequence[int]) -> Iterator[NodeFault]:
+        """What an audit tries in a traced node, which has these cases and this shape."""
+        return declared(cases[0])
 
     def formulas(self) -> Mapping[str, Formula]:
         """Sound ways to write it, to the bit."""

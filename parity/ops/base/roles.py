@@ -39,6 +39,7 @@ class Setting:
     newer: bool = False  # older dumps lack it, so at its default it is no part of a case's digest
     is_hint: bool = False  # it chooses only the float order, so a kernel that lacks the role still takes the case
     is_flag: bool = False  # a manifest may say true or false
+    nudge: float = 0  # an audit fits it if set: by this share it moves the output clearly, yet about linearly
 
 
 @dataclass(frozen=True)

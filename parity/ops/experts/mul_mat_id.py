@@ -16,6 +16,7 @@ from parity.inputs.noise import Noise, unit_length
 from parity.inputs.real import real_activations
 from parity.ops.base import BATCHED_PATHS, Arithmetic, Case, Diagnosis, Number, Pool, Reference, Sizes
 from parity.ops.base.ggml import Ggml, Graph, TracedNode
+from parity.ops.base.node_faults import NodeFault
 from parity.ops.base.op import Op, Restatement
 from parity.ops.base.pool import pick_lines
 from parity.ops.base.roles import Operand, Size, Spelling
@@ -24,6 +25,7 @@ from parity.ops.experts.causes import ExpertsLab
 from parity.ops.experts.products import X_ROLES, ByExpert, RoutedArithmetic, encoded, products_of, scattered
 from parity.ops.experts.routing import POOL_EXPERTS
 from parity.ops.matmul import GEMM_NAMES, WEIGHT_NAMES, InOrder, Matmul
+from parity.ops.matmul.node_faults import lost_inputs
 from parity.ops.matmul.orders.builds import BUILDS
 
 X_AXES = ("tokens", "x_rows", "k")
@@ -89,6 +91,9 @@ class MulMatId(Op):
 
     def preparation(self, case: Case, x_format: Format | None = None) -> Case | None:
         return self.plain.preparation(case.having(x_float=case["x_float"].reshape(-1, case.k)), x_format)
+
+    def node_faults(self, cases: Sequence[Case], shape: Sequence[int]) -> Iterator[NodeFault]:
+        return lost_inputs(cases[0].k)
 
     def equivalents(self, case: Case) -> Sequence[Case]:
         return products_of(case)

@@ -1,7 +1,7 @@
 """Attention, by any method: for each query of x, the values weighted by the softmax of its scores with the keys."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import permutations
 from typing import ClassVar, Self
@@ -12,6 +12,7 @@ from parity.arrays import Array
 from parity.formats import BF16, F16, F32, FORMATS, Format
 from parity.inputs.noise import Noise
 from parity.ops.base import Arithmetic, Case, Ggml, Graph, Number, Sizes, TracedNode, fitting
+from parity.ops.base.node_faults import NodeFault, of_mask
 from parity.ops.base.op import Op
 from parity.ops.base.roles import Operand, Setting, Size, Spelling
 from parity.ops.flash_attn import cases, causes
@@ -49,7 +50,7 @@ class FlashAttn(Op):
         "v_size": Size("k", aliases="dv|v(head)?(dim|size)|head(dim|size)v"),
     }
     settings: ClassVar = {
-        "scale": Setting(0.0, usual=(0.0, 1.0), tried=(0.0, 0.1), meanings={0: "scales by 1 / sqrt(k)"}),
+        "scale": Setting(0.0, usual=(0.0, 1.0), tried=(0.0, 0.1), meanings={0: "scales by 1 / sqrt(k)"}, nudge=0.05),
         "causal": Setting(
             0,
             usual=(0, 1),
@@ -243,6 +244,10 @@ class FlashAttn(Op):
 
     def libm_of(self, case: Case) -> tuple[str, ...]:
         return "expf", *["tanhf"] * bool(case.settings["softcap"]), *["powf"] * bool(case.settings["max_bias"])
+
+    def node_faults(self, cases: Sequence[Case], shape: Sequence[int]) -> Iterator[NodeFault]:
+        yield from of_mask(cases[0])
+        yield from super().node_faults(cases, shape)
 
     def misreadings(self, case: Case) -> dict[str, Case]:
         return causes.misreadings(case)

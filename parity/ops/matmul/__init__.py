@@ -1,7 +1,7 @@
 """out[token, row] = w[row] . x[token] + bias[row]"""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -29,6 +29,7 @@ from parity.ops.add import Add
 from parity.ops.base import BATCHED_PATHS, Arithmetic, Case, Diagnosis, Inconclusive, Number, Reference, Sizes
 from parity.ops.base.floats import places
 from parity.ops.base.ggml import Ggml, GgmlFunction, Graph, TracedNode
+from parity.ops.base.node_faults import NodeFault
 from parity.ops.base.op import Op, Restatement
 from parity.ops.base.roles import Operand, Spelling
 from parity.ops.blocks import lengths, scales
@@ -39,6 +40,7 @@ from parity.ops.matmul import batches, integers, quantizing
 from parity.ops.matmul.arithmetic import MatmulArithmetic
 from parity.ops.matmul.cases import matmul_case, matmul_cases
 from parity.ops.matmul.lab import MatmulLab
+from parity.ops.matmul.node_faults import lost_inputs, other_groupings
 from parity.ops.matmul.order_causes import diagnose_order
 from parity.ops.matmul.orders.builds import matmul_order, repack_rows
 from parity.ops.matmul.orders.order import Order
@@ -245,6 +247,11 @@ class Matmul(BlockOp):
             op.case("", w=w[i * len(w) // len(x), j], x=as_bytes(x[i, j]), x_float=x[i, j])
             for i, j in np.ndindex(x.shape[:2])
         ]
+
+    def node_faults(self, cases: Sequence[Case], shape: Sequence[int]) -> Iterator[NodeFault]:
+        yield from lost_inputs(cases[0].k)
+        if 1 < len(cases) < shape[1] and shape[0] == 1:
+            yield from other_groupings(shape[1])
 
     def explain_sound(self, lab: MatmulLab) -> Diagnosis | None:
         if lab.finding.cause == "batch-dependent":

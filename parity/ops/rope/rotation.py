@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -10,6 +11,7 @@ from parity.arrays import Array
 from parity.formats import Format
 from parity.inputs.noise import Noise
 from parity.ops.base import Arithmetic, Case, Diagnosis, Graph, Lab, Number, Sizes, TracedNode, fitting, last_passing
+from parity.ops.base.node_faults import NodeFault, in_each_case
 from parity.ops.base.op import Formula, Op
 from parity.ops.base.roles import Operand, Setting
 from parity.ops.rope.arithmetic import Slip, estimate
@@ -26,7 +28,7 @@ DIMS = Setting(0, usual=(0,), meanings={0: "rotates the whole head"}, aliases="n
 OFFSET = Setting(0, usual=(0,), meanings={0: "rotates from element 0, whatever the offset"}, newer=True)
 # Those that decide the angles and their magnitude.
 ANGLE_SETTINGS = {
-    "freq_base": Setting(10000.0, usual=(1e4, 1e5, 5e5, 1e6), tried=(5e5, 1e6), aliases="theta|base"),
+    "freq_base": Setting(10000.0, usual=(1e4, 1e5, 5e5, 1e6), tried=(5e5, 1e6), aliases="theta|base", nudge=0.05),
     "freq_scale": Setting(1.0, usual=(1.0,), tried=(1.0, 0.25)),
     "attn_factor": Setting(1.0, usual=(1.0,), tried=(1.0, 1.1)),
     "ext_factor": Setting(
@@ -126,6 +128,21 @@ class Rotation(Op):
 
     def libm_of(self, case: Case) -> tuple[str, ...]:
         return tuple(name for name in self.libm if name != "logf" or case.settings["ext_factor"])
+
+    def node_faults(self, cases: Sequence[Case], shape: Sequence[int]) -> Iterator[NodeFault]:
+        """The GGUF converter reorders the rows of Q and K, so an engine may have weights of the other order."""
+
+        def in_order(order: Array, case: Case) -> Array:
+            (bound, *_) = self.arithmetic(case.having(x=case.x[..., order])).bounds
+            return bound.exact[..., order.argsort()]
+
+        yield from super().node_faults(cases, shape)
+        if cases[0].k % 2:
+            return
+        evens_first = np.arange(cases[0].k).reshape(-1, 2).T.ravel()
+        for order, words in ((evens_first, "the even ones first"), (evens_first.argsort(), "its halves interleaved")):
+            detail = f"pairs a head's elements as if they lay in another order, with {words}"
+            yield in_each_case("layout", detail, partial(in_order, order))
 
     def misreadings(self, case: Case) -> dict[str, Case]:
         it = case.settings

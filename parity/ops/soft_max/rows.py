@@ -1,6 +1,6 @@
 """The softmax of each row of x * scale + mask."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -12,6 +12,7 @@ from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
 from parity.ops.base import Case, Diagnosis, Graph, Lab, Number, Sizes, TracedNode, fitting, floats
 from parity.ops.base.floats import LENGTHS, NOT_FINITE
+from parity.ops.base.node_faults import NodeFault, of_mask
 from parity.ops.base.op import Formula, Op
 from parity.ops.base.roles import Operand, Setting, Spelling
 from parity.ops.base.soundness import Arithmetic
@@ -39,7 +40,7 @@ def _overflows(lab: Lab) -> Diagnosis | None:
 class SoftMax(Op):
     name = "soft_max"
     operands = (Operand("x"), Operand("mask", optional=True, neutral=0))
-    settings: ClassVar = {"scale": Setting(1.0, usual=(1.0,), tried=(0.125, 0.08838834764))}
+    settings: ClassVar = {"scale": Setting(1.0, usual=(1.0,), tried=(0.125, 0.08838834764), nudge=0.05)}
     # Attention's scores, and a vocabulary's logits.
     model_shapes = ((32, 4096), (512, 2304), (64, 32768), (1, 128_256))
     spread = 16
@@ -101,6 +102,10 @@ class SoftMax(Op):
         mask = node.numbers(1, F32, F16)[:, :, : x.shape[2]]  # older releases pad it with more rows
         given |= {HEADS: x.shape[0] * x.shape[1]} if mask.shape[:2] == (1, 1) else {}
         return [node.by_rows(cls(), given, x=x, mask=node.repeated(mask, x.shape))]
+
+    def node_faults(self, cases: Sequence[Case], shape: Sequence[int]) -> Iterator[NodeFault]:
+        yield from of_mask(cases[0])
+        yield from super().node_faults(cases, shape)
 
     def misreadings(self, case: Case) -> dict[str, Case]:
         scaled = case["mask"] * case.settings["scale"] if "mask" in case else None

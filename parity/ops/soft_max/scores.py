@@ -14,6 +14,7 @@ from parity.inputs.real import real_activations
 from parity.ops.base import Case, Diagnosis, Ggml, Graph, Lab, Number, Pool, Sizes, TracedNode, fitting, floats, require
 from parity.ops.base.alibi import slope_roundings, slopes, slopes_in_float32
 from parity.ops.base.lab import close
+from parity.ops.base.node_faults import NodeFault, of_mask
 from parity.ops.base.op import Formula, Op
 from parity.ops.base.roles import Operand, Setting, Size, Spelling
 from parity.ops.base.soundness import Arithmetic
@@ -92,7 +93,7 @@ class ScoresSoftMax(Op):
     )
     out = Operand("out", SCORES)
     settings: ClassVar = {
-        "scale": Setting(1.0, usual=(1.0,), tried=(0.125, 0.08838834764)),
+        "scale": Setting(1.0, usual=(1.0,), tried=(0.125, 0.08838834764), nudge=0.05),
         "max_bias": Setting(0.0, usual=(0.0, 8.0), tried=(0.0, 8.0, 5.5), meanings={0: "leaves out ALiBi"}),
         "causal": Setting(0, usual=(0, 1), tried=(1, 1), meanings=CAUSALITIES, aliases="iscausal", is_flag=True),
         "window": Setting(0, usual=(0,), meanings={0: "has no window"}, aliases="(sliding)?window(size)?|nswa"),
@@ -258,6 +259,10 @@ class ScoresSoftMax(Op):
         masks = node.numbers(1, F32, F16)[:, :, : x.shape[2]].astype(np.float32)  # older releases pad its rows
         node.refuse(masks.shape[1] > 1, "with a mask for each head, beside sinks or ALiBi")
         return [case.having(mask=masks[sequence % len(masks), 0]) for sequence, case in enumerate(cases)]
+
+    def node_faults(self, cases: Sequence[Case], shape: Sequence[int]) -> Iterator[NodeFault]:
+        yield from of_mask(cases[0])
+        yield from super().node_faults(cases, shape)
 
     def misreadings(self, case: Case) -> dict[str, Case]:
         it, heads, sinks = case.settings, len(case.x), case.operands.get("sinks")

@@ -1,0 +1,35 @@
+"""The faults that an audit tries in a product."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from parity.ops.base import Case
+from parity.ops.base.node_faults import NodeFault, in_each_case
+
+TAILS = (1, 8, 16, 32, 64, 256)
+
+
+def lost_inputs(k: int) -> Iterator[NodeFault]:
+    def without(lost: slice, case: Case) -> Case:
+        x = case["x_float"].copy()
+        x[..., lost] = 0
+        return case.having(x_float=x)
+
+    for count in sorted(it for it in {*TAILS, *(k % width for width in (*TAILS, 128, 512, 1024))} if 0 < it < k):
+        detail = f"leaves out the last {count} of its inputs"
+        yield in_each_case("dropped-tail", detail, partial(without, slice(-count, None)))
+    for count in (it for it in (32, 256) if it < k):
+        yield in_each_case("block-count", f"leaves out the first {count} of its inputs", partial(without, slice(count)))
+
+
+def other_groupings(heads: int) -> Iterator[NodeFault]:
+    def regrouped(choose: Callable[[int, int], int], cases: list[Case]) -> list[Case]:
+        """A product whose heads share matrices has a case for each matrix. This gives one for each head."""
+        by_head = np.split(np.concatenate([case["x_float"] for case in cases]), heads)
+        return [cases[choose(head, len(cases))].having(x=None, x_float=x) for head, x in enumerate(by_head)]
+
+    by_remainder = "gives head h the KV head h % kv_heads, not h / (heads / kv_heads)"
+    yield NodeFault("operand", by_remainder, partial(regrouped, lambda head, groups: head % groups))
+    yield NodeFault("operand", "gives every head the first KV head", partial(regrouped, lambda head, groups: 0))
