@@ -1,5 +1,6 @@
 """An audit in words, for the terminal and the page, and as JSON."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -43,13 +44,40 @@ def wrong_lines(node: Judged) -> Lines:
         yield "", f"with that in {listed(cause.labels)}, an error of {cause.residual:.2g} is left"
         yield from (("", f"these tensors cannot tell that from: {other}") for other in cause.alike[:2])
     yield from (("" if index else "facts", fact) for index, fact in enumerate(node.facts))
-    if node.narrow_with:
+    if node.span > 1:
         yield (
             "span",
             f"{counted(node.span, 'node')} after {_some(node.sources) or 'the tokens'}; the fault is in one of them",
         )
+    if node.narrow_with:
         # In a long span, evenly spaced ones narrow it most.
         yield "narrow", "also save " + ", ".join(node.narrow_with[:: -(-len(node.narrow_with) // 24)])
+
+
+def _how_far(share: float | None) -> str:
+    if share is None or share >= 100:
+        return "any likely amount"
+    return f"{100 * share:.2g}%" if share < 0.995 else f"{float(f'{share:.2g}'):g} times its value"
+
+
+def _unseen_texts(audit: Audit) -> Iterator[str]:
+    """What a tensor that is right does not rule out."""
+    if not audit.arrays or not audit.having("right"):
+        return
+    by_setting: dict[str, dict[str, float]] = {}
+    for it in (it for node in audit.nodes for it in node.unseen):
+        shares = by_setting.setdefault(f"{it.op} {it.setting}", {})
+        shares[it.label] = min(shares.get(it.label, math.inf), it.share or math.inf)
+    for setting, shares in by_setting.items():
+        labels = sorted(shares, key=shares.__getitem__)
+        least, usual, most = (_how_far(shares[labels[it]]) for it in (0, len(labels) // 2, -1))
+        text = f"{setting} could be off by {usual}"
+        text += f"; by only {least} in {labels[0]}" * (least != usual)
+        yield text + f"; by {most} in {labels[-1]}" * (most != usual)
+    if by_setting:
+        yield "any other fault could pass if it stays within the limits"
+    else:
+        yield "any fault within those limits: these steps and spans allow no fit of a setting such as eps"
 
 
 def summary_lines(audit: Audit) -> Lines:
@@ -64,6 +92,7 @@ def summary_lines(audit: Audit) -> Lines:
         widest = max(right, key=lambda it: it.allowed or 0)
         usual = f"an error of {limits[len(limits) // 2]:.2g} would show in most tensors"
         yield "limits", f"{usual}; the widest limit is {limits[-1]:.2g}, in {widest.label}"
+    yield from (("" if index else "unseen", text) for index, text in enumerate(_unseen_texts(audit)))
     for why, count in Counter(node.facts[0] for node in audit.having("unchecked")).items():
         yield "unchecked", f"{counted(count, 'tensor')}: {why}"
     for why in list(dict.fromkeys(it.why for it in audit.unused))[:SHOWN_NAMES]:

@@ -35,6 +35,8 @@ def run(tokens, arithmetic="float32", fault=None, faulty_layer=0):
 
     def narrow(x):
         x = np.ascontiguousarray(x, F)
+        if arithmetic == "cut bfloat16":
+            return (x.view(np.uint32) & 0xFFFF0000).view(F)
         return BF16.dequantize(BF16.encode(x)) if arithmetic == "bfloat16" else x
 
     def keep(name, x):

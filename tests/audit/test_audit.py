@@ -12,6 +12,7 @@ from parity.jobs.diff import diff_traces
 from parity.jobs.replay.run import replay_trace
 from parity.jobs.request import Request
 from parity.locate import FIXTURES
+from parity.report.audit_views import render_audit
 from parity.trace.file import open_trace
 from tests.audit import engine
 from tests.cli import run_parity
@@ -63,7 +64,7 @@ def test_a_correct_engine_passes_and_its_arithmetic_is_named(saved, arithmetic, 
 )
 def test_a_fault_is_placed_and_named(saved, arithmetic, fault, layer, label, op, words):
     audit = audit_run(TRACE, saved(arithmetic, fault, layer, steps=1), None)
-    assert (audit.first_wrong.label, audit.first_wrong.cause.op) == (label, op)
+    assert (audit.first_wrong.label, audit.first_wrong.layer, audit.first_wrong.op) == (label, layer, op)
     assert words in audit.first_wrong.cause.detail
     assert {it.layer for it in audit.having("wrong")} == {layer}
 
@@ -73,11 +74,37 @@ def test_a_fault_that_nothing_declares_gets_no_name(saved):
     assert (wrong.label, wrong.cause, wrong.facts[0]) == ("ffn_out-0", None, "wrong in all 10 tokens")
 
 
-@pytest.mark.parametrize(("fault", "culprit"), [("scale", "kq_soft_max-0"), ("eps", "norm-0#1")])
-def test_in_a_gap_a_small_fault_does_not_pass_for_another_arithmetic(saved, fault, culprit):
-    wrong = audit_run(TRACE, saved("float32", fault, only="l_out", steps=1), None).first_wrong
-    assert (wrong.label, wrong.cause.labels[0]) == ("l_out-0", culprit)
-    assert "ffn_inp-0" in wrong.narrow_with
+@pytest.mark.parametrize(
+    ("arithmetic", "fault", "only", "op", "culprit"),
+    [
+        ("float32", "eps", "l_out", "RMS_NORM", "norm-0#1"),
+        ("bfloat16", "eps", "", "RMS_NORM", "norm-0#1"),
+        *((it, "scale", "l_out", "SOFT_MAX", "kq_soft_max-0") for it in ("float32", "bfloat16", "q8")),
+        ("bfloat16", "gelu", "l_out", "SWIGLU", "ffn_swiglu-0"),
+    ],
+)
+def test_a_fault_that_is_no_larger_than_rounding_is_placed(saved, arithmetic, fault, only, op, culprit):
+    wrong = audit_run(TRACE, saved(arithmetic, fault, only=only, steps=1), None).first_wrong
+    assert (wrong.layer, wrong.op, wrong.cause.labels[0]) == (0, op, culprit)
+
+
+def test_a_pass_says_how_far_off_a_setting_could_be(saved):
+    """Here eps is really off by 0.9 of its value, and a layer of bfloat16 hides that."""
+    audit = audit_run(TRACE, saved("bfloat16", "eps", only="l_out", steps=1), None)
+    shares = {it.label: it.share for it in audit.nodes[0].unseen}
+    assert audit.first_wrong is None
+    assert shares["norm-0#1"] > 0.9
+    assert shares["kq_soft_max-0"] < 0.05
+    assert "RMS_NORM eps could be off by" in render_audit(audit).plain
+
+
+def test_results_that_are_cut_off_are_no_wrong_eps(saved):
+    assert audit_run(TRACE, saved("cut bfloat16", steps=1), None).first_wrong is None
+
+
+def test_it_asks_only_for_tensors_that_an_engine_has(trace, saved):
+    wrong = audit_run(TRACE, saved("float32", "tail", only="l_out", steps=1), None).first_wrong
+    assert set(wrong.narrow_with) == {it for it in engine.run(trace.steps[0].tokens) if "-0" in it} - {"l_out-0"}
 
 
 def test_the_command_and_its_files(saved, tmp_path):

@@ -1,6 +1,6 @@
 """Finds the fault with which a span gives the recorded tensor. A fault is named only if it explains the error."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -13,18 +13,21 @@ from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import Cause
 from parity.jobs.audit.spans import Span
 from parity.jobs.audit.tokens import Comparison, by_token
-from parity.ops.base import Case
+from parity.ops.base import Case, Setting
 from parity.ops.base.node_faults import Change, NodeFault, with_setting
 from parity.trace.graph import Node
 from parity.trace.moves import is_move
 
 LONGEST_SPAN = 96  # nodes; each fault costs a run of them all
+SHORT_SPAN = 2
 CLEARLY_BETTER = 2.5
 MANY_TOKENS = 8
+FRUITFUL = 0.25  # of a search: one that finds a fault counts for less
 AS_GOOD = 1.5
 NUDGE, FITTING_STEPS, LEAST_GAIN = 0.03, 8, 0.9
 # A wrong op changes the size of what follows it, and so of the rounding there, which was measured without the fault.
 ROOM = 3
+Run = Callable[[Mapping[Node, Change]], Doubles]
 Search = Literal["always", "a few times", "never"]  # beyond the faults that are already found
 
 
@@ -35,7 +38,7 @@ class _Explanation:
     left: float
 
 
-def _role(node: Node) -> tuple[str, str]:
+def role_of(node: Node) -> tuple[str, str]:
     """What nodes have in common across layers and steps."""
     return node.op, "".join(it for it in node.name if not it.isdigit())
 
@@ -43,7 +46,7 @@ def _role(node: Node) -> tuple[str, str]:
 class CauseSearch:
     """It tries a full search only a few times, and then only the faults that it has found."""
 
-    def __init__(self, recomputer: Recomputer, searches: int = 4) -> None:
+    def __init__(self, recomputer: Recomputer, searches: float = 3) -> None:
         self._recomputer, self._searches = recomputer, searches
         self._found: dict[tuple[NodeFault, frozenset[tuple[str, str]]], None] = {}
 
@@ -59,24 +62,21 @@ class CauseSearch:
             return by_token(self._recomputer.changed(span, precision, changes, unchanged), tokens)
 
         trials = _Trials(run, wrong)
-        again = ((fault, tuple(it for it in span.nodes if _role(it) in roles)) for fault, roles in self._found)
+        again = ((fault, tuple(it for it in span.nodes if role_of(it) in roles)) for fault, roles in self._found)
         found = [it for fault, nodes in again if nodes and (it := trials.explanation(fault, nodes))]
         if not found and (search == "always" or (search == "a few times" and self._searches > 0)):
-            self._searches -= search != "always"
             found = list(trials.explanations(span.nodes))
+            self._searches -= 0 if search == "always" else FRUITFUL if found else 1
         if not found:
             return None
         least = min(it.left for it in found)
         best, *alike = (it for it in found if it.left <= AS_GOOD * least + 1e-7)
-        self._found[best.fault, frozenset(map(_role, best.nodes))] = None
+        self._found[best.fault, frozenset(map(role_of, best.nodes))] = None
         others = (f"{it.nodes[0].op} {it.fault.detail}" for it in alike if it.fault != best.fault)
-        labels = tuple(dict.fromkeys(it.label for it in best.nodes))
-        return Cause(
-            best.fault.cause, best.fault.detail, best.nodes[0].op, labels, best.left, tuple(dict.fromkeys(others))
-        )
+        return cause_in(best.nodes, best.fault, best.left, others)
 
 
-def _groups(nodes: Sequence[Node]) -> list[tuple[Node, ...]]:
+def groups_of(nodes: Sequence[Node]) -> list[tuple[Node, ...]]:
     """Each alone, with its like in earlier steps, and then all together."""
     by_label: dict[str, tuple[Node, ...]] = {}
     for node in nodes:
@@ -84,9 +84,39 @@ def _groups(nodes: Sequence[Node]) -> list[tuple[Node, ...]]:
     return list(dict.fromkeys([*by_label.values(), tuple(nodes)]))
 
 
+@dataclass(frozen=True)
+class Survey:
+    """What can be wrong in a span, and in which nodes."""
+
+    output: Doubles  # with nothing wrong
+    faults: dict[NodeFault, list[Node]]
+    settings: dict[tuple[str, str, float], tuple[Setting, list[Node]]]  # by op, name and value
+
+
+def survey(run: Run, nodes: Sequence[Node], with_faults: bool = True) -> Survey:
+    faults: dict[NodeFault, list[Node]] = {}
+    settings: dict[tuple[str, str, float], tuple[Setting, list[Node]]] = {}
+
+    def look(node: Node, cases: list[Case]) -> list[Case]:
+        op = cases[0].op
+        for fault in dict.fromkeys(op.node_faults(cases, node.output.shape) if with_faults else ()):
+            faults.setdefault(fault, []).append(node)
+        for name, value in cases[0].settings.items():
+            if isinstance(value, float) and 0 < value < np.inf and name in op.settings:
+                settings.setdefault((node.op, name, value), (op.settings[name], []))[1].append(node)
+        return cases
+
+    return Survey(run({node: partial(look, node) for node in nodes if not is_move(node)}), faults, settings)
+
+
+def cause_in(nodes: Sequence[Node], fault: NodeFault, left: float, alike: Iterable[str] = ()) -> Cause:
+    labels = tuple(dict.fromkeys(it.label for it in nodes))
+    return Cause(fault.cause, fault.detail, nodes[0].op, labels, left, tuple(dict.fromkeys(alike)), nodes[0].layer)
+
+
 @dataclass
 class _Trials:
-    run: Callable[[Mapping[Node, Change]], Doubles]
+    run: Run
     wrong: Comparison
 
     def _with(self, fault: NodeFault, nodes: Sequence[Node]) -> Comparison:
@@ -102,22 +132,13 @@ class _Trials:
 
     def explanations(self, nodes: Sequence[Node]) -> Iterator[_Explanation]:
         """Those in later nodes first. A value is fitted only if no named fault fits, since it would fit then too."""
-        faults: dict[NodeFault, list[Node]] = {}
-        settings: dict[tuple[str, str, float], list[Node]] = {}
-
-        def look(node: Node, cases: list[Case]) -> list[Case]:
-            for fault in dict.fromkeys(cases[0].op.node_faults(cases, node.output.shape)):
-                faults.setdefault(fault, []).append(node)
-            for name, value in cases[0].settings.items():
-                if isinstance(value, float) and 0 < value < np.inf:
-                    settings.setdefault((node.op, name, value), []).append(node)
-            return cases
-
-        self.run({node: partial(look, node) for node in nodes if not is_move(node)})
-        tried = (self.explanation(fault, group) for fault, have in faults.items() for group in _groups(have))
+        seen = survey(self.run, nodes)
+        tried = (self.explanation(fault, group) for fault, have in seen.faults.items() for group in groups_of(have))
         found = [it for it in tried if it]
         if not found:
-            fitted = (self._fitted(*key[1:], group) for key, have in settings.items() for group in _groups(have))
+            fitted = (
+                self._fitted(*key[1:], group) for key, (_, have) in seen.settings.items() for group in groups_of(have)
+            )
             found = [it for it in fitted if it]
         yield from sorted(found, key=lambda it: (-nodes.index(it.nodes[-1]), len(it.nodes)))
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -10,11 +10,12 @@ import numpy as np
 from parity.arrays import Doubles
 from parity.formats import BF16, F16, F32, Format
 from parity.inputs.gguf_reader import GgufFile
-from parity.jobs.audit.causes import CauseSearch, Search
+from parity.jobs.audit.causes import SHORT_SPAN, CauseSearch, Search, role_of
 from parity.jobs.audit.matching import EngineArrays
 from parity.jobs.audit.precision import COARSE, FLOAT32, ROUNDOFF, Precision, narrowest_type, precisions
 from parity.jobs.audit.recompute import MARGIN, Recomputer
-from parity.jobs.audit.results import Judged
+from parity.jobs.audit.results import Cause, Judged, Unseen
+from parity.jobs.audit.settings import SettingSearch, WrongSetting
 from parity.jobs.audit.spans import Graph, Span, reads_cache
 from parity.jobs.audit.tokens import TINY, Comparison, by_token, differences, lengths
 from parity.ops import OPS
@@ -26,7 +27,7 @@ from parity.trace.moves import is_move
 
 TWINS = 4  # one twin may land close by chance, so a near miss gets more
 NEAR_MISS = 8
-SHORT_SPAN = 2
+HOPELESS = 3  # tensors of one role that fit no arithmetic
 SUSPICIOUS = 0.16  # of a limit, on average. Sound engines take up less than 0.1
 SUSPECTS = 2  # tensors within their limits that are searched for a fault all the same
 LIKENESS, LEAST_EVIDENCE = 0.4, 2.0  # a mean cosine, and a sum of them
@@ -65,6 +66,9 @@ class EngineJudge:
         self._precisions = precisions(graph.cache_types)
         self._recomputer = Recomputer(partial(Memory, model), arrays.values, self._type_of_results())
         self._causes = CauseSearch(self._recomputer)
+        self._settings = SettingSearch(self._recomputer)
+        self._measured: dict[tuple[Node, Precision], tuple[WrongSetting | None, tuple[Unseen, ...]]] = {}
+        self._hopeless: dict[tuple[str, str], list[tuple[Node, Precision]]] = {}  # by role, with the nearest
         self._cosines: dict[Precision, list[float]] = {}
         self._successes: Counter[Precision] = Counter()
         self.covered: set[Node] = set()
@@ -101,27 +105,47 @@ class EngineJudge:
 
     def _compare(self, span: Span, precision: Precision) -> Comparison:
         tokens, values = self._tokens(span.target), self._arrays.values(span.target)
-        got, noise = by_token(values, tokens), np.zeros(1)
+        got, noise, first_twin = by_token(values, tokens), np.zeros(1), np.zeros(1)
         for seed in range(TWINS):
             want, twin = (by_token(it, tokens) for it in self._recomputer.with_twin(span, precision, seed))
             noise = np.maximum(noise, np.nan_to_num(lengths(differences(twin, want)), posinf=0))
             sizes = Comparison(got, want, noise).sizes
             usual = np.median(noise / sizes) * sizes
             saving = (4 * ULP + ROUNDOFF[narrowest_type(values)]) * sizes
-            found = Comparison(got, want, MARGIN * np.maximum(noise, usual) + saving)
+            first_twin = twin if seed == 0 else first_twin
+            found = Comparison(got, want, MARGIN * np.maximum(noise, usual) + saving, first_twin)
             # Another twin may also take a choice, as of experts, the other way, which changes a few tokens wholly.
             if found.fits or (found.excess > NEAR_MISS and 4 * found.is_off.sum() > max(len(got), 4)):
                 break
         return found
 
+    def _worth_trying(self, node: Node) -> list[Precision]:
+        """After a fault has shown in several earlier layers, only the arithmetics that fit or came near."""
+        order = self._graph.order
+        earlier = [near for it, near in self._hopeless.get(role_of(node), ()) if order[it] < order[node]]
+        if len(earlier) < HOPELESS:
+            return self._precisions
+        kept = {FLOAT32, *+self._successes, *earlier[:HOPELESS]}
+        return [it for it in self._precisions if it in kept]
+
+    def _measure(
+        self, span: Span, precision: Precision, found: Comparison | None = None
+    ) -> tuple[WrongSetting | None, tuple[Unseen, ...]]:
+        if (key := (span.target, precision)) not in self._measured:
+            found = found or self._compare(span, precision)
+            self._measured[key] = self._settings.measure(span, precision, found, self._tokens(span.target))
+        return self._measured[key]
+
     def _candidates(self, span: Span) -> Iterator[Precision]:
         effects = []
-        for precision in sorted(self._precisions, key=lambda it: (it is not FLOAT32, -self._successes[it])):
+        for precision in sorted(
+            self._worth_trying(span.target), key=lambda it: (it is not FLOAT32, -self._successes[it])
+        ):
             is_idle = precision.operands is not F32 and not _multiplied(span)
             if not is_idle and (effect := _effect(precision, span)) not in effects:
                 effects.append(effect)
                 yield precision
-        if len(effects) == 1:  # after a product, so wide a bound would hide too much
+        if len(effects) == 1 and not _multiplied(span):  # after a product, so wide a bound would hide too much
             yield COARSE
 
     def _trials(self, span: Span) -> list[_Trial] | str:
@@ -147,7 +171,12 @@ class EngineJudge:
             trials.append(_Trial(precision, found.fits, *found.worst(), found.mean_error, found.usage, needs_evidence))
             if found.fits and self._counts(trials[-1]):
                 self._successes[precision] += 1
+                if precision is not COARSE:
+                    self._measure(span, precision, found)  # now, while its weights are at hand
                 break
+        else:
+            nearest = min(trials, key=lambda it: it.mean_error).precision
+            self._hopeless.setdefault(role_of(span.target), []).append((span.target, nearest))
         self.covered.update(span.nodes)
         return trials
 
@@ -163,7 +192,8 @@ class EngineJudge:
         """A coarse arithmetic's limit has room for small faults. Where the engine takes up much of it in
         most tokens, a fault that removes most of the error convicts it."""
         fitting = {node: it for node, trials in tried.items() if (it := self._fitting(trials))}
-        noisy = (node for node, it in fitting.items() if it.usage > SUSPICIOUS and self._tokens(node) > 1)
+        convicted = {node for (node, _), (setting, _) in self._measured.items() if setting}
+        noisy = {node for node, it in fitting.items() if it.usage > SUSPICIOUS and self._tokens(node) > 1} - convicted
         return sorted(noisy, key=lambda it: -fitting[it].usage)[:SUSPECTS]
 
     def _nearest(self, trials: list[_Trial]) -> _Trial:
@@ -180,6 +210,11 @@ class EngineJudge:
             return judged("unchecked", facts=(trials,))
         fitting, tokens = self._fitting(trials), self._tokens(node)
         search: Search = "a few times"
+        unseen: tuple[Unseen, ...] = ()
+        if fitting and fitting.precision is not COARSE:
+            setting, unseen = self._measure(span, fitting.precision)
+            if setting:
+                return self._wrong(judged, fitting, span, (setting.fact,), setting.cause)
         if fitting is None:
             nearest = self._nearest(trials)
             # A fault may hide which arithmetic the op has. In a short span it costs little to try the others.
@@ -193,25 +228,33 @@ class EngineJudge:
         else:
             doubted = [fitting] if fitting.usage > SUSPICIOUS else []
             search = "always" if is_suspect else "never"
+        compared = []
         for trial in doubted:
-            found = self._compare(span, trial.precision)
+            compared.append(found := self._compare(span, trial.precision))
             if cause := self._causes.cause(span, trial.precision, found, tokens, search):
                 facts = (WITHIN_LIMITS,) if found.fits else tuple(found.facts())
                 break
         else:
             if fitting:
-                return judged("right", self._name(fitting.precision), fitting.error, fitting.allowed)
-            trial, cause = doubted[0], None
-            facts = (*self._compare(span, trial.precision).facts(), *self._hints(span, trials))
-        wrong = judged("wrong", self._name(trial.precision), trial.error, trial.allowed, facts=facts, cause=cause)
-        return self._with_span(wrong, span)
+                return judged("right", self._name(fitting.precision), fitting.error, fitting.allowed, unseen=unseen)
+            trial, found = doubted[0], compared[0]
+            facts = (*(() if found.fits else found.facts()), *self._hints(span, trials))
+            setting = self._measure(span, trial.precision, found)[0] if found.excess < NEAR_MISS else None
+            cause = setting.cause if setting else None
+        return self._wrong(judged, trial, span, facts, cause)
 
-    def _with_span(self, wrong: Judged, span: Span) -> Judged:
-        between = (it for it in span.nodes[:-1] if it.output.storage.kind == "node" and it.output.format is F32)
-        return replace(
-            wrong,
+    def _wrong(
+        self, judged: Callable[..., Judged], trial: _Trial, span: Span, facts: tuple[str, ...], cause: Cause | None
+    ) -> Judged:
+        return judged(
+            "wrong",
+            self._name(trial.precision),
+            trial.error,
+            trial.allowed,
+            facts=facts,
+            cause=cause,
             sources=tuple(dict.fromkeys(self._arrays.matches[it].named.label for it in span.given)),
-            narrow_with=tuple(it.label for it in between if self._graph.step_of[it] == wrong.step),
+            narrow_with=tuple(self._graph.savable(span)),
         )
 
     def _hints(self, span: Span, trials: list[_Trial]) -> Iterator[str]:

@@ -25,6 +25,7 @@ class Precision:
     operands: Operands | Literal["usual"] = F32
     cache: Format = F32
     is_coarse: bool = False  # it has the cheap exp, square root or sine that an op declares
+    results: Format = F32  # each node's is rounded to it
 
     def operands_for(self, weights: Format, k: int) -> Operands:
         if self.operands == "usual":

@@ -107,6 +107,8 @@ class _Run:
         if len(outputs) != len(cases):
             outputs = np.split(np.concatenate(outputs), len(cases))
         results = [_laid_out(node, cases, outputs)]
+        if self.precision.results is not F32 and node.output.format is F32:
+            results = [as_bytes(rounded(self.precision.results, results[0].view(np.float32)))]
         for twin in twins:
             data = _laid_out(
                 node, twin, [self._twin_output(node, *it) for it in zip(cases, twin, outputs, strict=True)]

@@ -1,6 +1,6 @@
 """What an audit found."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 NodeVerdict = Literal["right", "wrong", "unchecked"]
@@ -16,6 +16,17 @@ class Cause:
     labels: tuple[str, ...]  # of the nodes that were changed
     residual: float  # the relative error that is left
     alike: tuple[str, ...] = ()  # other changes that fit as well
+    layer: int | None = None
+
+
+@dataclass(frozen=True)
+class Unseen:
+    """How far a setting could be off in a tensor that is right."""
+
+    op: str
+    setting: str
+    label: str  # of the node that has it
+    share: float | None  # of its value; none where no likely value moves the tensor
 
 
 @dataclass(frozen=True)
@@ -31,11 +42,16 @@ class Judged:
     error: float | None = None  # none where it is not finite, or unknown
     allowed: float | None = None
     span: int = 1  # how many nodes were recomputed to reach it
+    unseen: tuple[Unseen, ...] = ()
     # Of a wrong node
     facts: tuple[str, ...] = ()  # of an unchecked one, the reason
     cause: Cause | None = None
     sources: tuple[str, ...] = ()  # the recorded tensors that it was recomputed from
     narrow_with: tuple[str, ...] = ()  # the nodes in between
+
+    def at_fault(self) -> "Judged":
+        """With the op and layer of the cause, which may lie earlier in the span."""
+        return replace(self, op=self.cause.op, layer=self.cause.layer) if self.cause else self
 
     def __str__(self) -> str:
         return f"{self.label}  {self.op}  step {self.step}" + ("" if self.layer is None else f", layer {self.layer}")
@@ -53,7 +69,7 @@ class Audit:
     traced: str
     model: str
     arrays: str | None
-    first_wrong: Judged | None
+    first_wrong: Judged | None  # with the op and layer that are at fault
     checked: int  # tensors that were compared
     covered: int  # nodes that they depend on directly or through a gap, themselves included
     total: int  # nodes in the trace, views apart
@@ -63,6 +79,9 @@ class Audit:
 
     def having(self, verdict: NodeVerdict) -> list[Judged]:
         return [node for node in self.nodes if node.verdict == verdict]
+
+    def is_first_wrong(self, node: Judged) -> bool:
+        return node.at_fault() == self.first_wrong
 
     @property
     def exit_status(self) -> int:

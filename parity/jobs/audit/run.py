@@ -64,7 +64,7 @@ def audit_run(
         traced=str(trace.fingerprint),
         model=str(model.path),
         arrays=str(arrays_path) if arrays_path else None,
-        first_wrong=next((node for node in nodes if node.verdict == "wrong"), None),
+        first_wrong=next((node.at_fault() for node in nodes if node.verdict == "wrong"), None),
         checked=sum(node.verdict != "unchecked" for node in nodes),
         covered=covered,
         total=total,

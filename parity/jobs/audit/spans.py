@@ -1,5 +1,6 @@
 """The nodes that lie between a recorded tensor and the recorded ones that it comes from."""
 
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,6 +13,10 @@ from parity.trace.graph import Node, Storage, Tensor, decode
 
 def reads_cache(node: Node) -> bool:
     return node.output.storage.kind != "state" and any(it and it.storage.kind == "state" for it in node.sources)
+
+
+def _weights_of(node: Node) -> list[Tensor]:
+    return [it for it in node.sources if it and it.storage.kind == "weight"]
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,28 @@ class Graph:
     def _read_by(self, node: Node) -> Iterator[Node]:
         for storage in (it.storage for it in node.sources if it):
             yield from (it for it in self._writers.get(storage, ()) if self.order[it] < self.order[node])
+
+    def savable(self, span: Span) -> Iterator[str]:
+        """The names in a span that an engine has a tensor for.
+
+        That leaves out attention's inner steps, which depend on llama.cpp's cache; what a norm's weight or a bias is
+        then applied to, which engines do in one go; and what has neither a name nor a weight.
+        """
+        step, is_attending = self.step_of[span.target], False
+        views = {it.output.storage: it.name for it in self.steps[step] if it.is_view and "(" not in it.name}
+        for node in (it for it in span.nodes[:-1] if self.step_of[it] == step):
+            storage, weights = node.output.storage, _weights_of(node)
+            if is_attending or reads_cache(node):
+                is_attending = node not in span.cache_sums
+                if not is_attending and storage in views:  # flash attention's result is named only in a view
+                    yield views[storage]
+            elif storage.kind == "node" and node.output.format is F32:
+                is_finished = not any(
+                    math.prod(it.shape[:3]) == 1 for it in _weights_of(span.last_uses.get(storage, node))
+                )
+                is_named = bool(weights) or not node.name.startswith("node_")
+                if is_finished and is_named:
+                    yield node.label
 
     def span(self, target: Node, recorded: Collection[Node]) -> Span:
         found, waiting = {target}, [target]

@@ -41,6 +41,7 @@ class Comparison:
     got: Doubles  # [tokens, values]
     want: Doubles
     limits: Doubles  # for each token's error
+    twin: Doubles | None = None  # a sound run that took every liberty
 
     @cached_property
     def sizes(self) -> Doubles:
