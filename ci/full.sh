@@ -14,6 +14,8 @@ make lint
 make asm
 runnable=$(.venv/bin/python ci/matrix.py runnable)
 make llamacpp-parity-full REQUIRE="$runnable"
+# For the tests of `parity.capture`. With PyTorch's CPU index in PIP_EXTRA_INDEX_URL, pip fetches no CUDA libraries.
+.venv/bin/python -m pip install --quiet --editable '.[transformers]' torch==2.13.0
 make test REQUIRE="$runnable"
 ci/versions.sh lowest part
 ci/versions.sh newest part

@@ -91,6 +91,14 @@ def test_an_installation_survives_a_kill_and_concurrent_builders(site, tmp_path)
     assert files_in(site) == before
 
 
+def test_the_capture_header_is_installed(site, tmp_path):
+    command = [sys.executable, "-c", "import parity; print(parity.get_include())"]
+    environment = {**os.environ, "PYTHONPATH": site}
+    folder = Path(subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).rstrip("\n"))
+    assert folder.is_relative_to(site.resolve())
+    assert (folder / "parity_capture.h").is_file()
+
+
 def test_an_editable_install_copies_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     with zipfile.ZipFile(tmp_path / pytest.importorskip("hatchling.build").build_editable(str(tmp_path))) as wheel:

@@ -56,6 +56,8 @@ jobs:
       - uses: actions/checkout@v6
       - uses: mamba-org/setup-micromamba@v3
       - run: ci/full.sh
+        env:
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
 
   versions:
     strategy:

@@ -7,6 +7,7 @@ import pytest
 
 import parity
 from parity import ParityError
+from parity.jobs.audit.spans import Graph
 from parity.jobs.diff import diff_traces
 from parity.locate import FIXTURES
 from parity.trace.file import open_trace
@@ -129,6 +130,14 @@ def test_names_choose_the_nodes(llama, output):
     with parity.capture(llama, TRACE, output, names=["l_out-*", "Qcur-1#1"]) as tokens:
         llama(tokens[:, :PROMPT])
     assert set(open_arrays(output)) == {"0/l_out-0", "0/l_out-1", "0/Qcur-1#1"}
+
+
+def test_it_saves_all_that_an_audit_asks_for(llama, output):
+    with parity.capture(llama, TRACE, output) as tokens:
+        llama(tokens)
+    graph = Graph(open_trace(TRACE))
+    asked = set(graph.savable(graph.span([it for it in graph.order if graph.step_of[it] == 0][-1], ())))
+    assert {f"0/{it}" for it in (*asked, "result_output")} == {it for it in open_arrays(output) if it[0] == "0"}
 
 
 def test_steps_after_another_generated_token_are_left_out(llama, output):
