@@ -124,7 +124,8 @@ def _run(
         elif is_disturbed:
             raise ParityError(
                 f"observing changed the logits of step {index}, so a trace would not show a real run; "
-                "try one thread, no BLAS, and GGML_CPU_DISABLE_FUSION=1"
+                "try one thread, no BLAS, and GGML_CPU_DISABLE_FUSION=1. If that does not help, "
+                "an op may leave its output unwritten, which `parity check --lib` finds"
             )
         chosen = int(np.argmax(logits))
         send(Step(tuple(batches[index]), (), logits, chosen))

@@ -8,22 +8,24 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 from parity.locate import FIXTURES
-from tests.backends.conftest import RETURN, patch
+from tests.backends.conftest import patch
 from tests.cli import run_parity
 
-DOT = "ggml_vec_dot_q4_0_q8_0"
+
+def redirect(library, function, other, first=b""):
+    """After the code `first`, the function jumps to the other one."""
+    with library.open("rb") as file:
+        symbols = ELFFile(file).get_section_by_name(".dynsym")
+        start, end = (symbols.get_symbol_by_name(it)[0]["st_value"] for it in (function, other))
+    patch(library, function.__eq__, first + b"\xe9" + struct.pack("<i", end - start - len(first) - 5))
 
 
 def without_the_last_block(library):
-    """sub edi, 32; then jump to the portable dot product."""
-    with library.open("rb") as file:
-        symbols = ELFFile(file).get_section_by_name(".dynsym")
-        dot, portable = (symbols.get_symbol_by_name(it)[0]["st_value"] for it in (DOT, f"{DOT}_generic"))
-    patch(library, DOT.__eq__, b"\x83\xef\x20\xe9" + struct.pack("<i", portable - dot - 8))
+    redirect(library, "ggml_vec_dot_q4_0_q8_0", "ggml_vec_dot_q4_0_q8_0_generic", b"\x83\xef\x20")  # sub edi, 32
 
 
 def without_rope(library):
-    patch(library, "ggml_compute_forward_rope".__eq__, RETURN)
+    redirect(library, "ggml_compute_forward_rope", "ggml_compute_forward_dup")
 
 
 @pytest.fixture

@@ -95,7 +95,7 @@ class Comparison:
         if 0 < len(held) <= len(shares) / 2:
             yield f"the error lies in {ranges('element', held)} of a token's {len(shares):,}"
         factor = (got * want).sum() / (want * want).sum()
-        if np.linalg.norm(got - factor * want) < np.linalg.norm(apart) / 30 and factor:
+        if np.linalg.norm(got - factor * want) < min(np.linalg.norm(apart), np.linalg.norm(got)) / 30:
             yield f"the values are {factor:.5g} times the right ones"
         place = np.unravel_index(np.abs(apart).argmax(), apart.shape)
         token = np.flatnonzero(self.is_off)[place[0]]
