@@ -104,7 +104,8 @@ def test_results_that_are_cut_off_are_no_wrong_eps(saved):
 
 def test_it_asks_only_for_tensors_that_an_engine_has(trace, saved):
     wrong = audit_run(TRACE, saved("float32", "tail", only="l_out", steps=1), None).first_wrong
-    assert set(wrong.narrow_with) == {it for it in engine.run(trace.steps[0].tokens) if "-0" in it} - {"l_out-0"}
+    has = {it for it in engine.run(trace.steps[0].tokens) if "-1" not in it}
+    assert set(wrong.narrow_with) == has - {"l_out-0"}
 
 
 def test_the_command_and_its_files(saved, tmp_path):
