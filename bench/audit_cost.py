@@ -1,29 +1,41 @@
-"""Measures the CPU time and memory of an audit.
+"""Measures the CPU time and memory of `parity audit`, on Linux.
 
     python bench/audit_cost.py MODEL TRACE [ARRAYS ...]
 
 It audits the trace, and then each ARRAYS. The target is 30 CPU seconds for SmolLM2-135M on 64 tokens; the exit status
-is 1 if an audit takes longer. Memory is the most that Python and NumPy hold at once, so the mapped files do not count.
-Watching it costs time, so that is a second run, which --no-memory leaves out.
+is 1 if an audit takes longer. Memory is the process's own (RssAnon), sampled 20 times a second. That leaves out the
+mapped files, whose pages the system drops when it needs room.
 """
 
 import argparse
+import re
+import resource
+import subprocess
 import sys
 import time
-import tracemalloc
 from pathlib import Path
-
-from parity.jobs.audit.run import audit_run
 
 TARGET_SECONDS = 30
 
 
-def peak_megabytes(trace: Path, arrays: Path | None, model: Path) -> float:
-    tracemalloc.start()
-    audit_run(trace, arrays, model)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    return peak / 1e6
+def children_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def measured(*arguments: str | Path) -> tuple[float, float, str]:
+    """CPU seconds, peak megabytes, and the report's last line."""
+    before, peak = children_seconds(), 0
+    command = [sys.executable, "-m", "parity", "audit", *arguments]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as audit:
+        while audit.poll() is None:
+            if found := re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{audit.pid}/status").read_text()):
+                peak = max(peak, int(found[1]))
+            time.sleep(0.05)
+        report = audit.stdout.read()
+    if audit.returncode not in (0, 1):
+        sys.exit(audit.returncode)
+    return children_seconds() - before, peak * 1024 / 1e6, report.splitlines()[-1]
 
 
 def main() -> int:
@@ -31,15 +43,10 @@ def main() -> int:
     parser.add_argument("model", type=Path)
     parser.add_argument("trace", type=Path)
     parser.add_argument("arrays", type=Path, nargs="*")
-    parser.add_argument("--no-memory", action="store_true")
     given, slowest = parser.parse_args(), 0.0
-    for arrays in (None, *given.arrays):
-        before = time.process_time()
-        audit = audit_run(given.trace, arrays, given.model)
-        seconds = time.process_time() - before
-        memory = "" if given.no_memory else f"{peak_megabytes(given.trace, arrays, given.model):>6.0f} MB"
-        counts = f"{audit.checked:>6} checked{len(audit.having('wrong')):>5} wrong"
-        print(f"{(arrays or given.trace).name:<32}{counts}{seconds:>7.1f} s{memory}", flush=True)
+    for files in ([given.trace], *([given.trace, it] for it in given.arrays)):
+        seconds, megabytes, outcome = measured(*files, "--model", given.model)
+        print(f"{files[-1].name:<40}{seconds:>6.1f} s{megabytes:>6.0f} MB  {outcome}", flush=True)
         slowest = max(slowest, seconds)
     return int(slowest > TARGET_SECONDS)
 

@@ -20,8 +20,9 @@ from parity.trace.moves import is_move
 
 LONGEST_SPAN = 96  # nodes; each fault costs a run of them all
 SHORT_SPAN = 2
-CLEARLY_BETTER = 2.5
+CLEARLY_BETTER, BEYOND_DOUBT = 2.5, 8
 MANY_TOKENS = 8
+USUAL_WORK = 500  # nodes times tokens; a search with more counts as several
 FRUITFUL = 0.25  # of a search: one that finds a fault counts for less
 AS_GOOD = 1.5
 NUDGE, FITTING_STEPS, LEAST_GAIN = 0.03, 8, 0.9
@@ -66,7 +67,8 @@ class CauseSearch:
         found = [it for fault, nodes in again if nodes and (it := trials.explanation(fault, nodes))]
         if not found and (search == "always" or (search == "a few times" and self._searches > 0)):
             found = list(trials.explanations(span.nodes))
-            self._searches -= 0 if search == "always" else FRUITFUL if found else 1
+            if search != "always":
+                self._searches -= max(1, len(span.nodes) * tokens / USUAL_WORK) * (FRUITFUL if found else 1)
         if not found:
             return None
         least = min(it.left for it in found)
@@ -133,8 +135,14 @@ class _Trials:
     def explanations(self, nodes: Sequence[Node]) -> Iterator[_Explanation]:
         """Those in later nodes first. A value is fitted only if no named fault fits, since it would fit then too."""
         seen = survey(self.run, nodes)
-        tried = (self.explanation(fault, group) for fault, have in seen.faults.items() for group in groups_of(have))
-        found = [it for it in tried if it]
+        by_op: dict[str, list[tuple[NodeFault, tuple[Node, ...]]]] = {}
+        for fault, have in seen.faults.items():
+            by_op.setdefault(have[0].op, []).extend((fault, group) for group in groups_of(have))
+        found: list[_Explanation] = []
+        for faults in sorted(by_op.values(), key=len):
+            found += [it for pair in faults if (it := self.explanation(*pair))]
+            if any(it.left * BEYOND_DOUBT < self.wrong.mean_error for it in found):
+                break
         if not found:
             fitted = (
                 self._fitted(*key[1:], group) for key, (_, have) in seen.settings.items() for group in groups_of(have)

@@ -83,12 +83,16 @@ class EngineJudge:
         tried: dict[Node, list[_Trial] | str] = {}
         with np.errstate(all="ignore"):
             # Layer by layer through all steps, so that each weight is decoded once.
-            for node in sorted(in_order, key=lambda it: -1 if it.layer is None else it.layer):
+            by_layer = sorted(in_order, key=lambda it: -1 if it.layer is None else it.layer)
+            for node in by_layer:
                 tried[node] = self._trials(self._span(node))
                 after_each(node.label)
-            # The suspects first, so that what is found in them is then tried on their like.
-            verdicts = {node: self._verdict(node, tried[node], True) for node in self._suspects(tried)}
-            return [verdicts.get(node) or self._verdict(node, tried[node], False) for node in in_order]
+            # The first misfit and the suspects go first, so that what is found in them is then tried on their like.
+            misfits = [node for node in in_order if not isinstance(tried[node], str) and not self._fitting(tried[node])]
+            suspects = self._suspects(tried)
+            turns = dict.fromkeys((*misfits[:1], *suspects, *by_layer))
+            verdicts = {node: self._verdict(node, tried[node], node in suspects) for node in turns}
+            return [verdicts[node] for node in in_order]
 
     def _span(self, node: Node) -> Span:
         return self._graph.span(node, self._arrays.matches)

@@ -80,7 +80,8 @@ class SettingSearch:
         error = _Error(self._recomputer, span, precision, found, twin, tokens)
         if wrong := error.by_its_bits():
             return wrong, ()
-        unseen, likely = [], {}
+        unseen = []
+        likely: dict[tuple[str, float, tuple[Node, ...]], tuple[Setting, float]] = {}  # with a first guess
         for (op, name, given), (setting, nodes) in error.survey.settings.items():
             for label in dict.fromkeys(it.label for it in nodes if setting.nudge):
                 group = tuple(it for it in nodes if it.label == label)
