@@ -123,7 +123,7 @@ def render_audit(audit: Audit, every: bool = False) -> Text:
     def block(lines: Lines) -> list[Text]:
         return [*labelled([(label, one_line(text)) for label, text in lines]), Text()]
 
-    parts, wrong = [], audit.having("wrong")
+    parts, wrong = [], [it.at_fault() for it in audit.having("wrong")]
     if wrong:
         parts += block(wrong_lines(wrong[0]))
     if wrong[1:]:
