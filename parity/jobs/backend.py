@@ -71,7 +71,8 @@ class GraphChecker:
         self._failed_ways: dict[int, Way] = {}  # by the id of a finding
         self.digests: dict[tuple[str, str], Digests] = defaultdict(dict)  # by kernel and build
         self.rows_checked: Counter[str] = Counter()
-        further = " ".join([suite.tensor_names, "vec_dot", *(it.build.label for it in backends)])
+        names = (name for it in backends for name in (it.build.label, *it.packed_buffers))
+        further = " ".join([suite.tensor_names, "vec_dot", *names])
         self.ops = [
             op for op in all_ops() if any(self._selection.may_take(f"{op}/{it}", further=further) for it in op.paths)
         ]
@@ -103,7 +104,7 @@ class GraphChecker:
         return self._selection.takes(subject.kernel.name, subject.build, case_name)
 
     def check(self, op: Op) -> list[Result]:
-        subjects = [BackendSubject(backend, op, path) for backend in self._backends for path in backend.paths(op)]
+        subjects = [subject for backend in self._backends for subject in backend.subjects(op)]
         tallies: dict[BackendSubject, Tally] = {}
         refusals: dict[BackendSubject, Counter[str]] = defaultdict(Counter)
         ran: Counter[BackendSubject] = Counter()
@@ -199,7 +200,7 @@ class GraphChecker:
                 apart = self._one_by_one(subject.backend, way.fusion, plain.output) if way.fusion else None
             except Declined as why:
                 if way.views and str(why) != UNSUPPORTED:
-                    self._without_views.add((subject.build, case.op.name, subject.path))
+                    self._without_views.add((subject.build, case.op.name, subject.buffer or subject.path))
                 if not isinstance(why, NoGraph):
                     self.leave_out(subject.build, f"some or all cases {way}, since {why}", case.op.name)
                 continue
@@ -219,7 +220,7 @@ class GraphChecker:
             yield from [Way(THREADS[0], fusion=fusion)] * bool(subject.backend.thread_setter)
             return
         ways = [Way(threads) for threads in THREADS if subject.backend.thread_setter]
-        if (subject.build, case.op.name, subject.path) not in self._without_views:
+        if (subject.build, case.op.name, subject.buffer or subject.path) not in self._without_views:
             ways.append(Way(views=True))
         kind = subject.kernel.name, subject.build, case.generated
         if self._effort.name != "quick" or ((case.probed or case.generated) and kind not in self._had_every_way):
@@ -234,7 +235,7 @@ class GraphChecker:
         last, got, fault = replace(fusion.followers[-1], name=fusion.head.name), fused.output, fused.fault
         if apart is None or (got is not None and not differing(got, apart).any()):
             return None, AS_ITS_PARTS
-        finding = fault and Finding("crashed", fusion.head, fault=fault, cause=fault.cause, detail=fault.what)
+        finding = Finding("crashed", fusion.head, fault=fault, cause=fault.cause, detail=fault.what) if fault else None
         if got is not None and (bound := fusion.missed(got)) and not fusion.missed(apart):
             bad = bound.outside(got) | unwritten(got)
             finding = Finding("wrong", last, output=got, bad=bad, ideal=bound.exact.astype(got.dtype))

@@ -28,7 +28,7 @@ from parity.judge.tally import Tally
 from parity.native.line_coverage import LineCoverage
 from parity.native.process import Worker
 from parity.native.targets import Runtime, isas
-from parity.ops import op_named
+from parity.ops import all_ops, op_named
 from parity.ops.base import PATHS, Case, Op, Reference, parse_reference
 from parity.ops.suite import Suite, tensors_for
 from parity.progress import Progress, no_progress
@@ -289,7 +289,10 @@ class Checker:
         backend = open_backend(name, Path(request.llama), request.timeout)
         results, graphs = self._check_graphs([backend])
         status = BuildStatus(name, backend.build.ran, backend.description)
-        kernels = [Kernel(it.kernel, op_named(it.op)) for it in results if it.verdict != "skipped"]
+        ran = {op_named(it.op) for it in results if it.verdict != "skipped"}
+        declined, kinds = {op_named(it.op) for it in results} - ran, {op.name for op in ran}
+        # A type that -k left out is not one that the device lacks.
+        kernels = [Kernel(str(op), op) for op in all_ops() if op.name in kinds and op not in declined]
         report = self.report(results, [status], kernels, [name] * bool(request.require))
         return replace(report, not_checked=tuple(graphs.not_checked))
 
@@ -299,7 +302,7 @@ class Checker:
         graphs, results = GraphChecker(backends, self.request, self.suite, self.oracle, effort), []
         for backend in backends:
             self._stack.enter_context(closing(backend))
-            others = sorted(backend.extra_buffers.keys() - PATHS.keys()) if backend.worker else ()
+            others = sorted(backend.extra_buffers.keys() - PATHS.keys()) if backend.is_cpu else ()
             graphs.leave_out(backend.build.label, "buffer types that parity does not know", *others)
         for done, op in enumerate(graphs.ops):
             self._progress(done, len(graphs.ops), f"{op}: graphs")

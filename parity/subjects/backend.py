@@ -1,9 +1,10 @@
 """A ggml device as a subject: its graph ops, run plainly, on threads, on views and in fused sequences."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,7 +15,7 @@ from parity.native.libm import probe_runtime_libm
 from parity.native.process import Crash, LoadError, Worker
 from parity.ops.base import GUARDED, Case, Fault, Layout, Op, Outcome
 from parity.ops.fusions import Fusion
-from parity.subjects.ggml import Declined, GgmlLibrary, GraphBuilder
+from parity.subjects.ggml import Declined, GgmlLibrary, GraphBuilder, matrix_of
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import EMULATION_SLOWDOWN
 from parity.subjects.signature import Call, Parameter
@@ -22,6 +23,8 @@ from parity.subjects.subject import Subject
 
 Device = TypeVar("Device")
 GRAPH_SLOWDOWN = 12  # times --timeout: a device compiles its shaders on first use
+# Some paths make a graph of one shape for each token, and more threads than cores spin at each of ggml's barriers.
+THREADED_GRAPHS = 2
 OUT_OF_TREE = "GGML_BACKEND_PATH"
 VULKAN_ADVICE = " ggml hides a Vulkan device that is no GPU unless GGML_VK_VISIBLE_DEVICES names it."
 
@@ -58,6 +61,15 @@ class Backend(GgmlLibrary):
     @cached_property
     def libm(self) -> dict[str, str]:
         return probe_runtime_libm(self.build.runtime)
+
+    @cached_property
+    def packed_buffers(self) -> tuple[str, ...]:
+        """A device's further buffer types for weights. The CPU's are paths."""
+        return () if self.is_cpu else tuple(self.extra_buffers)
+
+    def subjects(self, op: Op) -> list["BackendSubject"]:
+        buffers = self.packed_buffers if matrix_of(op) else ()
+        return [BackendSubject(self, op, path, buffer) for path in self.paths(op) for buffer in (None, *buffers)]
 
     def paths(self, op: Op) -> tuple[str, ...]:
         """An op's paths are the CPU's. Another device chooses its own, by the size of the whole case."""
@@ -119,6 +131,8 @@ class _Graphs:
     backend: Backend
     layout: Layout
     fusion: Fusion | None
+    buffer: str | None
+    numbers: Iterator[int] = field(default_factory=count)
 
     def call(self, path: str, case: Case) -> None:
         return None
@@ -129,6 +143,7 @@ class _Graphs:
             raise Declined("llama.cpp's own kernels for rearranged weights ignore the stride of x")
         if not self.backend.is_cpu and (why := case.op.cpu_only(case)):
             raise Declined(why)
+        path = self.buffer if self.buffer and matrix_of(case.op) else path
         followers, lines = (self.fusion.followers, self.fusion.lines) if self.fusion else ((), ())
         with GraphBuilder(self.backend, path, views) as builder:
             try:
@@ -146,7 +161,8 @@ class _Graphs:
             if views and not builder.has_views:
                 raise NoGraph
             graph = builder.finish(node, 0 if self.layout.cleared else self.layout.poison)
-            self.backend.set_threads(max(threads, self.layout.splits))
+            is_threaded = next(self.numbers) < THREADED_GRAPHS
+            self.backend.set_threads(max(threads, self.layout.splits if is_threaded else 1))
             return self.backend.result(graph, (case, *followers)[-1])
 
 
@@ -162,8 +178,10 @@ class BackendSubject(Subject):
 
     in_worker = False
 
-    def __init__(self, backend: Backend, op: Op, path: str) -> None:
-        name = f"{op}/{path}" if len(backend.paths(op)) > 1 else str(op)
+    def __init__(self, backend: Backend, op: Op, path: str, buffer: str | None = None) -> None:
+        """`buffer` is one of the backend's `packed_buffers`."""
+        name = f"{op}/{buffer or path}" if buffer or len(backend.paths(op)) > 1 else str(op)
+        self.buffer = buffer
         call = Call(name, tuple(Parameter(role, "q") for role in graph_roles(op)))
         self.kernel = Kernel(name, op, F32 if op.x_formats else None, call, in_c=False, on_device=not backend.is_cpu)
         self.backend, self.path, self.build, self.ran = backend, path, backend.build.label, backend.build.runtime.ran
@@ -177,7 +195,7 @@ class BackendSubject(Subject):
 
     def run(self, case: Case, layout: Layout = GUARDED, fusion: Fusion | None = None) -> Outcome:
         try:
-            output = case.op.through(_Graphs(self.backend, layout, fusion), self.path, case.written_out)
+            output = case.op.through(_Graphs(self.backend, layout, fusion, self.buffer), self.path, case.written_out)
         except Crash as crash:
             message = _last_words(crash)
             if layout.padded and crash.kind == "SIGABRT":  # most ops say only by an assertion that they take no views

@@ -145,10 +145,10 @@ def _may_be_a_view(op: Op, operand: Operand) -> bool:
     return operand.role == "x" or operand.format is None or operand.axes[0] == op.out.axes[0]
 
 
-def _is_weight(op: Op, operand: Operand) -> bool:
-    """What llama.cpp would load from a model: matrices, tables of rows, and a norm's weight and bias."""
-    is_table = operand.format is None and any(it.points_into == operand.axes[0] for it in op.operands)
-    return operand.role in (op.packs, "weight", "bias") or (is_table and not op.updates)
+def matrix_of(op: Op) -> str | None:
+    """The operand that llama.cpp would load from a model in the op's type: a product's weights, or a table of rows."""
+    indexed = {it.points_into for it in op.operands if not op.updates}
+    return op.packs or next((it.role for it in op.operands if it.format is None and it.axes[0] in indexed), None)
 
 
 class GraphBuilder(ExitStack):
@@ -209,8 +209,9 @@ class GraphBuilder(ExitStack):
         shape = (*lines, case.k) if lines and operand.axes == Op.out.axes else case.extents_of(operand)
         fmt, (length, *outer) = op.format_of(operand), [*reversed(shape), 1, 1, 1][:4]
         gap = VIEW_GAP if self._views and _may_be_a_view(op, operand) else 0
-        is_weight = role == op.packs if self._rearranges else _is_weight(op, operand)
-        if is_weight and not gap:
+        is_weight = role == matrix_of(op) or (role in ("weight", "bias") and not self._rearranges)
+        if is_weight and (self._rearranges or not gap):
+            gap = 0
             context = self._weights_context = self._weights_context or self._new_context()
         whole = self._api("ggml_new_tensor_4d", context, fmt.id, length + gap, *outer)
         if not gap:
