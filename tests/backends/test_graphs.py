@@ -164,8 +164,8 @@ def test_vulkan_runs_by_the_same_code(vulkan):
 
 def test_a_device_may_flush_subnormals_and_work_in_place(vulkan):
     report = parity.check(backend="Vulkan0", llama=vulkan, select="relu or clamp and not swiglu", timeout=30)
-    assert {it.kernel: it.cause for it in report.results if it.verdict != "exact"} == {"relu F32": "flush-to-zero"}
-    assert verdicts(report) == {"clamp F32": "exact", "relu F32": "approximate"}
+    relu = {it.kernel: it.cause for it in report.results}["relu F32"]  # Mesa 26 flushes them, and 22 does not
+    assert verdicts(report) == {"clamp F32": "exact", "relu F32": "approximate" if relu == "flush-to-zero" else "exact"}
 
 
 @pytest.mark.parametrize(
