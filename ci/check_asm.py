@@ -54,7 +54,7 @@ class Expected(Struct, forbid_unknown_fields=True):
         return self.dot if special is None else special
 
 
-PATTERNS = {name: convert(it.asm, Patterns, str_keys=True) for name, it in ARCHITECTURES.items()}
+PATTERNS = {name: convert(it.asm, Patterns, str_keys=True) for name, it in ARCHITECTURES.items() if it.asm}
 EXPECTED = {name: convert(it.asm, Expected) for name, it in isa_rows().items() if it.asm}
 
 
@@ -178,7 +178,8 @@ def main() -> int:
     if unknown := set(arguments.isas) - set(rows):
         parser.error(f"no row is called {', '.join(sorted(unknown))}; choose from {', '.join(rows)}")
     manifest = tomllib.loads((KERNELS / "kernels.toml").read_text())
-    kernels = {name: keys for table in manifest.values() if isinstance(table, dict) for name, keys in table.items()}
+    entries = (entry for table in manifest.values() if isinstance(table, dict) for entry in table.items())
+    kernels = {keys.get("symbol", name): keys for name, keys in entries}
     checked = failed = 0
     for isa in arguments.isas or rows:
         path = arguments.build / isa / LIBRARY

@@ -1,4 +1,4 @@
-/* The primitives of vector/types.h for AArch64 NEON, with or without the dot-product extension. */
+/* The primitives of vector/types.h for AArch64 NEON, with or without the dot-product and i8mm extensions. */
 #ifndef PARITY_SIMD_H
 #define PARITY_SIMD_H
 
@@ -11,6 +11,9 @@
 #define HAS_DOT4 1
 #else
 #define HAS_DOT4 0
+#endif
+#ifdef __ARM_FEATURE_MATMUL_INT8
+#define PAIRS_TOKENS 1
 #endif
 #define PANELS(max_code) (HAS_DOT4 ? 2 : 1)
 #define TOKEN_STEP(max_code) LANE_STEP
@@ -60,6 +63,24 @@ INLINE vi byte_pairs(vi w, const int8_t *x, int word) {
 }
 
 INLINE vi dot4(vi acc, vi w, const int8_t *x, int word) { return vpadalq_s16(acc, (int16x8_t)byte_pairs(w, x, word)); }
+#endif
+
+#ifdef PAIRS_TOKENS
+INLINE vi low_halves(vi a, vi b) { return (vi)vzip1q_s64((int64x2_t)a, (int64x2_t)b); }
+INLINE vi high_halves(vi a, vi b) { return (vi)vzip2q_s64((int64x2_t)a, (int64x2_t)b); }
+
+/* One smmla takes eight codes of two tokens and of two rows, and adds to their four dots: the first token's two, and
+ * then the second's. So lanes 0 and 1 are summed in one vector, and lanes 2 and 3 in another. */
+INLINE void add_strips_of_two(running_dot *first, running_dot *second, const vi w[8], const int8_t *x, const int8_t *y) {
+    int32x4_t low = low_halves(first->total, second->total), high = high_halves(first->total, second->total);
+    UNROLL for (int i = 0; i < 8; i += 2) {
+        vi from_x = load_vi(x + i / 4 * 16), from_y = load_vi(y + i / 4 * 16);
+        int8x16_t tokens = (int8x16_t)(i % 4 ? high_halves(from_x, from_y) : low_halves(from_x, from_y));
+        low = vmmlaq_s32(low, tokens, (int8x16_t)vzip1q_s32(w[i], w[i + 1]));
+        high = vmmlaq_s32(high, tokens, (int8x16_t)vzip2q_s32(w[i], w[i + 1]));
+    }
+    first->total = low_halves(low, high), second->total = high_halves(low, high);
+}
 #endif
 
 INLINE vi dot2(vi acc, vi a, vi b) {

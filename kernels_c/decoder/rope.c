@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "decoder/lanes.h"
+#include "decoder/x64_sines.h"
 
 enum { MOST_PAIRS = 64, COORDINATES = 4 };
 
@@ -92,8 +93,8 @@ static void next_rotations(const angles *it, const float *position, float *theta
         if (restarts) theta[coordinate] = position[coordinate];
         float angle = angle_of(it, first + i, theta[coordinate]);
         int lower = halves ? i : 2 * i, upper = halves ? i + by->count : lower + 1;
-        by->cosine[lower] = by->cosine[upper] = cosf(angle) * it->magnitude;
-        by->sine[upper] = sinf(angle) * it->magnitude;
+        by->cosine[lower] = by->cosine[upper] = X64_SINE(cosf)(angle) * it->magnitude;
+        by->sine[upper] = X64_SINE(sinf)(angle) * it->magnitude;
         by->sine[lower] = -by->sine[upper];
         for (int c = 0; c < COORDINATES; c++) theta[c] *= it->ratio;
     }

@@ -1,6 +1,7 @@
 /* tanhf, log1pf and erff as glibc computes them on x86-64. Before 2.41 it follows Sun's fdlibm in float32, and its
  * builds for other CPUs fuse multiplies and adds, which changes last bits. There we take the same steps unfused.
- * From 2.41 it rounds them correctly on every CPU. */
+ * From 2.41 it rounds them correctly on every CPU. WebAssembly has musl, which differs from both, and takes the
+ * older steps. */
 #ifndef PARITY_DECODER_X64_LIBM_H
 #define PARITY_DECODER_X64_LIBM_H
 
@@ -8,7 +9,7 @@
 
 #include "common/numbers.h"
 
-#if !defined(__x86_64__) && defined(__GLIBC__) && __GLIBC__ == 2 && __GLIBC_MINOR__ < 41
+#if defined(__wasm__) || (!defined(__x86_64__) && defined(__GLIBC__) && __GLIBC__ == 2 && __GLIBC_MINOR__ < 41)
 #define X64(function) unfused_##function
 #else
 #define X64(function) function

@@ -2,6 +2,7 @@
  * would: on a tile that is not configured, and on shapes that do not fit. */
 #include "simd.h"
 
+#if HAS_TILES
 /* The registers: one set for each thread, as in the CPU. */
 static _Thread_local uint8_t configuration[64];
 static _Thread_local uint8_t tiles[8][16][64];
@@ -49,3 +50,4 @@ void tile_dot(int sums, int left, int right) {
         store_vi(tiles[sums][r], sum);
     }
 }
+#endif

@@ -1,11 +1,17 @@
-/* The primitives of vector/types.h in plain C, with the `amx` build's lanes and signedness, for any CPU. */
+/* The primitives of vector/types.h in plain C, for any CPU. They have the `amx` build's signedness and, as its model,
+ * its lanes and tiles. With PARITY_PORT they have four lanes, which Clang turns into WebAssembly's SIMD. */
 #ifndef PARITY_SIMD_H
 #define PARITY_SIMD_H
 
+#ifdef PARITY_PORT
+#define LANES 4
+#define HAS_TILES 0
+#else
 #define LANES 16
+#define HAS_TILES 1
+#endif
 #define BYTE_BIAS 128
 #define HAS_DOT4 1
-#define HAS_TILES 1
 #define PANELS(max_code) 2
 #define TOKEN_STEP(max_code) 4
 #define LANE_STEP 8
@@ -64,8 +70,19 @@ MODEL vi look_up(bytes16 table, vi indices) {
 
 typedef uint16_t u16s __attribute__((vector_size(2 * LANES)));
 
-MODEL vi widen(bytes16 bytes, int part) { return (void)part, __builtin_convertvector((signed_bytes16)bytes, vi); }
-MODEL bytes16 narrow(const vi parts[PARTS]) { return __builtin_convertvector(parts[0], bytes16); }
+typedef int32_t all_parts __attribute__((vector_size(64)));
+
+MODEL vi widen(bytes16 bytes, int part) {
+    all_parts wide = __builtin_convertvector((signed_bytes16)bytes, all_parts);
+    return load_vi((const char *)&wide + part * VECTOR_BYTES);
+}
+
+MODEL bytes16 narrow(const vi parts[PARTS]) {
+    all_parts wide;
+    memcpy(&wide, parts, sizeof wide);
+    return __builtin_convertvector(wide, bytes16);
+}
+
 MODEL vi load_u16s(const void *p) { u16s v; memcpy(&v, p, sizeof v); return __builtin_convertvector(v, vi); }
 MODEL void store_u16s(void *p, vi v) { u16s low = __builtin_convertvector(v, u16s); memcpy(p, &low, sizeof low); }
 
@@ -83,7 +100,9 @@ MODEL int sum_bytes(bytes16 a, bytes16 b) {
     return sum;
 }
 
+#if HAS_TILES
 #include "portable/amx_model.h"
+#endif
 #include "vector/soft_halves.h"
 
 #endif

@@ -45,8 +45,16 @@ INLINE void add_tokens(strip_rule rule, const strip_weights *w, const strip *x, 
         UNROLL for (int p = 0; p < panels; p++)
             dots[t][p] = (running_dot){.total = rule.order == INTEGER_SUM ? (vi)sums[t * panels + p] : start};
     }
+#ifdef PAIRS_TOKENS
+    const int paired = count / 2 * 2;
+    UNROLL for (int t = 0; t < paired; t += 2)
+        UNROLL for (int p = 0; p < panels; p++)
+            add_strips_of_two(&dots[t][p], &dots[t + 1][p], w[p].codes, x[t].codes, x[t + 1].codes);
+#else
+    const int paired = 0;
+#endif
     UNROLL for (int i = 0; i < 8; i++)
-        UNROLL for (int t = 0; t < count; t++)
+        UNROLL for (int t = paired; t < count; t++)
             UNROLL for (int p = 0; p < panels; p++)
                 dots[t][p] = add_word(dots[t][p], w[p].codes[i], x[t * strips].codes, i, rule.max_code);
     UNROLL for (int t = 0; t < count; t++) {

@@ -8,6 +8,7 @@
  *   PANELS(max_code), TOKEN_STEP(max_code)    the panels and tokens that strip_tile.h multiplies at once. Panels
  *                  share each load of activations, and both give sums that do not wait for each other
  *   LANE_STEP      the tokens that lane_types.c multiplies at once
+ *   PAIRS_TOKENS   optional: it has add_strips_of_two(dot, other_dot, w[8], x, other_x), for all 8 words at once
  *   SPLAT_FLOAT    optional: a broadcast of a float, where that is quicker than one of an integer
  *   TO_DOUBLES     optional: widens half a vector of floats, where GCC would do so in pieces
  * and these after it. In a dot product a lane of `w` is one word of four codes, and `x` is words that all

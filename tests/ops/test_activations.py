@@ -159,4 +159,4 @@ def test_the_unfused_functions_are_those_of_x86_64(tmp_path):
     command = [*host_compiler(), *FLAGS, f"-I{KERNELS}", HERE / "activations_libm.c", "-lm", "-o", tmp_path / "count"]
     subprocess.run(command, check=True)
     tried, *unlike = map(int, subprocess.check_output([tmp_path / "count", "1009"]).split())
-    assert (tried, unlike) == (2**32 // 1009 + 1, [0, 0, 0])
+    assert (tried, unlike) == (2**32 // 1009 + 1, [0, 0, 0, 0])
