@@ -2,7 +2,7 @@
 # Everything that one machine can check, from a clean checkout. Needs Debian or Ubuntu, and micromamba.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-ci/install.sh
+ci/install.sh --ports
 tools=${XDG_CACHE_HOME:-$HOME/.cache}/parity/conda-b9222
 if [ ! -x "$tools/bin/actionlint" ]; then
   micromamba create --yes --quiet --prefix "$tools" --override-channels --channel conda-forge 'llama.cpp=9222=cpu*' actionlint
@@ -14,6 +14,8 @@ make lint
 make asm
 runnable=$(.venv/bin/python ci/matrix.py runnable)
 make llamacpp-parity-full REQUIRE="$runnable"
+# Our RISC-V build has no vector instructions, so one vector length says all.
+.venv/bin/parity check --isa rv64gcv-128,wasm --require rv64gcv-128,wasm --effort quick
 # For the tests of `parity.capture`. With PyTorch's CPU index in PIP_EXTRA_INDEX_URL, pip fetches no CUDA libraries.
 .venv/bin/python -m pip install --quiet --editable '.[transformers]' torch==2.13.0
 make test REQUIRE="$runnable"

@@ -1,9 +1,13 @@
 #!/usr/bin/env bash
 # Installs, on Debian or Ubuntu, what builds and emulates the other architectures, and any packages named.
-#   ci/install.sh [--cxx] [PACKAGE...]    --cxx adds their C++ compilers, which `make reference` needs
+#   ci/install.sh [--cxx | --ports] [PACKAGE...]
+# --cxx adds their C++ compilers, which `make reference` needs, and --ports the compilers for RISC-V and WebAssembly.
 set -euo pipefail
 keys=cross_packages
-if [ "${1:-}" = --cxx ]; then keys+='|cross_cxx_package'; shift; fi
+case ${1:-} in
+  --cxx) keys+='|cross_cxx_package'; shift ;;
+  --ports) keys+='|port_packages'; shift ;;
+esac
 # With awk, since neither Python nor make need be here yet.
 packages=$(awk -v host="[architecture.$(uname -m)]" -v keys="^($keys)\$" '
   /^\[/ { is_foreign = $1 != host }

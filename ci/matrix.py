@@ -11,7 +11,7 @@ import sys
 
 from parity.native.targets import ARCHITECTURES, Isa, isa_rows, isas
 
-RUNNERS = {name: it.ci_runner for name, it in ARCHITECTURES.items()}
+RUNNERS = {name: it.ci_runner for name, it in ARCHITECTURES.items() if it.ci_runner}
 
 
 def can_run(isa: Isa) -> bool:

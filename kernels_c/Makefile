@@ -1,6 +1,7 @@
 # Builds $(BUILD)/<isa>/libparity_kernels.so for the ISAs of targets.toml.
 #   make                 every ISA whose compiler is here       CC=clang       also for the other architecture
 #   make avx2 neon       those ISAs, or an error                WERROR=1       warnings are errors
+#   make rv64gcv wasm    the ports, which are built only when named
 #   make dispatch        one library that holds the host's ISAs and chooses as it runs, shared and static
 #   make install [ISA=avx2] [PREFIX=/usr/local] [DESTDIR=]      EXTRA_CFLAGS=  goes last
 
@@ -12,8 +13,10 @@ LIBRARY := libparity_kernels.so
 # One pass turns the table into assignments of a word each, such as `ISAS+=avx2` and `isa.avx2.flags+=-mf16c`.
 READ_TABLE := { sub(/\#.*/, ""); is_heading = /^\[/; gsub(/\[|\]|",?/, " ") } \
     is_heading { entry = $$1; if (entry ~ /^isa\./) print "ISAS+=" substr(entry, 5) } \
+    is_heading && sub(/^port\./, "isa.", entry) { print "PORTS+=" substr(entry, 5) } \
     $$1 ~ /^(title|arch|sources|flags|features|needs_tiles|model|triple)$$/ { for (i = 3; i <= NF; i++) print entry "." $$1 "+=" $$i }
 ISAS :=
+PORTS :=
 $(foreach assignment,$(shell awk '$(READ_TABLE)' targets.toml),$(eval $(assignment)))
 
 HOST_ARCH := $(subst arm64,aarch64,$(shell uname -m))
@@ -24,7 +27,9 @@ folders = common ref decoder $(isa.$1.sources)
 files = $(sort $(wildcard $(addsuffix /*.$2,$(call folders,$1))))
 is_foreign = $(filter-out $(HOST_ARCH),$(isa.$1.arch))
 triple = $(architecture.$(isa.$1.arch).triple)
-cross_compiler = $(if $(CC_IS_CLANG),$(CC) --target=$(call triple,$1),$(call triple,$1)-gcc)
+is_module = $(filter wasm32,$(isa.$1.arch))
+clang = $(if $(CC_IS_CLANG),$(CC),$(if $(call is_module,$1),clang))
+cross_compiler = $(if $(call clang,$1),$(call clang,$1) --target=$(call triple,$1),$(call triple,$1)-gcc)
 compiler = $(if $(call is_foreign,$1),$(call cross_compiler,$1),$(CC)) $(isa.$1.flags)
 
 # The compiler's own vectorizer stays off: `_ref` must be scalar, and GCC 12.2 gets Q5_0 loops wrong for VNNI.
@@ -47,12 +52,13 @@ MODELS := $(foreach isa,$(ISAS),$(isa.$(isa).model))
 DISPATCHED := $(foreach isa,$(filter-out $(MODELS),$(ISAS)),$(if $(call is_foreign,$(isa)),,$(isa)))
 optional = $(patsubst optional-scalar,scalar,$(addprefix optional-,$1))
 OPTIONAL := $(addprefix optional-,$(ISAS))
-.PHONY: all dispatch install $(ISAS) $(OPTIONAL)
+PORTED := $(foreach port,$(PORTS),$(if $(isa.$(port).sources),$(port)))
+.PHONY: all dispatch install $(ISAS) $(PORTED) $(OPTIONAL)
 
 all: $(call optional,$(ISAS))
 
-$(ISAS):
-	@$(call settings,$@) sh scripts/build_isa.sh required $(call files,$@,[ch])
+$(ISAS) $(PORTED):
+	@$(call settings,$@) sh scripts/$(if $(call is_module,$@),build_module.sh,build_isa.sh required) $(call files,$@,[ch])
 
 $(OPTIONAL): optional-%:
 	@$(call settings,$*) sh scripts/build_isa.sh optional $(call files,$*,[ch])

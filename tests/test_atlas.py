@@ -14,8 +14,11 @@ def test_finds_the_miscompiled_q5_0_dot():
     outliers = {
         entry["op"]: [it["references"] for it in entry["outliers"] if not it["excuse"]] for entry in run.json["entries"]
     }
-    assert outliers == {"matmul Q5_0": [["zen4/generic"]], "matmul Q8_0": []}
-    assert "outside the bound: matmul Q5_0 in zen4 (generic)" in run.out
+    with_i8mm = ("neon-i8mm", "sve-128", "sve-256")
+    wrong = [f"{build}/{path}" for path in ("vec_dot", "batch") for build in with_i8mm]
+    wrong += [f"{build}/generic" for build in ("zen4", *with_i8mm)]
+    assert outliers == {"matmul Q5_0": [wrong], "matmul Q8_0": []}
+    assert "outside the bound: matmul Q5_0 in neon-i8mm, sve-128, sve-256 (vec_dot, batch); zen4, " in run.out
 
 
 def test_x86_has_five_classes_of_q4_0_dot():
@@ -30,9 +33,15 @@ def test_x86_has_five_classes_of_q4_0_dot():
         {"piledriver"},
         {"haswell", "skylakex", "zen4"},
         {"neon"},
-        {"neon-dotprod"},
+        {"neon-dotprod", "neon-i8mm"},
+        {"sve-128"},
+        {"sve-256"},
     ]
-    assert all(0 < it.largest_difference < 1e-5 and it.share_differing > 0.3 for it in entry.classes[1:])
+    # The two-row dot is x64's sum with the scales multiplied first, and those products are nearly always exact.
+    (two_rows,) = (it for it in entry.classes if "neon-i8mm/two_rows" in it.references)
+    assert 0 < two_rows.share_differing < 0.05
+    others = [it for it in entry.classes[1:] if it != two_rows]
+    assert all(0 < it.largest_difference < 1e-5 and it.share_differing > 0.3 for it in others)
 
 
 def test_a_users_build(conda_llama):

@@ -9,6 +9,7 @@ import pytest
 import parity
 from parity.native.libm import probe_libm
 from parity.ops import all_ops
+from parity.ops.matmul.orders.builds import is_miscompiled
 from parity.ops.suite import Suite
 from parity.reference.dump import EMBEDDED_DUMP, read_dump, write_dump
 from parity.reference.oracle import embedded_dump
@@ -22,13 +23,21 @@ needs_the_dumps_libm = pytest.mark.skipif(
 )
 
 
+def has_a_known_fault(build, case):
+    """The two that docs/references.md names."""
+    floats = {"sve-128": 4, "sve-256": 8}.get(build, 1)
+    overruns = case.op.name == "ssm_scan" and case.settings["decay"] and case.k % floats
+    return overruns or (case.op.name == "flash_attn" and is_miscompiled(build, case.op.format, case.k))
+
+
 @pytest.mark.parametrize("op", [op for op in all_ops() if op.family in ("Decoder ops", "Attention")], ids=str)
 def test_every_llama_build_is_within_the_rounding_bound(op):
     for case in Suite().cases(op):
-        outputs = {it for it in embedded_dump().outputs_for(case).values() if it.is_whole}
+        outputs = {by: it for by, it in embedded_dump().outputs_for(case).items() if it.is_whole}
         with np.errstate(all="ignore"):
-            verdicts = {op.arithmetic(case).judge(stored.values(case)).verdict for stored in outputs}
-        assert verdicts == {"rounding"} or not outputs, case.name
+            verdicts = {it: op.arithmetic(case).judge(it.values(case)).verdict for it in set(outputs.values())}
+        for (build, _), stored in outputs.items():
+            assert verdicts[stored] == ("wrong" if has_a_known_fault(build, case) else "rounding"), (build, case.name)
 
 
 @needs_the_dumps_libm

@@ -62,7 +62,8 @@ def test_any_build_can_be_named_without_llama(model, against, verdict):
         return matmul_order("neon-dotprod", "vec_dot", Q8_0)(Q8_0, w, x)
 
     (result,) = parity.check_function(kernel, matmul="Q8_0", x="Q8_0", model=model, against=against).results
-    assert (result.verdict, result.source, result.matches) == (verdict, "order", ("neon-dotprod/vec_dot",))
+    assert (result.verdict, result.source) == (verdict, "order")
+    assert result.matches == ("neon-dotprod/vec_dot", "neon-i8mm/vec_dot")
 
 
 def test_unquantized_matrices_need_no_llama(tmp_path):

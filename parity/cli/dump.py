@@ -9,6 +9,7 @@ from parity.cli import shared
 from parity.cli.shared import show
 from parity.inputs.model import open_model
 from parity.ops.suite import Suite
+from parity.reference.dump import read_dump
 from parity.reference.llama import find_llama
 from parity.reference.record import record_to_file
 from parity.report.dump_views import dump_json, render_dump
@@ -24,14 +25,16 @@ def dump(
         Path | None, Option(help="An install prefix, build tree or library folder. Default: the one installed.")
     ] = None,
     builds: Annotated[list[str] | None, Option(help="A comma list, or all. Default: one of each known class.")] = None,
+    extend: Annotated[Path | None, Option(help="A dump to start from. Only what it lacks is recorded.")] = None,
     select: shared.Select = "",
     json_file: shared.JsonFile = None,
 ) -> None:
     """Record what a real llama.cpp gives for every case."""
-    outputs = Outputs(json_file, spare=[model, output])
+    outputs = Outputs(json_file, spare=[model, output, extend])
     llama = shared.llama_or_installed(llama)
     suite = Suite(open_model(model) if model else None)
+    found, earlier = find_llama(llama), read_dump(extend) if extend else None
     with progress_bar() as progress:
-        recorded = record_to_file(output, find_llama(llama), suite, comma_list(builds), Selection(select), progress)
+        recorded = record_to_file(output, found, suite, comma_list(builds), Selection(select), progress, earlier)
     show(render_dump(recorded))
     outputs.write("dump", dump_json(recorded))

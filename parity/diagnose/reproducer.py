@@ -178,6 +178,8 @@ def _file_stem(result: Result) -> str:
 
 def save_reproducer(finding: Finding, subject: NativeSubject, result: Result, folder: Path) -> Path:
     library, runtime, stem = subject.library, subject.library.build.runtime, _file_stem(result)
+    if runtime.module:
+        raise ParityError("it is a C program, which cannot load a WebAssembly module")
     plan, steps = Invocation(library, subject.kernel, finding.case, finding.layout), []
     with suppress(Crash):  # a size query that crashes is then the last step
         steps = [*plan.add_workspaces().packing, plan.calls()]

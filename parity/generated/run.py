@@ -9,6 +9,7 @@ from itertools import takewhile
 from threading import Lock
 
 from parity.generated.plan import Draw, Pools
+from parity.native.process import OutOfAddresses
 from parity.ops.base import GUARDED, Case, Fault, Outcome, Pool
 from parity.ops.base.pool import Folded
 from parity.subjects.subject import Subject
@@ -52,7 +53,11 @@ def run_generated(subject: Subject, pools: Pools, draws: Sequence[Draw], goes_on
                 return False
             if draw.is_large and math.prod(draw.sizes.values()) >= HUGE:
                 subject.release()
-            outcome = subject.run(pool.case, draw.layout)
+            try:
+                outcome = subject.run(pool.case, draw.layout)
+            except OutOfAddresses:  # it is not counted, so the report's largest sizes show what did run
+                subject.release()
+                continue
             runs.note(pool.case)
             if outcome.fault:
                 runs.fault = draw, pool, outcome.fault

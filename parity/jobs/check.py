@@ -27,7 +27,7 @@ from parity.judge.result import BuildStatus, NotChecked, Report, Result, SourceL
 from parity.judge.tally import Tally
 from parity.native.line_coverage import LineCoverage
 from parity.native.process import Worker
-from parity.native.targets import Runtime, isas
+from parity.native.targets import Runtime, all_rows
 from parity.ops import all_ops, op_named
 from parity.ops.base import PATHS, Case, Op, Reference, parse_reference
 from parity.ops.suite import Suite, tensors_for
@@ -95,7 +95,7 @@ class Checker:
     @cached_property
     def kernels(self) -> list[Kernel]:
         """Those that -k may select a case of."""
-        further = " ".join([self.suite.tensor_names, *self.lineup.labels])
+        further = " ".join([self.suite.tensor_names, *self.lineup.choices])
         return [it for it in self.lineup.kernels if self.selection.may_take(it.name, str(it.op), further=further)]
 
     @cached_property
@@ -175,7 +175,7 @@ class Checker:
     @cached_property
     def _best_build(self) -> str | None:
         labels = self.lineup.known(self.request.isa, "--isa") or self.lineup.labels
-        return next((label for label in reversed(labels) if isas()[label].is_native), None)
+        return next((label for label in reversed(labels) if all_rows()[label].is_native), None)
 
     def _generate(self, pools: Pools, tallies: Sequence[Tally]) -> dict[Tally, Draw]:
         op, plans, started = pools.op, {}, {}
@@ -265,7 +265,7 @@ class Checker:
         for their_results, rows_checked in map(next, others):
             results += their_results
             self._rows_checked |= rows_checked
-        places = {name: place for place, name in enumerate([*(it.name for it in kernels), *lineup.labels])}
+        places = {name: place for place, name in enumerate([*(it.name for it in kernels), *lineup.choices])}
         results.sort(key=lambda result: (places[result.kernel], places[result.build]))
         gaps: list[NotChecked] = []
         if lineup.is_ggml:

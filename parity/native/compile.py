@@ -17,10 +17,19 @@ import cffi
 from parity.errors import ParityError
 from parity.files import whole_or_nothing
 from parity.locate import IS_CHECKOUT, KERNELS, ROOT, cache_dir
-from parity.native.targets import HOST_ARCH, Runtime, Unavailable, compiler_packages, install_line, isa_rows
+from parity.native.targets import (
+    HOST_ARCH,
+    WASM,
+    Runtime,
+    Unavailable,
+    compiler_packages,
+    install_line,
+    isa_rows,
+    port_entries,
+)
 
 HERE = Path(__file__).parent
-LIBRARY_NAME = "libparity_kernels.so"
+LIBRARY_NAME, MODULE_NAME = "libparity_kernels.so", "parity_kernels.wasm"
 MAKE_SETTINGS = ("CC", "EXTRA_CFLAGS", "WERROR")  # what kernels_c/Makefile reads from the environment
 LEAST_ROOM = 1 << 20
 
@@ -103,7 +112,7 @@ def _is_full(folder: Path, complaint: str) -> bool:
 @cache
 def kernel_library(row: str) -> Path:
     """Our library for one row of the ISA table. Make decides whether it is stale, and replaces it whole."""
-    arch = isa_rows()[row].arch
+    arch = (isa_rows() | port_entries())[row].arch
     host_compiler()
     _compiler(arch)
     if not shutil.which("make"):
@@ -124,7 +133,7 @@ def kernel_library(row: str) -> Path:
                 lacks_headers = arch != HOST_ARCH or re.search(r"\.h\b", refusal[1])
                 raise Unavailable(refusal[1], *(compiler_packages(arch) if lacks_headers else ())) from None
             raise
-    return folder / row / LIBRARY_NAME
+    return folder / row / (MODULE_NAME if arch == WASM else LIBRARY_NAME)
 
 
 def _compiled(sources: tuple[Path, ...], arch: str, *flags: str) -> Path:

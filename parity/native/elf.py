@@ -1,7 +1,8 @@
-"""What a shared library says about itself, read without loading it."""
+"""What a shared library or a WebAssembly module says about itself, read without loading it."""
 
+import hashlib
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from elftools.common.exceptions import ELFError
@@ -11,7 +12,9 @@ from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import SymbolTableSection
 
 from parity.errors import ParityError
-from parity.native.targets import ARCHITECTURES
+from parity.native.targets import ARCHITECTURES, WASM
+from parity.native.wasm_file import MAGIC, exported_functions
+from parity.words import listed
 
 
 @dataclass(frozen=True)
@@ -38,13 +41,17 @@ def read_elf(path: Path) -> Elf:
 @lru_cache(maxsize=64)
 def _read(path: Path, *_version: int) -> Elf:
     with path.open("rb") as file:
+        if file.read(len(MAGIC)) == MAGIC:
+            return Elf(WASM, exported_functions(path), (), (), "unknown")
         elf = ELFFile(file)
         table, dynamic, comment = (elf.get_section_by_name(name) for name in (".dynsym", ".dynamic", ".comment"))
         if not (isinstance(table, SymbolTableSection) and isinstance(dynamic, DynamicSection)):
             raise ELFError("it has no dynamic symbols")
         if not (arch := next((name for name, it in ARCHITECTURES.items() if it.elf_machine == elf["e_machine"]), "")):
-            known = " and ".join(it.title for it in ARCHITECTURES.values())
+            known = listed([it.title for it in ARCHITECTURES.values()], "and")
             raise ParityError(f"{path} is built for {elf.get_machine_arch()}; only {known} can be run.")
+        if elf.elfclass != 64:
+            raise ParityError(f"{path} is a 32-bit library for {ARCHITECTURES[arch].title}; only 64 bits can be run.")
         # By section, since assembly often leaves its functions without a type.
         code = {at for at, section in enumerate(elf.iter_sections()) if section["sh_flags"] & SH_FLAGS.SHF_EXECINSTR}
         functions, imports = [], []
@@ -61,3 +68,11 @@ def _read(path: Path, *_version: int) -> Elf:
             needed=tuple(tag.needed for tag in dynamic.iter_tags("DT_NEEDED")),  # type: ignore[attr-defined]
             compiler="; ".join(filter(None, notes)) or "unknown",
         )
+
+
+@cache
+def code_digest(path: Path) -> str:
+    """Equal for two builds of the same code, whose files still differ in the folders that their messages name."""
+    with path.open("rb") as file:
+        code = (it.data() for it in ELFFile(file).iter_sections() if it["sh_flags"] & SH_FLAGS.SHF_EXECINSTR)
+        return hashlib.sha256(b"".join(code)).hexdigest()

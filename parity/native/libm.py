@@ -26,6 +26,7 @@ _ARGUMENTS: dict[str, tuple[Array, ...]] = {
 }
 _UP_TO_8 = ((_COUNT * 2047 - 2**22) / 2**19,)
 PROBE_ARGUMENTS = {name: _ARGUMENTS.get(name, _UP_TO_8) for op in OPS.values() for name in op.libm}
+LINKED_IN = "linked in"  # a WebAssembly module has a copy of its own, which no probe can reach
 
 
 def probe_hash(results: Floats) -> str:
@@ -41,6 +42,8 @@ def probe_libm() -> dict[str, str]:
 @cache
 def probe_runtime_libm(runtime: Runtime) -> dict[str, str]:
     """The same for a runtime's workers. It takes one of its own, since another thread may be using the others."""
+    if runtime.module:
+        return dict.fromkeys(PROBE_ARGUMENTS, LINKED_IN)
     if not runtime.qemu_cpu:
         return probe_libm()
     with Worker(runtime) as worker:
@@ -55,4 +58,6 @@ def probe_runtime_libm(runtime: Runtime) -> dict[str, str]:
 def libm_gap(functions: Sequence[str], ours: Mapping[str, str], theirs: Mapping[str, str]) -> str | None:
     """Why bits that depend on these functions cannot be compared, if the two probes differ."""
     unlike = [name for name in functions if ours[name] != theirs.get(name)]
+    if unlike and ours[unlike[0]] == LINKED_IN:
+        return f"a WebAssembly module brings its own {', '.join(unlike)}, which may not round as the reference's libm"
     return f"this host's libm differs from the reference's in {', '.join(unlike)}" if unlike else None

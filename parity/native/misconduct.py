@@ -4,11 +4,12 @@ FLOAT_MODES = {1: "flush-to-zero on", 2: "another rounding direction", 3: "flush
 CALLEE_SAVED = {
     "x86_64": ("rbx", "rbp", "r12", "r13", "r14", "r15"),
     "aarch64": (*(f"x{number}" for number in range(19, 30)), *(f"d{number}" for number in range(8, 16))),
+    "riscv64": tuple(f"{bank}{number}" for bank in ("s", "fs") for number in range(12)),
 }
 LEFT_STATES = {
-    1 << 19: "left MMX state on (no emms)",
-    1 << 20: "left values on the x87 stack",
-    1 << 21: "left the direction flag set",
+    1 << 24: "left MMX state on (no emms)",
+    1 << 25: "left values on the x87 stack",
+    1 << 26: "left the direction flag set",
 }
 
 

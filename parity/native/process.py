@@ -77,6 +77,10 @@ class LoadError(Exception):
     """dlopen refused a library."""
 
 
+class OutOfAddresses(MemoryError):
+    """The buffers do not fit into the 4 GiB of a WebAssembly module."""
+
+
 @dataclass(frozen=True)
 class Region:
     """Memory that both processes see. In the worker it lies between two guards."""
@@ -107,6 +111,8 @@ def _nameless_file() -> BinaryIO:
 
 
 def _command(runtime: Runtime) -> list[str]:
+    if runtime.module:
+        return [sys.executable, "-P", "-m", "parity.native.wasm_worker", str(runtime.module)]
     calls = str(helper_library(*CALLS_SOURCES, arch=runtime.arch))
     if not runtime.qemu_cpu:
         cffi_folder = Path(_cffi_backend.__file__).parent
@@ -296,6 +302,8 @@ class Worker:
             self._shared_bytes += mapped
             os.ftruncate(descriptor, self._shared_bytes)
             address = self.call(self._mmap, 0, mapped, 0, mmap.MAP_SHARED, descriptor, offset) + GUARD_BYTES
+            if address < GUARD_BYTES and self.runtime.module:
+                raise OutOfAddresses(f"A WebAssembly module has no room for another {size:,} bytes")
             if self.call(self._mprotect, address, size, mmap.PROT_READ | mmap.PROT_WRITE, returns="i"):
                 raise MemoryError(f"The worker could not map {size} bytes")
             memory = mmap.mmap(descriptor, size, offset=offset + GUARD_BYTES)

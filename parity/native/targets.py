@@ -5,26 +5,31 @@ import shutil
 import tomllib
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct, convert
+from msgspec.structs import replace
 
 from parity.locate import KERNELS
 
-Ran = Literal["native", "qemu", "modelled"]
+Ran = Literal["native", "qemu", "modelled", "wasmtime"]
+WASM = "wasm32"
 HOST_ARCH = {"arm64": "aarch64", "AMD64": "x86_64"}.get(platform.machine(), platform.machine())
 ASK_FOR_TILES = (158, 0x1023, 18)  # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA), which Linux wants before AMX
 
 
 class Architecture(Struct, frozen=True, forbid_unknown_fields=True):
     title: str
-    elf_machine: str
     triple: str
-    cross_packages: tuple[str, ...]
-    cross_cxx_package: str
-    ci_runner: str
-    asm: dict[str, object]  # ci/check_asm.py validates these, here and in an Isa
+    cross_packages: tuple[str, ...] = ()
+    port_packages: tuple[str, ...] = ()
+    elf_machine: str = ""
+    cross_cxx_package: str = ""
+    ci_runner: str = ""
+    default_port: str = ""
+    asm: dict[str, object] | None = None  # ci/check_asm.py validates these, here and in an Isa
     llama_cmake: str = ""
     llama_folder: str = ""
 
@@ -40,15 +45,20 @@ class Runtime:
     arch: str = HOST_ARCH
     qemu_cpu: str | None = None
     traps: bool = False  # instructions that the CPU lacks are trapped and modelled
+    module: Path | None = None  # a WebAssembly worker lives in its module's memory, so it serves no other
 
     @property
     def ran(self) -> Ran:
+        if self.module:
+            return "wasmtime"
         if self.qemu_cpu:
             return "qemu"
         return "modelled" if self.traps else "native"
 
     @property
     def compiler(self) -> str:
+        if self.arch == WASM:
+            return "clang"
         return "cc" if self.arch == HOST_ARCH else f"{ARCHITECTURES[self.arch].triple}-gcc"
 
     @property
@@ -80,7 +90,8 @@ def host_has_tiles() -> bool:
 
 
 def compiler_packages(arch: str) -> tuple[str, ...]:
-    return ("build-essential",) if arch == HOST_ARCH else ARCHITECTURES[arch].cross_packages
+    target = ARCHITECTURES[arch]
+    return ("build-essential",) if arch == HOST_ARCH else target.cross_packages + target.port_packages
 
 
 def emulated(arch: str, qemu_cpu: str = "max") -> Runtime:
@@ -93,6 +104,12 @@ def emulated(arch: str, qemu_cpu: str = "max") -> Runtime:
     return runtime
 
 
+def in_wasmtime(module: Path) -> Runtime:
+    if not find_spec("wasmtime"):
+        raise Unavailable("needs wasmtime, which the `wasm` extra adds; run: pip install wasmtime")
+    return Runtime(WASM, module=module)
+
+
 def trapping() -> Runtime:
     """The trap handler models what AVX-512 CPUs have gained since Skylake, so it needs that much."""
     if "avx512bw" not in host_features():
@@ -103,7 +120,7 @@ def trapping() -> Runtime:
 class Isa(Struct, frozen=True, forbid_unknown_fields=True):
     name: str
     title: str
-    sources: tuple[str, ...]
+    sources: tuple[str, ...] = ()
     arch: str = HOST_ARCH
     flags: str = ""
     features: frozenset[str] = frozenset()
@@ -113,10 +130,26 @@ class Isa(Struct, frozen=True, forbid_unknown_fields=True):
     peers: tuple[str, ...] = ()
     llama_cmake: str = ""
     asm: dict[str, object] | None = None
+    vector_lengths: tuple[int, ...] = ()
+    length_file: str = ""
+    bits: int = 0  # the one of those lengths at which this row runs
+
+    @property
+    def entry(self) -> str:
+        """Its name in the table, and so to Make."""
+        return self.name.removesuffix(f"-{self.bits}")
+
+    @property
+    def at_each_length(self) -> list["Isa"]:
+        cpu, lengths = self.qemu_cpu or "", () if self.bits else self.vector_lengths
+        rows = [replace(self, name=f"{self.name}-{it}", qemu_cpu=cpu.format(bits=it), bits=it) for it in lengths]
+        return rows or [self]
 
     @property
     def is_native(self) -> bool:
-        return self.arch == HOST_ARCH and self.features <= host_features()
+        if self.arch != HOST_ARCH or not self.features <= host_features():
+            return False
+        return not self.bits or (bool(self.length_file) and 8 * int(Path(self.length_file).read_text()) == self.bits)
 
     def runtime(self) -> Runtime:
         if self.is_native:
@@ -130,6 +163,39 @@ class Isa(Struct, frozen=True, forbid_unknown_fields=True):
 @cache
 def isa_rows() -> dict[str, Isa]:
     return {name: convert({"name": name, **keys}, Isa) for name, keys in _TABLE["isa"].items()}
+
+
+@cache
+def port_entries() -> dict[str, Isa]:
+    return {name: convert({"name": name, **keys}, Isa) for name, keys in _TABLE["port"].items()}
+
+
+@cache
+def ports() -> dict[str, Isa]:
+    """A row for each port and vector length."""
+    return {row.name: row for port in port_entries().values() for row in port.at_each_length}
+
+
+def all_rows() -> dict[str, Isa]:
+    return isa_rows() | ports()
+
+
+def build_labels(label: str, arch: str | None = None) -> list[str]:
+    """The builds that one library is: `sve` is `sve-128` and `sve-256`, and RISC-V has two under any label."""
+    if label in ports() or (label in isa_rows() and arch is None):
+        return [label]
+    port = port_entries().get(label)
+    if arch and not (port and port.arch == arch):
+        port = port_entries().get(ARCHITECTURES[arch].default_port)
+    return [f"{label}-{bits}" for bits in (port.vector_lengths if port else ())] or [label]
+
+
+def row_for(label: str, arch: str) -> Isa | None:
+    """The row that says how a library of that label runs."""
+    if (named := all_rows().get(label)) and named.arch == arch:
+        return named
+    defaults = [row for row in ports().values() if row.entry == ARCHITECTURES[arch].default_port]
+    return next((row for row in defaults if label.endswith(f"-{row.bits}")), next(iter(defaults), None))
 
 
 def isas() -> dict[str, Isa]:

@@ -17,7 +17,7 @@ from filelock import FileLock
 
 from parity.errors import ParityError, nearest
 from parity.native.children import Ended, ProcessGroup, raise_on_endings
-from parity.native.targets import ARCHITECTURES, HOST_ARCH, best_isa, host_features, isas
+from parity.native.targets import ARCHITECTURES, HOST_ARCH, best_isa, host_features, isas, port_entries
 from parity.reference.pin import PACKAGE as PACKAGE
 from parity.reference.pin import PINNED_VERSION as PINNED_VERSION
 from parity.reference.pin import reference_folder as reference_folder
@@ -38,7 +38,9 @@ class Part(NamedTuple):
 
 
 PARTS = {it.llama_folder: Part(arch, it.llama_cmake, True) for arch, it in ARCHITECTURES.items() if it.llama_cmake}
-PARTS |= {name: Part(it.arch, it.llama_cmake, False) for name, it in isas().items() if it.llama_cmake}
+PARTS |= {
+    name: Part(it.arch, it.llama_cmake, False) for name, it in (isas() | port_entries()).items() if it.llama_cmake
+}
 
 
 def _first_for_this_host() -> str | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from parity.errors import ParityError
 from parity.native.elf import read_elf
 from parity.native.libm import probe_runtime_libm
-from parity.native.targets import HOST_ARCH, Ran, isas
+from parity.native.targets import HOST_ARCH, Ran, build_labels, isas, port_entries
 from parity.ops.base import RECORDED_BUILDS, build_rank
 from parity.reference.layout import CPU_LIBRARY as CPU_LIBRARY
 from parity.reference.layout import DEEPEST_FOLDER, files_around, files_below, is_library
@@ -91,8 +91,10 @@ def find_llama(folder: Path) -> Llama:
         if not (found := CPU_LIBRARY.fullmatch(path.name)):
             continue
         # `make reference` keeps each Arm build, which has no name of its own, in a folder named after it.
-        name = found[1] or (path.parent.name if path.parent.name in (*RECORDED_BUILDS, *isas()) else UNNAMED_BUILD)
-        if name not in builds:
+        is_named = path.parent.name in (*RECORDED_BUILDS, *isas(), *port_entries())
+        for name in build_labels(found[1] or (path.parent.name if is_named else UNNAMED_BUILD)):
+            if name in builds:
+                continue
             base = base_library_of(path)
             if base is None:
                 raise ParityError(f"Found {path} but not the libggml-base that it needs. Keep the two together.")

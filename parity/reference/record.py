@@ -1,36 +1,45 @@
 """Records a dump from the builds of a real llama.cpp."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from copy import deepcopy
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 from parity.errors import ParityError, nearest
 from parity.files import whole_or_nothing
-from parity.native.targets import HOST_ARCH, Unavailable
+from parity.native.elf import code_digest
+from parity.native.targets import Unavailable
 from parity.ops import all_ops
-from parity.ops.base import RECORDED_BUILDS, Case, Op, Reference
+from parity.ops.base import RECORDED_BUILDS, Case, Op, Reference, build_rank
 from parity.ops.suite import Suite
 from parity.progress import Progress, no_progress
 from parity.reference.dump import Dump, Stored, store, write_dump
-from parity.reference.llama import Llama, fingerprint_of
+from parity.reference.llama import Fingerprint, Llama, fingerprint_of
 from parity.selection import EVERYTHING, Selection
 from parity.subjects.ggml import GgmlLibrary, GgmlSubject
 from parity.subjects.ggml_files import base_library_of
 from parity.subjects.library import CrashOnLoad
+from parity.words import listed
 
+CANNOT_RUN = "{} cannot run on this host"
 Family = list[GgmlLibrary]  # builds that run the very same code for an op; the first runs it for all
 
 
-def _record_case(case: Case, family: Family) -> tuple[dict[Reference, Stored], list[str]]:
+def _record_case(
+    case: Case, known: Mapping[Reference, Stored], family: Family
+) -> tuple[dict[Reference, Stored], list[str]]:
     outputs: dict[Reference, Stored] = {}
     failures = []
     for path in case.op.paths:
+        if not (lacking := [it for ggml in family if (it := Reference(ggml.build.label, path)) not in known]):
+            continue
         outcome = (subject := GgmlSubject(family[0], case.op, path)).run(case)
         if outcome.output is not None:
-            outputs |= dict.fromkeys((Reference(it.build.label, path) for it in family), store(outcome.output))
+            outputs |= dict.fromkeys(lacking, store(outcome.output))
         elif outcome.fault:
             failures.append(f"{subject.kernel.name} {outcome.fault.what}")
     return outputs, failures
@@ -39,11 +48,29 @@ def _record_case(case: Case, family: Family) -> tuple[dict[Reference, Stored], l
 def _families(op: Op, builds: list[GgmlLibrary]) -> list[Family]:
     if not op.is_slow_to_set_up:
         return [[ggml] for ggml in builds]
-    by_base: dict[Path | None, Family] = {}
+    by_base: dict[str, Family] = {}
     for ggml in builds:
-        if ggml.build.runtime.arch == HOST_ARCH:
-            by_base.setdefault(base_library_of(ggml.path), []).append(ggml)
+        by_base.setdefault(code_digest(base_library_of(ggml.path) or ggml.path), []).append(ggml)
     return list(by_base.values())
+
+
+def _starting_point(earlier: Dump | None, suite: Suite) -> Dump:
+    if earlier is None:
+        return Dump(suite.model_digest)
+    if earlier.model_digest != suite.model_digest:
+        raise ParityError(f"{earlier.path} was recorded from another model. Give --extend the same one.")
+    return deepcopy(earlier)
+
+
+def _admit(dump: Dump, found: Fingerprint) -> None:
+    """All the outputs of a build must come from one llama.cpp, compiler and libm."""
+    known = dump.fingerprints.setdefault(found.build, found)
+    if unlike := [key for key, value in asdict(known).items() if key != "ran" and value != getattr(found, key)]:
+        raise ParityError(
+            f"{dump.path} has a {found.build} with another {listed(unlike, 'and')}. "
+            "Leave that build out with --builds, or record all of it again without --extend."
+        )
+    dump.failures = [it for it in dump.failures if not it.startswith(CANNOT_RUN.format(found.build))]
 
 
 def record(
@@ -52,42 +79,54 @@ def record(
     builds: Collection[str] = (),
     selection: Selection = EVERYTHING,
     progress: Progress = no_progress,
+    earlier: Dump | None = None,
 ) -> Dump:
-    """A build that cannot run, or a case that aborts, is listed in `failures` and costs nothing else."""
+    """A build that cannot run, or a case that aborts, is listed in `failures` and costs nothing else.
+    With `earlier`, its outputs are kept, and only those that it lacks are computed."""
     for name in builds:
         if name not in (*llama.builds, "all"):
             raise ParityError(f"{llama.folder} has no build {name!r}. {nearest(name, llama.builds)}")
     builds = builds or [name for name in llama.builds if name in RECORDED_BUILDS] or ["all"]
-    dump, running, ops = Dump(suite.model_digest), [], all_ops()
+    dump, running, ops, has_output = _starting_point(earlier, suite), [], all_ops(), False
     with ThreadPoolExecutor(os.cpu_count()) as threads, ExitStack() as stack:
         for name, build in llama.builds.items():
             if name not in builds and "all" not in builds:
                 continue
             try:
                 ggml = stack.enter_context(closing(build.open()))
-                dump.fingerprints[name] = fingerprint_of(ggml)
+                _admit(dump, fingerprint_of(ggml))
                 running.append(ggml)
             except (Unavailable, CrashOnLoad) as why:
-                dump.failures.append(f"{name} cannot run on this host: {why}")
+                dump.failures += [] if name in dump.fingerprints else [f"{CANNOT_RUN.format(name)}: {why}"]
         for done, op in enumerate(ops):
             progress(done, len(ops), str(op))
             for case in suite.cases(op) if running and selection.may_take(str(op), further=suite.tensor_names) else ():
                 if selection.takes(str(op), case.name):
-                    dump.digests[case.key], dump.outputs[case.key] = case.digest, {}
-                    for outputs, failures in threads.map(partial(_record_case, case), _families(op, running)):
+                    known = dump.outputs_for(case) or {}
+                    dump.digests[case.key], dump.outputs[case.key] = case.digest, dict(known)
+                    for outputs, failures in threads.map(partial(_record_case, case, known), _families(op, running)):
                         dump.outputs[case.key] |= outputs
                         dump.failures += failures
-    if not any(dump.outputs.values()):
+                    has_output |= bool(dump.outputs[case.key])
+    if not has_output:
         raise ParityError("\n".join(["Nothing was recorded.", *(dump.failures or ["No case matches -k."])]))
+    dump.fingerprints = {name: dump.fingerprints[name] for name in sorted(dump.fingerprints, key=build_rank)}
+    dump.failures = list(dict.fromkeys(dump.failures))
     return dump
 
 
 def record_to_file(
-    path: Path, llama: Llama, suite: Suite, builds: Collection[str], selection: Selection, progress: Progress
+    path: Path,
+    llama: Llama,
+    suite: Suite,
+    builds: Collection[str],
+    selection: Selection,
+    progress: Progress,
+    earlier: Dump | None = None,
 ) -> Dump:
     # Opened first, so that a bad path is refused before the minutes of recording.
     with whole_or_nothing(path) as temporary:
-        dump = record(llama, suite, builds, selection, progress)
+        dump = record(llama, suite, builds, selection, progress, earlier)
         write_dump(dump, temporary)
     dump.path = path
     return dump

@@ -28,6 +28,7 @@ MEANINGS = {
     "skipped": "did not run",
 }
 WAYS = {"qemu": "run under emulation", "modelled": "instructions that this CPU lacks were modelled in software"}
+WAYS["wasmtime"] = "a WebAssembly module, compiled for this CPU by wasmtime"
 
 Rows = dict[str, dict[str, Result]]
 

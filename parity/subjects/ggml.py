@@ -18,7 +18,7 @@ from parity.errors import ParityError
 from parity.formats import BF16, F16, F32, I32, Q8_1, Format
 from parity.native.process import Crash, Worker
 from parity.ops.base import GUARDED, ROOMY, Case, Fault, Graph, Inconclusive, Layout, Number, Op, Operand, Outcome
-from parity.subjects.ggml_files import GGML_INIT, ggml_exports, ggml_kernel, ggml_runtime
+from parity.subjects.ggml_files import GGML_INIT, ggml_exports, ggml_kernel, ggml_runtime, labelled_runtime
 from parity.subjects.invocation import Invocation
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build, Library
@@ -46,7 +46,7 @@ class GgmlLibrary(Library):
     """Raises Unavailable if the host cannot run the build."""
 
     def __init__(self, name: str, cpu_library: Path) -> None:
-        runtime = ggml_runtime(cpu_library)
+        runtime = labelled_runtime(name, cpu_library) or ggml_runtime(cpu_library)
         super().__init__(Build(name, cpu_library, runtime, runtime.ran), GGML_INIT, SECONDS)
         self._exports = ggml_exports(cpu_library)
         self._has_type: dict[Format, bool] = {}
@@ -104,7 +104,8 @@ class GgmlLibrary(Library):
         return self._has_type[fmt]
 
     def kernel(self, op: Op, path: str) -> Kernel | None:
-        return ggml_kernel(self._exports, op, op.ggml_functions(path))
+        usable = (it for it in op.ggml_functions(path) if not it.needs or self.api(it.needs, returns="i"))
+        return ggml_kernel(self._exports, op, usable)
 
     def call(self, path: str, case: Case) -> Array | None:
         kernel = self.kernel(case.op, path)

@@ -8,7 +8,7 @@ from pathlib import Path
 from parity.formats import FORMATS
 from parity.native.elf import read_elf
 from parity.native.process import Crash, LoadError, Worker
-from parity.native.targets import HOST_ARCH, Runtime, Unavailable, emulated, trapping
+from parity.native.targets import HOST_ARCH, WASM, Runtime, Unavailable, emulated, row_for, trapping
 from parity.ops import all_ops
 from parity.ops.base import GgmlFunction, Op
 from parity.subjects.kernel import Kernel, roles_of
@@ -28,7 +28,8 @@ IN_GRAPHS = re.compile(
 
 
 def is_ggml(library: Path) -> bool:
-    return "ggml_get_type_traits_cpu" in read_elf(library).functions
+    elf = read_elf(library)
+    return "ggml_get_type_traits_cpu" in elf.functions and elf.arch != WASM  # its graphs need 64-bit structs
 
 
 def base_library_of(cpu_library: Path) -> Path | None:
@@ -78,6 +79,12 @@ def ggml_runtime(library: Path) -> Runtime:
     raise Unavailable(f"{library.name} needs instructions that neither this CPU nor QEMU has")
 
 
+def labelled_runtime(label: str, library: Path) -> Runtime | None:
+    """A variant says what it needs. An Arm build that is no variant does not, and neither gives a vector length."""
+    row = row_for(label, read_elf(library).arch) if library.exists() else None
+    return row.runtime() if row and (row.bits or row.llama_cmake) else None
+
+
 def ggml_exports(library: Path) -> dict[str, str]:
     """By lower case, since ggml writes the K of K-quants in upper case and the rest of a name in lower."""
     return {name.lower(): name for name in exported_functions(library)}
@@ -87,7 +94,8 @@ def ggml_kernel(exports: Mapping[str, str], op: Op, functions: Iterable[GgmlFunc
     """The first of the functions that is exported."""
     for function in functions:
         if symbol := exports.get(function.symbol.lower()):
-            return Kernel(symbol, op, function.x, parse_arguments(symbol, function.args, roles_of(type(op))))
+            call = parse_arguments(symbol, function.args, roles_of(type(op)))
+            return Kernel(symbol, op, function.x, call, fixed=function.tile)
     return None
 
 

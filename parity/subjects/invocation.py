@@ -31,6 +31,8 @@ LARGEST_KEPT_BUFFER = 1 << 25
 MOST_ROUNDS = 8  # of making shared strides agree
 # The time limit grows with the work, at these rates for a second.
 SLOWEST_MULTIPLY_ADDS, SLOWEST_OUTPUTS = 2e7, 1e6
+NO_THREADS = "in WebAssembly its parts ran one after another, so races were not checked"
+NO_STRUCTS = "takes a struct, and a manifest does not say how one lies in a 32-bit module; export a plain function"
 
 
 @dataclass(frozen=True)
@@ -297,6 +299,10 @@ class NativeSubject(Subject):
         assert library.build.ran
         self.kernel, self.library, self.build, self.ran = kernel, library, library.build.label, library.build.ran
         self.warnings = library.warnings
+        if self.ran == "wasmtime" and kernel.splits:
+            self.warnings += (NO_THREADS,)
+        calls = filter(None, (kernel.call, kernel.scratch, kernel.pack, kernel.packed_size, *library.init))
+        self._has_foreign_struct = self.ran == "wasmtime" and any(it.leaves != list(it.parameters) for it in calls)
 
     @property
     def libm(self) -> dict[str, str]:
@@ -310,6 +316,8 @@ class NativeSubject(Subject):
 
     def run(self, case: Case, layout: Layout = GUARDED, prepare: Callable[[Invocation], None] | None = None) -> Outcome:
         """`prepare` changes the buffers just before the call."""
+        if self._has_foreign_struct:
+            return Outcome(None, Fault("cannot-run-here", NO_STRUCTS, "skipped"))
         try:
             invocation = Invocation(self.library, self.kernel, case, layout).add_workspaces()
             if prepare:

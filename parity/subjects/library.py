@@ -14,7 +14,7 @@ from parity.native.elf import read_elf
 from parity.native.line_coverage import LineCoverage
 from parity.native.process import Crash, LoadError, Worker
 from parity.native.targets import Ran, Runtime, Unavailable
-from parity.subjects.ggml_files import base_library_of, exported_functions, ggml_runtime, is_ggml
+from parity.subjects.ggml_files import base_library_of, exported_functions, ggml_runtime, is_ggml, labelled_runtime
 from parity.subjects.signature import Call
 
 DEFAULT_TIMEOUT = 5.0
@@ -61,13 +61,16 @@ def _ask_for_tiles(worker: Worker) -> bool:
 
 def our_build(label: str) -> Build:
     """Builds our kernels for one ISA, or for its model where the host can neither run nor emulate it."""
-    isa = targets.isas()[label]
+    isa = targets.all_rows()[label]
     try:
+        if isa.arch == targets.WASM:
+            module = kernel_library(isa.entry)
+            return Build(label, module, targets.in_wasmtime(module), "wasmtime")
         if isa.model and not isa.is_native:
             runtime = targets.isa_rows()[isa.model].runtime()
             return Build(label, kernel_library(isa.model), runtime, "modelled")
         runtime = _native_tiles(isa.runtime(), isa)
-        return Build(label, kernel_library(label), runtime, runtime.ran)
+        return Build(label, kernel_library(isa.entry), runtime, runtime.ran)
     except Unavailable as why:
         return _skipped(label, why)
 
@@ -75,17 +78,19 @@ def our_build(label: str) -> Build:
 def foreign_build(label: str, path: Path) -> Build:
     """A label that names an ISA takes its CPU check. Any other library is run as its architecture needs."""
     path = path.absolute()
-    arch, isa = read_elf(path).arch, targets.isa_rows().get(label)
+    arch = read_elf(path).arch
     try:
-        if is_ggml(path):
-            runtime = ggml_runtime(path)
-        elif isa and isa.arch == arch:
+        if arch == targets.WASM:
+            runtime = targets.in_wasmtime(path)
+        elif is_ggml(path):
+            runtime = labelled_runtime(label, path) or ggml_runtime(path)
+        elif isa := targets.row_for(label, arch):
             runtime = targets.trapping() if isa.model and not isa.is_native else _native_tiles(isa.runtime(), isa)
         else:
             runtime = Runtime() if arch == targets.HOST_ARCH else targets.emulated(arch)
     except Unavailable as why:
         return _skipped(label, why)
-    is_model = isa is not None and label not in targets.isas()
+    is_model = label in targets.isa_rows() and label not in targets.isas()
     return Build(label, path, runtime, "modelled" if is_model else runtime.ran)
 
 

@@ -1,6 +1,7 @@
 """Works out, from a manifest and the libraries named, which kernels there are to check and in which builds."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -9,11 +10,14 @@ from functools import cached_property
 from pathlib import Path
 
 from parity.errors import ParityError, nearest
-from parity.native.targets import isa_rows, isas
+from parity.native.elf import read_elf
+from parity.native.targets import all_rows, build_labels, isas, port_entries, ports
 from parity.subjects.ggml_files import exported_functions, ggml_manifest, is_ggml
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build, foreign_build, our_build
 from parity.subjects.manifest import OUR_MANIFEST, Manifest, check_label, read_manifest
+
+VECTOR_LENGTH = re.compile(r"-\d+$")
 
 
 def label_libraries(libraries: Sequence[str | Path]) -> dict[str, Path]:
@@ -21,7 +25,8 @@ def label_libraries(libraries: Sequence[str | Path]) -> dict[str, Path]:
     labelled: dict[str, Path] = {}
     for library in libraries:
         path = Path(library)
-        label = path.parent.name if path.parent.name in isa_rows() else path.name.partition(".so")[0]
+        is_isa = path.parent.name in all_rows() | port_entries()
+        label = path.parent.name if is_isa else path.name.partition(".so")[0].removesuffix(".wasm")
         label = "library" if label.strip() in ("", "all") else label.strip().replace(",", "-")
         if "=" in str(library) and not path.exists():
             label, _, rest = str(library).partition("=")
@@ -31,6 +36,15 @@ def label_libraries(libraries: Sequence[str | Path]) -> dict[str, Path]:
             raise ParityError(f"Two libraries would both be called {label!r}. Name them: --lib LABEL=PATH.")
         labelled[label] = path
     return labelled
+
+
+def _at_each_length(libraries: Mapping[str, Path]) -> dict[str, Path]:
+    """A library for vectors of any length is a build at each. One that is named for a length keeps it."""
+    builds: dict[str, Path] = {}
+    for label, path in libraries.items():
+        names = build_labels(label, read_elf(path).arch if path.exists() else None)
+        builds |= {name: libraries.get(name, path) for name in names}
+    return builds
 
 
 @dataclass(frozen=True)
@@ -43,11 +57,21 @@ class Lineup:
     def labels(self) -> list[str]:
         return list(self.libraries or isas())
 
+    @property
+    def choices(self) -> list[str]:
+        """With our ports, which run only when they are named."""
+        return self.labels + [name for name, port in ports().items() if port.sources and not self.libraries]
+
     def known(self, labels: Sequence[str], option: str) -> list[str]:
+        """A label without its vector length stands for all of them."""
+        meant = {"all": self.labels} | {label: [label] for label in self.choices}
+        for label in self.choices:
+            if (family := VECTOR_LENGTH.sub("", label)) not in self.choices:
+                meant.setdefault(family, []).append(label)
         for label in labels:
-            if label not in (*self.labels, "all"):
-                raise ParityError(f"{option}: there is no build {label!r}. {nearest(label, self.labels)}")
-        return [label for label in self.labels if label in labels or "all" in labels]
+            if label not in meant:
+                raise ParityError(f"{option}: there is no build {label!r}. {nearest(label, self.choices)}")
+        return [label for label in self.choices if any(label in meant[it] for it in labels)]
 
     def build(self, label: str) -> Build:
         if not self.libraries:
@@ -89,9 +113,9 @@ def find_lineup(manifest: Path | None = None, libraries: Sequence[str | Path] = 
     labelled = label_libraries(libraries)
     first = next(iter(labelled.values()), None)
     if not manifest and first and is_ggml(first):
-        return Lineup(ggml_manifest(first), labelled, is_ggml=True)
+        return Lineup(ggml_manifest(first), _at_each_length(labelled), is_ggml=True)
     is_ours = not manifest or manifest.resolve() == OUR_MANIFEST
     parsed = read_manifest(OUR_MANIFEST if is_ours or not manifest else manifest)
     if not (is_ours or labelled or parsed.builds):
         raise ParityError(f"{manifest} names no library. Add a [builds] table, or give --lib.")
-    return Lineup(parsed, labelled or parsed.builds)
+    return Lineup(parsed, _at_each_length(labelled or parsed.builds))

@@ -33,6 +33,7 @@ NAMES = {
     "amx": "AMX",
     "neon": "NEON",
     "neon-dotprod": "NEON dotprod",
+    "neon-i8mm": "NEON i8mm",
 }
 
 

@@ -235,7 +235,7 @@ def test_what_cannot_be_drafted(build_library, library, tmp_path):
     data = library.read_bytes()
     files = {
         "is not an ELF shared library": [b"", b"int main;", b"\xcf\xfa\xed\xfe" + bytes(99), data[:5000]],
-        "is built for RISC-V; only x86-64 and AArch64": [data[:18] + b"\xf3\0" + data[20:]],
+        "is built for MIPS; only x86-64, AArch64, RISC-V and WebAssembly": [data[:18] + b"\x08\0" + data[20:]],
         "exports no function": [build_library("int data = 1; static void f(void) {}").read_bytes()],
         r"No export looks like a kernel.*\n  k1\nWrite": [build_library("void k1(void) {}").read_bytes()],
     }

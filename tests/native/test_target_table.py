@@ -57,7 +57,7 @@ def test_an_entry_is_all_that_make_needs(with_a_new_isa):
     assert "scalar/kernels.c" in commands
 
 
-@pytest.mark.parametrize("options", [[], ["--cxx"]])
+@pytest.mark.parametrize("options", [[], ["--cxx"], ["--ports"]])
 def test_ci_installs_the_other_architectures_packages(tmp_path, options):
     for tool, script in {"apt-get": 'echo "$@" >"$LOG"', "sudo": 'exec "$@"'}.items():
         (tmp_path / tool).write_text(f"#!/bin/sh\n{script}\n")
@@ -67,12 +67,13 @@ def test_ci_installs_the_other_architectures_packages(tmp_path, options):
     expected = []
     for name, architecture in ARCHITECTURES.items():
         if name != platform.machine():
-            expected += [*architecture.cross_packages, *[architecture.cross_cxx_package] * len(options)]
+            more = {"--cxx": architecture.cross_cxx_package.split(), "--ports": architecture.port_packages}
+            expected += [*architecture.cross_packages, *(name for option in options for name in more[option])]
     assert (tmp_path / "log").read_text().split("qemu-user")[1].split() == [*expected, "clang"]
 
 
 def test_entries_name_only_what_exists():
-    for isa in isa_rows().values():
+    for isa in targets.all_rows().values():
         assert isa.arch in (HOST_ARCH, *ARCHITECTURES), isa.name
         assert isa.model in (None, *isa_rows()), isa.name
         assert all((KERNELS / folder).is_dir() for folder in isa.sources), isa.name

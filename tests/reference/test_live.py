@@ -13,7 +13,8 @@ from parity.native.targets import Unavailable
 from parity.ops import OPS
 from parity.ops.base import Reference
 from parity.ops.suite import Suite
-from parity.reference.dump import EMBEDDED_DUMP
+from parity.reference.drift import diff_dumps
+from parity.reference.dump import EMBEDDED_DUMP, read_dump
 from parity.reference.llama import find_llama
 from parity.reference.record import record
 from parity.selection import Selection
@@ -101,6 +102,47 @@ def test_a_variant_that_cannot_run_is_named(conda_llama, monkeypatch):
     dump = record(llama, Suite(), selection=Selection("matmul and q8_0 and one-block"))
     assert dump.failures == ["future cannot run on this host: it needs instructions that this CPU lacks"]
     assert Reference("local") in dump.outputs["matmul Q8_0/fixed/one-block"]
+
+
+def test_extending_a_dump_gives_what_one_recording_would(conda_llama, tmp_path, monkeypatch):
+    llama, dump = find_llama(conda_llama), tmp_path / "dump.gguf"
+    llama.builds["twin"] = replace(llama.builds["local"], name="twin")
+    few, more = (Selection(f"matmul and q8_0 and ({cases})") for cases in ("one-block", "one-block or blocks-3"))
+    whole = record(llama, Suite(), ["all"], more)
+    assert run_parity("dump", "--llama", conda_llama, "-k", "matmul and q8_0 and blocks-3", "-o", dump).status == 0
+    assert run_parity("dump", "--llama", conda_llama, "-k", few.expression, "--extend", dump, "-o", dump).status == 0
+
+    computed, run = set(), GgmlSubject.run
+
+    def watched(subject, case):
+        outcome = run(subject, case)
+        computed.update([subject.build] if outcome.output is not None else [])
+        return outcome
+
+    monkeypatch.setattr(GgmlSubject, "run", watched)
+    assert replace(record(llama, Suite(), ["all"], more, earlier=read_dump(dump)), path=whole.path) == whole
+    assert computed == {"twin"}
+
+
+def test_a_dump_is_not_extended_from_other_sources(conda_llama):
+    llama, selection = find_llama(conda_llama), Selection("matmul and q8_0 and one-block")
+    earlier = record(llama, Suite(), selection=selection)
+    with pytest.raises(ParityError, match="other inputs"):
+        record(llama, Suite(), (), selection, earlier=replace(earlier, digests=dict.fromkeys(earlier.digests, "0")))
+    with pytest.raises(ParityError, match="another model"):
+        record(llama, Suite(), (), selection, earlier=replace(earlier, model_digest="0"))
+    earlier.fingerprints["local"] = replace(earlier.fingerprints["local"], commit="0")
+    with pytest.raises(ParityError, match="another commit"):
+        record(llama, Suite(), (), selection, earlier=earlier)
+
+
+@pytest.mark.parametrize("build", ["neon-i8mm", "sve-128", "sve-256"])
+def test_the_newer_arm_builds_give_what_was_recorded(pinned_llama, build):
+    if build not in (llama := find_llama(pinned_llama)).builds:
+        pytest.skip(f"{pinned_llama} has no {build}")
+    again = record(llama, Suite(), [build], Selection("matmul and (q8_0 or q4_k) and (blocks-5 or order)"))
+    assert {it.path for row in again.outputs.values() for it in row} == set(OPS["matmul"].paths)
+    assert diff_dumps(again, read_dump(EMBEDDED_DUMP)).changes == ()
 
 
 def test_a_folder_without_ggml(tmp_path):

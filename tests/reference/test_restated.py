@@ -8,6 +8,7 @@ import pytest
 from parity.formats import by_name
 from parity.ops import OPS, all_ops
 from parity.ops.base import RECORDED_BUILDS, Reference
+from parity.ops.matmul.orders.builds import is_miscompiled
 from parity.ops.suite import Suite
 from parity.reference.dump import store
 from parity.reference.oracle import Recorded, embedded_dump
@@ -50,7 +51,8 @@ def test_orders_give_the_recorded_bits(op):
         # The x86 vector kernels mishandle an activation of -128, and the orders do not copy that.
         for reference in [Reference("x64")] if case.name == "minus-128" else [] if case.undefined else references:
             recipe = op.restatement(reference, case)
-            assert recipe is not None or (reference.build, str(op)) == ("zen4", "quantize BF16"), reference
+            is_excused = (reference.build, str(op)) == ("zen4", "quantize BF16")
+            assert recipe is not None or is_excused or is_miscompiled(reference.build, op.format, case.k), reference
             assert op.runs_on(reference, case) == (reference in recorded), (reference, case.name)
             if recipe is not None and reference in recorded:
                 if recipe not in computed:
@@ -100,4 +102,9 @@ def test_repacked_paths_are_recorded():
     repacking = {
         it.build for it in Recorded(embedded_dump()).references(OPS["matmul"](by_name("Q4_K"))) if it.path == "repack"
     }
-    assert repacking == {"haswell", "skylakex", "zen4", "neon-dotprod"}
+    assert repacking == {"haswell", "skylakex", "zen4", "neon-dotprod", "neon-i8mm", "sve-128", "sve-256"}
+
+
+def test_the_grid_quantizers_are_recorded_for_every_build():
+    for op in (op for op in all_ops() if op.is_slow_to_set_up):
+        assert {it.build for it in Recorded(embedded_dump()).references(op)} == set(RECORDED_BUILDS), op

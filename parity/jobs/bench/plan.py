@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from parity.errors import ParityError
 from parity.jobs.bench.options import Options
-from parity.native.targets import best_isa, isas
+from parity.native.targets import all_rows, best_isa
 from parity.subjects.ggml_files import exported_functions
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build
@@ -42,8 +42,8 @@ def make_plan(options: Options) -> Plan:
     ours = not lineup.libraries
     wanted = lineup.known(options.isas, "--isa") or ([best_isa().name] if ours else lineup.labels)
     plan = Plan(lineup.manifest, [], {})
-    for label in lineup.labels:
-        if ours and not isas()[label].is_native:
+    for label in dict.fromkeys([*lineup.labels, *wanted]):
+        if ours and not all_rows()[label].is_native:
             plan.not_measured[label] = NOT_NATIVE
         elif label not in wanted:
             plan.not_measured[label] = "not asked for with --isa"

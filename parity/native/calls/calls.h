@@ -1,8 +1,8 @@
 /* The library that makes a worker's calls. process.py describes the protocol, and call_table.py the arrays. */
 #pragma once
 
-#if !defined(__x86_64__) && !defined(__aarch64__)
-#error "parity can call kernels only on x86-64 and AArch64"
+#if !defined(__x86_64__) && !defined(__aarch64__) && !defined(__riscv_float_abi_double)
+#error "parity can call kernels only on x86-64, AArch64 and RISC-V"
 #endif
 
 /* Where watched_call.S finds the fields of a frame. */
@@ -17,10 +17,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { MOST_ARGUMENTS = 24, MOST_REALS = 8, AXES = 4, MOST_SAVED = 19 };
+enum { MOST_ARGUMENTS = 24, MOST_REALS = 8, AXES = 4, MOST_SAVED = 24 };
 enum { FLUSHES_TO_ZERO = 1, ROUNDS_OTHERWISE = 2 };
 /* The bits below these stand for the callee-saved registers, in the order of watched_call.S. */
-enum { LEFT_MMX_ON = 1 << 19, LEFT_X87_VALUES = 1 << 20, LEFT_DIRECTION_FLAG = 1 << 21 };
+enum { LEFT_MMX_ON = 1 << 24, LEFT_X87_VALUES = 1 << 25, LEFT_DIRECTION_FLAG = 1 << 26 };
 
 typedef union {
     int64_t integer;
@@ -49,7 +49,7 @@ typedef struct {
     slot result;
 } reply;
 
-/* One call's registers and stack slots. Linux on both architectures gives integers and floats registers of their
+/* One call's registers and stack slots. Linux on each architecture gives integers and floats registers of their
  * own, spills integers to 8-byte slots and keeps a float in the low half, so one frame fits every function. */
 typedef struct {
     int64_t function;

@@ -34,7 +34,7 @@ static inline int64_t check_cpu_state(const frame *call) {
     return broken | (x87.tags & x87.tags >> 1 & LOW_TAG_BITS ? LEFT_X87_VALUES : LEFT_MMX_ON);
 }
 
-#else
+#elif defined(__aarch64__)
 enum { SAVED_REGISTERS = 19 };
 
 typedef uint64_t float_mode;
@@ -52,6 +52,25 @@ static inline int64_t check_float_mode(float_mode clean) {
     return (left & FLUSH_BITS ? FLUSHES_TO_ZERO : 0) | (left & ROUNDING_BITS ? ROUNDS_OTHERWISE : 0);
 }
 
+#else
+enum { SAVED_REGISTERS = 24 };
+
+typedef uint64_t float_mode; /* the rounding direction; RISC-V has no flush to zero */
+
+static inline float_mode current_float_mode(void) {
+    float_mode mode;
+    __asm__ volatile("frrm %0" : "=r"(mode) : : "memory");
+    return mode;
+}
+
+static inline int64_t check_float_mode(float_mode clean) {
+    float_mode left = current_float_mode();
+    __asm__ volatile("fsrm %0" : : "r"(clean) : "memory");
+    return left ? ROUNDS_OTHERWISE : 0;
+}
+#endif
+
+#ifndef __x86_64__
 static inline int64_t check_cpu_state(const frame *call) {
     (void)call;
     return 0;

@@ -16,8 +16,15 @@ typedef struct {
 static uint64_t marker(int index) { return 0xa5c3e1f00f1e3c5a + 0x0101010101010101 * (uint64_t)index; }
 
 static void set_argument(caller *c, int64_t position, slot value) {
-    if (c->kinds[position] == 'f') c->places[position]->single = (float)value.real;
-    else *c->places[position] = value;
+    slot *place = c->places[position];
+    if (c->kinds[position] != 'f') {
+        *place = value;
+        return;
+    }
+#ifdef __riscv
+    place->integer = -1; /* a float reads as NaN unless the rest of its register is ones */
+#endif
+    place->single = (float)value.real;
 }
 
 static void prepare(caller *c, const request *asked) {
@@ -31,7 +38,7 @@ static void prepare(caller *c, const request *asked) {
     for (int i = 0; i < SAVED_REGISTERS; i++) c->call.saved[i] = marker(i);
 }
 
-/* x86-64 passes so large a struct on the stack, and AArch64 as the address of a copy. */
+/* x86-64 passes so large a struct on the stack, and the others as the address of a copy. */
 static void pass_struct(caller *c) {
 #ifdef __x86_64__
     slot *copy = c->call.integers + X86_INTEGER_REGISTERS;
@@ -44,7 +51,7 @@ static void pass_struct(caller *c) {
 
 static int64_t check_registers(frame *call) {
     uint64_t differences = 0;
-#pragma GCC unroll 19 /* under QEMU a branch costs far more than arithmetic */
+#pragma GCC unroll 24 /* under QEMU a branch costs far more than arithmetic */
     for (int i = 0; i < SAVED_REGISTERS; i++) differences |= call->saved[i] ^ marker(i);
     if (!differences) return 0;
     int64_t changed = 0;

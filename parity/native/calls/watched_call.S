@@ -55,7 +55,7 @@ watched_call:
     .endr
     ret
 
-#else
+#elif defined(__aarch64__)
 #define SPILLED_BYTES 128 /* the 16 integers that get no register */
 #define CALLERS SPILLED_BYTES
 #define OWN_FRAME (CALLERS + 152)
@@ -95,6 +95,46 @@ watched_call:
     move_saved str, stp, x9, FRAME_SAVED
     move_saved ldr, ldp, sp, CALLERS
     add sp, sp, STACK_BYTES
+    ret
+
+#else
+#define SPILLED_BYTES 128 /* the 16 integers that get no register */
+#define CALLERS SPILLED_BYTES
+#define OWN_FRAME (CALLERS + 192)
+#define LINK (OWN_FRAME + 8)
+#define STACK_BYTES (LINK + 8)
+
+.macro move_saved integer, real, base, at
+    .irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11
+    \integer s\n, (\at + 8 * \n)(\base)
+    \real fs\n, (\at + 96 + 8 * \n)(\base)
+    .endr
+.endm
+
+    addi sp, sp, -STACK_BYTES
+    move_saved sd, fsd, sp, CALLERS
+    sd a0, OWN_FRAME(sp)
+    sd ra, LINK(sp)
+    mv t1, a0
+    .irp n, 0, 1, 2, 3, 4, 5, 6, 7
+    ld t2, (FRAME_INTEGERS + 64 + 16 * \n)(t1)
+    ld t3, (FRAME_INTEGERS + 72 + 16 * \n)(t1)
+    sd t2, (16 * \n)(sp)
+    sd t3, (16 * \n + 8)(sp)
+    ld a\n, (FRAME_INTEGERS + 8 * \n)(t1)
+    fld fa\n, (FRAME_REALS + 8 * \n)(t1)
+    .endr
+    move_saved ld, fld, t1, FRAME_SAVED
+    ld t1, 0(t1)
+    jalr t1
+
+    ld t1, OWN_FRAME(sp)
+    ld ra, LINK(sp)
+    sd a0, FRAME_INTEGER_RESULT(t1)
+    fsd fa0, FRAME_REAL_RESULT(t1)
+    move_saved sd, fsd, t1, FRAME_SAVED
+    move_saved ld, fld, sp, CALLERS
+    addi sp, sp, STACK_BYTES
     ret
 #endif
 

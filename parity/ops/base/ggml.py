@@ -19,6 +19,8 @@ class GgmlFunction(NamedTuple):
     args: str = "x, out, k"  # as in a manifest
     x: Format | None = None
     is_kernel: bool = True  # False for an entry point that serves many types
+    tile: tuple[tuple[str, int], ...] = ()  # the lines of each axis that one call takes, if not one or all
+    needs: str = ""  # a function of the build, which says whether it can be called so
 
 
 class Graph:

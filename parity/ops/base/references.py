@@ -6,11 +6,13 @@ from parity.errors import ParityError, nearest
 
 # The builds in the committed dumps, in the order in which reports name them.
 X86_BUILDS = ("x64", "sse42", "sandybridge", "ivybridge", "piledriver", "haswell", "skylakex", "zen4")
-RECORDED_BUILDS = (*X86_BUILDS, "neon", "neon-dotprod")
+ARM_BUILDS = ("neon", "neon-dotprod", "neon-i8mm", "sve-128", "sve-256")
+RECORDED_BUILDS = (*X86_BUILDS, *ARM_BUILDS)
 PATHS = {
     "vec_dot": "the function in the type's traits: one dot product, one row converted; attention key by key",
     "batch": "the op on all the tokens and one thread, which may take tinyBLAS or the tiled kernels",
     "repack": "ggml_mul_mat with the weights in the CPU_REPACK buffer, as libllama loads them",
+    "two_rows": "the dot product of Arm's i8mm builds on two rows and two tokens at once",
     "generic": "the portable C dot product, as this build's compiler flags made it",
     "chunk": "ggml_quantize_chunk, which llama-quantize calls",
     "tiled": "attention in tiles of 64 keys, as for 64 queries or more",

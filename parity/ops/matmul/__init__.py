@@ -42,13 +42,14 @@ from parity.ops.matmul.cases import matmul_case, matmul_cases
 from parity.ops.matmul.lab import MatmulLab
 from parity.ops.matmul.node_faults import lost_inputs, other_groupings
 from parity.ops.matmul.order_causes import diagnose_order
-from parity.ops.matmul.orders.builds import matmul_order, repack_rows
+from parity.ops.matmul.orders.builds import TWO_ROW_TYPES, is_miscompiled, matmul_order, repack_rows
 from parity.ops.matmul.orders.order import Order
 from parity.ops.matmul.orders.portable import portable_order
 from parity.ops.matmul.orders.unquantized import unquantized_order
 from parity.ops.quantize import Quantize, quantizer_rounding, zero_outside
 
 GGML_DOT_ARGUMENTS = "k, out, 0, w, 0, x, 0, 1"
+TWO_ROW_ARGUMENTS = "k, out, out_stride, w, w_stride, x, x_stride, 2"
 GEMM_NAMES = "[a-z]?gemm|[a-z]?mat_?mul|mul_?mat(?!_vec)|mmq?|linear"
 WEIGHT_NAMES = "[vq]?w(q|t|ts|row|data|ptr|blocks?)?|.*weights?.*|mat(rix)?|row|packed.*"
 # Tokens and rows: each small batch, and row counts around each tile width.
@@ -85,7 +86,7 @@ class Matmul(BlockOp):
     formats, format_key = WEIGHT_FORMATS, "w"
     x_formats = tuple(it for it in FORMATS.values() if isinstance(it, Activation) or it in (F32, F16, BF16))
     without_out, packs = "returns", "w"
-    paths, nodes = ("vec_dot", "batch", "repack", "generic"), ("MUL_MAT",)
+    paths, nodes = ("vec_dot", "batch", "repack", "two_rows", "generic"), ("MUL_MAT",)
     family, rate_unit = "Matmul", "GOPS"
     spellings = (
         Spelling("gemm", GEMM_NAMES, "x, w, out, tokens, rows, k", precedence=0, sizes=(*axes, "k")),
@@ -201,6 +202,8 @@ class Matmul(BlockOp):
         return MatmulArithmetic(case, x_format)
 
     def restatement(self, reference: Reference, case: Case) -> Restatement | None:
+        if is_miscompiled(reference.build, self.format, case.k):
+            return None
         if order := matmul_order(*reference, self.format) or portable_order(*reference, self.format):
             return InOrder(order, quantizer_rounding(reference.build, self.activations) if case.floats_only else None)
         order = unquantized_order(reference.build, reference.path, self.format, case.k)
@@ -214,10 +217,16 @@ class Matmul(BlockOp):
     def ggml_functions(self, path: str) -> Iterator[GgmlFunction]:
         if path in BATCHED_PATHS:
             return
+        dot = f"ggml_vec_dot_{self.format}_{self.activations}"
+        if path == "two_rows":
+            if self.format.name in TWO_ROW_TYPES:
+                tile = tuple((axis, 2) for axis in self.axes)
+                yield GgmlFunction(
+                    dot, TWO_ROW_ARGUMENTS, self.activations, tile=tile, needs="ggml_cpu_has_matmul_int8"
+                )
+            return
         suffix = "_generic" if path == "generic" else ""
-        yield GgmlFunction(
-            f"ggml_vec_dot_{self.format}_{self.activations}{suffix}", GGML_DOT_ARGUMENTS, self.activations
-        )
+        yield GgmlFunction(dot + suffix, GGML_DOT_ARGUMENTS, self.activations)
         if self.format in self.x_formats:  # versions before the pin multiply F16 by F16
             yield GgmlFunction(f"ggml_vec_dot_{self.format}{suffix}", GGML_DOT_ARGUMENTS, self.format)
 

@@ -15,6 +15,7 @@ from parity.inputs.real import real_weights
 from parity.ops.base import RECORDED_BUILDS, Arithmetic, Case, Diagnosis, GgmlFunction, Lab, Number, Reference, Sizes
 from parity.ops.base.floats import places
 from parity.ops.base.op import Restatement
+from parity.ops.base.references import ARM_BUILDS
 from parity.ops.base.roles import Operand, Spelling
 from parity.ops.blocks.experiments import TAILS
 from parity.ops.blocks.op import HALF_NAMES, PACKED_FORMATS, BlockOp
@@ -26,7 +27,7 @@ from parity.ops.quantize.causes import diagnose_quantizer
 BUILD_ROUNDINGS = {
     **dict.fromkeys(RECORDED_BUILDS, (X86, X86)),
     **dict.fromkeys(("x64", "sse42"), (REFERENCE, X86)),
-    **dict.fromkeys(("neon", "neon-dotprod"), (ARM, FUSED)),
+    **dict.fromkeys(ARM_BUILDS, (ARM, FUSED)),
 }
 GGML_ARGS = {"quantize_row": "x, out, k", "ggml_quantize": "x, out, rows, k, importance"}
 GRID_TYPES = ("IQ1", "IQ2", "IQ3")

@@ -6,7 +6,7 @@ Which steps fuse is partly the compiler's choice, so another compiler's build ma
 from dataclasses import dataclass, field, replace
 
 from parity.formats import Format
-from parity.ops.matmul.orders.order import ByBatchSize, ByPosition, DotOrder, Mins, Order
+from parity.ops.matmul.orders.order import ByBatchSize, ByChunk, ByPosition, DotOrder, Mins, Order
 from parity.ops.matmul.orders.sums import FusedOperand, Sum
 
 Orders = dict[str, DotOrder]
@@ -114,8 +114,12 @@ class Build:
     tinyblas: Orders = field(default_factory=dict)
     tiled: Orders = field(default_factory=dict)
     repack: dict[str, Repacked] = field(default_factory=dict)
+    two_rows: Orders = field(default_factory=dict)
+    wrong_tails: tuple[str, ...] = ()  # the types whose odd last block the compiler got wrong
 
     def batch(self, name: str) -> Order | None:
+        if name in self.two_rows and self.two_rows[name] != self.vec_dot[name]:
+            return ByChunk(self.vec_dot[name], self.two_rows[name])
         for orders, tokens in ((self.tiled, 8), (self.tinyblas, 2)):
             if name in orders and orders[name] != self.vec_dot[name]:
                 return ByBatchSize(self.vec_dot[name], orders[name], tokens)
@@ -147,6 +151,56 @@ _DOTPROD_REPACK = {
     "Q6_K": Repacked(8, ByPosition(_PLAIN, _FUSED)),
 }
 
+
+def _mins_first(fused: bool) -> DotOrder:
+    return DotOrder(Sum(fused=fused), mins=Mins("before", Sum(fused=fused)))
+
+
+def _i8mm_repacked_k(gemm_fused: bool, gemv_mins_step: int | None) -> Repacked:
+    gemv = DotOrder(Sum(step=32, fused=True), mins=Mins("after", Sum(step=gemv_mins_step)))
+    return Repacked(8, ByPosition(_mins_first(gemm_fused), gemv))
+
+
+_I8MM = Build(
+    _neon(QUADS_OF_16),
+    repack=_DOTPROD_REPACK
+    | {
+        "Q8_0": Repacked(4, _FUSED),
+        "Q4_K": _i8mm_repacked_k(gemm_fused=False, gemv_mins_step=None),
+        "Q5_K": _i8mm_repacked_k(gemm_fused=False, gemv_mins_step=64),
+        "Q6_K": Repacked(8, _PLAIN),
+    },
+    two_rows={
+        **_each("Q4_0 Q8_0 Q6_K", _PLAIN),
+        "Q4_1": DotOrder(mins=Mins("last")),
+        "Q4_K": _mins_first(fused=False),
+    },
+    wrong_tails=("Q5_0",),
+)
+
+
+def _sve(lanes: tuple[int, ...], repack: dict[str, Repacked]) -> Build:
+    vector = Sum(lanes, fused=True, tree="neighbours")
+    by_sum_of_16 = Sum(tuple(range(4, 4 + len(lanes))), fused=True)
+    return replace(
+        _I8MM,
+        vec_dot={
+            **_I8MM.vec_dot,
+            **_two_at_a_time("Q4_0 Q8_0", replace(vector, accumulators=2, merge="halves"), fused_tail=True),
+            "Q2_K": DotOrder(vector, mins=Mins("before", by_sum_of_16)),
+        },
+        repack=_I8MM.repack | repack,
+        two_rows=_I8MM.two_rows | {"Q4_K": DotOrder(SCALAR_FUSED, mins=Mins("after", SCALAR_FUSED)), "Q6_K": _FUSED},
+    )
+
+
+_SVE_256_REPACK = {
+    "Q8_0": Repacked(4, ByPosition(_FUSED, DotOrder(Sum((2,), fused=True)))),
+    "MXFP4": Repacked(4, ByPosition(_PLAIN, _FUSED)),
+    "Q4_K": _i8mm_repacked_k(gemm_fused=True, gemv_mins_step=None),
+    "Q6_K": Repacked(8, ByPosition(_FUSED, _PLAIN)),
+}
+
 BUILDS = {
     "x64": Build(_generic(fused=False)),
     "sse42": Build(_generic(fused=False) | _two_at_a_time("Q4_0", _SSSE3_PAIRS, fused_tail=False)),
@@ -160,9 +214,13 @@ BUILDS = {
         tinyblas=_each("Q4_0 Q8_0", DotOrder(Sum(QUADS_OF_16, tree="neighbours"))),
         repack=_DOTPROD_REPACK,
     ),
+    "neon-i8mm": _I8MM,
+    "sve-128": _sve(QUADS_OF_16, {}),
+    "sve-256": _sve(QUADS_OF_32, _SVE_256_REPACK),
 }
 # These differ from their neighbours only for the unquantized types.
 BUILDS |= {"ivybridge": BUILDS["sandybridge"], "skylakex": BUILDS["zen4"]}
+TWO_ROW_TYPES = frozenset(_I8MM.two_rows)
 
 
 def matmul_order(build: str, path: str, weights: Format) -> Order | None:
@@ -170,7 +228,14 @@ def matmul_order(build: str, path: str, weights: Format) -> Order | None:
     orders, name = BUILDS.get(build, Build({})), weights.name
     if path == "repack":
         return orders.repack[name].order if name in orders.repack else None
-    return {"vec_dot": orders.vec_dot.get(name), "batch": orders.batch(name)}.get(path)
+    if path == "batch":
+        return orders.batch(name)
+    return {"vec_dot": orders.vec_dot, "two_rows": orders.two_rows}.get(path, {}).get(name)
+
+
+def is_miscompiled(build: str, weights: Format, k: int) -> bool:
+    """No order gives such a row's bits, since they are not its dot product."""
+    return weights.name in BUILDS.get(build, Build({})).wrong_tails and k // weights.block_size % 2 == 1
 
 
 def repack_rows(build: str, weights: Format) -> int:

@@ -3,6 +3,7 @@
 In formulas, `dw` and `dx` are the block scales of the weights and the activations, and `S` is an integer sum.
 """
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Literal
@@ -28,6 +29,7 @@ _MINS_WORDS: dict[MinsPlace, str] = {
 }
 _WEIGHTS_AT_ONCE = 1 << 18
 _TOKENS_AT_ONCE = 16
+_CHUNK_SIDE, _FEWEST_CHUNKS = 16, 4
 
 
 class Order(ABC):
@@ -253,3 +255,30 @@ class ByPosition(Order):
 
     def for_batch(self, tokens: int) -> Order:
         return (self.grouped if tokens >= self.tokens else self.leftover).for_batch(tokens)
+
+
+@dataclass(frozen=True)
+class ByChunk(Order):
+    """One thread of ggml cuts the output into chunks of about 16 by 16. It takes `two_rows` for a chunk whose sides
+    are even, if those of the whole are too."""
+
+    one_row: Order
+    two_rows: Order
+
+    def __call__(self, weights: Format, w: Bytes, x: Bytes) -> Floats:
+        sizes = len(x), len(w)
+        if any(size % 2 for size in sizes):
+            return self.one_row(weights, w, x)
+        counts = [math.ceil(size / _CHUNK_SIDE) for size in sizes]
+        is_cut = math.prod(counts) >= _FEWEST_CHUNKS
+        tokens, rows = (_in_even_chunk(size, count if is_cut else 1) for size, count in zip(sizes, counts, strict=True))
+        paired, is_paired = self.two_rows(weights, w, x), tokens[:, None] & rows
+        return paired if is_paired.all() else np.where(is_paired, paired, self.one_row(weights, w, x))
+
+    def for_batch(self, tokens: int) -> Order:
+        return self.one_row if tokens % 2 else self.two_rows
+
+
+def _in_even_chunk(size: int, chunks: int) -> Array:
+    side = math.ceil(size / chunks) or 1
+    return np.asarray(np.minimum(side, size - np.arange(size) // side * side) % 2 == 0)

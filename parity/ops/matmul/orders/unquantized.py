@@ -53,6 +53,11 @@ def _avx(fused: bool, f16c: bool = True) -> dict[str, Partials]:
     return {"F32": f32, "F16": f16, "BF16": _four(8, False, "halves", "halves")}
 
 
+def _sve(lane_bits: tuple[int, ...]) -> dict[str, Partials]:
+    f32 = Partials(Sum(lane_bits, accumulators=8, fused=True, merge="neighbours", tree="neighbours"))
+    return {"F32": f32, "F16": replace(f32, chunk=64), "BF16": Partials()}
+
+
 _NEON_F32 = _four(4, True, "halves", "neighbours")
 _NEON = {"F32": _NEON_F32, "F16": replace(_NEON_F32, chunk=64), "BF16": Partials()}
 _AVX512 = {"F32": _four(16, True, "halves", "halves"), "F16": _four(16, True, "neighbours", "halves")}
@@ -64,7 +69,9 @@ _ORDERS = {
     **dict.fromkeys(("piledriver", "haswell"), _avx(fused=True)),
     "skylakex": _AVX512 | {"BF16": Partials(Sum((0, 1, 2, 3), accumulators=2, tree="halves"), apart=True)},
     "zen4": _AVX512,
-    **dict.fromkeys(("neon", "neon-dotprod"), _NEON),
+    **dict.fromkeys(("neon", "neon-dotprod", "neon-i8mm"), _NEON),
+    "sve-128": _sve((0, 1)),
+    "sve-256": _sve((0, 1, 2)),
 }
 
 
