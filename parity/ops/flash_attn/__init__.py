@@ -206,7 +206,9 @@ class FlashAttn(Op):
         at_least, outputs = {"vec_dot": 2, "tiled": TILED_FROM_TOKENS}.get(path, 1), []
         for some in np.split(tokens, tokens[at_once::at_once]):
             part = masked.take(tokens=np.resize(some, max(len(some), at_least)))
-            if (output := ggml.compute(path, part, THREADS.get(path, 1))) is None:
+            # Over fewer keys, threads change no bit and only spin at ggml's barriers, so one query shows enough.
+            is_threaded = not outputs or case.sizes["keys"] >= SPLIT_FROM_KEYS
+            if (output := ggml.compute(path, part, THREADS.get(path, 1) if is_threaded else 1)) is None:
                 return None
             outputs.append(output[: len(some) * case.sizes["heads"]])
         return np.concatenate(outputs)
