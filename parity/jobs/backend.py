@@ -12,6 +12,7 @@ from parity.diagnose.explain import explain
 from parity.errors import ParityError
 from parity.generated.plan import GENERATED, Draw, Pools, Signature, plan
 from parity.generated.sizes import EFFORTS, Effort
+from parity.inputs.noise import Noise
 from parity.jobs.request import Request
 from parity.judge.case_judge import CaseJudge
 from parity.judge.result import NotChecked, Result
@@ -167,8 +168,16 @@ class GraphChecker:
         if any(self._is_selected(it, GENERATED) for it in subjects):
             drawn = ((pools.pool(draw), draw) for draw in self._draws(op))
             yield from ((pool.case.written_out, draw, None) for pool, draw in drawn if pool)
+            yield from ((case, None, None) for case in self._real_batch(op))
         if any(self._is_selected(it, FUSED) for it in subjects):
             yield from ((it.head, None, it) for it in fusions_of(op))
+
+    def _real_batch(self, op: Op) -> Iterator[Case]:
+        """Drawn activations survive quantizing, so they cannot show how a backend's matrix kernel treats real ones."""
+        lines, k = BATCHES[0]
+        if op.packs and any(it.role == op.packs and it.axes == ("rows", "k") for it in op.operands):
+            weights = Noise(f"{op} batch {self._request.seed}").weights(op.format, lines, k)
+            yield replace(op.tensor_case(GENERATED, weights, lines), fixed=False, generated=True)
 
     def _draws(self, op: Op) -> Iterator[Draw]:
         unit, roles = op.k_unit(None), frozenset({*graph_roles(op), *op.largest})
