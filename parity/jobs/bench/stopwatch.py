@@ -56,7 +56,8 @@ EVERY_THREAD_WAITS = Step(0, thread=-1)
 
 
 def timing_symbol(worker: Worker, name: str) -> int:
-    return worker.symbol(name, worker.open(helper_library(*sorted(Path(__file__).parent.glob("*.c")))))
+    sources = (Path(__file__).with_name(source) for source in ("limits.c", "stopwatch.c"))
+    return worker.symbol(name, worker.open(helper_library(*sources)))
 
 
 @dataclass
