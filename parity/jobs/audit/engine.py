@@ -79,6 +79,7 @@ class EngineJudge:
         return next((it for it in (BF16, F16) if 3 * types[it] > types.total()), F32)
 
     def judge_all(self, after_each: Callable[[str], object]) -> list[Judged]:
+        """It passes over the tensors twice, and calls `after_each` in both."""
         in_order = sorted(self._arrays.matches, key=self._graph.order.__getitem__)
         tried: dict[Node, list[_Trial] | str] = {}
         with np.errstate(all="ignore"):
@@ -90,8 +91,10 @@ class EngineJudge:
             # The first misfit and the suspects go first, so that what is found in them is then tried on their like.
             misfits = [node for node in in_order if not isinstance(tried[node], str) and not self._fitting(tried[node])]
             suspects = self._suspects(tried)
-            turns = dict.fromkeys((*misfits[:1], *suspects, *by_layer))
-            verdicts = {node: self._verdict(node, tried[node], node in suspects) for node in turns}
+            verdicts = {}
+            for node in dict.fromkeys((*misfits[:1], *suspects, *by_layer)):
+                verdicts[node] = self._verdict(node, tried[node], node in suspects)
+                after_each(node.label)
             return [verdicts[node] for node in in_order]
 
     def _span(self, node: Node) -> Span:

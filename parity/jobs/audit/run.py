@@ -54,7 +54,7 @@ def audit_run(
         graph = Graph(trace)
         arrays = EngineArrays(arrays_path, trace, graph)
         judge = EngineJudge(trace, model, graph, arrays)
-        nodes = judge.judge_all(lambda label: progress(next(done), len(arrays.matches), label))
+        nodes = judge.judge_all(lambda label: progress(next(done), 2 * len(arrays.matches), label))
         covered, unused = len(judge.covered), arrays.unused
     else:
         nodes = list(judge_trace(trace, model, lambda label: progress(next(done), total, label)))
