@@ -23,7 +23,7 @@ SHORT_SPAN = 2
 CLEARLY_BETTER, BEYOND_DOUBT = 2.5, 8
 MANY_TOKENS = 8
 USUAL_WORK = 500  # nodes times tokens; a search with more counts as several
-FRUITFUL = 0.25  # of a search: one that finds a fault counts for less
+FRUITFUL = 0.125  # of a search: one that finds a fault counts for less
 AS_GOOD = 1.5
 NUDGE, FITTING_STEPS, LEAST_GAIN = 0.03, 8, 0.9
 # A wrong op changes the size of what follows it, and so of the rounding there, which was measured without the fault.

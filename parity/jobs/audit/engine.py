@@ -113,6 +113,7 @@ class EngineJudge:
     def _compare(self, span: Span, precision: Precision) -> Comparison:
         tokens, values = self._tokens(span.target), self._arrays.values(span.target)
         got, noise, first_twin = by_token(values, tokens), np.zeros(1), np.zeros(1)
+        has_choices = precision is not FLOAT32 or any(it.output.format is not F32 for it in span.nodes)
         for seed in range(TWINS):
             want, twin = (by_token(it, tokens) for it in self._recomputer.with_twin(span, precision, seed))
             noise = np.maximum(noise, np.nan_to_num(lengths(differences(twin, want)), posinf=0))
@@ -121,8 +122,9 @@ class EngineJudge:
             saving = (4 * ULP + ROUNDOFF[narrowest_type(values)]) * sizes
             first_twin = twin if seed == 0 else first_twin
             found = Comparison(got, want, MARGIN * np.maximum(noise, usual) + saving, first_twin)
-            # Another twin may also take a choice, as of experts, the other way, which changes a few tokens wholly.
-            if found.fits or (found.excess > NEAR_MISS and 4 * found.is_off.sum() > max(len(got), 4)):
+            # Another twin may take a tie or a choice, as of experts, the other way, which changes a few tokens wholly.
+            may_jump = has_choices and 4 * found.is_off.sum() <= max(len(got), 4)
+            if found.fits or (found.excess > NEAR_MISS and not may_jump):
                 break
         return found
 
