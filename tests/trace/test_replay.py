@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from parity.errors import ParityError
+from parity.jobs import traced_model
 from parity.jobs.diff import diff_traces
-from parity.jobs.replay import run as replay_module
 from parity.jobs.replay.run import replay_trace
 from parity.jobs.request import Request
 from parity.locate import FIXTURES
@@ -188,7 +188,7 @@ def test_kernels_that_fit_no_node_check_nothing(tmp_path):
 def test_an_unknown_op_or_setting_is_named_and_counted(fixture_trace, monkeypatch, change, named):
     step = fixture_trace.steps[0]
     step = replace(step, nodes=tuple(change(node) if node.op == "SWIGLU" else node for node in step.nodes))
-    monkeypatch.setattr(replay_module, "open_trace", lambda path: replace(fixture_trace, steps=(step,)))
+    monkeypatch.setattr(traced_model, "open_trace", lambda path: replace(fixture_trace, steps=(step,)))
     report, total = replay(), sum(not node.is_view for node in step.nodes)
     assert [(gap.op, gap.nodes, gap.unsupported) for gap in report.chains[0].unsupplied] == [(named, 2, True)]
     assert (report.logits_exact, report.exit_status, report.failures) == (False, 1, [])
@@ -214,7 +214,7 @@ def test_a_filtered_trace_is_only_replayed_in_isolation(conda_llama, qwen, tmp_p
 
 def test_another_libm_leaves_rope_unchecked(fixture_trace, monkeypatch, tmp_path):
     fingerprint = replace(fixture_trace.fingerprint, libm=probe_libm() | {"sinf": "another", "expf": "another"})
-    monkeypatch.setattr(replay_module, "open_trace", lambda path: replace(fixture_trace, fingerprint=fingerprint))
+    monkeypatch.setattr(traced_model, "open_trace", lambda path: replace(fixture_trace, fingerprint=fingerprint))
     assert not replay().failures  # equal bits need no excuse
     report = replay(kernels=users_manifest(tmp_path, 'rope.rotate = { args = "x, k, position, freq_base:f64" }'))
     (result,) = report.failures
