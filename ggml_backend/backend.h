@@ -24,7 +24,7 @@ static inline int64_t divide_up(int64_t n, int64_t by) { return (n + by - 1) / b
 #define DECLARE_HOST_FUNCTION(name) __typeof__(ggml_##name) *name;
 extern struct host { FOR_EACH_HOST_FUNCTION(DECLARE_HOST_FUNCTION) } ggml;
 
-/* `caller` is an address in the loading library. Says why, and returns false, if its ggml is not the one we were built for. */
+/* `caller` is an address in the loading library. Says why, and returns false, if we were built for another ggml. */
 bool meet_host(const void *caller);
 void say_left_to_llama(const tensor *node);
 _Noreturn void fail(const tensor *node, const char *why);
@@ -39,7 +39,9 @@ typedef struct {
 
 /* The slot's earlier contents may be lost. */
 void *room(scratch *s, int slot, size_t bytes);
-static inline float *room_for_floats(scratch *s, int slot, int64_t count) { return room(s, slot, count * sizeof(float)); }
+static inline float *room_for_floats(scratch *s, int slot, int64_t count) {
+    return room(s, slot, count * sizeof(float));
+}
 void free_scratch(scratch *s);
 
 /* ---- pool.c ---- */

@@ -2,8 +2,9 @@
  *
  * `Parity` calls itself an integrated GPU, because llama.cpp turns flash attention off unless the device that runs it
  * also owns the layer. It works in the CPU's own buffers, so an op that it leaves to llama.cpp costs no copy.
- * llama.cpp never gives a GPU the token embedding, which many models also use as their output matrix. `Parity_embedding`
- * is an accelerator that claims it for the packed buffer, where llama.cpp then keeps one copy for both. */
+ * llama.cpp never gives a GPU the token embedding, which many models also use as their output matrix.
+ * `Parity_embedding` is an accelerator that claims it for the packed buffer, where llama.cpp then keeps one copy for
+ * both. */
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -62,7 +63,8 @@ static ggml_backend_t init_backend(ggml_backend_dev_t device, const char *parame
     static ggml_guid guid = "parity-x64-bits";
     stream *self = calloc(1, sizeof *self);
     if (!self) return NULL;
-    const struct ggml_backend_i functions = {.get_name = backend_name, .free = free_backend, .graph_compute = graph_compute};
+    const struct ggml_backend_i functions = {
+        .get_name = backend_name, .free = free_backend, .graph_compute = graph_compute};
     self->backend = (struct ggml_backend){&guid, functions, device, self};
     self->threads = GGML_DEFAULT_N_THREADS;
     return &self->backend;
@@ -94,7 +96,7 @@ static ggml_backend_buffer_type_t *get_extra_buffer_types(ggml_backend_dev_t dev
     return is_main(device) ? types : types + 1;
 }
 
-/* The model loader puts each weight in an empty buffer of each type in turn, and keeps the first that the op accepts. */
+/* The model loader puts a weight in an empty buffer of each type in turn, and keeps the first that the op accepts. */
 static bool is_offered_unpacked(const tensor *weight) {
     return weight && is_packable(weight) && weight->buffer && !weight->buffer->size && !is_packed(weight);
 }

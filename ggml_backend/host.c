@@ -14,8 +14,10 @@ __attribute__((format(printf, 1, 2))) static bool refuse(const char *format, ...
     va_start(arguments, format);
     fputs("parity: ", stderr);
     vfprintf(stderr, format, arguments);
-    fprintf(stderr, ". This backend was built for another llama.cpp, with backend API version %d, and will not be used. "
-                    "Build it with `make ggml-backend LLAMA_SOURCE=DIR` for this one.\n", GGML_BACKEND_API_VERSION);
+    fprintf(stderr,
+            ". This backend was built for another llama.cpp, with backend API version %d, and will not be used. "
+            "Build it with `make ggml-backend LLAMA_SOURCE=DIR` for this one.\n",
+            GGML_BACKEND_API_VERSION);
     va_end(arguments);
     return false;
 }

@@ -17,7 +17,8 @@ typedef struct {
 } worker;
 
 struct pool {
-    /* The job is written before `unclaimed`, and stays until `unfinished` is 0, so whoever claims a task may read it. */
+    /* The job is written before `unclaimed`, and stays until `unfinished` is 0, so whoever claims a task may read it.
+     */
     _Alignas(64) atomic_int_fast64_t unclaimed;
     task_function *run;
     const tensor *node;

@@ -44,7 +44,8 @@ const float *float_row(const tensor *t, place at, scratch *s, int slot) {
 
 void put_raw_row(const tensor *t, place at, const void *row) {
     size_t bytes = ggml.type_size(t->type);
-    if (row != row_at(t, at)) copy_strided(row_at(t, at), t->nb[0], row, bytes, bytes, t->ne[0] / ggml.blck_size(t->type));
+    if (row != row_at(t, at))
+        copy_strided(row_at(t, at), t->nb[0], row, bytes, bytes, t->ne[0] / ggml.blck_size(t->type));
 }
 
 float *float_row_to_write(const tensor *t, place at, scratch *s) {

@@ -5,8 +5,10 @@ static void widen_f32(const void *src, float *dst, int64_t n) { memmove(dst, src
 static void narrow_f32(const float *src, void *dst, int64_t n) { memmove(dst, src, n * sizeof *src); }
 
 /* The library quantizes to these types only as it stores a cache's rows. */
-#define NARROW(W) \
-    static void narrow_##W(const float *src, void *dst, int64_t n) { parity_set_rows_##W(src, &(int64_t){0}, dst, 1, n); }
+#define NARROW(W)                                                                                                      \
+    static void narrow_##W(const float *src, void *dst, int64_t n) {                                                   \
+        parity_set_rows_##W(src, &(int64_t){0}, dst, 1, n);                                                            \
+    }
 NARROW(q4_0) NARROW(q4_1) NARROW(q5_0) NARROW(q5_1) NARROW(iq4_nl)
 
 #define WEIGHTS(W, w, X, x, block_length, quantize)                                                             \

@@ -56,7 +56,11 @@ static ggml_backend_buffer_t alloc_buffer(ggml_backend_buffer_type_t type, size_
     /* Decoding reads all the weights for each token, and small pages would break that stream every 4 KiB. */
     if (size >= HUGE_PAGE) madvise(memory, size, MADV_HUGEPAGE);
     const struct ggml_backend_buffer_i functions = {
-        .free_buffer = free_buffer, .get_base = get_base, .set_tensor = set_tensor, .get_tensor = get_tensor, .clear = clear,
+        .free_buffer = free_buffer,
+        .get_base = get_base,
+        .set_tensor = set_tensor,
+        .get_tensor = get_tensor,
+        .clear = clear,
     };
     return ggml.backend_buffer_init(type, functions, memory, size);
 }

@@ -35,7 +35,8 @@ static parity_heads heads_of(const tensor *t, int64_t i3) {
 }
 
 static void attention(const tensor *node, task t) {
-    const tensor *q = node->src[0], *k = node->src[1], *v = node->src[2], *mask = node->src[3], *key_rows = node->src[5];
+    const tensor *q = node->src[0], *k = node->src[1], *v = node->src[2], *mask = node->src[3],
+                 *key_rows = node->src[5];
     const int64_t batches = token_batches(node), head_parts = t.count / batches / q->ne[3];
     const int64_t sequence = t.index / batches / head_parts;
     /* The last tokens see the most keys, so they go first. */
@@ -56,8 +57,11 @@ static void attention(const tensor *node, task t) {
     const int64_t begin = share(among_heads, whole.heads, 0), end = share(among_heads, whole.heads, 1);
     const int64_t step = mask && mask->ne[2] > 1 ? 1 : end - begin; /* heads that share a mask */
     for (int64_t head = begin; head < end; head += step) {
-        if (mask) whole.mask = (parity_heads){row_at(mask, wrapped(mask, (place){0, head, sequence})), mask->type, mask->nb[1], 0};
-        parity_flash_attn_part(&whole, share(among_tokens, q->ne[1], 0), share(among_tokens, q->ne[1], 1), head, head + step, work);
+        if (mask)
+            whole.mask =
+                (parity_heads){row_at(mask, wrapped(mask, (place){0, head, sequence})), mask->type, mask->nb[1], 0};
+        parity_flash_attn_part(&whole, share(among_tokens, q->ne[1], 0), share(among_tokens, q->ne[1], 1), head,
+                               head + step, work);
     }
 }
 const op attention_op = {.accepts = accepts_attention, .tasks = attention_tasks, .run = attention};
@@ -75,7 +79,9 @@ static void soft_max(const tensor *node, place at, scratch *s) {
         parity_scale_f32(mask, sloped, k, slope, 0);
         mask = sloped;
     }
-    if (sinks) parity_soft_max_ext_f32(x, mask, (const float *)sinks->data + at.i2, row_at(node, at), 1, 1, k, scale, 0, 0, 0, 0);
+    if (sinks)
+        parity_soft_max_ext_f32(x, mask, (const float *)sinks->data + at.i2, row_at(node, at), 1, 1, k, scale, 0, 0, 0,
+                                0);
     else parity_soft_max_f32(x, mask, row_at(node, at), k, scale);
 }
 const op soft_max_op = {.accepts = accepts_soft_max, .row = soft_max};

@@ -89,7 +89,9 @@ static void set_rows(const tensor *node, task t) {
 }
 const op set_rows_op = {.accepts = accepts_set_rows, .tasks = one_task, .run = set_rows};
 
-static bool accepts_add_id(const tensor *node) { return is_f32(node->src[0]) && is_f32(node->src[1]) && has_dense_rows(node); }
+static bool accepts_add_id(const tensor *node) {
+    return is_f32(node->src[0]) && is_f32(node->src[1]) && has_dense_rows(node);
+}
 
 static void add_id(const tensor *node, place at, scratch *s) {
     const tensor *biases = node->src[1];
@@ -109,7 +111,8 @@ static bool keeps_its_type(const tensor *node) { return node->src[0]->type == no
 static void repeat(const tensor *node, place at, scratch *s) {
     const tensor *from = node->src[0];
     const size_t bytes = bytes_of(from->type, from->ne[0]);
-    copy_strided(row_at(node, at), bytes, raw_row(from, wrapped(from, at), s, SLOT_X), 0, bytes, node->ne[0] / from->ne[0]);
+    copy_strided(row_at(node, at), bytes, raw_row(from, wrapped(from, at), s, SLOT_X), 0, bytes,
+                 node->ne[0] / from->ne[0]);
 }
 const op repeat_op = {.accepts = keeps_its_type, .row = repeat};
 

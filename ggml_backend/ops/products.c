@@ -29,7 +29,8 @@ static void convert_token(const tensor *node, place at, void *to, scratch *s) {
 }
 
 /* Writes some columns of C[tokens, all the rows of w], for the matrix (i2, i3) of w. */
-static void multiply(const tensor *w, int64_t i2, int64_t i3, range rows, const void *A, int tokens, float *C, scratch *s) {
+static void multiply(const tensor *w, int64_t i2, int64_t i3, range rows, const void *A, int tokens, float *C,
+                     scratch *s) {
     const type_kernels *type = &TYPES[w->type];
     const int K = w->ne[0], N = w->ne[1];
     if (is_packed(w)) {
@@ -65,25 +66,29 @@ static int64_t row_parts(const tensor *w, int64_t batches, int64_t tokens, int t
 
 static range rows_of_part(const tensor *w, int64_t part, int64_t parts) {
     const int64_t steps = divide_up(w->ne[1], ROW_STEP);
-    return (range){divide_up(steps * part, parts) * ROW_STEP, least(divide_up(steps * (part + 1), parts) * ROW_STEP, w->ne[1])};
+    return (range){divide_up(steps * part, parts) * ROW_STEP,
+                   least(divide_up(steps * (part + 1), parts) * ROW_STEP, w->ne[1])};
 }
 
 static int64_t batches_in_a_matrix(const tensor *node) { return divide_up(node->ne[1], TOKENS_IN_A_TASK); }
 static int64_t batch_count(const tensor *node) { return batches_in_a_matrix(node) * node->ne[2] * node->ne[3]; }
 
 static int64_t mul_mat_tasks(const tensor *node, int threads) {
-    return batch_count(node) * row_parts(node->src[0], batch_count(node), least(node->ne[1], TOKENS_IN_A_TASK), threads);
+    return batch_count(node) *
+           row_parts(node->src[0], batch_count(node), least(node->ne[1], TOKENS_IN_A_TASK), threads);
 }
 
 static void mul_mat(const tensor *node, task t) {
     const tensor *w = node->src[0];
     const int64_t parts = t.count / batch_count(node), batch = t.index / parts, batches = batches_in_a_matrix(node);
     const task among_tokens = {.index = batch % batches, .count = batches};
-    const place first = {share(among_tokens, node->ne[1], 0), batch / batches % node->ne[2], batch / batches / node->ne[2]};
+    const place first = {share(among_tokens, node->ne[1], 0), batch / batches % node->ne[2],
+                         batch / batches / node->ne[2]};
     const int tokens = share(among_tokens, node->ne[1], 1) - first.i1;
     const size_t bytes = activation_bytes(w);
     char *A = room(t.scratch, SLOT_ACTIVATIONS, tokens * bytes);
-    for (int i = 0; i < tokens; i++) convert_token(node, (place){first.i1 + i, first.i2, first.i3}, A + i * bytes, t.scratch);
+    for (int i = 0; i < tokens; i++)
+        convert_token(node, (place){first.i1 + i, first.i2, first.i3}, A + i * bytes, t.scratch);
     multiply(w, first.i2 / (node->ne[2] / w->ne[2]), first.i3 / (node->ne[3] / w->ne[3]),
              rows_of_part(w, t.index % parts, parts), A, tokens, row_at(node, first), t.scratch);
 }
@@ -98,7 +103,7 @@ static int32_t expert_at(const tensor *node, place at) {
     return expert;
 }
 
-/* With fewer slots than experts a task takes one slot, and otherwise all the slots of one expert, or of none. */
+/* For a lone token a task takes one slot, and otherwise all the slots of one expert, or those of none. */
 static bool goes_by_slot(const tensor *node) { return node->ne[2] == 1; }
 static int64_t expert_batches(const tensor *node) { return goes_by_slot(node) ? node->ne[1] : node->src[0]->ne[2] + 1; }
 
@@ -118,7 +123,8 @@ static void multiply_slots(const tensor *node, int32_t expert, range rows, const
     float *C = room_for_floats(s, SLOT_OUT, count * w->ne[1]);
     for (int i = 0; i < count; i++) convert_token(node, wrapped(node->src[1], slots[i]), A + i * bytes, s);
     multiply(w, expert, 0, rows, A, count, C, s);
-    for (int i = 0; i < count; i++) memcpy((float *)row_at(node, slots[i]) + rows.begin, C + i * w->ne[1] + rows.begin, out_bytes);
+    for (int i = 0; i < count; i++)
+        memcpy((float *)row_at(node, slots[i]) + rows.begin, C + i * w->ne[1] + rows.begin, out_bytes);
 }
 
 static void mul_mat_id(const tensor *node, task t) {
@@ -139,4 +145,5 @@ static void mul_mat_id(const tensor *node, task t) {
     }
     if (count) multiply_slots(node, expert, rows, slots, count, t.scratch);
 }
-const op mul_mat_id_op = {.accepts = accepts_product, .tasks = mul_mat_id_tasks, .run = mul_mat_id, .reads_packed = true};
+const op mul_mat_id_op = {
+    .accepts = accepts_product, .tasks = mul_mat_id_tasks, .run = mul_mat_id, .reads_packed = true};

@@ -1,29 +1,37 @@
-/* The ops that carry a state. A scan's task is one head of one sequence, which goes to the kernel token by token, so that
- * its operands may lie anywhere. The node holds the outputs, and then the states after the last few tokens, latest first. */
+/* The ops that carry a state. A scan's task is one head of one sequence, which goes to the kernel token by token, so
+ * that its operands may lie anywhere. The node holds the outputs, and then the states after the last few tokens, latest
+ * first. */
 #include "backend.h"
 
 enum { CHANNELS_IN_A_TASK = 256 };
 
 static bool has_dense_float_rows(const tensor *node) {
     for (int i = 0; i < GGML_MAX_SRC && node->src[i]; i++)
-        if (node->src[i]->type != GGML_TYPE_I32 && !(is_f32(node->src[i]) && has_dense_rows(node->src[i]))) return false;
+        if (node->src[i]->type != GGML_TYPE_I32 && !(is_f32(node->src[i]) && has_dense_rows(node->src[i])))
+            return false;
     return true;
 }
 
-static int64_t conv_tasks(const tensor *node, int threads) { return divide_up(node->ne[0], CHANNELS_IN_A_TASK) * node->ne[2]; }
+static int64_t conv_tasks(const tensor *node, int threads) {
+    return divide_up(node->ne[0], CHANNELS_IN_A_TASK) * node->ne[2];
+}
 
 /* ggml has each channel's earlier and new inputs in one row; the kernel wants the new ones by token. */
 static void ssm_conv(const tensor *node, task t) {
     const tensor *windows = node->src[0], *weights = node->src[1];
-    const int64_t parts = t.count / node->ne[2], sequence = t.index / parts, first = t.index % parts * CHANNELS_IN_A_TASK;
+    const int64_t parts = t.count / node->ne[2], sequence = t.index / parts,
+                  first = t.index % parts * CHANNELS_IN_A_TASK;
     const int64_t channels = least(CHANNELS_IN_A_TASK, node->ne[0] - first), tokens = node->ne[1], k = weights->ne[0];
     const size_t one = sizeof(float), past = (k - 1) * one;
     const float *window = row_at(windows, (place){first, sequence, 0});
-    float *x = room_for_floats(t.scratch, SLOT_X, tokens * channels), *out = room_for_floats(t.scratch, SLOT_OUT, tokens * channels);
-    float *state = room(t.scratch, SLOT_Y, channels * past), *taps = room_for_floats(t.scratch, SLOT_WEIGHTS, channels * k);
+    float *x = room_for_floats(t.scratch, SLOT_X, tokens * channels),
+          *out = room_for_floats(t.scratch, SLOT_OUT, tokens * channels);
+    float *state = room(t.scratch, SLOT_Y, channels * past),
+          *taps = room_for_floats(t.scratch, SLOT_WEIGHTS, channels * k);
     copy_strided(state, past, window, windows->nb[1], past, channels);
     copy_strided(taps, k * one, row_at(weights, (place){first, 0, 0}), weights->nb[1], k * one, channels);
-    for (int64_t i = 0; i < tokens; i++) copy_strided(x + i * channels, one, window + k - 1 + i, windows->nb[1], one, channels);
+    for (int64_t i = 0; i < tokens; i++)
+        copy_strided(x + i * channels, one, window + k - 1 + i, windows->nb[1], one, channels);
     parity_ssm_conv_f32(x, state, taps, NULL, out, state, 1, tokens, channels, k, PARITY_ACTIVATION_NONE);
     float *destination = row_at(node, (place){0, sequence, 0});
     copy_strided(destination + first, node->nb[1], out, channels * one, channels * one, tokens);
@@ -39,7 +47,8 @@ typedef struct {
 
 static scan begin_scan(const tensor *node, const tensor *values, task t, int64_t state_size) {
     float *states = (float *)node->data + row_count(values) * values->ne[0];
-    return (scan){node, values, t.index % values->ne[1], t.index / values->ne[1], state_size, states + t.index * state_size};
+    return (scan){
+        node, values, t.index % values->ne[1], t.index / values->ne[1], state_size, states + t.index * state_size};
 }
 
 static float *output_of(const scan *it, int64_t token) {
@@ -55,7 +64,8 @@ static void keep_snapshot(const scan *it, int64_t token) {
 
 static bool accepts_ssm_scan(const tensor *node) {
     const tensor *x = node->src[1];
-    return has_dense_float_rows(node) && is_dense(node->src[0]) && is_dense(node->src[3]) && x->nb[1] == x->ne[0] * sizeof(float);
+    return has_dense_float_rows(node) && is_dense(node->src[0]) && is_dense(node->src[3]) &&
+           x->nb[1] == x->ne[0] * sizeof(float);
 }
 
 static int64_t ssm_scan_tasks(const tensor *node, int threads) { return node->src[1]->ne[1] * node->src[1]->ne[3]; }
@@ -70,8 +80,8 @@ static void ssm_scan(const tensor *node, task t) {
         const place of_group = {group, token, it.sequence};
         const float *steps = row_at(dt, (place){token, it.sequence, 0});
         parity_ssm_scan_f32(row_at(x, (place){it.head, token, it.sequence}), steps + it.head, NULL,
-                            row_at(a, (place){it.head, 0, 0}), row_at(b, of_group), row_at(node->src[5], of_group), NULL,
-                            it.state, NULL, output_of(&it, token), it.state, 1, 1, 1, x->ne[0], 1, states->ne[0],
+                            row_at(a, (place){it.head, 0, 0}), row_at(b, of_group), row_at(node->src[5], of_group),
+                            NULL, it.state, NULL, output_of(&it, token), it.state, 1, 1, 1, x->ne[0], 1, states->ne[0],
                             a->ne[0] == 1 ? PARITY_DECAY_HEAD : PARITY_DECAY_ELEMENT);
         keep_snapshot(&it, token);
     }

@@ -1,8 +1,8 @@
 #include "backend.h"
 
 /* Places in the node's parameters. */
-enum { DIMS = 1, MODE, NOT_TRUNCATED, ORIGINAL_CONTEXT, BASE, SCALE, EXT_FACTOR, ATTN_FACTOR, FAST, SLOW, SECTIONS, OFFSET = 15 };
-enum { COORDINATES = 4 };
+enum { DIMS = 1, MODE, NOT_TRUNCATED, ORIGINAL_CONTEXT, BASE, SCALE, EXT_FACTOR, ATTN_FACTOR, FAST, SLOW };
+enum { SECTIONS = 11, OFFSET = 15, COORDINATES = 4 };
 
 static bool accepts_rope(const tensor *node) {
     const int mode = node->op_params[MODE];
@@ -10,9 +10,13 @@ static bool accepts_rope(const tensor *node) {
                               mode == PARITY_ROPE_VISION || mode == PARITY_ROPE_INTERLEAVED);
 }
 
-static int64_t rope_tasks(const tensor *node, int threads) { return least(tasks_by_size(node, threads), node->ne[2] * node->ne[3]); }
+static int64_t rope_tasks(const tensor *node, int threads) {
+    return least(tasks_by_size(node, threads), node->ne[2] * node->ne[3]);
+}
 
-static bool has_dense_heads(const tensor *t) { return is_f32(t) && has_dense_rows(t) && t->nb[1] == t->ne[0] * sizeof(float); }
+static bool has_dense_heads(const tensor *t) {
+    return is_f32(t) && has_dense_rows(t) && t->nb[1] == t->ne[0] * sizeof(float);
+}
 
 static void rotate_token(const tensor *node, int64_t token, const float *x, float *out) {
     const int32_t *p = node->op_params, *positions = node->src[1]->data;
@@ -41,7 +45,8 @@ static void rope(const tensor *node, task t) {
             continue;
         }
         float *all = room_for_floats(t.scratch, SLOT_WORK, heads * k);
-        for (at.i1 = 0; at.i1 < heads; at.i1++) memcpy(all + at.i1 * k, float_row(from, at, t.scratch, SLOT_X), k * sizeof *all);
+        for (at.i1 = 0; at.i1 < heads; at.i1++)
+            memcpy(all + at.i1 * k, float_row(from, at, t.scratch, SLOT_X), k * sizeof *all);
         rotate_token(node, at.i2, all, all);
         for (at.i1 = 0; at.i1 < heads; at.i1++) put_float_row(node, at, all + at.i1 * k, t.scratch);
     }

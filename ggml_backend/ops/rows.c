@@ -28,7 +28,9 @@ static void unary(const tensor *node, place at, scratch *s) {
 }
 const op unary_op = {.accepts = accepts_unary, .row = unary};
 
-static bool accepts_binary(const tensor *node) { return is_float(node) && is_float(node->src[0]) && is_float(node->src[1]); }
+static bool accepts_binary(const tensor *node) {
+    return is_float(node) && is_float(node->src[0]) && is_float(node->src[1]);
+}
 
 static void binary(const tensor *node, place at, scratch *s) {
     static two_inputs *const kernels[] = {[GGML_OP_ADD] = parity_add_f32, [GGML_OP_SUB] = parity_sub_f32,
@@ -64,7 +66,9 @@ static void glu(const tensor *node, place at, scratch *s) {
     else if (kind == GGML_GLU_OP_SWIGLU_CLAMP) parity_swiglu_clamp_f32(gate, up, out, k, limit);
     else kernels[kind](gate, up, out, k);
 }
-static bool accepts_glu(const tensor *node) { return is_all_f32(node) && node->op_params[0] <= GGML_GLU_OP_SWIGLU_CLAMP; }
+static bool accepts_glu(const tensor *node) {
+    return is_all_f32(node) && node->op_params[0] <= GGML_GLU_OP_SWIGLU_CLAMP;
+}
 const op glu_op = {.accepts = accepts_glu, .row = glu};
 
 static void scale(const tensor *node, place at, scratch *s) {

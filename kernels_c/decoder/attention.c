@@ -119,7 +119,8 @@ static void add_rows_to_one(float *sums, const float *factors, const float *rows
 static void add_rows_to_all(int queries, float *const *sums, const float *const *factors, const float *rows, int count,
                             int width) {
     int q = 0;
-    for (; q + HELD_QUERIES <= queries; q += HELD_QUERIES) add_rows(HELD_QUERIES, sums + q, factors + q, rows, count, width);
+    for (; q + HELD_QUERIES <= queries; q += HELD_QUERIES)
+        add_rows(HELD_QUERIES, sums + q, factors + q, rows, count, width);
     for (; q < queries; q++) add_rows_to_one(sums[q], factors[q], rows, count, width);
 }
 
@@ -316,8 +317,9 @@ void flash_attn_part(const parity_attention *whole, int token_begin, int token_e
             running all[QUERIES];
             for (int n = 0; n < j.count; n++) {
                 size_t token = token_begin + (first + n) / heads, head = head_begin + (first + n) % heads;
-                j.queries[n] = (query){row_at(whole->mask, token, head), alibi_slope(whole->max_bias, head, whole->heads),
-                                       whole->sinks ? whole->sinks[head] : -INFINITY};
+                j.queries[n] =
+                    (query){row_at(whole->mask, token, head), alibi_slope(whole->max_bias, head, whole->heads),
+                            whole->sinks ? whole->sinks[head] : -INFINITY};
                 const float *q = (const float *)row_at(whole->q, token, head);
                 j.keys.type->prepare_query(q, (char *)j.prepared + n * query_bytes, k);
                 all[n].sums = whole->out + (token * whole->heads + head) * v_size;

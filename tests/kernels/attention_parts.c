@@ -9,7 +9,8 @@
 enum { TOKENS = 7, HEADS = 6, KV_HEADS = 2, KEYS = 150, K = 22, V = 70 };
 
 static float q[TOKENS][HEADS][K], keys[KEYS][KV_HEADS][K], values[KEYS][KV_HEADS][V], mask[TOKENS][KEYS], sinks[HEADS];
-static float keys_apart[KV_HEADS][KEYS][K], values_apart[KV_HEADS][KEYS][V], whole[TOKENS][HEADS][V], pieces[TOKENS][HEADS][V];
+static float keys_apart[KV_HEADS][KEYS][K], values_apart[KV_HEADS][KEYS][V], whole[TOKENS][HEADS][V],
+    pieces[TOKENS][HEADS][V];
 static uint16_t half_mask[TOKENS][KEYS];
 static int32_t key_rows[KEYS];
 
@@ -18,7 +19,8 @@ static void fill(void *floats, size_t bytes) {
 }
 
 int main(void) {
-    fill(q, sizeof q), fill(keys, sizeof keys), fill(values, sizeof values), fill(mask, sizeof mask), fill(sinks, sizeof sinks);
+    fill(q, sizeof q), fill(keys, sizeof keys), fill(values, sizeof values), fill(mask, sizeof mask),
+        fill(sinks, sizeof sinks);
     for (int key = 0; key < KEYS; key++) {
         key_rows[key] = KEYS - 1 - key;
         for (int token = 0; token < TOKENS; token++)
@@ -31,8 +33,8 @@ int main(void) {
     quant_f16((float *)mask, half_mask, TOKENS * KEYS);
     void *scratch = malloc(flash_attn_scratch(K, V));
     for (int order = PARITY_ATTN_TILED; order <= PARITY_ATTN_BY_KEY; order++) {
-        flash_attn_f32((float *)q, keys, values, (float *)mask, sinks, (float *)whole, scratch, TOKENS, HEADS, KV_HEADS, KEYS,
-                       K, V, PARITY_F32, PARITY_F32, 0.3f, 8, 0, order);
+        flash_attn_f32((float *)q, keys, values, (float *)mask, sinks, (float *)whole, scratch, TOKENS, HEADS, KV_HEADS,
+                       KEYS, K, V, PARITY_F32, PARITY_F32, 0.3f, 8, 0, order);
         const parity_attention attention = {
             {q, PARITY_F32, sizeof q[0], sizeof q[0][0]},
             {keys_apart, PARITY_F32, sizeof keys_apart[0][0], sizeof keys_apart[0]},

@@ -78,7 +78,8 @@ int main(int argc, char **argv) {
         llama_memory_clear(llama_get_memory(context), true);
         prompt_seconds = decode(context, tokens, prompt, vocabulary, file);
         step_seconds = 0;
-        for (int step = 0; step < steps; step++) step_seconds += decode(context, tokens + prompt + step, 1, vocabulary, file);
+        for (int step = 0; step < steps; step++)
+            step_seconds += decode(context, tokens + prompt + step, 1, vocabulary, file);
         require(fclose(file) == 0, "cannot write the logits");
     }
     printf("%.9f %.9f %ld\n", prompt_seconds, step_seconds, peak_kib());
