@@ -15,3 +15,4 @@ jobs:
       - uses: actions/checkout@v6
       - run: ci/install.sh --cxx
       - run: make verify-dumps
+      - run: PARITY_PINNED_LLAMA=$(make -s reference) make test

@@ -14,35 +14,30 @@ enum { HELD_VECTORS = 4, HELD_QUERIES = LANES == 16 ? 4 : 2 };
 typedef void widen_row(const void *src, float *dst, int64_t n);
 typedef void narrow_row(const float *src, void *dst, int64_t n);
 typedef void product(const void *A, const void *B, const float *bias, float *C, int M, int N, int K);
+typedef void float_product(const void *A, const void *B, const float *bias, float *C, int M, int N, int K,
+                           size_t a_stride, size_t b_stride);
 
 typedef struct {
     int elements, bytes, query_bytes; /* of a block */
     widen_row *widen;
     narrow_row *prepare_query;
     product *multiply;
+    float_product *multiply_floats;
 } cache_type;
 
 static void widen_f32(const void *src, float *dst, int64_t n) { memcpy(dst, src, (size_t)n * sizeof *dst); }
 static void keep_f32(const float *src, void *dst, int64_t n) { memcpy(dst, src, (size_t)n * sizeof *src); }
 
-#define BACK_TO_BACK(name, gemm, a_bytes, b_bytes)                                                     \
-    static void name(const void *A, const void *B, const float *bias, float *C, int M, int N, int K) { \
-        gemm(A, B, bias, C, M, N, K, (size_t)K * a_bytes, (size_t)K * b_bytes);                        \
-    }
-BACK_TO_BACK(multiply_f32, gemm_nt_f32_f32, 4, 4)
-BACK_TO_BACK(multiply_f16, gemm_nt_f16_f32, 4, 2)
-BACK_TO_BACK(multiply_bf16, gemm_nt_bf16_bf16, 2, 2)
-
 static const cache_type TYPES[] = {
-    [PARITY_F32] = {1, 4, 4, widen_f32, keep_f32, multiply_f32},
-    [PARITY_F16] = {1, 2, 4, dequant_f16, keep_f32, multiply_f16},
-    [PARITY_BF16] = {1, 2, 2, dequant_bf16, quant_bf16, multiply_bf16},
-    [PARITY_Q4_0] = {32, 18, 34, dequant_q4_0, quant_q8_0, gemm_nt_q4_0_q8_0},
-    [PARITY_Q4_1] = {32, 20, 36, dequant_q4_1, quant_q8_1, gemm_nt_q4_1_q8_1},
-    [PARITY_Q5_0] = {32, 22, 34, dequant_q5_0, quant_q8_0, gemm_nt_q5_0_q8_0},
-    [PARITY_Q5_1] = {32, 24, 36, dequant_q5_1, quant_q8_1, gemm_nt_q5_1_q8_1},
-    [PARITY_Q8_0] = {32, 34, 34, dequant_q8_0, quant_q8_0, gemm_nt_q8_0_q8_0},
-    [PARITY_IQ4_NL] = {32, 18, 34, dequant_iq4_nl, quant_q8_0, gemm_nt_iq4_nl_q8_0},
+    [PARITY_F32] = {1, 4, 4, widen_f32, keep_f32, NULL, gemm_nt_f32_f32},
+    [PARITY_F16] = {1, 2, 4, dequant_f16, keep_f32, NULL, gemm_nt_f16_f32},
+    [PARITY_BF16] = {1, 2, 2, dequant_bf16, quant_bf16, NULL, gemm_nt_bf16_bf16},
+    [PARITY_Q4_0] = {32, 18, 34, dequant_q4_0, quant_q8_0, gemm_nt_q4_0_q8_0, NULL},
+    [PARITY_Q4_1] = {32, 20, 36, dequant_q4_1, quant_q8_1, gemm_nt_q4_1_q8_1, NULL},
+    [PARITY_Q5_0] = {32, 22, 34, dequant_q5_0, quant_q8_0, gemm_nt_q5_0_q8_0, NULL},
+    [PARITY_Q5_1] = {32, 24, 36, dequant_q5_1, quant_q8_1, gemm_nt_q5_1_q8_1, NULL},
+    [PARITY_Q8_0] = {32, 34, 34, dequant_q8_0, quant_q8_0, gemm_nt_q8_0_q8_0, NULL},
+    [PARITY_IQ4_NL] = {32, 18, 34, dequant_iq4_nl, quant_q8_0, gemm_nt_iq4_nl_q8_0, NULL},
 };
 
 typedef struct {
@@ -77,6 +72,20 @@ static size_t in_fours(int k) { return ((size_t)k + 3) / 4 * 4; }
 static const char *row_of(const job *j, const cache *from, int64_t key) {
     if (j->key_rows) key = j->key_rows[key] < 0 ? 0 : j->key_rows[key];
     return from->rows + (size_t)key * from->stride;
+}
+
+/* Rows are short, so for the usual cache a call for each would cost as much as the work. */
+static void widen_rows(const job *j, const cache *from, int64_t first, int keys, int size, float *out, size_t width) {
+    for (int i = 0; i < keys; i++, out += width) {
+        const char *row = row_of(j, from, first + i);
+#if LANES > 1
+        if (from->type == &TYPES[PARITY_F16] && size % LANES == 0) {
+            for (int e = 0; e < size; e += LANES) store_vf(out + e, load_halves(row + 2 * e));
+            continue;
+        }
+#endif
+        from->type->widen(row, out, size);
+    }
 }
 
 /* A head's rows lie far apart, so the CPU does not fetch them ahead by itself. */
@@ -167,9 +176,17 @@ static void add_key_by_key(running *r, const job *j, const query *q, float *scor
 }
 
 static void attend_key_by_key(const job *j, running *all, const int *in_sight, int64_t first, int keys) {
-    for (int i = 0; i < keys; i++)
-        memcpy((char *)j->key_tile + i * j->keys.row_bytes, row_of(j, &j->keys, first + i), j->keys.row_bytes);
-    j->keys.type->multiply(j->prepared, j->key_tile, NULL, j->scores, j->count, keys, j->k);
+    const cache_type *type = j->keys.type;
+    const void *rows = row_of(j, &j->keys, first);
+    size_t stride = j->keys.stride;
+    if (j->key_rows || !type->multiply_floats) {
+        rows = j->key_tile, stride = j->keys.row_bytes;
+        for (int i = 0; i < keys; i++) memcpy((char *)j->key_tile + i * stride, row_of(j, &j->keys, first + i), stride);
+    }
+    if (type->multiply) type->multiply(j->prepared, rows, NULL, j->scores, j->count, keys, j->k);
+    else
+        type->multiply_floats(j->prepared, rows, NULL, j->scores, j->count, keys, j->k, j->k * type->query_bytes,
+                              stride);
     for (int n = 0; n < j->count; n++)
         add_key_by_key(&all[n], j, &j->queries[n], j->scores + n * keys, first, in_sight[n]);
 }
@@ -191,8 +208,7 @@ static void transpose_keys(const job *j, int64_t first, int keys) {
     const size_t width = in_fours(j->k);
     for (int key = 0; key < TILE; key += LANES) {
         if (key + LANES > keys || width > (size_t)j->k) memset(j->wide_keys, 0, LANES * width * sizeof(float));
-        for (int i = key; i < at_most(keys, key + LANES); i++)
-            j->keys.type->widen(row_of(j, &j->keys, first + i), j->wide_keys + (i - key) * width, j->k);
+        widen_rows(j, &j->keys, first + key, at_most(LANES, keys - key), j->k, j->wide_keys, width);
         for (size_t e = 0; e < width; e += 4) {
             vf columns[4];
             load_four_columns(j->wide_keys + e, width, columns);
@@ -236,8 +252,7 @@ static void attend(const job *j, running *all, int64_t begin, int64_t end) {
         }
         if (!most) continue;
         if (!j->is_tiled) keys = most;
-        for (int i = 0; i < keys; i++)
-            j->values.type->widen(row_of(j, &j->values, first + i), j->value_tile + (size_t)i * j->v_size, j->v_size);
+        widen_rows(j, &j->values, first, keys, j->v_size, j->value_tile, j->v_size);
         if (most == TILE) {
             prefetch_rows(j, &j->keys, first + TILE, at_most(TILE, end - first - TILE));
             prefetch_rows(j, &j->values, first + TILE, at_most(TILE, end - first - TILE));
