@@ -1,5 +1,7 @@
 /* Matrix products of F32, F16 and BF16. Each output is one sum in double, in element order, so a lane holds a weight
  * row. A *piece*, DEPTH elements of each of LANES rows, is widened and transposed, and all tokens run past it. */
+#include <stdbool.h>
+
 #include "decoder/lanes.h"
 
 typedef enum { F32, F16, BF16 } format;
@@ -99,30 +101,41 @@ INLINE void add_pieces(matrix A, size_t tokens, matrix B, size_t rows, size_t k,
     }
 }
 
-/* A lone token's sum is one long chain of additions. So that the CPU has other work meanwhile, one loop multiplies a
- * piece, transposes the products of the last, and adds those of the one before. It prefetches the next LANES rows. */
-INLINE void add_lone_token(matrix A, matrix B, size_t pieces, column_sum sum) {
+typedef struct {
     _Alignas(64) float products[2][LANES * DEPTH];
     _Alignas(64) column panel[DEPTH];
-    column_sum held = {0};
+} pipeline;
+
+/* A lone token's sum is one long chain of additions. So that the CPU has other work meanwhile, one loop multiplies a
+ * piece, transposes the products of the last, and adds those of the one before. It prefetches the next LANES rows. */
+INLINE void advance(pipeline *stages, matrix A, matrix B, size_t piece, bool multiplies, bool transposes, bool adds,
+                    column_sum sum) {
+    const size_t row_bytes = DEPTH * bytes_of(B.format);
+    uintptr_t ahead = (uintptr_t)B.rows + LANES * (B.stride + piece * row_bytes);
+    const float *last = stages->products[(piece + 1) % 2];
+    float *next = stages->products[piece % 2];
     vf x[COLUMNS] = {0};
-    uintptr_t ahead = (uintptr_t)B.rows + LANES * B.stride;
+    if (multiplies)
+        UNROLL for (int i = 0; i < COLUMNS; i++) x[i] = widened(A.format, from(A, 0, piece * DEPTH + i * LANES).rows);
+    for (size_t r = 0, e = 0; r < LANES; r++, e += COLUMNS) {
+        if (adds)
+            UNROLL for (int i = 0; i < COLUMNS; i++)
+                UNROLL for (int p = 0; p < SUM_PARTS; p++) sum[p] += TO_DOUBLES(stages->panel[e + i][p]);
+        if (transposes) transpose(last + e, stages->panel + e);
+        if (!multiplies) continue;
+        const uint8_t *row = from(B, r, piece * DEPTH).rows;
+        ahead = prefetch(ahead, row_bytes);
+        UNROLL for (int i = 0; i < COLUMNS; i++)
+            store_vf(next + r * DEPTH + i * LANES, widened(B.format, row + i * LANES * bytes_of(B.format)) * x[i]);
+    }
+}
+
+INLINE void add_lone_token(matrix A, matrix B, size_t pieces, column_sum sum) {
+    pipeline stages;
+    column_sum held = {0};
     for (size_t piece = 0; piece < pieces + 2; piece++) {
-        size_t k = piece * DEPTH;
-        if (piece < pieces)
-            UNROLL for (int i = 0; i < COLUMNS; i++) x[i] = widened(A.format, from(A, 0, k + i * LANES).rows);
-        for (size_t r = 0, e = 0; r < LANES; r++, e += COLUMNS) {
-            if (piece >= 2)
-                UNROLL for (int i = 0; i < COLUMNS; i++)
-                    UNROLL for (int p = 0; p < SUM_PARTS; p++) held[p] += TO_DOUBLES(panel[e + i][p]);
-            if (piece >= 1 && piece <= pieces) transpose(products[(piece - 1) % 2] + e, panel + e);
-            if (piece >= pieces) continue;
-            ahead = prefetch(ahead, DEPTH * bytes_of(B.format));
-            UNROLL for (int i = 0; i < COLUMNS; i++) {
-                vf w = widened(B.format, from(B, r, k + i * LANES).rows);
-                store_vf(products[piece % 2] + r * DEPTH + i * LANES, w * x[i]);
-            }
-        }
+        if (piece >= 2 && piece < pieces) advance(&stages, A, B, piece, true, true, true, held);
+        else advance(&stages, A, B, piece, piece < pieces, piece >= 1 && piece <= pieces, piece >= 2, held);
     }
     UNROLL for (int p = 0; p < SUM_PARTS; p++) sum[p] = held[p];
 }

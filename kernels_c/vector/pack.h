@@ -11,12 +11,10 @@ INLINE void exchange(vi *a, vi *b, int distance, int32_t mask) {
     *b ^= difference;
 }
 
-/* Rotates each bit's 5-bit position by exchanging its digits 0 and 3, 1 and 4, 0 and 2, 1 and 2. */
+/* Exchanges the digits 0 and 3, and 1 and 4, of each bit's position. */
 INLINE vi spread_bits(vi bits) {
     exchange(&bits, &bits, 7, 0x00aa00aa);
     exchange(&bits, &bits, 14, 0x0000cccc);
-    exchange(&bits, &bits, 3, 0x0a0a0a0a);
-    exchange(&bits, &bits, 2, 0x0c0c0c0c);
     return bits;
 }
 

@@ -39,7 +39,7 @@ INLINE int largest_of_32(const float *x) {
 
 /* Q8_0 and Q8_1, a batch of blocks at a time: their scales share divisions, and no block waits for its own. */
 INLINE void encode_32s(const float *x, uint8_t *out, size_t blocks, bool with_sums) {
-    enum { BATCH = 16 };
+    enum { BATCH = 32 };
     size_t bytes = with_sums ? sizeof(block_q8_1) : sizeof(block_q8_0);
     for (size_t count; (count = smaller(blocks, BATCH)); blocks -= count, x += 32 * count, out += bytes * count) {
         int32_t largest[BATCH] = {0}, sums[BATCH] = {0};

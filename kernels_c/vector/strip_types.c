@@ -6,7 +6,7 @@ INLINE void unpack_nibbles(const uint8_t *low, strip_weights *w) {
 }
 
 INLINE void add_fifth_bits(const uint8_t *high, strip_weights *w) {
-    UNROLL for (int i = 0; i < 8; i++) w->codes[i] |= bit_fields(high, 1, 4, 4 * i, 4);
+    UNROLL for (int i = 0; i < 8; i++) w->codes[i] |= bit_fields(high, 1, 4, 4 * (i / 2 + i % 2 * 4), 4);
 }
 
 INLINE void unpack_table(const uint8_t *low, const int8_t *values, uint8_t zero_point, strip_weights *w) {
@@ -121,13 +121,18 @@ DEFINE_TILE(iq4_xs, q8_k, 256, 8 * STRIPS(WHOLE_BYTE), IQ4_XS_PANELS, 1, WHOLE_B
 /* A code times its sub-block's scale is still a byte. */
 enum { Q2_K_MAX_CODE = 3 * 15, Q2_K_PANEL = LANES * sizeof(block_q2_k), Q2_K_PANELS = PANELS(Q2_K_MAX_CODE) };
 
-INLINE void unpack_q2_k(const uint8_t *panel, unsigned j, strip_weights *w) {
-    vi scales = shift_right(word_at(AT(panel, q2_k, scales), j / 2), j % 2 * 16) & each_byte(15);
+/* Strip j's codes, and the scales of its two halves, each in both int16. */
+INLINE void read_q2_k(const uint8_t *panel, unsigned j, vi codes[8], vi scales[2]) {
+    vi both = shift_right(word_at(AT(panel, q2_k, scales), j / 2), j % 2 * 16) & each_byte(15);
     const uint8_t *low = AT(panel, q2_k, low) + j / 4 * 32 * LANES;
-    UNROLL for (int i = 0; i < 8; i++) {
-        vi codes = shift_right(word_at(low, i), j % 4 * 2) & each_byte(3);
-        w->codes[i] = (vi)((vi16)codes * (vi16)int16_twice(scales, i / 4));
-    }
+    UNROLL for (int i = 0; i < 8; i++) codes[i] = shift_right(word_at(low, i), j % 4 * 2) & each_byte(3);
+    UNROLL for (int half = 0; half < 2; half++) scales[half] = int16_twice(both, half);
+}
+
+INLINE void unpack_q2_k(const uint8_t *panel, unsigned j, strip_weights *w) {
+    vi scales[2];
+    read_q2_k(panel, j, w->codes, scales);
+    UNROLL for (int i = 0; i < 8; i++) w->codes[i] = (vi)((vi16)w->codes[i] * (vi16)scales[i / 4]);
 }
 
 /* Moves a block's integer dots, which are left zero, into the float sums. */
@@ -142,8 +147,6 @@ INLINE void end_q2_k_block(const uint8_t *panel, const strip *x, size_t tokens, 
     }
 }
 
-#define Q2_K_RULE ((strip_rule){INTEGER_SUM, 0, Q2_K_MAX_CODE})
-
 /* Slot 1 holds the integer dots. */
 INLINE MULTIPLY(add_blocks_q2_k) {
     vf *dots = sums + tokens * Q2_K_PANELS;
@@ -152,23 +155,25 @@ INLINE MULTIPLY(add_blocks_q2_k) {
             strip_weights w[Q2_K_PANELS];
             ahead = prefetch(ahead, Q2_K_PANELS * Q2_K_PANEL / 8);
             UNROLL for (int p = 0; p < Q2_K_PANELS; p++) unpack_q2_k(packed + p * Q2_K_PANEL, j, &w[p]);
-            add_strip(Q2_K_RULE, w, x + j * tokens, tokens, dots);
+            add_strip((strip_rule){INTEGER_SUM, 0, Q2_K_MAX_CODE}, w, x + j * tokens, tokens, dots);
         }
         for (int p = 0; p < Q2_K_PANELS; p++) end_q2_k_block(packed + p * Q2_K_PANEL, x, tokens, dots + p, sums + p);
     }
 }
 
-/* Unpacking is most of the work, and much less with constant shifts. */
+/* For one token it is cheaper to scale the dots than the codes. Unpacking is much less work with constant shifts. */
 ADD_LONE(q2_k) {
-    vf dot = {0};
+    vi dots[4] = {0};
     for (int j = 0; j < 8; j += 4) {
         UNROLL for (int i = 0; i < 4; i++) {
-            strip_weights w;
+            vi codes[8], scales[2];
             ahead = prefetch(ahead, Q2_K_PANEL / 8);
-            unpack_q2_k(panel, (j & 4) | i, &w);
-            add_lone_strip(Q2_K_RULE, &w, x + j + i, &dot);
+            read_q2_k(panel, (j & 4) | i, codes, scales);
+            UNROLL for (int n = 0; n < 4; n++)
+                dots[n] = two_scaled_dots(dots[n], codes, x[j + i].codes, n + (n & 2), scales[n / 2]);
         }
     }
+    vf dot = (vf)((dots[0] + dots[1]) + (dots[2] + dots[3]));
     end_q2_k_block(panel, x, 1, &dot, sums);
 }
 

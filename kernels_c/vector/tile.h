@@ -50,7 +50,7 @@ typedef enum {
     FIELD_BYTE,
     FIELD_HALF,
     FIELD_WORDS,
-    FIELD_BITS,          /* one bit of 32 elements: bit 4i + j moves to bit i of byte j */
+    FIELD_BITS,          /* one bit of 32 elements: bit 4i + j moves to bit i / 2 + i % 2 * 4 of byte j */
     FIELD_RUNS,          /* runs of 32 bytes: word l gets the bytes l, l + 8, l + 16 and l + 24 */
     FIELD_MIXED_RUNS,    /* the same, but with MIXES_SUB_BLOCKS each two runs first exchange their inner halves */
     FIELD_MIXED_BIT_RUN, /* the same exchange in a run whose bit j belongs to sub-block j */

@@ -1,11 +1,11 @@
-/* Packed panels back to GGUF rows: the reverse of pack.c, one lane at a time. It serves a few rows of an embedding
+/* Packed panels back to GGUF rows: the reverse of pack.h, one lane at a time. It serves a few rows of an embedding
  * table, so it is plain rather than fast. */
 #include "parity_kernels.h"
 #include "vector/tile.h"
 
 static uint32_t gather_bits(uint32_t spread) {
     uint32_t bits = 0;
-    for (int bit = 0; bit < 32; bit++) bits |= (spread >> (bit % 4 * 8 + bit / 4) & 1) << bit;
+    for (int bit = 0; bit < 32; bit++) bits |= (spread >> (bit % 4 * 8 + bit / 8 + (bit & 4)) & 1) << bit;
     return bits;
 }
 
