@@ -18,6 +18,7 @@
 #define PANELS(max_code) (HAS_DOT4 ? 2 : 1)
 #define TOKEN_STEP(max_code) LANE_STEP
 #define LANE_STEP (HAS_DOT4 ? 4 : 1)
+#define TO_DOUBLES vcvt_f64_f32
 #include "vector/types.h"
 
 #if HAS_DOT4

@@ -69,23 +69,35 @@ void quant_q8_0(const float *src, void *dst, int64_t n) { encode_32s(src, dst, (
 void quant_q8_1(const float *src, void *dst, int64_t n) { encode_32s(src, dst, (size_t)n / 32, true); }
 
 static float first_largest_of_256(const float *x) {
-    vi positives = {0}, negatives = {0};
-    for (int e = 0; e < 256; e += LANES) {
-        positives = max_lanes(positives, load_vi(x + e));
-        negatives = max_lanes(negatives, load_vi(x + e) ^ INT32_MIN);
+    vi positives[2] = {0}, negatives[2] = {0};
+    UNROLL for (int i = 0; i < 256 / LANES; i++) {
+        positives[i % 2] = max_lanes(positives[i % 2], load_vi(x + i * LANES));
+        negatives[i % 2] = max_lanes(negatives[i % 2], load_vi(x + i * LANES) ^ INT32_MIN);
     }
-    uint32_t positive = largest_lane(positives), negative = largest_lane(negatives);
-    if (positive != negative) return positive > negative ? float_of(positive) : -float_of(negative);
+    uint32_t positive = largest_lane(max_lanes(positives[0], positives[1]));
+    uint32_t negative = largest_lane(max_lanes(negatives[0], negatives[1]));
+    /* No branch on the sign, which would be a coin toss. */
+    uint32_t is_negative = negative > positive;
+    if (positive != negative) return float_of((positive ^ ((positive ^ negative) & -is_negative)) | is_negative << 31);
     while ((bits_of(*x) & INT32_MAX) != positive) x++;
     return *x;
 }
 
+/* A batch of blocks at a time, so that none waits for its own largest element and division. */
 void quant_q8_k(const float *src, void *dst, int64_t n) {
-    for (block_q8_k *b = dst; n >= 256; n -= 256, src += 256, b++) {
-        float largest = first_largest_of_256(src);
-        float multiplier = largest != 0 ? -127 / largest : 0;
-        store_f32(b->d, largest != 0 ? 1 / multiplier : 0);
-        UNROLL for (int j = 0; j < 16; j++) encode_16(src + 16 * j, multiplier, false, b->codes + 16 * j);
-        for (int j = 0; j < 16; j += LANES) store_u16s(b->bsums[j], sums_of_16(b->codes + 16 * j, 16) & 0xffff);
+    enum { BATCH = 4 }; /* what encode_16 prefetches */
+    block_q8_k *out = dst;
+    for (size_t blocks = (size_t)n / 256, count; (count = smaller(blocks, BATCH)); blocks -= count, out += count) {
+        float multipliers[BATCH];
+        for (size_t b = 0; b < count; b++) {
+            float largest = first_largest_of_256(src + 256 * b);
+            multipliers[b] = largest != 0 ? -127 / largest : 0;
+            store_f32(out[b].d, largest != 0 ? 1 / multipliers[b] : 0);
+        }
+        for (size_t b = 0; b < count; b++, src += 256)
+            UNROLL for (int j = 0; j < 256; j += 16) encode_16(src + j, multipliers[b], false, out[b].codes + j);
+        for (size_t b = 0; b < count; b++)
+            for (int j = 0; j < 16; j += LANES)
+                store_u16s(out[b].bsums[j], sums_of_16(out[b].codes + 16 * j, 16) & 0xffff);
     }
 }

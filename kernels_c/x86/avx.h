@@ -4,6 +4,7 @@
 #include "vector/types.h"
 
 #define MM(op) _mm_##op
+#define TO_DOUBLES(two) _mm_cvtps_pd((__m128)_mm_cvtsi64_si128((long long)(two)))
 typedef __m128i native;
 
 /* 16 bytes from each of p, p + step, ... for as many as fill a vector. */
