@@ -86,7 +86,9 @@ def draft_summary(draft: Draft) -> str:
     elif draft.commented:
         lines.append("Each has its reason beside it. With --probe, they are run to find out how to call them.")
     if not any(entry.prototype for entry in (*draft.kernels, *draft.commented)):
-        lines.append("Only the names were known. Build with -g, and the arguments are read from the debug info.")
+        is_module = any(path.endswith(".wasm") for path in draft.builds.values())
+        how = "Draft from a native build with -g" if is_module else "Build with -g"
+        lines.append(f"Only the names were known. {how}, and the arguments are read from the debug info.")
     return "\n".join(lines)
 
 
