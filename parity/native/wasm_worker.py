@@ -58,7 +58,7 @@ class System:
             self._memory = wasmtime.Memory(self._store, wasmtime.MemoryType(wasmtime.Limits(1, None)))
         self._grow(OWN_HEAP_BYTES)
         self._base = ffi.cast("char *", ffi.from_buffer(self._memory.get_buffer_ptr(self._store)))
-        self.bytes = memoryview(ffi.buffer(self._base, ADDRESSES))  # type: ignore[arg-type]
+        self.bytes = memoryview(ffi.buffer(self._base, ADDRESSES))
         self._unmapped: dict[int, list[int]] = defaultdict(list)  # by size
         names = (*GREETING, "memcpy", "strlen", "munmap", "setrlimit")
         self._own = {name: number for number, name in enumerate(names, 1)}

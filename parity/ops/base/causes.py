@@ -57,7 +57,7 @@ FIXES: dict[str, str | None] = {
     "block-stride": "step by the size of ggml's block",
     "zero-point": "subtract the type's zero point from each code",
     "levels": "map each code to the type's level",
-    "unsigned-weights": "sign-extend the weights. If the source does, suspect GCC 12.2, which errs so for VNNI and i8mm",
+    "unsigned-weights": "sign-extend the weights. If the source does, suspect GCC 12.2: it errs so for VNNI and i8mm",
     "unsigned-activations": "read the activations as signed bytes; in maddubs and dpbusd they are the second operand",
     "misread-weights": None,
     "table-entry": "compare that entry of the kernel's table with ggml's",
