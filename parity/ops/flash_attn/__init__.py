@@ -203,7 +203,8 @@ class FlashAttn(Op):
             return None
         masked = replace(case.having(mask=mask), given={**case.given, "causal": 0, "window": 0})
         at_once = {"vec_dot": TILED_FROM_TOKENS - 1, "batch": case.tokens, "tiled": case.tokens}.get(path, 1)
-        at_least, outputs = {"vec_dot": 2, "tiled": TILED_FROM_TOKENS}.get(path, 1), []
+        at_least = {"vec_dot": 2, "tiled": TILED_FROM_TOKENS}.get(path, 1)
+        outputs: list[Array] = []
         for some in np.split(tokens, tokens[at_once::at_once]):
             part = masked.take(tokens=np.resize(some, max(len(some), at_least)))
             # Over fewer keys, threads change no bit and only spin at ggml's barriers, so one query shows enough.
