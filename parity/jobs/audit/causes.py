@@ -72,7 +72,9 @@ class CauseSearch:
         if not found:
             return None
         least = min(it.left for it in found)
-        best, *alike = (it for it in found if it.left <= AS_GOOD * least + 1e-7)
+        # Settings of different ops can have one effect, and then only the chance of a cache's rounding parts them.
+        are_twins = all(it.fault.cause == "setting" for it in found) and len({it.nodes[0].op for it in found}) > 1
+        best, *alike = (it for it in found if it.left <= (ROOM if are_twins else AS_GOOD) * least + 1e-7)
         self._found[best.fault, frozenset(map(role_of, best.nodes))] = None
         others = (f"{it.nodes[0].op} {it.fault.detail}" for it in alike if it.fault != best.fault)
         return cause_in(best.nodes, best.fault, best.left, others)
