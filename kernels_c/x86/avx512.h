@@ -14,6 +14,16 @@ INLINE native load_spaced(const uint8_t *p, size_t step) {
     return _mm512_inserti32x4(v, (__m128i)load_16(p + 3 * step), 3);
 }
 
+/* The same for p and for p + 16, with half as many loads. */
+INLINE void load_spaced_32(const uint8_t *p, size_t step, native out[2]) {
+    native pairs[2];
+    UNROLL for (int i = 0; i < 2; i++)
+        pairs[i] = _mm512_inserti64x4(_mm512_castsi256_si512(_mm256_loadu_si256((const void *)(p + 2 * i * step))),
+                                      _mm256_loadu_si256((const void *)(p + (2 * i + 1) * step)), 1);
+    out[0] = _mm512_shuffle_i32x4(pairs[0], pairs[1], 0x88);
+    out[1] = _mm512_shuffle_i32x4(pairs[0], pairs[1], 0xdd);
+}
+
 INLINE native repeat_16(bytes16 bytes) { return _mm512_broadcast_i32x4((__m128i)bytes); }
 
 INLINE __m128i largest_four(vi v) {

@@ -118,12 +118,24 @@ INLINE void load_columns(const uint8_t *rows, size_t stride, vi out[4]) {
     transpose_words(r, out);
 }
 
+INLINE void load_spaced_twice(const uint8_t *first, const uint8_t *second, size_t step, native out[2]) {
+#if LANES == 16
+    if (second == first + 16) {
+        load_spaced_32(first, step, out);
+        return;
+    }
+#endif
+    out[0] = load_spaced(first, step);
+    out[1] = load_spaced(second, step);
+}
+
 #define HAS_LOAD_RUN
 INLINE void load_run(const uint8_t *first_half, const uint8_t *second_half, size_t stride, vi out[8]) {
     native low[4], high[4], pair_up = repeat_16((bytes16){0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15});
     UNROLL for (int i = 0; i < 4; i++) {
-        native first = MM(shuffle_epi8)(load_spaced(first_half + i * stride, 4 * stride), pair_up);
-        native second = MM(shuffle_epi8)(load_spaced(second_half + i * stride, 4 * stride), pair_up);
+        native halves[2];
+        load_spaced_twice(first_half + i * stride, second_half + i * stride, 4 * stride, halves);
+        native first = MM(shuffle_epi8)(halves[0], pair_up), second = MM(shuffle_epi8)(halves[1], pair_up);
         low[i] = MM(unpacklo_epi16)(first, second);
         high[i] = MM(unpackhi_epi16)(first, second);
     }
