@@ -142,7 +142,7 @@ def kernel_faults(library: Library, isa: str, symbol: str, kernel: dict[str, Any
         return re.search(rf"^{mnemonic} .*{operand}.*", code, re.MULTILINE)
 
     scalar_in = kernel.get("scalar_in", [])
-    if not expected or scalar_in == "all" or isa in scalar_in:
+    if not expected or {"all", isa} & set([scalar_in] if isinstance(scalar_in, str) else scalar_in):
         if found := find(patterns.arithmetic, f"({'|'.join(patterns.registers.values())})"):
             yield f"should be scalar, but has `{found[0]}`"
         return

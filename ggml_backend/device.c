@@ -2,15 +2,15 @@
  *
  * `Parity` calls itself an integrated GPU, because llama.cpp turns flash attention off unless the device that runs it
  * also owns the layer. It works in the CPU's own buffers, so an op that it leaves to llama.cpp costs no copy.
- * llama.cpp never gives a GPU the token embedding, which many models also use as their output matrix.
- * `Parity_embedding` is an accelerator that claims it for the packed buffer, where llama.cpp then keeps one copy for
- * both. */
+ * Some weights llama.cpp keeps from a GPU: the token embedding, which many models also use as their output matrix, and
+ * any that the user overrides. `Parity_weights` is an accelerator that claims those for the packed buffer. So a tied
+ * embedding is stored once, and none is repacked for llama.cpp's own kernels. */
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "backend.h"
 
-enum { MAIN_DEVICE, EMBEDDING_DEVICE, DEVICES };
+enum { MAIN_DEVICE, WEIGHTS_DEVICE, DEVICES };
 static struct ggml_backend_device devices[DEVICES];
 
 typedef struct {
@@ -22,7 +22,7 @@ typedef struct {
 } stream;
 
 static bool is_main(ggml_backend_dev_t device) { return device == &devices[MAIN_DEVICE]; }
-static const char *device_name(ggml_backend_dev_t device) { return is_main(device) ? "Parity" : "Parity_embedding"; }
+static const char *device_name(ggml_backend_dev_t device) { return is_main(device) ? "Parity" : "Parity_weights"; }
 static const char *backend_name(ggml_backend_t backend) { return device_name(backend->device); }
 
 static void free_backend(ggml_backend_t backend) {
@@ -102,7 +102,7 @@ static bool is_offered_unpacked(const tensor *weight) {
 }
 
 static bool supports_op(ggml_backend_dev_t device, const tensor *node) {
-    if (!is_main(device)) return node->op == GGML_OP_GET_ROWS && is_packed(node->src[0]) && can_compute(node);
+    if (!is_main(device)) return node->src[0] && is_packed(node->src[0]) && can_compute(node);
     if (is_view(node)) return true;
     if (can_compute(node)) return !is_offered_unpacked(node->src[0]);
     say_left_to_llama(node);

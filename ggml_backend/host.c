@@ -48,14 +48,23 @@ bool meet_host(const void *caller) {
     if (cpu && cpu->api_version != GGML_BACKEND_API_VERSION)
         return refuse("this llama.cpp has backend API version %d", cpu->api_version);
     if (!has_our_numbers()) return false;
-    if (parity_refusal()) fprintf(stderr, "parity: %s\n", parity_refusal());
+    if (parity_refusal()) fprintf(stderr, "parity: this backend will not be used: %s\n", parity_refusal());
     return !parity_refusal();
+}
+
+/* A type that we lack, if the node has one. */
+static enum ggml_type type_to_blame(const tensor *node) {
+    for (int i = 0; i < GGML_MAX_SRC; i++) {
+        const tensor *source = node->src[i];
+        if (source && source->type != GGML_TYPE_I64 && !TYPES[source->type].elements) return source->type;
+    }
+    return node->src[0] && TYPES[node->type].elements ? node->src[0]->type : node->type;
 }
 
 void say_left_to_llama(const tensor *node) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static bool said[GGML_OP_COUNT + GGML_UNARY_OP_COUNT][GGML_TYPE_COUNT];
-    enum ggml_type type = node->src[0] ? node->src[0]->type : node->type;
+    enum ggml_type type = type_to_blame(node);
     bool *was_said = &said[node->op == GGML_OP_UNARY ? GGML_OP_COUNT + node->op_params[0] : (int)node->op][type];
     pthread_mutex_lock(&lock);
     bool is_new = !*was_said;

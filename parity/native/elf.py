@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 
+import numpy as np
 from elftools.common.exceptions import ELFError
 from elftools.elf.constants import SH_FLAGS
 from elftools.elf.dynamic import DynamicSection
@@ -12,7 +13,7 @@ from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import SymbolTableSection
 
 from parity.errors import ParityError
-from parity.native.targets import ARCHITECTURES, WASM
+from parity.native.targets import ARCHITECTURES, WASM, port_entries
 from parity.native.wasm_file import MAGIC, exported_functions
 from parity.words import listed
 
@@ -24,6 +25,7 @@ class Elf:
     imports: tuple[str, ...]  # without the weak ones
     needed: tuple[str, ...]
     compiler: str
+    port: str  # the one that its code needs, if any
 
 
 def read_elf(path: Path) -> Elf:
@@ -42,7 +44,7 @@ def read_elf(path: Path) -> Elf:
 def _read(path: Path, *_version: int) -> Elf:
     with path.open("rb") as file:
         if file.read(len(MAGIC)) == MAGIC:
-            return Elf(WASM, exported_functions(path), (), (), "unknown")
+            return Elf(WASM, exported_functions(path), (), (), "unknown", ARCHITECTURES[WASM].default_port)
         elf = ELFFile(file)
         table, dynamic, comment = (elf.get_section_by_name(name) for name in (".dynsym", ".dynamic", ".comment"))
         if not (isinstance(table, SymbolTableSection) and isinstance(dynamic, DynamicSection)):
@@ -67,7 +69,18 @@ def _read(path: Path, *_version: int) -> Elf:
             imports=tuple(sorted(imports)),
             needed=tuple(tag.needed for tag in dynamic.iter_tags("DT_NEEDED")),  # type: ignore[attr-defined]
             compiler="; ".join(filter(None, notes)) or "unknown",
+            port=_port_of(elf, arch, code),
         )
+
+
+def _port_of(elf: ELFFile, arch: str, code: set[int]) -> str:
+    for port in port_entries().values():
+        if port.arch == arch and port.encoding:
+            mask, value = port.encoding
+            sections = (elf.get_section(at).data() for at in code)
+            if any((np.frombuffer(it, "<u4", len(it) // 4) & mask == value).any() for it in sections):
+                return port.name
+    return ARCHITECTURES[arch].default_port
 
 
 @cache

@@ -130,6 +130,7 @@ class Isa(Struct, frozen=True, forbid_unknown_fields=True):
     peers: tuple[str, ...] = ()
     llama_cmake: str = ""
     asm: dict[str, object] | None = None
+    encoding: tuple[int, int] | None = None
     vector_lengths: tuple[int, ...] = ()
     length_file: str = ""
     bits: int = 0  # the one of those lengths at which this row runs
@@ -180,21 +181,21 @@ def all_rows() -> dict[str, Isa]:
     return isa_rows() | ports()
 
 
-def build_labels(label: str, arch: str | None = None) -> list[str]:
-    """The builds that one library is: `sve` is `sve-128` and `sve-256`, and RISC-V has two under any label."""
-    if label in ports() or (label in isa_rows() and arch is None):
+def build_labels(label: str, arch: str | None = None, own_port: str = "") -> list[str]:
+    """The builds that one library is: `sve` is `sve-128` and `sve-256`. `own_port` is the one that its code needs."""
+    if label in ports() or (label in isa_rows() and arch in (None, isa_rows()[label].arch)):
         return [label]
     port = port_entries().get(label)
     if arch and not (port and port.arch == arch):
-        port = port_entries().get(ARCHITECTURES[arch].default_port)
+        port = port_entries().get(own_port)
     return [f"{label}-{bits}" for bits in (port.vector_lengths if port else ())] or [label]
 
 
-def row_for(label: str, arch: str) -> Isa | None:
+def row_for(label: str, arch: str, own_port: str) -> Isa | None:
     """The row that says how a library of that label runs."""
     if (named := all_rows().get(label)) and named.arch == arch:
         return named
-    defaults = [row for row in ports().values() if row.entry == ARCHITECTURES[arch].default_port]
+    defaults = [row for row in ports().values() if row.entry == own_port]
     return next((row for row in defaults if label.endswith(f"-{row.bits}")), next(iter(defaults), None))
 
 

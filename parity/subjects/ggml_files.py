@@ -81,7 +81,7 @@ def ggml_runtime(library: Path) -> Runtime:
 
 def labelled_runtime(label: str, library: Path) -> Runtime | None:
     """A variant says what it needs. An Arm build that is no variant does not, and neither gives a vector length."""
-    row = row_for(label, read_elf(library).arch) if library.exists() else None
+    row = row_for(label, read_elf(library).arch, read_elf(library).port) if library.exists() else None
     return row.runtime() if row and (row.bits or row.llama_cmake) else None
 
 

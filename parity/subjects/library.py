@@ -84,7 +84,7 @@ def foreign_build(label: str, path: Path) -> Build:
             runtime = targets.in_wasmtime(path)
         elif is_ggml(path):
             runtime = labelled_runtime(label, path) or ggml_runtime(path)
-        elif isa := targets.row_for(label, arch):
+        elif isa := targets.row_for(label, arch, read_elf(path).port):
             runtime = targets.trapping() if isa.model and not isa.is_native else _native_tiles(isa.runtime(), isa)
         else:
             runtime = Runtime() if arch == targets.HOST_ARCH else targets.emulated(arch)

@@ -42,7 +42,8 @@ def _at_each_length(libraries: Mapping[str, Path]) -> dict[str, Path]:
     """A library for vectors of any length is a build at each. One that is named for a length keeps it."""
     builds: dict[str, Path] = {}
     for label, path in libraries.items():
-        names = build_labels(label, read_elf(path).arch if path.exists() else None)
+        elf = read_elf(path) if path.exists() else None
+        names = build_labels(label, elf.arch, elf.port) if elf else build_labels(label)
         builds |= {name: libraries.get(name, path) for name in names}
     return builds
 

@@ -75,6 +75,15 @@ def test_a_planted_fault_is_convicted_and_its_twin_passes(build_for, tmp_path, l
         assert {it.ran for it in report.results} == {"wasmtime" if label == "wasm" else "qemu"}
 
 
+@pytest.mark.parametrize(
+    ("label", "verdicts"),
+    [("sve", {"libmine-128": "exact", "libmine-256": "wrong"}), ("neon-i8mm", {"libmine": "wrong"})],
+)
+def test_sve_code_runs_at_both_lengths_without_a_label(build_for, tmp_path, label, verdicts):
+    report = check(tmp_path, [f"faulty = {DOT}"], build_for(label, HERE / "ports.c"))
+    assert {it.build: it.verdict for it in report.results} == verdicts
+
+
 @pytest.mark.parametrize("label", ["rv64gcv", "wasm"])
 def test_a_read_past_the_end_is_caught_without_a_label(build_for, tmp_path, label):
     report = check(tmp_path, [f"reads_on = {DOT}"], build_for(label, HERE / "ports.c"), select="one-block")

@@ -101,7 +101,7 @@ FIXES: dict[str, str | None] = {
     "sum-not-reset": "start each output's sum at zero",
     "wrong-in-batch": "check how each row's and token's offset and scale are found, in any tiled path too",
     "address-dependent": "read nothing outside the buffers, and assume no alignment",
-    "float-mode": "restore MXCSR or FPCR before returning",
+    "float-mode": "restore the float mode (MXCSR, FPCR or frm) before returning",
     "shape": "return an array of that type and shape",
     "unexplained": None,
     "internal-error": "the verdict stands, but this is parity's fault and not the kernel's: please report it",
