@@ -1,6 +1,7 @@
 """An unpatched libllama, with our backend, gives the logits of x64 on one thread."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -79,6 +80,12 @@ def test_other_settings(builds, pinned_llama, backend, monkeypatch, tmp_path, na
     got = record_trace(model, pinned_llama, PROMPT, tmp_path / "ours.gguf", ours, against=builds["best"].build)
     for step, wanted_step in zip(got.steps, wanted.steps, strict=True):
         assert_same_bits(step, wanted_step)
+
+
+def test_weights_that_are_kept_on_the_cpu(builds, client, with_backend, tmp_path):
+    work = Work(written(ARCHITECTURES["mixtral"], tmp_path), 70, 2)
+    overriding = LlamaClient(builds["x64"], tmp_path, ["-include", str(Path(__file__).with_name("cpu_experts.h"))])
+    assert_same_bits(overriding.run(work, builds["best"], 2, with_backend), client.run(work, builds["x64"], 1, {}))
 
 
 def test_it_says_once_what_it_leaves(builds, client, with_backend, tmp_path):
