@@ -10,6 +10,7 @@ import pytest
 from parity.errors import ParityError
 from parity.inputs import gguf_header
 from parity.inputs.gguf_reader import read_gguf
+from parity.locate import FIXTURES
 
 UINT8, UINT32, STRING, ARRAY = 0, 4, 8, 9
 F32, Q8_0, I8 = 0, 8, 24
@@ -316,3 +317,14 @@ def test_mutations_give_a_usable_result_or_a_refusal(read):
             assert tensor.data.shape == (tensor.rows, tensor.format.row_bytes(tensor.k))
             assert tensor.data.tobytes() in content
     assert 0 < accepted < rounds
+
+
+def test_it_runs_no_private_method_of_ggufs_reader(monkeypatch):
+    """Those change between the package and the copy in llama.cpp's tree."""
+    private = [
+        name for name in vars(gguf.GGUFReader) if name.startswith("_") and callable(getattr(gguf.GGUFReader, name))
+    ]
+    assert "_get" in private
+    for name in private:
+        monkeypatch.delattr(gguf.GGUFReader, name)
+    assert "token_embd.weight" in read_gguf(FIXTURES / "model.gguf").tensors
