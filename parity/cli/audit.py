@@ -31,5 +31,9 @@ def audit(
     show(render_audit(found, every))
     outputs.write("audit", audit_json(found))
     if found.exit_status == 2:
-        raise ParityError("Nothing was checked: no tensor can be recomputed.")
+        raise ParityError(
+            f"Too little was checked. {found.too_little}"
+            if found.checked
+            else "Nothing was checked: no tensor can be recomputed."
+        )
     raise Exit(found.exit_status)

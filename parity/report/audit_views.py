@@ -97,6 +97,8 @@ def summary_lines(audit: Audit) -> Lines:
         yield "unchecked", f"{counted(count, 'tensor')}: {why}"
     for why in list(dict.fromkeys(it.why for it in audit.unused))[:SHOWN_NAMES]:
         yield "unused", f"{_some([it.name for it in audit.unused if it.why == why], 3)}: {why}"
+    if audit.exit_status == 2 and audit.checked:
+        yield "no pass", "most arrays must be used, and one must lie in a layer"
 
 
 def closing_text(audit: Audit) -> str:
@@ -111,11 +113,11 @@ def closing_text(audit: Audit) -> str:
 def _others(nodes: list[Judged], shown: int) -> Iterator[Text]:
     rows = [["also wrong", "op", "step", "error", "limit", "cause"]]
     rows += [
-        [it.label, it.op, str(it.step), size_text(it.error), size_text(it.allowed), cause_text(it)]
+        [it.label, it.blamed, str(it.step), size_text(it.error), size_text(it.allowed), cause_text(it)]
         for it in nodes[:shown]
     ]
     yield from columns([list(map(cell, row)) for row in rows])
-    if rest := Counter(node.op for node in nodes[shown:]):
+    if rest := Counter(node.blamed for node in nodes[shown:]):
         yield cell("and " + listed(f"{count:,} more of {op}" for op, count in rest.items()))
 
 
@@ -128,7 +130,8 @@ def render_audit(audit: Audit, every: bool = False) -> Text:
         parts += block(wrong_lines(wrong[0]))
     if wrong[1:]:
         parts += [*_others(wrong[1:], len(wrong) if every else SHOWN_NODES), Text()]
-    outcome = (OUTCOMES[audit.exit_status], "bold red" if audit.exit_status else "bold green")
+    word = "TOO LITTLE CHECKED" if audit.exit_status == 2 and audit.checked else OUTCOMES[audit.exit_status]
+    outcome = (word, "bold red" if audit.exit_status else "bold green")
     return Text("\n").join(
         [*parts, *block(summary_lines(audit))[:-1], Text.assemble(outcome, f"  {closing_text(audit)}")]
     )

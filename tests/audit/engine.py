@@ -10,6 +10,7 @@ from parity.locate import FIXTURES
 
 F = np.float32
 HEAD = 64
+PROMPT = 10  # tokens in the first step of the fixture's trace
 
 
 @cache
@@ -67,8 +68,14 @@ def run(tokens, arithmetic="float32", fault=None, faulty_layer=0):
     def attend(q, k, v):
         if arithmetic == "q8":
             k, v = (it.astype(np.float16).astype(F) for it in (k, v))
+        if arithmetic == "q8 cache":
+            k, v = in_q8(k), in_q8(v)
         shared = np.arange(9) % 3 if has("grouping") else np.arange(9) // 3
         scores = np.einsum("thd,shd->hts", q, k[:, shared]) * F(1.05 if has("scale") else 1) / 8
+        if has("cached before rope"):
+            unturned = arrays[f"Kcur-{layer}#1"].reshape(k.shape)
+            is_cached = np.tri(count, k=-1, dtype=bool) & (np.arange(count)[:, None] >= PROMPT)
+            scores = np.where(is_cached, np.einsum("thd,shd->hts", q, unturned[:, shared]) / 8, scores)
         scores = np.where(np.tri(count, k=int(has("mask"))), scores, -np.inf)
         powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
         shares = narrow(powers / powers.sum(axis=-1, keepdims=True))

@@ -7,6 +7,9 @@ from safetensors.numpy import save_file
 from parity.arrays import as_bytes
 from parity.errors import ParityError
 from parity.jobs import traced_model
+from parity.jobs.audit import causes
+from parity.jobs.audit.engine import EngineJudge
+from parity.jobs.audit.precision import USUAL
 from parity.jobs.audit.run import audit_run
 from parity.jobs.diff import diff_traces
 from parity.jobs.replay.run import replay_trace
@@ -132,6 +135,49 @@ def test_arrays_of_no_node_are_an_error(tmp_path):
     np.save(tmp_path / "attn_nrom-0.npy", np.zeros(3))
     with pytest.raises(ParityError, match=r"Nothing in .* fits a node.*attn_norm-0"):
         audit_run(TRACE, tmp_path, None)
+
+
+def test_a_run_that_leaves_out_most_arrays_or_all_layers_is_no_pass(trace, tmp_path):
+    arrays = engine.run(trace.steps[0].tokens)
+    misnamed = {f"l_out_{layer}": arrays[f"l_out-{layer}"] for layer in range(2)}
+    for kept, given, words in [
+        ("attn_norm-0", misnamed, "For 'l_out_1', did you mean 'l_out-1'?"),
+        ("embd", {}, "No checked tensor lies in a layer"),
+    ]:
+        np.savez(tmp_path / "a.npz", **given, **{kept: arrays[kept]})
+        audit = audit_run(TRACE, tmp_path / "a.npz", None)
+        assert (audit.exit_status, words in audit.too_little) == (2, True)
+        assert "TOO LITTLE CHECKED" in render_audit(audit).plain
+
+
+def test_the_search_goes_on_when_later_tensors_belie_an_arithmetic(saved, monkeypatch):
+    is_shown = EngineJudge._is_shown
+
+    def at_first(self, precision):
+        if precision.name == USUAL.name:
+            return len(self._cosines.get(precision, ())) <= engine.PROMPT
+        return is_shown(self, precision)
+
+    monkeypatch.setattr(EngineJudge, "_is_shown", at_first)
+    assert audit_run(TRACE, saved("q8", only="l_out"), None).arithmetics == {"Q8_0 activations": 6}
+
+
+def test_a_q8_0_cache_is_sound_whatever_the_trace_has(saved):
+    audit = audit_run(TRACE, saved("q8 cache"), None)
+    assert (audit.exit_status, audit.arithmetics["Q8_0 cache"]) == (0, 6)
+
+
+def test_a_cause_that_the_next_step_contradicts_is_not_named(saved):
+    """In step 1 alone, it is the same as turning every key by the first one's position."""
+    wrong = audit_run(TRACE, saved("float32", "cached before rope", only="l_out-0"), None).first_wrong
+    assert (str(wrong), wrong.cause) == (f"l_out-0  one of {wrong.span} nodes  step 1, layer 0", None)
+    assert not any("weights alone" in it or "no larger" in it for it in wrong.facts)
+
+
+def test_a_search_ends_when_its_work_is_spent(saved, monkeypatch):
+    monkeypatch.setattr(causes, "MOST_WORK", 0)
+    wrong = audit_run(TRACE, saved("float32", "gelu", only="l_out-0", steps=1), None).first_wrong
+    assert (wrong.label, wrong.cause) == ("l_out-0", None)
 
 
 def _without_a_block(node, by_label):

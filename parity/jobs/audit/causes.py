@@ -20,6 +20,7 @@ from parity.trace.moves import is_move
 
 LONGEST_SPAN = 96  # nodes; each fault costs a run of them all
 SHORT_SPAN = 2
+MOST_WORK = 30_000  # nodes times runs, in one search; that is enough for two layers
 CLEARLY_BETTER, BEYOND_DOUBT = 2.5, 8
 MANY_TOKENS = 8
 USUAL_WORK = 500  # nodes times tokens; a search with more counts as several
@@ -50,9 +51,16 @@ class CauseSearch:
     def __init__(self, recomputer: Recomputer, searches: float = 3) -> None:
         self._recomputer, self._searches = recomputer, searches
         self._found: dict[tuple[NodeFault, frozenset[tuple[str, str]]], None] = {}
+        self._in_vain: dict[str, Node] = {}  # by label, the first tensor in which a search found nothing
 
     def cause(
-        self, span: Span, precision: Precision, wrong: Comparison, tokens: int, search: Search = "a few times"
+        self,
+        span: Span,
+        precision: Precision,
+        wrong: Comparison,
+        tokens: int,
+        search: Search = "a few times",
+        other_steps: Iterable[tuple[Span, Comparison]] = (),
     ) -> Cause | None:
         if len(span.nodes) > LONGEST_SPAN or not np.isfinite(wrong.errors).all():
             return None
@@ -62,13 +70,18 @@ class CauseSearch:
         def run(changes: Mapping[Node, Change]) -> Doubles:
             return by_token(self._recomputer.changed(span, precision, changes, unchanged), tokens)
 
-        trials = _Trials(run, wrong)
+        trials = _Trials(run, wrong, MOST_WORK // len(span.nodes))
         again = ((fault, tuple(it for it in span.nodes if role_of(it) in roles)) for fault, roles in self._found)
         found = [it for fault, nodes in again if nodes and (it := trials.explanation(fault, nodes))]
-        if not found and (search == "always" or (search == "a few times" and self._searches > 0)):
+        is_new = self._in_vain.get(span.target.label, span.target) is span.target
+        if not found and (search == "always" or (search == "a few times" and self._searches > 0 and is_new)):
             found = list(trials.explanations(span.nodes))
             if search != "always":
                 self._searches -= max(1, len(span.nodes) * tokens / USUAL_WORK) * (FRUITFUL if found else 1)
+            if not found and not wrong.fits:
+                self._in_vain.setdefault(span.target.label, span.target)
+        for other in other_steps if found else ():
+            found = [it for it in found if not self._is_contradicted(it, precision, *other)]
         if not found:
             return None
         least = min(it.left for it in found)
@@ -78,6 +91,20 @@ class CauseSearch:
         self._found[best.fault, frozenset(map(role_of, best.nodes))] = None
         others = (f"{it.nodes[0].op} {it.fault.detail}" for it in alike if it.fault != best.fault)
         return cause_in(best.nodes, best.fault, best.left, others)
+
+    def _is_contradicted(self, found: _Explanation, precision: Precision, span: Span, there: Comparison) -> bool:
+        """Two faults can give the same values in one step, as at the position after the prompt."""
+        labels = {it.label for it in found.nodes}
+        changes = {it: found.fault.change for it in span.nodes if it.label in labels}
+        if not changes:
+            return False
+        want = by_token(self._recomputer.changed(span, precision, changes, {}), len(there.got))
+        return bool(replace(there, want=want, limits=ROOM * there.limits).is_off[_judged_tokens(there)].any())
+
+
+def _judged_tokens(wrong: Comparison) -> slice:
+    """An engine that ran the whole sequence at once may have let a step's last token see later ones."""
+    return slice(-1 if len(wrong.got) >= MANY_TOKENS and wrong.is_off[:-1].any() else None)
 
 
 def groups_of(nodes: Sequence[Node]) -> list[tuple[Node, ...]]:
@@ -122,14 +149,15 @@ def cause_in(nodes: Sequence[Node], fault: NodeFault, left: float, alike: Iterab
 class _Trials:
     run: Run
     wrong: Comparison
+    runs_left: int  # a fit that has begun is finished
 
     def _with(self, fault: NodeFault, nodes: Sequence[Node]) -> Comparison:
+        self.runs_left -= 1
         return replace(self.wrong, want=self.run(dict.fromkeys(nodes, fault.change)), limits=ROOM * self.wrong.limits)
 
     def explanation(self, fault: NodeFault, nodes: tuple[Node, ...]) -> _Explanation | None:
         changed = self._with(fault, nodes)
-        # An engine that ran the whole sequence at once may have let a step's last token see later ones.
-        judged = slice(-1 if len(changed.got) >= MANY_TOKENS and self.wrong.is_off[:-1].any() else None)
+        judged = _judged_tokens(self.wrong)
         left, before = (float((it.errors / self.wrong.sizes)[judged].mean()) for it in (changed, self.wrong))
         is_explained = not changed.is_off[judged].any() and left * CLEARLY_BETTER < before
         return _Explanation(fault, nodes, left) if is_explained else None
@@ -142,12 +170,15 @@ class _Trials:
             by_op.setdefault(have[0].op, []).extend((fault, group) for group in groups_of(have))
         found: list[_Explanation] = []
         for faults in sorted(by_op.values(), key=len):
-            found += [it for pair in faults if (it := self.explanation(*pair))]
+            found += [it for pair in faults if self.runs_left > 0 and (it := self.explanation(*pair))]
             if any(it.left * BEYOND_DOUBT < self.wrong.mean_error for it in found):
                 break
         if not found:
             fitted = (
-                self._fitted(*key[1:], group) for key, (_, have) in seen.settings.items() for group in groups_of(have)
+                self._fitted(*key[1:], group)
+                for key, (_, have) in seen.settings.items()
+                for group in groups_of(have)
+                if self.runs_left > 0
             )
             found = [it for it in fitted if it]
         yield from sorted(found, key=lambda it: (-nodes.index(it.nodes[-1]), len(it.nodes)))

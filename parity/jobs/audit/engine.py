@@ -1,8 +1,8 @@
 """Judges an engine's arrays. Each is recomputed from the nearest earlier ones, in one arithmetic after another."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -30,6 +30,7 @@ NEAR_MISS = 8
 HOPELESS = 3  # tensors of one role that fit no arithmetic
 SUSPICIOUS = 0.16  # of a limit, on average. Sound engines take up less than 0.1
 SUSPECTS = 2  # tensors within their limits that are searched for a fault all the same
+OTHER_STEPS = 2  # that a cause is held against
 LIKENESS, LEAST_EVIDENCE = 0.4, 2.0  # a mean cosine, and a sum of them
 PRODUCT_NODES = frozenset(name for op in OPS.values() if op.packs for name in op.nodes)
 WITHIN_LIMITS = "each token is within its limit, but this fault explains most of the error"
@@ -45,6 +46,7 @@ class _Trial:
     mean_error: float
     usage: float
     needs_evidence: bool
+    departure: float  # the mean error of the arithmetic itself, against float32
 
 
 def _multiplied(span: Span) -> list[Node]:
@@ -71,6 +73,7 @@ class EngineJudge:
         self._hopeless: dict[tuple[str, str], list[tuple[Node, Precision]]] = {}  # by role, with the nearest
         self._cosines: dict[Precision, list[float]] = {}
         self._successes: Counter[Precision] = Counter()
+        self._ended_at: dict[Node, _Trial] = {}  # the trial that seemed to count, so that no more were made
         self.covered: set[Node] = set()
 
     def _type_of_results(self) -> Format:
@@ -88,6 +91,16 @@ class EngineJudge:
             for node in by_layer:
                 tried[node] = self._trials(self._span(node))
                 after_each(node.label)
+            # An arithmetic that the first tensors seemed to show may be belied by later ones. Then the search goes on.
+            while belied := [node for node, trial in self._ended_at.items() if not self._counts(trial)]:
+                for node in belied:
+                    precision = self._ended_at.pop(node).precision
+                    self._successes[precision] -= 1
+                    self._measured.pop((node, precision), None)
+                for node in belied:
+                    made = tried[node]
+                    assert not isinstance(made, str)
+                    tried[node] = self._trials(self._span(node), made)
             # The first misfit and the suspects go first, so that what is found in them is then tried on their like.
             misfits = [node for node in in_order if not isinstance(tried[node], str) and not self._fitting(tried[node])]
             suspects = self._suspects(tried)
@@ -157,18 +170,20 @@ class EngineJudge:
         if len(effects) == 1 and not _multiplied(span):  # after a product, so wide a bound would hide too much
             yield COARSE
 
-    def _trials(self, span: Span) -> list[_Trial] | str:
+    def _trials(self, span: Span, made: Sequence[_Trial] = ()) -> list[_Trial] | str:
         """Or why there can be none."""
         if any(it and it.storage.kind == "omitted" for node in span.nodes for it in node.sources):
             return "it depends on nodes that the trace's filter left out"
-        trials: list[_Trial] = []
-        for precision in self._candidates(span):
+        trials, known = list(made), {it.precision for it in made}
+        for precision in (it for it in self._candidates(span) if it is FLOAT32 or it not in known):
             try:
                 found = self._compare(span, precision)
             except NoKernel as why:
                 return f"it depends on a node that is unsupported {why}".strip()
             if precision is FLOAT32:
                 plain = found
+            if precision in known:
+                continue
             # Over several layers, two runs in one coarse arithmetic have nothing in common but the error's size.
             is_long = len({node.layer for node in _multiplied(span)} - {None}) > 2
             # Sums in F16 are chaotic too, and attention alone may always have them.
@@ -177,9 +192,13 @@ class EngineJudge:
             if found.fits:
                 self._cosines.setdefault(precision, []).extend(_cosines(found, plain.want))
             needs_evidence = needs_evidence and not found.mean_error < plain.mean_error / 2
-            trials.append(_Trial(precision, found.fits, *found.worst(), found.mean_error, found.usage, needs_evidence))
+            departure = replace(plain, got=found.want).mean_error
+            trials.append(
+                _Trial(precision, found.fits, *found.worst(), found.mean_error, found.usage, needs_evidence, departure)
+            )
             if found.fits and self._counts(trials[-1]):
                 self._successes[precision] += 1
+                self._ended_at[span.target] = trials[-1]
                 if precision is not COARSE:
                     self._measure(span, precision, found)  # now, while its weights are at hand
                 break
@@ -212,6 +231,13 @@ class EngineJudge:
         close = [it for it in counting if it.mean_error <= 1.5 * least]
         return max(close, key=lambda it: (it.precision is not FLOAT32) * self._successes[it.precision])
 
+    def _in_other_steps(self, node: Node, precision: Precision) -> Iterator[tuple[Span, Comparison]]:
+        """The same tensor in steps of its kind. An engine may well have other code for one token than for several."""
+        kind = node.label, self._tokens(node) == 1
+        others = [it for it in self._arrays.matches if it is not node and (it.label, self._tokens(it) == 1) == kind]
+        for span in map(self._span, [it for it in others if it in self.covered][:OTHER_STEPS]):
+            yield span, self._compare(span, precision)
+
     def _verdict(self, node: Node, trials: list[_Trial] | str, is_suspect: bool) -> Judged:
         step, span, named = self._graph.step_of[node], self._span(node), self._arrays.matches[node].named
         judged = partial(Judged, step, node.layer, named.label, node.op, span=len(span.nodes))
@@ -240,7 +266,8 @@ class EngineJudge:
         compared = []
         for trial in doubted:
             compared.append(found := self._compare(span, trial.precision))
-            if cause := self._causes.cause(span, trial.precision, found, tokens, search):
+            alike = () if found.fits else self._in_other_steps(node, trial.precision)
+            if cause := self._causes.cause(span, trial.precision, found, tokens, search, alike):
                 facts = (WITHIN_LIMITS,) if found.fits else tuple(found.facts())
                 break
         else:
@@ -267,9 +294,11 @@ class EngineJudge:
         )
 
     def _hints(self, span: Span, trials: list[_Trial]) -> Iterator[str]:
-        if name := next((it.precision.name for it in trials if it.fits), None):
+        # A limit is several times an arithmetic's own error, so to fit it is not yet to be as small.
+        as_large = (it for it in trials if it.fits and trials[0].mean_error <= it.departure)
+        if name := next((it.precision.name for it in as_large), None):
             yield f"the error is no larger than that of {name}, but nothing in the run shows that arithmetic"
-        if not span.given:
+        if not span.given and len(_multiplied(span)) <= 1:
             yield "it comes from the tokens and the weights alone: check that the engine has the same ones"
 
 

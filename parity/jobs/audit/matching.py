@@ -1,8 +1,9 @@
 """Pairs an engine's arrays with a trace's nodes, and cuts those of a whole sequence into steps."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
@@ -10,14 +11,17 @@ from pathlib import Path
 import numpy as np
 
 from parity.arrays import Array, Floats, as_bytes
-from parity.errors import ParityError, nearest
+from parity.errors import ParityError
 from parity.formats import F32
-from parity.jobs.audit.results import UnusedArray
+from parity.jobs.audit.results import Judged, UnusedArray
 from parity.jobs.audit.spans import Graph
 from parity.trace.distance import same_layout
 from parity.trace.file import Trace
 from parity.trace.graph import Node, Storage, window
 from parity.trace.user_arrays import LOGITS, NOT_READ, open_arrays
+
+NO_SUCH_NODE = "no node of the trace has this name"
+SHOWN_MISFITS = 4
 
 
 @dataclass(frozen=True)
@@ -52,13 +56,16 @@ class EngineArrays:
         self._load: Callable[[str], Array] = lru_cache(8)(lambda key: self._arrays[key]())
         self._ends = list(accumulate(len(step.tokens) for step in trace.steps))
         self.matches: dict[Node, Match] = {}
-        refusals, used = dict.fromkeys(self._arrays, "no node of the trace has this name"), set()
+        refusals, used = dict.fromkeys(self._arrays, NO_SUCH_NODE), set()
+        self._names: dict[str, None] = {}
+        self._has_layers = any(node.layer is not None for node in graph.order)
         for index, (step, nodes) in enumerate(zip(trace.steps, graph.steps, strict=True)):
             names: dict[str, tuple[Node | None, Node | None]] = {
                 name: (named, node) for name, named, node in _names(nodes)
             }
             heads = (it for it in reversed(nodes) if not it.is_view and it.output.shape[-1] == step.logits.size)
             names.setdefault(LOGITS, (head := next(heads, None), head))
+            self._names |= dict.fromkeys(name for name, (named, _) in names.items() if named)
             for name, (named, node) in names.items():
                 if named is None:
                     continue
@@ -73,11 +80,32 @@ class EngineArrays:
         refusals |= dict.fromkeys(self._arrays.not_read, NOT_READ)
         refusals |= dict.fromkeys(used, "another array holds the same node")
         self.unused = tuple(UnusedArray(key, why) for key, why in refusals.items() if key not in taken)
+        self._lost = [it for it in self.unused if it.name not in used]  # a node's second copy is no loss
         if not self.matches:
-            labels = [node.label for node in graph.order][:40]
-            first = next(iter(self.unused), None)
-            hint = f"Of {first.name!r}: {first.why}. {nearest(first.name, labels)}" if first else "It is empty."
-            raise ParityError(f"Nothing in {path} fits a node of {trace.path}. {hint}")
+            raise ParityError(f"Nothing in {path} fits a node of {trace.path}. {self._advice() or 'It is empty.'}")
+
+    def _advice(self) -> str:
+        texts = []
+        for it in self._lost[:SHOWN_MISFITS]:
+            step, slash, name = it.name.rpartition("/")
+            close = get_close_matches(name, self._names, n=1) if it.why == NO_SUCH_NODE else []
+            start = step + slash if step.isdigit() else ""
+            if close and start + close[0] != it.name:
+                texts.append(f"For {it.name!r}, did you mean {start + close[0]!r}?")
+            else:
+                texts.append(f"Of {it.name!r}: {it.why}.")
+        if any(it.why == NO_SUCH_NODE for it in self._lost):
+            texts.append("A layer's output is named like 'l_out-0', and like '1/l_out-0' in step 1.")
+        return " ".join(texts)
+
+    def too_little(self, nodes: Sequence[Judged]) -> str | None:
+        """Why a pass would say nothing of the engine, if so."""
+        lost, taken = len(self._lost), len({it.key for it in self.matches.values()})
+        if lost > taken:
+            return f"{lost:,} of the {lost + taken:,} arrays were not used. {self._advice()}"
+        if self._has_layers and all(it.layer is None or it.verdict == "unchecked" for it in nodes):
+            return f"No checked tensor lies in a layer. {self._advice() or 'Save the l_out of each layer too.'}"
+        return None
 
     def _match(self, key: str, named: Node, node: Node | None, step: int, is_one_step: bool) -> Match | str:
         shape, size = named.output.shape, math.prod(named.output.shape)

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from parity.arrays import Array, Floats
-from parity.formats import BF16, F16, F32, Format, Plain, activations_of
+from parity.formats import BF16, F16, F32, Q8_0, Format, Plain, activations_of
 from parity.jobs.audit.ideal import ideal
 from parity.ops import OPS
 
@@ -43,7 +43,7 @@ COARSE = Precision("a coarse exp, square root or sine", is_coarse=True)
 
 def precisions(traced_caches: Iterable[Format]) -> list[Precision]:
     """One with narrow operands also allows an F16 cache."""
-    others = [it for it in dict.fromkeys((BF16, *traced_caches)) if it not in (F16, F32) and it in _STORE.formats]
+    others = [it for it in dict.fromkeys((BF16, Q8_0, *traced_caches)) if it not in (F16, F32) and it in _STORE.formats]
     return [
         FLOAT32,
         Precision("F16 cache", cache=F16),
@@ -64,6 +64,10 @@ def rounded(fmt: Format, values: Floats) -> Floats:
     rows = values.reshape(-1, values.shape[-1])
     if isinstance(fmt, Plain):
         return fmt.dequantize(fmt.encode(rows)).reshape(values.shape)
+    if rows.shape[1] % fmt.block_size:  # a transposed cache is filled value by value, in a token's order
+        if values.size % fmt.block_size:
+            return values
+        rows = values.reshape(-1, fmt.block_size)
     cache = np.zeros((len(rows), fmt.row_bytes(rows.shape[1])), np.uint8)
     case = _STORE(fmt).case("", x=rows, indices=np.arange(len(rows)), cache=cache)
     return fmt.dequantize(ideal(case)[0]).reshape(values.shape)

@@ -53,8 +53,15 @@ class Judged:
         """With the op and layer of the cause, which may lie earlier in the span."""
         return replace(self, op=self.cause.op, layer=self.cause.layer) if self.cause else self
 
+    @property
+    def blamed(self) -> str:
+        """Without a cause, the saved tensor's op is no likelier to be at fault than any other in its span."""
+        is_open = self.verdict == "wrong" and not self.cause and self.span > 1
+        return f"one of {self.span:,} nodes" if is_open else self.op
+
     def __str__(self) -> str:
-        return f"{self.label}  {self.op}  step {self.step}" + ("" if self.layer is None else f", layer {self.layer}")
+        layer = "" if self.layer is None else f", layer {self.layer}"
+        return f"{self.label}  {self.blamed}  step {self.step}{layer}"
 
 
 @dataclass(frozen=True)
@@ -76,6 +83,7 @@ class Audit:
     arithmetics: dict[str, int]  # how many right tensors fit each
     unused: tuple[UnusedArray, ...]
     nodes: tuple[Judged, ...]  # in the order in which they ran
+    too_little: str | None = None  # why what was checked cannot make a pass
 
     def having(self, verdict: NodeVerdict) -> list[Judged]:
         return [node for node in self.nodes if node.verdict == verdict]
@@ -87,4 +95,4 @@ class Audit:
     def exit_status(self) -> int:
         if self.first_wrong:
             return 1
-        return 0 if self.checked else 2
+        return 0 if self.checked and not self.too_little else 2

@@ -50,12 +50,14 @@ def audit_run(
     trace, model = open_traced(trace_path, model_name)
     total, done = sum(not node.is_view for step in trace.steps for node in step.nodes), count(1)
     unused: tuple[UnusedArray, ...] = ()
+    too_little = None
     if arrays_path:
         graph = Graph(trace)
         arrays = EngineArrays(arrays_path, trace, graph)
         judge = EngineJudge(trace, model, graph, arrays)
         nodes = judge.judge_all(lambda label: progress(next(done), 2 * len(arrays.matches), label))
         covered, unused = len(judge.covered), arrays.unused
+        too_little = arrays.too_little(nodes)
     else:
         nodes = list(judge_trace(trace, model, lambda label: progress(next(done), total, label)))
         covered = sum(node.verdict != "unchecked" for node in nodes)
@@ -71,4 +73,5 @@ def audit_run(
         arithmetics=dict(Counter(node.arithmetic for node in nodes if node.verdict == "right").most_common()),
         unused=unused,
         nodes=tuple(nodes),
+        too_little=too_little,
     )
