@@ -92,8 +92,11 @@ INLINE uintptr_t prefetch(uintptr_t address, size_t bytes) {
     return address + bytes;
 }
 
-/* Asks for the start of a page well beyond `address`, so that its translation is ready when a stream gets there. */
-INLINE void prefetch_page(uintptr_t address) { prefetch((address + 7 * 4096) / 4096 * 4096, 1); }
+/* Asks for the start of a page well beyond `address`, so that its translation is ready when a stream gets there.
+ * That helps on Zen 5, but slows a stream from memory by a quarter on Zen 3, so narrower builds leave it out. */
+INLINE void prefetch_page(uintptr_t address) {
+    if (LANES == 16) prefetch((address + 7 * 4096) / 4096 * 4096, 1);
+}
 
 INLINE vi splat(int32_t value) { return (vi){0} + value; }
 INLINE vi splat_word(const int8_t *x, int word) {
