@@ -36,7 +36,9 @@ def read_elf(path: Path) -> Elf:
         return _read(path, status.st_mtime_ns, status.st_size)
     except OSError as error:
         raise ParityError(f"Cannot read the library {path}: {error.strerror}.") from error
-    except (ELFError, ValueError, OverflowError, LookupError, AssertionError) as error:  # all that damage raises
+    except ParityError:
+        raise
+    except Exception as error:  # on damaged input pyelftools raises nearly every built-in kind
         raise ParityError(f"{path} is not an ELF shared library ({error}). Link it with -shared -fPIC.") from error
 
 

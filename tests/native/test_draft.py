@@ -263,6 +263,16 @@ def test_a_damaged_library(build_library, tmp_path):
     assert 0 < drafted < 60
 
 
+def test_a_link_to_a_section_beyond_the_file(library, tmp_path):
+    with library.open("rb") as file:
+        elf = ELFFile(file)
+        sh_link = elf["e_shoff"] + elf.get_section_index(".dynsym") * elf["e_shentsize"] + 40
+    data, path = library.read_bytes(), tmp_path / "damaged.so"
+    path.write_bytes(data[:sh_link] + b"\xff\xff\0\0" + data[sh_link + 4 :])
+    with pytest.raises(ParityError, match="is not an ELF shared library"):
+        draft_manifest({"mine": path})
+
+
 def test_a_parameter_whose_type_is_lost(build_library, tmp_path):
     """Where random damage falls depends on the compiler, so this takes each mention of a type in turn."""
     library = build_library("void unpack_q4_0(const void *x, float *out, int k) {}", "-g")
