@@ -273,6 +273,22 @@ def test_a_link_to_a_section_beyond_the_file(library, tmp_path):
         draft_manifest({"mine": path})
 
 
+def test_a_sibling_link_that_leads_back(build_library, tmp_path):
+    body = "{ for (int i = 0; i < k; i++) { volatile int a = i; } for (int j = 0; j < k; j++) { volatile int b = j; } }"
+    functions = (f"void unpack_{name}(const void *x, float *out, int k) {body}" for name in ("q4_0", "q8_0"))
+    library = build_library("\n".join(functions), "-g", compiler="gcc")  # Clang writes no such links
+    with library.open("rb") as file:
+        elf = ELFFile(file)
+        start = elf.get_section_by_name(".debug_info")["sh_offset"]
+        entries = next(elf.get_dwarf_info().iter_CUs()).iter_DIEs()
+        links = [(it.offset, start + link.offset) for it in entries if (link := it.attributes.get("DW_AT_sibling"))]
+    assert links
+    data = library.read_bytes()
+    for entry, at in links:
+        (tmp_path / f"{at}.so").write_bytes(data[:at] + entry.to_bytes(4, "little") + data[at + 4 :])
+        assert "unpack_q4_0" in draft_text(draft_manifest({"mine": tmp_path / f"{at}.so"}))
+
+
 def test_a_parameter_whose_type_is_lost(build_library, tmp_path):
     """Where random damage falls depends on the compiler, so this takes each mention of a type in turn."""
     library = build_library("void unpack_q4_0(const void *x, float *out, int k) {}", "-g")

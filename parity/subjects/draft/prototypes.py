@@ -78,10 +78,23 @@ def _text(die: DIE, name: str = "DW_AT_name") -> str:
     return bytes(_attribute(die, name) or b"").decode(errors="replace")
 
 
+def _children(parent: DIE) -> Iterator[DIE]:
+    """pyelftools follows a damaged link to an earlier sibling for ever, also where it only skips a subtree."""
+    last = parent.offset
+    for child in parent.iter_children():
+        if child.offset <= last:
+            raise ValueError("a sibling lies before the entry that links to it")
+        last = child.offset
+        yield child
+        if "DW_AT_sibling" not in child.attributes:
+            for _ in _children(child):
+                pass
+
+
 def _fields(struct: DIE) -> tuple[CParameter, ...]:
     """None unless each lies where a manifest's `&{...}` would put it."""
     fields, end = [], 0
-    for member in (it for it in struct.iter_children() if it.tag in ("DW_TAG_member", "DW_TAG_inheritance")):
+    for member in (it for it in _children(struct) if it.tag in ("DW_TAG_member", "DW_TAG_inheritance")):
         field = CParameter(_type_of(member), _text(member))
         size = POINTER_BYTES if field.type.kind == "pointer" else field.type.size
         is_scalar = field.type.kind != "other" and size and not _attribute(member, "DW_AT_bit_size")
@@ -116,7 +129,7 @@ def _type_of(user: DIE, depth: int = 0) -> CType:
 
 
 def _definitions(scope: DIE) -> Iterator[DIE]:
-    for die in scope.iter_children():
+    for die in _children(scope):
         if die.tag == "DW_TAG_namespace":
             yield from _definitions(die)
         elif die.tag == "DW_TAG_subprogram" and "DW_AT_declaration" not in die.attributes:
@@ -142,7 +155,7 @@ def read_prototypes(path: Path, symbols: Collection[str]) -> dict[str, Prototype
                 # With -g1, and in assembly, a function has a name and nothing else.
                 is_described = _owner(die, "DW_AT_prototyped") or _owner(die, "DW_AT_type")
                 if symbol in symbols and symbol not in found and _attribute(die, "DW_AT_external"):
-                    formals = (it for it in die.iter_children() if it.tag == "DW_TAG_formal_parameter")
+                    formals = (it for it in _children(die) if it.tag == "DW_TAG_formal_parameter")
                     parameters = tuple(CParameter(_type_of(it, depth=2), _text(it)) for it in formals)
                     if parameters or is_described:
                         found[symbol] = Prototype(_text(die), parameters, _type_of(die))
