@@ -21,11 +21,13 @@ from parity.jobs.bench.stopwatch import alternate
 from parity.jobs.bench.timed_kernel import TimedKernel
 from parity.jobs.bench.workload import Shape, Workload, parse_shape
 from parity.native.targets import best_isa
+from parity.overwrite import Output, OutputKind, check_outputs, starts_with, write_output
 from parity.reference.llama import find_llama
-from parity.report.as_json import write_json
+from parity.report.as_json import json_text
 from parity.subjects.library import Library, our_build
 from parity.subjects.manifest import OUR_MANIFEST, read_manifest
 
+SAMPLES = OutputKind("a study", starts_with(rb'\{\s*"cpu": .*"build": .*"peer": .*"sizes": '), is_text=True)
 PREDICTIONS = Path(__file__).with_name("dequant_predictions.toml")
 OUR_SIDES = {"vector": "dequant_q4_0", "scalar": "dequant_q4_0_ref"}
 
@@ -61,10 +63,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--shapes", nargs="+", default=tomllib.loads(PREDICTIONS.read_text())["shapes"])
     arguments, isa = parser.parse_args(), best_isa().name
+    output = Output("samples", arguments.samples, SAMPLES)
+    check_outputs([output])
     peer = LlamaPeer(peer_build(find_llama(arguments.llama), isa, None)) if arguments.llama else None
     sizes = [measure(parse_shape(shape), isa, peer, arguments.rounds) for shape in arguments.shapes]
     setting = {"cpu": cpu_name(), "build": isa, "peer": peer and peer.description, "load": os.getloadavg()[0]}
-    write_json(arguments.samples, {**setting, "sizes": sizes})
+    write_output(output, json_text({**setting, "sizes": sizes}))
 
 
 if __name__ == "__main__":

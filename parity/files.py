@@ -50,9 +50,25 @@ def _temporary_file(folder: Path, suffix: str) -> Iterator[Path]:
 
 
 @contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ParityError(
+            f"cannot write {path}: {error.strerror or error}; check that its folder exists, is writable and has room"
+        ) from error
+
+
+def require_creatable(path: Path) -> None:
+    """Raises ParityError unless the folder of `path` takes a new file, as `whole_or_nothing` needs."""
+    with _writing(path), _temporary_file(Path(os.path.realpath(path)).parent, ""):
+        pass
+
+
+@contextmanager
 def whole_or_nothing(path: Path) -> Iterator[Path]:
     """Yield an empty temporary file that becomes `path` if the block succeeds, and is removed if not."""
-    try:
+    with _writing(path):
         if path.is_dir():
             raise ParityError(f"cannot write {path}: it is a folder; name a file")
         if path.exists() and not path.is_file():
@@ -66,7 +82,3 @@ def whole_or_nothing(path: Path) -> Iterator[Path]:
             if target.exists():
                 shutil.copymode(target, temporary)
             temporary.replace(target)
-    except OSError as error:
-        raise ParityError(
-            f"cannot write {path}: {error.strerror or error}; check that its folder exists, is writable and has room"
-        ) from error

@@ -112,18 +112,14 @@ def faulty(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("is_full", [True, False])
-def test_a_reproducer_that_cannot_be_saved_costs_no_verdict(faulty, tmp_path, is_full):
+def test_a_reproducer_that_cannot_be_saved_costs_no_verdict(faulty, tmp_path):
     folder = tmp_path / "saved"
-    if is_full:
-        folder.mkdir()
-        (folder / "one.mine.c").symlink_to("/dev/full")
-    else:
-        folder.touch()
+    folder.mkdir()
+    (folder / "one.mine.c").symlink_to("/dev/full")
     report = parity.check(kernels=faulty("one"), select="blocks-1", reproducers=folder)
     (result,) = report.results
     assert (report.exit_status, result.verdict, result.reproducer) == (1, "wrong", None)
-    assert os.strerror(errno.ENOSPC if is_full else errno.EEXIST) in result.warnings[-1]
+    assert os.strerror(errno.ENOSPC) in result.warnings[-1]
 
 
 def test_the_again_command_runs_whatever_a_kernel_is_called(faulty):

@@ -9,7 +9,8 @@ from parity.cli import shared
 from parity.cli.shared import show
 from parity.inputs.model import open_model
 from parity.ops.suite import Suite
-from parity.reference.dump import read_dump
+from parity.overwrite import Output
+from parity.reference.dump import DUMP, read_dump
 from parity.reference.llama import find_llama
 from parity.reference.record import record_to_file
 from parity.report.dump_views import dump_json, render_dump
@@ -30,7 +31,8 @@ def dump(
     json_file: shared.JsonFile = None,
 ) -> None:
     """Record what a real llama.cpp gives for every case."""
-    outputs = Outputs(json_file, spare=[model, output, extend])
+    # --extend is no input to spare: -o may name the same dump, and no report replaces a dump.
+    outputs = Outputs(json_file, spare=[model], others=[Output("-o", output, DUMP)])
     llama = shared.llama_or_installed(llama)
     suite = Suite(open_model(model) if model else None)
     found, earlier = find_llama(llama), read_dump(extend) if extend else None

@@ -10,17 +10,18 @@ from typer import Argument, Option
 from parity.cli import shared
 from parity.errors import ParityError
 from parity.jobs.probe import DEFAULT_SECONDS, probed_manifest
-from parity.report.as_json import SCHEMA, write_json
+from parity.overwrite import Output
+from parity.report.outputs import Outputs
 from parity.report.progress_bar import progress_bar
 from parity.subjects.draft.drafter import draft_manifest
-from parity.subjects.draft.text import draft_summary, draft_text, save_draft
+from parity.subjects.draft.text import DRAFT, draft_summary, draft_text, save_draft
 from parity.subjects.lineup import label_libraries
 
 
 def init(
     lib: Annotated[list[str], Argument(help="A shared library, or one for each build: PATH or LABEL=PATH.")],
     output: Annotated[Path | None, Option("-o", "--output", help="Write it here. Default: print it.")] = None,
-    force: Annotated[bool, Option("--force", help="Replace the file that -o names.")] = False,
+    force: Annotated[bool, Option("--force", help="Replace an earlier draft, unless it was edited.")] = False,
     probe: Annotated[bool, Option("--probe", help="Run the functions, to find out how each is called.")] = False,
     timeout: Annotated[
         float, Option(min=1, max=86400, help="With --probe, the seconds for each function.")
@@ -28,11 +29,10 @@ def init(
     json_file: shared.JsonFile = None,
 ) -> None:
     """Draft a manifest from a library's exports, commenting out what is only a guess."""
-    libraries, targets = label_libraries(lib), [path.resolve() for path in (output, json_file) if path]
-    if len(set(targets) - {path.resolve() for path in libraries.values()}) < len(targets):
-        raise ParityError("The library, -o and --json must be different files.")
-    if output and output.is_file() and not force:
-        raise ParityError(f"{output} exists. Name another file, or give --force to replace it.")
+    libraries = label_libraries(lib)
+    outputs = Outputs(json_file, spare=libraries.values(), others=[Output("-o", output, DRAFT)] if output else [])
+    if output and output.is_file() and DRAFT.recognises(output) and not force:
+        raise ParityError(f"{output} holds an earlier draft. Name another file, or give --force to replace it.")
     if probe:
         with progress_bar() as progress:
             draft = probed_manifest(libraries, output and output.parent, timeout, progress)
@@ -43,5 +43,4 @@ def init(
     else:
         sys.stdout.buffer.write(draft_text(draft).encode())
     print(draft_summary(draft), file=sys.stdout if output else sys.stderr)
-    if json_file:
-        write_json(json_file, {"schema": SCHEMA, "command": "init", **asdict(draft)})
+    outputs.write("init", asdict(draft))

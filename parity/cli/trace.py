@@ -8,11 +8,13 @@ from rich.console import Group
 from typer import Argument, Option
 
 from parity.cli.shared import llama_or_installed, show
+from parity.overwrite import Output
 from parity.report.outputs import Outputs
 from parity.report.progress_bar import progress_bar
 from parity.report.terminal import labelled
 from parity.report.trace_views import render_trace, trace_json
 from parity.trace.defaults import tool_defaults
+from parity.trace.file import TRACE
 from parity.trace.libllama import locate
 from parity.trace.options import Options, parse_layers, parse_prompt
 from parity.trace.record import UNOBSERVED, record_trace
@@ -47,7 +49,7 @@ def trace(
     json_file: Annotated[Path | None, Option("--json", help="Also list the nodes in this file.")] = None,
 ) -> None:
     """Record every node of a real llama.cpp run."""
-    outputs = Outputs(json_file, spare=[model, output])
+    outputs = Outputs(json_file, spare=[model], others=[Output("-o", output, TRACE)])
     text_or_ids = parse_prompt(prompt, tokens)
     llama = llama_or_installed(llama, locate)
     against, base = tool_defaults(llama, against) if defaults else (against, Options())

@@ -5,7 +5,7 @@ import mmap
 import os
 import re
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from parity.arrays import POISON, Array, bits, first_place
 from parity.diagnose.earlier_calls import AfterEarlierCalls
 from parity.errors import ParityError
-from parity.files import whole_or_nothing
+from parity.files import require_creatable
 from parity.formats import BF16, F16, F32, Format
 from parity.judge.result import Result
 from parity.native.buffers import FENCE_BYTES, Buffer
@@ -24,6 +24,7 @@ from parity.native.compile import instruction_model
 from parity.native.process import PAGE_BYTES, Crash
 from parity.native.targets import ASK_FOR_TILES, host_has_tiles
 from parity.ops.base import Case, Finding, Layout
+from parity.overwrite import Output, OutputKind, check_outputs, starts_with, with_checksum, write_output
 from parity.subjects.ggml_files import base_library_of
 from parity.subjects.invocation import CallGrid, Invocation, NativeSubject
 from parity.subjects.signature import Parameter, Struct, dtype_of
@@ -170,14 +171,29 @@ def _placed(buffer: Buffer, layout: Layout, plan: Invocation) -> dict[str, objec
     }
 
 
-def _file_stem(result: Result) -> str:
+def _file_stem(kernel: str, build: str) -> str:
     """Two names that differ keep differing."""
-    name = f"{result.kernel}.{result.build}"
+    name = f"{kernel}.{build}"
     return re.sub(r"[^\w.-]|^[.-]", lambda it: f"%{ord(it[0]):02x}", name, flags=re.ASCII)[-200:]
 
 
+def _output(folder: Path, stem: str) -> Output:
+    start = rb"/\* .*\./repro\n \*\n \* An argument names another build of the library\."
+    return Output("--reproducers", folder / f"{stem}.c", OutputKind("a reproducer", starts_with(start), is_text=True))
+
+
+def check_reproducers(folder: Path, kernels_and_builds: Iterable[tuple[str, str]]) -> None:
+    """Raises ParityError unless a reproducer could be saved for each. It makes no folder, since none may fail."""
+    nearest_existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not nearest_existing.is_dir():
+        raise ParityError(f"cannot write in {folder} for --reproducers: {nearest_existing} is not a folder.")
+    require_creatable(nearest_existing / "reproducer.c")
+    outputs = (_output(folder, _file_stem(kernel, build)) for kernel, build in kernels_and_builds)
+    check_outputs(output for output in outputs if os.path.lexists(output.path))
+
+
 def save_reproducer(finding: Finding, subject: NativeSubject, result: Result, folder: Path) -> Path:
-    library, runtime, stem = subject.library, subject.library.build.runtime, _file_stem(result)
+    library, runtime, stem = subject.library, subject.library.build.runtime, _file_stem(result.kernel, result.build)
     if runtime.module:
         raise ParityError("it is a C program, which cannot load a WebAssembly module")
     plan, steps = Invocation(library, subject.kernel, finding.case, finding.layout), []
@@ -207,6 +223,6 @@ def save_reproducer(finding: Finding, subject: NativeSubject, result: Result, fo
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ParityError(f"--reproducers: cannot make the folder {folder}: {error.strerror}") from error
-    with whole_or_nothing(folder / f"{stem}.c") as temporary:
-        temporary.write_text(source + "\n")
-    return folder / f"{stem}.c"
+    output = _output(folder, stem)
+    write_output(output, with_checksum(source + "\n", "/* {} */"))
+    return output.path

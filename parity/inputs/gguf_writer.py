@@ -3,6 +3,7 @@
 `gguf.GGUFWriter` does not serve: it has no empty arrays, and its table of types lacks the newest.
 """
 
+import re
 import shutil
 import struct
 import tempfile
@@ -19,6 +20,7 @@ from numpy.typing import NDArray
 from parity.files import whole_or_nothing
 from parity.formats import Format, by_name
 from parity.inputs.gguf_header import ARRAY_HEAD, LENGTH, SCALARS, TENSOR_TAIL, WORD
+from parity.overwrite import OutputKind, starts_with
 
 MetadataValue = str | int | float | bool | list[Any]
 PLAIN_TYPES = {"f2": "F16", "f4": "F32", "f8": "F64", "i1": "I8", "i2": "I16", "i4": "I32", "i8": "I64"}
@@ -89,6 +91,12 @@ class GgufOutput:
             with temporary.open("wb") as file:
                 file.write(self._header())
                 shutil.copyfileobj(self._spool, file)
+
+
+def gguf_kind(name: str, architecture: str) -> OutputKind:
+    """The files that a `GgufOutput` of this architecture writes. The architecture is always their first key."""
+    first_key = _text(Keys.General.ARCHITECTURE) + WORD.pack(GGUFValueType.STRING) + _text(architecture)
+    return OutputKind(name, starts_with(b"GGUF.{20}" + re.escape(first_key)))
 
 
 def _padding(size: int) -> bytes:

@@ -6,12 +6,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
-from itertools import count
+from itertools import count, product
 from pathlib import Path
 from typing import Self
 
 from parity.arrays import Array
 from parity.diagnose.explain import explain
+from parity.diagnose.reproducer import check_reproducers
 from parity.errors import ParityError
 from parity.generated.judge import add_generated
 from parity.generated.plan import GENERATED, Draw, Pools, Signature, plan
@@ -249,6 +250,7 @@ class Checker:
         require = lineup.known(self.request.require, "--require")
         kernels = self.kernels
         self.require_usable(kernels, lineup.kernels)
+        self.require_reproducers_writable()
         progress(0, 0, "building")
         builds = lineup.builds(self.request.isa)
         statuses = tuple(map(self._status, builds))
@@ -351,6 +353,11 @@ class Checker:
         if model and not any(tensors_for(kernel.op, model) for kernel in listed):
             types = ", ".join(sorted({tensor.format.name for tensor in model.tensors.values()})) or "no tensors"
             raise ParityError(f"No kernel takes a tensor of {model.path}, which has {types}. Leave the model out.")
+
+    def require_reproducers_writable(self) -> None:
+        if self.request.reproducers:
+            labels = self.lineup.known(self.request.isa, "--isa") or self.lineup.labels
+            check_reproducers(Path(self.request.reproducers), product((kernel.name for kernel in self.kernels), labels))
 
     def _status(self, build: Build) -> BuildStatus:
         namer = self.lineup.manifest.name

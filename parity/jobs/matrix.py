@@ -69,6 +69,7 @@ class Matrix:
     def cells(self) -> list[Cell]:
         checker = self.checker
         checker.require_usable(checker.kernels, checker.lineup.kernels)
+        checker.require_reproducers_writable()
         if not (cells := list(self._cells())):
             raise ParityError(f"No kernel and case match select={checker.request.select!r}.")
         return cells

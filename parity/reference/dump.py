@@ -11,12 +11,13 @@ import numpy as np
 from parity.arrays import Array
 from parity.errors import ParityError
 from parity.inputs.gguf_reader import read_gguf
-from parity.inputs.gguf_writer import GgufOutput
+from parity.inputs.gguf_writer import GgufOutput, gguf_kind
 from parity.locate import FIXTURES
 from parity.ops.base import Case, Reference, parse_reference
 from parity.reference.llama import Fingerprint
 
 ARCHITECTURE = "parity-dump"
+DUMP = gguf_kind("a dump", ARCHITECTURE)
 FORMAT_VERSION = 1
 EMBEDDED_DUMP = FIXTURES / "dumps.gguf"
 LARGEST_WHOLE_OUTPUT = 1 << 14

@@ -10,14 +10,14 @@ from functools import partial
 from pathlib import Path
 
 from parity.errors import ParityError, nearest
-from parity.files import whole_or_nothing
 from parity.native.elf import code_digest
 from parity.native.targets import Unavailable
 from parity.ops import all_ops
 from parity.ops.base import RECORDED_BUILDS, Case, Op, Reference, build_rank
 from parity.ops.suite import Suite
+from parity.overwrite import Output, check_outputs
 from parity.progress import Progress, no_progress
-from parity.reference.dump import Dump, Stored, store, write_dump
+from parity.reference.dump import DUMP, Dump, Stored, store, write_dump
 from parity.reference.llama import Fingerprint, Llama, fingerprint_of
 from parity.selection import EVERYTHING, Selection
 from parity.subjects.ggml import GgmlLibrary, GgmlSubject
@@ -124,9 +124,9 @@ def record_to_file(
     progress: Progress,
     earlier: Dump | None = None,
 ) -> Dump:
-    # Opened first, so that a bad path is refused before the minutes of recording.
-    with whole_or_nothing(path) as temporary:
-        dump = record(llama, suite, builds, selection, progress, earlier)
-        write_dump(dump, temporary)
+    check_outputs([Output("-o", path, DUMP)])
+    dump = record(llama, suite, builds, selection, progress, earlier)
+    check_outputs([Output("-o", path, DUMP)])  # a file may have appeared during the minutes of recording
+    write_dump(dump, path)
     dump.path = path
     return dump

@@ -66,7 +66,7 @@ def comparison_markdown(comparison: Comparison) -> str:
     rows = [
         [markdown.code(kernel), *rest, markdown.code(first)] for kernel, *rest, first in map(_row, comparison.changes)
     ]
-    return markdown.page(
+    return markdown.summary(
         [
             f"## parity compare: {_outcome(comparison)}",
             f"{_totals(comparison)}.",

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from parity.jobs.replay.results import Replay
 from parity.judge.result import Report, Result
+from parity.overwrite import with_checksum
 from parity.report import wording
 from parity.report.replay_views import chains, closing_lines
 from parity.report.terminal import failure, labelled
@@ -41,6 +42,11 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]], align: str = "
 
 def page(blocks: Iterable[str]) -> str:
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def summary(blocks: Iterable[str]) -> str:
+    """A page that its reader may add to, say for a pull request, and must then not lose."""
+    return with_checksum(page(blocks) + "\n", "<!-- {} -->")
 
 
 def _cell(result: Result | None) -> str:
@@ -87,4 +93,4 @@ def _blocks(report: Report) -> Iterator[str]:
 
 
 def report_markdown(report: Report) -> str:
-    return page(_blocks(report))
+    return summary(_blocks(report))

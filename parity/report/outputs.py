@@ -2,15 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from parity.errors import ParityError
-from parity.files import whole_or_nothing
 from parity.judge.result import Report
-from parity.report.as_json import SCHEMA, json_text, report_json, write_text
+from parity.overwrite import Output, OutputKind, check_outputs, starts_with, write_output
+from parity.report.as_json import SCHEMA, json_text, report_json
 from parity.report.markdown import report_markdown
 from parity.report.wording import command_of
 
@@ -19,15 +18,27 @@ if TYPE_CHECKING:
     from parity.jobs.atlas import Atlas
 
 
-class _OnlyTrying(Exception):
-    pass
+COMMAND = rb"(atlas|audit|bench|bench-model|check|compare|diff|dump|init|replay|trace)"
+JSON_START = rb'\{\s*"schema": \d+,\s*"command": "%s",' % COMMAND
+JUNIT_START = rb'<\?xml version="1.0" encoding="utf-8"\?>\n<testsuites name="parity\.%s"' % COMMAND
+MARKDOWN_START = rb"## parity %s: [A-Z ]+\n\n|# Atlas: which builds of llama.cpp agree\n\n" % COMMAND
+HTML_START = rb"\s*<!doctype html>.*default-src 'none'; style-src 'unsafe-inline'.*<title>parity %s\b" % COMMAND
+KINDS = {
+    "json": OutputKind("a JSON report", starts_with(JSON_START), is_text=True),
+    "junit": OutputKind("a JUnit report", starts_with(JUNIT_START), is_text=True),
+    "markdown": OutputKind("a Markdown report", starts_with(MARKDOWN_START), is_text=True),
+    "html": OutputKind("an HTML report", starts_with(HTML_START), is_text=True),
+}
 
 
-def _require_writable(path: Path) -> None:
-    with suppress(_OnlyTrying), whole_or_nothing(path):
-        if path.exists() and not os.access(path, os.W_OK):
-            raise ParityError(f"cannot write {path}: it is read-only; name another file")
-        raise _OnlyTrying
+def _would_be_read_as_arrays(path: Path, inputs: Iterable[Path]) -> bool:
+    """Whether the next run would take `path` for one of the arrays in an input folder."""
+    places = (*path.absolute().parents, *Path(os.path.realpath(path)).parents)
+    if not any(folder.is_dir() and place.is_dir() and folder.samefile(place) for folder in inputs for place in places):
+        return False
+    from parity.trace.user_arrays import holds_arrays
+
+    return holds_arrays(path)
 
 
 def _page(document: dict[str, Any]) -> str:
@@ -44,7 +55,10 @@ def _junit(report: Report) -> str:
 
 
 class Outputs:
-    """Made before the long run, so that a bad path is refused at once. `spare` are files not to be overwritten."""
+    """Made before the long run, so that a bad path is refused at once.
+
+    `spare` are the paths that the command reads, and `others` the outputs that it writes itself, such as that of -o.
+    """
 
     def __init__(
         self,
@@ -53,16 +67,13 @@ class Outputs:
         markdown: Path | None = None,
         html: Path | None = None,
         spare: Iterable[str | Path | None] = (),
+        others: Iterable[Output] = (),
     ) -> None:
         given = {"json": json, "junit": junit, "markdown": markdown, "html": html}
-        self._paths = {kind: path for kind, path in given.items() if path}
-        taken = {os.path.realpath(path): "another argument" for path in spare if path}
-        for kind, path in self._paths.items():
-            _require_writable(path)
-            real = os.path.realpath(path)
-            if real in taken and (path.is_file() or not path.exists()):  # a device may take any number
-                raise ParityError(f"--{kind} would overwrite {path}, which {taken[real]} names too. Name another file.")
-            taken[real] = f"--{kind}"
+        self._reports = {name: Output(f"--{name}", path, KINDS[name]) for name, path in given.items() if path}
+        outputs, inputs = [*others, *self._reports.values()], [Path(path) for path in spare if path]
+        inputs += [output.path for output in outputs if _would_be_read_as_arrays(output.path, inputs)]
+        check_outputs(outputs, inputs)
 
     def write(self, command: str, document: dict[str, Any], **views: Callable[[], str]) -> None:
         """One file that cannot be written does not cost the others."""
@@ -73,9 +84,9 @@ class Outputs:
             **views,
         }
         errors = []
-        for kind, path in self._paths.items():
+        for name, output in self._reports.items():
             try:
-                write_text(path, views[kind]())
+                write_output(output, views[name]())
             except ParityError as error:
                 errors.append(str(error))
         if errors:
@@ -105,4 +116,4 @@ def join_documents(paths: Sequence[Path], html: Path) -> None:
         page = html_page(sections)
     except LookupError as error:
         raise ParityError(f"One of these files contradicts itself ({error!r}). Run its command again.") from error
-    write_text(html, page)
+    write_output(Output("--html", html, KINDS["html"]), page)

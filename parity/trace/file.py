@@ -14,10 +14,11 @@ from parity.arrays import Array, Bytes, as_bytes
 from parity.errors import ParityError
 from parity.inputs.gguf_reader import GgufFile, read_gguf
 from parity.inputs.gguf_reader import Tensor as ModelTensor
-from parity.inputs.gguf_writer import GgufOutput
+from parity.inputs.gguf_writer import GgufOutput, gguf_kind
 from parity.trace.graph import VIEW_OPS, Fingerprint, Node, Step, Storage, Tensor, Weight
 
 ARCHITECTURE = "parity-trace"
+TRACE = gguf_kind("a trace", ARCHITECTURE)
 VERSION = 1
 VERSION_KEY = "parity.trace.version"
 FINGERPRINT_KEY = "parity.trace.fingerprint"

@@ -16,8 +16,9 @@ from parity.inputs.model import open_model
 from parity.native.libm import probe_libm
 from parity.native.process import WORKER_ENVIRONMENT, Crash, Job, JobArguments, Send, Worker
 from parity.native.targets import Runtime
+from parity.overwrite import Output, check_outputs
 from parity.reference.pin import recorded_commit
-from parity.trace.file import ARCHITECTURE, Trace, TraceWriter, open_trace
+from parity.trace.file import ARCHITECTURE, TRACE, Trace, TraceWriter, open_trace
 from parity.trace.graph import Fingerprint, Node, Step, Storage
 from parity.trace.libllama import Installation, Libllama, Model, known_api, locate
 from parity.trace.observer import Observer
@@ -63,8 +64,7 @@ def record_trace(
     """Run `model` on text or token ids with the llama.cpp in the folder `llama`. `progress` counts steps."""
     options = options or Options()
     files, weights = locate(llama, against), open_model(model)
-    if output.exists() and output.samefile(weights.path):
-        raise ParityError(f"{output} is the model itself; name another output file")
+    check_outputs([Output("-o", output, TRACE)], [weights.path])
     run = in_worker(options.timeout, _run, files, weights.path, set(weights.tensors), prompt, options)
     with GgufOutput(output, ARCHITECTURE) as file, closing(run):
         writer, done = TraceWriter(file, weights), 0

@@ -321,11 +321,12 @@ def test_the_command(library, tmp_path, monkeypatch):
     )
 
     output = Path("sub/kernels.toml")
-    output.write_text("mine")
+    assert init("-o", str(output)).exit_code == 0
+    drafted = output.read_text()
     with pytest.raises(ParityError, match="give --force"):
         init("-o", str(output))
-    with pytest.raises(ParityError, match="must be different files"):
+    with pytest.raises(ParityError, match="also an input"):
         init("--json", "sub/../avx2/libmine.so")
-    assert output.read_text() == "mine"
+    assert output.read_text() == drafted
     assert init("-o", str(output), "--force").exit_code == 0
     assert tomllib.loads(output.read_text())["builds"] == {"avx2": "../avx2/libmine.so"}

@@ -40,13 +40,13 @@ def test_a_missing_required_build_fails_in_every_file(cli, command):
         (("check", "--html", "no/folder.html"), "cannot write no/folder.html"),
         (("replay", "--junit", "."), "it is a folder"),
         (("atlas", "--markdown", "kept/x"), "cannot write kept/x"),
-        (("bench", "--json", "same", "--html", "./same"), "which --json names too"),
-        (("check", "kept", "--json", "kept"), "would overwrite kept"),
-        (("check", "--lib", "mine=kept", "--html", "kept"), "would overwrite kept"),
-        (("diff", "kept", "b", "--json", "kept"), "would overwrite kept"),
-        (("dump", "--llama", "x", "-o", "out", "--json", "out"), "would overwrite out"),
+        (("bench", "--json", "same", "--html", "./same"), "--json names it too"),
+        (("check", "kept", "--json", "kept"), "also an input"),
+        (("check", "--lib", "mine=kept", "--html", "kept"), "also an input"),
+        (("diff", "kept", "b", "--json", "kept"), "also an input"),
+        (("dump", "--llama", "x", "-o", "out", "--json", "out"), "-o names it too"),
         (("trace", "m", "--llama", "x", "-o", "t", "--json", "no/t.json"), "cannot write no/t.json"),
-        (("report", "kept", "--html", "kept"), "would overwrite kept"),
+        (("report", "kept", "--html", "kept"), "also an input"),
     ],
 )
 def test_a_bad_report_path_is_refused_before_the_run(cli, arguments, message):
@@ -57,10 +57,11 @@ def test_a_bad_report_path_is_refused_before_the_run(cli, arguments, message):
     assert {path.name: path.read_text() for path in Path().iterdir()} == {"kept": "precious"}
 
 
-def test_a_failed_run_leaves_the_last_report(cli):
-    Path("r.html").write_text("earlier")
+def test_a_failed_run_leaves_the_last_report(cli, make_report):
+    Outputs(html=Path("r.html")).write_report(make_report())
+    earlier = Path("r.html").read_text()
     assert cli("check", "--isa", "no-such", "--html", "r.html", "--json", os.devnull, "--junit", os.devnull)[0] == 2
-    assert {path.name: path.read_text() for path in Path().iterdir()} == {"r.html": "earlier"}
+    assert {path.name: path.read_text() for path in Path().iterdir()} == {"r.html": earlier}
 
 
 def test_one_file_that_fails_late_does_not_cost_the_others(make_report, tmp_path):

@@ -180,7 +180,7 @@ def test_a_full_disk_keeps_the_earlier_trace(conda_llama, qwen, tmp_path):
 
 
 def test_the_model_is_never_overwritten(conda_llama, qwen):
-    with pytest.raises(ParityError, match="the model itself"):
+    with pytest.raises(ParityError, match="also an input"):
         record_trace(qwen, conda_llama, TOKENS, qwen)
 
 

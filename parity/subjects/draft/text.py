@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from parity.errors import ParityError
-from parity.files import whole_or_nothing
 from parity.ops import OPS
+from parity.overwrite import Output, OutputKind, starts_with, with_checksum, write_output
 from parity.subjects.draft.entry import Draft, Entry
 from parity.subjects.manifest import LARGEST_MANIFEST
 
@@ -17,6 +17,7 @@ HEADINGS = {
     True: "# Drafted by `parity init --probe`, which ran each function.\n"
     "# A line that did not compute its op is commented out. If it describes its function, enable it: that has a bug.",
 }
+DRAFT = OutputKind("a draft", starts_with(rb"# Drafted by `parity init( --probe)?`, "), is_text=True)
 LEGEND = "# `args` lists the C arguments by role: w is the weights, x the input, and k the elements in a row."
 MOST_UNPLACED, MOST_NAMED = 1000, 20
 LONGEST_COMMENT = 400
@@ -69,7 +70,7 @@ def draft_text(draft: Draft) -> str:
             lines.append(_comment(f"  {described}{': ' * bool(it.why)}{it.why}"))
         if len(draft.unplaced) > MOST_UNPLACED:
             lines.append(f"#   and {len(draft.unplaced) - MOST_UNPLACED:,} more, which --json lists")
-    text = "\n".join(lines) + "\n"
+    text = with_checksum("\n".join(lines) + "\n\n", "# {}")
     if len(text.encode()) > LARGEST_MANIFEST:
         raise ParityError(f"{len(draft.kernels):,} kernels do not fit in a manifest of 1 MiB. List them with globs.")
     return text
@@ -93,5 +94,4 @@ def draft_summary(draft: Draft) -> str:
 
 
 def save_draft(draft: Draft, path: Path) -> None:
-    with whole_or_nothing(path) as temporary:
-        temporary.write_text(draft_text(draft), encoding="utf-8")
+    write_output(Output("-o", path, DRAFT), draft_text(draft))
