@@ -12,7 +12,7 @@ from parity.formats import Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
 from parity.ops import curve_faults
-from parity.ops.base import Case, Diagnosis, Estimate, Experiments, Formula, Lab, Number, Op, Sizes
+from parity.ops.base import Case, Diagnosis, Estimate, Experiments, Formula, Lab, Number, Op, Sizes, TracedNode
 from parity.ops.base.causes import ACCEPT
 from parity.ops.base.floats import EDGES, LENGTHS, NOT_FINITE
 from parity.ops.base.node_faults import NodeFault, in_each_case
@@ -20,6 +20,7 @@ from parity.ops.base.node_faults import NodeFault, in_each_case
 Numbers = Mapping[str, float]  # an op's constants and a case's settings, by name
 Curve = Callable[[Array], Array]
 HALF_OF_128 = 0x5800  # as bits
+FUNCTION_PARAMETER = 0  # the op_param of a UNARY or GLU node that selects its function, after which the node is named
 
 
 def as_ending(word: str, unless_after: str = "") -> str:
@@ -36,6 +37,7 @@ class Activation(Op):
     sound_curves: ClassVar[Mapping[str, Curve]] = {}  # in float32, to the bit
     tame: ClassVar[float | None] = None  # up to this size of x, no way to write it overflows
     against_overflow: ClassVar[str | None] = None
+    is_unary_node: ClassVar[bool] = True  # ggml has it as a function of GGML_OP_UNARY, and not as an op of its own
 
     # Its fixed cases
     sweep: ClassVar[tuple[int, int]] = (16, 16)  # how far from 0, and the steps to a unit
@@ -68,6 +70,12 @@ class Activation(Op):
 
         others = (kind for kind in Activation.__subclasses__() if kind.title and not isinstance(self, kind))
         return ((kind.title, partial(estimate, kind())) for kind in others)
+
+    @classmethod
+    def of_node(cls, node: TracedNode) -> list[Case]:
+        if cls.is_unary_node:
+            node.ignore(params=[FUNCTION_PARAMETER])
+        return super().of_node(node)
 
     def node_faults(self, cases: Sequence[Case], shape: Sequence[int]) -> Iterator[NodeFault]:
         def exact(estimate: Callable[[Case], Estimate], case: Case) -> Array:

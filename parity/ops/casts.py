@@ -8,6 +8,7 @@ from parity.ops.quantize import Quantize
 
 def cases_of_cast(node: TracedNode) -> list[Case]:
     source, target = node.format(0), node.out_format
+    node.ignore(sources=[1])  # the destination of a CPY
     if source is F32 and target in Quantize.formats:
         return [node.by_rows(Quantize(target), x=node.numbers(0))]
     if target is F32 and source is not None and source in Dequantize.formats:

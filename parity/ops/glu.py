@@ -9,7 +9,7 @@ import numpy as np
 
 from parity.arrays import Array, Doubles, Floats
 from parity.inputs.noise import Noise
-from parity.ops.activation import Activation, ByLibm, Numbers
+from parity.ops.activation import FUNCTION_PARAMETER, Activation, ByLibm, Numbers
 from parity.ops.base import ULP, UNDERFLOW, Case, Estimate, Formula, Graph, Number, Operand, Setting, Sizes, Spelling
 from parity.ops.base.floats import COARSE_UNDERFLOW, libm
 from parity.ops.base.ggml import TracedNode
@@ -86,10 +86,12 @@ class Glu(Activation):
     @classmethod
     def of_node(cls, node: TracedNode) -> list[Case]:
         given = {name: node.float_param(PARAMS[name]) for name in cls.settings}
+        node.ignore(params=[FUNCTION_PARAMETER])
         if node.format(1):
+            node.ignore(params=[IS_SWAPPED])
             return [node.by_rows(cls(), given, x=node.numbers(0), y=node.numbers(1))]
         halves = np.split(node.numbers(0), 2, axis=-1)
-        gate, up = reversed(halves) if node.params[IS_SWAPPED] else halves
+        gate, up = reversed(halves) if node.int_param(IS_SWAPPED) else halves
         return [node.by_rows(cls(), given, x=gate, y=up)]
 
     def misreadings(self, case: Case) -> dict[str, Case]:

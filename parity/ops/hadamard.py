@@ -12,6 +12,7 @@ from parity.formats import F32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
 from parity.ops.base import ULP, Arithmetic, Case, Estimate, Formula, Graph, Op, Reference, Sizes, Spelling, TracedNode
+from parity.ops.base.ggml import PRECISION_HINTS
 from parity.ops.base.op import Restatement
 from parity.ops.base.soundness import UNDERFLOW
 
@@ -77,7 +78,8 @@ class Hadamard(Op):
 
     @classmethod
     def of_node(cls, node: TracedNode) -> list[Case]:
-        node.refuse(node.params[1] != HADAMARD_HINT, f"with the hint {node.params[1]}")
+        node.refuse(node.int_param(1) != HADAMARD_HINT, f"with the hint {node.int_param(1)}")
+        node.ignore(params=PRECISION_HINTS, sources=[0])  # the hint says what the matrix holds
         return [node.by_rows(cls(), x=node.numbers(1))]
 
     def slips(self) -> Mapping[str, Formula]:

@@ -192,7 +192,7 @@ class Argsort(Sort):
 
     @classmethod
     def of_node(cls, node: TracedNode) -> list[Case]:
-        return [node.by_rows(cls(), {"order": node.params[0]}, x=node.numbers(0))]
+        return [node.by_rows(cls(), {"order": node.int_param(0)}, x=node.numbers(0))]
 
 
 class TopK(Sort):

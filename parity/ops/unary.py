@@ -111,7 +111,7 @@ class Neg(Activation):
 
 class Sqr(Activation):
     name = "sqr"
-    nodes = ("SQR",)
+    nodes, is_unary_node = ("SQR",), False
     spellings = (Spelling(name, as_ending("sqr|square", "sum mean relu"), precedence=LAST),)
     wrong_curves: ClassVar = {"takes the square root": np.sqrt, "keeps the sign of x": lambda x: x * np.abs(x)}
 
@@ -121,7 +121,7 @@ class Sqr(Activation):
 
 class Sqrt(Activation):
     name = "sqrt"
-    nodes = ("SQRT",)
+    nodes, is_unary_node = ("SQRT",), False
     spellings = (Spelling(name, as_ending("sqrtf?", "inv inverse recip reciprocal"), precedence=LAST),)
     spread, extremes = 12, np.array([0, 2.0**-126, 2.0**-24, 1, 1 + 2.0**-23, 2, 1e38], np.float32)
     wrong_curves: ClassVar = {
@@ -146,7 +146,7 @@ class Scale(Activation):
         "scale": Setting(1.0, usual=(1,), tried=(0.125, 1 / 3, -2.5), aliases="s|v|a|alpha|factor", signed=True),
         "shift": Setting(0.0, usual=(0,), tried=(1.0, -0.3), aliases="b|beta|bias|offset", signed=True),
     }
-    nodes = ("SCALE",)
+    nodes, is_unary_node = ("SCALE",), False
     spellings = (Spelling(name, as_ending("scale(_bias)?", "get set"), "x, out, k, scale", precedence=LAST),)
     sweep, extremes = (4, 16), np.concatenate([EDGES[:-6], both_signs(1e37)])
     fixed_settings = ({"scale": 0.125}, {"scale": -3.3}, {"scale": 0.7, "shift": -1.1})
@@ -188,7 +188,7 @@ class Clamp(Activation):
         "min": Setting(-np.inf, (-np.inf, 0), (-7.0, -0.5, 2.0**-14), aliases="lo|low|lower|min.*", signed=True),
         "max": Setting(np.inf, (np.inf,), (0.25, 6.0), aliases="hi|high|upper|max.*", signed=True),
     }
-    nodes = ("CLAMP",)
+    nodes, is_unary_node = ("CLAMP",), False
     spellings = (Spelling(name, as_ending("clamp|clip"), "x, out, k, min, max", precedence=LAST),)
     spread, sweep = 12, (8, 8)
     # The first keeps the sum of a token's expert weights from 0.

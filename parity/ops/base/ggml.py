@@ -1,7 +1,7 @@
 """How an op says what it is in llama.cpp: the functions that compute it, its graph, and its nodes in a trace."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -45,18 +45,32 @@ class Ggml(Protocol):
     def compute(self, path: str, case: Case, threads: int = 1) -> Array | None: ...
 
 
+# The op_params by which a product asks a device for more precision. The CPU does not read them.
+PRECISION_HINTS = (0, 3)
+
+
 class NoKernel(Exception):
     """No kernel can run a node. The message completes its op's name, as in `with YaRN`."""
 
 
 class TracedNode(ABC):
-    """A node with its sources' bytes. Shapes have four entries, in NumPy order; strides are already resolved."""
+    """A node with its sources' bytes. Shapes have four entries, in NumPy order; strides are already resolved.
+
+    An op must read or `ignore` every source, and every parameter that is not zero. Otherwise the node is unsupported.
+    """
 
     op: str
-    params: tuple[int, ...]  # ggml's op_params, as int32
     out_format: Format
     shape: tuple[int, ...]  # of its output
     threads: int
+
+    @abstractmethod
+    def int_param(self, index: int) -> int:
+        """An entry of ggml's op_params."""
+
+    @abstractmethod
+    def ignore(self, params: Iterable[int] = (), sources: Iterable[int] = ()) -> None:
+        """Declare that these parameters and sources do not change the result."""
 
     @abstractmethod
     def format(self, source: int) -> Format | None:
@@ -70,7 +84,7 @@ class TracedNode(ABC):
         """Of a node that writes some rows of its output: all the rows beforehand, and the numbers of those."""
 
     def float_param(self, index: int) -> float:
-        return float(np.int32(self.params[index]).view(np.float32))
+        return float(np.int32(self.int_param(index)).view(np.float32))
 
     def refuse(self, condition: object, what: str) -> None:
         if condition:

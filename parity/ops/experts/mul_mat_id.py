@@ -15,7 +15,7 @@ from parity.formats import F32, Format
 from parity.inputs.noise import Noise, unit_length
 from parity.inputs.real import real_activations
 from parity.ops.base import BATCHED_PATHS, Arithmetic, Case, Diagnosis, Number, Pool, Reference, Sizes
-from parity.ops.base.ggml import Ggml, Graph, TracedNode
+from parity.ops.base.ggml import PRECISION_HINTS, Ggml, Graph, TracedNode
 from parity.ops.base.node_faults import NodeFault
 from parity.ops.base.op import Op, Restatement
 from parity.ops.base.pool import pick_lines
@@ -208,6 +208,7 @@ class MulMatId(Op):
         """`x` is still floats."""
         op, x, ids = cls(node.format(0) or F32), node.numbers(1)[0], routing.ids_of(node)
         node.refuse(op.format not in cls.formats, f"on {op.format}")
+        node.ignore(params=PRECISION_HINTS)
         if x.shape[1] > 1:
             x = node.repeated(x, (*ids.shape, x.shape[2]))
         return [op.case("", w=node.blocks(0)[0], x=as_bytes(x), ids=ids, x_float=x)]

@@ -219,6 +219,7 @@ class FlashAttn(Op):
         k_format, v_format, x = node.format(1), node.format(2), node.numbers(0)
         node.refuse(k_format not in cls.formats or v_format not in cls.formats, f"on {k_format} and {v_format}")
         node.refuse(node.format(5), "with a list of rows")
+        node.ignore(params=(3, 4))  # hints for devices: the precision, and the most keys that the mask leaves visible
         op = cls(k_format or F32, None if v_format is k_format else v_format)
         operands = {"x": x}
         for source, role in enumerate(("k_cache", "v_cache"), 1):

@@ -28,7 +28,7 @@ from parity.inputs.real import real_activations
 from parity.ops.add import Add
 from parity.ops.base import BATCHED_PATHS, Arithmetic, Case, Diagnosis, Inconclusive, Number, Reference, Sizes
 from parity.ops.base.floats import places
-from parity.ops.base.ggml import Ggml, GgmlFunction, Graph, TracedNode
+from parity.ops.base.ggml import PRECISION_HINTS, Ggml, GgmlFunction, Graph, TracedNode
 from parity.ops.base.node_faults import NodeFault
 from parity.ops.base.op import Op, Restatement
 from parity.ops.base.roles import Operand, Spelling
@@ -249,7 +249,8 @@ class Matmul(BlockOp):
     def of_node(cls, node: TracedNode) -> list[Case]:
         """One case for each matrix of weights, with all the heads that share it as its tokens. `x` is still floats."""
         op, w, x = cls(node.format(0) or F32), node.blocks(0), node.numbers(1)
-        node.refuse(node.params[1], "as a Hadamard transform")
+        node.refuse(node.int_param(1), "as a Hadamard transform")
+        node.ignore(params=PRECISION_HINTS)
         node.refuse(op.format not in cls.formats, f"on {op.format}")
         x = x.reshape(len(x), w.shape[1], -1, x.shape[-1])
         return [

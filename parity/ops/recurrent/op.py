@@ -32,7 +32,7 @@ def with_whole_groups(sizes: Sizes, groups: str) -> Sizes:
 
 
 def refuse_snapshots(node: TracedNode) -> None:
-    node.refuse(node.params[0] > 1, "with snapshots of earlier states")
+    node.refuse(node.int_param(0) > 1, "with snapshots of earlier states")
 
 
 def _slots(case: Case, roles: Collection[str]) -> Array:

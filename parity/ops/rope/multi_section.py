@@ -32,7 +32,7 @@ MODE_MEANINGS: dict[Number, str] = {
     INTERLEAVED: "lets the sections take turns (mode interleaved)",
 }
 THE_REST = -1  # as a section's length: the pairs that the others leave
-SECTIONS_PARAMETERS = slice(11, 15)
+SECTIONS_PARAMETERS = range(11, 15)
 
 
 def _lengths(settings: Mapping[str, Number]) -> list[int]:
@@ -155,8 +155,8 @@ class MultiSectionRope(Rotation):
 
     @classmethod
     def of_node(cls, node: TracedNode) -> list[Case]:
-        node.refuse(node.params[2] not in MODES.values(), f"in mode {node.params[2]}")
-        lengths = dict(zip(SECTION_NAMES, node.params[SECTIONS_PARAMETERS], strict=True))
+        node.refuse(node.int_param(2) not in MODES.values(), f"in mode {node.int_param(2)}")
+        lengths = dict(zip(SECTION_NAMES, map(node.int_param, SECTIONS_PARAMETERS), strict=True))
         return list(cases_of_node(cls(), node, node.numbers(1, I32).reshape(4, -1), **lengths))
 
     def misreadings(self, case: Case) -> dict[str, Case]:

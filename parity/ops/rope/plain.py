@@ -159,5 +159,5 @@ class Rope(Rotation):
 
     @classmethod
     def of_node(cls, node: TracedNode) -> list[Case]:
-        node.refuse(node.params[2] not in ROPE_MODES.values(), f"in mode {node.params[2]}")
+        node.refuse(node.int_param(2) not in ROPE_MODES.values(), f"in mode {node.int_param(2)}")
         return list(cases_of_node(cls(), node, node.numbers(1, I32).ravel()))

@@ -178,11 +178,13 @@ def rope_graph(case: Case, builder: str, *leading: Graph | str | Number | bytes)
 
 def cases_of_node(op: Op, node: TracedNode, positions: Array, **given: Number) -> Iterator[Case]:
     base, scale, yarn, attn_factor, beta_fast, beta_slow = map(node.float_param, range(5, 11))
-    given |= {"dims": node.params[1], "mode": node.params[2], "offset": node.params[OFFSET_PARAMETER]}
+    given |= {"dims": node.int_param(1), "mode": node.int_param(2), "offset": node.int_param(OFFSET_PARAMETER)}
     given |= {"freq_base": base, "freq_scale": scale, "attn_factor": attn_factor}
     if yarn:  # otherwise these change nothing, and would only make a kernel refuse the node
-        given |= {"ext_factor": yarn, "n_ctx_orig": node.params[4], "beta_fast": beta_fast, "beta_slow": beta_slow}
-        given["truncate"] = int(not node.params[NOT_TRUNCATED_PARAMETER])
+        given |= {"ext_factor": yarn, "n_ctx_orig": node.int_param(4), "beta_fast": beta_fast, "beta_slow": beta_slow}
+        given["truncate"] = int(not node.int_param(NOT_TRUNCATED_PARAMETER))
+    else:
+        node.ignore(params=(NOT_TRUNCATED_PARAMETER, 4))
     others, pairs = {"positions": positions}, pair_count(given)
     node.refuse(not pairs, "of no elements")
     if node.format(2):
