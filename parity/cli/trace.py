@@ -16,7 +16,8 @@ from parity.report.trace_views import render_trace, trace_json
 from parity.trace.defaults import tool_defaults
 from parity.trace.file import TRACE
 from parity.trace.libllama import locate
-from parity.trace.options import Options, parse_layers, parse_prompt
+from parity.trace.options import Options, parse_layers
+from parity.trace.prompt import parse_prompt
 from parity.trace.record import UNOBSERVED, record_trace
 
 FUSED = "a run without the recorder gives other logits: recording every node turns the device's fused kernels off"
@@ -27,6 +28,7 @@ def trace(
     output: Annotated[Path, Option("--output", "-o", help="The trace to write.")],
     llama: Annotated[Path | None, Option(help="An install prefix or a build tree. Default: the one installed.")] = None,
     prompt: Annotated[str | None, Option(help="The text to run.")] = None,
+    prompt_file: Annotated[Path | None, Option(help="A file with the text to run.")] = None,
     tokens: Annotated[str | None, Option(help="Token ids in place of --prompt, like 1,504,338.")] = None,
     steps: Annotated[int, Option(help="Greedy decode steps after the prompt.")] = Options.steps,
     against: Annotated[str | None, Option(help="The build to run. By default the plainest, like x64.")] = None,
@@ -49,8 +51,8 @@ def trace(
     json_file: Annotated[Path | None, Option("--json", help="Also list the nodes in this file.")] = None,
 ) -> None:
     """Record every node of a real llama.cpp run."""
-    outputs = Outputs(json_file, spare=[model], others=[Output("-o", output, TRACE)])
-    text_or_ids = parse_prompt(prompt, tokens)
+    outputs = Outputs(json_file, spare=[model, prompt_file], others=[Output("-o", output, TRACE)])
+    text_or_ids = parse_prompt(prompt, tokens, prompt_file)
     llama = llama_or_installed(llama, locate)
     against, base = tool_defaults(llama, against) if defaults else (against, Options())
     options = replace(

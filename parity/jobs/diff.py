@@ -80,7 +80,7 @@ def _against_trace(a: Trace, b: Trace) -> TraceDiff:
             if other := others.get(role):
                 matched |= {node, other}
                 nodes.append(_compare(index, node, _result(node), _result(other)))
-        nodes.append(_compare(index, None, left.logits, right.logits))
+        nodes.append(_compare(index, None, left.output, right.output))
     return TraceDiff(_side(a, matched), _side(b, matched), tuple(nodes), tuple(notes))
 
 
@@ -130,7 +130,7 @@ def _against_arrays(trace: Trace, path: Path) -> TraceDiff:
                 compare(index, node, names, _result(node))
             elif names:
                 compare(index, node, names, _numbers(memory.read(node.output), node.output.format))
-        compare(index, None, [LOGITS], step.logits)
+        compare(index, None, [LOGITS], step.output)
         memory.end_step()
     if not nodes:
         labels = [node.label for node in trace.steps[0].nodes if not node.is_view][:40]

@@ -14,6 +14,7 @@ from parity.jobs.diff import NodeDiff, Side, TraceDiff
 from parity.report.terminal import cell
 from parity.trace.file import Trace
 from parity.trace.user_arrays import holds_arrays
+from parity.words import counted
 
 SHOWN_NODES = 10
 SHOWN_NAMES = 4
@@ -24,6 +25,8 @@ def trace_json(trace: Trace) -> dict[str, Any]:
         {
             "tokens": step.tokens,
             "chosen": step.chosen,
+            "output": step.output_kind,
+            "output_node": step.output_node and step.output_node.label,
             "nodes": [
                 {"label": n.label, "op": n.op, "layer": n.layer, "type": n.output.type, "shape": n.written_shape}
                 for n in step.nodes
@@ -45,12 +48,17 @@ def trace_json(trace: Trace) -> dict[str, Any]:
 
 def render_trace(trace: Trace) -> RenderableType:
     nodes, size = sum(len(step.nodes) for step in trace.steps), trace.path.stat().st_size
+    last = trace.steps[-1]
+    if last.output_kind == "logits":
+        result = _line("chose", " ".join(str(step.chosen) for step in trace.steps if step.chosen is not None))
+    else:
+        result = _line("returned", f"embeddings of {counted(last.output.size, 'value')}")
     return Group(
-        _line("wrote", f"{trace.path}: {nodes:,} nodes in {len(trace.steps)} steps, {size / 1e6:,.1f} MB"),
+        _line("wrote", f"{trace.path}: {nodes:,} nodes in {counted(len(trace.steps), 'step')}, {size / 1e6:,.1f} MB"),
         _line("ran", str(trace.fingerprint)),
         _line("prompt", " ".join(map(str, trace.prompt))),
-        _line("chose", " ".join(str(step.chosen) for step in trace.steps)),
-        _line("checked", "a run without the recorder gives the same logits"),
+        result,
+        _line("checked", f"a run without the recorder gives the same {last.output_kind}"),
     )
 
 

@@ -26,6 +26,7 @@ def tool_defaults(folder: Path, against: str | None = None) -> tuple[str, Option
         repack=True,
         flash_attention=True,  # their `auto` turns it off only for a device that lacks it, and the CPU has it
         full_swa_cache=False,
+        long_context=True,
     )
 
 

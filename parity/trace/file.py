@@ -15,7 +15,7 @@ from parity.errors import ParityError
 from parity.inputs.gguf_reader import GgufFile, read_gguf
 from parity.inputs.gguf_reader import Tensor as ModelTensor
 from parity.inputs.gguf_writer import GgufOutput, gguf_kind
-from parity.trace.graph import VIEW_OPS, Fingerprint, Node, Step, Storage, Tensor, Weight
+from parity.trace.graph import VIEW_OPS, Fingerprint, Node, OutputKind, Step, Storage, Tensor, Weight
 
 ARCHITECTURE = "parity-trace"
 TRACE = gguf_kind("a trace", ARCHITECTURE)
@@ -96,7 +96,7 @@ class TraceWriter:
         )
 
     def end_step(self, step: Step) -> None:
-        entry = {"tokens": step.tokens, "chosen": step.chosen, "logits": self._store(step.logits)}
+        entry = {"tokens": step.tokens, "chosen": step.chosen, step.output_kind: self._store(step.output)}
         self._steps.append(self._store_json(entry | {"storages": self._storages, "nodes": self._nodes}))
         self._storages, self._nodes = [], []
 
@@ -173,8 +173,9 @@ class _Reader:
             data = storage["data"] and self._blobs[storage["data"]]
             self._storages[storage["id"]] = Storage(**storage | {"data": data})
         nodes = map(self._node, entry["nodes"], _labels(entry["nodes"]))
-        logits = self._blobs[entry["logits"]].view(np.float32)
-        return Step(tuple(entry["tokens"]), tuple(nodes), logits, entry["chosen"])
+        kind: OutputKind = "embeddings" if "embeddings" in entry else "logits"
+        output = self._blobs[entry[kind]].view(np.float32)
+        return Step(tuple(entry["tokens"]), tuple(nodes), output, entry["chosen"], kind)
 
     def _node(self, entry: dict[str, Any], label: str) -> Node:
         sources = tuple(source and self._tensor(source) for source in entry["sources"])

@@ -5,18 +5,20 @@ Shapes and strides always have four entries, in NumPy order: ggml's `ne` and `nb
 
 import struct
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
 from parity.arrays import Bytes, Floats
 from parity.errors import ParityError
-from parity.formats import FORMATS, Format
+from parity.formats import F32, FORMATS, Format
 from parity.reference.llama import short_commit
 from parity.words import counted
 
 Shape = tuple[int, ...]
 StorageKind = Literal["weight", "input", "state", "node", "omitted"]
+OutputKind = Literal["logits", "embeddings"]
 VIEW_OPS = frozenset({"NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"})
 
 
@@ -94,12 +96,44 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """One call of llama_decode."""
+    """One call of llama_decode or llama_encode, and what llama.cpp returned for it."""
 
     tokens: tuple[int, ...]
     nodes: tuple[Node, ...] = field(repr=False)  # in the order in which they ran
-    logits: Floats = field(repr=False)  # after the last of `tokens`
-    chosen: int  # the first token with the largest logit
+    output: Floats = field(repr=False)  # flat: the last token's logits, or the embeddings with the model's pooling
+    chosen: int | None  # the first token with the largest logit
+    output_kind: OutputKind = "logits"
+
+    @property
+    def logits(self) -> Floats:
+        """The logits after the last of `tokens`. They are empty in a step that returns embeddings."""
+        return self.output if self.output_kind == "logits" else self.output[:0]
+
+    @property
+    def output_node(self) -> Node | None:
+        """The node that computed `output`. None if a filter left it out, or if no node did."""
+        return self._output_place[0] if self._output_place else None
+
+    def output_in(self, data: Bytes) -> Floats:
+        """The values that llama.cpp would return if the output node had computed `data`."""
+        assert self._output_place is not None
+        return data.ravel()[self._output_place[1]].view(np.float32)
+
+    @cached_property
+    def _output_place(self) -> tuple[Node, slice] | None:
+        """The output node, and the bytes of its data that llama.cpp returned."""
+        # Where a node has more rows than were asked for, llama.cpp returns the last or, as for CogVLM, the first.
+        ends = slice(-self.output.nbytes, None), slice(self.output.nbytes)
+        read_later: set[Storage] = set()  # an inner node, such as a mask of zeros, may have the same values by chance
+        for node in reversed(self.nodes):
+            if node.data is None or node.output.storage.kind == "state":
+                continue
+            if node.output.type == F32.name and node.output.storage not in read_later:
+                for end in ends:
+                    if node.data.ravel()[end].tobytes() == self.output.tobytes():
+                        return node, end
+            read_later.update(source.storage for source in node.sources if source)
+        return None
 
 
 @dataclass(frozen=True)

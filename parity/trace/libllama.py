@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -26,6 +26,10 @@ NEWEST_NEED = "LLAMA_FLASH_ATTN_TYPE_ENABLED"  # of all that is used here, the l
 BLAS_LIBRARY = "libggml-blas.so"
 SOURCE_FOLDER = re.compile(rb"^llama\.cpp_SOURCE_DIR:STATIC=(.+)$", re.MULTILINE)
 CFFI_LACKS = re.compile(r"cffi library |symbol '|cdata '")  # how its AttributeErrors begin
+LOGITS_NODE = "result_output"  # the name that all but a few architectures give it
+EVAL_CALLBACK = "bool(struct ggml_tensor *, bool, void *)"
+
+ModelKind = Literal["decoder", "encoder-decoder", "embedding"]
 
 
 @contextmanager
@@ -146,7 +150,7 @@ class Libllama:
 
 class Model:
     def __init__(self, llama: Libllama, path: Path, options: Options) -> None:
-        self._ffi, self._lib, self._options = llama.ffi, llama.lib, options
+        self._ffi, self._lib, self._text, self._options = llama.ffi, llama.lib, llama.text, options
         params = self._lib.llama_model_default_params()
         self._offloads = bool(llama.device)
         params.devices = self._devices = self._ffi.new("ggml_backend_dev_t[2]", [llama.device or self._ffi.NULL])
@@ -157,6 +161,38 @@ class Model:
             raise ParityError(f"llama.cpp cannot load {path}; name a model that this release supports")
         self._vocab = self._lib.llama_model_get_vocab(self._model)
         self._vocab_size: int = self._lib.llama_vocab_n_tokens(self._vocab)
+        self.kind = self._find_kind()
+
+    def _find_kind(self) -> ModelKind:
+        lib = self._lib
+        if lib.llama_model_has_encoder(self._model):
+            return "encoder-decoder" if lib.llama_model_has_decoder(self._model) else "embedding"
+        # No function tells whether a model has an output head. Without one, llama_get_logits gives a buffer that
+        # nothing wrote, so run one token and look at the graph.
+        nodes: list[tuple[str, int]] = []
+
+        def note_node(live: Any, ask: bool, _: Any) -> bool:
+            nodes.append((self._text(live.name), live.ne[0]))
+            return not ask
+
+        callback = self._ffi.callback(EVAL_CALLBACK, note_node)
+        with self.new_context(1, 1, callback) as context:
+            if lib.llama_pooling_type(context) != lib.LLAMA_POOLING_TYPE_NONE:
+                return "embedding"
+            self._run(lib.llama_decode, context, [0])
+        if any(name == LOGITS_NODE for name, _ in nodes):
+            return "decoder"
+        _, last_width = nodes[-1]
+        return "decoder" if last_width == self._vocab_size != lib.llama_model_n_embd(self._model) else "embedding"
+
+    def decoder_start_token(self) -> int:
+        """The first token of an encoder-decoder model's decoder, chosen as llama.cpp's tools do."""
+        token = self._lib.llama_model_decoder_start_token(self._model)
+        if token < 0:
+            token = self._lib.llama_vocab_bos(self._vocab)
+        if token < 0:
+            raise ParityError("the model has neither a decoder start token nor a BOS token; convert it again")
+        return int(token)
 
     def tokens_of(self, prompt: str | Sequence[int]) -> list[int]:
         tokens = self._tokenize(prompt) if isinstance(prompt, str) else list(prompt)
@@ -177,11 +213,12 @@ class Model:
         self._lib.llama_tokenize(self._vocab, text, len(text), tokens, count, True, True)
         return list(tokens)
 
-    def new_context(self, length: int, callback: Any = None) -> Any:
+    def new_context(self, length: int, batch: int, callback: Any = None, embeddings: bool = False) -> Any:
         lib, options = self._lib, self._options
         params = lib.llama_context_default_params()
         params.n_ctx = length
-        params.n_batch = params.n_ubatch = min(options.batch, length)
+        params.n_batch = params.n_ubatch = min(batch, length)
+        params.embeddings = embeddings
         params.n_threads = params.n_threads_batch = options.threads
         on, off = lib.LLAMA_FLASH_ATTN_TYPE_ENABLED, lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
         params.flash_attn_type = on if options.flash_attention else off
@@ -201,9 +238,28 @@ class Model:
 
     def decode(self, context: Any, tokens: Sequence[int]) -> Floats:
         """The logits after the last token."""
+        self._run(self._lib.llama_decode, context, tokens)
+        return self._floats(self._lib.llama_get_logits_ith(context, -1), self._vocab_size, "logits")
+
+    def embed(self, context: Any, tokens: Sequence[int]) -> Floats:
+        """The embedding with the model's pooling, a reranker's scores, or with no pooling a row for each token."""
+        lib = self._lib
+        self._run(lib.llama_encode if lib.llama_model_has_encoder(self._model) else lib.llama_decode, context, tokens)
+        # Older releases have one width for the input and the output.
+        width = getattr(lib, "llama_model_n_embd_out", lib.llama_model_n_embd)(self._model)
+        pooling = lib.llama_pooling_type(context)
+        if pooling == lib.LLAMA_POOLING_TYPE_NONE:
+            return self._floats(lib.llama_get_embeddings(context), len(tokens) * width, "embeddings")
+        if pooling == lib.LLAMA_POOLING_TYPE_RANK:
+            width = lib.llama_model_n_cls_out(self._model)
+        return self._floats(lib.llama_get_embeddings_seq(context, 0), width, "embeddings")
+
+    def _run(self, function: Any, context: Any, tokens: Sequence[int]) -> None:
         held = self._ffi.new("llama_token[]", list(tokens))
-        status = self._lib.llama_decode(context, self._lib.llama_batch_get_one(held, len(tokens)))
-        logits = self._lib.llama_get_logits_ith(context, -1) if status == 0 else None
-        if not logits:
-            raise ParityError(f"llama_decode gave no logits (status {status}); name a model that generates text")
-        return np.frombuffer(self._ffi.buffer(logits, 4 * self._vocab_size), np.float32).copy()
+        if status := function(context, self._lib.llama_batch_get_one(held, len(tokens))):
+            raise ParityError(f"llama.cpp cannot run the model on these tokens (status {status})")
+
+    def _floats(self, pointer: Any, count: int, what: str) -> Floats:
+        if not pointer:
+            raise ParityError(f"llama.cpp returned no {what}; name a model that generates text or embeddings")
+        return np.frombuffer(self._ffi.buffer(pointer, 4 * count), np.float32).copy()

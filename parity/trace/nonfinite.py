@@ -38,7 +38,7 @@ def first_nonfinite(trace: Trace) -> NonFinite | None:
             if detail := describe_nonfinite(values, may_mask=node.op in MASKING_OPS or _reads_mask(node, masked)):
                 return NonFinite(index, node, detail)
             masked.add(node.output.storage)
-        if detail := describe_nonfinite(step.logits, may_mask=True):
+        if detail := describe_nonfinite(step.output, may_mask=True):
             return NonFinite(index, None, detail)
     return None
 

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from parity.arrays import Bytes
+from parity.arrays import Bytes, Floats
 from parity.native.process import Send
 from parity.trace.graph import VIEW_OPS, Node, Storage, StorageKind, Tensor, byte_shape, row_positions, window
-from parity.trace.libllama import Libllama
+from parity.trace.libllama import EVAL_CALLBACK, Libllama
 from parity.trace.options import Options
 
 LAYER_IN_NAME = re.compile(r"(?:-|_l|^blk\.)(\d+)(?![^ .])")  # Qcur-3, cache_k_l3 (view), blk.3.attn_q.weight
 UNNAMED = re.compile(r"(node_\d+|leaf_\d+)?( \(.*)?")
+ENCODER_OUTPUT = "cross_embd"  # llama.cpp's name for it as an input of the decoder
 
 
 class Observer:
@@ -30,14 +31,31 @@ class Observer:
         self._layer: int | None = None
         self._sources: tuple[Tensor | None, ...] | None = None  # of the running node, if it is kept
         self._error: BaseException | None = None
+        self._last_computed: Node | None = None
+        self._encoder_copy: Node | None = None
         # Older releases compute every node, and have no flag for it.
         self._compute_flag = getattr(self._ggml, "GGML_TENSOR_FLAG_COMPUTE", None)
-        self.callback = self._ffi.callback("bool(struct ggml_tensor *, bool, void *)", self._observe)
+        self.callback = self._ffi.callback(EVAL_CALLBACK, self._observe)
 
     def end_step(self) -> None:
         if self._error:
             raise self._error
         self._forget_graph()
+
+    def keep_for_decoder(self, encoded: Floats) -> None:
+        """Record, as a CPY node, the copy of the encoder's output that llama.cpp makes outside its graphs.
+
+        The decoder would otherwise seem to start from an input, and no error of the encoder would reach the logits.
+        """
+        source = self._last_computed
+        if self._options.filtered or source is None or source.values().tobytes() != encoded.tobytes():
+            return
+        storage = Storage(next(self._ids), "state", ENCODER_OUTPUT, encoded.nbytes)
+        output = replace(source.output, name=ENCODER_OUTPUT, storage=storage, offset=0)
+        no_params = (0,) * len(source.params)
+        self._encoder_copy = Node(ENCODER_OUTPUT, "CPY", no_params, None, (source.output,), output, source.data)
+        self._send(storage)
+        self._send(self._encoder_copy)
 
     def _forget_graph(self) -> None:
         self._known = {key: each for key, each in self._known.items() if each.kind in ("weight", "state")}
@@ -84,7 +102,9 @@ class Observer:
             self._announce(live, "node", None)
         output = self._tensor(live)
         node = Node(output.name, op, tuple(live.op_params), self._layer, self._sources, output, None)
-        self._send(node if node.is_view else replace(node, data=self._written(live, node)))
+        if not node.is_view:
+            self._last_computed = node = replace(node, data=self._written(live, node))
+        self._send(node)
 
     def _written(self, live: Any, node: Node) -> Bytes:
         blocks = window(self._bytes(live.view_src or live), node.output)
@@ -103,6 +123,9 @@ class Observer:
     def _storage(self, root: Any) -> Storage:
         if root not in self._known:
             kind = self._kind(root)
+            copy = self._encoder_copy
+            if copy and kind == "input" and self._bytes(root).tobytes() == copy.values().tobytes():
+                return copy.output.storage
             # A weight is never read: it may be repacked.
             data = None if kind == "weight" or not self._bytes(root).any() else self._bytes(root).copy()
             self._announce(root, kind, data)

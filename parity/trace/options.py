@@ -27,6 +27,7 @@ class Options:
     cache_type_k: str = "F16"
     cache_type_v: str = "F16"
     full_swa_cache: bool = True  # otherwise a sliding window's cache reuses its cells, which reorders the keys
+    long_context: bool = False  # take the rope factors that the model has for its whole context, as the tools do
     layers: frozenset[int] | None = None
     names: tuple[str, ...] = ()  # shell patterns
     timeout: int = 600  # the most seconds without a kept node or a finished step
@@ -66,14 +67,3 @@ def parse_layers(text: str | None) -> frozenset[int] | None:
             raise ParityError(f"--layers has {part!r}; give numbers and ranges up to {MAX_LAYER}, like 0,4-6")
         layers.update(range(int(found[1]), int(found[2] or found[1]) + 1))
     return frozenset(layers)
-
-
-def parse_prompt(text: str | None, token_ids: str | None) -> str | tuple[int, ...]:
-    if token_ids is None and text is not None:
-        return text
-    if token_ids is None or text is not None:
-        raise ParityError("give either --prompt TEXT or --tokens IDS")
-    try:
-        return tuple(int(word) for word in token_ids.strip().strip("[]").replace(",", " ").split())
-    except ValueError:
-        raise ParityError(f"--tokens is {token_ids[:80]!r}; give token ids, like 1,504,338") from None

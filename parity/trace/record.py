@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from parity.errors import ParityError
+from parity.inputs.gguf_reader import GgufFile
 from parity.inputs.gguf_writer import GgufOutput
 from parity.inputs.model import open_model
 from parity.native.libm import probe_libm
@@ -19,7 +20,7 @@ from parity.native.targets import Runtime
 from parity.overwrite import Output, check_outputs
 from parity.reference.pin import recorded_commit
 from parity.trace.file import ARCHITECTURE, TRACE, Trace, TraceWriter, open_trace
-from parity.trace.graph import Fingerprint, Node, Step, Storage
+from parity.trace.graph import Fingerprint, Node, OutputKind, Step, Storage
 from parity.trace.libllama import Installation, Libllama, Model, known_api, locate
 from parity.trace.observer import Observer
 from parity.trace.options import Options
@@ -29,6 +30,7 @@ BIT_CHANGING_VARIABLES = ("GGML_CPU_", "LLAMA_ATTN_")
 DEVICE_VARIABLES = ("GGML_",)
 # What a fingerprint says of a device's run, beside those variables.
 BACKEND, UNOBSERVED = "backend", "logits-without-recorder"
+LONG_ROPE_FACTORS = "rope_factors_long.weight"
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,8 @@ def record_trace(
     options = options or Options()
     files, weights = locate(llama, against), open_model(model)
     check_outputs([Output("-o", output, TRACE)], [weights.path])
-    run = in_worker(options.timeout, _run, files, weights.path, set(weights.tensors), prompt, options)
+    least_context = _long_rope_context(weights) if options.long_context else 0
+    run = in_worker(options.timeout, _run, files, weights.path, set(weights.tensors), prompt, options, least_context)
     with GgufOutput(output, ARCHITECTURE) as file, closing(run):
         writer, done = TraceWriter(file, weights), 0
         start: _Start = next(run)
@@ -91,6 +94,16 @@ def record_trace(
     return open_trace(output)
 
 
+def _long_rope_context(model: GgufFile) -> int:
+    """The shortest context in which llama.cpp picks the rope factors that it picks for the model's whole context."""
+    if LONG_ROPE_FACTORS not in model.tensors:
+        return 0
+    architecture = model.metadata["general.architecture"]
+    whole = model.metadata.get(f"{architecture}.context_length", 0)
+    original = model.metadata.get(f"{architecture}.rope.scaling.original_context_length", whole)
+    return int(original) + 1 if whole > original else 0
+
+
 @known_api()
 def _run(
     send: Send,
@@ -99,37 +112,49 @@ def _run(
     weights: Collection[str],
     prompt: str | Sequence[int],
     options: Options,
+    least_context: int,
 ) -> None:
     llama = Libllama(files, options.blas, options.backend)
     model = Model(llama, path, options)
     tokens = model.tokens_of(prompt)
-    batches = [tokens[start : start + options.batch] for start in range(0, len(tokens), options.batch)]
-    steps, length = len(batches) + options.steps, len(tokens) + options.steps
-    if length >= 2**31:
+    if model.kind != "decoder":  # an encoder's attention, like pooling, needs the whole prompt at once
+        options = replace(options, batch=max(options.batch, len(tokens)))
+    if (length := max(len(tokens) + options.steps, least_context)) >= 2**31:
         raise ParityError(f"{length:,} tokens are more than llama.cpp can number; give fewer --steps")
+    batches = [tokens[start : start + options.batch] for start in range(0, len(tokens), options.batch)]
+    if model.kind == "encoder-decoder":
+        batches.append([model.decoder_start_token()])
+    only_embeds = model.kind == "embedding"
+    steps = 1 if only_embeds else len(batches) + options.steps
 
     observer = Observer(llama, send, options, weights)
-    contexts = model.new_context(length, observer.callback), model.new_context(length)
+    contexts = [
+        model.new_context(length, options.batch, callback, only_embeds) for callback in (observer.callback, None)
+    ]
     fingerprint = _fingerprint(llama, files, options)
     send(_Start(fingerprint, tokens, steps))
     for index in range(steps):
+        kind: OutputKind = "embeddings" if index == 0 and model.kind != "decoder" else "logits"
+        run_step = model.embed if kind == "embeddings" else model.decode
         # Side by side if each takes one thread; more threads than cores would spin at ggml's barriers.
         with ThreadPoolExecutor(2 if options.threads == 1 and not llama.device_name else 1) as pool:
-            logits, unobserved_logits = pool.map(model.decode, contexts, [batches[index]] * 2)
+            output, unobserved_output = pool.map(run_step, contexts, [batches[index]] * 2)
         observer.end_step()
-        is_disturbed = logits.tobytes() != unobserved_logits.tobytes()
+        is_disturbed = output.tobytes() != unobserved_output.tobytes()
         if is_disturbed and llama.device_name:  # observing every node turns its fused kernels off
             noted = replace(fingerprint, environment=fingerprint.environment | {UNOBSERVED: "differ"})
             send(_Start(noted, tokens, steps))
         elif is_disturbed:
             raise ParityError(
-                f"observing changed the logits of step {index}, so a trace would not show a real run; "
+                f"observing changed the {kind} of step {index}, so a trace would not show a real run; "
                 "try one thread, no BLAS, and GGML_CPU_DISABLE_FUSION=1. If that does not help, "
                 "an op may leave its output unwritten, which `parity check --lib` finds"
             )
-        chosen = int(np.argmax(logits))
-        send(Step(tuple(batches[index]), (), logits, chosen))
-        if index == len(batches) - 1:
+        if index == 0 and model.kind == "encoder-decoder":
+            observer.keep_for_decoder(output)
+        chosen = int(np.argmax(output)) if kind == "logits" else None
+        send(Step(tuple(batches[index]), (), output, chosen, kind))
+        if chosen is not None and index == len(batches) - 1:
             batches.append([chosen])
 
 

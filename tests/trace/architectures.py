@@ -3,12 +3,15 @@
 from contextlib import contextmanager
 from itertools import cycle
 
+from gguf import PoolingType
+
 from parity.formats import FORMATS
 from parity.trace.options import Options
 from tests.trace.model_writer import VOCABULARY, new_model
 
 HEADS, KV_HEADS, FFN_WIDTH, CONTEXT = 4, 2, 256, 4096
 WINDOW = 24  # shorter than the prompt, so that keys fall out of it
+DECODER_START = 7
 WEIGHT_TYPES = [name for name, format in FORMATS.items() if format.dot_type]
 
 # Enough tokens and threads for flash attention to work in tiles, with a tile left over.
@@ -90,8 +93,11 @@ def mixtral(path):
             add_experts(model, block, 8, FFN_WIDTH)
 
 
-def qwen3(path):
+def qwen3(path, pooling=None):
+    """With a pooling it is Qwen3-Embedding."""
     with language_model(path, "qwen3", output=None) as model:
+        if pooling is not None:
+            model.writer.add_pooling_type(pooling)
         set_heads(model, 64, 1e6)
         model.set({"feed_forward_length": FFN_WIDTH})
         for block in model.blocks:
@@ -262,6 +268,84 @@ def gpt2(path):
             model.norm(f"{block}.ffn_norm", bias=True)
             model.matrix(f"{block}.ffn_up", FFN_WIDTH, model.width, kind="Q4_0", bias=True)
             model.matrix(f"{block}.ffn_down", model.width, FFN_WIDTH, kind="Q6_K", bias=True)
+
+
+def gemma4(path):
+    """Its last two layers share the KV cache of earlier ones, so the graph gathers rows of the integer positions."""
+    with language_model(path, "gemma4", output=None, layers=4) as model:
+        set_heads(model, 32, 1e6)
+        model.set({"attention.key_length_swa": 32, "attention.value_length_swa": 32, "attention.shared_kv_layers": 2})
+        model.set({"attention.sliding_window": WINDOW, "attention.sliding_window_pattern": [True, False] * 2})
+        model.set({"feed_forward_length": FFN_WIDTH, "embedding_length_per_layer_input": 0})
+        model.floats("rope_freqs.weight", 16, mean=4, spread=3)
+        for block in model.blocks:
+            add_attention(model, block, 32, head_norms=True)
+            for norm in ("post_attention_norm", "ffn_norm", "post_ffw_norm"):
+                model.norm(f"{block}.{norm}")
+            add_ffn(model, block)
+
+
+def cogvlm(path):
+    """Its graph computes the logits of every token, whichever are asked for."""
+    with language_model(path, "cogvlm") as model:
+        model.set({"attention.head_count": HEADS, "feed_forward_length": FFN_WIDTH})
+        for block in model.blocks:
+            model.norm(f"{block}.attn_norm")
+            model.norm(f"{block}.ffn_norm")
+            for name in ("attn_qkv", "vis_attn_qkv"):
+                model.matrix(f"{block}.{name}", 3 * model.width, model.width)
+            for name in ("attn_output", "vis_attn_output"):
+                model.matrix(f"{block}.{name}", model.width, model.width)
+            add_ffn(model, block)
+            model.matrix(f"{block}.vis_gate", FFN_WIDTH, model.width)
+            model.matrix(f"{block}.vis_up", FFN_WIDTH, model.width)
+            model.matrix(f"{block}.vis_down", model.width, FFN_WIDTH)
+
+
+def bert(path, pooling=None):
+    """An encoder with no output head. With the pooling RANK it is a reranker, which gives one score."""
+    with new_model(path, "bert") as model:
+        model.set({"context_length": 128, "feed_forward_length": FFN_WIDTH, "attention.causal": False})
+        model.set({"attention.head_count": HEADS, "attention.layer_norm_epsilon": 1e-12})
+        model.writer.add_token_type_count(2)
+        if pooling is not None:
+            model.writer.add_pooling_type(pooling)
+        if pooling is PoolingType.RANK:
+            model.matrix("cls", model.width, model.width, bias=True)
+            model.matrix("cls.output", 1, model.width, kind="F32", bias=True)
+        model.matrix("token_embd", VOCABULARY, model.width)
+        model.matrix("token_types", 2, model.width, kind="F32")
+        model.matrix("position_embd", 128, model.width, kind="F32")
+        model.norm("token_embd_norm", bias=True)
+        for block in model.blocks:
+            for name in ("attn_q", "attn_k", "attn_v", "attn_output"):
+                model.matrix(f"{block}.{name}", model.width, model.width, bias=True)
+            model.norm(f"{block}.attn_output_norm", bias=True)
+            model.matrix(f"{block}.ffn_up", FFN_WIDTH, model.width, bias=True)
+            model.matrix(f"{block}.ffn_down", model.width, FFN_WIDTH, bias=True)
+            model.norm(f"{block}.layer_output_norm", bias=True)
+
+
+def t5(path, *, decoder=True):
+    """An encoder and a decoder with cross attention, both with relative position biases."""
+    with new_model(path, "t5" if decoder else "t5encoder") as model:
+        model.set({"context_length": 128, "feed_forward_length": FFN_WIDTH, "attention.head_count": HEADS})
+        model.set({"attention.layer_norm_rms_epsilon": 1e-6, "attention.relative_buckets_count": 32})
+        model.matrix("token_embd", VOCABULARY, model.width)
+        attentions = {"enc": ["attn"]}
+        if decoder:
+            model.set({"decoder_start_token_id": DECODER_START})
+            attentions["dec"] = ["attn", "cross_attn"]
+        for stack, names in attentions.items():
+            model.norm(f"{stack}.output_norm")
+            model.floats(f"{stack}.blk.0.attn_rel_b.weight", 32, HEADS, spread=1)
+            for block in (f"{stack}.{block}" for block in model.blocks):
+                for name in names:
+                    model.norm(f"{block}.{name}_norm")
+                    for projection in "qkvo":
+                        model.matrix(f"{block}.{name}_{projection}", model.width, model.width)
+                model.norm(f"{block}.ffn_norm")
+                add_ffn(model, block, down="Q8_0")
 
 
 def every_type(path):

@@ -23,10 +23,12 @@ from parity.trace import record
 from parity.trace.defaults import math_cores
 from parity.trace.file import open_trace
 from parity.trace.libllama import Model, locate
-from parity.trace.options import Options, parse_layers, parse_prompt
+from parity.trace.options import Options, parse_layers
+from parity.trace.prompt import parse_prompt
 from parity.trace.record import in_worker, record_trace
 from tests.cli import run_parity
 from tests.libm import host_has_libm
+from tests.trace.architectures import FFN_WIDTH, add_attention, add_ffn, language_model, set_heads
 from tests.trace.float_ops import NEOX, check_sources
 
 TOKENS = [5, 17, 3, 88, 41, 9, 60, 2, 33]
@@ -128,6 +130,20 @@ def test_defaults_take_the_build_that_ggml_would_load(pinned_llama, qwen, tmp_pa
     assert (ran.flash_attention, ran.repack, ran.full_swa_cache, ran.threads) == (True, True, False, math_cores())
     ran = trace_by_command(qwen, pinned_llama, tmp_path / "t", "--defaults", "--against", "x64", "--threads", 1)
     assert str(ran.fingerprint).endswith("x64, 1 thread, repack, flash attention, short SWA cache")
+
+
+def test_defaults_take_the_rope_factors_of_the_whole_context(any_llama, tmp_path):
+    with language_model(path := tmp_path / "long.gguf", "llama", layers=1) as model:
+        set_heads(model, 32, 1e4)
+        model.set({"feed_forward_length": FFN_WIDTH, "rope.scaling.type": "longrope"})
+        model.set({"rope.scaling.original_context_length": 512})
+        model.floats("rope_factors_long.weight", 16, mean=4)
+        model.floats("rope_factors_short.weight", 16, mean=1)
+        add_attention(model, "blk.0", 32)
+        model.norm("blk.0.ffn_norm")
+        add_ffn(model, "blk.0")
+    assert "rope_factors_short.weight" in trace_by_command(path, any_llama, tmp_path / "plain").weights
+    assert "rope_factors_long.weight" in trace_by_command(path, any_llama, tmp_path / "tools", "--defaults").weights
 
 
 def test_defaults_use_blas_where_it_is_installed(conda_llama, qwen, tmp_path):
