@@ -41,6 +41,5 @@ def replay(
     show(render_replay(report))
     outputs.write_report(report)
     if report.exit_status == 2:
-        why = "no node of the trace needs one of these kernels" if report.chains else "every build was skipped"
-        raise ParityError(f"Nothing was checked: {why}.")
+        raise ParityError("\n".join(report.unproved))
     raise Exit(report.exit_status)

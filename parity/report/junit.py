@@ -46,11 +46,13 @@ def _add_result(suite: Element, result: Result, report: Report) -> None:
 
 
 def _add_chain(suite: Element, chain: Chain, replay: Replay) -> None:
-    lines = list(chain_lines(chain, replay.steps))
-    test, story, logits = _test(suite, "logits, chained"), _text(labelled(lines)), dict(lines)["logits"]
+    lines = list(chain_lines(chain, replay))
+    test = _test(suite, f"{replay.output_kind}, chained")
+    story, logits = _text(labelled(lines)), dict(lines)[replay.output_kind]
     guilty = {(node.kernel, node.build) for node in chain.guilty}
     results = tuple(it for it in replay.results if it.build == chain.build or (it.kernel, it.build) in guilty)
-    if not chain.logits_exact and replace(replay, results=results, chains=(chain,), require=()).exit_status == 1:
+    alone = replace(replay, results=results, chains=(chain,), require=(), idle_kernels=())
+    if not (chain.logits_exact or alone.ok):
         _add(test, "failure", story, type="logits", message=logits)
     elif chain.broken:
         _add(test, "skipped", story, message=logits)
@@ -82,6 +84,9 @@ def _add_run(root: Element, report: Report) -> None:
         if label in report.missing_builds:
             why = reasons.get(label) or "--isa or -k left it nothing to check"
             _add(test, "failure", type="missing-build", message=f"{label} is required, but did not run: {why}")
+    if isinstance(report, Replay) and (report.nonfinite or report.wrong_in_trace):
+        why = "; ".join(text for label, text in closing_lines(report) if label in ("wrong", "first"))
+        _add(_test(suite, "the trace is right"), "failure", type="wrong-trace", message=why)
     test = _test(suite, "something was checked")
     if report.exit_status == 2 or not report.checked:
         _add(test, "failure", type="nothing-checked", message="Nothing was checked.")

@@ -44,7 +44,9 @@ def _logits_line(chain: Chain, steps: int) -> str:
     if chain.broken:
         return f"not proved: {chain.broken}"
     if chain.logits_exact:
-        count, where = chain.logits[0].values, f"each of {steps} steps" if steps > 1 else "the one step"
+        last = chain.logits[-1]
+        alike = sum(output.label == last.label for output in chain.logits)  # an encoder's step has no logits
+        count, where = last.values, f"each of {alike} steps" if alike > 1 else "the one step"
         return f"all {count:,} are bit-identical in {where}, chained through {chain.nodes:,} nodes"
     errors = [error.max_error for error in chain.logits]
     most = None if None in errors else max(filter(None, errors), default=0.0)
@@ -68,7 +70,7 @@ def _nodes_line(counts: NodeCounts) -> str:
     return _share(counts.checked, counts.total) + (shown and f": {shown}")
 
 
-def chain_lines(chain: Chain, steps: int) -> Iterator[tuple[str, str]]:
+def chain_lines(chain: Chain, replay: Replay) -> Iterator[tuple[str, str]]:
     if chain.guilty:
         yield "isolated", "\n".join(map(one_line, _guilty_lines(chain)))
     for gap in chain.unsupplied:
@@ -80,10 +82,10 @@ def chain_lines(chain: Chain, steps: int) -> Iterator[tuple[str, str]]:
         if chain.first_tie:
             yield "tie", one_line(f"{chain.first_tie} is sorted rightly, but with equal values in another order")
         yield "chained", "\n".join(_growth_lines(chain.layers))
-    yield "logits", _logits_line(chain, steps)
+    yield replay.output_kind, _logits_line(chain, replay.steps)
     if token := chain.first_changed_token:
         yield "token", f"step {token.step} is the first to change: {token.got}, where llama.cpp chose {token.want}"
-    elif not chain.logits_exact and not chain.broken:
+    elif not chain.logits_exact and not chain.broken and replay.output_kind == "logits":
         yield "token", "every step chooses llama.cpp's token"
 
 
@@ -92,14 +94,14 @@ def chain_groups(replay: Replay) -> dict[str, Chain]:
     ran = {build.label: build.ran for build in replay.builds}
     alike: dict[object, list[Chain]] = {}
     for chain in replay.chains:
-        alike.setdefault((tuple(chain_lines(chain, replay.steps)), chain.layers), []).append(chain)
+        alike.setdefault((tuple(chain_lines(chain, replay)), chain.layers), []).append(chain)
     return {", ".join(build_label(it.build, ran[it.build]) for it in chains): chains[0] for chains in alike.values()}
 
 
 def chains(replay: Replay) -> Iterator[Text]:
     for builds, chain in chain_groups(replay).items():
         yield Text()
-        yield from labelled([("build", builds), *chain_lines(chain, replay.steps)])
+        yield from labelled([("build", builds), *chain_lines(chain, replay)])
 
 
 def closing_lines(report: Report) -> Iterator[tuple[str, str]]:
@@ -109,6 +111,9 @@ def closing_lines(report: Report) -> Iterator[tuple[str, str]]:
         return
     yield "trace", f"{report.trace}: {report.traced}"
     yield "model", report.model
+    if found := report.nonfinite:
+        where = f"{found.place}  {found.place.op}" if found.place else "a node that the filter left out"
+        yield "wrong", one_line(f"the traced llama.cpp makes {found.detail}, first in {where}")
     if wrong := report.wrong_in_trace:
         cause = cause_text(wrong[0])
         yield "wrong", f"the traced llama.cpp itself, in {counted(len(wrong), 'node')}; `parity audit` lists them"

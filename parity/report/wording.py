@@ -236,7 +236,8 @@ def totals(report: Report) -> str:
     tally = ", ".join(f"{count} {verdict}" for verdict, count in verdict_counts(report.results).items())
     parts = [tally or "no results", f"{sum(result.values for result in report.results):,} values compared"]
     parts += [f"required but not run: {', '.join(report.missing_builds)}"] if report.missing_builds else []
-    parts += ["logits exact" if report.logits_exact else "logits not exact"] if isinstance(report, Replay) else []
+    if isinstance(report, Replay):
+        parts.append(f"{report.output_kind} {'exact' if report.logits_exact else 'not exact'}")
     return "; ".join(parts)
 
 

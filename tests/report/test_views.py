@@ -103,8 +103,8 @@ def test_junit_of_a_replay_has_the_chain(make_replay):
     assert "logits, chained" in failed_tests(replay)
     assert failed_tests(accepted) == []
     assert failed_tests(replace(accepted, chains=(replace(chain, guilty=()),))) == ["logits, chained"]
-    assert failed_tests(replace(accepted, chains=(with_gap,))) == ["logits, chained"]
-    excused = replace(replay, chains=(with_gap,), accept=("rounding", "skipped"))
+    assert "logits, chained" in failed_tests(replace(accepted, chains=(with_gap,), accept=("rounding", "skipped")))
+    excused = replace(replay, chains=(with_gap,), accept=("rounding", "skipped"), filtered=True)
     assert failed_tests(excused) == []
     assert junit_of(excused).find(".//*[@name='logits, chained']/skipped").get("message") == "not proved: no GELU"
 

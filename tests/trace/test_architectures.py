@@ -140,11 +140,11 @@ def test_indices_that_are_out_of_range_reach_no_other_kernel(monkeypatch):
     spoil(monkeypatch, "ARGSORT", lambda data: (data.view(np.int32) + 1).view(np.uint8))
     report = replay(open_trace(EXPERTS_TRACE), EXPERTS)
     assert report.chains[0].broken == "ffn_moe_argsort-0 (step 0, layer 0) got indices that are out of range"
-    assert not report.logits_exact
+    assert (report.exit_status, report.logits_exact) == (2, False)
     assert "crashed" not in {result.verdict for result in report.results}
 
 
-def test_another_order_of_tied_experts_is_no_failure(traced, pinned_llama, monkeypatch):
+def test_another_order_of_tied_experts_is_no_fault_and_no_proof(traced, pinned_llama, monkeypatch):
     def with_a_flat_router(path):
         ARCHITECTURES["mixtral"](path)
         router = next(it for it in GGUFReader(path, "r+").tensors if it.name == "blk.0.ffn_gate_inp.weight")
@@ -157,7 +157,7 @@ def test_another_order_of_tied_experts_is_no_failure(traced, pinned_llama, monke
     trace, model = traced(with_a_flat_router, pinned_llama, PROMPT[:3], Options(steps=0))
     monkeypatch.setattr(NativeSubject, "run", backwards)
     report = replay(trace, model)
-    assert (report.exit_status, report.logits_exact, report.chains[0].guilty) == (0, False, ())
+    assert (report.exit_status, report.logits_exact, report.chains[0].guilty) == (2, False, ())
     assert "ffn_moe_argsort-0 (step 0, layer 0) is sorted rightly" in render_replay(report).plain
 
 

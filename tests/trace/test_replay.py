@@ -160,6 +160,7 @@ def test_a_crash_is_a_result_and_proves_no_logits(tmp_path):
     assert verdicts(report) == {"add_one_too_many": "crashed", "marked_mul": "exact"}
     assert (report.logits_exact, report.exit_status) == (False, 1)
     assert report.chains[0].broken == "add_one_too_many crashed at ffn_inp-0 (step 0, layer 0)"
+    assert replace(report, accept=("crashed",)).exit_status == 2
 
 
 def test_kernels_that_fit_no_node_check_nothing(tmp_path):
@@ -177,11 +178,39 @@ def test_kernels_that_fit_no_node_check_nothing(tmp_path):
 
 @needs_the_traces_libm
 @pytest.mark.parametrize(
+    ("line", "idle"),
+    [
+        ('set_rows.store = { type = "F32", args = "out, index, x, k" }', "store"),  # no node has this type
+        ('rms_norm.norm = { args = "out, x, weight, k", eps = 1e-6 }', "norm"),  # every node has another eps
+    ],
+)
+def test_a_kernel_that_ran_on_no_node_is_no_pass(tmp_path, line, idle):
+    manifest = users_manifest(tmp_path, f'add.accumulate = {{ args = "x, y, k" }}\n{line}')
+    run = run_parity("replay", "--kernels", manifest)
+    assert (run.status, run.json["idle_kernels"], run.json["logits_exact"]) == (2, [idle], True)
+    assert replay(kernels=manifest, select="accumulate").exit_status == 0
+    assert replay(kernels=manifest, accept="skipped").exit_status == 0
+
+
+@needs_the_traces_libm
+def test_a_kernel_that_one_build_lacks_is_no_pass(tmp_path):
+    text = 'add.accumulate = { args = "x, y, k" }\nmul.marked_mul = { args = "out, x, y, k" }'
+    (tmp_path / "other").mkdir()
+    users_manifest(tmp_path / "other", text, "-Dmarked_mul=renamed")
+    manifest = users_manifest(tmp_path, text)
+    manifest.write_text(manifest.read_text() + 'other = "other/libmine.so"\n')
+    report = replay(kernels=manifest)
+    assert (report.exit_status, report.idle_kernels) == (2, ("marked_mul",))
+
+
+@needs_the_traces_libm
+@pytest.mark.parametrize(
     ("change", "named"),
     [
         (lambda node: replace(node, op="SWIGLU_NEXT"), "SWIGLU_NEXT"),
         (lambda node: replace(node, params=(*node.params[:5], 1)), "SWIGLU with parameter 5"),
         (lambda node: replace(node, sources=(*node.sources, node.source(0))), "SWIGLU with source 2"),
+        (lambda node: replace(node, op="SWIGLU_CLAMP", params=(7, 0, 1, 0)), "SWIGLU_CLAMP with parameter 2"),
         (lambda node: replace(node, op="CONT"), "CONT in this form"),
     ],
 )
@@ -191,7 +220,9 @@ def test_an_unknown_op_or_setting_is_named_and_counted(fixture_trace, monkeypatc
     monkeypatch.setattr(traced_model, "open_trace", lambda path: replace(fixture_trace, steps=(step,)))
     report, total = replay(), sum(not node.is_view for node in step.nodes)
     assert [(gap.op, gap.nodes, gap.unsupported) for gap in report.chains[0].unsupplied] == [(named, 2, True)]
-    assert (report.logits_exact, report.exit_status, report.failures) == (False, 1, [])
+    status = 1 if named.startswith("CONT") else 2  # a copy that changes its values is a fault of the traced llama.cpp
+    assert (report.logits_exact, report.exit_status, report.failures) == (False, status, [])
+    assert replace(report, accept=("skipped",)).exit_status == status
     assert f"{named} is unsupported: 2 nodes" in render_replay(report).plain
     assert render_replay(report).plain.endswith(f"logits not exact; {total - 2} of {total} nodes checked")
 
@@ -201,7 +232,7 @@ def test_numpy_does_not_stand_in_for_a_function_that_our_build_lacks(monkeypatch
     monkeypatch.setattr(Library, "address", lambda self, name: 0 if name == "add_f32" else address(self, name))
     report = replay(select="add_f32 or mul_f32")
     assert [(gap.op, gap.unsupported) for gap in report.chains[0].unsupplied] == [("ADD on F32", False)]
-    assert report.exit_status == 1
+    assert report.exit_status == 2
 
 
 @pytest.mark.skipif(HOST_ARCH != "x86_64", reason="our kernels have the bits of x86-64's llama.cpp")

@@ -1,11 +1,12 @@
 """What a replay found, beside the results that `parity check` has too."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from parity.jobs.audit.results import Judged
 from parity.judge.result import Report
 from parity.ops.base import Verdict
-from parity.trace.graph import Fingerprint
+from parity.trace.graph import Fingerprint, OutputKind
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,14 @@ class LayerError:
     differing: int
     max_error: float | None  # none where an error is not finite
     relative_error: float | None  # the error's Euclidean length over that of llama.cpp's values
+
+
+@dataclass(frozen=True)
+class NonFiniteNode:
+    """The first node in which the traced llama.cpp made a NaN or overflowed. Equal NaNs prove nothing of a kernel."""
+
+    place: Place | None  # none if a filter left the node out, and only a step's output shows it
+    detail: str
 
 
 @dataclass(frozen=True)
@@ -105,14 +114,48 @@ class Replay(Report):
     nodes_total: int = 0
     nodes_checked: int = 0  # in the build that checked the fewest
     wrong_in_trace: tuple[Judged, ...] = ()  # nodes whose recorded output is outside its op's bound
+    nonfinite: NonFiniteNode | None = None
+    output_kind: OutputKind = "logits"  # of the last step. What is said of logits then holds for embeddings
+    idle_kernels: tuple[str, ...] = ()  # a user's kernels that some build ran on no node: unused, or unable to take any
+    filtered: bool = False  # the user narrowed the trace, so the logits were not asked about
+
+    @property
+    def unproved(self) -> list[str]:
+        """What was asked about and could not be checked, each with the way to supply it."""
+        if not self.chains:
+            return ["Nothing was checked: every build was skipped."]
+        reasons = []
+        if not any(result.build == chain.build for result in self.checked for chain in self.chains):
+            reasons.append("Nothing was checked: no node of the trace needs one of these kernels.")
+        for chain in self.chains:
+            reasons += self._unproved_in(chain)
+        if self.idle_kernels and "skipped" not in self.accept:
+            reasons.append(
+                f"Some kernels ran on no node: {', '.join(self.idle_kernels)}. "
+                "Trace a model that needs them, leave them out with -k, or give --accept skipped."
+            )
+        return list(dict.fromkeys(reasons))
+
+    def _unproved_in(self, chain: Chain) -> Iterator[str]:
+        if chain.unsupplied and not (self.filtered and "skipped" in self.accept):
+            yield (
+                f"No kernel runs {', '.join(gap.op for gap in chain.unsupplied)}. Supply the op, "
+                "or trace only other nodes with --layers or --name."
+            )
+        elif chain.broken and not self.filtered:
+            yield f"The {self.output_kind} are not proved: {chain.broken}."
+        elif chain.first_tie and not (chain.logits_exact or chain.guilty or self.filtered):
+            yield (
+                f"The {self.output_kind} are not proved: {chain.first_tie} puts equal values in another order than "
+                "llama.cpp. Leave that sort out with -k, or trace another prompt."
+            )
 
     @property
     def exit_status(self) -> int:
-        if self.wrong_in_trace:
-            return 1
-        has_gaps = any(chain.unsupplied for chain in self.chains) and "skipped" not in self.accept
-        if not any(result.build == chain.build for result in self.checked for chain in self.chains):
-            return 1 if self.missing_builds else 2
         # Exact kernels must chain to exact logits; if they do not, one of them is not repeatable.
-        unexplained = not all(it.logits_exact or it.guilty or it.broken or it.first_tie for it in self.chains)
-        return 1 if has_gaps or unexplained else super().exit_status
+        is_explained = all(
+            chain.logits_exact or chain.guilty or chain.broken or chain.first_tie for chain in self.chains
+        )
+        if self.wrong_in_trace or self.nonfinite or not is_explained:
+            return 1
+        return super().exit_status or (2 if self.unproved else 0)

@@ -15,7 +15,7 @@ from parity.jobs.audit.run import judge_trace
 from parity.jobs.replay.kernel_choice import KernelChoice
 from parity.jobs.replay.node_runner import NodeRunner
 from parity.jobs.replay.numpy_stand_in import NUMPY, NumpyOrders
-from parity.jobs.replay.results import Chain, Replay
+from parity.jobs.replay.results import Chain, NonFiniteNode, Place, Replay
 from parity.jobs.replay.walk import Walk
 from parity.jobs.request import Request, accepted_verdicts
 from parity.jobs.traced_model import open_traced
@@ -29,6 +29,7 @@ from parity.subjects.library import Build, our_build
 from parity.subjects.lineup import find_lineup
 from parity.subjects.manifest import OUR_MANIFEST, read_manifest
 from parity.trace.file import Trace
+from parity.trace.nonfinite import first_nonfinite
 
 
 def _results(runner: NodeRunner, choice: KernelChoice) -> Iterator[Result]:
@@ -78,6 +79,19 @@ def _wrong_in_trace(trace: Trace, model: GgufFile, chains: Sequence[Chain], prog
         yield from (node for node in judged if node.verdict == "wrong")
 
 
+def _nonfinite(trace: Trace) -> NonFiniteNode | None:
+    if (found := first_nonfinite(trace)) is None:
+        return None
+    node = found.node
+    return NonFiniteNode(Place(found.step, node.label, node.op, node.layer) if node else None, found.detail)
+
+
+def _idle_kernels(kernels: Sequence[Kernel], results: Sequence[Result], chains: Sequence[Chain]) -> tuple[str, ...]:
+    """The kernels that some build ran on no node. Ours may have run in their place, which says nothing of them."""
+    ran = {(result.kernel, result.build) for result in results if result.verdict != "skipped"}
+    return tuple(kernel.name for kernel in kernels if any((kernel.name, chain.build) not in ran for chain in chains))
+
+
 def replay_trace(path: Path | None, request: Request, progress: Progress = no_progress) -> Replay:
     """Of the request it takes model, kernels, lib, isa, select, require, accept and timeout."""
     accept, selection = accepted_verdicts(request.accept), Selection(request.select)
@@ -105,7 +119,7 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
             runner = NodeRunner(choice, trace.fingerprint)
             chain, results = Walk(build.label, trace, model, runner, after_node).run(), list(_results(runner, choice))
         if not (chain.logits_exact or chain.guilty or chain.broken) and any(it.cause == OTHER_LIBM for it in results):
-            chain = replace(chain, broken="this host's libm is not the trace's")
+            chain = replace(chain, broken="this host's libm is not the trace's; record the trace on this host")
         return chain, results
 
     with ThreadPoolExecutor(os.cpu_count()) as threads:
@@ -123,7 +137,9 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
     statuses = [BuildStatus(it.label, it.ran, "", it.why_skipped, it.packages) for it in builds]
     if any(result.build == NUMPY for result in results):
         statuses.append(BuildStatus(NUMPY, "native", "NumPy orders of x64, not kernels"))
-    used = {result.kernel for result in results}
+    # Our own manifest has a kernel for every op and type, and nobody expects one model to need them all.
+    users_kernels = kernels if lineup.manifest.path != OUR_MANIFEST else []
+    used = {result.kernel for result in results if result.build not in our_builds}
     return Replay(
         results=results,
         builds=tuple(statuses),
@@ -134,9 +150,13 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
         traced=trace.fingerprint,
         steps=len(trace.steps),
         chains=chains,
-        unused=tuple(it.name for it in kernels if it.name not in used and lineup.manifest.path != OUR_MANIFEST),
+        unused=tuple(kernel.name for kernel in users_kernels if kernel.name not in used),
         logits_exact=bool(chains) and all(chain.logits_exact for chain in chains),
         nodes_total=nodes,
         nodes_checked=min((chain.node_counts.checked for chain in chains), default=0),
         wrong_in_trace=wrong_in_trace,
+        nonfinite=_nonfinite(trace),
+        output_kind=trace.steps[-1].output_kind,
+        idle_kernels=_idle_kernels(users_kernels, results, chains),
+        filtered=trace.filtered,
     )

@@ -21,17 +21,17 @@ from parity.trace.memory import Memory
 from parity.trace.moves import is_move, moved
 
 
-def _holds_logits(node: Node, step: Step) -> bool:
-    assert node.data is not None
-    return node.data.ravel()[-step.logits.nbytes :].tobytes() == step.logits.tobytes()
+def _is_sort(node: Node) -> bool:
+    return node.output.format is I32 and node.source(0).format is not I32
 
 
-def _has_stray_indices(node: Node, data: Bytes) -> bool:
-    """A node that makes integers ranks its source's rows, and later nodes index memory with them unchecked."""
+def _has_stray_indices(node: Node, data: Bytes, memory: Memory) -> bool:
+    """Later nodes index memory with integers unchecked. A sort gives places in a row; other nodes pass integers on."""
     if node.output.format is not I32:
         return False
-    indices = data.view(np.int32)
-    return bool(indices.min() < 0 or indices.max() >= node.source(0).shape[-1])
+    source = node.source(0)
+    possible = np.arange(source.shape[-1]) if _is_sort(node) else memory.read(source).view(np.int32)
+    return not np.isin(data.view(np.int32), possible).all()
 
 
 def _error(step: int, layer: int | None, label: str, got: Floats, want: Floats) -> LayerError:
@@ -84,13 +84,12 @@ class Walk:
         nodes = [node for node in step.nodes if not node.is_view]
         # A write to the state may come after a layer's output.
         layer_ends = {node.layer: node for node in nodes if node.output.storage.kind != "state"}
-        head = next((node for node in reversed(nodes) if _holds_logits(node, step)), None)
         for node in nodes:
             assert node.data is not None
             data = self._output(Place(index, node.label, node.op, node.layer), node)
             if not self._trace.filtered:
-                if node is head:
-                    self._add_logits(index, step, data.ravel().view(np.float32)[-step.logits.size :])
+                if node is step.output_node:
+                    self._add_output(index, step, step.output_in(data))
                 elif node.layer is not None and node is layer_ends.get(node.layer):
                     values = decode(data, node.output.format)
                     self._layers.append(_error(index, node.layer, node.label, values, node.values()))
@@ -100,14 +99,17 @@ class Walk:
             if self._chained:
                 self._chained.write(node, data)
             self._after_node()
-        if head is None:
-            self._broken = self._broken or f"no node of step {index} holds the logits"
+        if step.output_node is None:
+            self._broken = self._broken or (
+                f"no node of step {index} computes its {step.output_kind}; "
+                "if the model returns embeddings, record the trace again with this parity"
+            )
         for memory in filter(None, (self._recorded, self._chained)):
             memory.end_step()
 
-    def _add_logits(self, index: int, step: Step, logits: Floats) -> None:
-        self._layers.append(_error(index, None, "logits", logits, step.logits))
-        if self._changed is None and (token := int(np.argmax(logits))) != step.chosen:
+    def _add_output(self, index: int, step: Step, output: Floats) -> None:
+        self._layers.append(_error(index, None, step.output_kind, output, step.output))
+        if self._changed is None and step.chosen is not None and (token := int(np.argmax(output))) != step.chosen:
             self._changed = ChangedToken(index, token, step.chosen)
 
     def _output(self, place: Place, node: Node) -> Bytes:
@@ -136,9 +138,9 @@ class Walk:
         run = self._runner.run(place, node, self._recorded, self._chained)
         self._nodes += 1
         self._checked[run.build] += run.compared
-        if _has_stray_indices(node, run.data):
+        if _has_stray_indices(node, run.data, self._chained or self._recorded):
             self._broken = self._broken or f"{place} got indices that are out of range"
             return node.data
-        if node.output.format is I32 and not (self._runner.guilty or np.array_equal(run.data, node.data)):
+        if _is_sort(node) and not (self._runner.guilty or np.array_equal(run.data, node.data)):
             self._first_tie = self._first_tie or place
         return run.data
