@@ -18,16 +18,44 @@ static inline int64_t divide_up(int64_t n, int64_t by) { return (n + by - 1) / b
 /* ---- host.c: the ggml that loaded us ---- */
 
 /* These are looked up by name, so that a llama.cpp that does not suit us gets a refusal and not a linker's error. */
-#define FOR_EACH_HOST_FUNCTION(DO) \
-    DO(op_name) DO(unary_op_name) DO(glu_op_name) DO(op_desc) DO(type_name) DO(type_size) DO(blck_size) \
-    DO(nbytes) DO(graph_n_nodes) DO(graph_nodes) DO(log_get) DO(backend_buffer_init) DO(backend_cpu_buffer_type)
+#define FOR_EACH_BASE_FUNCTION(DO)                                                                                    \
+    DO(op_name) DO(unary_op_name) DO(glu_op_name) DO(op_desc) DO(type_name) DO(type_size) DO(blck_size) DO(nbytes)    \
+    DO(init) DO(free) DO(graph_overhead_custom) DO(new_graph_custom) DO(graph_add_node) DO(graph_clear)               \
+    DO(graph_n_nodes) DO(graph_nodes) DO(backend_buffer_init) DO(backend_buft_alloc_buffer_n)                         \
+    DO(backend_multi_buffer_alloc_buffer) DO(backend_cpu_buffer_type) DO(backend_cpu_buffer_from_ptr)
+/* These are null in a program that uses ggml without its registry. */
+#define FOR_EACH_REGISTRY_FUNCTION(DO)                                                                                \
+    DO(backend_reg_by_name) DO(backend_dev_by_name) DO(backend_dev_by_type) DO(backend_register)                      \
+    DO(backend_device_register) DO(backend_unload) DO(backend_dev_count)
 #define DECLARE_HOST_FUNCTION(name) __typeof__(ggml_##name) *name;
-extern struct host { FOR_EACH_HOST_FUNCTION(DECLARE_HOST_FUNCTION) } ggml;
+extern struct host {
+    FOR_EACH_BASE_FUNCTION(DECLARE_HOST_FUNCTION)
+    FOR_EACH_REGISTRY_FUNCTION(DECLARE_HOST_FUNCTION)
+} ggml;
 
 /* `caller` is an address in the loading library. Says why, and returns false, if we were built for another ggml. */
 bool meet_host(const void *caller);
-void say_left_to_llama(const tensor *node);
+void take_the_cpus_place(ggml_backend_dev_t device);
+
+/* llama.cpp's own CPU device, and a function of its registry entry. Null if there is none. */
+ggml_backend_dev_t host_cpu(void);
+void *host_cpu_function(const char *name);
+
+/* ---- messages.c ---- */
+
+void say_left_to_llama(const tensor *node); /* once for each op and type */
 _Noreturn void fail(const tensor *node, const char *why);
+
+/* ---- device.c ---- */
+
+bool is_stand_in(ggml_backend_dev_t device); /* for llama.cpp's CPU, to which it hands what we cannot compute */
+
+/* ---- stream.c ---- */
+
+ggml_backend_t open_stream(ggml_backend_dev_t device, const char *parameters);
+void set_threads(ggml_backend_t backend, int threads);
+void set_abort_callback(ggml_backend_t backend, ggml_abort_callback should_stop, void *data);
+void set_use_reference(ggml_backend_t backend, bool is_reference);
 
 /* ---- scratch.c: a thread's buffers, which grow as they are asked for ---- */
 
@@ -60,10 +88,12 @@ typedef struct pool pool;
 pool *start_pool(int threads); /* the caller is one of them */
 void run_tasks(pool *p, task_function *run, const tensor *node, int64_t count);
 void stop_pool(pool *p);
+bool is_inherited(const pool *p); /* from the parent of a fork, which kept its threads: it can only be stopped */
 
 /* ---- types.c: our kernels for each type ---- */
 
 typedef struct {
+    const char *name;
     int elements, bytes; /* of a block; 0 for a type that we lack */
     void (*widen)(const void *src, float *dst, int64_t n);
     void (*narrow)(const float *src, void *dst, int64_t n);
@@ -99,6 +129,8 @@ static inline float float_param(const tensor *node, int index) {
     return value;
 }
 static inline bool is_f32(const tensor *t) { return t->type == GGML_TYPE_F32; }
+static inline bool is_i32(const tensor *t) { return t->type == GGML_TYPE_I32; }
+static inline bool is_f32_or_absent(const tensor *t) { return !t || is_f32(t); }
 static inline bool is_float(const tensor *t) { return TYPES[t->type].float_gemm; }
 
 size_t bytes_of(enum ggml_type type, int64_t elements);
@@ -117,10 +149,12 @@ void put_float_row(const tensor *t, place at, const float *row, scratch *s);
 
 /* ---- weights.c: the buffer that holds quantized weights packed ---- */
 
-extern struct ggml_backend_buffer_type packed_buffer_type;
-bool is_packable(const tensor *t);
+/* llama.cpp is offered the first type, and the tensors that it allocates there end up in a buffer of the second. */
+extern struct ggml_backend_buffer_type offered_buffer_type, packed_buffer_type;
 bool is_packed(const tensor *t);
+bool lies_in_packed(const tensor *t); /* it is packed, or a view of what is */
 void *packed_matrix(const tensor *t, int64_t i2, int64_t i3);
+tensor unpacked_copy(const tensor *t); /* the caller frees its data */
 
 /* ---- The ops ---- */
 
@@ -135,17 +169,54 @@ typedef struct {
     bool reads_packed; /* its first source may be packed */
 } op;
 
-/* Each entry of graph.c's table. */
-#define FOR_EACH_OP(DO)                                                                                               \
-    DO(DUP, copy) DO(ADD, binary) DO(ADD_ID, add_id) DO(SUB, binary) DO(MUL, binary) DO(DIV, binary) DO(SQR, unary)   \
-    DO(SQRT, unary) DO(SUM_ROWS, sum_rows) DO(REPEAT, repeat) DO(CONCAT, concat) DO(NORM, norm) DO(RMS_NORM, norm)    \
-    DO(L2_NORM, norm) DO(MUL_MAT, mul_mat) DO(MUL_MAT_ID, mul_mat_id) DO(SCALE, scale) DO(CPY, copy) DO(CONT, copy)   \
-    DO(GET_ROWS, get_rows) DO(SET_ROWS, set_rows) DO(SOFT_MAX, soft_max) DO(ROPE, rope) DO(CLAMP, clamp)              \
-    DO(ARGSORT, sort) DO(TOP_K, sort) DO(FILL, fill) DO(FLASH_ATTN_EXT, attention) DO(SSM_CONV, ssm_conv)             \
-    DO(SSM_SCAN, ssm_scan) DO(GATED_DELTA_NET, delta_net) DO(UNARY, unary) DO(GLU, glu)
-#define DECLARE_OP(NAME, name) extern const op name##_op;
+/* In ggml's order: the op, our code for it, its least and its most sources, and how many of its op_params we know. A
+ * node with more sources or parameters comes from another llama.cpp, where it may mean something else. */
+#define FOR_EACH_OP(DO)                     \
+    DO(DUP, copy, 1, 1, 0)                  \
+    DO(ADD, binary, 2, 2, 0)                \
+    DO(ADD_ID, add_id, 3, 3, 0)             \
+    DO(SUB, binary, 2, 2, 0)                \
+    DO(MUL, binary, 2, 2, 0)                \
+    DO(DIV, binary, 2, 2, 0)                \
+    DO(SQR, unary, 1, 1, 0)                 \
+    DO(SQRT, unary, 1, 1, 0)                \
+    DO(SUM_ROWS, sum_rows, 1, 1, 0)         \
+    DO(REPEAT, repeat, 1, 1, 0)             \
+    DO(CONCAT, concat, 2, 2, 1)             \
+    DO(NORM, norm, 1, 1, 1)                 \
+    DO(RMS_NORM, norm, 1, 1, 1)             \
+    DO(L2_NORM, norm, 1, 1, 1)              \
+    DO(MUL_MAT, mul_mat, 2, 2, 4)           \
+    DO(MUL_MAT_ID, mul_mat_id, 3, 3, 4)     \
+    DO(SCALE, scale, 1, 1, 2)               \
+    DO(CPY, copy, 2, 2, 0)                  \
+    DO(CONT, copy, 1, 1, 0)                 \
+    DO(GET_ROWS, get_rows, 2, 2, 0)         \
+    DO(SET_ROWS, set_rows, 3, 3, 0)         \
+    DO(SOFT_MAX, soft_max, 1, 3, 2)         \
+    DO(ROPE, rope, 2, 3, 16)                \
+    DO(CLAMP, clamp, 1, 1, 2)               \
+    DO(ARGSORT, sort, 1, 1, 1)              \
+    DO(TOP_K, sort, 1, 1, 0)                \
+    DO(FILL, fill, 1, 1, 1)                 \
+    DO(FLASH_ATTN_EXT, attention, 3, 6, 5)  \
+    DO(SSM_CONV, ssm_conv, 2, 2, 0)         \
+    DO(SSM_SCAN, ssm_scan, 7, 7, 1)         \
+    DO(GATED_DELTA_NET, delta_net, 6, 6, 1) \
+    DO(UNARY, unary, 1, 1, 1)               \
+    DO(GLU, glu, 1, 2, 4)
+
+/* In ggml's order: the kinds of UNARY, and those of GLU that have no settings, each with its kernel. */
+#define FOR_EACH_UNARY(DO)                                                                                            \
+    DO(NEG, neg) DO(TANH, tanh) DO(RELU, relu) DO(SIGMOID, sigmoid) DO(GELU, gelu) DO(GELU_QUICK, gelu_quick)         \
+    DO(SILU, silu) DO(EXP, exp) DO(SOFTPLUS, softplus) DO(GELU_ERF, gelu_erf)
+#define FOR_EACH_PLAIN_GLU(DO) \
+    DO(REGLU, reglu) DO(GEGLU, geglu) DO(SWIGLU, swiglu) DO(GEGLU_ERF, geglu_erf) DO(GEGLU_QUICK, geglu_quick)
+
+#define DECLARE_OP(NAME, name, ...) extern const op name##_op;
 FOR_EACH_OP(DECLARE_OP)
 extern const op hadamard_op;
+bool has_known_precisions(const tensor *product);
 
 /* ---- graph.c ---- */
 

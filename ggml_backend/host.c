@@ -1,9 +1,8 @@
-/* The ggml that loaded us: finding its functions, making sure that it is the one we were built for, and its log. */
+/* The ggml that loaded us: finding its functions and its CPU, and making sure that it is the one we were built for. */
 #include <dlfcn.h>
-#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <stdlib.h>
+#include <strings.h>
 
 #include "backend.h"
 
@@ -22,66 +21,88 @@ __attribute__((format(printf, 1, 2))) static bool refuse(const char *format, ...
     return false;
 }
 
-/* ggml renumbers its ops without changing the API version. Going up, the first difference comes before the host's
- * table ends. */
+static bool is_same_name(const char *kind, int number, const char *theirs, const char *ours) {
+    if (theirs && !strcasecmp(theirs, ours)) return true;
+    return refuse("this ggml's %s %d is %s, not %s", kind, number, theirs ? theirs : "unnamed", ours);
+}
+
+/* ggml renumbers its ops without changing the API version. Each list goes up, so the first difference comes before the
+ * host's table ends. */
 static bool has_our_numbers(void) {
-#define OP_NAME(NAME, name) [GGML_OP_##NAME] = #NAME,
-    static const char *const names[GGML_OP_COUNT] = {FOR_EACH_OP(OP_NAME)};
-    for (int number = 0; number < GGML_OP_COUNT; number++)
-        if (names[number] && strcmp(names[number], ggml.op_name(number)))
-            return refuse("this ggml's op %d is %s, not %s", number, ggml.op_name(number), names[number]);
-    if (strcmp(ggml.unary_op_name(GGML_UNARY_OP_GELU_ERF), "GELU_ERF") ||
-        strcmp(ggml.glu_op_name(GGML_GLU_OP_GEGLU_QUICK), "GEGLU_QUICK"))
-        return refuse("this ggml numbers its activation functions differently");
+#define CHECK(kind, name_of, PREFIX, NAME) \
+    if (!is_same_name(kind, PREFIX##NAME, ggml.name_of(PREFIX##NAME), #NAME)) return false;
+#define CHECK_OP(NAME, ...) CHECK("op", op_name, GGML_OP_, NAME)
+#define CHECK_UNARY(NAME, ...) CHECK("unary op", unary_op_name, GGML_UNARY_OP_, NAME)
+#define CHECK_GLU(NAME, ...) CHECK("GLU", glu_op_name, GGML_GLU_OP_, NAME)
+    FOR_EACH_OP(CHECK_OP)
+    FOR_EACH_UNARY(CHECK_UNARY)
+    FOR_EACH_PLAIN_GLU(CHECK_GLU)
+    CHECK_GLU(SWIGLU_OAI)
+    CHECK_GLU(SWIGLU_CLAMP)
     return true;
 }
 
+/* A fork may give a type's number, or its name, to blocks of another layout. */
+static bool has_our_types(void) {
+    for (int type = 0; type < GGML_TYPE_COUNT; type++) {
+        const type_kernels *ours = &TYPES[type];
+        if (!ours->name) continue;
+        if (!is_same_name("type", type, ggml.type_name(type), ours->name)) return false;
+        if (ggml.blck_size(type) != ours->elements || ggml.type_size(type) != (size_t)ours->bytes)
+            return refuse("this ggml's %s has blocks of another size", ours->name);
+    }
+    return true;
+}
+
+/* Another reference to the library that holds this address, or null if there is none. */
+static void *library_of(const void *address) {
+    Dl_info found;
+    return dladdr(address, &found) ? dlopen(found.dli_fname, RTLD_NOW | RTLD_NOLOAD) : NULL;
+}
+
 bool meet_host(const void *caller) {
-    Dl_info loader;
-    void *library = dladdr(caller, &loader) ? dlopen(loader.dli_fname, RTLD_NOW | RTLD_NOLOAD) : NULL;
-#define LOOK_UP(name) \
-    if (!(ggml.name = dlsym(library ? library : RTLD_DEFAULT, "ggml_" #name))) return refuse("found no ggml_" #name);
-    FOR_EACH_HOST_FUNCTION(LOOK_UP)
+    void *library = library_of(caller);
+#define LOOK_UP(name) ggml.name = dlsym(library ? library : RTLD_DEFAULT, "ggml_" #name);
+#define REQUIRE(name) if (!ggml.name) return refuse("found no ggml_" #name);
+    FOR_EACH_REGISTRY_FUNCTION(LOOK_UP)
     /* The CPU's registry entry is made by the host's own headers. */
-    __typeof__(ggml_backend_reg_by_name) *by_name = dlsym(library ? library : RTLD_DEFAULT, "ggml_backend_reg_by_name");
-    ggml_backend_reg_t cpu = by_name ? by_name("CPU") : NULL;
+    ggml_backend_reg_t cpu = ggml.backend_reg_by_name ? ggml.backend_reg_by_name("CPU") : NULL;
     if (cpu && cpu->api_version != GGML_BACKEND_API_VERSION)
         return refuse("this llama.cpp has backend API version %d", cpu->api_version);
-    if (!has_our_numbers()) return false;
+    if (ggml.backend_reg_by_name) {
+        FOR_EACH_REGISTRY_FUNCTION(REQUIRE)
+    }
+    FOR_EACH_BASE_FUNCTION(LOOK_UP)
+    FOR_EACH_BASE_FUNCTION(REQUIRE)
+    if (!has_our_numbers() || !has_our_types()) return false;
     if (parity_refusal()) fprintf(stderr, "parity: this backend will not be used: %s\n", parity_refusal());
     return !parity_refusal();
 }
 
-/* A type that we lack, if the node has one. */
-static enum ggml_type type_to_blame(const tensor *node) {
-    for (int i = 0; i < GGML_MAX_SRC; i++) {
-        const tensor *source = node->src[i];
-        if (source && source->type != GGML_TYPE_I64 && !TYPES[source->type].elements) return source->type;
+ggml_backend_dev_t host_cpu(void) { return ggml.backend_dev_by_name ? ggml.backend_dev_by_name("CPU") : NULL; }
+
+void *host_cpu_function(const char *name) {
+    ggml_backend_dev_t cpu = host_cpu();
+    return cpu ? cpu->reg->iface.get_proc_address(cpu->reg, name) : NULL;
+}
+
+static ggml_backend_reg_t take_out_of_registry(ggml_backend_dev_t device) {
+    ggml_backend_reg_t entry = device->reg;
+    library_of(entry); /* or unloading would close it */
+    ggml.backend_unload(entry);
+    return entry;
+}
+
+/* llama.cpp's CPU is the first device of that type in the registry, which can only append. So each one that is ahead of
+ * ours is taken out and appended again. An accelerator, such as BLAS, stays out: llama.cpp would hand it products
+ * without being asked, and they would get its bits. */
+void take_the_cpus_place(ggml_backend_dev_t device) {
+    if (!ggml.backend_device_register) return;
+    ggml.backend_device_register(device);
+    for (size_t left = ggml.backend_dev_count(); left; left--) {
+        ggml_backend_dev_t first_cpu = ggml.backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
+        if (first_cpu != device) ggml.backend_register(take_out_of_registry(first_cpu));
+        ggml_backend_dev_t accelerator = ggml.backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_ACCEL);
+        if (accelerator) take_out_of_registry(accelerator);
     }
-    return node->src[0] && TYPES[node->type].elements ? node->src[0]->type : node->type;
-}
-
-void say_left_to_llama(const tensor *node) {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    static bool said[GGML_OP_COUNT + GGML_UNARY_OP_COUNT][GGML_TYPE_COUNT];
-    enum ggml_type type = type_to_blame(node);
-    bool *was_said = &said[node->op == GGML_OP_UNARY ? GGML_OP_COUNT + node->op_params[0] : (int)node->op][type];
-    pthread_mutex_lock(&lock);
-    bool is_new = !*was_said;
-    *was_said = true;
-    pthread_mutex_unlock(&lock);
-    if (!is_new) return;
-
-    char text[160];
-    snprintf(text, sizeof text, "parity: %s on %s is left to llama.cpp, so its bits may depend on the CPU\n",
-             ggml.op_desc(node), ggml.type_name(type));
-    ggml_log_callback log;
-    void *log_data;
-    ggml.log_get(&log, &log_data);
-    log(GGML_LOG_LEVEL_WARN, text, log_data);
-}
-
-void fail(const tensor *node, const char *why) {
-    fprintf(stderr, "parity: %s%s%s\n", node ? node->name : "", node ? ": " : "", why);
-    abort();
 }

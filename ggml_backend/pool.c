@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "backend.h"
 
@@ -28,6 +29,7 @@ struct pool {
     atomic_bool is_stopping;
     pthread_mutex_t lock;
     pthread_cond_t wake;
+    pid_t process;
     int threads, started;
     worker workers[]; /* the first is the caller */
 };
@@ -85,6 +87,7 @@ pool *start_pool(int threads) {
     memset(p, 0, bytes);
     pthread_mutex_init(&p->lock, NULL);
     pthread_cond_init(&p->wake, NULL);
+    p->process = getpid();
     p->threads = threads;
     for (int i = 0; i < threads; i++) p->workers[i].pool = p;
     /* If the system refuses a thread, the others do its share. */
@@ -109,13 +112,18 @@ void run_tasks(pool *p, task_function *run, const tensor *node, int64_t count) {
     }
 }
 
+bool is_inherited(const pool *p) { return p->process != getpid(); }
+
 void stop_pool(pool *p) {
     if (!p) return;
-    p->is_stopping = true;
-    wake_all(p);
-    for (int i = 1; i < p->started; i++) pthread_join(p->workers[i].thread, NULL);
+    /* After a fork the threads are gone, and one of them may have held the lock or waited on the condition. */
+    if (!is_inherited(p)) {
+        p->is_stopping = true;
+        wake_all(p);
+        for (int i = 1; i < p->started; i++) pthread_join(p->workers[i].thread, NULL);
+        pthread_mutex_destroy(&p->lock);
+        pthread_cond_destroy(&p->wake);
+    }
     for (int i = 0; i < p->threads; i++) free_scratch(&p->workers[i].scratch);
-    pthread_mutex_destroy(&p->lock);
-    pthread_cond_destroy(&p->wake);
     free(p);
 }

@@ -11,19 +11,20 @@ static void narrow_f32(const float *src, void *dst, int64_t n) { memmove(dst, sr
     }
 NARROW(q4_0) NARROW(q4_1) NARROW(q5_0) NARROW(q5_1) NARROW(iq4_nl)
 
-#define WEIGHTS(W, w, X, x, block_length, quantize)                                                             \
-    [GGML_TYPE_##W] = {block_length, sizeof(block_##w), parity_dequant_##w, quantize, GGML_TYPE_##X, NULL,      \
+#define WEIGHTS(W, w, X, x, block_length, quantize)                                                                \
+    [GGML_TYPE_##W] = {#w, block_length, sizeof(block_##w), parity_dequant_##w, quantize, GGML_TYPE_##X, NULL,     \
                        parity_gemm_nt_##w##_##x, parity_gemm_packed_##w##_##x, parity_pack_##w, parity_unpack_##w, \
                        parity_packed_size_##w, parity_workspace_size_##w}
 
 const type_kernels TYPES[GGML_TYPE_COUNT] = {
-    [GGML_TYPE_F32] = {1, 4, widen_f32, narrow_f32, GGML_TYPE_F32, .float_gemm = parity_gemm_nt_f32_f32},
-    [GGML_TYPE_F16] = {1, 2, parity_dequant_f16, parity_quant_f16, GGML_TYPE_F32, .float_gemm = parity_gemm_nt_f16_f32},
-    [GGML_TYPE_BF16] = {1, 2, parity_dequant_bf16, parity_quant_bf16, GGML_TYPE_BF16,
+    [GGML_TYPE_F32] = {"f32", 1, 4, widen_f32, narrow_f32, GGML_TYPE_F32, .float_gemm = parity_gemm_nt_f32_f32},
+    [GGML_TYPE_F16] = {"f16", 1, 2, parity_dequant_f16, parity_quant_f16, GGML_TYPE_F32,
+                       .float_gemm = parity_gemm_nt_f16_f32},
+    [GGML_TYPE_BF16] = {"bf16", 1, 2, parity_dequant_bf16, parity_quant_bf16, GGML_TYPE_BF16,
                         .float_gemm = parity_gemm_nt_bf16_bf16},
-    [GGML_TYPE_I32] = {.elements = 1, .bytes = 4},
-    [GGML_TYPE_Q8_1] = {32, sizeof(block_q8_1), .narrow = parity_quant_q8_1},
-    [GGML_TYPE_Q8_K] = {256, sizeof(block_q8_k), .narrow = parity_quant_q8_k},
+    [GGML_TYPE_I32] = {"i32", .elements = 1, .bytes = 4},
+    [GGML_TYPE_Q8_1] = {"q8_1", 32, sizeof(block_q8_1), .narrow = parity_quant_q8_1},
+    [GGML_TYPE_Q8_K] = {"q8_k", 256, sizeof(block_q8_k), .narrow = parity_quant_q8_k},
     WEIGHTS(Q4_0, q4_0, Q8_0, q8_0, 32, narrow_q4_0),
     WEIGHTS(Q4_1, q4_1, Q8_1, q8_1, 32, narrow_q4_1),
     WEIGHTS(Q5_0, q5_0, Q8_0, q8_0, 32, narrow_q5_0),

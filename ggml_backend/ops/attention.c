@@ -9,7 +9,10 @@ static bool is_cache(const tensor *t) { return TYPES[t->type].widen && TYPES[t->
 static bool accepts_attention(const tensor *node) {
     const tensor *q = node->src[0], *k = node->src[1], *v = node->src[2], *mask = node->src[3];
     if (mask && (mask->type != GGML_TYPE_F16 || !has_dense_rows(mask))) return false;
-    if (node->src[5] && !mask) return false;
+    if (node->src[5] && !(mask && is_i32(node->src[5]))) return false;
+    const int precision = node->op_params[3]; /* llama.cpp's CPU treats these alike, and takes no other */
+    if (precision != GGML_PREC_UNDEFINED && precision != GGML_PREC_F32 && precision != GGML_PREC_BF16) return false;
+    if (!is_f32(node) || !is_f32_or_absent(node->src[4])) return false;
     return is_f32(q) && has_dense_rows(q) && is_cache(k) && is_cache(v) && k->ne[2] == v->ne[2];
 }
 
@@ -66,7 +69,10 @@ static void attention(const tensor *node, task t) {
 }
 const op attention_op = {.accepts = accepts_attention, .tasks = attention_tasks, .run = attention};
 
-static bool accepts_soft_max(const tensor *node) { return is_f32(node->src[0]) && has_dense_rows(node); }
+static bool accepts_soft_max(const tensor *node) {
+    if (node->src[1] && !is_float(node->src[1])) return false;
+    return is_f32(node) && is_f32(node->src[0]) && is_f32_or_absent(node->src[2]) && has_dense_rows(node);
+}
 
 static void soft_max(const tensor *node, place at, scratch *s) {
     const tensor *masks = node->src[1], *sinks = node->src[2];

@@ -18,6 +18,8 @@ static void put_row_of(enum ggml_type type, const void *row, const tensor *node,
     }
 }
 
+static bool is_index(const tensor *t) { return is_i32(t) || t->type == GGML_TYPE_I64; }
+
 static int64_t index_at(const tensor *indices, int64_t i0, place at) {
     const void *index = (const char *)row_at(indices, at) + i0 * indices->nb[0];
     return indices->type == GGML_TYPE_I64 ? *(const int64_t *)index : *(const int32_t *)index;
@@ -55,6 +57,7 @@ const op copy_op = {.accepts = accepts_copy, .row = copy};
 
 static bool accepts_get_rows(const tensor *node) {
     const tensor *table = node->src[0];
+    if (!is_index(node->src[1])) return false;
     return table->type == node->type || (TYPES[table->type].widen && is_f32(node));
 }
 
@@ -71,7 +74,9 @@ static void get_rows(const tensor *node, place at, scratch *s) {
 }
 const op get_rows_op = {.accepts = accepts_get_rows, .row = get_rows, .reads_packed = true};
 
-static bool accepts_set_rows(const tensor *node) { return is_float(node->src[0]) && converts(node->src[0], node); }
+static bool accepts_set_rows(const tensor *node) {
+    return is_float(node->src[0]) && converts(node->src[0], node) && is_index(node->src[1]);
+}
 
 /* One task, so that the last of two writes to a row wins. */
 static int64_t one_task(const tensor *node, int threads) { return 1; }
@@ -90,7 +95,8 @@ static void set_rows(const tensor *node, task t) {
 const op set_rows_op = {.accepts = accepts_set_rows, .tasks = one_task, .run = set_rows};
 
 static bool accepts_add_id(const tensor *node) {
-    return is_f32(node->src[0]) && is_f32(node->src[1]) && has_dense_rows(node);
+    return is_f32(node) && is_f32(node->src[0]) && is_f32(node->src[1]) && is_index(node->src[2]) &&
+           has_dense_rows(node);
 }
 
 static void add_id(const tensor *node, place at, scratch *s) {
@@ -116,6 +122,10 @@ static void repeat(const tensor *node, place at, scratch *s) {
 }
 const op repeat_op = {.accepts = keeps_its_type, .row = repeat};
 
+static bool accepts_concat(const tensor *node) {
+    return keeps_its_type(node) && node->src[1]->type == node->type && (unsigned)node->op_params[0] < GGML_MAX_DIMS;
+}
+
 static void concat(const tensor *node, place at, scratch *s) {
     const tensor *first = node->src[0], *second = node->src[1];
     char *out = row_at(node, at);
@@ -131,7 +141,7 @@ static void concat(const tensor *node, place at, scratch *s) {
     if (is_in_second) *along -= first->ne[axis];
     memcpy(out, raw_row(is_in_second ? second : first, at, s, SLOT_X), bytes_of(node->type, node->ne[0]));
 }
-const op concat_op = {.accepts = keeps_its_type, .row = concat};
+const op concat_op = {.accepts = accepts_concat, .row = concat};
 
 static void fill(const tensor *node, place at, scratch *s) {
     float *out = float_row_to_write(node, at, s);

@@ -12,7 +12,24 @@ enum {
 
 typedef struct { int64_t begin, end; } range;
 
+/* Places in the node's parameters. */
+enum { SUM_PRECISION, HINT, UNUSED, ACTIVATION_PRECISION };
+
+/* These allow a device to be less precise, and llama.cpp's CPU ignores them. */
+static bool is_known_precision(int precision) {
+    return precision == GGML_PREC_UNDEFINED || precision == GGML_PREC_F32 || precision == GGML_PREC_BF16 ||
+           precision == GGML_PREC_F16 || precision == GGML_PREC_Q8 || precision == GGML_PREC_Q4;
+}
+
+bool has_known_precisions(const tensor *product) {
+    const int32_t *parameters = product->op_params;
+    return is_known_precision(parameters[SUM_PRECISION]) && is_known_precision(parameters[ACTIVATION_PRECISION]) &&
+           !parameters[UNUSED];
+}
+
 static bool accepts_product(const tensor *node) {
+    if (node->op_params[HINT] != GGML_HINT_NONE || !has_known_precisions(node)) return false;
+    if (node->src[2] && !is_i32(node->src[2])) return false;
     const tensor *w = node->src[0], *x = node->src[1];
     const type_kernels *type = &TYPES[w->type];
     if (!(type->gemm || type->float_gemm) || !has_dense_rows(w) || !is_f32(node) || !is_dense(node)) return false;

@@ -3,13 +3,12 @@
  * first. */
 #include "backend.h"
 
-enum { CHANNELS_IN_A_TASK = 256 };
+enum { CHANNELS_IN_A_TASK = 256, STATE_IDS = 6 /* the one source that holds no floats */ };
 
 static bool has_dense_float_rows(const tensor *node) {
-    for (int i = 0; i < GGML_MAX_SRC && node->src[i]; i++)
-        if (node->src[i]->type != GGML_TYPE_I32 && !(is_f32(node->src[i]) && has_dense_rows(node->src[i])))
-            return false;
-    return true;
+    for (int i = 0; i < STATE_IDS && node->src[i]; i++)
+        if (!is_f32(node->src[i]) || !has_dense_rows(node->src[i])) return false;
+    return is_f32(node);
 }
 
 static int64_t conv_tasks(const tensor *node, int threads) {
@@ -65,7 +64,7 @@ static void keep_snapshot(const scan *it, int64_t token) {
 static bool accepts_ssm_scan(const tensor *node) {
     const tensor *x = node->src[1];
     return has_dense_float_rows(node) && is_dense(node->src[0]) && is_dense(node->src[3]) &&
-           x->nb[1] == x->ne[0] * sizeof(float);
+           x->nb[1] == x->ne[0] * sizeof(float) && is_i32(node->src[STATE_IDS]);
 }
 
 static int64_t ssm_scan_tasks(const tensor *node, int threads) { return node->src[1]->ne[1] * node->src[1]->ne[3]; }
@@ -73,7 +72,7 @@ static int64_t ssm_scan_tasks(const tensor *node, int threads) { return node->sr
 static void ssm_scan(const tensor *node, task t) {
     const tensor *states = node->src[0], *x = node->src[1], *dt = node->src[2], *a = node->src[3], *b = node->src[4];
     const scan it = begin_scan(node, x, t, states->ne[0] * states->ne[1]);
-    const int32_t id = ((const int32_t *)node->src[6]->data)[it.sequence];
+    const int32_t id = ((const int32_t *)node->src[STATE_IDS]->data)[it.sequence];
     const int64_t group = it.head / (x->ne[1] / b->ne[1]);
     memcpy(it.state, row_at(states, (place){0, it.head, id}), it.state_size * sizeof(float));
     for (int64_t token = 0; token < x->ne[2]; token++) {

@@ -1,11 +1,13 @@
 #include "backend.h"
 
 /* Places in the node's parameters. */
-enum { DIMS = 1, MODE, NOT_TRUNCATED, ORIGINAL_CONTEXT, BASE, SCALE, EXT_FACTOR, ATTN_FACTOR, FAST, SLOW };
+enum { UNUSED, DIMS, MODE, NOT_TRUNCATED, ORIGINAL_CONTEXT, BASE, SCALE, EXT_FACTOR, ATTN_FACTOR, FAST, SLOW };
 enum { SECTIONS = 11, OFFSET = 15, COORDINATES = 4 };
 
 static bool accepts_rope(const tensor *node) {
     const int mode = node->op_params[MODE];
+    if (node->op_params[UNUSED] || (unsigned)node->op_params[NOT_TRUNCATED] > 1) return false;
+    if (!is_float(node->src[0]) || !is_i32(node->src[1]) || !is_f32_or_absent(node->src[2])) return false;
     return is_float(node) && (mode == PARITY_ROPE_NORMAL || mode == PARITY_ROPE_NEOX || mode == PARITY_ROPE_SECTIONS ||
                               mode == PARITY_ROPE_VISION || mode == PARITY_ROPE_INTERLEAVED);
 }

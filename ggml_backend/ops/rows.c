@@ -5,20 +5,16 @@ typedef void one_input(const float *x, float *out, int64_t n);
 typedef void two_inputs(const float *x, const float *y, float *out, int64_t n);
 
 static bool is_all_f32(const tensor *node) {
-    return is_f32(node) && is_f32(node->src[0]) && (!node->src[1] || is_f32(node->src[1])) && has_dense_rows(node);
+    return is_f32(node) && is_f32(node->src[0]) && is_f32_or_absent(node->src[1]) && has_dense_rows(node);
 }
 
 static const float *input(const tensor *node, place at, scratch *s) { return float_row(node->src[0], at, s, SLOT_X); }
 
 static one_input *unary_kernel(const tensor *node) {
-    static one_input *const kernels[GGML_UNARY_OP_COUNT] = {
-        [GGML_UNARY_OP_NEG] = parity_neg_f32,           [GGML_UNARY_OP_TANH] = parity_tanh_f32,
-        [GGML_UNARY_OP_RELU] = parity_relu_f32,         [GGML_UNARY_OP_SIGMOID] = parity_sigmoid_f32,
-        [GGML_UNARY_OP_GELU] = parity_gelu_f32,         [GGML_UNARY_OP_GELU_QUICK] = parity_gelu_quick_f32,
-        [GGML_UNARY_OP_SILU] = parity_silu_f32,         [GGML_UNARY_OP_EXP] = parity_exp_f32,
-        [GGML_UNARY_OP_SOFTPLUS] = parity_softplus_f32, [GGML_UNARY_OP_GELU_ERF] = parity_gelu_erf_f32,
-    };
-    if (node->op == GGML_OP_UNARY) return kernels[node->op_params[0]];
+#define UNARY_KERNEL(NAME, name) [GGML_UNARY_OP_##NAME] = parity_##name##_f32,
+    static one_input *const kernels[GGML_UNARY_OP_COUNT] = {FOR_EACH_UNARY(UNARY_KERNEL)};
+    const unsigned kind = node->op_params[0];
+    if (node->op == GGML_OP_UNARY) return kind < GGML_UNARY_OP_COUNT ? kernels[kind] : NULL;
     return node->op == GGML_OP_SQR ? parity_sqr_f32 : parity_sqrt_f32;
 }
 
@@ -49,12 +45,19 @@ static void binary(const tensor *node, place at, scratch *s) {
 }
 const op binary_op = {.accepts = accepts_binary, .row = binary};
 
+#define GLU_KERNEL(NAME, name) [GGML_GLU_OP_##NAME] = parity_##name##_f32,
+static two_inputs *const PLAIN_GLUS[GGML_GLU_OP_COUNT] = {FOR_EACH_PLAIN_GLU(GLU_KERNEL)};
+
+static bool accepts_glu(const tensor *node) {
+    const unsigned kind = node->op_params[0], is_swapped = node->op_params[1];
+    const bool has_alpha = node->op_params[2], has_limit = node->op_params[3];
+    if (!is_all_f32(node) || kind >= GGML_GLU_OP_COUNT || is_swapped > 1) return false;
+    if (kind == GGML_GLU_OP_SWIGLU_OAI) return true;
+    if (kind == GGML_GLU_OP_SWIGLU_CLAMP) return !has_alpha;
+    return PLAIN_GLUS[kind] && !has_alpha && !has_limit;
+}
+
 static void glu(const tensor *node, place at, scratch *s) {
-    static two_inputs *const kernels[GGML_GLU_OP_COUNT] = {
-        [GGML_GLU_OP_REGLU] = parity_reglu_f32,         [GGML_GLU_OP_GEGLU] = parity_geglu_f32,
-        [GGML_GLU_OP_SWIGLU] = parity_swiglu_f32,       [GGML_GLU_OP_GEGLU_ERF] = parity_geglu_erf_f32,
-        [GGML_GLU_OP_GEGLU_QUICK] = parity_geglu_quick_f32,
-    };
     const int64_t k = node->ne[0];
     const int kind = node->op_params[0], is_swapped = node->op_params[1];
     const float alpha = float_param(node, 2), limit = float_param(node, 3), *gate = input(node, at, s), *up;
@@ -64,10 +67,7 @@ static void glu(const tensor *node, place at, scratch *s) {
     float *out = row_at(node, at);
     if (kind == GGML_GLU_OP_SWIGLU_OAI) parity_swiglu_oai_f32(gate, up, out, k, alpha, limit);
     else if (kind == GGML_GLU_OP_SWIGLU_CLAMP) parity_swiglu_clamp_f32(gate, up, out, k, limit);
-    else kernels[kind](gate, up, out, k);
-}
-static bool accepts_glu(const tensor *node) {
-    return is_all_f32(node) && node->op_params[0] <= GGML_GLU_OP_SWIGLU_CLAMP;
+    else PLAIN_GLUS[kind](gate, up, out, k);
 }
 const op glu_op = {.accepts = accepts_glu, .row = glu};
 
@@ -86,7 +86,10 @@ static void sum_rows(const tensor *node, place at, scratch *s) {
 }
 const op sum_rows_op = {.accepts = is_all_f32, .row = sum_rows};
 
-static bool accepts_sort(const tensor *node) { return is_f32(node->src[0]); }
+static bool accepts_sort(const tensor *node) {
+    const int order = node->op_params[0];
+    return is_f32(node->src[0]) && is_i32(node) && (order == GGML_SORT_ORDER_ASC || order == GGML_SORT_ORDER_DESC);
+}
 static void sort(const tensor *node, place at, scratch *s) {
     const int k = node->src[0]->ne[0];
     if (node->op == GGML_OP_TOP_K) parity_top_k_f32(input(node, at, s), row_at(node, at), 1, k, node->ne[0]);
@@ -95,6 +98,7 @@ static void sort(const tensor *node, place at, scratch *s) {
 const op sort_op = {.accepts = accepts_sort, .row = sort};
 
 static bool accepts_hadamard(const tensor *node) {
+    if (!is_f32(node) || !has_known_precisions(node)) return false;
     return is_float(node->src[1]) && node->ne[0] == node->src[1]->ne[0] && !(node->ne[0] & (node->ne[0] - 1));
 }
 static void hadamard(const tensor *node, place at, scratch *s) {

@@ -4,7 +4,7 @@ import os
 import sys
 import tarfile
 from collections.abc import Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated
 
@@ -17,26 +17,25 @@ from parity.native.compile import build_dir, run_tool
 from parity.reference.install import PACKAGE, PINNED_VERSION
 
 SOURCE_IN_PACKAGE = "*/vendor/llama.cpp"
-HEADERS = ("ggml/include/*.h", "ggml/src/ggml-backend-impl.h")
+SOURCE_SUFFIXES = (".h", ".hpp", ".cpp")
 
 
-def pinned_headers() -> Path:
-    """Laid out as in llama.cpp's source. No installation has the backend interface, so they come from pip."""
-    folder = cache_dir() / f"llama.cpp-{PINNED_VERSION}-headers"
+def pinned_source() -> Path:
+    """The pin's headers and C++ files, from pip and then cached. No installation has the backend interface."""
+    folder = cache_dir() / f"llama.cpp-{PINNED_VERSION}-source"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         if not folder.is_dir():
             with TemporaryDirectory(dir=folder.parent) as staging:
-                _fetch_headers(Path(staging)).rename(folder)
+                _fetch_source(Path(staging)).rename(folder)
     return folder
 
 
-def _fetch_headers(staging: Path) -> Path:
+def _fetch_source(staging: Path) -> Path:
     command = [sys.executable, "-m", "pip", "download", "--no-deps", f"--no-binary={PACKAGE}", f"--dest={staging}"]
     run_tool([*command, f"{PACKAGE}=={PINNED_VERSION}"], "our backend without llama.cpp's headers, which pip fetches")
-    patterns = [f"{SOURCE_IN_PACKAGE}/{header}" for header in HEADERS]
     with tarfile.open(next(staging.glob("*.tar.gz"))) as package:
-        wanted = (it for it in package if any(map(PurePosixPath(it.name).match, patterns)))
+        wanted = (member for member in package if member.name.endswith(SOURCE_SUFFIXES))
         package.extractall(staging, wanted, filter="data")
     return next(staging.glob(SOURCE_IN_PACKAGE))
 
@@ -44,7 +43,7 @@ def _fetch_headers(staging: Path) -> Path:
 def build_backend(source: Path | None = None, folder: Path | None = None, settings: Mapping[str, str] = {}) -> Path:
     """For the source tree of a llama.cpp, or else for the pin. `settings` are for Make."""
     folder = folder or build_dir()
-    variables = {**settings, "LLAMA_SOURCE": (source or pinned_headers()).absolute(), "BUILD": folder}
+    variables = {**settings, "LLAMA_SOURCE": (source or pinned_source()).absolute(), "BUILD": folder}
     command = ["make", "-s", f"-j{os.cpu_count()}", "-C", str(ROOT / "ggml_backend")]
     command += [f"{name}={str(value).replace('$', '$$')}" for name, value in variables.items()]
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,7 @@
 """A ggml device as a subject: its graph ops, run plainly, on threads, on views and in fused sequences."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
@@ -29,11 +29,14 @@ OUT_OF_TREE = "GGML_BACKEND_PATH"
 VULKAN_ADVICE = " ggml hides a Vulkan device that is no GPU unless GGML_VK_VISIBLE_DEVICES names it."
 
 
+def matching_names(name: str, known_names: Iterable[str]) -> list[str]:
+    """The devices that `--backend name` may mean: it is in either case, and `CUDA` is `CUDA0`."""
+    return [known for known in known_names if known.lower() in (name.lower(), f"{name.lower()}0")]
+
+
 def device_named(name: str, devices: Mapping[str, Device]) -> Device:
-    """In either case, and `CUDA` is `CUDA0`."""
-    for known, device in devices.items():
-        if known.lower() in (name.lower(), f"{name.lower()}0"):
-            return device
+    if matches := matching_names(name, devices):
+        return devices[matches[0]]
     advice = VULKAN_ADVICE * name.lower().startswith("vulkan")
     if added := os.environ.get(OUT_OF_TREE):
         advice += f" {OUT_OF_TREE} names {added}; ggml ignores one that was built for another version of its interface."
@@ -56,7 +59,8 @@ class Backend(GgmlLibrary):
 
     @cached_property
     def is_cpu(self) -> bool:
-        return bool(self.worker) and self.api("ggml_backend_dev_type", self._device, returns="i") == 0
+        """Whether this is ggml's own CPU backend. Ours is of the same device type, but has none of its paths."""
+        return self.worker.read_text(self.api("ggml_backend_dev_name", self._device)) == "CPU"
 
     @cached_property
     def libm(self) -> dict[str, str]:

@@ -16,7 +16,7 @@ from parity.errors import ParityError
 from parity.native.elf import read_elf
 from parity.native.targets import HOST_ARCH
 from parity.reference.llama import CPU_LIBRARY, Llama, find_llama
-from parity.subjects.backend import device_named
+from parity.subjects.backend import device_named, matching_names
 from parity.trace.headers import declare
 from parity.trace.options import MAX_LAYER, Options
 
@@ -128,13 +128,20 @@ class Libllama:
         self.lib.llama_backend_init()
 
     def _device(self, name: str, files: Installation) -> Any:
-        registry, base = self._registry, self.base
         beside = sorted(it for it in files.cpu.parent.glob("libggml-*.so") if not CPU_LIBRARY.fullmatch(it.name))
-        for library in (*beside, *map(Path, filter(None, [os.environ.get("GGML_BACKEND_PATH")]))):
+        devices = self._devices_after_loading(beside)
+        # Only where it is needed: our own backend would take the CPU's place in a trace of another device.
+        if (added := os.environ.get("GGML_BACKEND_PATH")) and not matching_names(name, devices):
+            devices = self._devices_after_loading([Path(added)])
+        return device_named(name, devices)
+
+    def _devices_after_loading(self, libraries: Sequence[Path]) -> dict[str, Any]:
+        registry = self._registry
+        for library in libraries:
             if "ggml_backend_init" in read_elf(library).functions:
                 self._backend(library.stem.removeprefix("libggml-").encode(), library)
         handles = map(registry.ggml_backend_dev_get, range(registry.ggml_backend_dev_count()))
-        return device_named(name, {self.text(base.ggml_backend_dev_name(it)): it for it in handles})
+        return {self.text(self.base.ggml_backend_dev_name(handle)): handle for handle in handles}
 
     def _backend(self, name: bytes, library: Path) -> Any:
         registry = self._registry

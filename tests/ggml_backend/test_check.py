@@ -1,9 +1,10 @@
 import parity
 
 
-def test_the_device_is_exact_on_plain_and_on_packed_weights(pinned_llama, with_backend, monkeypatch):
+def test_the_device_is_exact_on_plain_and_on_packed_weights(builds, with_backend, monkeypatch):
     monkeypatch.setenv(*with_backend.popitem())
-    report = parity.check(backend="Parity", llama=pinned_llama / "x86", select="q4_0 and (matmul or get_rows)")
+    prefix = builds["x64"].registry.parents[1]
+    report = parity.check(backend="Parity", llama=prefix, select="q4_0 and (matmul or get_rows)")
     kernels = [f"{op} Q4_0{buffer}" for op in ("matmul", "get_rows") for buffer in ("", "/parity_packed")]
     assert {it.kernel: it.verdict for it in report.results} == dict.fromkeys(kernels, "exact")
     assert all("x64" in it.reference for it in report.results)

@@ -9,18 +9,10 @@ import pytest
 from parity.jobs.bench.llama_client import LlamaClient, Work
 from parity.locate import FIXTURES
 from parity.reference.ggml_backend import build_backend
-from parity.trace.defaults import tool_defaults
-from parity.trace.libllama import locate
 from parity.trace.options import Options
 from parity.trace.record import record_trace
 from tests.cli import run_parity
 from tests.trace.architectures import ARCHITECTURES, PROMPT, every_type
-
-
-@pytest.fixture(scope="module")
-def builds(pinned_llama):
-    names = {"x64": "x64", "oldest": "sandybridge", "best": tool_defaults(pinned_llama)[0]}
-    return {role: locate(pinned_llama, name) for role, name in names.items()}
 
 
 @pytest.fixture(scope="module")
@@ -56,9 +48,9 @@ def test_a_lower_isa_gives_the_same(builds, client, with_backend, isa):
     assert_same_bits(run, client.run(work, builds["x64"], 1, {}))
 
 
-def test_llama_cpp_alone_differs(builds, client):
+def test_llama_cpp_alone_differs(builds, differing, client):
     work = Work(FIXTURES / "model.gguf", 70, 2)
-    assert (client.run(work, builds["oldest"], 1, {}).logits != client.run(work, builds["x64"], 1, {}).logits).any()
+    assert (client.run(work, differing, 1, {}).logits != client.run(work, builds["x64"], 1, {}).logits).any()
 
 
 @pytest.mark.parametrize(
@@ -80,6 +72,14 @@ def test_other_settings(builds, pinned_llama, backend, monkeypatch, tmp_path, na
     got = record_trace(model, pinned_llama, PROMPT, tmp_path / "ours.gguf", ours, against=builds["best"].build)
     for step, wanted_step in zip(got.steps, wanted.steps, strict=True):
         assert_same_bits(step, wanted_step)
+
+
+def test_a_trace_of_llama_cpps_cpu_does_not_use_our_backend(pinned_llama, differing, backend, monkeypatch, tmp_path):
+    model, options = written(ARCHITECTURES["llama"], tmp_path), Options(backend="CPU", names=("result_output",))
+    wanted = record_trace(model, pinned_llama, PROMPT, tmp_path / "alone.gguf", options, against=differing.build)
+    monkeypatch.setenv("GGML_BACKEND_PATH", str(backend))
+    got = record_trace(model, pinned_llama, PROMPT, tmp_path / "beside.gguf", options, against=differing.build)
+    assert_same_bits(got.steps[0], wanted.steps[0])
 
 
 def test_weights_that_are_kept_on_the_cpu(builds, client, with_backend, tmp_path):
@@ -107,9 +107,9 @@ def test_it_is_clean_under_a_sanitizer(builds, backend, tmp_path, sanitizer):
         assert np.isfinite(client.run(work, builds["x64"], 3, {"GGML_BACKEND_PATH": str(library)}).logits).all()
 
 
-def test_the_benchmark(pinned_llama, backend):
-    arguments = ["--prompt-tokens", 70, "--steps", 2, "--rounds", 1]
-    done = run_parity("bench", FIXTURES / "model.gguf", "--llama", pinned_llama, "--against", "sandybridge", *arguments)
+def test_the_benchmark(pinned_llama, differing, backend):
+    arguments = ["--against", differing.build, "--prompt-tokens", 70, "--steps", 2, "--rounds", 1]
+    done = run_parity("bench", FIXTURES / "model.gguf", "--llama", pinned_llama, *arguments)
     assert done.status == 0, done.err
     assert "bit-identical to those of x64 on 1 thread" in done.out
     document = done.json

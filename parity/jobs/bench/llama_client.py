@@ -38,17 +38,14 @@ class LlamaClient:
     def __init__(self, files: Installation, folder: Path, flags: Sequence[str] = ()) -> None:
         """`folder` is an empty one, for the program and its files."""
         self._folder, self._program = folder, folder / "llama_client"
-        libraries = files.llama, files.registry, files.base
         command = [*host_compiler(), "-std=c11", "-O2", "-w", *flags, str(Path(__file__).with_suffix(".c"))]
         command += [f"-I{header.parent}" for header in files.headers]
-        command += [str(library) for library in libraries]
-        command += [word for it in libraries for word in ("-Xlinker", "-rpath", "-Xlinker", str(it.parent))]
-        run_tool([*command, "-o", str(self._program)], f"a client of {files.llama}")
+        run_tool([*command, *link_flags(files), "-o", str(self._program)], f"a client of {files.llama}")
 
     def run(
         self, work: Work, cpu: Installation, threads: int, variables: Mapping[str, str], *, warm_up: bool = False
     ) -> Run:
-        backends, logits = self._only(cpu), self._folder / "logits"
+        backends, logits = folder_with_only(cpu, self._folder), self._folder / "logits"
         counts = threads, work.prompt_tokens, work.steps, 1 + warm_up
         environment = {name: value for name, value in os.environ.items() if name != BACKEND_VARIABLE}
         done = subprocess.run(
@@ -65,10 +62,19 @@ class LlamaClient:
         rows = np.fromfile(logits, np.float32).reshape(work.steps + 1, -1)
         return Run(float(prompt), float(steps), int(kib) * 1024, rows, tuple(LEFT_TO_LLAMA.findall(done.stderr)))
 
-    def _only(self, cpu: Installation) -> Path:
-        """A folder in which ggml finds this CPU variant and no other."""
-        folder = self._folder / f"only-{cpu.build}"
-        if not folder.exists():
-            folder.mkdir()
-            (folder / cpu.cpu.name).symlink_to(cpu.cpu)
-        return folder
+
+def link_flags(files: Installation) -> list[str]:
+    """What links a program to this llama.cpp's libraries, so that it finds them when it runs."""
+    flags = []
+    for library in (files.llama, files.registry, files.base):
+        flags += [str(library), "-Xlinker", "-rpath", "-Xlinker", str(library.parent)]
+    return flags
+
+
+def folder_with_only(cpu: Installation, parent: Path) -> Path:
+    """A folder under `parent` in which ggml finds this CPU variant and no other."""
+    folder = parent / f"only-{cpu.build}"
+    if not folder.exists():
+        folder.mkdir()
+        (folder / cpu.cpu.name).symlink_to(cpu.cpu)
+    return folder
