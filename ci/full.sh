@@ -18,6 +18,8 @@ make llamacpp-parity-full REQUIRE="$runnable"
 .venv/bin/parity check --isa rv64gcv-128,wasm --require rv64gcv-128,wasm --effort quick
 # For the tests of `parity.capture`. With PyTorch's CPU index in PIP_EXTRA_INDEX_URL, pip fetches no CUDA libraries.
 .venv/bin/python -m pip install --quiet --editable '.[transformers]' torch==2.13.0
-make test REQUIRE="$runnable"
+# With this set, the tests of our backend and of whole architectures run. A build that fails ends the script.
+pinned=$(make -s reference ARGS=--quick)
+PARITY_PINNED_LLAMA=$pinned make test REQUIRE="$runnable"
 ci/versions.sh lowest part
 ci/versions.sh newest part

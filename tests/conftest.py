@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from parity.reference.llama import find_llama
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 os.environ["PARITY_EFFORT"] = "quick"  # the tests of generated cases name their own
@@ -48,6 +50,19 @@ def llama_named_by(variable, what):
 @pytest.fixture(scope="session")
 def pinned_llama():
     return llama_named_by("PARITY_PINNED_LLAMA", "the folder that `make reference` prints")
+
+
+@pytest.fixture(scope="session")
+def pinned_build(pinned_llama):
+    """Gives one of the pin's builds by name, or skips: the quick reference has only x64 and this CPU's variant."""
+    builds = find_llama(pinned_llama).builds
+
+    def build_named(name):
+        if name not in builds:
+            pytest.skip(f"needs the whole of `make reference`: {pinned_llama} has no {name}")
+        return builds[name]
+
+    return build_named
 
 
 @pytest.fixture(scope="session")

@@ -49,10 +49,9 @@ def test_a_users_build(conda_llama):
     assert classes(entry) == [{"local/vec_dot", "local/batch", "local/generic"}]
 
 
-def test_live_variants_show_the_miscompile(pinned_llama):
-    atlas = atlas_of(
-        pinned_llama, builds=["haswell", "cascadelake"], selection=Selection("matmul and q5_0 and one-block")
-    )
+def test_live_variants_show_the_miscompile(pinned_llama, pinned_build):
+    builds = [pinned_build(name).name for name in ("haswell", "cascadelake")]
+    atlas = atlas_of(pinned_llama, builds=builds, selection=Selection("matmul and q5_0 and one-block"))
     if atlas.failures or "12.2" not in atlas.fingerprints[0].compiler:
         pytest.skip(f"needs a VNNI variant built by GCC 12.2 that runs here: {atlas.failures}")
     assert [it.references for it in atlas.entries[0].outliers] == [("cascadelake/generic",)]

@@ -52,6 +52,8 @@ jobs:
 
   tests:
     runs-on: ubuntu-24.04
+    # This job builds the pinned llama.cpp, and holds it to dumps that are GCC 12.2's.
+    container: python:3.11-bookworm
     steps:
       - uses: actions/checkout@v6
       - uses: mamba-org/setup-micromamba@v3

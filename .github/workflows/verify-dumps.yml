@@ -15,4 +15,7 @@ jobs:
       - uses: actions/checkout@v6
       - run: ci/install.sh --cxx
       - run: make verify-dumps
-      - run: PARITY_PINNED_LLAMA=$(make -s reference) make test
+      # Some tests need variants of the pin that the quick build in ci.yml lacks.
+      - run: |
+          pinned=$(make -s reference)
+          PARITY_PINNED_LLAMA=$pinned make test

@@ -23,10 +23,10 @@ def patch(library, chosen, code=RETURN):
 
 
 @pytest.fixture(scope="session")
-def haswell(pinned_llama):
+def haswell(pinned_build):
     if not isa_rows()["avx2"].is_native:
         pytest.skip("needs AVX2")
-    return find_llama(pinned_llama).builds["haswell"]
+    return pinned_build("haswell")
 
 
 @pytest.fixture(scope="session")

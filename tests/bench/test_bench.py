@@ -13,7 +13,6 @@ from parity.jobs.bench.peer import LlamaPeer
 from parity.jobs.bench.plan import make_plan
 from parity.jobs.bench.run import run_benchmark
 from parity.native.targets import best_isa, isas
-from parity.reference.llama import find_llama
 from parity.report.bench_views import bench_json
 from parity.selection import Selection
 
@@ -85,9 +84,10 @@ def test_the_command_falls_back_to_scalar_code_and_says_so(tmp_path):
         assert (ours["pack_seconds"] is not None) == (result["threaded"] is not None) == is_packed
 
 
-def test_the_peer_is_the_fastest_of_plain_and_repacked(pinned_llama):
+def test_the_peer_is_the_fastest_of_plain_and_repacked(pinned_llama, pinned_build):
     if not isas()["avx2"].is_native:
         pytest.skip("needs AVX2")
+    pinned_build("haswell")
     for result in results_of("packed and (q4_0 or q8_0_q8_0)", llama=pinned_llama, isas=["avx2"]):
         paths = ["haswell/batch", "haswell/repack"] if result["type"] == "Q4_0" else ["haswell/batch"]
         assert [peer["name"] for peer in result["peers"]] == paths
@@ -124,10 +124,11 @@ def test_bad_options_name_their_fix(attempt, message):
         attempt()
 
 
-def test_a_peer_says_which_vectors_it_was_built_with(pinned_llama):
+@pytest.mark.parametrize(
+    ("name", "vectors"), [("x64", "no AVX or NEON"), ("sandybridge", "avx)"), ("haswell", "avx2)")]
+)
+def test_a_peer_says_which_vectors_it_was_built_with(pinned_build, name, vectors):
     if not isas()["avx2"].is_native:
         pytest.skip("this CPU has no AVX2")
-    builds = find_llama(pinned_llama).builds
-    for name, vectors in (("x64", "no AVX or NEON"), ("sandybridge", "avx)"), ("haswell", "avx2)")):
-        with closing(LlamaPeer(builds[name])) as peer:
-            assert f"{name} (built with {vectors}" in peer.description
+    with closing(LlamaPeer(pinned_build(name))) as peer:
+        assert f"{name} (built with {vectors}" in peer.description

@@ -163,7 +163,8 @@ def test_each_variant_of_the_pin_has_its_class(pinned_llama, variant):
     assert all(f"{CLASSES[variant]}/vec_dot" in result.matches for result in report.results)
 
 
-def test_the_live_pin_serves_its_repacked_path(pinned_llama):
+def test_the_live_pin_serves_its_repacked_path(pinned_llama, pinned_build):
+    pinned_build("haswell")
     report = parity.check(
         llama=pinned_llama, against="haswell/repack", isa="scalar", select="gemm_nt_q4_0_q8_0_ref and real"
     )
