@@ -7,7 +7,7 @@
 
 BUILD ?= ../build
 PREFIX ?= /usr/local
-VERSION := 0.1.0
+VERSION := 0.2.0
 LIBRARY := libparity_kernels.so
 
 # One pass turns the table into assignments of a word each, such as `ISAS+=avx2` and `isa.avx2.flags+=-mf16c`.

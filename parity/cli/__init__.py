@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 from parity.errors import ParityError
 from parity.native.children import Ended, raise_on_endings
 from parity.native.startup import quick_imports
+from parity.reference.pin import PINNED_COMMIT, short_commit
+from parity.version import __version__
 
 if TYPE_CHECKING:
     from typer import Typer
@@ -16,8 +18,14 @@ if TYPE_CHECKING:
 COMMANDS = ("check", "init", "dump", "atlas", "trace", "audit", "replay", "diff", "compare", "bench", "report")
 
 
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"parity {__version__} (llama.cpp {short_commit(PINNED_COMMIT)})")
+        sys.exit(0)
+
+
 def _app(commands: Iterable[str]) -> "Typer":
-    from typer import Typer
+    from typer import Option, Typer
 
     app = Typer(
         help="Are a kernel's output bits llama.cpp's, and if not, why?",
@@ -26,7 +34,12 @@ def _app(commands: Iterable[str]) -> "Typer":
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    app.callback()(lambda: None)  # or a lone command would lose its name
+    version = Option(False, "--version", callback=_print_version, is_eager=True, help="Print the version and the pin.")
+
+    @app.callback()
+    def options(version: bool = version) -> None:
+        pass
+
     for name in commands:
         app.command()(getattr(import_module(f"{__name__}.{name}"), name))
     return app

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import version
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
@@ -15,6 +14,7 @@ from parity.judge.result import Report, Result
 from parity.ops.base import PATHS
 from parity.report import atlas_tables, atlas_views, audit_charts, audit_views, charts, replay_views, wording
 from parity.report.documents import Bench, Document
+from parity.version import __version__
 from parity.words import counted
 
 SHORT_GRID = 30  # kernels; a longer grid folds away its exact rows if there are others
@@ -104,4 +104,4 @@ def _environment() -> Environment:
 
 
 def html_page(sections: Sequence[Section]) -> str:
-    return _environment().get_template("page.html.j2").render(sections=sections, version=version("parity"))
+    return _environment().get_template("page.html.j2").render(sections=sections, version=__version__)

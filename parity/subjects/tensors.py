@@ -49,7 +49,7 @@ class Tensors(Arrays):
         try:
             self._torch = import_module("torch")
         except ImportError as error:
-            raise ParityError('tensors="torch" needs PyTorch: pip install "parity[torch]".') from error
+            raise ParityError('tensors="torch" needs PyTorch: pip install torch.') from error
         try:
             self._torch.zeros(1, device=device).cpu()
         except (RuntimeError, AssertionError) as error:
