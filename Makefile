@@ -59,15 +59,18 @@ fixtures: $(VENV)
 	$(LLAMA_OR_PIN) && $(BIN)/python -m parity.fixtures_maker --llama "$$llama" -o fixtures \
 	    && $(BIN)/python -m tests.trace.experts_fixture "$$llama" fixtures
 
+# The pin's SVE builds abort on one case, so `parity dump` exits 1 after it has written the rest.
+DESPITE_CRASHES = || test $$? = 1
+
 # Keeps the old dump until the end, to show which ops the new one changes.
 dumps: $(VENV)
 	mkdir -p build && cp fixtures/dumps.gguf build/previous-dumps.gguf
-	$(LLAMA_OR_PIN) && $(BIN)/parity dump --llama "$$llama" -o fixtures/dumps.gguf
+	$(LLAMA_OR_PIN) && { $(BIN)/parity dump --llama "$$llama" -o fixtures/dumps.gguf $(DESPITE_CRASHES); }
 	-$(BIN)/parity diff build/previous-dumps.gguf fixtures/dumps.gguf
 
 verify-dumps: $(VENV)
-	mkdir -p build
-	$(LLAMA_OR_PIN) && $(BIN)/parity dump --llama "$$llama" -o build/dumps.gguf
+	mkdir -p build && rm -f build/dumps.gguf
+	$(LLAMA_OR_PIN) && { $(BIN)/parity dump --llama "$$llama" -o build/dumps.gguf $(DESPITE_CRASHES); }
 	$(BIN)/parity diff fixtures/dumps.gguf build/dumps.gguf
 
 atlas: $(VENV)

@@ -1,10 +1,11 @@
 """The Python API: `parity check` as a function, and the same check for a Python callable."""
 
 from collections.abc import Callable, Mapping, Sequence
+from inspect import signature
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack
 
-from parity.errors import ParityError, unsupported
+from parity.errors import ParityError, nearest, unsupported
 from parity.formats import F32, TypeName, by_name
 from parity.jobs.check import Checker
 from parity.jobs.request import Request
@@ -80,6 +81,9 @@ def check_function(
     With tensors="torch" it gets PyTorch tensors on `device`. `floats`, `types`, `axes`, `fixed` and `limits` are as in
     a manifest, and `settings` has those that are built into the function.
     """
+    known = [*CommonOptions.__annotations__, *signature(check_function).parameters]
+    if unknown := [name for name in options if name not in known]:
+        raise ParityError(f"Unknown option {unknown[0]!r}. {nearest(unknown[0], known)}")
     given = {"matmul": matmul, "dequantize": dequantize, "quantize": quantize}
     named = [f"{section} {by_name(name)}" for section, name in given.items() if name is not None]
     named += filter(None, (op, decoder))
@@ -106,4 +110,6 @@ def assert_ok(report: Report) -> None:
     """Raises AssertionError, with each failure spelt out, unless `parity check` would exit 0."""
     __tracebackhide__ = True
     if not report.ok:
-        raise AssertionError("\n".join([conclusion(report), *(line.plain for line in failures(report))]))
+        raise AssertionError(
+            "\n".join([conclusion(report), *report.unproved, *(line.plain for line in failures(report))])
+        )

@@ -4,11 +4,12 @@ import ast
 import re
 from collections.abc import Callable, Iterable
 
-from parity.errors import ParityError
+from parity.errors import ParityError, nearest
 
 WORD = re.compile(r"[^\s()]+")
 OPERATORS = ("and", "or", "not")
 LONGEST_EXPRESSION = 2000
+LONGEST_ADVICE = 300
 
 
 def comma_list(values: Iterable[str] | None) -> list[str]:
@@ -27,6 +28,7 @@ class Selection:
     def __init__(self, expression: str = "") -> None:
         self.expression = expression
         self._tree: ast.expr | None = None
+        self.words = [word.lower() for word in WORD.findall(expression) if word not in OPERATORS]
         if len(expression) > LONGEST_EXPRESSION:
             raise ParityError(f"-k is longer than the limit of {LONGEST_EXPRESSION} characters.")
         if expression.strip():
@@ -41,6 +43,18 @@ class Selection:
     def takes(self, *names: str) -> bool:
         text = " ".join(names).lower()
         return self._tree is None or bool(self._value(self._tree, lambda word: word in text))
+
+    def require_matches(self, names: Iterable[str]) -> None:
+        """Raises ParityError for a word that is in none of `names`. They are read only until every word is found."""
+        unmatched, seen = self.words, set()
+        for name in names if unmatched else ():
+            unmatched = [word for word in unmatched if word not in name.lower()]
+            if not unmatched:
+                return
+            seen.add(name)
+        if unmatched:
+            advice = nearest(unmatched[0], sorted(seen))[:LONGEST_ADVICE]
+            raise ParityError(f"-k: {unmatched[0]!r} matches no name, so correct it or leave it out. {advice}")
 
     def may_take(self, *names: str, further: str | None = None) -> bool:
         """False only if no further name could make it match. `further` holds all such names with an underscore."""

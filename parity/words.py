@@ -24,3 +24,10 @@ def ranges(noun: str, numbers: Array | Sequence[int]) -> str:
     shown = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:MOST_RANGES])
     more = f", ... ({len(numbers)} in all)" if len(runs) > MOST_RANGES else ""
     return f"{noun}{'s' * (len(numbers) > 1)} {shown}{more}"
+
+
+def some_of(names: Iterable[str], most: int = 8) -> str:
+    """The first few distinct names, for a message."""
+    names = list(dict.fromkeys(names))
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

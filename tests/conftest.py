@@ -1,6 +1,7 @@
 import gc
 import os
 import pickle
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,19 @@ def pytest_report_from_serializable(config, data):
     if "pickled" not in data:
         return None
     return config.hook.pytest_report_from_serializable(config=config, data=pickle.loads(data.pop("pickled")) | data)
+
+
+@pytest.fixture
+def cannot_run(monkeypatch):
+    """Makes this process a machine that cannot run a user's build of the given label."""
+    from parity.subjects import library, lineup
+
+    def foreign_build(unrunnable, label, path):
+        if label == unrunnable:
+            return library.Build(label, why_skipped="this CPU lacks it")
+        return library.foreign_build(label, path)
+
+    return lambda label: monkeypatch.setattr(lineup, "foreign_build", partial(foreign_build, label))
 
 
 def llama_named_by(variable, what):

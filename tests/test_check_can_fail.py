@@ -87,33 +87,35 @@ def test_a_build_with_contraction_on(tmp_path):
 
 def test_a_required_build_that_did_not_run():
     run = run_parity("check", *ONE_KERNEL, "--require", "scalar,avx2")
-    assert run.status == 1
+    assert run.status == 2
     assert "required but not run: avx2" in run.out
 
 
-@pytest.mark.parametrize(("require", "status"), [(False, 2), (True, 1)])
-def test_a_skipped_build_is_no_pass(tmp_path, require, status):
+@pytest.mark.parametrize("require", [False, True])
+def test_a_skipped_build_is_no_pass(tmp_path, require):
     for tool in ("cc", "make"):
         (tmp_path / tool).symlink_to("/bin/false")
     foreign = "neon" if HOST_ARCH == "x86_64" else "avx2"
     arguments = ["check", "--isa", foreign, "-k", "dequant_q4_0_ref", *["--require", foreign] * require]
     run = run_parity(*arguments, env={**os.environ, "PATH": str(tmp_path)})
-    assert (run.status, [(it["verdict"], it["ran"]) for it in run.json["results"]]) == (status, [("skipped", None)])
+    assert (run.status, [(it["verdict"], it["ran"]) for it in run.json["results"]]) == (2, [("skipped", None)])
     assert "apt-get install gcc-" in run.out
     assert "qemu-user" in run.out
 
 
-def test_a_skipped_build_shows_when_k_names_a_case(tmp_path):
+def test_a_skipped_build_shows_when_k_names_a_case(tmp_path, cannot_run):
+    cannot_run("foreign")
     (tmp_path / "m.toml").write_text(
-        f'builds = {{ built = "{kernel_library("scalar")}", unbuilt = "none.so" }}\n'
+        f'builds = {{ built = "{kernel_library("scalar")}", foreign = "{kernel_library("scalar")}" }}\n'
         'dequantize.dequant_q4_0 = { type = "Q4_0", args = "x, out, k" }'
     )
     report = parity.check(kernels=tmp_path / "m.toml", select="real")
-    assert [(it.build, it.verdict) for it in report.results] == [("built", "exact"), ("unbuilt", "skipped")]
+    assert [(it.build, it.verdict) for it in report.results] == [("built", "exact"), ("foreign", "skipped")]
+    assert report.ok
 
 
 def test_zero_cases():
-    run = run_parity("check", "--isa", "scalar", "-k", "gemm_nt_q5_0_q8_0_ref and no-such-case")
+    run = run_parity("check", "--isa", "scalar", "-k", "gemm_nt_q5_0_q8_0_ref and ties")
     assert run.status == 2
     assert "Nothing was checked" in run.err
 

@@ -38,10 +38,38 @@ def project(pytester):
 def test_a_users_suite_under_xdist(pytester, project):
     project(second_type="Q4_0")
     run = pytester.runpytest_subprocess("-n", "2")
-    run.assert_outcomes(passed=1, failed=1, skipped=2)
+    run.assert_outcomes(passed=1, failed=1, errors=2)
     run.stdout.fnmatch_lines(
-        ["*wrong  dequant_iq4_nl  scalar*", "*again*parity check*", "parity: scalar (native), unbuilt (skipped)"]
+        ["*not-built.so*", "*wrong  dequant_iq4_nl  scalar*", "*again*", "parity: scalar (native)"]
     )
+
+
+def test_a_library_that_no_worker_has_fails_the_run(pytester, project):
+    project()
+    run = pytester.runpytest_subprocess("--parity-native")
+    run.assert_outcomes(passed=2, skipped=2)
+    assert run.ret == 1
+
+
+@pytest.mark.parametrize("options", ['"mine.toml"', 'kernels="mine.toml", select="blocks or blokcs"'])
+def test_a_marker_that_would_check_something_else_is_an_error(pytester, project, options):
+    project(options)
+    pytester.runpytest_subprocess().assert_outcomes(errors=1)
+
+
+def test_a_run_that_skips_every_build_fails(pytester, project):
+    foreign = "neon" if HOST_ARCH == "x86_64" else "avx2"
+    project(f'isa="{foreign}", select="dequant_q4_0_ref and blocks"')
+    run = pytester.runpytest_subprocess("--parity-native")
+    run.assert_outcomes(skipped=1)
+    assert run.ret == 1
+
+
+def test_a_backend_in_the_marker_is_what_is_checked(pytester, project, conda_llama):
+    project(f'backend="BLAS", llama="{conda_llama}", select="matmul and q8_0"')
+    run = pytester.runpytest_subprocess()
+    run.assert_outcomes(failed=1)
+    run.stdout.fnmatch_lines(["*approximate  matmul Q8_0  BLAS*"])
 
 
 def test_a_misspelt_option_is_one_line(pytester, project):
@@ -61,7 +89,7 @@ def test_native_only_leaves_emulation_to_other_workers(pytester, project):
 
 @pytest.mark.parametrize(("required", "status"), [("scalar", 0), ("scalar,unbuilt", 1)])
 def test_a_remote_worker(pytester, project, required, status):
-    project()
+    project('kernels="mine.toml", select="blocks", isa="scalar"')
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     command = [sys.executable, "-u", "-m", "execnet.script.socketserver", address]
@@ -75,7 +103,7 @@ def test_a_remote_worker(pytester, project, required, status):
             )
         finally:
             server.kill()
-    run.assert_outcomes(passed=4, skipped=4)
+    run.assert_outcomes(passed=4)
     assert run.ret == status
     assert ("no worker ran: unbuilt" in run.stdout.str()) == bool(status)
 

@@ -80,7 +80,7 @@ def test_no_order_means_unchecked_not_exact(model):
 
     report = parity.check_function(kernel, matmul="IQ2_S", x="Q8_K", model=model, select="grid", against="haswell")
     (result,) = report.results
-    assert (report.exit_status, result.verdict, result.values) == (1, "unchecked", 0)
+    assert (report.exit_status, result.verdict, result.values) == (2, "unchecked", 0)
     assert "--llama" in result.detail
 
 

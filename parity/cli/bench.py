@@ -10,6 +10,7 @@ from parity.errors import ParityError
 from parity.jobs.bench.options import SHAPES, TOKENS, Options, parse_shapes, parse_tokens
 from parity.jobs.bench.run import run_benchmark
 from parity.jobs.bench.whole_model import PROMPT_TOKENS, STEPS, bench_model
+from parity.judge.result import exit_status_of
 from parity.report.bench_views import bench_json, render_bench
 from parity.report.model_bench_views import model_bench_json, render_model_bench
 from parity.report.outputs import Outputs
@@ -62,4 +63,4 @@ def bench(
         benchmark = run_benchmark(options, progress)
     show(render_bench(benchmark))
     outputs.write("bench", bench_json(benchmark))
-    raise Exit(int(benchmark.failed))
+    shared.finish(exit_status_of(benchmark.failed, benchmark.unproved), benchmark.unproved)

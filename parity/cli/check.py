@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Option
 
 from parity.cli import shared
 from parity.cli.shared import show
-from parity.errors import ParityError
 from parity.jobs.check import Checker
 from parity.jobs.request import Request
 from parity.report.outputs import Outputs
@@ -72,7 +71,4 @@ def check(
         report = checker.run(progress)
     show(render(report))
     outputs.write_report(report)
-    if report.exit_status == 2:
-        skipped = "the backend declined every op." if report.not_checked else "every build was skipped."
-        raise ParityError("Nothing was checked: " + (skipped if report.results else "no kernel and case match -k."))
-    raise Exit(report.exit_status)
+    shared.finish(report.exit_status, report.unproved)

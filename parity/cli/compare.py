@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
 from parity.cli import shared
 from parity.jobs.compare import compare_builds
@@ -33,4 +33,4 @@ def compare(
         comparison = compare_builds(base, changed, request, build, same_bits, progress)
     shared.show(render_comparison(comparison))
     outputs.write("compare", comparison_json(comparison), markdown=lambda: comparison_markdown(comparison))
-    raise Exit(0 if comparison.ok else 1)
+    shared.finish(comparison.exit_status, comparison.unproved)

@@ -7,12 +7,15 @@ from typer import Argument, Exit, Option
 
 from parity.cli import shared
 from parity.cli.shared import show
+from parity.errors import ParityError
 from parity.jobs.diff import diff_traces
+from parity.judge.result import exit_status_of
 from parity.reference.drift import diff_dumps
 from parity.reference.dump import is_dump, read_dump
 from parity.report.dump_views import drift_json, render_drift
 from parity.report.outputs import Outputs
 from parity.report.trace_views import SHOWN_NODES, diff_json, render_diff
+from parity.selection import Selection
 from parity.trace.user_arrays import holds_arrays
 
 
@@ -22,18 +25,21 @@ def diff(
         Path, Argument(help="Another; or, for a trace, a folder of .npy files, an .npz or a safetensors file.")
     ],
     against: Annotated[str | None, Option(help="For dumps: compare only this build.")] = None,
+    select: Annotated[str, Option("-k", help="For dumps: compare only the ops, cases and references that match.")] = "",
     every: Annotated[bool, Option("--all", help="For traces: list every node that differs.")] = False,
     json_file: shared.JsonFile = None,
 ) -> None:
     """Find the first divergence between two traces, or the ops that changed between two dumps."""
     outputs = Outputs(json_file, spare=[a, b])
     if any(not holds_arrays(path) and is_dump(path) for path in (a, b)):
-        drift = diff_dumps(read_dump(a), read_dump(b), against)
+        drift = diff_dumps(read_dump(a), read_dump(b), against, Selection(select))
         show(render_drift(drift))
-        document = drift_json(drift)
-    else:
-        found = diff_traces(a, b)
-        show(render_diff(found, None if every else SHOWN_NODES))
-        document = diff_json(found)
+        outputs.write("diff", drift_json(drift))
+        shared.finish(exit_status_of(bool(drift.changes), drift.unproved), drift.unproved)
+    if against or select:
+        raise ParityError("--against and -k are for two dumps. Narrow a trace with `parity trace --layers` or --name.")
+    found = diff_traces(a, b)
+    show(render_diff(found, None if every else SHOWN_NODES))
+    document = diff_json(found)
     outputs.write("diff", document)
     raise Exit(int(document["diverged"]))

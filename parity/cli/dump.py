@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from parity.cli import shared
 from parity.cli.shared import show
@@ -40,3 +40,4 @@ def dump(
         recorded = record_to_file(output, found, suite, comma_list(builds), Selection(select), progress, earlier)
     show(render_dump(recorded))
     outputs.write("dump", dump_json(recorded))
+    raise Exit(1 if recorded.crashes else 0)

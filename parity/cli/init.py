@@ -44,3 +44,5 @@ def init(
         sys.stdout.buffer.write(draft_text(draft).encode())
     print(draft_summary(draft), file=sys.stdout if output else sys.stderr)
     outputs.write("init", asdict(draft))
+    if not (draft.kernels or draft.commented):
+        raise ParityError("No export looks like a kernel. Build with -g and give --probe, or write the lines yourself.")

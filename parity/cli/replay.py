@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
 from parity.cli import shared
 from parity.cli.shared import show
-from parity.errors import ParityError
 from parity.jobs.replay.run import replay_trace
 from parity.jobs.request import Request
 from parity.report.outputs import Outputs
@@ -40,6 +39,4 @@ def replay(
         report = replay_trace(trace, request, progress)
     show(render_replay(report))
     outputs.write_report(report)
-    if report.exit_status == 2:
-        raise ParityError("\n".join(report.unproved))
-    raise Exit(report.exit_status)
+    shared.finish(report.exit_status, report.unproved)

@@ -1,15 +1,16 @@
 """Options and output that several commands have."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from io import TextIOWrapper
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 from rich.console import Console, RenderableType
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
+from parity.errors import ParityError
 from parity.reference.installed import installed_llama
 from parity.reference.llama import find_llama
 from parity.report.wording import one_line
@@ -21,7 +22,7 @@ Lib = Annotated[list[str] | None, Option("--lib", help="A library to check: PATH
 Isa = Annotated[list[str] | None, Option("--isa", help="Only these builds, as a comma list.")]
 Llama = Annotated[Path | None, Option("--llama", help="A llama.cpp: an install prefix, build tree or library folder.")]
 Select = Annotated[str, Option("-k", help="Only kernels and cases that match, like 'q8_0 and not long'.")]
-Require = Annotated[list[str] | None, Option("--require", help="Fail unless these builds ran: a comma list, or all.")]
+Require = Annotated[list[str] | None, Option("--require", help="Exit 2 unless these builds ran: a comma list, or all.")]
 Accept = Annotated[list[str] | None, Option("--accept", help="Verdicts that pass besides exact, as a comma list.")]
 Timeout = Annotated[float, Option(min=1, max=86400, help="Seconds after which a small call counts as hung.")]
 JsonFile = Annotated[Path | None, Option("--json", help="Also write the results to this JSON file.")]
@@ -41,6 +42,13 @@ def llama_or_installed(llama: Path | None, require: Callable[[Path], object] = f
         llama = installed_llama(require)
         print(one_line(f"parity: using the llama.cpp in {llama}; --llama names another"), file=sys.stderr)
     return llama
+
+
+def finish(status: int, unproved: Sequence[str]) -> NoReturn:
+    """Ends a command. With status 2, the reasons go to standard error."""
+    if status == 2:
+        raise ParityError("\n".join(unproved))
+    raise Exit(status)
 
 
 def show(renderable: RenderableType) -> None:

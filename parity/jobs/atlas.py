@@ -15,7 +15,7 @@ from parity.ops import all_ops
 from parity.ops.base import Case, Op, Reference
 from parity.ops.suite import Suite
 from parity.progress import Progress, no_progress
-from parity.reference.dump import Dump, Stored, read_dump
+from parity.reference.dump import Dump, Stored, case_of, op_of, read_dump
 from parity.reference.llama import Fingerprint, find_llama
 from parity.reference.oracle import Recorded, embedded_dump
 from parity.reference.record import record
@@ -110,6 +110,7 @@ def _entry(op: Op, recorded: Outputs) -> Entry:
 
 
 def make_atlas(dump: Dump, selection: Selection = EVERYTHING, progress: Progress = no_progress) -> Atlas:
+    selection.require_matches(name for key in dump.outputs for name in (op_of(key), case_of(key)))
     entries, ops = [], [op for op in all_ops() if selection.may_take(str(op), further=Suite().tensor_names)]
     for done, op in enumerate(ops):
         progress(done, len(ops), str(op))

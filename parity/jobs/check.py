@@ -2,11 +2,11 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
-from itertools import count, product
+from itertools import chain, count, product
 from pathlib import Path
 from typing import Self
 
@@ -19,6 +19,7 @@ from parity.generated.plan import GENERATED, Draw, Pools, Signature, plan
 from parity.generated.run import run_generated
 from parity.generated.sizes import DEFAULT_EFFORT, EFFORTS, Effort, effort_named
 from parity.inputs.model import open_model
+from parity.inputs.noise import Noise
 from parity.jobs.backend import Digests, GraphChecker, digest_of, open_backend
 from parity.jobs.coverage import coverage_of
 from parity.jobs.dispatch import Dispatcher
@@ -31,6 +32,7 @@ from parity.native.process import Worker
 from parity.native.targets import Runtime, all_rows
 from parity.ops import all_ops, op_named
 from parity.ops.base import PATHS, Case, Op, Reference, parse_reference
+from parity.ops.fusions import FUSED
 from parity.ops.suite import Suite, tensors_for
 from parity.progress import Progress, no_progress
 from parity.reference.llama import Fingerprint
@@ -54,6 +56,13 @@ BY_HISTORY = ("stateful", "not-repeatable", "write-after-return")
 
 def _path(value: str | Path | None) -> Path | None:
     return Path(value) if value else None
+
+
+def _graph_names(backends: Sequence[Backend]) -> Iterator[str]:
+    """What -k can match of a check of ggml's graphs, beside the ops and their cases."""
+    yield FUSED
+    yield from (f"{op}/{path}" for op in all_ops() for path in op.paths)
+    yield from (subject.kernel.name for op in all_ops() for backend in backends for subject in backend.subjects(op))
 
 
 class Checker:
@@ -105,6 +114,13 @@ class Checker:
         oracle = open_oracle(_path(llama), _path(self.request.dumps), self.suite)
         return self._stack.enter_context(closing(oracle))
 
+    @cached_property
+    def _cpu_backends(self) -> list[Backend]:
+        """Of a ggml's CPU libraries, those that can run here."""
+        builds = self.lineup.builds(self.request.isa)
+        backends = (Backend(build.label, build.path, self.request.timeout) for build in builds if build.path)
+        return [self._stack.enter_context(closing(backend)) for backend in backends]
+
     def library(self, build: Build) -> Library:
         if build.label not in self._libraries:
             library = Library(build, self.lineup.manifest.init, self.request.timeout)
@@ -126,7 +142,10 @@ class Checker:
         library = self.library(build)
         if absent := [symbol for symbol in kernel.symbols if not library.address(symbol)]:
             detail = f"this build does not export {', '.join(absent)}"
-            return replace(cannot_run(kernel, build), cause="symbol-absent", detail=detail)
+            if kernel.call.symbol in absent:
+                return replace(cannot_run(kernel, build), cause="symbol-absent", detail=detail)
+            # The kernel is there, and only a function that its call needs is not.
+            return replace(cannot_run(kernel, build), ran=build.ran, cause="cannot-call", detail=detail)
         return NativeSubject(kernel, library)
 
     def check_subjects(
@@ -238,6 +257,7 @@ class Checker:
 
     def check_callable(self, subject: Subject, progress: Progress) -> Report:
         self._progress, kernel = progress, subject.kernel
+        self._require_selected([kernel.name, subject.build], [kernel.op])
         self.require_usable([kernel], [kernel])
         results = self.check_subjects(kernel.op, [subject], strict=False)
         return self.report(results, [BuildStatus(subject.build, subject.ran)], [kernel])
@@ -249,11 +269,10 @@ class Checker:
         lineup = self.lineup
         require = lineup.known(self.request.require, "--require")
         kernels = self.kernels
-        self.require_usable(kernels, lineup.kernels)
-        self.require_reproducers_writable()
+        self.require_runnable()
         progress(0, 0, "building")
         builds = lineup.builds(self.request.isa)
-        statuses = tuple(map(self._status, builds))
+        statuses = tuple(map(self.status, builds))
         ops, results = list(dict.fromkeys(kernel.op for kernel in kernels)), []
         # One interpreter cannot keep two cores busy. Lines that never ran are gathered in one, so only ours are shared.
         shares = (
@@ -271,14 +290,13 @@ class Checker:
         results.sort(key=lambda result: (places[result.kernel], places[result.build]))
         gaps: list[NotChecked] = []
         if lineup.is_ggml:
-            files = {it.label: it.path for it in builds if it.path}
-            of_graphs, graphs = self._check_graphs([Backend(*it, self.request.timeout) for it in files.items()])
-            for label, file in files.items():
+            of_graphs, graphs = self._check_graphs(self._cpu_backends)
+            for label, file in ((build.label, build.path) for build in builds if build.path):
                 for why, names in unchecked_exports(file).items():
                     graphs.leave_out(label, why, *names)
             results, gaps = results + of_graphs, graphs.not_checked
         report = self.report(results, list(map(self._with_lines, statuses)), lineup.kernels, require)
-        return replace(report, not_checked=tuple(gaps))
+        return replace(report, not_checked=tuple(gaps), commented_out=lineup.commented_out)
 
     def _check_backend(self, name: str) -> Report:
         request = self.request
@@ -289,6 +307,8 @@ class Checker:
         if unknown := set(request.require) - {name, "all"}:
             raise ParityError(f"--require: there is no build {min(unknown)!r}, only {name!r}.")
         backend = open_backend(name, Path(request.llama), request.timeout)
+        self._stack.enter_context(closing(backend))
+        self._require_selected(chain([name], _graph_names([backend])), all_ops())
         results, graphs = self._check_graphs([backend])
         status = BuildStatus(name, backend.build.ran, backend.description)
         ran = {op_named(it.op) for it in results if it.verdict != "skipped"}
@@ -303,7 +323,6 @@ class Checker:
         effort = self.effort.name if self._is_effort_named else "quick"
         graphs, results = GraphChecker(backends, self.request, self.suite, self.oracle, effort), []
         for backend in backends:
-            self._stack.enter_context(closing(backend))
             others = sorted(backend.extra_buffers.keys() - PATHS.keys()) if backend.is_cpu else ()
             graphs.leave_out(backend.build.label, "buffer types that parity does not know", *others)
         for done, op in enumerate(graphs.ops):
@@ -335,6 +354,9 @@ class Checker:
     def _shows(self, skipped: Result, checked: Sequence[Result]) -> bool:
         """A skipped cell has no cases for -k to match, so it also shows wherever another build of its kernel does."""
         names = skipped.kernel, skipped.build, skipped.op
+        if skipped.cause == "cannot-call":  # it decides the exit status, so it must show just where -k asks for it
+            cases = chain([GENERATED], self.suite.case_names([op_named(skipped.op)]))
+            return any(self.selection.takes(*names, case) for case in cases)
         beside_another = any(it.kernel == skipped.kernel for it in checked)
         return self.selection.takes(*names) or (beside_another and self.selection.may_take(*names))
 
@@ -354,15 +376,34 @@ class Checker:
             types = ", ".join(sorted({tensor.format.name for tensor in model.tensors.values()})) or "no tensors"
             raise ParityError(f"No kernel takes a tensor of {model.path}, which has {types}. Leave the model out.")
 
-    def require_reproducers_writable(self) -> None:
+    def _require_selected(self, names: Iterable[str], ops: Iterable[Op]) -> None:
+        """Each word of -k must be in one of `names`, or in the name of one of `ops` or of a case of theirs."""
+        ops = list(dict.fromkeys(ops))
+        # Types differ a little in their fixed cases, and one list of cases should serve a test of every type.
+        sections = {op.name for op in ops}
+        other_types = (op for op in all_ops() if op.name in sections and op not in ops)
+        their_cases = (case.name for op in other_types for case in op.cases(Noise(str(op))))
+        cases = chain([GENERATED], self.suite.case_names(ops), their_cases)
+        self.selection.require_matches(chain(map(str, ops), names, cases))
+
+    def require_runnable(self) -> None:
+        """Refuses a request that cannot be met, before any kernel runs."""
+        lineup = self.lineup
+        labels = lineup.known(self.request.isa, "--isa") or lineup.labels
+        names = [*lineup.choices, *(kernel.name for kernel in lineup.kernels)]
+        if lineup.is_ggml:
+            self._require_selected(chain(names, _graph_names(self._cpu_backends)), all_ops())
+        else:
+            self._require_selected(names, (kernel.op for kernel in lineup.kernels))
+        self.require_usable(self.kernels, lineup.kernels)
         if self.request.reproducers:
-            labels = self.lineup.known(self.request.isa, "--isa") or self.lineup.labels
             check_reproducers(Path(self.request.reproducers), product((kernel.name for kernel in self.kernels), labels))
 
-    def _status(self, build: Build) -> BuildStatus:
+    def status(self, build: Build) -> BuildStatus:
         namer = self.lineup.manifest.name
         name = self.library(build).text_from(namer) if build.path and namer else ""
-        return BuildStatus(build.label, build.ran, name, build.why_skipped, build.packages)
+        lacks = self.lineup.lacks_every_kernel(build.label)
+        return BuildStatus(build.label, build.ran, name, build.why_skipped, build.packages, lacks_every_kernel=lacks)
 
     def _with_lines(self, status: BuildStatus) -> BuildStatus:
         lines = self._libraries[status.label].lines if status.label in self._libraries else None

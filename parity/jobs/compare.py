@@ -8,11 +8,12 @@ from parity.errors import ParityError
 from parity.jobs.backend import Digests
 from parity.jobs.check import CONVICTIONS, Checker
 from parity.jobs.request import Request
-from parity.judge.result import NotChecked, Report, Result
+from parity.judge.result import NotChecked, Report, Result, exit_status_of
 from parity.ops.base import Verdict
 from parity.progress import Progress, no_progress
 from parity.reference.llama import find_llama
 from parity.subjects.ggml_files import exported_functions, is_ggml, unchecked_exports
+from parity.words import some_of
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Change:
     changed: tuple[str, ...]  # the runs that gave other bits, or that only one build took
     runs: int
     result: Result | None  # in the changed build
+    lost: tuple[str, ...] = ()  # the runs that only the base took
 
     @property
     def is_wrong(self) -> bool:
@@ -43,8 +45,28 @@ class Comparison:
     new_exports: tuple[str, ...] = ()  # those that the base lacks, and that nothing called by name
 
     @property
+    def unproved(self) -> list[str]:
+        """What the comparison cannot vouch for, each with the way to leave it out."""
+        reasons = []
+        if lost := [change.kernel for change in self.changes if change.lost or change.after is None]:
+            reasons.append(
+                f"The changed build lacks or declines cases that the base ran, of {some_of(lost)}. "
+                "If that is meant, leave them out with -k."
+            )
+        if self.wrong_in_both:
+            reasons.append(
+                f"Wrong in both builds, and so not compared past the fault: {some_of(self.wrong_in_both)}. "
+                "`parity check` gives the cause. Leave them out with -k."
+            )
+        return reasons
+
+    @property
+    def exit_status(self) -> int:
+        return exit_status_of(any(self.same_bits or change.is_wrong for change in self.changes), self.unproved)
+
+    @property
     def ok(self) -> bool:
-        return not any(self.same_bits or it.is_wrong for it in self.changes)
+        return self.exit_status == 0
 
 
 def _cpu_library(path: Path, build: str | None) -> Path:
@@ -73,7 +95,8 @@ def _change(name: str, results: list[Result | None], before: Digests, after: Dig
     runs = [run for run in before | after if not is_cut_short or (run in before and run in after)]
     changed = tuple(run for run in runs if before.get(run) != after.get(run))
     was, now = (it.verdict if it else None for it in results)
-    return Change(name, was, now, changed, len(runs), results[1]) if changed or was != now else None
+    lost = tuple(run for run in runs if run not in after)
+    return Change(name, was, now, changed, len(runs), results[1], lost) if changed or was != now else None
 
 
 def _new_exports(base: Path, changed: Path) -> tuple[str, ...]:
@@ -92,6 +115,8 @@ def compare_builds(
     """Each is a libggml-cpu or a folder with a llama.cpp. `request` has the other options of both checks."""
     if request.backend and build:
         raise ParityError("--build chooses among CPU libraries, so leave it out with --backend.")
+    if build and not (base.is_dir() or changed.is_dir()):
+        raise ParityError("--build chooses among the libraries of a folder, so leave it out where both are files.")
     requests = [
         replace(request, llama=path) if request.backend else replace(request, lib=[_cpu_library(path, build)])
         for path in (base, changed)

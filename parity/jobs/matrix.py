@@ -1,7 +1,7 @@
 """A check cut into cells that run on their own, in any order and on any machine."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import islice, product
 
@@ -40,7 +40,8 @@ class Cell:
             )
             cases = list(islice(taken, 1)) if self.case else []
             results = checker.check_subjects(op, [subject], checker.lineup.manifest.strict, cases, generates)
-        return checker.report(results, [BuildStatus(build.label, build.ran)], kernels=())
+        status = BuildStatus(build.label, build.ran, lacks_every_kernel=self.matrix.lacks_every_kernel(build.label))
+        return checker.report(results, [status], kernels=())
 
 
 class Matrix:
@@ -49,6 +50,7 @@ class Matrix:
     def __init__(self, request: Request, by_case: bool) -> None:
         self.checker, self.by_case = Checker(request, by_cell=True), by_case
         self.build = cache(lambda label: self.checker.lineup.build(label))
+        self.lacks_every_kernel = cache(lambda label: self.checker.lineup.lacks_every_kernel(label))
         self._cases: dict[Op, dict[str, Case]] = {}
 
     def cases(self, op: Op) -> dict[str, Case]:
@@ -61,6 +63,11 @@ class Matrix:
             self._cases = {op: {case.name: case for case in cases}}
         return self._cases[op]
 
+    @property
+    def has_graphs(self) -> bool:
+        """Whether it checks a ggml, whose graphs are not cut into cells."""
+        return bool(self.checker.request.backend) or self.checker.lineup.is_ggml
+
     @cached_property
     def required(self) -> list[str]:
         return self.checker.lineup.known(self.checker.request.require, "require")
@@ -68,8 +75,7 @@ class Matrix:
     @cached_property
     def cells(self) -> list[Cell]:
         checker = self.checker
-        checker.require_usable(checker.kernels, checker.lineup.kernels)
-        checker.require_reproducers_writable()
+        checker.require_runnable()
         if not (cells := list(self._cells())):
             raise ParityError(f"No kernel and case match select={checker.request.select!r}.")
         return cells
@@ -92,6 +98,8 @@ class Matrix:
                 for kernel, label in product(kernels, labels)
                 if selection.takes(kernel.name, label, str(op), GENERATED)
             )
+            if self.by_case:  # with any reference allowed, each case alone could pass by matching another build
+                chosen += [replace(cell, case=None) for cell in chosen if not self.checker.against(cell.kernel)]
             if not cases:
                 chosen = [Cell(self, kernel, label) for kernel in kernels for label in labels]
             yield from {cell.id: cell for cell in chosen}.values()

@@ -1,6 +1,6 @@
 """What a check found. The terminal, JSON, HTML and pytest messages are views of these."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import get_args
 
@@ -10,9 +10,18 @@ from parity.reference.llama import Fingerprint
 from parity.reference.oracle import Source
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build
+from parity.subjects.manifest import CommentedOut
+from parity.words import some_of
 
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 OTHER_LIBM = "libm-differs"
+
+
+def exit_status_of(has_fault: bool, unproved: Sequence[str]) -> int:
+    """The rule of every command. `unproved` says what was asked about and could not be checked."""
+    if has_fault:
+        return 1
+    return 2 if unproved else 0
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
@@ -87,6 +96,7 @@ class BuildStatus:
     why_skipped: str = ""
     packages: tuple[str, ...] = ()
     never_ran: tuple[SourceLines, ...] | None = None  # none where that cannot be known
+    lacks_every_kernel: bool = False  # its library exports no function of the manifest
 
 
 @dataclass(frozen=True)
@@ -126,6 +136,7 @@ class Report:
     seed: int = 0
     effort: str | None = None
     not_checked: tuple[NotChecked, ...] = field(default=(), kw_only=True)
+    commented_out: tuple[CommentedOut, ...] = field(default=(), kw_only=True)
 
     @property
     def checked(self) -> list[Result]:
@@ -140,10 +151,48 @@ class Report:
         return [label for label in self.require if all(result.build != label for result in self.checked)]
 
     @property
+    def unproved(self) -> list[str]:
+        """What was asked about and could not be checked, each with the way to supply it."""
+        reasons = []
+        why_skipped = {build.label: build.why_skipped for build in self.builds}
+        for label in self.missing_builds:
+            why = why_skipped.get(label) or "--isa or -k left it nothing to check"
+            reasons.append(f"{label} is required, but did not run: {why}.")
+        if empty := [build.label for build in self.builds if build.lacks_every_kernel]:
+            reasons.append(
+                f"The library of {some_of(empty)} exports none of the kernels. "
+                "Correct its path, or name the other builds with --isa."
+            )
+        if unchecked := [result.kernel for result in self.failures if result.verdict == "unchecked"]:
+            reasons.append(
+                f"There was no reference for the bits of {some_of(unchecked)}. "
+                "Give --llama, or --accept unchecked if the float64 bound is enough."
+            )
+        if stopped := [result for result in self.results if self.is_unexcused_skip(result)]:
+            reasons.append(
+                f"Not run: {some_of(f'{result.kernel} in {result.build}' for result in stopped)} "
+                f"({stopped[0].detail}). Leave them out with -k, or give --accept skipped."
+            )
+        if not self.checked:
+            reasons.append(f"Nothing was checked: {self._why_nothing_ran()}.")
+        return reasons
+
+    def is_unexcused_skip(self, result: Result) -> bool:
+        """Whether a kernel was skipped because parity cannot call it, or this CPU cannot and its build is required."""
+        if result.verdict != "skipped" or not result.ran or "skipped" in self.accept:
+            return False
+        return result.cause == "cannot-call" or (result.cause == "cannot-run-here" and result.build in self.require)
+
+    def _why_nothing_ran(self) -> str:
+        if not any(build.ran for build in self.builds):
+            return "every build was skipped"
+        if self.results:
+            return "every kernel was skipped, or declined by the backend"
+        return "no kernel and case match -k"
+
+    @property
     def exit_status(self) -> int:
-        if self.failures or self.missing_builds:
-            return 1
-        return 0 if self.checked else 2
+        return exit_status_of(any(result.verdict != "unchecked" for result in self.failures), self.unproved)
 
     @property
     def ok(self) -> bool:

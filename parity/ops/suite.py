@@ -1,7 +1,7 @@
 """The cases of a run: the fixed list, then the tensors of a model."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -48,6 +48,14 @@ class Suite:
         for tensor in tensors_for(op, self.model):
             for name, rows in self.row_groups(tensor):
                 yield replace(tensor_case(op, name, tensor, rows, tokens=2 if self.all_rows else 9), fixed=False)
+
+    def case_names(self, ops: Sequence[Op]) -> Iterator[str]:
+        """The names of all the cases of these ops. Those of tensors come first, since they cost least to find."""
+        for op in ops:
+            for tensor in tensors_for(op, self.model or fixture("model")):
+                yield from (name for name, _ in self.row_groups(tensor)) if self.model else [tensor.name]
+        for op in ops:
+            yield from (case.name for case in op.cases(Noise(str(op))))
 
     def shapes(self, op: Op) -> list[tuple[int, ...]]:
         """Those of the model's tensors, whole, in the order of the op's `largest`: at one token, and in a batch."""

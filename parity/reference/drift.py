@@ -1,14 +1,19 @@
 """Compares two dumps: which ops changed bits between two versions or builds of llama.cpp."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
 from parity.errors import ParityError, nearest
 from parity.ops import op_named
 from parity.ops.base import Reference
-from parity.reference.dump import Dump, Stored, op_of
+from parity.reference.dump import Dump, Stored, case_of, op_of
 from parity.reference.llama import Fingerprint
+from parity.selection import EVERYTHING, Selection
+from parity.words import counted, some_of
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,30 @@ class Drift:
     outputs_compared: int
     only_in_a: tuple[str, ...]  # builds, ops and paths that could not be compared
     only_in_b: tuple[str, ...]
+    unproved: tuple[str, ...] = ()  # the same as messages, without the builds that a host could not run
+
+
+def _narrowed(dump: Dump, selection: Selection) -> Dump:
+    """With only the outputs that -k selects."""
+    outputs = {
+        key: {
+            reference: stored
+            for reference, stored in row.items()
+            if selection.takes(op_of(key), case_of(key), str(reference))
+        }
+        for key, row in dump.outputs.items()
+    }
+    outputs = {key: row for key, row in outputs.items() if row or selection.takes(op_of(key), case_of(key))}
+    builds = {reference.build for row in outputs.values() for reference in row}
+    fingerprints = {build: fingerprint for build, fingerprint in dump.fingerprints.items() if build in builds}
+    return replace(
+        dump, outputs=outputs, digests={key: dump.digests[key] for key in outputs}, fingerprints=fingerprints
+    )
+
+
+def _names(dump: Dump) -> Iterator[str]:
+    for key, row in dump.outputs.items():
+        yield from (op_of(key), case_of(key), *map(str, row))
 
 
 def _common_cases(a: Dump, b: Dump) -> list[str]:
@@ -66,18 +95,39 @@ def _difference(op: str, left: Stored | None, right: Stored | None) -> str:
     return f"{len(changed):,} of {len(ours):,} {unit} differ; number {changed[0]} is {shown}"
 
 
-def _unmatched(ours: Dump, theirs: Dump, names: dict[str, str]) -> tuple[str, ...]:
-    lone = len(theirs.fingerprints) == 1
-    found = [f"build {name}" for name in ours.fingerprints if name not in names and not lone]
-    their_ops = theirs.references_by_op()
+def _unmatched_builds(ours: Dump, theirs: Dump, names: dict[str, str]) -> list[str]:
+    """A lone build is compared with one of ours by design, so it leaves none out."""
+    return [name for name in ours.fingerprints if name not in names] if len(theirs.fingerprints) > 1 else []
+
+
+def _unmatched_ops(ours: Dump, theirs: Dump, names: dict[str, str]) -> list[str]:
+    """The ops, paths and cases of the paired builds that only `ours` has."""
+    found, their_ops = [], theirs.references_by_op()
     for op, references in ours.references_by_op().items():
         paired = [it for it in references if it.build in names]
         paths = {it.path for it in paired if Reference(names[it.build], it.path) not in their_ops.get(op, ())}
-        found += [f"{op} ({', '.join(sorted(paths))})" if their_ops.get(op) else op] if paths else []
-    return tuple(found)
+        if paths:
+            found.append(f"{op} ({', '.join(sorted(paths))})" if their_ops.get(op) else op)
+    lacking = Counter(
+        op_of(key)
+        for key, row in ours.outputs.items()
+        if key not in theirs.outputs and any(reference.build in names for reference in row)
+    )
+    return found + [f"{op} ({counted(cases, 'case')})" for op, cases in lacking.items() if their_ops.get(op)]
 
 
-def diff_dumps(a: Dump, b: Dump, against: str | None = None) -> Drift:
+def _left_out(ours: Dump, theirs: Dump, names: dict[str, str], against: str | None) -> tuple[list[str], list[str]]:
+    """What only `ours` has, and the message for that part of it which the user asked about."""
+    builds, ops = _unmatched_builds(ours, theirs, names), _unmatched_ops(ours, theirs, names)
+    asked = [f"build {name}" for name in builds if not (against or theirs.was_skipped(name))] + ops
+    message = f"Only {ours.path} has {some_of(asked)}. Record the rest, or choose what to compare with -k or --against."
+    return [f"build {name}" for name in builds] + ops, [message] if asked else []
+
+
+def diff_dumps(a: Dump, b: Dump, against: str | None = None, selection: Selection = EVERYTHING) -> Drift:
+    selection.require_matches(chain(_names(a), _names(b)))
+    if selection.words:
+        a, b = _narrowed(a, selection), _narrowed(b, selection)
     keys = _common_cases(a, b)
     names = dict(_pairs(a, b, keys, against))
     served_a, served_b = a.references_by_op(), b.references_by_op()
@@ -92,7 +142,7 @@ def diff_dumps(a: Dump, b: Dump, against: str | None = None) -> Drift:
                 compared += 1
                 ops.add(op)
                 if left != right:
-                    case = key.split("/", 2)[2]
+                    case = case_of(key)
                     changed.setdefault(op, []).append(
                         (reference, case, f"{reference}, case {case}: {_difference(op, left, right)}")
                     )
@@ -107,11 +157,14 @@ def diff_dumps(a: Dump, b: Dump, against: str | None = None) -> Drift:
         )
         for op, found in changed.items()
     )
+    only_in_a, unproved_a = _left_out(a, b, names, against)
+    only_in_b, unproved_b = _left_out(b, a, {right: left for left, right in names.items()}, against)
     return Drift(
         tuple((a.fingerprints[left], b.fingerprints[right]) for left, right in names.items()),
         changes,
         len(ops),
         compared,
-        _unmatched(a, b, names),
-        _unmatched(b, a, {right: left for left, right in names.items()}),
+        tuple(only_in_a),
+        tuple(only_in_b),
+        (*unproved_a, *unproved_b),
     )

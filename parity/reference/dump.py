@@ -23,6 +23,7 @@ EMBEDDED_DUMP = FIXTURES / "dumps.gguf"
 LARGEST_WHOLE_OUTPUT = 1 << 14
 CHUNK_BYTES, HASH_BYTES = 1 << 16, 16
 CANNOT_RUN = -1
+BUILD_CANNOT_RUN = "{} cannot run on this host"  # how the format begins such an entry of `failures`
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,11 @@ class Dump:
     outputs: dict[str, dict[Reference, Stored]] = field(default_factory=dict)  # by case key; absent: cannot run
     failures: list[str] = field(default_factory=list)  # builds that could not run, and cases that aborted
     path: Path = Path()
+    crashes: int = field(default=0, compare=False)  # the runs that aborted while this process recorded; never stored
+
+    def was_skipped(self, build: str) -> bool:
+        """Whether the host that recorded it had this build, and could not run it."""
+        return any(failure.startswith(BUILD_CANNOT_RUN.format(build)) for failure in self.failures)
 
     def outputs_for(self, case: Case) -> Mapping[Reference, Stored] | None:
         """None if the case was not recorded."""
@@ -77,6 +83,10 @@ class Dump:
 
 def op_of(case_key: str) -> str:
     return case_key.partition("/")[0]
+
+
+def case_of(case_key: str) -> str:
+    return case_key.split("/", 2)[2]
 
 
 def _checksum(contents: str, *tensors: Array) -> str:

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from copy import deepcopy
 from dataclasses import asdict
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from parity.errors import ParityError, nearest
@@ -17,7 +18,7 @@ from parity.ops.base import RECORDED_BUILDS, Case, Op, Reference, build_rank
 from parity.ops.suite import Suite
 from parity.overwrite import Output, check_outputs
 from parity.progress import Progress, no_progress
-from parity.reference.dump import DUMP, Dump, Stored, store, write_dump
+from parity.reference.dump import BUILD_CANNOT_RUN, DUMP, Dump, Stored, store, write_dump
 from parity.reference.llama import Fingerprint, Llama, fingerprint_of
 from parity.selection import EVERYTHING, Selection
 from parity.subjects.ggml import GgmlLibrary, GgmlSubject
@@ -25,7 +26,6 @@ from parity.subjects.ggml_files import base_library_of
 from parity.subjects.library import CrashOnLoad
 from parity.words import listed
 
-CANNOT_RUN = "{} cannot run on this host"
 Family = list[GgmlLibrary]  # builds that run the very same code for an op; the first runs it for all
 
 
@@ -70,7 +70,7 @@ def _admit(dump: Dump, found: Fingerprint) -> None:
             f"{dump.path} has a {found.build} with another {listed(unlike, 'and')}. "
             "Leave that build out with --builds, or record all of it again without --extend."
         )
-    dump.failures = [it for it in dump.failures if not it.startswith(CANNOT_RUN.format(found.build))]
+    dump.failures = [it for it in dump.failures if not it.startswith(BUILD_CANNOT_RUN.format(found.build))]
 
 
 def record(
@@ -86,6 +86,7 @@ def record(
     for name in builds:
         if name not in (*llama.builds, "all"):
             raise ParityError(f"{llama.folder} has no build {name!r}. {nearest(name, llama.builds)}")
+    selection.require_matches(chain(map(str, all_ops()), suite.case_names(all_ops())))
     builds = builds or [name for name in llama.builds if name in RECORDED_BUILDS] or ["all"]
     dump, running, ops, has_output = _starting_point(earlier, suite), [], all_ops(), False
     with ThreadPoolExecutor(os.cpu_count()) as threads, ExitStack() as stack:
@@ -97,7 +98,7 @@ def record(
                 _admit(dump, fingerprint_of(ggml))
                 running.append(ggml)
             except (Unavailable, CrashOnLoad) as why:
-                dump.failures += [] if name in dump.fingerprints else [f"{CANNOT_RUN.format(name)}: {why}"]
+                dump.failures += [] if name in dump.fingerprints else [f"{BUILD_CANNOT_RUN.format(name)}: {why}"]
         for done, op in enumerate(ops):
             progress(done, len(ops), str(op))
             for case in suite.cases(op) if running and selection.may_take(str(op), further=suite.tensor_names) else ():
@@ -107,6 +108,7 @@ def record(
                     for outputs, failures in threads.map(partial(_record_case, case, known), _families(op, running)):
                         dump.outputs[case.key] |= outputs
                         dump.failures += failures
+                        dump.crashes += len(failures)
                     has_output |= bool(dump.outputs[case.key])
     if not has_output:
         raise ParityError("\n".join(["Nothing was recorded.", *(dump.failures or ["No case matches -k."])]))

@@ -11,7 +11,7 @@ SCHEMA = 1
 
 def report_json(report: Report) -> dict[str, Any]:
     fits = {build.label: report.fitting_builds(build.label) for build in report.builds}
-    return {"schema": SCHEMA, "ok": report.ok, **asdict(report), "fits": fits}
+    return {"schema": SCHEMA, "ok": report.ok, **asdict(report), "fits": fits, "unproved": report.unproved}
 
 
 def json_text(document: dict[str, Any]) -> str:

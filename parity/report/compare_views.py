@@ -19,6 +19,8 @@ def _judgement(change: Change) -> str:
         return "no longer runs"
     if change.is_wrong:
         return "NO"
+    if change.lost:
+        return f"no longer takes {counted(len(change.lost), 'run')}"
     return "yes, but by a coarser or another method" if change.after == "approximate" != change.before else "yes"
 
 
@@ -37,7 +39,7 @@ def _failures(comparison: Comparison) -> list[Text]:
 def _notes(comparison: Comparison) -> Iterator[tuple[str, str]]:
     yield from (("base", comparison.base), ("changed", comparison.changed))
     if comparison.wrong_in_both:
-        yield "warning", f"wrong in both builds, with the same bits: {', '.join(comparison.wrong_in_both)}"
+        yield "wrong", f"in both builds, with the same bits: {', '.join(comparison.wrong_in_both)}"
     if comparison.new_exports:
         yield "warning", f"new exports, which ran only if a graph led to them: {', '.join(comparison.new_exports)}"
     yield from wording.not_checked_lines(comparison.not_checked)
@@ -49,7 +51,7 @@ def _totals(comparison: Comparison) -> str:
 
 
 def _outcome(comparison: Comparison) -> str:
-    return "PASS" if comparison.ok else "FAIL"
+    return wording.OUTCOMES[comparison.exit_status]
 
 
 def render_comparison(comparison: Comparison) -> Text:
@@ -70,6 +72,7 @@ def comparison_markdown(comparison: Comparison) -> str:
         [
             f"## parity compare: {_outcome(comparison)}",
             f"{_totals(comparison)}.",
+            markdown.fenced(comparison.unproved),
             markdown.table(HEADINGS, rows) if rows else "",
             *(markdown.fenced([it]) for it in _failures(comparison)[: markdown.SHOWN_FAILURES]),
             markdown.fenced(terminal.labelled(_notes(comparison))),
@@ -78,4 +81,4 @@ def comparison_markdown(comparison: Comparison) -> str:
 
 
 def comparison_json(comparison: Comparison) -> dict[str, Any]:
-    return {"ok": comparison.ok, **asdict(comparison)}
+    return {"ok": comparison.ok, **asdict(comparison), "unproved": comparison.unproved}

@@ -57,9 +57,10 @@ def render_drift(drift: Drift) -> Text:
         )
         lines.append(cell(f"  first    {change.first}"))
     total = f"{drift.ops_compared} ops; {drift.outputs_compared:,} outputs compared"
-    last = (
-        cell(f"DIFFERENT  {len(drift.changes)} of {total}", "bold red")
-        if drift.changes
-        else cell(f"SAME  {total}", "bold green")
-    )
+    if drift.changes:
+        last = cell(f"DIFFERENT  {len(drift.changes)} of {total}", "bold red")
+    elif drift.unproved:
+        last = cell(f"INCOMPLETE  no difference in {total}", "bold red")
+    else:
+        last = cell(f"SAME  {total}", "bold green")
     return Text("\n").join([*lines, last])

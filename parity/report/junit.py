@@ -88,8 +88,10 @@ def _add_run(root: Element, report: Report) -> None:
         why = "; ".join(text for label, text in closing_lines(report) if label in ("wrong", "first"))
         _add(_test(suite, "the trace is right"), "failure", type="wrong-trace", message=why)
     test = _test(suite, "something was checked")
-    if report.exit_status == 2 or not report.checked:
+    if not report.checked:
         _add(test, "failure", type="nothing-checked", message="Nothing was checked.")
+    if report.exit_status == 2 and root.find(".//failure") is None:
+        _add(_test(suite, "everything was checked"), "failure", type="incomplete", message=" ".join(report.unproved))
     _add(suite, "system-out", _text(labelled(closing_lines(report))))
 
 

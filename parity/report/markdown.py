@@ -73,6 +73,7 @@ def _blocks(report: Report) -> Iterator[str]:
     rows, groups = wording.by_kernel(report), wording.failure_groups(report)
     yield f"## parity {wording.command_of(report)}: {wording.OUTCOMES[report.exit_status]}"
     yield code(f"{wording.totals(report)}. {wording.compared_with(report)}".strip())
+    yield fenced(report.unproved)
     yield _builds(report)
     if groups:
         yield "### Not exact"

@@ -11,7 +11,7 @@ from parity.judge.result import VERDICTS, Coverage, NotChecked, Report, Result
 from parity.native.targets import Ran, install_line
 from parity.ops.base import Verdict, size_words
 from parity.reference.llama import short_commit
-from parity.words import counted, listed
+from parity.words import counted, listed, some_of
 
 SOURCES = {
     "dump": "recorded dump",
@@ -19,7 +19,7 @@ SOURCES = {
     "trace": "recorded trace",
     "order": "NumPy order, proved against its dumps",
 }
-OUTCOMES = ("PASS", "FAIL", "NOTHING CHECKED")  # by exit status
+OUTCOMES = ("PASS", "FAIL", "INCOMPLETE")  # by exit status
 SHOWN_FUNCTIONS = 12
 SHOWN_NAMES = 2000  # characters
 SCALAR_NOTE = "* this build has no vector code of its own for the kernel"
@@ -177,6 +177,9 @@ def evidence_lines(report: Report) -> Iterator[tuple[str, str]]:
     if report.effort and (kernels := list(dict.fromkeys(unreached))):
         yield "effort", f"no generated case ran for {counted(len(kernels), 'kernel')}, so real sizes were not checked"
     yield from not_checked_lines(report.not_checked)
+    for line in report.commented_out:
+        why = f": {line.why}" if line.why else ""
+        yield "left out", one_line(f"{line.kernel} is commented out in the manifest, and may have a bug{why}")
     for build in (it for it in report.builds if it.never_ran):
         found = [
             f"{Path(it.file).name}:{','.join(str(a) if a == b else f'{a}-{b}' for a, b in it.lines)} in {it.function}"
@@ -238,6 +241,8 @@ def totals(report: Report) -> str:
     parts += [f"required but not run: {', '.join(report.missing_builds)}"] if report.missing_builds else []
     if isinstance(report, Replay):
         parts.append(f"{report.output_kind} {'exact' if report.logits_exact else 'not exact'}")
+    if report.commented_out:
+        parts.append(f"commented out, so not checked: {some_of(line.kernel for line in report.commented_out)}")
     return "; ".join(parts)
 
 

@@ -317,7 +317,7 @@ class NativeSubject(Subject):
     def run(self, case: Case, layout: Layout = GUARDED, prepare: Callable[[Invocation], None] | None = None) -> Outcome:
         """`prepare` changes the buffers just before the call."""
         if self._has_foreign_struct:
-            return Outcome(None, Fault("cannot-run-here", NO_STRUCTS, "skipped"))
+            return Outcome(None, Fault("cannot-call", NO_STRUCTS, "skipped"))
         try:
             invocation = Invocation(self.library, self.kernel, case, layout).add_workspaces()
             if prepare:

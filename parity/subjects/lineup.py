@@ -15,9 +15,13 @@ from parity.native.targets import all_rows, build_labels, isas, port_entries, po
 from parity.subjects.ggml_files import exported_functions, ggml_manifest, is_ggml
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build, foreign_build, our_build
-from parity.subjects.manifest import OUR_MANIFEST, Manifest, check_label, read_manifest
+from parity.subjects.manifest import OUR_MANIFEST, CommentedOut, Manifest, check_label, read_manifest
 
 VECTOR_LENGTH = re.compile(r"-\d+$")
+
+
+class MissingLibrary(ParityError):
+    pass
 
 
 def label_libraries(libraries: Sequence[str | Path]) -> dict[str, Path]:
@@ -78,9 +82,18 @@ class Lineup:
         if not self.libraries:
             return our_build(label)
         path = self.libraries[label]
-        if not path.exists() and any(other.exists() for other in self.libraries.values()):
-            return Build(label, why_skipped=f"{path} does not exist; build it")
+        if not path.exists():
+            raise MissingLibrary(
+                f"The library of the build {label!r}, {path}, does not exist. "
+                "Correct the path, build it, or name the other builds with --isa."
+            )
         return foreign_build(label, path)
+
+    def lacks_every_kernel(self, label: str) -> bool:
+        """Whether a build's library exports no kernel of the manifest, as when its path names another library."""
+        if not self.libraries:
+            return False
+        return exported_functions(self.libraries[label]).isdisjoint(kernel.call.symbol for kernel in self.kernels)
 
     def builds(self, labels: Sequence[str] = ()) -> list[Build]:
         with ThreadPoolExecutor(os.cpu_count()) as threads:
@@ -106,8 +119,15 @@ class Lineup:
                 raise ParityError(f"{present[0]} needs a manifest, given with --kernels. `parity init` drafts one.")
         elif missing:
             lines = [f"  {name}. {nearest(name, exports)}"[:300] for name in dict.fromkeys(missing)]
+            lines += (f"{path} does not exist." for path in self.libraries.values() if not path.exists())
             raise ParityError("\n".join([f"{self.manifest.path} names functions that no build exports:", *lines]))
         return list(kernels.values())
+
+    @property
+    def commented_out(self) -> tuple[CommentedOut, ...]:
+        """The functions whose line is a comment, unless another line or a glob has them."""
+        active = {kernel.call.symbol for kernel in self.kernels}
+        return tuple(line for line in self.manifest.commented_out if line.symbol not in active)
 
 
 def find_lineup(manifest: Path | None = None, libraries: Sequence[str | Path] = ()) -> Lineup:

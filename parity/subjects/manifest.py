@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from io import BytesIO, TextIOWrapper
 from pathlib import Path
@@ -26,6 +26,7 @@ from parity.subjects.storage import spacings_of
 OUR_MANIFEST = KERNELS / "kernels.toml"
 LARGEST_MANIFEST = 1 << 20
 QUERY_ROLES = ("k", "blocks", "rows", "tokens", "nth")
+COMMENTED_LINE = re.compile(r"^[ \t]*#+(?P<line>[^=#\n]+=[ \t]*\{[^#\n]*)(#(?P<why>.*))?$", re.MULTILINE)
 LARGEST_SETTING = {int: 2**24, float: 3e38}
 
 
@@ -50,6 +51,15 @@ TOP_KEYS = {**SETTINGS, "builds": TABLE, **dict.fromkeys(OPS, TABLE)}
 
 
 @dataclass(frozen=True)
+class CommentedOut:
+    """A kernel's line that is a comment, as `parity init` leaves one that it doubts."""
+
+    kernel: str
+    symbol: str
+    why: str  # the remark beside it
+
+
+@dataclass(frozen=True)
 class Manifest:
     path: Path
     kernels: tuple[Kernel, ...]
@@ -57,6 +67,7 @@ class Manifest:
     init: tuple[Call, ...]
     name: str | None  # a function that returns the build's own name for itself
     strict: bool  # advisory cases count like any other
+    commented_out: tuple[CommentedOut, ...] = ()
 
 
 @contextmanager
@@ -244,7 +255,15 @@ def _builds(table: Mapping[str, Any], folder: Path) -> dict[str, Path]:
     return {label: folder / path for label, path in table.items()}
 
 
-def parse_manifest(document: Mapping[str, Any], path: Path) -> Manifest:
+def _commented_out(text: str) -> Iterator[CommentedOut]:
+    for found in COMMENTED_LINE.finditer(text):
+        with suppress(ValueError, RecursionError):  # any other comment
+            ((name, keys),) = tomllib.loads(found["line"]).items()
+            if "args" in keys:
+                yield CommentedOut(name, str(keys.get("symbol", name)), (found["why"] or "").strip())
+
+
+def parse_manifest(document: Mapping[str, Any], path: Path, commented_out: tuple[CommentedOut, ...] = ()) -> Manifest:
     with _inside(path):
         if section := next(
             (name for name, it in document.items() if isinstance(it, dict) and name not in TOP_KEYS), ""
@@ -261,6 +280,9 @@ def parse_manifest(document: Mapping[str, Any], path: Path) -> Manifest:
                         raise ParityError("listed twice. Give each use its own name, and the function as symbol = ...")
                     _validate({name: line}, {name: TABLE})
                     kernels[name] = parse_kernel(kind, name, line)
+        if not kernels and commented_out:
+            names = ", ".join(line.kernel for line in commented_out)
+            raise ParityError(f"every kernel is commented out: {names}. Enable the lines that describe their function.")
         if not kernels:
             raise ParityError(f"no kernel is listed. Add one under {', '.join(f'[{name}]' for name in OPS)}.")
         return Manifest(
@@ -270,6 +292,7 @@ def parse_manifest(document: Mapping[str, Any], path: Path) -> Manifest:
             init=tuple(parse_call(text, ()) for text in _strings(document, "init")),
             name=document.get("name") or None,
             strict=document.get("strict", False),
+            commented_out=commented_out,
         )
 
 
@@ -286,4 +309,4 @@ def read_manifest(path: Path) -> Manifest:
         found = re.search(r"at line ([0-9]+), column [0-9]+\)$", str(error))
         line = ": " + ascii(text.split("\n")[int(found[1]) - 1][:200]) if found else ""
         raise ParityError(f"{path} is not TOML in UTF-8: {error}{line}. `parity init` drafts a manifest.") from error
-    return parse_manifest(document, path)
+    return parse_manifest(document, path, tuple(_commented_out(text)))

@@ -37,10 +37,10 @@ def test_other_bits_that_are_right_pass_unless_the_same_are_asked_for(pinned_lla
     assert comparison.ok != same_bits
 
 
-def test_a_fault_that_the_base_has_too_is_only_a_warning(packaged, sabotaged):
+def test_a_fault_that_the_base_has_too_is_no_pass(packaged, sabotaged):
     library = sabotaged(packaged, "ggml_compute_forward_soft_max")
     comparison = compare_builds(library, library, Request(select=SELECT))
-    assert (comparison.ok, comparison.changes, comparison.wrong_in_both) == (True, (), ("soft_max F32",))
+    assert (comparison.exit_status, comparison.changes, comparison.wrong_in_both) == (2, (), ("soft_max F32",))
 
 
 def test_a_broken_op_does_not_change_those_that_it_follows(packaged, sabotaged):
@@ -59,4 +59,4 @@ def test_nothing_to_compare_is_an_error(pinned_llama, haswell):
     with pytest.raises(ParityError, match="--build takes one of x64"):
         compare_builds(pinned_llama, pinned_llama, Request())
     with pytest.raises(ParityError, match="Nothing was checked"):
-        compare_builds(pinned_llama, pinned_llama, Request(select="no_such_op"), "haswell")
+        compare_builds(pinned_llama, pinned_llama, Request(select="rope and rms_norm"), "haswell")

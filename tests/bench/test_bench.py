@@ -115,7 +115,7 @@ def test_builds_that_are_not_native_are_never_timed():
         (lambda: Options(shapes=parse_shapes("999999x999999")), "smaller"),
         (lambda: Options(rounds=0), "--rounds"),
         (lambda: Options(against="haswell"), "needs --llama"),
-        (lambda: results_of("no_such_kernel"), "matches -k"),
+        (lambda: results_of("no_such_kernel"), "matches no name"),
         (lambda: results_of("q4_k", shapes=parse_shapes("8x96")), "block length, 256"),
     ],
 )

@@ -47,7 +47,7 @@ def test_a_case_without_a_reference_is_no_pass(tmp_path):
         Q4_0.dequantize, dequantize="Q4_0", dumps=tmp_path / "dump.gguf", select="long or real"
     )
     assert [(it.verdict, it.cause, it.differing) for it in report.results] == [("unchecked", "no-reference", 0)]
-    assert report.exit_status == 1
+    assert report.exit_status == 2
 
 
 @pytest.mark.parametrize("cut", [np.s_[:, :-1], np.s_[:1], np.s_[:0]])

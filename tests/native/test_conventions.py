@@ -67,12 +67,11 @@ def test_the_conventions_of_another_architecture(build_library):
 
 def test_several_builds(tmp_path, library, build_library):
     shutil.copy(library, tmp_path / "plain one.so")
-    builds = f'plain = "plain one.so"\nextra = "{build_library(SOURCE, "-DEXTRA")}"\nunbuilt = "later.so"'
+    builds = f'plain = "plain one.so"\nextra = "{build_library(SOURCE, "-DEXTRA")}"'
     report = check(tmp_path, f"[builds]\n{builds}\n[matmul]\nonly_in_one = {DOT}", select="")
     assert [(it.build, it.verdict, it.cause) for it in report.results] == [
         ("plain", "skipped", "symbol-absent"),
         ("extra", "exact", None),
-        ("unbuilt", "skipped", "cannot-run-here"),
     ]
 
 

@@ -66,9 +66,9 @@ def test_a_model_is_no_dump():
         read_dump(FIXTURES / "model.gguf")
 
 
-def test_diff_of_equal_dumps_passes_and_names_what_it_left_out():
+def test_diff_of_dumps_that_share_little_names_what_it_left_out():
     run = run_parity("diff", FORMAT_1, EMBEDDED_DUMP)
-    assert (run.status, run.json["changes"], run.json["ops_compared"]) == (0, [], 3)
+    assert (run.status, run.json["changes"], run.json["ops_compared"]) == (2, [], 3)
     assert "matmul Q4_K" in run.json["only_in_b"]
 
 

@@ -67,7 +67,7 @@ def test_a_dump_of_a_model_checks_that_model_alone(conda_llama, tmp_path):
 
 
 def test_a_ggml_library_needs_no_manifest(conda_llama):
-    run = run_parity("check", "--lib", conda_llama / "lib" / "libggml-cpu.so", "-k", "q5_0 or q8_k_ or q6_k")
+    run = run_parity("check", "--lib", conda_llama / "lib" / "libggml-cpu.so", "-k", "q5_0 or q6_k")
     assert run.status == 0, run.out
     assert "x64/vec_dot" in run.by_kernel["ggml_vec_dot_q6_K_q8_K"]["matches"]
     assert {"dequantize_row_q5_0", "quantize_row_q5_0"} <= run.by_kernel.keys()

@@ -25,7 +25,7 @@ RUNS = {
     "diff-dumps": (1, "diff dump.gguf {fixtures}/dumps.gguf"),
     "bench": (0, "bench --isa scalar -k gemm_packed_q8_0 --shapes 64x64 --tokens 1 --rounds 1"),
     "dump": (0, "dump --llama {llama} -k scattered -o new.gguf"),
-    "trace": (0, "trace model.gguf --llama {llama} --tokens 5,17,3 --steps 1 -o new.gguf"),
+    "trace": (0, "trace model.gguf --llama {llama} --tokens 5,17,3 --steps 1 -o new-trace.gguf"),
 }
 HOSTS_BUILD = re.compile(r"^ours-.*")
 KINDS = {bool: "boolean", int: "number", float: "number", str: "string", list: "array", dict: "object"}

@@ -27,10 +27,10 @@ def read_page(name):
 @pytest.mark.parametrize("command", [("check", *SMALL), ("replay", "--isa", "scalar")])
 def test_a_missing_required_build_fails_in_every_file(cli, command):
     status, out, _ = cli(*command, "--require", "neon", *EVERY_FILE)
-    assert (status, json.loads(Path("r.json").read_text())["command"]) == (1, command[0])
+    assert (status, json.loads(Path("r.json").read_text())["command"]) == (2, command[0])
     assert [it.get("type") for it in parse("r.xml").iter("failure")] == ["missing-build"]
     for text in (out, text_of(parse_markdown(Path("r.md").read_text())), text_of(read_page("r.html"))):
-        assert "FAIL" in text
+        assert "INCOMPLETE" in text
         assert "required but not run: neon" in text
 
 

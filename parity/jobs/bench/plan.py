@@ -28,17 +28,26 @@ class Plan:
     not_measured: dict[str, str]  # a build, and why
 
 
+def _names(kernel: Kernel) -> str:
+    return f"{kernel.name} {kernel.op}".lower()
+
+
 def _timed(lineup: Lineup, build: Build, options: Options) -> Timed:
     assert build.path
     exports = exported_functions(build.path)
     exported = [it for it in lineup.kernels if it.op.rate_unit and exports.issuperset(it.symbols)]
     selected = [it for it in exported if options.selection.takes(it.name, str(it.op))]
-    # Scalar twins take minutes, so they are timed only when nothing else is asked for.
-    return Timed(build, [it for it in selected if "all" not in it.scalar_in] or selected, exported)
+    # Scalar twins take minutes, so they are timed only for a word of -k that chose no other kernel.
+    vector = [kernel for kernel in selected if "all" not in kernel.scalar_in]
+    words = [word for word in options.selection.words if not any(word in _names(kernel) for kernel in vector)]
+    chosen = [kernel for kernel in selected if kernel in vector or any(word in _names(kernel) for word in words)]
+    return Timed(build, chosen or selected, exported)
 
 
 def make_plan(options: Options) -> Plan:
     lineup = find_lineup(options.manifest, options.libraries)
+    timeable = (kernel for kernel in lineup.kernels if kernel.op.rate_unit)
+    options.selection.require_matches(name for kernel in timeable for name in (kernel.name, str(kernel.op)))
     ours = not lineup.libraries
     wanted = lineup.known(options.isas, "--isa") or ([best_isa().name] if ours else lineup.labels)
     plan = Plan(lineup.manifest, [], {})

@@ -62,3 +62,11 @@ class Benchmark:
     @property
     def failed(self) -> bool:
         return any(it.verdict in FAILURES for build in self.builds for it in build.measurements)
+
+    @property
+    def unproved(self) -> list[str]:
+        """The kernels that were chosen, and timed on no shape."""
+        measurements = [measurement for build in self.builds for measurement in build.measurements]
+        ran = {measurement.kernel for measurement in measurements if measurement.verdict != "skipped"}
+        untimed = {found.kernel: found.detail for found in measurements if found.kernel not in ran}
+        return [f"{kernel} was not timed: {why}. Leave it out with -k." for kernel, why in untimed.items()]

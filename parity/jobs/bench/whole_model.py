@@ -10,11 +10,11 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from parity.arrays import Floats
-from parity.errors import ParityError
+from parity.errors import ParityError, nearest
 from parity.inputs.model import open_model
 from parity.jobs.bench.llama_client import BACKEND_VARIABLE, LlamaClient, Run, Work
 from parity.jobs.bench.options import Options
-from parity.native.targets import best_isa
+from parity.native.targets import best_isa, isas
 from parity.progress import Progress, no_progress
 from parity.reference.ggml_backend import build_backend
 from parity.reference.llama import find_llama
@@ -103,6 +103,9 @@ def bench_model(
             raise ParityError(f"--{name} must be from 1 to {most}, not {value}.")
     if len(options.isas) > 1:
         raise ParityError("A model is timed on one build of our kernels. Give --isa one name.")
+    for name in options.isas:
+        if name not in isas():
+            raise ParityError(f"--isa: there is no build {name!r}. {nearest(name, isas())}")
     if not options.llama:
         raise ParityError("A model runs in llama.cpp, so give --llama DIR. `make reference` builds the pinned one.")
     work = Work(open_model(model).path.absolute(), prompt_tokens, steps)

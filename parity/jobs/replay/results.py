@@ -122,10 +122,8 @@ class Replay(Report):
     @property
     def unproved(self) -> list[str]:
         """What was asked about and could not be checked, each with the way to supply it."""
-        if not self.chains:
-            return ["Nothing was checked: every build was skipped."]
-        reasons = []
-        if not any(result.build == chain.build for result in self.checked for chain in self.chains):
+        reasons = super().unproved
+        if self.checked and not any(result.build == chain.build for result in self.checked for chain in self.chains):
             reasons.append("Nothing was checked: no node of the trace needs one of these kernels.")
         for chain in self.chains:
             reasons += self._unproved_in(chain)
@@ -158,4 +156,4 @@ class Replay(Report):
         )
         if self.wrong_in_trace or self.nonfinite or not is_explained:
             return 1
-        return super().exit_status or (2 if self.unproved else 0)
+        return super().exit_status

@@ -97,6 +97,7 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
     accept, selection = accepted_verdicts(request.accept), Selection(request.select)
     lineup = find_lineup(Path(request.kernels) if request.kernels else None, request.lib)
     require = lineup.known(request.require, "--require")
+    selection.require_matches(name for kernel in lineup.kernels for name in (kernel.name, str(kernel.op)))
     kernels = [kernel for kernel in lineup.kernels if selection.takes(kernel.name, str(kernel.op))]
     trace, model = open_traced(path, request.model)
     progress(0, 0, "building")
@@ -145,6 +146,7 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
         builds=tuple(statuses),
         require=tuple(require),
         accept=accept,
+        commented_out=lineup.commented_out,
         trace=str(trace.path),
         model=str(model.path),
         traced=trace.fingerprint,

@@ -128,6 +128,7 @@ FIXES: dict[str, str | None] = {
     "libm-differs": None,
     "symbol-absent": None,
     "cannot-run-here": None,
+    "cannot-call": None,
     "cannot-take-node": None,
 }
 
