@@ -35,7 +35,9 @@ def first_nonfinite(trace: Trace) -> NonFinite | None:
                 values = node.values()
             if np.isfinite(values).all():
                 continue
-            if detail := describe_nonfinite(values, may_mask=node.op in MASKING_OPS or _reads_mask(node, masked)):
+            # MiniMax-M3 starts a mask by casting a tensor that is all -1e30 to F16.
+            makes_mask = node.op in MASKING_OPS or (node.op == "CPY" and bool(np.isneginf(values).all()))
+            if detail := describe_nonfinite(values, may_mask=makes_mask or _reads_mask(node, masked)):
                 return NonFinite(index, node, detail)
             masked.add(node.output.storage)
         if detail := describe_nonfinite(step.output, may_mask=True):

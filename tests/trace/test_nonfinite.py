@@ -38,3 +38,13 @@ def test_the_first_node_is_named(fixture_trace, label, value):
 @pytest.mark.parametrize(("value", "is_found"), [(-np.inf, False), (np.inf, True), (np.nan, True)])
 def test_a_node_may_pass_on_only_a_masks_minus_infinity(fixture_trace, value, is_found):
     assert bool(first_nonfinite(with_value(fixture_trace, 0, "kq_soft_max-0", value))) == is_found
+
+
+@pytest.mark.parametrize(("count", "is_found"), [(1, True), (None, False)])
+def test_a_cast_that_gives_only_minus_infinity_starts_a_mask(fixture_trace, count, is_found):
+    step = fixture_trace.steps[0]
+    node = next(node for node in step.nodes if node.label == "ffn_up-1")
+    data = node.data.copy()
+    data.view(np.float32).flat[:count] = -np.inf
+    trace = replace(fixture_trace, steps=(replace(step, nodes=(replace(node, op="CPY", data=data),)),))
+    assert bool(first_nonfinite(trace)) == is_found
