@@ -193,6 +193,12 @@ def test_a_kernel_that_ran_on_no_node_is_no_pass(tmp_path, line, idle):
 
 
 @needs_the_traces_libm
+@pytest.mark.parametrize(("select", "status"), [("add_f32 or ssm_scan", 2), ("gemm", 0), ("not ssm_scan", 0)])
+def test_each_word_of_k_must_name_one_of_our_kernels_that_ran(select, status):
+    assert replay(select=select).exit_status == status
+
+
+@needs_the_traces_libm
 def test_a_kernel_that_one_build_lacks_is_no_pass(tmp_path):
     text = 'add.accumulate = { args = "x, y, k" }\nmul.marked_mul = { args = "out, x, y, k" }'
     (tmp_path / "other").mkdir()

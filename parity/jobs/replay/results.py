@@ -7,6 +7,7 @@ from parity.jobs.audit.results import Judged
 from parity.judge.result import Report
 from parity.ops.base import Verdict
 from parity.trace.graph import Fingerprint, OutputKind
+from parity.words import some_of
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ class Replay(Report):
     wrong_in_trace: tuple[Judged, ...] = ()  # nodes whose recorded output is outside its op's bound
     nonfinite: NonFiniteNode | None = None
     output_kind: OutputKind = "logits"  # of the last step. What is said of logits then holds for embeddings
-    idle_kernels: tuple[str, ...] = ()  # a user's kernels that some build ran on no node: unused, or unable to take any
+    idle_kernels: tuple[str, ...] = ()  # those that were asked about, and that some build ran on no node
     filtered: bool = False  # the user narrowed the trace, so the logits were not asked about
 
     @property
@@ -129,7 +130,7 @@ class Replay(Report):
             reasons += self._unproved_in(chain)
         if self.idle_kernels and "skipped" not in self.accept:
             reasons.append(
-                f"Some kernels ran on no node: {', '.join(self.idle_kernels)}. "
+                f"Some kernels ran on no node: {some_of(self.idle_kernels)}. "
                 "Trace a model that needs them, leave them out with -k, or give --accept skipped."
             )
         return list(dict.fromkeys(reasons))

@@ -92,6 +92,16 @@ def _idle_kernels(kernels: Sequence[Kernel], results: Sequence[Result], chains: 
     return tuple(kernel.name for kernel in kernels if any((kernel.name, chain.build) not in ran for chain in chains))
 
 
+def _idle_by_word(kernels: Sequence[Kernel], idle: Sequence[str], words: Sequence[str]) -> tuple[str, ...]:
+    """The kernels of each word of -k that matches only idle ones."""
+    names = []
+    for word in words:
+        matching = [kernel.name for kernel in kernels if Selection(word).takes(kernel.name, str(kernel.op))]
+        if all(name in idle for name in matching):
+            names += matching
+    return tuple(dict.fromkeys(names))
+
+
 def replay_trace(path: Path | None, request: Request, progress: Progress = no_progress) -> Replay:
     """Of the request it takes model, kernels, lib, isa, select, require, accept and timeout."""
     accept, selection = accepted_verdicts(request.accept), Selection(request.select)
@@ -138,9 +148,11 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
     statuses = [BuildStatus(it.label, it.ran, "", it.why_skipped, it.packages) for it in builds]
     if any(result.build == NUMPY for result in results):
         statuses.append(BuildStatus(NUMPY, "native", "NumPy orders of x64, not kernels"))
-    # Our own manifest has a kernel for every op and type, and nobody expects one model to need them all.
-    users_kernels = kernels if lineup.manifest.path != OUR_MANIFEST else []
     used = {result.kernel for result in results if result.build not in our_builds}
+    unused = tuple(kernel.name for kernel in kernels if kernel.name not in used)
+    idle = _idle_kernels(kernels, results, chains)
+    if lineup.manifest.path == OUR_MANIFEST:  # it has kernels for every op and type, and no model needs them all
+        idle, unused = _idle_by_word(kernels, idle, selection.words), ()
     return Replay(
         results=results,
         builds=tuple(statuses),
@@ -152,13 +164,13 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
         traced=trace.fingerprint,
         steps=len(trace.steps),
         chains=chains,
-        unused=tuple(kernel.name for kernel in users_kernels if kernel.name not in used),
+        unused=unused,
         logits_exact=bool(chains) and all(chain.logits_exact for chain in chains),
         nodes_total=nodes,
         nodes_checked=min((chain.node_counts.checked for chain in chains), default=0),
         wrong_in_trace=wrong_in_trace,
         nonfinite=_nonfinite(trace),
         output_kind=trace.steps[-1].output_kind,
-        idle_kernels=_idle_kernels(users_kernels, results, chains),
+        idle_kernels=idle,
         filtered=trace.filtered,
     )
