@@ -30,6 +30,7 @@ from tests.cli import run_parity
 from tests.libm import host_has_libm
 from tests.trace.architectures import FFN_WIDTH, add_attention, add_ffn, language_model, set_heads
 from tests.trace.float_ops import NEOX, check_sources
+from tests.trace.tiny_models import QWEN_TRACE
 
 TOKENS = [5, 17, 3, 88, 41, 9, 60, 2, 33]
 
@@ -181,7 +182,7 @@ def test_an_unloadable_model_gives_llama_cpps_reason(conda_llama, tmp_path):
 
 
 def test_a_full_disk_keeps_the_earlier_trace(conda_llama, qwen, tmp_path):
-    (tmp_path / "t").write_text("earlier")
+    (tmp_path / "t").write_bytes(QWEN_TRACE.read_bytes())
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def fill_disk(done, total):
@@ -192,7 +193,7 @@ def test_a_full_disk_keeps_the_earlier_trace(conda_llama, qwen, tmp_path):
             record_trace(qwen, conda_llama, TOKENS, tmp_path / "t", progress=fill_disk)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert (tmp_path / "t").read_text() == "earlier"
+    assert (tmp_path / "t").read_bytes() == QWEN_TRACE.read_bytes()
 
 
 def test_the_model_is_never_overwritten(conda_llama, qwen):
