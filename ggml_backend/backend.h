@@ -151,6 +151,7 @@ void put_float_row(const tensor *t, place at, const float *row, scratch *s);
 
 /* llama.cpp is offered the first type, and the tensors that it allocates there end up in a buffer of the second. */
 extern struct ggml_backend_buffer_type offered_buffer_type, packed_buffer_type;
+bool belongs_in_our_buffer(const tensor *weight);
 bool is_packed(const tensor *t);
 bool lies_in_packed(const tensor *t); /* it is packed, or a view of what is */
 void *packed_matrix(const tensor *t, int64_t i2, int64_t i3);

@@ -44,14 +44,14 @@ static ggml_backend_buffer_type_t *get_extra_buffer_types(ggml_backend_dev_t dev
 
 /* The model loader puts a weight in an empty buffer of each type in turn, and keeps the first that the op accepts. The
  * empty buffers of the fit pass, which hold weights already placed, are marked as such. */
-static bool is_on_trial_for_packing(const tensor *weight) {
+static bool is_on_trial(const tensor *weight) {
     const ggml_backend_buffer_t buffer = weight ? weight->buffer : NULL;
     return buffer && buffer->buft == &offered_buffer_type && buffer->usage != GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
 }
 
 static bool supports_op(ggml_backend_dev_t device, const tensor *node) {
     for (int i = 0; i < GGML_MAX_SRC; i++)
-        if (is_on_trial_for_packing(node->src[i])) return is_packed(node->src[i]) && can_compute(node);
+        if (is_on_trial(node->src[i])) return belongs_in_our_buffer(node->src[i]) && can_compute(node);
     if (is_view(node) || can_compute(node)) return true;
     if (!is_stand_in(device) || lies_in_packed(node)) return false;
     ggml_backend_dev_t cpu = host_cpu();

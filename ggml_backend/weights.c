@@ -13,6 +13,10 @@ static bool is_packable(const tensor *t) {
     return (unsigned)t->type < GGML_TYPE_COUNT && TYPES[t->type].pack && t->op == GGML_OP_NONE && !t->view_src;
 }
 
+/* A small weight is copied too. Read in the mapped file, it would bring back up to a huge page of its packed
+ * neighbours. */
+bool belongs_in_our_buffer(const tensor *weight) { return is_packable(weight) || ggml.nbytes(weight) < HUGE_PAGE; }
+
 bool is_packed(const tensor *t) {
     return t->buffer && (t->buffer->buft == &packed_buffer_type || t->buffer->buft == &offered_buffer_type) &&
            is_packable(t);
@@ -95,7 +99,7 @@ static bool is_mapped_file(const void *data, size_t size) {
  * packed. They remain in the page cache, and come back if they are read again. */
 static void set_tensor(ggml_backend_buffer_t buffer, tensor *t, const void *data, size_t offset, size_t size) {
     const size_t page = sysconf(_SC_PAGESIZE);
-    const bool can_release = size >= page && is_mapped_file(data, size);
+    const bool can_release = is_mapped_file(data, size);
     for (size_t done = 0, bytes; done < size; done += bytes) {
         char *piece = (char *)data + done;
         bytes = least(size - done, BYTES_BETWEEN_RELEASES);
