@@ -1,6 +1,7 @@
 """Status 0 means that everything that was asked about was checked and is right. 1 is a fault, and 2 the rest."""
 
 import subprocess
+import sys
 from dataclasses import replace
 from xml.etree.ElementTree import fromstring
 
@@ -8,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 import parity
-from parity.cli import app
+from parity.cli import app, main
 from parity.formats import Q8_0
 from parity.jobs import compare
 from parity.jobs.matrix import Matrix
@@ -144,6 +145,15 @@ def test_other_comments_and_lines_that_were_enabled_are_not_named(manifest):
     comments = '# vec_add = { args = "?" }\n# see = { this\n# limits = { k = 3 }\n#vec_mul = { args = "?" } # odd\n'
     report = parity.check(kernels=manifest(ADD + comments), select="length-37")
     assert [(line.kernel, line.why) for line in report.commented_out] == [("vec_mul", "odd")]
+
+
+def test_an_error_in_parity_is_no_fault_of_the_kernels(monkeypatch):
+    monkeypatch.delenv("PARITY_RAISE")
+    monkeypatch.setattr("parity.jobs.check.Checker.run", lambda *_: 1 / 0)
+    monkeypatch.setattr(sys, "argv", ["parity", "check"])
+    with pytest.raises(SystemExit) as ended:
+        main()
+    assert ended.value.code == 2
 
 
 def test_a_draft_without_a_line(folder):

@@ -1,6 +1,8 @@
 """The command line. It holds no logic."""
 
+import os
 import sys
+import traceback
 from collections.abc import Iterable
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -73,4 +75,13 @@ def _run() -> None:
         sys.exit(2)
     except MemoryError as error:
         print(f"parity: out of memory. {error}".strip(), file=sys.stderr)
+        sys.exit(2)
+    except Exception:
+        from parity.diagnose.explain import RAISE_OUR_FAULTS
+
+        if os.environ.get(RAISE_OUR_FAULTS):
+            raise
+        # Python would exit 1, which a script takes for a fault in what was checked.
+        traceback.print_exc()
+        print("parity: this is an error in parity itself, so there is no verdict. Please report it.", file=sys.stderr)
         sys.exit(2)
