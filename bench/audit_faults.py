@@ -3,7 +3,7 @@
     python bench/audit_faults.py MODEL TRACE FOLDER
 
 Each engine runs in float32, in bfloat16 and with Q8_0 activations, and is audited with every tensor saved and with only
-each layer's output. The arrays go into FOLDER, and those that are already there are used again. The exit status is 1
+each layer's output and the logits. The arrays go into FOLDER, and those that are already there are used again. The exit status is 1
 for a false alarm, or for a fault that is neither placed in its layer and op nor declared as unseen.
 """
 
@@ -19,7 +19,7 @@ import parity
 from parity.jobs.audit.run import audit_run
 
 ARITHMETICS = ("float32", "bfloat16", "q8")
-SAVED = {"all": "*", "l_out": "l_out-*"}
+SAVED = {"all": "*", "l_out": ["l_out-*", "logits"]}
 ATTENTION = ("SOFT_MAX", "FLASH_ATTN_EXT")
 # With the ops that may be named. Eps is in layer 0, since later inputs are so large that it no longer matters.
 FAULTS = {
@@ -36,8 +36,6 @@ LAYERS = {fault: 3 * index for index, fault in enumerate(FAULTS)}
 
 @cache
 def loaded(path: Path, dtype: str):
-    from transformers import AutoModelForCausalLM
-
     if dtype != "float32":
         import copy
 
@@ -47,9 +45,7 @@ def loaded(path: Path, dtype: str):
         for weight in model.parameters():  # and not the buffers: rope's frequencies stay float32
             weight.data = weight.data.to(getattr(torch, dtype))
         return model
-    return AutoModelForCausalLM.from_pretrained(
-        path.parent, gguf_file=path.name, dtype=dtype, attn_implementation="eager"
-    )
+    return parity.load_transformers(path, dtype=dtype, attn_implementation="eager")
 
 
 def in_q8(_module, inputs):
@@ -97,7 +93,7 @@ def plant(model, undo: ExitStack) -> None:
     undo.enter_context(patch.object(attention, "scaling", attention.scaling * 1.05))
 
 
-def save(given, arithmetic: str, is_faulty: bool, names: str, output: Path) -> None:
+def save(given, arithmetic: str, is_faulty: bool, names: str | list[str], output: Path) -> None:
     model = loaded(given.model, "float32" if arithmetic == "q8" else arithmetic)
     with ExitStack() as undo:
         if is_faulty:
@@ -139,7 +135,11 @@ def main() -> int:
         audit = audit_run(given.trace, arrays, given.model)
         outcomes = {fault: outcome(audit, fault) for fault in FAULTS} if kind == "faulty" else {}
         alarms = [it.label for it in audit.having("wrong") if not outcomes or it.layer not in LAYERS.values()]
-        failed |= bool(alarms) or any(it.isupper() for it in outcomes.values())
+        failed |= (
+            bool(alarms)
+            or (kind == "correct" and audit.exit_status != 0)
+            or any(it.isupper() for it in outcomes.values())
+        )
         told = "".join(f"  {fault} {it}" for fault, it in outcomes.items())
         print(f"{arrays.stem:<24}{time.process_time() - before:>5.1f} s  false alarms: {alarms}{told}", flush=True)
     return int(failed)

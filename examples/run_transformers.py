@@ -3,8 +3,6 @@
 import argparse
 from pathlib import Path
 
-from transformers import AutoModelForCausalLM
-
 import parity
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -12,11 +10,11 @@ parser.add_argument("model", type=Path)
 parser.add_argument("trace")
 parser.add_argument("output", help="a .safetensors file")
 parser.add_argument("--dtype", default="float32", choices=["float32", "float16", "bfloat16"])
-parser.add_argument("--names", nargs="+", default="*", help="save only these nodes, as in 'l_out-*'")
+parser.add_argument("--names", nargs="+", default="*", help="save only these nodes, as in 'l_out-*' logits")
 parser.add_argument("--bug", type=int, metavar="LAYER", help="make this layer's attention scale 5%% too large")
 options = parser.parse_args()
 
-model = AutoModelForCausalLM.from_pretrained(options.model.parent, gguf_file=options.model.name, dtype=options.dtype)
+model = parity.load_transformers(options.model, dtype=options.dtype)
 if options.bug is not None:
     model.model.layers[options.bug].self_attn.scaling *= 1.05
 

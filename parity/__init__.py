@@ -8,6 +8,7 @@ from parity.errors import ParityError
 if TYPE_CHECKING:
     from parity.api import assert_ok, check, check_function
     from parity.capturing import get_include
+    from parity.capturing.gguf_loading import load_transformers
     from parity.capturing.hooks import capture
     from parity.jobs.matrix import Cell
     from parity.judge.result import Report, Result
@@ -24,6 +25,7 @@ __all__ = [
     "check_function",
     "get_include",
     "load_kernels",
+    "load_transformers",
 ]
 
 # Imported on first use, because pytest loads our plugin in every project that has parity installed.
@@ -36,6 +38,7 @@ _HOMES = {
     "Result": "judge.result",
     "get_include": "capturing",
     "load_kernels": "kernels",
+    "load_transformers": "capturing.gguf_loading",
     "Cell": "jobs.matrix",
 }
 

@@ -1,6 +1,7 @@
 """Hooks into a model of the transformers package. PyTorch is an extra, so it is imported only on use."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,9 +11,13 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from safetensors import SafetensorError, safe_open
+
+from parity.capturing.gguf_loading import require_rope_scaling
 from parity.capturing.sequence import TokenRows
 from parity.errors import ParityError
 from parity.files import whole_or_nothing
+from parity.overwrite import Output, OutputKind, check_outputs
 from parity.trace.file import open_trace
 
 # transformers rotates element i of a head with i + size / 2. For the families marked True, llama.cpp's converter
@@ -37,6 +42,19 @@ INPUTS = {"self_attn.o_proj": "kqv_out", "post_attention_layernorm": "ffn_inp", 
 ROPE = "apply_rotary_pos_emb"
 
 
+def _is_capture(path: Path) -> bool:
+    """Unlike a checkpoint's, all its tensors are named STEP/LABEL."""
+    try:
+        with safe_open(path, "numpy") as file:
+            names = file.keys()
+    except SafetensorError:
+        return False
+    return all(re.match(r"\d+/", name) for name in names)
+
+
+CAPTURE = OutputKind("a capture", _is_capture)
+
+
 @contextmanager
 def capture(
     model: Any, trace: str | os.PathLike[str], output: str | os.PathLike[str], *, names: str | Iterable[str] = "*"
@@ -45,7 +63,7 @@ def capture(
 
     It yields all the tokens of the trace, as a [1, tokens] tensor on the model's device. Run them at once or in
     pieces with a cache, or generate from the prompt. `output`, a .safetensors file, is written when the block ends.
-    `names` keeps only such nodes, as in "l_out-*".
+    `names` keeps only such nodes, as in ["l_out-*", "logits"].
     """
     family = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
     if family not in INTERLEAVED:
@@ -55,9 +73,12 @@ def capture(
         )
     if Path(output).suffix != ".safetensors":
         raise ParityError(f"capture writes a safetensors file, so {output} must end in .safetensors")
+    destination = Output("the capture", Path(output), CAPTURE)
+    check_outputs([destination])
     torch = import_module("torch")
     patterns = [names] if isinstance(names, str) else list(names)
     rows = TokenRows(open_trace(Path(trace)), patterns)
+    require_rope_scaling(model, rows.trace)
     with ExitStack() as undo:
         _Hooks(rows, undo, INTERLEAVED[family]).attach(model)
         undo.enter_context(torch.no_grad())
@@ -68,6 +89,7 @@ def capture(
             f"nothing named {' or '.join(patterns)} was captured; within the `with` block, run the model on at least "
             f"the {len(rows.trace.steps[0].tokens)} tokens of the trace's first step"
         )
+    check_outputs([destination])
     with whole_or_nothing(Path(output)) as temporary:
         temporary.write_bytes(import_module("safetensors.torch").save(arrays))
 

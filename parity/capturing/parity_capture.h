@@ -1,4 +1,4 @@
-/* Writes an engine's tensors as .npy files for `parity audit`. C99 or C++ on POSIX; there is nothing to link.
+/* Writes an engine's tensors as .npy files for `parity audit`. C99 or C++, GCC or Clang, POSIX; there is nothing to link.
  * MIT licence: copy this file into your project.
  *
  *     parity_capture(x, PARITY_CAPTURE_F32, position, tokens, width, "l_out-%d", layer);
@@ -12,7 +12,10 @@
  * position 0 under its step of the trace: "0/result_output".
  *
  * Without PARITY_CAPTURE in the environment a call does nothing. It returns 0, or prints the cause and returns -1.
- * It keeps no state, so threads may write different labels at once.
+ * Threads may write different labels at once.
+ *
+ * Each file carries a mark of the process that wrote it, so that parity does not mix it with what an earlier run left
+ * in the folder. If one run has several processes, give them all the same text in PARITY_CAPTURE_RUN.
  */
 #ifndef PARITY_CAPTURE_H
 #define PARITY_CAPTURE_H
@@ -24,8 +27,36 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/time.h>
+#include <unistd.h>
 
 typedef enum { PARITY_CAPTURE_F32, PARITY_CAPTURE_F16, PARITY_CAPTURE_BF16 } parity_capture_type;
+
+/* It is weak, so that all the files of a program that include this header share it. */
+#ifdef __cplusplus
+extern "C" {
+#endif
+extern unsigned long long parity_capture_run;
+__attribute__((weak, visibility("default"))) unsigned long long parity_capture_run = 0;
+#ifdef __cplusplus
+}
+#endif
+
+__attribute__((constructor)) static void parity_capture_start_run(void) {
+    struct timeval now;
+    if (parity_capture_run) return;
+    gettimeofday(&now, NULL);
+    parity_capture_run = (unsigned long long)getpid() << 42;
+    parity_capture_run ^= (unsigned long long)now.tv_sec * 1000000 + (unsigned long long)now.tv_usec;
+}
+
+static inline unsigned long long parity_capture_mark(void) {
+    const char *text = getenv("PARITY_CAPTURE_RUN");
+    if (!text || !*text) return parity_capture_run;
+    unsigned long long hash = 0xcbf29ce484222325ull; /* FNV-1a */
+    for (; *text; text++) hash = (hash ^ (unsigned char)*text) * 0x100000001b3ull;
+    return hash;
+}
 
 /* The header has one size whatever the shape, so it can be rewritten as the rows grow. */
 enum { PARITY_NPY_HEADER = 128, PARITY_NPY_MAGIC = 10 };
@@ -33,15 +64,23 @@ enum { PARITY_NPY_HEADER = 128, PARITY_NPY_MAGIC = 10 };
 static inline void parity_npy_header(char *header, size_t value_bytes, size_t rows, size_t width) {
     const uint16_t one = 1;
     const char magic[] = {'\x93', 'N', 'U', 'M', 'P', 'Y', 1, 0, PARITY_NPY_HEADER - PARITY_NPY_MAGIC, 0};
-    const int end = PARITY_NPY_MAGIC + snprintf(header + PARITY_NPY_MAGIC, PARITY_NPY_HEADER - PARITY_NPY_MAGIC,
-                                                "{'descr': '%cf%d', 'fortran_order': False, 'shape': (%zu, %zu)}",
-                                                *(const char *)&one ? '<' : '>', (int)value_bytes, rows, width);
+    /* NumPy reads the header as Python, so the mark can be a comment. */
+    const int end = PARITY_NPY_MAGIC +
+                    snprintf(header + PARITY_NPY_MAGIC, PARITY_NPY_HEADER - PARITY_NPY_MAGIC,
+                             "{'descr': '%cf%d', 'fortran_order': False, 'shape': (%zu, %zu)} # run %016llx",
+                             *(const char *)&one ? '<' : '>', (int)value_bytes, rows, width, parity_capture_mark());
     memcpy(header, magic, sizeof magic);
     memset(header + end, ' ', (size_t)(PARITY_NPY_HEADER - end));
     header[PARITY_NPY_HEADER - 1] = '\n';
 }
 
-/* Whether the file has this type and width, and every row before `position`. */
+static inline int parity_npy_write_header(FILE *file, size_t value_bytes, size_t rows, size_t width) {
+    char header[PARITY_NPY_HEADER];
+    parity_npy_header(header, value_bytes, rows, width);
+    return fseek(file, 0, SEEK_SET) == 0 && fwrite(header, sizeof header, 1, file) == 1;
+}
+
+/* Whether the file is of this run, type and width, and has every row before `position`. */
 static inline int parity_npy_reaches(FILE *file, size_t value_bytes, size_t position, size_t width) {
     char found[PARITY_NPY_HEADER + 1] = {0}, expected[PARITY_NPY_HEADER];
     size_t rows;
@@ -49,6 +88,18 @@ static inline int parity_npy_reaches(FILE *file, size_t value_bytes, size_t posi
     if (sscanf(found + PARITY_NPY_MAGIC, "%*[^(](%zu", &rows) != 1) return 0;
     parity_npy_header(expected, value_bytes, rows, width);
     return rows >= position && memcmp(found, expected, sizeof expected) == 0;
+}
+
+/* Whether the path is free, or has a writable file that is empty or an earlier array. */
+static inline int parity_npy_is_replaceable(const char *path) {
+    char found[6];
+    struct stat status;
+    if (stat(path, &status) != 0) return 1;
+    FILE *file = status.st_mode & 0222 ? fopen(path, "rb") : NULL;
+    if (!file) return 0;
+    const size_t length = fread(found, 1, sizeof found, file);
+    fclose(file);
+    return length == 0 || (length == sizeof found && memcmp(found, "\x93NUMPY", sizeof found) == 0);
 }
 
 static inline int parity_npy_values(FILE *file, const void *x, parity_capture_type type, size_t count) {
@@ -67,15 +118,13 @@ static inline int parity_capture_failed(const char *path, const char *cause) {
     return -1;
 }
 
-#ifdef __GNUC__
 __attribute__((format(printf, 6, 7)))
-#endif
 static inline int parity_capture(const void *x, parity_capture_type type, size_t position, size_t tokens, size_t width,
                                  const char *label, ...) {
     const char *folder = getenv("PARITY_CAPTURE");
     if (!folder || !*folder) return 0;
 
-    char name[256], path[4096], header[PARITY_NPY_HEADER];
+    char name[256], path[4096];
     va_list arguments;
     va_start(arguments, label);
     const int length = vsnprintf(name, sizeof name, label, arguments);
@@ -89,18 +138,20 @@ static inline int parity_capture(const void *x, parity_capture_type type, size_t
     }
 
     const size_t value_bytes = type == PARITY_CAPTURE_F16 ? 2 : 4;
+    if (!parity_npy_is_replaceable(path))
+        return parity_capture_failed(path, "it exists, and is read-only or is no .npy file; name another folder");
     FILE *file = fopen(path, position ? "r+b" : "wb");
     if (!file && !(position && errno == ENOENT)) return parity_capture_failed(path, strerror(errno));
     if (position && !(file && parity_npy_reaches(file, value_bytes, position, width))) {
         if (file) fclose(file);
-        return parity_capture_failed(path, "it lacks earlier tokens of this type and width; save every position from "
-                                           "0, or save one step's tensor as STEP/LABEL at position 0");
+        return parity_capture_failed(path, "it lacks earlier tokens of this run, type and width; save every position "
+                                           "from 0, or save one step's tensor as STEP/LABEL at position 0");
     }
-    /* The header goes last, so it never promises rows that were not written. */
-    parity_npy_header(header, value_bytes, position + tokens, width);
-    const int written = fseek(file, (long)(PARITY_NPY_HEADER + position * width * value_bytes), SEEK_SET) == 0 &&
-                        parity_npy_values(file, x, type, tokens * width) && fseek(file, 0, SEEK_SET) == 0 &&
-                        fwrite(header, sizeof header, 1, file) == 1;
+    /* The header counts the new rows only once they are written. */
+    const int written = parity_npy_write_header(file, value_bytes, position, width) &&
+                        fseek(file, (long)(PARITY_NPY_HEADER + position * width * value_bytes), SEEK_SET) == 0 &&
+                        parity_npy_values(file, x, type, tokens * width) &&
+                        parity_npy_write_header(file, value_bytes, position + tokens, width);
     if (fclose(file) != 0 || !written) return parity_capture_failed(path, strerror(errno));
     return 0;
 }

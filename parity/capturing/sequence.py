@@ -10,20 +10,24 @@ from typing import Any
 from parity.errors import ParityError
 from parity.trace.file import Trace
 from parity.trace.graph import Node, Step
+from parity.trace.omitted import omitted_inputs
 
 
 def _nodes_by_result(step: Step, names: Iterable[str]) -> dict[str, Node]:
     """A result is the last node of a name, or the last that reads a weight: llama.cpp leaves some of those unnamed."""
     found = {node.name: node for node in step.nodes if node.is_view}
-    for node in step.nodes:
+    for node in (*omitted_inputs(step), *step.nodes):
         if not node.is_view:
             weights = [it.storage.name for it in node.sources if it and it.storage.kind == "weight"]
             found |= dict.fromkeys((node.name, *weights), node)
-    return {
-        result: node
-        for result, node in found.items()
-        if any(fnmatchcase(it, name) for name in names for it in (node.name, node.label))
-    }
+
+    def is_wanted(node: Node) -> bool:
+        own_names = [node.name, node.label]
+        if node is step.output_node:
+            own_names.append(step.output_kind)
+        return any(fnmatchcase(own, pattern) for pattern in names for own in own_names)
+
+    return {result: node for result, node in found.items() if is_wanted(node)}
 
 
 class TokenRows:
@@ -76,14 +80,16 @@ class TokenRows:
         if end - 1 not in rows:
             return []
         size, width = math.prod(node.output.shape), len(rows[end - 1])
-        # Towards the logits, llama.cpp keeps only the last token.
         if size not in (0, width, tokens * width):
             raise ParityError(
                 f"{node.label} has the shape {list(node.output.shape)} in {self.trace.path}, but the model gives "
                 f"{width} values for each token; trace the same model"
             )
-        positions = range(end - size // width, end)
-        return [rows[position] for position in positions] if all(it in rows for it in positions) else []
+        # Towards the logits llama.cpp keeps only the last token, but an audit judges all that the model computed.
+        for positions in (range(end - tokens, end), range(end - size // width, end)):
+            if size and all(position in rows for position in positions):
+                return [rows[position] for position in positions]
+        return []
 
     def _first_other_token(self) -> int | None:
         pairs = enumerate(zip(self._tokens, self.traced_tokens, strict=False))

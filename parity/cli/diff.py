@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
 from parity.cli import shared
 from parity.cli.shared import show
@@ -22,11 +22,12 @@ from parity.trace.user_arrays import holds_arrays
 def diff(
     a: Annotated[Path, Argument(help="A trace or a dump.")],
     b: Annotated[
-        Path, Argument(help="Another; or, for a trace, a folder of .npy files, an .npz or a safetensors file.")
+        Path, Argument(help="Another; or, for a trace, a folder of .npy files, or an .npz, .safetensors or .pt file.")
     ],
     against: Annotated[str | None, Option(help="For dumps: compare only this build.")] = None,
     select: Annotated[str, Option("-k", help="For dumps: compare only the ops, cases and references that match.")] = "",
     every: Annotated[bool, Option("--all", help="For traces: list every node that differs.")] = False,
+    sequence: shared.BatchSequence = None,
     json_file: shared.JsonFile = None,
 ) -> None:
     """Find the first divergence between two traces, or the ops that changed between two dumps."""
@@ -38,8 +39,7 @@ def diff(
         shared.finish(exit_status_of(bool(drift.changes), drift.unproved), drift.unproved)
     if against or select:
         raise ParityError("--against and -k are for two dumps. Narrow a trace with `parity trace --layers` or --name.")
-    found = diff_traces(a, b)
+    found = diff_traces(a, b, sequence)
     show(render_diff(found, None if every else SHOWN_NODES))
-    document = diff_json(found)
-    outputs.write("diff", document)
-    raise Exit(int(document["diverged"]))
+    outputs.write("diff", diff_json(found))
+    shared.finish(found.exit_status, found.unproved)

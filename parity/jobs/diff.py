@@ -1,19 +1,25 @@
 """Finds the first node at which two runs differ."""
 
+import math
 import re
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
-from parity.arrays import Array, Bytes
-from parity.errors import ParityError, nearest
-from parity.formats import Format
+from parity.arrays import Array, Bytes, as_bytes
+from parity.errors import ParityError
+from parity.formats import F32, Format
+from parity.judge.result import exit_status_of
+from parity.trace.array_pairing import Pairing, Piece, nodes_by_name
+from parity.trace.array_runs import mixed_runs_advice, stale_arrays
 from parity.trace.distance import Distance, measure
 from parity.trace.file import Trace, open_trace
-from parity.trace.graph import Node, Shape, Step, decode
+from parity.trace.graph import Node, Shape, Step, Storage, Tensor, decode
 from parity.trace.memory import Memory
-from parity.trace.user_arrays import LOGITS, NOT_READ, holds_arrays, open_arrays
+from parity.trace.user_arrays import NOT_READ, holds_arrays, open_arrays
+from parity.words import ranges
 
 NUMPY_TYPES = ("F16", "F32", "I8", "I16", "I32", "I64")
 
@@ -28,6 +34,7 @@ class NodeDiff:
     layer: int | None
     shape: Shape
     distance: Distance
+    sequence: int | None = None  # its place in the batch, if the arrays have several sequences
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,7 @@ class TraceDiff:
     b: Side
     nodes: tuple[NodeDiff, ...]  # every one that was compared, in the order in which A ran them
     notes: tuple[str, ...]
+    unproved: tuple[str, ...] = ()  # why finding no difference would not show that there is none
 
     @property
     def differing(self) -> tuple[NodeDiff, ...]:
@@ -52,14 +60,20 @@ class TraceDiff:
     def first(self) -> NodeDiff | None:
         return next(iter(self.differing), None)
 
+    @property
+    def exit_status(self) -> int:
+        return exit_status_of(self.first is not None, self.unproved)
 
-def diff_traces(a: Path, b: Path) -> TraceDiff:
+
+def diff_traces(a: Path, b: Path, sequence: int | None = None) -> TraceDiff:
     """Compare a trace with a trace, or with another engine's arrays. A trace is always side A."""
     if holds_arrays(a) and holds_arrays(b):
         raise ParityError(f"neither {a} nor {b} is a trace; record one with `parity trace`")
     if holds_arrays(a):
         a, b = b, a
-    return _against_arrays(open_trace(a), b) if holds_arrays(b) else _against_trace(open_trace(a), open_trace(b))
+    if holds_arrays(b):
+        return _against_arrays(open_trace(a), b, sequence)
+    return _against_trace(open_trace(a), open_trace(b))
 
 
 def _against_trace(a: Trace, b: Trace) -> TraceDiff:
@@ -80,8 +94,14 @@ def _against_trace(a: Trace, b: Trace) -> TraceDiff:
             if other := others.get(role):
                 matched |= {node, other}
                 nodes.append(_compare(index, node, _result(node), _result(other)))
-        nodes.append(_compare(index, None, left.output, right.output))
-    return TraceDiff(_side(a, matched), _side(b, matched), tuple(nodes), tuple(notes))
+        nodes.append(replace(_compare(index, _output_as_node(left), left.output, right.output), op=None))
+    sides = _side(a, matched), _side(b, matched)
+    unproved = []
+    if len(a.steps) != len(b.steps):
+        unproved.append(f"A has {len(a.steps)} steps, and B has {len(b.steps)}. Record both with the same --steps.")
+    elif min(len(side.unmatched) for side in sides) > len(matched) / 2:
+        unproved.append("Most nodes of each trace have no counterpart in the other. Record both with the same filters.")
+    return TraceDiff(*sides, tuple(nodes), tuple(notes), tuple(unproved))
 
 
 def _by_role(step: Step) -> dict[tuple[object, ...], Node]:
@@ -107,39 +127,58 @@ def _setting_notes(a: Trace, b: Trace) -> Iterator[str]:
         yield f"A has {len(a.steps)} steps, and B has {len(b.steps)}"
 
 
-def _against_arrays(trace: Trace, path: Path) -> TraceDiff:
-    arrays, memory = open_arrays(path), Memory()
-    nodes, matched, used = [], set(), set()
-
-    def compare(index: int, node: Node | None, names: list[str], want: Array) -> None:
-        keys = [f"{index}/{name}" for name in names] + (names if index == 0 else [])
-        for key in filter(arrays.__contains__, keys):
-            used.add(key)
-            nodes.append(_compare(index, node, want, arrays[key]()))
-            if node:
-                matched.add(node)
-
-    for index, step in enumerate(trace.steps):
-        # A repeated name means its last node, and a view only where nothing computes under that name.
-        views = [node for node in step.nodes if node.is_view and node.output.storage.kind != "weight"]
-        named = {node.name: node for node in (*views, *(node for node in step.nodes if not node.is_view))}
-        for node in step.nodes:
-            names = [node.label] * (node.label != node.name) + [node.name] * (named.get(node.name) is node)
-            if node.data is not None:
+def _against_arrays(trace: Trace, path: Path, chosen: int | None) -> TraceDiff:
+    outputs = [_output_as_node(step) for step in trace.steps]
+    steps = [(*step.nodes, output) for step, output in zip(trace.steps, outputs, strict=True)]
+    pairing = Pairing(open_arrays(path), trace.steps, [nodes_by_name(nodes) for nodes in steps])
+    stale = stale_arrays(pairing, steps)
+    pieces: dict[Node, list[Piece]] = defaultdict(list)
+    for piece in (*pairing.pieces, *pairing.misfits):
+        if piece.key not in stale:
+            pieces[piece.node].append(piece)
+    if not pieces:
+        raise ParityError(f"Nothing in {path} is named after a node of {trace.path}. {pairing.naming_advice()}")
+    sequences, memory, nodes = pairing.sequences(chosen), Memory(), []
+    for index, step_nodes in enumerate(steps):
+        for node in step_nodes:
+            is_output = node is outputs[index]
+            if node.data is not None and not is_output:
                 memory.write(node, node.data)
-                compare(index, node, names, _result(node))
-            elif names:
-                compare(index, node, names, _numbers(memory.read(node.output), node.output.format))
-        compare(index, None, [LOGITS], step.output)
+            for piece, sequence in product(pieces.get(node, ()), sequences):
+                want = _numbers(memory.read(node.output) if node.data is None else node.data, node.output.format)
+                found = _compare(index, node, want, pairing.values(piece.key, piece.rows, sequence))
+                nodes.append(replace(found, op=None if is_output else node.op, sequence=sequence))
         memory.end_step()
-    if not nodes:
-        labels = [node.label for node in trace.steps[0].nodes if not node.is_view][:40]
-        hint = f"It has {name!r}. {nearest(name, labels)}" if (name := next(iter(arrays), "")) else arrays.why_empty
-        raise ParityError(f"Nothing in {path} is named after a node of {trace.path}. {hint}")
+    arrays = pairing.arrays
     notes = [f"{name}: {NOT_READ}" for name in arrays.not_read[:SHOWN_FILES]]
     notes += [f"nor were {more:,} more files"] if (more := len(arrays.not_read) - SHOWN_FILES) > 0 else []
-    other = Side(str(path), f"{len(arrays)} arrays", tuple(name for name in arrays if name not in used))
-    return TraceDiff(_side(trace, matched), other, tuple(nodes), tuple(notes))
+    other = Side(str(path), f"{len(arrays)} arrays", (*pairing.unknown, *stale))
+    gaps = [mixed_runs_advice(stale)] if stale else _array_gaps(pairing, sequences, trace.filtered)
+    return TraceDiff(_side(trace, set(pieces)), other, tuple(nodes), tuple(notes), tuple(gaps))
+
+
+def _output_as_node(step: Step) -> Node:
+    """The step's logits or embeddings, which even a filtered trace holds."""
+    shape: Shape = (1, 1, 1, step.output.size)
+    if step.output_node and math.prod(step.output_node.output.shape) == step.output.size:
+        shape = step.output_node.output.shape
+    output = Tensor(step.output_kind, F32.name, shape, (), Storage(-1, "node", step.output_kind, step.output.nbytes), 0)
+    return Node(step.output_kind, "", (), None, (), output, as_bytes(step.output.reshape(shape)))
+
+
+def _array_gaps(pairing: Pairing, sequences: Sequence[int | None], is_filtered: bool) -> Iterator[str]:
+    """A filtered trace has no node for most of a complete capture, and the user asked only about what it kept."""
+    if pairing.unknown and not is_filtered:
+        yield f"No node matches {len(pairing.unknown):,} of the {len(pairing.arrays):,} arrays."
+        yield pairing.naming_advice()
+    yield from (f"{file!r} was not compared: {NOT_READ}." for file in pairing.unread_nodes)
+    rows_used: dict[str, list[range | None]] = defaultdict(list)
+    for piece in pairing.pieces:
+        rows_used[piece.key].append(piece.rows)
+    for (key, used), sequence in product(rows_used.items(), sequences):
+        rows, are_finite = pairing.rows_outside(key, used, sequence)
+        if not are_finite:
+            yield f"{key!r} has NaN or infinite values in {ranges('row', rows)}, which the trace does not have."
 
 
 def _result(node: Node) -> Array:
@@ -151,11 +190,10 @@ def _numbers(data: Bytes, format: Format) -> Array:
     return format.blocks(data)["value"] if format.name in NUMPY_TYPES else decode(data, format)
 
 
-def _compare(step: int, node: Node | None, a: Array, b: Array) -> NodeDiff:
+def _compare(step: int, node: Node, a: Array, b: Array) -> NodeDiff:
     while a.ndim > 1 and len(a) == 1:
         a = a[0]
-    label, op, layer = (node.label, node.op, node.layer) if node else (LOGITS, None, None)
-    return NodeDiff(step, label, op, layer, a.shape, measure(a, b))
+    return NodeDiff(step, node.label, node.op, node.layer, a.shape, measure(a, b))
 
 
 def _side(trace: Trace, matched: set[Node]) -> Side:

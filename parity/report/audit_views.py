@@ -11,7 +11,7 @@ from rich.text import Text
 from parity.jobs.audit.results import Audit, Judged
 from parity.report.terminal import cell, columns, labelled
 from parity.report.wording import OUTCOMES, one_line
-from parity.words import counted, listed
+from parity.words import counted, listed, some_of
 
 SHOWN_NODES, SHOWN_NAMES = 8, 6
 Lines = Iterator[tuple[str, str]]
@@ -25,30 +25,23 @@ def size_text(error: float | None) -> str:
     return "not finite" if error is None else f"{error:.2g}"
 
 
-def _some(names: tuple[str, ...] | list[str], most: int = SHOWN_NAMES) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
-
-
 def cause_text(node: Judged) -> str:
     return f"{node.cause.op} {node.cause.detail}" if node.cause else ""
 
 
 def wrong_lines(node: Judged) -> Lines:
     yield "wrong", str(node)
-    yield (
-        "error",
-        f"{size_text(node.error)} of a token's length, where {node.arithmetic} explains {size_text(node.allowed)}",
-    )
+    if node.error is not None and node.allowed is not None:
+        error, allowed = size_text(node.error), size_text(node.allowed)
+        yield "error", f"{error} of a token's length, where {node.arithmetic} explains {allowed}"
     if cause := node.cause:
         yield "cause", cause_text(node)
         yield "", f"with that in {listed(cause.labels)}, an error of {cause.residual:.2g} is left"
         yield from (("", f"these tensors cannot tell that from: {other}") for other in cause.alike[:2])
     yield from (("" if index else "facts", fact) for index, fact in enumerate(node.facts))
     if node.span > 1:
-        yield (
-            "span",
-            f"{counted(node.span, 'node')} after {_some(node.sources) or 'the tokens'}; the fault is in one of them",
-        )
+        start = some_of(node.sources) or "the tokens"
+        yield "span", f"{counted(node.span, 'node')} after {start}; the fault is in one of them"
     if node.narrow_with:
         # In a long span, evenly spaced ones narrow it most.
         yield "narrow", "also save " + ", ".join(node.narrow_with[:: -(-len(node.narrow_with) // 24)])
@@ -96,14 +89,12 @@ def summary_lines(audit: Audit) -> Lines:
     for why, count in Counter(node.facts[0] for node in audit.having("unchecked")).items():
         yield "unchecked", f"{counted(count, 'tensor')}: {why}"
     for why in list(dict.fromkeys(it.why for it in audit.unused))[:SHOWN_NAMES]:
-        yield "unused", f"{_some([it.name for it in audit.unused if it.why == why], 3)}: {why}"
-    if audit.exit_status == 2 and audit.checked:
-        yield "no pass", "most arrays must be used, and one must lie in a layer"
+        yield "unused", f"{some_of([it.name for it in audit.unused if it.why == why], 3)}: {why}"
 
 
 def closing_text(audit: Audit) -> str:
     wrong = len(audit.having("wrong"))
-    text = f"{wrong:,} wrong" if wrong else "none wrong"
+    text = f"{wrong:,} wrong" if wrong else "no fault found"
     text += f"; {audit.checked:,} of {counted(audit.total, 'node')} checked"
     if between := audit.covered - audit.checked:
         text += f", and {between:,} more through them"
@@ -130,8 +121,7 @@ def render_audit(audit: Audit, every: bool = False) -> Text:
         parts += block(wrong_lines(wrong[0]))
     if wrong[1:]:
         parts += [*_others(wrong[1:], len(wrong) if every else SHOWN_NODES), Text()]
-    word = "TOO LITTLE CHECKED" if audit.exit_status == 2 and audit.checked else OUTCOMES[audit.exit_status]
-    outcome = (word, "bold red" if audit.exit_status else "bold green")
+    outcome = (OUTCOMES[audit.exit_status], "bold red" if audit.exit_status else "bold green")
     return Text("\n").join(
         [*parts, *block(summary_lines(audit))[:-1], Text.assemble(outcome, f"  {closing_text(audit)}")]
     )

@@ -64,7 +64,12 @@ def render_trace(trace: Trace) -> RenderableType:
 
 def diff_json(diff: TraceDiff) -> dict[str, Any]:
     first = diff.first
-    return {"diverged": first is not None, "first": first and asdict(first), **asdict(diff)}
+    return {
+        "ok": diff.exit_status == 0,
+        "diverged": first is not None,
+        "first": first and asdict(first),
+        **asdict(diff),
+    }
 
 
 def render_diff(diff: TraceDiff, shown: int | None = SHOWN_NODES) -> RenderableType:
@@ -76,7 +81,11 @@ def render_diff(diff: TraceDiff, shown: int | None = SHOWN_NODES) -> RenderableT
         parts.append(_line("next", f"Rounding alone makes most tensors differ. To find a wrong op: {_audit(diff)}"))
     else:
         values = sum(node.distance.values for node in diff.nodes)
-        parts.append(_line("equal", f"all {values:,} values of the {len(diff.nodes):,} tensors compared", "green"))
+        compared = f"all {values:,} values of the {len(diff.nodes):,} tensors compared"
+        if diff.unproved:
+            parts.append(_line("partial", f"{compared} agree, but that is too little", "red"))
+        else:
+            parts.append(_line("equal", compared, "green"))
     parts += [_unmatched_line(key, side) for key, side in sides.items() if side.unmatched]
     return Group(*parts, *(_line("note", note, "yellow") for note in diff.notes))
 
@@ -89,6 +98,7 @@ def _audit(diff: TraceDiff) -> str:
 def _first_lines(node: NodeDiff) -> list[Text]:
     distance = node.distance
     place = f"step {node.step}" + (f", layer {node.layer}" if node.layer is not None else "")
+    place += f", sequence {node.sequence}" if node.sequence is not None else ""
     title = _line("first", f"{node.label}  {node.op or ''}  {place}", "red")
     if distance.first is None:
         return [title, _line("", f"A has the shape {node.shape}, and B {distance.other_shape}")]

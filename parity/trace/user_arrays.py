@@ -1,9 +1,12 @@
-"""Tensors that another engine wrote: an .npy, .npz or safetensors file, or a folder of such files."""
+"""Reads the tensors that another engine wrote: an .npy, .npz, .safetensors or .pt file, or a folder of such files."""
 
 import json
+import pickle
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile, ZipFile
@@ -11,45 +14,43 @@ from zipfile import BadZipFile, ZipFile
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from parity.arrays import Array
+from parity.arrays import Array, as_bytes
 from parity.errors import ParityError
 from parity.formats import BF16
 from parity.formats.plain import F8_E4M3
 
-LOGITS = "logits"
 SAFETENSORS_TYPES = {
     f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "fiu" for size in (1, 2, 4, 8) if (kind, size) != ("f", 1)
 }
 WIDENED_TYPES = {format.name: format for format in (BF16, F8_E4M3)}
-SUFFIXES = (".npy", ".npz", ".safetensors")
-NOT_READ = "it was not read: only .npy, .npz and .safetensors files are"
+NOT_READ = "it was not read: only arrays in .npy, .npz, .safetensors and .pt files are"
 Loaders = dict[str, Callable[[], Array]]
 
 
 class UserArrays(Loaders):
-    """For each name, a function that loads it. So only a few are in memory, and those of no node are never judged."""
+    """For each array's name, a function that loads it, so that only a few are in memory at a time."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.not_read: list[str] = []  # files of other kinds
-        self._homes: dict[str, Path] = {}
+        self.files: dict[str, Path] = {}  # by the array's name
+        self.not_read: list[str] = []  # files that hold no array that we can read
 
     def add_file(self, file: Path, prefix: str = "") -> None:
-        if not (file.suffix.lower() in SUFFIXES and file.is_file()):
+        read = READERS.get(file.suffix.lower())
+        try:
+            loaders = read(file) if read and file.is_file() else {}
+        except (OSError, SafetensorError, BadZipFile) as error:
+            raise ParityError(f"cannot read {file}: {error}; check the path, or write the file again") from error
+        if not loaders:
             self.not_read.append(prefix + file.name)
-            return
-        for name, load in _in_file(file).items():
-            if (home := self._homes.setdefault(prefix + name, file)) != file:
-                raise ParityError(f"{home} and {file} both hold {name!r}; give each step a folder, named 0, 1, ...")
+        for name, load in loaders.items():
+            if (other := self.files.setdefault(prefix + name, file)) != file:
+                raise ParityError(f"{other} and {file} both hold {name!r}; give each step a folder, named 0, 1, ...")
             self[prefix + name] = load
-
-    @property
-    def why_empty(self) -> str:
-        return f"Of {self.not_read[0]!r}: {NOT_READ}." if self.not_read else "It is empty."
 
 
 def holds_arrays(path: Path) -> bool:
-    return path.is_dir() or path.suffix.lower() in SUFFIXES
+    return path.is_dir() or path.suffix.lower() in READERS
 
 
 def open_arrays(path: Path) -> UserArrays:
@@ -70,26 +71,23 @@ def _visible(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
 
 
-def _in_file(path: Path) -> Loaders:
-    if path.suffix.lower() == ".npy":
-        return {path.stem: partial(_load_npy, path)}
-    try:
-        return _in_npz(path) if path.suffix.lower() == ".npz" else _in_safetensors(path)
-    except (OSError, SafetensorError, BadZipFile) as error:
-        raise ParityError(f"cannot read {path}: {error}; check the path, or write the file again") from error
-
-
 def _real(array: Array, where: object) -> Array:
+    # .npy has no name for bfloat16, so NumPy saves that of ml_dtypes and JAX as two opaque bytes.
+    if array.dtype == np.dtype("V2"):
+        return BF16.dequantize(as_bytes(array.ravel())).reshape(array.shape)
     if array.dtype.kind not in "fiu":
         raise ParityError(f"{where} holds {array.dtype}, not real numbers; save it as float32")
     return array
 
 
-def _load_npy(file: Path) -> Array:
-    try:
-        return _real(np.lib.format.open_memmap(file, mode="r"), file)
-    except (OSError, ValueError) as error:
-        raise ParityError(f"cannot read {file}: {error}; write it again with numpy.save") from error
+def _in_npy(path: Path) -> Loaders:
+    def load() -> Array:
+        try:
+            return _real(np.lib.format.open_memmap(path, mode="r"), path)
+        except (OSError, ValueError) as error:
+            raise ParityError(f"cannot read {path}: {error}; write it again with numpy.save") from error
+
+    return {path.stem: load}
 
 
 def _in_npz(path: Path) -> Loaders:
@@ -102,7 +100,8 @@ def _in_npz(path: Path) -> Loaders:
         except (OSError, ValueError, BadZipFile, zlib.error) as error:
             raise ParityError(f"cannot read {member} in {path}: {error}; write it again with numpy.savez") from error
 
-    return {it[:-4]: partial(load, it) for it in sorted(archive.namelist()) if it.lower().endswith(".npy")}
+    members = [member for member in sorted(archive.namelist()) if member.lower().endswith(".npy")]
+    return {member[: -len(".npy")]: partial(load, member) for member in members}
 
 
 def _in_safetensors(path: Path) -> Loaders:
@@ -122,3 +121,37 @@ def _from_safetensors(path: Path, name: str, tensor: dict[str, Any], data: Array
     if kind not in SAFETENSORS_TYPES:
         raise ParityError(f"{name!r} in {path} has the type {kind}; save it as float32")
     return raw.view(SAFETENSORS_TYPES[kind]).reshape(tensor["shape"])
+
+
+def _in_torch_file(path: Path) -> Loaders:
+    """One tensor is named after its file. A dictionary names its own, and may hold a dictionary for each step."""
+    if not find_spec("torch"):
+        raise ParityError(f"reading {path} needs PyTorch; install it, or save the tensors with safetensors")
+    torch = import_module("torch")
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)  # which runs no code from the file
+    except (RuntimeError, EOFError, KeyError, pickle.UnpicklingError) as error:
+        raise ParityError(f"cannot read {path}; save a tensor, or a dictionary of tensors, with torch.save") from error
+
+    def tensors_in(value: object, keys: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, Mapping):
+            for key, item in value.items():
+                yield from tensors_in(item, (*keys, str(key)))
+        elif isinstance(value, torch.Tensor):
+            yield "/".join(keys) or path.stem, value
+
+    def load(tensor: Any) -> Array:
+        if tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float64):
+            tensor = tensor.float()  # NumPy lacks bfloat16 and the 8-bit floats
+        return _real(tensor.numpy(force=True), path)
+
+    return {name: partial(load, tensor) for name, tensor in tensors_in(content, ())}
+
+
+READERS: dict[str, Callable[[Path], Loaders]] = {
+    ".npy": _in_npy,
+    ".npz": _in_npz,
+    ".safetensors": _in_safetensors,
+    ".pt": _in_torch_file,
+    ".pth": _in_torch_file,
+}

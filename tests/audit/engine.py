@@ -1,12 +1,15 @@
 """The fixture model in plain NumPy, with faults to plant. It shares nothing with the audit but the block decoders."""
 
+import re
 from functools import cache
 
 import numpy as np
+from gguf import GGMLQuantizationType, GGUFWriter
 
 from parity.formats import BF16
 from parity.inputs.model import open_model
 from parity.locate import FIXTURES
+from tests.trace.model_writer import ModelWriter
 
 F = np.float32
 HEAD = 64
@@ -20,6 +23,8 @@ def model():
 
 @cache
 def weight(name):
+    """A deeper model repeats the fixture's two layers."""
+    name = re.sub(r"\d+", lambda layer: str(int(layer[0]) % 2), name)
     tensor = model().tensors[f"{name}.weight"]
     return tensor.format.dequantize(tensor.data.reshape(-1, tensor.data.shape[-1]))
 
@@ -30,8 +35,8 @@ def in_q8(x):
     return (np.rint(blocks / np.where(step, step, 1)) * step.astype(np.float16)).reshape(x.shape)
 
 
-def run(tokens, arithmetic="float32", fault=None, faulty_layer=0):
-    """Every array, for the whole sequence."""
+def run(tokens, arithmetic="float32", fault=None, faulty_layer=0, layers=2):
+    """Every array, for the whole sequence. `faulty_layer` may be "all"."""
     arrays, count, layer = {}, len(tokens), None
 
     def narrow(x):
@@ -46,7 +51,7 @@ def run(tokens, arithmetic="float32", fault=None, faulty_layer=0):
         return x
 
     def has(name):
-        return fault == name and layer == faulty_layer
+        return fault == name and faulty_layer in (layer, "all")
 
     def times(name, x):
         return (in_q8(x) if arithmetic == "q8" else x) @ narrow(weight(f"blk.{layer}.{name}")).T
@@ -78,11 +83,11 @@ def run(tokens, arithmetic="float32", fault=None, faulty_layer=0):
             scores = np.where(is_cached, np.einsum("thd,shd->hts", q, unturned[:, shared]) / 8, scores)
         scores = np.where(np.tri(count, k=int(has("mask"))), scores, -np.inf)
         powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        shares = narrow(powers / powers.sum(axis=-1, keepdims=True))
+        shares = narrow(powers / (1 if has("softmax") else powers.sum(axis=-1, keepdims=True)))
         return np.einsum("hts,shd->thd", shares, v.reshape(count, 3, HEAD)[:, shared]).reshape(count, -1)
 
     h = arrays["embd"] = narrow(weight("token_embd")[list(tokens)])
-    for layer in range(2):  # noqa: B007
+    for layer in range(layers):  # noqa: B007
         x = norm("attn_norm", h)
         q, k = (keep(f"{it}cur#2", rope(keep(f"{it}cur#1", times(f"attn_{it.lower()}", x)))) for it in "QK")
         attended = keep("kqv_out", attend(q, k, keep("Vcur", times("attn_v", x))))
@@ -95,5 +100,33 @@ def run(tokens, arithmetic="float32", fault=None, faulty_layer=0):
             x = x * (np.arange(x.shape[1]) < x.shape[1] - 32)
         if has("nameless"):
             x = x * (np.arange(x.shape[1]) % 7 > 0)
-        h = keep("l_out", h + keep("ffn_out", times("ffn_down", x)))
+        h = h + keep("ffn_out", times("ffn_down", x))
+        if has("drift"):  # by a few times bfloat16's rounding
+            h = h + F(0.025) * np.roll(h, 1, axis=1)
+        h = keep("l_out", h)
+    if fault != "no final norm":
+        h = narrow(h / np.sqrt((h * h).mean(axis=1, keepdims=True) + F(1e-5))) * weight("output_norm")
+    h = arrays["result_norm"] = narrow(h)
+    arrays["logits"] = narrow((in_q8(h) if arithmetic == "q8" else h) @ narrow(weight("token_embd")).T)
     return arrays
+
+
+def write_deep_model(path, layers):
+    """The fixture model with its two layers repeated."""
+    writer = GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("none")
+    settings = {
+        key.removeprefix("llama."): value for key, value in model().metadata.items() if key.startswith("llama.")
+    }
+    ModelWriter(writer, 0, layers, 0).set(settings | {"block_count": layers, "vocab_size": 1024})
+    for name, tensor in model().tensors.items():
+        copies = [name]
+        if in_layer := re.fullmatch(r"blk\.(\d)\.(.*)", name):
+            copies = [f"blk.{layer}.{in_layer[2]}" for layer in range(int(in_layer[1]), layers, 2)]
+        for copy in copies:
+            writer.add_tensor(copy, tensor.data, raw_dtype=GGMLQuantizationType(tensor.format.id))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

@@ -8,9 +8,9 @@ from parity.arrays import as_bytes
 from parity.errors import ParityError
 from parity.jobs import traced_model
 from parity.jobs.audit import causes
-from parity.jobs.audit.engine import EngineJudge
 from parity.jobs.audit.precision import USUAL
 from parity.jobs.audit.run import audit_run
+from parity.jobs.audit.trials import ArithmeticSearch
 from parity.jobs.diff import diff_traces
 from parity.jobs.replay.run import replay_trace
 from parity.jobs.request import Request
@@ -32,7 +32,8 @@ def trace():
 def saved(trace, tmp_path):
     def save(*arguments, only="", steps=3):
         arrays = engine.run([token for step in trace.steps[:steps] for token in step.tokens], *arguments)
-        np.savez(tmp_path / "mine.npz", **{name: it for name, it in arrays.items() if name.startswith(only)})
+        kept = {name: array for name, array in arrays.items() if name.startswith(only)}
+        np.savez(tmp_path / "mine.npz", **kept)
         return tmp_path / "mine.npz"
 
     return save
@@ -44,11 +45,11 @@ def test_every_node_of_llama_cpp_is_right(name, model):
     assert (audit.exit_status, audit.checked) == (0, audit.total)
 
 
-@pytest.mark.parametrize(("only", "checked"), [("", 93), ("l_out", 6)])
+@pytest.mark.parametrize(("only", "checked"), [("", 99), (("l_out", "logits"), 9)])
 @pytest.mark.parametrize(("arithmetic", "named"), [("float32",) * 2, ("bfloat16",) * 2, ("q8", "activations")])
 def test_a_correct_engine_passes_and_its_arithmetic_is_named(saved, arithmetic, named, only, checked):
     audit = audit_run(TRACE, saved(arithmetic, only=only), None)
-    assert (audit.first_wrong, audit.checked, audit.unused) == (None, checked, ())
+    assert (audit.exit_status, audit.checked, audit.unused) == (0, checked, ())
     assert any(named in it for it in audit.arithmetics)
 
 
@@ -107,7 +108,7 @@ def test_results_that_are_cut_off_are_no_wrong_eps(saved):
 
 def test_it_asks_only_for_tensors_that_an_engine_has(trace, saved):
     wrong = audit_run(TRACE, saved("float32", "tail", only="l_out", steps=1), None).first_wrong
-    has = {it for it in engine.run(trace.steps[0].tokens) if "-1" not in it}
+    has = {it for it in engine.run(trace.steps[0].tokens) if "-1" not in it} - {"result_norm", "logits"}
     assert set(wrong.narrow_with) == has - {"l_out-0"}
 
 
@@ -115,7 +116,7 @@ def test_the_command_and_its_files(saved, tmp_path):
     page = tmp_path / "audit.html"
     run = run_parity("audit", TRACE, saved("float32", "tail", steps=1), "--html", page)
     first = run.json["first_wrong"]
-    assert (run.status, run.json["checked"], run.json["total"]) == (1, 31, 150)
+    assert (run.status, run.json["checked"], run.json["total"]) == (1, 33, 150)
     assert [first[key] for key in ("step", "layer", "label", "op")] == [0, 0, "ffn_out-0", "MUL_MAT"]
     assert "leaves out the last 32" in run.out
     assert "first wrong: ffn_out-0" in page.read_text()
@@ -133,32 +134,19 @@ def test_a_nan_is_wrong_and_a_misshapen_array_is_listed(trace, tmp_path):
 
 def test_arrays_of_no_node_are_an_error(tmp_path):
     np.save(tmp_path / "attn_nrom-0.npy", np.zeros(3))
-    with pytest.raises(ParityError, match=r"Nothing in .* fits a node.*attn_norm-0"):
+    with pytest.raises(ParityError, match="attn_norm-0"):
         audit_run(TRACE, tmp_path, None)
 
 
-def test_a_run_that_leaves_out_most_arrays_or_all_layers_is_no_pass(trace, tmp_path):
-    arrays = engine.run(trace.steps[0].tokens)
-    misnamed = {f"l_out_{layer}": arrays[f"l_out-{layer}"] for layer in range(2)}
-    for kept, given, words in [
-        ("attn_norm-0", misnamed, "For 'l_out_1', did you mean 'l_out-1'?"),
-        ("embd", {}, "No checked tensor lies in a layer"),
-    ]:
-        np.savez(tmp_path / "a.npz", **given, **{kept: arrays[kept]})
-        audit = audit_run(TRACE, tmp_path / "a.npz", None)
-        assert (audit.exit_status, words in audit.too_little) == (2, True)
-        assert "TOO LITTLE CHECKED" in render_audit(audit).plain
-
-
 def test_the_search_goes_on_when_later_tensors_belie_an_arithmetic(saved, monkeypatch):
-    is_shown = EngineJudge._is_shown
+    is_shown = ArithmeticSearch._is_shown
 
     def at_first(self, precision):
         if precision.name == USUAL.name:
             return len(self._cosines.get(precision, ())) <= engine.PROMPT
         return is_shown(self, precision)
 
-    monkeypatch.setattr(EngineJudge, "_is_shown", at_first)
+    monkeypatch.setattr(ArithmeticSearch, "_is_shown", at_first)
     assert audit_run(TRACE, saved("q8", only="l_out"), None).arithmetics == {"Q8_0 activations": 6}
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import parity
 from parity import ParityError
+from parity.jobs.audit.run import audit_run
 from parity.jobs.audit.spans import Graph
 from parity.jobs.diff import diff_traces
 from parity.locate import FIXTURES
@@ -27,7 +28,7 @@ ARRAYS_IN_A_LAYER = 15
 
 
 def load(path, **options):
-    return transformers.AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, **options)
+    return parity.load_transformers(path, **options)
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +49,8 @@ def assert_near_the_trace(trace, output, count):
         for node in step.nodes:
             if not node.is_view and (key := f"{index}/{node.label}") in arrays:
                 want = node.values().reshape(-1)
-                assert np.linalg.norm(arrays[key]().reshape(-1) - want) < 0.1 * np.linalg.norm(want), key
+                got = arrays[key]().reshape(-1)[-want.size :]  # towards the logits, llama.cpp has only the last token
+                assert np.linalg.norm(got - want) < 0.1 * np.linalg.norm(want), key
 
 
 def whole(layers=2, steps=3, more_in_a_layer=0):
@@ -94,7 +96,7 @@ def test_bfloat16_is_kept(output):
     assert_near_the_trace(TRACE, output, whole())
     saved = pytest.importorskip("safetensors.torch").load_file(output)["0/result_output"]
     assert saved.dtype == torch.bfloat16
-    assert torch.equal(saved[0], logits[0, PROMPT - 1])
+    assert torch.equal(saved, logits[0, :PROMPT])
 
 
 def test_mistral(llama, output):
@@ -118,9 +120,7 @@ def test_qwen3_with_flash_attention_and_a_prompt_of_two_steps(pinned_llama, tmp_
     architectures.qwen3(tmp_path / "qwen3.gguf")
     options, trace = Options(steps=1, batch=40, flash_attention=True), tmp_path / "trace.gguf"
     record_trace(tmp_path / "qwen3.gguf", pinned_llama, architectures.PROMPT, trace, options)
-    config = transformers.AutoConfig.from_pretrained(tmp_path, gguf_file="qwen3.gguf")
-    config.head_dim = 64  # transformers does not read it from the file
-    model = load(tmp_path / "qwen3.gguf", dtype=torch.float32, config=config)
+    model = load(tmp_path / "qwen3.gguf", dtype=torch.float32)
     with parity.capture(model, trace, output) as tokens:
         model(tokens)
     assert_near_the_trace(trace, output, whole(more_in_a_layer=2))
@@ -136,7 +136,7 @@ def test_it_saves_all_that_an_audit_asks_for(llama, output):
     with parity.capture(llama, TRACE, output) as tokens:
         llama(tokens)
     graph = Graph(open_trace(TRACE))
-    asked = set(graph.savable(graph.span([it for it in graph.order if graph.step_of[it] == 0][-1], ())))
+    asked = set(graph.savable(graph.span([min(graph.results, key=graph.order.get)], ())))
     assert {f"0/{it}" for it in (*asked, "result_output")} == {it for it in open_arrays(output) if it[0] == "0"}
 
 
@@ -193,4 +193,56 @@ def test_another_model_is_refused(output, family, layers, message):
 
 def test_the_output_must_be_safetensors(llama, tmp_path):
     with pytest.raises(ParityError, match=r"must end in \.safetensors"), parity.capture(llama, TRACE, tmp_path / "x"):
+        pass
+
+
+def test_each_layers_output_and_the_logits_make_a_pass(llama, output):
+    for _ in range(2):  # the second replaces the first
+        with parity.capture(llama, TRACE, output, names=["l_out-*", "logits"]) as tokens:
+            llama(tokens)
+    assert audit_run(TRACE, output, None).exit_status == 0
+
+
+def test_a_checkpoint_is_not_replaced(llama, output):
+    pytest.importorskip("safetensors.torch").save_file({"model.norm.weight": torch.ones(3)}, output)
+    before = output.read_bytes()
+    with pytest.raises(ParityError), parity.capture(llama, TRACE, output) as tokens:
+        llama(tokens)
+    assert output.read_bytes() == before
+
+
+def test_a_trace_of_one_layer_gets_that_layers_input_too(pinned_llama, llama, tmp_path, output):
+    trace = tmp_path / "trace.gguf"
+    record_trace(FIXTURES / "model.gguf", pinned_llama, [5, 6, 7], trace, Options(steps=0, layers=frozenset({1})))
+    with parity.capture(llama, trace, output, names="l_out-*") as tokens:
+        llama(tokens)
+    assert (set(open_arrays(output)), audit_run(trace, output, None).exit_status) == ({"0/l_out-0", "0/l_out-1"}, 0)
+
+
+SCALINGS = {
+    "linear": {"rope.scaling.type": "linear", "rope.scaling.factor": 4.0},
+    "no type": {"rope.scale_linear": 2.0, "rope.scaling.attn_factor": 1.25},
+    "yarn": {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 1024},
+    "factors": {},
+}
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+def test_a_model_with_rope_scaling_passes(pinned_llama, tmp_path, output, scaling):
+    path, trace = tmp_path / "model.gguf", tmp_path / "trace.gguf"
+    with architectures.language_model(path, "llama", layers=1) as writer:
+        architectures.set_heads(writer, 32, 1e4)
+        writer.set({"feed_forward_length": architectures.FFN_WIDTH, **SCALINGS[scaling]})
+        if scaling == "factors":
+            writer.floats("rope_freqs.weight", 16, mean=4, spread=3)
+        architectures.add_attention(writer, "blk.0", 32)
+        writer.norm("blk.0.ffn_norm")
+        architectures.add_ffn(writer, "blk.0")
+    record_trace(path, pinned_llama, architectures.PROMPT[:20], trace, Options(steps=0))
+    model = load(path, dtype=torch.float32)
+    with parity.capture(model, trace, output) as tokens:
+        model(tokens)
+    assert audit_run(trace, output, path).exit_status == 0
+    unscaled = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=path.name)
+    with pytest.raises(ParityError, match="load_transformers"), parity.capture(unscaled, trace, output):
         pass

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 import parity
+from parity.jobs.audit.run import audit_run
 from parity.locate import KERNELS
 from parity.native.compile import host_compiler
 from parity.trace.user_arrays import open_arrays
+from tests.audit import engine as numpy_engine
 
 # The arguments are a name, then a call each: type, position, tokens and width. Value i of the sequence is i.
 ENGINE = r"""
@@ -45,9 +47,9 @@ def engine(tmp_path_factory):
 
 @pytest.fixture
 def run(engine, tmp_path):
-    def run(*calls, name="Qcur", folder="new/mine"):
+    def run(*calls, name="Qcur", folder="new/mine", **variables):
         command = [engine, name, *(" ".join(map(str, call)) for call in calls)]
-        environment = {**os.environ, "PARITY_CAPTURE": folder}
+        environment = {**os.environ, "PARITY_CAPTURE": folder, **variables}
         return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
 
     return run
@@ -99,6 +101,51 @@ def test_a_path_that_cannot_be_written_is_named(run, tmp_path):
     (tmp_path / "file").touch()
     assert "cannot write file/Qcur-3#1.npy: Not a directory" in run((F32, 0, 1, 2), folder="file").stderr
     assert "too long" in run((F32, 0, 1, 2), name="x" * 300).stderr
+
+
+def test_another_process_continues_a_file_only_as_the_same_run(run):
+    assert [run((F32, position, 1, 2)).returncode for position in (0, 1)] == [0, 1]
+    assert [run((F32, position, 1, 2), PARITY_CAPTURE_RUN="a").returncode for position in (0, 1)] == [0, 0]
+
+
+def test_a_file_that_is_no_array_is_not_replaced(run, tmp_path):
+    (tmp_path / "Qcur-3#1.npy").write_text("notes")
+    assert run((F32, 0, 1, 2), folder=".").returncode == 1
+    assert (tmp_path / "Qcur-3#1.npy").read_text() == "notes"
+
+
+# It saves the raw floats of the files that it is given, each under that file's name.
+REPLAYING_ENGINE = r"""
+#include <parity_capture.h>
+
+int main(int count, char **names) {
+    static float x[12 * 1024];
+    for (int i = 1; i < count; i++) {
+        FILE *file = fopen(names[i], "rb");
+        if (!file) abort();
+        const size_t width = fread(x, sizeof *x, sizeof x / sizeof *x, file) / 12;
+        parity_capture(x, PARITY_CAPTURE_F32, 0, 12, width, "%s", names[i]);
+    }
+    return 0;
+}
+"""
+
+
+def test_an_engine_that_aborts_does_not_pass_on_its_last_runs_arrays(tmp_path, fixture_trace):
+    (tmp_path / "engine.c").write_text(REPLAYING_ENGINE)
+    subprocess.run([*host_compiler(), *FLAGS, "engine.c", "-o", "engine"], cwd=tmp_path, check=True)
+    arrays = numpy_engine.run([token for step in fixture_trace.steps for token in step.tokens])
+    names = ["l_out-0", "l_out-1", "logits"]
+    for name in names:
+        arrays[name].tofile(tmp_path / name)
+
+    def status():
+        subprocess.run(["./engine", *names], cwd=tmp_path, env={"PARITY_CAPTURE": "mine"})
+        return audit_run(fixture_trace.path, tmp_path / "mine", None).exit_status
+
+    assert [status(), status()] == [0, 0]
+    (tmp_path / "l_out-1").unlink()
+    assert status() == 2
 
 
 def test_it_is_also_cpp(engine):

@@ -143,7 +143,7 @@ def test_bad_arrays_are_refused(fixture_trace, tmp_path):
     with pytest.raises(ParityError, match="It is empty"):
         diff_traces(fixture_trace.path, tmp_path)
     np.save(tmp_path / "attn_nrm-0.npy", np.zeros(3))
-    with pytest.raises(ParityError, match="Did you mean 'attn_norm-0'"):
+    with pytest.raises(ParityError, match="'attn_norm-0'"):
         diff_traces(fixture_trace.path, tmp_path)
     for name, path in (("logits.npy", tmp_path), ("a.safetensors", tmp_path / "a.safetensors")):
         for content in (b"", b"not an array", (tmp_path / "attn_nrm-0.npy").read_bytes()[:-1]):

@@ -1,309 +1,279 @@
-"""Judges an engine's arrays. Each is recomputed from the nearest earlier ones, in one arithmetic after another."""
+"""Gives each of an engine's tensors its verdict, and each wrong one its cause."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from parity.arrays import Doubles
 from parity.formats import BF16, F16, F32, Format
 from parity.inputs.gguf_reader import GgufFile
-from parity.jobs.audit.causes import SHORT_SPAN, CauseSearch, Search, role_of
+from parity.jobs.audit.causes import SHORT_SPAN, CauseSearch, Search
+from parity.jobs.audit.long_spans import LongSpan, LongSpanJudge, Outcome
 from parity.jobs.audit.matching import EngineArrays
-from parity.jobs.audit.precision import COARSE, FLOAT32, ROUNDOFF, Precision, narrowest_type, precisions
+from parity.jobs.audit.precision import COARSE, FLOAT32, Arithmetic, Precision, narrowest_type, precisions
 from parity.jobs.audit.recompute import MARGIN, Recomputer
-from parity.jobs.audit.results import Cause, Judged, Unseen
-from parity.jobs.audit.settings import SettingSearch, WrongSetting
-from parity.jobs.audit.spans import Graph, Span, reads_cache
-from parity.jobs.audit.tokens import TINY, Comparison, by_token, differences, lengths
-from parity.ops import OPS
-from parity.ops.base import ULP, NoKernel
-from parity.trace.file import Trace
+from parity.jobs.audit.results import Cause, Judged, NodeVerdict, Unseen
+from parity.jobs.audit.spans import Graph, Span
+from parity.jobs.audit.tokens import MAX_TOLERANCE, Comparison
+from parity.jobs.audit.trials import NEAR_MISS, ArithmeticSearch, Trial
+from parity.ops.base import NoKernel
 from parity.trace.graph import Node
 from parity.trace.memory import Memory
-from parity.trace.moves import is_move
+from parity.trace.nonfinite import describe_nonfinite
 
-TWINS = 4  # one twin may land close by chance, so a near miss gets more
-NEAR_MISS = 8
-HOPELESS = 3  # tensors of one role that fit no arithmetic
-SUSPICIOUS = 0.16  # of a limit, on average. Sound engines take up less than 0.1
-SUSPECTS = 2  # tensors within their limits that are searched for a fault all the same
+SUSPICIOUS_USAGE = 0.16  # of a limit, on average. Sound engines take up less than 0.1
+MAX_SUSPECTS = 2  # tensors within their limits that are searched for a fault all the same
+USUAL_LAYER_LIMIT = 0.04  # that of a layer of SmolLM2 in bfloat16
 OTHER_STEPS = 2  # that a cause is held against
-LIKENESS, LEAST_EVIDENCE = 0.4, 2.0  # a mean cosine, and a sum of them
-PRODUCT_NODES = frozenset(name for op in OPS.values() if op.packs for name in op.nodes)
 WITHIN_LIMITS = "each token is within its limit, but this fault explains most of the error"
+NOISIER_THAN_SOUND = (
+    "its error is several times that of a sound engine, but too small to prove a fault. "
+    "Save the tensors before it too, or run the engine in float32"
+)
 RESULT_NAMES: dict[Format, str] = {F16: "float16", BF16: "bfloat16"}
 
 
-@dataclass(frozen=True)
-class _Trial:
-    precision: Precision
-    fits: bool
-    error: float | None
-    allowed: float | None
-    mean_error: float
-    usage: float
-    needs_evidence: bool
-    departure: float  # the mean error of the arithmetic itself, against float32
-
-
-def _multiplied(span: Span) -> list[Node]:
-    return [node for node in span.nodes if node.op in PRODUCT_NODES and not reads_cache(node) and not is_move(node)]
-
-
-def _effect(precision: Precision, span: Span) -> object:
-    """Equal for two arithmetics that compute this span alike."""
-    operands = [precision.operands_for(it.source(0).format, it.source(0).shape[-1]) for it in _multiplied(span)]
-    return tuple(operands), precision.cache if any(map(reads_cache, span.nodes)) else None
-
-
 class EngineJudge:
-    """A coarse arithmetic's noise is as large as many a fault. So it excuses an error only in a run that shows it:
-    where the engine departs from float32 in the direction in which that arithmetic does."""
-
-    def __init__(self, trace: Trace, model: GgufFile, graph: Graph, arrays: EngineArrays) -> None:
-        self._trace, self._graph, self._arrays = trace, graph, arrays
-        self._precisions = precisions(graph.cache_types)
-        self._recomputer = Recomputer(partial(Memory, model), arrays.values, self._type_of_results())
+    def __init__(self, model: GgufFile, graph: Graph, arrays: EngineArrays, stated: Arithmetic | None) -> None:
+        self._graph, self._arrays = graph, arrays
+        self._recomputer = Recomputer(partial(Memory, model), arrays.values, _type_of_results(arrays, stated))
+        allowed = [precision for precision in precisions(graph.cache_types) if not stated or stated.allows(precision)]
+        self._search = ArithmeticSearch(graph, self._recomputer, allowed)
+        self._long = LongSpanJudge(stated, self._recomputer.results, list(graph.cache_types))
         self._causes = CauseSearch(self._recomputer)
-        self._settings = SettingSearch(self._recomputer)
-        self._measured: dict[tuple[Node, Precision], tuple[WrongSetting | None, tuple[Unseen, ...]]] = {}
-        self._hopeless: dict[tuple[str, str], list[tuple[Node, Precision]]] = {}  # by role, with the nearest
-        self._cosines: dict[Precision, list[float]] = {}
-        self._successes: Counter[Precision] = Counter()
-        self._ended_at: dict[Node, _Trial] = {}  # the trial that seemed to count, so that no more were made
-        self.covered: set[Node] = set()
-
-    def _type_of_results(self) -> Format:
-        """A few narrow arrays, as of a cache, do not make a narrow engine."""
-        types = Counter(narrowest_type(self._arrays.values(node)) for node in self._arrays.matches)
-        return next((it for it in (BF16, F16) if 3 * types[it] > types.total()), F32)
+        self._spans = {node: graph.span([node], arrays.matches) for node in arrays.targets}
+        self._verdicts: dict[Node, Judged] = {}
 
     def judge_all(self, after_each: Callable[[str], object]) -> list[Judged]:
         """It passes over the tensors twice, and calls `after_each` in both."""
-        in_order = sorted(self._arrays.matches, key=self._graph.order.__getitem__)
-        tried: dict[Node, list[_Trial] | str] = {}
         with np.errstate(all="ignore"):
             # Layer by layer through all steps, so that each weight is decoded once.
-            by_layer = sorted(in_order, key=lambda it: -1 if it.layer is None else it.layer)
+            by_layer = sorted(self._spans, key=lambda node: -1 if node.layer is None else node.layer)
             for node in by_layer:
-                tried[node] = self._trials(self._span(node))
+                self._try_arithmetics(node)
                 after_each(node.label)
-            # An arithmetic that the first tensors seemed to show may be belied by later ones. Then the search goes on.
-            while belied := [node for node, trial in self._ended_at.items() if not self._counts(trial)]:
-                for node in belied:
-                    precision = self._ended_at.pop(node).precision
-                    self._successes[precision] -= 1
-                    self._measured.pop((node, precision), None)
-                for node in belied:
-                    made = tried[node]
-                    assert not isinstance(made, str)
-                    tried[node] = self._trials(self._span(node), made)
+            self._search.reconsider()
+            searched = [node for node in self._spans if node in self._search.trials]
             # The first misfit and the suspects go first, so that what is found in them is then tried on their like.
-            misfits = [node for node in in_order if not isinstance(tried[node], str) and not self._fitting(tried[node])]
-            suspects = self._suspects(tried)
-            verdicts = {}
+            misfits = [node for node in searched if not self._search.fitting(node)]
+            suspects = self._suspects(searched)
             for node in dict.fromkeys((*misfits[:1], *suspects, *by_layer)):
-                verdicts[node] = self._verdict(node, tried[node], node in suspects)
+                if node in self._search.trials:
+                    self._verdicts[node] = self._verdict(node, node in suspects)
                 after_each(node.label)
-            return [verdicts[node] for node in in_order]
+            for nodes in _by_label([node for node in self._spans if node not in self._verdicts]):
+                self._judge_long_span(nodes)
+            self._withdraw_loose_passes()
+            self._withdraw_noisy_passes()
+            self._convict_first_nonfinite()
+            self._judge_sum_of_errors()
+        return [self._verdicts[node] for node in self._spans]
 
-    def _span(self, node: Node) -> Span:
-        return self._graph.span(node, self._arrays.matches)
+    @property
+    def checked(self) -> set[Node]:
+        """The trace's nodes that were judged, or lie in the span of one that was."""
+        spans = (self._spans[node] for node, judged in self._verdicts.items() if judged.verdict != "unchecked")
+        return {self._graph.traced(node) for span in spans for node in span.nodes}
 
-    def _tokens(self, node: Node) -> int:
-        return len(self._trace.steps[self._graph.step_of[node]].tokens)
+    def _try_arithmetics(self, node: Node) -> None:
+        """A long span is left without a verdict or trials, unless it fits float32."""
+        span = self._spans[node]
+        if name := self._graph.missing_input(span):
+            self._leave_unchecked(node, f"it needs {name}, which the trace's filter left out and the arrays lack")
+            return
+        try:
+            if not span.is_long:
+                self._search.search(span)
+            elif (found := self._search.compare(span, FLOAT32)).fits and self._recomputer.results is F32:
+                self._verdicts[node] = self._judged(node, "right", FLOAT32.name, *found.worst())
+        except NoKernel as why:
+            self._leave_unchecked(node, f"it depends on a node that is unsupported {why}".strip())
 
-    def _is_shown(self, precision: Precision) -> bool:
-        cosines = self._cosines.get(precision, [])
-        return sum(cosines) >= max(LEAST_EVIDENCE, LIKENESS * len(cosines))
+    def _judged(
+        self, node: Node, verdict: NodeVerdict, arithmetic: str, error: float | None, allowed: float | None
+    ) -> Judged:
+        span, label = self._spans[node], self._arrays.matches[node].named.label
+        step = self._graph.step_of[node]
+        judged = Judged(step, node.layer, label, node.op, verdict, arithmetic, error, allowed, len(span.nodes))
+        if verdict != "wrong":
+            return judged
+        sources = tuple(dict.fromkeys(self._arrays.matches[given].named.label for given in span.given))
+        return replace(judged, sources=sources, narrow_with=tuple(self._graph.savable(span)))
 
-    def _counts(self, trial: _Trial) -> bool:
-        return not trial.needs_evidence or self._is_shown(trial.precision)
-
-    def _compare(self, span: Span, precision: Precision) -> Comparison:
-        tokens, values = self._tokens(span.target), self._arrays.values(span.target)
-        got, noise, first_twin = by_token(values, tokens), np.zeros(1), np.zeros(1)
-        has_choices = precision is not FLOAT32 or any(it.output.format is not F32 for it in span.nodes)
-        for seed in range(TWINS):
-            want, twin = (by_token(it, tokens) for it in self._recomputer.with_twin(span, precision, seed))
-            noise = np.maximum(noise, np.nan_to_num(lengths(differences(twin, want)), posinf=0))
-            sizes = Comparison(got, want, noise).sizes
-            usual = np.median(noise / sizes) * sizes
-            saving = (4 * ULP + ROUNDOFF[narrowest_type(values)]) * sizes
-            first_twin = twin if seed == 0 else first_twin
-            found = Comparison(got, want, MARGIN * np.maximum(noise, usual) + saving, first_twin)
-            # Another twin may take a tie or a choice, as of experts, the other way, which changes a few tokens wholly.
-            may_jump = has_choices and 4 * found.is_off.sum() <= max(len(got), 4)
-            if found.fits or (found.excess > NEAR_MISS and not may_jump):
-                break
-        return found
-
-    def _worth_trying(self, node: Node) -> list[Precision]:
-        """After a fault has shown in several earlier layers, only the arithmetics that fit or came near."""
-        order = self._graph.order
-        earlier = [near for it, near in self._hopeless.get(role_of(node), ()) if order[it] < order[node]]
-        if len(earlier) < HOPELESS:
-            return self._precisions
-        kept = {FLOAT32, *+self._successes, *earlier[:HOPELESS]}
-        return [it for it in self._precisions if it in kept]
-
-    def _measure(
-        self, span: Span, precision: Precision, found: Comparison | None = None
-    ) -> tuple[WrongSetting | None, tuple[Unseen, ...]]:
-        if (key := (span.target, precision)) not in self._measured:
-            found = found or self._compare(span, precision)
-            self._measured[key] = self._settings.measure(span, precision, found, self._tokens(span.target))
-        return self._measured[key]
-
-    def _candidates(self, span: Span) -> Iterator[Precision]:
-        effects = []
-        for precision in sorted(
-            self._worth_trying(span.target), key=lambda it: (it is not FLOAT32, -self._successes[it])
-        ):
-            is_idle = precision.operands is not F32 and not _multiplied(span)
-            if not is_idle and (effect := _effect(precision, span)) not in effects:
-                effects.append(effect)
-                yield precision
-        if len(effects) == 1 and not _multiplied(span):  # after a product, so wide a bound would hide too much
-            yield COARSE
-
-    def _trials(self, span: Span, made: Sequence[_Trial] = ()) -> list[_Trial] | str:
-        """Or why there can be none."""
-        if any(it and it.storage.kind == "omitted" for node in span.nodes for it in node.sources):
-            return "it depends on nodes that the trace's filter left out"
-        trials, known = list(made), {it.precision for it in made}
-        for precision in (it for it in self._candidates(span) if it is FLOAT32 or it not in known):
-            try:
-                found = self._compare(span, precision)
-            except NoKernel as why:
-                return f"it depends on a node that is unsupported {why}".strip()
-            if precision is FLOAT32:
-                plain = found
-            if precision in known:
-                continue
-            # Over several layers, two runs in one coarse arithmetic have nothing in common but the error's size.
-            is_long = len({node.layer for node in _multiplied(span)} - {None}) > 2
-            # Sums in F16 are chaotic too, and attention alone may always have them.
-            is_attention = precision.cache is F16 and not _multiplied(span)
-            needs_evidence = precision not in (FLOAT32, COARSE) and not is_long and not is_attention
-            if found.fits:
-                self._cosines.setdefault(precision, []).extend(_cosines(found, plain.want))
-            needs_evidence = needs_evidence and not found.mean_error < plain.mean_error / 2
-            departure = replace(plain, got=found.want).mean_error
-            trials.append(
-                _Trial(precision, found.fits, *found.worst(), found.mean_error, found.usage, needs_evidence, departure)
-            )
-            if found.fits and self._counts(trials[-1]):
-                self._successes[precision] += 1
-                self._ended_at[span.target] = trials[-1]
-                if precision is not COARSE:
-                    self._measure(span, precision, found)  # now, while its weights are at hand
-                break
-        else:
-            nearest = min(trials, key=lambda it: it.mean_error).precision
-            self._hopeless.setdefault(role_of(span.target), []).append((span.target, nearest))
-        self.covered.update(span.nodes)
-        return trials
+    def _leave_unchecked(self, node: Node, why: str) -> None:
+        self._verdicts[node] = replace(self._judged(node, "unchecked", "", None, None), facts=(why,))
 
     def _name(self, precision: Precision) -> str:
         if not (results := RESULT_NAMES.get(self._recomputer.results)):
             return precision.name
         return results if precision is FLOAT32 else f"{results} with {precision.name}"
 
-    def _fitting(self, trials: list[_Trial] | str) -> _Trial | None:
-        return None if isinstance(trials, str) else next((it for it in trials if it.fits and self._counts(it)), None)
-
-    def _suspects(self, tried: Mapping[Node, list[_Trial] | str]) -> list[Node]:
-        """A coarse arithmetic's limit has room for small faults. Where the engine takes up much of it in
-        most tokens, a fault that removes most of the error convicts it."""
-        fitting = {node: it for node, trials in tried.items() if (it := self._fitting(trials))}
-        convicted = {node for (node, _), (setting, _) in self._measured.items() if setting}
-        noisy = {node for node, it in fitting.items() if it.usage > SUSPICIOUS and self._tokens(node) > 1} - convicted
-        return sorted(noisy, key=lambda it: -fitting[it].usage)[:SUSPECTS]
-
-    def _nearest(self, trials: list[_Trial]) -> _Trial:
-        """Where a fault swamps the differences between arithmetics, the rest of the run tells which one it has."""
-        counting = [it for it in trials if self._counts(it) and it.precision is not COARSE]
-        least = min(it.mean_error for it in counting)
-        close = [it for it in counting if it.mean_error <= 1.5 * least]
-        return max(close, key=lambda it: (it.precision is not FLOAT32) * self._successes[it.precision])
+    def _suspects(self, nodes: Sequence[Node]) -> list[Node]:
+        """A narrow arithmetic's limit has room for small faults. Where the engine takes up much of it in most tokens,
+        a fault that removes most of the error convicts it."""
+        usage = {node: trial.usage for node in nodes if (trial := self._search.fitting(node))}
+        noisy = [node for node in usage if usage[node] > SUSPICIOUS_USAGE and self._graph.tokens(node) > 1]
+        convicted = self._search.with_wrong_settings
+        return sorted((node for node in noisy if node not in convicted), key=lambda node: -usage[node])[:MAX_SUSPECTS]
 
     def _in_other_steps(self, node: Node, precision: Precision) -> Iterator[tuple[Span, Comparison]]:
         """The same tensor in steps of its kind. An engine may well have other code for one token than for several."""
-        kind = node.label, self._tokens(node) == 1
-        others = [it for it in self._arrays.matches if it is not node and (it.label, self._tokens(it) == 1) == kind]
-        for span in map(self._span, [it for it in others if it in self.covered][:OTHER_STEPS]):
-            yield span, self._compare(span, precision)
+        is_single = self._graph.tokens(node) == 1
+        alike = [
+            other
+            for other in self._spans
+            if other is not node and other in self._search.trials
+            if other.label == node.label and (self._graph.tokens(other) == 1) == is_single
+        ]
+        for other in alike[:OTHER_STEPS]:
+            yield self._spans[other], self._search.compare(self._spans[other], precision)
 
-    def _verdict(self, node: Node, trials: list[_Trial] | str, is_suspect: bool) -> Judged:
-        step, span, named = self._graph.step_of[node], self._span(node), self._arrays.matches[node].named
-        judged = partial(Judged, step, node.layer, named.label, node.op, span=len(span.nodes))
-        if isinstance(trials, str):
-            return judged("unchecked", facts=(trials,))
-        fitting, tokens = self._fitting(trials), self._tokens(node)
-        search: Search = "a few times"
+    def _doubted(self, node: Node, is_suspect: bool) -> tuple[list[Trial], Search]:
+        """The trials in which to look for a fault, and how hard."""
+        fitting = self._search.fitting(node)
+        if fitting is None:
+            nearest = self._search.nearest(node)
+            if len(self._spans[node].nodes) > SHORT_SPAN:
+                return [nearest], "a few times"
+            # A fault may hide which arithmetic the op has. In a short span it costs little to try the others.
+            others = sorted((each for each in self._search.trials[node] if each is not nearest), key=_mean_error)
+            return [nearest, *(trial for trial in others[:2] if trial.precision is not COARSE)], "a few times"
+        if fitting.precision is COARSE:
+            return [self._search.nearest(node)], "always"
+        return [fitting] if fitting.usage > SUSPICIOUS_USAGE else [], "always" if is_suspect else "never"
+
+    def _verdict(self, node: Node, is_suspect: bool) -> Judged:
+        span, fitting = self._spans[node], self._search.fitting(node)
+
+        def judged(verdict: NodeVerdict, trial: Trial) -> Judged:
+            return self._judged(node, verdict, self._name(trial.precision), trial.error, trial.allowed)
+
         unseen: tuple[Unseen, ...] = ()
         if fitting and fitting.precision is not COARSE:
-            setting, unseen = self._measure(span, fitting.precision)
+            setting, unseen = self._search.measure_settings(span, fitting.precision)
             if setting:
-                return self._wrong(judged, fitting, span, (setting.fact,), setting.cause)
-        if fitting is None:
-            nearest = self._nearest(trials)
-            # A fault may hide which arithmetic the op has. In a short span it costs little to try the others.
-            others = sorted((it for it in trials if it is not nearest), key=lambda it: it.mean_error)
-            doubted = [
-                nearest,
-                *(it for it in others[:2] if len(span.nodes) <= SHORT_SPAN and it.precision is not COARSE),
-            ]
-        elif fitting.precision is COARSE:
-            doubted, search = [self._nearest(trials)], "always"
-        else:
-            doubted = [fitting] if fitting.usage > SUSPICIOUS else []
-            search = "always" if is_suspect else "never"
-        compared = []
+                return replace(judged("wrong", fitting), facts=(setting.fact,), cause=setting.cause)
+        doubted, search = self._doubted(node, is_suspect)
+        comparisons = []
         for trial in doubted:
-            compared.append(found := self._compare(span, trial.precision))
+            comparisons.append(found := self._search.compare(span, trial.precision))
             alike = () if found.fits else self._in_other_steps(node, trial.precision)
-            if cause := self._causes.cause(span, trial.precision, found, tokens, search, alike):
-                facts = (WITHIN_LIMITS,) if found.fits else tuple(found.facts())
-                break
-        else:
-            if fitting:
-                return judged("right", self._name(fitting.precision), fitting.error, fitting.allowed, unseen=unseen)
-            trial, found = doubted[0], compared[0]
-            facts = (*(() if found.fits else found.facts()), *self._hints(span, trials))
-            setting = self._measure(span, trial.precision, found)[0] if found.excess < NEAR_MISS else None
-            cause = setting.cause if setting else None
-        return self._wrong(judged, trial, span, facts, cause)
+            if cause := self._causes.cause(span, trial.precision, found, self._graph.tokens(node), search, alike):
+                return _with_cause(judged("wrong", trial), found, cause)
+        if fitting:
+            return replace(judged("right", fitting), unseen=unseen)
+        trial, found = doubted[0], comparisons[0]
+        facts = (*(() if found.fits else found.facts()), *self._hints(node))
+        setting = self._search.measure_settings(span, trial.precision, found)[0] if found.excess < NEAR_MISS else None
+        return replace(judged("wrong", trial), facts=facts, cause=setting.cause if setting else None)
 
-    def _wrong(
-        self, judged: Callable[..., Judged], trial: _Trial, span: Span, facts: tuple[str, ...], cause: Cause | None
-    ) -> Judged:
-        return judged(
-            "wrong",
-            self._name(trial.precision),
-            trial.error,
-            trial.allowed,
-            facts=facts,
-            cause=cause,
-            sources=tuple(dict.fromkeys(self._arrays.matches[it].named.label for it in span.given)),
-            narrow_with=tuple(self._graph.savable(span)),
-        )
-
-    def _hints(self, span: Span, trials: list[_Trial]) -> Iterator[str]:
+    def _hints(self, node: Node) -> Iterator[str]:
+        span, trials = self._spans[node], self._search.trials[node]
         # A limit is several times an arithmetic's own error, so to fit it is not yet to be as small.
-        as_large = (it for it in trials if it.fits and trials[0].mean_error <= it.departure)
-        if name := next((it.precision.name for it in as_large), None):
+        as_large = (trial for trial in trials if trial.fits and trials[0].mean_error <= trial.departure)
+        if name := next((trial.precision.name for trial in as_large), None):
             yield f"the error is no larger than that of {name}, but nothing in the run shows that arithmetic"
-        if not span.given and len(_multiplied(span)) <= 1:
+        if not span.given and len(span.products) <= 1:
             yield "it comes from the tokens and the weights alone: check that the engine has the same ones"
 
+    def _judge_long_span(self, nodes: Sequence[Node]) -> None:
+        """`nodes` are one tensor's steps."""
+        run = LongSpan(self._recomputer, self._graph.span(nodes, self._arrays.matches), nodes, self._graph.tokens)
+        outcome = self._long.judge(run)
+        for node, found in run.comparisons(outcome.measured):
+            self._record(node, found, outcome)
+            span, tokens = self._spans[node], self._graph.tokens(node)
+            if outcome.verdict != "right" and (cause := self._causes.cause(span, FLOAT32, found, tokens)):
+                self._verdicts[node] = _with_cause(
+                    self._judged(node, "wrong", outcome.arithmetic, *found.worst()), found, cause
+                )
 
-def _cosines(found: Comparison, in_float32: Doubles) -> list[float]:
-    """For each token, between the engine's departure from float32 and the arithmetic's."""
-    engine, own = (np.nan_to_num(differences(it, in_float32), posinf=0) for it in (found.got, found.want))
-    sizes = lengths(engine) * lengths(own)
-    return list(((engine * own).sum(axis=1) / np.maximum(sizes, TINY))[sizes > 0])
+    def _record(self, node: Node, found: Comparison, outcome: Outcome) -> None:
+        """A step of a wrong tensor that is itself within its limits is neither wrong nor cleared."""
+        verdict = "unchecked" if outcome.verdict == "wrong" and found.fits else outcome.verdict
+        facts = (*outcome.facts, *(found.facts() if verdict == "wrong" else ()))
+        self._verdicts[node] = replace(self._judged(node, verdict, outcome.arithmetic, *found.worst()), facts=facts)
+
+    def _withdraw_loose_passes(self) -> None:
+        """Near ties among experts widen most tokens' limits, but few go the other way, so small errors still pass."""
+        right = [node for node in self._search.trials if self._verdicts[node].verdict == "right"]
+        for nodes in _by_label(right):
+            trials = [trial for node in nodes if (trial := self._search.fitting(node))]
+            typical_limit = np.median(np.concatenate([trial.limits for trial in trials]))
+            errors = np.concatenate([trial.errors for trial in trials])
+            is_loose = typical_limit >= MAX_TOLERANCE and np.median(errors) > USUAL_LAYER_LIMIT
+            if is_loose or errors.max() >= MAX_TOLERANCE:
+                for node in nodes:
+                    self._leave_unchecked(
+                        node, "its error is large, and rounding could explain that as well as a fault"
+                    )
+
+    def _withdraw_noisy_passes(self) -> None:
+        """Where every result is rounded, the limit is ten times a sound engine's error. That has room for a fault."""
+        results = self._recomputer.results
+        right = [node for node in self._search.trials if self._verdicts[node].verdict == "right"]
+        for nodes in _by_label(right) if results is not F32 else ():
+            trials = [trial for node in nodes if (trial := self._search.fitting(node))]
+            fitted = dict.fromkeys(replace(trial.precision, results=results) for trial in trials)
+            usage = np.median(np.concatenate([trial.errors / trial.limits for trial in trials]))
+            if usage <= SUSPICIOUS_USAGE or any(precision.is_coarse for precision in fitted):
+                continue
+            run = LongSpan(self._recomputer, self._graph.span(nodes, self._arrays.matches), nodes, self._graph.tokens)
+            measured = run.measure([*fitted, Precision(RESULT_NAMES[results], results, results, results=results)])
+            if measured.typical_error > MARGIN * measured.typical_noise:
+                for node in nodes:
+                    self._leave_unchecked(node, NOISIER_THAN_SOUND)
+
+    def _convict_first_nonfinite(self) -> None:
+        """A model whose weights overflow gives NaN in the recomputation too, and the two then agree."""
+        for node in self._spans:
+            judged = self._verdicts[node]
+            if judged.verdict == "wrong":
+                return
+            if detail := describe_nonfinite(self._arrays.values(node), may_mask=node not in self._graph.results):
+                wrong = self._judged(node, "wrong", judged.arithmetic or FLOAT32.name, None, judged.allowed)
+                self._verdicts[node] = replace(wrong, facts=(f"it has {detail}",))
+                return
+
+    def _judge_sum_of_errors(self) -> None:
+        """A fault in every layer can stay within each layer's limit, and still ruin the result."""
+        if any(judged.verdict != "right" for judged in self._verdicts.values()):
+            return
+        results = self._recomputer.results
+        shown = [
+            replace(precision, results=results) for precision in +self._search.successes if precision is not COARSE
+        ]
+        if not any(precision.roundoff for precision in shown):
+            return
+        inputs = [node for node in self._arrays.matches if not node.sources]  # that a filter left out
+        for nodes in _by_label([node for node in self._spans if self._graph.traced(node) in self._graph.results]):
+            run = LongSpan(self._recomputer, self._graph.span(nodes, inputs), nodes, self._graph.tokens)
+            if outcome := self._long.judge_sum_of_errors(run, shown):
+                for node, found in run.comparisons(outcome.measured):
+                    self._spans[node] = self._graph.span([node], inputs)
+                    self._record(node, found, outcome)
+
+
+def _type_of_results(arrays: EngineArrays, stated: Arithmetic | None) -> Format:
+    """The type that the engine rounds each result to. A few narrow arrays, as of a cache, do not make it narrow."""
+    if stated and stated.operands:
+        return stated.operands
+    types = Counter(narrowest_type(arrays.values(node)) for node in arrays.targets)
+    return next((narrow for narrow in (BF16, F16) if 3 * types[narrow] > types.total()), F32)
+
+
+def _by_label(nodes: Sequence[Node]) -> list[list[Node]]:
+    groups: dict[str, list[Node]] = defaultdict(list)
+    for node in nodes:
+        groups[node.label].append(node)
+    return list(groups.values())
+
+
+def _mean_error(trial: Trial) -> float:
+    return trial.mean_error
+
+
+def _with_cause(wrong: Judged, found: Comparison, cause: Cause) -> Judged:
+    return replace(wrong, facts=(WITHIN_LIMITS,) if found.fits else tuple(found.facts()), cause=cause)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from parity.arrays import POISON, Array
-from parity.ops.base import Case, Estimate
+from parity.ops.base import Case, Estimate, NoKernel
 
 
 def ideal(case: Case, is_coarse: bool = False) -> tuple[Array, Array | None]:
@@ -15,4 +15,6 @@ def ideal(case: Case, is_coarse: bool = False) -> tuple[Array, Array | None]:
         return arithmetic.exact, None
     dtype = case.op.out_dtype
     blank = np.full((*case.out_shape, dtype.itemsize), POISON, np.uint8).view(dtype)[..., 0]
-    return np.asarray(arithmetic.judge(blank).ideal), None
+    if (values := arithmetic.judge(blank).ideal) is None:
+        raise NoKernel(f"as {case.op}, which has no single right result")
+    return values, None

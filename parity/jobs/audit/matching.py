@@ -1,138 +1,140 @@
-"""Pairs an engine's arrays with a trace's nodes, and cuts those of a whole sequence into steps."""
+"""An engine's arrays for one sequence, as values of the nodes in the audit's graph."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from difflib import get_close_matches
-from functools import lru_cache
-from itertools import accumulate
-from pathlib import Path
 
 import numpy as np
 
-from parity.arrays import Array, Floats, as_bytes
+from parity.arrays import Floats, as_bytes
 from parity.errors import ParityError
 from parity.formats import F32
-from parity.jobs.audit.results import Judged, UnusedArray
+from parity.jobs.audit.results import UnusedArray
 from parity.jobs.audit.spans import Graph
-from parity.trace.distance import same_layout
+from parity.trace.array_pairing import Pairing, Piece, nodes_by_name
+from parity.trace.array_runs import mixed_runs_advice, stale_arrays, written_at
 from parity.trace.file import Trace
-from parity.trace.graph import Node, Storage, window
-from parity.trace.user_arrays import LOGITS, NOT_READ, open_arrays
+from parity.trace.graph import Node, window
+from parity.trace.omitted import OMITTED
+from parity.trace.user_arrays import NOT_READ, UserArrays
+from parity.words import ranges
 
 NO_SUCH_NODE = "no node of the trace has this name"
-SHOWN_MISFITS = 4
+SAME_NODE = "another array holds the same values"
 
 
 @dataclass(frozen=True)
 class Match:
     key: str
     named: Node  # the node itself, or a view of all of it
-    rows: slice | None  # of a whole sequence's
+    rows: range | None  # of the array; none for all of it
 
 
-def _without_batch(array: Array) -> Array:
-    while array.ndim > 2 and len(array) == 1:
-        array = array[0]
-    return array
-
-
-def _names(nodes: list[Node]) -> Iterator[tuple[str, Node, Node | None]]:
-    """Each name, its node, and the node that computes those values. A later one replaces an earlier one."""
-    writers: dict[Storage, Node] = {}
-    computing = []
-    for node in nodes:
-        if not node.is_view:
-            writers[node.output.storage] = node
-            computing.append(node)
-        elif node.output.storage.kind == "node":
-            yield node.name, node, writers.get(node.output.storage)
-    yield from ((name, node, node) for node in computing for name in (node.name, node.label))
+def pair_with_graph(arrays: UserArrays, trace: Trace, graph: Graph) -> Pairing:
+    names = [nodes_by_name(nodes) for nodes in graph.steps]
+    for step, by_name in zip(trace.steps, names, strict=True):
+        if step.output_node:
+            by_name.setdefault(step.output_kind, by_name[step.output_node.label])
+    return Pairing(arrays, trace.steps, names)
 
 
 class EngineArrays:
-    def __init__(self, path: Path, trace: Trace, graph: Graph) -> None:
-        self._arrays = open_arrays(path)
-        self._load: Callable[[str], Array] = lru_cache(8)(lambda key: self._arrays[key]())
-        self._ends = list(accumulate(len(step.tokens) for step in trace.steps))
+    def __init__(self, pairing: Pairing, sequence: int | None, graph: Graph) -> None:
+        self._pairing, self._sequence, self._graph = pairing, sequence, graph
         self.matches: dict[Node, Match] = {}
-        refusals, used = dict.fromkeys(self._arrays, NO_SUCH_NODE), set()
-        self._names: dict[str, None] = {}
-        self._has_layers = any(node.layer is not None for node in graph.order)
-        for index, (step, nodes) in enumerate(zip(trace.steps, graph.steps, strict=True)):
-            names: dict[str, tuple[Node | None, Node | None]] = {
-                name: (named, node) for name, named, node in _names(nodes)
-            }
-            heads = (it for it in reversed(nodes) if not it.is_view and it.output.shape[-1] == step.logits.size)
-            names.setdefault(LOGITS, (head := next(heads, None), head))
-            self._names |= dict.fromkeys(name for name, (named, _) in names.items() if named)
-            for name, (named, node) in names.items():
-                if named is None:
-                    continue
-                for key in (it for it in (name, f"{index}/{name}") if it in self._arrays):
-                    found = self._match(key, named, node, index, is_one_step=key != name)
-                    if isinstance(found, Match) and node:
-                        self.matches[node] = found
-                    elif isinstance(found, str) and (index == 0 or key != name):
-                        refusals[key] = found
-                    used |= {key} if isinstance(found, Match) else set()
-        taken = {it.key for it in self.matches.values()}
-        refusals |= dict.fromkeys(self._arrays.not_read, NOT_READ)
-        refusals |= dict.fromkeys(used, "another array holds the same node")
-        self.unused = tuple(UnusedArray(key, why) for key, why in refusals.items() if key not in taken)
-        self._lost = [it for it in self.unused if it.name not in used]  # a node's second copy is no loss
+        self._stale = stale_arrays(pairing, graph.steps)
+        self._misfits = {piece.key: pairing.why_misfit(piece) for piece in pairing.misfits}
+        self._ignored: dict[str, str] = {}  # arrays that are no loss, and why
+        self._rows_used: dict[str, list[range | None]] = defaultdict(list)
+        for piece in pairing.misfits:
+            if why := self._why_not_audited(piece.node):
+                self._ignored[piece.key] = why
+                del self._misfits[piece.key]
+        # The latest first, so that it is the one that is judged where two arrays disagree.
+        for piece in sorted(pairing.pieces, key=lambda piece: -written_at(pairing.arrays.files[piece.key])):
+            if piece.key not in self._stale:
+                self._add(piece)
         if not self.matches:
-            raise ParityError(f"Nothing in {path} fits a node of {trace.path}. {self._advice() or 'It is empty.'}")
+            reasons = (f"Of {array.name!r}: {array.why}." for array in self.unused if array.why != NO_SUCH_NODE)
+            advice = pairing.naming_advice() if pairing.unknown else next(reasons, pairing.naming_advice())
+            raise ParityError(f"Nothing among the arrays fits a node of the trace. {advice}")
 
-    def _advice(self) -> str:
-        texts = []
-        for it in self._lost[:SHOWN_MISFITS]:
-            step, slash, name = it.name.rpartition("/")
-            close = get_close_matches(name, self._names, n=1) if it.why == NO_SUCH_NODE else []
-            start = step + slash if step.isdigit() else ""
-            if close and start + close[0] != it.name:
-                texts.append(f"For {it.name!r}, did you mean {start + close[0]!r}?")
-            else:
-                texts.append(f"Of {it.name!r}: {it.why}.")
-        if any(it.why == NO_SUCH_NODE for it in self._lost):
-            texts.append("A layer's output is named like 'l_out-0', and like '1/l_out-0' in step 1.")
-        return " ".join(texts)
-
-    def too_little(self, nodes: Sequence[Judged]) -> str | None:
-        """Why a pass would say nothing of the engine, if so."""
-        lost, taken = len(self._lost), len({it.key for it in self.matches.values()})
-        if lost > taken:
-            return f"{lost:,} of the {lost + taken:,} arrays were not used. {self._advice()}"
-        if self._has_layers and all(it.layer is None or it.verdict == "unchecked" for it in nodes):
-            return f"No checked tensor lies in a layer. {self._advice() or 'Save the l_out of each layer too.'}"
-        return None
-
-    def _match(self, key: str, named: Node, node: Node | None, step: int, is_one_step: bool) -> Match | str:
-        shape, size = named.output.shape, math.prod(named.output.shape)
-        if node is None or node.output.storage.kind != "node" or size != math.prod(node.output.shape) or not size:
+    def _why_not_audited(self, named: Node) -> str | None:
+        node = self._graph.computed_by(named)
+        size = math.prod(named.output.shape)
+        if node is None or node.output.storage.kind == "state" or size != math.prod(node.output.shape) or not size:
             return "it is a cache, or only a part of a node"
         if node.output.format is not F32:
             return f"its node is {node.output.type}, and only floats are taken"
-        array = self._load(key)
-        if (step == 0 or is_one_step) and same_layout(array.shape, shape):
-            return Match(key, named, None)
-        array, start, end = _without_batch(array), ([0, *self._ends])[step], self._ends[step]
-        if is_one_step:
-            start, end = 0, end - start
-        # From its last layer on, llama.cpp keeps only a step's last token.
-        for rows in (slice(start, end), slice(end - 1, end)) if array.ndim > 1 else ():
-            covers = len(array) == end if is_one_step else len(array) >= end
-            if covers and same_layout(array[rows].shape, shape):
-                return Match(key, named, rows)
-        return f"its shape {list(array.shape)} does not fit the node's {[it for it in shape if it > 1]}"
+        return None
+
+    def _add(self, piece: Piece) -> None:
+        if why := self._why_not_audited(piece.node):
+            self._ignored[piece.key] = why
+            return
+        if (dtype := self._pairing.values(piece.key, piece.rows, self._sequence).dtype).kind != "f":
+            self._misfits[piece.key] = f"it holds {dtype}, where the node has floats; convert it to float32"
+            return
+        self._match(Match(piece.key, piece.node, piece.rows))
+        if piece.step_rows and (all_tokens := self._graph.for_all_tokens.get(piece.node)):
+            self._match(Match(piece.key, all_tokens, piece.step_rows))
+
+    def _match(self, match: Match) -> None:
+        node = self._graph.computed_by(match.named)
+        assert node is not None
+        self._rows_used[match.key].append(match.rows)
+        first = self.matches.setdefault(node, match)
+        if first is match:
+            return
+        if np.array_equal(self._values(node, match), self._values(node, first), equal_nan=True):
+            self._ignored[match.key] = SAME_NODE
+        else:
+            self._stale[match.key] = f"{first.key!r} has other values for the same node"
+
+    @property
+    def targets(self) -> list[Node]:
+        """The nodes to judge, in order. One with only the last token gives way to its copy with all of them."""
+        nodes = [node for node in self.matches if self._graph.for_all_tokens.get(node) not in self.matches]
+        return sorted((node for node in nodes if node.op != OMITTED), key=self._graph.order.__getitem__)
 
     def values(self, node: Node) -> Floats:
-        match = self.matches[node]
-        array = self._load(match.key)
-        array = array if match.rows is None else _without_batch(array)[match.rows]
+        return self._values(node, self.matches[node])
+
+    def _values(self, node: Node, match: Match) -> Floats:
+        array = self._pairing.values(match.key, match.rows, self._sequence)
         values = np.ascontiguousarray(array, np.float32).reshape(match.named.output.shape)
         if match.named is node:
             return values
         memory = np.zeros(node.output.storage.size, np.uint8)
         window(memory, match.named.output)[...] = as_bytes(values).reshape(*values.shape, -1)
         return np.ascontiguousarray(window(memory, node.output)).view(np.float32)[..., 0]
+
+    @property
+    def unused(self) -> tuple[UnusedArray, ...]:
+        reasons = dict.fromkeys(self._pairing.unknown, NO_SUCH_NODE)
+        reasons |= dict.fromkeys(self._pairing.arrays.not_read, NOT_READ)
+        reasons |= self._ignored | self._misfits | self._stale
+        taken = {match.key for match in self.matches.values()}
+        return tuple(UnusedArray(key, why) for key, why in reasons.items() if key not in taken)
+
+    def gaps(self) -> Iterator[str]:
+        """Why these arrays cannot make a pass, even if every tensor that was judged is right."""
+        pairing, is_filtered = self._pairing, self._graph.is_filtered
+        if self._stale:
+            yield mixed_runs_advice(self._stale)
+        yield from (f"{key!r} was not checked: {why}." for key, why in self._misfits.items())
+        yield from (f"{file!r} was not checked: {NOT_READ}." for file in pairing.unread_nodes)
+        # A filtered trace has no node for most of a complete capture, and the user asked only about what it kept.
+        if not is_filtered and len(pairing.unknown) > len(self._rows_used):
+            yield (
+                f"{len(pairing.unknown):,} of the {len(pairing.arrays):,} arrays match no node. "
+                + pairing.naming_advice()
+            )
+        for key, used in self._rows_used.items():
+            rows, are_finite = pairing.rows_outside(key, used, self._sequence)
+            traced = rows[rows < pairing.traced_tokens]
+            if not are_finite:
+                yield f"{key!r} has NaN or infinite values in {ranges('row', rows)}, which the trace does not compute."
+            elif traced.size and not is_filtered:
+                yield f"{key!r} was not checked in {ranges('row', traced)}. Save whole steps, or each step's last row."

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from parity.arrays import Array, Floats
+from parity.errors import ParityError, nearest
 from parity.formats import BF16, F16, F32, Q8_0, Format, Plain, activations_of
 from parity.jobs.audit.ideal import ideal
 from parity.ops import OPS
@@ -27,6 +28,12 @@ class Precision:
     is_coarse: bool = False  # it has the cheap exp, square root or sine that an op declares
     results: Format = F32  # each node's is rounded to it
 
+    @property
+    def roundoff(self) -> float:
+        """Of its coarsest rounding. That of 8 bits is about bfloat16's."""
+        parts = (self.operands, self.cache, self.results)
+        return max(ROUNDOFF.get(part, ROUNDOFF[BF16]) if isinstance(part, Format) else ROUNDOFF[BF16] for part in parts)
+
     def operands_for(self, weights: Format, k: int) -> Operands:
         if self.operands == "usual":
             usual = activations_of(weights)
@@ -39,6 +46,7 @@ class Precision:
 FLOAT32 = Precision("float32")
 USUAL = Precision("llama.cpp's activations", "usual")
 COARSE = Precision("a coarse exp, square root or sine", is_coarse=True)
+PER_TOKEN = Precision("8-bit activations with a scale for each token", WHOLE_ROW, F16)
 
 
 def precisions(traced_caches: Iterable[Format]) -> list[Precision]:
@@ -54,8 +62,46 @@ def precisions(traced_caches: Iterable[Format]) -> list[Precision]:
         *(Precision(f"{it} cache", cache=it) for it in others),
         *(Precision(f"{USUAL.name}, {it} cache", "usual", it) for it in others),
         *(Precision(f"8-bit activations in blocks of {it}", it, F16) for it in (64, 128)),
-        Precision("8-bit activations with a scale for each token", WHOLE_ROW, F16),
+        PER_TOKEN,
     ]
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """What the user says that the engine computes in."""
+
+    name: str
+    operands: Format | None  # of its products; none for 8-bit activations
+
+    def allows(self, precision: Precision) -> bool:
+        is_8_bit = not isinstance(precision.operands, Format)
+        return precision.operands in (F32, self.operands) or (is_8_bit and self.operands is None)
+
+    def sound_runs(self, results: Format, traced_caches: Iterable[Format]) -> list[Precision]:
+        """Such engines as are common, each with the noisiest cache that it is likely to have."""
+        caches = [
+            BF16 if self.operands is BF16 else F16,
+            *(cache for cache in traced_caches if cache in _STORE.formats),
+        ]
+        cache = max(caches, key=lambda cache: ROUNDOFF.get(cache, 1))
+        if self.operands is None:
+            return [
+                Precision(self.name, "usual", cache, results=results),
+                Precision(self.name, 32, cache, results=results),
+            ]
+        return [Precision(self.name, self.operands, cache, results=self.operands)]
+
+
+ARITHMETICS = {
+    name: Arithmetic(name, operands)
+    for name, operands in {"float32": F32, "float16": F16, "bfloat16": BF16, "int8": None}.items()
+}
+
+
+def arithmetic_named(name: str | None) -> Arithmetic | None:
+    if name is not None and name not in ARITHMETICS:
+        raise ParityError(f"--arithmetic {name!r} is unknown. {nearest(name, ARITHMETICS)}")
+    return None if name is None else ARITHMETICS[name]
 
 
 def rounded(fmt: Format, values: Floats) -> Floats:

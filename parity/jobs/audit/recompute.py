@@ -4,7 +4,8 @@ How far the twin ends from the plain run is how far a sound engine may end from 
 an error. No op needs a rule of its own for that.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from parity.arrays import Array, Bytes, Floats, as_bytes
 from parity.formats import F16, F32, Format
 from parity.jobs.audit.ideal import ideal
-from parity.jobs.audit.precision import ROUNDOFF, Precision, in_8_bits, narrowest_type, rounded
+from parity.jobs.audit.precision import FLOAT32, ROUNDOFF, Precision, in_8_bits, narrowest_type, rounded
 from parity.jobs.audit.products import FLOATS, Weights, is_product
 from parity.jobs.audit.spans import Span, reads_cache
 from parity.ops.base import ULP, Case
@@ -24,6 +25,12 @@ from parity.trace.moves import is_move, moved
 
 MARGIN = 4  # a sound engine may be so many times as far off as the twin
 CACHE_SUMS = 2.0**-10  # llama.cpp's flash attention adds V up in F16, and is off by up to 4e-3
+USUAL_ROUNDING = 0.4  # the root mean square of rounding errors, over the largest
+NUDGE = 1 / 8  # of a rounding: too small to add to its error, but enough to change how later roundings fall
+
+
+def _random_signs(random: np.random.Generator, shape: tuple[int, ...]) -> Floats:
+    return np.asarray(random.integers(0, 2, shape, np.int8) * np.float32(2) - np.float32(1))
 
 
 def _laid_out(node: Node, cases: Sequence[Case], outputs: Sequence[Array]) -> Bytes:
@@ -48,7 +55,26 @@ class Recomputer:
         return _Run(self, span, precision, changes, None, unchanged).outputs()[0]
 
     def with_twin(self, span: Span, precision: Precision, seed: int = 0) -> list[Floats]:
-        return _Run(self, span, precision, {}, np.random.default_rng(seed)).outputs()
+        return _Run(self, span, precision, {}, np.random.default_rng(seed), seed=seed).outputs()
+
+    def in_float32(self, span: Span, targets: Collection[Node]) -> dict[Node, Floats]:
+        return _targets_of([_Run(self, span, FLOAT32, {}, None)], span, targets)[0]
+
+    def as_sound_engines(
+        self, span: Span, precisions: Sequence[Precision], targets: Collection[Node], seed: int
+    ) -> list[dict[Node, Floats]]:
+        """The targets in each arithmetic, with its real roundings."""
+        return _targets_of([_RoundedRun(self, span, each, {}, None, seed=seed) for each in precisions], span, targets)
+
+
+def _targets_of(runs: Sequence["_Run"], span: Span, targets: Collection[Node]) -> list[dict[Node, Floats]]:
+    """The runs keep in step, so that they share the decoded weights."""
+    outputs: list[dict[Node, Floats]] = [{} for _ in runs]
+    for node, *results in zip(span.nodes, *(run.results() for run in runs), strict=True):
+        if node in targets:
+            for output, (data,) in zip(outputs, results, strict=True):
+                output[node] = decode(data, node.output.format)
+    return outputs
 
 
 @dataclass
@@ -59,8 +85,15 @@ class _Run:
     changes: Mapping[Node, Change]
     chance: np.random.Generator | None  # none without a twin
     unchanged: dict[Node, Bytes] | None = None
+    seed: int = 0
 
     def outputs(self) -> list[Floats]:
+        """The span's target: of the plain run, and then of the twin if there is one."""
+        (results,) = deque(self.results(), maxlen=1)
+        return [decode(data, self.span.target.output.format) for data in results]
+
+    def results(self) -> Iterator[list[Bytes]]:
+        """The same for each node of the span in turn."""
         memories = [self.owner.new_memory() for _ in range(2 if self.chance else 1)]
         unwritten, reached = list(self.span.given), set[Storage]()
         for node in self.span.nodes:
@@ -76,6 +109,7 @@ class _Run:
                 if node not in self.unchanged:
                     (self.unchanged[node],) = self._computed(node, memories)
                 results = [self.unchanged[node]]
+            yield results
             if node is self.span.target:
                 break
             if node.output.storage.kind == "state" and not is_move(node):
@@ -83,7 +117,6 @@ class _Run:
             for memory, data in zip(memories, results, strict=True):
                 memory.write(node, data)
                 memory.forget(it for it in read if self.span.last_uses[it] is node and it.kind == "node")
-        return [decode(it, node.output.format) for it in results]
 
     def _write_given(self, node: Node, memories: Sequence[Memory]) -> None:
         values = self.owner.recorded(node)
@@ -93,7 +126,7 @@ class _Run:
 
     def _signs(self, shape: tuple[int, ...]) -> Floats:
         assert self.chance
-        return np.asarray(self.chance.integers(0, 2, shape, np.int8) * np.float32(2) - np.float32(1))
+        return _random_signs(self.chance, shape)
 
     def _shaken(self, values: Array, share: float) -> Array:
         return values * (1 + np.float32(share) * self._signs(values.shape)) if share else values
@@ -161,10 +194,39 @@ class _Run:
 
     def _other_choices(self, plain: Case, case: Case, chosen: Array) -> Array:
         """A choice between values that are within the margin of each other may go either way."""
-        reach = MARGIN * np.abs(case.x - plain.x).max(axis=-1, keepdims=True) / 2
-        taken = np.take_along_axis(plain.x, chosen.reshape(len(plain.x), -1), -1)
-        rank = (plain.x[:, :, None] < taken[:, None, :]).sum(axis=-1)
-        assert self.chance
+        # An earlier choice, as of a group of experts, masks values with minus infinity.
+        is_unmasked = np.isfinite(plain.x) & np.isfinite(case.x)
+        scores = np.where(is_unmasked, plain.x, case.x)
+        reach = MARGIN * np.where(is_unmasked, np.abs(case.x - plain.x), 0).max(axis=-1, keepdims=True) / 2
+        taken = np.take_along_axis(scores, chosen.reshape(len(scores), -1), -1)
+        rank = (scores[:, :, None] < taken[:, None, :]).sum(axis=-1)
         # Neighbours in rank move toward each other: the even pairs in one run, and the odd ones in another.
-        directions = 1 - 2 * ((rank + self.chance.integers(2)) % 2)
-        return ideal(plain.having(x=(plain.x + reach * directions).astype(np.float32)))[0]
+        directions = 1 - 2 * ((rank + self.seed) % 2)
+        if self.chance and self.seed >= 2:  # later runs mix the ways, for tokens with several near ties
+            directions = self.chance.uniform(-1, 1, rank.shape)
+        return ideal(plain.having(x=(scores + reach * directions).astype(np.float32)))[0]
+
+
+@dataclass
+class _RoundedRun(_Run):
+    """A run as a sound engine would make it. Each seed gives other rounding errors of the same size."""
+
+    def __post_init__(self) -> None:
+        self._random = np.random.default_rng(self.seed)
+
+    def _signs(self, shape: tuple[int, ...]) -> Floats:
+        return _random_signs(self._random, shape)
+
+    def _write_given(self, node: Node, memories: Sequence[Memory]) -> None:
+        """The engine may have used more bits than it saved."""
+        values = self.owner.recorded(node)
+        memories[0].write(node, as_bytes(self._shaken(values, USUAL_ROUNDING * ROUNDOFF[narrowest_type(values)])))
+
+    def _computed(self, node: Node, memories: Sequence[Memory]) -> list[Bytes]:
+        (data,) = super()._computed(node, memories)
+        if node.output.format is not F32 or is_move(node):
+            return [data]
+        share = NUDGE * self.precision.roundoff if self.seed else 0.0
+        if self.precision.cache is not F32 and node in self.span.cache_sums:
+            share += CACHE_SUMS
+        return [as_bytes(self._shaken(data.view(np.float32), share))]

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from parity.judge.result import exit_status_of
+
 NodeVerdict = Literal["right", "wrong", "unchecked"]
 
 
@@ -48,6 +50,7 @@ class Judged:
     cause: Cause | None = None
     sources: tuple[str, ...] = ()  # the recorded tensors that it was recomputed from
     narrow_with: tuple[str, ...] = ()  # the nodes in between
+    sequence: int | None = None  # its place in the batch, if the arrays have several sequences
 
     def at_fault(self) -> "Judged":
         """With the op and layer of the cause, which may lie earlier in the span."""
@@ -61,7 +64,8 @@ class Judged:
 
     def __str__(self) -> str:
         layer = "" if self.layer is None else f", layer {self.layer}"
-        return f"{self.label}  {self.blamed}  step {self.step}{layer}"
+        sequence = "" if self.sequence is None else f", sequence {self.sequence}"
+        return f"{self.label}  {self.blamed}  step {self.step}{layer}{sequence}"
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,7 @@ class Audit:
     unused: tuple[UnusedArray, ...]
     nodes: tuple[Judged, ...]  # in the order in which they ran
     too_little: str | None = None  # why what was checked cannot make a pass
+    missing: tuple[str, ...] = ()  # the arrays to save so that it can, as STEP/LABEL
 
     def having(self, verdict: NodeVerdict) -> list[Judged]:
         return [node for node in self.nodes if node.verdict == verdict]
@@ -92,7 +97,11 @@ class Audit:
         return node.at_fault() == self.first_wrong
 
     @property
+    def unproved(self) -> list[str]:
+        if self.too_little:
+            return [self.too_little]
+        return [] if self.checked else ["Nothing was checked, since the trace has no nodes."]
+
+    @property
     def exit_status(self) -> int:
-        if self.first_wrong:
-            return 1
-        return 0 if self.checked and not self.too_little else 2
+        return exit_status_of(self.first_wrong is not None, self.unproved)

@@ -1,14 +1,25 @@
 """The nodes that lie between a recorded tensor and the recorded ones that it comes from."""
 
 import math
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from parity.arrays import as_bytes
-from parity.formats import F32, Format
+from parity.formats import F32, I32, Format
+from parity.jobs.audit.all_rows import for_all_tokens
+from parity.ops import OPS
 from parity.trace.file import Trace
 from parity.trace.graph import Node, Storage, Tensor, decode
+from parity.trace.moves import is_move
+from parity.trace.omitted import OMITTED, omitted_inputs
+
+PRODUCT_NODES = frozenset(name for op in OPS.values() if op.packs for name in op.nodes)
+MAX_SHORT_LAYERS = 2  # over more, the direction of a narrow arithmetic's error no longer shows
+# What a filter leaves out can stand in for the engine's own tensor only if no arithmetic changes it. Of floats, that is
+# the input of the first layer, whose name has no layer's or node's number.
+NUMBERED = re.compile(r".*[-_]\d+\b.*|")
 
 
 def reads_cache(node: Node) -> bool:
@@ -35,7 +46,22 @@ class Span:
     @cached_property
     def cache_sums(self) -> set[Node]:
         """In each layer, the node that reads the cache last. It adds up the values, perhaps in their own type."""
-        return set({node.layer: node for node in self.nodes if reads_cache(node)}.values())
+        last_labels = {node.layer: node.label for node in self.nodes if reads_cache(node)}
+        return {node for node in self.nodes if reads_cache(node) and last_labels[node.layer] == node.label}
+
+    @cached_property
+    def products(self) -> list[Node]:
+        """The matrix products, other than attention's."""
+        return [node for node in self.nodes if node.op in PRODUCT_NODES and not reads_cache(node) and not is_move(node)]
+
+    @property
+    def is_long(self) -> bool:
+        return len({node.layer for node in self.products} - {None}) > MAX_SHORT_LAYERS
+
+    @property
+    def has_choices(self) -> bool:
+        """Whether a node chooses indices, as of experts."""
+        return any(node.output.format is I32 for node in self.nodes)
 
 
 class Graph:
@@ -43,24 +69,88 @@ class Graph:
 
     def __init__(self, trace: Trace) -> None:
         self._wide: dict[Storage, Storage] = {}
+        self._cache_copies: set[Storage] = set()  # as where attention transposes V
         self.cache_types: dict[Format, None] = {}
-        self.steps = [[self._widened(node) for node in step.nodes] for step in trace.steps]
-        self.step_of = {node: index for index, nodes in enumerate(self.steps) for node in nodes if not node.is_view}
-        self.order = {node: place for place, node in enumerate(self.step_of)}
+        self.is_filtered = trace.filtered
+        self.steps = [[*omitted_inputs(step), *map(self._widened, step.nodes)] for step in trace.steps]
+        self.for_all_tokens: dict[Node, Node] = {}  # for the nodes that have only a step's last token
+        self.step_of: dict[Node, int] = {}
+        self._computed_by: dict[Node, Node | None] = {}
         self._writers: dict[Storage, list[Node]] = {}
-        for node in self.order:
-            self._writers.setdefault(node.output.storage, []).append(node)
+        for index, (step, nodes) in enumerate(zip(trace.steps, self.steps, strict=True)):
+            self.for_all_tokens |= for_all_tokens(nodes, len(step.tokens))
+            for node in nodes:
+                self._add(node, index)
+                if node in self.for_all_tokens:
+                    self._add(self.for_all_tokens[node], index)
+        self.order = {node: place for place, node in enumerate(self.step_of)}
+        self._originals = {copy: node for node, copy in self.for_all_tokens.items()}
+        self._output_labels = [step.output_node and step.output_node.label for step in trace.steps]
+        self._tokens = [len(step.tokens) for step in trace.steps]
+
+    def _add(self, node: Node, step: int) -> None:
+        writers = self._writers.setdefault(node.output.storage, [])
+        if not node.is_view:
+            self.step_of[node] = step
+            writers.append(node)
+        self._computed_by[node] = writers[-1] if writers else None
+
+    def computed_by(self, node: Node) -> Node | None:
+        """The node itself, or for a view, the node whose result it shows."""
+        return self._computed_by[node]
+
+    def traced(self, node: Node) -> Node:
+        """The trace's own node, of which this may be a copy for all tokens."""
+        return self._originals.get(node, node)
+
+    def tokens(self, node: Node) -> int:
+        """How many tokens the node's step has."""
+        return self._tokens[self.step_of[node]]
+
+    @cached_property
+    def results(self) -> frozenset[Node]:
+        """What the run is for: each step's logits or embeddings, or else the kept tensors that no kept node reads."""
+        nodes = [node for node in self.order if node not in self._originals]
+        if not self.is_filtered and None not in self._output_labels:
+            return frozenset(node for node in nodes if node.label == self._output_labels[self.step_of[node]])
+        read = {earlier for node in nodes for earlier in self._read_by(node)}
+        return frozenset(
+            node
+            for node in nodes
+            if node not in read
+            and node.output.storage.kind == "node"
+            and node.output.format is F32
+            and 0 not in node.output.shape
+        )
+
+    def missing_input(self, span: Span) -> str | None:
+        """The name of a tensor that the span needs, that a filter left out, and that the engine did not save."""
+        given = {node.output.storage for node in span.given}
+        for node in span.nodes:
+            for source in filter(None, node.sources):
+                storage = source.storage
+                if storage.kind == "omitted" and storage not in given and source.format is F32:
+                    if node.layer != 0 or NUMBERED.fullmatch(storage.name):
+                        return storage.name
+                elif storage.kind == "state" and self.is_filtered and storage.data is not None:
+                    return storage.name
+        return None
+
+    def _holds_cache(self, tensor: Tensor) -> bool:
+        return tensor.storage.kind == "state" or tensor.storage in self._cache_copies
 
     def _widened(self, node: Node) -> Node:
-        if not any(it and it.storage.kind == "state" for it in (node.output, *node.sources)):
+        if not any(tensor and self._holds_cache(tensor) for tensor in (node.output, *node.sources)):
             return node
+        if not node.is_view and is_move(node) and node.output.format is not F32 and self._holds_cache(node.source(0)):
+            self._cache_copies.add(node.output.storage)
         sources, output = tuple(it and self._in_float32(it) for it in node.sources), self._in_float32(node.output)
         data = node.data if node.data is None or output is node.output else as_bytes(node.values())
         return replace(node, sources=sources, output=output, data=data)
 
     def _in_float32(self, tensor: Tensor) -> Tensor:
         storage = tensor.storage
-        if storage.kind != "state" or (fmt := tensor.format) is F32:
+        if not self._holds_cache(tensor) or (fmt := tensor.format) is F32:
             return tensor
 
         def scaled(size: int) -> int:
@@ -100,13 +190,16 @@ class Graph:
                 if is_finished and is_named:
                     yield node.label
 
-    def span(self, target: Node, recorded: Collection[Node]) -> Span:
-        found, waiting = {target}, [target]
+    def span(self, targets: Iterable[Node], recorded: Collection[Node]) -> Span:
+        """The targets, and all that they depend on, back to the recorded nodes."""
+        waiting = list(targets)
+        computed, given = set(waiting), set()
         while waiting:
-            earlier = set(self._read_by(waiting.pop())) - found
-            found |= earlier
-            waiting += [node for node in earlier if node not in recorded]
-        *before, _ = sorted(found, key=self.order.__getitem__)
-        return Span(
-            (*(it for it in before if it not in recorded), target), tuple(it for it in before if it in recorded)
-        )
+            for earlier in set(self._read_by(waiting.pop())) - computed:
+                if earlier in recorded:
+                    given.add(earlier)
+                elif earlier.op != OMITTED:
+                    computed.add(earlier)
+                    waiting.append(earlier)
+        in_order = self.order.__getitem__
+        return Span(tuple(sorted(computed, key=in_order)), tuple(sorted(given, key=in_order)))

@@ -10,6 +10,7 @@ from parity.arrays import Array, Doubles
 from parity.words import ranges
 
 TINY = 1e-30
+MAX_TOLERANCE = 0.2  # one that admits a token this far off is not a check
 
 
 def by_token(values: Array, tokens: int) -> Doubles:
@@ -32,6 +33,10 @@ def lengths(lines: Doubles) -> Doubles:
     return np.asarray(np.sqrt(np.einsum("tk,tk->t", lines, lines)))
 
 
+def peaks(lines: Doubles) -> Doubles:
+    return np.asarray(np.abs(lines).max(axis=1, initial=0))
+
+
 def finite(value: float) -> float | None:
     return float(value) if np.isfinite(value) else None
 
@@ -42,6 +47,11 @@ class Comparison:
     want: Doubles
     limits: Doubles  # for each token's error
     twin: Doubles | None = None  # a sound run that took every liberty
+    # The share of a token's limit that one value may take. Among 50,000 logits, one that is far off hardly changes the
+    # length, but it changes the text.
+    peak_share: Doubles | float = 1.0
+    # Each token's distance from the nearest sound run that chose other experts at a near tie.
+    errors_by_other_choices: Doubles | float = np.inf
 
     @cached_property
     def sizes(self) -> Doubles:
@@ -51,9 +61,22 @@ class Comparison:
     def errors(self) -> Doubles:
         return lengths(differences(self.got, self.want))
 
+    @property
+    def unexplained(self) -> Doubles:
+        """Each token's error as a share of its length, less what another choice at a near tie accounts for."""
+        return np.asarray(np.minimum(self.errors, self.errors_by_other_choices) / self.sizes)
+
+    @cached_property
+    def peak_errors(self) -> Doubles:
+        return peaks(differences(self.got, self.want))
+
+    @cached_property
+    def _shares_of_limits(self) -> Doubles:
+        return np.maximum(self.errors, self.peak_errors / self.peak_share) / np.maximum(self.limits, TINY)
+
     @cached_property
     def is_off(self) -> Array:
-        return ~(self.errors <= self.limits)
+        return ~((self.errors <= self.limits) & (self.peak_errors <= self.peak_share * self.limits))
 
     @property
     def fits(self) -> bool:
@@ -61,7 +84,7 @@ class Comparison:
 
     @property
     def excess(self) -> float:
-        return float((self.errors / np.maximum(self.limits, TINY)).max())
+        return float(self._shares_of_limits.max())
 
     @property
     def usage(self) -> float:
@@ -74,8 +97,11 @@ class Comparison:
 
     def worst(self) -> tuple[float | None, float | None]:
         """The relative error and limit of the token that is furthest beyond its limit, or nearest to it."""
-        token = (self.errors / np.maximum(self.limits, TINY)).argmax()
-        return finite(self.errors[token] / self.sizes[token]), finite(self.limits[token] / self.sizes[token])
+        token = self._shares_of_limits.argmax()
+        error, limit = self.errors[token], self.limits[token]
+        if self.is_off[token] and error <= limit:  # by a single value
+            error, limit = self.peak_errors[token], (self.peak_share * self.limits)[token]
+        return finite(error / self.sizes[token]), finite(limit / self.sizes[token])
 
     def facts(self) -> Iterator[str]:
         """Where it is wrong, and what is plain to see about the values."""

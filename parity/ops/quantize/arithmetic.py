@@ -81,7 +81,8 @@ class ByComparison(Arithmetic):
 
     def judge(self, got: Array, want: Array | None = None) -> Soundness:
         if want is None:
-            return self._alone(got) if self.case.generated else SOUND
+            is_cast = isinstance(self.case.op.format, Plain)  # which has one right answer
+            return self._alone(got) if self.case.generated or is_cast else SOUND
         fmt, shape = self.case.op.format, (self.case.rows, -1, self.case.op.format.block_size)
         x, ours, theirs = (it.reshape(shape) for it in (self.case.x, fmt.exact_values(got), fmt.exact_values(want)))
         # A block's scale was stored as a half, but its codes were chosen under the float32.

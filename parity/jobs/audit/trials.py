@@ -1,0 +1,205 @@
+"""Finds the sound arithmetic in which an engine's tensor can be recomputed from the nearest earlier ones.
+
+A narrow arithmetic's noise is as large as many a fault. So it excuses an error only if the run shows that arithmetic:
+the engine must depart from float32 in the direction in which the arithmetic does.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from parity.arrays import Doubles
+from parity.formats import F16, F32
+from parity.jobs.audit.causes import role_of
+from parity.jobs.audit.precision import COARSE, FLOAT32, ROUNDOFF, Precision, narrowest_type
+from parity.jobs.audit.recompute import MARGIN, Recomputer
+from parity.jobs.audit.results import Unseen
+from parity.jobs.audit.settings import SettingSearch, WrongSetting
+from parity.jobs.audit.spans import Graph, Span, reads_cache
+from parity.jobs.audit.tokens import MAX_TOLERANCE, TINY, Comparison, by_token, differences, lengths, peaks
+from parity.ops.base import ULP
+from parity.trace.graph import Node
+
+MAX_PERTURBED_RUNS = 4  # one may land close by chance, so a near miss gets more
+MAX_RUNS_FOR_CHOICES = 32  # to find the experts that explain a token which is far off, but within its limit
+NEAR_MISS = 8  # times the limit
+PEAK_MARGIN = 2 * MARGIN  # the largest of a token's errors varies more than their length does
+MAX_MISFITS_PER_ROLE = 3  # after so many tensors of one kind fit no arithmetic, later ones are tried in fewer
+MIN_MEAN_COSINE, MIN_COSINE_SUM = 0.4, 2.0  # between the engine's departure from float32 and an arithmetic's
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One tensor, recomputed in one arithmetic. Errors and limits are shares of a token's length."""
+
+    precision: Precision
+    fits: bool
+    error: float | None  # of the token that is furthest beyond its limit
+    allowed: float | None
+    errors: Doubles  # of each token
+    limits: Doubles
+    mean_error: float
+    usage: float  # the mean share of its limit that a token takes up
+    needs_evidence: bool
+    departure: float  # the mean error of the arithmetic itself, against float32
+
+
+def _effect(precision: Precision, span: Span) -> object:
+    """Equal for two arithmetics that compute this span alike."""
+    weights = [node.source(0) for node in span.products]
+    operands = tuple(precision.operands_for(matrix.format, matrix.shape[-1]) for matrix in weights)
+    return operands, precision.cache if any(map(reads_cache, span.nodes)) else None
+
+
+class ArithmeticSearch:
+    def __init__(self, graph: Graph, recomputer: Recomputer, precisions: Sequence[Precision]) -> None:
+        self._graph, self._recomputer, self._precisions = graph, recomputer, precisions
+        self._settings = SettingSearch(recomputer)
+        self._measured: dict[tuple[Node, Precision], tuple[WrongSetting | None, tuple[Unseen, ...]]] = {}
+        self._misfits: dict[tuple[str, str], list[tuple[Node, Precision]]] = {}  # by role, with the nearest arithmetic
+        self._cosines: dict[Precision, list[float]] = {}
+        self._accepted: dict[Span, Trial] = {}  # the trial that ended each search
+        self.successes: Counter[Precision] = Counter()
+        self.trials: dict[Node, list[Trial]] = {}
+
+    def search(self, span: Span) -> None:
+        """Tries one arithmetic after another, until one fits. Raises NoKernel if a node cannot be recomputed."""
+        trials = list(self.trials.get(span.target, ()))
+        in_float32 = self.compare(span, FLOAT32)
+        for precision in self._candidates(span):
+            if any(trial.precision == precision for trial in trials):
+                continue
+            found = in_float32 if precision is FLOAT32 else self.compare(span, precision)
+            trials.append(self._trial(span, precision, found, in_float32))
+            if found.fits and self._counts(trials[-1]):
+                self.successes[precision] += 1
+                self._accepted[span] = trials[-1]
+                if precision is not COARSE:
+                    self.measure_settings(span, precision, found)  # now, while its weights are at hand
+                break
+        else:
+            nearest = min(trials, key=lambda trial: trial.mean_error).precision
+            self._misfits.setdefault(role_of(span.target), []).append((span.target, nearest))
+        self.trials[span.target] = trials
+
+    def reconsider(self) -> None:
+        """Goes on with each search that ended at an arithmetic which the later tensors do not bear out."""
+        while refuted := [span for span, trial in self._accepted.items() if not self._counts(trial)]:
+            for span in refuted:
+                precision = self._accepted.pop(span).precision
+                self.successes[precision] -= 1
+                self._measured.pop((span.target, precision), None)
+            for span in refuted:
+                self.search(span)
+
+    def fitting(self, node: Node) -> Trial | None:
+        return next((trial for trial in self.trials[node] if trial.fits and self._counts(trial)), None)
+
+    def nearest(self, node: Node) -> Trial:
+        """Where a fault swamps the differences between arithmetics, the rest of the run tells which one it has."""
+        counting = [trial for trial in self.trials[node] if self._counts(trial) and trial.precision is not COARSE]
+        least = min(trial.mean_error for trial in counting)
+        close = [trial for trial in counting if trial.mean_error <= 1.5 * least]
+        return max(close, key=lambda trial: 0 if trial.precision is FLOAT32 else self.successes[trial.precision])
+
+    def measure_settings(
+        self, span: Span, precision: Precision, found: Comparison | None = None
+    ) -> tuple[WrongSetting | None, tuple[Unseen, ...]]:
+        if (key := (span.target, precision)) not in self._measured:
+            found = found or self.compare(span, precision)
+            self._measured[key] = self._settings.measure(span, precision, found, self._graph.tokens(span.target))
+        return self._measured[key]
+
+    @property
+    def with_wrong_settings(self) -> set[Node]:
+        return {node for (node, _), (setting, _) in self._measured.items() if setting}
+
+    def compare(self, span: Span, precision: Precision) -> Comparison:
+        """The engine's tensor against the recomputed one, with limits from runs that round as badly as they may."""
+        tokens, values = self._graph.tokens(span.target), self._recomputer.recorded(span.target)
+        got, saving_error = by_token(values, tokens), 4 * ULP + ROUNDOFF[narrowest_type(values)]
+        noise, peak_noise, first_twin = np.zeros(1), np.zeros(1), None
+        by_other_choices = np.full(len(got), np.inf)
+        has_ties = precision is not FLOAT32 or any(node.output.format is not F32 for node in span.nodes)
+        for seed in range(MAX_RUNS_FOR_CHOICES if span.has_choices else MAX_PERTURBED_RUNS):
+            want, twin = (by_token(run, tokens) for run in self._recomputer.with_twin(span, precision, seed))
+            first_twin = twin if first_twin is None else first_twin
+            apart, sizes = differences(twin, want), Comparison(got, want, noise).sizes
+            noise = np.maximum(noise, np.nan_to_num(lengths(apart), posinf=0))
+            peak_noise = np.maximum(peak_noise, np.nan_to_num(peaks(apart), posinf=0))
+            limits = MARGIN * _at_least_typical(noise, sizes) + saving_error * sizes
+            largest = peaks(np.nan_to_num(want, neginf=0, posinf=0))
+            peak_limits = PEAK_MARGIN * _at_least_typical(peak_noise, sizes) + saving_error * largest
+            if span.has_choices:
+                by_other_choices = np.minimum(by_other_choices, lengths(differences(got, twin)))
+            peak_share = np.maximum(peak_limits, TINY) / np.maximum(limits, TINY)
+            found = Comparison(got, want, limits, first_twin, peak_share, by_other_choices)
+            # Another run may take a tie or a choice, as of experts, the other way, which changes a few tokens wholly.
+            may_jump = has_ties and 4 * found.is_off.sum() <= max(len(got), 4)
+            is_clear_miss = seed + 1 >= MAX_PERTURBED_RUNS or (found.excess > NEAR_MISS and not may_jump)
+            if found.unexplained.max() < MAX_TOLERANCE if found.fits else is_clear_miss:
+                break
+        return found
+
+    def _trial(self, span: Span, precision: Precision, found: Comparison, in_float32: Comparison) -> Trial:
+        if found.fits:
+            self._cosines.setdefault(precision, []).extend(_cosines(found, in_float32.want))
+        # Sums in F16 are chaotic, so they have no direction, and attention alone may always have them.
+        is_attention = precision.cache is F16 and not span.products
+        is_much_nearer = found.mean_error < in_float32.mean_error / 2
+        error, allowed = found.worst()
+        return Trial(
+            precision=precision,
+            fits=found.fits,
+            error=error,
+            allowed=allowed,
+            errors=found.unexplained,
+            limits=found.limits / found.sizes,
+            mean_error=found.mean_error,
+            usage=found.usage,
+            needs_evidence=not (precision in (FLOAT32, COARSE) or is_attention or is_much_nearer),
+            departure=replace(in_float32, got=found.want).mean_error,
+        )
+
+    def _is_shown(self, precision: Precision) -> bool:
+        cosines = self._cosines.get(precision, [])
+        return sum(cosines) >= max(MIN_COSINE_SUM, MIN_MEAN_COSINE * len(cosines))
+
+    def _counts(self, trial: Trial) -> bool:
+        return not trial.needs_evidence or self._is_shown(trial.precision)
+
+    def _worth_trying(self, node: Node) -> Sequence[Precision]:
+        """After a fault has shown in several earlier layers, only the arithmetics that fit or came near."""
+        order = self._graph.order
+        earlier = [nearest for misfit, nearest in self._misfits.get(role_of(node), ()) if order[misfit] < order[node]]
+        if len(earlier) < MAX_MISFITS_PER_ROLE:
+            return self._precisions
+        kept = {FLOAT32, *+self.successes, *earlier[:MAX_MISFITS_PER_ROLE]}
+        return [precision for precision in self._precisions if precision in kept]
+
+    def _candidates(self, span: Span) -> Iterator[Precision]:
+        """float32, then those that have fitted most often, but no two that compute this span alike."""
+        effects = []
+        likeliest_first = sorted(
+            self._worth_trying(span.target), key=lambda each: (each is not FLOAT32, -self.successes[each])
+        )
+        for precision in likeliest_first:
+            is_idle = precision.operands is not F32 and not span.products
+            if not is_idle and (effect := _effect(precision, span)) not in effects:
+                effects.append(effect)
+                yield precision
+        if len(effects) == 1 and not span.products:  # after a product, so wide a bound would hide too much
+            yield COARSE
+
+
+def _at_least_typical(noise: Doubles, sizes: Doubles) -> Doubles:
+    return np.asarray(np.maximum(noise, np.median(noise / sizes) * sizes))
+
+
+def _cosines(found: Comparison, in_float32: Doubles) -> list[float]:
+    """For each token, between the engine's departure from float32 and the arithmetic's."""
+    engine, own = (np.nan_to_num(differences(run, in_float32), posinf=0) for run in (found.got, found.want))
+    sizes = lengths(engine) * lengths(own)
+    return list(((engine * own).sum(axis=1) / np.maximum(sizes, TINY))[sizes > 0])
