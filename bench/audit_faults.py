@@ -3,8 +3,9 @@
     python bench/audit_faults.py MODEL TRACE FOLDER
 
 Each engine runs in float32, in bfloat16 and with Q8_0 activations, and is audited with every tensor saved and with only
-each layer's output and the logits. The arrays go into FOLDER, and those that are already there are used again. The exit status is 1
-for a false alarm, or for a fault that is neither placed in its layer and op nor declared as unseen.
+each layer's output and the logits. The arrays go into FOLDER, and those that are already there are used again. The exit
+status is 1 for a correct engine that does not pass, for a false alarm, or for a fault that is neither placed in its
+layer and op nor declared as unseen.
 """
 
 import argparse
