@@ -1,4 +1,4 @@
-"""Adding an op takes no edit outside parity/ops, because nothing out there names one."""
+"""Adding an op takes no edit outside parity/ops, because only init's optional table of C names lists the ops."""
 
 import ast
 from importlib.util import resolve_name
@@ -9,7 +9,7 @@ import pytest
 from parity.ops import OPS
 
 PACKAGE = Path(__file__).parents[1] / "parity"
-ALLOWED = ("ops", "api.py", "kernels.py", "fixtures_maker")
+ALLOWED = ("ops", "api.py", "kernels.py", "fixtures_maker", "init/op_names.py")
 OP_MODULES = tuple(".".join(kind.__module__.split(".")[:3]) + "." for kind in OPS.values())
 
 
@@ -27,7 +27,7 @@ def ops_named(source, package):
 
 
 def test_nothing_outside_ops_names_an_op():
-    paths = [path for path in PACKAGE.rglob("*.py") if path.relative_to(PACKAGE).parts[0] not in ALLOWED]
+    paths = [path for path in PACKAGE.rglob("*.py") if not any(path.is_relative_to(PACKAGE / name) for name in ALLOWED)]
     assert paths
     assert [
         f"{path}:{line}: {name}"

@@ -9,12 +9,12 @@ from typer import Argument, Option
 
 from parity.cli import shared
 from parity.errors import ParityError
+from parity.init.drafter import draft_manifest
+from parity.init.text import DRAFT, draft_summary, draft_text, save_draft
 from parity.jobs.probe import DEFAULT_SECONDS, probed_manifest
 from parity.overwrite import Output
 from parity.report.outputs import Outputs
 from parity.report.progress_bar import progress_bar
-from parity.subjects.draft.drafter import draft_manifest
-from parity.subjects.draft.text import DRAFT, draft_summary, draft_text, save_draft
 from parity.subjects.lineup import label_libraries
 
 

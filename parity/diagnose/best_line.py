@@ -22,9 +22,9 @@ from parity.diagnose.fit import (
 )
 from parity.ops.base import Layout, Number, Setting
 from parity.ops.base.fitting import fitted_values
-from parity.subjects.draft.doubts import open_settings
 from parity.subjects.invocation import NativeSubject
 from parity.subjects.kernel import Kernel
+from parity.subjects.manifest_values import open_settings
 
 Line = TypeVar("Line")
 Showing = Callable[[Kernel], tuple[Probe | None, Layout]]  # the probe to which a setting is fitted

@@ -10,13 +10,12 @@ from parity.diagnose.fit import Budget, Prober, hazardous_probe, odd_probe, plai
 from parity.diagnose.trials import Trials
 from parity.errors import ParityError
 from parity.ops.base import Diagnosis, Inconclusive, require
-from parity.subjects.draft.readings import setting_value
-from parity.subjects.draft.search import Choice, Options, cheapest, needs_of
-from parity.subjects.draft.text import toml_value
 from parity.subjects.invocation import NativeSubject
 from parity.subjects.kernel import Kernel, roles_of
 from parity.subjects.library import Library
 from parity.subjects.manifest import check_roles
+from parity.subjects.manifest_values import setting_value, toml_value
+from parity.subjects.role_search import Choice, Options, cheapest, needs_of
 from parity.subjects.signature import FLOAT_ROLES, POINTER_ROLES, Parameter, Struct
 from parity.subjects.storage import spacings_of
 from parity.words import listed

@@ -16,17 +16,19 @@ from parity.diagnose.best_line import Attempt, Search
 from parity.diagnose.explain import RAISE_OUR_FAULTS
 from parity.diagnose.fit import WILD, Budget, Fit, Prober, hazardous_probe, may_be_anything, odd_probe, plain_probe
 from parity.errors import ParityError
+from parity.init.doubts import named_setting
+from parity.init.drafter import HELPERS, Drafter, assemble, exports_of
+from parity.init.entry import Draft, Entry, Export
+from parity.init.names import Resemblance
+from parity.init.op_names import names_of
+from parity.init.readings import Reading
 from parity.ops import OPS
-from parity.ops.base import Op, Spelling
+from parity.ops.base import Op
 from parity.progress import Progress, no_progress
-from parity.subjects.draft.doubts import named_setting
-from parity.subjects.draft.drafter import HELPERS, Drafter, assemble, exports_of
-from parity.subjects.draft.entry import Draft, Entry, Export
-from parity.subjects.draft.names import Resemblance
-from parity.subjects.draft.readings import Reading, setting_value
-from parity.subjects.draft.search import AGAINST, HINTED, OPEN
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build, CrashOnLoad, Library, foreign_build
+from parity.subjects.manifest_values import setting_value
+from parity.subjects.role_search import AGAINST, HINTED, OPEN
 from parity.subjects.signature import Parameter, parse_call
 from parity.words import counted, listed
 
@@ -155,7 +157,7 @@ class Placer:
     def _as_one_of(self, ops: Iterable[type[Op]], export: Export, prober: Prober) -> Attempt[Reading] | None:
         """With no name to go by, every argument must have a role, and the values must be right on every probe."""
         others = sorted(ops, key=lambda op: len(op.settings))  # at some settings, an op may be a simpler one
-        resemblances = [Resemblance(op, (*op.spellings, Spelling(op.name, ""))[0]) for op in others]
+        resemblances = [Resemblance(op, names_of(op).spellings[0]) for op in others]
         try:
             search = self._search(prober)
             found = search.best(_lines(self.drafter.readings(export, resemblances, only_roles=True), search))

@@ -23,12 +23,6 @@ HALF_OF_128 = 0x5800  # as bits
 FUNCTION_PARAMETER = 0  # the op_param of a UNARY or GLU node that selects its function, after which the node is named
 
 
-def as_ending(word: str, unless_after: str = "") -> str:
-    """A spelling for an everyday word, which names the op only where it ends the name: not in `get_scale_min`."""
-    others = "".join(f"(?<!{it}_)" for it in unless_after.split())
-    return rf"{others}({word})(?=(_+(inplace|forward|fwd|kernel|rows?|vec|ref|scalar|simd|neon|(avx|sse)\w*))*_*$)"
-
-
 class Activation(Op):
     along_k = "apart"
     title: ClassVar[str] = ""  # if set, a kernel of another op is told when it computes this one

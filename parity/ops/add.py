@@ -10,8 +10,7 @@ from parity.arrays import Floats
 from parity.formats import F16, F32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.activation import as_ending
-from parity.ops.base import ULP, Arithmetic, Case, Coarse, Estimate, Formula, Op, Operand, Spelling, TracedNode
+from parity.ops.base import ULP, Arithmetic, Case, Coarse, Estimate, Formula, Op, Operand, TracedNode
 from parity.ops.base.floats import EDGES, LENGTHS, both_signs
 from parity.ops.base.soundness import HALF_TABLE
 
@@ -47,21 +46,18 @@ class Add(Elementwise):
     name = "add"
     function = np.add
     nodes = ("ADD",)
-    spellings = (Spelling(name, "add", "x, y, out, k", precedence=8),)
 
 
 class Sub(Elementwise):
     name = "sub"
     function = np.subtract
     nodes = ("SUB",)
-    spellings = (Spelling(name, as_ending("sub|subtract"), "x, y, out, k", precedence=10),)
 
 
 class Mul(Elementwise):
     name = "mul"
     function = np.multiply
     nodes = ("MUL",)
-    spellings = (Spelling(name, "mul", "x, y, out, k", precedence=9),)
 
 
 class Div(Elementwise):
@@ -70,7 +66,6 @@ class Div(Elementwise):
     name = "div"
     function = np.divide
     nodes = ("DIV",)
-    spellings = (Spelling(name, as_ending("div|divide", "ceil"), "x, y, out, k", precedence=10),)
     edges = both_signs(2.0**-60, 2.0**-14, 1, 1 + 2.0**-23, 3, 2.0**60)  # their reciprocals and quotients are normal
 
     def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:

@@ -13,7 +13,7 @@ from parity.inputs.noise import Noise, unit_length
 from parity.inputs.real import real_activations, real_weights
 from parity.ops.base import Arithmetic, Case, Diagnosis, Estimate, GgmlFunction, Lab, Number, Reference, Sizes, require
 from parity.ops.base.op import Op, Restatement
-from parity.ops.base.roles import Operand, Spelling
+from parity.ops.base.roles import Operand
 from parity.ops.blocks import lengths
 from parity.ops.blocks.experiments import BLOCK_SIZE, READING, TABLES, TAILS, constant_factor_of_random
 from parity.ops.blocks.op import (
@@ -27,7 +27,6 @@ from parity.ops.blocks.op import (
 )
 from parity.ops.blocks.weights import every_code, pool_weights
 
-NAMES = "deq|dequant(i[sz]e)?|unpack|decode|expand|gives_f32"
 SCALES_NOT_FINITE = "scales that are Inf or NaN are outside the input domain"
 
 
@@ -58,7 +57,6 @@ class Dequantize(BlockOp):
     operands = (Operand("x", format=None),)
     formats = (*PACKED_FORMATS, Q8_K)
     family, rate_unit = "Dequantizers", "G weights/s"
-    spellings = (Spelling(name, NAMES, precedence=2, in_ggml={"dequantize_row": "x, out, k"}),)
     overrun_experiments = BLOCK_SIZE
     cost = 4
     experiments: ClassVar = {

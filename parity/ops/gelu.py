@@ -7,7 +7,7 @@ import numpy as np
 
 from parity.arrays import Array, Doubles
 from parity.ops.activation import Activation, ByLibm, Numbers
-from parity.ops.base import ULP, UNDERFLOW, Coarse, Estimate, Spelling
+from parity.ops.base import ULP, UNDERFLOW, Coarse, Estimate
 from parity.ops.base.floats import both_signs, libm
 from parity.ops.base.soundness import HALF_TABLE
 
@@ -39,7 +39,6 @@ def _between_forms(x: Doubles) -> Doubles:
 class GeluErf(ByLibm, Activation):
     name, title = "gelu_erf", "GELU in its erf form"
     nodes, libm = ("GELU_ERF",), ("erff",)
-    spellings = (Spelling(name, "gelu_?(erf|exact)|(erf|exact)_gelu"),)
     spread, sweep, extremes = 4, (12, 32), EXTREMES
     tame = 9
     constants: ClassVar = {OF_ERF: SQRT_HALF}
@@ -63,7 +62,6 @@ class GeluErf(ByLibm, Activation):
 class Gelu(Activation):
     name, title = "gelu", "GELU in its tanh form"
     nodes, libm = ("GELU",), ("tanhf",)
-    spellings = (Spelling(name, "gelu(?!_(quick|erf|and|mul))", precedence=6),)
     spread, sweep, extremes = 4, (12, 32), EXTREMES
     tame, against_overflow = 9, "compute tanh(u) as 1 - 2 / (exp(2 u) + 1), or clamp u to 9 on both sides"
     constants: ClassVar = {OF_CUBE: CUBIC, OF_TANH: SQRT_2_OVER_PI}

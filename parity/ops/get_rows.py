@@ -12,7 +12,7 @@ from parity.arrays import Bytes
 from parity.formats import F32, I32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_weights
-from parity.ops.base import Arithmetic, Case, Estimate, Number, Op, Operand, Pool, Sizes, Spelling, TracedNode, fitting
+from parity.ops.base import Arithmetic, Case, Estimate, Number, Op, Operand, Pool, Sizes, TracedNode, fitting
 from parity.ops.base.causes import Diagnosis
 from parity.ops.base.lab import Experiments, Lab, require
 from parity.ops.base.pool import pick_lines, spread_indices
@@ -53,7 +53,7 @@ class GetRows(Op):
     name = "get_rows"
     operands = (
         Operand("x", ("table_rows", "k"), None),
-        Operand("indices", ("rows",), I32, by_value="index", points_into="table_rows", aliases="idx|ids?|index|token"),
+        Operand("indices", ("rows",), I32, by_value="index", points_into="table_rows"),
     )
     formats, format_key = (*WEIGHT_FORMATS, I32), "type"
     without_out = None
@@ -61,7 +61,6 @@ class GetRows(Op):
     model_shapes = ((1, 2048, 4096), (512, 2048, 4096), (67, 1024, 8192))
     cost = 4
     nodes = ("GET_ROWS",)
-    spellings = (Spelling(name, "get_rows?|embed(ding)?", "x, indices, out, rows, k", precedence=1),)
     lab = GetRowsLab
     experiments: ClassVar = {
         **_of_weights(TABLES),

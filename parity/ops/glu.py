@@ -10,7 +10,7 @@ import numpy as np
 from parity.arrays import Array, Doubles, Floats
 from parity.inputs.noise import Noise
 from parity.ops.activation import FUNCTION_PARAMETER, Activation, ByLibm, Numbers
-from parity.ops.base import ULP, UNDERFLOW, Case, Estimate, Formula, Graph, Number, Operand, Setting, Sizes, Spelling
+from parity.ops.base import ULP, UNDERFLOW, Case, Estimate, Formula, Graph, Number, Operand, Setting, Sizes
 from parity.ops.base.floats import COARSE_UNDERFLOW, libm
 from parity.ops.base.ggml import TracedNode
 from parity.ops.gelu import Gelu, GeluErf
@@ -24,7 +24,6 @@ JOINED = {
     "gate_up_pairs": ("xy", True),
     "up_gate_pairs": ("yx", True),
 }
-ARGS = "x, y, out, k"
 IS_SWAPPED, PARAMS = 1, {"alpha": 2, "limit": 3}  # places in a node's op_params
 
 
@@ -42,7 +41,7 @@ class Glu(Activation):
 
     operands = (
         Operand("x"),
-        Operand("y", aliases="up"),
+        Operand("y"),
         *(Operand(role, ("rows", "width"), optional=True, null=True) for role in JOINED),
     )
     forms: ClassVar = {**dict.fromkeys(JOINED, ("x", "y")), "width": ("k",)}
@@ -123,27 +122,22 @@ class Glu(Activation):
 
 class Swiglu(Glu, Silu):
     name, nodes = "swiglu", ("SWIGLU",)
-    spellings = (Spelling(name, "swi_?glu|silu_(and_)?mul", ARGS),)
 
 
 class Geglu(Glu, Gelu):
     name, nodes = "geglu", ("GEGLU",)
-    spellings = (Spelling(name, "ge_?glu|gelu_(tanh_)?(and_)?mul", ARGS),)
 
 
 class GegluErf(Glu, GeluErf):
     name, nodes = "geglu_erf", ("GEGLU_ERF",)
-    spellings = (Spelling(name, "ge_?glu_(erf|exact)|gelu_erf_(and_)?mul", ARGS, precedence=4),)
 
 
 class GegluQuick(Glu, GeluQuick):
     name, nodes = "geglu_quick", ("GEGLU_QUICK",)
-    spellings = (Spelling(name, "ge_?glu_quick|quick_ge_?glu|(gelu_quick|quick_gelu)_(and_)?mul", ARGS, precedence=4),)
 
 
 class Reglu(Glu, Relu):
     name, nodes = "reglu", ("REGLU",)
-    spellings = (Spelling(name, "re_?glu|relu_(and_)?mul", ARGS),)
     extremes = Relu.extremes[:-2]
 
     def applied(self, case: Case, curve: Estimate) -> Estimate:
@@ -152,7 +146,7 @@ class Reglu(Glu, Relu):
 
 
 def _limit(default: float) -> Setting:
-    return Setting(default, (np.inf, 7, 10), (0.5, 3.0), meanings={np.inf: "leaves out the clamps"}, aliases=".*limit")
+    return Setting(default, (np.inf, 7, 10), (0.5, 3.0), meanings={np.inf: "leaves out the clamps"})
 
 
 class ClampedSwiglu(ByLibm, Glu):
@@ -214,7 +208,6 @@ class SwigluOai(ClampedSwiglu):
 
     name, nodes = "swiglu_oai", ("SWIGLU_OAI",)
     settings: ClassVar = {"alpha": Setting(QUICK, usual=(1, QUICK), tried=(1.0, 2.5)), "limit": _limit(7.0)}
-    spellings = (Spelling(name, "swi_?glu_?(oai|openai|gpt_?oss)|(oai|gpt_?oss)_(swi_?)?glu", ARGS, precedence=3),)
     added = 1
     fixed_settings = ({}, {"alpha": 1.25, "limit": 3.0})
 
@@ -224,6 +217,5 @@ class SwigluClamp(ClampedSwiglu):
 
     name, nodes = "swiglu_clamp", ("SWIGLU_CLAMP",)
     settings: ClassVar = {"limit": _limit(10.0)}
-    spellings = (Spelling(name, "swi_?glu_clamp(ed)?|clamp(ed)?_swi_?glu", f"{ARGS}, limit", precedence=4),)
     added = 0
     fixed_settings = ({}, {"limit": 7.0}, {"limit": 3.0})

@@ -11,7 +11,7 @@ from parity.arrays import Array
 from parity.formats import F32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import ULP, Arithmetic, Case, Estimate, Formula, Graph, Op, Reference, Sizes, Spelling, TracedNode
+from parity.ops.base import ULP, Arithmetic, Case, Estimate, Formula, Graph, Op, Reference, Sizes, TracedNode
 from parity.ops.base.ggml import PRECISION_HINTS
 from parity.ops.base.op import Restatement
 from parity.ops.base.soundness import UNDERFLOW
@@ -45,7 +45,6 @@ class Hadamard(Op):
     nodes = ("MUL_MAT",)
     largest: ClassVar = {"rows": 65_536, "k": 1024}
     model_shapes = ((32, 128), (4096, 128), (16384, 64), (268, 256), (512, 512))
-    spellings = (Spelling(name, "hadamard(?!_prod)|f?wht", precedence=4),)
 
     def cases(self, noise: Noise) -> Iterator[Case]:
         yield self.case("real", x=real_activations(2, 576).reshape(-1, 64))

@@ -12,7 +12,7 @@ from parity.arrays import Array
 from parity.formats import Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import ULP, UNDERFLOW, Arithmetic, Case, Coarse, Estimate, Formula, Op, Spelling
+from parity.ops.base import ULP, UNDERFLOW, Arithmetic, Case, Coarse, Estimate, Formula, Op
 from parity.ops.base.floats import LENGTHS, SUMS, sum_in_order
 from parity.ops.base.soundness import HALF_TABLE
 from parity.ops.rms_norm import COARSE_SQRT, EPS
@@ -28,7 +28,6 @@ class L2Norm(Op):
     name = "l2_norm"
     settings: ClassVar = {"eps": replace(EPS, default=1e-6, tried=(1e-12, 1e-5, 0.5))}
     nodes = ("L2_NORM",)
-    spellings = (Spelling(name, "l2_?norm(ali[sz]e)?", "x, out, k, eps", precedence=4),)
 
     def cases(self, noise: Noise) -> Iterator[Case]:
         # Rows on both sides of each eps, and of its square root.

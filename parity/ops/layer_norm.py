@@ -11,7 +11,7 @@ from parity.arrays import Array
 from parity.formats import Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import ULP, UNDERFLOW, Arithmetic, Case, Coarse, Estimate, Formula, Graph, Op, Operand, Spelling
+from parity.ops.base import ULP, UNDERFLOW, Arithmetic, Case, Coarse, Estimate, Formula, Graph, Op, Operand
 from parity.ops.base.floats import LENGTHS, both_signs
 from parity.ops.base.soundness import HALF_TABLE
 from parity.ops.rms_norm import COARSE_SQRT, EPS, WEIGHT
@@ -29,10 +29,9 @@ def _normalized(case: Case, centre: float = 1, fewer: int = 0, eps_outside: bool
 class LayerNorm(Op):
     name = "layer_norm"
     # Adding +0 would turn a result of -0 into +0.
-    operands = (Operand("x"), WEIGHT, Operand("bias", ("k",), optional=True, neutral=-0.0, aliases="b|beta|.*bias.*"))
+    operands = (Operand("x"), WEIGHT, Operand("bias", ("k",), optional=True, neutral=-0.0))
     settings: ClassVar = {"eps": EPS}
     nodes = ("NORM",)
-    spellings = (Spelling(name, "layer_?norm", "x, weight, bias, out, k, eps", precedence=4),)
 
     def cases(self, noise: Noise) -> Iterator[Case]:
         sizes = np.array([0, 2.0**-100, 2.0**-12, 2.0**-8, 1, 2.0**50], np.float32)[:, None]

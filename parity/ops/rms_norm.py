@@ -12,12 +12,12 @@ from parity.arrays import Array
 from parity.formats import Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import Case, Formula, Graph, Op, Operand, Setting, Spelling
+from parity.ops.base import Case, Formula, Graph, Op, Operand, Setting
 from parity.ops.base.floats import LENGTHS, SUMS, sum_in_order
 from parity.ops.base.soundness import HALF_TABLE, ULP, UNDERFLOW, Arithmetic, Coarse, Estimate
 
-EPS = Setting(1e-5, usual=(0, 1e-5, 1e-6, 1e-7, 1e-8, 1e-12), tried=(1e-6,), aliases="epsilon", nudge=30)
-WEIGHT = Operand("weight", ("k",), optional=True, neutral=1, aliases="w|weights|gamma|gain")
+EPS = Setting(1e-5, usual=(0, 1e-5, 1e-6, 1e-7, 1e-8, 1e-12), tried=(1e-6,), nudge=30)
+WEIGHT = Operand("weight", ("k",), optional=True, neutral=1)
 COARSE_SQRT = "is close to the true norm, but by an estimated or half-precision reciprocal square root"
 ENDINGS: dict[str, Callable[[Array, Array, Array | int], Array]] = {
     "(x * (1 / rms)) * weight": lambda x, rms, weight: x * (1 / rms) * weight,
@@ -32,7 +32,6 @@ class RmsNorm(Op):
     operands = (Operand("x"), WEIGHT)
     settings: ClassVar = {"eps": EPS}
     nodes = ("RMS_NORM",)
-    spellings = (Spelling(name, "rms_?norm", "x, weight, out, k, eps", precedence=4),)
 
     def cases(self, noise: Noise) -> Iterator[Case]:
         sizes = np.array([0, 2.0**-100, 2.0**-12, 2.0**-8, 1, 2.0**50], np.float32)[:, None]

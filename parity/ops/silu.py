@@ -5,8 +5,7 @@ from typing import ClassVar
 import numpy as np
 
 from parity.arrays import Doubles
-from parity.ops.activation import Activation, ByLibm, Numbers, as_ending
-from parity.ops.base import Spelling
+from parity.ops.activation import Activation, ByLibm, Numbers
 from parity.ops.base.floats import COARSE_EXP, COARSE_EXP_ERROR, COARSE_UNDERFLOW, EXP_EDGES, libm
 from parity.ops.base.soundness import HALF_TABLE, ULP, UNDERFLOW, Coarse, Estimate
 
@@ -28,7 +27,6 @@ def times_sigmoid(times: Doubles | float, x: Doubles, slope: float = 1) -> Estim
 class Sigmoid(ByLibm, Activation):
     name, title = "sigmoid", "the sigmoid, without the factor x"
     nodes, libm = ("SIGMOID",), ("expf",)
-    spellings = (Spelling(name, as_ending("sigmoid|logistic", "hard log"), precedence=10),)
     spread, extremes = 12, EXP_EDGES
     tame, against_overflow = 80, "compute 1 / (1 + exp(-x))"
     wrong_curves: ClassVar = {
@@ -43,7 +41,6 @@ class Sigmoid(ByLibm, Activation):
 class Silu(Activation):
     name, title = "silu", "SiLU"
     nodes, libm = ("SILU",), ("expf",)
-    spellings = (Spelling(name, "silu", precedence=6),)
     spread, extremes = 12, EXP_EDGES
     tame, against_overflow = 80, "compute x / (1 + exp(-x))"
     wrong_curves: ClassVar = {"has exp(x) in place of exp(-x)": lambda x: x / (1 + np.exp(x))}
@@ -61,7 +58,6 @@ class Silu(Activation):
 class GeluQuick(Activation):
     name, title = "gelu_quick", "quick GELU, x * sigmoid(1.702 x)"
     nodes, libm = ("GELU_QUICK",), ("expf",)
-    spellings = (Spelling(name, "gelu_?quick|quick_?gelu"),)
     spread, extremes = 8, EXP_EDGES / np.float32(QUICK)
     tame, against_overflow = 45, "compute x / (1 + exp(-1.702 x))"
     constants: ClassVar = {SLOPE: QUICK}

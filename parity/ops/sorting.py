@@ -15,7 +15,7 @@ from parity.ops.base import SOUND, Arithmetic, Case, Diagnosis, Lab, Number, Poo
 from parity.ops.base.floats import EDGES, LENGTHS
 from parity.ops.base.op import Op
 from parity.ops.base.pool import Folded
-from parity.ops.base.roles import Operand, Setting, Spelling
+from parity.ops.base.roles import Operand, Setting
 
 ASCENDING, DESCENDING = 0, 1
 NO_SENTINEL = "start from the first free element, and mark a taken one by its place, not by a value"
@@ -174,13 +174,11 @@ class Argsort(Sort):
             tried=(ASCENDING,),
             names={"ascending": ASCENDING, "descending": DESCENDING},
             meanings={ASCENDING: "sorts in ascending order", DESCENDING: "sorts in descending order"},
-            aliases="desc(ending)?|reversed?",
         )
     }
     largest: ClassVar = {"rows": 16_384, "k": 4096}  # a router may well sort in quadratic time
     model_shapes = ((1, 128), (512, 128), (4096, 32), (512, 256), (67, 512))
     nodes = ("ARGSORT",)
-    spellings = (Spelling(name, "arg_?sort|sort_(indices|idx)", "x, out, rows, k", precedence=2),)
 
     def cases(self, noise: Noise) -> Iterator[Case]:
         for name, x in self.rows_to_sort(noise):
@@ -200,11 +198,10 @@ class TopK(Sort):
 
     name = "top_k"
     out = Operand("out", ("rows", "places"), I32)
-    settings: ClassVar = {"top": Setting(1, aliases="k|topk|(n|num)?(experts?)?(used|active|selected|best|top)")}
+    settings: ClassVar = {"top": Setting(1)}
     largest: ClassVar = {"rows": 16_384, "k": 262_144}
     model_shapes = ((1, 128), (512, 128), (512, 256), (67, 512), (1, 151_936))  # experts, and a vocabulary
     nodes = ("TOP_K",)
-    spellings = (Spelling(name, "top_?k", "x, out, rows, k, top", precedence=1),)
 
     def implied_sizes(self, settings: Mapping[str, Number]) -> dict[str, int]:
         return {"places": int(settings["top"])}

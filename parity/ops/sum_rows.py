@@ -12,7 +12,7 @@ from parity.arrays import Array
 from parity.formats import Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import ULP, Arithmetic, Case, Diagnosis, Estimate, Formula, Lab, Op, Operand, Spelling, fitting
+from parity.ops.base import ULP, Arithmetic, Case, Diagnosis, Estimate, Formula, Lab, Op, Operand, fitting
 from parity.ops.base.floats import LENGTHS, sum_in_order
 
 
@@ -40,7 +40,6 @@ class SumRows(Op):
     model_shapes = ((512, 8), (4096, 2), (1, 4096), (67, 8192))
     cost = 4
     nodes = ("SUM_ROWS",)
-    spellings = (Spelling(name, "sum_?rows?|rows?_?sums?|(vec|reduce)_sum", "x, out, rows, k", precedence=7),)
     experiments: ClassVar = {"terms that are left out": _short_of_terms, **fitting.EXPERIMENTS}
 
     def cases(self, noise: Noise) -> Iterator[Case]:

@@ -6,14 +6,13 @@ from typing import ClassVar
 import numpy as np
 
 from parity.arrays import Array, Doubles, Floats
-from parity.ops.activation import Activation, ByLibm, Numbers, as_ending
+from parity.ops.activation import Activation, ByLibm, Numbers
 from parity.ops.add import Mul
-from parity.ops.base import ULP, UNDERFLOW, Case, Coarse, Estimate, Formula, Graph, Setting, Spelling
+from parity.ops.base import ULP, UNDERFLOW, Case, Coarse, Estimate, Formula, Graph, Setting
 from parity.ops.base.floats import COARSE_EXP, COARSE_EXP_ERROR, COARSE_UNDERFLOW, EDGES, EXP_EDGES, both_signs, libm
 from parity.ops.base.fma import fma
 from parity.ops.base.soundness import HALF_TABLE
 
-LAST = 10  # the precedence of a spelling that other ops' names may contain
 SMALLEST_FLOAT = 2.0**-149
 
 
@@ -28,7 +27,6 @@ def _by_an_exp(exact: Doubles, x: Doubles, gain: Doubles, ulp_of_1: int = 0) -> 
 class Exp(ByLibm, Activation):
     name = "exp"
     nodes, libm = ("EXP",), ("expf",)
-    spellings = (Spelling(name, as_ending("expf?", "sum log"), precedence=LAST),)
     spread, extremes = 12, EXP_EDGES
     tame = 80
     wrong_curves: ClassVar = {"computes 2^x": np.exp2, "computes exp(-x)": lambda x: np.exp(-x)}
@@ -44,7 +42,6 @@ class Exp(ByLibm, Activation):
 class Tanh(ByLibm, Activation):
     name, title = "tanh", "tanh"
     nodes, libm = ("TANH",), ("tanhf",)
-    spellings = (Spelling(name, as_ending("tanhf?", "hard"), precedence=LAST),)
     spread, sweep, extremes = 4, (12, 32), EXP_EDGES / np.float32(2)
     tame, against_overflow = 9, "compute 1 - 2 / (exp(2 x) + 1), or clamp x to 9 on both sides"
     wrong_curves: ClassVar = {"has exp(x) in place of exp(2 x)": lambda x: np.tanh(x / 2)}
@@ -62,7 +59,6 @@ class Softplus(ByLibm, Activation):
 
     name, title = "softplus", "softplus"
     nodes, libm = ("SOFTPLUS",), ("expf", "log1pf")
-    spellings = (Spelling(name, "soft_?plus", precedence=6),)
     spread, sweep, extremes = 12, (24, 16), np.concatenate([EXP_EDGES, both_signs(20, 20.000002)])
     tame, against_overflow = 80, "return x itself above 20"
     wrong_curves: ClassVar = {
@@ -87,7 +83,6 @@ class Softplus(ByLibm, Activation):
 class Relu(Activation):
     name, title = "relu", "ReLU"
     nodes = ("RELU",)
-    spellings = (Spelling(name, as_ending("relu", "leaky squared bias"), precedence=LAST),)
     spread = 12
     wrong_curves: ClassVar = {
         "computes ReLU6, which stops at 6": lambda x: x.clip(0, 6),
@@ -102,7 +97,6 @@ class Relu(Activation):
 class Neg(Activation):
     name = "neg"
     nodes = ("NEG",)
-    spellings = (Spelling(name, as_ending("neg|negate"), precedence=LAST),)
     wrong_curves: ClassVar = {"sets the sign bit, and does not flip it": lambda x: -np.abs(x)}
 
     def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
@@ -112,7 +106,6 @@ class Neg(Activation):
 class Sqr(Activation):
     name = "sqr"
     nodes, is_unary_node = ("SQR",), False
-    spellings = (Spelling(name, as_ending("sqr|square", "sum mean relu"), precedence=LAST),)
     wrong_curves: ClassVar = {"takes the square root": np.sqrt, "keeps the sign of x": lambda x: x * np.abs(x)}
 
     def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
@@ -122,7 +115,6 @@ class Sqr(Activation):
 class Sqrt(Activation):
     name = "sqrt"
     nodes, is_unary_node = ("SQRT",), False
-    spellings = (Spelling(name, as_ending("sqrtf?", "inv inverse recip reciprocal"), precedence=LAST),)
     spread, extremes = 12, np.array([0, 2.0**-126, 2.0**-24, 1, 1 + 2.0**-23, 2, 1e38], np.float32)
     wrong_curves: ClassVar = {
         "computes 1 / sqrt(x)": lambda x: 1 / np.sqrt(x),
@@ -143,11 +135,10 @@ class Scale(Activation):
 
     name = "scale"
     settings: ClassVar = {
-        "scale": Setting(1.0, usual=(1,), tried=(0.125, 1 / 3, -2.5), aliases="s|v|a|alpha|factor", signed=True),
-        "shift": Setting(0.0, usual=(0,), tried=(1.0, -0.3), aliases="b|beta|bias|offset", signed=True),
+        "scale": Setting(1.0, usual=(1,), tried=(0.125, 1 / 3, -2.5), signed=True),
+        "shift": Setting(0.0, usual=(0,), tried=(1.0, -0.3), signed=True),
     }
     nodes, is_unary_node = ("SCALE",), False
-    spellings = (Spelling(name, as_ending("scale(_bias)?", "get set"), "x, out, k, scale", precedence=LAST),)
     sweep, extremes = (4, 16), np.concatenate([EDGES[:-6], both_signs(1e37)])
     fixed_settings = ({"scale": 0.125}, {"scale": -3.3}, {"scale": 0.7, "shift": -1.1})
 
@@ -185,11 +176,10 @@ class Scale(Activation):
 class Clamp(Activation):
     name = "clamp"
     settings: ClassVar = {
-        "min": Setting(-np.inf, (-np.inf, 0), (-7.0, -0.5, 2.0**-14), aliases="lo|low|lower|min.*", signed=True),
-        "max": Setting(np.inf, (np.inf,), (0.25, 6.0), aliases="hi|high|upper|max.*", signed=True),
+        "min": Setting(-np.inf, (-np.inf, 0), (-7.0, -0.5, 2.0**-14), signed=True),
+        "max": Setting(np.inf, (np.inf,), (0.25, 6.0), signed=True),
     }
     nodes, is_unary_node = ("CLAMP",), False
-    spellings = (Spelling(name, as_ending("clamp|clip"), "x, out, k, min, max", precedence=LAST),)
     spread, sweep = 12, (8, 8)
     # The first keeps the sum of a token's expert weights from 0.
     fixed_settings = ({"min": 2.0**-14}, {"max": -0.5}, {"min": -1.5, "max": 6.0})

@@ -9,9 +9,9 @@ import pytest
 import parity
 from parity.diagnose.fit import Shape, hazardous_probe, odd_probe, plain_probe, telling_probes
 from parity.formats import F32
+from parity.init.text import draft_summary, save_draft
 from parity.jobs.probe import probed_manifest
 from parity.ops import OPS
-from parity.subjects.draft.text import draft_summary, save_draft
 from parity.subjects.kernel import Kernel, roles_of
 from parity.subjects.signature import Call, Parameter
 from tests.cli import run_parity

@@ -16,13 +16,13 @@ from typer.testing import CliRunner
 import parity
 from parity.cli import app
 from parity.errors import ParityError
+from parity.init.drafter import Drafter, draft_manifest
+from parity.init.entry import Export
+from parity.init.mangled import demangle
+from parity.init.names import Name
+from parity.init.text import draft_text, save_draft
 from parity.kernels import plain_header
 from parity.native.targets import HOST_ARCH
-from parity.subjects.draft.drafter import Drafter, draft_manifest
-from parity.subjects.draft.entry import Export
-from parity.subjects.draft.mangled import demangle
-from parity.subjects.draft.names import Name
-from parity.subjects.draft.text import draft_text, save_draft
 from parity.subjects.manifest import OUR_MANIFEST, parse_manifest, read_manifest
 
 TYPES = """

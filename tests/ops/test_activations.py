@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import parity
+from parity.init.names import Name
 from parity.locate import KERNELS
 from parity.native.compile import host_compiler
 from parity.native.targets import HOST_ARCH
-from parity.subjects.draft.names import Name
 from parity.subjects.manifest import parse_manifest
 
 HERE = Path(__file__).parent

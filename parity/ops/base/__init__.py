@@ -7,6 +7,6 @@ from parity.ops.base.lab import Experiments, History, Inconclusive, Lab, close, 
 from parity.ops.base.op import Formula, Op, Restatement
 from parity.ops.base.pool import Pool
 from parity.ops.base.references import BATCHED_PATHS, PATHS, RECORDED_BUILDS, Reference, build_rank, parse_reference
-from parity.ops.base.roles import Operand, Setting, Size, Spelling
+from parity.ops.base.roles import Operand, Setting, Size
 from parity.ops.base.runs import GUARDED, ROOMY, Fault, Finding, Layout, Outcome
 from parity.ops.base.soundness import SOUND, ULP, UNDERFLOW, Arithmetic, Bound, Coarse, Estimate, Soundness, Verdict

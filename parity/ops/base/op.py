@@ -21,7 +21,7 @@ from parity.ops.base.lab import Experiments, Lab
 from parity.ops.base.node_faults import NodeFault, declared
 from parity.ops.base.pool import Pool, pick_lines
 from parity.ops.base.references import Reference
-from parity.ops.base.roles import Operand, Setting, Size, Spelling
+from parity.ops.base.roles import Operand, Setting, Size
 from parity.ops.base.soundness import Arithmetic
 
 Formula = Callable[[Case], Array]
@@ -42,7 +42,6 @@ class Op:
     out: ClassVar[Operand] = Operand("out")
     axes: ClassVar[tuple[str, ...]] = ("rows",)  # those whose lines are computed apart; `k` runs along one line
     sizes: ClassVar[Mapping[str, Size]] = {}
-    axis_aliases: ClassVar[Mapping[str, str]] = {}  # what C code calls `k` and those of `axes`, as patterns
     settings: ClassVar[Mapping[str, Setting]] = {}
     # Several results. Each begins with the outer axes of `out`, along whose last axis they then lie side by side.
     pieces: ClassVar[tuple[Operand, ...]] = ()
@@ -59,7 +58,6 @@ class Op:
     writes_blocks: ClassVar[bool] = False  # its output is compared as bytes
     updates: ClassVar[str | None] = None  # the operand that `out` holds beforehand
     packs: ClassVar[str | None] = None  # the operand that a kernel may rearrange beforehand
-    spellings: ClassVar[tuple[Spelling, ...]] = ()
     family: ClassVar[str] = "Decoder ops"  # its heading in the atlas
     rate_unit: ClassVar[str | None] = None  # set if `parity bench` times it
 

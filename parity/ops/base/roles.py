@@ -1,4 +1,4 @@
-"""What an op declares of each thing that a kernel is passed, and of its name."""
+"""What an op declares of each thing that a kernel is passed."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,7 +18,6 @@ class Operand:
     by_value: str | None = None  # a role that passes one element in place of the pointer
     points_into: str | None = None  # the axis that its values index
     passed: bool = True  # False: a case holds it, but no kernel's arguments name it
-    aliases: str = ""  # what C code calls it, as a pattern
     second: bool = False  # it has the op's second format
     overwrites: str | None = None  # of a piece of the output: the operand that holds it if a kernel lacks its role
 
@@ -34,7 +33,6 @@ class Setting:
     tried: tuple[Number, ...] = ()  # in generated cases, besides the default
     names: Mapping[str, int] = field(default_factory=dict)  # the words for its values in a manifest
     meanings: Mapping[Number, str] = field(default_factory=dict)  # what a kernel does that always uses this value
-    aliases: str = ""
     signed: bool = False  # it may be negative
     newer: bool = False  # older dumps lack it, so at its default it is no part of a case's digest
     is_hint: bool = False  # it chooses only the float order, so a kernel that lacks the role still takes the case
@@ -48,17 +46,4 @@ class Size:
 
     otherwise: int | str | None = None  # for a kernel that lacks the role: its length, or the axis that it equals
     needed: bool = True  # False where a kernel can do without knowing it
-    aliases: str = ""
     or_else: str | None = None  # its only other length: the axis that it then equals, which `fixed` may name
-
-
-@dataclass(frozen=True)
-class Spelling:
-    """How `parity init` knows a kernel by its name."""
-
-    kind: str
-    pattern: str
-    args: str = "x, out, k"  # where nothing but the name is known
-    precedence: int = 5  # the lowest that fits decides, so that `dequant_dot` is a dot
-    sizes: tuple[str, ...] = ("rows", "k")  # in their usual order
-    in_ggml: Mapping[str, str] = field(default_factory=dict)  # args, by a pattern of the names that ggml's would have

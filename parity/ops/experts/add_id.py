@@ -9,7 +9,7 @@ import numpy as np
 from parity.formats import Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import Arithmetic, Case, Estimate, Number, Op, Operand, Pool, Sizes, Spelling, TracedNode
+from parity.ops.base import Arithmetic, Case, Estimate, Number, Op, Operand, Pool, Sizes, TracedNode
 from parity.ops.base.floats import EDGES, LENGTHS, with_hazards
 from parity.ops.base.pool import pick_lines
 from parity.ops.experts import routing
@@ -21,22 +21,13 @@ X_LINES = 7
 class AddId(Op):
     name = "add_id"
     axes = ("tokens", "used")
-    operands = (Operand("x", (*axes, "k")), Operand("bias", ("experts", "k"), aliases=".*bias.*|b"), routing.IDS)
+    operands = (Operand("x", (*axes, "k")), Operand("bias", ("experts", "k")), routing.IDS)
     out = Operand("out", (*axes, "k"))
     sizes: ClassVar = {"experts": routing.EXPERTS}
     largest: ClassVar = {"experts": 1024, "used": 16, "tokens": 4096, "k": 16_384}
     pool_lines: ClassVar = {"experts": POOL_EXPERTS, "tokens": X_LINES * POOL_EXPERTS, "used": 2}
     model_shapes = ((32, 4, 1, 2880), (128, 4, 512, 2880), (512, 8, 67, 2048))  # the first two are gpt-oss's
     nodes = ("ADD_ID",)
-    spellings = (
-        Spelling(
-            name,
-            "add_ids?|(moe|experts?)_(add_)?bias(es)?|add_(moe|experts?)_bias(es)?",
-            "x, bias, ids, out, tokens, used, k",
-            precedence=-1,
-            sizes=(*axes, "k"),
-        ),
-    )
 
     def cases(self, noise: Noise) -> Iterator[Case]:
         real, bias = real_activations(4, 160).reshape(2, 2, -1), noise.floats(8, 160)

@@ -19,12 +19,12 @@ from parity.ops.base.ggml import PRECISION_HINTS, Ggml, Graph, TracedNode
 from parity.ops.base.node_faults import NodeFault
 from parity.ops.base.op import Op, Restatement
 from parity.ops.base.pool import pick_lines
-from parity.ops.base.roles import Operand, Size, Spelling
+from parity.ops.base.roles import Operand, Size
 from parity.ops.experts import causes, routing
 from parity.ops.experts.causes import ExpertsLab
 from parity.ops.experts.products import X_ROLES, ByExpert, RoutedArithmetic, encoded, products_of, scattered
 from parity.ops.experts.routing import POOL_EXPERTS
-from parity.ops.matmul import GEMM_NAMES, WEIGHT_NAMES, InOrder, Matmul
+from parity.ops.matmul import InOrder, Matmul
 from parity.ops.matmul.node_faults import lost_inputs
 from parity.ops.matmul.orders.builds import BUILDS
 
@@ -33,14 +33,13 @@ X_LINES, W_LINES = Matmul.pool_lines["tokens"], Matmul.pool_lines["rows"]
 TILED_TOKENS = 8  # llama.cpp gives an expert with so many to its tiled kernels, and never any to tinyBLAS
 # Those of matmul's cases that try the arithmetic. A dump holds equal outputs once, so they cost it little.
 BORROWED = ("real", "blocks-3", "blocks-9", "ragged", "order", "weight-scales", "extremes", "activation-scales", "ties")
-PRODUCTS = f"({GEMM_NAMES}|[a-z]?gemv|mat_?vec|mul_mat_vec)"
 
 
 class MulMatId(Op):
     name = "mul_mat_id"
     axes = ("tokens", "rows")
     operands = (
-        Operand("w", ("experts", "rows", "k"), None, aliases=f"{WEIGHT_NAMES}|as"),
+        Operand("w", ("experts", "rows", "k"), None),
         Operand("x", X_AXES),  # in the type that llama.cpp multiplies these weights with
         routing.IDS,
         Operand("x_float", X_AXES, optional=True, passed=False),  # what x was quantized from
@@ -48,21 +47,12 @@ class MulMatId(Op):
     out = Operand("out", ("tokens", "used", "rows"))
     sizes: ClassVar = {
         "experts": routing.EXPERTS,
-        "used": Size(aliases=routing.USED_NAMES),
-        "x_rows": Size(otherwise=1, aliases="ne11|[xa](rows)?pertoken|inputrows", or_else="used"),
+        "used": Size(),
+        "x_rows": Size(otherwise=1, or_else="used"),
     }
     formats, format_key, x_formats = Matmul.formats, "w", Matmul.x_formats
     without_out, packs = None, "w"
     paths, nodes, family = ("vec_dot", "batch", "repack"), ("MUL_MAT_ID",), "Experts"
-    spellings = (
-        Spelling(
-            name,
-            f"{PRODUCTS}_(ids?|moe|experts?)|(moe|experts?|indexed|routed)_{PRODUCTS}|mmid",
-            "x, w, ids, out, tokens, used, rows, k",
-            precedence=-1,
-            sizes=("tokens", "used", "rows", "k"),
-        ),
-    )
     # `fitted` turns two rows of x into one for each slot.
     largest: ClassVar = {"experts": 1024, "used": 16, "x_rows": 2, "tokens": 2048, "rows": 16_384, "k": 32_768}
     pool_lines: ClassVar = {"experts": POOL_EXPERTS, "tokens": X_LINES * POOL_EXPERTS, "rows": W_LINES}

@@ -10,15 +10,8 @@ from parity.inputs.noise import Noise
 from parity.ops.base import Operand, Pool, Size, Sizes, TracedNode
 from parity.ops.base.pool import Folded
 
-IDS = Operand(
-    "ids",
-    ("tokens", "used"),
-    I32,
-    points_into="experts",
-    aliases=".*(ids|idx|indices|indexes)|sel.*|rout(es|ing)|experts",
-)
-EXPERTS = Size(needed=False, aliases="(n|num)experts?|expertcount|nas|e")
-USED_NAMES = "(n|num)?(experts?)?(used|active|selected|slots|ids)|topk|.*expertspertok(en)?"
+IDS = Operand("ids", ("tokens", "used"), I32, points_into="experts")
+EXPERTS = Size(needed=False)
 # Expert e of a large case copies expert e % 3 of its pool, so an id that is off by a power of two shows.
 POOL_EXPERTS = 3
 

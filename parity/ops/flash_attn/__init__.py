@@ -14,7 +14,7 @@ from parity.inputs.noise import Noise
 from parity.ops.base import Arithmetic, Case, Ggml, Graph, Number, Sizes, TracedNode, fitting
 from parity.ops.base.node_faults import NodeFault, of_mask
 from parity.ops.base.op import Op
-from parity.ops.base.roles import Operand, Setting, Size, Spelling
+from parity.ops.base.roles import Operand, Setting, Size
 from parity.ops.flash_attn import cases, causes
 from parity.ops.flash_attn.arithmetic import AttentionArithmetic
 from parity.ops.flash_attn.scores import whole_mask
@@ -34,20 +34,20 @@ class FlashAttn(Op):
     name = "flash_attn"
     axes = ("tokens",)
     operands = (
-        Operand("x", ("tokens", "heads", "k"), aliases="q|quer(y|ies)"),
-        Operand("k_cache", ("keys", "kv_heads", "k"), None, aliases="k|keys?|k(ey)?cache"),
-        Operand("v_cache", ("keys", "kv_heads", "v_size"), None, second=True, aliases="v|values?|v(al(ue)?)?cache"),
-        Operand("mask", ("tokens", "keys"), optional=True, neutral=0, aliases=".*mask"),
-        Operand("sinks", ("heads",), optional=True, neutral=-np.inf, aliases="sinks?"),
+        Operand("x", ("tokens", "heads", "k")),
+        Operand("k_cache", ("keys", "kv_heads", "k"), None),
+        Operand("v_cache", ("keys", "kv_heads", "v_size"), None, second=True),
+        Operand("mask", ("tokens", "keys"), optional=True, neutral=0),
+        Operand("sinks", ("heads",), optional=True, neutral=-np.inf),
     )
     out = Operand("out", ("tokens", "heads", "v_size"))
     sizes: ClassVar = {
         # A query's place among the tokens decides what it sees, so a kernel that takes one gets only one.
-        "tokens": Size(1, aliases="n?(q|queries)|(q|query)len|(seq)?lenq|tq"),
-        "heads": Size(1, aliases="(n|num)?q?heads?|nh|h"),
-        "kv_heads": Size("heads", aliases="(n|num)?kvheads?|n?headskv|nheadkv|hkv|nkvh"),
-        "keys": Size("tokens", aliases="(n|num)?(keys|kv)|(kv|k|cache|ctx)(len|tokens)|(seq)?lenkv?|tk"),
-        "v_size": Size("k", aliases="dv|v(head)?(dim|size)|head(dim|size)v"),
+        "tokens": Size(1),
+        "heads": Size(1),
+        "kv_heads": Size("heads"),
+        "keys": Size("tokens"),
+        "v_size": Size("k"),
     }
     settings: ClassVar = {
         "scale": Setting(0.0, usual=(0.0, 1.0), tried=(0.0, 0.1), meanings={0: "scales by 1 / sqrt(k)"}, nudge=0.05),
@@ -56,7 +56,6 @@ class FlashAttn(Op):
             usual=(0, 1),
             tried=(1,),
             is_flag=True,
-            aliases="(is)?causal",
             meanings={0: "sees every key", 1: "masks causally"},
         ),
         "window": Setting(0, usual=(0,), tried=(0, 0, 0, 3, 32, 100, 1024), meanings={0: "has no window"}),
@@ -68,15 +67,6 @@ class FlashAttn(Op):
     formats = (*USUAL_TYPES, F32, *(FORMATS[name] for name in ("Q4_1", "Q5_0", "Q5_1", "IQ4_NL")))
     format_key, second_key = "type", "v_type"
     without_out = None
-    spellings = (
-        Spelling(
-            name,
-            "(flash_?)?att(entio)?n|sdpa|mha|gqa",
-            "x, k_cache, v_cache, out, tokens, keys, heads, k",
-            precedence=2,
-            sizes=("tokens", "keys", "heads", "kv_heads", "k", "v_size"),
-        ),
-    )
     family = "Attention"
     largest: ClassVar = dict(zip(cases.AXES, (2048, 128, 64, 32_768, 512, 576), strict=True))
     pool_lines: ClassVar = {"tokens": 1}

@@ -31,7 +31,7 @@ from parity.ops.base.floats import places
 from parity.ops.base.ggml import PRECISION_HINTS, Ggml, GgmlFunction, Graph, TracedNode
 from parity.ops.base.node_faults import NodeFault
 from parity.ops.base.op import Op, Restatement
-from parity.ops.base.roles import Operand, Spelling
+from parity.ops.base.roles import Operand
 from parity.ops.blocks import lengths, scales
 from parity.ops.blocks.experiments import BLOCK_SIZE, DECODING, TABLES, TAILS, constant_factor_of_random
 from parity.ops.blocks.op import WEIGHT_FORMATS, BlockOp, other_block_sizes
@@ -50,10 +50,8 @@ from parity.ops.quantize import Quantize, quantizer_rounding, zero_outside
 
 GGML_DOT_ARGUMENTS = "k, out, 0, w, 0, x, 0, 1"
 TWO_ROW_ARGUMENTS = "k, out, out_stride, w, w_stride, x, x_stride, 2"
-GEMM_NAMES = "[a-z]?gemm|[a-z]?mat_?mul|mul_?mat(?!_vec)|mmq?|linear"
-WEIGHT_NAMES = "[vq]?w(q|t|ts|row|data|ptr|blocks?)?|.*weights?.*|mat(rix)?|row|packed.*"
-# Tokens and rows: each small batch, and row counts around each tile width.
 MASSIVE = 1e5  # an activation of the size that models trained in BF16 reach
+# Tokens and rows: each small batch, and row counts around each tile width.
 SHAPES = (
     *((1, 1), (2, 3), (3, 7), (4, 9), (5, 15), (6, 17), (7, 2), (8, 23), (9, 25), (1, 31)),
     *((2, 33), (3, 47), (1, 49), (4, 63), (5, 65), (15, 5), (16, 16), (17, 4), (32, 6)),
@@ -77,9 +75,9 @@ class Matmul(BlockOp):
     along_k = "summed"
     axes = ("tokens", "rows")
     operands = (
-        Operand("w", ("rows", "k"), None, aliases=WEIGHT_NAMES),
+        Operand("w", ("rows", "k"), None),
         Operand("x", ("tokens", "k")),  # in the type that llama.cpp multiplies these weights with
-        Operand("bias", ("rows",), optional=True, neutral=0, null=True, aliases=".*bias.*"),
+        Operand("bias", ("rows",), optional=True, neutral=0, null=True),
         Operand("x_float", ("tokens", "k"), optional=True, passed=False),  # what x was quantized from
     )
     out = Operand("out", axes)
@@ -88,11 +86,6 @@ class Matmul(BlockOp):
     without_out, packs = "returns", "w"
     paths, nodes = ("vec_dot", "batch", "repack", "two_rows", "generic"), ("MUL_MAT",)
     family, rate_unit = "Matmul", "GOPS"
-    spellings = (
-        Spelling("gemm", GEMM_NAMES, "x, w, out, tokens, rows, k", precedence=0, sizes=(*axes, "k")),
-        Spelling("gemv", "[a-z]?gemv|[a-z]?mat_?vec|mul_mat_vec|m?mvq?", "w, x, out, rows, k", precedence=0),
-        Spelling("dot", "(vec|[a-z])?dot(prod|product)?", "w, x, k", 0, in_ggml={"ggml|vec_dot": GGML_DOT_ARGUMENTS}),
-    )
     largest: ClassVar = {"tokens": 2048, "rows": 262_144, "k": 65_536}
     pool_lines: ClassVar = {"tokens": 5, "rows": 7}
     # Projections of Llama 3 8B, and then of 70B.

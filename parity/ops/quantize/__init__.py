@@ -16,7 +16,7 @@ from parity.ops.base import RECORDED_BUILDS, Arithmetic, Case, Diagnosis, GgmlFu
 from parity.ops.base.floats import places
 from parity.ops.base.op import Restatement
 from parity.ops.base.references import ARM_BUILDS
-from parity.ops.base.roles import Operand, Spelling
+from parity.ops.base.roles import Operand
 from parity.ops.blocks.experiments import TAILS
 from parity.ops.blocks.op import HALF_NAMES, PACKED_FORMATS, BlockOp
 from parity.ops.quantize.arithmetic import ByComparison, NearestCodes, searches
@@ -29,7 +29,6 @@ BUILD_ROUNDINGS = {
     **dict.fromkeys(("x64", "sse42"), (REFERENCE, X86)),
     **dict.fromkeys(ARM_BUILDS, (ARM, FUSED)),
 }
-GGML_ARGS = {"quantize_row": "x, out, k", "ggml_quantize": "x, out, rows, k, importance"}
 GRID_TYPES = ("IQ1", "IQ2", "IQ3")
 
 
@@ -50,15 +49,11 @@ class _Encoding:
 class Quantize(BlockOp):
     name = "quantize"
     along_k = "apart"
-    operands = (Operand("x"), Operand("importance", ("k",), optional=True, null=True, aliases="imatrix|quantweights"))
+    operands = (Operand("x"), Operand("importance", ("k",), optional=True, null=True))
     out, writes_blocks = Operand("out", format=None), True
     formats = (*PACKED_FORMATS, Q8_1, Q8_K)
     paths = ("vec_dot", "chunk")
     family, rate_unit = "Quantizers", "G values/s"
-    spellings = (
-        Spelling(name, "quant(i[sz]e)?|encode|takes_f32", precedence=3, in_ggml=GGML_ARGS),
-        Spelling("pack", "(pre|re)?pack", precedence=3),
-    )
     experiments: ClassVar = {**TAILS, "the usual ways to scale, round and pack": diagnose_quantizer}
 
     def cases(self, noise: Noise) -> Iterator[Case]:

@@ -14,7 +14,7 @@ from parity.formats import Format
 from parity.inputs.noise import Noise
 from parity.ops.base import ULP, UNDERFLOW, Case, Diagnosis, Estimate, Graph, Lab, Number, Sizes, TracedNode, fitting
 from parity.ops.base.floats import sum_in_order
-from parity.ops.base.roles import Operand, Setting, Size, Spelling
+from parity.ops.base.roles import Operand, Setting, Size
 from parity.ops.recurrent import causes
 from parity.ops.recurrent.decay import carried, decay_error, rates, sprinkled
 from parity.ops.recurrent.op import (
@@ -121,19 +121,19 @@ def _transposed_state(lab: Lab) -> Diagnosis | None:
 class GatedDeltaNet(Recurrent):
     name = "gated_delta_net"
     operands = (
-        Operand("x", ("sequences", "tokens", "heads", "values"), aliases="v|values?"),
-        Operand("query", ("sequences", "tokens", "key_heads", "k"), aliases="q"),
-        Operand("key", ("sequences", "tokens", "key_heads", "k"), aliases="k|keys"),
-        Operand("gate", ("sequences", "tokens", "heads", "decays"), aliases="g|log_?decay"),
-        Operand("beta", ("sequences", "tokens", "heads"), aliases="b"),
+        Operand("x", ("sequences", "tokens", "heads", "values")),
+        Operand("query", ("sequences", "tokens", "key_heads", "k")),
+        Operand("key", ("sequences", "tokens", "key_heads", "k")),
+        Operand("gate", ("sequences", "tokens", "heads", "decays")),
+        Operand("beta", ("sequences", "tokens", "heads")),
         STATE,
         IDS,
     )
     pieces = (Operand("out", operands[0].axes, overwrites="x"), new_state_of(STATE))
     forms: ClassVar = {**Recurrent.forms, "scale": ()}
     sizes: ClassVar = {
-        "heads": Size(1, aliases="n_?(v_?)?heads?|h_?v"),
-        "key_heads": Size("heads", aliases="(n|num)?_?q?k_?heads?|h_?k"),
+        "heads": Size(1),
+        "key_heads": Size("heads"),
     }
     settings: ClassVar = {
         "decay": Setting(0, usual=(0, 1), tried=(1,), names=DECAYS),
@@ -148,15 +148,6 @@ class GatedDeltaNet(Recurrent):
     )
     nodes = ("GATED_DELTA_NET",)
     libm = ("expf",)
-    spellings = (
-        Spelling(
-            name,
-            "(recurrent_?|chunk(ed)?_?)?(gated_?)?delta_?(net|rule)(_?(step|update))?|gated_?delta|gdn|kda",
-            "query, key, x, gate, beta, state, out, tokens, heads, k",
-            precedence=1,
-            sizes=tuple(largest),
-        ),
-    )
     experiments: ClassVar = {**causes.OF_INPUTS, "a transposed state": _transposed_state, **causes.OF_CARRYING}
 
     def drawn(self, noise: Noise, sizes: Sizes, given: Mapping[str, Number]) -> Case:

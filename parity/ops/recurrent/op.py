@@ -13,18 +13,17 @@ from parity.inputs.noise import Noise
 from parity.ops.base import Case, Estimate, Number, Op, Operand, Sizes, TracedNode
 
 Slip = Callable[[Case], Estimate]
-IDS = Operand("ids", ("sequences",), I32, optional=True, aliases="(state|cache|slot)_?(ids|idx|indices)")
-NEW_STATE_ALIASES = "(new|final|next|out)_?state|state_?(out|new)|h_?t"
+IDS = Operand("ids", ("sequences",), I32, optional=True)
 LONG_PROMPT = 447  # with a prompt of 70, its leftover tells every usual length of a chunk apart
 TOKEN_WORK = 384  # the bound takes a step in Python for each token, which costs as much as so many elements
 
 
 def state_operand(*axes: str) -> Operand:
-    return Operand("state", ("sequences", *axes), aliases="s0?|h0?|.*state")
+    return Operand("state", ("sequences", *axes))
 
 
 def new_state_of(state: Operand) -> Operand:
-    return Operand("new_state", state.axes, overwrites="state", aliases=NEW_STATE_ALIASES)
+    return Operand("new_state", state.axes, overwrites="state")
 
 
 def with_whole_groups(sizes: Sizes, groups: str) -> Sizes:
@@ -55,7 +54,6 @@ class Recurrent(Op):
     axes = ("sequences", "tokens")
     out = Operand("out", ("sequences", "results"))
     forms: ClassVar[Mapping[str, tuple[str, ...]]] = {"ids": ()}
-    axis_aliases: ClassVar[Mapping[str, str]] = {"sequences": "(n|num)seqs|batch(size)?"}
     pool_lines: ClassVar = {"sequences": 3, "tokens": 5}
     cost = 64
 

@@ -14,7 +14,7 @@ from parity.inputs.noise import Noise
 from parity.ops.base import ULP, UNDERFLOW, Case, Estimate, Graph, Number, Sizes, TracedNode
 from parity.ops.base.fma import fma
 from parity.ops.base.op import WIDEST_VECTOR, Formula
-from parity.ops.base.roles import Operand, Setting, Size, Spelling
+from parity.ops.base.roles import Operand, Setting, Size
 from parity.ops.recurrent import causes
 from parity.ops.recurrent.op import IDS, LONG_PROMPT, Recurrent, Slip, new_state_of, state_operand
 from parity.ops.silu import Silu
@@ -53,16 +53,15 @@ class SsmConv(Recurrent):
     operands = (
         Operand("x", ("sequences", "tokens", "channels")),
         STATE,
-        Operand("weight", ("channels", "k"), aliases="w|c|kernel|filter|conv_?w(eight)?"),
-        Operand("bias", ("channels",), optional=True, neutral=0, aliases="b"),
-        Operand("window", ("sequences", "tokens", "channels", "columns"), optional=True, aliases="sx|conv_?x"),
+        Operand("weight", ("channels", "k")),
+        Operand("bias", ("channels",), optional=True, neutral=0),
+        Operand("window", ("sequences", "tokens", "channels", "columns"), optional=True),
         IDS,
     )
     pieces = (Operand("out", operands[0].axes), new_state_of(STATE))
     without_out = None
     forms: ClassVar = {**Recurrent.forms, "window": ("x", "state")}
-    sizes: ClassVar = {"channels": Size(aliases="d_?inner|dim|conv_?dim")}
-    axis_aliases: ClassVar = {**Recurrent.axis_aliases, "k": "dconv|width|taps|(kernel|conv)(size|width)"}
+    sizes: ClassVar = {"channels": Size()}
     settings: ClassVar = {
         "activation": Setting(
             0, usual=(0, 1), tried=(1,), names=ACTIVATIONS, meanings={0: "leaves out SiLU", 1: "applies SiLU"}
@@ -74,15 +73,6 @@ class SsmConv(Recurrent):
     model_shapes = ((1, 1, 5120, 4), (1, 130, 5120, 4), (4, 1, 10240, 4), (2, 33, 8192, 4), (1, 512, 1024, 3))
     nodes = ("SSM_CONV",)
     libm = ("expf",)
-    spellings = (
-        Spelling(
-            name,
-            "(ssm|causal|short)_?conv(_?1_?d)?(_?(step|update))?",
-            "x, state, weight, out, tokens, channels, k",
-            precedence=1,
-            sizes=tuple(largest),
-        ),
-    )
     experiments: ClassVar = {**causes.OF_INPUTS, "the borders of chunks": causes.border}
 
     def drawn(self, noise: Noise, sizes: Sizes, given: Mapping[str, Number]) -> Case:

@@ -15,7 +15,7 @@ from parity.formats import I32, Format
 from parity.inputs.noise import Noise
 from parity.ops.base import ULP, UNDERFLOW, Case, Diagnosis, Estimate, Graph, Lab, Number, Sizes, TracedNode
 from parity.ops.base.floats import both_signs
-from parity.ops.base.roles import Operand, Setting, Size, Spelling
+from parity.ops.base.roles import Operand, Setting, Size
 from parity.ops.recurrent import causes
 from parity.ops.recurrent.decay import carried, decay_error, rates, sprinkled
 from parity.ops.recurrent.op import (
@@ -116,23 +116,22 @@ def _softplus(lab: Lab) -> Diagnosis | None:
 class SsmScan(Recurrent):
     name = "ssm_scan"
     operands = (
-        Operand("x", ("sequences", "tokens", "heads", "head_dim"), aliases="u"),
-        Operand("dt", ("sequences", "tokens", "heads"), aliases="delta"),
+        Operand("x", ("sequences", "tokens", "heads", "head_dim")),
+        Operand("dt", ("sequences", "tokens", "heads")),
         Operand("a", ("heads", "decays")),
         Operand("b", ("sequences", "tokens", "groups", "k")),
         Operand("c", ("sequences", "tokens", "groups", "k")),
         STATE,
         IDS,
-        Operand("dt_bias", ("heads",), optional=True, neutral=0, aliases="delta_?bias"),
-        Operand("skip", ("heads",), optional=True, neutral=0, aliases="d"),
+        Operand("dt_bias", ("heads",), optional=True, neutral=0),
+        Operand("skip", ("heads",), optional=True, neutral=0),
     )
     pieces = (Operand("out", operands[0].axes, overwrites="x"), new_state_of(STATE))
     sizes: ClassVar = {
-        "heads": Size(1, aliases="n_?heads?|d_?inner|channels"),
-        "head_dim": Size(1, aliases="head_?(dim|size)|d_?head"),
-        "groups": Size(1, aliases="n_?groups?"),
+        "heads": Size(1),
+        "head_dim": Size(1),
+        "groups": Size(1),
     }
-    axis_aliases: ClassVar = {**Recurrent.axis_aliases, "k": "[dn]state|state(size|dim)"}
     settings: ClassVar = {"decay": Setting(0, usual=(0, 1), tried=(1,), names=DECAYS)}
     largest: ClassVar = {"sequences": 32, "tokens": 8192, "heads": 8192, "head_dim": 256, "groups": 16, "k": 256}
     pool_axes = tuple(largest)
@@ -143,15 +142,6 @@ class SsmScan(Recurrent):
     )
     nodes = ("SSM_SCAN",)
     libm = ("expf", "logf")
-    spellings = (
-        Spelling(
-            name,
-            "(ssm|selective|mamba[12]?|ssd)_?(chunk_?)?(scan|step|(state_?)?update)",
-            "x, dt, a, b, c, state, out, tokens, heads, head_dim, groups, k",
-            precedence=1,
-            sizes=tuple(largest),
-        ),
-    )
     experiments: ClassVar = {**causes.OF_INPUTS, "its softplus": _softplus, **causes.OF_CARRYING}
 
     def drawn(self, noise: Noise, sizes: Sizes, given: Mapping[str, Number]) -> Case:

@@ -11,7 +11,7 @@ from parity.arrays import Array
 from parity.formats import I32
 from parity.inputs.noise import Noise
 from parity.ops.base import Case, Graph, Number, TracedNode
-from parity.ops.base.roles import Operand, Setting, Spelling
+from parity.ops.base.roles import Operand, Setting
 from parity.ops.rope.pairs import INTERLEAVED, NEOX, SECTION_NAMES, SECTIONS, VISION, pair_count, pair_positions
 from parity.ops.rope.plain import Rope
 from parity.ops.rope.rotation import (
@@ -43,9 +43,9 @@ class MultiSectionRope(Rotation):
     name = "mrope"
     operands = (
         Operand("x", ("tokens", "heads", "k")),
-        Operand("positions", ("coordinates", "tokens"), I32, aliases="pos(ition)?(ids)?"),
+        Operand("positions", ("coordinates", "tokens"), I32),
         FACTORS,
-        Operand("sections", ("lengths",), I32, optional=True, aliases=".*sections?"),
+        Operand("sections", ("lengths",), I32, optional=True),
         Operand("sections_thw", ("lengths",), I32, optional=True),
     )
     settings: ClassVar = {
@@ -60,15 +60,6 @@ class MultiSectionRope(Rotation):
     forms: ClassVar = {"sections": SECTION_NAMES, "sections_thw": SECTION_NAMES[:3], "section_h": ("section_t",)}
     model_shapes = ((1, 28, 128), (512, 32, 128), (33, 16, 256), (1024, 16, 80))
     nodes = ("ROPE",)
-    spellings = (
-        Spelling(
-            name,
-            "i?m_?rope|rope_multi",
-            "x, positions, sections, tokens, heads, k",
-            precedence=6,
-            sizes=("tokens", "heads", "k"),
-        ),
-    )
 
     @classmethod
     def conflict(cls, said: Collection[str]) -> str | None:

@@ -12,7 +12,7 @@ from parity.formats import I32
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
 from parity.ops.base import Case, Graph, Number, Pool, TracedNode
-from parity.ops.base.roles import Operand, Setting, Spelling
+from parity.ops.base.roles import Operand, Setting
 from parity.ops.rope.arithmetic import estimate
 from parity.ops.rope.pairs import NEOX, NORMAL
 from parity.ops.rope.rotation import ANGLE_SETTINGS, DIMS, FACTORS, OFFSET, YARNS, Rotation, cases_of_node, rope_graph
@@ -36,7 +36,7 @@ class Rope(Rotation):
     name = "rope"
     operands: ClassVar[tuple[Operand, ...]] = (
         Operand("x", ("tokens", "heads", "k")),
-        Operand("positions", ("tokens",), I32, by_value="position", aliases="pos"),
+        Operand("positions", ("tokens",), I32, by_value="position"),
         FACTORS,
         *BY_TOKEN,
         *BY_POSITION,
@@ -47,8 +47,8 @@ class Rope(Rotation):
         **ANGLE_SETTINGS,
         "offset": OFFSET,
         # These two only mark the cases that are made for such a kernel. Its values come from their positions.
-        "n_past": Setting(0, tried=(45, 32_760, 1_040_000), aliases="posoffset|startpos|pos0|pastlen", newer=True),
-        "table_rows": Setting(0, tried=(1,), aliases="max(seq(len)?|pos(itions?)?)", newer=True, is_hint=True),
+        "n_past": Setting(0, tried=(45, 32_760, 1_040_000), newer=True),
+        "table_rows": Setting(0, tried=(1,), newer=True, is_hint=True),
     }
     forms: ClassVar = {
         "n_past": ("positions",),
@@ -59,7 +59,6 @@ class Rope(Rotation):
         (1, 32, 128), (512, 32, 128), (1, 64, 128), (129, 64, 128), (33, 8, 128), (17, 16, 256),
     )  # fmt: skip
     nodes: ClassVar[tuple[str, ...]] = ("ROPE",)
-    spellings = (Spelling(name, "rope|rotary", "x, k, position", precedence=7, sizes=("tokens", "heads", "k")),)
 
     @classmethod
     def conflict(cls, said: Collection[str]) -> str | None:

@@ -9,7 +9,7 @@ import numpy as np
 from parity.arrays import Array
 from parity.inputs.noise import Noise
 from parity.ops.base import Case, Diagnosis, Graph, Lab, Size, Sizes, require
-from parity.ops.base.roles import Operand, Spelling
+from parity.ops.base.roles import Operand
 from parity.ops.rope.pairs import all_heads
 from parity.ops.rope.plain import Rope
 from parity.ops.rope.rotation import POOL_POSITIONS, rope_graph
@@ -35,16 +35,16 @@ def _keys_alone(lab: Lab) -> Diagnosis | None:
 class QueryAndKeyRope(Rope):
     name = "rope_qk"
     axes = ("tokens",)
-    sizes: ClassVar = {"heads": Size(), "kv_heads": Size("heads", aliases="n(um)?(kvheads?|headskv|headkv|kheads)")}
+    sizes: ClassVar = {"heads": Size(), "kv_heads": Size("heads")}
     operands = (
-        Operand("x", QUERIES, aliases="q|query|queries"),
-        Operand("y", KEYS, aliases="k|keys?"),
+        Operand("x", QUERIES),
+        Operand("y", KEYS),
         *Rope.operands[1:],
     )
     out = Operand("out", ("tokens", "columns"))
     pieces = (
-        Operand("out", QUERIES, overwrites="x", aliases="qout|outq"),
-        Operand("y_out", KEYS, overwrites="y", aliases="kout|outk"),
+        Operand("out", QUERIES, overwrites="x"),
+        Operand("y_out", KEYS, overwrites="y"),
     )
     largest: ClassVar = {"tokens": 2048, "heads": 128, "kv_heads": 32, "k": 256}
     pool_lines: ClassVar = {"tokens": len(POOL_POSITIONS)}
@@ -52,15 +52,6 @@ class QueryAndKeyRope(Rope):
     model_shapes = ((1, 32, 8, 128), (65, 32, 8, 128), (1, 64, 8, 64), (17, 32, 32, 128), (9, 16, 1, 256))
     experiments: ClassVar = {"the keys alone": _keys_alone, **Rope.experiments}
     nodes = ()
-    spellings = (
-        Spelling(
-            name,
-            "(rope|rotary)(_[a-z0-9]+)*_qk|qk_(rope|rotary)",
-            "x, y, positions, tokens, heads, kv_heads, k",
-            precedence=6,
-            sizes=("tokens", "heads", "kv_heads", "k"),
-        ),
-    )
 
     @classmethod
     def conflict(cls, said: Collection[str]) -> str | None:

@@ -19,22 +19,22 @@ from parity.ops.rope.formulas import usual_formulas
 from parity.ops.rope.pairs import pair_count
 
 POOL_POSITIONS = np.array([1, 0, 1_048_576, 2049, 32_768, 65_537, 200_000, 4097, 777_777, 131_072, 45], np.int32)
-FACTORS = Operand("factors", ("pairs",), optional=True, neutral=1, aliases=".*factors")
+FACTORS = Operand("factors", ("pairs",), optional=True, neutral=1)
 TRUNCATIONS: dict[Number, str] = {
     0: "leaves the ends of YaRN's ramp fractional (truncate = 0)",
     1: "rounds the ends of YaRN's ramp to whole pairs (truncate = 1)",
 }
-DIMS = Setting(0, usual=(0,), meanings={0: "rotates the whole head"}, aliases="ndims|nrot|rot(ary)?dims?")
+DIMS = Setting(0, usual=(0,), meanings={0: "rotates the whole head"})
 OFFSET = Setting(0, usual=(0,), meanings={0: "rotates from element 0, whatever the offset"}, newer=True)
 # Those that decide the angles and their magnitude.
 ANGLE_SETTINGS = {
-    "freq_base": Setting(10000.0, usual=(1e4, 1e5, 5e5, 1e6), tried=(5e5, 1e6), aliases="theta|base", nudge=0.05),
+    "freq_base": Setting(10000.0, usual=(1e4, 1e5, 5e5, 1e6), tried=(5e5, 1e6), nudge=0.05),
     "freq_scale": Setting(1.0, usual=(1.0,), tried=(1.0, 0.25)),
     "attn_factor": Setting(1.0, usual=(1.0,), tried=(1.0, 1.1)),
     "ext_factor": Setting(
         0.0, usual=(0.0,), tried=(1.0, 1.0, 1.0, 0.5), meanings={0: "leaves out YaRN (ext_factor 0)"}, newer=True
     ),
-    "n_ctx_orig": Setting(4096, usual=(4096,), tried=(256, 32768), aliases="orig.*(ctx|context|pos).*", newer=True),
+    "n_ctx_orig": Setting(4096, usual=(4096,), tried=(256, 32768), newer=True),
     "beta_fast": Setting(32.0, usual=(32.0,), tried=(32.0, 16.0), newer=True),
     "beta_slow": Setting(1.0, usual=(1.0,), tried=(1.0, 2.0), newer=True),
     "truncate": Setting(1, usual=(0, 1), tried=(0,), meanings=TRUNCATIONS, newer=True, is_flag=True),

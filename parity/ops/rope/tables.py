@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,32 +14,22 @@ MOST_FLOATS = 1 << 16  # in a table's rows that lie at their own positions
 FIRST_ROWS = 8
 
 
-class Columns(NamedTuple):
-    of: Callable[[Array, Array, bool], Array]  # cosines, sines, and whether a pair's elements are neighbours
-    aliases: str = ""
-    table_aliases: str = ""
-
-
 def _together(one: Array, other: Array, alternate: bool) -> Array:
     return np.stack([one, other], axis=2 if alternate else 1).reshape(len(one), -1)
 
 
-COLUMNS = {
-    "cos": Columns(lambda cos, sin, _: cos, "(freqs?|rope)?cos(ines?)?|fcr", ".*cos(cached?|table|tab|lut)"),
-    "sin": Columns(lambda cos, sin, _: sin, "(freqs?|rope)?sin(es?)?|fci", "(rope)?sin(cached?|table|tab|lut)"),
-    "cos_full": Columns(lambda cos, sin, neighbours: _together(cos, cos, neighbours)),
-    "sin_full": Columns(lambda cos, sin, neighbours: _together(sin, sin, neighbours)),
-    "cos_sin": Columns(lambda cos, sin, _: _together(cos, sin, False), "cossin", "cossin(cached?|table)"),
-    "cis": Columns(lambda cos, sin, _: _together(cos, sin, True), "freqs?cis", ".*cis(cached?|table)"),
+# Each layout of a table, made from the cosines, the sines, and whether a pair's elements are neighbours.
+COLUMNS: dict[str, Callable[[Array, Array, bool], Array]] = {
+    "cos": lambda cos, sin, _: cos,
+    "sin": lambda cos, sin, _: sin,
+    "cos_full": lambda cos, sin, neighbours: _together(cos, cos, neighbours),
+    "sin_full": lambda cos, sin, neighbours: _together(sin, sin, neighbours),
+    "cos_sin": lambda cos, sin, _: _together(cos, sin, False),
+    "cis": lambda cos, sin, _: _together(cos, sin, True),
 }
 # A row for each token of the call, or for each position.
-BY_TOKEN = tuple(
-    Operand(role, ("tokens", "columns"), optional=True, aliases=it.aliases) for role, it in COLUMNS.items()
-)
-BY_POSITION = tuple(
-    Operand(f"{role}_table", ("table_rows", "columns"), optional=True, aliases=it.table_aliases)
-    for role, it in COLUMNS.items()
-)
+BY_TOKEN = tuple(Operand(role, ("tokens", "columns"), optional=True) for role in COLUMNS)
+BY_POSITION = tuple(Operand(f"{role}_table", ("table_rows", "columns"), optional=True) for role in COLUMNS)
 
 
 def follow_each_other(positions: Array) -> bool:
@@ -60,7 +49,7 @@ def _rows(case: Case, roles: Collection[str], layout: str, positions: Array) -> 
     distinct, places = np.unique(positions.astype(np.int64), return_inverse=True)
     factors = case["factors"].tobytes() if "factors" in case else b""
     cosines, sines = _computed(tuple(settings.items()), distinct.tobytes(), factors)
-    return np.asarray(COLUMNS[layout].of(cosines, sines, settings["mode"] == NORMAL)[places])
+    return np.asarray(COLUMNS[layout](cosines, sines, settings["mode"] == NORMAL)[places])
 
 
 def _counts_on(roles: Collection[str]) -> bool:

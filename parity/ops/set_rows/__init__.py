@@ -29,7 +29,7 @@ from parity.ops.base import (
 from parity.ops.base.floats import EDGES, both_signs, half_toward_zero
 from parity.ops.base.op import Op
 from parity.ops.base.pool import pick_lines, spread_indices
-from parity.ops.base.roles import Operand, Spelling
+from parity.ops.base.roles import Operand
 from parity.ops.quantize import Quantize
 from parity.ops.set_rows.blocks import StoredBlocks, as_quantizing, diagnose_blocks, encode, stored
 from parity.words import ranges
@@ -77,7 +77,7 @@ class SetRows(Op):
     name = "set_rows"
     operands = (
         Operand("x"),
-        Operand("indices", ("rows",), I64, by_value="index", points_into="cache_rows", aliases="idx|ids?|index|token"),
+        Operand("indices", ("rows",), I64, by_value="index", points_into="cache_rows"),
         Operand("cache", ("cache_rows", "k"), None, passed=False),
     )
     out = Operand("out", ("cache_rows", "k"), None)
@@ -86,7 +86,6 @@ class SetRows(Op):
     largest: ClassVar = {"rows": 262_144, "cache_rows": 262_144, "k": 65_536}
     model_shapes = ((1, 4096, 1024), (512, 4096, 1024))
     nodes = ("SET_ROWS",)
-    spellings = (Spelling(name, "set_rows?", "x, indices, out, rows, k", precedence=1),)
     experiments: ClassVar = {
         **fitting.EXPERIMENTS,
         "its rounding to half precision": _rounding_to_half,

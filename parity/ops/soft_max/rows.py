@@ -14,7 +14,7 @@ from parity.ops.base import Case, Diagnosis, Graph, Lab, Number, Sizes, TracedNo
 from parity.ops.base.floats import LENGTHS, NOT_FINITE
 from parity.ops.base.node_faults import NodeFault, of_mask
 from parity.ops.base.op import Formula, Op
-from parity.ops.base.roles import Operand, Setting, Spelling
+from parity.ops.base.roles import Operand, Setting
 from parity.ops.base.soundness import Arithmetic
 from parity.ops.soft_max.arithmetic import estimate, usual_formulas
 from parity.ops.soft_max.scores import ScoresSoftMax
@@ -46,7 +46,6 @@ class SoftMax(Op):
     spread = 16
     nodes = ("SOFT_MAX",)
     libm = ("expf",)
-    spellings = (Spelling(name, "soft_?max", precedence=6),)
     experiments: ClassVar = {**fitting.EXPERIMENTS, "an exp that overflows": _overflows}
 
     def cases(self, noise: Noise) -> Iterator[Case]:

@@ -16,7 +16,7 @@ from parity.ops.base.alibi import slope_roundings, slopes, slopes_in_float32
 from parity.ops.base.lab import close
 from parity.ops.base.node_faults import NodeFault, of_mask
 from parity.ops.base.op import Formula, Op
-from parity.ops.base.roles import Operand, Setting, Size, Spelling
+from parity.ops.base.roles import Operand, Setting, Size
 from parity.ops.base.soundness import Arithmetic
 from parity.ops.soft_max.arithmetic import estimate, usual_formulas
 from parity.ops.soft_max.masks import QUERIES_LAST, first_position, whole_mask, with_mask, without_mask
@@ -84,20 +84,20 @@ def _misused_sink(lab: Lab) -> Diagnosis | None:
 class ScoresSoftMax(Op):
     name = "soft_max_ext"
     axes = ("heads",)
-    sizes: ClassVar = {"tokens": Size("k", aliases="n(um)?(q|queries)|qlen")}
+    sizes: ClassVar = {"tokens": Size("k")}
     operands = (
-        Operand("x", SCORES, aliases="scores|att|logits"),
+        Operand("x", SCORES),
         Operand("mask", ("tokens", "k"), optional=True, neutral=0),
-        Operand("sinks", ("heads",), optional=True, neutral=-np.inf, aliases=".*sinks?"),
-        Operand("slopes", ("heads",), optional=True, aliases=".*slopes"),
+        Operand("sinks", ("heads",), optional=True, neutral=-np.inf),
+        Operand("slopes", ("heads",), optional=True),
     )
     out = Operand("out", SCORES)
     settings: ClassVar = {
         "scale": Setting(1.0, usual=(1.0,), tried=(0.125, 0.08838834764), nudge=0.05),
         "max_bias": Setting(0.0, usual=(0.0, 8.0), tried=(0.0, 8.0, 5.5), meanings={0: "leaves out ALiBi"}),
-        "causal": Setting(0, usual=(0, 1), tried=(1, 1), meanings=CAUSALITIES, aliases="iscausal", is_flag=True),
-        "window": Setting(0, usual=(0,), meanings={0: "has no window"}, aliases="(sliding)?window(size)?|nswa"),
-        "n_past": Setting(QUERIES_LAST, tuple(ALIGNMENTS), meanings=ALIGNMENTS, aliases="pos(offset)?|startpos"),
+        "causal": Setting(0, usual=(0, 1), tried=(1, 1), meanings=CAUSALITIES, is_flag=True),
+        "window": Setting(0, usual=(0,), meanings={0: "has no window"}),
+        "n_past": Setting(QUERIES_LAST, tuple(ALIGNMENTS), meanings=ALIGNMENTS),
     }
     forms: ClassVar = {"slopes": ("max_bias",)}
     largest: ClassVar = {"heads": 128, "tokens": 600, "k": 65_536}
@@ -107,15 +107,6 @@ class ScoresSoftMax(Op):
     spread = 16
     nodes = ("SOFT_MAX",)
     libm = ("expf", "powf")
-    spellings = (
-        Spelling(
-            name,
-            "(causal|masked|alibi|attn|attention)_soft_?max|soft_?max_(causal|masked|alibi|ext|sinks?)",
-            "x, heads, tokens, k",
-            precedence=5,
-            sizes=SCORES,
-        ),
-    )
     experiments: ClassVar = {
         **fitting.EXPERIMENTS,
         "common slips in the formula": _misused_sink,

@@ -6,31 +6,15 @@ from dataclasses import replace
 from functools import cached_property
 
 from parity.formats import F32
-from parity.ops.base import Op, Operand, Spelling
-from parity.subjects.draft.names import Name, snake_case
-from parity.subjects.draft.pointers import is_const, pointed_format
-from parity.subjects.draft.prototypes import Prototype
-from parity.subjects.draft.search import AGAINST, HINTED, NAMED, OPEN, UNLIKELY, Choice
-from parity.subjects.draft.typings import Typing
+from parity.init.names import Name, snake_case
+from parity.init.op_names import COMMON_PARAMETERS, Spelling, names_of
+from parity.init.pointers import is_const, pointed_format
+from parity.init.prototypes import Prototype
+from parity.init.typings import Typing
+from parity.ops.base import Op, Operand
 from parity.subjects.kernel import SPLIT_ROLES, roles_of
+from parity.subjects.role_search import AGAINST, HINTED, NAMED, OPEN, UNLIKELY, Choice
 
-# Whole names, without their underscores. A role's own name fits too, and so do an op's aliases for it.
-NAMES = {
-    "scratch": r".*(scratch|workspace).*|work|ws|wdata|tmp|temp",
-    "out": r"(out|dst|dest|result).*|res|o|s|sum|.*out",
-    "x": r"(act|inp|src|vec).*|in|x[qf].*|qx|gate|table|logits|scores",
-    "k": r"(n|num)?(col|column|elem|element|value|channel)s?|numel|in(features|dim)|[dn]in|len|length|nperrow|ne00?"
-    r"|dim|(head|hidden|embed|embedding|model)(dim|size)|hidden|d(model|head)|nembd|hd",
-    "blocks": r"nb|(n|num)?(blocks?|blks?)(count|perrow)?",
-    "rows": r"(n|num)?(rows?|ids|indices)|out(features|dim)|[dn]out|[no]c",
-    "tokens": r"(n|num)?(tok|tokens?|batch)(size|count)?|n?seq(len)?",
-    "heads": r"(n|num)?q?heads?|nh",
-    "ith": r"tid|thread(id|idx|index)?",
-    "nth": r"(n|num)?threads",
-    "row_begin": r"(row|n)?(begin|start|first)(row)?|r(ow)?0|ir0",
-    "row_end": r"(row|n)?(end|stop)(row)?|r(ow)?1|ir1",
-    "scratch_size": r"(scratch|workspace|work|w)(size|bytes)",
-}
 SOME_SIZE = re.compile(r"[a-z]?|size|count|width|height")
 # ggml's dots take strides and a row count, for a second row that they seldom have. An index is tested against the
 # size of its table, and no more is done with that.
@@ -81,12 +65,10 @@ class Chooser:
 
     @cached_property
     def patterns(self) -> dict[str, str]:
-        op = self.op
-        aliases = {it.role: it.aliases for it in (*op.operands, *op.results())}
-        aliases |= {it.by_value: it.aliases for it in op.operands if it.by_value}
-        aliases |= {name: it.aliases for name, it in op.sizes.items()}
-        aliases |= {name: it.aliases for name, it in op.settings.items()}
-        common = NAMES if "tokens" in self.sizes else NAMES | {"rows": f"{NAMES['rows']}|{NAMES['tokens']}"}
+        """For each role, the pattern of the parameter names that suggest it."""
+        aliases, common = names_of(self.op).parameters, dict(COMMON_PARAMETERS)
+        if "tokens" not in self.sizes:
+            common["rows"] += "|" + common["tokens"]
 
         def pattern(role: str) -> str:
             own = role.replace("_", "")

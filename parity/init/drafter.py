@@ -11,19 +11,20 @@ from pathlib import Path
 
 from parity.errors import ParityError
 from parity.formats import F32
+from parity.init.choices import KINDS, Chooser
+from parity.init.doubts import drafted
+from parity.init.entry import Draft, Entry, Export, Unplaced
+from parity.init.mangled import demangle
+from parity.init.names import Name, Resemblance
+from parity.init.op_names import Spelling
+from parity.init.pointers import pointed_format
+from parity.init.prototypes import Prototype, read_prototypes
+from parity.init.readings import Reading, args_in_ggml, readings
+from parity.init.typings import Typing, typings
 from parity.native.elf import read_elf
-from parity.ops.base import Op, Spelling
-from parity.subjects.draft.choices import KINDS, Chooser
-from parity.subjects.draft.doubts import drafted
-from parity.subjects.draft.entry import Draft, Entry, Export, Unplaced
-from parity.subjects.draft.mangled import demangle
-from parity.subjects.draft.names import Name, Resemblance
-from parity.subjects.draft.pointers import pointed_format
-from parity.subjects.draft.prototypes import Prototype, read_prototypes
-from parity.subjects.draft.readings import Reading, args_in_ggml, readings
-from parity.subjects.draft.search import NAMED, Options, cheapest
-from parity.subjects.draft.typings import Typing, typings
+from parity.ops.base import Op
 from parity.subjects.manifest import QUERY_ROLES, parse_kernel
+from parity.subjects.role_search import NAMED, Options, cheapest
 from parity.subjects.signature import parse_call
 
 # For each key that names a helper: the kind of its name, and its usual arguments.
@@ -78,7 +79,7 @@ class Drafter:
             return f"{helper.symbol}({', '.join(usual)})"
         kinds = [it.type.kind for it in helper.prototype.parameters]
         sizes = (*op.axes, "k") if kinds.count("integer") > 2 else usual[-2:]
-        spelling = Spelling(key, "", ", ".join(usual), sizes=sizes)
+        spelling = Spelling("", ", ".join(usual), sizes=sizes)
         if set(kinds) <= set(KINDS):
             choices = Chooser(
                 helper.prototype, Typing(op, None, NAMED), spelling, (*QUERY_ROLES, *op.axes, *op.sizes, *usual)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from parity.subjects.draft.names import Name
-from parity.subjects.draft.prototypes import Prototype
+from parity.init.names import Name
+from parity.init.prototypes import Prototype
 
 
 @dataclass(frozen=True)

@@ -8,25 +8,17 @@ from itertools import takewhile
 import numpy as np
 
 from parity.arrays import POISON
+from parity.init.entry import Entry
+from parity.init.readings import Reading, args_text
 from parity.inputs.noise import Noise
 from parity.ops.base import Op
-from parity.subjects.draft.entry import Entry
-from parity.subjects.draft.readings import Reading, args_text
-from parity.subjects.draft.search import AGAINST, HINTED
 from parity.subjects.kernel import Kernel
+from parity.subjects.manifest_values import open_settings
+from parity.subjects.role_search import AGAINST, HINTED
 from parity.words import listed
 
 CLEAR_LEAD = 1.4  # of the likeliest reading, over any other that would compute something else
 UNPLACED = "?"  # no manifest takes it
-
-
-def open_settings(kernel: Kernel) -> list[str]:
-    """Those that it has built in, and on which kernels differ."""
-    known = kernel.told | dict(kernel.built_in).keys()
-    settings = kernel.op.settings
-    # The newer settings refine one another, so they do nothing for a kernel that takes none of them.
-    is_newer = any(it.newer and name in kernel.roles and name not in kernel.op.forms for name, it in settings.items())
-    return [name for name, it in settings.items() if name not in known and len(it.usual) > 1 and it.newer <= is_newer]
 
 
 def named_setting(reading: Reading, kernel: Kernel) -> str:

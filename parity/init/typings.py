@@ -6,12 +6,12 @@ from typing import Any
 
 from parity.errors import ParityError
 from parity.formats import F16, F32, I32, I64, Activation, Format, Plain, by_name
+from parity.init.entry import Export
+from parity.init.pointers import NARROW, may_hold, pointed_format
+from parity.init.prototypes import CParameter
 from parity.ops.base import Op, Operand
-from parity.subjects.draft.entry import Export
-from parity.subjects.draft.pointers import NARROW, may_hold, pointed_format
-from parity.subjects.draft.prototypes import CParameter
-from parity.subjects.draft.search import HINTED, NAMED, OPEN, UNLIKELY
 from parity.subjects.manifest import type_keys
+from parity.subjects.role_search import HINTED, NAMED, OPEN, UNLIKELY
 
 
 @dataclass(frozen=True)

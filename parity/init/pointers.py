@@ -3,8 +3,8 @@
 from functools import lru_cache
 
 from parity.formats import BF16, F16, F32, I32, I64, Format, Plain
-from parity.subjects.draft.names import Name
-from parity.subjects.draft.prototypes import CParameter
+from parity.init.names import Name
+from parity.init.prototypes import CParameter
 
 NARROW = (F16, BF16)
 

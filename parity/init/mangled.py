@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from parity.subjects.draft.prototypes import CParameter, CType, Prototype
+from parity.init.prototypes import CParameter, CType, Prototype
 
 INTEGERS = {
     "b": ("bool", 1),

@@ -1,15 +1,14 @@
 """A draft as TOML. Whatever a symbol holds, it stays inside its string or its comment."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from parity.errors import ParityError
+from parity.init.entry import Draft, Entry
 from parity.ops import OPS
 from parity.overwrite import Output, OutputKind, starts_with, with_checksum, write_output
-from parity.subjects.draft.entry import Draft, Entry
 from parity.subjects.manifest import LARGEST_MANIFEST
+from parity.subjects.manifest_values import escaped, toml_key, toml_string, toml_value
 
 HEADINGS = {
     False: "# Drafted by `parity init`, from the functions' names and prototypes. Check each line marked `guess`.\n"
@@ -23,34 +22,14 @@ MOST_UNPLACED, MOST_NAMED = 1000, 20
 LONGEST_COMMENT = 400
 
 
-def _escaped(text: str) -> str:
-    return "".join(it if it.isprintable() else f"\\U{ord(it):08x}" for it in text)
-
-
-def _string(text: str) -> str:
-    if re.search("[\ud800-\udfff]", text):
-        raise ParityError(f"A manifest is UTF-8, which {text!r} is not. Rename it.")
-    return '"' + _escaped(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'
-
-
-def _key(text: str) -> str:
-    return text if re.fullmatch(r"[A-Za-z0-9_-]+", text) else _string(text)
-
-
 def _comment(text: str) -> str:
-    return f"# {_escaped(text)[:LONGEST_COMMENT]}"
-
-
-def toml_value(value: Any) -> str:
-    if isinstance(value, dict):
-        return f"{{ {', '.join(f'{_key(key)} = {toml_value(it)}' for key, it in value.items())} }}"
-    return _string(value) if isinstance(value, str) else str(value).lower()
+    return f"# {escaped(text)[:LONGEST_COMMENT]}"
 
 
 def _entry(entry: Entry) -> Iterator[str]:
     if entry.prototype:
         yield _comment(entry.prototype)
-    line = f"{_key(entry.name)} = {toml_value(entry.keys)}"
+    line = f"{toml_key(entry.name)} = {toml_value(entry.keys)}"
     remark = entry.why or entry.note or (entry.guesses and f"guess: {'; '.join(entry.guesses)}")
     yield "# " * bool(entry.why) + line + (f"  {_comment(remark)}" if remark else "")
 
@@ -58,8 +37,8 @@ def _entry(entry: Entry) -> Iterator[str]:
 def draft_text(draft: Draft) -> str:
     lines = [HEADINGS[draft.probed], LEGEND]
     if draft.init:
-        lines.append(f"init = [{', '.join(map(_string, draft.init))}]  # guess: these must run first")
-    lines += ["", "[builds]", *(f"{_key(label)} = {_string(path)}" for label, path in draft.builds.items())]
+        lines.append(f"init = [{', '.join(map(toml_string, draft.init))}]  # guess: these must run first")
+    lines += ["", "[builds]", *(f"{toml_key(label)} = {toml_string(path)}" for label, path in draft.builds.items())]
     for section in OPS:
         if entries := [entry for entry in (*draft.kernels, *draft.commented) if entry.section == section]:
             lines += ["", f"[{section}]", *(line for entry in entries for line in _entry(entry))]
@@ -81,7 +60,7 @@ def draft_summary(draft: Draft) -> str:
         f"kernels: {len(draft.kernels)}, commented out: {len(draft.commented)}, other exports: {len(draft.unplaced)}"
     ]
     if draft.commented and draft.probed:
-        names = ", ".join(_escaped(it.name) for it in draft.commented[:MOST_NAMED])
+        names = ", ".join(escaped(it.name) for it in draft.commented[:MOST_NAMED])
         more = ", ..." * (len(draft.commented) > MOST_NAMED)
         lines.append(f"Not checked until you enable them, and each may have a bug: {names}{more}")
     elif draft.commented:

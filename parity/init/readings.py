@@ -7,16 +7,18 @@ from itertools import combinations, product
 from typing import Any
 
 from parity.errors import ParityError
-from parity.ops.base import Number, Op, Setting, Spelling
-from parity.subjects.draft.choices import EVERY_BUFFER, KINDS, Chooser
-from parity.subjects.draft.entry import Entry, Export
-from parity.subjects.draft.names import Name, Resemblance
-from parity.subjects.draft.pointers import is_const, may_hold
-from parity.subjects.draft.prototypes import CParameter, CType, Prototype
-from parity.subjects.draft.search import HINTED, NAMED, Choice, Options, cheapest, needs_of
-from parity.subjects.draft.typings import Typing, typings
+from parity.init.choices import EVERY_BUFFER, KINDS, Chooser
+from parity.init.entry import Entry, Export
+from parity.init.names import Name, Resemblance
+from parity.init.op_names import Spelling
+from parity.init.pointers import is_const, may_hold
+from parity.init.prototypes import CParameter, CType, Prototype
+from parity.init.typings import Typing, typings
+from parity.ops.base import Op
 from parity.subjects.kernel import Kernel
 from parity.subjects.manifest import parse_kernel
+from parity.subjects.manifest_values import setting_value
+from parity.subjects.role_search import HINTED, NAMED, Choice, Options, cheapest, needs_of
 from parity.subjects.storage import buffers_of
 
 Helpers = Callable[[Export, Op, Sequence[str]], dict[str, str]]  # the keys that name other functions, for these roles
@@ -80,13 +82,6 @@ class Reading:
     @property
     def entry(self) -> Entry:
         return Entry(self.kernel.name, self.kernel.op.name, self.export.declaration, self.keys)
-
-
-def setting_value(setting: Setting, value: Number) -> Number | str:
-    """As a manifest has it."""
-    if setting.is_flag:
-        return bool(value)
-    return next((word for word, it in setting.names.items() if it == value), value)
 
 
 def _made_up(export: Export, resemblance: Resemblance) -> Iterator[tuple[float, Prototype]]:

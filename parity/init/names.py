@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from parity.formats import FORMATS, Format
+from parity.init.op_names import Spelling, names_of
 from parity.ops import OPS
-from parity.ops.base import Op, Spelling
+from parity.ops.base import Op
 
 # Short for a type, and so only a guess.
 BARE = {"q2": "Q2_K", "q3": "Q3_K", "q4": "Q4_0", "q5": "Q5_0", "q6": "Q6_K", "q8": "Q8_0"}
@@ -21,7 +22,9 @@ _ANY_SPELLING = "|".join("_?".join(spelling) for spelling in sorted(SPELLINGS, k
 TYPE = re.compile(rf"({_ANY_SPELLING})(?:(?<=k)_?[sml])?(?:$|_|x?(?=[qf][0-9]|_))")
 WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|[^A-Za-z0-9]+")
 
-OP_SPELLINGS = sorted(((op, it) for op in OPS.values() for it in op.spellings), key=lambda pair: pair[1].precedence)
+OP_SPELLINGS = sorted(
+    ((op, spelling) for op in OPS.values() for spelling in names_of(op).spellings), key=lambda pair: pair[1].precedence
+)
 # Functions that are no kernel. The first that fits decides.
 KINDS = {
     "packed_size": r"(pre|re)?pack(ed)?_(.*_)?(size|bytes)|(size|bytes)_(.*_)?(pre|re)?pack(ed)?",
@@ -100,7 +103,7 @@ class Name:
         found = []
         for op, spelling in OP_SPELLINGS:
             if re.search(_whole_words(spelling.pattern), self.words):
-                patterns = (_whole_words(it.pattern) for it in (spelling, *op.spellings))
+                patterns = (_whole_words(it.pattern) for it in (spelling, *names_of(op).spellings))
                 rest = re.sub("|".join(patterns), "", self.words.removeprefix(f"{prefix}_")).split("_")
                 strange = (it for it in rest if it and it not in _own_words(op) and not PLAIN_WORDS.fullmatch(it))
                 found.append(Resemblance(op, spelling, tuple(strange)))

@@ -1,0 +1,1 @@
+"""`parity init`: drafts a manifest from a library's exports, without loading it."""

@@ -1,1 +1,0 @@
-"""Drafts a manifest from a library's exports, without loading it."""
