@@ -10,9 +10,10 @@ import numpy as np
 from parity.arrays import unwritten
 from parity.diagnose.cause import diagnose
 from parity.diagnose.earlier_calls import AfterEarlierCalls
-from parity.diagnose.locate import MOST_WRITTEN_OUT, Located, Locator
+from parity.diagnose.locate import Located, locate
+from parity.diagnose.redraws import MAX_WORK_FOR_EXPERIMENTS, Redraws
 from parity.diagnose.reproducer import save_reproducer
-from parity.diagnose.shrink import describe, shrink
+from parity.diagnose.smallest_case import describe, smallest_case
 from parity.errors import ParityError
 from parity.generated.plan import Draw, Pools
 from parity.judge.case_judge import CaseJudge
@@ -46,14 +47,14 @@ def _where(finding: Finding) -> str:
 
 def _of_generated(tally: Tally, located: Located, oracle: Oracle) -> Diagnosis:
     finding, sizes = located.finding, located.sizes
-    if finding.fault and finding.case.work <= MOST_WRITTEN_OUT:
+    if finding.fault and finding.case.work <= MAX_WORK_FOR_EXPERIMENTS:
         finding = replace(finding, case=finding.case.written_out)
     if finding.case.picks or not finding.convicts:  # too large for experiments
         found = Diagnosis(finding.cause or "unexplained", f"{finding.detail} ({finding.case.size_text})")
     else:
         if sizes and not finding.fault:
             # Other sizes have other values. Where the failing ones fail in less room, the size was not the cause.
-            least = shrink(finding, tally.subject, oracle, tally.allowed)
+            least = smallest_case(finding, tally.subject, oracle, tally.allowed)
             cut = {axis for axis in sizes if least.case.sizes[axis] < finding.case.sizes[axis]}
             sizes = {axis: fact for axis, fact in sizes.items() if axis not in cut}
             finding = least if cut else finding
@@ -76,7 +77,7 @@ def explain(
     try:
         with np.errstate(all="ignore"):
             if drawn:
-                located = Locator(tally.subject, drawn[0], oracle, drawn[1]).locate(finding)
+                located = locate(Redraws(tally.subject, drawn[0], oracle), drawn[1], finding)
                 found, finding = located.diagnosis or _of_generated(tally, located, oracle), located.finding
                 result = replace(result, first=tally.first_of(finding))
             else:
@@ -99,7 +100,7 @@ def explain(
 def _with_smallest(result: Result, finding: Finding, tally: Tally, oracle: Oracle, folder: Path | None) -> Result:
     subject = tally.subject
     if finding.case.picks:
-        if finding.case.work > MOST_WRITTEN_OUT or not finding.fault:
+        if finding.case.work > MAX_WORK_FOR_EXPERIMENTS or not finding.fault:
             return replace(result, smallest=finding.case.size_text)
         finding = replace(finding, case=finding.case.written_out)
     if result.cause == "stateful":
@@ -110,7 +111,7 @@ def _with_smallest(result: Result, finding: Finding, tally: Tally, oracle: Oracl
         finding = CaseJudge(finding.case, oracle).finding(subject.kernel, outcome, finding.layout, tally.allowed)
         if not finding.convicts:
             return result
-    smallest = shrink(finding, subject, oracle, tally.allowed)
+    smallest = smallest_case(finding, subject, oracle, tally.allowed)
     result = replace(result, smallest=describe(smallest, subject))
     if folder and isinstance(subject, NativeSubject):
         try:

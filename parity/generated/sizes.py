@@ -9,12 +9,11 @@ from itertools import combinations, islice, product
 
 from parity.errors import ParityError, nearest
 from parity.ops.base import Op, Operand
+from parity.shrink import LADDER
 from parity.subjects.kernel import Ties, tied
 
 Sizes = dict[str, int]
 DEFAULT_EFFORT = "standard"
-# For pairs of axes: at each magnitude, a multiple of the usual tiles and a size that none divides.
-LADDER = (1, 2, 4, 7, 16, 27, 64, 101, 192, 277, 512, 1031, 2048, 4099, 12288, 16411, 65536, 70001)
 # Sizes that real models have, beside the powers of two.
 REAL = (48, 80, 96, 160, 576, 896, 1536, 3584, 5120, 11008, 14336, 28672)
 SMALL = (1, 2, 3, 4, 5, 8, 9)
