@@ -25,35 +25,39 @@ def _same(case: Case, one: Array, other: Array) -> bool:
 
 
 def late_writes(trials: Trials) -> Diagnosis | None:
-    subject, made = trials.subject, list[Invocation]()
+    """Finds a kernel that starts threads and returns while one of them still writes."""
+    subject, invocations = trials.subject, list[Invocation]()
     require(
         isinstance(subject, NativeSubject) and any(map(STARTS_THREADS.search, read_elf(subject.library.path).imports))
     )
     case = trials.case
     for _ in range(3):
         time.sleep(SETTLING_SECONDS)  # for what an earlier call left running
-        output = trials.output(case, ROOMY, made.append)
+        output = trials.output(case, ROOMY, invocations.append)
         time.sleep(SETTLING_SECONDS)
-        if trials.kernel.roles >= set(trials.kernel.holders) and differing(output, made[-1].output).any():
+        if trials.kernel.roles >= set(trials.kernel.holders) and differing(output, invocations[-1].output).any():
             return Diagnosis("write-after-return", "writes to out after it has returned: a thread is still running")
     return None
 
 
 def _from_a_new_process(trials: Trials, runs: int) -> list[bytes | None]:
+    """The outputs of the failing call, made `runs` times in a new process. None stands for a crash."""
     trials.restart()
     outputs = (trials.run(trials.case, trials.finding.layout).output for _ in range(runs))
-    return [None if it is None else trials.case.canonical(it).tobytes() for it in outputs]
+    return [None if output is None else trials.case.canonical(output).tobytes() for output in outputs]
 
 
 def first_call(trials: Trials) -> Diagnosis | None:
-    """State makes the same calls give the same values again in a new process, and a race does not."""
+    """Finds state or a race by repeating the failing call in a new process.
+
+    With state, the same calls give the same values again in another new process. With a race they do not."""
     require(trials.finding.convicts)
     trials.restart()
     outcome = trials.run(trials.case, trials.finding.layout)
     if outcome.output is None:
         return None
     later = [trials.run(trials.case, trials.finding.layout).output for _ in range(REPEATS)]
-    if not all(it is not None and _same(trials.case, it, outcome.output) for it in later):
+    if not all(output is not None and _same(trials.case, output, outcome.output) for output in later):
         if _from_a_new_process(trials, REPEATS) != _from_a_new_process(trials, REPEATS):
             return Diagnosis("not-repeatable", "is not repeatable: the same calls in a new process give other values")
         return Diagnosis("stateful", "gives other values when the same call is made again")
@@ -63,6 +67,7 @@ def first_call(trials: Trials) -> Diagnosis | None:
 
 
 def state(trials: Trials) -> Diagnosis | None:
+    """Finds a kernel whose output for one call depends on the calls before it."""
     lab, case, layout = trials.lab, trials.case, trials.finding.layout
     first = lab.output(case, layout)
     if not _same(case, first, lab.output(case, layout)):
@@ -79,8 +84,9 @@ def state(trials: Trials) -> Diagnosis | None:
 
 
 def old_contents(trials: Trials) -> Diagnosis | None:
+    """Finds a kernel that is right only if its output or scratch buffer starts with certain contents."""
     lab, case, layout = trials.lab, trials.case, trials.finding.layout
-    results = [it.role for it in case.op.results() if it.role in trials.kernel.roles]
+    results = [result.role for result in case.op.results() if result.role in trials.kernel.roles]
     require(results and not case.op.updates)
     for out in results:
         cleared = lab.output(case, replace(layout, cleared=out))
@@ -97,16 +103,18 @@ def old_contents(trials: Trials) -> Diagnosis | None:
     return None
 
 
-def _close_up(role: str, invocation: Invocation) -> None:
+def _remove_gaps(role: str, invocation: Invocation) -> None:
     """Lays the rows back to back, while the kernel is still told the strides with gaps."""
     buffer = invocation.buffers[role]
     buffer.body[: buffer.rows.size] = buffer.rows.flatten()
     buffer.freeze()
 
 
-def _stride(trials: Trials, padded: Layout) -> Diagnosis:
+def _stride_fault(trials: Trials, padded: Layout) -> Diagnosis:
+    """Names the inputs whose stride a kernel ignores, given that it fails in the layout `padded`."""
+
     def is_ignored(role: str) -> bool:
-        return trials.lab.explains(trials.case, trials.output(trials.case, padded, partial(_close_up, role)))
+        return trials.lab.explains(trials.case, trials.output(trials.case, padded, partial(_remove_gaps, role)))
 
     strided = [role for role in trials.kernel.buffers if trials.kernel.has_stride(role)]
     if ignored := [role for role in strided if role not in trials.kernel.holders and is_ignored(role)]:
@@ -116,7 +124,7 @@ def _stride(trials: Trials, padded: Layout) -> Diagnosis:
 
 
 def placement(trials: Trials) -> Diagnosis | None:
-    """Takes the layout that failed apart."""
+    """For a kernel that is right in the plain layout, finds which feature of the failing layout makes it wrong."""
     lab, case, layout = trials.lab, trials.case, trials.finding.layout
     if not lab.is_right(case):
         return None
@@ -128,12 +136,12 @@ def placement(trials: Trials) -> Diagnosis | None:
         return Diagnosis("address-dependent", "reads beside its rows and multiplies that by 0: a NaN there survives")
     got = lab.output(case, replace(ROOMY, splits=layout.splits))
     if (bad := lab.judge(case, got).bad) is not None:
-        axis = next(it for it in (case.op.axes[-1], case.op.out.axes[0]) if it in case.op.out.axes)
+        axis = case.op.axes[-1] if case.op.axes[-1] in case.op.out.axes else case.op.out.axes[0]
         lines = np.unique(bad.reshape(case.out_extents).nonzero()[case.op.out.axes.index(axis)])
         fate = f"{ranges(axis_noun(axis), lines)} {'not written' if unwritten(got)[bad].all() else 'wrong'}"
         return Diagnosis("row-split", f"with {case.sizes[axis]} {axis} in {layout.splits} parts, leaves {fate}")
     if layout.padded and not lab.is_right(case, padded := replace(ROOMY, padded=True)):
-        return _stride(trials, padded)
+        return _stride_fault(trials, padded)
     moved = [role for role in sorted(trials.kernel.buffers) if not lab.is_right(case, Layout(layout.position, role))]
     require(moved)
     return Diagnosis("address-dependent", f"is right when {listed(moved)} starts a cache line, and wrong elsewhere")

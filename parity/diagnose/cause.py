@@ -4,6 +4,7 @@ the kernel's output."""
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from parity.diagnose import calling
@@ -15,8 +16,8 @@ from parity.ops.base import PART, Diagnosis, Finding, Inconclusive, Outcome
 from parity.reference.oracle import Oracle
 from parity.words import listed
 
-# Those that any op's kernel can fail. They come before the op's own.
-CALLING: dict[str, Callable[[Trials], Diagnosis | None]] = {
+# The experiments that suit any op, by the fault that each looks for. They come before the op's own.
+CALLING_EXPERIMENTS: dict[str, Callable[[Trials], Diagnosis | None]] = {
     "writes after it returns": calling.late_writes,
     "other args or types in the manifest": misdescribed,
     "a new process": calling.first_call,
@@ -26,22 +27,26 @@ CALLING: dict[str, Callable[[Trials], Diagnosis | None]] = {
 }
 
 
-def _wrong(trials: Trials) -> Diagnosis:
-    experiments = {subject: partial(experiment, trials) for subject, experiment in CALLING.items()}
-    experiments |= {subject: partial(it, trials.lab) for subject, it in trials.case.op.experiments.items()}
+def _cause_of_wrong(trials: Trials) -> Diagnosis:
+    """The finding of the first experiment that explains a wrong output, or else a list of what was ruled out."""
+    experiments = {topic: partial(experiment, trials) for topic, experiment in CALLING_EXPERIMENTS.items()}
+    experiments |= {topic: partial(experiment, trials.lab) for topic, experiment in trials.case.op.experiments.items()}
     ruled_out, tally = [], trials.tally
-    for subject, experiment in experiments.items():
+    for topic, experiment in experiments.items():
         with suppress(Inconclusive):
             if found := experiment():
                 return found
-            ruled_out.append(subject)
-    failing = list(dict.fromkeys(it.case.name.removesuffix(PART) for it in tally.findings if it.verdict == "wrong"))
+            ruled_out.append(topic)
+    failing = list(
+        dict.fromkeys(finding.case.name.removesuffix(PART) for finding in tally.findings if finding.verdict == "wrong")
+    )
     which = listed(failing) if len(failing) <= 4 else f"{len(failing)} of {tally.cases} cases"
     probed = f". Its probes showed no fault in: {'; '.join(ruled_out)}" if ruled_out else ""
     return Diagnosis("unexplained", f"is wrong on {which}, but no experiment found why{probed}")
 
 
-def _sound(trials: Trials) -> Diagnosis | None:
+def _cause_of_sound(trials: Trials) -> Diagnosis | None:
+    """Why a sound output has other bits than llama.cpp's. None if the finding's own cause says all."""
     if trials.finding.verdict == "rounding":
         if found := calling.state(trials):
             return found
@@ -57,7 +62,7 @@ def _investigate(trials: Trials) -> Diagnosis:
     if finding.fault:
         return diagnose_fault(trials, finding.fault)
     with suppress(Inconclusive):
-        found = _wrong(trials) if finding.verdict == "wrong" else _sound(trials)
+        found = _cause_of_wrong(trials) if finding.verdict == "wrong" else _cause_of_sound(trials)
     found = found or Diagnosis(finding.cause or "unexplained", finding.detail or "no experiment found the cause")
     with suppress(Inconclusive):
         found = finding.case.op.amend(trials.lab, found)
@@ -65,6 +70,7 @@ def _investigate(trials: Trials) -> Diagnosis:
 
 
 def _observed(outcome: Outcome) -> object:
+    """What a run showed, in a form that can be compared with another's."""
     return outcome.fault, None if outcome.output is None else outcome.output.tobytes()
 
 
@@ -78,18 +84,29 @@ def _evidence(trials: Trials) -> object:
     )
 
 
+class _Investigation(NamedTuple):
+    evidence: object
+    log: list[tuple[Trial, Outcome]]
+    diagnosis: Diagnosis
+
+
 # The builds of a kernel come one after another, and mostly behave alike.
-_LATEST: WeakKeyDictionary[Oracle, tuple[object, list[tuple[Trial, Outcome]], Diagnosis]] = WeakKeyDictionary()
+_LATEST_DIAGNOSIS: WeakKeyDictionary[Oracle, _Investigation] = WeakKeyDictionary()
 
 
 def diagnose(tally: Tally, finding: Finding, oracle: Oracle) -> Diagnosis:
-    """Another build's diagnosis holds for this one if each of its trials gives the same bytes here."""
+    """The cause of a finding. The previous build's diagnosis is reused if each of its trials gives the same bytes
+    here."""
     trials = Trials(tally, finding, oracle)
-    evidence, latest = _evidence(trials), None if finding.fault or finding.case.generated else _LATEST.get(oracle)
-    if latest and latest[0] == evidence and latest[2].cause not in ("stateful", "not-repeatable"):
-        _, log, found = latest
-        if all(_observed(it.on(tally.subject)) == _observed(was) for it, was in log):
-            return found
+    evidence = _evidence(trials)
+    latest = None if finding.fault or finding.case.generated else _LATEST_DIAGNOSIS.get(oracle)
+    if (
+        latest
+        and latest.evidence == evidence
+        and latest.diagnosis.cause not in ("stateful", "not-repeatable")
+        and all(_observed(trial.on(tally.subject)) == _observed(outcome) for trial, outcome in latest.log)
+    ):
+        return latest.diagnosis
     found = _investigate(trials)
-    _LATEST[oracle] = evidence, trials.log, found
+    _LATEST_DIAGNOSIS[oracle] = _Investigation(evidence, trials.log, found)
     return found

@@ -8,7 +8,8 @@ from parity.subjects.invocation import NativeSubject
 
 
 class AfterEarlierCalls(NativeSubject):
-    """First on buffers of zeros, which a cache would keep; then on the case, which a running sum would add up.
+    """Makes two calls before each run: on zeros, which a cache would keep, and on the case, which a running sum would
+    add up.
 
     The reproducer makes the same calls."""
 

@@ -24,28 +24,33 @@ from parity.reference.oracle import Oracle
 from parity.subjects.invocation import NativeSubject
 from parity.words import ranges
 
-UNSTEADY = ("race", "not-repeatable", "write-after-return")  # no one input shows these every time
+UNSTEADY_CAUSES = ("race", "not-repeatable", "write-after-return")  # no one input shows these every time
 RAISE_OUR_FAULTS = "PARITY_RAISE"  # the tests set it
-
-
 # What these say is true, but the sizes at which a fault starts say more.
-VAGUE = ("unexplained", "wrong-in-batch", "length-dependent")
+VAGUE_CAUSES = ("unexplained", "wrong-in-batch", "length-dependent")
 
 
-def _where(finding: Finding) -> str:
+def _wrong_places(finding: Finding) -> str:
+    """Says which outputs of a finding are wrong, and whether they are unwritten or NaN."""
     if finding.bad is None or finding.output is None:
         return finding.detail or "its blocks are far from their values"
     case, (role, places) = finding.case, finding.case.places(finding.bad)
     in_bytes = {"k": "byte"} if case.op.writes_blocks else {}
-    lines = ", ".join(ranges(in_bytes.get(axis, axis_noun(axis)), np.unique(it)) for axis, it in places.items())
-    got = finding.output[finding.bad]
-    fate = next(
-        (word for word, holds in (("not written", unwritten(got)), ("NaN", np.isnan(got))) if holds.all()), "wrong"
+    lines = ", ".join(
+        ranges(in_bytes.get(axis, axis_noun(axis)), np.unique(indices)) for axis, indices in places.items()
     )
+    got = finding.output[finding.bad]
+    if unwritten(got).all():
+        fate = "not written"
+    elif np.isnan(got).all():
+        fate = "NaN"
+    else:
+        fate = "wrong"
     return f"with {case.size_text}, {role if case.op.pieces else 'the output'} is {fate} at {lines}"
 
 
-def _of_generated(tally: Tally, located: Located, oracle: Oracle) -> Diagnosis:
+def _diagnose_generated(tally: Tally, located: Located, oracle: Oracle) -> Diagnosis:
+    """The cause of a generated case's failure, with the sizes and features that it needs."""
     finding, sizes = located.finding, located.sizes
     if finding.fault and finding.case.work <= MAX_WORK_FOR_EXPERIMENTS:
         finding = replace(finding, case=finding.case.written_out)
@@ -54,36 +59,40 @@ def _of_generated(tally: Tally, located: Located, oracle: Oracle) -> Diagnosis:
     else:
         if sizes and not finding.fault:
             # Other sizes have other values. Where the failing ones fail in less room, the size was not the cause.
-            least = smallest_case(finding, tally.subject, oracle, tally.allowed)
-            cut = {axis for axis in sizes if least.case.sizes[axis] < finding.case.sizes[axis]}
+            smallest = smallest_case(finding, tally.subject, oracle, tally.allowed)
+            cut = {axis for axis in sizes if smallest.case.sizes[axis] < finding.case.sizes[axis]}
             sizes = {axis: fact for axis, fact in sizes.items() if axis not in cut}
-            finding = least if cut else finding
+            finding = smallest if cut else finding
         tally.findings = [finding]
         found = diagnose(tally, finding, oracle)
-    facts = "; ".join([*sizes.values(), *[f"wrong only {located.features}"] * bool(located.features)])
-    if found.cause in VAGUE or (finding.case.picks and not finding.fault):
+    conditions = list(sizes.values())
+    if located.features:
+        conditions.append(f"wrong only {located.features}")
+    facts = "; ".join(conditions)
+    if found.cause in VAGUE_CAUSES or (finding.case.picks and not finding.fault):
         before = "is right on the fixed cases, but" if tally.cases else "takes no fixed case, and"
         lead = f"{facts}:" if facts else before
-        return Diagnosis("size-dependent" if sizes else "value-dependent", f"{lead} {_where(finding)}")
+        return Diagnosis("size-dependent" if sizes else "value-dependent", f"{lead} {_wrong_places(finding)}")
     return replace(found, detail=f"{found.detail}. It is {facts}") if facts else found
 
 
 def explain(
     result: Result, tally: Tally, oracle: Oracle, reproducers: Path | None, drawn: tuple[Pools, Draw] | None = None
 ) -> Result:
-    """`drawn` is the generated call that convicted it."""
+    """`result` with its cause, fix, smallest input and reproducer. `drawn` is the generated call that failed, if one
+    did."""
     if (finding := tally.deciding()) is None:
         return result
     try:
         with np.errstate(all="ignore"):
             if drawn:
                 located = locate(Redraws(tally.subject, drawn[0], oracle), drawn[1], finding)
-                found, finding = located.diagnosis or _of_generated(tally, located, oracle), located.finding
+                found, finding = located.diagnosis or _diagnose_generated(tally, located, oracle), located.finding
                 result = replace(result, first=tally.first_of(finding))
             else:
                 found = diagnose(tally, finding, oracle)
             result = replace(result, cause=found.cause, detail=found.detail, fix=found.fix or FIXES[found.cause])
-            if not finding.convicts or found.cause in UNSTEADY:
+            if not finding.convicts or found.cause in UNSTEADY_CAUSES:
                 return result
             return _with_smallest(result, finding, tally, oracle, reproducers)
     except ParityError:
@@ -98,6 +107,7 @@ def explain(
 
 
 def _with_smallest(result: Result, finding: Finding, tally: Tally, oracle: Oracle, folder: Path | None) -> Result:
+    """`result` with the smallest input that fails, and with a reproducer if there is a `folder` to save it in."""
     subject = tally.subject
     if finding.case.picks:
         if finding.case.work > MAX_WORK_FOR_EXPERIMENTS or not finding.fault:

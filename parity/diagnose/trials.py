@@ -12,12 +12,14 @@ from parity.subjects.invocation import Invocation, NativeSubject
 from parity.subjects.kernel import Kernel
 from parity.subjects.subject import Subject
 
-MOST_VALUES = 1 << 16
+MAX_OUTPUTS = 1 << 16
 Prepare = Callable[[Invocation], None]  # changes the buffers just before the call
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One run that an experiment asked for."""
+
     case: Case
     layout: Layout
     prepare: Prepare | None = None
@@ -33,10 +35,10 @@ class Trial:
         )
 
 
-def _narrowed(finding: Finding) -> Finding:
-    """A sweep of all scales, or a whole tensor, is too much to run again and again."""
+def _rows_around_fault(finding: Finding) -> Finding:
+    """Cuts a large finding to its first wrong row and the two beside it, which are cheap to run again and again."""
     case, output, bad, ideal = finding.case, finding.output, finding.bad, finding.ideal
-    if output is None or bad is None or bad.size <= MOST_VALUES or case.op.out.axes != ("rows", "k"):
+    if output is None or bad is None or bad.size <= MAX_OUTPUTS or case.op.out.axes != ("rows", "k"):
         return finding
     first, _ = first_place(bad)
     rows = slice(max(first - 1, 0), first + 2)
@@ -45,9 +47,11 @@ def _narrowed(finding: Finding) -> Finding:
 
 
 class Trials:
+    """The kernel under diagnosis, as experiments see it. `log` has every run that they made."""
+
     def __init__(self, tally: Tally, finding: Finding, oracle: Oracle) -> None:
         self.tally, self.oracle, self.subject, self.kernel = tally, oracle, tally.subject, tally.subject.kernel
-        self.finding = finding if finding.case.op.needs_reference else _narrowed(finding)
+        self.finding = finding if finding.case.op.needs_reference else _rows_around_fault(finding)
         self.case, self.takes = self.finding.case, self.subject.takes
         self.log: list[tuple[Trial, Outcome]] = []
         sees_batch = bool(self.kernel.axes) or not self.subject.in_worker
@@ -67,12 +71,14 @@ class Trials:
         return self.log[-1][1]
 
     def output(self, case: Case, layout: Layout = ROOMY, prepare: Prepare | None = None) -> Array:
+        """The output of a run. Raises Inconclusive if the kernel crashes."""
         output = self.run(case, layout, prepare).output
         if output is None:
             raise Inconclusive
         return output
 
     def attempt(self, case: Case) -> Array | None:
+        """The output of a run, or None if the kernel crashes."""
         return self.run(case).output
 
     def restart(self) -> None:
@@ -84,5 +90,6 @@ class Trials:
         return CaseJudge(case, self.oracle).finding(described or self.kernel, Outcome(got), ROOMY, references)
 
     def expected(self, case: Case) -> Array | None:
+        """The bits of the reference that the kernel is closest to, if it has any for this case."""
         expected = self.oracle.expect(self.tally.closest, case, {}) if self.tally.closest else None
         return expected.values if isinstance(expected, Expected) else None

@@ -16,9 +16,9 @@ from parity.subjects.kernel import Kernel, Ties
 from parity.subjects.subject import Subject
 
 GENERATED = "generated"  # the name of every such case, for -k
-APART_OUTPUTS = 1 << 14  # telling who wrote what costs a pass over the output for each part
-WORTH_A_RACE = 1 << 15  # less work is over before another thread has started
-COSTLY = 1 << 20
+MAX_OUTPUTS_TO_RUN_APART = 1 << 14  # telling who wrote what costs a pass over the output for each part
+MIN_WORK_FOR_A_RACE = 1 << 15  # less work is over before another thread has started
+COSTLY_WORK = 1 << 20
 LARGE_BYTES = 1 << 23
 Settings = tuple[tuple[str, Number], ...]
 
@@ -56,32 +56,37 @@ class Signature(NamedTuple):
 
 
 def settings_for(op: Op, signature: Signature, sizes: Sizes, variant: int) -> Settings:
-    """The same for one pool's sizes and variant, so that few pools serve many sizes."""
+    """Chooses a draw's settings. They depend only on the pool's sizes and `variant`, so that few pools serve many
+    sizes."""
     k, choose = sizes["k"], random.Random(4 * sum(sizes[axis] for axis in op.pool_axes) + variant).choice
     chosen = {name: choose(values) for name, values in op.tried_settings(k).items() if name in signature.roles}
     return tuple((dict(signature.built_in) | chosen).items())
 
 
 def _layout(choose: random.Random, signature: Signature, work: int, outputs: int) -> Layout:
+    """Chooses where a draw's buffers lie and how its call is split."""
     if not signature.in_worker:
         return GUARDED
     position: Position = choose.choice(("end", "end", "roomy", "roomy", "odd", "start"))
     layout = Layout(position, padded=choose.random() < 0.5, poison=choose.choice((POISON, NAN_POISON)))
     if not signature.roles & {"ith", "row_end"}:
         return layout
-    orders: list[PartOrder] = ["forwards", "backwards", "together" if work >= WORTH_A_RACE else "backwards"]
-    order = choose.choice([*orders, "apart"] if outputs <= APART_OUTPUTS else orders)
+    orders: list[PartOrder] = ["forwards", "backwards", "together" if work >= MIN_WORK_FOR_A_RACE else "backwards"]
+    order = choose.choice([*orders, "apart"] if outputs <= MAX_OUTPUTS_TO_RUN_APART else orders)
     # Many parts would each see a small size, which wastes a costly case.
-    counts = (1, 1, 1, 2, 3) if work >= COSTLY else (1, 1, 2, 3, 4, 5, 7, 8, 16)
+    counts = (1, 1, 1, 2, 3) if work >= COSTLY_WORK else (1, 1, 2, 3, 4, 5, 7, 8, 16)
     splits = choose.choice((2, 2, 3) if order == "together" else counts)
     return replace(layout, order=order, splits=splits, poison=POISON if order == "apart" else layout.poison)
 
 
 def plan(op: Op, signature: Signature, effort: Effort, seed: int, shapes: Iterable[Sequence[int]] = ()) -> list[Draw]:
+    """The generated calls for a kernel of this signature, those that need much memory last. `shapes` are a model's."""
     if not signature.in_worker:  # a callable may make floats of all its weights, and several times over
         effort = replace(effort, axis_work=min(effort.axis_work, (1 << 26) * effort.reach))
     chooser = SizeChooser(op, signature.unit, dict(signature.limits), effort, seed, signature.ties)
-    offered = tuple(it.role for it in op.operands if it.neutral is not None and it.role in signature.roles)
+    offered = tuple(
+        operand.role for operand in op.operands if operand.neutral is not None and operand.role in signature.roles
+    )
     pinned = tuple(axis for axis, to in signature.ties if isinstance(to, int) and axis in op.sizes)
     choose, draws = random.Random(seed), []
     for sizes in chooser.all([*op.model_shapes, *shapes]):
@@ -94,11 +99,12 @@ def plan(op: Op, signature: Signature, effort: Effort, seed: int, shapes: Iterab
         draws.append(Draw(sizes, given, optional, layout, choose.randrange(4) // 3, is_large, pinned))
         if choose.random() < 0.1 and not is_large:
             draws.append(replace(draws[-1], turn=2))
-    return sorted(draws, key=lambda it: it.is_large)
+    return sorted(draws, key=lambda draw: draw.is_large)
 
 
 class Pools:
-    """Of one op. Builds run in threads of their own, and share these."""
+    """Makes and keeps the small cases of one op that its large cases are copied from. The builds' threads share
+    them."""
 
     def __init__(self, op: Op, seed: int) -> None:
         self.op, self._seed, self._lock = op, seed, Lock()
@@ -106,6 +112,7 @@ class Pools:
         self._swept: dict[Settings, list[Case]] = {}
 
     def small(self, draw: Draw) -> Case:
+        """The small case whose lines the draw copies."""
         sizes = {axis: draw.sizes[axis] for axis in dict.fromkeys((*self.op.pool_axes, *draw.pinned))}
         # Where nothing is copied, another turn needs another pool.
         values = (*sizes.values(), draw.turn) if self.op.has_own_pools else (*sizes.values(),)
@@ -117,13 +124,14 @@ class Pools:
             return self._small[key]
 
     def pool(self, draw: Draw) -> Pool | None:
-        """None if the kernel's built-in settings do not suit these sizes."""
+        """The draw's small and large case. None if the kernel's built-in settings do not suit its sizes."""
         small = self.small(draw)
         return self.op.enlarge(small, draw.sizes, draw.turn) if self.op.is_valid(small) else None
 
     def sweeps(self, kernel: Kernel) -> Iterator[Case]:
+        """The op's sweeps over ranges of values, as far as the kernel takes them."""
         # The same objects for every build, which then share a judge.
-        cases = [as_generated(it, kernel.built_in) for it in self._sweeps]
+        cases = [as_generated(sweep, kernel.built_in) for sweep in self._sweeps]
         for case in self._swept.setdefault(kernel.built_in, cases):
             if self.op.is_valid(case) and not kernel.refusal(case):
                 yield case

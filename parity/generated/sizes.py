@@ -15,14 +15,14 @@ from parity.subjects.kernel import Ties, tied
 Sizes = dict[str, int]
 DEFAULT_EFFORT = "standard"
 # Sizes that real models have, beside the powers of two.
-REAL = (48, 80, 96, 160, 576, 896, 1536, 3584, 5120, 11008, 14336, 28672)
-SMALL = (1, 2, 3, 4, 5, 8, 9)
+MODEL_SIZES = (48, 80, 96, 160, 576, 896, 1536, 3584, 5120, 11008, 14336, 28672)
+SMALL_SIZES = (1, 2, 3, 4, 5, 8, 9)
 FULL_TILES = ((1, 2, 3, 4, 8, 16), (8, 16, 32, 64), (1, 2, 3, 8))  # of the last three axes; K in its units
 
 
 @dataclass(frozen=True)
 class Effort:
-    """Work is in a scalar kernel's multiply-adds."""
+    """How many sizes are tried, and how large. Work is counted in a scalar kernel's multiply-adds."""
 
     name: str
     both_sides_up_to: int  # of each power of two; above it, only the next size up
@@ -35,16 +35,16 @@ class Effort:
 
 
 EFFORTS = {
-    it.name: it
-    for it in (
+    effort.name: effort
+    for effort in (
         Effort("quick", 256, 1 << 17, 1 << 17, 20, 0, sample=12),
         Effort("standard", 4096, 1 << 29, 1 << 23, 60, 1 << 28),
         Effort("thorough", 1 << 20, 1 << 31, 1 << 26, 600, 1 << 31, reach=4),
     )
 }
 OUTPUT_COST = 16  # of storing and comparing one, which outweighs a short row
-FINE_PAIR_WORK = 1 << 19  # `thorough` takes every pair of classes that is this cheap
-MOST_OWN_POOLS = 400
+FINE_PAIR_WORK = 1 << 19  # `thorough` takes every pair of single sizes that is this cheap
+MAX_OWN_POOLS = 400
 PAST_31_BITS = (1 << 31) + (1 << 22)
 _CHOSEN: dict[object, list[Sizes]] = {}  # most types of an op get the same sizes
 
@@ -56,15 +56,18 @@ def effort_named(name: str) -> Effort:
 
 
 def elements(operand: Operand, sizes: Sizes) -> int:
-    """An axis whose size is not chosen is short."""
+    """How many values an operand has. An axis that `sizes` lacks is short, and counts as 1."""
     return math.prod(sizes.get(axis, 1) for axis in operand.axes)
 
 
 def step_of(axis: str, unit: int) -> int:
+    """What an axis's size must be a multiple of. `unit` is that of K."""
     return unit if axis == "k" else 1
 
 
 class SizeChooser:
+    """Chooses the sizes of an op's generated cases: each axis alone, pairs of axes, all at once, and models' shapes."""
+
     def __init__(self, op: Op, unit: int, limits: Sizes, effort: Effort, seed: int, ties: Ties = ()) -> None:
         self.op, self.unit, self.effort, self._random = op, unit, effort, random.Random(seed)
         self._key = op.name, op.cost, unit, tuple(limits.items()), effort, seed, ties
@@ -72,10 +75,10 @@ class SizeChooser:
         self._ceiling = {axis: limits.get(axis, PAST_31_BITS) for axis in op.largest}
         self.largest = {axis: min(size * effort.reach, self._ceiling[axis]) for axis, size in op.largest.items()}
         self._block = max(unit, 32) if op.largest["k"] > 1024 else unit  # where long rows have no blocks, a vector
-        self._small = {axis: self._in_blocks(axis, SMALL) for axis in self.largest}
+        self._small = {axis: self._in_blocks(axis, SMALL_SIZES) for axis in self.largest}
 
     def work(self, sizes: Sizes) -> int:
-        """A table that is only indexed still has to be filled."""
+        """What a case of these sizes costs. That includes filling a table that is only indexed."""
         computed = self.op.work(sizes) // sizes["k"] * self.op.cost
         lines = max(computed, *(4 * size for axis, size in sizes.items() if axis != "k"))
         return lines * max(sizes["k"], OUTPUT_COST // self.op.cost)
@@ -86,30 +89,39 @@ class SizeChooser:
     def _fitted(self, sizes: Sizes) -> Sizes:
         return tied(self.op, self._ties, sizes)
 
-    def _valid(self, axis: str, sizes: Iterable[int]) -> list[int]:
+    def _allowed_sizes(self, axis: str, sizes: Iterable[int]) -> list[int]:
+        """These sizes rounded up to the axis's step, without those that are too large."""
         step = self._step(axis)
-        return sorted({size for it in sizes if 0 < (size := -(-it // step) * step) <= self.largest[axis]})
+        rounded_up = {-(-size // step) * step for size in sizes}
+        return sorted(size for size in rounded_up if 0 < size <= self.largest[axis])
 
-    def _classes(self, axis: str) -> list[int]:
-        """Every remainder up to 32, both sides of each power of two, and the sizes of real models."""
+    def _single_sizes(self, axis: str) -> list[int]:
+        """The sizes of an axis that varies alone: every remainder up to 32, both sides of each power of two, and
+        models' sizes."""
         step, most = self._step(axis), self.largest[axis]
-        sizes = [*range(step, 34 * step, step), *REAL, most]
-        sizes += range(self._block, 34 * self._block, self._block) if axis == "k" else ()
+        sizes = [*range(step, 34 * step, step), *MODEL_SIZES, most]
+        if axis == "k":
+            sizes += range(self._block, 34 * self._block, self._block)
         for power in (1 << bit for bit in range(6, most.bit_length())):
-            sizes += (power - step, power, power + step) if power <= self.effort.both_sides_up_to else (power + step,)
-        return self._valid(axis, sizes)
+            if power <= self.effort.both_sides_up_to:
+                sizes += (power - step, power)
+            sizes.append(power + step)
+        return self._allowed_sizes(axis, sizes)
 
-    def _rungs(self, axis: str) -> list[int]:
+    def _ladder_sizes(self, axis: str) -> list[int]:
+        """The few sizes of an axis that are crossed with those of other axes."""
         in_blocks = (size * self._block for size in LADDER[:6]) if axis == "k" else ()
         ladder = LADDER[10:] if axis == "k" and self._block >= 32 else LADDER
-        return self._valid(axis, (*in_blocks, *ladder)) or [self._step(axis)]
+        return self._allowed_sizes(axis, (*in_blocks, *ladder)) or [self._step(axis)]
 
     def _in_blocks(self, axis: str, counts: Iterable[int]) -> list[int]:
+        """The allowed sizes for these counts, which on K are counts of blocks."""
         block = self._block if axis == "k" else 1
-        return self._valid(axis, (count * block for count in counts)) or [self._step(axis)]
+        return self._allowed_sizes(axis, (count * block for count in counts)) or [self._step(axis)]
 
-    def _with(self, chosen: Sizes, usual_work: int, most_work: int = 0) -> list[Sizes]:
-        """With the other axes small or, if that is too much work, at their least."""
+    def _completed(self, chosen: Sizes, usual_work: int, most_work: int = 0) -> list[Sizes]:
+        """`chosen` with the other axes small or, if that is too much work, at their least. Empty if that is too much
+        too."""
         small = self._fitted({axis: self._random.choice(sizes) for axis, sizes in self._small.items()} | chosen)
         if self.work(small) <= usual_work:
             return [small]
@@ -117,41 +129,43 @@ class SizeChooser:
         return [least] if self.work(least) <= max(usual_work, most_work) else []
 
     def buffer_bytes(self, sizes: Sizes) -> list[int]:
-        buffers = (it for it in (*self.op.operands, *self.op.results()) if not it.optional)
-        return [self.op.format_of(it).row_bytes(elements(it, sizes)) for it in buffers]
+        buffers = (buffer for buffer in (*self.op.operands, *self.op.results()) if not buffer.optional)
+        return [self.op.format_of(buffer).row_bytes(elements(buffer, sizes)) for buffer in buffers]
 
     def _one_axis(self) -> Iterator[Sizes]:
-        for axis, most in ((axis, self.largest[axis]) for axis in self._free):
-            for size in self._classes(axis):
+        for axis in self._free:
+            for size in self._single_sizes(axis):
                 # The largest size may cost much more than those on the way there.
-                yield from self._with(
-                    {axis: size}, self.effort.pair_work, self.effort.axis_work // (1 if size == most else 16)
-                )
+                most_work = self.effort.axis_work if size == self.largest[axis] else self.effort.axis_work // 16
+                yield from self._completed({axis: size}, self.effort.pair_work, most_work)
 
     def _two_axes(self) -> Iterator[Sizes]:
         for axes in combinations(self._free, 2):
-            for pair in product(*map(self._rungs, axes)):
-                yield from self._with(dict(zip(axes, pair, strict=True)), self.effort.pair_work)
-            for pair in product(*map(self._classes, axes)) if self.effort.reach > 1 else ():
-                yield from self._with(dict(zip(axes, pair, strict=True)), FINE_PAIR_WORK)
+            for pair in product(*map(self._ladder_sizes, axes)):
+                yield from self._completed(dict(zip(axes, pair, strict=True)), self.effort.pair_work)
+            if self.effort.reach > 1:
+                for pair in product(*map(self._single_sizes, axes)):
+                    yield from self._completed(dict(zip(axes, pair, strict=True)), FINE_PAIR_WORK)
 
     def _all_axes(self) -> Iterator[Sizes]:
         axes, most = list(self.largest), self.effort.pair_work
         inner = axes[-len(FULL_TILES) :]
         for sizes in product(*map(self._in_blocks, inner, FULL_TILES[-len(inner) :])):
-            yield from self._with(dict(zip(inner, sizes, strict=True)), most)
-        rungs = {axis: self._rungs(axis) for axis in axes}
+            yield from self._completed(dict(zip(inner, sizes, strict=True)), most)
+        rungs = {axis: self._ladder_sizes(axis) for axis in axes}
         drawn = (
             self._fitted({axis: self._random.choice(rungs[axis]) for axis in axes})
             for _ in range(40 * self.effort.random_cases)
         )
-        yield from islice((it for it in drawn if most // 64 <= self.work(it) <= most), self.effort.random_cases)
+        yield from islice(
+            (sizes for sizes in drawn if most // 64 <= self.work(sizes) <= most), self.effort.random_cases
+        )
 
     def _many_outputs(self) -> Iterator[Sizes]:
         axes = [axis for axis in self.op.out.axes if axis in self.largest][-2:]
         if len(axes) == 2:
-            for pair in product(*(self._valid(axis, [1031]) for axis in axes)):
-                yield from self._with(dict(zip(axes, pair, strict=True)), 0, self.effort.axis_work)
+            for pair in product(*(self._allowed_sizes(axis, [1031]) for axis in axes)):
+                yield from self._completed(dict(zip(axes, pair, strict=True)), 0, self.effort.axis_work)
 
     def _of_models(self, shapes: Iterable[Sequence[int]]) -> Iterator[Sizes]:
         for shape in shapes:
@@ -164,7 +178,9 @@ class SizeChooser:
     def _past_31_bits(self) -> Iterator[Sizes]:
         """For each operand, sizes at which it has over 2^31 elements, as far as they fit in half of the memory."""
         most_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-        for *_, outer, inner in dict.fromkeys(it.axes for it in (*self.op.operands, self.op.out) if len(it.axes) > 1):
+        for *_, outer, inner in dict.fromkeys(
+            buffer.axes for buffer in (*self.op.operands, self.op.out) if len(buffer.axes) > 1
+        ):
             if outer in self.op.pool_axes or not {outer, inner} <= set(self._free):
                 continue
             sizes = {axis: self._step(axis) for axis in self.largest} | {outer: PAST_31_BITS // 8192, inner: 8192}
@@ -173,15 +189,20 @@ class SizeChooser:
                 yield sizes
 
     def all(self, model_shapes: Iterable[Sequence[int]]) -> list[Sizes]:
-        """The cheapest first, so that a fault is met where it is easiest to look into."""
+        """Every size to try. The cheapest come first, so that a fault is met where it is easiest to look into."""
         if self._key not in _CHOSEN:
             singles, pairs = list(self._one_axis()), list(self._two_axes())
             if self.op.has_own_pools:  # each has a bound of its own, which costs far more than a call
-                pairs = self._random.sample(pairs, min(MOST_OWN_POOLS * self.effort.reach**2, len(pairs)))
+                pairs = self._random.sample(pairs, min(MAX_OWN_POOLS * self.effort.reach**2, len(pairs)))
             found = [*singles, *pairs, *self._all_axes(), *self._many_outputs()]
             sample = self.effort.sample
             _CHOSEN[self._key] = self._random.sample(found, min(sample, len(found))) if sample else found
         found = [*_CHOSEN[self._key], *self._of_models(model_shapes)]
-        found += self._past_31_bits() if self.effort.reach > 1 else ()
-        found = [it for it in found if self.op.fitted(it) == it and all(it[axis] <= self._ceiling[axis] for axis in it)]
-        return sorted({tuple(it.values()): it for it in found}.values(), key=self.work)
+        if self.effort.reach > 1:
+            found += self._past_31_bits()
+        found = [
+            sizes
+            for sizes in found
+            if self.op.fitted(sizes) == sizes and all(sizes[axis] <= self._ceiling[axis] for axis in sizes)
+        ]
+        return sorted({tuple(sizes.values()): sizes for sizes in found}.values(), key=self.work)

@@ -14,7 +14,16 @@ import numpy as np
 
 from parity.diagnose.best_line import Attempt, Search
 from parity.diagnose.explain import RAISE_OUR_FAULTS
-from parity.diagnose.fit import WILD, Budget, Fit, Prober, hazardous_probe, may_be_anything, odd_probe, plain_probe
+from parity.diagnose.fit import (
+    WILD_DISTANCE,
+    Budget,
+    Fit,
+    Prober,
+    hazardous_probe,
+    may_be_anything,
+    odd_probe,
+    plain_probe,
+)
 from parity.errors import ParityError
 from parity.init.doubts import named_setting
 from parity.init.drafter import HELPERS, Drafter, assemble, exports_of
@@ -45,9 +54,9 @@ SIZE_WORDS = r"aligned[0-9]*|tile|micro(kernel)?|pow2|[a-z]?[0-9]+(x[0-9]+)*"
 def _what_it_does(fit: Fit) -> str:
     if fit.fault:
         return f"it {fit.fault.what}".partition(": ")[0]  # without what it printed
-    if fit.written < (1 if fit.distance > WILD else 0.99):  # a byte may equal the poison
+    if fit.written < (1 if fit.distance > WILD_DISTANCE else 0.99):  # a byte may equal the poison
         return f"it leaves {math.ceil(100 * (1 - fit.written))}% of its output unwritten"
-    if fit.distance > WILD:
+    if fit.distance > WILD_DISTANCE:
         return "its output is NaN or huge"
     return f"its output is off by {100 * fit.distance:.2g}%" if fit.distance < 0.9 else "its output is far off"
 

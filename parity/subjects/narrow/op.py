@@ -20,7 +20,7 @@ Types = tuple[tuple[str, Format], ...]  # by role
 
 
 class Narrowed(Op):
-    """Mixed in before an op, so that its cases and experiments all meet the one arithmetic."""
+    """A mixin that rounds an op's inputs and outputs to a kernel's types, in its cases and in every experiment."""
 
     declared: ClassVar[type[Op]]
     inputs: ClassVar[Mapping[str, Format]]  # the narrow ones
@@ -32,7 +32,7 @@ class Narrowed(Op):
 
     @property
     def narrow_types(self) -> list[Format]:
-        return [it for it in PRECISIONS if it in (*self.inputs.values(), *self.outputs)]
+        return [fmt for fmt in PRECISIONS if fmt in (*self.inputs.values(), *self.outputs)]
 
     @property
     def rounds_output(self) -> bool:
@@ -44,15 +44,19 @@ class Narrowed(Op):
 
     @property
     def comparison(self) -> str:
-        ends = {f"its inputs rounded to {listed(sorted(set(map(str, self.inputs.values()))))}": bool(self.inputs)}
-        narrow_outputs = [it.name for it in PRECISIONS if it in self.outputs]
-        ends[f"its output rounded to {listed(narrow_outputs)}"] = bool(narrow_outputs)
-        return f"the bits compared are those of llama.cpp's op, with {listed(it for it in ends if ends[it])}"
+        roundings = []
+        if self.inputs:
+            roundings.append(f"its inputs rounded to {listed(sorted(set(map(str, self.inputs.values()))))}")
+        if narrow_outputs := [fmt.name for fmt in PRECISIONS if fmt in self.outputs]:
+            roundings.append(f"its output rounded to {listed(narrow_outputs)}")
+        return f"the bits compared are those of llama.cpp's op, with {listed(roundings)}"
 
     def rounded(self, case: Case) -> Case:
-        """The case itself, if that changes nothing."""
+        """The case with its narrow inputs rounded, or the same object if that changes nothing."""
         changes = {}
-        for operand in (it for it in self.operands if it.role in self.inputs and it.role in case):
+        for operand in self.operands:
+            if operand.role not in self.inputs or operand.role not in case:
+                continue
             given, fmt, own = case[operand.role], self.inputs[operand.role], self.format_of(operand)
             values = stored(stored(given, fmt, own), own, fmt).view(given.dtype)
             if not np.array_equal(bits(values), bits(given)):
@@ -64,10 +68,13 @@ class Narrowed(Op):
         return replace(rounded, op=self.wide, fixed=case.fixed and rounded is case)
 
     def by_result(self, case: Case, output: Array, change: Callable[[Array, Format], Array]) -> Array:
+        """Applies `change` to each result's part of the output, with that result's type."""
         pieces = [change(piece, fmt) for piece, fmt in zip(case.split(output), self.outputs, strict=True)]
         return case.joined(pieces) if self.pieces else pieces[0].reshape(case.out_shape)
 
     def rounded_output(self, case: Case, output: Array) -> Array:
+        """The output with each result rounded to its type."""
+
         def rounded(values: Array, fmt: Format) -> Array:
             return widened(encoded(values, fmt), fmt, F32) if fmt in PRECISIONS else values
 
@@ -76,7 +83,7 @@ class Narrowed(Op):
 
     def cases(self, noise: Noise) -> Iterator[Case]:
         for case in super().cases(noise):
-            rounded, suffix = self.rounded(case), "-".join(it.name.lower() for it in self.narrow_types)
+            rounded, suffix = self.rounded(case), "-".join(fmt.name.lower() for fmt in self.narrow_types)
             yield case if rounded is case else replace(rounded, name=f"{case.name}-in-{suffix}")  # no dump has it
 
     def random(self, noise: Noise, sizes: Mapping[str, int]) -> Case:
@@ -109,25 +116,35 @@ class Narrowed(Op):
 
 @cache
 def _narrowed_op(op: Op, inputs: Types, outputs: tuple[Format, ...]) -> Op:
-    kind = type(op)
-    members: dict[str, object] = {"declared": kind, "inputs": dict(inputs), "outputs": outputs}
+    op_class = type(op)
+    members: dict[str, object] = {"declared": op_class, "inputs": dict(inputs), "outputs": outputs}
     if PRECISIONS.keys() & outputs:
         # An op with a lab of its own reads the values themselves, where the others ask the arithmetic.
         inexact = (fitting.constant_factor, fitting.wrong_formula, *EXPERIMENTS.values())
-        own = {name: it for name, it in kind.experiments.items() if kind.lab is Lab and it not in inexact}
+        own = {
+            name: experiment
+            for name, experiment in op_class.experiments.items()
+            if op_class.lab is Lab and experiment not in inexact
+        }
         members |= {
-            "experiments": EXPERIMENTS | {name: it for name, it in own.items() if name not in EXPERIMENTS},
+            "experiments": EXPERIMENTS
+            | {name: experiment for name, experiment in own.items() if name not in EXPERIMENTS},
             "overrun_experiments": {},
         }
-    narrow_kind: type[Op] = type(f"Narrow{kind.__name__}", (Narrowed, kind), members)
-    return narrow_kind(op.format, op.second_format)
+    narrow_class: type[Op] = type(f"Narrow{op_class.__name__}", (Narrowed, op_class), members)
+    return narrow_class(op.format, op.second_format)
 
 
 def narrowed(op: Op, types: Mapping[str, Format], holders: Sequence[str]) -> Op:
-    """`holders` are the buffers that end up with its results. It is the same op if no value is rounded."""
+    """The op with these types by role, or `op` itself if none of them rounds a value. `holders` are the buffers of its
+    results."""
     meant = {role: fmt for form, fmt in types.items() for role in op.forms.get(form, ())} | dict(types)
-    floats = (it for it in op.operands if op.format_of(it) in (F32, *PRECISIONS))
-    inputs = tuple((it.role, meant[it.role]) for it in floats if meant.get(it.role) in PRECISIONS.keys() - {it.format})
+    floats = (operand for operand in op.operands if op.format_of(operand) in (F32, *PRECISIONS))
+    inputs = tuple(
+        (operand.role, meant[operand.role])
+        for operand in floats
+        if meant.get(operand.role) in PRECISIONS.keys() - {operand.format}
+    )
     outputs = tuple(types.get(role, F32) for role in holders)
     if not (inputs or PRECISIONS.keys() & outputs):
         return op
@@ -135,10 +152,10 @@ def narrowed(op: Op, types: Mapping[str, Format], holders: Sequence[str]) -> Op:
 
 
 def output_type(op: Op) -> Format | None:
-    """The narrow type of all its results, if they have one."""
+    """The narrow type that all the op's results have. None if they have none, or differ."""
     return op.outputs[0] if isinstance(op, Narrowed) and op.rounds_output and len(set(op.outputs)) == 1 else None
 
 
 def wide(op: Op) -> Op:
-    """As llama.cpp has it."""
+    """The op as llama.cpp has it, without a kernel's narrow types."""
     return op.wide if isinstance(op, Narrowed) else op

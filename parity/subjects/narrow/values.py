@@ -1,4 +1,4 @@
-"""Values between an op's own type and a kernel's."""
+"""Converts values between an op's own type and a kernel's."""
 
 from typing import NamedTuple
 
@@ -26,18 +26,20 @@ F32_POISON = np.frombuffer(bytes([POISON]) * 4, np.float32)[0]
 
 
 def stored(values: Array, fmt: Format, own: Format) -> Array:
-    """An input of the type `own`, as a kernel gets it. What is finite stays so, and so inside the op's domain."""
+    """Converts an input from the op's type `own` to the kernel's `fmt`. Finite values stay finite, and so in the op's
+    domain."""
     assert isinstance(fmt, Plain)
     if fmt.dtype["value"].kind == "i":
         return values.astype(fmt.dtype["value"])
     floats = own.dequantize(as_bytes(values))
-    if it := PRECISIONS.get(fmt):
-        floats = np.where(np.isfinite(floats), floats.clip(-it.largest, it.largest), floats)
+    if precision := PRECISIONS.get(fmt):
+        floats = np.where(np.isfinite(floats), floats.clip(-precision.largest, precision.largest), floats)
     return fmt.encode(floats).view(fmt.dtype["value"])
 
 
 def widened(data: Bytes, fmt: Format, own: Format) -> Array:
-    """An output, in the op's own type. Poison stays poison, so that what was not written still shows."""
+    """Converts an output from the kernel's `fmt` to the op's type `own`. Poison stays poison, to show what was not
+    written."""
     values, dtype = data.view(fmt.dtype["value"]), own.dtype["value"]
     poison = np.frombuffer(bytes([POISON]) * dtype.itemsize, dtype)[0]
     if dtype.kind == "i":  # no index is that large, and it must not wrap around to one
@@ -46,21 +48,22 @@ def widened(data: Bytes, fmt: Format, own: Format) -> Array:
 
 
 def encoded(values: Array, fmt: Format) -> Bytes:
-    """Of an output. Poison is a number too in a narrow type, and may be the right one."""
+    """The bytes of an output in a narrow type. Poison stays poison, which in such a type is a number and may be the
+    right one."""
     assert isinstance(fmt, Plain)
     data = fmt.encode(values.astype(np.float32))
     data.view("<u2")[values == F32_POISON] = POISON * 0x101
     return data
 
 
-def reach(got: Floats, fmt: Format) -> Doubles:
+def rounding_interval(got: Floats, fmt: Format) -> Doubles:
     """The least and the greatest values that round to each of these."""
     if fmt not in PRECISIONS:
         return np.stack([got, got]).astype(np.float64)
-    it, value = PRECISIONS[fmt], fmt.dequantize(encoded(got, fmt)).astype(np.float64)
-    size = np.minimum(np.abs(value), it.largest)
-    fraction, exponent = np.frexp(np.maximum(size, it.smallest))
-    up = np.maximum(np.ldexp(it.rounding, exponent), it.smallest)
-    down = np.maximum(np.where(fraction == 0.5, up / 2, up), it.smallest)
+    precision, value = PRECISIONS[fmt], fmt.dequantize(encoded(got, fmt)).astype(np.float64)
+    size = np.minimum(np.abs(value), precision.largest)
+    fraction, exponent = np.frexp(np.maximum(size, precision.smallest))
+    up = np.maximum(np.ldexp(precision.rounding, exponent), precision.smallest)
+    down = np.maximum(np.where(fraction == 0.5, up / 2, up), precision.smallest)
     ends = np.where(np.isinf(value), [size + up / 2, np.abs(value)], [size - down / 2, size + up / 2])
     return np.sort(np.where(np.isnan(value), np.nan, ends * np.where(np.signbit(value), -1, 1)), axis=0)
