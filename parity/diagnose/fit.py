@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from parity.arrays import NAN_POISON, POISON, Array, unwritten
+from parity.arrays import NAN_POISON, Array, unwritten
 from parity.errors import ParityError
 from parity.formats import Format
 from parity.inputs.noise import Noise
@@ -76,12 +76,10 @@ class Probe:
     @cached_property
     def ideal(self) -> Array:
         """The right output, as flat float64 values."""
-        if bounds := self.arithmetic.bounds:
-            return np.asarray(bounds[0].exact, np.float64).ravel()
-        dtype = self.case.op.out_dtype
-        blank = np.full((*self.case.out_shape, dtype.itemsize), POISON, np.uint8).view(dtype)[..., 0]
-        ideal = self.arithmetic.judge(blank).ideal
-        return self.case.doubles("x").ravel() if ideal is None else self._numbers(ideal)
+        value = self.arithmetic.value
+        if value is None:  # a quantizer's blocks should read back as its input
+            return self.case.doubles("x").ravel()
+        return self._numbers(value if self.arithmetic.bounds else value.astype(self.case.op.out_dtype))
 
     def fit(self, output: Array, fault: Fault | None) -> Fit:
         case, output = self.case, np.ascontiguousarray(output)

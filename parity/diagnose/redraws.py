@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parity.arrays import POISON, Array
+from parity.arrays import Array
 from parity.generated.judge import judge_copies
 from parity.generated.plan import Draw, Pools
 from parity.judge.case_judge import CaseJudge
@@ -89,13 +89,12 @@ class Redraws:
             return replace(found, case=case, layout=layout, output=None, bad=None)
         if max(case.work, max(case.sizes.values()) * case.k) <= MAX_WORK_FOR_EXPERIMENTS:
             return CaseJudge(case.written_out, self._oracle).finding(kernel, Outcome(output), layout)
-        # Poison is wrong everywhere, which makes the judge give all that is right.
-        poison = np.full(pool.small.out_shape, np.frombuffer(bytes([POISON]) * output.itemsize, output.dtype))
-        sound = CaseJudge(pool.small, self._oracle).soundness(poison, kernel.x)
-        if sound.ideal is None:
-            return replace(found, case=case, output=None, bad=None)
-        ideal = pool.expand(sound.ideal)
-        if bound := sound.bound:
+        with np.errstate(all="ignore"):
+            arithmetic = pool.small.op.arithmetic(pool.small, kernel.x)
+            if (value := arithmetic.value) is None:
+                return replace(found, case=case, output=None, bad=None)
+            ideal, bound = pool.expand(pool.small.canonical(value.astype(output.dtype))), arithmetic.widest_bound
+        if bound:
             bad = Bound(*map(pool.expand, (bound.exact, bound.allowed, bound.applies))).outside(output)
         else:
             bad = output != ideal

@@ -5,9 +5,6 @@ from dataclasses import replace
 from functools import cache
 from itertools import takewhile
 
-import numpy as np
-
-from parity.arrays import POISON
 from parity.init.entry import Entry
 from parity.init.readings import Reading, args_text
 from parity.inputs.noise import Noise
@@ -36,9 +33,9 @@ def _commute(op: Op, first: str, second: str) -> bool:
     case = op.random(Noise("commuting"), {**op.pool_lines, "k": 2 * op.k_unit(None)})
     if first not in case or second not in case:
         return False
-    ideal = op.arithmetic(case).judge(np.full(case.out_shape, POISON, op.out_dtype)).ideal
+    value = op.arithmetic(case).value
     swapped = case.having(**{first: case[second], second: case[first]})
-    return ideal is not None and op.arithmetic(swapped).judge(ideal).bad is None
+    return value is not None and op.arithmetic(swapped).judge(value.astype(op.out_dtype)).bad is None
 
 
 def _disputed(best: Reading, rival: Reading) -> list[int]:
@@ -62,7 +59,9 @@ def _unknown_settings(best: Reading) -> list[str]:
     """Those on which kernels differ, and those that such a function usually takes."""
     kernel, usual = best.kernel, best.resemblance.spelling.args.split(", ")
     lacking = [it for it in usual if it in kernel.op.settings and it not in (*kernel.told, *dict(kernel.built_in))]
-    return list(dict.fromkeys([*(it for it in open_settings(kernel) if not kernel.op.settings[it].newer), *lacking]))
+    return list(
+        dict.fromkeys([*(it for it in open_settings(kernel) if not kernel.op.settings[it].only_with), *lacking])
+    )
 
 
 def drafted(readings: Iterator[Reading]) -> Entry:

@@ -20,13 +20,17 @@ from parity.ops.base.roles import Operand, Setting
 ASCENDING, DESCENDING = 0, 1
 NO_SENTINEL = "start from the first free element, and mark a taken one by its place, not by a value"
 # What faulty kernels compare in place of the values. The finest come first, since a coarser one allows their outputs.
-KEYS: dict[str, Callable[[Floats], Array]] = {
-    "compares the floats' bits as signed integers, which reverses the negative ones": lambda x: x.view(np.int32),
-    "compares the floats' bits as unsigned integers, which puts the negative ones on top": bits,
-    "compares magnitudes": np.abs,
-    "compares in half precision": lambda x: x.astype(np.float16),
-    "compares in BF16": lambda x: BF16.dequantize(BF16.encode(x)),
-    "compares the values cut to integers": np.trunc,
+KEYS: dict[Diagnosis, Callable[[Floats], Array]] = {
+    Diagnosis(
+        "wrong-formula", "compares the floats' bits as signed integers, which reverses the negative ones"
+    ): lambda x: x.view(np.int32),
+    Diagnosis(
+        "wrong-formula", "compares the floats' bits as unsigned integers, which puts the negative ones on top"
+    ): bits,
+    Diagnosis("wrong-formula", "compares magnitudes"): np.abs,
+    Diagnosis("half-precision", "compares in half precision"): lambda x: x.astype(np.float16),
+    Diagnosis("half-precision", "compares in BF16"): lambda x: BF16.dequantize(BF16.encode(x)),
+    Diagnosis("wrong-formula", "compares the values cut to integers"): np.trunc,
 }
 
 
@@ -37,14 +41,14 @@ class _Order(Arithmetic):
     is_ordered: bool  # otherwise only the set of places matters
 
     @cached_property
-    def ideal(self) -> Array:
+    def value(self) -> Array:
         return np.argsort(self.keys, axis=1, kind="stable")[:, : self.count].astype(np.int32)
 
     def faults(self, got: Array) -> Array:
         places = got.clip(0, self.keys.shape[1] - 1)
         by_place, repeated = np.argsort(got, axis=1, kind="stable"), np.zeros(got.shape, bool)
         np.put_along_axis(repeated, by_place[:, 1:], np.diff(np.take_along_axis(got, by_place, 1)) == 0, 1)
-        taken, wanted = (np.take_along_axis(self.keys, it, 1) for it in (places, self.ideal))
+        taken, wanted = (np.take_along_axis(self.keys, it, 1) for it in (places, self.value))
         if self.is_ordered:
             misplaced = taken != wanted
         else:  # a value that equals the last one wanted is too many only if a better one is left out for it
@@ -55,15 +59,15 @@ class _Order(Arithmetic):
         return np.asarray((places != got) | repeated | (misplaced & has_an_order))
 
     def canonical(self, got: Array) -> Array:
-        return np.where(self.faults(got).any(axis=1, keepdims=True), got, self.ideal)
+        return np.where(self.faults(got).any(axis=1, keepdims=True), got, self.value)
 
     def judge(self, got: Array, want: Array | None = None) -> Soundness:
         if not (bad := self.faults(got)).any():
             return SOUND
-        ideal = self.ideal.copy()
+        ideal = self.value.copy()
         for row in () if self.is_ordered else np.flatnonzero(bad.any(axis=1)):
             # Beside each wrong place goes one that is missing.
-            ideal[row, bad[row]] = self.ideal[row][~np.isin(self.ideal[row], got[row][~bad[row]])][: bad[row].sum()]
+            ideal[row, bad[row]] = self.value[row][~np.isin(self.value[row], got[row][~bad[row]])][: bad[row].sum()]
         return Soundness("wrong", bad=bad, ideal=ideal)
 
 
@@ -93,10 +97,10 @@ def _tells_apart(lab: Lab, key: Callable[[Floats], Array]) -> bool:
 
 def _other_keys(lab: Lab) -> Diagnosis | None:
     runs = _runs(lab)
-    for detail, key in KEYS.items():
+    for found, key in KEYS.items():
         fits = all(lab.explains(case.having(x=key(case.x).astype(np.float64)), got) for case, got in runs)
         if fits and not _tells_apart(lab, key):
-            return Diagnosis("half-precision" if "compares in" in detail else "wrong-formula", detail)
+            return found
     if lab.op.out.axes[-1] == "k" and all(lab.explains(case, got.argsort().astype(np.int32)) for case, got in runs):
         return Diagnosis("wrong-formula", "gives each element's rank, not the element of each rank")
     return None

@@ -35,12 +35,12 @@ def _keywords(function: Callable[..., Any]) -> tuple[set[str], bool]:
 
 
 def _roles(op: Op, named: set[str], takes_any: bool) -> list[str]:
-    """What is new, may be absent or replaces another role goes only to a function that names it."""
+    """What is rare, may be absent or replaces another role goes only to a function that names it."""
     forms = [role for role in op.forms if role in named]
     replaced = {role for form in forms for role in op.forms[form]} - named
     operands = [it for it in op.operands if (it.passed or it.role == op.updates) and it.role not in op.forms]
     usual = [it.role for it in operands if it.neutral is not None and not it.null]
-    usual += (name for name, it in op.settings.items() if not it.newer)
+    usual += (name for name, setting in op.settings.items() if not setting.on_request)
     wanted = named | {it.role for it in operands if not it.optional} | set(usual if takes_any else ())
     offered = [*(it.role for it in operands), *op.settings, *forms]
     return [role for role in offered if role in wanted - replaced]

@@ -11,10 +11,13 @@ from parity.subjects.kernel import Kernel
 def open_settings(kernel: Kernel) -> list[str]:
     """The settings that the kernel must have built in, that its line does not state, and on which kernels differ."""
     known = kernel.told | dict(kernel.built_in).keys()
-    settings = kernel.op.settings
-    # The newer settings refine one another, so they do nothing for a kernel that takes none of them.
-    is_newer = any(it.newer and name in kernel.roles and name not in kernel.op.forms for name, it in settings.items())
-    return [name for name, it in settings.items() if name not in known and len(it.usual) > 1 and it.newer <= is_newer]
+    return [
+        name
+        for name, setting in kernel.op.settings.items()
+        if name not in known
+        and len(setting.usual) > 1
+        and (not setting.only_with or any(role in kernel.roles for role in setting.only_with))
+    ]
 
 
 def setting_value(setting: Setting, value: Number) -> Number | str:

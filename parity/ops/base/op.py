@@ -29,6 +29,14 @@ Restatement = Callable[[Case], Array]  # hashable, and equal for references that
 WIDEST_VECTOR = 16
 
 
+def digest_of(settings: Mapping[str, Number], operands: Mapping[str, Array]) -> str:
+    """The hash of a case's inputs that dumps store. It must never change."""
+    digest = hashlib.sha256(repr(sorted(settings.items())).encode())
+    for role, array in sorted(operands.items()):
+        digest.update(f"{role} {array.shape}".encode() + array.tobytes())
+    return digest.hexdigest()[:32]
+
+
 @dataclass(frozen=True)
 class Op:
     """An op on one type. The defaults suit float rows that are mapped one by one."""
@@ -238,11 +246,7 @@ class Op:
 
     def digest(self, case: Case) -> str:
         """What a dump knows the inputs by."""
-        unsaid = {(name, it.default) for name, it in self.settings.items() if it.newer}
-        digest = hashlib.sha256(repr(sorted(case.settings.items() - unsaid)).encode())
-        for role, array in sorted(case.operands.items()):
-            digest.update(f"{role} {array.shape}".encode() + array.tobytes())
-        return digest.hexdigest()[:32]
+        return digest_of(case.settings, case.operands)
 
     # The function itself
 

@@ -34,7 +34,8 @@ class Setting:
     names: Mapping[str, int] = field(default_factory=dict)  # the words for its values in a manifest
     meanings: Mapping[Number, str] = field(default_factory=dict)  # what a kernel does that always uses this value
     signed: bool = False  # it may be negative
-    newer: bool = False  # older dumps lack it, so at its default it is no part of a case's digest
+    on_request: bool = False  # few kernels have it, so a Python callable gets it only by naming it, not in **kwargs
+    only_with: tuple[str, ...] = ()  # it changes nothing for a kernel that has none of these roles
     is_hint: bool = False  # it chooses only the float order, so a kernel that lacks the role still takes the case
     is_flag: bool = False  # a manifest may say true or false
     nudge: float = 0  # an audit fits it if set: by this share it moves the output clearly, yet about linearly

@@ -69,6 +69,19 @@ class Arithmetic(ABC):
         """Also those of rare methods, which cost more to make."""
         return self.bounds
 
+    @property
+    def value(self) -> Array | None:
+        """The right output, as lines and columns. Floats may be wider than the output's type, and not yet rounded.
+
+        It is None for an op that has no single right answer, such as a weight quantizer.
+        """
+        return self.bounds[0].exact if self.bounds else None
+
+    @property
+    def widest_bound(self) -> Bound | None:
+        """The bound that allows the most around `value`. Other bounds lie around the results of other methods."""
+        return next((bound for bound in reversed(self.bounds) if bound.exact is self.bounds[0].exact), None)
+
 
 class Coarse(NamedTuple):
     """A sound but less precise method."""
@@ -91,8 +104,12 @@ class Estimate(Arithmetic):
         if self.rounding is None:
             return ()
         widths = [self.rounding, self.rounding + self.coarse.allowed] if self.coarse else [self.rounding]
-        exact = self.exact.reshape(-1, self.exact.shape[-1])
+        exact = self.value
         return [Bound(exact, width.reshape(exact.shape), np.ones(exact.shape, bool)) for width in widths]
+
+    @property
+    def value(self) -> Array:
+        return self.exact.reshape(-1, self.exact.shape[-1])
 
     def outside_coarse(self, got: Array) -> Array:
         return np.asarray(self.bounds[-1].outside(got) | unwritten(got))

@@ -29,6 +29,7 @@ ZERO_POINT = {
 }
 WITHOUT_FMA = ("x64", "sse42", "sandybridge", "ivybridge")
 LEGEND = " [dw, dx: the blocks' scales; S: an integer sum]"
+DESCRIBED_BY_SCALES = {"scale-grouping", "mins-order", "tail-order"}  # the causes whose details need the legend
 SEARCHED = "fused multiply-adds, reduction trees, groupings of the scales and places of the mins"
 
 
@@ -125,7 +126,9 @@ def _against_bases(lab: BlockLab, orders: list[DotOrder]) -> Diagnosis:
         detail = f"its order is {order.describe()}" + f", as for {name} in the pinned llama.cpp" * bool(name)
     if twin := min((differences(it, order) for it in orders if it != order), key=_weight, default=None):
         detail += f". These inputs cannot tell that from an order in which {listed(twin.values())}"
-    return Diagnosis(next(iter(found), "other-order"), detail + LEGEND * ("dw*" in detail or "*dw" in detail))
+    if _weight(found) != 1 or (twin and twin.keys() & DESCRIBED_BY_SCALES):
+        detail += LEGEND
+    return Diagnosis(next(iter(found), "other-order"), detail)
 
 
 def _float_dot(lab: BlockLab, order: FloatDot) -> Diagnosis:

@@ -23,6 +23,7 @@ class Method:
     bound: Bound
     cause: str | None = None  # None for llama.cpp's way
     how: str = ""
+    may_fill_bound: bool = False  # its codes are not restated, so a kernel may lie anywhere within the bound
 
 
 def distinct(arrays: Iterable[Array]) -> list[Array]:
@@ -69,7 +70,8 @@ def sixteen_bits(case: Case) -> Iterator[Method]:
     """Their error is so small that any scale which uses 14 bits or more is allowed for, and none is restated."""
     for name, groups in _groups(case, (32, 256, None)):
         slack = np.broadcast_to(np.abs(groups).max(axis=-1, keepdims=True) * 2.0**-15, groups.shape)
-        yield Method(_as_floats(case, groups, slack), OTHER_FORMAT, f"uses 16-bit codes with a scale for {name}")
+        how = f"uses 16-bit codes with a scale for {name}"
+        yield Method(_as_floats(case, groups, slack), OTHER_FORMAT, how, may_fill_bound=True)
 
 
 def asymmetric(case: Case) -> Iterator[Method]:

@@ -28,13 +28,14 @@ def _methods_at(lab: BlockLab, k: int, tokens: int = 2) -> dict[str, str | None]
     case = lab.times(lab.weights(8, k), lab.noise.floats(1 if k > 2048 else tokens, k))
     got, soundness = lab.output(case), MatmulArithmetic(case, F32)
     usual = f"quantizes to {lab.activations}" if lab.activations.block_size > 1 else f"uses {lab.activations}"
-    methods = [it for it in soundness.methods if not it.bound.outside(got).any()]
-    errors = [np.abs(got - it.bound.exact).mean() for it in methods]
-    return {
-        it.how or f"{usual}, as llama.cpp does": it.cause
-        for it, error in zip(methods, errors, strict=True)
-        if error <= AS_CLOSE * min(errors) and it.bound.misfit(got) <= max(MOST_ULPS / (k + 8), "16-bit" in it.how)
-    }
+    methods = [method for method in soundness.methods if not method.bound.outside(got).any()]
+    errors = [np.abs(got - method.bound.exact).mean() for method in methods]
+    fitting = {}
+    for method, error in zip(methods, errors, strict=True):
+        largest_misfit = 1 if method.may_fill_bound else MOST_ULPS / (k + 8)
+        if error <= AS_CLOSE * min(errors) and method.bound.misfit(got) <= largest_misfit:
+            fitting[method.how or f"{usual}, as llama.cpp does"] = method.cause
+    return fitting
 
 
 def with_error(lab: BlockLab, found: Diagnosis) -> Diagnosis:

@@ -57,6 +57,10 @@ class NearestCodes(Arithmetic):
 
     case: Case
 
+    @property
+    def value(self) -> Bytes:
+        return encode_activations(self.case.op.format, self.case.x)
+
     def judge(self, got: Array, want: Array | None = None) -> Soundness:
         fmt = self.case.op.format
         blocks = fmt.blocks(got)
@@ -70,7 +74,7 @@ class NearestCodes(Arithmetic):
             sound &= (blocks["bsums"] == q.reshape(*blocks["bsums"].shape, 16).sum(axis=-1)).all(axis=-1) | (d == 0)
         if sound.all():
             return SOUND
-        return _unless_sound(fmt, sound, got, encode_activations(fmt, self.case.x) if want is None else want)
+        return _unless_sound(fmt, sound, got, self.value if want is None else want)
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,12 @@ class ByComparison(Arithmetic):
     """A weight quantizer has no one right answer, so it can only be held to a reference's bytes."""
 
     case: Case
+
+    @property
+    def value(self) -> Bytes | None:
+        """Only a cast to another float type has one right answer."""
+        fmt = self.case.op.format
+        return fmt.encode(self.case.x) if isinstance(fmt, Plain) else None
 
     def judge(self, got: Array, want: Array | None = None) -> Soundness:
         if want is None:

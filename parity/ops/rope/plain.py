@@ -47,8 +47,8 @@ class Rope(Rotation):
         **ANGLE_SETTINGS,
         "offset": OFFSET,
         # These two only mark the cases that are made for such a kernel. Its values come from their positions.
-        "n_past": Setting(0, tried=(45, 32_760, 1_040_000), newer=True),
-        "table_rows": Setting(0, tried=(1,), newer=True, is_hint=True),
+        "n_past": Setting(0, tried=(45, 32_760, 1_040_000), on_request=True),
+        "table_rows": Setting(0, tried=(1,), is_hint=True, on_request=True),
     }
     forms: ClassVar = {
         "n_past": ("positions",),

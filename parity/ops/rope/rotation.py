@@ -12,7 +12,7 @@ from parity.formats import Format
 from parity.inputs.noise import Noise
 from parity.ops.base import Arithmetic, Case, Diagnosis, Graph, Lab, Number, Sizes, TracedNode, fitting, last_passing
 from parity.ops.base.node_faults import NodeFault, in_each_case
-from parity.ops.base.op import Formula, Op
+from parity.ops.base.op import Formula, Op, digest_of
 from parity.ops.base.roles import Operand, Setting
 from parity.ops.rope.arithmetic import Slip, estimate
 from parity.ops.rope.formulas import usual_formulas
@@ -25,19 +25,24 @@ TRUNCATIONS: dict[Number, str] = {
     1: "rounds the ends of YaRN's ramp to whole pairs (truncate = 1)",
 }
 DIMS = Setting(0, usual=(0,), meanings={0: "rotates the whole head"})
-OFFSET = Setting(0, usual=(0,), meanings={0: "rotates from element 0, whatever the offset"}, newer=True)
+OFFSET = Setting(0, usual=(0,), meanings={0: "rotates from element 0, whatever the offset"}, on_request=True)
+YARN = ("ext_factor", "n_ctx_orig", "beta_fast", "beta_slow")
+# Dump format 1 knows a case by its settings, but leaves these out while they are at their defaults.
+OPTIONAL_IN_DIGEST = (*YARN, "truncate", "offset", "n_past", "table_rows")
 # Those that decide the angles and their magnitude.
 ANGLE_SETTINGS = {
     "freq_base": Setting(10000.0, usual=(1e4, 1e5, 5e5, 1e6), tried=(5e5, 1e6), nudge=0.05),
     "freq_scale": Setting(1.0, usual=(1.0,), tried=(1.0, 0.25)),
     "attn_factor": Setting(1.0, usual=(1.0,), tried=(1.0, 1.1)),
     "ext_factor": Setting(
-        0.0, usual=(0.0,), tried=(1.0, 1.0, 1.0, 0.5), meanings={0: "leaves out YaRN (ext_factor 0)"}, newer=True
+        0.0, usual=(0.0,), tried=(1.0, 1.0, 1.0, 0.5), meanings={0: "leaves out YaRN (ext_factor 0)"}, on_request=True
     ),
-    "n_ctx_orig": Setting(4096, usual=(4096,), tried=(256, 32768), newer=True),
-    "beta_fast": Setting(32.0, usual=(32.0,), tried=(32.0, 16.0), newer=True),
-    "beta_slow": Setting(1.0, usual=(1.0,), tried=(1.0, 2.0), newer=True),
-    "truncate": Setting(1, usual=(0, 1), tried=(0,), meanings=TRUNCATIONS, newer=True, is_flag=True),
+    "n_ctx_orig": Setting(4096, usual=(4096,), tried=(256, 32768), on_request=True),
+    "beta_fast": Setting(32.0, usual=(32.0,), tried=(32.0, 16.0), on_request=True),
+    "beta_slow": Setting(1.0, usual=(1.0,), tried=(1.0, 2.0), on_request=True),
+    "truncate": Setting(
+        1, usual=(0, 1), tried=(0,), meanings=TRUNCATIONS, is_flag=True, on_request=True, only_with=YARN
+    ),
 }
 # As Qwen2.5, DeepSeek-V3 and gpt-oss stretch their contexts.
 YARNS: dict[str, dict[str, Number]] = {
@@ -100,6 +105,10 @@ class Rotation(Op):
 
     def implied_sizes(self, settings: Mapping[str, Number]) -> dict[str, int]:
         return {"pairs": pair_count(settings)}
+
+    def digest(self, case: Case) -> str:
+        defaults = {(name, self.settings[name].default) for name in OPTIONAL_IN_DIGEST if name in self.settings}
+        return digest_of(dict(case.settings.items() - defaults), case.operands)
 
     def is_valid(self, case: Case) -> bool:
         pairs = pair_count(case.settings)

@@ -59,8 +59,12 @@ def stored(case: Case) -> Array:
 class StoredBlocks(Arithmetic):
     case: Case
 
+    @property
+    def value(self) -> Array:
+        return self.case.canonical(stored(self.case))
+
     def judge(self, got: Array, want: Array | None = None) -> Soundness:
-        rows, indices, ideal = as_quantizing(self.case), self.case["indices"], self.case.canonical(stored(self.case))
+        rows, indices, ideal = as_quantizing(self.case), self.case["indices"], self.value
         # On generated values a quantizer is only held to their nearness, since any rare tie may be among them.
         sound = rows.op.arithmetic(rows).judge(got[indices], None if self.case.generated else ideal[indices])
         bad = got != ideal

@@ -41,9 +41,9 @@ def first_bound(arithmetic: Arithmetic, case: Case) -> Bound:
     A kernel may round that value straight to its type, which differs near a tie from rounding it through float32."""
     if arithmetic.bounds:
         return arithmetic.bounds[0]
-    ideal = arithmetic.judge(np.full(case.out_shape, F32_POISON)).ideal
-    assert ideal is not None
-    exact = ideal.astype(np.float64)
+    value = arithmetic.value
+    assert value is not None
+    exact = value.astype(np.float32).astype(np.float64).reshape(case.out_shape)
     return Bound(exact, np.abs(_finite(exact)) * ULP, np.ones(exact.shape, bool))
 
 
@@ -72,6 +72,11 @@ class NarrowArithmetic(Arithmetic):
     @cached_property
     def bounds(self) -> Sequence[Bound]:
         return [self._with_rounding(bound) for bound in self._wide.bounds or [self._first]]
+
+    @property
+    def widest_bound(self) -> Bound:
+        bound = self._wide.widest_bound or self._first
+        return self._with_rounding(replace(bound, allowed=bound.allowed + self._intermediate_error))
 
     @cached_property
     def _first(self) -> Bound:
