@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 
 from parity.arrays import Array, Bytes, as_bytes
@@ -19,6 +19,7 @@ from parity.trace.file import Trace, open_trace
 from parity.trace.graph import Node, Shape, Step, Storage, Tensor, decode
 from parity.trace.memory import Memory
 from parity.trace.user_arrays import NOT_READ, holds_arrays, open_arrays
+from parity.trace.walk import walk
 from parity.words import ranges
 
 NUMPY_TYPES = ("F16", "F32", "I8", "I16", "I32", "I64")
@@ -139,16 +140,12 @@ def _against_arrays(trace: Trace, path: Path, chosen: int | None) -> TraceDiff:
     if not pieces:
         raise ParityError(f"Nothing in {path} is named after a node of {trace.path}. {pairing.naming_advice()}")
     sequences, memory, nodes = pairing.sequences(chosen), Memory(), []
-    for index, step_nodes in enumerate(steps):
-        for node in step_nodes:
-            is_output = node is outputs[index]
-            if node.data is not None and not is_output:
-                memory.write(node, node.data)
+    for index, (step, output) in enumerate(zip(trace.steps, outputs, strict=True)):
+        for node in chain((node for node, _ in walk(step.nodes, [memory])), [output]):
             for piece, sequence in product(pieces.get(node, ()), sequences):
                 want = _numbers(memory.read(node.output) if node.data is None else node.data, node.output.format)
                 found = _compare(index, node, want, pairing.values(piece.key, piece.rows, sequence))
-                nodes.append(replace(found, op=None if is_output else node.op, sequence=sequence))
-        memory.end_step()
+                nodes.append(replace(found, op=None if node is output else node.op, sequence=sequence))
     arrays = pairing.arrays
     notes = [f"{name}: {NOT_READ}" for name in arrays.not_read[:SHOWN_FILES]]
     notes += [f"nor were {more:,} more files"] if (more := len(arrays.not_read) - SHOWN_FILES) > 0 else []

@@ -22,6 +22,7 @@ from parity.trace.graph import Node, Storage, decode
 from parity.trace.lowering import cases_of, node_data
 from parity.trace.memory import Memory
 from parity.trace.moves import is_move, moved
+from parity.trace.walk import walk
 
 MARGIN = 4  # a sound engine may be so many times as far off as the twin
 CACHE_SUMS = 2.0**-10  # llama.cpp's flash attention adds V up in F16, and is off by up to 4e-3
@@ -92,13 +93,14 @@ class _Run:
         (results,) = deque(self.results(), maxlen=1)
         return [decode(data, self.span.target.output.format) for data in results]
 
-    def results(self) -> Iterator[list[Bytes]]:
+    def results(self) -> Iterator[Sequence[Bytes]]:
         """The same for each node of the span in turn."""
         memories = [self.owner.new_memory() for _ in range(2 if self.chance else 1)]
         unwritten, reached = list(self.span.given), set[Storage]()
-        for node in self.span.nodes:
-            read = {it.storage for it in node.sources if it}
-            for given in [it for it in unwritten if it.output.storage in read]:
+
+        def results_of(node: Node) -> list[Bytes]:
+            read = {source.storage for source in node.sources if source}
+            for given in [earlier for earlier in unwritten if earlier.output.storage in read]:
                 self._write_given(given, memories)
                 unwritten.remove(given)
             if node in self.changes or read & reached:
@@ -109,14 +111,14 @@ class _Run:
                 if node not in self.unchanged:
                     (self.unchanged[node],) = self._computed(node, memories)
                 results = [self.unchanged[node]]
-            yield results
-            if node is self.span.target:
-                break
-            if node.output.storage.kind == "state" and not is_move(node):
+            if node.output.storage.kind == "state" and not is_move(node) and node is not self.span.target:
                 results[0] = as_bytes(rounded(self.precision.cache, results[0].view(np.float32)))
-            for memory, data in zip(memories, results, strict=True):
-                memory.write(node, data)
-                memory.forget(it for it in read if self.span.last_uses[it] is node and it.kind == "node")
+            return results
+
+        for node, results in walk(self.span.nodes, memories, results_of):
+            yield results
+            if node is self.span.target:  # its result is not written, since the memory may be the caller's own
+                break
 
     def _write_given(self, node: Node, memories: Sequence[Memory]) -> None:
         values = self.owner.recorded(node)

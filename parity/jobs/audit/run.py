@@ -21,6 +21,7 @@ from parity.trace.file import Trace
 from parity.trace.memory import Memory
 from parity.trace.nonfinite import first_nonfinite
 from parity.trace.user_arrays import holds_arrays, open_arrays
+from parity.trace.walk import walk
 from parity.words import counted
 
 
@@ -41,15 +42,10 @@ def judge_trace(
     judge = RecordedJudge(memory)
     for index, step in enumerate(trace.steps):
         nodes = [node for node in step.nodes if not node.is_view]
-        last_uses = {it.storage: node for node in nodes for it in (*node.sources, node.output) if it}
-        for node in nodes:
-            assert node.data is not None
+        for node, _ in walk(nodes, [memory]):
             if only is None or (index, node.label) in only:
                 yield judge.judge(index, len(step.tokens), node)
                 after_each(node.label)
-            memory.write(node, node.data)
-            used = (it.storage for it in (*node.sources, node.output) if it)
-            memory.forget(it for it in used if it.kind != "state" and last_uses[it] is node)
 
 
 def audit_run(

@@ -12,11 +12,11 @@ from threading import Event
 from parity.inputs.gguf_reader import GgufFile
 from parity.jobs.audit.results import Judged
 from parity.jobs.audit.run import judge_trace
+from parity.jobs.replay.chain import ChainRun
 from parity.jobs.replay.kernel_choice import KernelChoice
 from parity.jobs.replay.node_runner import NodeRunner
 from parity.jobs.replay.numpy_stand_in import NUMPY, NumpyOrders
 from parity.jobs.replay.results import Chain, NonFiniteNode, Place, Replay
-from parity.jobs.replay.walk import Walk
 from parity.jobs.request import Request, accepted_verdicts
 from parity.jobs.traced_model import open_traced
 from parity.judge.result import OTHER_LIBM, VERDICTS, BuildStatus, Result, cannot_run, excused
@@ -128,7 +128,8 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
         sources = [(build, lineup.manifest, kernels), *((it, ours, ours.kernels) for it in stand_ins)]
         with closing(KernelChoice(sources, numpy, request.timeout)) as choice:
             runner = NodeRunner(choice, trace.fingerprint)
-            chain, results = Walk(build.label, trace, model, runner, after_node).run(), list(_results(runner, choice))
+            chain = ChainRun(build.label, trace, model, runner, after_node).run()
+            results = list(_results(runner, choice))
         if not (chain.logits_exact or chain.guilty or chain.broken) and any(it.cause == OTHER_LIBM for it in results):
             chain = replace(chain, broken="this host's libm is not the trace's; record the trace on this host")
         return chain, results

@@ -19,6 +19,7 @@ from parity.trace.graph import Node, Step, decode
 from parity.trace.lowering import Unsupported
 from parity.trace.memory import Memory
 from parity.trace.moves import is_move, moved
+from parity.trace.walk import walk
 
 
 def _is_sort(node: Node) -> bool:
@@ -44,13 +45,15 @@ def _error(step: int, layer: int | None, label: str, got: Floats, want: Floats) 
     return LayerError(step, layer, label, want.size, count, largest, relative)
 
 
-class Walk:
+class ChainRun:
+    """Feeds each kernel's result to the next node, and records how far the layers drift from llama.cpp's."""
+
     def __init__(
         self, build: str, trace: Trace, model: GgufFile, runner: NodeRunner, after_node: Callable[[], object]
     ) -> None:
         self._build, self._trace, self._runner, self._after_node = build, trace, runner, after_node
         self._recorded = Memory(model)
-        self._chained: Memory | None = None  # from the first node that differs
+        self._memories = [self._recorded]  # the chain gets a second one at the first node that differs
         self._layers: list[LayerError] = []
         self._gaps: dict[str, Gap] = {}
         self._changed: ChangedToken | None = None
@@ -59,12 +62,17 @@ class Walk:
         self._nodes = self._moves = 0
         self._checked: Counter[str] = Counter()  # by build
 
+    @property
+    def _chained(self) -> Memory | None:
+        """The memory of the kernels' own results. None for as long as they have all had llama.cpp's bits."""
+        return self._memories[1] if len(self._memories) > 1 else None
+
     def run(self) -> Chain:
         for index, step in enumerate(self._trace.steps):
             self._step(index, step)
         return Chain(
             build=self._build,
-            logits_exact=not self._broken and not any(it.differing for it in self._layers if it.layer is None),
+            logits_exact=not self._broken and not any(error.differing for error in self._layers if error.layer is None),
             nodes=self._nodes,
             guilty=tuple(self._runner.guilty),
             layers=tuple(self._layers),
@@ -84,28 +92,27 @@ class Walk:
         nodes = [node for node in step.nodes if not node.is_view]
         # A write to the state may come after a layer's output.
         layer_ends = {node.layer: node for node in nodes if node.output.storage.kind != "state"}
-        for node in nodes:
+
+        def results_of(node: Node) -> list[Bytes]:
             assert node.data is not None
             data = self._output(Place(index, node.label, node.op, node.layer), node)
+            if not (self._chained or self._trace.filtered) and data.tobytes() != node.data.tobytes():
+                self._memories.append(self._recorded.copy())
+            return [node.data, data] if self._chained else [node.data]
+
+        for node, (*_, data) in walk(nodes, self._memories, results_of):
             if not self._trace.filtered:
                 if node is step.output_node:
                     self._add_output(index, step, step.output_in(data))
                 elif node.layer is not None and node is layer_ends.get(node.layer):
                     values = decode(data, node.output.format)
                     self._layers.append(_error(index, node.layer, node.label, values, node.values()))
-                if self._chained is None and data.tobytes() != node.data.tobytes():
-                    self._chained = self._recorded.copy()
-            self._recorded.write(node, node.data)
-            if self._chained:
-                self._chained.write(node, data)
             self._after_node()
         if step.output_node is None:
             self._broken = self._broken or (
                 f"no node of step {index} computes its {step.output_kind}; "
                 "if the model returns embeddings, record the trace again with this parity"
             )
-        for memory in filter(None, (self._recorded, self._chained)):
-            memory.end_step()
 
     def _add_output(self, index: int, step: Step, output: Floats) -> None:
         self._layers.append(_error(index, None, step.output_kind, output, step.output))
@@ -113,7 +120,7 @@ class Walk:
             self._changed = ChangedToken(index, token, step.chosen)
 
     def _output(self, place: Place, node: Node) -> Bytes:
-        """In the chain. Where no kernel gives one, the chain goes on from llama.cpp's."""
+        """The node's result in the chain. Where no kernel gives one, the chain goes on from llama.cpp's."""
         assert node.data is not None
         try:
             return self._move(node) if is_move(node) else self._compute(place, node)
