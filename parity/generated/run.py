@@ -1,4 +1,4 @@
-"""Runs a kernel's generated cases. A large output must be a copy of the kernel's on_pool answer on its pool; the judge
+"""Runs a kernel's generated cases. A large output must be a copy of the kernel's own answer on its pool; the judge
 holds that answer to the bound and the reference, and any copy that is unlike it to the bound."""
 
 import math

@@ -64,11 +64,12 @@ class CaseJudge:
         if not isinstance(op := self.case.op, Narrowed):
             return self.oracle.expect(reference, self.case, self._answers)
         whole = self.oracle.expect(reference, op.for_reference(self.case), self._answers)
-        if isinstance(whole, NoAnswer) or not op.rounds_output:
+        if isinstance(whole, NoAnswer) or not op.kernel_types.rounds_output:
             return whole
         if (values := whole.values) is None:  # hashes of float32 values say nothing of the rounded ones
             return NoAnswer.UNKNOWN
-        return self._answers.setdefault(whole, Expected(whole.source, lambda: op.rounded_output(self.case, values)))
+        rounded = Expected(whole.source, lambda: op.kernel_types.rounded_output(self.case, values))
+        return self._answers.setdefault(whole, rounded)
 
     def distinct(self, output: Array) -> DistinctOutput:
         for known in self._outputs:

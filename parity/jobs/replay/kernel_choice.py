@@ -33,7 +33,7 @@ def run_as(subject: Subject, case: Case) -> Outcome:
 
 def _refusal(kernel: Kernel, cases: Sequence[Case]) -> str | None:
     if isinstance(kernel.op, Narrowed):
-        return f"has {kernel.op.type_names} inputs or outputs, where the trace has float32"
+        return f"has {kernel.op.kernel_types.names} inputs or outputs, where the trace has float32"
     if any(map(kernel.adds_up, cases)):
         return f"takes K = {kernel.steps['k']} a call, so the order of a longer sum would not be its own"
     reasons = (kernel.refusal(it) for case in cases for it in _cases_for(kernel, case))

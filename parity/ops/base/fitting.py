@@ -37,6 +37,12 @@ def runs_of(lab: Lab) -> list[Run]:
     return [(lab.case, lab.got), *((it, it.canonical(lab.output(it))) for it in cases)]
 
 
+def ordinary_runs(lab: Lab) -> list[Run]:
+    """The deciding run, and the cases of real or mild random values, on which two formulas are told apart."""
+    deciding, *others = runs_of(lab)
+    return [deciding, *((case, got) for case, got in others if "real" in case.name or "length-37" in case.name)]
+
+
 def _bad(case: Case, got: Array) -> Array | None:
     return case.op.arithmetic(case).judge(got).bad
 
@@ -150,8 +156,7 @@ def constant_factor(lab: Lab, failures: Sequence[Finding] | None = None) -> Diag
 
 
 def wrong_formula(lab: Lab) -> Diagnosis | None:
-    deciding, *others = runs_of(lab)
-    ordinary = [deciding, *(run for run in others if "real" in run[0].name or "length-37" in run[0].name)]
+    ordinary = ordinary_runs(lab)
 
     def fits(want: Array, got: Array) -> bool:
         # Loose enough for float32 steps, and tighter than any two slips are apart.

@@ -3,17 +3,14 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from parity.arrays import Array, Doubles, Floats
 from parity.formats import Coded, Format
 from parity.ops.base import SOUND, ULP, Arithmetic, Bound, Case, Formula, Soundness
+from parity.subjects.narrow.kernel_types import KernelTypes
 from parity.subjects.narrow.values import F32_POISON, PRECISIONS, rounding_interval
-
-if TYPE_CHECKING:
-    from parity.subjects.narrow.op import Narrowed
 
 NARROW_STEPS = "half-precision"  # the cause
 # What narrow intermediates may cost, in roundings: of the result's size, and of its spread when the inputs move.
@@ -50,11 +47,11 @@ def first_bound(arithmetic: Arithmetic, case: Case) -> Bound:
 class NarrowArithmetic(Arithmetic):
     """An output is sound if some value that rounds to it is. The one nearest to the exact value decides."""
 
-    def __init__(self, op: "Narrowed", case: Case, x_format: Format | None) -> None:
+    def __init__(self, types: KernelTypes, case: Case, x_format: Format | None) -> None:
         """`case` is of the op as llama.cpp has it, with its inputs rounded."""
-        self._op, self._case, self._x_format = op, case, x_format
+        self._types, self._case, self._x_format = types, case, x_format
         self._wide = case.op.arithmetic(case, x_format)
-        self._precision = min(PRECISIONS[fmt] for fmt in op.narrow_types)
+        self._precision = min(PRECISIONS[fmt] for fmt in types.narrow)
 
     def _half_step(self, size: Array) -> Array:
         """The most that rounding to each result's type changes outputs of this size."""
@@ -63,7 +60,7 @@ class NarrowArithmetic(Arithmetic):
             precision = PRECISIONS.get(fmt)
             return np.maximum(size * precision.rounding, precision.smallest / 2) if precision else np.zeros(size.shape)
 
-        return self._op.by_result(self._case, size, half_step)
+        return self._types.by_result(self._case, size, half_step)
 
     def _with_rounding(self, bound: Bound) -> Bound:
         """The bound, widened by the last rounding of the output."""
@@ -129,9 +126,9 @@ class NarrowArithmetic(Arithmetic):
     @cached_property
     def _intermediate_error(self) -> Doubles:
         """What it may cost to keep intermediates in the narrow type; nothing, if the op has none."""
-        op, precision = self._op, self._precision
-        rounds_inputs = op.rounds_output and not op.inputs.keys() >= set(self._float_roles)
-        if not (self._wide.bounds or op.format.block_size > 1 or rounds_inputs):
+        types, precision = self._types, self._precision
+        rounds_inputs = types.rounds_output and not types.inputs.keys() >= set(self._float_roles)
+        if not (self._wide.bounds or self._case.op.format.block_size > 1 or rounds_inputs):
             return np.zeros(self._case.out_shape)
         return RESULT_ROUNDINGS * (precision.rounding * self._term_sizes() + precision.smallest) + self._spread()
 
@@ -148,7 +145,7 @@ class NarrowArithmetic(Arithmetic):
 
     def _rounding_interval_end(self, got: Floats, end: int) -> Array:
         """The least (`end` 0) or greatest (`end` 1) value that rounds to each output."""
-        return self._op.by_result(self._case, got, lambda values, fmt: rounding_interval(values, fmt)[end])
+        return self._types.by_result(self._case, got, lambda values, fmt: rounding_interval(values, fmt)[end])
 
     def _is_truncated(self, got: Floats, is_off: Array, step: Array) -> bool:
         """Whether the output is the exact value cut toward zero, in more places than chance would explain."""
@@ -174,7 +171,7 @@ class NarrowArithmetic(Arithmetic):
 
     def judge(self, got: Array, want: Array | None = None) -> Soundness:
         low, high = self._rounding_interval_end(got, 0), self._rounding_interval_end(got, 1)
-        first, names = self._first, self._op.type_names
+        first, names = self._first, self._types.names
 
         def nearest(bound: Bound) -> Array:
             """Of the values that round to each output, the one nearest to the exact value."""
@@ -192,7 +189,7 @@ class NarrowArithmetic(Arithmetic):
             bound for bound in self._wide.every_bound if bound.exact is not first.exact
         ):
             return sound
-        ideal = self._op.rounded_output(self._case, first.exact)
+        ideal = self._types.rounded_output(self._case, first.exact)
         if self._is_truncated(got, is_off, high - low):
             method = f"cuts its output to {names}, and does not round it to nearest"
             return Soundness("wrong", "truncation", method, bad=is_off, ideal=ideal, bound=self._with_rounding(first))

@@ -1,6 +1,5 @@
 """Experiments for a kernel whose output is rounded. Those that read a fault from its last bits would misread it."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -64,7 +63,7 @@ def _wrong_formula(lab: Lab) -> Diagnosis | None:
     """Finds a common wrong formula, or another op, that gives the kernel's outputs."""
     slips = {**lab.op.slips(), **dict(_other_ops(lab.op))}
     require(slips)
-    runs = [run for run in fitting.runs_of(lab) if run[0] is lab.case or re.search("real|length-37", run[0].name)]
+    runs = fitting.ordinary_runs(lab)
     fitted = [detail for detail, formula in slips.items() if all(_is_near(formula, *run) for run in runs)]
     return Diagnosis("wrong-formula", ", or ".join(fitted)) if 0 < len(fitted) <= 2 else None
 

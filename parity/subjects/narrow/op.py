@@ -1,19 +1,20 @@
 """The op of a kernel with narrow floats."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
 
-from parity.arrays import Array, bits
+from parity.arrays import bits
 from parity.formats import F32, Format
 from parity.inputs.noise import Noise
 from parity.ops.base import Arithmetic, Case, Diagnosis, Lab, Number, Op, Sizes, fitting
 from parity.subjects.narrow.arithmetic import NarrowArithmetic
 from parity.subjects.narrow.causes import EXPERIMENTS
-from parity.subjects.narrow.values import PRECISIONS, encoded, stored, widened
+from parity.subjects.narrow.kernel_types import KernelTypes
+from parity.subjects.narrow.values import PRECISIONS, stored
 from parity.words import listed
 
 Types = tuple[tuple[str, Format], ...]  # by role
@@ -23,31 +24,20 @@ class Narrowed(Op):
     """A mixin that rounds an op's inputs and outputs to a kernel's types, in its cases and in every experiment."""
 
     declared: ClassVar[type[Op]]
-    inputs: ClassVar[Mapping[str, Format]]  # the narrow ones
-    outputs: ClassVar[tuple[Format, ...]]  # of each result
+    kernel_types: ClassVar[KernelTypes]
 
     @property
     def wide(self) -> Op:
         return self.declared(self.format, self.second_format)
 
     @property
-    def narrow_types(self) -> list[Format]:
-        return [fmt for fmt in PRECISIONS if fmt in (*self.inputs.values(), *self.outputs)]
-
-    @property
-    def rounds_output(self) -> bool:
-        return bool(PRECISIONS.keys() & self.outputs)
-
-    @property
-    def type_names(self) -> str:
-        return listed(map(str, self.narrow_types))
-
-    @property
     def comparison(self) -> str:
         roundings = []
-        if self.inputs:
-            roundings.append(f"its inputs rounded to {listed(sorted(set(map(str, self.inputs.values()))))}")
-        if narrow_outputs := [fmt.name for fmt in PRECISIONS if fmt in self.outputs]:
+        if self.kernel_types.inputs:
+            roundings.append(
+                f"its inputs rounded to {listed(sorted(set(map(str, self.kernel_types.inputs.values()))))}"
+            )
+        if narrow_outputs := [fmt.name for fmt in PRECISIONS if fmt in self.kernel_types.outputs]:
             roundings.append(f"its output rounded to {listed(narrow_outputs)}")
         return f"the bits compared are those of llama.cpp's op, with {listed(roundings)}"
 
@@ -55,9 +45,9 @@ class Narrowed(Op):
         """The case with its narrow inputs rounded, or the same object if that changes nothing."""
         changes = {}
         for operand in self.operands:
-            if operand.role not in self.inputs or operand.role not in case:
+            if operand.role not in self.kernel_types.inputs or operand.role not in case:
                 continue
-            given, fmt, own = case[operand.role], self.inputs[operand.role], self.format_of(operand)
+            given, fmt, own = case[operand.role], self.kernel_types.inputs[operand.role], self.format_of(operand)
             values = stored(stored(given, fmt, own), own, fmt).view(given.dtype)
             if not np.array_equal(bits(values), bits(given)):
                 changes[operand.role] = values
@@ -67,23 +57,9 @@ class Narrowed(Op):
         rounded = self.rounded(case)
         return replace(rounded, op=self.wide, fixed=case.fixed and rounded is case)
 
-    def by_result(self, case: Case, output: Array, change: Callable[[Array, Format], Array]) -> Array:
-        """Applies `change` to each result's part of the output, with that result's type."""
-        pieces = [change(piece, fmt) for piece, fmt in zip(case.split(output), self.outputs, strict=True)]
-        return case.joined(pieces) if self.pieces else pieces[0].reshape(case.out_shape)
-
-    def rounded_output(self, case: Case, output: Array) -> Array:
-        """The output with each result rounded to its type."""
-
-        def rounded(values: Array, fmt: Format) -> Array:
-            return widened(encoded(values, fmt), fmt, F32) if fmt in PRECISIONS else values
-
-        with np.errstate(all="ignore"):
-            return case.canonical(self.by_result(case, output, rounded))
-
     def cases(self, noise: Noise) -> Iterator[Case]:
         for case in super().cases(noise):
-            rounded, suffix = self.rounded(case), "-".join(fmt.name.lower() for fmt in self.narrow_types)
+            rounded, suffix = self.rounded(case), "-".join(fmt.name.lower() for fmt in self.kernel_types.narrow)
             yield case if rounded is case else replace(rounded, name=f"{case.name}-in-{suffix}")  # no dump has it
 
     def random(self, noise: Noise, sizes: Mapping[str, int]) -> Case:
@@ -95,7 +71,7 @@ class Narrowed(Op):
     def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
         if self.out_dtype != np.float32:
             return self.wide.arithmetic(self.for_reference(case), x_format)
-        return NarrowArithmetic(self, self.for_reference(case), x_format)
+        return NarrowArithmetic(self.kernel_types, self.for_reference(case), x_format)
 
     def explain_sound(self, lab: Any) -> Diagnosis | None:
         if self.out_dtype != np.float32:
@@ -103,7 +79,8 @@ class Narrowed(Op):
         if lab.finding.cause:
             return None
         # A rounded output has too few bits to tell one float32 order from another.
-        detail = f"is within float32 rounding, and one rounding of its output, on its {self.type_names} values"
+        names = self.kernel_types.names
+        detail = f"is within float32 rounding, and one rounding of its output, on its {names} values"
         return Diagnosis("other-order", detail, "follow llama.cpp's steps in float32, or pass --accept rounding")
 
     def amend(self, lab: Any, found: Diagnosis) -> Diagnosis:
@@ -111,24 +88,23 @@ class Narrowed(Op):
 
     @property
     def why_untimed(self) -> str:
-        return f"llama.cpp has no such op on {self.type_names} to time beside it"
+        return f"llama.cpp has no such op on {self.kernel_types.names} to time beside it"
 
 
 @cache
 def _narrowed_op(op: Op, inputs: Types, outputs: tuple[Format, ...]) -> Op:
     op_class = type(op)
-    members: dict[str, object] = {"declared": op_class, "inputs": dict(inputs), "outputs": outputs}
+    members: dict[str, object] = {"declared": op_class, "kernel_types": KernelTypes(dict(inputs), outputs)}
     if PRECISIONS.keys() & outputs:
         # An op with a lab of its own reads the values themselves, where the others ask the arithmetic.
         inexact = (fitting.constant_factor, fitting.wrong_formula, *EXPERIMENTS.values())
         own = {
             name: experiment
             for name, experiment in op_class.experiments.items()
-            if op_class.lab is Lab and experiment not in inexact
+            if op_class.lab is Lab and experiment not in inexact and name not in EXPERIMENTS
         }
         members |= {
-            "experiments": EXPERIMENTS
-            | {name: experiment for name, experiment in own.items() if name not in EXPERIMENTS},
+            "experiments": EXPERIMENTS | own,
             "overrun_experiments": {},
         }
     narrow_class: type[Op] = type(f"Narrow{op_class.__name__}", (Narrowed, op_class), members)
@@ -153,7 +129,10 @@ def narrowed(op: Op, types: Mapping[str, Format], holders: Sequence[str]) -> Op:
 
 def output_type(op: Op) -> Format | None:
     """The narrow type that all the op's results have. None if they have none, or differ."""
-    return op.outputs[0] if isinstance(op, Narrowed) and op.rounds_output and len(set(op.outputs)) == 1 else None
+    if not (isinstance(op, Narrowed) and op.kernel_types.rounds_output):
+        return None
+    first, *others = op.kernel_types.outputs
+    return first if all(fmt == first for fmt in others) else None
 
 
 def wide(op: Op) -> Op:
