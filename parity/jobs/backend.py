@@ -10,7 +10,7 @@ from pathlib import Path
 from parity.arrays import Array, differing, unwritten
 from parity.diagnose.explain import explain
 from parity.errors import ParityError
-from parity.generated.plan import GENERATED, Draw, Pools, Signature, plan
+from parity.generated.plan import GENERATED, Draw, Pools, Signature, plan, settings_for
 from parity.generated.sizes import EFFORTS, Effort
 from parity.inputs.noise import Noise
 from parity.jobs.request import Request
@@ -181,7 +181,8 @@ class GraphChecker:
 
     def _draws(self, op: Op) -> Iterator[Draw]:
         unit, roles = op.k_unit(None), frozenset({*graph_roles(op), *op.largest})
-        draws = plan(op, Signature(unit, roles, (), (), in_worker=False), self._effort, self._request.seed)
+        signature = Signature(unit, roles, (), (), in_worker=False)
+        draws = plan(op, signature, self._effort, self._request.seed)
         for lines, k in BATCHES if op.packs else ((BATCHES[-1][0], 128),):
             sizes = {axis: lines if axis in op.axes and axis in op.pool_lines else 2 for axis in op.largest}
             draws.append(Draw(dict(op.fitted(sizes | {"k": -(-min(k, op.largest["k"]) // unit) * unit}))))
@@ -189,6 +190,12 @@ class GraphChecker:
             if op.packs and number % 2 == 0:
                 draw = replace(draw, sizes={**draw.sizes, "rows": -(-draw.sizes["rows"] // PACKED_ROWS) * PACKED_ROWS})
             yield draw
+        if not all(backend.is_cpu for backend in self._backends):
+            optional = tuple(operand.role for operand in op.operands if operand.neutral is not None)
+            for shape in op.device_shapes:
+                sizes = dict(zip(op.largest, shape, strict=True))
+                yield Draw(sizes, optional=optional)
+                yield Draw(sizes, settings_for(op, signature, sizes, self._request.seed))
 
     def _run(self, subject: BackendSubject, tally: Tally, judge: CaseJudge, fusion: Fusion | None, number: int) -> None:
         case, digests = judge.case, self.digests[subject.kernel.name, subject.build]
@@ -214,7 +221,7 @@ class GraphChecker:
                     self.leave_out(subject.build, f"some or all cases {way}, since {why}", case.op.name)
                 continue
             if way.fusion:
-                finding, digests[f"{title} {way}"] = self._judge_fusion(way.fusion, apart, outcome)
+                finding, digests[f"{title} {way}"] = self._judge_fusion(subject, way.fusion, apart, outcome)
             else:
                 finding = judge.finding(subject.kernel, outcome, way.layout)
                 digests[f"{title} {way}"] = digest_of(case, outcome.output)
@@ -239,13 +246,16 @@ class GraphChecker:
             yield from (it for it in ways if it == (Way(THREADS[0]), Way(views=True))[number % 2])
 
     @staticmethod
-    def _judge_fusion(fusion: Fusion, apart: Array | None, fused: Outcome) -> tuple[Finding | None, str]:
+    def _judge_fusion(
+        subject: BackendSubject, fusion: Fusion, apart: Array | None, fused: Outcome
+    ) -> tuple[Finding | None, str]:
         """With its digest. Only a fault or a change that the same ops do not show one by one is the sequence's."""
         last, got, fault = replace(fusion.followers[-1], name=fusion.head.name), fused.output, fused.fault
         if apart is None or (got is not None and not differing(got, apart).any()):
             return None, AS_ITS_PARTS
         finding = Finding("crashed", fusion.head, fault=fault, cause=fault.cause, detail=fault.what) if fault else None
-        if got is not None and (bound := fusion.missed(got)) and not fusion.missed(apart):
+        on_device = subject.kernel.on_device
+        if got is not None and (bound := fusion.missed(got, on_device)) and not fusion.missed(apart, on_device):
             bad = bound.outside(got) | unwritten(got)
             finding = Finding("wrong", last, output=got, bad=bad, ideal=bound.exact.astype(got.dtype))
         return finding, digest_of(last, got)

@@ -8,7 +8,7 @@ import numpy as np
 
 from parity.arrays import Array, bits, differing, unwritten
 from parity.formats import Format
-from parity.judge.devices import on_a_device
+from parity.judge.devices import judge_on_device
 from parity.ops.base import GUARDED, SOUND, Case, Finding, Layout, Outcome, Reference, Soundness
 from parity.reference.dump import CHUNK_BYTES, HASH_BYTES, Stored, store
 from parity.reference.oracle import Answers, Expectations, Expected, NoAnswer
@@ -125,11 +125,9 @@ class CaseJudge:
         if case.undefined:
             return Finding("rounding", case, layout, output)
         sound = self.soundness(output, kernel.x, references)
-        if sound.verdict == "wrong" and kernel.on_device:
+        if sound.verdict != "rounding" and kernel.on_device:
             with np.errstate(all="ignore"):
-                sound = on_a_device(
-                    case, output, sound, lambda it: CaseJudge(it, self.oracle).soundness(output, kernel.x)
-                )
+                sound = judge_on_device(case, kernel.x, self._arithmetic(kernel.x), self.distinct(output).values)
         cause, detail = sound.cause, sound.method + f" where llama.cpp {sound.instead}" * bool(sound.instead)
         if sound.bad is not None and unwritten(output)[sound.bad].all():
             cause, detail = "not-written", "leaves output unwritten"

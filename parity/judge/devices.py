@@ -1,44 +1,34 @@
-"""The sound methods that devices use, and that no CPU kernel should."""
+"""Judges a device's output. A device has further sound methods, and may take subnormal floats to be zero."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from parity.arrays import Array, unwritten
-from parity.ops.base import Case, Soundness
-from parity.ops.half_sums import half_sum_bounds
+from parity.arrays import Array
+from parity.formats import Format
+from parity.ops.base import Arithmetic, Case, Soundness
 
 LEAST_NORMAL = np.finfo(np.float32).smallest_normal
-Judge = Callable[[Case], Soundness]  # of the same output, as an answer to another case
 
 
 def _flushed(case: Case) -> Case | None:
-    """None if it has no subnormal operand."""
-    floats = {role: it for role, it in case.operands.items() if it.dtype == np.float32}
-    changed = {role: it * ~tiny for role, it in floats.items() if (tiny := (abs(it) < LEAST_NORMAL) & (it != 0)).any()}
+    """The case with its subnormal operands as zeros, or None if it has none."""
+    changed = {}
+    for role, values in case.operands.items():
+        if values.dtype == np.float32 and (tiny := (abs(values) < LEAST_NORMAL) & (values != 0)).any():
+            changed[role] = values * ~tiny
     return case.having(**changed) if changed else None
 
 
-def _beyond_flushing(case: Case, output: Array, wrong: Soundness, judge: Judge) -> Array | None:
-    """The wrong values that remain if subnormal operands and results may be zero."""
-    if wrong.bad is None or wrong.ideal is None or output.dtype != np.float32:
-        return wrong.bad
-    bad = np.ones(output.shape, bool)
-    for sound in (wrong, *map(judge, filter(None, [_flushed(case)]))):
-        if sound.bad is None or sound.ideal is None:
-            return np.zeros_like(bad)
-        bad &= sound.bad & ~((output == 0) & (abs(sound.ideal) < LEAST_NORMAL))
-    return bad
-
-
-def on_a_device(case: Case, output: Array, wrong: Soundness, judge: Judge) -> Soundness:
-    """Looks again at an output that would be wrong on a CPU."""
-    for bound in half_sum_bounds(case):
-        if (outside := bound.outside(output) | unwritten(output)).any():
-            return Soundness("wrong", bad=outside, ideal=bound.exact, bound=bound)
-        return Soundness("approximate", "half-precision", "multiplies and sums in F16")
-    bad = _beyond_flushing(case, output, wrong, judge)
-    if bad is None or bad.any():
-        return replace(wrong, bad=bad)
-    return Soundness("approximate", "flush-to-zero", "takes subnormal floats to be zero")
+def judge_on_device(case: Case, x_format: Format | None, arithmetic: Arithmetic, output: Array) -> Soundness:
+    """`arithmetic` is the op's for this case and `x_format`. `output` is canonical."""
+    sound = arithmetic.on_a_device().judge(output)
+    if sound.bad is None or sound.ideal is None or output.dtype != np.float32:
+        return sound
+    bad = sound.bad & ~((output == 0) & (abs(sound.ideal) < LEAST_NORMAL))
+    if bad.any() and (flushed := _flushed(case)):
+        of_flushed = judge_on_device(flushed, x_format, flushed.op.arithmetic(flushed, x_format), output).bad
+        bad &= False if of_flushed is None else of_flushed
+    if bad.any():
+        return replace(sound, bad=bad)
+    return Soundness("approximate", "flush-to-zero", "takes subnormal floats to be zero", bound=sound.bound)

@@ -175,7 +175,8 @@ class Tally:
             # A generated case only asks whether a reference that passes so far still does, where that can be known.
             if not (is_allowed or is_equal if decides else is_allowed and is_equal and score.values):
                 continue
-            functions, expected = case.op.libm_of(case), judge.expected(reference)
+            functions = () if self.subject.is_gpu else case.op.libm_of(case)
+            expected = judge.expected(reference)
             gap = functions and libm_gap(functions, self.subject.libm, judge.oracle.libm(reference.build))
             # Another libm excuses a difference. Equal bits count all the same: a kernel may not call libm at all.
             if gap and not (isinstance(expected, Expected) and got.differs_from(expected) is None):
@@ -252,6 +253,8 @@ class Tally:
             return finding.verdict, finding.cause, finding.detail
         if score.values and not score.unknown:
             return "exact", None, ""
+        if self.subject.is_gpu and self.generated:
+            return "rounding", None, "is right within rounding, on cases for which no reference has bits"
         if score.libm_gap:
             return "unchecked", "libm-differs", f"showed no fault, but {score.libm_gap}{advice}"
         gap = (

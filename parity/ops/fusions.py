@@ -11,7 +11,6 @@ from parity.formats import F16, F32
 from parity.inputs.noise import Noise
 from parity.ops.add import Add, Mul
 from parity.ops.base import ULP, Bound, Case, Estimate, Op
-from parity.ops.half_sums import half_sum_bounds
 from parity.ops.matmul import Matmul
 from parity.ops.rms_norm import RmsNorm
 from parity.ops.rope import Rope
@@ -26,13 +25,14 @@ def fed(follower: Case, x: Array) -> Case:
     return follower.having(x=x.astype(np.float32).reshape(follower.x.shape))
 
 
-def _bounds(case: Case) -> Iterator[Bound]:
+def _bounds(case: Case, on_device: bool = False) -> Iterator[Bound]:
     arithmetic = case.op.arithmetic(case, F32 if case.op.x_formats else None)
+    if on_device:
+        arithmetic = arithmetic.on_a_device()
     if isinstance(arithmetic, Estimate) and arithmetic.rounding is None:
         exact = arithmetic.exact.astype(np.float64).reshape(case.out_shape)
         yield Bound(exact, np.zeros(exact.shape), np.ones(exact.shape, bool))
     yield from arithmetic.every_bound
-    yield from half_sum_bounds(case)
 
 
 def _after(before: Bound, follower: Case) -> Bound:
@@ -58,11 +58,11 @@ class Fusion:
     def __str__(self) -> str:
         return " then ".join(it.op.name for it in self.followers)
 
-    def missed(self, got: Array) -> Bound | None:
+    def missed(self, got: Array, on_device: bool = False) -> Bound | None:
         """None if any sound way to compute the head explains the output."""
         first = None
         with np.errstate(all="ignore"):
-            for bound in _bounds(self.head):
+            for bound in _bounds(self.head, on_device):
                 for follower in self.followers:
                     bound = _after(bound, follower)
                 if bound.applies.any() and not (bound.outside(got) | unwritten(got)).any():

@@ -1,6 +1,7 @@
 """A ggml device as a subject: its graph ops, run plainly, on threads, on views and in fused sequences."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -25,7 +26,9 @@ Device = TypeVar("Device")
 GRAPH_SLOWDOWN = 12  # times --timeout: a device compiles its shaders on first use
 # Some paths make a graph of one shape for each token, and more threads than cores spin at each of ggml's barriers.
 THREADED_GRAPHS = 2
+GPU_TYPES = (1, 2)  # of enum ggml_backend_dev_type: with memory of its own, and integrated
 OUT_OF_TREE = "GGML_BACKEND_PATH"
+DRIVER_ERROR = re.compile(r"\b(CUDA|ROCm|MUSA|SYCL) error")  # ggml aborts on these too, as on an illegal access
 VULKAN_ADVICE = " ggml hides a Vulkan device that is no GPU unless GGML_VK_VISIBLE_DEVICES names it."
 
 
@@ -58,9 +61,8 @@ class Backend(GgmlLibrary):
         self.description = worker.read_text(self.api("ggml_backend_dev_description", self._device))
 
     @cached_property
-    def is_cpu(self) -> bool:
-        """Whether this is ggml's own CPU backend. Ours is of the same device type, but has none of its paths."""
-        return self.worker.read_text(self.api("ggml_backend_dev_name", self._device)) == "CPU"
+    def is_gpu(self) -> bool:
+        return bool(self.worker) and self.api("ggml_backend_dev_type", self._device, returns="i") in GPU_TYPES
 
     @cached_property
     def libm(self) -> dict[str, str]:
@@ -138,6 +140,10 @@ class _Graphs:
     buffer: str | None
     numbers: Iterator[int] = field(default_factory=count)
 
+    @property
+    def is_cpu(self) -> bool:
+        return self.backend.is_cpu
+
     def call(self, path: str, case: Case) -> None:
         return None
 
@@ -191,6 +197,10 @@ class BackendSubject(Subject):
         self.backend, self.path, self.build, self.ran = backend, path, backend.build.label, backend.build.runtime.ran
 
     @property
+    def is_gpu(self) -> bool:
+        return self.backend.is_gpu
+
+    @property
     def libm(self) -> dict[str, str]:
         return self.backend.libm
 
@@ -202,8 +212,11 @@ class BackendSubject(Subject):
             output = case.op.through(_Graphs(self.backend, layout, fusion, self.buffer), self.path, case.written_out)
         except Crash as crash:
             message = _last_words(crash)
-            if layout.padded and crash.kind == "SIGABRT":  # most ops say only by an assertion that they take no views
+            is_assertion = crash.kind == "SIGABRT" and not DRIVER_ERROR.search(crash.output)
+            if is_assertion and layout.padded:  # most ops say only by an assertion that they take no views
                 raise Declined("ggml asserts that it is contiguous") from None
+            if is_assertion and self.kernel.on_device and (size := case.op.unusual_size(case)):
+                raise Declined(f"the backend accepts {size}, and then aborts") from None
             cause = (
                 crash.kind.lower() if crash.kind in ("timeout", "exit", "SIGSEGV", "SIGABRT", "SIGILL") else "signal"
             )

@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -50,6 +51,11 @@ class GgmlLibrary(Library):
         super().__init__(Build(name, cpu_library, runtime, runtime.ran), GGML_INIT, SECONDS)
         self._exports = ggml_exports(cpu_library)
         self._has_type: dict[Format, bool] = {}
+
+    @cached_property
+    def is_cpu(self) -> bool:
+        """Whether this is ggml's own CPU backend. Ours is of the same device type, but has none of its paths."""
+        return self.worker.read_text(self.api("ggml_backend_dev_name", self._device)) == "CPU"
 
     def most_memory(self) -> None:
         """No limit: a graph's buffers are ggml's own."""

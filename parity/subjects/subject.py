@@ -16,6 +16,11 @@ class Subject(ABC):
     in_worker = True  # otherwise it runs in its caller's thread, and lays out its own memory
 
     @property
+    def is_gpu(self) -> bool:
+        """A GPU calls no libm, and no reference has its bits."""
+        return False
+
+    @property
     def libm(self) -> dict[str, str]:
         return probe_libm()
 

@@ -11,11 +11,13 @@ from parity.errors import ParityError
 from parity.inputs.noise import Noise
 from parity.jobs.backend import open_backend
 from parity.judge.case_judge import CaseJudge
+from parity.native.process import Crash
 from parity.ops import OPS, all_ops, op_named
 from parity.ops.base import GUARDED, Outcome
 from parity.ops.fusions import fed, fusions_of
 from parity.report.terminal import render
-from parity.subjects.backend import BackendSubject, Way
+from parity.subjects.backend import Backend, BackendSubject, Way
+from parity.subjects.ggml import UNSUPPORTED, Declined
 from parity.subjects.ggml_files import unchecked_exports
 from parity.subjects.kernel import Kernel
 
@@ -231,3 +233,76 @@ def test_weights_are_set_in_a_buffer_that_is_marked_so(conda_llama, op, way, wei
         backend.api = watched
         BackendSubject(backend, op, backend.paths(op)[len(op.paths) > 1]).run(case, way.layout)
     assert marked == weights
+
+
+@pytest.fixture
+def cpu_as_a_device(monkeypatch):
+    def is_cpu(backend):
+        assert backend.worker  # which loads the library
+        return False
+
+    monkeypatch.setattr(Backend, "is_cpu", property(is_cpu))
+
+
+@pytest.mark.parametrize(
+    ("said", "k", "way", "is_declined"),
+    [
+        ("ssm-conv.cu:158: Only support kernel sizes 2, 3, 4, 5, 7, 9, 15 right now.", 8, Way(), True),
+        ("ssm-conv.cu:132: GGML_ASSERT(nr % threads == 0) failed", 4, Way(), False),
+        ("ssm-conv.cu:183: GGML_ASSERT(src0->nb[0] == sizeof(float)) failed", 4, Way(views=True), True),
+        ("ggml-cuda.cu:119: CUDA error", 8, Way(), False),
+        ("ggml-cuda.cu:119: CUDA error", 4, Way(views=True), False),
+    ],
+)
+def test_a_modelled_device_may_refuse_only_views_and_unusual_sizes(
+    conda_llama, cpu_as_a_device, said, k, way, is_declined
+):
+    def aborts(graph, case):
+        raise Crash("SIGABRT", "aborts", said)
+
+    op = op_named("ssm_conv F32")
+    case = op.random(Noise("abort"), dict.fromkeys(op.largest, 2) | {"k": k})
+    with closing(open_backend("CPU", conda_llama, 5)) as backend:
+        backend.result = aborts
+        subject = BackendSubject(backend, op, "vec_dot")
+        if is_declined:
+            with pytest.raises(Declined, match=r"asserts|aborts"):
+                subject.run(case, way.layout)
+        else:
+            assert subject.run(case, way.layout).fault.verdict == "crashed"
+
+
+def test_a_modelled_device_that_takes_only_the_shapes_of_models_is_checked(conda_llama, cpu_as_a_device, monkeypatch):
+    """As CUDA's kernel for decoding does."""
+    run = BackendSubject.run
+
+    def loses_a_key(subject, case, *rest):
+        if case.sizes["keys"] % 256 or case.k % 64 or case.tokens > 2:
+            raise Declined(UNSUPPORTED)
+        return run(subject, case.take(keys=slice(1, None)), *rest)
+
+    monkeypatch.setattr(BackendSubject, "run", loses_a_key)
+    monkeypatch.setattr("parity.jobs.backend.explain", lambda result, *rest: result)
+    report = parity.check(backend="CPU", llama=conda_llama, select="flash_attn and q8_0 and not +")
+    assert verdicts(report) == {"flash_attn Q8_0": "wrong"}
+
+
+@pytest.mark.parametrize(("is_gpu", "verdict"), [(True, "rounding"), (False, "unchecked")])
+def test_another_libm_says_nothing_of_a_modelled_gpu(conda_llama, cpu_as_a_device, monkeypatch, is_gpu, verdict):
+    run = BackendSubject.run
+
+    def an_ulp_off(subject, case, *rest):
+        return Outcome(run(subject, case, *rest).output * np.float32(1 - 2.0**-24))
+
+    monkeypatch.setattr(Backend, "is_gpu", is_gpu)
+    monkeypatch.setattr(Backend, "libm", {"erff": "another"})
+    monkeypatch.setattr(BackendSubject, "run", an_ulp_off)
+    report = parity.check(backend="CPU", llama=conda_llama, select="gelu_erf and real")
+    assert verdicts(report) == {"gelu_erf F32": verdict}
+
+
+def test_a_modelled_gpu_that_takes_no_fixed_case_needs_no_reference(conda_llama, cpu_as_a_device, monkeypatch):
+    monkeypatch.setattr(Backend, "is_gpu", True)
+    report = parity.check(backend="CPU", llama=conda_llama, select="ssm_conv and generated", accept="rounding")
+    assert (verdicts(report), report.exit_status) == ({"ssm_conv F32": "rounding"}, 0)
+    assert "ssm_conv" in render(report).plain

@@ -7,7 +7,7 @@ from functools import cache, partial
 import numpy as np
 
 from parity.arrays import Array, Doubles, Floats, as_bytes
-from parity.formats import BF16, F16, F32, Activation, Format, Rounding, activations_of, encode_activations
+from parity.formats import BF16, F16, F32, Q8_0, Activation, Format, Rounding, activations_of, encode_activations
 from parity.jobs.audit.causes import CauseSearch, Search
 from parity.jobs.audit.ideal import ideal
 from parity.jobs.audit.precision import FLOAT32, USUAL, Precision
@@ -17,6 +17,7 @@ from parity.jobs.audit.results import Cause, Judged
 from parity.jobs.audit.spans import Span
 from parity.jobs.audit.tokens import Comparison, by_token, differences, lengths
 from parity.judge.case_judge import SPOT_LINES
+from parity.judge.devices import judge_on_device
 from parity.ops.base import ULP, Case, NoKernel, Soundness
 from parity.trace.graph import Node, decode
 from parity.trace.lowering import cases_of, node_data, recorded_outputs
@@ -38,8 +39,13 @@ class _Part:
     is_loose: bool = False  # only a bound that is wider than rounding holds it
 
 
-def _by_its_op(case: Case, got: Array) -> _Part:
-    sound = case.op.arithmetic(case).judge(case.canonical(got))
+def _soundness(case: Case, got: Array, on_device: bool, x_format: Format | None = None) -> Soundness:
+    arithmetic = case.op.arithmetic(case, x_format)
+    return judge_on_device(case, x_format, arithmetic, got) if on_device else arithmetic.judge(got)
+
+
+def _by_its_op(case: Case, got: Array, on_device: bool) -> _Part:
+    sound = _soundness(case, case.canonical(got), on_device)
     if sound.bound:
         want, allowed = np.where(sound.bound.applies, sound.bound.exact, got), sound.bound.allowed
     elif sound.ideal is not None:
@@ -53,15 +59,17 @@ def _by_its_op(case: Case, got: Array) -> _Part:
     return _Part(name, want, allowed, sound.verdict == "wrong", sound.verdict == "approximate")
 
 
-def _encodings(case: Case) -> list[Encoding]:
+def _encodings(case: Case, on_device: bool) -> list[Encoding]:
     usual = activations_of(case.op.format)
     own: list[Encoding] = [(usual, it) for it in usual.roundings] if isinstance(usual, Activation) else [(usual, None)]
+    if on_device and case.op.format.block_size > 1:  # GPUs give every 32 activations a scale, whatever the weights
+        own.append((Q8_0, Q8_0.roundings[0]))
     return list(dict.fromkeys([*own, (F32, None), (F16, None), (BF16, None)]))
 
 
 class RecordedJudge:
-    def __init__(self, memory: Memory) -> None:
-        self._memory, self._weights = memory, Weights()
+    def __init__(self, memory: Memory, on_device: bool = False) -> None:
+        self._memory, self._on_device, self._weights = memory, on_device, Weights()
         self._recomputer = Recomputer(lambda: memory, Node.values, weights=self._weights)
         self._causes = CauseSearch(self._recomputer, searches=12)
         self._last_fit: dict[Format, Encoding] = {}
@@ -88,7 +96,7 @@ class RecordedJudge:
     def _computed(self, judged: Judged, tokens: int, node: Node) -> Judged:
         cases = cases_of(node, self._memory, node.label)
         parts = [
-            self._product(case, got) if is_product(case) else _by_its_op(case, got)
+            self._product(case, got) if is_product(case) else _by_its_op(case, got, self._on_device)
             for case, got in zip(cases, recorded_outputs(node, cases), strict=True)
         ]
         worst = max(parts, key=lambda it: (it.is_wrong, it.is_loose))
@@ -154,7 +162,7 @@ class RecordedJudge:
         fmt, sizes = case.op.format, np.abs(case[FLOATS])
         for rows, weights in self._weights.stretches(case):
             allowed, misses = sizes @ np.abs(weights).T * np.float32((case.k + 8) * ULP), []
-            for encoding in sorted(_encodings(case), key=lambda it: it != self._last_fit.get(fmt)):
+            for encoding in sorted(_encodings(case, self._on_device), key=lambda it: it != self._last_fit.get(fmt)):
                 want = activations(encoding) @ weights.T
                 name = FLOAT32.name if encoding[0] is F32 else f"{encoding[0]} activations"
                 # The bound is for the worst case. A fit that is far inside it leaves no doubt about the method.
@@ -164,20 +172,23 @@ class RecordedJudge:
                     break
             _, shares, self._last_fit[fmt], part = min(misses, key=lambda it: it[0])
             if shares.max() > 1:
-                part = _with_verdict(part, _furthest_judged(case.take(rows=rows), got[:, rows], shares), got[:, rows])
+                sound = _furthest_judged(case.take(rows=rows), got[:, rows], shares, self._on_device)
+                part = _with_verdict(part, sound, got[:, rows])
             yield part
 
 
-def _furthest_judged(case: Case, got: Floats, shares: Array) -> Soundness:
+def _furthest_judged(case: Case, got: Floats, shares: Array, on_device: bool) -> Soundness:
     """Each token alone, since a backend may choose its method by a token's place in the batch."""
     most_tokens, most_rows = SPOT_LINES
     found = []
+    # A device may scale the whole batch by its largest activation.
+    beside = [np.abs(case[FLOATS]).max(axis=1).argmax()] if on_device else []
     for token in np.argsort(shares.max(axis=1))[: -most_tokens - 1 : -1]:
-        lines = {"tokens": np.array([token]), "rows": np.argsort(shares[token])[-most_rows:]}
+        lines = {"tokens": np.unique([token, *beside]), "rows": np.argsort(shares[token])[-most_rows:]}
         part = case.take(**lines)
         usual = encode_activations(activations_of(case.op.format), part[FLOATS])
         part = replace(part.having(x=as_bytes(usual)), floats_only=True)
-        found.append(part.op.arithmetic(part, F32).judge(case.part_of(got, **lines)))
+        found.append(_soundness(part, case.part_of(got, **lines), on_device, F32))
         if found[-1].bad is None and not np.isfinite(got[token]).all() and np.isfinite(shares[token]).any():
             found[-1] = Soundness("wrong")
         if found[-1].verdict == "wrong":

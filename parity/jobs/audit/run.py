@@ -20,6 +20,7 @@ from parity.progress import Progress, no_progress
 from parity.trace.file import Trace
 from parity.trace.memory import Memory
 from parity.trace.nonfinite import first_nonfinite
+from parity.trace.record import BACKEND
 from parity.trace.user_arrays import holds_arrays, open_arrays
 from parity.trace.walk import walk
 from parity.words import counted
@@ -39,7 +40,7 @@ def judge_trace(
 ) -> Iterator[Judged]:
     """`only` holds steps and labels."""
     memory = Memory(model)
-    judge = RecordedJudge(memory)
+    judge = RecordedJudge(memory, on_device=BACKEND in trace.fingerprint.environment)
     for index, step in enumerate(trace.steps):
         nodes = [node for node in step.nodes if not node.is_view]
         for node, _ in walk(nodes, [memory]):

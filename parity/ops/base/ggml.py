@@ -40,6 +40,9 @@ class Graph:
 class Ggml(Protocol):
     """A live build. Each gives None if the path cannot run the case."""
 
+    @property
+    def is_cpu(self) -> bool: ...
+
     def call(self, path: str, case: Case) -> Array | None: ...
 
     def compute(self, path: str, case: Case, threads: int = 1) -> Array | None: ...

@@ -75,6 +75,8 @@ class Op:
     pool_axes: ClassVar[tuple[str, ...]] = ("k",)  # a pool has these at their full length; the others are copied
     # Activations of 8B and 70B models, in the order of `largest`.
     model_shapes: ClassVar[tuple[tuple[int, ...], ...]] = ((1, 4096), (512, 4096), (1, 14336), (67, 28672), (9, 8192))
+    # Small sizes of the kinds that models have. A GPU keeps kernels for these alone, and may decline all others.
+    device_shapes: ClassVar[tuple[tuple[int, ...], ...]] = ()
     spread: ClassVar[float] = 1  # the size of its ordinary inputs
 
     # In llama.cpp
@@ -274,6 +276,10 @@ class Op:
 
     def cpu_only(self, case: Case) -> str | None:
         """Why no other device is held to the case."""
+        return None
+
+    def unusual_size(self, case: Case) -> str | None:
+        """A size of the case that no model has. A device may refuse it with an assertion, though it accepted the op."""
         return None
 
     def through(self, ggml: Ggml, path: str, case: Case) -> Array | None:

@@ -82,6 +82,10 @@ class Arithmetic(ABC):
         """The bound that allows the most around `value`. Other bounds lie around the results of other methods."""
         return next((bound for bound in reversed(self.bounds) if bound.exact is self.bounds[0].exact), None)
 
+    def on_a_device(self) -> "Arithmetic":
+        """The same with the further sound methods of GPUs, such as sums in F16."""
+        return self
+
 
 class Coarse(NamedTuple):
     """A sound but less precise method."""
@@ -98,6 +102,10 @@ class Estimate(Arithmetic):
     exact: Array
     rounding: Doubles | None = None  # None where IEEE 754 leaves no freedom
     coarse: Coarse | None = None
+    coarse_on_device: Coarse | None = None  # takes the place of `coarse` there
+
+    def on_a_device(self) -> Arithmetic:
+        return replace(self, coarse=self.coarse_on_device) if self.coarse_on_device else self
 
     @cached_property
     def bounds(self) -> Sequence[Bound]:
@@ -125,5 +133,5 @@ class Estimate(Arithmetic):
         if self.bounds:
             bad &= self.outside_coarse(got)
         if self.coarse and not bad.any():
-            return Soundness("approximate", self.coarse.cause, self.coarse.method)
+            return Soundness("approximate", self.coarse.cause, self.coarse.method, bound=self.bounds[-1])
         return Soundness("wrong", bad=bad, ideal=with_one_nan(ideal), bound=self.bounds[-1] if self.bounds else None)

@@ -56,6 +56,7 @@ class MulMatId(Op):
     # `fitted` turns two rows of x into one for each slot.
     largest: ClassVar = {"experts": 1024, "used": 16, "x_rows": 2, "tokens": 2048, "rows": 16_384, "k": 32_768}
     pool_lines: ClassVar = {"experts": POOL_EXPERTS, "tokens": X_LINES * POOL_EXPERTS, "rows": W_LINES}
+    device_shapes = ((8, 2, 1, 1, 64, 512), (8, 2, 2, 4, 64, 256), (8, 2, 1, 40, 64, 256))
     model_shapes = (
         *((128, 8, 1, 1, 768, 2048), (128, 8, 8, 5, 2048, 768)),  # Qwen3 30B
         *((32, 4, 1, 2, 2880, 2880), (8, 2, 2, 1, 4096, 14336)),  # gpt-oss 20B, Mixtral

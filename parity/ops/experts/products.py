@@ -1,6 +1,7 @@
 """A routed product as one plain matmul for each expert, which brings matmul's bounds and orders with it."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -58,6 +59,11 @@ class RoutedArithmetic(Arithmetic):
     def __init__(self, case: Case, x_format: Format | None) -> None:
         self._case = case
         self._parts = [it.op.arithmetic(it, x_format) for it in products_of(case)]
+
+    def on_a_device(self) -> Arithmetic:
+        routed = copy(self)
+        routed._parts = [part.on_a_device() for part in self._parts]
+        return routed
 
     def _joined(self, bounds: Sequence[Bound]) -> Bound:
         fields = zip(*((it.exact, it.allowed, it.applies) for it in bounds), strict=True)

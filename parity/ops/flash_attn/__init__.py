@@ -76,6 +76,11 @@ class FlashAttn(Op):
         *((1, 32, 8, 1100, 128, 128), (1, 4, 1, 32_768, 128, 128), (512, 2, 1, 512, 64, 64)),
         *((130, 4, 2, 600, 128, 128), (1, 16, 1, 1024, 512, 576), (70, 4, 1, 333, 256, 256)),
     )
+    # llama.cpp pads its cache to a multiple of 256 keys, and CUDA's kernels for decoding take nothing else.
+    device_shapes = (
+        *((1, 4, 1, 512, 128, 128), (2, 2, 2, 256, 64, 64), (1, 8, 1, 256, 256, 256), (5, 4, 2, 256, 64, 64)),
+        *((35, 2, 1, 256, 128, 128), (2, 16, 1, 256, 512, 576)),
+    )
     cost = 4
     paths = ("vec_dot", "batch", "tiled", *THREADS)
     nodes = ("FLASH_ATTN_EXT",)
@@ -187,9 +192,8 @@ class FlashAttn(Op):
         mask, tokens = whole_mask(case), np.arange(case.tokens)
         if mask is None and case.settings["max_bias"] > 0:
             mask = np.zeros((case.tokens, case.sizes["keys"]), np.float32)
-        if (path != "vec_dot" and not self._has_other_paths) or (
-            mask is not None and (mask.astype("f2") != mask).any()
-        ):
+        has_path = path == "vec_dot" or self._has_other_paths or not ggml.is_cpu  # a device takes any type in a batch
+        if not has_path or (mask is not None and (mask.astype("f2") != mask).any()):
             return None
         masked = replace(case.having(mask=mask), given={**case.given, "causal": 0, "window": 0})
         at_once = {"vec_dot": TILED_FROM_TOKENS - 1, "batch": case.tokens, "tiled": case.tokens}.get(path, 1)

@@ -11,13 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from parity.arrays import Array, Doubles, Floats, unwritten
-from parity.formats import BF16, F16, Q8_1, activations_of
+from parity.formats import BF16, F16, Q8_1, Coded, activations_of
 from parity.ops.base import ULP, UNDERFLOW, Arithmetic, Bound, Case, Soundness, alibi, floats
 from parity.ops.flash_attn.scores import Group, by_token, groups, llamas_queries, rounded_to, softmax
 
-HALF_ULP, BRAIN_ULP = 2.0**-11, 2.0**-8
+HALF_ULP, BRAIN_ULP = floats.F16_ULP, 2.0**-8
 NEAR_A_TIE = 2.0**-14  # of a code: quantizers scale a value in several ways, a few roundings apart
 NARROW_SUMS = "keeps its weights or its sums in 16 bits"
+HALF_OPERANDS = "rounds the scaled queries, the keys and the values to F16, and sums the values in F16"
+CODED_QUERIES = "uses 8-bit queries with a float32 scale, and may sum the values in F16"
 COARSE_EXP = "is close to the true attention, but by a coarser exp than llama.cpp's"
 
 
@@ -54,7 +56,23 @@ def _dot_error(case: Case, group: Group, doubt: Doubles | None) -> Doubles:
     return np.asarray(error * abs(case.settings["scale"]))
 
 
-def _of_group(case: Case, group: Group, doubt: Doubles | None) -> list[Doubles]:
+def _device_dot_error(case: Case, group: Group) -> Doubles:
+    """What a GPU adds to the error of each score. The roundings of single terms count as chance."""
+    fmt, sizes = case.op.format, np.abs(group.keys)
+    error = HALF_ULP * np.abs(group.queries @ group.keys.T)  # the scale's rounding is the same in every term
+    if isinstance(fmt, Coded) and (fmt.zero_point or fmt.min_field):
+        offsets = sizes.reshape(len(sizes), -1, fmt.block_size).max(axis=-1)
+        if fmt.min_field:  # it is added in F16
+            sizes = sizes + offsets.repeat(fmt.block_size, axis=-1)
+        # CUDA multiplies a block's offset by the sum of the queries before they were quantized.
+        lost = case.doubles("x").swapaxes(0, 1)[group.heads] - group.queries
+        error += np.abs(lost.reshape(*lost.shape[:2], -1, fmt.block_size).sum(axis=-1)) @ offsets.T * 2
+    # A query is rounded before and after it is scaled, and a key once or twice: 2 ulps as a root of squares.
+    error += 4 * 2 * HALF_ULP * np.sqrt(group.queries**2 @ sizes.T**2)
+    return np.asarray(error * abs(case.settings["scale"]))
+
+
+def _of_group(case: Case, group: Group, doubt: Doubles | None, on_device: bool) -> list[Doubles]:
     """The output, and what each of `Bounds` allows."""
     scores, sizes = group.scores, np.abs(group.values)
     weights, of_sink = softmax(scores, group.sinks)
@@ -63,7 +81,8 @@ def _of_group(case: Case, group: Group, doubt: Doubles | None) -> list[Doubles]:
     slope_roundings = alibi.slope_roundings(case.settings["max_bias"], case.sizes["heads"])[group.heads, None, None]
     # Rescaling splits exp(score - top) into steps whose arguments add up to that one.
     steps = 6 * np.abs(group.capped) + (3 + slope_roundings) * np.abs(group.bias) - 3 * np.log(weights) + 12
-    off = np.where(is_seen, np.expm1(np.minimum(_dot_error(case, group, doubt) + steps * ULP, 1)), 0)
+    score_error = _dot_error(case, group, doubt) + (_device_dot_error(case, group) if on_device else 0)
+    off = np.where(is_seen, np.expm1(np.minimum(score_error + steps * ULP, 1)), 0)
     sink_off = np.where(of_sink > 0, 3 * (np.abs(group.sinks) - np.log(of_sink)) + 12, 0) * ULP
 
     def moved(shares: Array, sink_share: Doubles | float) -> Doubles:
@@ -78,19 +97,24 @@ def _of_group(case: Case, group: Group, doubt: Doubles | None) -> list[Doubles]:
     # Weights in BF16, or sums in F16. Those sums' worst case would allow anything, so their roundings count as chance.
     in_halves = 2 * np.sqrt((weights >= HALF_ULP / 8).sum(axis=-1, keepdims=True)) * HALF_ULP
     narrow = rounding + (BRAIN_ULP + in_halves) * size + moved(weights < HALF_ULP / 8, 0)
+    if on_device:  # values are dequantized in F16, where each may be the difference of two far larger terms
+        narrow += 2 * HALF_ULP * weights @ sizes.max(axis=-1, keepdims=True)
     return [exact, rounding, narrow, narrow + floats.COARSE_EXP_ERROR / 2 * size]
 
 
-def bounds_for(case: Case, queries: Floats, doubt: Doubles | None = None) -> Bounds:
+def bounds_for(case: Case, queries: Floats, doubt: Doubles | None = None, on_device: bool = False) -> Bounds:
     with np.errstate(all="ignore"):
-        of_groups = [_of_group(case, group, doubt) for group in groups(case, queries)]
+        of_groups = [_of_group(case, group, doubt, on_device) for group in groups(case, queries)]
     exact, *widths = (by_token(list(parts)) for parts in zip(*of_groups, strict=True))
     return Bounds(*(Bound(exact, width, np.isfinite(exact + width)) for width in widths))
 
 
 class AttentionArithmetic(Arithmetic):
-    def __init__(self, case: Case) -> None:
-        self._case, self._queries = case, llamas_queries(case)
+    def __init__(self, case: Case, on_device: bool = False) -> None:
+        self._case, self._queries, self._on_device = case, llamas_queries(case), on_device
+
+    def on_a_device(self) -> Arithmetic:
+        return AttentionArithmetic(self._case, on_device=True)
 
     @cached_property
     def _as_in_llama(self) -> Bounds:
@@ -116,12 +140,25 @@ class AttentionArithmetic(Arithmetic):
         }
         return [(it, bounds_for(self._case, q)) for it, q in ways.items() if not np.array_equal(q, self._queries)]
 
+    def _device_methods(self) -> Iterator[tuple[Soundness, Bound]]:
+        case, fmt = self._case, activations_of(self._case.op.format)
+        bound = bounds_for(case, case.x, on_device=True).narrow
+        yield Soundness("approximate", "half-precision", HALF_OPERANDS, bound=bound), bound
+        if fmt.block_size > 1:
+            blocks = case.x.reshape(-1, fmt.block_size)
+            step = np.abs(blocks).max(axis=1, keepdims=True) / np.float32(127)
+            queries = (np.rint(blocks / np.where(step > 0, step, 1)) * step).reshape(case.x.shape)
+            bound = bounds_for(case, queries, _query_doubt(case), on_device=True).narrow
+            yield Soundness("approximate", "activation-format", CODED_QUERIES, bound=bound), bound
+
     def _methods(self) -> Iterator[tuple[Soundness, Bound]]:
         """The strictest first."""
         yield Soundness("rounding", bound=self._as_in_llama.rounding), self._as_in_llama.rounding
         yield from ((method, bounds.rounding) for method, bounds in self._other_queries)
         every = [self._as_in_llama, *(bounds for _, bounds in self._other_queries)]
         yield from ((Soundness("approximate", "narrow-operands", NARROW_SUMS), it.narrow) for it in every)
+        if self._on_device:
+            yield from self._device_methods()
         yield from ((Soundness("approximate", "coarse-exp", COARSE_EXP), it.coarse) for it in every)
 
     def judge(self, got: Array, want: Array | None = None) -> Soundness:

@@ -12,6 +12,7 @@ from parity.formats import BF16, F16, F32, Q8_0, Q8_K, Activation, Format, Round
 from parity.ops.base import Arithmetic, Bound, Case, Soundness
 from parity.ops.matmul import other_methods
 from parity.ops.matmul.bound import bound_of
+from parity.ops.matmul.device_methods import device_methods
 from parity.ops.matmul.other_methods import OTHER_FORMAT, Method, distinct
 
 CLEARLY_BETTER = 8  # another method must fit so much better than llama.cpp's to be named
@@ -147,6 +148,39 @@ class MatmulArithmetic(Arithmetic):
             return Soundness("rounding", undecided=undecided, bound=method.bound)
         instead = INSTEAD.get(method.cause, f"uses {self.usual} activations")
         return Soundness("approximate", method.cause, method.how, instead, undecided=undecided, bound=method.bound)
+
+    def on_a_device(self) -> Arithmetic:
+        return _OnADevice(self) if "x_float" in self.case else self
+
+
+class _OnADevice(Arithmetic):
+    def __init__(self, on_cpu: MatmulArithmetic) -> None:
+        self._on_cpu, self._methods = on_cpu, _Lazily(device_methods(on_cpu.case))
+
+    @property
+    def bounds(self) -> Sequence[Bound]:
+        return self._on_cpu.bounds
+
+    @property
+    def every_bound(self) -> Iterator[Bound]:
+        yield from self._on_cpu.every_bound
+        yield from (method.bound for method in self._methods)
+
+    def judge(self, got: Array, want: Array | None = None) -> Soundness:
+        sound = self._on_cpu.judge(got, want)
+        if sound.verdict == "rounding" or unwritten(got).any():
+            return sound
+        # Of two methods that fit, the narrower is the likelier. But an offset in float passes for any small error.
+        rival = sound.bound if sound.bad is None and sound.cause != "offset-in-float" else None
+        for method in self._methods:
+            if rival and np.median(rival.allowed) <= np.median(method.bound.allowed):
+                return sound
+            if not method.bound.outside(got).any():
+                return Soundness("approximate", method.cause, method.how, undecided=sound.undecided, bound=method.bound)
+        if sound.bad is None:
+            return sound
+        bound = min((method.bound for method in self._methods), key=lambda bound: bound.outside(got).sum())
+        return replace(sound, bad=bound.outside(got), ideal=bound.exact.astype(np.float32), bound=bound)
 
 
 class _Lazily:

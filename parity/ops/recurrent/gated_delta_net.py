@@ -142,6 +142,7 @@ class GatedDeltaNet(Recurrent):
     largest: ClassVar = {"sequences": 32, "tokens": 8192, "heads": 128, "key_heads": 32, "k": 256}
     pool_axes = tuple(largest)
     # Qwen3.5 and Kimi Linear; then a few of such heads over a prompt.
+    device_shapes = ((2, 1, 4, 2, 128), (1, 5, 2, 2, 64), (1, 133, 2, 1, 128))
     model_shapes = (
         *((1, 1, 32, 16, 128), (2, 2, 48, 16, 128), (1, 3, 32, 32, 128)),
         *((1, 133, 2, 1, 128), (1, 1029, 1, 1, 64), (2, 2051, 4, 2, 8)),
@@ -185,6 +186,9 @@ class GatedDeltaNet(Recurrent):
 
     def fitted(self, sizes: Sizes) -> Sizes:
         return with_whole_groups(sizes, "key_heads")
+
+    def unusual_size(self, case: Case) -> str | None:
+        return None if case.k in (16, 32, 64, 128) else "a head size other than 16, 32, 64 and 128"
 
     def is_valid(self, case: Case) -> bool:
         sizes = case.sizes

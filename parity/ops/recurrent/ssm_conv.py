@@ -70,6 +70,7 @@ class SsmConv(Recurrent):
     largest: ClassVar = {"sequences": 64, "tokens": 8192, "channels": 16384, "k": 16}
     pool_axes = tuple(largest)
     # Mamba 2.8B, Codestral Mamba, Qwen3.5 and LFM2.
+    device_shapes = ((2, 1, 256, 4), (1, 5, 128, 3), (2, 67, 256, 4))
     model_shapes = ((1, 1, 5120, 4), (1, 130, 5120, 4), (4, 1, 10240, 4), (2, 33, 8192, 4), (1, 512, 1024, 3))
     nodes = ("SSM_CONV",)
     libm = ("expf",)
@@ -102,6 +103,9 @@ class SsmConv(Recurrent):
 
     def work(self, sizes: Sizes) -> int:
         return sizes["sequences"] * (sizes["tokens"] + 1) * sizes["channels"] * sizes["k"]
+
+    def unusual_size(self, case: Case) -> str | None:
+        return None if case.k in (3, 4) else "a kernel size other than 3 and 4"
 
     def is_valid(self, case: Case) -> bool:
         return case.sizes["past_tokens"] == case.k - 1

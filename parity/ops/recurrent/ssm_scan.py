@@ -14,8 +14,9 @@ from parity.arrays import Array, Doubles
 from parity.formats import I32, Format
 from parity.inputs.noise import Noise
 from parity.ops.base import ULP, UNDERFLOW, Case, Diagnosis, Estimate, Graph, Lab, Number, Sizes, TracedNode
-from parity.ops.base.floats import both_signs
+from parity.ops.base.floats import F16_LEAST_NORMAL, F16_ULP, both_signs
 from parity.ops.base.roles import Operand, Setting, Size
+from parity.ops.base.soundness import Coarse
 from parity.ops.recurrent import causes
 from parity.ops.recurrent.decay import carried, decay_error, rates, sprinkled
 from parity.ops.recurrent.op import (
@@ -33,6 +34,7 @@ DECAYS = {"head": 0, "element": 1}
 STATE = state_operand("heads", "head_dim", "k")
 # Around where softplus is cut off by llama.cpp and by others, where 1 + exp(dt) is 1, and where exp overflows.
 DT_EDGES = both_signs(0.0, 4.1, 5.1, 6.1, 8.1, 10.1, 15.1, 17, 19.9, 20, 20.1, 30, 88, 89, 104)
+AS_PRODUCTS = "scans a chunk of tokens by matrix products, with operands in F16 or TF32"
 AT_ONCE = 1 << 15  # elements of the states of a run of tokens
 
 
@@ -66,7 +68,7 @@ class Scan:
         decays, of_state = np.exp(logs), decay_error(logs) + step_error * np.abs(self.a) + ULP
         # A chunked kernel rounds each term's own exponent, so this part does not shrink when terms cancel.
         of_terms = 4 * ULP * np.abs(logs)
-        out, out_error = np.empty((2, *self.x.shape[:-1]))
+        out, out_error, out_size = np.empty((3, *self.x.shape[:-1]))
         state, size, error = self.state[None], np.abs(self.state)[None], np.zeros(1)
         count, read = max(1, AT_ONCE // self.state.size), slice(-1) if self.reads_old_state else slice(1, None)
         for run in (slice(first, first + count) for first in range(0, len(out), count)):
@@ -76,12 +78,25 @@ class Scan:
             added = (decay * of_state[run]) * np.abs(state[:-1]) + (decay * of_terms[run]) * size[:-1]
             error = carried(error[-1], decay, added + np.abs(product) * step_error[run])
             out[run] = np.einsum("...k,...k", state[read], self.c[run])
+            out_size[run] = np.einsum("...k,...k", size[read], np.abs(self.c[run]))
             with_sum = error[read] + size[read] * ((self.case.k + 16) * ULP)
             out_error[run] = np.einsum("...k,...k", with_sum, np.abs(self.c[run]))
         skipped = self.x[..., 0] * self.case.doubles("skip", 0)[..., None]
         out, out_error = out + skipped, out_error + np.abs(skipped) * (self.case.k + 16) * ULP  # it may start the sum
         rounding = self.case.joined([out_error.swapaxes(0, 1), error[-1] + size[-1] * 16 * ULP]) + UNDERFLOW
-        return Estimate(self.case.joined([out.swapaxes(0, 1), state[-1]]), rounding)
+        exact = self.case.joined([out.swapaxes(0, 1), state[-1]])
+        return Estimate(exact, rounding, coarse_on_device=self._as_products(out_size, size[-1]))
+
+    def _as_products(self, out_size: Doubles, state_size: Doubles) -> Coarse:
+        """Mamba 2's chunked form, which CUDA takes for long prompts. The sizes are sums of the terms' magnitudes."""
+        # A term has four narrow factors, and its decay comes from the difference of two running sums of the steps.
+        share = 4 * F16_ULP + 8 * ULP * np.abs(self.a).max(axis=-1, keepdims=True) * np.cumsum(self.step, axis=0)
+        # A factor that is subnormal in F16 is off by a fixed amount, times the other factor.
+        inputs, b = np.cumsum(np.abs(self.x * self.step), axis=0), np.cumsum(np.abs(self.b), axis=0)
+        least = F16_ULP * F16_LEAST_NORMAL
+        of_out = share[..., 0] * out_size + least * (inputs[..., 0] + (b * np.abs(self.c)).sum(axis=-1))
+        of_state = share[-1] * state_size + least * (inputs[-1] + b[-1])
+        return Coarse(self.case.joined([of_out.swapaxes(0, 1), of_state]), "half-precision", AS_PRODUCTS)
 
 
 def _with_late_bias(scan: Scan) -> Scan:
@@ -136,6 +151,7 @@ class SsmScan(Recurrent):
     largest: ClassVar = {"sequences": 32, "tokens": 8192, "heads": 8192, "head_dim": 256, "groups": 16, "k": 256}
     pool_axes = tuple(largest)
     # Mamba 2.8B, Mamba-2 130M, Codestral Mamba and Falcon-H1; then a few of such heads over a prompt.
+    device_shapes = ((2, 3, 128, 1, 1, 16), (1, 40, 128, 1, 1, 16), (2, 3, 4, 16, 2, 128), (1, 261, 2, 16, 1, 128))
     model_shapes = (
         *((1, 1, 5120, 1, 1, 16), (1, 17, 5120, 1, 1, 16), (2, 3, 24, 64, 1, 128), (1, 1, 128, 64, 8, 128)),
         *((1, 2, 24, 128, 1, 256), (1, 261, 2, 64, 1, 128), (1, 2051, 32, 1, 1, 16), (2, 1029, 4, 4, 2, 16)),
