@@ -59,9 +59,18 @@ def _writing(path: Path) -> Iterator[None]:
         ) from error
 
 
+def _file_behind(path: Path) -> Path:
+    """The file that writing to `path` creates or replaces, through any symbolic links."""
+    target = Path(os.path.realpath(path))
+    # realpath takes `missing/..` for `.`, where the system finds no such path. That must not lead to an existing file.
+    if target.exists():
+        path.stat()
+    return target
+
+
 def require_creatable(path: Path) -> None:
     """Raises ParityError unless the folder of `path` takes a new file, as `whole_or_nothing` needs."""
-    with _writing(path), _temporary_file(Path(os.path.realpath(path)).parent, ""):
+    with _writing(path), _temporary_file(_file_behind(path).parent, ""):
         pass
 
 
@@ -74,7 +83,7 @@ def whole_or_nothing(path: Path) -> Iterator[Path]:
         if path.exists() and not path.is_file():
             yield path  # a rename would replace the pipe or device (/dev/null) itself
             return
-        target = Path(os.path.realpath(path))  # write through a symbolic link
+        target = _file_behind(path)
         with _temporary_file(target.parent, path.suffix[:16]) as temporary:
             yield temporary
             with temporary.open("rb+") as written:

@@ -14,6 +14,7 @@ import pytest
 import parity
 from parity.cli import COMMANDS
 from parity.errors import ParityError
+from parity.files import whole_or_nothing
 from parity.fixtures_maker.__main__ import FILES, make_fixtures
 from parity.locate import FIXTURES, ROOT
 from parity.overwrite import CHECKSUM_LINE, Output, check_outputs
@@ -228,3 +229,14 @@ def test_a_dump_can_be_recorded_again_and_extended_in_place(cli, pinned_llama):
     assert [cli(*dump, "-k", "silu")[0], cli(*dump, "-k", "silu")[0]] == [0, 0]
     assert cli(*dump, "--extend", "d.gguf", "-k", "rms_norm")[0] == 0
     assert {"silu", "rms_norm"} <= {op.split()[0] for op in json.loads(Path("d.json").read_text())["ops"]}
+
+
+@pytest.mark.parametrize("name", ["missing/../notes.txt", "link"])
+def test_a_path_through_a_missing_folder_reaches_no_file(tmp_path, name):
+    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "link").symlink_to("missing/../notes.txt")
+    with pytest.raises(ParityError):
+        Outputs(tmp_path / name)
+    with pytest.raises(ParityError), whole_or_nothing(tmp_path / name):
+        pass
+    assert (tmp_path / "notes.txt").read_text() == "mine"
