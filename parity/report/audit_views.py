@@ -33,6 +33,8 @@ def wrong_lines(node: Judged) -> Lines:
     yield "wrong", str(node)
     if node.error is not None and node.allowed is not None:
         error, allowed = size_text(node.error), size_text(node.allowed)
+        if error == allowed:
+            error, allowed = f"{node.error:.4g}", f"{node.allowed:.4g}"
         yield "error", f"{error} of a token's length, where {node.arithmetic} explains {allowed}"
     if cause := node.cause:
         yield "cause", cause_text(node)
@@ -98,7 +100,11 @@ def closing_text(audit: Audit) -> str:
     text += f"; {audit.checked:,} of {counted(audit.total, 'node')} checked"
     if between := audit.covered - audit.checked:
         text += f", and {between:,} more through them"
-    return text + f"; {counted(len(audit.unused), 'array')} not used" * bool(audit.unused)
+    if audit.unused:
+        text += f"; {counted(len(audit.unused), 'array')} not used"
+    if audit.filtered:
+        text += "; only what the trace's --layers or --name kept was checked"
+    return text
 
 
 def _others(nodes: list[Judged], shown: int) -> Iterator[Text]:

@@ -139,6 +139,17 @@ def test_one_logit_that_is_far_off_is_wrong(small, save, arithmetic):
     assert (right.exit_status, small.audit(save(arrays)).exit_status) == (0, 1)
 
 
+def test_a_repetition_penalty_in_the_logits_is_no_pass(small, save):
+    arrays, tokens = (
+        small.arrays("bfloat16"),
+        [token for step in open_trace(small.trace).steps for token in step.tokens],
+    )
+    for position, logits in enumerate(arrays["logits"]):
+        seen = logits[tokens[: position + 1]]
+        logits[tokens[: position + 1]] = np.where(seen > 0, seen / 1.1, seen * 1.1)
+    assert small.audit(save(arrays)).exit_status != 0
+
+
 def test_a_fault_within_each_layers_limit_is_no_pass(small, save):
     audit = small.audit(save(small.arrays("bfloat16", "drift", "all")))
     assert (audit.exit_status, {node.verdict for node in audit.nodes if node.layer is not None}) == (2, {"unchecked"})

@@ -13,7 +13,7 @@ from parity.jobs.audit.causes import SHORT_SPAN, CauseSearch, Search
 from parity.jobs.audit.long_spans import LongSpan, LongSpanJudge, Outcome
 from parity.jobs.audit.matching import EngineArrays
 from parity.jobs.audit.precision import COARSE, FLOAT32, Arithmetic, Precision, narrowest_type, precisions
-from parity.jobs.audit.recompute import MARGIN, Recomputer
+from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import Cause, Judged, NodeVerdict, Unseen
 from parity.jobs.audit.spans import Graph, Span
 from parity.jobs.audit.tokens import MAX_TOLERANCE, Comparison
@@ -24,6 +24,7 @@ from parity.trace.memory import Memory
 from parity.trace.nonfinite import describe_nonfinite
 
 SUSPICIOUS_USAGE = 0.16  # of a limit, on average. Sound engines take up less than 0.1
+SUSPICIOUS_TOKEN_USAGE = 0.4  # the same for a single token, where sound engines reach about 0.3
 MAX_SUSPECTS = 2  # tensors within their limits that are searched for a fault all the same
 USUAL_LAYER_LIMIT = 0.04  # that of a layer of SmolLM2 in bfloat16
 OTHER_STEPS = 2  # that a cause is held against
@@ -217,12 +218,13 @@ class EngineJudge:
         for nodes in _by_label(right) if results is not F32 else ():
             trials = [trial for node in nodes if (trial := self._search.fitting(node))]
             fitted = dict.fromkeys(replace(trial.precision, results=results) for trial in trials)
-            usage = np.median(np.concatenate([trial.errors / trial.limits for trial in trials]))
-            if usage <= SUSPICIOUS_USAGE or any(precision.is_coarse for precision in fitted):
+            usage = np.concatenate([trial.shares_of_limits for trial in trials])
+            is_usual = np.median(usage) <= SUSPICIOUS_USAGE and usage.max() <= SUSPICIOUS_TOKEN_USAGE
+            if is_usual or any(precision.is_coarse for precision in fitted):
                 continue
             run = LongSpan(self._recomputer, self._graph.span(nodes, self._arrays.matches), nodes, self._graph.tokens)
             measured = run.measure([*fitted, Precision(RESULT_NAMES[results], results, results, results=results)])
-            if measured.typical_error > MARGIN * measured.typical_noise:
+            if measured.is_noisier_than_sound(run.has_choices):
                 for node in nodes:
                     self._leave_unchecked(node, NOISIER_THAN_SOUND)
 

@@ -89,6 +89,7 @@ class Audit:
     nodes: tuple[Judged, ...]  # in the order in which they ran
     too_little: str | None = None  # why what was checked cannot make a pass
     missing: tuple[str, ...] = ()  # the arrays to save so that it can, as STEP/LABEL
+    filtered: bool = False  # the trace has only some of the model's nodes, and the audit is of those
 
     def having(self, verdict: NodeVerdict) -> list[Judged]:
         return [node for node in self.nodes if node.verdict == verdict]

@@ -89,6 +89,7 @@ def audit_run(
         nodes=tuple(nodes),
         too_little=" ".join(dict.fromkeys(found.gaps)) or None,
         missing=tuple(found.missing),
+        filtered=trace.filtered,
     )
 
 

@@ -71,7 +71,7 @@ class Comparison:
         return peaks(differences(self.got, self.want))
 
     @cached_property
-    def _shares_of_limits(self) -> Doubles:
+    def shares_of_limits(self) -> Doubles:
         return np.maximum(self.errors, self.peak_errors / self.peak_share) / np.maximum(self.limits, TINY)
 
     @cached_property
@@ -84,7 +84,7 @@ class Comparison:
 
     @property
     def excess(self) -> float:
-        return float(self._shares_of_limits.max())
+        return float(self.shares_of_limits.max())
 
     @property
     def usage(self) -> float:
@@ -97,7 +97,7 @@ class Comparison:
 
     def worst(self) -> tuple[float | None, float | None]:
         """The relative error and limit of the token that is furthest beyond its limit, or nearest to it."""
-        token = self._shares_of_limits.argmax()
+        token = self.shares_of_limits.argmax()
         error, limit = self.errors[token], self.limits[token]
         if self.is_off[token] and error <= limit:  # by a single value
             error, limit = self.peak_errors[token], (self.peak_share * self.limits)[token]

@@ -40,6 +40,7 @@ class Trial:
     allowed: float | None
     errors: Doubles  # of each token
     limits: Doubles
+    shares_of_limits: Doubles  # that each token, or its worst value, takes up
     mean_error: float
     usage: float  # the mean share of its limit that a token takes up
     needs_evidence: bool
@@ -157,6 +158,7 @@ class ArithmeticSearch:
             allowed=allowed,
             errors=found.unexplained,
             limits=found.limits / found.sizes,
+            shares_of_limits=found.shares_of_limits,
             mean_error=found.mean_error,
             usage=found.usage,
             needs_evidence=not (precision in (FLOAT32, COARSE) or is_attention or is_much_nearer),
