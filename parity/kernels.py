@@ -20,7 +20,7 @@ from parity.locate import KERNELS
 from parity.native.compile import kernel_library
 from parity.native.targets import ASK_FOR_TILES, isas
 from parity.ops import OPS
-from parity.ops.base import Op
+from parity.ops.base import CSignature, Op
 from parity.ops.rope import ROPE_MODES
 from parity.subjects.kernel import Kernel
 from parity.subjects.manifest import OUR_MANIFEST, read_manifest
@@ -196,7 +196,7 @@ class Kernels:
 
     def __getattr__(self, name: str) -> Callable[..., Floats]:
         """An op that maps float rows, such as `silu` or `rms_norm`: its operands in order, then its settings."""
-        if name not in OPS or OPS[name].format_key:
+        if name not in OPS or CSignature.of(OPS[name]).format_key:
             raise AttributeError(f"Kernels has no {name!r}")
         return partial(self._map_rows, OPS[name]())
 

@@ -9,6 +9,7 @@ import pytest
 import parity
 from parity.native.libm import probe_libm
 from parity.ops import all_ops
+from parity.ops.base import InLlama
 from parity.ops.matmul.orders.builds import is_miscompiled
 from parity.ops.suite import Suite
 from parity.reference.dump import EMBEDDED_DUMP, read_dump, write_dump
@@ -30,7 +31,9 @@ def has_a_known_fault(build, case):
     return overruns or (case.op.name == "flash_attn" and is_miscompiled(build, case.op.format, case.k))
 
 
-@pytest.mark.parametrize("op", [op for op in all_ops() if op.family in ("Decoder ops", "Attention")], ids=str)
+@pytest.mark.parametrize(
+    "op", [op for op in all_ops() if InLlama.of(op).family in ("Decoder ops", "Attention")], ids=str
+)
 def test_every_llama_build_is_within_the_rounding_bound(op):
     for case in Suite().cases(op):
         outputs = {by: it for by, it in embedded_dump().outputs_for(case).items() if it.is_whole}

@@ -11,7 +11,7 @@ import numpy as np
 from parity.arrays import NAN_POISON, POISON, Array, differing, unwritten
 from parity.diagnose.trials import Trials
 from parity.native.elf import read_elf
-from parity.ops.base import ROOMY, Case, Diagnosis, Inconclusive, Layout, axis_noun, require
+from parity.ops.base import ROOMY, Case, CaseMaker, CSignature, Diagnosis, Inconclusive, Layout, axis_noun, require
 from parity.subjects.invocation import Invocation, NativeSubject
 from parity.words import listed, ranges
 
@@ -72,7 +72,7 @@ def state(trials: Trials) -> Diagnosis | None:
     first = lab.output(case, layout)
     if not _same(case, first, lab.output(case, layout)):
         return Diagnosis("stateful", "gives other values when the same call is made again")
-    other = replace(case.op.random(lab.noise, case.sizes), given=case.given, fixed=False)
+    other = replace(CaseMaker.of(case.op).random(lab.noise, case.sizes), given=case.given, fixed=False)
     require(case.op.is_valid(other))
     # A cache that is keyed by address or size is dropped by the first call, and filled by the second.
     with suppress(Inconclusive):
@@ -87,7 +87,7 @@ def old_contents(trials: Trials) -> Diagnosis | None:
     """Finds a kernel that is right only if its output or scratch buffer starts with certain contents."""
     lab, case, layout = trials.lab, trials.case, trials.finding.layout
     results = [result.role for result in case.op.results() if result.role in trials.kernel.roles]
-    require(results and not case.op.updates)
+    require(results and not CSignature.of(case.op).updates)
     for out in results:
         cleared = lab.output(case, replace(layout, cleared=out))
         if layout.poison == NAN_POISON and lab.explains(case, cleared):

@@ -12,7 +12,7 @@ from parity.diagnose.crashes import diagnose_fault
 from parity.diagnose.misdescribed import misdescribed
 from parity.diagnose.trials import Trial, Trials
 from parity.judge.tally import Tally
-from parity.ops.base import PART, Diagnosis, Finding, Inconclusive, Outcome
+from parity.ops.base import PART, Diagnosis, Diagnostics, Finding, Inconclusive, Outcome
 from parity.reference.oracle import Oracle
 from parity.words import listed
 
@@ -30,7 +30,10 @@ CALLING_EXPERIMENTS: dict[str, Callable[[Trials], Diagnosis | None]] = {
 def _cause_of_wrong(trials: Trials) -> Diagnosis:
     """The finding of the first experiment that explains a wrong output, or else a list of what was ruled out."""
     experiments = {topic: partial(experiment, trials) for topic, experiment in CALLING_EXPERIMENTS.items()}
-    experiments |= {topic: partial(experiment, trials.lab) for topic, experiment in trials.case.op.experiments.items()}
+    experiments |= {
+        topic: partial(experiment, trials.lab)
+        for topic, experiment in Diagnostics.of(trials.case.op).experiments.items()
+    }
     ruled_out, tally = [], trials.tally
     for topic, experiment in experiments.items():
         with suppress(Inconclusive):
@@ -54,7 +57,7 @@ def _cause_of_sound(trials: Trials) -> Diagnosis | None:
             return Diagnosis("signed-zero", "differs only in the sign of zeros")
         if trials.finding.cause == "layout-dependent" or (trials.finding.cause and trials.case.op.writes_blocks):
             return None
-    return trials.case.op.explain_sound(trials.lab)
+    return Diagnostics.of(trials.case.op).explain_sound(trials.lab)
 
 
 def _investigate(trials: Trials) -> Diagnosis:
@@ -65,7 +68,7 @@ def _investigate(trials: Trials) -> Diagnosis:
         found = _cause_of_wrong(trials) if finding.verdict == "wrong" else _cause_of_sound(trials)
     found = found or Diagnosis(finding.cause or "unexplained", finding.detail or "no experiment found the cause")
     with suppress(Inconclusive):
-        found = finding.case.op.amend(trials.lab, found)
+        found = Diagnostics.of(finding.case.op).amend(trials.lab, found)
     return found
 
 

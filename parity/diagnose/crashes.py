@@ -6,7 +6,19 @@ from dataclasses import replace
 from parity.diagnose.calling import first_call, late_writes
 from parity.diagnose.misdescribed import misdescribed
 from parity.diagnose.trials import Trials
-from parity.ops.base import FIXES, ROOMY, Case, Diagnosis, Fault, Inconclusive, Layout, last_passing
+from parity.ops.base import (
+    FIXES,
+    ROOMY,
+    Case,
+    CSignature,
+    Diagnosis,
+    Diagnostics,
+    Fault,
+    Inconclusive,
+    Layout,
+    last_passing,
+    size_text,
+)
 from parity.subjects.invocation import Invocation
 
 STRAY_WRITES = ("write-before-start", "write-past-end", "stride", "input-changed")
@@ -19,7 +31,7 @@ def _crashes(trials: Trials, case: Case, layout: Layout = ROOMY) -> bool:
 
 
 def _stray_write(fault: Fault, case: Case) -> Diagnosis:
-    return Diagnosis(fault.cause, fault.what if fault.cause == "input-changed" else f"{fault.what} ({case.size_text})")
+    return Diagnosis(fault.cause, fault.what if fault.cause == "input-changed" else f"{fault.what} ({size_text(case)})")
 
 
 def _crash_by_placement(trials: Trials) -> Diagnosis | None:
@@ -35,11 +47,11 @@ def _crash_by_placement(trials: Trials) -> Diagnosis | None:
     is_right = lab.is_right(case, replace(layout, position="roomy"))
     if not is_right:
         with suppress(Inconclusive):
-            for experiment in case.op.overrun_experiments.values():
+            for experiment in Diagnostics.of(case.op).overrun_experiments.values():
                 if found := experiment(lab):
                     return replace(found, detail=f"{found.detail}, and so reads {side} of {role}")
     effect = "its values are right" if is_right else "its values are wrong"
-    return Diagnosis(cause, f"reads {side} of {role} ({case.size_text}); with memory there, {effect}")
+    return Diagnosis(cause, f"reads {side} of {role} ({size_text(case)}); with memory there, {effect}")
 
 
 def _align_codes(invocation: Invocation) -> None:
@@ -48,7 +60,7 @@ def _align_codes(invocation: Invocation) -> None:
     for operand in (*op.operands, *op.results()):
         fmt, role = op.format_of(operand, kernel.x), operand.role
         codes = next(filter(fmt.has_field, ("qs", "ql")), None)
-        if codes and role in invocation.buffers and not (role == op.packs and kernel.pack):
+        if codes and role in invocation.buffers and not (role == CSignature.of(op).packs and kernel.pack):
             lead = bytes(-fmt.offset_of(codes) % CACHE_LINE)
             content = lead + invocation.buffers[role].rows.tobytes()
             invocation.values[role] = invocation.worker.put(f"aligned {role}", content) + len(lead)
@@ -119,4 +131,4 @@ def diagnose_fault(trials: Trials, fault: Fault) -> Diagnosis:
                 found = _crash_by_placement(trials)
         if not found and not fault.is_runaway and fault.cause != "sigill":
             found = _crash_by_length(trials, fault)
-    return found or Diagnosis(fault.cause, f"{fault.what} ({trials.case.size_text}){ruled_out}")
+    return found or Diagnosis(fault.cause, f"{fault.what} ({size_text(trials.case)}){ruled_out}")

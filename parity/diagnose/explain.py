@@ -19,7 +19,7 @@ from parity.generated.plan import Draw, Pools
 from parity.judge.case_judge import CaseJudge
 from parity.judge.result import Result
 from parity.judge.tally import Tally
-from parity.ops.base import FIXES, Diagnosis, Finding, axis_noun
+from parity.ops.base import FIXES, Diagnosis, Finding, axis_noun, marked_places, size_text, written_out
 from parity.reference.oracle import Oracle
 from parity.subjects.invocation import NativeSubject
 from parity.words import ranges
@@ -34,7 +34,7 @@ def _wrong_places(finding: Finding) -> str:
     """Says which outputs of a finding are wrong, and whether they are unwritten or NaN."""
     if finding.bad is None or finding.output is None:
         return finding.detail or "its blocks are far from their values"
-    case, (role, places) = finding.case, finding.case.places(finding.bad)
+    case, (role, places) = finding.case, marked_places(finding.case, finding.bad)
     in_bytes = {"k": "byte"} if case.op.writes_blocks else {}
     lines = ", ".join(
         ranges(in_bytes.get(axis, axis_noun(axis)), np.unique(indices)) for axis, indices in places.items()
@@ -46,16 +46,16 @@ def _wrong_places(finding: Finding) -> str:
         fate = "NaN"
     else:
         fate = "wrong"
-    return f"with {case.size_text}, {role if case.op.pieces else 'the output'} is {fate} at {lines}"
+    return f"with {size_text(case)}, {role if case.op.pieces else 'the output'} is {fate} at {lines}"
 
 
 def _diagnose_generated(tally: Tally, located: Located, oracle: Oracle) -> Diagnosis:
     """The cause of a generated case's failure, with the sizes and features that it needs."""
     finding, sizes = located.finding, located.sizes
     if finding.fault and finding.case.work <= MAX_WORK_FOR_EXPERIMENTS:
-        finding = replace(finding, case=finding.case.written_out)
+        finding = replace(finding, case=written_out(finding.case))
     if finding.case.picks or not finding.convicts:  # too large for experiments
-        found = Diagnosis(finding.cause or "unexplained", f"{finding.detail} ({finding.case.size_text})")
+        found = Diagnosis(finding.cause or "unexplained", f"{finding.detail} ({size_text(finding.case)})")
     else:
         if sizes and not finding.fault:
             # Other sizes have other values. Where the failing ones fail in less room, the size was not the cause.
@@ -111,8 +111,8 @@ def _with_smallest(result: Result, finding: Finding, tally: Tally, oracle: Oracl
     subject = tally.subject
     if finding.case.picks:
         if finding.case.work > MAX_WORK_FOR_EXPERIMENTS or not finding.fault:
-            return replace(result, smallest=finding.case.size_text)
-        finding = replace(finding, case=finding.case.written_out)
+            return replace(result, smallest=size_text(finding.case))
+        finding = replace(finding, case=written_out(finding.case))
     if result.cause == "stateful":
         if not isinstance(subject, NativeSubject):
             return result

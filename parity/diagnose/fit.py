@@ -13,7 +13,21 @@ from parity.arrays import NAN_POISON, Array, unwritten
 from parity.errors import ParityError
 from parity.formats import Format
 from parity.inputs.noise import Noise
-from parity.ops.base import ROOMY, Arithmetic, Case, Fault, Layout, Number, Op, Setting, Sizes
+from parity.ops.base import (
+    ROOMY,
+    Arithmetic,
+    Case,
+    CaseMaker,
+    Fault,
+    Layout,
+    Number,
+    Op,
+    Setting,
+    Sizes,
+    neutral_values,
+    size_text,
+    written_out,
+)
 from parity.subjects.invocation import NativeSubject
 from parity.subjects.kernel import Kernel, Ties, tied
 from parity.subjects.library import Library
@@ -95,7 +109,7 @@ class Probe:
         agree = np.isclose(got, ideal, rtol=2.0**-9, atol=0)[ideal != 0]
         is_mostly_right = agree.sum() > MOSTLY_RIGHT_SHARE * agree.size - 1
         is_near = is_right or bool(cosine >= math.sqrt(1 - NEAR_DISTANCE**2) or is_mostly_right)
-        return Fit(case.size_text, distance, is_right, is_near, 1 - float(unwritten(output).mean()), fault)
+        return Fit(size_text(case), distance, is_right, is_near, 1 - float(unwritten(output).mean()), fault)
 
 
 class Shape(NamedTuple):
@@ -116,19 +130,20 @@ class Shape(NamedTuple):
         """A probe's sizes, as many of them distinct as the op allows, so that no two can change places unseen.
 
         None if no sizes go together with those that are built in."""
-        op, unit = self.op, self.op.k_unit(self.x)
-        axes = [axis for axis in dict.fromkeys((*op.axes[::-1], *op.sizes, *op.largest)) if axis != "k"]
+        op, unit = self.op, CaseMaker.of(self.op).k_unit(self.x)
+        case_maker = CaseMaker.of(op)
+        axes = [axis for axis in dict.fromkeys((*op.axes[::-1], *op.sizes, *case_maker.largest)) if axis != "k"]
         menu = ROUND_SIZES if is_round else ODD_SIZES
-        short = 64 if op.largest.get("k", 0) <= MAX_HEAD_SIZE else 256
+        short = 64 if case_maker.largest.get("k", 0) <= MAX_HEAD_SIZE else 256
         k = max(short, 4 * unit) if is_round else unit * (37 if unit < 32 else 3)
-        most = {**op.largest, **dict(self.limits)}
+        most = {**case_maker.largest, **dict(self.limits)}
 
         def chosen(turn: int) -> Sizes:
             sizes = {axis: menu[(turn + at) % len(menu)] for at, axis in enumerate(axes)} | {"k": k}
             sizes = {axis: min(size, most.get(axis, size)) for axis, size in sizes.items()}
             return tied(op, self.ties, sizes | {"k": sizes["k"] // unit * unit})
 
-        fitting = (sizes for sizes in map(chosen, range(len(menu))) if sizes == op.fitted(sizes))
+        fitting = (sizes for sizes in map(chosen, range(len(menu))) if sizes == case_maker.fitted(sizes))
         return max(
             fitting, key=lambda sizes: (len(set(sizes.values())), -max(op.work(sizes), LITTLE_WORK)), default=None
         )
@@ -143,17 +158,18 @@ def _ordinary_probe(shape: Shape, is_round: bool = True, scale: float = 1) -> Pr
     op, noise = shape.op, Noise(f"probe of {shape.op}")
     if not (sizes := shape.sizes(is_round)):
         return None
-    case = replace(op.random(noise, sizes), given=dict(shape.given))
+    case_maker = CaseMaker.of(op)
+    case = replace(case_maker.random(noise, sizes), given=dict(shape.given))
     # Indices that count 0, 1, 2 would suit a function that ignores them.
     case = case.having(
         **{operand.role: case[operand.role][::-1].copy() for operand in op.operands if operand.points_into}
     )
     for operand in (operand for operand in op.operands if operand.role in shape.optional):
-        neutral = case.neutral(operand)
+        neutral = neutral_values(case, operand)
         values = noise.floats(*neutral.shape)
         case = case.having(**{operand.role: (values + np.copysign(0.5, values)).astype(neutral.dtype)})
     if case.x.dtype == np.float32:
-        case = case.having(x=case.x * np.float32(scale * min(op.spread, 4)))
+        case = case.having(x=case.x * np.float32(scale * min(case_maker.spread, 4)))
     return shape.probe(case)
 
 
@@ -163,9 +179,10 @@ def _hazardous_probe(shape: Shape, is_round: bool = True) -> Probe | None:
     op, sizes = shape.op, shape.sizes(is_round)
     if not sizes:
         return None
-    pool_sizes = {axis: sizes[axis] for axis in op.pool_axes}
-    small = op.pool(Noise(f"probe of {op}"), pool_sizes, shape.optional, dict(shape.given))
-    return shape.probe(op.enlarge(replace(small, given=dict(shape.given)), sizes, 0).case.written_out)
+    case_maker = CaseMaker.of(op)
+    pool_sizes = {axis: sizes[axis] for axis in case_maker.pool_axes}
+    small = case_maker.pool(Noise(f"probe of {op}"), pool_sizes, shape.optional, dict(shape.given))
+    return shape.probe(written_out(case_maker.enlarge(replace(small, given=dict(shape.given)), sizes, 0).case))
 
 
 def _suitable_probe(kernel: Kernel, shape: Shape, is_round: bool = True, scale: float = 1) -> Probe | None:
@@ -189,7 +206,7 @@ def _suitable_probe(kernel: Kernel, shape: Shape, is_round: bool = True, scale: 
 def _with_features(kernel: Kernel) -> Shape:
     """The kernel's shape with each optional operand that it takes, and each setting at a value that no other has."""
     shape, given = Shape.of(kernel), dict(kernel.built_in)
-    for name, values in kernel.op.tried_settings((shape.sizes() or {"k": 0})["k"]).items():
+    for name, values in CaseMaker.of(kernel.op).tried_settings((shape.sizes() or {"k": 0})["k"]).items():
         others = [value for value in values if value != kernel.op.settings[name].default]
         if name in kernel.roles and others:
             given[name] = next((value for value in others if value not in given.values()), others[0])
@@ -274,10 +291,10 @@ class Prober:
             try:
                 outcome = NativeSubject(kernel, self.library).run(case, layout)
             except ParityError as error:  # as from a size function
-                return Fit(case.size_text, fault=Fault("signal", str(error)))
+                return Fit(size_text(case), fault=Fault("signal", str(error)))
             if outcome.output is not None:
                 return probe.fit(outcome.output, outcome.fault)
         if budget and outcome.fault:
             budget.crashes -= 1
             budget.hangs -= outcome.fault.is_runaway
-        return Fit(case.size_text, fault=outcome.fault)
+        return Fit(size_text(case), fault=outcome.fault)

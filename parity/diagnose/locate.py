@@ -10,7 +10,7 @@ from parity.arrays import POISON
 from parity.diagnose.redraws import Redraws
 from parity.generated.plan import Draw, Signature
 from parity.generated.sizes import step_of
-from parity.ops.base import Diagnosis, Finding, size_words
+from parity.ops.base import CaseMaker, Diagnosis, Finding, size_text, size_words
 from parity.shrink import ALL_TRIED_BELOW, Sizes, smallest_failing
 from parity.words import listed
 
@@ -41,7 +41,7 @@ def _sizes_text(draw: Draw) -> str:
 
 
 def _step(runs: Redraws, axis: str) -> int:
-    return step_of(axis, runs.op.k_unit(runs.subject.kernel.x))
+    return step_of(axis, CaseMaker.of(runs.op).k_unit(runs.subject.kernel.x))
 
 
 def _always_fails(runs: Redraws, draw: Draw) -> bool:
@@ -65,10 +65,12 @@ def _smallest(runs: Redraws, draw: Draw) -> Draw:
     """The failing draw at the smallest sizes that still fail."""
     tried: set[object] = set()
 
+    case_maker = CaseMaker.of(runs.op)
+
     def fails(sizes: Sizes, with_any_values: bool = False) -> bool:
         nonlocal draw
         key = tuple(sizes.values()), draw.turn, with_any_values
-        if key in tried or runs.op.fitted(sizes) != sizes:
+        if key in tried or case_maker.fitted(sizes) != sizes:
             return False
         tried.add(key)
         resized = replace(draw, sizes=sizes)
@@ -83,7 +85,7 @@ def _smallest(runs: Redraws, draw: Draw) -> Draw:
         fails,
         fit=runs.subject.kernel.fitted,
         # Where each size has values of its own, a size that passed may only have had kinder ones.
-        fails_on_retry=partial(fails, with_any_values=True) if runs.op.has_own_pools else None,
+        fails_on_retry=partial(fails, with_any_values=True) if case_maker.has_own_pools else None,
     )
     return draw
 
@@ -92,7 +94,7 @@ def _try_sizes(runs: Redraws, draw: Draw, axis: str, sizes: Iterable[int]) -> It
     """Each of these sizes of one axis that the subject can run, and whether it passes."""
     for size in sizes:
         fitted = dict(runs.subject.kernel.fitted(draw.sizes | {axis: size}))
-        if fitted[axis] == size and runs.op.fitted(fitted) == fitted:
+        if fitted[axis] == size and CaseMaker.of(runs.op).fitted(fitted) == fitted:
             passes = not any(map(runs.fails, runs.with_other_values(replace(draw, sizes=fitted))))
             if fitted not in runs.declined:
                 yield size, passes
@@ -114,7 +116,7 @@ def _where_it_starts(runs: Redraws, draw: Draw, axis: str) -> str | None:
     if any(axis == operand.points_into for operand in runs.op.operands):  # a table of another size gets other indices
         return None
     other_values = (replace(draw, turn=draw.turn + turn) for turn in range(1, 4))
-    if runs.op.has_own_pools and not all(map(runs.fails, other_values)):
+    if CaseMaker.of(runs.op).has_own_pools and not all(map(runs.fails, other_values)):
         right_above = None  # it may have passed by luck
     right = [f"{other:,}" for other in (right_below, right_above) if other]
     return f"wrong at {size_words(axis, size)}, right at {listed(right)}" if right else None
@@ -163,7 +165,7 @@ def locate(runs: Redraws, draw: Draw, first: Finding) -> Located:
             runs.restart()
             if runs.fails(draw, after_other_values=True):
                 finding = runs.latest_finding()
-                detail = f"is wrong after a call with other values at the same addresses ({finding.case.size_text})"
+                detail = f"is wrong after a call with other values at the same addresses ({size_text(finding.case)})"
                 return Located(finding, diagnosis=Diagnosis("stateful", detail))
         return _unsteady(runs, draw, first)
     if draw.layout.order == "together":

@@ -8,7 +8,7 @@ from parity.diagnose.best_line import Attempt, Search
 from parity.diagnose.fit import Budget, Prober, hazardous_probe, odd_probe, plain_probe
 from parity.diagnose.trials import Trials
 from parity.errors import ParityError
-from parity.ops.base import Diagnosis, Inconclusive, require
+from parity.ops.base import Diagnosis, Diagnostics, Inconclusive, require
 from parity.subjects.invocation import NativeSubject
 from parity.subjects.kernel import Kernel, roles_of
 from parity.subjects.library import Library
@@ -123,7 +123,7 @@ def _other_lines(kernel: Kernel) -> Iterator[tuple[_Change, Kernel]]:
         for per_argument in (choices, (*choices, tuple(_forgotten(kernel))))
     ]
     unchanged = tuple(offered[:1] for offered in choices)
-    for types, op, x in kernel.op.other_types(kernel.x):
+    for types, op, x in Diagnostics.of(kernel.op).other_types(kernel.x):
         options.append(Options((types, replace(kernel, op=op, x=x)), COST_OF_OTHER_TYPES, unchanged))
     for cost, (types, typed), chosen in cheapest(options):
         if cost > MAX_CHANGED_ARGUMENTS:

@@ -11,7 +11,7 @@ from parity.arrays import Array
 from parity.generated.judge import judge_copies
 from parity.generated.plan import Draw, Pools
 from parity.judge.case_judge import CaseJudge
-from parity.ops.base import Bound, Finding, Inconclusive, Layout, Outcome, Pool, Sizes
+from parity.ops.base import Bound, CaseMaker, Finding, Inconclusive, Layout, Outcome, Pool, Sizes, written_out
 from parity.reference.oracle import Oracle
 from parity.subjects.subject import Subject
 
@@ -68,10 +68,11 @@ class Redraws:
 
     def with_other_values(self, draw: Draw) -> list[Draw]:
         """The draw, and others of its sizes that put each line of the pool in each place, or have other pools."""
-        if self.op.has_own_pools:
+        case_maker = CaseMaker.of(self.op)
+        if case_maker.has_own_pools:
             turns = min(MAX_OTHER_POOLS, 1 + WORK_FOR_OTHER_POOLS // self.op.work(draw.sizes))
         elif math.prod(draw.sizes.values()) <= MAX_WORK_FOR_EXPERIMENTS:
-            turns = max(self.op.pool_lines.values())
+            turns = max(case_maker.pool_lines.values())
         else:
             turns = 1
         return [replace(draw, turn=draw.turn + turn) for turn in range(turns)]
@@ -88,7 +89,7 @@ class Redraws:
         if found.fault or output is None:
             return replace(found, case=case, layout=layout, output=None, bad=None)
         if max(case.work, max(case.sizes.values()) * case.k) <= MAX_WORK_FOR_EXPERIMENTS:
-            return CaseJudge(case.written_out, self._oracle).finding(kernel, Outcome(output), layout)
+            return CaseJudge(written_out(case), self._oracle).finding(kernel, Outcome(output), layout)
         with np.errstate(all="ignore"):
             arithmetic = pool.small.op.arithmetic(pool.small, kernel.x)
             if (value := arithmetic.value) is None:

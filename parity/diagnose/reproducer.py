@@ -23,7 +23,7 @@ from parity.native.buffers import FENCE_BYTES, Buffer
 from parity.native.compile import instruction_model
 from parity.native.process import PAGE_BYTES, Crash
 from parity.native.targets import ASK_FOR_TILES, host_has_tiles
-from parity.ops.base import Case, Finding, Layout
+from parity.ops.base import Case, CSignature, Finding, Layout, position_text
 from parity.overwrite import Output, OutputKind, check_outputs, starts_with, with_checksum, write_output
 from parity.subjects.ggml_files import base_library_of
 from parity.subjects.invocation import CallGrid, Invocation, NativeSubject
@@ -109,8 +109,8 @@ def _offsets(invocation: Invocation) -> dict[str, Array]:
         blocks = np.broadcast_to(arrangement.offset(np.indices(arrangement.extents, sparse=True)), arrangement.extents)
         within = np.arange(arrangement.storage.format.block_bytes if op.writes_blocks else 1)
         written[role] = (blocks[..., None] + within).reshape(-1, arrangement.extents[-1] * len(within))
-    gathered = op.gathered(invocation.case, invocation.kernel.knows, written)
-    shapes = [invocation.case.extents_of(piece) for piece in op.pieces] or [invocation.case.out_extents]
+    gathered = CSignature.of(op).gathered(invocation.case, invocation.kernel.knows, written)
+    shapes = [piece.extents(invocation.case.sizes) for piece in op.pieces] or [invocation.case.out_extents]
     return {
         role: gathered[role].reshape(shape)
         for role, shape in zip(invocation.kernel.holders, shapes, strict=True)
@@ -140,7 +140,7 @@ def _checks(finding: Finding, invocation: Invocation) -> Iterator[str]:
     for line, column in np.argwhere(finding.bad)[:MAX_CHECKS].tolist():
         place = line, column
         role, index = _where(invocation, case, place)
-        position, at = _c_string(case.position(*place)), f"{role}.at + {offsets[role][index]}"
+        position, at = _c_string(position_text(case, *place)), f"{role}.at + {offsets[role][index]}"
         fmt = invocation.kernel.storages[role].format
         if got.dtype != np.float32:
             want = ideal[place][None].astype(fmt.dtype["value"]) if got.dtype.kind == "i" else ideal[place][None]

@@ -10,7 +10,18 @@ import numpy as np
 from parity.diagnose.earlier_calls import AfterEarlierCalls
 from parity.judge.case_judge import CaseJudge
 from parity.judge.compare import first_mismatch
-from parity.ops.base import Case, Finding, Inconclusive, Reference, size_words
+from parity.ops.base import (
+    Case,
+    CaseMaker,
+    CSignature,
+    Finding,
+    Inconclusive,
+    InLlama,
+    Reference,
+    marked_places,
+    size_text,
+    size_words,
+)
 from parity.reference.oracle import Expectations, Given, Oracle
 from parity.shrink import Sizes, few_guesses, smallest_failing
 from parity.subjects.invocation import NativeSubject
@@ -58,7 +69,7 @@ class _Reruns:
 
     def _judge(self, case: Case, window: Window) -> Finding:
         layout, ideal, oracle = self._original.layout, self._original.ideal, cast(Expectations, self._oracle)
-        if case.op.needs_reference and ideal is not None:
+        if InLlama.of(case.op).needs_reference and ideal is not None:
             # No order restates a weight quantizer, but its blocks are independent: the whole case's answer serves.
             oracle = Given(self._original.case.part_of(ideal, **_slices(window)), "dump", {})
         outcome = self._subject.run(case, layout)
@@ -102,7 +113,7 @@ def _around_first_wrong_output(finding: Finding, steps: Mapping[str, int]) -> Wi
     case, bad = finding.case, finding.bad
     starts = dict.fromkeys(steps, 0)
     if bad is not None:
-        starts |= {axis: int(indices[0]) for axis, indices in case.places(bad)[1].items()}
+        starts |= {axis: int(indices[0]) for axis, indices in marked_places(case, bad)[1].items()}
         if case.op.writes_blocks:
             starts["k"] = starts["k"] * case.k // bad.shape[1]
     return {axis: range(starts[axis] // step * step, case.sizes[axis])[:step] for axis, step in steps.items()}
@@ -126,10 +137,12 @@ def _simplify_values(reruns: _Reruns, window: Window) -> None:
             reruns.fails(replace(reruns.smallest.case.having(**{operand.role: None}), fixed=False), window)
     case = replace(reruns.smallest.case, fixed=False)
 
-    def fails_with_only(nonzero: Window) -> bool:
-        return reruns.fails(case.op.with_only(case, nonzero["k"]) or case, window)
+    case_maker = CaseMaker.of(case.op)
 
-    if case.op.with_only(case, range(case.k)):
+    def fails_with_only(nonzero: Window) -> bool:
+        return reruns.fails(case_maker.with_only(case, nonzero["k"]) or case, window)
+
+    if case_maker.with_only(case, range(case.k)):
         _smallest_window({"k": range(case.k)}, {"k": 1}, fails_with_only)
 
 
@@ -149,7 +162,8 @@ def _short_timeout_for_hangs(finding: Finding, subject: Subject) -> Iterator[Non
 def smallest_case(finding: Finding, subject: Subject, oracle: Oracle, references: Sequence[Reference]) -> Finding:
     """The finding of the smallest part of its case that has the same verdict and cause."""
     case, reruns = finding.case, _Reruns(finding, subject, oracle, references)
-    steps = dict.fromkeys(reversed(case.op.cut_axes), 1) | {"k": case.op.k_step(case, subject.kernel.x)}
+    case_maker = CaseMaker.of(case.op)
+    steps = dict.fromkeys(reversed(case_maker.cut_axes), 1) | {"k": case_maker.k_step(case, subject.kernel.x)}
     with _short_timeout_for_hangs(finding, subject):
         window = _cut_lines(finding, steps, reruns)
         if finding.fault is None:
@@ -159,10 +173,10 @@ def smallest_case(finding: Finding, subject: Subject, oracle: Oracle, references
 
 def _nonzero_activations(case: Case, subject: Subject) -> str | None:
     """Lists them, if there is one row and it has only a few."""
-    if not (case.op.writes_blocks or case.op.with_only(case, range(case.k))):
+    if not (case.op.writes_blocks or CaseMaker.of(case.op).with_only(case, range(case.k))):
         return None
     x_format = subject.kernel.x
-    values = x_format.dequantize(case.op.passed(case, x_format)["x"]) if x_format else case.x
+    values = x_format.dequantize(CSignature.of(case.op).passed(case, x_format)["x"]) if x_format else case.x
     (places,) = values[0].nonzero()
     if len(values) > 1 or len(places) > MAX_LISTED_VALUES:
         return None
@@ -188,7 +202,7 @@ def describe(finding: Finding, subject: Subject) -> str:
     tables = (size_words(axis, case.sizes[axis]) for axis in indexed if axis not in case.op.sizes)
     activations = _nonzero_activations(case, subject)
     inputs = [activations] if activations else _short_operands(case)
-    text = "; ".join([", ".join([case.size_text, *tables]), *inputs])
+    text = "; ".join([", ".join([size_text(case), *tables]), *inputs])
     if isinstance(subject, AfterEarlierCalls):
         text += ", after a call on zeros and one on these values"
     if finding.output is None or finding.ideal is None or finding.bad is None:

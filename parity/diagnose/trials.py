@@ -6,7 +6,19 @@ from dataclasses import dataclass, replace
 from parity.arrays import Array, first_place
 from parity.judge.case_judge import CaseJudge
 from parity.judge.tally import Tally
-from parity.ops.base import ROOMY, Case, Finding, History, Inconclusive, Layout, Outcome, Sizes, require
+from parity.ops.base import (
+    ROOMY,
+    Case,
+    Diagnostics,
+    Finding,
+    History,
+    Inconclusive,
+    InLlama,
+    Layout,
+    Outcome,
+    Sizes,
+    require,
+)
 from parity.reference.oracle import Expected, Oracle
 from parity.subjects.invocation import Invocation, NativeSubject
 from parity.subjects.kernel import Kernel
@@ -51,12 +63,12 @@ class Trials:
 
     def __init__(self, tally: Tally, finding: Finding, oracle: Oracle) -> None:
         self.tally, self.oracle, self.subject, self.kernel = tally, oracle, tally.subject, tally.subject.kernel
-        self.finding = finding if finding.case.op.needs_reference else _rows_around_fault(finding)
+        self.finding = finding if InLlama.of(finding.case.op).needs_reference else _rows_around_fault(finding)
         self.case, self.takes = self.finding.case, self.subject.takes
         self.log: list[tuple[Trial, Outcome]] = []
         sees_batch = bool(self.kernel.axes) or not self.subject.in_worker
         facts = tally.findings, tally.lengths, tally.allowed, tally.closest, tally.matches, tally.strict, sees_batch
-        self.lab = self.case.op.lab(self, self.kernel.x, self.finding, History(*facts))
+        self.lab = Diagnostics.of(self.case.op).lab(self, self.kernel.x, self.finding, History(*facts))
 
     def fitted(self, sizes: Sizes) -> Sizes:
         return self.kernel.fitted(sizes)

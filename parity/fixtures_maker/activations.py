@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from parity.arrays import Floats
 from parity.errors import ParityError
 from parity.formats import Q8_0, Q8_1, Q8_K
-from parity.ops.matmul import Matmul
+from parity.ops.matmul import MatmulInLlama
 from parity.trace.file import Trace
 from parity.trace.memory import Memory
 from parity.trace.walk import walk
@@ -16,7 +16,7 @@ def received_rows(trace: Trace) -> dict[str, Floats]:
     """For each weight of a layer, its input [tokens, k] in the first step."""
     memory, received = Memory(), {}
     for node, _ in walk(trace.steps[0].nodes, [memory]):
-        if node.op in Matmul.nodes and node.source(0).name.startswith("blk."):
+        if node.op in MatmulInLlama.nodes and node.source(0).name.startswith("blk."):
             received[node.source(0).name] = memory.values(node.source(1))[0, 0]
     return received
 

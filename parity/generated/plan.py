@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 from parity.arrays import NAN_POISON, POISON
 from parity.generated.sizes import Effort, SizeChooser, Sizes, elements
 from parity.inputs.noise import Noise
-from parity.ops.base import GUARDED, Case, Layout, Number, Op, Pool
+from parity.ops.base import GUARDED, Case, CaseMaker, Layout, Number, Op, Pool
 from parity.ops.base.runs import PartOrder, Position
 from parity.subjects.kernel import Kernel, Ties
 from parity.subjects.subject import Subject
@@ -49,17 +49,21 @@ class Signature(NamedTuple):
     @classmethod
     def of(cls, subject: Subject) -> Self:
         kernel, op = subject.kernel, subject.kernel.op
+        case_maker = CaseMaker.of(op)
         # The size of an axis that the caller loops over is never seen by the kernel.
-        looped = {axis: op.pool_lines[axis] for axis in op.axes if subject.in_worker and axis not in kernel.axes}
+        looped = {
+            axis: case_maker.pool_lines[axis] for axis in op.axes if subject.in_worker and axis not in kernel.axes
+        }
         limits = tuple((dict(kernel.limits) | looped).items())
-        return cls(op.k_unit(kernel.x), kernel.told, kernel.built_in, limits, subject.in_worker, kernel.ties)
+        return cls(case_maker.k_unit(kernel.x), kernel.told, kernel.built_in, limits, subject.in_worker, kernel.ties)
 
 
 def settings_for(op: Op, signature: Signature, sizes: Sizes, variant: int) -> Settings:
     """Chooses a draw's settings. They depend only on the pool's sizes and `variant`, so that few pools serve many
     sizes."""
-    k, choose = sizes["k"], random.Random(4 * sum(sizes[axis] for axis in op.pool_axes) + variant).choice
-    chosen = {name: choose(values) for name, values in op.tried_settings(k).items() if name in signature.roles}
+    case_maker = CaseMaker.of(op)
+    k, choose = sizes["k"], random.Random(4 * sum(sizes[axis] for axis in case_maker.pool_axes) + variant).choice
+    chosen = {name: choose(values) for name, values in case_maker.tried_settings(k).items() if name in signature.roles}
     return tuple((dict(signature.built_in) | chosen).items())
 
 
@@ -89,7 +93,7 @@ def plan(op: Op, signature: Signature, effort: Effort, seed: int, shapes: Iterab
     )
     pinned = tuple(axis for axis, to in signature.ties if isinstance(to, int) and axis in op.sizes)
     choose, draws = random.Random(seed), []
-    for sizes in chooser.all([*op.model_shapes, *shapes]):
+    for sizes in chooser.all([*CaseMaker.of(op).model_shapes, *shapes]):
         variant, work = choose.randrange(4), chooser.work(sizes)
         given, optional = settings_for(op, signature, sizes, variant), offered if variant % 2 else ()
         layout = _layout(choose, signature, work, elements(op.out, sizes))
@@ -113,20 +117,23 @@ class Pools:
 
     def small(self, draw: Draw) -> Case:
         """The small case whose lines the draw copies."""
-        sizes = {axis: draw.sizes[axis] for axis in dict.fromkeys((*self.op.pool_axes, *draw.pinned))}
+        case_maker = CaseMaker.of(self.op)
+        sizes = {axis: draw.sizes[axis] for axis in dict.fromkeys((*case_maker.pool_axes, *draw.pinned))}
         # Where nothing is copied, another turn needs another pool.
-        values = (*sizes.values(), draw.turn) if self.op.has_own_pools else (*sizes.values(),)
+        values = (*sizes.values(), draw.turn) if case_maker.has_own_pools else (*sizes.values(),)
         key = values, tuple(sizes), draw.given, draw.optional
         with self._lock:
             if key not in self._small:
                 noise = Noise(f"{self.op} pool {' '.join(map(str, values))} {self._seed}")
-                self._small[key] = as_generated(self.op.pool(noise, sizes, draw.optional, dict(draw.given)), draw.given)
+                self._small[key] = as_generated(
+                    case_maker.pool(noise, sizes, draw.optional, dict(draw.given)), draw.given
+                )
             return self._small[key]
 
     def pool(self, draw: Draw) -> Pool | None:
         """The draw's small and large case. None if the kernel's built-in settings do not suit its sizes."""
         small = self.small(draw)
-        return self.op.enlarge(small, draw.sizes, draw.turn) if self.op.is_valid(small) else None
+        return CaseMaker.of(self.op).enlarge(small, draw.sizes, draw.turn) if self.op.is_valid(small) else None
 
     def sweeps(self, kernel: Kernel) -> Iterator[Case]:
         """The op's sweeps over ranges of values, as far as the kernel takes them."""
@@ -138,7 +145,7 @@ class Pools:
 
     @cached_property
     def _sweeps(self) -> list[Case]:
-        return list(self.op.sweeps(Noise(f"{self.op} sweeps {self._seed}")))
+        return list(CaseMaker.of(self.op).sweeps(Noise(f"{self.op} sweeps {self._seed}")))
 
 
 def as_generated(case: Case, given: Settings) -> Case:

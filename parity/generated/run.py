@@ -10,7 +10,7 @@ from threading import Lock
 
 from parity.generated.plan import Draw, Pools
 from parity.native.process import OutOfAddresses
-from parity.ops.base import GUARDED, Case, Fault, Outcome, Pool
+from parity.ops.base import GUARDED, Case, CaseMaker, Fault, Outcome, Pool
 from parity.ops.base.pool import Folded
 from parity.subjects.subject import Subject
 
@@ -31,7 +31,9 @@ class GeneratedRuns:
 
     def count_run(self, case: Case) -> None:
         self.count += 1
-        sizes = {axis: case.sizes[axis] for axis in case.op.largest} | {"outputs": math.prod(case.out_shape)}
+        sizes = {axis: case.sizes[axis] for axis in CaseMaker.of(case.op).largest} | {
+            "outputs": math.prod(case.out_shape)
+        }
         self.largest |= Counter(sizes)
 
 
@@ -51,7 +53,7 @@ def run_generated(subject: Subject, pools: Pools, draws: Sequence[Draw], goes_on
             if (pool := pools.pool(draw)) is None or not subject.takes(pool.small):
                 continue
             small_sizes = {axis: pool.small.sizes[axis] for axis in draw.sizes}
-            turn = draw.turn if pools.op.has_own_pools else 0
+            turn = draw.turn if CaseMaker.of(pools.op).has_own_pools else 0
             on_pool = answer(pool.small, replace(draw, sizes=small_sizes, layout=GUARDED, turn=turn, is_large=False))
             if on_pool.fault:
                 return False

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import combinations, islice, product
 
 from parity.errors import ParityError, nearest
-from parity.ops.base import Op, Operand
+from parity.ops.base import CaseMaker, Op, Operand
 from parity.shrink import LADDER
 from parity.subjects.kernel import Ties, tied
 
@@ -70,18 +70,24 @@ class SizeChooser:
 
     def __init__(self, op: Op, unit: int, limits: Sizes, effort: Effort, seed: int, ties: Ties = ()) -> None:
         self.op, self.unit, self.effort, self._random = op, unit, effort, random.Random(seed)
-        self._key = op.name, op.cost, unit, tuple(limits.items()), effort, seed, ties
-        self._ties, self._free = ties, [axis for axis in op.largest if axis not in dict(ties)]
-        self._ceiling = {axis: limits.get(axis, PAST_31_BITS) for axis in op.largest}
-        self.largest = {axis: min(size * effort.reach, self._ceiling[axis]) for axis, size in op.largest.items()}
-        self._block = max(unit, 32) if op.largest["k"] > 1024 else unit  # where long rows have no blocks, a vector
+        case_maker = CaseMaker.of(op)
+        self._key = op.name, case_maker.cost, unit, tuple(limits.items()), effort, seed, ties
+        self._ties, self._free = ties, [axis for axis in case_maker.largest if axis not in dict(ties)]
+        self._ceiling = {axis: limits.get(axis, PAST_31_BITS) for axis in case_maker.largest}
+        self.largest = {
+            axis: min(size * effort.reach, self._ceiling[axis]) for axis, size in case_maker.largest.items()
+        }
+        self._block = (
+            max(unit, 32) if case_maker.largest["k"] > 1024 else unit
+        )  # where long rows have no blocks, a vector
         self._small = {axis: self._in_blocks(axis, SMALL_SIZES) for axis in self.largest}
 
     def work(self, sizes: Sizes) -> int:
         """What a case of these sizes costs. That includes filling a table that is only indexed."""
-        computed = self.op.work(sizes) // sizes["k"] * self.op.cost
+        case_maker = CaseMaker.of(self.op)
+        computed = self.op.work(sizes) // sizes["k"] * case_maker.cost
         lines = max(computed, *(4 * size for axis, size in sizes.items() if axis != "k"))
-        return lines * max(sizes["k"], OUTPUT_COST // self.op.cost)
+        return lines * max(sizes["k"], OUTPUT_COST // case_maker.cost)
 
     def _step(self, axis: str) -> int:
         return step_of(axis, self.unit)
@@ -181,7 +187,7 @@ class SizeChooser:
         for *_, outer, inner in dict.fromkeys(
             buffer.axes for buffer in (*self.op.operands, self.op.out) if len(buffer.axes) > 1
         ):
-            if outer in self.op.pool_axes or not {outer, inner} <= set(self._free):
+            if outer in CaseMaker.of(self.op).pool_axes or not {outer, inner} <= set(self._free):
                 continue
             sizes = {axis: self._step(axis) for axis in self.largest} | {outer: PAST_31_BITS // 8192, inner: 8192}
             is_allowed = all(size <= self._ceiling[axis] for axis, size in sizes.items())
@@ -190,9 +196,10 @@ class SizeChooser:
 
     def all(self, model_shapes: Iterable[Sequence[int]]) -> list[Sizes]:
         """Every size to try. The cheapest come first, so that a fault is met where it is easiest to look into."""
+        case_maker = CaseMaker.of(self.op)
         if self._key not in _CHOSEN:
             singles, pairs = list(self._one_axis()), list(self._two_axes())
-            if self.op.has_own_pools:  # each has a bound of its own, which costs far more than a call
+            if case_maker.has_own_pools:  # each has a bound of its own, which costs far more than a call
                 pairs = self._random.sample(pairs, min(MAX_OWN_POOLS * self.effort.reach**2, len(pairs)))
             found = [*singles, *pairs, *self._all_axes(), *self._many_outputs()]
             sample = self.effort.sample
@@ -203,6 +210,6 @@ class SizeChooser:
         found = [
             sizes
             for sizes in found
-            if self.op.fitted(sizes) == sizes and all(sizes[axis] <= self._ceiling[axis] for axis in sizes)
+            if case_maker.fitted(sizes) == sizes and all(sizes[axis] <= self._ceiling[axis] for axis in sizes)
         ]
         return sorted({tuple(sizes.values()): sizes for sizes in found}.values(), key=self.work)

@@ -11,7 +11,7 @@ from parity.init.op_names import COMMON_PARAMETERS, Spelling, names_of
 from parity.init.pointers import is_const, pointed_format
 from parity.init.prototypes import Prototype
 from parity.init.typings import Typing
-from parity.ops.base import Op, Operand
+from parity.ops.base import CSignature, Op, Operand
 from parity.subjects.kernel import SPLIT_ROLES, roles_of
 from parity.subjects.role_search import AGAINST, HINTED, NAMED, OPEN, UNLIKELY, Choice
 
@@ -41,11 +41,12 @@ def _names(prototype: Prototype, op: Op) -> list[str]:
     """Letters become roles where a convention settles them."""
     names = [snake_case(it.name).replace("_", "") for it in prototype.parameters]
     meant: dict[str, str] = {}
-    if op.x_formats and "a" in names and (Name.of(prototype.name).has("nt") or "packed" in names):
+    c_signature = CSignature.of(op)
+    if c_signature.x_formats and "a" in names and (Name.of(prototype.name).has("nt") or "packed" in names):
         meant = {"a": "x", "b": "w", "m": "tokens", "n": "rows", "lda": "ldx", "ldb": "ldw"}
         meant |= {"astride": "xstride", "bstride": "wstride"}
     inputs = {name.removeprefix("v") for name, it in zip(names, prototype.parameters, strict=True) if is_const(it)}
-    if op.x_formats and {"x", "y"} <= inputs:  # in ggml, x is the weights and y the activations
+    if c_signature.x_formats and {"x", "y"} <= inputs:  # in ggml, x is the weights and y the activations
         meant = {"x": "w", "vx": "w", "y": "x", "vy": "x"}
     return [meant.get(name, name) for name in names]
 
@@ -88,7 +89,9 @@ class Chooser:
         return OUT_OF_ORDER * (abs(usual[::-1].index(role) - later) if role in usual else len(usual))
 
     def _overwritten(self) -> set[str | None]:
-        return {it.overwrites for it in self.op.pieces} | {"x" if self.op.without_out == "overwrites x" else None}
+        return {it.overwrites for it in self.op.pieces} | {
+            "x" if CSignature.of(self.op).without_out == "overwrites x" else None
+        }
 
     def _fitting_buffers(self, at: int) -> list[str]:
         parameter = self.parameters[at]
@@ -167,8 +170,9 @@ class Chooser:
         roles = [role for role in self.roles if role not in others and "_stride" not in role]
         named, is_size = self._named(at, roles), bool(SOME_SIZE.fullmatch(name))
         constant = next((word for pattern, word in CONSTANTS.items() if re.fullmatch(pattern, name)), None)
+        c_signature = CSignature.of(self.op)
         if name.endswith("type") and not named:  # by ggml's numbers, perhaps
-            is_second = name == (self.op.second_key or "").replace("_", "")
+            is_second = name == (c_signature.second_key or "").replace("_", "")
             yield _literal(str(((is_second and self.op.second_format) or self.op.format).id), OPEN)
             return
         is_spacing = not named and (_is_stride(name) or bool(PADDED.fullmatch(name)))
@@ -187,7 +191,7 @@ class Chooser:
                 cost = AGAINST if named else OPEN + OPEN * (role == "blocks")
                 yield Choice(role, cost + misplaced, is_leap=not (is_size or named))
             elif not (named or is_spacing or role == "scratch_size") and (may_be_part or role not in SPLIT_ROLES):
-                is_likely = role in by_value or role in self.op.forms
+                is_likely = role in by_value or role in c_signature.forms
                 yield Choice(role, OPEN + 1 if is_likely else UNLIKELY, is_leap=True)
         yield from self._own_strides(at) if is_spacing and _is_stride(name) else ()
         yield from self._shared_spacings(at) if is_spacing else ()

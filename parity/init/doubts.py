@@ -8,7 +8,7 @@ from itertools import takewhile
 from parity.init.entry import Entry
 from parity.init.readings import Reading, args_text
 from parity.inputs.noise import Noise
-from parity.ops.base import Op
+from parity.ops.base import CaseMaker, Op
 from parity.subjects.kernel import Kernel
 from parity.subjects.manifest_values import open_settings
 from parity.subjects.role_search import AGAINST, HINTED
@@ -28,9 +28,10 @@ def named_setting(reading: Reading, kernel: Kernel) -> str:
 @cache
 def _commute(op: Op, first: str, second: str) -> bool:
     operands = {it.role: it for it in op.operands}
-    if operands[first].axes != operands[second].axes or len(op.largest) > 2:
+    case_maker = CaseMaker.of(op)
+    if operands[first].axes != operands[second].axes or len(case_maker.largest) > 2:
         return False
-    case = op.random(Noise("commuting"), {**op.pool_lines, "k": 2 * op.k_unit(None)})
+    case = case_maker.random(Noise("commuting"), {**case_maker.pool_lines, "k": 2 * case_maker.k_unit(None)})
     if first not in case or second not in case:
         return False
     value = op.arithmetic(case).value

@@ -22,7 +22,7 @@ from parity.init.prototypes import Prototype, read_prototypes
 from parity.init.readings import Reading, args_in_ggml, readings
 from parity.init.typings import Typing, typings
 from parity.native.elf import read_elf
-from parity.ops.base import Op
+from parity.ops.base import CSignature, InLlama, Op
 from parity.subjects.manifest import QUERY_ROLES, parse_kernel
 from parity.subjects.role_search import NAMED, Options, cheapest
 from parity.subjects.signature import parse_call
@@ -93,7 +93,11 @@ class Drafter:
         parameters = export.prototype.parameters if export.prototype else ()
         takes_packed = export.name.has("(pre|re)?packed") or any("packed" in it.name.lower() for it in parameters)
         # Plain GGUF blocks get called packed too, so it takes a size function to tell.
-        keys = ["pack", "packed_size"] if op.packs and takes_packed and self.helper("packed_size", export) else []
+        keys = (
+            ["pack", "packed_size"]
+            if CSignature.of(op).packs and takes_packed and self.helper("packed_size", export)
+            else []
+        )
         keys += ["scratch"] * ("scratch" in roles)
         for key in (it for it in keys if (it, export, op) not in self._helper_calls):
             self._helper_calls[key, export, op] = self._helper_call(key, export, op)
@@ -120,7 +124,7 @@ class Drafter:
         if found and name.has("[0-9]+x[0-9]+") and self.is_ggml:
             raise ParityError("it works on ggml's interleaved blocks")
         if self.is_ggml and not prototype:  # its functions for the other ops build a graph
-            return [it for it in found if name.types and any(it.op().ggml_functions("vec_dot"))]
+            return [it for it in found if name.types and any(InLlama.of(it.op()).ggml_functions("vec_dot"))]
         return found
 
     def line_name(self, export: Export) -> str:
@@ -136,11 +140,12 @@ class Drafter:
     def _by_name_alone(self, export: Export, resemblance: Resemblance) -> Entry:
         op, spelling = resemblance.op, resemblance.spelling
         typing = min(typings(export, op), key=lambda it: it.cost)
-        if op.format_key and not export.name.types:
+        c_signature = CSignature.of(op)
+        if c_signature.format_key and not export.name.types:
             raise ParityError(f"it looks like [{op.name}], but names no type")
         as_in_ggml = args_in_ggml(export, spelling)
         keys = typing.keys | {"args": as_in_ggml or spelling.args}
-        keys |= {"floats": typing.narrow.name} if typing.narrow and not op.format_key else {}
+        keys |= {"floats": typing.narrow.name} if typing.narrow and not c_signature.format_key else {}
         keys |= self.helper_keys(export, typing.op, ())
         parse_kernel(op, export.symbol, keys)
         if as_in_ggml and self.is_ggml and not resemblance.strange:

@@ -7,7 +7,7 @@ from typing import Self
 from parity.formats import FORMATS, Format
 from parity.init.op_names import Spelling, names_of
 from parity.ops import OPS
-from parity.ops.base import Op
+from parity.ops.base import CSignature, Op
 
 # Short for a type, and so only a guess.
 BARE = {"q2": "Q2_K", "q3": "Q3_K", "q4": "Q4_0", "q5": "Q5_0", "q6": "Q6_K", "q8": "Q8_0"}
@@ -74,7 +74,7 @@ class Resemblance:
 
 
 def _own_words(op: type[Op]) -> set[str]:
-    roles = (*(it.role for it in op.operands), *op.settings, *op.forms)
+    roles = (*(it.role for it in op.operands), *op.settings, *CSignature.of(op).forms)
     values = (word for it in op.settings.values() for word in it.names)
     return {word + end for it in (op.name, *roles, *values) for word in it.split("_") for end in ("", "d", "ed")}
 

@@ -14,7 +14,7 @@ from parity.init.op_names import Spelling
 from parity.init.pointers import is_const, may_hold
 from parity.init.prototypes import CParameter, CType, Prototype
 from parity.init.typings import Typing, typings
-from parity.ops.base import Op
+from parity.ops.base import CSignature, Op
 from parity.subjects.kernel import Kernel
 from parity.subjects.manifest import parse_kernel
 from parity.subjects.manifest_values import setting_value
@@ -110,9 +110,10 @@ def _one_block(prototype: Prototype, op: Op) -> bool:
 def _has_room_for(typing: Typing, prototype: Prototype) -> bool:
     """Most of the ops and types that a name leaves open end here, at little cost."""
     op = typing.op
-    optional = {role for meant in op.forms.values() for role in meant}
+    c_signature = CSignature.of(op)
+    optional = {role for meant in c_signature.forms.values() for role in meant}
     buffers = sum(it.passed and not (it.optional or it.by_value or it.role in optional) for it in op.operands)
-    if sum(it.type.kind == "pointer" for it in prototype.parameters) < buffers + (not op.without_out):
+    if sum(it.type.kind == "pointer" for it in prototype.parameters) < buffers + (not c_signature.without_out):
         return False
     formats = [it for it in (op.format, typing.x) if it and typing.cost > HINTED]
     return all(any(may_hold(it, fmt) for it in prototype.parameters) for fmt in formats)
@@ -151,14 +152,15 @@ def _require_sense(op: Op, prototype: Prototype, choices: Sequence[Choice]) -> N
     """What a manifest would take, but no function means."""
     words = [it.word for it in choices]
     written = [it.overwrites for it in op.pieces if it.role not in words]
+    c_signature = CSignature.of(op)
     if "out" not in words and not op.pieces:
-        if op.without_out == "returns" and prototype.returns and prototype.returns.kind != "float":
+        if c_signature.without_out == "returns" and prototype.returns and prototype.returns.kind != "float":
             raise ParityError("it neither writes nor returns a float")
-        written += ["x"] * (op.without_out == "overwrites x")
+        written += ["x"] * (c_signature.without_out == "overwrites x")
     if any(role not in words or is_const(prototype.parameters[words.index(role)]) for role in filter(None, written)):
         raise ParityError("it has no argument for its output" + " or its new state" * bool(op.pieces))
     for role in (it.role for it in op.operands if not (it.optional or it.is_index)):
-        if sum(word == role or role in op.forms.get(word, ()) for word in words) > 1:
+        if sum(word == role or role in c_signature.forms.get(word, ()) for word in words) > 1:
             raise ParityError(f"it would get {role} twice")
     # An input that is held at NULL, or a size at 1, would hide every fault in its use.
     nulls = [it for word, it in zip(words, prototype.parameters, strict=True) if word == "null" and is_const(it)]
@@ -214,7 +216,12 @@ def _keys(export: Export, typing: Typing, prototype: Prototype, words: Sequence[
         keys["types"] = types
     if _one_block(prototype, op):
         keys["fixed"] = {"k": op.format.block_size}
-    if op.without_out == "returns" and "out" not in words and prototype.returns and prototype.returns.size == 8:
+    if (
+        CSignature.of(op).without_out == "returns"
+        and "out" not in words
+        and prototype.returns
+        and prototype.returns.size == 8
+    ):
         keys["returns"] = "f64"
     # Nothing says that it tests for NULL.
     keys |= {f"null_{it.role}": False for it in op.operands if it.null and it.neutral is not None and it.role in words}

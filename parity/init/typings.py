@@ -9,7 +9,7 @@ from parity.formats import F16, F32, I32, I64, Activation, Format, Plain, by_nam
 from parity.init.entry import Export
 from parity.init.pointers import NARROW, may_hold, pointed_format
 from parity.init.prototypes import CParameter
-from parity.ops.base import Op, Operand
+from parity.ops.base import CSignature, Op, Operand
 from parity.subjects.manifest import type_keys
 from parity.subjects.role_search import HINTED, NAMED, OPEN, UNLIKELY
 
@@ -29,7 +29,9 @@ class Typing:
         if operand.is_index:
             formats += [I32, I64]
         elif operand.format is F32 and not (operand.role == "x" and self.x):
-            is_open = target and not target.size and not self.op.format_key  # so the name's type is that of a void*
+            is_open = (
+                target and not target.size and not CSignature.of(self.op).format_key
+            )  # so the name's type is that of a void*
             formats = [self.narrow, own] if is_open else [own, self.narrow, pointed_format(parameter)]
         return next((it for it in formats if it in (own, I32, I64, *NARROW) and it and may_hold(parameter, it)), None)
 
@@ -37,7 +39,10 @@ class Typing:
     def keys(self) -> dict[str, Any]:
         op, formats = self.op, (self.op.format, self.x)
         keys = {key: fmt.name for key, fmt in zip(type_keys(type(op)), formats, strict=False) if fmt}
-        return keys | ({op.second_key: op.second_format.name} if op.second_key and op.second_format else {})
+        c_signature = CSignature.of(op)
+        return keys | (
+            {c_signature.second_key: op.second_format.name} if c_signature.second_key and op.second_format else {}
+        )
 
 
 def _stated(export: Export) -> list[Format]:
@@ -50,16 +55,21 @@ def _stated(export: Export) -> list[Format]:
 def _own_formats(export: Export, op: type[Op]) -> Iterator[tuple[Format, float, tuple[str, ...]]]:
     stated = [fmt for fmt in _stated(export) if fmt is not F32]
     short = next(filter(None, export.name.bare), None)
-    if op.x_formats and short not in (None, "q8") and all(isinstance(fmt, Activation | Plain) for fmt in stated):
+    c_signature = CSignature.of(op)
+    if (
+        c_signature.x_formats
+        and short not in (None, "q8")
+        and all(isinstance(fmt, Activation | Plain) for fmt in stated)
+    ):
         stated = []  # as in dot_q4_q8_0, where only x has its whole name
     if stated:
-        if not (op.x_formats or op.second_key):  # beside blocks, a narrow type is that of the floats
+        if not (c_signature.x_formats or c_signature.second_key):  # beside blocks, a narrow type is that of the floats
             stated = [fmt for fmt in stated if fmt not in NARROW] or stated
-        if len(set(stated)) > 1 and not (op.x_formats or op.second_key):
+        if len(set(stated)) > 1 and not (c_signature.x_formats or c_signature.second_key):
             raise ParityError("it has two types, and neither is F32")
         # The weights have the type that is least like an activation's.
         ranks = [(isinstance(fmt, Plain), not fmt.dot_type, isinstance(fmt, Activation)) for fmt in stated]
-        yield stated[ranks.index(min(ranks)) if op.x_formats else 0], NAMED, ()
+        yield stated[ranks.index(min(ranks)) if c_signature.x_formats else 0], NAMED, ()
         return
     for fmt in op.formats:
         if short and fmt.name.lower().startswith(short):
@@ -67,7 +77,7 @@ def _own_formats(export: Export, op: type[Op]) -> Iterator[tuple[Format, float, 
         elif not short and fmt is F32:
             yield fmt, NAMED if F32 in export.name.types else HINTED, ()
         elif not short:
-            yield fmt, OPEN + (not isinstance(fmt, Activation)) / 4, (f"{op.format_key} is {fmt}",)
+            yield fmt, OPEN + (not isinstance(fmt, Activation)) / 4, (f"{c_signature.format_key} is {fmt}",)
 
 
 def _x_formats(export: Export, op: type[Op], w: Format) -> Iterator[tuple[Format, float, tuple[str, ...]]]:
@@ -78,7 +88,7 @@ def _x_formats(export: Export, op: type[Op], w: Format) -> Iterator[tuple[Format
         yield stated[0], NAMED, ()
         return
     pointed = list(map(pointed_format, export.prototype.parameters if export.prototype else ()))
-    for x in op.x_formats:
+    for x in CSignature.of(op).x_formats:
         if x is F32:  # in the name, that may be the output's type
             yield x, NAMED if others or x is w else OPEN + 0.25, ()
         elif x is usual or x is w:
@@ -90,7 +100,8 @@ def _x_formats(export: Export, op: type[Op], w: Format) -> Iterator[tuple[Format
 
 
 def _op_typings(export: Export, op: type[Op]) -> Iterator[Typing]:
-    if not op.format_key:
+    c_signature = CSignature.of(op)
+    if not c_signature.format_key:
         if {*export.name.types, *_stated(export)} - {F32, *NARROW}:
             raise ParityError(f"[{op.name}] is only for floats")
         yield Typing(op(), None, NAMED)
@@ -98,12 +109,12 @@ def _op_typings(export: Export, op: type[Op]) -> Iterator[Typing]:
     for fmt, cost, guesses in _own_formats(export, op):
         if fmt not in op.formats:
             raise ParityError(f"llama.cpp has no {op(fmt)} to compare with")
-        if op.x_formats:
+        if c_signature.x_formats:
             yield from (
                 Typing(op(fmt), x, cost + more, guesses + also) for x, more, also in _x_formats(export, op, fmt)
             )
         else:
-            second = next((it for it in _stated(export) if op.second_key and it not in (fmt, F32)), None)
+            second = next((it for it in _stated(export) if c_signature.second_key and it not in (fmt, F32)), None)
             yield Typing(op(fmt, second), None, cost, guesses)
 
 

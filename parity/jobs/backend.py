@@ -18,7 +18,19 @@ from parity.judge.case_judge import CaseJudge
 from parity.judge.result import NotChecked, Result
 from parity.judge.tally import Tally
 from parity.ops import all_ops
-from parity.ops.base import Case, Finding, Op, Outcome, Reference, parse_reference
+from parity.ops.base import (
+    Case,
+    CaseMaker,
+    CSignature,
+    Finding,
+    InLlama,
+    Op,
+    Outcome,
+    Reference,
+    parse_reference,
+    size_text,
+    written_out,
+)
 from parity.ops.fusions import FUSED, Fusion, fed, fusions_of
 from parity.ops.suite import Suite
 from parity.reference.llama import find_llama
@@ -75,7 +87,9 @@ class GraphChecker:
         names = (name for it in backends for name in (it.build.label, *it.packed_buffers))
         further = " ".join([suite.tensor_names, "vec_dot", *names])
         self.ops = [
-            op for op in all_ops() if any(self._selection.may_take(f"{op}/{it}", further=further) for it in op.paths)
+            op
+            for op in all_ops()
+            if any(self._selection.may_take(f"{op}/{it}", further=further) for it in InLlama.of(op).paths)
         ]
         for reference in self._against if self.ops else ():
             require_served(oracle, Reference(reference.build), self.ops)
@@ -161,13 +175,13 @@ class GraphChecker:
     ) -> Iterator[tuple[Case, Draw | None, Fusion | None]]:
         op = pools.op
         for case in self._suite.cases(op):
-            if not op.ggml_graph(case):
+            if not InLlama.of(op).ggml_graph(case):
                 return
             if not case.undefined:
                 yield case, None, None
         if any(self._is_selected(it, GENERATED) for it in subjects):
             drawn = ((pools.pool(draw), draw) for draw in self._draws(op))
-            yield from ((pool.case.written_out, draw, None) for pool, draw in drawn if pool)
+            yield from ((written_out(pool.case), draw, None) for pool, draw in drawn if pool)
             yield from ((case, None, None) for case in self._real_batch(op))
         if any(self._is_selected(it, FUSED) for it in subjects):
             yield from ((it.head, None, it) for it in fusions_of(op))
@@ -175,36 +189,45 @@ class GraphChecker:
     def _real_batch(self, op: Op) -> Iterator[Case]:
         """Drawn activations survive quantizing, so they cannot show how a backend's matrix kernel treats real ones."""
         lines, k = BATCHES[0]
-        if op.packs and any(it.role == op.packs and it.axes == ("rows", "k") for it in op.operands):
+        c_signature = CSignature.of(op)
+        if c_signature.packs and any(it.role == c_signature.packs and it.axes == ("rows", "k") for it in op.operands):
             weights = Noise(f"{op} batch {self._request.seed}").weights(op.format, lines, k)
-            yield replace(op.tensor_case(GENERATED, weights, lines), fixed=False, generated=True)
+            yield replace(CaseMaker.of(op).tensor_case(GENERATED, weights, lines), fixed=False, generated=True)
 
     def _draws(self, op: Op) -> Iterator[Draw]:
-        unit, roles = op.k_unit(None), frozenset({*graph_roles(op), *op.largest})
+        case_maker = CaseMaker.of(op)
+        unit, roles = case_maker.k_unit(None), frozenset({*graph_roles(op), *case_maker.largest})
         signature = Signature(unit, roles, (), (), in_worker=False)
         draws = plan(op, signature, self._effort, self._request.seed)
-        for lines, k in BATCHES if op.packs else ((BATCHES[-1][0], 128),):
-            sizes = {axis: lines if axis in op.axes and axis in op.pool_lines else 2 for axis in op.largest}
-            draws.append(Draw(dict(op.fitted(sizes | {"k": -(-min(k, op.largest["k"]) // unit) * unit}))))
+        c_signature = CSignature.of(op)
+        for lines, k in BATCHES if c_signature.packs else ((BATCHES[-1][0], 128),):
+            sizes = {
+                axis: lines if axis in op.axes and axis in case_maker.pool_lines else 2 for axis in case_maker.largest
+            }
+            draws.append(
+                Draw(dict(case_maker.fitted(sizes | {"k": -(-min(k, case_maker.largest["k"]) // unit) * unit})))
+            )
         for number, draw in enumerate(reversed(draws)):
-            if op.packs and number % 2 == 0:
+            if c_signature.packs and number % 2 == 0:
                 draw = replace(draw, sizes={**draw.sizes, "rows": -(-draw.sizes["rows"] // PACKED_ROWS) * PACKED_ROWS})
             yield draw
         if not all(backend.is_cpu for backend in self._backends):
             optional = tuple(operand.role for operand in op.operands if operand.neutral is not None)
             for shape in op.device_shapes:
-                sizes = dict(zip(op.largest, shape, strict=True))
+                sizes = dict(zip(case_maker.largest, shape, strict=True))
                 yield Draw(sizes, optional=optional)
                 yield Draw(sizes, settings_for(op, signature, sizes, self._request.seed))
 
     def _run(self, subject: BackendSubject, tally: Tally, judge: CaseJudge, fusion: Fusion | None, number: int) -> None:
         case, digests = judge.case, self.digests[subject.kernel.name, subject.build]
-        title = f"{case.name} {number} ({case.size_text})" if case.generated else case.name
+        title = f"{case.name} {number} ({size_text(case)})" if case.generated else case.name
         plain = subject.run(case)
         tally.add(judge, plain)
         if case.generated:
             tally.effort, tally.generated = self._effort.name, tally.generated + 1
-            tally.largest = dict(Counter(tally.largest) | Counter({axis: case.sizes[axis] for axis in case.op.largest}))
+            tally.largest = dict(
+                Counter(tally.largest) | Counter({axis: case.sizes[axis] for axis in CaseMaker.of(case.op).largest})
+            )
         digests[title] = digest_of(case, plain.output)
         if plain.output is None or case.advisory:
             return
@@ -276,7 +299,7 @@ class GraphChecker:
         way = self._failed_ways.get(id(finding))
         if way and way.fusion:  # the experiments know single ops
             what = result.detail or "is outside the bound of any sound arithmetic"
-            where = f", on {finding.case.name} ({finding.case.size_text})" * (not finding.fault)
+            where = f", on {finding.case.name} ({size_text(finding.case)})" * (not finding.fault)
             result = replace(result, cause=result.cause or "unexplained", detail=what + where)
         else:
             drawn = (pools, replace(draw, layout=finding.layout)) if draw and finding.convicts else None

@@ -31,7 +31,7 @@ from parity.native.line_coverage import LineCoverage
 from parity.native.process import Worker
 from parity.native.targets import Runtime, all_rows
 from parity.ops import all_ops, op_named
-from parity.ops.base import PATHS, Case, Op, Reference, parse_reference
+from parity.ops.base import PATHS, Case, CaseMaker, InLlama, Op, Reference, parse_reference
 from parity.ops.fusions import FUSED
 from parity.ops.suite import Suite, tensors_for
 from parity.progress import Progress, no_progress
@@ -61,7 +61,7 @@ def _path(value: str | Path | None) -> Path | None:
 def _graph_names(backends: Sequence[Backend]) -> Iterator[str]:
     """What -k can match of a check of ggml's graphs, beside the ops and their cases."""
     yield FUSED
-    yield from (f"{op}/{path}" for op in all_ops() for path in op.paths)
+    yield from (f"{op}/{path}" for op in all_ops() for path in InLlama.of(op).paths)
     yield from (subject.kernel.name for op in all_ops() for backend in backends for subject in backend.subjects(op))
 
 
@@ -382,7 +382,7 @@ class Checker:
         # Types differ a little in their fixed cases, and one list of cases should serve a test of every type.
         sections = {op.name for op in ops}
         other_types = (op for op in all_ops() if op.name in sections and op not in ops)
-        their_cases = (case.name for op in other_types for case in op.cases(Noise(str(op))))
+        their_cases = (case.name for op in other_types for case in CaseMaker.of(op).cases(Noise(str(op))))
         cases = chain([GENERATED], self.suite.case_names(ops), their_cases)
         self.selection.require_matches(chain(map(str, ops), names, cases))
 

@@ -9,7 +9,7 @@ from threading import Event
 from typing import TypeVar
 
 from parity.judge.probes import Probe, probes_for, probes_of
-from parity.ops.base import Case, Outcome
+from parity.ops.base import Case, InLlama, Outcome
 from parity.subjects.subject import Subject
 
 CASES_AHEAD = 3
@@ -73,7 +73,7 @@ class Dispatcher:
     def _run(self, subject: Subject, case: Case, probes: list[Probe], crashed: set[Subject]) -> Runs | None:
         if subject in crashed or self._stopped.is_set():
             return None
-        if case.op.libm:
+        if InLlama.of(case.op).libm:
             _ = subject.libm  # probed here and cached, because the judge's thread must not talk to the worker
         last = subject.run(case)
         runs = Runs(subject, last, [])

@@ -9,7 +9,7 @@ import numpy as np
 from parity.arrays import Array, bits, differing, unwritten
 from parity.formats import Format
 from parity.judge.devices import judge_on_device
-from parity.ops.base import GUARDED, SOUND, Case, Finding, Layout, Outcome, Reference, Soundness
+from parity.ops.base import GUARDED, SOUND, Case, Finding, InLlama, Layout, Outcome, Reference, Soundness
 from parity.reference.dump import CHUNK_BYTES, HASH_BYTES, Stored, store
 from parity.reference.oracle import Answers, Expectations, Expected, NoAnswer
 from parity.subjects.kernel import Kernel
@@ -83,7 +83,7 @@ class CaseJudge:
         got = self.distinct(output)
         if x_format not in got.soundness:
             want = None
-            if self.case.op.needs_reference or self._spot_check:
+            if InLlama.of(self.case.op).needs_reference or self._spot_check:
                 known = [it for it in map(self.expected, references) if isinstance(it, Expected)]
                 want = known[0].values if known and all(got.differs_from(it) is not None for it in known) else None
             with np.errstate(all="ignore"):

@@ -4,7 +4,7 @@ import numpy as np
 
 from parity.arrays import Array, bits, first_place
 from parity.judge.result import Mismatch
-from parity.ops.base import Case
+from parity.ops.base import Case, position_text
 from parity.subjects.narrow import encoded, output_type
 
 MAP_SIZE = (16, 64)
@@ -49,4 +49,4 @@ def first_mismatch(case: Case, got: Array, want: Array, mask: Array) -> Mismatch
     written = as_written(case, values)
     ulp = int(ulp_distance(*written)) if got.dtype.kind == "f" else None
     ours, theirs = map(show_value, values, written)
-    return Mismatch(case.name, case.position(*place), ours, theirs, ulp, mismatch_map(mask))
+    return Mismatch(case.name, position_text(case, *place), ours, theirs, ulp, mismatch_map(mask))

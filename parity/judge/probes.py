@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from parity.ops.base import GUARDED, Case, Layout
+from parity.ops.base import GUARDED, Case, CaseMaker, Layout
 from parity.subjects.kernel import Kernel
 
 LAYOUTS = (Layout("start", splits=2), Layout("odd", padded=True, splits=3), Layout("roomy", splits=7))
@@ -21,7 +21,10 @@ def probes_of(case: Case) -> list[Probe]:
         return [Probe(case.take(tokens=slice(1)), part={"tokens": slice(1)})]
     if not case.probed:
         return []
-    own = (Probe(it) if isinstance(it, Case) else Probe(case.take(**it), part=it) for it in case.op.probes(case))
+    own = (
+        Probe(it) if isinstance(it, Case) else Probe(case.take(**it), part=it)
+        for it in CaseMaker.of(case.op).probes(case)
+    )
     return [*(Probe(case, layout, {}) for layout in LAYOUTS), *own]
 
 

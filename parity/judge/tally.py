@@ -11,7 +11,19 @@ from parity.judge.compare import ULP_BUCKETS, as_written, first_mismatch, ulp_di
 from parity.judge.probes import Probe
 from parity.judge.result import VERDICTS, Mismatch, Result
 from parity.native.libm import libm_gap
-from parity.ops.base import BATCHED_PATHS, GUARDED, Case, Finding, Layout, Outcome, Reference, Verdict, size_words
+from parity.ops.base import (
+    BATCHED_PATHS,
+    GUARDED,
+    Case,
+    Finding,
+    InLlama,
+    Layout,
+    Outcome,
+    Reference,
+    Verdict,
+    size_text,
+    size_words,
+)
 from parity.reference.oracle import Expected, NoAnswer, Source
 from parity.subjects.narrow import NARROW_STEPS, Narrowed
 from parity.subjects.subject import Subject
@@ -175,7 +187,7 @@ class Tally:
             # A generated case only asks whether a reference that passes so far still does, where that can be known.
             if not (is_allowed or is_equal if decides else is_allowed and is_equal and score.values):
                 continue
-            functions = () if self.subject.is_gpu else case.op.libm_of(case)
+            functions = () if self.subject.is_gpu else InLlama.of(case.op).libm_of(case)
             expected = judge.expected(reference)
             gap = functions and libm_gap(functions, self.subject.libm, judge.oracle.libm(reference.build))
             # Another libm excuses a difference. Equal bits count all the same: a kernel may not call libm at all.
@@ -221,7 +233,7 @@ class Tally:
         # llama.cpp's own batched paths depend on the batch, so a kernel that is held to them may too.
         if self.varies or (self.closest and self.closest.path in BATCHED_PATHS):
             return
-        cause, when = "batch-dependent", f"in a call of {case.size_text}"
+        cause, when = "batch-dependent", f"in a call of {size_text(case)}"
         if case.name == finding.case.name and not case.picks and layout != GUARDED:
             cause, when = "layout-dependent", "when buffers move or rows are split"
         self.varies = replace(finding, cause=cause, detail=f"its own values change {when}")

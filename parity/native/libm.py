@@ -10,6 +10,7 @@ from parity.arrays import Array, Floats
 from parity.native.process import Worker
 from parity.native.targets import Runtime
 from parity.ops import OPS
+from parity.ops.base import InLlama
 from parity.ops.base.floats import libm
 
 # Every argument is an exact float32, so that the probe does not itself depend on a libm.
@@ -25,7 +26,7 @@ _ARGUMENTS: dict[str, tuple[Array, ...]] = {
     **dict.fromkeys(("logf", "log2f", "log1pf"), (_POSITIVE,)),
 }
 _UP_TO_8 = ((_COUNT * 2047 - 2**22) / 2**19,)
-PROBE_ARGUMENTS = {name: _ARGUMENTS.get(name, _UP_TO_8) for op in OPS.values() for name in op.libm}
+PROBE_ARGUMENTS = {name: _ARGUMENTS.get(name, _UP_TO_8) for op in OPS.values() for name in InLlama.of(op).libm}
 LINKED_IN = "linked in"  # a WebAssembly module has a copy of its own, which no probe can reach
 
 

@@ -10,7 +10,21 @@ from parity.arrays import Floats
 from parity.formats import F16, F32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import ULP, Arithmetic, Case, Coarse, Estimate, Formula, Op, Operand, TracedNode
+from parity.ops.base import (
+    ULP,
+    Arithmetic,
+    Case,
+    CaseMaker,
+    Coarse,
+    CSignature,
+    Estimate,
+    Formula,
+    InLlama,
+    KnownFaults,
+    Op,
+    Operand,
+    TracedNode,
+)
 from parity.ops.base.floats import EDGES, LENGTHS, both_signs
 from parity.ops.base.soundness import HALF_TABLE
 
@@ -19,25 +33,34 @@ class Elementwise(Op):
     """One IEEE 754 operation, which has one right answer."""
 
     operands = (Operand("x"), Operand("y"))
-    along_k = "apart"
     function: ClassVar[np.ufunc]
-    edges: ClassVar[Floats] = EDGES
-
-    def cases(self, noise: Noise) -> Iterator[Case]:
-        yield self.case("real", x=real_activations(1, 576), y=real_activations(2, 576)[1:])
-        for k in LENGTHS:
-            yield replace(self.case(f"length-{k}", x=noise.floats(3, k), y=noise.floats(3, k) * 3), probed=k > 3)
-        x, y = np.meshgrid(self.edges, self.edges)
-        yield self.case("edges", x=x, y=y)
 
     def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
         return Estimate(self.function(case.x, case["y"]))
 
-    @classmethod
-    def of_node(cls, node: TracedNode) -> list[Case]:
-        x = node.numbers(0)
-        return [node.by_rows(cls(), x=x, y=node.repeated(node.numbers(1, F32, F16), x.shape))]
 
+class ElementwiseSignature(CSignature, of=Elementwise):
+    along_k = "apart"
+
+
+class ElementwiseCases(CaseMaker, of=Elementwise):
+    edges: ClassVar[Floats] = EDGES
+
+    def cases(self, noise: Noise) -> Iterator[Case]:
+        yield self.op.case("real", x=real_activations(1, 576), y=real_activations(2, 576)[1:])
+        for k in LENGTHS:
+            yield replace(self.op.case(f"length-{k}", x=noise.floats(3, k), y=noise.floats(3, k) * 3), probed=k > 3)
+        x, y = np.meshgrid(self.edges, self.edges)
+        yield self.op.case("edges", x=x, y=y)
+
+
+class ElementwiseInLlama(InLlama, of=Elementwise):
+    def of_node(self, node: TracedNode) -> list[Case]:
+        x = node.numbers(0)
+        return [node.by_rows(self.op, x=x, y=node.repeated(node.numbers(1, F32, F16), x.shape))]
+
+
+class ElementwiseFaults(KnownFaults, of=Elementwise):
     def misreadings(self, case: Case) -> dict[str, Case]:
         return {"negates y": case.having(y=-case["y"]), "has x and y swapped": case.having(x=case["y"], y=case.x)}
 
@@ -45,18 +68,27 @@ class Elementwise(Op):
 class Add(Elementwise):
     name = "add"
     function = np.add
+
+
+class AddInLlama(ElementwiseInLlama, of=Add):
     nodes = ("ADD",)
 
 
 class Sub(Elementwise):
     name = "sub"
     function = np.subtract
+
+
+class SubInLlama(ElementwiseInLlama, of=Sub):
     nodes = ("SUB",)
 
 
 class Mul(Elementwise):
     name = "mul"
     function = np.multiply
+
+
+class MulInLlama(ElementwiseInLlama, of=Mul):
     nodes = ("MUL",)
 
 
@@ -65,8 +97,6 @@ class Div(Elementwise):
 
     name = "div"
     function = np.divide
-    nodes = ("DIV",)
-    edges = both_signs(2.0**-60, 2.0**-14, 1, 1 + 2.0**-23, 3, 2.0**60)  # their reciprocals and quotients are normal
 
     def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
         exact = case.doubles("x") / case.doubles("y")
@@ -76,6 +106,16 @@ class Div(Elementwise):
             exact, 6 * ULP * np.abs(exact), Coarse(HALF_TABLE * np.abs(exact), "coarse-division", estimated)
         )
 
+
+class DivCases(ElementwiseCases, of=Div):
+    edges = both_signs(2.0**-60, 2.0**-14, 1, 1 + 2.0**-23, 3, 2.0**60)  # their reciprocals and quotients are normal
+
+
+class DivInLlama(ElementwiseInLlama, of=Div):
+    nodes = ("DIV",)
+
+
+class DivFaults(ElementwiseFaults, of=Div):
     def slips(self) -> Mapping[str, Formula]:
         return {"multiplies by y": lambda case: case.doubles("x") * case["y"]}
 

@@ -1,27 +1,27 @@
 """Experiments for an `Activation`: overflow on the way, another curve, and mistyped constants."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, cast
+from dataclasses import replace
+from typing import ClassVar, cast
 
 import numpy as np
 
 from parity.arrays import Array
-from parity.ops.base import ULP, Case, Diagnosis, Estimate, Experiments, Lab, fitting, require
+from parity.ops.activation import Activation, ActivationFaults, with_constants
+from parity.ops.base import ULP, Case, Diagnosis, Diagnostics, Estimate, Experiments, KnownFaults, Lab, fitting, require
+from parity.ops.base.causes import ACCEPT
 from parity.ops.base.fitting import Run, runs_of
-
-if TYPE_CHECKING:
-    from parity.ops.activation import Activation
 
 MAGNITUDES = 10 ** np.arange(-4, 2.01, 0.125)  # where a mistyped constant is first looked for
 
 
-def _op(lab: Lab) -> "Activation":
-    return cast("Activation", lab.op)
+def _op(lab: Lab) -> Activation:
+    return cast(Activation, lab.op)
 
 
 def _is_float32_of(exact: Array, case: Case, got: Array) -> bool:
     """Tighter than a bound that allows a table. 1 + tanh and 1 + erf cancel, which leaves some ulp of x."""
-    terms = np.abs(case.x * cast("Activation", case.op).factor(case))
+    terms = np.abs(case.x * cast(Activation, case.op).factor(case))
     allowed = (16 * np.abs(exact) + 4 * terms) * ULP + 2.0**-100
     return bool(((np.abs(got - exact) <= allowed) | (got == exact.astype(got.dtype))).all())
 
@@ -31,33 +31,35 @@ def _is_rounding_of(estimate: Estimate, got: Array) -> bool:
 
 
 def _tamed(lab: Lab, case: Case) -> Case:
-    tame = _op(lab).tame
+    tame = _op(lab).mistakes.tame
     assert tame
     return case.having(x=case.x.clip(-tame, tame))
 
 
 def _ordinary_runs(lab: Lab) -> list[Run]:
     """Where a second fault that only large values meet does not hide the first."""
-    cases = [_tamed(lab, case) if _op(lab).tame else case for case, _ in runs_of(lab) if "extremes" not in case.name]
+    cases = [
+        _tamed(lab, case) if _op(lab).mistakes.tame else case for case, _ in runs_of(lab) if "extremes" not in case.name
+    ]
     return [(case, case.canonical(lab.output(case))) for case in cases]
 
 
 def overflows(lab: Lab) -> Diagnosis | None:
-    require(_op(lab).tame)
+    require(_op(lab).mistakes.tame)
     lost = lab.bad & ~np.isfinite(lab.got)
     if not (lost.any() and lab.is_right(_tamed(lab, lab.case))):
         return None
     at = np.abs(lab.case.x[lost]).argmin()
     what = "NaN" if np.isnan(lab.got[lost][at]) else "Inf"
     detail = f"gives {what} where exp overflows, as at x = {lab.case.x[lost][at]:g}"
-    return Diagnosis("not-stabilized", detail, _op(lab).against_overflow)
+    return Diagnosis("not-stabilized", detail, _op(lab).mistakes.against_overflow)
 
 
 def wrong_far_out(lab: Lab) -> Diagnosis | None:
-    require(_op(lab).tame)
+    require(_op(lab).mistakes.tame)
     if not all(lab.is_right(_tamed(lab, case)) for case, _ in runs_of(lab)):
         return None
-    detail = f"is right while |x| is at most {_op(lab).tame:g}, and wrong further out"
+    detail = f"is right while |x| is at most {_op(lab).mistakes.tame:g}, and wrong further out"
     return Diagnosis(
         "value-dependent", detail, "clamp the argument of its exp or tanh to the range that it is made for"
     )
@@ -65,17 +67,19 @@ def wrong_far_out(lab: Lab) -> Diagnosis | None:
 
 def other_op(lab: Lab) -> Diagnosis | None:
     runs = _ordinary_runs(lab)
-    for title, estimate in _op(lab).look_alikes():
+    for title, estimate in ActivationFaults.of(lab.op).look_alikes():
         if all(_is_rounding_of(estimate(case), got) for case, got in runs):
             return Diagnosis("wrong-formula", f"computes {title}", "if it is meant to, list it in that op's section")
     return None
 
 
-def _fitted(op: "Activation", name: str, case: Case, got: Array) -> Iterator[float]:
+def _fitted(op: Activation, name: str, case: Case, got: Array) -> Iterator[float]:
     """Values of one constant that bring the curve closest to the output, the roundest first."""
 
     def distance(value: float) -> float:
-        return float(np.nan_to_num(np.abs(got - op.estimate(case, {name: value}).exact), nan=1e9).clip(max=1e9).sum())
+        return float(
+            np.nan_to_num(np.abs(got - with_constants(op, case, {name: value}).exact), nan=1e9).clip(max=1e9).sum()
+        )
 
     best = min((*MAGNITUDES, *-MAGNITUDES), key=distance)
     for width in 0.4 / 4 ** np.arange(11):
@@ -83,9 +87,9 @@ def _fitted(op: "Activation", name: str, case: Case, got: Array) -> Iterator[flo
     return (float(f"{best:.{digits}g}") for digits in range(1, 8))
 
 
-def _mistyped(op: "Activation", runs: Sequence[Run], fits: Callable[[Estimate, Case, Array], bool]) -> str | None:
+def _mistyped(op: Activation, runs: Sequence[Run], fits: Callable[[Estimate, Case, Array], bool]) -> str | None:
     def all_fit(constants: dict[str, float]) -> bool:
-        return all(fits(op.estimate(case, constants), case, got) for case, got in runs)
+        return all(fits(with_constants(op, case, constants), case, got) for case, got in runs)
 
     if all_fit({}):
         return None
@@ -96,7 +100,7 @@ def _mistyped(op: "Activation", runs: Sequence[Run], fits: Callable[[Estimate, C
     return None
 
 
-def _mistyped_in_float32(op: "Activation", runs: Sequence[Run]) -> str | None:
+def _mistyped_in_float32(op: Activation, runs: Sequence[Run]) -> str | None:
     return _mistyped(op, runs, lambda estimate, case, got: _is_float32_of(estimate.exact, case, got))
 
 
@@ -112,19 +116,30 @@ def mistyped_constant(lab: Lab) -> Diagnosis | None:
 def harmless_slip(lab: Lab) -> Diagnosis | None:
     """A kernel that is within a bound, though what it computes to float32's precision is another function."""
     op, runs = _op(lab), _ordinary_runs(lab)
-    if all(_is_float32_of(op.estimate(case).exact, case, got) for case, got in runs):
+    if all(_is_float32_of(op.arithmetic(case).exact, case, got) for case, got in runs):
         return None
-    for detail, slip in op.slips().items():
+    for detail, slip in KnownFaults.of(op).slips().items():
         if all(_is_float32_of(slip(case), case, got) for case, got in runs):
             return Diagnosis("wrong-formula", detail)
     mistyped = _mistyped_in_float32(op, runs)
     return Diagnosis("wrong-formula", mistyped, "correct that constant") if mistyped else None
 
 
-EXPERIMENTS: Experiments = {
-    "an exp that overflows": overflows,
-    **fitting.EXPERIMENTS,
-    "the other activations": other_op,
-    "any one value of a constant": mistyped_constant,
-    "large values alone": wrong_far_out,
-}
+class ActivationDiagnostics(Diagnostics, of=Activation):
+    experiments: ClassVar[Experiments] = {
+        "an exp that overflows": overflows,
+        **fitting.EXPERIMENTS,
+        "the other activations": other_op,
+        "any one value of a constant": mistyped_constant,
+        "large values alone": wrong_far_out,
+    }
+
+    def explain_sound(self, lab: Lab) -> Diagnosis | None:
+        return harmless_slip(lab) or super().explain_sound(lab)
+
+    def amend(self, lab: Lab, found: Diagnosis) -> Diagnosis:
+        if found.cause != "signed-zero":
+            return found
+        return replace(
+            found, fix="0 times a negative number is -0, and 0 - 0 is +0: select as llama.cpp does, " + ACCEPT
+        )

@@ -11,8 +11,21 @@ from parity.formats import Q8_K, Coded, Format
 from parity.inputs.gguf_reader import Tensor
 from parity.inputs.noise import Noise, unit_length
 from parity.inputs.real import real_activations, real_weights
-from parity.ops.base import Arithmetic, Case, Diagnosis, Estimate, GgmlFunction, Lab, Number, Reference, Sizes, require
-from parity.ops.base.op import Op, Restatement
+from parity.ops.base import (
+    Arithmetic,
+    Case,
+    CaseMaker,
+    Diagnosis,
+    Estimate,
+    GgmlFunction,
+    Lab,
+    Number,
+    Reference,
+    Sizes,
+    require,
+)
+from parity.ops.base.in_llama import Restatement
+from parity.ops.base.op import Op
 from parity.ops.base.roles import Operand
 from parity.ops.blocks import lengths
 from parity.ops.blocks.experiments import BLOCK_SIZE, READING, TABLES, TAILS, constant_factor_of_random
@@ -21,6 +34,9 @@ from parity.ops.blocks.op import (
     HALF_NAMES,
     PACKED_FORMATS,
     BlockOp,
+    BlockOpDiagnostics,
+    BlockOpInLlama,
+    BlockOpSignature,
     extreme_weights,
     other_block_sizes,
     short_lengths,
@@ -53,12 +69,69 @@ def _wrong_among_rows(lab: Lab) -> Diagnosis | None:
 
 class Dequantize(BlockOp):
     name = "dequantize"
-    along_k = "apart"
     operands = (Operand("x", format=None),)
     formats = (*PACKED_FORMATS, Q8_K)
-    family, rate_unit = "Dequantizers", "G weights/s"
-    overrun_experiments = BLOCK_SIZE
+
+    def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
+        return Estimate(_by_its_format(case))
+
+
+class DequantizeSignature(BlockOpSignature, of=Dequantize):
+    along_k = "apart"
+
+
+class DequantizeCases(CaseMaker, of=Dequantize):
     cost = 4
+
+    def cases(self, noise: Noise) -> Iterator[Case]:
+        fmt = self.op.format
+        yield self.op.case("real", x=real_weights(fmt) if fmt.dot_type else Q8_K.quantize(real_activations(8, 1536)))
+        for name, k in short_lengths(fmt).items():
+            yield replace(self.op.case(name, x=noise.weights(fmt, 3, k)), probed=name != "blocks-1")
+        yield self.op.case("long", x=noise.weights(fmt, 1, 28672 + unit_length(fmt)))
+        if isinstance(fmt, Coded):
+            yield self.op.case("extremes", x=extreme_weights(fmt, 1))
+        if fmt.block_size == 1:
+            yield self.op.case("every-value", x=as_bytes(EVERY_HALF.reshape(16, -1)))
+        elif fmt.has_field("e"):
+            yield self.op.case("every-scale", x=_with_scales(fmt, "e", np.arange(256), 16))
+        elif fmt.has_field("d"):
+            halves = EVERY_HALF.view(np.float16)
+            finite = halves[np.isfinite(halves)]
+            if fmt.block_size > 32:  # every subnormal scale, and some of each binade: all would be 65 MB of output
+                finite = np.concatenate([halves[:1024], finite[1024::59][:1023], halves[0x7BFF:0x7C00]])
+            yield self.op.case("scales", x=_with_scales(fmt, "d", finite, 32))
+            if isinstance(fmt, Coded):
+                others = _with_scales(fmt, "d", halves[~np.isfinite(halves)][:: fmt.block_size // 32], 32)
+                yield replace(self.op.case("scales-not-finite", x=others), advisory=SCALES_NOT_FINITE)
+
+    def random(self, noise: Noise, sizes: Mapping[str, int]) -> Case:
+        return self.op.case("random", x=noise.weights(self.op.format, sizes["rows"], sizes["k"]))
+
+    def pool(self, noise: Noise, sizes: Sizes, optional: Collection[str], given: Mapping[str, Number]) -> Case:
+        return self.op.case("", x=pool_weights(self.op.format, noise, sizes["k"]))
+
+    def sweeps(self, noise: Noise) -> Iterator[Case]:
+        yield self.op.case("", x=every_code(self.op.format, noise))
+
+    def takes_tensor(self, tensor: Tensor) -> bool:
+        return tensor.format is self.op.format
+
+
+class DequantizeInLlama(BlockOpInLlama, of=Dequantize):
+    family = "Dequantizers"
+    rate_unit = "G weights/s"
+
+    def restatement(self, reference: Reference, case: Case) -> Restatement:
+        return _by_its_format
+
+    def ggml_functions(self, path: str) -> Iterator[GgmlFunction]:
+        half = HALF_NAMES.get(self.op.format.name)
+        yield GgmlFunction(f"ggml_cpu_{half}_to_fp32" if half else f"dequantize_row_{self.op.format}")
+
+
+class DequantizeDiagnostics(BlockOpDiagnostics, of=Dequantize):
+    overrun_experiments = BLOCK_SIZE
     experiments: ClassVar = {
         **TABLES,
         "the size of the batch": _wrong_among_rows,
@@ -69,52 +142,8 @@ class Dequantize(BlockOp):
         **READING,
     }
 
-    def cases(self, noise: Noise) -> Iterator[Case]:
-        fmt = self.format
-        yield self.case("real", x=real_weights(fmt) if fmt.dot_type else Q8_K.quantize(real_activations(8, 1536)))
-        for name, k in short_lengths(fmt).items():
-            yield replace(self.case(name, x=noise.weights(fmt, 3, k)), probed=name != "blocks-1")
-        yield self.case("long", x=noise.weights(fmt, 1, 28672 + unit_length(fmt)))
-        if isinstance(fmt, Coded):
-            yield self.case("extremes", x=extreme_weights(fmt, 1))
-        if fmt.block_size == 1:
-            yield self.case("every-value", x=as_bytes(EVERY_HALF.reshape(16, -1)))
-        elif fmt.has_field("e"):
-            yield self.case("every-scale", x=_with_scales(fmt, "e", np.arange(256), 16))
-        elif fmt.has_field("d"):
-            halves = EVERY_HALF.view(np.float16)
-            finite = halves[np.isfinite(halves)]
-            if fmt.block_size > 32:  # every subnormal scale, and some of each binade: all would be 65 MB of output
-                finite = np.concatenate([halves[:1024], finite[1024::59][:1023], halves[0x7BFF:0x7C00]])
-            yield self.case("scales", x=_with_scales(fmt, "d", finite, 32))
-            if isinstance(fmt, Coded):
-                others = _with_scales(fmt, "d", halves[~np.isfinite(halves)][:: fmt.block_size // 32], 32)
-                yield replace(self.case("scales-not-finite", x=others), advisory=SCALES_NOT_FINITE)
-
-    def random(self, noise: Noise, sizes: Mapping[str, int]) -> Case:
-        return self.case("random", x=noise.weights(self.format, sizes["rows"], sizes["k"]))
-
-    def pool(self, noise: Noise, sizes: Sizes, optional: Collection[str], given: Mapping[str, Number]) -> Case:
-        return self.case("", x=pool_weights(self.format, noise, sizes["k"]))
-
-    def sweeps(self, noise: Noise) -> Iterator[Case]:
-        yield self.case("", x=every_code(self.format, noise))
-
-    def takes_tensor(self, tensor: Tensor) -> bool:
-        return tensor.format is self.format
-
-    def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
-        return Estimate(_by_its_format(case))
-
-    def restatement(self, reference: Reference, case: Case) -> Restatement:
-        return _by_its_format
-
-    def ggml_functions(self, path: str) -> Iterator[GgmlFunction]:
-        half = HALF_NAMES.get(self.format.name)
-        yield GgmlFunction(f"ggml_cpu_{half}_to_fp32" if half else f"dequantize_row_{self.format}")
-
     def explain_sound(self, lab: Lab) -> None:
         return None
 
     def other_types(self, x_format: Format | None) -> Iterator[tuple[str, Op, Format | None]]:
-        return ((f'type = "{it.format}"', it, None) for it in other_block_sizes(self))
+        return ((f'type = "{it.format}"', it, None) for it in other_block_sizes(self.op))

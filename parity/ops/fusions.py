@@ -10,7 +10,7 @@ from parity.arrays import Array, unwritten
 from parity.formats import F16, F32
 from parity.inputs.noise import Noise
 from parity.ops.add import Add, Mul
-from parity.ops.base import ULP, Bound, Case, Estimate, Op
+from parity.ops.base import ULP, Bound, Case, CaseMaker, CSignature, Estimate, Op
 from parity.ops.matmul import Matmul
 from parity.ops.rms_norm import RmsNorm
 from parity.ops.rope import Rope
@@ -26,7 +26,7 @@ def fed(follower: Case, x: Array) -> Case:
 
 
 def _bounds(case: Case, on_device: bool = False) -> Iterator[Bound]:
-    arithmetic = case.op.arithmetic(case, F32 if case.op.x_formats else None)
+    arithmetic = case.op.arithmetic(case, F32 if CSignature.of(case.op).x_formats else None)
     if on_device:
         arithmetic = arithmetic.on_a_device()
     if isinstance(arithmetic, Estimate) and arithmetic.rounding is None:
@@ -76,7 +76,7 @@ def fusions_of(op: Op) -> Iterator[Fusion]:
     noise = Noise(f"{op} fusions")
 
     def case(of: Op, **sizes: int) -> Case:
-        return replace(of.random(noise, sizes), name=FUSED, fixed=False, generated=True)
+        return replace(CaseMaker.of(of).random(noise, sizes), name=FUSED, fixed=False, generated=True)
 
     def norm(rows: int, k: int) -> Case:
         """One row is so small that eps decides it."""

@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from parity.arrays import Array, Doubles
-from parity.ops.activation import Activation, ByLibm, Numbers
+from parity.ops.activation import Activation, ActivationInLlama, CurveDomain, CurveMistakes, Numbers
 from parity.ops.base import ULP, UNDERFLOW, Coarse, Estimate
 from parity.ops.base.floats import both_signs, libm
 from parity.ops.base.soundness import HALF_TABLE
@@ -36,20 +36,22 @@ def _between_forms(x: Doubles) -> Doubles:
     return np.asarray(np.minimum(np.abs(x), 1) * ERF_DISTANCE)
 
 
-class GeluErf(ByLibm, Activation):
-    name, title = "gelu_erf", "GELU in its erf form"
-    nodes, libm = ("GELU_ERF",), ("erff",)
-    spread, sweep, extremes = 4, (12, 32), EXTREMES
-    tame = 9
+class GeluErf(Activation):
+    name = "gelu_erf"
     constants: ClassVar = {OF_ERF: SQRT_HALF}
-    sound_curves: ClassVar = {
-        "divides x by sqrt(2), where llama.cpp multiplies by the reciprocal": lambda x: (
-            0.5 * x * (1 + libm("erff", x / math.sqrt(2)))
-        ),
-        "computes 0.5 * x * erfcf(-x / sqrt(2)), where llama.cpp adds 1 to erff": lambda x: (
-            0.5 * x * libm("erfcf", -x * SQRT_HALF)
-        ),
-    }
+    domain = CurveDomain(spread=4, sweep=(12, 32), extremes=EXTREMES)
+    mistakes = CurveMistakes(
+        title="GELU in its erf form",
+        tame=9,
+        sound_curves={
+            "divides x by sqrt(2), where llama.cpp multiplies by the reciprocal": lambda x: (
+                0.5 * x * (1 + libm("erff", x / math.sqrt(2)))
+            ),
+            "computes 0.5 * x * erfcf(-x / sqrt(2)), where llama.cpp adds 1 to erff": lambda x: (
+                0.5 * x * libm("erfcf", -x * SQRT_HALF)
+            ),
+        },
+    )
 
     def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
         exact = x / 2 * np.asarray(_erfc(-x * numbers[OF_ERF]), np.float64)
@@ -59,27 +61,40 @@ class GeluErf(ByLibm, Activation):
         return Estimate(exact, rounding, Coarse(_between_forms(x) + _with_table(x, _by_tanh(x)), "coarse-exp", other))
 
 
+class GeluErfInLlama(ActivationInLlama, of=GeluErf):
+    nodes = ("GELU_ERF",)
+    libm = ("erff",)
+
+
 class Gelu(Activation):
-    name, title = "gelu", "GELU in its tanh form"
-    nodes, libm = ("GELU",), ("tanhf",)
-    spread, sweep, extremes = 4, (12, 32), EXTREMES
-    tame, against_overflow = 9, "compute tanh(u) as 1 - 2 / (exp(2 u) + 1), or clamp u to 9 on both sides"
+    name = "gelu"
     constants: ClassVar = {OF_CUBE: CUBIC, OF_TANH: SQRT_2_OVER_PI}
-    wrong_curves: ClassVar = {
-        "leaves out the cubic term": lambda x: _by_tanh(x, cubic=0),
-        "multiplies only x by sqrt(2 / pi), and not the cubic term": lambda x: _by_tanh(
-            x, cubic=CUBIC / SQRT_2_OVER_PI
-        ),
-        "has x^2 in place of x^3": lambda x: x / 2 * (1 + np.tanh(SQRT_2_OVER_PI * x * (1 + CUBIC * x))),
-    }
-    sound_curves: ClassVar = {
-        "computes it in float32 with libm's tanhf, where llama.cpp has a half-precision table": lambda x: (
-            0.5 * x * (1 + libm("tanhf", SQRT_2_OVER_PI * x * (1 + CUBIC * x * x)))
-        )
-    }
+    domain = CurveDomain(spread=4, sweep=(12, 32), extremes=EXTREMES)
+    mistakes = CurveMistakes(
+        title="GELU in its tanh form",
+        tame=9,
+        against_overflow="compute tanh(u) as 1 - 2 / (exp(2 u) + 1), or clamp u to 9 on both sides",
+        wrong_curves={
+            "leaves out the cubic term": lambda x: _by_tanh(x, cubic=0),
+            "multiplies only x by sqrt(2 / pi), and not the cubic term": lambda x: _by_tanh(
+                x, cubic=CUBIC / SQRT_2_OVER_PI
+            ),
+            "has x^2 in place of x^3": lambda x: x / 2 * (1 + np.tanh(SQRT_2_OVER_PI * x * (1 + CUBIC * x))),
+        },
+        sound_curves={
+            "computes it in float32 with libm's tanhf, where llama.cpp has a half-precision table": lambda x: (
+                0.5 * x * (1 + libm("tanhf", SQRT_2_OVER_PI * x * (1 + CUBIC * x * x)))
+            )
+        },
+    )
 
     def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
         constants = numbers[OF_TANH], numbers[OF_CUBE]
         exact = np.where(x == -np.inf, 0, _by_tanh(x, *constants))
         other = "is close to GELU's tanh form, but is its erf form or has a coarser tanh"
         return Estimate(exact, _with_table(x, exact, *constants), Coarse(_between_forms(x), "coarse-exp", other))
+
+
+class GeluInLlama(ActivationInLlama, of=Gelu):
+    nodes = ("GELU",)
+    libm = ("tanhf",)

@@ -9,7 +9,17 @@ import numpy as np
 
 from parity.arrays import Array, Doubles, Floats
 from parity.inputs.noise import Noise
-from parity.ops.activation import FUNCTION_PARAMETER, Activation, ByLibm, Numbers
+from parity.ops.activation import (
+    FUNCTION_PARAMETER,
+    Activation,
+    ActivationCases,
+    ActivationFaults,
+    ActivationInLlama,
+    ActivationSignature,
+    CurveDomain,
+    CurveMistakes,
+    Numbers,
+)
 from parity.ops.base import ULP, UNDERFLOW, Case, Estimate, Formula, Graph, Number, Operand, Setting, Sizes
 from parity.ops.base.floats import COARSE_UNDERFLOW, libm
 from parity.ops.base.ggml import TracedNode
@@ -44,17 +54,6 @@ class Glu(Activation):
         Operand("y"),
         *(Operand(role, ("rows", "width"), optional=True, null=True) for role in JOINED),
     )
-    forms: ClassVar = {**dict.fromkeys(JOINED, ("x", "y")), "width": ("k",)}
-    up_spread: ClassVar[float] = 3
-
-    @classmethod
-    def conflict(cls, said: Collection[str]) -> str | None:
-        joined, *others = [role for role in JOINED if role in said] or [""]
-        if not joined:
-            return None
-        if others := others + sorted(role for role in said if role.partition("_")[0] in ("x", "y")):
-            return f"{joined!r} holds both gate and up, so args cannot have {others[0]!r} too."
-        return None if "out" in said else f"args has {joined!r}, so it must have 'out' too."
 
     def factor(self, case: Case) -> Doubles:
         return case.doubles("y")
@@ -68,6 +67,25 @@ class Glu(Activation):
         coarse = curve.coarse and curve.coarse._replace(allowed=curve.coarse.allowed * size + COARSE_UNDERFLOW)
         return Estimate(exact, rounding, coarse)
 
+
+class GluSignature(ActivationSignature, of=Glu):
+    forms: ClassVar = {**dict.fromkeys(JOINED, ("x", "y")), "width": ("k",)}
+
+    def conflict(self, said: Collection[str]) -> str | None:
+        joined, *others = [role for role in JOINED if role in said] or [""]
+        if not joined:
+            return None
+        if others := others + sorted(role for role in said if role.partition("_")[0] in ("x", "y")):
+            return f"{joined!r} holds both gate and up, so args cannot have {others[0]!r} too."
+        return None if "out" in said else f"args has {joined!r}, so it must have 'out' too."
+
+    def in_forms(self, case: Case, roles: Collection[str]) -> Mapping[str, Array | Number]:
+        return {"width": 2 * case.k} | {role: _joined(case, *form) for role, form in JOINED.items() if role in roles}
+
+
+class GluCases(ActivationCases, of=Glu):
+    up_spread: ClassVar[float] = 3
+
     def beside(self, x: Floats, noise: Noise) -> dict[str, Floats]:
         return {"y": noise.floats(*x.shape) * self.up_spread}
 
@@ -75,23 +93,25 @@ class Glu(Activation):
         case = super().pool(noise, sizes, optional, given)
         return case.having(y=case["y"] * self.up_spread)
 
-    def in_forms(self, case: Case, roles: Collection[str]) -> Mapping[str, Array | Number]:
-        return {"width": 2 * case.k} | {role: _joined(case, *form) for role, form in JOINED.items() if role in roles}
 
+class GluInLlama(ActivationInLlama, of=Glu):
     def ggml_graph(self, case: Case) -> Graph:
-        builder = f"ggml_{self.name}" if self.settings else f"ggml_{self.name}_split"
+        builder = f"ggml_{self.op.name}" if self.op.settings else f"ggml_{self.op.name}_split"
         return Graph(builder, "x", "y", *case.settings.values())
 
-    @classmethod
-    def of_node(cls, node: TracedNode) -> list[Case]:
-        given = {name: node.float_param(PARAMS[name]) for name in cls.settings}
+    def of_node(self, node: TracedNode) -> list[Case]:
+        given = {name: node.float_param(PARAMS[name]) for name in self.op.settings}
         node.ignore(params=[FUNCTION_PARAMETER])
         if node.format(1):
             node.ignore(params=[IS_SWAPPED])
-            return [node.by_rows(cls(), given, x=node.numbers(0), y=node.numbers(1))]
+            return [node.by_rows(self.op, given, x=node.numbers(0), y=node.numbers(1))]
         halves = np.split(node.numbers(0), 2, axis=-1)
         gate, up = reversed(halves) if node.int_param(IS_SWAPPED) else halves
-        return [node.by_rows(cls(), given, x=gate, y=up)]
+        return [node.by_rows(self.op, given, x=gate, y=up)]
+
+
+class GluFaults(ActivationFaults, of=Glu):
+    op: Glu
 
     def misreadings(self, case: Case) -> dict[str, Case]:
         readings = {
@@ -111,7 +131,7 @@ class Glu(Activation):
 
     def slips(self) -> Mapping[str, Formula]:
         def activated(case: Case) -> Array:
-            return self.curve(case.doubles("x"), {**self.constants, **case.settings}).exact
+            return self.op.curve(case.doubles("x"), {**self.op.constants, **case.settings}).exact
 
         return {
             **super().slips(),
@@ -121,41 +141,64 @@ class Glu(Activation):
 
 
 class Swiglu(Glu, Silu):
-    name, nodes = "swiglu", ("SWIGLU",)
+    name = "swiglu"
+
+
+class SwigluInLlama(GluInLlama, of=Swiglu):
+    nodes = ("SWIGLU",)
+    libm = ("expf",)
 
 
 class Geglu(Glu, Gelu):
-    name, nodes = "geglu", ("GEGLU",)
+    name = "geglu"
+
+
+class GegluInLlama(GluInLlama, of=Geglu):
+    nodes = ("GEGLU",)
+    libm = ("tanhf",)
 
 
 class GegluErf(Glu, GeluErf):
-    name, nodes = "geglu_erf", ("GEGLU_ERF",)
+    name = "geglu_erf"
+
+
+class GegluErfInLlama(GluInLlama, of=GegluErf):
+    nodes = ("GEGLU_ERF",)
+    libm = ("erff",)
 
 
 class GegluQuick(Glu, GeluQuick):
-    name, nodes = "geglu_quick", ("GEGLU_QUICK",)
+    name = "geglu_quick"
+
+
+class GegluQuickInLlama(GluInLlama, of=GegluQuick):
+    nodes = ("GEGLU_QUICK",)
+    libm = ("expf",)
 
 
 class Reglu(Glu, Relu):
-    name, nodes = "reglu", ("REGLU",)
-    extremes = Relu.extremes[:-2]
+    name = "reglu"
+    domain = replace(Relu.domain, extremes=Relu.domain.extremes[:-2])
 
     def applied(self, case: Case, curve: Estimate) -> Estimate:
         estimate = super().applied(case, curve)
         return replace(estimate, exact=np.where(curve.exact == 0, 0, estimate.exact))  # never -0
 
 
+class RegluInLlama(GluInLlama, of=Reglu):
+    nodes = ("REGLU",)
+
+
 def _limit(default: float) -> Setting:
     return Setting(default, (np.inf, 7, 10), (0.5, 3.0), meanings={np.inf: "leaves out the clamps"})
 
 
-class ClampedSwiglu(ByLibm, Glu):
+class ClampedSwiglu(Glu):
     """The gate is clamped above, and the up values on both sides."""
 
     added: ClassVar[int]  # to the clamped up values
-    libm = ("expf",)
-    spread, up_spread, extremes = 12, 12, Silu.extremes
-    tame, against_overflow = 30, Silu.against_overflow
+    domain = CurveDomain(spread=12, extremes=Silu.domain.extremes)
+    mistakes = CurveMistakes(tame=30, against_overflow=Silu.mistakes.against_overflow)
 
     def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
         gate = np.minimum(x, numbers["limit"])
@@ -172,6 +215,19 @@ class ClampedSwiglu(ByLibm, Glu):
         # As gate * y + gate, each term is rounded, and perhaps not alike, before the sum cancels.
         return replace(estimate, rounding=estimate.rounding + 3 * self.added * np.abs(curve.exact) * ULP)
 
+
+class ClampedSwigluCases(GluCases, of=ClampedSwiglu):
+    up_spread = 12
+
+
+class ClampedSwigluInLlama(GluInLlama, of=ClampedSwiglu):
+    libm = ("expf",)
+    has_vector_exp = False
+
+
+class ClampedSwigluFaults(GluFaults, of=ClampedSwiglu):
+    op: ClampedSwiglu
+
     def slips(self) -> Mapping[str, Formula]:
         def slip(formula: Callable[..., Array], case: Case) -> Array:
             def swish(x: Doubles) -> Array:
@@ -179,7 +235,7 @@ class ClampedSwiglu(ByLibm, Glu):
 
             return formula(swish, case.doubles("x"), case.doubles("y"), case.settings["limit"])
 
-        one, other = self.added, 1 - self.added
+        one, other = self.op.added, 1 - self.op.added
         by_swish: dict[str, Callable[..., Array]] = {
             "does not clamp the gate": lambda f, x, y, top: f(x) * (y.clip(-top, top) + one),
             "clamps the gate below too": lambda f, x, y, top: f(x.clip(-top, top)) * (y.clip(-top, top) + one),
@@ -198,7 +254,7 @@ class ClampedSwiglu(ByLibm, Glu):
         def by_reciprocal(case: Case) -> Array:
             gate = np.minimum(case.x, case.settings["limit"])
             sigmoid = 1 / (1 + libm("expf", -case.settings.get("alpha", 1) * gate))
-            return np.asarray(gate * sigmoid * self.factor(case).astype(np.float32))
+            return np.asarray(gate * sigmoid * self.op.factor(case).astype(np.float32))
 
         return {"multiplies the gate by its sigmoid, where llama.cpp divides it by 1 + exp": by_reciprocal}
 
@@ -206,16 +262,24 @@ class ClampedSwiglu(ByLibm, Glu):
 class SwigluOai(ClampedSwiglu):
     """gpt-oss's: gate * sigmoid(alpha * gate) * (up + 1)"""
 
-    name, nodes = "swiglu_oai", ("SWIGLU_OAI",)
+    name = "swiglu_oai"
     settings: ClassVar = {"alpha": Setting(QUICK, usual=(1, QUICK), tried=(1.0, 2.5)), "limit": _limit(7.0)}
     added = 1
-    fixed_settings = ({}, {"alpha": 1.25, "limit": 3.0})
+    domain = replace(ClampedSwiglu.domain, fixed_settings=({}, {"alpha": 1.25, "limit": 3.0}))
+
+
+class SwigluOaiInLlama(ClampedSwigluInLlama, of=SwigluOai):
+    nodes = ("SWIGLU_OAI",)
 
 
 class SwigluClamp(ClampedSwiglu):
     """silu(gate) * up"""
 
-    name, nodes = "swiglu_clamp", ("SWIGLU_CLAMP",)
+    name = "swiglu_clamp"
     settings: ClassVar = {"limit": _limit(10.0)}
     added = 0
-    fixed_settings = ({}, {"limit": 7.0}, {"limit": 3.0})
+    domain = replace(ClampedSwiglu.domain, fixed_settings=({}, {"limit": 7.0}, {"limit": 3.0}))
+
+
+class SwigluClampInLlama(ClampedSwigluInLlama, of=SwigluClamp):
+    nodes = ("SWIGLU_CLAMP",)

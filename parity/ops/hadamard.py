@@ -11,9 +11,23 @@ from parity.arrays import Array
 from parity.formats import F32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import ULP, Arithmetic, Case, Estimate, Formula, Graph, Op, Reference, Sizes, TracedNode
+from parity.ops.base import (
+    ULP,
+    Arithmetic,
+    Case,
+    CaseMaker,
+    Estimate,
+    Formula,
+    Graph,
+    InLlama,
+    KnownFaults,
+    Op,
+    Reference,
+    Sizes,
+    TracedNode,
+)
 from parity.ops.base.ggml import PRECISION_HINTS
-from parity.ops.base.op import Restatement
+from parity.ops.base.in_llama import Restatement
 from parity.ops.base.soundness import UNDERFLOW
 
 HADAMARD_HINT = 1  # ggml marks such a MUL_MAT, and then never reads its matrix
@@ -42,28 +56,34 @@ def _exact(case: Case, stages: slice = slice(None)) -> Array:
 
 class Hadamard(Op):
     name = "hadamard"
-    nodes = ("MUL_MAT",)
-    largest: ClassVar = {"rows": 65_536, "k": 1024}
-    model_shapes = ((32, 128), (4096, 128), (16384, 64), (268, 256), (512, 512))
-
-    def cases(self, noise: Noise) -> Iterator[Case]:
-        yield self.case("real", x=real_activations(2, 576).reshape(-1, 64))
-        for k in (2, 4, 8, 32, 128, 512):
-            yield replace(self.case(f"length-{k}", x=noise.floats(3, k)), probed=k == 32)
-
-    def fitted(self, sizes: Sizes) -> Sizes:
-        return {**sizes, "k": 1 << sizes["k"].bit_length() - 1}
 
     def is_valid(self, case: Case) -> bool:
         return case.k.bit_count() == 1
-
-    def k_step(self, case: Case, x_format: Format | None) -> int:
-        return case.k
 
     def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
         # Each output is a signed sum of all k scaled inputs, which a product with the matrix adds one by one.
         sizes = np.abs(case.doubles("x")).sum(axis=1, keepdims=True) / math.sqrt(case.k)
         return Estimate(_exact(case), np.broadcast_to(sizes * (case.k + 4) * ULP + UNDERFLOW, case.x.shape))
+
+
+class HadamardCases(CaseMaker, of=Hadamard):
+    largest: ClassVar = {"rows": 65_536, "k": 1024}
+    model_shapes = ((32, 128), (4096, 128), (16384, 64), (268, 256), (512, 512))
+
+    def cases(self, noise: Noise) -> Iterator[Case]:
+        yield self.op.case("real", x=real_activations(2, 576).reshape(-1, 64))
+        for k in (2, 4, 8, 32, 128, 512):
+            yield replace(self.op.case(f"length-{k}", x=noise.floats(3, k)), probed=k == 32)
+
+    def fitted(self, sizes: Sizes) -> Sizes:
+        return {**sizes, "k": 1 << sizes["k"].bit_length() - 1}
+
+    def k_step(self, case: Case, x_format: Format | None) -> int:
+        return case.k
+
+
+class HadamardInLlama(InLlama, of=Hadamard):
+    nodes = ("MUL_MAT",)
 
     def restatement(self, reference: Reference, case: Case) -> Restatement:
         return _as_llama_cpp
@@ -75,12 +95,13 @@ class Hadamard(Op):
         matrix = Graph("ggml_new_tensor_2d", F32.id, case.k, case.k)
         return Graph("ggml_mul_mat", matrix, "x").then("ggml_mul_mat_set_hint", HADAMARD_HINT)
 
-    @classmethod
-    def of_node(cls, node: TracedNode) -> list[Case]:
+    def of_node(self, node: TracedNode) -> list[Case]:
         node.refuse(node.int_param(1) != HADAMARD_HINT, f"with the hint {node.int_param(1)}")
         node.ignore(params=PRECISION_HINTS, sources=[0])  # the hint says what the matrix holds
-        return [node.by_rows(cls(), x=node.numbers(1))]
+        return [node.by_rows(self.op, x=node.numbers(1))]
 
+
+class HadamardFaults(KnownFaults, of=Hadamard):
     def slips(self) -> Mapping[str, Formula]:
         return {
             "does not divide by sqrt(k)": lambda case: _exact(case) * math.sqrt(case.k),

@@ -12,7 +12,19 @@ from parity.arrays import Array
 from parity.formats import Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import ULP, UNDERFLOW, Arithmetic, Case, Coarse, Estimate, Formula, Op
+from parity.ops.base import (
+    ULP,
+    UNDERFLOW,
+    Arithmetic,
+    Case,
+    CaseMaker,
+    Coarse,
+    Estimate,
+    Formula,
+    InLlama,
+    KnownFaults,
+    Op,
+)
 from parity.ops.base.floats import LENGTHS, SUMS, sum_in_order
 from parity.ops.base.soundness import HALF_TABLE
 from parity.ops.rms_norm import COARSE_SQRT, EPS
@@ -27,18 +39,6 @@ def _divided(length: Callable[[Array, int, float], Array], case: Case) -> Array:
 class L2Norm(Op):
     name = "l2_norm"
     settings: ClassVar = {"eps": replace(EPS, default=1e-6, tried=(1e-12, 1e-5, 0.5))}
-    nodes = ("L2_NORM",)
-
-    def cases(self, noise: Noise) -> Iterator[Case]:
-        # Rows on both sides of each eps, and of its square root.
-        sizes = np.array([0, *2.0 ** np.array([-100, -44, -40, -24, -21, -18, -12, 0, 50])], np.float32)[:, None]
-        for eps in (1e-6, 1e-5, 1e-12):
-            given = {"eps": eps}
-            yield self.case(f"real-eps-{eps}", given, x=real_activations(2, 128))
-            yield self.case(f"sizes-eps-{eps}", given, x=noise.floats(len(sizes), 32) * sizes)
-            for k in LENGTHS:
-                yield replace(self.case(f"length-{k}-eps-{eps}", given, x=noise.floats(3, k)), probed=k > 3)
-        yield self.case("long", x=real_activations(1, 2045))
 
     def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
         exact = _divided(lambda total, k, eps: np.maximum(np.sqrt(total), eps), case)
@@ -46,6 +46,25 @@ class L2Norm(Op):
         rounding = np.abs(exact) * (case.k / 2 + 8) * ULP + UNDERFLOW
         return Estimate(exact, rounding, Coarse(np.abs(exact) * HALF_TABLE, "coarse-sqrt", COARSE_SQRT))
 
+
+class L2NormCases(CaseMaker, of=L2Norm):
+    def cases(self, noise: Noise) -> Iterator[Case]:
+        # Rows on both sides of each eps, and of its square root.
+        sizes = np.array([0, *2.0 ** np.array([-100, -44, -40, -24, -21, -18, -12, 0, 50])], np.float32)[:, None]
+        for eps in (1e-6, 1e-5, 1e-12):
+            given = {"eps": eps}
+            yield self.op.case(f"real-eps-{eps}", given, x=real_activations(2, 128))
+            yield self.op.case(f"sizes-eps-{eps}", given, x=noise.floats(len(sizes), 32) * sizes)
+            for k in LENGTHS:
+                yield replace(self.op.case(f"length-{k}-eps-{eps}", given, x=noise.floats(3, k)), probed=k > 3)
+        yield self.op.case("long", x=real_activations(1, 2045))
+
+
+class L2NormInLlama(InLlama, of=L2Norm):
+    nodes = ("L2_NORM",)
+
+
+class L2NormFaults(KnownFaults, of=L2Norm):
     def slips(self) -> Mapping[str, Formula]:
         theirs = "where llama.cpp takes the larger of the root and eps"
         lengths: dict[str, Callable[[Array, int, float], Array]] = {

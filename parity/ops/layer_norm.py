@@ -11,7 +11,21 @@ from parity.arrays import Array
 from parity.formats import Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import ULP, UNDERFLOW, Arithmetic, Case, Coarse, Estimate, Formula, Graph, Op, Operand
+from parity.ops.base import (
+    ULP,
+    UNDERFLOW,
+    Arithmetic,
+    Case,
+    CaseMaker,
+    Coarse,
+    Estimate,
+    Formula,
+    Graph,
+    InLlama,
+    KnownFaults,
+    Op,
+    Operand,
+)
 from parity.ops.base.floats import LENGTHS, both_signs
 from parity.ops.base.soundness import HALF_TABLE
 from parity.ops.rms_norm import COARSE_SQRT, EPS, WEIGHT
@@ -31,20 +45,6 @@ class LayerNorm(Op):
     # Adding +0 would turn a result of -0 into +0.
     operands = (Operand("x"), WEIGHT, Operand("bias", ("k",), optional=True, neutral=-0.0))
     settings: ClassVar = {"eps": EPS}
-    nodes = ("NORM",)
-
-    def cases(self, noise: Noise) -> Iterator[Case]:
-        sizes = np.array([0, 2.0**-100, 2.0**-12, 2.0**-8, 1, 2.0**50], np.float32)[:, None]
-        for eps in (1e-5, 1e-6, 1e-12):
-            given, weight, bias = {"eps": eps}, 1 + noise.floats(45), noise.floats(45)
-            yield self.case(f"real-eps-{eps}", given, x=real_activations(2, 576))
-            yield self.case(f"sizes-eps-{eps}", given, x=noise.floats(6, 64) * sizes)
-            yield self.case(f"off-centre-eps-{eps}", given, x=noise.floats(2, 64) + both_signs(4)[:, None])
-            yield self.case(f"weighted-eps-{eps}", given, x=noise.floats(4, 45), weight=weight)
-            yield self.case(f"biased-eps-{eps}", given, x=noise.floats(4, 45), weight=weight, bias=bias)
-            for k in LENGTHS:
-                yield replace(self.case(f"length-{k}-eps-{eps}", given, x=noise.floats(3, k)), probed=k > 3)
-        yield self.case("long", x=real_activations(1, 4093))
 
     def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
         x, weight, exact = case.doubles("x"), np.abs(case.doubles("weight")), _normalized(case)
@@ -57,11 +57,32 @@ class LayerNorm(Op):
         rounding = (of_mean + of_variance + np.abs(exact)) * ULP + UNDERFLOW
         return Estimate(exact, rounding, Coarse(size * HALF_TABLE, "coarse-sqrt", COARSE_SQRT))
 
+
+class LayerNormCases(CaseMaker, of=LayerNorm):
+    def cases(self, noise: Noise) -> Iterator[Case]:
+        sizes = np.array([0, 2.0**-100, 2.0**-12, 2.0**-8, 1, 2.0**50], np.float32)[:, None]
+        for eps in (1e-5, 1e-6, 1e-12):
+            given, weight, bias = {"eps": eps}, 1 + noise.floats(45), noise.floats(45)
+            yield self.op.case(f"real-eps-{eps}", given, x=real_activations(2, 576))
+            yield self.op.case(f"sizes-eps-{eps}", given, x=noise.floats(6, 64) * sizes)
+            yield self.op.case(f"off-centre-eps-{eps}", given, x=noise.floats(2, 64) + both_signs(4)[:, None])
+            yield self.op.case(f"weighted-eps-{eps}", given, x=noise.floats(4, 45), weight=weight)
+            yield self.op.case(f"biased-eps-{eps}", given, x=noise.floats(4, 45), weight=weight, bias=bias)
+            for k in LENGTHS:
+                yield replace(self.op.case(f"length-{k}-eps-{eps}", given, x=noise.floats(3, k)), probed=k > 3)
+        yield self.op.case("long", x=real_activations(1, 4093))
+
+
+class LayerNormInLlama(InLlama, of=LayerNorm):
+    nodes = ("NORM",)
+
     def ggml_graph(self, case: Case) -> Graph:
         graph = Graph("ggml_norm", "x", case.settings["eps"])
         graph = Graph("ggml_mul", graph, "weight") if "weight" in case else graph
         return Graph("ggml_add", graph, "bias") if "bias" in case else graph
 
+
+class LayerNormFaults(KnownFaults, of=LayerNorm):
     def slips(self) -> Mapping[str, Formula]:
         return {
             "does not subtract the mean, as an RMS norm does not": partial(_normalized, centre=0),

@@ -12,7 +12,7 @@ from parity.arrays import Array
 from parity.formats import Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import Case, Formula, Graph, Op, Operand, Setting
+from parity.ops.base import Case, CaseMaker, Formula, Graph, InLlama, KnownFaults, Op, Operand, Setting
 from parity.ops.base.floats import LENGTHS, SUMS, sum_in_order
 from parity.ops.base.soundness import HALF_TABLE, ULP, UNDERFLOW, Arithmetic, Coarse, Estimate
 
@@ -31,18 +31,6 @@ class RmsNorm(Op):
     name = "rms_norm"
     operands = (Operand("x"), WEIGHT)
     settings: ClassVar = {"eps": EPS}
-    nodes = ("RMS_NORM",)
-
-    def cases(self, noise: Noise) -> Iterator[Case]:
-        sizes = np.array([0, 2.0**-100, 2.0**-12, 2.0**-8, 1, 2.0**50], np.float32)[:, None]
-        for eps in (1e-5, 1e-6):
-            given = {"eps": eps}
-            yield self.case(f"real-eps-{eps}", given, x=real_activations(2, 576))
-            yield self.case(f"sizes-eps-{eps}", given, x=noise.floats(6, 64) * sizes)
-            yield self.case(f"weighted-eps-{eps}", given, x=noise.floats(16, 32), weight=1 + noise.floats(32))
-            for k in LENGTHS:
-                yield replace(self.case(f"length-{k}-eps-{eps}", given, x=noise.floats(3, k)), probed=k > 3)
-        yield self.case("long", x=real_activations(1, 4093))
 
     def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
         x = case.doubles("x")
@@ -51,10 +39,29 @@ class RmsNorm(Op):
         rounding = np.abs(exact) * (case.k / 2 + 8) * ULP + UNDERFLOW
         return Estimate(exact, rounding, Coarse(np.abs(exact) * HALF_TABLE, "coarse-sqrt", COARSE_SQRT))
 
+
+class RmsNormCases(CaseMaker, of=RmsNorm):
+    def cases(self, noise: Noise) -> Iterator[Case]:
+        sizes = np.array([0, 2.0**-100, 2.0**-12, 2.0**-8, 1, 2.0**50], np.float32)[:, None]
+        for eps in (1e-5, 1e-6):
+            given = {"eps": eps}
+            yield self.op.case(f"real-eps-{eps}", given, x=real_activations(2, 576))
+            yield self.op.case(f"sizes-eps-{eps}", given, x=noise.floats(6, 64) * sizes)
+            yield self.op.case(f"weighted-eps-{eps}", given, x=noise.floats(16, 32), weight=1 + noise.floats(32))
+            for k in LENGTHS:
+                yield replace(self.op.case(f"length-{k}-eps-{eps}", given, x=noise.floats(3, k)), probed=k > 3)
+        yield self.op.case("long", x=real_activations(1, 4093))
+
+
+class RmsNormInLlama(InLlama, of=RmsNorm):
+    nodes = ("RMS_NORM",)
+
     def ggml_graph(self, case: Case) -> Graph:
         norm = Graph("ggml_rms_norm", "x", case.settings["eps"])
         return Graph("ggml_mul", norm, "weight") if "weight" in case else norm
 
+
+class RmsNormFaults(KnownFaults, of=RmsNorm):
     def misreadings(self, case: Case) -> dict[str, Case]:
         weight = case.operands.get("weight", np.ones(case.k, np.float32))
         return {"multiplies by 1 + weight": case.having(weight=weight + 1)}

@@ -5,7 +5,7 @@ from typing import ClassVar
 import numpy as np
 
 from parity.arrays import Doubles
-from parity.ops.activation import Activation, ByLibm, Numbers
+from parity.ops.activation import Activation, ActivationInLlama, CurveDomain, CurveMistakes, Numbers
 from parity.ops.base.floats import COARSE_EXP, COARSE_EXP_ERROR, COARSE_UNDERFLOW, EXP_EDGES, libm
 from parity.ops.base.soundness import HALF_TABLE, ULP, UNDERFLOW, Coarse, Estimate
 
@@ -24,47 +24,72 @@ def times_sigmoid(times: Doubles | float, x: Doubles, slope: float = 1) -> Estim
     return Estimate(exact, size * (8 + of_exp * share) * ULP + UNDERFLOW, Coarse(coarse, "coarse-exp", COARSE_EXP))
 
 
-class Sigmoid(ByLibm, Activation):
-    name, title = "sigmoid", "the sigmoid, without the factor x"
-    nodes, libm = ("SIGMOID",), ("expf",)
-    spread, extremes = 12, EXP_EDGES
-    tame, against_overflow = 80, "compute 1 / (1 + exp(-x))"
-    wrong_curves: ClassVar = {
-        "has exp(x) in place of exp(-x)": lambda x: 1 / (1 + np.exp(x)),
-        "computes the hard sigmoid, (x + 3) / 6 between 0 and 1": lambda x: np.clip((x + 3) / 6, 0, 1),
-    }
+class Sigmoid(Activation):
+    name = "sigmoid"
+    domain = CurveDomain(spread=12, extremes=EXP_EDGES)
+    mistakes = CurveMistakes(
+        title="the sigmoid, without the factor x",
+        tame=80,
+        against_overflow="compute 1 / (1 + exp(-x))",
+        wrong_curves={
+            "has exp(x) in place of exp(-x)": lambda x: 1 / (1 + np.exp(x)),
+            "computes the hard sigmoid, (x + 3) / 6 between 0 and 1": lambda x: np.clip((x + 3) / 6, 0, 1),
+        },
+    )
 
     def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
         return times_sigmoid(1, x)
 
 
+class SigmoidInLlama(ActivationInLlama, of=Sigmoid):
+    has_vector_exp = False
+    nodes = ("SIGMOID",)
+    libm = ("expf",)
+
+
 class Silu(Activation):
-    name, title = "silu", "SiLU"
-    nodes, libm = ("SILU",), ("expf",)
-    spread, extremes = 12, EXP_EDGES
-    tame, against_overflow = 80, "compute x / (1 + exp(-x))"
-    wrong_curves: ClassVar = {"has exp(x) in place of exp(-x)": lambda x: x / (1 + np.exp(x))}
-    sound_curves: ClassVar = {
-        f"computes x / (1 + expf(-x)) {POLYNOMIAL}": lambda x: x / (1 + libm("expf", -x)),
-        "computes x * (1 / (1 + expf(-x))) with libm, where llama.cpp divides": lambda x: (
-            x * (1 / (1 + libm("expf", -x)))
-        ),
-    }
+    name = "silu"
+    domain = CurveDomain(spread=12, extremes=EXP_EDGES)
+    mistakes = CurveMistakes(
+        title="SiLU",
+        tame=80,
+        against_overflow="compute x / (1 + exp(-x))",
+        wrong_curves={"has exp(x) in place of exp(-x)": lambda x: x / (1 + np.exp(x))},
+        sound_curves={
+            f"computes x / (1 + expf(-x)) {POLYNOMIAL}": lambda x: x / (1 + libm("expf", -x)),
+            "computes x * (1 / (1 + expf(-x))) with libm, where llama.cpp divides": lambda x: (
+                x * (1 / (1 + libm("expf", -x)))
+            ),
+        },
+    )
 
     def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
         return times_sigmoid(x, x)
 
 
+class SiluInLlama(ActivationInLlama, of=Silu):
+    nodes = ("SILU",)
+    libm = ("expf",)
+
+
 class GeluQuick(Activation):
-    name, title = "gelu_quick", "quick GELU, x * sigmoid(1.702 x)"
-    nodes, libm = ("GELU_QUICK",), ("expf",)
-    spread, extremes = 8, EXP_EDGES / np.float32(QUICK)
-    tame, against_overflow = 45, "compute x / (1 + exp(-1.702 x))"
+    name = "gelu_quick"
     constants: ClassVar = {SLOPE: QUICK}
-    sound_curves: ClassVar = {
-        f"computes x / (1 + expf(-1.702 x)) {POLYNOMIAL}": lambda x: x / (1 + libm("expf", -QUICK * x)),
-        f"computes x * (1 / (1 + expf(-1.702 x))) {POLYNOMIAL}": lambda x: x * (1 / (1 + libm("expf", -QUICK * x))),
-    }
+    domain = CurveDomain(spread=8, extremes=EXP_EDGES / np.float32(QUICK))
+    mistakes = CurveMistakes(
+        title="quick GELU, x * sigmoid(1.702 x)",
+        tame=45,
+        against_overflow="compute x / (1 + exp(-1.702 x))",
+        sound_curves={
+            f"computes x / (1 + expf(-1.702 x)) {POLYNOMIAL}": lambda x: x / (1 + libm("expf", -QUICK * x)),
+            f"computes x * (1 / (1 + expf(-1.702 x))) {POLYNOMIAL}": lambda x: x * (1 / (1 + libm("expf", -QUICK * x))),
+        },
+    )
 
     def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
         return times_sigmoid(x, x, numbers[SLOPE])
+
+
+class GeluQuickInLlama(ActivationInLlama, of=GeluQuick):
+    nodes = ("GELU_QUICK",)
+    libm = ("expf",)

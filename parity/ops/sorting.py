@@ -11,7 +11,24 @@ from parity.arrays import Array, Floats, bits, first_place, unwritten
 from parity.formats import BF16, I32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import SOUND, Arithmetic, Case, Diagnosis, Lab, Number, Pool, Sizes, Soundness, TracedNode, fitting
+from parity.ops.base import (
+    SOUND,
+    Arithmetic,
+    Case,
+    CaseMaker,
+    CSignature,
+    Diagnosis,
+    Diagnostics,
+    InLlama,
+    Lab,
+    Number,
+    Pool,
+    Sizes,
+    Soundness,
+    TracedNode,
+    fitting,
+    written_out,
+)
 from parity.ops.base.floats import EDGES, LENGTHS
 from parity.ops.base.op import Op
 from parity.ops.base.pool import Folded
@@ -77,7 +94,7 @@ class _PoolWithTies(Pool):
         if small_output is not None and np.array_equal(output, self.expand(small_output)):
             return iter(())
         own = None if small_output is None else self.small.canonical(small_output)
-        return super().unlike(self.case.written_out.canonical(output), own)
+        return super().unlike(written_out(self.case).canonical(output), own)
 
 
 def _runs(lab: Lab) -> list[tuple[Case, Array]]:
@@ -129,14 +146,6 @@ def _other_values(lab: Lab) -> Diagnosis | None:
 
 class Sort(Op):
     out = Operand("out", format=I32)
-    without_out = None
-    cost = 64
-    experiments: ClassVar = {
-        "its settings": fitting.other_inputs,
-        "what it compares": _other_keys,
-        "equal, negative and infinite values": _other_values,
-        "unwritten output": fitting.not_written,
-    }
 
     def order(self, case: Case) -> _Order:
         raise NotImplementedError
@@ -147,6 +156,14 @@ class Sort(Op):
     def canonical(self, case: Case, output: Array) -> Array:
         """Every right answer to a row becomes the one that a stable sort gives."""
         return self.order(case).canonical(output)
+
+
+class SortSignature(CSignature, of=Sort):
+    without_out = None
+
+
+class SortCases(CaseMaker, of=Sort):
+    cost = 64
 
     def rows_to_sort(self, noise: Noise) -> Iterator[tuple[str, Floats]]:
         yield "real", real_activations(1, 128)
@@ -162,11 +179,20 @@ class Sort(Op):
     def pool(self, noise: Noise, sizes: Sizes, optional: Collection[str], given: Mapping[str, Number]) -> Case:
         x = super().pool(noise, sizes, optional, given).x
         x[0], x[1], x[3] = np.sort(x[0]) - 2, np.sort(x[1])[::-1], np.where(x[3] == 0, x[2], -np.inf)
-        return self.case("", x=x)
+        return self.op.case("", x=x)
 
     def enlarge(self, small: Case, sizes: Mapping[str, int], turn: int) -> Pool:
         pool = super().enlarge(small, sizes, turn)
         return _PoolWithTies(pool.small, pool.case, pool.lines)
+
+
+class SortDiagnostics(Diagnostics, of=Sort):
+    experiments: ClassVar = {
+        "its settings": fitting.other_inputs,
+        "what it compares": _other_keys,
+        "equal, negative and infinite values": _other_values,
+        "unwritten output": fitting.not_written,
+    }
 
 
 class Argsort(Sort):
@@ -180,21 +206,26 @@ class Argsort(Sort):
             meanings={ASCENDING: "sorts in ascending order", DESCENDING: "sorts in descending order"},
         )
     }
-    largest: ClassVar = {"rows": 16_384, "k": 4096}  # a router may well sort in quadratic time
-    model_shapes = ((1, 128), (512, 128), (4096, 32), (512, 256), (67, 512))
-    nodes = ("ARGSORT",)
-
-    def cases(self, noise: Noise) -> Iterator[Case]:
-        for name, x in self.rows_to_sort(noise):
-            for word, order in self.settings["order"].names.items():
-                yield replace(self.case(f"{name}-{word}", {"order": order}, x=x), probed=name == "length-37")
 
     def order(self, case: Case) -> _Order:
         return _Order(-case.x if case.settings["order"] == DESCENDING else case.x, case.k, is_ordered=True)
 
-    @classmethod
-    def of_node(cls, node: TracedNode) -> list[Case]:
-        return [node.by_rows(cls(), {"order": node.int_param(0)}, x=node.numbers(0))]
+
+class ArgsortCases(SortCases, of=Argsort):
+    largest: ClassVar = {"rows": 16_384, "k": 4096}  # a router may well sort in quadratic time
+    model_shapes = ((1, 128), (512, 128), (4096, 32), (512, 256), (67, 512))
+
+    def cases(self, noise: Noise) -> Iterator[Case]:
+        for name, x in self.rows_to_sort(noise):
+            for word, order in self.op.settings["order"].names.items():
+                yield replace(self.op.case(f"{name}-{word}", {"order": order}, x=x), probed=name == "length-37")
+
+
+class ArgsortInLlama(InLlama, of=Argsort):
+    nodes = ("ARGSORT",)
+
+    def of_node(self, node: TracedNode) -> list[Case]:
+        return [node.by_rows(self.op, {"order": node.int_param(0)}, x=node.numbers(0))]
 
 
 class TopK(Sort):
@@ -203,21 +234,9 @@ class TopK(Sort):
     name = "top_k"
     out = Operand("out", ("rows", "places"), I32)
     settings: ClassVar = {"top": Setting(1)}
-    largest: ClassVar = {"rows": 16_384, "k": 262_144}
-    model_shapes = ((1, 128), (512, 128), (512, 256), (67, 512), (1, 151_936))  # experts, and a vocabulary
-    nodes = ("TOP_K",)
 
     def implied_sizes(self, settings: Mapping[str, Number]) -> dict[str, int]:
         return {"places": int(settings["top"])}
-
-    def cases(self, noise: Noise) -> Iterator[Case]:
-        for name, x in self.rows_to_sort(noise):
-            tops = {"real": (1, 2, 4, 6, 8, 10, 40), "length-3": (1, 3), "length-7": (2, 7)}.get(name, (1, 2, 8))
-            for top in (it for it in tops if it <= x.shape[1]):
-                yield replace(self.case(f"{name}-top-{top}", {"top": top}, x=x), probed=name == "length-37")
-
-    def tried_settings(self, k: int) -> dict[str, Sequence[Number]]:
-        return {"top": [it for it in (1, 2, 3, 4, 8, 10, 40, min(k, 65)) if it <= k]}
 
     def is_valid(self, case: Case) -> bool:
         return 1 <= case.settings["top"] <= case.k
@@ -225,6 +244,23 @@ class TopK(Sort):
     def order(self, case: Case) -> _Order:
         return _Order(-case.x, int(case.settings["top"]), is_ordered=False)
 
-    @classmethod
-    def of_node(cls, node: TracedNode) -> list[Case]:
-        return [node.by_rows(cls(), {"top": node.shape[-1]}, x=node.numbers(0))]
+
+class TopKCases(SortCases, of=TopK):
+    largest: ClassVar = {"rows": 16_384, "k": 262_144}
+    model_shapes = ((1, 128), (512, 128), (512, 256), (67, 512), (1, 151_936))  # experts, and a vocabulary
+
+    def cases(self, noise: Noise) -> Iterator[Case]:
+        for name, x in self.rows_to_sort(noise):
+            tops = {"real": (1, 2, 4, 6, 8, 10, 40), "length-3": (1, 3), "length-7": (2, 7)}.get(name, (1, 2, 8))
+            for top in (it for it in tops if it <= x.shape[1]):
+                yield replace(self.op.case(f"{name}-top-{top}", {"top": top}, x=x), probed=name == "length-37")
+
+    def tried_settings(self, k: int) -> dict[str, Sequence[Number]]:
+        return {"top": [it for it in (1, 2, 3, 4, 8, 10, 40, min(k, 65)) if it <= k]}
+
+
+class TopKInLlama(InLlama, of=TopK):
+    nodes = ("TOP_K",)
+
+    def of_node(self, node: TracedNode) -> list[Case]:
+        return [node.by_rows(self.op, {"top": node.shape[-1]}, x=node.numbers(0))]

@@ -12,7 +12,7 @@ from parity.errors import ParityError
 from parity.inputs.gguf_reader import GgufFile, Tensor
 from parity.inputs.noise import Noise
 from parity.inputs.real import fixture
-from parity.ops.base import Case, Op
+from parity.ops.base import Case, CaseMaker, Op
 
 SAMPLED_ROWS = 16
 MOST_SHAPES = 16
@@ -21,11 +21,11 @@ CHUNK_WEIGHTS = 1 << 20
 
 
 def tensor_case(op: Op, name: str, tensor: Tensor, rows: Array, tokens: int) -> Case:
-    return replace(op.tensor_case(name, tensor.data[rows], tokens), row_numbers=rows)
+    return replace(CaseMaker.of(op).tensor_case(name, tensor.data[rows], tokens), row_numbers=rows)
 
 
 def tensors_for(op: Op, model: GgufFile) -> list[Tensor]:
-    tensors = [tensor for tensor in model.tensors.values() if tensor.elements and op.takes_tensor(tensor)]
+    tensors = [tensor for tensor in model.tensors.values() if tensor.elements and CaseMaker.of(op).takes_tensor(tensor)]
     if long := next((tensor for tensor in tensors if tensor.k > LONGEST_ROW), None):
         raise ParityError(
             f"{model.path}: tensor {long.name!r} has rows of {long.k:,} values, and the limit is {LONGEST_ROW:,}."
@@ -40,7 +40,7 @@ class Suite:
     all_rows: bool = False
 
     def cases(self, op: Op) -> Iterator[Case]:
-        yield from op.cases(Noise(str(op)))
+        yield from CaseMaker.of(op).cases(Noise(str(op)))
         if self.model is None:
             for tensor in tensors_for(op, fixture("model")):
                 yield tensor_case(op, tensor.name, tensor, np.arange(tensor.rows), tokens=2)
@@ -55,12 +55,16 @@ class Suite:
             for tensor in tensors_for(op, self.model or fixture("model")):
                 yield from (name for name, _ in self.row_groups(tensor)) if self.model else [tensor.name]
         for op in ops:
-            yield from (case.name for case in op.cases(Noise(str(op))))
+            yield from (case.name for case in CaseMaker.of(op).cases(Noise(str(op))))
 
     def shapes(self, op: Op) -> list[tuple[int, ...]]:
         """Those of the model's tensors, whole, in the order of the op's `largest`: at one token, and in a batch."""
         found = dict.fromkeys((it.rows, it.k) for it in tensors_for(op, self.model)) if self.model else {}
-        return [(tokens, *shape)[-len(op.largest) :] for shape in list(found)[:MOST_SHAPES] for tokens in (1, 9)]
+        return [
+            (tokens, *shape)[-len(CaseMaker.of(op).largest) :]
+            for shape in list(found)[:MOST_SHAPES]
+            for tokens in (1, 9)
+        ]
 
     @cached_property
     def tensor_names(self) -> str:

@@ -12,7 +12,23 @@ from parity.arrays import Array
 from parity.formats import Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import ULP, Arithmetic, Case, Diagnosis, Estimate, Formula, Lab, Op, Operand, fitting
+from parity.ops.base import (
+    ULP,
+    Arithmetic,
+    Case,
+    CaseMaker,
+    CSignature,
+    Diagnosis,
+    Diagnostics,
+    Estimate,
+    Formula,
+    InLlama,
+    KnownFaults,
+    Lab,
+    Op,
+    Operand,
+    fitting,
+)
 from parity.ops.base.floats import LENGTHS, sum_in_order
 
 
@@ -35,19 +51,6 @@ def _in_lanes(case: Case, lanes: int) -> Array:
 class SumRows(Op):
     name = "sum_rows"
     out = Operand("out", ("rows",))
-    without_out = "returns"
-    # The weights of a token's experts, and activations.
-    model_shapes = ((512, 8), (4096, 2), (1, 4096), (67, 8192))
-    cost = 4
-    nodes = ("SUM_ROWS",)
-    experiments: ClassVar = {"terms that are left out": _short_of_terms, **fitting.EXPERIMENTS}
-
-    def cases(self, noise: Noise) -> Iterator[Case]:
-        yield self.case("real", x=real_activations(2, 576))
-        yield self.case("weights", x=np.abs(noise.floats(32, 8)))
-        for k in LENGTHS:
-            yield replace(self.case(f"length-{k}", x=noise.floats(9, k)), probed=k > 3)
-        yield self.case("sizes", x=noise.floats(4, 64) * np.array([[0], [2.0**-100], [2.0**-20], [2.0**100]], "f"))
 
     def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
         x = case.doubles("x")
@@ -55,6 +58,29 @@ class SumRows(Op):
         roundings = min(case.k, 4 * math.sqrt(case.k)) if case.generated else case.k
         return Estimate(x.sum(axis=1), np.abs(x).sum(axis=1) * roundings * ULP)
 
+
+class SumRowsSignature(CSignature, of=SumRows):
+    without_out = "returns"
+
+
+class SumRowsCases(CaseMaker, of=SumRows):
+    # The weights of a token's experts, and activations.
+    model_shapes = ((512, 8), (4096, 2), (1, 4096), (67, 8192))
+    cost = 4
+
+    def cases(self, noise: Noise) -> Iterator[Case]:
+        yield self.op.case("real", x=real_activations(2, 576))
+        yield self.op.case("weights", x=np.abs(noise.floats(32, 8)))
+        for k in LENGTHS:
+            yield replace(self.op.case(f"length-{k}", x=noise.floats(9, k)), probed=k > 3)
+        yield self.op.case("sizes", x=noise.floats(4, 64) * np.array([[0], [2.0**-100], [2.0**-20], [2.0**100]], "f"))
+
+
+class SumRowsInLlama(InLlama, of=SumRows):
+    nodes = ("SUM_ROWS",)
+
+
+class SumRowsFaults(KnownFaults, of=SumRows):
     def slips(self) -> Mapping[str, Formula]:
         return {
             "takes the mean, not the sum": lambda case: case.doubles("x").mean(axis=1),
@@ -70,3 +96,7 @@ class SumRows(Op):
             f"sums in float32, {how}; llama.cpp sums in double precision": partial(_in_lanes, lanes=lanes)
             for lanes, how in ways.items()
         }
+
+
+class SumRowsDiagnostics(Diagnostics, of=SumRows):
+    experiments: ClassVar = {"terms that are left out": _short_of_terms, **fitting.EXPERIMENTS}

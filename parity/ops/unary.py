@@ -5,14 +5,23 @@ from typing import ClassVar
 
 import numpy as np
 
-from parity.arrays import Array, Doubles, Floats
-from parity.ops.activation import Activation, ByLibm, Numbers
+from parity.arrays import Array, Doubles
+from parity.ops.activation import (
+    Activation,
+    ActivationFaults,
+    ActivationInLlama,
+    ActivationSignature,
+    CurveDomain,
+    CurveMistakes,
+    Numbers,
+)
 from parity.ops.add import Mul
 from parity.ops.base import ULP, UNDERFLOW, Case, Coarse, Estimate, Formula, Graph, Setting
 from parity.ops.base.floats import COARSE_EXP, COARSE_EXP_ERROR, COARSE_UNDERFLOW, EDGES, EXP_EDGES, both_signs, libm
 from parity.ops.base.fma import fma
 from parity.ops.base.soundness import HALF_TABLE
 
+LARGEST_EXP_INPUT = 88  # many a sound exp stops a little short of the largest float
 SMALLEST_FLOAT = 2.0**-149
 
 
@@ -24,110 +33,147 @@ def _by_an_exp(exact: Doubles, x: Doubles, gain: Doubles, ulp_of_1: int = 0) -> 
     return Estimate(exact, rounding, Coarse(coarse, "coarse-exp", COARSE_EXP))
 
 
-class Exp(ByLibm, Activation):
+class Exp(Activation):
     name = "exp"
-    nodes, libm = ("EXP",), ("expf",)
-    spread, extremes = 12, EXP_EDGES
-    tame = 80
-    wrong_curves: ClassVar = {"computes 2^x": np.exp2, "computes exp(-x)": lambda x: np.exp(-x)}
-
-    def in_domain(self, x: Floats) -> Floats:
-        """Many a sound exp stops a little short of the largest float."""
-        return np.minimum(x, 88)
+    domain = CurveDomain(spread=12, extremes=EXP_EDGES, in_domain=lambda x: np.minimum(x, LARGEST_EXP_INPUT))
+    mistakes = CurveMistakes(tame=80, wrong_curves={"computes 2^x": np.exp2, "computes exp(-x)": lambda x: np.exp(-x)})
 
     def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
         return _by_an_exp(np.exp(x), x, np.exp(x))
 
 
-class Tanh(ByLibm, Activation):
-    name, title = "tanh", "tanh"
-    nodes, libm = ("TANH",), ("tanhf",)
-    spread, sweep, extremes = 4, (12, 32), EXP_EDGES / np.float32(2)
-    tame, against_overflow = 9, "compute 1 - 2 / (exp(2 x) + 1), or clamp x to 9 on both sides"
-    wrong_curves: ClassVar = {"has exp(x) in place of exp(2 x)": lambda x: np.tanh(x / 2)}
-    sound_curves: ClassVar = {
-        "computes 1 - 2 / (expf(2 x) + 1), where llama.cpp calls tanhf": lambda x: 1 - 2 / (libm("expf", 2 * x) + 1)
-    }
+class ExpInLlama(ActivationInLlama, of=Exp):
+    has_vector_exp = False
+    nodes = ("EXP",)
+    libm = ("expf",)
+
+
+class Tanh(Activation):
+    name = "tanh"
+    domain = CurveDomain(spread=4, sweep=(12, 32), extremes=EXP_EDGES / np.float32(2))
+    mistakes = CurveMistakes(
+        title="tanh",
+        tame=9,
+        against_overflow="compute 1 - 2 / (exp(2 x) + 1), or clamp x to 9 on both sides",
+        wrong_curves={"has exp(x) in place of exp(2 x)": lambda x: np.tanh(x / 2)},
+        sound_curves={
+            "computes 1 - 2 / (expf(2 x) + 1), where llama.cpp calls tanhf": lambda x: 1 - 2 / (libm("expf", 2 * x) + 1)
+        },
+    )
 
     def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
         # 1 - 2 / (exp(2 x) + 1) cancels near 0, which leaves a few ulp of 1.
         return _by_an_exp(np.tanh(x), 2 * x, 0.5 / np.cosh(x) ** 2, ulp_of_1=4)
 
 
-class Softplus(ByLibm, Activation):
+class TanhInLlama(ActivationInLlama, of=Tanh):
+    nodes = ("TANH",)
+    libm = ("tanhf",)
+
+
+class Softplus(Activation):
     """log(1 + exp(x))"""
 
-    name, title = "softplus", "softplus"
-    nodes, libm = ("SOFTPLUS",), ("expf", "log1pf")
-    spread, sweep, extremes = 12, (24, 16), np.concatenate([EXP_EDGES, both_signs(20, 20.000002)])
-    tame, against_overflow = 80, "return x itself above 20"
-    wrong_curves: ClassVar = {
-        "has exp(-x) in place of exp(x)": lambda x: np.logaddexp(0, -x),
-        "takes the logarithm to base 2": lambda x: np.where(x > 20, x, np.logaddexp(0, x) / np.log(2)),
-        "takes log1p of 1 + exp(x)": lambda x: np.where(x > 20, x, np.log(2 + np.exp(x))),
-    }
-    sound_curves: ClassVar = {
-        "computes logf(1 + expf(x)), where llama.cpp has log1pf": lambda x: np.where(
-            x > 20, x, libm("logf", 1 + libm("expf", x))
-        ),
-        "computes max(x, 0) + log1pf(expf(-|x|)), where llama.cpp has log1pf(expf(x))": lambda x: (
-            np.maximum(x, 0) + libm("log1pf", libm("expf", -np.abs(x)))
-        ),
-    }
+    name = "softplus"
+    domain = CurveDomain(spread=12, sweep=(24, 16), extremes=np.concatenate([EXP_EDGES, both_signs(20, 20.000002)]))
+    mistakes = CurveMistakes(
+        title="softplus",
+        tame=80,
+        against_overflow="return x itself above 20",
+        wrong_curves={
+            "has exp(-x) in place of exp(x)": lambda x: np.logaddexp(0, -x),
+            "takes the logarithm to base 2": lambda x: np.where(x > 20, x, np.logaddexp(0, x) / np.log(2)),
+            "takes log1p of 1 + exp(x)": lambda x: np.where(x > 20, x, np.log(2 + np.exp(x))),
+        },
+        sound_curves={
+            "computes logf(1 + expf(x)), where llama.cpp has log1pf": lambda x: np.where(
+                x > 20, x, libm("logf", 1 + libm("expf", x))
+            ),
+            "computes max(x, 0) + log1pf(expf(-|x|)), where llama.cpp has log1pf(expf(x))": lambda x: (
+                np.maximum(x, 0) + libm("log1pf", libm("expf", -np.abs(x)))
+            ),
+        },
+    )
 
     def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
         # Other versions of llama.cpp round 1 + exp(x), which leaves an ulp of 1.
         return _by_an_exp(np.logaddexp(0, x), np.minimum(x, 20), 1 / (1 + np.exp(-x)), ulp_of_1=2)
 
 
+class SoftplusInLlama(ActivationInLlama, of=Softplus):
+    has_vector_exp = False
+    nodes = ("SOFTPLUS",)
+    libm = ("expf", "log1pf")
+
+
 class Relu(Activation):
-    name, title = "relu", "ReLU"
-    nodes = ("RELU",)
-    spread = 12
-    wrong_curves: ClassVar = {
-        "computes ReLU6, which stops at 6": lambda x: x.clip(0, 6),
-        "computes leaky ReLU, with a slope of 0.01": lambda x: np.maximum(x, x / 100),
-        "squares the result": lambda x: np.maximum(x, 0) ** 2,
-    }
+    name = "relu"
+    domain = CurveDomain(spread=12)
+    mistakes = CurveMistakes(
+        title="ReLU",
+        wrong_curves={
+            "computes ReLU6, which stops at 6": lambda x: x.clip(0, 6),
+            "computes leaky ReLU, with a slope of 0.01": lambda x: np.maximum(x, x / 100),
+            "squares the result": lambda x: np.maximum(x, 0) ** 2,
+        },
+    )
 
     def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
         return Estimate(np.where(x > 0, x, 0))
 
 
+class ReluInLlama(ActivationInLlama, of=Relu):
+    nodes = ("RELU",)
+
+
 class Neg(Activation):
     name = "neg"
-    nodes = ("NEG",)
-    wrong_curves: ClassVar = {"sets the sign bit, and does not flip it": lambda x: -np.abs(x)}
+    mistakes = CurveMistakes(wrong_curves={"sets the sign bit, and does not flip it": lambda x: -np.abs(x)})
 
     def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
         return Estimate(-x)
 
 
+class NegInLlama(ActivationInLlama, of=Neg):
+    nodes = ("NEG",)
+
+
 class Sqr(Activation):
     name = "sqr"
-    nodes, is_unary_node = ("SQR",), False
-    wrong_curves: ClassVar = {"takes the square root": np.sqrt, "keeps the sign of x": lambda x: x * np.abs(x)}
+    mistakes = CurveMistakes(
+        wrong_curves={"takes the square root": np.sqrt, "keeps the sign of x": lambda x: x * np.abs(x)}
+    )
 
     def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
         return Estimate(x * x)
 
 
+class SqrInLlama(ActivationInLlama, of=Sqr):
+    nodes = ("SQR",)
+    is_unary_node = False
+
+
 class Sqrt(Activation):
     name = "sqrt"
-    nodes, is_unary_node = ("SQRT",), False
-    spread, extremes = 12, np.array([0, 2.0**-126, 2.0**-24, 1, 1 + 2.0**-23, 2, 1e38], np.float32)
-    wrong_curves: ClassVar = {
-        "computes 1 / sqrt(x)": lambda x: 1 / np.sqrt(x),
-        "computes the square": np.square,
-    }
-
-    def in_domain(self, x: Floats) -> Floats:
-        return np.abs(x)
+    domain = CurveDomain(
+        spread=12, extremes=np.array([0, 2.0**-126, 2.0**-24, 1, 1 + 2.0**-23, 2, 1e38], np.float32), in_domain=np.abs
+    )
+    mistakes = CurveMistakes(
+        wrong_curves={
+            "computes 1 / sqrt(x)": lambda x: 1 / np.sqrt(x),
+            "computes the square": np.square,
+        }
+    )
 
     def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
         exact, estimated = np.sqrt(x), "is close to the true root, but by an estimate or in half precision"
         # x times a reciprocal root that has had a Newton step is good to a few ulp.
         return Estimate(exact, 8 * ULP * exact, Coarse(HALF_TABLE * exact, "coarse-sqrt", estimated))
+
+
+class SqrtInLlama(ActivationInLlama, of=Sqrt):
+    nodes = ("SQRT",)
+    is_unary_node = False
 
 
 class Scale(Activation):
@@ -138,9 +184,11 @@ class Scale(Activation):
         "scale": Setting(1.0, usual=(1,), tried=(0.125, 1 / 3, -2.5), signed=True),
         "shift": Setting(0.0, usual=(0,), tried=(1.0, -0.3), signed=True),
     }
-    nodes, is_unary_node = ("SCALE",), False
-    sweep, extremes = (4, 16), np.concatenate([EDGES[:-6], both_signs(1e37)])
-    fixed_settings = ({"scale": 0.125}, {"scale": -3.3}, {"scale": 0.7, "shift": -1.1})
+    domain = CurveDomain(
+        sweep=(4, 16),
+        extremes=np.concatenate([EDGES[:-6], both_signs(1e37)]),
+        fixed_settings=({"scale": 0.125}, {"scale": -3.3}, {"scale": 0.7, "shift": -1.1}),
+    )
 
     def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
         product, shift = x * numbers["scale"], numbers["shift"]
@@ -149,14 +197,23 @@ class Scale(Activation):
         # The product is rounded unless it is fused, and then the sum is.
         return Estimate(product + shift, (2 * np.abs(product) + np.abs(product + shift)) * ULP + SMALLEST_FLOAT)
 
-    def ggml_graph(self, case: Case) -> Graph:
-        return Graph("ggml_scale_bias", "x", *case.settings.values())
 
+class ScaleSignature(ActivationSignature, of=Scale):
     def equivalent(self, case: Case) -> Case | None:
         if case.settings["shift"]:
             return None
         return Mul().case(case.name, x=case.x, y=np.full_like(case.x, case.settings["scale"]))
 
+
+class ScaleInLlama(ActivationInLlama, of=Scale):
+    nodes = ("SCALE",)
+    is_unary_node = False
+
+    def ggml_graph(self, case: Case) -> Graph:
+        return Graph("ggml_scale_bias", "x", *case.settings.values())
+
+
+class ScaleFaults(ActivationFaults, of=Scale):
     def slips(self) -> Mapping[str, Formula]:
         def shifted_first(case: Case) -> Array:
             return (case.doubles("x") + case.settings["shift"]) * case.settings["scale"]
@@ -179,10 +236,9 @@ class Clamp(Activation):
         "min": Setting(-np.inf, (-np.inf, 0), (-7.0, -0.5, 2.0**-14), signed=True),
         "max": Setting(np.inf, (np.inf,), (0.25, 6.0), signed=True),
     }
-    nodes, is_unary_node = ("CLAMP",), False
-    spread, sweep = 12, (8, 8)
-    # The first keeps the sum of a token's expert weights from 0.
-    fixed_settings = ({"min": 2.0**-14}, {"max": -0.5}, {"min": -1.5, "max": 6.0})
+    domain = CurveDomain(
+        spread=12, sweep=(8, 8), fixed_settings=({"min": 2.0**-14}, {"max": -0.5}, {"min": -1.5, "max": 6.0})
+    )
 
     def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
         # llama.cpp's comparisons turn a NaN into `max`.
@@ -191,6 +247,13 @@ class Clamp(Activation):
     def is_valid(self, case: Case) -> bool:
         return case.settings["min"] <= case.settings["max"]
 
+
+class ClampInLlama(ActivationInLlama, of=Clamp):
+    nodes = ("CLAMP",)
+    is_unary_node = False
+
+
+class ClampFaults(ActivationFaults, of=Clamp):
     def slips(self) -> Mapping[str, Formula]:
         return {
             "has min and max swapped, and gives min": lambda case: np.full(case.x.shape, case.settings["min"]),

@@ -49,6 +49,11 @@ def store(output: Array) -> Stored:
     return Stored(b"".join(hashlib.sha256(chunk).digest()[:HASH_BYTES] for chunk in chunks), len(data))
 
 
+def dump_key(case: Case) -> str:
+    """The name under which a dump holds a case."""
+    return f"{case.op}/{'fixed' if case.fixed else 'model'}/{case.name}"
+
+
 @dataclass
 class Dump:
     model_digest: str = ""
@@ -65,14 +70,14 @@ class Dump:
 
     def outputs_for(self, case: Case) -> Mapping[Reference, Stored] | None:
         """None if the case was not recorded."""
-        if case.key not in self.digests:
+        if dump_key(case) not in self.digests:
             return None
-        if self.digests[case.key] != case.digest:
+        if self.digests[dump_key(case)] != case.digest:
             raise ParityError(
                 f"{self.path} was recorded from other inputs for {case.op}, case {case.name}. "
                 "Record it again with `parity dump`."
             )
-        return self.outputs[case.key]
+        return self.outputs[dump_key(case)]
 
     def references_by_op(self) -> dict[str, set[Reference]]:
         found: dict[str, set[Reference]] = {}

@@ -13,7 +13,7 @@ import numpy as np
 from parity.arrays import Array
 from parity.errors import ParityError
 from parity.native.targets import Unavailable
-from parity.ops.base import RECORDED_BUILDS, Case, Op, Reference, Restatement
+from parity.ops.base import RECORDED_BUILDS, Case, InLlama, Op, Reference, Restatement
 from parity.ops.suite import Suite
 from parity.reference.dump import EMBEDDED_DUMP, Dump, Stored, read_dump, store
 from parity.reference.llama import UNNAMED_BUILD, Fingerprint, Llama, find_llama, fingerprint_of
@@ -96,9 +96,10 @@ class Oracle(Expectations):
 
     def allowed(self, op: Op, against: Sequence[Reference]) -> list[Reference]:
         """The references that a kernel passes by equalling."""
+        in_llama = InLlama.of(op)
         if not against:
-            return [reference for reference in self.references(op) if reference.path in op.default_paths]
-        wanted = (Reference(it.build, path) for it in against for path in op.passing_paths(it.path))
+            return [reference for reference in self.references(op) if reference.path in in_llama.default_paths]
+        wanted = (Reference(it.build, path) for it in against for path in in_llama.passing_paths(it.path))
         return [reference for reference in dict.fromkeys(wanted) if self.serves(reference, op)]
 
 
@@ -126,7 +127,7 @@ class Recorded(Oracle):
         """Orders are proved for the pinned version and compiler alone."""
         ours, pinned = self.fingerprint(reference.build), embedded_dump().fingerprints.get(reference.build)
         is_pinned = pinned and (ours.commit, ours.compiler) == (pinned.commit, pinned.compiler)
-        return case.op.restatement(reference, case) if is_pinned else None
+        return InLlama.of(case.op).restatement(reference, case) if is_pinned else None
 
     def expect(self, reference: Reference, case: Case, answers: Answers) -> Expected | NoAnswer:
         def restated() -> Array | None:
@@ -138,7 +139,7 @@ class Recorded(Oracle):
         if recorded is None:
             if (restatement := self._restatement(reference, case)) is None:
                 return NoAnswer.UNKNOWN
-            if not case.op.runs_on(reference, case):
+            if not InLlama.of(case.op).runs_on(reference, case):
                 return NoAnswer.CANNOT_RUN
             return answers.setdefault(restatement, Expected("order", restated))
         if (stored := recorded.get(reference)) is None:
@@ -190,7 +191,7 @@ class Live(Oracle):
         runnable = [name for name in self.builds() if not self.why_not(name)]
         names = [name for name in runnable if self.fingerprint(name).ran == "native"] or runnable
         names = list(dict.fromkeys([*(RECORDED_BUILDS if UNNAMED_BUILD in names else ()), *names]))
-        found = (Reference(name, path) for path in op.paths if path != "generic" for name in names)
+        found = (Reference(name, path) for path in InLlama.of(op).paths if path != "generic" for name in names)
         return sorted((reference for reference in found if self.serves(reference, op)), key=lambda it: it.rank)
 
     def serves(self, reference: Reference, op: Op) -> bool:
@@ -205,7 +206,7 @@ class Live(Oracle):
             for case in Suite().cases(op):
                 recorded = embedded_dump().outputs_for(case) or {}
                 output = GgmlSubject(self._open[UNNAMED_BUILD][0], op, path).run(case).output if equal else None
-                if output is None and equal and (graph := op.ggml_graph(case)) and graph.setters:
+                if output is None and equal and (graph := InLlama.of(op).ggml_graph(case)) and graph.setters:
                     continue  # an older release lacks the setting, which says nothing of its arithmetic
                 stored, compared = None if output is None else store(output), compared or output is not None
                 equal = {build for build in equal if recorded.get(Reference(build, path)) == stored}
@@ -238,7 +239,7 @@ def open_oracle(llama: Path | None, dumps: Path | None, suite: Suite) -> Oracle:
 
 def require_served(oracle: Oracle, reference: Reference, ops: Sequence[Op]) -> None:
     """Refuses a reference that serves none of the ops. Those that have its path decide, since the others fall back."""
-    ops = [op for op in ops if reference.path in op.paths] or ops
+    ops = [op for op in ops if reference.path in InLlama.of(op).paths] or ops
     if any(oracle.allowed(op, [reference]) for op in ops):
         return
     why = isinstance(oracle, Live) and reference.build in oracle.builds() and oracle.why_not(reference.build)

@@ -14,11 +14,11 @@ from parity.errors import ParityError, nearest
 from parity.native.elf import code_digest
 from parity.native.targets import Unavailable
 from parity.ops import all_ops
-from parity.ops.base import RECORDED_BUILDS, Case, Op, Reference, build_rank
+from parity.ops.base import RECORDED_BUILDS, Case, InLlama, Op, Reference, build_rank
 from parity.ops.suite import Suite
 from parity.overwrite import Output, check_outputs
 from parity.progress import Progress, no_progress
-from parity.reference.dump import BUILD_CANNOT_RUN, DUMP, Dump, Stored, store, write_dump
+from parity.reference.dump import BUILD_CANNOT_RUN, DUMP, Dump, Stored, dump_key, store, write_dump
 from parity.reference.llama import Fingerprint, Llama, fingerprint_of
 from parity.selection import EVERYTHING, Selection
 from parity.subjects.ggml import GgmlLibrary, GgmlSubject
@@ -34,7 +34,7 @@ def _record_case(
 ) -> tuple[dict[Reference, Stored], list[str]]:
     outputs: dict[Reference, Stored] = {}
     failures = []
-    for path in case.op.paths:
+    for path in InLlama.of(case.op).paths:
         if not (lacking := [it for ggml in family if (it := Reference(ggml.build.label, path)) not in known]):
             continue
         outcome = (subject := GgmlSubject(family[0], case.op, path)).run(case)
@@ -46,7 +46,7 @@ def _record_case(
 
 
 def _families(op: Op, builds: list[GgmlLibrary]) -> list[Family]:
-    if not op.is_slow_to_set_up:
+    if not InLlama.of(op).is_slow_to_set_up:
         return [[ggml] for ggml in builds]
     by_base: dict[str, Family] = {}
     for ggml in builds:
@@ -104,12 +104,12 @@ def record(
             for case in suite.cases(op) if running and selection.may_take(str(op), further=suite.tensor_names) else ():
                 if selection.takes(str(op), case.name):
                     known = dump.outputs_for(case) or {}
-                    dump.digests[case.key], dump.outputs[case.key] = case.digest, dict(known)
+                    dump.digests[dump_key(case)], dump.outputs[dump_key(case)] = case.digest, dict(known)
                     for outputs, failures in threads.map(partial(_record_case, case, known), _families(op, running)):
-                        dump.outputs[case.key] |= outputs
+                        dump.outputs[dump_key(case)] |= outputs
                         dump.failures += failures
                         dump.crashes += len(failures)
-                    has_output |= bool(dump.outputs[case.key])
+                    has_output |= bool(dump.outputs[dump_key(case)])
     if not has_output:
         raise ParityError("\n".join(["Nothing was recorded.", *(dump.failures or ["No case matches -k."])]))
     dump.fingerprints = {name: dump.fingerprints[name] for name in sorted(dump.fingerprints, key=build_rank)}

@@ -5,7 +5,7 @@ from string import ascii_uppercase
 
 from parity.jobs.atlas import Agreement, Atlas, Entry
 from parity.ops import op_named
-from parity.ops.base import PATHS, Op
+from parity.ops.base import PATHS, InLlama
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def size_text(size: float | None) -> str:
 
 
 def _row(entry: Entry) -> Row:
-    shares_its_table = op_named(entry.op).family == Op.family
+    shares_its_table = InLlama.of(op_named(entry.op)).family == InLlama.family
     answers = [Answer(number, agreement) for number, agreement in enumerate(entry.classes)]
     return Row(
         entry.op if shares_its_table else entry.op.partition(" ")[2],
@@ -79,7 +79,7 @@ def families(atlas: Atlas) -> list[Family]:
     rows: dict[str, list[Row]] = {}
     for entry in atlas.entries:
         if len(entry.classes) > 1:
-            rows.setdefault(op_named(entry.op).family, []).append(_row(entry))
+            rows.setdefault(InLlama.of(op_named(entry.op)).family, []).append(_row(entry))
     found = []
     for title, members in rows.items():
         present = {reference for row in members for reference in row.by_reference}

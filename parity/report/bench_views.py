@@ -11,6 +11,7 @@ from rich.text import Text
 from parity.jobs.bench.results import FAILURES, Benchmark, BuildRun, Measurement
 from parity.jobs.bench.stopwatch import Timing
 from parity.ops import OPS
+from parity.ops.base import InLlama
 from parity.report.terminal import cell, columns, plain
 
 HEADINGS = ("kernel", "shape", "tokens", "bits", "rate", "peer", "path", "ratio", "memory", "threads", "pack ms")
@@ -33,7 +34,7 @@ def _measurement_json(it: Measurement) -> dict[str, Any]:
         "tokens": it.tokens,
         "verdict": it.verdict,
         "detail": it.detail,
-        "unit": it.op.rate_unit,
+        "unit": InLlama.of(it.op).rate_unit,
         "quantizer": it.quantizer,
         "ratio": it.ratio,
         "memory_share": it.memory_share,
@@ -105,7 +106,7 @@ def _build_lines(run: BuildRun) -> Iterator[Text]:
         if measurements := [it for it in run.measurements if it.op.name == section]:
             ratios = [it.ratio for it in measurements if it.ratio]
             mean = f": {statistics.geometric_mean(ratios):.2f}x the peer, geometric mean" if ratios else ""
-            yield Text(f"\n{section}, in {op.rate_unit}{mean}")
+            yield Text(f"\n{section}, in {InLlama.of(op).rate_unit}{mean}")
             yield from _table(measurements)
 
 

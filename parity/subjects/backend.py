@@ -14,7 +14,7 @@ from parity.errors import ParityError
 from parity.formats import F32
 from parity.native.libm import probe_runtime_libm
 from parity.native.process import Crash, LoadError, Worker
-from parity.ops.base import GUARDED, Case, Fault, Layout, Op, Outcome
+from parity.ops.base import GUARDED, Case, CSignature, Fault, InLlama, Layout, Op, Outcome, written_out
 from parity.ops.fusions import Fusion
 from parity.subjects.ggml import Declined, GgmlLibrary, GraphBuilder, matrix_of
 from parity.subjects.kernel import Kernel
@@ -79,9 +79,10 @@ class Backend(GgmlLibrary):
 
     def paths(self, op: Op) -> tuple[str, ...]:
         """An op's paths are the CPU's. Another device chooses its own, by the size of the whole case."""
+        in_llama = InLlama.of(op)
         if self.is_cpu:
-            return op.paths
-        return ("batch" if "batch" in op.paths else "vec_dot",)
+            return in_llama.paths
+        return ("batch" if "batch" in in_llama.paths else "vec_dot",)
 
 
 class NamedBackend(Backend):
@@ -151,7 +152,7 @@ class _Graphs:
         views = self.layout.padded
         if views and path in self.backend.extra_buffers:
             raise Declined("llama.cpp's own kernels for rearranged weights ignore the stride of x")
-        if not self.backend.is_cpu and (why := case.op.cpu_only(case)):
+        if not self.backend.is_cpu and (why := InLlama.of(case.op).cpu_only(case)):
             raise Declined(why)
         path = self.buffer if self.buffer and matrix_of(case.op) else path
         followers, lines = (self.fusion.followers, self.fusion.lines) if self.fusion else ((), ())
@@ -164,7 +165,7 @@ class _Graphs:
                 # An assertion before any kernel has run: the op took other operands in that release.
                 raise Declined(f"this release builds no such node: {_last_words(crash)}") from None
             for follower in followers:
-                if follower.op.updates:  # llama.cpp stores all of a token's heads as one row
+                if CSignature.of(follower.op).updates:  # llama.cpp stores all of a token's heads as one row
                     node = builder.add(follower, builder.as_rows(node, follower))
                 else:
                     node = builder.add(follower, node, lines)
@@ -178,7 +179,7 @@ class _Graphs:
 
 def graph_roles(op: Op) -> list[str]:
     """A graph is told everything, in the op's own form."""
-    operands = (it.role for it in (*op.operands, *op.results()) if it.role not in op.forms)
+    operands = (it.role for it in (*op.operands, *op.results()) if it.role not in CSignature.of(op).forms)
     return list(dict.fromkeys([*operands, *op.settings, *op.sizes]))
 
 
@@ -193,7 +194,9 @@ class BackendSubject(Subject):
         name = f"{op}/{buffer or path}" if buffer or len(backend.paths(op)) > 1 else str(op)
         self.buffer = buffer
         call = Call(name, tuple(Parameter(role, "q") for role in graph_roles(op)))
-        self.kernel = Kernel(name, op, F32 if op.x_formats else None, call, in_c=False, on_device=not backend.is_cpu)
+        self.kernel = Kernel(
+            name, op, F32 if CSignature.of(op).x_formats else None, call, in_c=False, on_device=not backend.is_cpu
+        )
         self.backend, self.path, self.build, self.ran = backend, path, backend.build.label, backend.build.runtime.ran
 
     @property
@@ -209,7 +212,9 @@ class BackendSubject(Subject):
 
     def run(self, case: Case, layout: Layout = GUARDED, fusion: Fusion | None = None) -> Outcome:
         try:
-            output = case.op.through(_Graphs(self.backend, layout, fusion, self.buffer), self.path, case.written_out)
+            output = InLlama.of(case.op).through(
+                _Graphs(self.backend, layout, fusion, self.buffer), self.path, written_out(case)
+            )
         except Crash as crash:
             message = _last_words(crash)
             is_assertion = crash.kind == "SIGABRT" and not DRIVER_ERROR.search(crash.output)

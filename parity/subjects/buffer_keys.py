@@ -6,7 +6,7 @@ from typing import Any
 
 from parity.errors import ParityError, unsupported
 from parity.formats import BF16, F16, F32, I32, I64, Format, by_name
-from parity.ops.base import Operand
+from parity.ops.base import CaseMaker, CSignature, Operand
 from parity.subjects.kernel import Kernel, Ties
 from parity.subjects.narrow import Types, narrowed
 from parity.subjects.signature import largest_of
@@ -25,11 +25,12 @@ def _require_known(key: str, kind: str, names: Iterable[str], known: Collection[
 def _limits(kernel: Kernel, stated: Mapping[str, int]) -> tuple[tuple[str, int], ...]:
     """A size that is passed in 8 or 16 bits has a limit of its own."""
     op, limits = kernel.op, dict(stated)
-    _require_known("limits", "axis", limits, op.largest)
+    case_maker = CaseMaker.of(op)
+    _require_known("limits", "axis", limits, case_maker.largest)
     for axis, width in kernel.narrow_integers:
-        if axis in op.largest and largest_of(width) < op.largest[axis]:
-            limits[axis] = min(limits.get(axis, op.largest[axis]), largest_of(width))
-    least = {**op.pool_lines, "k": op.k_unit(kernel.x)}
+        if axis in case_maker.largest and largest_of(width) < case_maker.largest[axis]:
+            limits[axis] = min(limits.get(axis, case_maker.largest[axis]), largest_of(width))
+    least = {**case_maker.pool_lines, "k": case_maker.k_unit(kernel.x)}
     for axis, most in limits.items():
         if most < least.get(axis, 1):
             advice = "" if axis == "k" else f" For a kernel that takes one at a time, leave {axis} out of args."
@@ -44,7 +45,7 @@ def _fixed(kernel: Kernel, stated: Mapping[str, int | str]) -> Ties:
     for axis, to in stated.items():
         if isinstance(to, str) and (axis not in op.sizes or isinstance(stated.get(to), str)):
             raise ParityError(f"fixed: {axis} must be a whole number.")
-    if int(stated.get("k", 0)) % (unit := op.k_unit(kernel.x)):
+    if int(stated.get("k", 0)) % (unit := CaseMaker.of(op).k_unit(kernel.x)):
         raise ParityError(f"fixed: k must be a multiple of {unit}.")
     return tuple(stated.items())
 
@@ -53,14 +54,15 @@ def _goes_in_stretches(kernel: Kernel) -> bool:
     """Whether a longer row keeps its meaning when it is cut into calls of the kernel's fixed K."""
     if "k" not in dict(kernel.fixed) or kernel.axes or kernel.pack:
         return False
-    if kernel.op.along_k == "summed":  # what has no K, such as a bias, would be added by every call
+    c_signature = CSignature.of(kernel.op)
+    if c_signature.along_k == "summed":  # what has no K, such as a bias, would be added by every call
         return all("k" in kernel.storages[role].axes for role in kernel.buffers if role in kernel.storages)
     # A form, such as two inputs in one buffer, may not lie along K.
-    return kernel.op.along_k == "apart" and not kernel.roles & kernel.op.forms.keys()
+    return c_signature.along_k == "apart" and not kernel.roles & c_signature.forms.keys()
 
 
 def _buffers(kernel: Kernel) -> dict[str, Operand]:
-    returned = kernel.op.without_out == "returns" and "out" not in kernel.roles and kernel.in_c
+    returned = CSignature.of(kernel.op).without_out == "returns" and "out" not in kernel.roles and kernel.in_c
     passed = {*kernel.buffers, *(() if returned else kernel.holders)}
     return {role: it for role, it in buffers_of(type(kernel.op)).items() if role in passed}
 
@@ -83,7 +85,7 @@ def _orders(kernel: Kernel, stated: Mapping[str, str | list[str]]) -> tuple[tupl
 def _choices(kernel: Kernel, operand: Operand) -> tuple[Format, ...]:
     """None where another key chooses its type."""
     op = kernel.op
-    if operand.format is None or (operand.role == "x" and op.x_formats):
+    if operand.format is None or (operand.role == "x" and CSignature.of(op).x_formats):
         return ()
     if operand.role in kernel.holders and operand.format in (F16, BF16):
         return ()

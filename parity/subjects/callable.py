@@ -9,7 +9,19 @@ import numpy as np
 from parity.arrays import Array, as_bytes
 from parity.errors import ParityError
 from parity.formats import F16, F32, Format
-from parity.ops.base import GUARDED, Case, Fault, Layout, Op, Operand, Outcome, require
+from parity.ops.base import (
+    GUARDED,
+    Case,
+    CSignature,
+    Fault,
+    Layout,
+    Op,
+    Operand,
+    Outcome,
+    neutral_values,
+    require,
+    written_out,
+)
 from parity.subjects.kernel import Kernel
 from parity.subjects.manifest import described
 from parity.subjects.narrow import stored, widened
@@ -36,9 +48,12 @@ def _keywords(function: Callable[..., Any]) -> tuple[set[str], bool]:
 
 def _roles(op: Op, named: set[str], takes_any: bool) -> list[str]:
     """What is rare, may be absent or replaces another role goes only to a function that names it."""
-    forms = [role for role in op.forms if role in named]
-    replaced = {role for form in forms for role in op.forms[form]} - named
-    operands = [it for it in op.operands if (it.passed or it.role == op.updates) and it.role not in op.forms]
+    c_signature = CSignature.of(op)
+    forms = [role for role in c_signature.forms if role in named]
+    replaced = {role for form in forms for role in c_signature.forms[form]} - named
+    operands = [
+        it for it in op.operands if (it.passed or it.role == c_signature.updates) and it.role not in c_signature.forms
+    ]
     usual = [it.role for it in operands if it.neutral is not None and not it.null]
     usual += (name for name, setting in op.settings.items() if not setting.on_request)
     wanted = named | {it.role for it in operands if not it.optional} | set(usual if takes_any else ())
@@ -86,10 +101,11 @@ class PythonSubject(Subject):
     def _arguments(self, case: Case) -> tuple[dict[str, tuple[Array, Format | None]], dict[str, Any]]:
         """Its arrays, and its other keywords."""
         op, roles = case.op, self.kernel.roles
-        forms = op.in_forms(case, self.kernel.knows)
+        c_signature = CSignature.of(op)
+        forms = c_signature.in_forms(case, self.kernel.knows)
         absent = [it for it in op.operands if it.role in roles and it.role not in case and it.role not in forms]
-        neutral = {it.role: case.neutral(it) for it in absent if not self.kernel.gets_null_for(it)}
-        given = {**op.passed(case, self.kernel.x), **neutral, **case.settings, **forms}
+        neutral = {it.role: neutral_values(case, it) for it in absent if not self.kernel.gets_null_for(it)}
+        given = {**c_signature.passed(case, self.kernel.x), **neutral, **case.settings, **forms}
         arrays = {
             it.role: self._input(it, np.asarray(given[it.role]))
             for it in op.operands
@@ -102,7 +118,7 @@ class PythonSubject(Subject):
     def _result(self, case: Case, result: Operand, returned: object) -> Array:
         op, storage = case.op, self.kernel.storages[result.role]
         own, (values, type_name) = op.format_of(result), self._arrays.read(returned)
-        extents = case.extents_of(result) if op.pieces else case.out_extents
+        extents = result.extents(case.sizes) if op.pieces else case.out_extents
         shape = tuple(extents[place] for place in storage.order)
         is_flat = shape == extents and not op.pieces and result.role not in dict(self.kernel.orders)
         if op.writes_blocks and self._arrays.types_all and type_name == self._arrays.name_of(own):
@@ -123,7 +139,7 @@ class PythonSubject(Subject):
 
     def run(self, case: Case, layout: Layout = GUARDED) -> Outcome:
         require(not self.kernel.size_refusal(case))  # only an experiment would ask
-        case = case.written_out
+        case = written_out(case)
         arrays, others = self._arguments(case)
         keywords = {role: self._arrays.make(*it) for role, it in arrays.items()}
         inputs = {role: keywords.pop(role) for role in BY_POSITION if role in keywords}

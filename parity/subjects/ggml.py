@@ -18,7 +18,21 @@ from parity.arrays import POISON, Array, as_bytes
 from parity.errors import ParityError
 from parity.formats import BF16, F16, F32, I32, Q8_1, Format
 from parity.native.process import Crash, Worker
-from parity.ops.base import GUARDED, ROOMY, Case, Fault, Graph, Inconclusive, Layout, Number, Op, Operand, Outcome
+from parity.ops.base import (
+    GUARDED,
+    ROOMY,
+    Case,
+    CSignature,
+    Fault,
+    Graph,
+    Inconclusive,
+    InLlama,
+    Layout,
+    Number,
+    Op,
+    Operand,
+    Outcome,
+)
 from parity.subjects.ggml_files import GGML_INIT, ggml_exports, ggml_kernel, ggml_runtime, labelled_runtime
 from parity.subjects.invocation import Invocation
 from parity.subjects.kernel import Kernel
@@ -110,7 +124,7 @@ class GgmlLibrary(Library):
         return self._has_type[fmt]
 
     def kernel(self, op: Op, path: str) -> Kernel | None:
-        usable = (it for it in op.ggml_functions(path) if not it.needs or self.api(it.needs, returns="i"))
+        usable = (it for it in InLlama.of(op).ggml_functions(path) if not it.needs or self.api(it.needs, returns="i"))
         return ggml_kernel(self._exports, op, usable)
 
     def call(self, path: str, case: Case) -> Array | None:
@@ -132,7 +146,7 @@ class GgmlLibrary(Library):
         out = self.worker.region("out", size)
         self.api("ggml_backend_tensor_get", graph.result, out.address, 0, size)
         values = out.memory[:size].view(case.op.out_dtype).copy()
-        return case.op.node_outputs([case], values)[0] if case.op.pieces else values.reshape(case.out_shape)
+        return InLlama.of(case.op).node_outputs([case], values)[0] if case.op.pieces else values.reshape(case.out_shape)
 
     @contextmanager
     def graph(self, path: str, case: Case) -> Iterator[ReadyGraph | None]:
@@ -147,15 +161,23 @@ class GgmlLibrary(Library):
 
 def _may_be_a_view(op: Op, operand: Operand) -> bool:
     """Activations, matrices and caches. Ops take masks, indices and small weights to be contiguous, without asking."""
-    if len(operand.axes) == 1 or operand.neutral is not None or operand.is_index or operand.role == op.updates:
+    if (
+        len(operand.axes) == 1
+        or operand.neutral is not None
+        or operand.is_index
+        or operand.role == CSignature.of(op).updates
+    ):
         return False
     return operand.role == "x" or operand.format is None or operand.axes[0] == op.out.axes[0]
 
 
 def matrix_of(op: Op) -> str | None:
     """The operand that llama.cpp would load from a model in the op's type: a product's weights, or a table of rows."""
-    indexed = {it.points_into for it in op.operands if not op.updates}
-    return op.packs or next((it.role for it in op.operands if it.format is None and it.axes[0] in indexed), None)
+    c_signature = CSignature.of(op)
+    indexed = {it.points_into for it in op.operands if not c_signature.updates}
+    return c_signature.packs or next(
+        (it.role for it in op.operands if it.format is None and it.axes[0] in indexed), None
+    )
 
 
 class GraphBuilder(ExitStack):
@@ -204,7 +226,7 @@ class GraphBuilder(ExitStack):
                 self._tensors[part] = self._new_tensor(case, part, lines)
             return self._tensors.get(part, 0) if isinstance(part, str) else part
 
-        return int(build(case.op.ggml_graph(case) or 0))
+        return int(build(InLlama.of(case.op).ggml_graph(case) or 0))
 
     def as_rows(self, node: int, case: Case) -> int:
         """A view of a float32 node in the shape of the case's x."""
@@ -213,7 +235,7 @@ class GraphBuilder(ExitStack):
     def _new_tensor(self, case: Case, role: str, lines: tuple[int, ...]) -> int:
         op, context = case.op, self._context
         operand = next(it for it in op.operands if it.role == role)
-        shape = (*lines, case.k) if lines and operand.axes == Op.out.axes else case.extents_of(operand)
+        shape = (*lines, case.k) if lines and operand.axes == Op.out.axes else operand.extents(case.sizes)
         fmt, (length, *outer) = op.format_of(operand), [*reversed(shape), 1, 1, 1][:4]
         gap = VIEW_GAP if self._views and _may_be_a_view(op, operand) else 0
         is_weight = role == matrix_of(op) or (role in ("weight", "bias") and not self._rearranges)
@@ -269,7 +291,7 @@ class GgmlSubject(Subject):
 
     def run(self, case: Case, layout: Layout = GUARDED) -> Outcome:
         try:
-            output = case.op.through(self._ggml, self._path, case) if self.takes(case) else None
+            output = InLlama.of(case.op).through(self._ggml, self._path, case) if self.takes(case) else None
         except Crash as crash:
             # ggml's messages begin with the folder that it was built in, which says nothing and varies.
             message = crash.output.partition("\n")[0].rpartition("/ggml/")[2]

@@ -10,7 +10,7 @@ from parity.native.elf import read_elf
 from parity.native.process import Crash, LoadError, Worker
 from parity.native.targets import HOST_ARCH, WASM, Runtime, Unavailable, emulated, row_for, trapping
 from parity.ops import all_ops
-from parity.ops.base import GgmlFunction, Op
+from parity.ops.base import GgmlFunction, InLlama, Op
 from parity.subjects.kernel import Kernel, roles_of
 from parity.subjects.manifest import Manifest
 from parity.subjects.signature import Call, parse_arguments
@@ -103,7 +103,8 @@ def ggml_manifest(library: Path) -> Manifest:
     """ggml names its kernels after their types, so the exports are manifest enough."""
     exports = ggml_exports(library)
     kernels = (
-        ggml_kernel(exports, op, (it for it in op.ggml_functions("vec_dot") if it.is_kernel)) for op in all_ops()
+        ggml_kernel(exports, op, (it for it in InLlama.of(op).ggml_functions("vec_dot") if it.is_kernel))
+        for op in all_ops()
     )
     return Manifest(library, tuple(filter(None, kernels)), {}, GGML_INIT, name=None, strict=False)
 
@@ -112,7 +113,12 @@ def unchecked_exports(library: Path) -> dict[str, list[str]]:
     """By reason, the functions that compute something and that no op calls by name."""
     own, exports = read_elf(library).functions, ggml_exports(library)
     checked = {kernel.name for kernel in ggml_manifest(library).kernels}
-    known = {it.symbol.lower() for op in all_ops() for path in op.paths for it in op.ggml_functions(path)}
+    known = {
+        it.symbol.lower()
+        for op in all_ops()
+        for path in InLlama.of(op).paths
+        for it in InLlama.of(op).ggml_functions(path)
+    }
     # The base library has the dequantizers, among hundreds of functions that compute nothing.
     names = (it for it in sorted(exports.values()) if it in own or it.startswith("dequantize_row_"))
     left = [it for it in names if it not in checked and not PLUMBING.fullmatch(it)]

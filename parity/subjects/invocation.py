@@ -16,7 +16,22 @@ from parity.native.buffers import Buffer
 from parity.native.call_table import Argument
 from parity.native.libm import probe_runtime_libm
 from parity.native.process import Crash
-from parity.ops.base import FIXES, GUARDED, Case, Fault, Layout, Operand, Outcome, require
+from parity.ops.base import (
+    FIXES,
+    GUARDED,
+    Case,
+    CSignature,
+    Fault,
+    Layout,
+    Operand,
+    Outcome,
+    neutral_values,
+    picks_for,
+    position_text,
+    require,
+    size_text,
+    written_out,
+)
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Library
 from parity.subjects.manifest import QUERY_ROLES
@@ -67,7 +82,7 @@ def _in_whole_tiles(kernel: Kernel, case: Case) -> Case:
     short = {axis: (case.sizes[axis], step) for axis, step in kernel.steps.items() if case.sizes[axis] % step}
     if not short:
         return case
-    return case.written_out.take(
+    return written_out(case).take(
         **{axis: np.arange(size + -size % step) % size for axis, (size, step) in short.items()}
     )
 
@@ -83,7 +98,7 @@ class Invocation:
         self.buffers: dict[str, Buffer] = {}
         self.queries: list[CallGrid] = []  # the size functions that were called
         self._misconduct: Fault | None = None
-        self._returns = "out" not in roles and op.without_out == "returns"
+        self._returns = "out" not in roles and CSignature.of(op).without_out == "returns"
         self._structs = count()
 
         # The calls form a grid: the parts, and then each axis that the kernel leaves to its caller.
@@ -117,8 +132,12 @@ class Invocation:
 
     def _gather(self) -> dict[str, Content]:
         case, op, kernel, contents = self.case, self.case.op, self.kernel, {}
-        forms = op.in_forms(case, kernel.knows)
-        passed = {**op.passed(case, kernel.x), **{role: it for role, it in forms.items() if isinstance(it, np.ndarray)}}
+        c_signature = CSignature.of(op)
+        forms = c_signature.in_forms(case, kernel.knows)
+        passed = {
+            **c_signature.passed(case, kernel.x),
+            **{role: it for role, it in forms.items() if isinstance(it, np.ndarray)},
+        }
         self.values |= {role: it for role, it in forms.items() if role not in passed}
         for operand in (it for it in op.operands if kernel.roles & {it.role, it.by_value}):
             if operand.role not in passed and kernel.gets_null_for(operand):
@@ -126,17 +145,17 @@ class Invocation:
             else:
                 contents[operand.role] = self._content(operand, passed.get(operand.role))
         for result in (it for it in op.results() if it.role in kernel.holders):
-            *outer, last = case.extents_of(result) if op.pieces else case.out_extents
+            *outer, last = result.extents(case.sizes) if op.pieces else case.out_extents
             contents[result.role] = Content((*outer, last * op.out_dtype.itemsize // op.format_of(result).block_bytes))
-            if op.updates:
+            if c_signature.updates:
                 picks = {axis: case.picks[axis] for axis in result.axes[:1] if axis in case.picks}
-                contents[result.role] = contents[result.role]._replace(values=case[op.updates], picks=picks)
+                contents[result.role] = contents[result.role]._replace(values=case[c_signature.updates], picks=picks)
         return contents
 
     def _content(self, operand: Operand, values: Array | None) -> Content:
         case, fmt = self.case, self.kernel.storages[operand.role].format
-        picks = {} if values is None else case.picks_for(operand)
-        values = case.neutral(operand) if values is None else values
+        picks = {} if values is None else picks_for(case, operand)
+        values = neutral_values(case, operand) if values is None else values
         if operand.by_value:
             each = values[picks[operand.axes[0]]] if picks else values
             self.values[operand.by_value] = each[self._indices.get(operand.axes[0], 0)]
@@ -161,7 +180,7 @@ class Invocation:
                 self.values |= values | least
                 return found
         shared = ", ".join(map("=".join, self.kernel.shared))
-        raise ParityError(f"{self.kernel.name}: no layout with {self.case.size_text} has {shared}.")
+        raise ParityError(f"{self.kernel.name}: no layout with {size_text(self.case)} has {shared}.")
 
     def _place(self, role: str, name: str) -> None:
         (_, content, picks), laid, storage = self.contents[role], self.arrangements[role], self.kernel.storages[role]
@@ -218,7 +237,7 @@ class Invocation:
         return [self._grid_of(self.kernel.pack, self.values)] if self.kernel.pack else []
 
     def calls(self, **changes: Argument) -> CallGrid:
-        packed = {str(self.case.op.packs): self.values["packed"]} if self.kernel.pack else {}
+        packed = {str(CSignature.of(self.case.op).packs): self.values["packed"]} if self.kernel.pack else {}
         stored_at = self.values["out"] if self._returns else None
         return self._grid_of(self.kernel.call, self.values | packed | changes, stored_at)
 
@@ -247,7 +266,9 @@ class Invocation:
             written = ~unwritten(output := self.output)
             if (twice := written & (writers >= 0)).any():
                 place = first_place(twice)
-                both = f"parts {writers[place]} and {part} of {self._parts} both write {self.case.position(*place)}"
+                both = (
+                    f"parts {writers[place]} and {part} of {self._parts} both write {position_text(self.case, *place)}"
+                )
                 self._misconduct = Fault("row-split", f"writes outside its part: {both}", "wrong")
             merged[written], writers[written] = output[written], part
         return merged
@@ -269,7 +290,7 @@ class Invocation:
         op, holders = self.case.op, self.kernel.holders
         held = zip(op.results(), holders, strict=True)
         written = {role: self._result(it, role) for it, role in held if role in self.buffers}
-        results = op.gathered(self.case, self.kernel.knows, written)
+        results = CSignature.of(op).gathered(self.case, self.kernel.knows, written)
         output = self.case.joined([results[role] for role in holders]) if op.pieces else results[holders[0]]
         if self.case is self._asked:
             return output
@@ -282,7 +303,7 @@ class Invocation:
 
     def run(self) -> Outcome:
         self.pack()
-        starts_as_poison = self.kernel.holders == ["out"] and not self.case.op.updates
+        starts_as_poison = self.kernel.holders == ["out"] and not CSignature.of(self.case.op).updates
         if self._returns:
             output = self._returned()
         elif self.layout.order == "apart" and self._parts > 1 and starts_as_poison:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from parity.formats import Format
-from parity.ops.base import Case, Number, Op, Operand, Sizes, size_words
+from parity.ops.base import Case, CaseMaker, CSignature, Number, Op, Operand, Sizes, size_words
 from parity.subjects.narrow import PRECISIONS, Types
 from parity.subjects.signature import Call, largest_of
 from parity.subjects.storage import LEAST_GAP, Spacing, Storage, buffers_of, spacings_of
@@ -23,7 +23,7 @@ def tied(op: Op, ties: Ties, sizes: Sizes) -> dict[str, int]:
         held = {**sizes, **pinned}
         return held | {axis: held[to] for axis, to in ties if isinstance(to, str)}
 
-    return follow(op.fitted(follow(sizes)))
+    return follow(CaseMaker.of(op).fitted(follow(sizes)))
 
 
 def roles_of(op: type[Op]) -> tuple[str, ...]:
@@ -32,7 +32,11 @@ def roles_of(op: type[Op]) -> tuple[str, ...]:
     return (
         *(role for it in passed for role in (it.role, it.by_value) if role),
         *("out", "k", "blocks", *op.axes, *op.sizes, *op.settings, "out_stride", "out_stride_bytes"),
-        *(role for role in (*op.forms, *(it.role for it in op.pieces[1:])) if all(role != it.role for it in passed)),
+        *(
+            role
+            for role in (*CSignature.of(op).forms, *(it.role for it in op.pieces[1:]))
+            if all(role != it.role for it in passed)
+        ),
         *(f"{it.role}_stride{unit}" for it in passed if len(it.axes) > 1 for unit in ("", "_blocks")),
         *(SPLIT_ROLES if "rows" in op.axes else SPLIT_ROLES[:2]),
         *("scratch", "scratch_size"),
@@ -68,7 +72,7 @@ class Kernel:
     @cached_property
     def told(self) -> frozenset[str]:
         """Its roles, and those that it gets in another form, unless it has them built in."""
-        in_forms = {it for role, meant in self.op.forms.items() if role in self.roles for it in meant}
+        in_forms = {it for role, meant in CSignature.of(self.op).forms.items() if role in self.roles for it in meant}
         return self.roles | (in_forms - dict(self.built_in).keys())
 
     @cached_property
@@ -91,7 +95,7 @@ class Kernel:
         """The fixed sizes that a larger case can be cut into."""
         cut = {*self.op.axes, *["k"] * self.in_stretches} - self.op.sizes.keys()
         # Lines that only fill the last tile would change a state, and a form may count them.
-        is_apart = not (self.op.pieces or self.roles & self.op.forms.keys())
+        is_apart = not (self.op.pieces or self.roles & CSignature.of(self.op).forms.keys())
         tiles = {axis: size for axis, size in self.fixed if axis in cut and isinstance(size, int)}
         return {axis: size for axis, size in tiles.items() if is_apart or size == 1}
 
@@ -103,7 +107,7 @@ class Kernel:
 
     @property
     def sums_stretches(self) -> bool:
-        return self.in_stretches and self.op.along_k == "summed"
+        return self.in_stretches and CSignature.of(self.op).along_k == "summed"
 
     def adds_up(self, case: Case) -> bool:
         """Whether the caller sums several calls' results, so that the float order is not the kernel's alone."""
@@ -141,7 +145,7 @@ class Kernel:
         """The buffer that ends up with each result."""
         if self.op.pieces:
             return [it.role if it.role in self.roles else str(it.overwrites) for it in self.op.pieces]
-        return ["out" if "out" in self.roles or self.op.without_out != "overwrites x" else "x"]
+        return ["out" if "out" in self.roles or CSignature.of(self.op).without_out != "overwrites x" else "x"]
 
     @cached_property
     def spacings(self) -> dict[str, Spacing]:
@@ -219,4 +223,5 @@ class Kernel:
         for name, own in case.op.resolve(dict(self.built_in), case.k).items():
             if name not in self.told and own != case.settings[name] and not case.op.settings[name].is_hint:
                 return f"has {name} = {own:g} built in, not {case.settings[name]:g}"
-        return case.op.refusal(case, self.x) or case.op.role_refusal(case, self.roles)
+        c_signature = CSignature.of(case.op)
+        return c_signature.refusal(case, self.x) or c_signature.role_refusal(case, self.roles)

@@ -17,7 +17,7 @@ from parity.files import read_at_most
 from parity.formats import Format, TypeName, by_name
 from parity.locate import KERNELS
 from parity.ops import OPS
-from parity.ops.base import Number, Op, Setting
+from parity.ops.base import CSignature, Number, Op, Setting
 from parity.subjects.buffer_keys import with_buffer_keys
 from parity.subjects.kernel import Kernel, roles_of
 from parity.subjects.signature import Call, parse_arguments, parse_call, parse_width
@@ -121,15 +121,17 @@ def _setting_key(setting: Setting) -> Key:
 
 
 def type_keys(op: type[Op]) -> list[str]:
-    return [key for key in (op.format_key, op.x_formats and "x") if isinstance(key, str)]
+    c_signature = CSignature.of(op)
+    return [key for key in (c_signature.format_key, c_signature.x_formats and "x") if isinstance(key, str)]
 
 
 def keys_of(op: type[Op]) -> dict[str, Key]:
     """All that a line of its section may have."""
     texts = [*type_keys(op), "symbol", "scratch"]
-    texts += [op.second_key] if op.second_key else []
-    texts += ["pack", "packed_size"] if op.packs else []
-    texts += ["returns"] if op.without_out == "returns" else []
+    c_signature = CSignature.of(op)
+    texts += [c_signature.second_key] if c_signature.second_key else []
+    texts += ["pack", "packed_size"] if c_signature.packs else []
+    texts += ["returns"] if c_signature.without_out == "returns" else []
     flags = [f"null_{it.role}" if it.null else "takes_null" for it in op.operands if it.neutral is not None]
     keys = (
         {"args": ARGS, "against": TEXTS, "scalar_in": TEXTS} | dict.fromkeys(texts, TEXT) | dict.fromkeys(flags, FLAG)
@@ -142,11 +144,12 @@ def parse_op(
 ) -> tuple[Op, Format | None]:
     first, second = by_name(format_name), by_name(second_name or format_name)
     op = kind(first, None if second is first else second)
-    if first not in kind.formats or second not in kind.formats or (op.second_format and not kind.second_key):
+    c_signature = CSignature.of(kind)
+    if first not in kind.formats or second not in kind.formats or (op.second_format and not c_signature.second_key):
         raise ParityError(f"llama.cpp has no {op} to compare with.")
-    if not kind.x_formats:
+    if not c_signature.x_formats:
         return op, None
-    if (x := by_name(x_name)) not in kind.x_formats:
+    if (x := by_name(x_name)) not in c_signature.x_formats:
         raise ParityError(f"{x} is no activation type. llama.cpp multiplies {op.format} by {op.format.dot_type}.")
     return op, x
 
@@ -156,11 +159,12 @@ def check_roles(kernel: Kernel) -> None:
     needed = [(it.role, it.by_value) for it in op.operands if it.passed and not it.optional] + [("k", "blocks")]
     needed += [(axis, None) for axis, it in op.sizes.items() if it.needed]
     needed += [(it.role, None) for it in op.pieces if not it.overwrites]
-    for role, alternative in needed + ([] if op.without_out or op.pieces else [("out", None)]):
+    c_signature = CSignature.of(op)
+    for role, alternative in needed + ([] if c_signature.without_out or op.pieces else [("out", None)]):
         if role not in roles and alternative not in roles:
             built_in = f" For a size that is built in, write fixed = {{ {role} = ... }}." * (role in (*op.sizes, "k"))
             raise ParityError(f"args must have {role!r}" + (f" or {alternative!r}." if alternative else ".") + built_in)
-    if "out" not in roles and op.without_out == "returns" and kernel.axes:
+    if "out" not in roles and c_signature.without_out == "returns" and kernel.axes:
         raise ParityError("args must have 'out': a return value holds one dot product.")
     tables = {it.points_into for it in op.operands}
     for operand in op.operands:
@@ -188,13 +192,13 @@ def check_roles(kernel: Kernel) -> None:
         raise ParityError("the role 'scratch' and the key scratch = \"size_function(tokens, k)\" go together.")
     if bool(kernel.pack) != bool(kernel.packed_size):
         raise ParityError("the keys 'pack' and 'packed_size' go together.")
-    if kernel.pack and not ({op.packs, "packed"} <= kernel.pack.roles and "rows" in kernel.axes):
-        raise ParityError(f"pack must take {op.packs!r} and 'packed', and args must have 'rows'.")
+    if kernel.pack and not ({c_signature.packs, "packed"} <= kernel.pack.roles and "rows" in kernel.axes):
+        raise ParityError(f"pack must take {c_signature.packs!r} and 'packed', and args must have 'rows'.")
     for name, _ in kernel.built_in:
         if name in kernel.roles:
             raise ParityError(f"{name!r} is in args, so the cases choose it. Remove the key {name!r}.")
     stated = {name for name, value in kernel.built_in if value != op.settings[name].default}
-    if conflict := op.conflict(kernel.roles | stated | dict(kernel.fixed).keys()):
+    if conflict := c_signature.conflict(kernel.roles | stated | dict(kernel.fixed).keys()):
         raise ParityError(conflict)
     if kernel.returns not in "fd":
         raise ParityError("returns must be f32 or f64.")
@@ -208,14 +212,25 @@ def parse_kernel(kind: type[Op], name: str, keys: Mapping[str, Any]) -> Kernel:
             return parse_call(keys[key], (*QUERY_ROLES, *kind.axes, *kind.sizes, *roles), kind) if key in keys else None
 
     roles, of_packed = (*roles_of(kind), *spacings_of(kind)), spacings_of(kind).items()
+    c_signature = CSignature.of(kind)
     kernel = Kernel(
         name,
-        *parse_op(kind, keys.get(kind.format_key or "", "F32"), keys.get("x", ""), keys.get(kind.second_key or "")),
+        *parse_op(
+            kind,
+            keys.get(c_signature.format_key or "", "F32"),
+            keys.get("x", ""),
+            keys.get(c_signature.second_key or ""),
+        ),
         call=parse_arguments(keys.get("symbol", name), ", ".join(_strings(keys, "args")), roles, kind),
         against=_against(keys),
         returns=parse_width(keys.get("returns", "f32")),
         scratch=helper("scratch"),
-        pack=helper("pack", "packed", str(kind.packs), *(role for role, it in of_packed if it.buffer == kind.packs)),
+        pack=helper(
+            "pack",
+            "packed",
+            str(c_signature.packs),
+            *(role for role, it in of_packed if it.buffer == c_signature.packs),
+        ),
         packed_size=helper("packed_size"),
         scalar_in=_strings(keys, "scalar_in"),
         takes_null=next((value for key, value in keys.items() if known[key] is FLAG), None),

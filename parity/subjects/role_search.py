@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import count
 from typing import Generic, TypeVar
 
-from parity.ops.base import Op
+from parity.ops.base import CSignature, Op
 
 # What a choice costs, by what speaks for it.
 NAMED, HINTED, OPEN, UNLIKELY, AGAINST = 0, 1, 2, 4, 6
@@ -68,9 +68,10 @@ def needs_of(op: type[Op]) -> tuple[frozenset[str], ...]:
     needed = [(it.role, it.by_value) for it in op.operands if it.passed and not it.optional] + [("k", "blocks")]
     needed += [(axis, None) for axis, it in op.sizes.items() if it.needed and not it.otherwise]
     needed += [(it.role, None) for it in op.pieces if not it.overwrites]
-    needed += [] if op.without_out or op.pieces else [("out", None)]
+    c_signature = CSignature.of(op)
+    needed += [] if c_signature.without_out or op.pieces else [("out", None)]
     return tuple(
-        frozenset({role, other or role, *(form for form, meant in op.forms.items() if role in meant)})
+        frozenset({role, other or role, *(form for form, meant in c_signature.forms.items() if role in meant)})
         for role, other in needed
     )
 

@@ -8,7 +8,7 @@ import numpy as np
 from parity.arrays import Array, Bytes, as_bytes
 from parity.formats import Format
 from parity.ops import OPS
-from parity.ops.base import Case, NoKernel, TracedNode
+from parity.ops.base import Case, InLlama, NoKernel, TracedNode
 from parity.ops.casts import cases_of_cast
 from parity.trace.graph import Node, row_positions
 from parity.trace.memory import Memory
@@ -60,7 +60,9 @@ class _InMemory(TracedNode):
 
 def _first_reading(node: Node, memory: Memory, threads: int) -> list[Case]:
     """Several ops may share a node's name, each for some of its settings."""
-    readers: list[Callable[[TracedNode], list[Case]]] = [op.of_node for op in OPS.values() if node.op in op.nodes]
+    readers: list[Callable[[TracedNode], list[Case]]] = [
+        InLlama.of(op).of_node for op in OPS.values() if node.op in InLlama.of(op).nodes
+    ]
     refusals = []
     for read in [cases_of_cast] if node.op in COPY_OPS else readers:
         traced = _InMemory(node, memory, threads)
@@ -85,10 +87,10 @@ def cases_of(node: Node, memory: Memory, name: str, threads: int = 1) -> list[Ca
 def recorded_outputs(node: Node, cases: Sequence[Case]) -> Sequence[Array]:
     """What llama.cpp computed for each case."""
     assert node.data is not None
-    return cases[0].op.node_outputs(cases, node.data.view(cases[0].op.out_dtype))
+    return InLlama.of(cases[0].op).node_outputs(cases, node.data.view(cases[0].op.out_dtype))
 
 
 def node_data(node: Node, cases: Sequence[Case], outputs: Sequence[Array]) -> Bytes:
     """The cases' outputs, laid out like `node.data`."""
     assert node.data is not None
-    return as_bytes(cases[0].op.node_data(cases, outputs)).reshape(node.data.shape)
+    return as_bytes(InLlama.of(cases[0].op).node_data(cases, outputs)).reshape(node.data.shape)

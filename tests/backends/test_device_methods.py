@@ -10,21 +10,21 @@ from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
 from parity.judge.case_judge import CaseJudge
 from parity.ops import op_named
-from parity.ops.base import Outcome
+from parity.ops.base import CaseMaker, CSignature, Outcome
 from parity.ops.experts.products import encoded, products_of, scattered
 from parity.subjects.kernel import Kernel
 from tests.backends import gpu_models
 
 
 def judged(case, output, on_device=True):
-    kernel = Kernel("modelled", case.op, F32 if case.op.x_formats else None, on_device=on_device)
+    kernel = Kernel("modelled", case.op, F32 if CSignature.of(case.op).x_formats else None, on_device=on_device)
     finding = CaseJudge(case, None).finding(kernel, Outcome(np.asarray(output, np.float32)))
     return finding.verdict, finding.cause
 
 
 def product_case(type_name):
     op = op_named(f"matmul {type_name}")
-    case = op.random(Noise(str(op)), {"tokens": 9, "rows": 32, "k": 256})
+    case = CaseMaker.of(op).random(Noise(str(op)), {"tokens": 9, "rows": 32, "k": 256})
     x = real_activations(9, 256)
     return replace(case.having(x_float=x, x=encoded(op.activations, x)), generated=True, fixed=False)
 
@@ -66,7 +66,9 @@ def test_a_modelled_product_with_a_fault_is_wrong(type_name, model):
 
 def test_each_expert_may_take_another_modelled_method():
     op = op_named("mul_mat_id F32")
-    case = op.random(Noise("experts"), {"experts": 2, "used": 2, "x_rows": 1, "tokens": 3, "rows": 16, "k": 64})
+    case = CaseMaker.of(op).random(
+        Noise("experts"), {"experts": 2, "used": 2, "x_rows": 1, "tokens": 3, "rows": 16, "k": 64}
+    )
     first, second = products_of(case)
     outputs = [gpu_models.tf32_product(first), gpu_models.half_product(second)]
     assert judged(case, scattered(case, outputs))[0] == "approximate"
@@ -78,7 +80,9 @@ def test_each_expert_may_take_another_modelled_method():
 )
 def test_modelled_attention_is_right_unless_it_loses_a_key(type_name, model):
     op, noise = op_named(f"flash_attn {type_name}"), Noise("attention")
-    case = op.random(noise, {"tokens": 8, "heads": 4, "kv_heads": 1, "keys": 256, "v_size": 128, "k": 128})
+    case = CaseMaker.of(op).random(
+        noise, {"tokens": 8, "heads": 4, "kv_heads": 1, "keys": 256, "v_size": 128, "k": 128}
+    )
     loud = case.having(x=case.x * (8 + noise.floats(*case.x.shape)))
     assert judged(loud, model(loud))[0] == "approximate"
     assert judged(case, model(case))[0] == "approximate"
@@ -88,7 +92,7 @@ def test_modelled_attention_is_right_unless_it_loses_a_key(type_name, model):
 def test_a_modelled_chunked_scan_is_right_unless_it_forgets_the_state():
     op = op_named("ssm_scan F32")
     sizes = {"sequences": 1, "tokens": 130, "heads": 2, "head_dim": 16, "groups": 1, "k": 64}
-    case = op.drawn(Noise("scan"), sizes, {"decay": 0})
+    case = CaseMaker.of(op).drawn(Noise("scan"), sizes, {"decay": 0})
     assert judged(case, gpu_models.chunked_scan(case)) == ("approximate", "half-precision")
     assert judged(case, gpu_models.chunked_scan(case), on_device=False)[0] == "wrong"
     assert judged(case, gpu_models.chunked_scan(case.having(state=0 * case["state"])))[0] == "wrong"

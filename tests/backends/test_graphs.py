@@ -13,7 +13,7 @@ from parity.jobs.backend import open_backend
 from parity.judge.case_judge import CaseJudge
 from parity.native.process import Crash
 from parity.ops import OPS, all_ops, op_named
-from parity.ops.base import GUARDED, Outcome
+from parity.ops.base import GUARDED, CaseMaker, InLlama, Outcome
 from parity.ops.fusions import fed, fusions_of
 from parity.report.terminal import render
 from parity.subjects.backend import Backend, BackendSubject, Way
@@ -189,7 +189,7 @@ def test_flushing_excuses_only_subnormals_and_only_on_a_device(got, on_device, v
 
 def test_a_device_is_held_to_the_vision_sections_that_models_reach():
     op = op_named("mrope F32")
-    assert [it.name for it in op.cases(Noise(str(op))) if op.cpu_only(it)] == ["vision-four"]
+    assert [it.name for it in CaseMaker.of(op).cases(Noise(str(op))) if InLlama.of(op).cpu_only(it)] == ["vision-four"]
 
 
 def test_an_op_that_took_other_operands_in_an_old_release_is_no_crash(packaged):
@@ -219,7 +219,8 @@ def test_an_out_of_tree_backend_that_cannot_be_loaded_says_why(conda_llama, monk
 )
 def test_weights_are_set_in_a_buffer_that_is_marked_so(conda_llama, op, way, weights):
     op = op_named(op)
-    case = op.random(Noise("weights"), dict.fromkeys(op.largest, 3) | {"k": 64, "tokens": 2})
+    case_maker = CaseMaker.of(op)
+    case = case_maker.random(Noise("weights"), dict.fromkeys(case_maker.largest, 3) | {"k": 64, "tokens": 2})
     with closing(open_backend("CPU", conda_llama, 5)) as backend:
         api, marked = backend.api, set()
 
@@ -231,7 +232,7 @@ def test_weights_are_set_in_a_buffer_that_is_marked_so(conda_llama, op, way, wei
             return api(name, *arguments, **options)
 
         backend.api = watched
-        BackendSubject(backend, op, backend.paths(op)[len(op.paths) > 1]).run(case, way.layout)
+        BackendSubject(backend, op, backend.paths(op)[len(InLlama.of(op).paths) > 1]).run(case, way.layout)
     assert marked == weights
 
 
@@ -261,7 +262,8 @@ def test_a_modelled_device_may_refuse_only_views_and_unusual_sizes(
         raise Crash("SIGABRT", "aborts", said)
 
     op = op_named("ssm_conv F32")
-    case = op.random(Noise("abort"), dict.fromkeys(op.largest, 2) | {"k": k})
+    case_maker = CaseMaker.of(op)
+    case = case_maker.random(Noise("abort"), dict.fromkeys(case_maker.largest, 2) | {"k": k})
     with closing(open_backend("CPU", conda_llama, 5)) as backend:
         backend.result = aborts
         subject = BackendSubject(backend, op, "vec_dot")

@@ -16,6 +16,7 @@ from parity.formats import by_name
 from parity.inputs.noise import Noise
 from parity.native.targets import HOST_ARCH
 from parity.ops import OPS
+from parity.ops.base import CaseMaker
 from tests.generated.libraries import assert_judged
 
 SIZES = "size-dependent"
@@ -115,7 +116,9 @@ def test_a_wrong_grid_entry_that_no_fixed_case_has_is_named(name):
     fmt, decoder = by_name(name), getattr(gguf.quants, name)
     decoder.init_grid()
     op, grid = OPS["dequantize"](fmt), decoder.grid.copy()
-    used = np.concatenate([fmt.entries(fmt.blocks(it.x).ravel()).ravel() for it in op.cases(Noise(str(op)))])
+    used = np.concatenate(
+        [fmt.entries(fmt.blocks(it.x).ravel()).ravel() for it in CaseMaker.of(op).cases(Noise(str(op)))]
+    )
     entry = np.bincount(used, minlength=decoder.grid_shape[0]).argmin()
     grid[..., entry, 2] += 1
 

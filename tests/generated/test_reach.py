@@ -16,6 +16,7 @@ from parity.generated.plan import Pools, Signature, plan
 from parity.generated.sizes import EFFORTS
 from parity.inputs.noise import Noise
 from parity.ops import OPS
+from parity.ops.base import CaseMaker, written_out
 from parity.report.wording import summary_lines
 from parity.subjects.invocation import Invocation
 from tests.generated.libraries import HERE
@@ -31,7 +32,9 @@ SWEPT = [
 @cache
 def planned(name, type_name, effort="standard", **limits):
     op = OPS[name](by_name(type_name))
-    signature = Signature(op.k_unit(None), frozenset({*op.axes, "bias", "ith"}), (), tuple(limits.items()), True)
+    signature = Signature(
+        CaseMaker.of(op).k_unit(None), frozenset({*op.axes, "bias", "ith"}), (), tuple(limits.items()), True
+    )
     return op, plan(op, signature, EFFORTS[effort], seed=0)
 
 
@@ -76,7 +79,7 @@ def test_standard_combines_sizes_and_features(name):
 def test_standard_reaches_a_position_of_a_million():
     op, draws = planned("rope", "F32")
     longest = max(draws, key=lambda it: it.sizes["tokens"])
-    assert Pools(op, 0).pool(longest).case.written_out["positions"].max() >= 1_048_576
+    assert written_out(Pools(op, 0).pool(longest).case)["positions"].max() >= 1_048_576
 
 
 @pytest.mark.parametrize(("gibibytes", "passes"), [(64, True), (2, False)])
@@ -89,7 +92,7 @@ def test_thorough_passes_31_bits_where_memory_allows(monkeypatch, gibibytes, pas
 
 @pytest.mark.parametrize("op", SWEPT)
 def test_the_sweeps_have_every_code_and_grid_entry(op):
-    fmt, (case,) = op.format, op.sweeps(Noise(f"{op} sweeps 0"))
+    fmt, (case,) = op.format, CaseMaker.of(op).sweeps(Noise(f"{op} sweeps 0"))
     data = case["w" if "w" in case else "x"]
     blocks = fmt.blocks(data).ravel()
     if isinstance(fmt, Coded):

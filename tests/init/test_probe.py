@@ -12,6 +12,7 @@ from parity.formats import F32
 from parity.init.text import draft_summary, save_draft
 from parity.jobs.probe import probed_manifest
 from parity.ops import OPS
+from parity.ops.base import CSignature
 from parity.subjects.kernel import Kernel, roles_of
 from parity.subjects.signature import Call, Parameter
 from tests.cli import run_parity
@@ -149,9 +150,10 @@ def test_no_two_sizes_of_a_probe_are_equal(op):
 
 @pytest.mark.parametrize("op", [op for op in OPS.values() if F32 in op.formats], ids=lambda op: op.name)
 def test_an_ops_probes_take_its_right_output_and_no_other(op):
-    roles = [role for role in roles_of(op) if role not in op.forms and role not in ("ith", "row_end")]
+    c_signature = CSignature.of(op)
+    roles = [role for role in roles_of(op) if role not in c_signature.forms and role not in ("ith", "row_end")]
     call = Call("", tuple(Parameter(role, "q") for role in roles))
-    kernel = Kernel("", op(), F32 if op.x_formats else None, call)
+    kernel = Kernel("", op(), F32 if c_signature.x_formats else None, call)
     probes = [
         plain_probe(kernel),
         *(it for it, _ in (*telling_probes(kernel), odd_probe(kernel), hazardous_probe(kernel))),

@@ -9,7 +9,7 @@ import pytest
 import parity
 from parity.formats import Q8_0, Rounding, by_name
 from parity.ops import OPS
-from parity.ops.base import FIXES, causes, last_passing
+from parity.ops.base import FIXES, Diagnostics, causes, last_passing
 from parity.ops.base.fma import fma
 from parity.ops.blocks.codes import layout
 from parity.ops.matmul.orders.float_dot import FloatDot
@@ -123,7 +123,7 @@ def test_either_of_two_equal_peaks_is_a_tie():
 
 
 def diagnosed_by_a_failing_experiment(monkeypatch):
-    monkeypatch.setitem(OPS["dequantize"].experiments, "the layout of a block", lambda _: 1 / 0)
+    monkeypatch.setitem(Diagnostics.of(OPS["dequantize"]).experiments, "the layout of a block", lambda _: 1 / 0)
     return diagnosed("dequantize", Q4_0, lambda w: Q4_0.dequantize(w)[:, ::-1], "blocks-1")
 
 
@@ -242,7 +242,7 @@ def test_an_unclamped_code_that_spills_into_its_neighbour():
 
 def test_builds_share_a_diagnosis_only_if_every_trial_agrees(tmp_path, monkeypatch):
     probed = []
-    experiments = OPS["dequantize"].experiments
+    experiments = Diagnostics.of(OPS["dequantize"]).experiments
     monkeypatch.setitem(experiments, "the layout of a block", lambda lab: probed.append(1) or layout(lab))
     builds = {label: ["-DON_LOAD=0", f"-DFACTOR={factor}"] for label, factor in zip("abc", (1, 1, 2), strict=True)}
     a, b, c = check_source(tmp_path, 'dequantize.unpack = { type = "Q4_0", args = "x, out, k" }', builds, select="real")

@@ -11,7 +11,7 @@ from parity.inputs.noise import Noise
 from parity.judge.case_judge import CaseJudge
 from parity.judge.tally import Tally
 from parity.ops import OPS, all_ops
-from parity.ops.base import Reference
+from parity.ops.base import CaseMaker, Reference
 from parity.ops.matmul.orders.order import DotOrder
 from parity.reference.dump import EMBEDDED_DUMP, read_dump, write_dump
 from parity.reference.oracle import Expected, Recorded, embedded_dump
@@ -105,7 +105,7 @@ def unsigned_q5_0(w, x):
 )
 def test_equal_bits_do_not_excuse_wrong_values(op, function):
     subject = PythonSubject(function, op, op.activations if op.name == "matmul" else None)
-    tally, case = Tally(subject, [], [Reference("x64")], strict=False), next(op.cases(Noise(str(op))))
+    tally, case = Tally(subject, [], [Reference("x64")], strict=False), next(CaseMaker.of(op).cases(Noise(str(op))))
     tally.add(CaseJudge(case, Agreeable(subject)), subject.run(case))
     assert (tally.result().verdict, tally.result().differing) == ("wrong", 0)
 

@@ -10,26 +10,31 @@ import parity
 from parity.formats import BF16, F16, F32
 from parity.inputs.noise import Noise
 from parity.ops import OPS
-from parity.ops.base import Case
+from parity.ops.base import Case, CaseMaker, CSignature
 
 # The others have many right answers, or no floats to round.
-ON_FLOATS = [name for name, it in OPS.items() if F32 in it.formats and not it.x_formats and it().out_dtype == "f4"]
+ON_FLOATS = [
+    name for name, it in OPS.items() if F32 in it.formats and not CSignature.of(it).x_formats and it().out_dtype == "f4"
+]
 
 
 def in_float64(name, fmt=F32, factor=1.0):
     """The op's own arithmetic as a function that takes and returns every array with its axes reversed."""
     op = OPS[name]()
-    operands = [it for it in op.operands if it.role not in op.forms or it.neutral is not None]
+    c_signature = CSignature.of(op)
+    operands = [it for it in op.operands if it.role not in c_signature.forms or it.neutral is not None]
     operands = [it for it in operands if it.passed and (not it.optional or it.neutral is not None)]
-    roles = [*(it.role for it in operands), *op.settings, *filter(None, [op.updates])]
+    roles = [*(it.role for it in operands), *op.settings, *filter(None, [c_signature.updates])]
     dtype = fmt.dtype["value"]
 
     def function(x, **given):
         arrays = {role: it for role, it in {"x": x, **given}.items() if isinstance(it, np.ndarray)}
-        arrays = {role: np.ascontiguousarray(it if role == op.updates else it.T) for role, it in arrays.items()}
+        arrays = {
+            role: np.ascontiguousarray(it if role == c_signature.updates else it.T) for role, it in arrays.items()
+        }
         for it in operands:
             if it.role in arrays and (it.format is None or arrays[it.role].dtype == dtype):
-                array, own = arrays[it.role], next(op.cases(Noise(str(op)))).operands.get(it.role)
+                array, own = arrays[it.role], next(CaseMaker.of(op).cases(Noise(str(op)))).operands.get(it.role)
                 arrays[it.role] = fmt.dequantize(array.view(np.uint8)) if it.format else array.view(own.dtype)
         case = Case(op, "", arrays, {name: given[name] for name in op.settings})
         arithmetic = op.arithmetic(case)

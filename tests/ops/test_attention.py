@@ -10,6 +10,7 @@ from parity.formats import F16, F32
 from parity.generated.plan import Signature, plan
 from parity.generated.sizes import EFFORTS
 from parity.inputs.noise import Noise
+from parity.ops.base import CaseMaker, CSignature
 from parity.ops.flash_attn import FlashAttn
 from parity.ops.flash_attn.scores import whole_mask
 
@@ -83,11 +84,12 @@ def test_a_kernel_for_one_query_and_head_gets_no_more():
 @pytest.mark.parametrize(("tokens", "window"), [(1, 0), (5, 0), (5, 3), (1, 4)])
 def test_a_padded_causal_mask_is_recast_as_a_flag(tokens, window):
     op, sizes = FlashAttn(F32), {"tokens": tokens, "heads": 2, "kv_heads": 1, "keys": 16, "v_size": 8, "k": 8}
-    case = op.random(Noise("recast"), sizes)
+    case = CaseMaker.of(op).random(Noise("recast"), sizes)
     mask = whole_mask(replace(case.take(keys=slice(9)), given={"causal": 1, "window": window}))
     traced = case.having(mask=np.pad(mask, ((0, 0), (0, 7)), constant_values=-np.inf))
-    flagged = op.recast(traced, {"causal", "window"})
+    c_signature = CSignature.of(op)
+    flagged = c_signature.recast(traced, {"causal", "window"})
     assert "mask" not in flagged
     assert np.allclose(*(op.arithmetic(it).bounds[0].exact for it in (traced, flagged)), rtol=1e-12)
     holed = traced.having(mask=np.where(np.arange(16) == 7, np.float32(-np.inf), traced["mask"]))
-    assert op.recast(holed, {"causal", "window"}) is holed
+    assert c_signature.recast(holed, {"causal", "window"}) is holed

@@ -15,7 +15,7 @@ from parity.jobs.request import Request
 from parity.locate import FIXTURES
 from parity.native.compile import host_compiler
 from parity.ops import OPS
-from parity.ops.base import Reference
+from parity.ops.base import CaseMaker, InLlama, Reference
 from parity.ops.experts.routing import generated_ids
 from parity.reference.dump import store
 from parity.reference.llama import find_llama
@@ -121,13 +121,14 @@ def test_generated_ids_are_a_routers(tokens, used, experts, turn):
 @pytest.mark.parametrize("name", ["Q4_0", "Q8_0", "Q4_K", "MXFP4", "F16", "IQ3_S"])
 def test_orders_and_bounds_hold_for_the_recorded_bits(name):
     op, restated = OPS["mul_mat_id"](by_name(name)), set()
-    for case in op.cases(Noise(str(op))):
+    in_llama = InLlama.of(op)
+    for case in CaseMaker.of(op).cases(Noise(str(op))):
         recorded, outputs = embedded_dump().outputs_for(case), {}
         assert recorded[Reference("x64")] == recorded[Reference("x64", "batch")]
         with np.errstate(all="ignore"):
             for reference, stored in recorded.items():
-                if recipe := op.restatement(reference, case):
-                    assert op.runs_on(reference, case)
+                if recipe := in_llama.restatement(reference, case):
+                    assert in_llama.runs_on(reference, case)
                     outputs[recipe] = outputs[recipe] if recipe in outputs else case.canonical(recipe(case))
                     assert store(outputs[recipe]) == stored, (reference, case.name)
                     restated.add(str(reference))

@@ -10,6 +10,7 @@ import pytest
 import parity
 from parity.inputs.noise import Noise
 from parity.native.compile import host_compiler
+from parity.ops.base import CaseMaker
 from parity.ops.recurrent import GatedDeltaNet, SsmScan
 
 SOURCE = Path(__file__).with_name("recurrent_kernels.c")
@@ -126,7 +127,7 @@ def test_a_python_function_gets_a_table_of_states():
 
 @pytest.mark.parametrize(("op", "shape"), [(SsmScan(), (1, 4096, 6, 2, 1, 16)), (GatedDeltaNet(), (1, 4096, 6, 1, 16))])
 def test_the_bound_stays_tight_over_a_long_prompt(op, shape):
-    case = op.named(Noise("long"), "long", shape)
+    case = CaseMaker.of(op).named(Noise("long"), "long", shape)
     estimate = op.arithmetic(case)
     exact, allowed = (case.split(it)[0][0, -512:] for it in (estimate.exact, estimate.rounding))
     by_head = np.median(allowed, axis=(0, 2)) / np.median(np.abs(exact), axis=(0, 2))

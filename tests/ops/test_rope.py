@@ -7,6 +7,7 @@ import pytest
 
 import parity
 from parity.inputs.noise import Noise
+from parity.ops.base import CaseMaker, CSignature
 from parity.ops.rope import MultiSectionRope, Rope
 from parity.ops.rope.formulas import usual_formulas
 from parity.reference.oracle import embedded_dump
@@ -85,7 +86,7 @@ def test_planted_kernels(results, name):
 @pytest.mark.parametrize("op", [Rope(), MultiSectionRope()], ids=str)
 def test_the_first_formula_and_so_the_tables_have_x64s_bits(op):
     formula = next(iter(usual_formulas().values()))
-    for case in op.cases(Noise(str(op))):
+    for case in CaseMaker.of(op).cases(Noise(str(op))):
         recorded = next(it for by, it in embedded_dump().outputs_for(case).items() if by.build == "x64")
         assert formula(case).tobytes() == recorded.values(case).tobytes(), case.name
 
@@ -112,10 +113,11 @@ def test_python_functions_get_tables():
 
 def test_sections_that_share_a_position_are_plain_rope():
     op = MultiSectionRope()
-    case = next(it for it in op.cases(Noise("")) if it.name == "interleaved-quarter")
-    assert op.equivalent(case) is None
+    case = next(it for it in CaseMaker.of(op).cases(Noise("")) if it.name == "interleaved-quarter")
+    c_signature = CSignature.of(op)
+    assert c_signature.equivalent(case) is None
     text = case.having(positions=np.array([[7], [7], [7], [0]], np.int32))
-    plain = op.equivalent(text)
+    plain = c_signature.equivalent(text)
     assert plain.op == Rope()
     assert np.array_equal(plain.op.arithmetic(plain).exact, op.arithmetic(text).exact)
 

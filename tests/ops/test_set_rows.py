@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from parity.inputs.noise import Noise
+from parity.ops.base import CaseMaker
 from parity.ops.set_rows import SetRows
 from parity.ops.set_rows.blocks import stored
 from parity.reference.oracle import embedded_dump
@@ -40,7 +41,7 @@ def test_planted_kernels(results, name):
 
 @pytest.mark.parametrize("op", SetRows.variants(), ids=str)
 def test_the_blocks_that_kernels_are_held_to_are_x64s(op):
-    for case in op.cases(Noise(str(op))):
+    for case in CaseMaker.of(op).cases(Noise(str(op))):
         recorded = next(it for by, it in embedded_dump().outputs_for(case).items() if by.build == "x64")
         with np.errstate(all="ignore"):
             assert case.canonical(stored(case)).tobytes() == recorded.values(case).tobytes(), case.name

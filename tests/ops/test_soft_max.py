@@ -7,6 +7,7 @@ import pytest
 
 import parity
 from parity.inputs.noise import Noise
+from parity.ops.base import CaseMaker
 from parity.ops.soft_max import ScoresSoftMax
 from parity.ops.soft_max.masks import whole_mask, with_mask, without_mask
 from parity.subjects.manifest import parse_manifest
@@ -63,7 +64,7 @@ def test_a_python_function_may_be_causal():
 
 
 def test_only_a_causal_mask_becomes_a_flag():
-    for case in ScoresSoftMax().cases(Noise("")):
+    for case in CaseMaker.of(ScoresSoftMax()).cases(Noise("")):
         if "mask" in case:
             assert without_mask(case) is None, case.name
         elif case.settings["causal"]:

@@ -6,12 +6,13 @@ import pytest
 from parity.formats import Activation, Plain
 from parity.inputs.noise import Noise
 from parity.ops import OPS
+from parity.ops.base import CaseMaker
 
 
 @pytest.mark.parametrize("name", OPS)
 def test_the_value_is_a_right_output(name):
     for op in OPS[name].variants():
-        case = next(op.cases(Noise(str(op))))
+        case = next(CaseMaker.of(op).cases(Noise(str(op))))
         with np.errstate(all="ignore"):
             arithmetic = op.arithmetic(case)
             if name == "quantize" and not isinstance(op.format, Activation | Plain):

@@ -10,7 +10,7 @@ import numpy as np
 
 from parity.formats import Activation, Plain
 from parity.inputs.noise import Noise
-from parity.ops.base import Layout
+from parity.ops.base import CaseMaker, Layout
 from parity.ops.matmul.bound import bound_of
 from parity.ops.matmul.cases import matmul_case
 
@@ -62,7 +62,7 @@ def _trials(subject):
     elif op.name == "quantize":
         yield op.case("uniform", x=values), fmt.exact_values(_weights(fmt)), fmt.exact_values
     else:
-        for case in op.cases(Noise(str(op))):
+        for case in CaseMaker.of(op).cases(Noise(str(op))):
             if "real" in case.name and subject.takes(case):
                 case = case.having(**{role: noise.floats(*case[role].shape) for role in ("y", "x") if role in case})
                 yield case, op.arithmetic(case).exact.reshape(case.out_shape), np.asarray

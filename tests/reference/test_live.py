@@ -11,7 +11,7 @@ from parity.formats import by_name
 from parity.locate import FIXTURES
 from parity.native.targets import Unavailable
 from parity.ops import OPS
-from parity.ops.base import Reference
+from parity.ops.base import InLlama, Reference
 from parity.ops.suite import Suite
 from parity.reference.drift import diff_dumps
 from parity.reference.dump import EMBEDDED_DUMP, read_dump
@@ -141,7 +141,7 @@ def test_the_newer_arm_builds_give_what_was_recorded(pinned_llama, build):
     if build not in (llama := find_llama(pinned_llama)).builds:
         pytest.skip(f"{pinned_llama} has no {build}")
     again = record(llama, Suite(), [build], Selection("matmul and (q8_0 or q4_k) and (blocks-5 or order)"))
-    assert {it.path for row in again.outputs.values() for it in row} == set(OPS["matmul"].paths)
+    assert {it.path for row in again.outputs.values() for it in row} == set(InLlama.of(OPS["matmul"]).paths)
     assert diff_dumps(again, read_dump(EMBEDDED_DUMP)).changes == ()
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from parity.formats import by_name
 from parity.ops import OPS, all_ops
-from parity.ops.base import RECORDED_BUILDS, Reference
+from parity.ops.base import RECORDED_BUILDS, InLlama, Reference
 from parity.ops.matmul.orders.builds import is_miscompiled
 from parity.ops.suite import Suite
 from parity.reference.dump import store
@@ -46,14 +46,15 @@ def test_orders_give_the_recorded_bits(op):
     dump, recipes, outputs = embedded_dump(), {}, {}
     references = Recorded(dump).references(op)
     assert {reference.build for reference in references} == set(RECORDED_BUILDS)
+    in_llama = InLlama.of(op)
     for case in Suite().cases(op):
         recorded, computed = dump.outputs_for(case), {}
         # The x86 vector kernels mishandle an activation of -128, and the orders do not copy that.
         for reference in [Reference("x64")] if case.name == "minus-128" else [] if case.undefined else references:
-            recipe = op.restatement(reference, case)
+            recipe = in_llama.restatement(reference, case)
             is_excused = (reference.build, str(op)) == ("zen4", "quantize BF16")
             assert recipe is not None or is_excused or is_miscompiled(reference.build, op.format, case.k), reference
-            assert op.runs_on(reference, case) == (reference in recorded), (reference, case.name)
+            assert in_llama.runs_on(reference, case) == (reference in recorded), (reference, case.name)
             if recipe is not None and reference in recorded:
                 if recipe not in computed:
                     computed[recipe] = store(follow(recipe, case))
@@ -73,7 +74,7 @@ def test_unquantized_orders_give_the_recorded_bits(op):
     for case in Suite().cases(op):
         recorded, computed = embedded_dump().outputs_for(case), {}
         for reference in map(Reference, RECORDED_BUILDS):
-            if (recipe := op.restatement(reference, case)) is None:
+            if (recipe := InLlama.of(op).restatement(reference, case)) is None:
                 assert reference.build != "x64"
                 assert case.k % 64 or (reference.build, op.format.name) == ("zen4", "BF16")
                 continue
@@ -92,7 +93,7 @@ def test_other_ops_are_recorded_and_any_order_gives_their_bits(op):
         assert "_" not in case.name or case.name in Suite().tensor_names
         computed = {}
         for reference, recorded in () if case.undefined or case.advisory else embedded_dump().outputs_for(case).items():
-            if recipe := op.restatement(reference, case):
+            if recipe := InLlama.of(op).restatement(reference, case):
                 if recipe not in computed:
                     computed[recipe] = store(follow(recipe, case))
                 assert computed[recipe] == recorded, (reference, case.name)
@@ -106,5 +107,5 @@ def test_repacked_paths_are_recorded():
 
 
 def test_the_grid_quantizers_are_recorded_for_every_build():
-    for op in (op for op in all_ops() if op.is_slow_to_set_up):
+    for op in (op for op in all_ops() if InLlama.of(op).is_slow_to_set_up):
         assert {it.build for it in Recorded(embedded_dump()).references(op)} == set(RECORDED_BUILDS), op

@@ -13,8 +13,8 @@ from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import Cause
 from parity.jobs.audit.spans import Span
 from parity.jobs.audit.tokens import Comparison, by_token
-from parity.ops.base import Case, Setting
-from parity.ops.base.node_faults import Change, NodeFault, with_setting
+from parity.ops.base import Case, KnownFaults, Setting
+from parity.ops.base.faults import Change, NodeFault, with_setting
 from parity.trace.graph import Node
 from parity.trace.moves import is_move
 
@@ -130,7 +130,7 @@ def survey(run: Run, nodes: Sequence[Node], with_faults: bool = True) -> Survey:
 
     def look(node: Node, cases: list[Case]) -> list[Case]:
         op = cases[0].op
-        for fault in dict.fromkeys(op.node_faults(cases, node.output.shape) if with_faults else ()):
+        for fault in dict.fromkeys(KnownFaults.of(op).node_faults(cases, node.output.shape) if with_faults else ()):
             faults.setdefault(fault, []).append(node)
         for name, value in cases[0].settings.items():
             if isinstance(value, float) and 0 < value < np.inf and name in op.settings:

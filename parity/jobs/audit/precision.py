@@ -11,12 +11,13 @@ from parity.errors import ParityError, nearest
 from parity.formats import BF16, F16, F32, Q8_0, Format, Plain, activations_of
 from parity.jobs.audit.ideal import ideal
 from parity.ops import OPS
+from parity.ops.base import CSignature
 
 # The most that rounding to a type changes a value, as a share of it.
 ROUNDOFF: dict[Format, float] = {F32: 0, F16: 2.0**-11, BF16: 2.0**-8}
 NEAR_A_TIE = 2.0**-14  # of a code: quantizers scale a value in several ways, a few roundings apart
 WHOLE_ROW = 0
-_STORE = next(op for op in OPS.values() if op.updates)  # the op that fills a cache
+_STORE = next(op for op in OPS.values() if CSignature.of(op).updates)  # the op that fills a cache
 Operands = Format | int  # a type that both are rounded to, or the length of the activations' 8-bit blocks
 
 

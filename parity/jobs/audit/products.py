@@ -7,23 +7,23 @@ import numpy as np
 from parity.arrays import Array, Floats
 from parity.formats import F32, Format
 from parity.jobs.audit.precision import rounded
-from parity.ops.base import Case
+from parity.ops.base import Case, CSignature
 
 FLOATS = "x_float"
 WEIGHTS_AT_ONCE, WEIGHTS_KEPT = 1 << 20, 1 << 24
 
 
 def is_product(case: Case) -> bool:
-    return case.op.packs is not None and FLOATS in case
+    return CSignature.of(case.op).packs is not None and FLOATS in case
 
 
 def plain_products(case: Case) -> Sequence[Case]:
     """Each has one matrix. `joined` makes the case's output of theirs."""
-    return [case] if case[FLOATS].ndim == 2 else case.op.equivalents(case)
+    return [case] if case[FLOATS].ndim == 2 else CSignature.of(case.op).equivalents(case)
 
 
 def joined(case: Case, outputs: Sequence[Array]) -> Array:
-    return outputs[0] if case[FLOATS].ndim == 2 else case.op.assembled(case, outputs)
+    return outputs[0] if case[FLOATS].ndim == 2 else CSignature.of(case.op).assembled(case, outputs)
 
 
 class Weights:
@@ -33,7 +33,7 @@ class Weights:
         self._kept: dict[object, tuple[Array, Floats]] = {}
 
     def stretches(self, case: Case, rounded_to: Format = F32) -> Iterator[tuple[slice, Floats]]:
-        blocks, at_once = case[str(case.op.packs)], max(1, WEIGHTS_AT_ONCE // case.k)
+        blocks, at_once = case[str(CSignature.of(case.op).packs)], max(1, WEIGHTS_AT_ONCE // case.k)
         for first in range(0, len(blocks), at_once):
             rows = slice(first, first + at_once)
             yield rows, self._values(case.op.format, blocks[rows], rounded_to)

@@ -17,7 +17,7 @@ from parity.jobs.audit.precision import FLOAT32, ROUNDOFF, Precision, in_8_bits,
 from parity.jobs.audit.products import FLOATS, Weights, is_product
 from parity.jobs.audit.spans import Span, reads_cache
 from parity.ops.base import ULP, Case
-from parity.ops.base.node_faults import Change
+from parity.ops.base.faults import Change
 from parity.trace.graph import Node, Storage, decode
 from parity.trace.lowering import cases_of, node_data
 from parity.trace.memory import Memory

@@ -19,8 +19,8 @@ from parity.jobs.audit.results import Cause, Unseen
 from parity.jobs.audit.spans import Span
 from parity.jobs.audit.tokens import TINY, Comparison, by_token, lengths
 from parity.ops import OPS
-from parity.ops.base import Setting
-from parity.ops.base.node_faults import Change, NodeFault, with_setting
+from parity.ops.base import InLlama, Setting
+from parity.ops.base.faults import Change, NodeFault, with_setting
 from parity.trace.graph import Node
 
 LEAST_TOKENS = 4
@@ -34,7 +34,7 @@ LEAST_MISSES, FAR_FEWER = 30, 10
 TWINS = 8
 RIVALS_TRIED = 3  # times, since each costs a search
 FITTED_NODES = frozenset(
-    name for op in OPS.values() if any(it.nudge for it in op.settings.values()) for name in op.nodes
+    name for op in OPS.values() if any(it.nudge for it in op.settings.values()) for name in InLlama.of(op).nodes
 )
 
 

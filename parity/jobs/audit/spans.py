@@ -10,12 +10,13 @@ from parity.arrays import as_bytes
 from parity.formats import F32, I32, Format
 from parity.jobs.audit.all_rows import for_all_tokens
 from parity.ops import OPS
+from parity.ops.base import CSignature, InLlama
 from parity.trace.file import Trace
 from parity.trace.graph import Node, Storage, Tensor, decode
 from parity.trace.moves import is_move
 from parity.trace.omitted import OMITTED, omitted_inputs
 
-PRODUCT_NODES = frozenset(name for op in OPS.values() if op.packs for name in op.nodes)
+PRODUCT_NODES = frozenset(name for op in OPS.values() if CSignature.of(op).packs for name in InLlama.of(op).nodes)
 MAX_SHORT_LAYERS = 2  # over more, the direction of a narrow arithmetic's error no longer shows
 # What a filter leaves out can stand in for the engine's own tensor only if no arithmetic changes it. Of floats, that is
 # the input of the first layer, whose name has no layer's or node's number.

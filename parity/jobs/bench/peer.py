@@ -10,7 +10,7 @@ from parity.jobs.bench.stopwatch import Side, Step
 from parity.jobs.bench.timed_kernel import Quantizer, TimedKernel
 from parity.jobs.bench.workload import Shape, Workload
 from parity.native.targets import HOST_ARCH, Unavailable, isas
-from parity.ops.base import BATCHED_PATHS
+from parity.ops.base import BATCHED_PATHS, CSignature, InLlama
 from parity.reference.llama import Llama, LlamaBuild, fingerprint_of
 from parity.subjects.ggml import GgmlSubject
 from parity.subjects.ggml_files import ggml_runtime
@@ -65,7 +65,7 @@ class LlamaPeer(Peer):
     def paths(self, workload: Workload, cleanup: ExitStack) -> list[Side]:
         if not self.ggml.has_type(workload.op.format):
             return []
-        if not workload.op.ggml_graph(workload.case):
+        if not InLlama.of(workload.op).ggml_graph(workload.case):
             return [self.function(workload).side]
         sides = (self._graph(workload, path, cleanup) for path in ("batch", *self.ggml.extra_buffers))
         return [side for side in sides if side]
@@ -81,7 +81,7 @@ class LlamaPeer(Peer):
             return None
         compute = Step(ggml.address("ggml_backend_graph_compute"), "qq", [ggml.backend, graph.handle])
         side = Side(subject.kernel.name, workload.work, ggml.worker, [compute])
-        if path in ggml.extra_buffers and (role := case.op.packs):
+        if path in ggml.extra_buffers and (role := CSignature.of(case.op).packs):
             upload = [graph.tensors[role], ggml.worker.put("x", case[role]), 0, case[role].nbytes]
             pack = Side("pack", 0, ggml.worker, [Step(ggml.address("ggml_backend_tensor_set"), "qqqq", upload)])
             side.timing.pack_seconds = pack.run()[0]
@@ -109,7 +109,7 @@ class ScalarPeer(Peer):
         # Its rate is the same for any count of rows, and all of them would take minutes.
         rows, k = workload.shape
         fewer = replace(workload, shape=Shape(min(rows, 1 + rows * MOST_SCALAR_WORK // workload.work), k))
-        preparation = fewer.op.preparation(fewer.pool.small, kernel.x)
+        preparation = CSignature.of(fewer.op).preparation(fewer.pool.small, kernel.x)
         quantize = self._kernels.get(preparation.op) if preparation else None
         quantizer = Quantizer(quantize, str(self._library.path)) if quantize else None
         scalar = TimedKernel(self._library, kernel, fewer, quantizer)

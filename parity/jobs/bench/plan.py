@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from parity.errors import ParityError
 from parity.jobs.bench.options import Options
 from parity.native.targets import all_rows, best_isa
+from parity.ops.base import InLlama
 from parity.subjects.ggml_files import exported_functions
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build
@@ -35,7 +36,7 @@ def _names(kernel: Kernel) -> str:
 def _timed(lineup: Lineup, build: Build, options: Options) -> Timed:
     assert build.path
     exports = exported_functions(build.path)
-    exported = [it for it in lineup.kernels if it.op.rate_unit and exports.issuperset(it.symbols)]
+    exported = [it for it in lineup.kernels if InLlama.of(it.op).rate_unit and exports.issuperset(it.symbols)]
     selected = [it for it in exported if options.selection.takes(it.name, str(it.op))]
     # Scalar twins take minutes, so they are timed only for a word of -k that chose no other kernel.
     vector = [kernel for kernel in selected if "all" not in kernel.scalar_in]
@@ -46,7 +47,7 @@ def _timed(lineup: Lineup, build: Build, options: Options) -> Timed:
 
 def make_plan(options: Options) -> Plan:
     lineup = find_lineup(options.manifest, options.libraries)
-    timeable = (kernel for kernel in lineup.kernels if kernel.op.rate_unit)
+    timeable = (kernel for kernel in lineup.kernels if InLlama.of(kernel.op).rate_unit)
     options.selection.require_matches(name for kernel in timeable for name in (kernel.name, str(kernel.op)))
     ours = not lineup.libraries
     wanted = lineup.known(options.isas, "--isa") or ([best_isa().name] if ours else lineup.labels)

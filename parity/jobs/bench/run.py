@@ -20,6 +20,7 @@ from parity.jobs.bench.workload import Workload, why_untimed
 from parity.native.compile import kernel_library
 from parity.native.process import Crash
 from parity.native.targets import best_isa
+from parity.ops.base import CSignature
 from parity.progress import Progress, no_progress
 from parity.reference.llama import find_llama
 from parity.subjects.kernel import Kernel
@@ -76,7 +77,7 @@ class _Bench:
 
     def _quantizer(self, user: Kernel, workload: Workload) -> Quantizer | None:
         """The library's own if it has one, else ours."""
-        if not (preparation := user.op.preparation(workload.pool.small, user.x)):
+        if not (preparation := CSignature.of(user.op).preparation(workload.pool.small, user.x)):
             return None
         kernel, path = next(pair for pair in self._simple if pair[0].op == preparation.op)
         return Quantizer(kernel, str(path or kernel_library(best_isa().name)))

@@ -16,7 +16,7 @@ from parity.formats import F32
 from parity.inputs.noise import Noise
 from parity.judge.case_judge import CaseJudge
 from parity.judge.tally import Tally
-from parity.ops.base import Case, Op, Outcome, Pool, parse_reference
+from parity.ops.base import Case, CaseMaker, InLlama, Op, Outcome, Pool, parse_reference, written_out
 from parity.ops.base.pool import pick_lines
 from parity.reference.oracle import Recorded, embedded_dump
 from parity.subjects.kernel import Kernel
@@ -60,12 +60,12 @@ class Workload:
     @cached_property
     def pool(self) -> Pool:
         noise, rows = Noise(f"bench {self.op}"), min(DISTINCT_ROWS, self.shape.rows)
-        small = self.op.random(noise, {"rows": rows, "tokens": self.tokens, "k": self.shape.k})
+        small = CaseMaker.of(self.op).random(noise, {"rows": rows, "tokens": self.tokens, "k": self.shape.k})
         return Pool.of(replace(small, fixed=False), {"rows": pick_lines(self.shape.rows, rows)})
 
     @cached_property
     def case(self) -> Case:
-        return self.pool.case.written_out
+        return written_out(self.pool.case)
 
     def verify(self, subject: Subject, output: Array) -> str:
         """`exact`, `wrong`, or `bounded` for what is sound but equals none of the references that the kernel names."""
@@ -82,7 +82,7 @@ class Workload:
 
 
 def why_untimed(kernel: Kernel, shape: Shape) -> str | None:
-    if why := kernel.op.why_untimed:
+    if why := InLlama.of(kernel.op).why_untimed:
         return why
     if kernel.fixed or "x" in dict(kernel.orders):
         return "a kernel with a fixed size, or with x in another order, is not timed"

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from parity.jobs.replay.numpy_stand_in import NumpyOrders
-from parity.ops.base import Case, NoKernel, Op, Outcome
+from parity.ops.base import Case, CSignature, NoKernel, Op, Outcome
 from parity.subjects.invocation import NativeSubject
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build, Library
@@ -17,8 +17,12 @@ from parity.subjects.subject import Subject
 
 def _cases_for(kernel: Kernel, case: Case) -> list[Case]:
     """A kernel of another op does the work when it is handed the equivalent cases."""
-    cases = [case] if kernel.op == case.op else [replace(it, fixed=False) for it in case.op.equivalents(case)]
-    return [it.op.recast(it, kernel.told | kernel.knows) for it in cases]
+    cases = (
+        [case]
+        if kernel.op == case.op
+        else [replace(it, fixed=False) for it in CSignature.of(case.op).equivalents(case)]
+    )
+    return [CSignature.of(it.op).recast(it, kernel.told | kernel.knows) for it in cases]
 
 
 def run_as(subject: Subject, case: Case) -> Outcome:
@@ -27,7 +31,7 @@ def run_as(subject: Subject, case: Case) -> Outcome:
         outcomes.append(subject.run(part))
         if outcomes[-1].output is None or subject.kernel.op == case.op:
             return outcomes[-1]
-    output = case.op.assembled(case, [np.asarray(it.output) for it in outcomes])
+    output = CSignature.of(case.op).assembled(case, [np.asarray(it.output) for it in outcomes])
     return Outcome(output, next((it.fault for it in outcomes if it.fault), None))
 
 
@@ -68,7 +72,7 @@ class KernelChoice:
     def of(self, cases: Sequence[Case]) -> list[Subject]:
         """The kernels of the first library that can take a node's cases. The first of them carries the chain."""
         first = cases[0]
-        ops = list(dict.fromkeys(it.op for it in (first, *first.op.equivalents(first))))
+        ops = list(dict.fromkeys(it.op for it in (first, *CSignature.of(first.op).equivalents(first))))
         of_ours: dict[Subject, str] = {}  # these matter only if the node is left with nobody
         for supplier in self._in_order:
             able = []

@@ -14,7 +14,7 @@ from parity.jobs.replay.results import GuiltyNode, Place
 from parity.judge.case_judge import CaseJudge
 from parity.judge.result import worst
 from parity.judge.tally import Tally
-from parity.ops.base import RECORDED_BUILDS, Case, Outcome, Reference, Verdict
+from parity.ops.base import RECORDED_BUILDS, Case, CSignature, InLlama, Outcome, Reference, Verdict
 from parity.reference.oracle import Given, Source
 from parity.subjects.subject import Subject
 from parity.trace.graph import Fingerprint, Node
@@ -55,8 +55,9 @@ class NodeRunner:
         op, kernels = cases[0].op, self._choice.of(cases)
         preparers: list[Subject] = []
         inputs_alike = chained is None or _has_recorded_sources(node, recorded, chained)
+        c_signature = CSignature.of(op)
         for index, case in enumerate(cases):
-            if preparation := op.preparation(case):
+            if preparation := c_signature.preparation(case):
                 preparers = self._choice.of([preparation]) if kernels[0].kernel.x is preparation.op.format else []
                 x, prepared_alike = self._prepare(place, preparers, preparation)
                 cases[index], inputs_alike = _with_x(case, x), inputs_alike and prepared_alike
@@ -66,7 +67,9 @@ class NodeRunner:
         if outputs is None or not inputs_alike:
             cases = cases_of(node, chained or recorded, str(place), self._fingerprint.threads)
             if preparers:
-                cases = [_with_x(it, self._chained(place, preparers[0], op.preparation(it) or it)) for it in cases]
+                cases = [
+                    _with_x(it, self._chained(place, preparers[0], c_signature.preparation(it) or it)) for it in cases
+                ]
             outputs = [self._chained(place, kernels[0], case) for case in cases]
         return NodeRun(node_data(node, cases, outputs), kernels[0].build, tally.score.values > values_before)
 
@@ -77,7 +80,9 @@ class NodeRunner:
         """
         traced = self._fingerprint.build
         for builds in ([traced] if traced in RECORDED_BUILDS else [], RECORDED_BUILDS):
-            if ways := dict.fromkeys(filter(None, (case.op.restatement(Reference(it), case) for it in builds))):
+            if ways := dict.fromkeys(
+                filter(None, (InLlama.of(case.op).restatement(Reference(it), case) for it in builds))
+            ):
                 break
         candidates, made = [way(case) for way in ways], [self._run(preparer, case) for preparer in preparers]
         first = made[0].output if made else None
@@ -115,7 +120,7 @@ class NodeRunner:
     def _tally(self, kernel: Subject) -> Tally:
         if kernel not in self.tallies:
             in_graphs = "repack" if self._fingerprint.repack else "batch"
-            reference = Reference(self._fingerprint.build, kernel.kernel.op.passing_paths(in_graphs)[0])
+            reference = Reference(self._fingerprint.build, InLlama.of(kernel.kernel.op).passing_paths(in_graphs)[0])
             self.tallies[kernel] = Tally(kernel, [], [reference], strict=True)
         return self.tallies[kernel]
 

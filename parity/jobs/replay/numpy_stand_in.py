@@ -4,7 +4,7 @@ import numpy as np
 
 from parity.arrays import Array
 from parity.formats import Format
-from parity.ops.base import GUARDED, Case, Estimate, Layout, Op, Outcome, Reference, Restatement
+from parity.ops.base import GUARDED, Case, CSignature, Estimate, InLlama, Layout, Op, Outcome, Reference, Restatement
 from parity.subjects.kernel import Kernel
 from parity.subjects.subject import Subject
 
@@ -19,8 +19,9 @@ def _one_right_value(case: Case) -> Array:
 
 
 def _recipe(case: Case) -> Restatement | None:
-    path = case.op.passing_paths("batch")[0]
-    if restatement := case.op.restatement(Reference(RESTATED_BUILD, path), case):
+    in_llama = InLlama.of(case.op)
+    path = in_llama.passing_paths("batch")[0]
+    if restatement := in_llama.restatement(Reference(RESTATED_BUILD, path), case):
         return restatement
     with np.errstate(all="ignore"):
         arithmetic = case.op.arithmetic(case)
@@ -54,5 +55,5 @@ class NumpyOrders:
 
     def of(self, case: Case) -> NumpyOrder:
         """It takes x as llama.cpp prepares it, so the library's quantizers are still on trial."""
-        preparation = case.op.preparation(case)
+        preparation = CSignature.of(case.op).preparation(case)
         return self._by_op.setdefault(case.op, NumpyOrder(case.op, preparation.op.format if preparation else None))

@@ -8,10 +8,14 @@ import numpy as np
 
 from parity.arrays import Array, differing, unwritten
 from parity.inputs.noise import Noise
-from parity.ops.base.case import Case, axis_noun
+from parity.ops.base.case_maker import CaseMaker
 from parity.ops.base.causes import Diagnosis
+from parity.ops.base.faults import KnownFaults, other_readings
 from parity.ops.base.lab import Experiments, Lab, close, require
+from parity.ops.base.op import Case
 from parity.ops.base.runs import Finding
+from parity.ops.base.signature import CSignature
+from parity.ops.base.wording import axis_noun, marked_places, size_text
 from parity.words import listed, ranges
 
 Run = tuple[Case, Array]
@@ -23,16 +27,19 @@ MOST_VALUES_BY_FORMULA = 1200  # a formula calls libm for each
 def _siblings(lab: Lab) -> Iterator[Case]:
     """A generated case may be the only one with its features, and too small to refute anything. These are like it."""
     case = lab.case
-    if case.generated and case.op.has_own_pools and case.work <= MOST_SIBLING_WORK:
+    case_maker = CaseMaker.of(case.op)
+    if case.generated and case_maker.has_own_pools and case.work <= MOST_SIBLING_WORK:
         optional = [it.role for it in case.op.operands if it.neutral is not None and it.role in case]
         for number in range(SIBLINGS):
-            yield case.having(**case.op.pool(Noise(f"sibling {number}"), case.sizes, optional, case.given).operands)
+            yield case.having(**case_maker.pool(Noise(f"sibling {number}"), case.sizes, optional, case.given).operands)
 
 
 def runs_of(lab: Lab) -> list[Run]:
     """The deciding run, which may be too small to tell hypotheses apart, and the op's other cases."""
     cases = (
-        it for it in (*lab.op.cases(Noise(str(lab.op))), *_siblings(lab)) if lab.kernel.takes(it) and not it.advisory
+        it
+        for it in (*CaseMaker.of(lab.op).cases(Noise(str(lab.op))), *_siblings(lab))
+        if lab.kernel.takes(it) and not it.advisory
     )
     return [(lab.case, lab.got), *((it, it.canonical(lab.output(it))) for it in cases)]
 
@@ -49,12 +56,12 @@ def _bad(case: Case, got: Array) -> Array | None:
 
 def dropped_tail(lab: Lab) -> Diagnosis | None:
     """In each run the wrong values are those after the last whole vector, and they were not touched."""
-    require(not lab.op.updates and lab.op.out.axes[-1] == "k")
+    require(not CSignature.of(lab.op).updates and lab.op.out.axes[-1] == "k")
     runs = [(case, got, _bad(case, got)) for case, got in runs_of(lab)]
 
     def stops_short(case: Case, got: Array, bad: Array | None, width: int) -> bool:
         start, untouched = case.k // width * width, unwritten(got)
-        if case.op.without_out == "overwrites x":
+        if CSignature.of(case.op).without_out == "overwrites x":
             untouched |= ~differing(got, case.canonical(case.x).reshape(got.shape))
         return bool(untouched[:, start:].all()) and (bad is None or not bad[:, :start].any())
 
@@ -70,29 +77,12 @@ def not_written(lab: Lab) -> Diagnosis | None:
     if not unwritten(lab.got)[lab.bad].all():
         return None
     if lab.op.pieces:
-        role, places = lab.case.places(lab.bad)
+        role, places = marked_places(lab.case, lab.bad)
         where = ", ".join(ranges(axis_noun(axis), np.unique(it)) for axis, it in places.items())
-        return Diagnosis("not-written", f"with {lab.case.size_text}, {role} is not written for {where}")
+        return Diagnosis("not-written", f"with {size_text(lab.case)}, {role} is not written for {where}")
     noun = "byte" if lab.got.itemsize == 1 else axis_noun(lab.op.out.axes[-1])
     columns = ranges(noun, np.flatnonzero(lab.bad.any(axis=0)))
     return Diagnosis("not-written", f"the output is not written at K = {lab.case.k}, for {columns}")
-
-
-def other_readings(case: Case) -> Iterator[tuple[Diagnosis, Case]]:
-    """The same for every case of an op, in the same order."""
-    for name, setting in case.op.settings.items():
-        for value in setting.usual:
-            acts = setting.meanings.get(value, f"acts as if {name} were {value:g}")
-            yield Diagnosis("setting", f"always {acts}"), replace(case, given={**case.given, name: value})
-    optional = (it.role for it in case.op.operands if it.neutral is not None)
-    misreadings = {f"ignores {role}": case.having(**{role: None}) for role in optional}
-    misreadings |= case.op.misreadings(case)
-    for role in (it.role for it in case.op.operands if it.is_index and it.role in case):
-        misreadings |= {f"takes {role} {step:+d}": case.having(**{role: case[role] + step}) for step in (1, -1)}
-        counting = np.broadcast_to(np.arange(case[role].shape[-1]), case[role].shape)
-        misreadings[f"counts 0, 1, 2, ... in place of {role}"] = case.having(**{role: counting})
-    for detail, changed in misreadings.items():
-        yield Diagnosis("operand" if changed.given is case.given else "setting", detail), changed
 
 
 def other_inputs(lab: Lab) -> Diagnosis | None:
@@ -163,7 +153,7 @@ def wrong_formula(lab: Lab) -> Diagnosis | None:
         near = close(got, want, np.abs(want) + 1e-3, 2.0**-14) | ~np.isfinite(want + got)
         return bool(near.all() and np.isfinite(want).any() == np.isfinite(got).any())
 
-    for detail, slip in lab.op.slips().items():
+    for detail, slip in KnownFaults.of(lab.op).slips().items():
         if all(fits(slip(case).reshape(got.shape), got) for case, got in ordinary):
             return Diagnosis("wrong-formula", detail)
     return None
@@ -178,7 +168,9 @@ def other_formula(lab: Lab) -> Diagnosis | None:
     def gives_its_bits(formula: Callable[[Case], Array]) -> bool:
         return not any(differing(case.canonical(formula(case).reshape(got.shape)), got).any() for case, got in runs)
 
-    fitting = [detail for detail, formula in lab.op.formulas().items() if runs and gives_its_bits(formula)]
+    fitting = [
+        detail for detail, formula in KnownFaults.of(lab.op).formulas().items() if runs and gives_its_bits(formula)
+    ]
     if lab.history.matches and not fitting:
         return Diagnosis("other-formula", f"computes it as {lab.history.matches[0]} does, not as {lab.history.closest}")
     if not fitting:

@@ -2,16 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
 from parity.arrays import Array, Bytes, Floats
 from parity.formats import F32, Format
-from parity.ops.base.case import Case, Number
-
-if TYPE_CHECKING:
-    from parity.ops.base.op import Op
+from parity.ops.base.op import Case, Op
+from parity.ops.base.roles import Number
 
 
 class GgmlFunction(NamedTuple):
@@ -104,5 +102,5 @@ class TracedNode(ABC):
         repeats = [whole // part for whole, part in zip(shape, array.shape, strict=True)]
         return np.tile(array, repeats).astype(np.float32)
 
-    def by_rows(self, op: "Op", given: Mapping[str, Number] | None = None, **operands: Array) -> Case:
+    def by_rows(self, op: Op, given: Mapping[str, Number] | None = None, **operands: Array) -> Case:
         return op.case("", given, **{role: it.reshape(-1, it.shape[-1]) for role, it in operands.items()})

@@ -9,8 +9,9 @@ import numpy as np
 from parity.arrays import Array
 from parity.formats import Format
 from parity.inputs.noise import Noise, unit_length
-from parity.ops.base.case import Case, Sizes
+from parity.ops.base.case_maker import CaseMaker
 from parity.ops.base.causes import Diagnosis
+from parity.ops.base.op import Case, Sizes
 from parity.ops.base.references import Reference
 from parity.ops.base.runs import ROOMY, Finding, Layout
 
@@ -88,7 +89,7 @@ class Lab:
         """Ordinary values, under the settings of the case that failed."""
         sizes = self.case.sizes | dict.fromkeys(self.op.axes, rows) | {"tokens": tokens, "k": k}
         sizes = dict(self.kernel.fitted(sizes))
-        case = replace(self.op.random(self.noise, sizes), given=self.case.given, fixed=False)
+        case = replace(CaseMaker.of(self.op).random(self.noise, sizes), given=self.case.given, fixed=False)
         require(self.kernel.takes(case) and self.op.is_valid(case))
         return case
 

@@ -8,7 +8,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from parity.arrays import Array, bits
-from parity.ops.base.case import Case
+from parity.ops.base.op import Case, cut_array
+from parity.ops.base.roles import Operand
 
 COMPARED_AT_ONCE = 1 << 20
 
@@ -41,6 +42,23 @@ def spread_indices(count: int, limit: int, turn: int) -> Array:
         rng.choice(limit - in_a_run, others, replace=False) if count <= limit else rng.integers(0, limit, others)
     )
     return np.concatenate([scattered, np.arange(limit - in_a_run, limit)])
+
+
+def picks_for(case: Case, operand: Operand) -> Mapping[str, Array]:
+    """The case's picks on the operand's axes. An operand that indexes another axis is held in full, and has none."""
+    return {} if operand.points_into else {axis: case.picks[axis] for axis in operand.axes if axis in case.picks}
+
+
+def written_out(case: Case) -> Case:
+    """The case with the copies made that its `picks` stand for."""
+    if not case.picks:
+        return case
+    copied = {
+        operand.role: cut_array(case[operand.role], operand.axes, picks_for(case, operand), case.k)
+        for operand in case.op.operands
+        if operand.role in case
+    }
+    return replace(case.having(**copied), picks={})
 
 
 @dataclass(frozen=True, eq=False)

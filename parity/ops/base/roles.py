@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from parity.formats import F32, I32, I64, Format
-from parity.ops.base.case import Number
+
+Number = int | float
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,10 @@ class Operand:
     passed: bool = True  # False: a case holds it, but no kernel's arguments name it
     second: bool = False  # it has the op's second format
     overwrites: str | None = None  # of a piece of the output: the operand that holds it if a kernel lacks its role
+
+    def extents(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        """Its shape, in elements."""
+        return tuple(sizes[axis] for axis in self.axes)
 
     @property
     def is_index(self) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from parity.arrays import POISON, Array
-from parity.ops.base.case import Case
+from parity.ops.base.op import Case
 from parity.ops.base.soundness import Verdict
 
 # end, start: the buffer touches a guard page on that side. odd: as badly aligned as its type allows.

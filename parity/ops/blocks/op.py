@@ -10,7 +10,7 @@ import numpy as np
 
 from parity.arrays import Bytes
 from parity.formats import F32, FORMATS, Coded, Format, Plain
-from parity.ops.base import Case, Graph, Op
+from parity.ops.base import Case, CSignature, Diagnostics, Graph, InLlama, Op
 from parity.ops.blocks.lab import BlockLab
 
 WEIGHT_FORMATS = tuple(fmt for fmt in FORMATS.values() if fmt.dot_type)
@@ -21,19 +21,26 @@ SUM_OVERFLOW = "32 activations of 2,048 overflow Q8_1's half-precision sum; llam
 
 
 class BlockOp(Op):
-    format_key = "type"
-    without_out: ClassVar[Literal["returns"] | None] = None
-    lab = BlockLab
-
-    def ggml_graph(self, case: Case) -> Graph | None:
-        return None
-
     def digest(self, case: Case) -> str:
         """As dump format 1 has it for these ops: by place, and not by role."""
         digest = hashlib.sha256()
         for array in map(case.operands.get, ("x", "w", "bias", "importance", "x_float")):
             digest.update(b"-" if array is None else repr(array.shape).encode() + array.tobytes())
         return digest.hexdigest()[:32]
+
+
+class BlockOpSignature(CSignature, of=BlockOp):
+    format_key = "type"
+    without_out: ClassVar[Literal["returns"] | None] = None
+
+
+class BlockOpInLlama(InLlama, of=BlockOp):
+    def ggml_graph(self, case: Case) -> Graph | None:
+        return None
+
+
+class BlockOpDiagnostics(Diagnostics, of=BlockOp):
+    lab = BlockLab
 
 
 def short_lengths(fmt: Format) -> dict[str, int]:

@@ -7,10 +7,10 @@ from functools import cached_property, partial
 import numpy as np
 
 from parity.arrays import Array, first_place, unwritten
-from parity.ops.base import ROOMY, Case, Diagnosis, Experiments, Finding, Lab, Layout, Sizes, require
+from parity.ops.base import ROOMY, Case, CaseMaker, Diagnosis, Experiments, Finding, Lab, Layout, Sizes, require
 from parity.ops.experts.products import X_ROLES, lines_of, product_of
 from parity.ops.experts.routing import misread_ids
-from parity.ops.matmul import Matmul
+from parity.ops.matmul import MatmulDiagnostics
 from parity.ops.matmul.lab import MatmulLab
 from parity.words import counted, ranges
 
@@ -97,7 +97,7 @@ def _misroutings(case: Case) -> Iterator[tuple[Diagnosis, Case]]:
 
 def _routing(lab: ExpertsLab) -> Diagnosis | None:
     sizes = lab.kernel.fitted({**lab.case.sizes, **PROBE, "k": lab.unit})
-    case = replace(lab.op.random(lab.noise, sizes), fixed=False)
+    case = replace(CaseMaker.of(lab.op).random(lab.noise, sizes), fixed=False)
     require(lab.kernel.takes(case))
     if lab.explains(case, got := lab.output(case)):
         return None
@@ -107,7 +107,7 @@ def _routing(lab: ExpertsLab) -> Diagnosis | None:
 def _a_row_for_each_slot(lab: ExpertsLab) -> Diagnosis | None:
     """It is given one row of x for each token. Its first slots then show whether it expects more."""
     sizes = lab.kernel.fitted({**lab.case.sizes, **PROBE, "used": 2, "tokens": 2, "k": lab.unit})
-    case = replace(lab.op.random(lab.noise, sizes), fixed=False)
+    case = replace(CaseMaker.of(lab.op).random(lab.noise, sizes), fixed=False)
     require(sizes["x_rows"] == 1 < sizes["used"] and lab.kernel.takes(case))
     if not lab.explains(case.having(ids=case["ids"].reshape(-1, 1)[: case.tokens]), lab.output(case)[: case.tokens]):
         return None
@@ -168,9 +168,9 @@ def _with_one_expert(experiment: Callable[[MatmulLab], Diagnosis | None], lab: E
 EXPERIMENTS: Experiments = {
     "how it reads ids and x, and where it writes": _routing,
     "repeated, unused and much used experts": _use_of_experts,
-    **{subject: partial(_with_one_expert, it) for subject, it in Matmul.experiments.items()},
+    **{subject: partial(_with_one_expert, it) for subject, it in MatmulDiagnostics.experiments.items()},
 }
 OVERRUN_EXPERIMENTS: Experiments = {
     "a row of x for each slot": _a_row_for_each_slot,
-    **{subject: partial(_with_one_expert, it) for subject, it in Matmul.overrun_experiments.items()},
+    **{subject: partial(_with_one_expert, it) for subject, it in MatmulDiagnostics.overrun_experiments.items()},
 }

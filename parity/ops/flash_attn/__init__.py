@@ -11,8 +11,22 @@ import numpy as np
 from parity.arrays import Array
 from parity.formats import BF16, F16, F32, FORMATS, Format
 from parity.inputs.noise import Noise
-from parity.ops.base import Arithmetic, Case, Ggml, Graph, Number, Sizes, TracedNode, fitting
-from parity.ops.base.node_faults import NodeFault, of_mask
+from parity.ops.base import (
+    Arithmetic,
+    Case,
+    CaseMaker,
+    CSignature,
+    Diagnostics,
+    Ggml,
+    Graph,
+    InLlama,
+    KnownFaults,
+    Number,
+    Sizes,
+    TracedNode,
+    fitting,
+)
+from parity.ops.base.faults import NodeFault, of_mask
 from parity.ops.base.op import Op
 from parity.ops.base.roles import Operand, Setting, Size
 from parity.ops.flash_attn import cases, causes
@@ -28,6 +42,11 @@ HEAD_UNIT = 8  # every real head size is a multiple
 
 def _rounded_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
+
+
+def _has_other_paths(op: Op) -> bool:
+    """Whether llama.cpp can also tile these types, or split their keys among threads."""
+    return op.format in (F16, F32) and not op.second_format
 
 
 class FlashAttn(Op):
@@ -63,57 +82,40 @@ class FlashAttn(Op):
         "softcap": Setting(0.0, usual=(0.0,), tried=(0.0, 0.0, 5.0, 50.0), meanings={0: "leaves out soft-capping"}),
         "order": Setting(BY_KEY, signed=True, is_hint=True),
     }
-    forms: ClassVar = {"mask": ("causal", "window"), "n_past": ("keys",), "group": ("kv_heads",)}
     formats = (*USUAL_TYPES, F32, *(FORMATS[name] for name in ("Q4_1", "Q5_0", "Q5_1", "IQ4_NL")))
-    format_key, second_key = "type", "v_type"
-    without_out = None
-    family = "Attention"
-    largest: ClassVar = dict(zip(cases.AXES, (2048, 128, 64, 32_768, 512, 576), strict=True))
-    pool_lines: ClassVar = {"tokens": 1}
-    pool_axes = cases.AXES
-    # Decoding in Llama 3 8B, and with one of its KV heads at 32K; prompts; DeepSeek's latent attention; Gemma's heads.
-    model_shapes = (
-        *((1, 32, 8, 1100, 128, 128), (1, 4, 1, 32_768, 128, 128), (512, 2, 1, 512, 64, 64)),
-        *((130, 4, 2, 600, 128, 128), (1, 16, 1, 1024, 512, 576), (70, 4, 1, 333, 256, 256)),
-    )
     # llama.cpp pads its cache to a multiple of 256 keys, and CUDA's kernels for decoding take nothing else.
     device_shapes = (
         *((1, 4, 1, 512, 128, 128), (2, 2, 2, 256, 64, 64), (1, 8, 1, 256, 256, 256), (5, 4, 2, 256, 64, 64)),
         *((35, 2, 1, 256, 128, 128), (2, 16, 1, 256, 512, 576)),
     )
-    cost = 4
-    paths = ("vec_dot", "batch", "tiled", *THREADS)
-    nodes = ("FLASH_ATTN_EXT",)
-    libm = ("expf", "tanhf", "powf")
-    experiments: ClassVar = {
-        "unwritten output": fitting.not_written,
-        "an exp that overflows": causes.not_finite,
-        "its settings and operands": fitting.other_inputs,
-        "keys that are left out": causes.lost_keys,
-        "a constant factor": fitting.constant_factor,
-        "common slips in the formula": causes.wrong_step,
-        "any one value of a setting": fitting.fitted_setting,
-    }
 
     @classmethod
     def variants(cls) -> list[Self]:
         return [*super().variants(), *(cls(*pair) for pair in permutations(USUAL_TYPES, 2))]
 
-    @property
-    def default_paths(self) -> tuple[str, ...]:
-        """llama.cpp takes each of them unasked."""
-        return self.paths
-
-    @property
-    def _has_other_paths(self) -> bool:
-        return self.format in (F16, F32) and not self.second_format
-
     def resolve(self, given: Mapping[str, Number], k: int) -> dict[str, Number]:
         scale = given.get("scale") or float(1 / np.sqrt(np.float32(k)))
         return super().resolve({**given, "scale": scale, "causal": bool(given.get("causal") or given.get("window"))}, k)
 
-    @classmethod
-    def conflict(cls, said: Collection[str]) -> str | None:
+    def is_valid(self, case: Case) -> bool:
+        return case.sizes["keys"] >= case.tokens or not case.settings["causal"]
+
+    def work(self, sizes: Sizes) -> int:
+        """An exp for each score, and making each key and value, cost far more than a product."""
+        width = sizes["k"] + sizes["v_size"]
+        return sizes["keys"] * (sizes["tokens"] * sizes["heads"] * (width + 64) + 8 * sizes["kv_heads"] * width)
+
+    def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
+        return AttentionArithmetic(case)
+
+
+class FlashAttnSignature(CSignature, of=FlashAttn):
+    forms: ClassVar = {"mask": ("causal", "window"), "n_past": ("keys",), "group": ("kv_heads",)}
+    format_key = "type"
+    second_key = "v_type"
+    without_out = None
+
+    def conflict(self, said: Collection[str]) -> str | None:
         if any(role in said for role in ("tokens", "keys", "n_past")):
             return None
         return "args must have 'keys', 'n_past' or 'tokens'. With one key, attention only copies its value."
@@ -137,22 +139,26 @@ class FlashAttn(Op):
         mask = whole_mask(flagged)
         return flagged if (case["mask"][:, used] == (0 if mask is None else mask)).all() else case
 
+
+class FlashAttnCases(CaseMaker, of=FlashAttn):
+    largest: ClassVar = dict(zip(cases.AXES, (2048, 128, 64, 32_768, 512, 576), strict=True))
+    pool_lines: ClassVar = {"tokens": 1}
+    pool_axes = cases.AXES
+    # Decoding in Llama 3 8B, and with one of its KV heads at 32K; prompts; DeepSeek's latent attention; Gemma's heads.
+    model_shapes = (
+        *((1, 32, 8, 1100, 128, 128), (1, 4, 1, 32_768, 128, 128), (512, 2, 1, 512, 64, 64)),
+        *((130, 4, 2, 600, 128, 128), (1, 16, 1, 1024, 512, 576), (70, 4, 1, 333, 256, 256)),
+    )
+    cost = 4
+
     def cases(self, noise: Noise) -> Iterator[Case]:
-        return cases.fixed_cases(self, noise)
+        return cases.fixed_cases(self.op, noise)
 
     def random(self, noise: Noise, sizes: Sizes) -> Case:
-        return cases.random_case(self, noise, sizes)
-
-    def is_valid(self, case: Case) -> bool:
-        return case.sizes["keys"] >= case.tokens or not case.settings["causal"]
-
-    def work(self, sizes: Sizes) -> int:
-        """An exp for each score, and making each key and value, cost far more than a product."""
-        width = sizes["k"] + sizes["v_size"]
-        return sizes["keys"] * (sizes["tokens"] * sizes["heads"] * (width + 64) + 8 * sizes["kv_heads"] * width)
+        return cases.random_case(self.op, noise, sizes)
 
     def fitted(self, sizes: Sizes) -> Sizes:
-        v_unit = math.lcm(HEAD_UNIT, (self.second_format or self.format).block_size)
+        v_unit = math.lcm(HEAD_UNIT, (self.op.second_format or self.op.format).block_size)
         return {
             **sizes,
             "heads": _rounded_up(sizes["heads"], sizes["kv_heads"]),
@@ -161,10 +167,10 @@ class FlashAttn(Op):
         }
 
     def k_unit(self, x_format: Format | None) -> int:
-        return math.lcm(HEAD_UNIT, self.format.block_size)
+        return math.lcm(HEAD_UNIT, self.op.format.block_size)
 
     def pool(self, noise: Noise, sizes: Sizes, optional: Collection[str], given: Mapping[str, Number]) -> Case:
-        case = cases.random_case(self, noise, sizes, hazards=True)
+        case = cases.random_case(self.op, noise, sizes, hazards=True)
         makers = {"mask": cases.random_mask, "sinks": cases.random_sinks}
         return case.having(**{role: makers[role](case, noise) for role in optional})
 
@@ -175,8 +181,17 @@ class FlashAttn(Op):
     def cut_axes(self) -> tuple[str, ...]:
         return "keys", "tokens"
 
-    def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
-        return AttentionArithmetic(case)
+
+class FlashAttnInLlama(InLlama, of=FlashAttn):
+    family = "Attention"
+    paths = ("vec_dot", "batch", "tiled", *THREADS)
+    nodes = ("FLASH_ATTN_EXT",)
+    libm = ("expf", "tanhf", "powf")
+
+    @property
+    def default_paths(self) -> tuple[str, ...]:
+        """llama.cpp takes each of them unasked."""
+        return self.paths
 
     def ggml_graph(self, case: Case) -> Graph:
         def by_head(role: str) -> Graph:
@@ -192,7 +207,9 @@ class FlashAttn(Op):
         mask, tokens = whole_mask(case), np.arange(case.tokens)
         if mask is None and case.settings["max_bias"] > 0:
             mask = np.zeros((case.tokens, case.sizes["keys"]), np.float32)
-        has_path = path == "vec_dot" or self._has_other_paths or not ggml.is_cpu  # a device takes any type in a batch
+        has_path = (
+            path == "vec_dot" or _has_other_paths(self.op) or not ggml.is_cpu
+        )  # a device takes any type in a batch
         if not has_path or (mask is not None and (mask.astype("f2") != mask).any()):
             return None
         masked = replace(case.having(mask=mask), given={**case.given, "causal": 0, "window": 0})
@@ -208,13 +225,12 @@ class FlashAttn(Op):
             outputs.append(output[: len(some) * case.sizes["heads"]])
         return np.concatenate(outputs)
 
-    @classmethod
-    def of_node(cls, node: TracedNode) -> list[Case]:
+    def of_node(self, node: TracedNode) -> list[Case]:
         k_format, v_format, x = node.format(1), node.format(2), node.numbers(0)
-        node.refuse(k_format not in cls.formats or v_format not in cls.formats, f"on {k_format} and {v_format}")
+        node.refuse(k_format not in self.op.formats or v_format not in self.op.formats, f"on {k_format} and {v_format}")
         node.refuse(node.format(5), "with a list of rows")
         node.ignore(params=(3, 4))  # hints for devices: the precision, and the most keys that the mask leaves visible
-        op = cls(k_format or F32, None if v_format is k_format else v_format)
+        op = FlashAttn(k_format or F32, None if v_format is k_format else v_format)
         operands = {"x": x}
         for source, role in enumerate(("k_cache", "v_cache"), 1):
             operands[role] = (
@@ -230,9 +246,9 @@ class FlashAttn(Op):
         given: dict[str, Number] = dict(
             zip(("scale", "max_bias", "softcap"), map(node.float_param, range(3)), strict=True)
         )
-        if op._has_other_paths and x.shape[2] >= TILED_FROM_TOKENS:
+        if _has_other_paths(op) and x.shape[2] >= TILED_FROM_TOKENS:
             given["order"] = TILED
-        elif op._has_other_paths and x.shape[2] == len(x) == 1 and operands["k_cache"].shape[1] >= SPLIT_FROM_KEYS:
+        elif _has_other_paths(op) and x.shape[2] == len(x) == 1 and operands["k_cache"].shape[1] >= SPLIT_FROM_KEYS:
             given["order"] = node.threads
         sinks = {"sinks": node.numbers(4).ravel()} if node.format(4) else {}
         return [
@@ -243,9 +259,23 @@ class FlashAttn(Op):
     def libm_of(self, case: Case) -> tuple[str, ...]:
         return "expf", *["tanhf"] * bool(case.settings["softcap"]), *["powf"] * bool(case.settings["max_bias"])
 
+
+class FlashAttnFaults(KnownFaults, of=FlashAttn):
     def node_faults(self, cases: Sequence[Case], shape: Sequence[int]) -> Iterator[NodeFault]:
         yield from of_mask(cases[0])
         yield from super().node_faults(cases, shape)
 
     def misreadings(self, case: Case) -> dict[str, Case]:
         return causes.misreadings(case)
+
+
+class FlashAttnDiagnostics(Diagnostics, of=FlashAttn):
+    experiments: ClassVar = {
+        "unwritten output": fitting.not_written,
+        "an exp that overflows": causes.not_finite,
+        "its settings and operands": fitting.other_inputs,
+        "keys that are left out": causes.lost_keys,
+        "a constant factor": fitting.constant_factor,
+        "common slips in the formula": causes.wrong_step,
+        "any one value of a setting": fitting.fitted_setting,
+    }

@@ -9,7 +9,7 @@ import numpy as np
 
 from parity.arrays import Array, Bytes, as_bytes, unwritten
 from parity.formats import BF16, F16, F32, Q8_0, Q8_K, Activation, Format, Rounding, activations_of, encode_activations
-from parity.ops.base import Arithmetic, Bound, Case, Soundness
+from parity.ops.base import Arithmetic, Bound, Case, CSignature, Soundness
 from parity.ops.matmul import other_methods
 from parity.ops.matmul.bound import bound_of
 from parity.ops.matmul.device_methods import device_methods
@@ -62,7 +62,9 @@ class MatmulArithmetic(Arithmetic):
             return
         if x_format is F32:
             yield from other_methods.under_stored_scale(case)
-        yield from other_methods.narrow_operands(case, x_format.dequantize(case.op.passed(case, x_format)["x"]))
+        yield from other_methods.narrow_operands(
+            case, x_format.dequantize(CSignature.of(case.op).passed(case, x_format)["x"])
+        )
         if x_format is F32:
             yield from other_methods.sixteen_bits(case)
             yield from other_methods.either_way_at_ties(case)

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from parity.ops.base import Case
-from parity.ops.base.node_faults import NodeFault, in_each_case
+from parity.ops.base.faults import NodeFault, in_each_case
 
 TAILS = (1, 8, 16, 32, 64, 256)
 

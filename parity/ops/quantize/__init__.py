@@ -12,13 +12,32 @@ from parity.formats import BF16, F32, Q8_1, Q8_K, Activation, Format, Plain, Rou
 from parity.formats.activations import ARM, FUSED, REFERENCE, X86
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_weights
-from parity.ops.base import RECORDED_BUILDS, Arithmetic, Case, Diagnosis, GgmlFunction, Lab, Number, Reference, Sizes
+from parity.ops.base import (
+    RECORDED_BUILDS,
+    Arithmetic,
+    Case,
+    CaseMaker,
+    Diagnosis,
+    GgmlFunction,
+    InLlama,
+    Lab,
+    Number,
+    Reference,
+    Sizes,
+)
 from parity.ops.base.floats import places
-from parity.ops.base.op import Restatement
+from parity.ops.base.in_llama import Restatement
 from parity.ops.base.references import ARM_BUILDS
 from parity.ops.base.roles import Operand
 from parity.ops.blocks.experiments import TAILS
-from parity.ops.blocks.op import HALF_NAMES, PACKED_FORMATS, BlockOp
+from parity.ops.blocks.op import (
+    HALF_NAMES,
+    PACKED_FORMATS,
+    BlockOp,
+    BlockOpDiagnostics,
+    BlockOpInLlama,
+    BlockOpSignature,
+)
 from parity.ops.quantize.arithmetic import ByComparison, NearestCodes, searches
 from parity.ops.quantize.cases import quantize_case, quantize_cases
 from parity.ops.quantize.causes import diagnose_quantizer
@@ -48,49 +67,13 @@ class _Encoding:
 
 class Quantize(BlockOp):
     name = "quantize"
-    along_k = "apart"
     operands = (Operand("x"), Operand("importance", ("k",), optional=True, null=True))
-    out, writes_blocks = Operand("out", format=None), True
+    out = Operand("out", format=None)
+    writes_blocks = True
     formats = (*PACKED_FORMATS, Q8_1, Q8_K)
-    paths = ("vec_dot", "chunk")
-    family, rate_unit = "Quantizers", "G values/s"
-    experiments: ClassVar = {**TAILS, "the usual ways to scale, round and pack": diagnose_quantizer}
-
-    def cases(self, noise: Noise) -> Iterator[Case]:
-        return quantize_cases(self, noise)
-
-    def random(self, noise: Noise, sizes: Mapping[str, int]) -> Case:
-        return quantize_case(self, "random", noise.floats(sizes["rows"], sizes["k"]))
-
-    @property
-    def cost(self) -> int:
-        if self.is_slow_to_set_up:
-            return 4096
-        return 256 if searches(self.format) else 8
-
-    def pool(self, noise: Noise, sizes: Sizes, optional: Collection[str], given: Mapping[str, Number]) -> Case:
-        k = sizes["k"]
-        if not searches(self.format):
-            x = super().pool(noise, sizes, (), given).x
-            for row, place, middle in zip((0, 1), places(noise, k, self.format.block_size)[1:], (-5, 5), strict=True):
-                x[row, place] = x[0, place] / 16 + middle  # blocks of one sign
-            return quantize_case(self, "", x)
-        # Blocks of real weights, on which llama.cpp's error is known.
-        real = F32.dequantize(real_weights(F32)).reshape(-1, self.format.block_size)
-        x = real[noise.integers(0, len(real) - 1, 7, k // self.format.block_size)].reshape(7, k)
-        for row, place in enumerate(places(noise, k, self.format.block_size), 1):
-            x[row, place] = 0
-        return quantize_case(self, "", x)
-
-    def with_only(self, case: Case, kept: range) -> Case | None:
-        return case.having(x=zero_outside(case.x, kept)) if isinstance(self.format, Activation) else None
 
     def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
-        return ByComparison(case) if self.needs_reference else NearestCodes(case)
-
-    @property
-    def needs_reference(self) -> bool:
-        return not isinstance(self.format, Activation)
+        return NearestCodes(case) if isinstance(self.format, Activation) else ByComparison(case)
 
     def canonical(self, case: Case, output: Array) -> Array:
         """Also without what llama.cpp leaves unset."""
@@ -103,8 +86,55 @@ class Quantize(BlockOp):
             blocks[np.isnan(fmt.dequantize(output))] = fmt.blocks(fmt.encode(np.full(1, np.nan, np.float32)))
         return as_bytes(blocks)
 
+
+class QuantizeSignature(BlockOpSignature, of=Quantize):
+    along_k = "apart"
+
+
+class QuantizeCases(CaseMaker, of=Quantize):
+    def cases(self, noise: Noise) -> Iterator[Case]:
+        return quantize_cases(self.op, noise)
+
+    def random(self, noise: Noise, sizes: Mapping[str, int]) -> Case:
+        return quantize_case(self.op, "random", noise.floats(sizes["rows"], sizes["k"]))
+
+    @property
+    def cost(self) -> int:
+        if InLlama.of(self.op).is_slow_to_set_up:
+            return 4096
+        return 256 if searches(self.op.format) else 8
+
+    def pool(self, noise: Noise, sizes: Sizes, optional: Collection[str], given: Mapping[str, Number]) -> Case:
+        k = sizes["k"]
+        if not searches(self.op.format):
+            x = super().pool(noise, sizes, (), given).x
+            for row, place, middle in zip(
+                (0, 1), places(noise, k, self.op.format.block_size)[1:], (-5, 5), strict=True
+            ):
+                x[row, place] = x[0, place] / 16 + middle  # blocks of one sign
+            return quantize_case(self.op, "", x)
+        # Blocks of real weights, on which llama.cpp's error is known.
+        real = F32.dequantize(real_weights(F32)).reshape(-1, self.op.format.block_size)
+        x = real[noise.integers(0, len(real) - 1, 7, k // self.op.format.block_size)].reshape(7, k)
+        for row, place in enumerate(places(noise, k, self.op.format.block_size), 1):
+            x[row, place] = 0
+        return quantize_case(self.op, "", x)
+
+    def with_only(self, case: Case, kept: range) -> Case | None:
+        return case.having(x=zero_outside(case.x, kept)) if isinstance(self.op.format, Activation) else None
+
+
+class QuantizeInLlama(BlockOpInLlama, of=Quantize):
+    paths = ("vec_dot", "chunk")
+    family = "Quantizers"
+    rate_unit = "G values/s"
+
+    @property
+    def needs_reference(self) -> bool:
+        return not isinstance(self.op.format, Activation)
+
     def restatement(self, reference: Reference, case: Case) -> Restatement | None:
-        fmt = self.format
+        fmt = self.op.format
         if isinstance(fmt, Activation):
             return _Encoding(
                 fmt.roundings[0] if reference.path == "chunk" else quantizer_rounding(reference.build, fmt)
@@ -113,25 +143,29 @@ class Quantize(BlockOp):
         return _Encoding() if isinstance(fmt, Plain) and not flushes_subnormals else None
 
     def ggml_functions(self, path: str) -> Iterator[GgmlFunction]:
-        half = HALF_NAMES.get(self.format.name)
+        half = HALF_NAMES.get(self.op.format.name)
         if path == "vec_dot":
-            yield GgmlFunction(f"ggml_cpu_fp32_to_{half}" if half else f"quantize_row_{self.format}")
-        if self.format.dot_type:
-            args = f"{self.format.id}, x, out, 0, rows, k, importance"
+            yield GgmlFunction(f"ggml_cpu_fp32_to_{half}" if half else f"quantize_row_{self.op.format}")
+        if self.op.format.dot_type:
+            args = f"{self.op.format.id}, x, out, 0, rows, k, importance"
             yield GgmlFunction("ggml_quantize_chunk", args, is_kernel=False)
 
     def passing_paths(self, path: str) -> tuple[str, ...]:
         """Weights are quantized by llama-quantize, so its bytes pass too."""
-        return *super().passing_paths(path), *(() if isinstance(self.format, Activation) else ("chunk",))
+        return *super().passing_paths(path), *(() if isinstance(self.op.format, Activation) else ("chunk",))
 
     @property
     def is_slow_to_set_up(self) -> bool:
-        return self.format.name.startswith(GRID_TYPES)
+        return self.op.format.name.startswith(GRID_TYPES)
 
     @property
     def why_untimed(self) -> str | None:
-        is_for_weights = not isinstance(self.format, Activation | Plain)
+        is_for_weights = not isinstance(self.op.format, Activation | Plain)
         return "weights are quantized once, so only activation quantizers are timed" if is_for_weights else None
+
+
+class QuantizeDiagnostics(BlockOpDiagnostics, of=Quantize):
+    experiments: ClassVar = {**TAILS, "the usual ways to scale, round and pack": diagnose_quantizer}
 
     def explain_sound(self, lab: Lab) -> Diagnosis | None:
         return diagnose_quantizer(lab)

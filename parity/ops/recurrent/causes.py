@@ -8,7 +8,7 @@ import numpy as np
 from parity.arrays import Array
 from parity.ops.base import Case, Diagnosis, Estimate, Experiments, Lab, fitting, require
 from parity.ops.base.floats import COARSE_EXP_ERROR
-from parity.ops.recurrent.op import Recurrent, Slip, in_table
+from parity.ops.recurrent.op import Recurrent, RecurrentDiagnostics, RecurrentFaults, Slip, in_table
 
 CHUNKS = (2, 4, 8, 16, 32, 64, 128, 256)
 NEAR_OVERFLOW = 1e30
@@ -120,7 +120,7 @@ def ignored_ids(lab: Lab) -> Diagnosis | None:
 
 
 def wrong_step(lab: Lab) -> Diagnosis | None:
-    slips = _op(lab.case).wrong_steps()
+    slips = RecurrentFaults.of(lab.op).wrong_steps()
     return _first_that_fits(lab, {Diagnosis("wrong-formula", detail): slip for detail, slip in slips.items()})
 
 
@@ -136,7 +136,7 @@ def narrow_state(lab: Lab) -> Diagnosis | None:
 
 
 def overflowing_decays(lab: Lab) -> Diagnosis | None:
-    gentle = _op(lab.case).slowly_decaying(lab.case)
+    gentle = RecurrentDiagnostics.of(lab.op).slowly_decaying(lab.case)
     if np.isfinite(lab.got).all() or gentle is None or not lab.is_right(gentle):
         return None
     fix = "take exp of differences of the summed logs, and mask those above 0 first; never divide by a decay"
@@ -144,7 +144,7 @@ def overflowing_decays(lab: Lab) -> Diagnosis | None:
 
 
 def coarse_decay(lab: Lab) -> Diagnosis | None:
-    case = _op(lab.case).only_decaying(lab.random(lab.case.k, rows=32, tokens=1))
+    case = RecurrentDiagnostics.of(lab.op).only_decaying(lab.random(lab.case.k, rows=32, tokens=1))
     if case is None:
         return None
     (_, exact), (_, allowed) = _pieces(case)

@@ -12,7 +12,20 @@ import numpy as np
 from parity.arrays import Array, Doubles, Floats
 from parity.formats import Format
 from parity.inputs.noise import Noise
-from parity.ops.base import ULP, UNDERFLOW, Case, Diagnosis, Estimate, Graph, Lab, Number, Sizes, TracedNode, fitting
+from parity.ops.base import (
+    ULP,
+    UNDERFLOW,
+    Case,
+    CaseMaker,
+    Diagnosis,
+    Estimate,
+    Graph,
+    Lab,
+    Number,
+    Sizes,
+    TracedNode,
+    fitting,
+)
 from parity.ops.base.floats import sum_in_order
 from parity.ops.base.roles import Operand, Setting, Size
 from parity.ops.recurrent import causes
@@ -21,6 +34,11 @@ from parity.ops.recurrent.op import (
     IDS,
     LONG_PROMPT,
     Recurrent,
+    RecurrentCases,
+    RecurrentDiagnostics,
+    RecurrentFaults,
+    RecurrentInLlama,
+    RecurrentSignature,
     Slip,
     new_state_of,
     refuse_snapshots,
@@ -130,7 +148,6 @@ class GatedDeltaNet(Recurrent):
         IDS,
     )
     pieces = (Operand("out", operands[0].axes, overwrites="x"), new_state_of(STATE))
-    forms: ClassVar = {**Recurrent.forms, "scale": ()}
     sizes: ClassVar = {
         "heads": Size(1),
         "key_heads": Size("heads"),
@@ -139,17 +156,34 @@ class GatedDeltaNet(Recurrent):
         "decay": Setting(0, usual=(0, 1), tried=(1,), names=DECAYS),
         "grouping": Setting(0, usual=(0, 1), tried=(1,), names=GROUPINGS, meanings=GROUPING_MEANINGS),
     }
-    largest: ClassVar = {"sequences": 32, "tokens": 8192, "heads": 128, "key_heads": 32, "k": 256}
-    pool_axes = tuple(largest)
     # Qwen3.5 and Kimi Linear; then a few of such heads over a prompt.
     device_shapes = ((2, 1, 4, 2, 128), (1, 5, 2, 2, 64), (1, 133, 2, 1, 128))
+
+    def unusual_size(self, case: Case) -> str | None:
+        return None if case.k in (16, 32, 64, 128) else "a head size other than 16, 32, 64 and 128"
+
+    def is_valid(self, case: Case) -> bool:
+        sizes = case.sizes
+        return not sizes["heads"] % sizes["key_heads"] and sizes["decays"] == (case.k if case.settings["decay"] else 1)
+
+    def arithmetic(self, case: Case, x_format: Format | None = None) -> Estimate:
+        return DeltaRule.of(case).estimate()
+
+
+class GatedDeltaNetSignature(RecurrentSignature, of=GatedDeltaNet):
+    forms: ClassVar = {**RecurrentSignature.forms, "scale": ()}
+
+    def in_forms(self, case: Case, roles: Collection[str]) -> dict[str, Array | Number]:
+        return super().in_forms(case, roles) | {"scale": float(1 / np.sqrt(np.float32(case.k)))}
+
+
+class GatedDeltaNetCases(RecurrentCases, of=GatedDeltaNet):
+    largest: ClassVar = {"sequences": 32, "tokens": 8192, "heads": 128, "key_heads": 32, "k": 256}
+    pool_axes = tuple(largest)
     model_shapes = (
         *((1, 1, 32, 16, 128), (2, 2, 48, 16, 128), (1, 3, 32, 32, 128)),
         *((1, 133, 2, 1, 128), (1, 1029, 1, 1, 64), (2, 2051, 4, 2, 8)),
     )
-    nodes = ("GATED_DELTA_NET",)
-    libm = ("expf",)
-    experiments: ClassVar = {**causes.OF_INPUTS, "a transposed state": _transposed_state, **causes.OF_CARRYING}
 
     def drawn(self, noise: Noise, sizes: Sizes, given: Mapping[str, Number]) -> Case:
         sequences, tokens, heads, key_heads, k = (sizes[axis] for axis in self.largest)
@@ -158,7 +192,7 @@ class GatedDeltaNet(Recurrent):
         gate = -rate * np.abs(noise.floats(sequences, tokens, *rate.shape))
         x, beta = noise.floats(sequences, tokens, heads, k), np.abs(noise.floats(sequences, tokens, heads))
         state = noise.floats(sequences, heads, k, k) / 2
-        return self.case("random", given, x=x, query=query, key=key, gate=gate, beta=beta, state=state)
+        return self.op.case("random", given, x=x, query=query, key=key, gate=gate, beta=beta, state=state)
 
     def random(self, noise: Noise, sizes: Sizes) -> Case:
         return self.drawn(noise, sizes, {"decay": int(sizes.get("decays", 1) > 1)})
@@ -187,25 +221,17 @@ class GatedDeltaNet(Recurrent):
     def fitted(self, sizes: Sizes) -> Sizes:
         return with_whole_groups(sizes, "key_heads")
 
-    def unusual_size(self, case: Case) -> str | None:
-        return None if case.k in (16, 32, 64, 128) else "a head size other than 16, 32, 64 and 128"
-
-    def is_valid(self, case: Case) -> bool:
-        sizes = case.sizes
-        return not sizes["heads"] % sizes["key_heads"] and sizes["decays"] == (case.k if case.settings["decay"] else 1)
-
     @property
     def cut_axes(self) -> tuple[str, ...]:
-        return *self.axes, *self.sizes
+        return *self.op.axes, *self.op.sizes
 
-    def in_forms(self, case: Case, roles: Collection[str]) -> dict[str, Array | Number]:
-        return super().in_forms(case, roles) | {"scale": float(1 / np.sqrt(np.float32(case.k)))}
 
-    def arithmetic(self, case: Case, x_format: Format | None = None) -> Estimate:
-        return DeltaRule.of(case).estimate()
+class GatedDeltaNetInLlama(RecurrentInLlama, of=GatedDeltaNet):
+    nodes = ("GATED_DELTA_NET",)
+    libm = ("expf",)
 
     def ggml_graph(self, case: Case) -> Graph:
-        sequences, tokens, heads, key_heads, k = (case.sizes[axis] for axis in self.largest)
+        sequences, tokens, heads, key_heads, k = (case.sizes[axis] for axis in CaseMaker.of(self.op).largest)
 
         def for_each_head(role: str) -> Graph | str:
             """The node tiles its key heads, so llama.cpp repeats them first for a model that does not."""
@@ -219,8 +245,7 @@ class GatedDeltaNet(Recurrent):
         query, key = for_each_head("query"), for_each_head("key")
         return Graph("ggml_gated_delta_net", query, key, "x", "gate", beta, "state", snapshots)
 
-    @classmethod
-    def of_node(cls, node: TracedNode) -> list[Case]:
+    def of_node(self, node: TracedNode) -> list[Case]:
         refuse_snapshots(node)
         query, key, x, gate, beta, state = map(node.numbers, range(6))
         sequences, _, heads, k = x.shape
@@ -230,8 +255,10 @@ class GatedDeltaNet(Recurrent):
             query, key = (it[:, :, np.arange(heads) % it.shape[2]] for it in (query, key))
         query, key = (np.repeat(it, sequences // len(it), axis=0) for it in (query, key))
         state, given = state.reshape(sequences, heads, k, k), {"decay": int(gate.shape[-1] > 1)}
-        return [cls().case("", given, x=x, query=query, key=key, gate=gate, beta=beta[..., 0], state=state)]
+        return [self.op.case("", given, x=x, query=query, key=key, gate=gate, beta=beta[..., 0], state=state)]
 
+
+class GatedDeltaNetFaults(RecurrentFaults, of=GatedDeltaNet):
     def misreadings(self, case: Case) -> dict[str, Case]:
         state, gate = case["state"], case["gate"]
         return {
@@ -256,6 +283,10 @@ class GatedDeltaNet(Recurrent):
             "does not take state . key from x": slip(lambda it: replace(it, recalls="none")),
             "takes its output from the state before the token": slip(lambda it: replace(it, reads_old_state=True)),
         }
+
+
+class GatedDeltaNetDiagnostics(RecurrentDiagnostics, of=GatedDeltaNet):
+    experiments: ClassVar = {**causes.OF_INPUTS, "a transposed state": _transposed_state, **causes.OF_CARRYING}
 
     def only_decaying(self, case: Case) -> Case:
         return case.having(beta=np.zeros_like(case["beta"]))

@@ -10,7 +10,20 @@ import numpy as np
 from parity.arrays import Array
 from parity.formats import I32, Format
 from parity.inputs.noise import Noise
-from parity.ops.base import Case, Estimate, Number, Op, Operand, Sizes, TracedNode
+from parity.ops.base import (
+    Case,
+    CaseMaker,
+    CSignature,
+    Diagnostics,
+    Estimate,
+    InLlama,
+    KnownFaults,
+    Number,
+    Op,
+    Operand,
+    Sizes,
+    TracedNode,
+)
 
 Slip = Callable[[Case], Estimate]
 IDS = Operand("ids", ("sequences",), I32, optional=True)
@@ -53,7 +66,28 @@ def in_table(case: Case, roles: Collection[str]) -> tuple[Array, Array]:
 class Recurrent(Op):
     axes = ("sequences", "tokens")
     out = Operand("out", ("sequences", "results"))
+
+    def arithmetic(self, case: Case, x_format: Format | None = None) -> Estimate:
+        raise NotImplementedError
+
+    def work(self, sizes: Sizes) -> int:
+        state = math.prod(sizes.get(axis, sizes["k"]) for axis in self.pieces[1].axes)
+        return sizes["tokens"] * (state + TOKEN_WORK)
+
+
+class RecurrentSignature(CSignature, of=Recurrent):
     forms: ClassVar[Mapping[str, tuple[str, ...]]] = {"ids": ()}
+
+    def in_forms(self, case: Case, roles: Collection[str]) -> dict[str, Array | Number]:
+        return dict(zip(("state", "ids"), in_table(case, roles), strict=True)) if "ids" in roles else {}
+
+    def gathered(self, case: Case, roles: Collection[str], written: Mapping[str, Array]) -> Mapping[str, Array]:
+        if "ids" not in roles or "new_state" in roles:
+            return written
+        return {**written, "state": written["state"].reshape(2 * len(case.x), -1)[_slots(case, roles)]}
+
+
+class RecurrentCases(CaseMaker, of=Recurrent):
     pool_lines: ClassVar = {"sequences": 3, "tokens": 5}
     cost = 64
 
@@ -63,21 +97,6 @@ class Recurrent(Op):
 
     def with_hazards(self, case: Case, noise: Noise) -> Case:
         return case
-
-    def arithmetic(self, case: Case, x_format: Format | None = None) -> Estimate:
-        raise NotImplementedError
-
-    def wrong_steps(self) -> Mapping[str, Slip]:
-        """Wrong recurrences that kernels have, each with its own bound."""
-        return {}
-
-    def only_decaying(self, case: Case) -> Case | None:
-        """With nothing added to the state."""
-        return None
-
-    def slowly_decaying(self, case: Case) -> Case | None:
-        """With no product of decays near float32's limits."""
-        return None
 
     def named(self, noise: Noise, name: str, shape: tuple[int, ...], **given: Number) -> Case:
         """A fixed case, with its sizes in the order of `largest`."""
@@ -90,12 +109,8 @@ class Recurrent(Op):
         case = self.drawn(noise, sizes, given)
         case["state"][1::3] = 0  # as at the start of a prompt
         case = self.with_hazards(case, noise) if noise.integers(0, 1, 1)[0] else case
-        added = (it for it in self.operands if it.role in optional)
-        return case.having(**{it.role: noise.floats(*case.extents_of(it)) for it in added})
-
-    def work(self, sizes: Sizes) -> int:
-        state = math.prod(sizes.get(axis, sizes["k"]) for axis in self.pieces[1].axes)
-        return sizes["tokens"] * (state + TOKEN_WORK)
+        added = (it for it in self.op.operands if it.role in optional)
+        return case.having(**{it.role: noise.floats(*it.extents(case.sizes)) for it in added})
 
     def k_step(self, case: Case, x_format: Format | None) -> int:
         return case.k
@@ -103,13 +118,23 @@ class Recurrent(Op):
     def probes(self, case: Case) -> Iterator[dict[str, slice] | Case]:
         yield {"sequences": slice(-1, None)}
 
+
+class RecurrentInLlama(InLlama, of=Recurrent):
     def libm_of(self, case: Case) -> tuple[str, ...]:
         return self.libm
 
-    def in_forms(self, case: Case, roles: Collection[str]) -> dict[str, Array | Number]:
-        return dict(zip(("state", "ids"), in_table(case, roles), strict=True)) if "ids" in roles else {}
 
-    def gathered(self, case: Case, roles: Collection[str], written: Mapping[str, Array]) -> Mapping[str, Array]:
-        if "ids" not in roles or "new_state" in roles:
-            return written
-        return {**written, "state": written["state"].reshape(2 * len(case.x), -1)[_slots(case, roles)]}
+class RecurrentFaults(KnownFaults, of=Recurrent):
+    def wrong_steps(self) -> Mapping[str, Slip]:
+        """Wrong recurrences that kernels have, each with its own bound."""
+        return {}
+
+
+class RecurrentDiagnostics(Diagnostics, of=Recurrent):
+    def only_decaying(self, case: Case) -> Case | None:
+        """With nothing added to the state."""
+        return None
+
+    def slowly_decaying(self, case: Case) -> Case | None:
+        """With no product of decays near float32's limits."""
+        return None

@@ -11,12 +11,25 @@ from numpy.lib.stride_tricks import sliding_window_view
 from parity.arrays import Array, Floats
 from parity.formats import Format
 from parity.inputs.noise import Noise
-from parity.ops.base import ULP, UNDERFLOW, Case, Estimate, Graph, Number, Sizes, TracedNode
+from parity.ops.base import ULP, UNDERFLOW, Case, CaseMaker, Estimate, Graph, Number, Sizes, TracedNode
+from parity.ops.base.faults import Formula
 from parity.ops.base.fma import fma
-from parity.ops.base.op import WIDEST_VECTOR, Formula
+from parity.ops.base.in_llama import WIDEST_VECTOR
 from parity.ops.base.roles import Operand, Setting, Size
 from parity.ops.recurrent import causes
-from parity.ops.recurrent.op import IDS, LONG_PROMPT, Recurrent, Slip, new_state_of, state_operand
+from parity.ops.recurrent.op import (
+    IDS,
+    LONG_PROMPT,
+    Recurrent,
+    RecurrentCases,
+    RecurrentDiagnostics,
+    RecurrentFaults,
+    RecurrentInLlama,
+    RecurrentSignature,
+    Slip,
+    new_state_of,
+    state_operand,
+)
 from parity.ops.silu import Silu
 
 ACTIVATIONS = {"none": 0, "silu": 1}
@@ -59,27 +72,57 @@ class SsmConv(Recurrent):
         IDS,
     )
     pieces = (Operand("out", operands[0].axes), new_state_of(STATE))
-    without_out = None
-    forms: ClassVar = {**Recurrent.forms, "window": ("x", "state")}
     sizes: ClassVar = {"channels": Size()}
     settings: ClassVar = {
         "activation": Setting(
             0, usual=(0, 1), tried=(1,), names=ACTIVATIONS, meanings={0: "leaves out SiLU", 1: "applies SiLU"}
         )
     }
-    largest: ClassVar = {"sequences": 64, "tokens": 8192, "channels": 16384, "k": 16}
-    pool_axes = tuple(largest)
     # Mamba 2.8B, Codestral Mamba, Qwen3.5 and LFM2.
     device_shapes = ((2, 1, 256, 4), (1, 5, 128, 3), (2, 67, 256, 4))
+
+    def work(self, sizes: Sizes) -> int:
+        return sizes["sequences"] * (sizes["tokens"] + 1) * sizes["channels"] * sizes["k"]
+
+    def unusual_size(self, case: Case) -> str | None:
+        return None if case.k in (3, 4) else "a kernel size other than 3 and 4"
+
+    def is_valid(self, case: Case) -> bool:
+        return case.sizes["past_tokens"] == case.k - 1
+
+    def arithmetic(self, case: Case, x_format: Format | None = None) -> Estimate:
+        terms, bias, state = _taps(case) * case.doubles("weight"), case.doubles("bias", 0), _last_inputs(case)
+        exact = terms.sum(axis=-1) + bias
+        rounding = (np.abs(terms).sum(axis=-1) + np.abs(bias)) * (case.k + 2) * ULP + UNDERFLOW
+        if case.settings["activation"]:
+            (silu, *_) = Silu().arithmetic(Silu().case("", x=exact.reshape(len(exact), -1))).bounds
+            exact, rounding = silu.exact, STEEPEST_SILU * rounding.reshape(silu.exact.shape) + silu.allowed
+        return Estimate(case.joined([exact, state]), case.joined([rounding, np.zeros(state.shape)]))
+
+
+class SsmConvSignature(RecurrentSignature, of=SsmConv):
+    without_out = None
+    forms: ClassVar = {**RecurrentSignature.forms, "window": ("x", "state")}
+
+    def in_forms(self, case: Case, roles: Collection[str]) -> dict[str, Array | Number]:
+        if "window" not in roles:
+            return super().in_forms(case, roles)
+        return {"window": _window(case)[:, None] if "tokens" in roles else np.ascontiguousarray(_taps(case))}
+
+    def gathered(self, case: Case, roles: Collection[str], written: Mapping[str, Array]) -> Mapping[str, Array]:
+        """Whoever joins the window also keeps its end."""
+        return {**written, "state": _last_inputs(case)} if "window" in roles else super().gathered(case, roles, written)
+
+
+class SsmConvCases(RecurrentCases, of=SsmConv):
+    largest: ClassVar = {"sequences": 64, "tokens": 8192, "channels": 16384, "k": 16}
+    pool_axes = tuple(largest)
     model_shapes = ((1, 1, 5120, 4), (1, 130, 5120, 4), (4, 1, 10240, 4), (2, 33, 8192, 4), (1, 512, 1024, 3))
-    nodes = ("SSM_CONV",)
-    libm = ("expf",)
-    experiments: ClassVar = {**causes.OF_INPUTS, "the borders of chunks": causes.border}
 
     def drawn(self, noise: Noise, sizes: Sizes, given: Mapping[str, Number]) -> Case:
         sequences, tokens, channels, k = (sizes[axis] for axis in self.largest)
         x, state = noise.floats(sequences, tokens, channels) * 4, noise.floats(sequences, channels, k - 1) * 4
-        return self.case("random", given, x=x, state=state, weight=noise.floats(channels, k))
+        return self.op.case("random", given, x=x, state=state, weight=noise.floats(channels, k))
 
     def with_hazards(self, case: Case, noise: Noise) -> Case:
         case.x[:, ::7, ::5] *= 40  # past where a SiLU's exp overflows
@@ -101,43 +144,21 @@ class SsmConv(Recurrent):
     def fitted(self, sizes: Sizes) -> Sizes:
         return {**sizes, "k": max(sizes["k"], 2)}
 
-    def work(self, sizes: Sizes) -> int:
-        return sizes["sequences"] * (sizes["tokens"] + 1) * sizes["channels"] * sizes["k"]
-
-    def unusual_size(self, case: Case) -> str | None:
-        return None if case.k in (3, 4) else "a kernel size other than 3 and 4"
-
-    def is_valid(self, case: Case) -> bool:
-        return case.sizes["past_tokens"] == case.k - 1
-
     @property
     def cut_axes(self) -> tuple[str, ...]:
-        return *self.axes, "channels"
+        return *self.op.axes, "channels"
+
+
+class SsmConvInLlama(RecurrentInLlama, of=SsmConv):
+    nodes = ("SSM_CONV",)
+    libm = ("expf",)
 
     def libm_of(self, case: Case) -> tuple[str, ...]:
         return self.libm if case.settings["activation"] and case.sizes["channels"] % WIDEST_VECTOR else ()
 
-    def in_forms(self, case: Case, roles: Collection[str]) -> dict[str, Array | Number]:
-        if "window" not in roles:
-            return super().in_forms(case, roles)
-        return {"window": _window(case)[:, None] if "tokens" in roles else np.ascontiguousarray(_taps(case))}
-
-    def gathered(self, case: Case, roles: Collection[str], written: Mapping[str, Array]) -> Mapping[str, Array]:
-        """Whoever joins the window also keeps its end."""
-        return {**written, "state": _last_inputs(case)} if "window" in roles else super().gathered(case, roles, written)
-
-    def arithmetic(self, case: Case, x_format: Format | None = None) -> Estimate:
-        terms, bias, state = _taps(case) * case.doubles("weight"), case.doubles("bias", 0), _last_inputs(case)
-        exact = terms.sum(axis=-1) + bias
-        rounding = (np.abs(terms).sum(axis=-1) + np.abs(bias)) * (case.k + 2) * ULP + UNDERFLOW
-        if case.settings["activation"]:
-            (silu, *_) = Silu().arithmetic(Silu().case("", x=exact.reshape(len(exact), -1))).bounds
-            exact, rounding = silu.exact, STEEPEST_SILU * rounding.reshape(silu.exact.shape) + silu.allowed
-        return Estimate(case.joined([exact, state]), case.joined([rounding, np.zeros(state.shape)]))
-
     def ggml_graph(self, case: Case) -> Graph:
         """llama.cpp's steps around the node, with the two results in one tensor."""
-        sequences, tokens, channels, k = (case.sizes[axis] for axis in self.largest)
+        sequences, tokens, channels, k = (case.sizes[axis] for axis in CaseMaker.of(self.op).largest)
         window = Graph("ggml_concat", "state", Graph("ggml_transpose", "x"), 0)
         out = Graph("ggml_ssm_conv", window, "weight")
         out = Graph("ggml_add", out, "bias") if "bias" in case else out
@@ -147,13 +168,12 @@ class SsmConv(Recurrent):
         flat = Graph("ggml_cont_1d", out, case.x.size), Graph("ggml_cont_1d", state, case["state"].size)
         return Graph("ggml_concat", *flat, 0)
 
-    @classmethod
-    def of_node(cls, node: TracedNode) -> list[Case]:
+    def of_node(self, node: TracedNode) -> list[Case]:
         window, weight = node.numbers(0)[0], node.numbers(1)[0, 0]
         past = weight.shape[1] - 1
         node.refuse(not past, "with one tap")
         x = window[..., past:].transpose(0, 2, 1).copy()
-        return [cls().case("", x=x, state=window[..., :past].copy(), weight=weight)]
+        return [self.op.case("", x=x, state=window[..., :past].copy(), weight=weight)]
 
     def node_outputs(self, cases: Sequence[Case], values: Array) -> list[Array]:
         """A trace's node has only `out`: a copy of the window's end follows it."""
@@ -164,6 +184,10 @@ class SsmConv(Recurrent):
 
     def node_data(self, cases: Sequence[Case], outputs: Sequence[Array]) -> Array:
         return cases[0].split(outputs[0])[0].ravel()
+
+
+class SsmConvFaults(RecurrentFaults, of=SsmConv):
+    op: SsmConv
 
     def misreadings(self, case: Case) -> dict[str, Case]:
         weight = case["weight"]
@@ -180,7 +204,7 @@ class SsmConv(Recurrent):
     def wrong_steps(self) -> Mapping[str, Slip]:
         def padded(case: Case) -> Estimate:
             """Whatever state it leaves."""
-            found = self.arithmetic(case.having(state=np.zeros_like(case["state"])))
+            found = self.op.arithmetic(case.having(state=np.zeros_like(case["state"])))
             is_state = case.joined([np.zeros(case.x.shape, bool), np.ones(case["state"].shape, bool)])
             return replace(found, rounding=np.where(is_state, np.inf, found.bounds[0].allowed))
 
@@ -192,3 +216,7 @@ class SsmConv(Recurrent):
             "starts its sum from the bias": partial(_in_float32, fused=False, bias_first=True),
             "starts its sum from the bias, and fuses (FMA)": partial(_in_float32, fused=True, bias_first=True),
         }
+
+
+class SsmConvDiagnostics(RecurrentDiagnostics, of=SsmConv):
+    experiments: ClassVar = {**causes.OF_INPUTS, "the borders of chunks": causes.border}

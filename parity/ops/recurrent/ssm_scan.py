@@ -23,6 +23,10 @@ from parity.ops.recurrent.op import (
     IDS,
     LONG_PROMPT,
     Recurrent,
+    RecurrentCases,
+    RecurrentDiagnostics,
+    RecurrentFaults,
+    RecurrentInLlama,
     Slip,
     new_state_of,
     refuse_snapshots,
@@ -148,23 +152,30 @@ class SsmScan(Recurrent):
         "groups": Size(1),
     }
     settings: ClassVar = {"decay": Setting(0, usual=(0, 1), tried=(1,), names=DECAYS)}
-    largest: ClassVar = {"sequences": 32, "tokens": 8192, "heads": 8192, "head_dim": 256, "groups": 16, "k": 256}
-    pool_axes = tuple(largest)
     # Mamba 2.8B, Mamba-2 130M, Codestral Mamba and Falcon-H1; then a few of such heads over a prompt.
     device_shapes = ((2, 3, 128, 1, 1, 16), (1, 40, 128, 1, 1, 16), (2, 3, 4, 16, 2, 128), (1, 261, 2, 16, 1, 128))
+
+    def is_valid(self, case: Case) -> bool:
+        sizes = case.sizes
+        return not sizes["heads"] % sizes["groups"] and sizes["decays"] == (case.k if case.settings["decay"] else 1)
+
+    def arithmetic(self, case: Case, x_format: Format | None = None) -> Estimate:
+        return Scan.of(case).estimate()
+
+
+class SsmScanCases(RecurrentCases, of=SsmScan):
+    largest: ClassVar = {"sequences": 32, "tokens": 8192, "heads": 8192, "head_dim": 256, "groups": 16, "k": 256}
+    pool_axes = tuple(largest)
     model_shapes = (
         *((1, 1, 5120, 1, 1, 16), (1, 17, 5120, 1, 1, 16), (2, 3, 24, 64, 1, 128), (1, 1, 128, 64, 8, 128)),
         *((1, 2, 24, 128, 1, 256), (1, 261, 2, 64, 1, 128), (1, 2051, 32, 1, 1, 16), (2, 1029, 4, 4, 2, 16)),
     )
-    nodes = ("SSM_SCAN",)
-    libm = ("expf", "logf")
-    experiments: ClassVar = {**causes.OF_INPUTS, "its softplus": _softplus, **causes.OF_CARRYING}
 
     def drawn(self, noise: Noise, sizes: Sizes, given: Mapping[str, Number]) -> Case:
-        plain = (it for it in self.operands if not it.optional and it.role != "a")
+        plain = (it for it in self.op.operands if not it.optional and it.role != "a")
         drawn = {it.role: noise.floats(*(sizes[axis] for axis in it.axes)) for it in plain}
         a = -rates(noise, sizes["heads"], sizes["k"] if given.get("decay") else 1)
-        return self.case("random", given, **drawn | {"a": a, "dt": drawn["dt"] * 3 - 1})
+        return self.op.case("random", given, **drawn | {"a": a, "dt": drawn["dt"] * 3 - 1})
 
     def random(self, noise: Noise, sizes: Sizes) -> Case:
         return self.drawn(noise, sizes, {"decay": int(sizes.get("decays", 1) > 1)})
@@ -192,19 +203,17 @@ class SsmScan(Recurrent):
     def fitted(self, sizes: Sizes) -> Sizes:
         return with_whole_groups(sizes, "groups")
 
-    def is_valid(self, case: Case) -> bool:
-        sizes = case.sizes
-        return not sizes["heads"] % sizes["groups"] and sizes["decays"] == (case.k if case.settings["decay"] else 1)
-
     @property
     def cut_axes(self) -> tuple[str, ...]:
-        return *self.axes, *self.sizes
+        return *self.op.axes, *self.op.sizes
 
     def k_step(self, case: Case, x_format: Format | None) -> int:
         return case.k if case.settings["decay"] else 1
 
-    def arithmetic(self, case: Case, x_format: Format | None = None) -> Estimate:
-        return Scan.of(case).estimate()
+
+class SsmScanInLlama(RecurrentInLlama, of=SsmScan):
+    nodes = ("SSM_SCAN",)
+    libm = ("expf", "logf")
 
     def ggml_graph(self, case: Case) -> Graph:
         ids, snapshots = Graph("ggml_cast", Graph("ggml_arange", 0.0, float(len(case.x)), 1.0), I32.id), 1
@@ -217,13 +226,14 @@ class SsmScan(Recurrent):
         out = Graph("ggml_add", Graph("ggml_view_1d", both, size, 0), Graph("ggml_reshape_1d", skipped, size))
         return Graph("ggml_concat", out, Graph("ggml_view_1d", both, case["state"].size, 4 * size), 0)
 
-    @classmethod
-    def of_node(cls, node: TracedNode) -> list[Case]:
+    def of_node(self, node: TracedNode) -> list[Case]:
         refuse_snapshots(node)
         states, x, dt, a, b, c = map(node.numbers, range(6))
         state, given = states[node.numbers(6, I32).ravel()], {"decay": int(a.shape[-1] > 1)}
-        return [cls().case("", given, x=x, dt=dt[0], a=a[0, 0], b=b, c=c, state=state)]
+        return [self.op.case("", given, x=x, dt=dt[0], a=a[0, 0], b=b, c=c, state=state)]
 
+
+class SsmScanFaults(RecurrentFaults, of=SsmScan):
     def misreadings(self, case: Case) -> dict[str, Case]:
         heads, state, a = np.arange(case.sizes["heads"]), case["state"], case["a"]
 
@@ -261,6 +271,10 @@ class SsmScan(Recurrent):
             ),
             "decays the state after adding the token to it": weighted(lambda it: it.step * np.exp(it.step * it.a)),
         }
+
+
+class SsmScanDiagnostics(RecurrentDiagnostics, of=SsmScan):
+    experiments: ClassVar = {**causes.OF_INPUTS, "its softplus": _softplus, **causes.OF_CARRYING}
 
     def only_decaying(self, case: Case) -> Case:
         return case.having(x=np.zeros_like(case.x))

@@ -22,6 +22,10 @@ from parity.ops.rope.rotation import (
     POOL_POSITIONS,
     YARNS,
     Rotation,
+    RotationCases,
+    RotationFaults,
+    RotationInLlama,
+    RotationSignature,
     cases_of_node,
     rope_graph,
 )
@@ -56,16 +60,6 @@ class MultiSectionRope(Rotation):
         "section_t": Setting(THE_REST, signed=True),
         **{name: Setting(0) for name in SECTION_NAMES[1:]},
     }
-    # A kernel that is told the later sections may take the first to be what they leave.
-    forms: ClassVar = {"sections": SECTION_NAMES, "sections_thw": SECTION_NAMES[:3], "section_h": ("section_t",)}
-    model_shapes = ((1, 28, 128), (512, 32, 128), (33, 16, 256), (1024, 16, 80))
-    nodes = ("ROPE",)
-
-    @classmethod
-    def conflict(cls, said: Collection[str]) -> str | None:
-        if "tokens" not in said:
-            return "args must have 'tokens', which is the length of each row of 'positions'."
-        return super().conflict(said)
 
     def resolve(self, given: Mapping[str, Number], k: int) -> dict[str, Number]:
         if given.get("mode") == VISION:  # by default, half of the pairs for a patch's row and half for its column
@@ -74,6 +68,23 @@ class MultiSectionRope(Rotation):
         if settings["section_t"] == THE_REST:
             settings["section_t"] = pair_count(settings) - sum(_lengths(settings)[1:])
         return settings
+
+    def is_valid(self, case: Case) -> bool:
+        lengths = _lengths(case.settings)
+        fit = min(lengths) >= 0 and lengths[0] > 0 and sum(lengths) <= case.k and case.settings["dims"] % 2 == 0
+        # What llama.cpp does after an empty section of the vision mode is no rule to hold a kernel to.
+        has_gap = case.settings["mode"] == VISION and 0 in np.trim_zeros(np.array(lengths), "b")
+        return super().is_valid(case) and fit and not has_gap
+
+
+class MultiSectionRopeSignature(RotationSignature, of=MultiSectionRope):
+    # A kernel that is told the later sections may take the first to be what they leave.
+    forms: ClassVar = {"sections": SECTION_NAMES, "sections_thw": SECTION_NAMES[:3], "section_h": ("section_t",)}
+
+    def conflict(self, said: Collection[str]) -> str | None:
+        if "tokens" not in said:
+            return "args must have 'tokens', which is the length of each row of 'positions'."
+        return super().conflict(said)
 
     def role_refusal(self, case: Case, roles: Collection[str]) -> str | None:
         """Sections that repeat or overshoot are ggml's own, as is the array of four."""
@@ -91,11 +102,15 @@ class MultiSectionRope(Rotation):
             return None
         return replace(case.having(positions=positions[:, 0].copy()), op=Rope(), given={**case.given, "mode": NEOX})
 
+
+class MultiSectionRopeCases(RotationCases, of=MultiSectionRope):
+    model_shapes = ((1, 28, 128), (512, 32, 128), (33, 16, 256), (1024, 16, 80))
+
     def cases(self, noise: Noise) -> Iterator[Case]:
         def case(name: str, mode: str, shape: tuple[int, int, int], *lengths: int, **given: Number) -> Case:
             given |= {"mode": MODES[mode], **dict(zip(SECTION_NAMES, lengths, strict=False))}
             positions = noise.integers(1, 250, 4, shape[0]) * np.array([[8], [1], [2], [3]], np.int32)
-            return self.case(f"{mode}-{name}", given, x=noise.floats(*shape), positions=positions)
+            return self.op.case(f"{mode}-{name}", given, x=noise.floats(*shape), positions=positions)
 
         for mode in ("sections", "interleaved"):
             for base in (10000, 1000000, 5000000):
@@ -116,14 +131,7 @@ class MultiSectionRope(Rotation):
 
     def random(self, noise: Noise, sizes: Mapping[str, int]) -> Case:
         x = noise.floats(sizes["tokens"], sizes["heads"], sizes["k"])
-        return self.case("random", x=x, positions=noise.integers(0, 500, 4, len(x)))
-
-    def is_valid(self, case: Case) -> bool:
-        lengths = _lengths(case.settings)
-        fit = min(lengths) >= 0 and lengths[0] > 0 and sum(lengths) <= case.k and case.settings["dims"] % 2 == 0
-        # What llama.cpp does after an empty section of the vision mode is no rule to hold a kernel to.
-        has_gap = case.settings["mode"] == VISION and 0 in np.trim_zeros(np.array(lengths), "b")
-        return super().is_valid(case) and fit and not has_gap
+        return self.op.case("random", x=x, positions=noise.integers(0, 500, 4, len(x)))
 
     def tried_settings(self, k: int) -> dict[str, Sequence[Number]]:
         halves = (0, 0, 0, k // 4 * 2)
@@ -132,6 +140,10 @@ class MultiSectionRope(Rotation):
 
     def pool_positions(self, given: Mapping[str, Number]) -> Array:
         return np.stack([np.roll(POOL_POSITIONS, 3 * coordinate) for coordinate in range(4)])
+
+
+class MultiSectionRopeInLlama(RotationInLlama, of=MultiSectionRope):
+    nodes = ("ROPE",)
 
     def cpu_only(self, case: Case) -> str | None:
         first, second, *later = _lengths(case.settings)
@@ -144,12 +156,13 @@ class MultiSectionRope(Rotation):
         lengths = struct.pack("4i", *_lengths(case.settings))
         return rope_graph(case, "ggml_rope_multi", "x", positions, "factors", case.settings["dims"], lengths)
 
-    @classmethod
-    def of_node(cls, node: TracedNode) -> list[Case]:
+    def of_node(self, node: TracedNode) -> list[Case]:
         node.refuse(node.int_param(2) not in MODES.values(), f"in mode {node.int_param(2)}")
         lengths = dict(zip(SECTION_NAMES, map(node.int_param, SECTIONS_PARAMETERS), strict=True))
-        return list(cases_of_node(cls(), node, node.numbers(1, I32).reshape(4, -1), **lengths))
+        return list(cases_of_node(self.op, node, node.numbers(1, I32).reshape(4, -1), **lengths))
 
+
+class MultiSectionRopeFaults(RotationFaults, of=MultiSectionRope):
     def misreadings(self, case: Case) -> dict[str, Case]:
         positions = case["positions"]
         orders = {

@@ -11,11 +11,23 @@ from parity.arrays import Array, Floats
 from parity.formats import I32
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import Case, Graph, Number, Pool, TracedNode
+from parity.ops.base import Case, Graph, Number, Pool, TracedNode, written_out
 from parity.ops.base.roles import Operand, Setting
 from parity.ops.rope.arithmetic import estimate
 from parity.ops.rope.pairs import NEOX, NORMAL
-from parity.ops.rope.rotation import ANGLE_SETTINGS, DIMS, FACTORS, OFFSET, YARNS, Rotation, cases_of_node, rope_graph
+from parity.ops.rope.rotation import (
+    ANGLE_SETTINGS,
+    DIMS,
+    FACTORS,
+    OFFSET,
+    YARNS,
+    Rotation,
+    RotationCases,
+    RotationInLlama,
+    RotationSignature,
+    cases_of_node,
+    rope_graph,
+)
 from parity.ops.rope.tables import BY_POSITION, BY_TOKEN, follow_each_other, tables_for
 
 ROPE_MODES = {"normal": NORMAL, "neox": NEOX}
@@ -50,18 +62,16 @@ class Rope(Rotation):
         "n_past": Setting(0, tried=(45, 32_760, 1_040_000), on_request=True),
         "table_rows": Setting(0, tried=(1,), is_hint=True, on_request=True),
     }
+
+
+class RopeSignature(RotationSignature, of=Rope):
     forms: ClassVar = {
         "n_past": ("positions",),
         **{it.role: ("positions", *IN_ANGLES) for it in BY_TOKEN},
         **{it.role: ("table_rows", *IN_ANGLES) for it in BY_POSITION},
     }
-    model_shapes: ClassVar[tuple[tuple[int, ...], ...]] = (
-        (1, 32, 128), (512, 32, 128), (1, 64, 128), (129, 64, 128), (33, 8, 128), (17, 16, 256),
-    )  # fmt: skip
-    nodes: ClassVar[tuple[str, ...]] = ("ROPE",)
 
-    @classmethod
-    def conflict(cls, said: Collection[str]) -> str | None:
+    def conflict(self, said: Collection[str]) -> str | None:
         for cos, sin in ((f"cos{end}", f"sin{end}") for end in ("", "_full", "_table", "_full_table")):
             if (cos in said) != (sin in said):
                 return f"args must have both {cos!r} and {sin!r}, or neither."
@@ -86,7 +96,7 @@ class Rope(Rotation):
         """For a kernel that rotates queries and keys at once, x is both."""
         from parity.ops.rope.query_and_key import QueryAndKeyRope  # a subclass of this
 
-        return None if self.pieces else replace(case.having(y=case.x), op=QueryAndKeyRope())
+        return None if self.op.pieces else replace(case.having(y=case.x), op=QueryAndKeyRope())
 
     def assembled(self, case: Case, outputs: Sequence[Array]) -> Array:
         """Where its two results differ, at least one is off, so the one that is further from the truth counts."""
@@ -96,9 +106,15 @@ class Rope(Rotation):
             queries = np.where(np.isnan(queries) | (np.abs(queries - exact) >= np.abs(keys - exact)), queries, keys)
         return np.ascontiguousarray(queries).reshape(case.out_shape)
 
+
+class RopeCases(RotationCases, of=Rope):
+    model_shapes: ClassVar[tuple[tuple[int, ...], ...]] = (
+        (1, 32, 128), (512, 32, 128), (1, 64, 128), (129, 64, 128), (33, 8, 128), (17, 16, 256),
+    )  # fmt: skip
+
     def _case(self, name: str, mode: str, x: Floats, positions: Sequence[int], **given: Number) -> Case:
         given["mode"] = ROPE_MODES[mode]
-        return self.case(f"{mode}-{name}", given, x=x, positions=np.array(positions, np.int32))
+        return self.op.case(f"{mode}-{name}", given, x=x, positions=np.array(positions, np.int32))
 
     def cases(self, noise: Noise) -> Iterator[Case]:
         case = self._case
@@ -132,7 +148,7 @@ class Rope(Rotation):
 
     def random(self, noise: Noise, sizes: Mapping[str, int]) -> Case:
         x, first = noise.floats(sizes["tokens"], sizes["heads"], sizes["k"]), noise.integers(1, 500, 1)
-        return self.case("random", x=x, positions=first + np.arange(len(x), dtype=np.int32))
+        return self.op.case("random", x=x, positions=first + np.arange(len(x), dtype=np.int32))
 
     def pool_positions(self, given: Mapping[str, Number]) -> Array:
         scattered = super().pool_positions(given)
@@ -144,7 +160,7 @@ class Rope(Rotation):
             return pool
         # No two tokens have the same position, so only heads can be copies.
         heads = dict(pool.lines)
-        whole = replace(small, picks={"tokens": heads.pop("tokens")}).written_out
+        whole = written_out(replace(small, picks={"tokens": heads.pop("tokens")}))
         return Pool.of(whole.having(positions=small["positions"][0] + np.arange(whole.tokens, dtype=np.int32)), heads)
 
     def sweeps(self, noise: Noise) -> Iterator[Case]:
@@ -153,10 +169,13 @@ class Rope(Rotation):
             case = self.random(noise, {"tokens": 600, "heads": 1, "kv_heads": 1, "k": 8})
             yield case.having(positions=np.arange(first, first + 600, dtype=np.int32))
 
+
+class RopeInLlama(RotationInLlama, of=Rope):
+    nodes: ClassVar[tuple[str, ...]] = ("ROPE",)
+
     def ggml_graph(self, case: Case) -> Graph:
         return rope_graph(case, "ggml_rope_ext", "x", "positions", "factors", case.settings["dims"])
 
-    @classmethod
-    def of_node(cls, node: TracedNode) -> list[Case]:
+    def of_node(self, node: TracedNode) -> list[Case]:
         node.refuse(node.int_param(2) not in ROPE_MODES.values(), f"in mode {node.int_param(2)}")
-        return list(cases_of_node(cls(), node, node.numbers(1, I32).ravel()))
+        return list(cases_of_node(self.op, node, node.numbers(1, I32).ravel()))

@@ -10,9 +10,26 @@ import numpy as np
 from parity.arrays import Array
 from parity.formats import Format
 from parity.inputs.noise import Noise
-from parity.ops.base import Arithmetic, Case, Diagnosis, Graph, Lab, Number, Sizes, TracedNode, fitting, last_passing
-from parity.ops.base.node_faults import NodeFault, in_each_case
-from parity.ops.base.op import Formula, Op, digest_of
+from parity.ops.base import (
+    Arithmetic,
+    Case,
+    CaseMaker,
+    CSignature,
+    Diagnosis,
+    Diagnostics,
+    Graph,
+    InLlama,
+    KnownFaults,
+    Lab,
+    Number,
+    Sizes,
+    TracedNode,
+    fitting,
+    last_passing,
+    marked_places,
+)
+from parity.ops.base.faults import Formula, NodeFault, in_each_case
+from parity.ops.base.op import Op, digest_of
 from parity.ops.base.roles import Operand, Setting
 from parity.ops.rope.arithmetic import Slip, estimate
 from parity.ops.rope.formulas import usual_formulas
@@ -55,7 +72,7 @@ NOT_TRUNCATED_PARAMETER, OFFSET_PARAMETER = 3, 15
 
 def _first_wrong_position(lab: Lab) -> Diagnosis | None:
     """One token that is wrong, at lower and lower positions."""
-    token = int(lab.case.places(lab.bad)[1]["tokens"][0])
+    token = int(marked_places(lab.case, lab.bad)[1]["tokens"][0])
     alone = lab.case.take(tokens=slice(token, token + 1))
 
     def is_right_at(position: int) -> bool:
@@ -87,18 +104,6 @@ def _slipped(lab: Lab) -> Diagnosis | None:
 class Rotation(Op):
     axes: ClassVar[tuple[str, ...]] = ("tokens", "heads")
     out = Operand("out", (*axes, "k"))
-    largest: ClassVar = {"tokens": 2048, "heads": 128, "k": 512}
-    pool_lines: ClassVar = {"tokens": len(POOL_POSITIONS), "heads": 3}
-    experiments: ClassVar = {
-        **fitting.EXPERIMENTS,
-        "common slips in the formula": _slipped,
-        "the position": _first_wrong_position,
-    }
-    libm = ("sinf", "cosf", "powf", "logf")
-
-    @classmethod
-    def conflict(cls, said: Collection[str]) -> str | None:
-        return "'offset' needs 'dims', in args or as a key." if "offset" in said and "dims" not in said else None
 
     def resolve(self, given: Mapping[str, Number], k: int) -> dict[str, Number]:
         return super().resolve({**given, "dims": given.get("dims") or k - given.get("offset", 0)}, k)
@@ -114,6 +119,19 @@ class Rotation(Op):
         pairs = pair_count(case.settings)
         return pairs > 0 and case.settings["offset"] + 2 * pairs <= case.k
 
+    def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
+        return estimate(case)
+
+
+class RotationSignature(CSignature, of=Rotation):
+    def conflict(self, said: Collection[str]) -> str | None:
+        return "'offset' needs 'dims', in args or as a key." if "offset" in said and "dims" not in said else None
+
+
+class RotationCases(CaseMaker, of=Rotation):
+    largest: ClassVar = {"tokens": 2048, "heads": 128, "k": 512}
+    pool_lines: ClassVar = {"tokens": len(POOL_POSITIONS), "heads": 3}
+
     def k_unit(self, x_format: Format | None) -> int:
         return 2
 
@@ -125,24 +143,27 @@ class Rotation(Op):
         return POOL_POSITIONS
 
     def pool(self, noise: Noise, sizes: Sizes, optional: Collection[str], given: Mapping[str, Number]) -> Case:
-        pairs = max(pair_count(self.resolve(given, sizes["k"])), 1)
+        pairs = max(pair_count(self.op.resolve(given, sizes["k"])), 1)
         case = super().pool(noise, sizes, (), given).having(positions=self.pool_positions(given))
         return case.having(factors=1 + 7 * np.abs(noise.floats(pairs))) if optional else case
 
     def k_step(self, case: Case, x_format: Format | None) -> int:
         return case.k
 
-    def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
-        return estimate(case)
+
+class RotationInLlama(InLlama, of=Rotation):
+    libm = ("sinf", "cosf", "powf", "logf")
 
     def libm_of(self, case: Case) -> tuple[str, ...]:
         return tuple(name for name in self.libm if name != "logf" or case.settings["ext_factor"])
 
+
+class RotationFaults(KnownFaults, of=Rotation):
     def node_faults(self, cases: Sequence[Case], shape: Sequence[int]) -> Iterator[NodeFault]:
         """The GGUF converter reorders the rows of Q and K, so an engine may have weights of the other order."""
 
         def in_order(order: Array, case: Case) -> Array:
-            (bound, *_) = self.arithmetic(case.having(x=case.x[..., order])).bounds
+            (bound, *_) = self.op.arithmetic(case.having(x=case.x[..., order])).bounds
             return bound.exact[..., order.argsort()]
 
         yield from super().node_faults(cases, shape)
@@ -174,6 +195,14 @@ class Rotation(Op):
 
     def formulas(self) -> Mapping[str, Formula]:
         return usual_formulas()
+
+
+class RotationDiagnostics(Diagnostics, of=Rotation):
+    experiments: ClassVar = {
+        **fitting.EXPERIMENTS,
+        "common slips in the formula": _slipped,
+        "the position": _first_wrong_position,
+    }
 
 
 def rope_graph(case: Case, builder: str, *leading: Graph | str | Number | bytes) -> Graph:

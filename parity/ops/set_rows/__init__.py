@@ -15,9 +15,13 @@ from parity.inputs.real import real_activations
 from parity.ops.base import (
     Arithmetic,
     Case,
+    CaseMaker,
+    CSignature,
     Diagnosis,
+    Diagnostics,
     Estimate,
     Graph,
+    InLlama,
     Lab,
     Number,
     Pool,
@@ -81,34 +85,45 @@ class SetRows(Op):
         Operand("cache", ("cache_rows", "k"), None, passed=False),
     )
     out = Operand("out", ("cache_rows", "k"), None)
-    formats, format_key = (F16, F32, BF16, *BLOCK_CACHES), "type"
-    without_out, updates = None, "cache"
-    largest: ClassVar = {"rows": 262_144, "cache_rows": 262_144, "k": 65_536}
-    model_shapes = ((1, 4096, 1024), (512, 4096, 1024))
-    nodes = ("SET_ROWS",)
-    experiments: ClassVar = {
-        **fitting.EXPERIMENTS,
-        "its rounding to half precision": _rounding_to_half,
-        "the rows that it should leave alone": _other_rows,
-        "the usual ways to scale, round and pack": diagnose_blocks,
-    }
+    formats = (F16, F32, BF16, *BLOCK_CACHES)
 
     @property
     def writes_blocks(self) -> bool:  # type: ignore[override]
         return self.format not in (F16, F32)
 
+    def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
+        return StoredBlocks(case) if self.writes_blocks else Estimate(stored(case))
+
+    def canonical(self, case: Case, output: Array) -> Array:
+        if not self.writes_blocks:
+            return super().canonical(case, output)
+        uniform = output.copy()
+        uniform[case["indices"]] = as_quantizing(case).canonical(output[case["indices"]])
+        return uniform
+
+
+class SetRowsSignature(CSignature, of=SetRows):
+    format_key = "type"
+    without_out = None
+    updates = "cache"
+
+
+class SetRowsCases(CaseMaker, of=SetRows):
+    largest: ClassVar = {"rows": 262_144, "cache_rows": 262_144, "k": 65_536}
+    model_shapes = ((1, 4096, 1024), (512, 4096, 1024))
+
     def _into_cache(self, noise: Noise, name: str, x: Array, indices: ArrayLike, cache_rows: int) -> Case:
         old = noise.floats(cache_rows, x.shape[1])
-        cache = encode(self.format, old) if self.writes_blocks else old.astype(self.out_dtype)
-        return self.case(name, x=x, indices=np.array(indices, np.int64), cache=cache)
+        cache = encode(self.op.format, old) if self.op.writes_blocks else old.astype(self.op.out_dtype)
+        return self.op.case(name, x=x, indices=np.array(indices, np.int64), cache=cache)
 
     def cases(self, noise: Noise) -> Iterator[Case]:
         case = partial(self._into_cache, noise)
         yield case("real", real_activations(3, 192), [1, 2, 3], 5)
-        if self.format in BLOCK_CACHES:
+        if self.op.format in BLOCK_CACHES:
             yield replace(case("scattered", noise.floats(4, 96), [5, 0, 4, 2], 6), probed=True)
             yield case("one-block", noise.floats(3, 32), [3, 0, 1], 4)
-            yield case("ties", _ties(self.format, noise), [3, 1, 0, 2], 4)
+            yield case("ties", _ties(self.op.format, noise), [3, 1, 0, 2], 4)
             sizes = np.array([0, 1e-30, 1e-8, 4e-6, 1e-4, 7e-3, 100, 1500], np.float32)
             yield case("tiny-and-large", noise.floats(8, 32) * sizes[:, None], np.arange(8), 8)
             yield case("one-sign", noise.floats(2, 32) + both_signs(3)[:, None], [0, 2], 3)
@@ -128,11 +143,15 @@ class SetRows(Op):
 
     @property
     def cost(self) -> int:
-        return max(super().cost, Quantize(self.format).cost) if self.writes_blocks else super().cost
+        return max(super().cost, CaseMaker.of(Quantize(self.op.format)).cost) if self.op.writes_blocks else super().cost
 
     def pool(self, noise: Noise, sizes: Sizes, optional: Collection[str], given: Mapping[str, Number]) -> Case:
         case = super().pool(noise, sizes, optional, given)
-        return case.having(x=Quantize(self.format).pool(noise, sizes, (), {}).x) if self.writes_blocks else case
+        return (
+            case.having(x=CaseMaker.of(Quantize(self.op.format)).pool(noise, sizes, (), {}).x)
+            if self.op.writes_blocks
+            else case
+        )
 
     def enlarge(self, small: Case, sizes: Mapping[str, int], turn: int) -> Pool:
         rows, cache_rows = sizes["rows"], max(sizes["rows"], sizes["cache_rows"])
@@ -144,18 +163,9 @@ class SetRows(Op):
         large = replace(small.having(indices=indices), picks={"rows": picks, "cache_rows": old})
         return Pool(small, large, {"cache_rows": new}, stored(small))
 
-    def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
-        return StoredBlocks(case) if self.writes_blocks else Estimate(stored(case))
 
-    def canonical(self, case: Case, output: Array) -> Array:
-        if not self.writes_blocks:
-            return super().canonical(case, output)
-        uniform = output.copy()
-        uniform[case["indices"]] = as_quantizing(case).canonical(output[case["indices"]])
-        return uniform
-
-    def explain_sound(self, lab: Lab) -> Diagnosis | None:
-        return diagnose_blocks(lab) if self.writes_blocks else super().explain_sound(lab)
+class SetRowsInLlama(InLlama, of=SetRows):
+    nodes = ("SET_ROWS",)
 
     def ggml_graph(self, case: Case) -> Graph:
         return Graph("ggml_set_rows", "cache", "x", "indices")
@@ -170,11 +180,22 @@ class SetRows(Op):
     def node_data(self, cases: Sequence[Case], outputs: Sequence[Array]) -> Array:
         return np.asarray(outputs[0][cases[0]["indices"]])
 
-    @classmethod
-    def of_node(cls, node: TracedNode) -> list[Case]:
-        node.refuse(node.out_format not in cls.formats, f"to {node.out_format}")
+    def of_node(self, node: TracedNode) -> list[Case]:
+        node.refuse(node.out_format not in self.op.formats, f"to {node.out_format}")
         cache, indices = node.scattered()
-        op, source = cls(node.out_format), node.format(0)
+        op, source = SetRows(node.out_format), node.format(0)
         node.refuse(source not in (F32, F16, BF16), f"on {source}")
         x = (source or F32).dequantize(node.blocks(0))  # ggml widens them too, which is exact
         return [node.by_rows(op, x=x, cache=cache.view(op.out_dtype)).having(indices=indices)]
+
+
+class SetRowsDiagnostics(Diagnostics, of=SetRows):
+    experiments: ClassVar = {
+        **fitting.EXPERIMENTS,
+        "its rounding to half precision": _rounding_to_half,
+        "the rows that it should leave alone": _other_rows,
+        "the usual ways to scale, round and pack": diagnose_blocks,
+    }
+
+    def explain_sound(self, lab: Lab) -> Diagnosis | None:
+        return diagnose_blocks(lab) if self.op.writes_blocks else super().explain_sound(lab)

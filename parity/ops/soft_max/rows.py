@@ -10,10 +10,25 @@ from parity.arrays import Floats
 from parity.formats import F16, F32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import Case, Diagnosis, Graph, Lab, Number, Sizes, TracedNode, fitting, floats
+from parity.ops.base import (
+    Case,
+    CaseMaker,
+    CSignature,
+    Diagnosis,
+    Diagnostics,
+    Graph,
+    InLlama,
+    KnownFaults,
+    Lab,
+    Number,
+    Sizes,
+    TracedNode,
+    fitting,
+    floats,
+)
+from parity.ops.base.faults import Formula, NodeFault, of_mask
 from parity.ops.base.floats import LENGTHS, NOT_FINITE
-from parity.ops.base.node_faults import NodeFault, of_mask
-from parity.ops.base.op import Formula, Op
+from parity.ops.base.op import Op
 from parity.ops.base.roles import Operand, Setting
 from parity.ops.base.soundness import Arithmetic
 from parity.ops.soft_max.arithmetic import estimate, usual_formulas
@@ -41,28 +56,40 @@ class SoftMax(Op):
     name = "soft_max"
     operands = (Operand("x"), Operand("mask", optional=True, neutral=0))
     settings: ClassVar = {"scale": Setting(1.0, usual=(1.0,), tried=(0.125, 0.08838834764), nudge=0.05)}
+
+    def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
+        return estimate(case.doubles("x") * case.settings["scale"], case.doubles("mask", 0.0))
+
+
+class SoftMaxSignature(CSignature, of=SoftMax):
+    def equivalent(self, case: Case) -> Case | None:
+        """A traced node's scores, for a kernel that takes them by heads."""
+        if HEADS not in case.given:
+            return None
+        x = case.x.reshape(int(case.given[HEADS]), -1, case.k)
+        return replace(case.having(x=x, mask=case["mask"][: x.shape[1]]), op=ScoresSoftMax())
+
+
+class SoftMaxCases(CaseMaker, of=SoftMax):
     # Attention's scores, and a vocabulary's logits.
     model_shapes = ((32, 4096), (512, 2304), (64, 32768), (1, 128_256))
     spread = 16
-    nodes = ("SOFT_MAX",)
-    libm = ("expf",)
-    experiments: ClassVar = {**fitting.EXPERIMENTS, "an exp that overflows": _overflows}
 
     def cases(self, noise: Noise) -> Iterator[Case]:
         causal = np.where(np.arange(256) <= np.array([[0], [9], [130]]), 0, -np.inf).astype(np.float32)
-        yield self.case("real", x=real_activations(1, 576))
-        yield self.case("causal", {"scale": 0.125}, x=noise.floats(3, 256) * 64, mask=causal)
+        yield self.op.case("real", x=real_activations(1, 576))
+        yield self.op.case("causal", {"scale": 0.125}, x=noise.floats(3, 256) * 64, mask=causal)
         scaled = {"scale": 0.08838834764}
-        yield self.case("scaled", scaled, x=noise.floats(8, 32) * 64)
+        yield self.op.case("scaled", scaled, x=noise.floats(8, 32) * 64)
         yield replace(
-            self.case("biased", scaled, x=noise.floats(4, 45) * 64, mask=noise.floats(4, 45) * 8), probed=True
+            self.op.case("biased", scaled, x=noise.floats(4, 45) * 64, mask=noise.floats(4, 45) * 8), probed=True
         )
         for k in LENGTHS:
-            yield replace(self.case(f"length-{k}", x=noise.floats(3, k) * 8), probed=k > 3)
-        yield self.case("far-from-zero", x=noise.floats(2, 32) * 8 + floats.both_signs(1000)[:, None])
-        yield self.case("underflow", x=-np.abs(floats.EXP_EDGES)[None])
+            yield replace(self.op.case(f"length-{k}", x=noise.floats(3, k) * 8), probed=k > 3)
+        yield self.op.case("far-from-zero", x=noise.floats(2, 32) * 8 + floats.both_signs(1000)[:, None])
+        yield self.op.case("underflow", x=-np.abs(floats.EXP_EDGES)[None])
         hidden = np.full((1, 16), -np.inf, np.float32)
-        yield replace(self.case("all-masked", x=noise.floats(1, 16), mask=hidden), advisory=NOT_FINITE)
+        yield replace(self.op.case("all-masked", x=noise.floats(1, 16), mask=hidden), advisory=NOT_FINITE)
 
     def pool(self, noise: Noise, sizes: Sizes, optional: Collection[str], given: Mapping[str, Number]) -> Case:
         case = super().pool(noise, sizes, optional, given)
@@ -77,31 +104,27 @@ class SoftMax(Op):
     def k_step(self, case: Case, x_format: Format | None) -> int:
         return case.k if "mask" in case else 1  # a part of a row may be all masked
 
-    def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
-        return estimate(case.doubles("x") * case.settings["scale"], case.doubles("mask", 0.0))
 
-    def equivalent(self, case: Case) -> Case | None:
-        """A traced node's scores, for a kernel that takes them by heads."""
-        if HEADS not in case.given:
-            return None
-        x = case.x.reshape(int(case.given[HEADS]), -1, case.k)
-        return replace(case.having(x=x, mask=case["mask"][: x.shape[1]]), op=ScoresSoftMax())
+class SoftMaxInLlama(InLlama, of=SoftMax):
+    nodes = ("SOFT_MAX",)
+    libm = ("expf",)
 
     def ggml_graph(self, case: Case) -> Graph:
         no_alibi = 0.0
         return Graph("ggml_soft_max_ext", "x", "mask", case.settings["scale"], no_alibi)
 
-    @classmethod
-    def of_node(cls, node: TracedNode) -> list[Case]:
+    def of_node(self, node: TracedNode) -> list[Case]:
         node.refuse(node.float_param(1) > 0, "with ALiBi")
         node.refuse(node.format(2), "with sinks")
         x, given = node.numbers(0), {"scale": node.float_param(0)}
         if not node.format(1):
-            return [node.by_rows(cls(), given, x=x)]
+            return [node.by_rows(self.op, given, x=x)]
         mask = node.numbers(1, F32, F16)[:, :, : x.shape[2]]  # older releases pad it with more rows
         given |= {HEADS: x.shape[0] * x.shape[1]} if mask.shape[:2] == (1, 1) else {}
-        return [node.by_rows(cls(), given, x=x, mask=node.repeated(mask, x.shape))]
+        return [node.by_rows(self.op, given, x=x, mask=node.repeated(mask, x.shape))]
 
+
+class SoftMaxFaults(KnownFaults, of=SoftMax):
     def node_faults(self, cases: Sequence[Case], shape: Sequence[int]) -> Iterator[NodeFault]:
         yield from of_mask(cases[0])
         yield from super().node_faults(cases, shape)
@@ -112,3 +135,7 @@ class SoftMax(Op):
 
     def formulas(self) -> Mapping[str, Formula]:
         return usual_formulas(_scores)
+
+
+class SoftMaxDiagnostics(Diagnostics, of=SoftMax):
+    experiments: ClassVar = {**fitting.EXPERIMENTS, "an exp that overflows": _overflows}

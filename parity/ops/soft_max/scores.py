@@ -11,11 +11,30 @@ from parity.arrays import Array, Doubles, Floats
 from parity.formats import F16, F32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import Case, Diagnosis, Ggml, Graph, Lab, Number, Pool, Sizes, TracedNode, fitting, floats, require
+from parity.ops.base import (
+    Case,
+    CaseMaker,
+    CSignature,
+    Diagnosis,
+    Diagnostics,
+    Ggml,
+    Graph,
+    InLlama,
+    KnownFaults,
+    Lab,
+    Number,
+    Pool,
+    Sizes,
+    TracedNode,
+    fitting,
+    floats,
+    require,
+    written_out,
+)
 from parity.ops.base.alibi import slope_roundings, slopes, slopes_in_float32
+from parity.ops.base.faults import Formula, NodeFault, of_mask
 from parity.ops.base.lab import close
-from parity.ops.base.node_faults import NodeFault, of_mask
-from parity.ops.base.op import Formula, Op
+from parity.ops.base.op import Op
 from parity.ops.base.roles import Operand, Setting, Size
 from parity.ops.base.soundness import Arithmetic
 from parity.ops.soft_max.arithmetic import estimate, usual_formulas
@@ -99,23 +118,30 @@ class ScoresSoftMax(Op):
         "window": Setting(0, usual=(0,), meanings={0: "has no window"}),
         "n_past": Setting(QUERIES_LAST, tuple(ALIGNMENTS), meanings=ALIGNMENTS),
     }
-    forms: ClassVar = {"slopes": ("max_bias",)}
-    largest: ClassVar = {"heads": 128, "tokens": 600, "k": 65_536}
-    pool_lines: ClassVar = {"heads": 3}
-    pool_axes = ("tokens", "k")
-    model_shapes = ((32, 1, 4096), (16, 1, 32768), (12, 70, 256), (4, 256, 256), (71, 9, 777))
-    spread = 16
-    nodes = ("SOFT_MAX",)
-    libm = ("expf", "powf")
-    experiments: ClassVar = {
-        **fitting.EXPERIMENTS,
-        "common slips in the formula": _misused_sink,
-        "the keys that are hidden": _hidden_keys,
-        "an exp that overflows": _overflows,
-    }
 
-    @classmethod
-    def conflict(cls, said: Collection[str]) -> str | None:
+    def resolve(self, given: Mapping[str, Number], k: int) -> dict[str, Number]:
+        return super().resolve({**given, "causal": bool(given.get("causal") or given.get("window"))}, k)
+
+    def is_valid(self, case: Case) -> bool:
+        return not case.settings["causal"] or 0 <= first_position(case) <= case.k - case.tokens
+
+    def work(self, sizes: Sizes) -> int:
+        return sizes["heads"] * sizes["tokens"] * sizes["k"]
+
+    def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
+        it, slope = case.settings, _slopes(case)
+        bias, of_bias = slope * whole_mask(case), np.zeros(1)
+        if it["max_bias"] > 0:
+            of_bias = np.abs(bias) * (slope_roundings(it["max_bias"], len(slope))[:, None, None] + 2)
+            # A row may be shifted at will, so some kernels add slope * key, which is large where the distance is small.
+            of_bias += 4 * it["causal"] * slope * (first_position(case) + np.arange(case.tokens))[:, None]
+        return estimate(case.doubles("x") * it["scale"], bias, _sinks(case), of_bias)
+
+
+class ScoresSoftMaxSignature(CSignature, of=ScoresSoftMax):
+    forms: ClassVar = {"slopes": ("max_bias",)}
+
+    def conflict(self, said: Collection[str]) -> str | None:
         is_causal = "causal" in said or "window" in said
         if "tokens" not in said and not is_causal:
             return "args must have 'tokens'. For one query a call, say fixed = { tokens = 1 }."
@@ -125,9 +151,6 @@ class ScoresSoftMax(Op):
             return "ALiBi's slopes depend on the count of heads, so args must have 'heads', or 'slopes'."
         return None
 
-    def resolve(self, given: Mapping[str, Number], k: int) -> dict[str, Number]:
-        return super().resolve({**given, "causal": bool(given.get("causal") or given.get("window"))}, k)
-
     def in_forms(self, case: Case, roles: Collection[str]) -> Mapping[str, Array | Number]:
         alibi = {"slopes": slopes_in_float32(case.settings["max_bias"], len(case.x))} if "slopes" in roles else {}
         return {"n_past": first_position(case), **alibi}
@@ -135,9 +158,17 @@ class ScoresSoftMax(Op):
     def recast(self, case: Case, roles: Collection[str]) -> Case:
         return (without_mask(case) if "mask" in case and "mask" not in roles else None) or case
 
+
+class ScoresSoftMaxCases(CaseMaker, of=ScoresSoftMax):
+    largest: ClassVar = {"heads": 128, "tokens": 600, "k": 65_536}
+    pool_lines: ClassVar = {"heads": 3}
+    pool_axes = ("tokens", "k")
+    model_shapes = ((32, 1, 4096), (16, 1, 32768), (12, 70, 256), (4, 256, 256), (71, 9, 777))
+    spread = 16
+
     def cases(self, noise: Noise) -> Iterator[Case]:
         def case(name: str, heads: int, tokens: int, k: int, **given: Number) -> Case:
-            return self.case(name, given, x=noise.floats(heads, tokens, k) * 4 / np.float32(given.get("scale", 1)))
+            return self.op.case(name, given, x=noise.floats(heads, tokens, k) * 4 / np.float32(given.get("scale", 1)))
 
         def masked(it: Case) -> Case:
             mask = noise.floats(it.tokens, it.k) * 4
@@ -150,7 +181,7 @@ class ScoresSoftMax(Op):
         # A kernel may be causal or not, and take square matrices or one query. Each has its own cases here.
         for kind, causal in (("plain", 0), ("causal", 1)):
             real = real_activations(1, 128).reshape(2, 1, 64)
-            yield self.case(f"{kind}-real", {"causal": causal}, x=real)
+            yield self.op.case(f"{kind}-real", {"causal": causal}, x=real)
             for shape, tokens, k in (("square", 6, 6), ("decode", 1, 37), ("prompt", 3, 16)):
                 name, make = f"{kind}-{shape}", partial(case, tokens=tokens, k=k, causal=causal)
                 yield replace(make(name, 2), probed=True)
@@ -172,17 +203,11 @@ class ScoresSoftMax(Op):
         yield case("large-sinks", 4, 1, 16).having(sinks=np.array([-1000, 20, 95, 1000], np.float32))
 
     def random(self, noise: Noise, sizes: Mapping[str, int]) -> Case:
-        return self.case("random", x=noise.floats(*(sizes[axis] for axis in SCORES)))
-
-    def is_valid(self, case: Case) -> bool:
-        return not case.settings["causal"] or 0 <= first_position(case) <= case.k - case.tokens
+        return self.op.case("random", x=noise.floats(*(sizes[axis] for axis in SCORES)))
 
     @property
     def cost(self) -> int:
         return 128  # each count of tokens has a pool of its own
-
-    def work(self, sizes: Sizes) -> int:
-        return sizes["heads"] * sizes["tokens"] * sizes["k"]
 
     def fitted(self, sizes: Sizes) -> Sizes:
         return {**sizes, "k": max(sizes["k"], sizes["tokens"])}
@@ -195,8 +220,8 @@ class ScoresSoftMax(Op):
         heads, tokens, k = ({**self.pool_lines, **sizes}[axis] for axis in SCORES)
         lines = floats.with_hazards(noise.floats(max(heads * tokens, 7), k), noise, 1) * np.float32(self.spread)
         lines[0] -= 2000  # a largest value that starts from 0 is then wrong
-        case = self.case("", given, x=np.roll(lines, k, axis=0)[: heads * tokens].reshape(heads, tokens, k))
-        if "mask" in optional and self.is_valid(case):
+        case = self.op.case("", given, x=np.roll(lines, k, axis=0)[: heads * tokens].reshape(heads, tokens, k))
+        if "mask" in optional and self.op.is_valid(case):
             # Padding on the left, a stretch in the middle and one at the end. Each query keeps its own key.
             mask, token = noise.floats(tokens, k) * 2, np.arange(tokens)
             for first, place in enumerate(floats.places(noise, k)):
@@ -211,7 +236,7 @@ class ScoresSoftMax(Op):
     def enlarge(self, small: Case, sizes: Mapping[str, int], turn: int) -> Pool:
         pool = super().enlarge(small, sizes, turn)
         # Under ALiBi, no head is a copy of another.
-        return Pool.of(pool.case.written_out, {}) if small.settings["max_bias"] > 0 else pool
+        return Pool.of(written_out(pool.case), {}) if small.settings["max_bias"] > 0 else pool
 
     def k_step(self, case: Case, x_format: Format | None) -> int:
         return case.k if "mask" in case else 1  # a part of a row may be all masked
@@ -220,14 +245,10 @@ class ScoresSoftMax(Op):
     def cut_axes(self) -> tuple[str, ...]:
         return "heads", "tokens"
 
-    def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
-        it, slope = case.settings, _slopes(case)
-        bias, of_bias = slope * whole_mask(case), np.zeros(1)
-        if it["max_bias"] > 0:
-            of_bias = np.abs(bias) * (slope_roundings(it["max_bias"], len(slope))[:, None, None] + 2)
-            # A row may be shifted at will, so some kernels add slope * key, which is large where the distance is small.
-            of_bias += 4 * it["causal"] * slope * (first_position(case) + np.arange(case.tokens))[:, None]
-        return estimate(case.doubles("x") * it["scale"], bias, _sinks(case), of_bias)
+
+class ScoresSoftMaxInLlama(InLlama, of=ScoresSoftMax):
+    nodes = ("SOFT_MAX",)
+    libm = ("expf", "powf")
 
     def libm_of(self, case: Case) -> tuple[str, ...]:
         calls = {"expf": "sinks" in case or "expf" in super().libm_of(case), "powf": case.settings["max_bias"] > 0}
@@ -240,17 +261,18 @@ class ScoresSoftMax(Op):
         graph = Graph("ggml_soft_max_ext", "x", "mask", case.settings["scale"], case.settings["max_bias"])
         return graph.then("ggml_soft_max_add_sinks", "sinks")
 
-    @classmethod
-    def of_node(cls, node: TracedNode) -> list[Case]:
+    def of_node(self, node: TracedNode) -> list[Case]:
         x, given = node.numbers(0), {"scale": node.float_param(0), "max_bias": node.float_param(1)}
         sinks = {"sinks": node.numbers(2).ravel()} if node.format(2) else {}
-        cases = [cls().case("", given, x=scores, **sinks) for scores in x]
+        cases = [self.op.case("", given, x=scores, **sinks) for scores in x]
         if not node.format(1):
             return cases
         masks = node.numbers(1, F32, F16)[:, :, : x.shape[2]].astype(np.float32)  # older releases pad its rows
         node.refuse(masks.shape[1] > 1, "with a mask for each head, beside sinks or ALiBi")
         return [case.having(mask=masks[sequence % len(masks), 0]) for sequence, case in enumerate(cases)]
 
+
+class ScoresSoftMaxFaults(KnownFaults, of=ScoresSoftMax):
     def node_faults(self, cases: Sequence[Case], shape: Sequence[int]) -> Iterator[NodeFault]:
         yield from of_mask(cases[0])
         yield from super().node_faults(cases, shape)
@@ -283,3 +305,12 @@ class ScoresSoftMax(Op):
 
     def formulas(self) -> Mapping[str, Formula]:
         return usual_formulas(_scores)
+
+
+class ScoresSoftMaxDiagnostics(Diagnostics, of=ScoresSoftMax):
+    experiments: ClassVar = {
+        **fitting.EXPERIMENTS,
+        "common slips in the formula": _misused_sink,
+        "the keys that are hidden": _hidden_keys,
+        "an exp that overflows": _overflows,
+    }

@@ -8,7 +8,7 @@ import numpy as np
 
 from parity.arrays import Array, Doubles, Floats
 from parity.formats import Coded, Format
-from parity.ops.base import SOUND, ULP, Arithmetic, Bound, Case, Formula, Soundness
+from parity.ops.base import SOUND, ULP, Arithmetic, Bound, Case, CSignature, Formula, Soundness
 from parity.subjects.narrow.kernel_types import KernelTypes
 from parity.subjects.narrow.values import F32_POISON, PRECISIONS, rounding_interval
 
@@ -109,13 +109,13 @@ class NarrowArithmetic(Arithmetic):
         spread = SPREAD_ROUNDINGS / PERTURBATION * np.sqrt(squares / PERTURBED_RUNS)
         # Where that rivals a line's largest value, as among scores far from 0, so few trials miss some that may win.
         widest, peak = spread.max(axis=1, keepdims=True), np.abs(_finite(exact)).max(axis=1, keepdims=True)
-        is_open = (widest > peak / 2) & (self._case.op.along_k != "apart")
+        is_open = (widest > peak / 2) & (CSignature.of(self._case.op).along_k != "apart")
         return np.where(is_open, widest, spread)
 
     def _term_sizes(self) -> Doubles:
         """The size of each result, or of the larger terms that may cancel in it."""
         case, op, size = self._case, self._case.op, np.abs(_finite(self._first.exact))
-        if op.along_k == "apart" and self._float_roles and self._wide.bounds:  # as in x / 2 * (1 + tanh)
+        if CSignature.of(op).along_k == "apart" and self._float_roles and self._wide.bounds:  # as in x / 2 * (1 + tanh)
             product = np.prod([case.doubles(role) for role in self._float_roles], axis=0).reshape(size.shape)
             return np.asarray(np.maximum(size, np.abs(_finite(product)) / 2))
         if isinstance(op.format, Coded) and op.format.min_field and op.out.axes[-1] == "k":  # a scaled code and a min

@@ -9,7 +9,7 @@ import numpy as np
 from parity.arrays import Array
 from parity.formats import F32
 from parity.ops import OPS
-from parity.ops.base import Case, Diagnosis, Formula, Lab, Op, fitting, require
+from parity.ops.base import Case, CSignature, Diagnosis, Formula, KnownFaults, Lab, Op, fitting, require
 from parity.subjects.narrow.arithmetic import MANY_OUTPUTS, NarrowArithmetic, first_bound
 
 MIN_FACTOR_FROM_1 = 2.0**-8  # a median of rounded values says nothing of one that is nearer
@@ -52,16 +52,20 @@ def _other_ops(op: Op) -> Iterator[tuple[str, Formula]]:
     def exact(other: Op, case: Case) -> Array:
         return first_bound(other.arithmetic(replace(case, op=other)), case).exact
 
-    if op.along_k != "apart" or op.formats != (F32,):
+    if CSignature.of(op).along_k != "apart" or op.formats != (F32,):
         return
     for name, kind in OPS.items():
-        if name != op.name and (kind.along_k, kind.operands, kind.formats) == ("apart", op.operands, op.formats):
+        if name != op.name and (CSignature.of(kind).along_k, kind.operands, kind.formats) == (
+            "apart",
+            op.operands,
+            op.formats,
+        ):
             yield f"computes the op {name}", partial(exact, kind())
 
 
 def _wrong_formula(lab: Lab) -> Diagnosis | None:
     """Finds a common wrong formula, or another op, that gives the kernel's outputs."""
-    slips = {**lab.op.slips(), **dict(_other_ops(lab.op))}
+    slips = {**KnownFaults.of(lab.op).slips(), **dict(_other_ops(lab.op))}
     require(slips)
     runs = fitting.ordinary_runs(lab)
     fitted = [detail for detail, formula in slips.items() if all(_is_near(formula, *run) for run in runs)]

@@ -1,6 +1,6 @@
 """The op of a kernel with narrow floats."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, ClassVar
@@ -10,7 +10,22 @@ import numpy as np
 from parity.arrays import bits
 from parity.formats import F32, Format
 from parity.inputs.noise import Noise
-from parity.ops.base import Arithmetic, Case, Diagnosis, Lab, Number, Op, Sizes, fitting
+from parity.ops.base import (
+    Arithmetic,
+    Case,
+    CaseMaker,
+    CSignature,
+    Diagnosis,
+    Diagnostics,
+    Experiments,
+    InLlama,
+    Lab,
+    Number,
+    Op,
+    OpPart,
+    Sizes,
+    fitting,
+)
 from parity.subjects.narrow.arithmetic import NarrowArithmetic
 from parity.subjects.narrow.causes import EXPERIMENTS
 from parity.subjects.narrow.kernel_types import KernelTypes
@@ -57,64 +72,86 @@ class Narrowed(Op):
         rounded = self.rounded(case)
         return replace(rounded, op=self.wide, fixed=case.fixed and rounded is case)
 
-    def cases(self, noise: Noise) -> Iterator[Case]:
-        for case in super().cases(noise):
-            rounded, suffix = self.rounded(case), "-".join(fmt.name.lower() for fmt in self.kernel_types.narrow)
-            yield case if rounded is case else replace(rounded, name=f"{case.name}-in-{suffix}")  # no dump has it
-
-    def random(self, noise: Noise, sizes: Mapping[str, int]) -> Case:
-        return self.rounded(super().random(noise, sizes))
-
-    def pool(self, noise: Noise, sizes: Sizes, optional: Collection[str], given: Mapping[str, Number]) -> Case:
-        return self.rounded(super().pool(noise, sizes, optional, given))
-
     def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
         if self.out_dtype != np.float32:
             return self.wide.arithmetic(self.for_reference(case), x_format)
         return NarrowArithmetic(self.kernel_types, self.for_reference(case), x_format)
 
+
+class _NarrowCases(CaseMaker):
+    op: Narrowed
+
+    def cases(self, noise: Noise) -> Iterator[Case]:
+        for case in super().cases(noise):
+            rounded, suffix = self.op.rounded(case), "-".join(fmt.name.lower() for fmt in self.op.kernel_types.narrow)
+            yield case if rounded is case else replace(rounded, name=f"{case.name}-in-{suffix}")  # no dump has it
+
+    def random(self, noise: Noise, sizes: Mapping[str, int]) -> Case:
+        return self.op.rounded(super().random(noise, sizes))
+
+    def pool(self, noise: Noise, sizes: Sizes, optional: Collection[str], given: Mapping[str, Number]) -> Case:
+        return self.op.rounded(super().pool(noise, sizes, optional, given))
+
+
+class _NarrowDiagnostics(Diagnostics):
+    op: Narrowed
+
     def explain_sound(self, lab: Any) -> Diagnosis | None:
-        if self.out_dtype != np.float32:
+        if self.op.out_dtype != np.float32:
             return super().explain_sound(lab)
         if lab.finding.cause:
             return None
         # A rounded output has too few bits to tell one float32 order from another.
-        names = self.kernel_types.names
+        names = self.op.kernel_types.names
         detail = f"is within float32 rounding, and one rounding of its output, on its {names} values"
         return Diagnosis("other-order", detail, "follow llama.cpp's steps in float32, or pass --accept rounding")
 
     def amend(self, lab: Any, found: Diagnosis) -> Diagnosis:
         return found
 
+
+class _NarrowInLlama(InLlama):
+    op: Narrowed
+
     @property
     def why_untimed(self) -> str:
-        return f"llama.cpp has no such op on {self.kernel_types.names} to time beside it"
+        return f"llama.cpp has no such op on {self.op.kernel_types.names} to time beside it"
+
+
+def _experiments_for_rounded_output(op: Op) -> Experiments:
+    diagnostics = Diagnostics.of(op)
+    experiments: dict[str, Callable[[Any], Diagnosis | None]] = dict(EXPERIMENTS)
+    # An op with a lab of its own reads the values themselves, where the others ask the arithmetic.
+    if diagnostics.lab is Lab:
+        inexact = (fitting.constant_factor, fitting.wrong_formula, *EXPERIMENTS.values())
+        for name, experiment in diagnostics.experiments.items():
+            if experiment not in inexact:
+                experiments.setdefault(name, experiment)
+    return experiments
 
 
 @cache
 def _narrowed_op(op: Op, inputs: Types, outputs: tuple[Format, ...]) -> Op:
-    op_class = type(op)
-    members: dict[str, object] = {"declared": op_class, "kernel_types": KernelTypes(dict(inputs), outputs)}
+    members = {"declared": type(op), "inputs": dict(inputs), "outputs": outputs}
+    narrow_class: type[Op] = type(f"Narrow{type(op).__name__}", (Narrowed, type(op)), members)
+
+    def declare(part: type[OpPart], **members: object) -> None:
+        """Puts the part before the op's own part of that kind."""
+        type(part.__name__, (part, type(part.of(op))), members, of=narrow_class)
+
+    declare(_NarrowCases)
+    declare(_NarrowInLlama)
     if PRECISIONS.keys() & outputs:
-        # An op with a lab of its own reads the values themselves, where the others ask the arithmetic.
-        inexact = (fitting.constant_factor, fitting.wrong_formula, *EXPERIMENTS.values())
-        own = {
-            name: experiment
-            for name, experiment in op_class.experiments.items()
-            if op_class.lab is Lab and experiment not in inexact and name not in EXPERIMENTS
-        }
-        members |= {
-            "experiments": EXPERIMENTS | own,
-            "overrun_experiments": {},
-        }
-    narrow_class: type[Op] = type(f"Narrow{op_class.__name__}", (Narrowed, op_class), members)
+        declare(_NarrowDiagnostics, experiments=_experiments_for_rounded_output(op), overrun_experiments={})
+    else:
+        declare(_NarrowDiagnostics)
     return narrow_class(op.format, op.second_format)
 
 
 def narrowed(op: Op, types: Mapping[str, Format], holders: Sequence[str]) -> Op:
     """The op with these types by role, or `op` itself if none of them rounds a value. `holders` are the buffers of its
     results."""
-    meant = {role: fmt for form, fmt in types.items() for role in op.forms.get(form, ())} | dict(types)
+    meant = {role: fmt for form, fmt in types.items() for role in CSignature.of(op).forms.get(form, ())} | dict(types)
     floats = (operand for operand in op.operands if op.format_of(operand) in (F32, *PRECISIONS))
     inputs = tuple(
         (operand.role, meant[operand.role])

@@ -1,0 +1,30 @@
+"""The experiments that find out why a kernel of an op is wrong, or why it has other bits."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from parity.formats import Format
+from parity.ops.base.causes import Diagnosis
+from parity.ops.base.fitting import EXPERIMENTS, other_formula
+from parity.ops.base.lab import Experiments, Lab
+from parity.ops.base.op import Op
+from parity.ops.base.part import OpPart
+
+
+class Diagnostics(OpPart):
+    """By default a diagnosis tries the op's known faults, and fits its settings."""
+
+    lab: ClassVar[type[Lab]] = Lab
+    experiments: ClassVar[Experiments] = EXPERIMENTS  # for a wrong kernel
+    overrun_experiments: ClassVar[Experiments] = {}  # for one that also reads outside a buffer
+
+    def explain_sound(self, lab: Any) -> Diagnosis | None:
+        """Why a kernel that is `rounding` or `approximate` has other bits."""
+        return other_formula(lab)
+
+    def amend(self, lab: Any, found: Diagnosis) -> Diagnosis:
+        return found
+
+    def other_types(self, x_format: Format | None) -> Iterator[tuple[str, Op, Format | None]]:
+        """What a manifest line may have been meant to say, as its words, its op and its format of x."""
+        return iter(())

@@ -1,0 +1,48 @@
+"""Words for the sizes of a case, and for places in its output."""
+
+from typing import cast
+
+import numpy as np
+
+from parity.arrays import Array
+from parity.ops.base.op import Case
+from parity.words import counted
+
+
+def axis_noun(axis: str) -> str:
+    return "element" if axis == "k" or axis.endswith("_size") else axis.removesuffix("s").replace("_", " ")
+
+
+def size_words(axis: str, size: int) -> str:
+    if axis == "k":
+        return f"K = {size:,}"
+    return counted(size, axis_noun(axis)) if axis.endswith("s") else f"{axis} = {size:,}"
+
+
+def size_text(case: Case) -> str:
+    """Such as `3 rows, K = 37`."""
+    return ", ".join(size_words(axis, case.sizes[axis]) for axis in dict.fromkeys((*case.op.axes, *case.op.sizes, "k")))
+
+
+def marked_places(case: Case, marked: Array) -> tuple[str, dict[str, Array]]:
+    """The role of the first piece that has marked outputs, and their indices on each of its axes."""
+    pieces = zip(case.op.results(), case.split(marked), strict=True)
+    piece, marks = next((piece, marks) for piece, marks in pieces if marks.any())
+    return piece.role, dict(zip(piece.axes, marks.nonzero(), strict=True))
+
+
+def position_text(case: Case, line: int, column: int) -> str:
+    """Where one output lies, such as `token 0, row 2`."""
+    if case.op.pieces:
+        marked = np.zeros(case.out_shape, bool)
+        marked[line, column] = True
+        role, places = marked_places(case, marked)
+        return f"{role}, " + ", ".join(f"{axis_noun(axis)} {index[0]}" for axis, index in places.items())
+    place = dict(zip(case.op.out.axes, (*np.unravel_index(line, case.out_extents[:-1]), column), strict=True))
+    if case.row_numbers is not None and "rows" in place:
+        place["rows"] = case.row_numbers[cast(int, place["rows"])]
+    words = [f"{axis_noun(axis)} {index}" for axis, index in place.items()]
+    if case.op.out_dtype == np.uint8:
+        block, offset = divmod(column, case.op.format.block_bytes)
+        words[-1] = f"block {block}, {case.op.format.field_at(offset)}"
+    return ", ".join(words)
