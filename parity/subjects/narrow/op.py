@@ -132,7 +132,7 @@ def _experiments_for_rounded_output(op: Op) -> Experiments:
 
 @cache
 def _narrowed_op(op: Op, inputs: Types, outputs: tuple[Format, ...]) -> Op:
-    members = {"declared": type(op), "inputs": dict(inputs), "outputs": outputs}
+    members = {"declared": type(op), "kernel_types": KernelTypes(dict(inputs), outputs)}
     narrow_class: type[Op] = type(f"Narrow{type(op).__name__}", (Narrowed, type(op)), members)
 
     def declare(part: type[OpPart], **members: object) -> None:
