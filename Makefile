@@ -15,7 +15,7 @@ llamacpp-parity-full: kernels
 	$(BIN)/parity replay fixtures/experts-trace.gguf --model fixtures/experts.gguf $(if $(REQUIRE),--require $(REQUIRE))
 	$(BIN)/parity check $(if $(REQUIRE),--require $(REQUIRE)) $(ARGS)
 
-# No test uses these two plugins, and their hooks would run for each of 12,000.
+# No test uses these two plugins, and their hooks would run for each of thousands.
 test: kernels
 	$(BIN)/pytest -n auto -p no:logging -p no:anyio $(if $(REQUIRE),--parity-require $(REQUIRE)) $(ARGS)
 

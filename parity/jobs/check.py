@@ -49,7 +49,7 @@ from parity.subjects.subject import Subject
 
 CONVICTIONS = ("wrong", "crashed")
 OPS_FOR_A_PROCESS, MOST_SHARES = 16, 4
-JUDGES_FOR_CELLS = 32  # as many as an op has pools at the quick effort
+JUDGES_FOR_POOLS, JUDGES_FOR_FIXED_CASES = 32, 64  # as many as an op has of each, at the quick effort
 NO_LIMIT_SECONDS = 1 << 24  # each call of a kernel has a limit of its own
 BY_HISTORY = ("stateful", "not-repeatable", "write-after-return")
 
@@ -81,7 +81,12 @@ class Checker:
         self._stack = ExitStack()
         self._dispatcher = self._stack.enter_context(closing(Dispatcher(has_threads=not by_cell)))
         self._libraries: dict[str, Library] = {}
-        self._judge_of = lru_cache(JUDGES_FOR_CELLS if by_cell else 1)(lambda case: CaseJudge(case, self.oracle))
+        kept_judges = JUDGES_FOR_POOLS if by_cell else 1
+        self._cases_of: Callable[[Op], Iterable[Case]] = self.suite.cases
+        if by_cell and not request.model:  # a model's cases may not all fit in memory
+            self._cases_of = lru_cache(1)(lambda op: list(self.suite.cases(op)))
+            kept_judges += JUDGES_FOR_FIXED_CASES
+        self._judge_of = lru_cache(kept_judges)(lambda case: CaseJudge(case, self.oracle))
         self._pools_of = lru_cache(1)(lambda op: Pools(op, request.seed))
         self._rows_checked: Counter[str] = Counter()
         self.digests: dict[tuple[str, str], Digests] = defaultdict(dict)  # of ggml's outputs, by kernel and build
@@ -154,7 +159,7 @@ class Checker:
         """Kernels of one op, on `cases` or else on all of the suite's that -k selects, and then on generated ones."""
         tallies: dict[Subject, Tally] = {}
         rows_checked = 0
-        chosen = ((case, [it for it in subjects if self._takes(it, case)]) for case in cases or self.suite.cases(op))
+        chosen = ((case, [it for it in subjects if self._takes(it, case)]) for case in cases or self._cases_of(op))
         for case, all_runs in self._dispatcher.run((case, takers) for case, takers in chosen if takers):
             judge = self._judge_of(case)
             for runs in all_runs:

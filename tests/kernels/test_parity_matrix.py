@@ -3,6 +3,6 @@ import pytest
 import parity
 
 
-@pytest.mark.parity(by_case=True)
+@pytest.mark.parity
 def test_exact(parity_report):
     parity.assert_ok(parity_report)
