@@ -10,12 +10,10 @@ if TYPE_CHECKING:
     from parity.capturing import get_include
     from parity.capturing.gguf_loading import load_transformers
     from parity.capturing.hooks import capture
-    from parity.jobs.matrix import Cell
     from parity.judge.result import Report, Result
     from parity.kernels import load_kernels
 
 __all__ = [
-    "Cell",
     "ParityError",
     "Report",
     "Result",
@@ -39,7 +37,6 @@ _HOMES = {
     "get_include": "capturing",
     "load_kernels": "kernels",
     "load_transformers": "capturing.gguf_loading",
-    "Cell": "jobs.matrix",
 }
 
 

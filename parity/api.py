@@ -56,7 +56,6 @@ def check_function(
     x: TypeName = "F32",
     dequantize: TypeName | None = None,
     quantize: TypeName | None = None,
-    decoder: str | None = None,
     model: str | Path | None = None,
     tensors: Literal["numpy", "torch"] = "numpy",
     device: str | None = None,
@@ -71,7 +70,7 @@ def check_function(
     """Checks a callable, in this process. `op` names any op and its types, such as "soft_max" or "get_rows Q8_0".
     The function takes (x, **its other roles), and returns the output, or a tuple of an op's several results.
 
-    These say the same as `op` in short, as does `decoder`:
+    These say the same as `op` in short:
 
     matmul       function(w: uint8 [rows, bytes], x) -> float32 [tokens, rows]; x is float32 [tokens, k], or the
                  bytes of the type that `x` names
@@ -86,9 +85,10 @@ def check_function(
         raise ParityError(f"Unknown option {unknown[0]!r}. {nearest(unknown[0], known)}")
     given = {"matmul": matmul, "dequantize": dequantize, "quantize": quantize}
     named = [f"{section} {by_name(name)}" for section, name in given.items() if name is not None]
-    named += filter(None, (op, decoder))
+    if op:
+        named.append(op)
     if len(named) != 1:
-        raise ParityError('Give exactly one of op=, decoder=, matmul=, dequantize= and quantize=, such as op="rope".')
+        raise ParityError('Give exactly one of op=, matmul=, dequantize= and quantize=, such as op="rope".')
     section, _, type_names = named[0].partition(" ")
     if section not in OPS:
         raise ParityError(unsupported("op", section, OPS))

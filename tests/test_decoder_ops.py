@@ -132,14 +132,14 @@ VERDICTS = {
 @pytest.mark.parametrize("name", VERDICTS)
 def test_verdicts(name):
     op, function, verdict = VERDICTS[name]
-    (result,) = parity.check_function(function, decoder=op).results
+    (result,) = parity.check_function(function, op=op).results
     assert result.verdict == verdict
     assert (result.cause or "").startswith("coarse-") == (verdict == "approximate")
 
 
 def test_a_half_precision_cache_differs_in_its_own_ulps():
     (result,) = parity.check_function(
-        VERDICTS["set_rows cut towards zero"][1], decoder="set_rows F16", select="real"
+        VERDICTS["set_rows cut towards zero"][1], op="set_rows F16", select="real"
     ).results
     assert (result.max_ulp, result.first.ulp, len(result.first.got.split()[0])) == (1, 1, len("0x3c00"))
 
@@ -153,7 +153,7 @@ def test_another_libm_excuses_only_differences_where_it_is_called(tmp_path):
     assert ours.verdict == "exact"
     # Only the tail of a row goes to expf.
     tail, whole = (
-        parity.check_function(VERDICTS["silu by libm"][1], decoder="silu", dumps=tmp_path / "dump.gguf", select=it)
+        parity.check_function(VERDICTS["silu by libm"][1], op="silu", dumps=tmp_path / "dump.gguf", select=it)
         for it in ("length-37", "real")
     )
     assert [(it.verdict, it.cause == "libm-differs") for it in (*tail.results, *whole.results)] == [
@@ -162,7 +162,7 @@ def test_another_libm_excuses_only_differences_where_it_is_called(tmp_path):
     ]
     assert "libm differs from the reference's in expf;" in tail.results[0].detail
     (wrong,) = parity.check_function(
-        VERDICTS["rope without its factors"][1], decoder="rope", dumps=tmp_path / "dump.gguf"
+        VERDICTS["rope without its factors"][1], op="rope", dumps=tmp_path / "dump.gguf"
     ).results
     assert wrong.verdict == "wrong"
 

@@ -71,14 +71,14 @@ def test_conversions(kernels):
 
 @pytest.mark.parametrize("op", ["rms_norm", "silu", "swiglu", "soft_max", "rope"])
 def test_decoder_ops(kernels, op):
-    report = parity.check_function(getattr(kernels, op), decoder=op, against="x64")
+    report = parity.check_function(getattr(kernels, op), op=op, against="x64")
     (result,) = report.results
     assert result.values
     assert result.verdict == "exact" or result.cause == "libm-differs"
 
 
 def test_get_rows(kernels):
-    assert_exact(lambda table, indices: kernels.get_rows(table, indices, "Q4_0"), decoder="get_rows Q4_0")
+    assert_exact(lambda table, indices: kernels.get_rows(table, indices, "Q4_0"), op="get_rows Q4_0")
 
 
 def test_tensors_of_the_gguf_package_go_straight_in(kernels):

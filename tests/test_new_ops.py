@@ -47,7 +47,7 @@ VERDICTS = {
 @pytest.mark.parametrize("name", VERDICTS)
 def test_verdicts(name):
     op, function, verdict, words = VERDICTS[name]
-    (result,) = parity.check_function(function, decoder=op).results
+    (result,) = parity.check_function(function, op=op).results
     if result.cause == "libm-differs":
         pytest.skip(result.detail)
     assert result.verdict == verdict

@@ -14,7 +14,6 @@ from parity.errors import ParityError
 from parity.reference.installed import installed_llama
 from parity.reference.llama import find_llama
 from parity.report.wording import one_line
-from parity.selection import comma_list as comma_list
 
 Model = Annotated[str | None, Argument(help="A GGUF model: a path, or hf://ORG/REPO/FILE.gguf. Default: the fixture.")]
 Kernels = Annotated[Path | None, Option("--kernels", help="The library's manifest. Default: our own kernels.")]

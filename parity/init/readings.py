@@ -223,8 +223,8 @@ def _keys(export: Export, typing: Typing, prototype: Prototype, words: Sequence[
         and prototype.returns.size == 8
     ):
         keys["returns"] = "f64"
-    # Nothing says that it tests for NULL.
-    keys |= {f"null_{it.role}": False for it in op.operands if it.null and it.neutral is not None and it.role in words}
+    if any(operand.null and operand.neutral is not None and operand.role in words for operand in op.operands):
+        keys["takes_null"] = False  # nothing says that the function tests for NULL
     for name, setting in op.settings.items():
         if name not in words and (word := next(filter(export.name.has, setting.names), None)):
             keys[name] = word

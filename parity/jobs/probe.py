@@ -97,9 +97,9 @@ def _entry(found: Attempt[Reading], prober: Prober) -> Entry:
     for name, value in kernel.built_in:
         if value != (setting := kernel.op.settings[name]).default or setting.names or may_be_anything(setting):
             reading = reading.having(**{name: setting_value(setting, value)})
-    if found.passes and (nulls := [key for key in reading.keys if key.startswith("null_")]):
+    if found.passes and "takes_null" in reading.keys:
         fit = prober.fit(replace(kernel, takes_null=None), plain_probe(kernel))
-        reading = reading.having(**dict.fromkeys(nulls)) if fit and fit.passes else reading
+        reading = reading.having(takes_null=None) if fit and fit.passes else reading
     constants = [at for at in reading.leaps if reading.choices[at].is_literal]
     return replace(reading.entry, note=f"checked only where {listed(reading.guesses(constants))}" * bool(constants))
 

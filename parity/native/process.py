@@ -33,9 +33,7 @@ import numpy as np
 
 from parity.arrays import Array, Bytes, as_bytes
 from parity.errors import ParityError
-from parity.native.call_table import HEADER, SINGLE_CALL, CallTable, constants_layout, slot_type
-from parity.native.call_table import MOST_ARGUMENTS as MOST_ARGUMENTS
-from parity.native.call_table import Argument as Argument
+from parity.native.call_table import HEADER, SINGLE_CALL, Argument, CallTable, constants_layout, slot_type
 from parity.native.children import ProcessGroup, private_bytes
 from parity.native.compile import calls_bindings, helper_library, instruction_model, runner
 from parity.native.misconduct import FLOAT_MODES, describe_broken_conventions

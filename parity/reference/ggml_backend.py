@@ -14,7 +14,7 @@ from filelock import FileLock
 from parity.errors import ParityError
 from parity.locate import ROOT, cache_dir
 from parity.native.compile import build_dir, run_tool
-from parity.reference.install import PACKAGE, PINNED_VERSION
+from parity.reference.pin import PACKAGE, PINNED_VERSION
 
 SOURCE_IN_PACKAGE = "*/vendor/llama.cpp"
 SOURCE_SUFFIXES = (".h", ".hpp", ".cpp")

@@ -18,9 +18,7 @@ from filelock import FileLock
 from parity.errors import ParityError, nearest
 from parity.native.children import Ended, ProcessGroup, raise_on_endings
 from parity.native.targets import ARCHITECTURES, HOST_ARCH, best_isa, host_features, isas, port_entries
-from parity.reference.pin import PACKAGE as PACKAGE
-from parity.reference.pin import PINNED_VERSION as PINNED_VERSION
-from parity.reference.pin import reference_folder as reference_folder
+from parity.reference.pin import PACKAGE, PINNED_VERSION, reference_folder
 
 COMMON_OPTIONS = ("-DGGML_NATIVE=OFF", "-DLLAVA_BUILD=OFF", "-DGGML_OPENMP=OFF", "-DLLAMA_OPENSSL=OFF")
 # The bits depend on the compiler and its flags, so the caller's choices for other code are not passed on.

@@ -9,10 +9,8 @@ from parity.native.elf import read_elf
 from parity.native.libm import probe_runtime_libm
 from parity.native.targets import HOST_ARCH, Ran, build_labels, isas, port_entries
 from parity.ops.base import RECORDED_BUILDS, build_rank
-from parity.reference.layout import CPU_LIBRARY as CPU_LIBRARY
-from parity.reference.layout import DEEPEST_FOLDER, files_around, files_below, is_library
-from parity.reference.pin import recorded_commit
-from parity.reference.pin import short_commit as short_commit
+from parity.reference.layout import CPU_LIBRARY, DEEPEST_FOLDER, files_around, files_below, is_library
+from parity.reference.pin import recorded_commit, short_commit
 from parity.subjects.ggml import GgmlLibrary
 from parity.subjects.ggml_files import base_library_of
 

@@ -6,12 +6,17 @@ from typing import Any
 
 from parity.judge.result import Report
 
-SCHEMA = 1
+LATER_SCHEMAS = {"bench": 2, "diff": 2, "replay": 2}
+
+
+def schema_of(command: str) -> int:
+    """The version of a command's JSON. It goes up when a key is removed or changes its meaning."""
+    return LATER_SCHEMAS.get(command, 1)
 
 
 def report_json(report: Report) -> dict[str, Any]:
     fits = {build.label: report.fitting_builds(build.label) for build in report.builds}
-    return {"schema": SCHEMA, "ok": report.ok, **asdict(report), "fits": fits, "unproved": report.unproved}
+    return {"ok": report.ok, **asdict(report), "fits": fits, "unproved": report.unproved}
 
 
 def json_text(document: dict[str, Any]) -> str:

@@ -13,7 +13,7 @@ from parity.jobs.atlas import Atlas
 from parity.jobs.audit.results import Audit
 from parity.jobs.replay.results import Replay
 from parity.judge.result import Report
-from parity.report.as_json import SCHEMA
+from parity.report.as_json import schema_of
 
 LARGEST_FILE = 256 << 20
 
@@ -82,8 +82,8 @@ def read_document(path: Path) -> Document:
         raise ParityError(f"{path} is not JSON: {error}. {wanted}") from None
     if not isinstance(document, dict) or document.get("command") not in list(KINDS):
         raise ParityError(f"{path} holds nothing that the page can show. {wanted}")
-    if document.get("schema") != SCHEMA:
-        raise ParityError(f"{path} has schema {document.get('schema')!r}, and this parity reads {SCHEMA}. Upgrade it.")
+    if (found := document.get("schema")) != (schema := schema_of(document["command"])):
+        raise ParityError(f"{path} has schema {found!r}, and this parity reads {schema}. Run its command again.")
     try:
         return from_json(document)
     except (msgspec.ValidationError, UnicodeError) as error:

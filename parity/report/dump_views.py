@@ -41,7 +41,7 @@ def render_dump(dump: Dump) -> Text:
 
 
 def drift_json(drift: Drift) -> dict[str, Any]:
-    return {"diverged": bool(drift.changes), **asdict(drift)}
+    return {"ok": not (drift.changes or drift.unproved), **asdict(drift)}
 
 
 def render_drift(drift: Drift) -> Text:

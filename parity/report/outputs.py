@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from parity.errors import ParityError
 from parity.judge.result import Report
 from parity.overwrite import Output, OutputKind, check_outputs, starts_with, write_output
-from parity.report.as_json import SCHEMA, json_text, report_json
+from parity.report.as_json import json_text, report_json, schema_of
 from parity.report.markdown import report_markdown
 from parity.report.wording import command_of
 
@@ -77,7 +77,7 @@ class Outputs:
 
     def write(self, command: str, document: dict[str, Any], **views: Callable[[], str]) -> None:
         """One file that cannot be written does not cost the others."""
-        document = {"schema": SCHEMA, "command": command, **document}
+        document = {"schema": schema_of(command), "command": command, **document}
         views = {
             "json": lambda: json_text(document),
             "html": lambda: _page(document),

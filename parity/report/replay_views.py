@@ -47,7 +47,7 @@ def _logits_line(chain: Chain, steps: int) -> str:
         last = chain.logits[-1]
         alike = sum(output.label == last.label for output in chain.logits)  # an encoder's step has no logits
         count, where = last.values, f"each of {alike} steps" if alike > 1 else "the one step"
-        return f"all {count:,} are bit-identical in {where}, chained through {chain.nodes:,} nodes"
+        return f"all {count:,} are bit-identical in {where}, chained through {chain.node_counts.computed:,} nodes"
     errors = [error.max_error for error in chain.logits]
     most = None if None in errors else max(filter(None, errors), default=0.0)
     return (
@@ -76,8 +76,7 @@ def chain_lines(chain: Chain, replay: Replay) -> Iterator[tuple[str, str]]:
     for gap in chain.unsupplied:
         what = f"{gap.op} is unsupported" if gap.unsupported else gap.op
         yield "no kernel", one_line(f"{what}: {counted(gap.nodes, 'node')}, first {gap.first}")
-    if chain.node_counts.total:  # the JSON of older releases has none
-        yield "nodes", _nodes_line(chain.node_counts)
+    yield "nodes", _nodes_line(chain.node_counts)
     if any(error.differing for error in chain.layers):
         if chain.first_tie:
             yield "tie", one_line(f"{chain.first_tie} is sorted rightly, but with equal values in another order")
@@ -127,5 +126,8 @@ def closing_lines(report: Report) -> Iterator[tuple[str, str]]:
 
 def render_replay(replay: Replay) -> Text:
     summary = labelled(closing_lines(replay))
-    last = last_line(replay).append(f"; {_share(replay.nodes_checked, replay.nodes_total)}")
+    last = last_line(replay)
+    if replay.chains:
+        fewest = min((chain.node_counts for chain in replay.chains), key=lambda counts: counts.checked)
+        last.append(f"; {_share(fewest.checked, fewest.total)}")
     return Text("\n").join([*grid(replay), *failures(replay), *chains(replay), Text(), *summary, last])

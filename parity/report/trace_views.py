@@ -66,7 +66,6 @@ def diff_json(diff: TraceDiff) -> dict[str, Any]:
     first = diff.first
     return {
         "ok": diff.exit_status == 0,
-        "diverged": first is not None,
         "first": first and asdict(first),
         **asdict(diff),
     }

@@ -10,7 +10,7 @@ from parity.jobs.replay.results import Replay
 from parity.judge.result import VERDICTS, Coverage, NotChecked, Report, Result
 from parity.native.targets import Ran, install_line
 from parity.ops.base import Verdict, size_words
-from parity.reference.llama import short_commit
+from parity.reference.pin import short_commit
 from parity.words import counted, listed, some_of
 
 SOURCES = {

@@ -27,6 +27,7 @@ OUR_MANIFEST = KERNELS / "kernels.toml"
 LARGEST_MANIFEST = 1 << 20
 QUERY_ROLES = ("k", "blocks", "rows", "tokens", "nth")
 COMMENTED_LINE = re.compile(r"^[ \t]*#+(?P<line>[^=#\n]+=[ \t]*\{[^#\n]*)(#(?P<why>.*))?$", re.MULTILINE)
+RENAMED_KEYS = {"null_bias": "takes_null"}
 LARGEST_SETTING = {int: 2**24, float: 3e38}
 
 
@@ -90,6 +91,8 @@ def _is_valid(value: Any, key: Key) -> bool:
 def _validate(table: Mapping[str, Any], keys: Mapping[str, Key], required: Iterable[str] = ()) -> None:
     """Key by key, so that each message can say in words what is wanted."""
     for name, value in table.items():
+        if RENAMED_KEYS.get(name) in keys:
+            raise ParityError(f"the key {name!r} is now called {RENAMED_KEYS[name]!r}. Rename it, and keep its value.")
         if name not in keys:
             raise ParityError(unsupported("key", name, keys))
         if not _is_valid(value, keys[name]):
@@ -132,7 +135,7 @@ def keys_of(op: type[Op]) -> dict[str, Key]:
     texts += [c_signature.second_key] if c_signature.second_key else []
     texts += ["pack", "packed_size"] if c_signature.packs else []
     texts += ["returns"] if c_signature.without_out == "returns" else []
-    flags = [f"null_{it.role}" if it.null else "takes_null" for it in op.operands if it.neutral is not None]
+    flags = ["takes_null"] if any(operand.neutral is not None for operand in op.operands) else []
     keys = (
         {"args": ARGS, "against": TEXTS, "scalar_in": TEXTS} | dict.fromkeys(texts, TEXT) | dict.fromkeys(flags, FLAG)
     )
@@ -205,7 +208,7 @@ def check_roles(kernel: Kernel) -> None:
 
 
 def parse_kernel(kind: type[Op], name: str, keys: Mapping[str, Any]) -> Kernel:
-    _validate(keys, known := keys_of(kind), required=[*type_keys(kind), "args"])
+    _validate(keys, keys_of(kind), required=[*type_keys(kind), "args"])
 
     def helper(key: str, *roles: str) -> Call | None:
         with _inside(key):
@@ -233,7 +236,7 @@ def parse_kernel(kind: type[Op], name: str, keys: Mapping[str, Any]) -> Kernel:
         ),
         packed_size=helper("packed_size"),
         scalar_in=_strings(keys, "scalar_in"),
-        takes_null=next((value for key, value in keys.items() if known[key] is FLAG), None),
+        takes_null=keys.get("takes_null"),
         built_in=_built_in(kind, keys),
     )
     kernel = with_buffer_keys(kernel, keys)

@@ -13,7 +13,7 @@ import numpy as np
 from parity.arrays import Bytes, Floats
 from parity.errors import ParityError
 from parity.formats import F32, FORMATS, Format
-from parity.reference.llama import short_commit
+from parity.reference.pin import short_commit
 from parity.words import counted
 
 Shape = tuple[int, ...]

@@ -15,7 +15,8 @@ from parity.arrays import Floats
 from parity.errors import ParityError
 from parity.native.elf import read_elf
 from parity.native.targets import HOST_ARCH
-from parity.reference.llama import CPU_LIBRARY, Llama, find_llama
+from parity.reference.layout import CPU_LIBRARY
+from parity.reference.llama import Llama, find_llama
 from parity.subjects.backend import device_named, matching_names
 from parity.trace.headers import declare
 from parity.trace.options import MAX_LAYER, Options

@@ -99,7 +99,7 @@ def test_diff_reads_the_arrays_of_a_whole_sequence(small, save, exact):
 
 def test_diff_is_no_pass_with_an_array_that_matches_no_node(small, save, exact):
     run = run_parity("diff", small.trace, save(exact | {"layer_1_output": exact["l_out-1"]}))
-    assert (run.status, run.json["diverged"]) == (2, False)
+    assert (run.status, run.json["first"]) == (2, None)
 
 
 def test_diff_is_no_pass_with_nan_in_the_rows_that_it_cannot_compare(small, save, exact):

@@ -76,7 +76,7 @@ def test_a_callable_gets_its_optional_buffer_in_a_case_without_one():
         mean = np.mean(x * x, axis=1, keepdims=True, dtype=np.float64).astype(np.float32)
         return x * (1 / np.sqrt(mean + np.float32(eps))) * weight
 
-    (result,) = parity.check_function(norm, decoder="rms_norm", select="real").results
+    (result,) = parity.check_function(norm, op="rms_norm", select="real").results
     assert_judged(result, "exact", None)
 
 

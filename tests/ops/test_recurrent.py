@@ -121,7 +121,7 @@ def test_a_python_function_gets_a_table_of_states():
         out = sum(window[..., tap : tap + x.shape[1]] * weight[:, tap, None] for tap in range(weight.shape[1]))
         return out.transpose(0, 2, 1), window[..., x.shape[1] :]
 
-    (result,) = parity.check_function(conv, decoder="ssm_conv").results
+    (result,) = parity.check_function(conv, op="ssm_conv").results
     assert result.verdict == "exact", result.detail
 
 

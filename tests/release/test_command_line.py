@@ -1,16 +1,11 @@
-"""The commands, flags, Make targets, JSON keys and causes of release 0.1.0. Each may gain others, and lose none."""
+"""The commands, flags, Make targets, JSON keys and causes of release 0.1.0. Only a new schema may lose a key."""
 
-import json
 import re
 import shlex
 import subprocess
-from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
-from parity.cli import app
-from parity.ops import OPS
 from tests.release.user import DATA, FIXTURES, ROOT, json_of, released, run_module
 
 NAMES = released("names")
@@ -27,6 +22,10 @@ RUNS = {
     "dump": (0, "dump --llama {llama} -k scattered -o new.gguf"),
     "trace": (0, "trace model.gguf --llama {llama} --tokens 5,17,3 --steps 1 -o new-trace.gguf"),
 }
+# The commands whose schema number has gone up, with the keys that they lost.
+REMOVED = {"replay": (".nodes_total", ".nodes_checked", ".chains[].nodes"), "diff": (".diverged",), "bench": ()}
+# The release had no kernel for flash attention, so its replay filled lists that are empty today.
+EMPTY_TODAY = {"replay": (".chains[].unsupplied[]", ".chains[].broken", ".fits.ours[]")}
 HOSTS_BUILD = re.compile(r"^ours-.*")
 KINDS = {bool: "boolean", int: "number", float: "number", str: "string", list: "array", dict: "object"}
 
@@ -41,17 +40,7 @@ def keys_of(value, path=""):
     return found
 
 
-def replay_as_the_release_did():
-    """It had no flash attention, so its JSON also has the keys of a node that nothing runs."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(OPS["flash_attn"], "nodes", ())
-        assert CliRunner().invoke(app, [*shlex.split(RUNS["replay"][1]), "--json", "again.json"]).exit_code == 1
-    return json.loads(Path("again.json").read_text())
-
-
 def run_again(name, llama=None):
-    if name == "replay":
-        return replay_as_the_release_did()
     status, arguments = RUNS[name]
     return json_of(*(word.format(fixtures=FIXTURES, llama=llama) for word in shlex.split(arguments)), status=status)
 
@@ -82,16 +71,16 @@ def test_the_causes_remain_documented():
 def test_a_command_keeps_its_json_keys(name, request):
     old = released(name)
     new = run_again(name, request.getfixturevalue("conda_llama") if "{llama}" in RUNS[name][1] else None)
-    assert all(new.get(key) == old[key] for key in ("schema", "command") if key in old)
-    assert keys_of(old) - keys_of(new) == set()
+    command = old.get("command", name)  # the release's `init` wrote neither that nor a schema
+    assert (new["command"], new["schema"]) == (command, 2 if command in REMOVED else 1)
+    excused = REMOVED.get(command, ()) + EMPTY_TODAY.get(name, ())
+    lost = {key.partition(":")[0] for key in keys_of(old) - keys_of(new)}
+    assert {key for key in lost if not key.startswith(excused)} == set()
 
 
-def test_the_json_of_the_release_is_joined_into_a_page(tmp_path):
-    files = [DATA / f"{name}.json" for name in ("check", "replay", "atlas", "bench")]
-    status, printed = run_module("parity", "report", *files, "--html", tmp_path / "all.html")
-    assert status == 0, printed
-    page = (tmp_path / "all.html").read_text()
-    assert [word for word in ("subtract", "trace-flash.gguf", "haswell", "gemm_packed_q8_0") if word not in page] == []
+def test_json_of_another_schema_is_refused(tmp_path):
+    status, printed = run_module("parity", "report", DATA / "replay.json", "--html", tmp_path / "all.html")
+    assert (status, list(tmp_path.iterdir())) == (2, []), printed
 
 
 def test_bad_input_exits_2(tmp_path):

@@ -44,7 +44,7 @@ def inputs_by_case(dump):
 def test_the_dump_opens_whole():
     outputs = np.count_nonzero(next(it.data for it in gguf.GGUFReader(DUMP).tensors if it.name == "index") >= 0)
     same = json_of("diff", DUMP, DUMP)
-    assert (same["diverged"], same["outputs_compared"]) == (False, outputs)
+    assert (same["ok"], same["changes"], same["outputs_compared"]) == (True, [], outputs)
     assert same["pairs"][0][0].items() >= released("dump")["fingerprints"][0].items()
 
 
@@ -109,7 +109,7 @@ def test_the_trace_is_compared_with_an_engines_arrays(tmp_path):
     (tmp_path / "1").mkdir()
     logits = np.array(open_trace(TRACE).steps[1].logits)
     np.save(tmp_path / "1" / "logits.npy", logits)
-    assert not json_of("diff", TRACE, tmp_path)["diverged"]
+    assert json_of("diff", TRACE, tmp_path)["first"] is None
     np.save(tmp_path / "1" / "logits.npy", -logits)
     assert json_of("diff", TRACE, tmp_path, status=1)["first"]["step"] == 1
 

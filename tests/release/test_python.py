@@ -34,7 +34,7 @@ def assert_all_equal(first, *others):
 
 
 def test_the_package_keeps_its_names():
-    names = {"Cell", "ParityError", "Report", "Result", "assert_ok", "check", "check_function", "load_kernels"}
+    names = {"ParityError", "Report", "Result", "assert_ok", "check", "check_function", "load_kernels"}
     assert names <= set(parity.__all__)
     assert all(callable(getattr(parity, name)) for name in names)
     with pytest.raises(parity.ParityError):
@@ -69,10 +69,10 @@ def test_check_function_takes_every_kind_of_function(kernels):
         (lambda x: kernels.quantize(x, "Q8_0"), {"quantize": "Q8_0", "select": "blocks-3"}),
         (lambda w, x: kernels.matmul(w, x, "Q4_0"), {"matmul": "Q4_0", "select": "blocks-3"}),
         (lambda w, x: kernels.matmul(w, x, "Q4_0"), {"matmul": "Q4_0", "x": "Q8_0", "select": "blocks-3"}),
-        (kernels.soft_max, {"decoder": "soft_max", "select": "causal"}),
-        (kernels.rms_norm, {"decoder": "rms_norm", "select": "weighted"}),
-        (kernels.rope, {"decoder": "rope", "select": "factors"}),
-        (kernels.swiglu, {"decoder": "swiglu", "select": "length-37"}),
+        (kernels.soft_max, {"op": "soft_max", "select": "causal"}),
+        (kernels.rms_norm, {"op": "rms_norm", "select": "weighted"}),
+        (kernels.rope, {"op": "rope", "select": "factors"}),
+        (kernels.swiglu, {"op": "swiglu", "select": "length-37"}),
     ):
         report = parity.check_function(function=function, model=None, accept="unchecked", **options, **COMMON)
         (result,) = report.results

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from parity.cli import main
-from parity.jobs.replay.results import Chain, GuiltyNode, LayerError, Place, Replay
+from parity.jobs.replay.results import Chain, GuiltyNode, LayerError, NodeCounts, Place, Replay
 from parity.judge.result import BuildStatus, Coverage, Mismatch, Report, Result, TypeCoverage
 from parity.reference.llama import Fingerprint
 from parity.trace import graph
@@ -66,7 +66,7 @@ def make_replay(make_report):
             traced=graph.Fingerprint(text, text, text, text, 1, 8, False, False, False, {text: text}, {}),
             steps=1,
             unused=(text,),
-            chains=(Chain("neon", False, 9, (guilty,), layers, None, (), None),),
+            chains=(Chain("neon", False, (guilty,), layers, None, (), None, NodeCounts(9, 9, 9, 0, 0, 0)),),
             logits_exact=False,
         )
 

@@ -31,6 +31,10 @@ EXPERTS, EXPERTS_TRACE = FIXTURES / experts_fixture.MODEL, FIXTURES / experts_fi
 pytestmark = pytest.mark.skipif(HOST_ARCH != "x86_64", reason="our kernels have the bits of x86-64's llama.cpp")
 
 
+def unchecked_nodes(report):
+    return {chain.node_counts.total - chain.node_counts.checked for chain in report.chains}
+
+
 @pytest.fixture
 def traced(tmp_path):
     def trace(write, llama, prompt=PROMPT, options=OPTIONS):
@@ -46,7 +50,7 @@ def replay(trace, model):
 
 def assert_exact_by_kernels(report):
     assert (report.exit_status, report.logits_exact) == (0, True), render_replay(report).plain
-    assert report.nodes_checked == report.nodes_total
+    assert unchecked_nodes(report) == {0}
     assert {(chain.unsupplied, chain.node_counts.by_numpy) for chain in report.chains} == {((), 0)}
 
 
@@ -61,7 +65,7 @@ def assert_supplied_and_sound(report):
     story = render_replay(report).plain
     assert (report.chains[0].unsupplied, report.chains[0].broken) == ((), None), story
     assert {result.verdict for result in report.results} <= {"exact", "rounding", "approximate"}, story
-    assert report.nodes_checked == report.nodes_total
+    assert unchecked_nodes(report) == {0}
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -98,7 +102,7 @@ def test_every_weight_type_in_matmuls_and_experts(traced, pinned_llama):
     assert np.isfinite(trace.steps[0].logits).all()
     report = replay(trace, model)
     story = render_replay(report).plain
-    assert (report.exit_status, report.logits_exact, report.nodes_checked) == (0, True, report.nodes_total), story
+    assert (report.exit_status, report.logits_exact, unchecked_nodes(report)) == (0, True, {0}), story
     in_numpy = {result.kernel for result in report.results if result.build == "numpy-x64"}
     assert {f"{op} IQ3_S (NumPy order)" for op in ("matmul", "mul_mat_id", "get_rows")} <= in_numpy
     assert not [name for name in in_numpy if "Q4_K" in name]

@@ -35,5 +35,5 @@ VERDICTS = {
 @pytest.mark.parametrize("name", VERDICTS)
 def test_verdicts(pinned_llama, name):
     function, verdict, words = VERDICTS[name]
-    (result,) = parity.check_function(function, decoder="hadamard", llama=pinned_llama, effort="quick").results
+    (result,) = parity.check_function(function, op="hadamard", llama=pinned_llama, effort="quick").results
     assert (result.verdict, words in result.detail) == (verdict, True), result.detail

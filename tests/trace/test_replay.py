@@ -39,14 +39,14 @@ def verdicts(report, build="mine"):
 @needs_the_traces_libm
 def test_the_fixture_by_the_command():
     run = run_parity("replay", "--isa", "scalar", "--require", "scalar")
-    assert (run.status, run.json["schema"], run.json["logits_exact"]) == (0, 1, True)
+    assert (run.status, run.json["schema"], run.json["logits_exact"]) == (0, 2, True)
     assert {(it["verdict"], it["ran"], it["differing"]) for it in run.json["results"]} == {("exact", "native", 0)}
     assert {"gemm_nt_q6_k_q8_k", "gemm_nt_f16_f32", "quant_q8_k", "set_rows_f16", "rope_f32"} <= run.by_kernel.keys()
     (chain,) = run.json["chains"]
     assert [(it["step"], it["layer"]) for it in chain["layers"]] == [(s, n) for s in range(3) for n in (0, 1, None)]
     assert "all 1,024 are bit-identical in each of 3 steps" in run.out
     total = sum(not node.is_view for step in open_trace(FIXTURES / "trace.gguf").steps for node in step.nodes)
-    assert run.json["nodes_checked"] == run.json["nodes_total"] == total
+    assert {chain["node_counts"][key] for chain in run.json["chains"] for key in ("checked", "total")} == {total}
     assert run.out.splitlines()[-1].endswith(f"logits exact; {total} of {total} nodes checked")
 
 
@@ -258,7 +258,7 @@ def test_another_libm_leaves_rope_unchecked(fixture_trace, monkeypatch, tmp_path
     assert (result.kernel, result.verdict, result.cause) == ("rotate", "unchecked", "libm-differs")
     assert result.detail.endswith("libm differs from the reference's in sinf")
     ropes = sum(node.op == "ROPE" for step in fixture_trace.steps for node in step.nodes)
-    assert report.nodes_total - report.nodes_checked == ropes
+    assert report.chains[0].node_counts.total - report.chains[0].node_counts.checked == ropes
 
 
 def test_the_model_must_be_the_traced_one(qwen):

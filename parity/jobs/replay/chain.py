@@ -59,7 +59,7 @@ class ChainRun:
         self._changed: ChangedToken | None = None
         self._first_tie: Place | None = None
         self._broken = "the trace is filtered, so its nodes can only be replayed alone" if trace.filtered else None
-        self._nodes = self._moves = 0
+        self._moves = 0
         self._checked: Counter[str] = Counter()  # by build
 
     @property
@@ -73,7 +73,6 @@ class ChainRun:
         return Chain(
             build=self._build,
             logits_exact=not self._broken and not any(error.differing for error in self._layers if error.layer is None),
-            nodes=self._nodes,
             guilty=tuple(self._runner.guilty),
             layers=tuple(self._layers),
             first_changed_token=self._changed,
@@ -143,7 +142,6 @@ class ChainRun:
     def _compute(self, place: Place, node: Node) -> Bytes:
         assert node.data is not None
         run = self._runner.run(place, node, self._recorded, self._chained)
-        self._nodes += 1
         self._checked[run.build] += run.compared
         if _has_stray_indices(node, run.data, self._chained or self._recorded):
             self._broken = self._broken or f"{place} got indices that are out of range"

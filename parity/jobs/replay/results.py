@@ -74,13 +74,18 @@ class Gap:
 class NodeCounts:
     """A node is checked if it was computed again and compared with llama.cpp's bits. Views are no nodes."""
 
-    total: int = 0
-    checked: int = 0
+    total: int
+    checked: int
     # The checked ones, by who computed them.
-    by_build: int = 0
-    by_ours: int = 0  # standing in for the library under test
-    by_numpy: int = 0
-    moves: int = 0  # they only move or fill in data
+    by_build: int
+    by_ours: int  # standing in for the library under test
+    by_numpy: int
+    moves: int  # they only move or fill in data
+
+    @property
+    def computed(self) -> int:
+        """The checked nodes that a kernel or a NumPy order ran."""
+        return self.checked - self.moves
 
 
 @dataclass(frozen=True)
@@ -89,13 +94,12 @@ class Chain:
 
     build: str
     logits_exact: bool
-    nodes: int  # that kernels or NumPy orders ran
     guilty: tuple[GuiltyNode, ...]  # in the order in which they ran
     layers: tuple[LayerError, ...]
     first_changed_token: ChangedToken | None
     unsupplied: tuple[Gap, ...]
     broken: str | None  # why the logits did not come from the chain alone
-    node_counts: NodeCounts = NodeCounts()
+    node_counts: NodeCounts
     first_tie: Place | None = None  # a sort that was right, and put equal values in another order than llama.cpp
 
     @property
@@ -112,8 +116,6 @@ class Replay(Report):
     unused: tuple[str, ...]  # the kernels of a user's manifest that no node needs
     chains: tuple[Chain, ...]
     logits_exact: bool  # in every build that ran
-    nodes_total: int = 0
-    nodes_checked: int = 0  # in the build that checked the fewest
     wrong_in_trace: tuple[Judged, ...] = ()  # nodes whose recorded output is outside its op's bound
     nonfinite: NonFiniteNode | None = None
     output_kind: OutputKind = "logits"  # of the last step. What is said of logits then holds for embeddings

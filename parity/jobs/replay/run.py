@@ -167,8 +167,6 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
         chains=chains,
         unused=unused,
         logits_exact=bool(chains) and all(chain.logits_exact for chain in chains),
-        nodes_total=nodes,
-        nodes_checked=min((chain.node_counts.checked for chain in chains), default=0),
         wrong_in_trace=wrong_in_trace,
         nonfinite=_nonfinite(trace),
         output_kind=trace.steps[-1].output_kind,

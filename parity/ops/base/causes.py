@@ -112,7 +112,7 @@ FIXES: dict[str, str | None] = {
     "write-before-start": "look for an index that goes below 0, or a pointer rounded down",
     "input-changed": "work on a copy: llama.cpp uses weights and activations again",
     "misaligned": "use unaligned loads and stores: GGUF blocks keep no vector alignment",
-    "null-bias": "test bias for NULL, or put null_bias = false in the manifest",
+    "null-bias": "test bias for NULL, or put takes_null = false in the manifest",
     "sigsegv": "check the order of args in the manifest, then run the kernel under a sanitizer",
     "sigbus": "run the kernel under a sanitizer",
     "sigill": "label the build with its ISA to get a CPU check, or compile it for this CPU",
