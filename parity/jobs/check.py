@@ -46,8 +46,8 @@ from parity.subjects.library import Build, Library
 from parity.subjects.lineup import Lineup, find_lineup
 from parity.subjects.narrow import wide
 from parity.subjects.subject import Subject
+from parity.verdicts import is_fault
 
-CONVICTIONS = ("wrong", "crashed")
 OPS_FOR_A_PROCESS, MOST_SHARES = 16, 4
 JUDGES_FOR_POOLS, JUDGES_FOR_FIXED_CASES = 32, 64  # as many as an op has of each, at the quick effort
 NO_LIMIT_SECONDS = 1 << 24  # each call of a kernel has a limit of its own
@@ -227,12 +227,12 @@ class Checker:
     ) -> Result:
         """A faulty kernel can harm the others in its process. One that fails only after earlier calls runs again."""
         others = (it for other, it in beside.items() if other is not subject and it.build == result.build)
-        has_faulty_neighbour = any(it.verdict in CONVICTIONS for it in others) or result.build in self._convicted
+        has_faulty_neighbour = any(is_fault(it.verdict) for it in others) or result.build in self._convicted
         if result.cause == "stateful" and has_faulty_neighbour and isinstance(subject, NativeSubject):
             subject.library.close()
             self._convicted.discard(result.build)
             (result,) = self.check_subjects(subject.kernel.op, [subject], strict, cases, generates=not cases)
-        if has_faulty_neighbour or result.verdict in CONVICTIONS:
+        if has_faulty_neighbour or is_fault(result.verdict):
             self._convicted.add(result.build)
         return result
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from parity.errors import ParityError
 from parity.jobs.backend import Digests
-from parity.jobs.check import CONVICTIONS, Checker
+from parity.jobs.check import Checker
 from parity.jobs.request import Request
 from parity.judge.result import NotChecked, Report, Result, exit_status_of
-from parity.ops.base import Verdict
 from parity.progress import Progress, no_progress
 from parity.reference.llama import find_llama
 from parity.subjects.ggml_files import exported_functions, is_ggml, unchecked_exports
+from parity.verdicts import Verdict, is_fault
 from parity.words import some_of
 
 
@@ -30,7 +30,7 @@ class Change:
 
     @property
     def is_wrong(self) -> bool:
-        return self.after in CONVICTIONS
+        return is_fault(self.after)
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def _run(request: Request, progress: Progress) -> tuple[Report, dict[str, Digest
 
 def _change(name: str, results: list[Result | None], before: Digests, after: Digests) -> Change | None:
     # A conviction ends a kernel's runs, so those that one build never reached say nothing.
-    is_cut_short = any(it and it.verdict in CONVICTIONS for it in results)
+    is_cut_short = any(it and is_fault(it.verdict) for it in results)
     runs = [run for run in before | after if not is_cut_short or (run in before and run in after)]
     changed = tuple(run for run in runs if before.get(run) != after.get(run))
     was, now = (it.verdict if it else None for it in results)
@@ -130,6 +130,6 @@ def compare_builds(
     }
     changes = tuple(sorted(filter(None, found.values()), key=lambda it: not it.is_wrong))
     unchanged = tuple(name for name, change in found.items() if not change)
-    wrong = tuple(name for name in unchanged if now[name].verdict in CONVICTIONS)
+    wrong = tuple(name for name in unchanged if is_fault(now[name].verdict))
     added = () if request.backend else _new_exports(*(Path(it.lib[0]) for it in requests))
     return Comparison(str(base), str(changed), changes, unchanged, wrong, new.not_checked, same_bits, added)

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from parity.errors import ParityError, nearest
-from parity.judge.result import VERDICTS
-from parity.ops.base import PART, Verdict
+from parity.ops.base import PART
 from parity.selection import comma_list, selecting
 from parity.subjects.library import DEFAULT_TIMEOUT
+from parity.verdicts import VERDICTS, Verdict
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,19 +1,17 @@
 """What a check found. The terminal, JSON, HTML and pytest messages are views of these."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import get_args
 
 from parity.native.targets import Ran
-from parity.ops.base import Verdict
 from parity.reference.llama import Fingerprint
 from parity.reference.oracle import Source
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build
 from parity.subjects.manifest import CommentedOut
+from parity.verdicts import Verdict
 from parity.words import some_of
 
-VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 OTHER_LIBM = "libm-differs"
 
 
@@ -22,10 +20,6 @@ def exit_status_of(has_fault: bool, unproved: Sequence[str]) -> int:
     if has_fault:
         return 1
     return 2 if unproved else 0
-
-
-def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    return max(verdicts, key=VERDICTS.index)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from parity.arrays import Array, differing
 from parity.judge.case_judge import CaseJudge, DistinctOutput
 from parity.judge.compare import ULP_BUCKETS, as_written, first_mismatch, ulp_distance, ulp_histogram
 from parity.judge.probes import Probe
-from parity.judge.result import VERDICTS, Mismatch, Result
+from parity.judge.result import Mismatch, Result
 from parity.native.libm import libm_gap
 from parity.ops.base import (
     BATCHED_PATHS,
@@ -20,13 +20,13 @@ from parity.ops.base import (
     Layout,
     Outcome,
     Reference,
-    Verdict,
     size_text,
     size_words,
 )
 from parity.reference.oracle import Expected, NoAnswer, Source
 from parity.subjects.narrow import NARROW_STEPS, Narrowed
 from parity.subjects.subject import Subject
+from parity.verdicts import VERDICTS, Verdict, is_fault
 from parity.words import listed
 
 OUT_OF_RANGE = "differs where a scale product or a sum leaves float32's normal range, so no bound applies"
@@ -300,7 +300,7 @@ class Tally:
             max_ulp=score.max_ulp,
             ulp_histogram=tuple(np.trim_zeros(score.histogram, "b").tolist()),
             first=self.first_of(finding),
-            warnings=(*self.warnings, *(() if verdict in ("wrong", "crashed") else self._advice)),
+            warnings=(*self.warnings, *(() if is_fault(verdict) else self._advice)),
             effort=self.effort,
             generated=self.generated,
             largest=self.largest,

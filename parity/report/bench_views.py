@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from parity.jobs.bench.results import FAILURES, Benchmark, BuildRun, Measurement
+from parity.jobs.bench.results import Benchmark, BuildRun, Measurement
 from parity.jobs.bench.stopwatch import Timing
 from parity.ops import OPS
 from parity.ops.base import InLlama
@@ -33,6 +33,7 @@ def _measurement_json(it: Measurement) -> dict[str, Any]:
         **it.shape._asdict(),
         "tokens": it.tokens,
         "verdict": it.verdict,
+        "ok": it.ok,
         "detail": it.detail,
         "unit": InLlama.of(it.op).rate_unit,
         "quantizer": it.quantizer,
@@ -54,6 +55,7 @@ def _build_json(run: BuildRun) -> dict[str, Any]:
 
 def bench_json(benchmark: Benchmark) -> dict[str, Any]:
     return {
+        "ok": not (benchmark.failed or benchmark.unproved),
         "cpu": benchmark.cpu,
         "cores": benchmark.cores,
         "load": benchmark.load,
@@ -92,7 +94,7 @@ def _table(measurements: list[Measurement]) -> Iterator[Text]:
     heading, *lines = columns([list(map(cell, row)) for row in zip(*used, strict=True)], to_the_right)
     yield plain(heading.plain, "bold")
     for it, line in zip(ordered, lines, strict=True):
-        yield plain(f"{line.plain}  {it.detail}".rstrip(), "red" if it.verdict in FAILURES else "")
+        yield plain(f"{line.plain}  {it.detail}".rstrip(), "" if it.ok else "red")
 
 
 def _build_lines(run: BuildRun) -> Iterator[Text]:

@@ -14,6 +14,7 @@ from parity.jobs.audit.results import Audit
 from parity.jobs.replay.results import Replay
 from parity.judge.result import Report
 from parity.report.as_json import schema_of
+from parity.verdicts import Verdict
 
 LARGEST_FILE = 256 << 20
 
@@ -33,7 +34,8 @@ class BenchResult:
     rows: int
     k: int
     tokens: int
-    verdict: str
+    verdict: Verdict
+    ok: bool
     detail: str
     unit: str
     ours: Rate | None

@@ -9,7 +9,6 @@ from markupsafe import Markup
 
 from parity.jobs.atlas import Atlas
 from parity.jobs.audit.results import Audit
-from parity.jobs.bench.results import FAILURES
 from parity.judge.result import Report, Result
 from parity.ops.base import PATHS
 from parity.report import atlas_tables, atlas_views, audit_charts, audit_views, charts, replay_views, wording
@@ -51,7 +50,7 @@ class Section:
         """Empty where there is nothing to pass."""
         if isinstance(self.document, Report | Audit):
             return wording.OUTCOMES[self.document.exit_status]
-        failed = isinstance(self.document, Bench) and any(it.verdict in FAILURES for it in self.document.results)
+        failed = isinstance(self.document, Bench) and not all(result.ok for result in self.document.results)
         return "FAIL" if failed else ""
 
 
@@ -98,7 +97,6 @@ def _environment() -> Environment:
         "MEANINGS": MEANINGS,
         "WAYS": WAYS,
         "PATHS": PATHS,
-        "BENCH_FAILURES": FAILURES,
     }
     return environment
 

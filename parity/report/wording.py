@@ -7,10 +7,11 @@ from functools import reduce
 from pathlib import Path
 
 from parity.jobs.replay.results import Replay
-from parity.judge.result import VERDICTS, Coverage, NotChecked, Report, Result
+from parity.judge.result import Coverage, NotChecked, Report, Result
 from parity.native.targets import Ran, install_line
-from parity.ops.base import Verdict, size_words
+from parity.ops.base import size_words
 from parity.reference.pin import short_commit
+from parity.verdicts import VERDICTS, Verdict, is_fault
 from parity.words import counted, listed, some_of
 
 SOURCES = {
@@ -173,7 +174,7 @@ def evidence_lines(report: Report) -> Iterator[tuple[str, str]]:
     """What a pass rests on, and what it leaves out."""
     for effort in dict.fromkeys(it.effort for it in report.results if it.effort and it.generated):
         yield "effort", _effort_line(effort, [it for it in report.results if it.effort == effort], report)
-    unreached = (it.kernel for it in report.checked if not it.effort and it.verdict not in ("wrong", "crashed"))
+    unreached = (it.kernel for it in report.checked if not it.effort and not is_fault(it.verdict))
     if report.effort and (kernels := list(dict.fromkeys(unreached))):
         yield "effort", f"no generated case ran for {counted(len(kernels), 'kernel')}, so real sizes were not checked"
     yield from not_checked_lines(report.not_checked)

@@ -20,12 +20,12 @@ SMALL = {"shapes": parse_shapes("136x512"), "tokens": (1, 9), "rounds": 2}
 DOT, ROWS = "w, x, out, k", "w, x, out, rows, k"
 MINE = {
     "returned": ("w, x, k", "exact"),
-    "backwards": (DOT, "bounded"),
+    "backwards": (DOT, "rounding"),
     "short_by_a_block": (DOT, "wrong"),
     "crashes": (DOT, "crashed"),
     "many_arguments": (f"1.0, 1, 2, 3, 4, 5, 6, 2.0:f64, {DOT}", "exact"),
     "split": (f"{ROWS}, ith, nth", "exact"),
-    "second_thread_differs": (f"{ROWS}, ith, nth", "inexact"),
+    "second_thread_differs": (f"{ROWS}, ith, nth", "rounding"),
     "skips_last_row": (ROWS, "wrong"),
 }
 
@@ -48,7 +48,8 @@ def test_a_users_kernels_are_timed_only_when_right(manifest):
     results = results_of(manifest=manifest)
     assert {(it["kernel"], it["verdict"]) for it in results} == {(name, want) for name, (_, want) in MINE.items()}
     for result in results:
-        assert (result["ratio"] is not None) == (result["verdict"] in ("exact", "bounded"))
+        assert (result["ratio"] is not None) == result["ok"]
+        assert result["ok"] == (result["kernel"] in ("returned", "backwards", "many_arguments", "split"))
         assert (result["threaded"] is not None) == (result["kernel"] == "split")
 
 

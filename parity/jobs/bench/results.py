@@ -6,8 +6,7 @@ from parity.jobs.bench.limits import Limits
 from parity.jobs.bench.stopwatch import Timing
 from parity.jobs.bench.workload import Shape
 from parity.ops.base import Op
-
-FAILURES = ("wrong", "inexact", "crashed")
+from parity.verdicts import Verdict
 
 
 @dataclass
@@ -17,13 +16,18 @@ class Measurement:
     op: Op
     shape: Shape
     tokens: int
-    verdict: str  # exact, bounded, skipped, or one of FAILURES
+    verdict: Verdict
     detail: str = ""
     quantizer: str | None = None
     ours: Timing | None = None
     peers: list[Timing] = field(default_factory=list)
     memory: Timing | None = None  # reading as many bytes as the weights have, or filling as many as the output
     threaded: Timing | None = None  # present only if its bits equal those of one thread
+
+    @property
+    def ok(self) -> bool:
+        """False if the kernel was not timed because of its output, which `verdict` and `detail` describe."""
+        return self.ours is not None or self.verdict == "skipped"
 
     @property
     def peer(self) -> Timing | None:
@@ -61,7 +65,7 @@ class Benchmark:
 
     @property
     def failed(self) -> bool:
-        return any(it.verdict in FAILURES for build in self.builds for it in build.measurements)
+        return not all(measurement.ok for build in self.builds for measurement in build.measurements)
 
     @property
     def unproved(self) -> list[str]:

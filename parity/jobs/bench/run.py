@@ -26,6 +26,7 @@ from parity.reference.llama import find_llama
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Library
 from parity.subjects.manifest import OUR_MANIFEST, Manifest, read_manifest
+from parity.verdicts import is_fault, worst
 
 
 def cpu_name() -> str:
@@ -121,16 +122,15 @@ class _Bench:
         output = timed.output(timed.side)
         result.verdict = workload.verify(timed.subject, output)
         result.quantizer = quantizer.kernel.name if quantizer else None
-        if result.verdict == "bounded" and self.manifest.strict:
-            result.verdict = "inexact"
-        if result.verdict not in ("exact", "bounded"):
+        if is_fault(result.verdict) or (self.manifest.strict and result.verdict != "exact"):
             result.detail = "its output is not the reference's; `parity check` says why"
             return []
         sides = [timed.side]
         if kernel.splits and self.options.threads > 1:
             alone, threaded = output.tobytes(), timed.threaded(self.options.threads)
-            if timed.output(threaded).tobytes() != alone:
-                result.verdict, result.detail = "inexact", f"{threaded.timing.name} give other bits than one"
+            if (in_threads := timed.output(threaded)).tobytes() != alone:
+                result.verdict = worst(["rounding", result.verdict, workload.verify(timed.subject, in_threads)])
+                result.detail = f"{threaded.timing.name} give other bits than one"
                 return []
             sides.append(threaded)
             result.threaded = threaded.timing

@@ -21,6 +21,7 @@ from parity.ops.base.pool import pick_lines
 from parity.reference.oracle import Recorded, embedded_dump
 from parity.subjects.kernel import Kernel
 from parity.subjects.subject import Subject
+from parity.verdicts import Verdict
 
 DISTINCT_ROWS = 13
 MOST_ELEMENTS = 1 << 28  # in the weights, the activations or the output
@@ -67,8 +68,8 @@ class Workload:
     def case(self) -> Case:
         return written_out(self.pool.case)
 
-    def verify(self, subject: Subject, output: Array) -> str:
-        """`exact`, `wrong`, or `bounded` for what is sound but equals none of the references that the kernel names."""
+    def verify(self, subject: Subject, output: Array) -> Verdict:
+        """The verdict on a kernel's output for this workload, against the references that the kernel names."""
         oracle = Recorded(embedded_dump())
         tally = Tally(subject, [], oracle.allowed(self.op, list(map(parse_reference, subject.kernel.against))), False)
         rows = np.arange(self.pool.small.rows)  # the first and the last rows are one of each
@@ -77,8 +78,7 @@ class Workload:
         for lines, stand_ins in self.pool.unlike(output, first):
             for stand_in in stand_ins:
                 tally.add(CaseJudge(self.pool.small.take(**lines), oracle), Outcome(stand_in))
-        verdict = tally.result().verdict
-        return verdict if verdict in ("exact", "wrong") else "bounded"
+        return tally.result().verdict
 
 
 def why_untimed(kernel: Kernel, shape: Shape) -> str | None:

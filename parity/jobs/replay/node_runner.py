@@ -12,14 +12,14 @@ from parity.arrays import Array, Bytes
 from parity.jobs.replay.kernel_choice import KernelChoice, run_as
 from parity.jobs.replay.results import GuiltyNode, Place
 from parity.judge.case_judge import CaseJudge
-from parity.judge.result import worst
 from parity.judge.tally import Tally
-from parity.ops.base import RECORDED_BUILDS, Case, CSignature, InLlama, Outcome, Reference, Verdict
+from parity.ops.base import RECORDED_BUILDS, Case, CSignature, InLlama, Outcome, Reference
 from parity.reference.oracle import Given, Source
 from parity.subjects.subject import Subject
 from parity.trace.graph import Fingerprint, Node
 from parity.trace.lowering import cases_of, node_data, recorded_outputs
 from parity.trace.memory import Memory
+from parity.verdicts import Verdict, worst
 
 
 class Crashed(Exception):

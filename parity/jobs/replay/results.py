@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from parity.jobs.audit.results import Judged
 from parity.judge.result import Report
-from parity.ops.base import Verdict
 from parity.trace.graph import Fingerprint, OutputKind
+from parity.verdicts import Verdict
 from parity.words import some_of
 
 

@@ -19,7 +19,7 @@ from parity.jobs.replay.numpy_stand_in import NUMPY, NumpyOrders
 from parity.jobs.replay.results import Chain, NonFiniteNode, Place, Replay
 from parity.jobs.request import Request, accepted_verdicts
 from parity.jobs.traced_model import open_traced
-from parity.judge.result import OTHER_LIBM, VERDICTS, BuildStatus, Result, cannot_run, excused
+from parity.judge.result import OTHER_LIBM, BuildStatus, Result, cannot_run, excused
 from parity.native.targets import best_isa
 from parity.ops.base import RECORDED_BUILDS
 from parity.progress import Progress, no_progress
@@ -30,6 +30,7 @@ from parity.subjects.lineup import find_lineup
 from parity.subjects.manifest import OUR_MANIFEST, read_manifest
 from parity.trace.file import Trace
 from parity.trace.nonfinite import first_nonfinite
+from parity.verdicts import VERDICTS
 
 
 def _results(runner: NodeRunner, choice: KernelChoice) -> Iterator[Result]:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from parity.arrays import POISON, Array
 from parity.ops.base.op import Case
-from parity.ops.base.soundness import Verdict
+from parity.verdicts import Verdict, is_fault
 
 # end, start: the buffer touches a guard page on that side. odd: as badly aligned as its type allows.
 # roomy: aligned to a cache line, with readable poison on both sides.
@@ -69,4 +69,4 @@ class Finding:
 
     @property
     def convicts(self) -> bool:
-        return self.verdict in ("wrong", "crashed")
+        return is_fault(self.verdict)

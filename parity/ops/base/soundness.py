@@ -4,13 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from parity.arrays import Array, Doubles, unwritten, with_one_nan
-
-Verdict = Literal["skipped", "exact", "unchecked", "rounding", "approximate", "wrong", "crashed"]
+from parity.verdicts import Verdict
 
 ULP = 2.0**-24  # the most that one float32 operation is off by, as a share of its result
 UNDERFLOW = 2.0**-115  # an exp may flush its subnormals, and silu multiplies those by up to 128
