@@ -213,7 +213,7 @@ class GraphChecker:
             yield draw
         if not all(backend.is_cpu for backend in self._backends):
             optional = tuple(operand.role for operand in op.operands if operand.neutral is not None)
-            for shape in op.device_shapes:
+            for shape in case_maker.device_shapes:
                 sizes = dict(zip(case_maker.largest, shape, strict=True))
                 yield Draw(sizes, optional=optional)
                 yield Draw(sizes, settings_for(op, signature, sizes, self._request.seed))

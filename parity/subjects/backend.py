@@ -220,7 +220,7 @@ class BackendSubject(Subject):
             is_assertion = crash.kind == "SIGABRT" and not DRIVER_ERROR.search(crash.output)
             if is_assertion and layout.padded:  # most ops say only by an assertion that they take no views
                 raise Declined("ggml asserts that it is contiguous") from None
-            if is_assertion and self.kernel.on_device and (size := case.op.unusual_size(case)):
+            if is_assertion and self.kernel.on_device and (size := InLlama.of(case.op).unusual_size(case)):
                 raise Declined(f"the backend accepts {size}, and then aborts") from None
             cause = (
                 crash.kind.lower() if crash.kind in ("timeout", "exit", "SIGSEGV", "SIGABRT", "SIGILL") else "signal"

@@ -23,6 +23,7 @@ class Diagnostics(OpPart):
         return other_formula(lab)
 
     def amend(self, lab: Any, found: Diagnosis) -> Diagnosis:
+        """The diagnosis, with whatever else is worth saying about such a kernel."""
         return found
 
     def other_types(self, x_format: Format | None) -> Iterator[tuple[str, Op, Format | None]]:

@@ -35,10 +35,15 @@ class InLlama(OpPart):
         return iter(())
 
     def ggml_graph(self, case: Case) -> Graph | None:
-        return Graph(f"ggml_{self.op.name}", *(it.role for it in self.op.operands), *case.settings.values())
+        """The graph that computes the case. None if only `ggml_functions` do."""
+        return Graph(f"ggml_{self.op.name}", *(operand.role for operand in self.op.operands), *case.settings.values())
 
     def cpu_only(self, case: Case) -> str | None:
         """Why no other device is held to the case."""
+        return None
+
+    def unusual_size(self, case: Case) -> str | None:
+        """A size of the case that no model has. A device may refuse it with an assertion, though it accepted the op."""
         return None
 
     def through(self, ggml: Ggml, path: str, case: Case) -> Array | None:
@@ -46,7 +51,7 @@ class InLlama(OpPart):
         return ggml.compute(path, case) if self.ggml_graph(case) else ggml.call(path, case)
 
     def of_node(self, node: TracedNode) -> list[Case]:
-        """Their outputs, one after another, are the node's. Raises NoKernel."""
+        """The cases whose outputs, one after another, are the traced node's. Raises NoKernel if there are none."""
         given = {name: node.float_param(place) for place, name in enumerate(self.op.settings)}
         return [node.by_rows(self.op, given, x=node.numbers(0))]
 
@@ -55,15 +60,16 @@ class InLlama(OpPart):
         if not self.op.pieces:
             return list(values.reshape(len(cases), *cases[0].out_shape))
         (case,) = cases
-        ends = np.cumsum([math.prod(it.extents(case.sizes)) for it in self.op.pieces])
+        ends = np.cumsum([math.prod(piece.extents(case.sizes)) for piece in self.op.pieces])
         return [case.joined(np.split(values.ravel(), ends)[:-1])]
 
     def node_data(self, cases: Sequence[Case], outputs: Sequence[Array]) -> Array:
-        """The reverse."""
+        """The values that ggml would write for a node, from the outputs of its cases."""
         pieces = (piece for case, output in zip(cases, outputs, strict=True) for piece in case.split(output))
         return np.concatenate([piece.ravel() for piece in pieces])
 
     def libm_of(self, case: Case) -> tuple[str, ...]:
+        """Those of the `libm` functions that llama.cpp calls on this case."""
         # llama.cpp has a polynomial for whole vectors, and calls expf only for what is left of a row.
         return tuple(name for name in self.libm if name != "expf" or case.k % WIDEST_VECTOR)
 
@@ -72,22 +78,24 @@ class InLlama(OpPart):
         return None
 
     def runs_on(self, reference: Reference, case: Case) -> bool:
+        """Whether that build and path can run the case at all."""
         return True
 
     @property
     def default_paths(self) -> tuple[str, ...]:
-        """Those that pass when nothing is named."""
+        """The paths whose bits pass when the user names no reference."""
         return "vec_dot", "chunk"
 
     def passing_paths(self, path: str) -> tuple[str, ...]:
-        """Those that pass when `against` names this one."""
+        """The paths whose bits pass when `against` names this one."""
         return (path if path in self.paths else "vec_dot",)
 
     @property
     def is_slow_to_set_up(self) -> bool:
-        """Then a dump records it once for the builds that share its code, and not under emulation."""
+        """If so, a dump records the op once for the builds that share its code, and not under emulation."""
         return False
 
     @property
     def why_untimed(self) -> str | None:
+        """Why `parity bench` leaves out this type of an op that it times."""
         return None

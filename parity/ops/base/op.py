@@ -32,6 +32,7 @@ class Op:
 
     format: Format = F32
     second_format: Format | None = None  # where two operands choose their types apart, and the types differ
+
     name: ClassVar[str]  # its section of a manifest
     operands: ClassVar[tuple[Operand, ...]] = (Operand("x"),)
     out: ClassVar[Operand] = Operand("out")
@@ -42,22 +43,22 @@ class Op:
     pieces: ClassVar[tuple[Operand, ...]] = ()
     formats: ClassVar[tuple[Format, ...]] = (F32,)
     writes_blocks: ClassVar[bool] = False  # its output is compared as bytes
-    # Small sizes of the kinds that models have. A GPU keeps kernels for these alone, and may decline all others.
-    device_shapes: ClassVar[tuple[tuple[int, ...], ...]] = ()
 
     def __str__(self) -> str:
         return f"{self.name} {self.format}" + (f"+{self.second_format}" if self.second_format else "")
 
     @classmethod
     def variants(cls) -> list[Self]:
-        """Those that dumps record."""
+        """The op on each type that dumps record."""
         return [cls(fmt) for fmt in cls.formats]
 
     @classmethod
     def results(cls) -> tuple[Operand, ...]:
+        """The op's outputs: its `pieces`, or else `out` alone."""
         return cls.pieces or (cls.out,)
 
     def format_of(self, operand: Operand, x_format: Format | None = None) -> Format:
+        """The type of an operand or result, for a kernel that takes x in `x_format`."""
         return operand.format or (self.second_format if operand.second else None) or self.format
 
     @property
@@ -66,25 +67,29 @@ class Op:
 
     def resolve(self, given: Mapping[str, Number], k: int) -> dict[str, Number]:
         """Every setting, as a kernel receives it: a float is a float32."""
-        return {name: type(it.default)(np.float32(given.get(name, it.default))) for name, it in self.settings.items()}
+        return {
+            name: type(setting.default)(np.float32(given.get(name, setting.default)))
+            for name, setting in self.settings.items()
+        }
 
     def implied_sizes(self, settings: Mapping[str, Number]) -> dict[str, int]:
-        """Of axes that only an optional operand or the output has."""
+        """The lengths of the axes that only an optional operand or the output has."""
         return {}
 
     def case(self, name: str, given: Mapping[str, Number] | None = None, /, **operands: Array) -> "Case":
         return Case(self, name, operands, given or {})
 
     def is_valid(self, case: "Case") -> bool:
-        """Of a case that an experiment has changed."""
-        indices = (it for it in self.operands if it.points_into)
-        return all(case[it.role].max() < case.sizes[str(it.points_into)] for it in indices)
+        """Whether a case, which an experiment may have changed, is still an input that the op allows."""
+        indices = (operand for operand in self.operands if operand.points_into)
+        return all(case[operand.role].max() < case.sizes[str(operand.points_into)] for operand in indices)
 
     def work(self, sizes: Sizes) -> int:
+        """The size of a case as one number, which the effort of a check caps."""
         return math.prod(sizes[axis] for axis in self.axes) * sizes["k"]
 
     def digest(self, case: "Case") -> str:
-        """What a dump knows the inputs by."""
+        """The hash by which a dump knows the case's inputs."""
         return digest_of(case.settings, case.operands)
 
     def arithmetic(self, case: "Case", x_format: Format | None = None) -> Arithmetic:
@@ -95,14 +100,10 @@ class Op:
         """The output with what is not compared made uniform."""
         return with_one_nan(output)
 
-    def unusual_size(self, case: "Case") -> str | None:
-        """A size of the case that no model has. A device may refuse it with an assertion, though it accepted the op."""
-        return None
-
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """An operand of blocks is uint8, and its last axis counts bytes."""
+    """One input to one op. An operand of blocks is uint8, and its last axis counts bytes."""
 
     op: Op
     name: str
@@ -133,8 +134,10 @@ class Case:
         return np.asarray(self.operands.get(role, default), np.float64)
 
     def having(self, **changes: Array | None) -> Self:
-        """With other operands. None takes one away."""
-        return replace(self, operands={role: it for role, it in {**self.operands, **changes}.items() if it is not None})
+        """The case with other operands. None takes one away."""
+        return replace(
+            self, operands={role: array for role, array in (dict(self.operands) | changes).items() if array is not None}
+        )
 
     @cached_property
     def digest(self) -> str:
@@ -175,11 +178,11 @@ class Case:
         return np.concatenate([piece.reshape(self.out_shape[0], -1) for piece in pieces], axis=1)
 
     def split(self, output: Array) -> list[Array]:
-        """The reverse, each with its own axes."""
+        """The pieces of an output, each with its own axes."""
         if not self.op.pieces:
             return [output.reshape(self.out_extents)]
         parts = np.split(output.reshape(self.out_shape), np.cumsum(_piece_widths(self))[:-1], axis=1)
-        return [part.reshape(it.extents(self.sizes)) for part, it in zip(parts, self.op.pieces, strict=True)]
+        return [part.reshape(piece.extents(self.sizes)) for part, piece in zip(parts, self.op.pieces, strict=True)]
 
     @cached_property
     def out_extents(self) -> tuple[int, ...]:

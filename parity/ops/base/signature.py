@@ -18,8 +18,8 @@ class CSignature(OpPart):
     # Roles that give a kernel the same inputs in another form, each with the roles that it can then do without.
     # `in_forms` makes their values. One that is a buffer is also an optional operand, with no neutral value.
     forms: ClassVar[Mapping[str, tuple[str, ...]]] = {}
-    format_key: ClassVar[str | None] = None  # the manifest's key that chooses among them
-    second_key: ClassVar[str | None] = None  # and the optional one for `second_format`
+    format_key: ClassVar[str | None] = None  # the manifest's key that chooses among the op's `formats`
+    second_key: ClassVar[str | None] = None  # the optional key for the op's `second_format`
     x_formats: ClassVar[tuple[Format, ...]] = ()  # where a kernel may choose how it takes x
     without_out: ClassVar[Literal["overwrites x", "returns"] | None] = "overwrites x"
     # Where a row may be cut between any two blocks: the stretches' outputs lie side by side, or add up.
@@ -40,7 +40,7 @@ class CSignature(OpPart):
         return None
 
     def passed(self, case: Case, x_format: Format | None) -> Mapping[str, Array]:
-        """The operands as such a kernel gets them."""
+        """The operands as a kernel gets them that takes x in this format."""
         return case.operands
 
     def in_forms(self, case: Case, roles: Collection[str]) -> Mapping[str, Array | Number]:
@@ -48,7 +48,7 @@ class CSignature(OpPart):
         return {}
 
     def gathered(self, case: Case, roles: Collection[str], written: Mapping[str, Array]) -> Mapping[str, Array]:
-        """The reverse, for pieces that overwrite an operand: what such a kernel has left, in the usual form."""
+        """The results in their usual form, from the buffers that a kernel with these roles has written."""
         return written
 
     def recast(self, case: Case, roles: Collection[str]) -> Case:
@@ -64,10 +64,11 @@ class CSignature(OpPart):
         return None
 
     def equivalents(self, case: Case) -> Sequence[Case]:
-        """The same where it takes several. `assembled` makes this case's output of theirs."""
+        """The cases of another op that together give this case's output, for a library that has only that op."""
         return [other] if (other := self.equivalent(case)) else []
 
     def assembled(self, case: Case, outputs: Sequence[Array]) -> Array:
+        """This case's output, from the outputs of its `equivalents`."""
         return outputs[0]
 
 

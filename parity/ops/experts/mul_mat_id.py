@@ -66,7 +66,6 @@ class MulMatId(Op):
         "x_rows": Size(otherwise=1, or_else="used"),
     }
     formats = Matmul.formats
-    device_shapes = ((8, 2, 1, 1, 64, 512), (8, 2, 2, 4, 64, 256), (8, 2, 1, 40, 64, 256))
 
     @property
     def plain(self) -> Matmul:
@@ -123,6 +122,7 @@ class MulMatIdCases(CaseMaker, of=MulMatId):
         *((32, 4, 1, 2, 2880, 2880), (8, 2, 2, 1, 4096, 14336)),  # gpt-oss 20B, Mixtral
         *((256, 8, 1, 512, 33, 256), (512, 10, 10, 512, 32, 256)),  # narrow, with DeepSeek's and Qwen3 Next's routing
     )
+    device_shapes = ((8, 2, 1, 1, 64, 512), (8, 2, 2, 4, 64, 256), (8, 2, 1, 40, 64, 256))
     cost = 1
 
     def _routed(self, noise: Noise, name: str, ids: Array, experts: int, x_rows: int, rows: int, k: int) -> Case:

@@ -83,11 +83,6 @@ class FlashAttn(Op):
         "order": Setting(BY_KEY, signed=True, is_hint=True),
     }
     formats = (*USUAL_TYPES, F32, *(FORMATS[name] for name in ("Q4_1", "Q5_0", "Q5_1", "IQ4_NL")))
-    # llama.cpp pads its cache to a multiple of 256 keys, and CUDA's kernels for decoding take nothing else.
-    device_shapes = (
-        *((1, 4, 1, 512, 128, 128), (2, 2, 2, 256, 64, 64), (1, 8, 1, 256, 256, 256), (5, 4, 2, 256, 64, 64)),
-        *((35, 2, 1, 256, 128, 128), (2, 16, 1, 256, 512, 576)),
-    )
 
     @classmethod
     def variants(cls) -> list[Self]:
@@ -148,6 +143,11 @@ class FlashAttnCases(CaseMaker, of=FlashAttn):
     model_shapes = (
         *((1, 32, 8, 1100, 128, 128), (1, 4, 1, 32_768, 128, 128), (512, 2, 1, 512, 64, 64)),
         *((130, 4, 2, 600, 128, 128), (1, 16, 1, 1024, 512, 576), (70, 4, 1, 333, 256, 256)),
+    )
+    # llama.cpp pads its cache to a multiple of 256 keys, and CUDA's kernels for decoding take nothing else.
+    device_shapes = (
+        *((1, 4, 1, 512, 128, 128), (2, 2, 2, 256, 64, 64), (1, 8, 1, 256, 256, 256), (5, 4, 2, 256, 64, 64)),
+        *((35, 2, 1, 256, 128, 128), (2, 16, 1, 256, 512, 576)),
     )
     cost = 4
 

@@ -101,8 +101,6 @@ class Matmul(BlockOp):
     )
     out = Operand("out", axes)
     formats = WEIGHT_FORMATS
-    # Projections of Llama 3 8B, and then of 70B.
-    device_shapes = ((1, 64, 1024), (4, 64, 512), (12, 64, 512), (130, 144, 256))
 
     @property
     def activations(self) -> Format:
@@ -144,10 +142,12 @@ class MatmulCases(CaseMaker, of=Matmul):
     op: Matmul
     largest: ClassVar = {"tokens": 2048, "rows": 262_144, "k": 65_536}
     pool_lines: ClassVar = {"tokens": 5, "rows": 7}
+    # Projections of Llama 3 8B, and then of 70B.
     model_shapes = (
         *((1, 4096, 4096), (5, 4096, 4096), (33, 1024, 4096), (1, 14336, 4096), (1, 4096, 14336), (130, 261, 4352)),
         *((1, 8192, 8192), (1, 28672, 8192), (1, 8192, 28672)),
     )
+    device_shapes = ((1, 64, 1024), (4, 64, 512), (12, 64, 512), (130, 144, 256))
     cost = 1
 
     def cases(self, noise: Noise) -> Iterator[Case]:

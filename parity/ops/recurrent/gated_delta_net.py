@@ -156,11 +156,6 @@ class GatedDeltaNet(Recurrent):
         "decay": Setting(0, usual=(0, 1), tried=(1,), names=DECAYS),
         "grouping": Setting(0, usual=(0, 1), tried=(1,), names=GROUPINGS, meanings=GROUPING_MEANINGS),
     }
-    # Qwen3.5 and Kimi Linear; then a few of such heads over a prompt.
-    device_shapes = ((2, 1, 4, 2, 128), (1, 5, 2, 2, 64), (1, 133, 2, 1, 128))
-
-    def unusual_size(self, case: Case) -> str | None:
-        return None if case.k in (16, 32, 64, 128) else "a head size other than 16, 32, 64 and 128"
 
     def is_valid(self, case: Case) -> bool:
         sizes = case.sizes
@@ -180,10 +175,12 @@ class GatedDeltaNetSignature(RecurrentSignature, of=GatedDeltaNet):
 class GatedDeltaNetCases(RecurrentCases, of=GatedDeltaNet):
     largest: ClassVar = {"sequences": 32, "tokens": 8192, "heads": 128, "key_heads": 32, "k": 256}
     pool_axes = tuple(largest)
+    # Qwen3.5 and Kimi Linear; then a few of such heads over a prompt.
     model_shapes = (
         *((1, 1, 32, 16, 128), (2, 2, 48, 16, 128), (1, 3, 32, 32, 128)),
         *((1, 133, 2, 1, 128), (1, 1029, 1, 1, 64), (2, 2051, 4, 2, 8)),
     )
+    device_shapes = ((2, 1, 4, 2, 128), (1, 5, 2, 2, 64), (1, 133, 2, 1, 128))
 
     def drawn(self, noise: Noise, sizes: Sizes, given: Mapping[str, Number]) -> Case:
         sequences, tokens, heads, key_heads, k = (sizes[axis] for axis in self.largest)
@@ -256,6 +253,9 @@ class GatedDeltaNetInLlama(RecurrentInLlama, of=GatedDeltaNet):
         query, key = (np.repeat(it, sequences // len(it), axis=0) for it in (query, key))
         state, given = state.reshape(sequences, heads, k, k), {"decay": int(gate.shape[-1] > 1)}
         return [self.op.case("", given, x=x, query=query, key=key, gate=gate, beta=beta[..., 0], state=state)]
+
+    def unusual_size(self, case: Case) -> str | None:
+        return None if case.k in (16, 32, 64, 128) else "a head size other than 16, 32, 64 and 128"
 
 
 class GatedDeltaNetFaults(RecurrentFaults, of=GatedDeltaNet):

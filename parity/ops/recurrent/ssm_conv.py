@@ -78,14 +78,9 @@ class SsmConv(Recurrent):
             0, usual=(0, 1), tried=(1,), names=ACTIVATIONS, meanings={0: "leaves out SiLU", 1: "applies SiLU"}
         )
     }
-    # Mamba 2.8B, Codestral Mamba, Qwen3.5 and LFM2.
-    device_shapes = ((2, 1, 256, 4), (1, 5, 128, 3), (2, 67, 256, 4))
 
     def work(self, sizes: Sizes) -> int:
         return sizes["sequences"] * (sizes["tokens"] + 1) * sizes["channels"] * sizes["k"]
-
-    def unusual_size(self, case: Case) -> str | None:
-        return None if case.k in (3, 4) else "a kernel size other than 3 and 4"
 
     def is_valid(self, case: Case) -> bool:
         return case.sizes["past_tokens"] == case.k - 1
@@ -117,7 +112,9 @@ class SsmConvSignature(RecurrentSignature, of=SsmConv):
 class SsmConvCases(RecurrentCases, of=SsmConv):
     largest: ClassVar = {"sequences": 64, "tokens": 8192, "channels": 16384, "k": 16}
     pool_axes = tuple(largest)
+    # Mamba 2.8B, Codestral Mamba, Qwen3.5 and LFM2.
     model_shapes = ((1, 1, 5120, 4), (1, 130, 5120, 4), (4, 1, 10240, 4), (2, 33, 8192, 4), (1, 512, 1024, 3))
+    device_shapes = ((2, 1, 256, 4), (1, 5, 128, 3), (2, 67, 256, 4))
 
     def drawn(self, noise: Noise, sizes: Sizes, given: Mapping[str, Number]) -> Case:
         sequences, tokens, channels, k = (sizes[axis] for axis in self.largest)
@@ -184,6 +181,9 @@ class SsmConvInLlama(RecurrentInLlama, of=SsmConv):
 
     def node_data(self, cases: Sequence[Case], outputs: Sequence[Array]) -> Array:
         return cases[0].split(outputs[0])[0].ravel()
+
+    def unusual_size(self, case: Case) -> str | None:
+        return None if case.k in (3, 4) else "a kernel size other than 3 and 4"
 
 
 class SsmConvFaults(RecurrentFaults, of=SsmConv):

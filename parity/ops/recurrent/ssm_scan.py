@@ -152,8 +152,6 @@ class SsmScan(Recurrent):
         "groups": Size(1),
     }
     settings: ClassVar = {"decay": Setting(0, usual=(0, 1), tried=(1,), names=DECAYS)}
-    # Mamba 2.8B, Mamba-2 130M, Codestral Mamba and Falcon-H1; then a few of such heads over a prompt.
-    device_shapes = ((2, 3, 128, 1, 1, 16), (1, 40, 128, 1, 1, 16), (2, 3, 4, 16, 2, 128), (1, 261, 2, 16, 1, 128))
 
     def is_valid(self, case: Case) -> bool:
         sizes = case.sizes
@@ -166,10 +164,12 @@ class SsmScan(Recurrent):
 class SsmScanCases(RecurrentCases, of=SsmScan):
     largest: ClassVar = {"sequences": 32, "tokens": 8192, "heads": 8192, "head_dim": 256, "groups": 16, "k": 256}
     pool_axes = tuple(largest)
+    # Mamba 2.8B, Mamba-2 130M, Codestral Mamba and Falcon-H1; then a few of such heads over a prompt.
     model_shapes = (
         *((1, 1, 5120, 1, 1, 16), (1, 17, 5120, 1, 1, 16), (2, 3, 24, 64, 1, 128), (1, 1, 128, 64, 8, 128)),
         *((1, 2, 24, 128, 1, 256), (1, 261, 2, 64, 1, 128), (1, 2051, 32, 1, 1, 16), (2, 1029, 4, 4, 2, 16)),
     )
+    device_shapes = ((2, 3, 128, 1, 1, 16), (1, 40, 128, 1, 1, 16), (2, 3, 4, 16, 2, 128), (1, 261, 2, 16, 1, 128))
 
     def drawn(self, noise: Noise, sizes: Sizes, given: Mapping[str, Number]) -> Case:
         plain = (it for it in self.op.operands if not it.optional and it.role != "a")

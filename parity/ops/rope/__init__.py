@@ -3,5 +3,6 @@
 from parity.ops.rope.multi_section import MultiSectionRope
 from parity.ops.rope.plain import ROPE_MODES, Rope
 from parity.ops.rope.query_and_key import QueryAndKeyRope
+from parity.ops.rope.signature import RopeSignature
 
-__all__ = ["ROPE_MODES", "MultiSectionRope", "QueryAndKeyRope", "Rope"]
+__all__ = ["ROPE_MODES", "MultiSectionRope", "QueryAndKeyRope", "Rope", "RopeSignature"]

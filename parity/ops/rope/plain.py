@@ -1,6 +1,6 @@
 """Rope on x [tokens, heads, k], with one position for each token."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import ClassVar
@@ -13,7 +13,6 @@ from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
 from parity.ops.base import Case, Graph, Number, Pool, TracedNode, written_out
 from parity.ops.base.roles import Operand, Setting
-from parity.ops.rope.arithmetic import estimate
 from parity.ops.rope.pairs import NEOX, NORMAL
 from parity.ops.rope.rotation import (
     ANGLE_SETTINGS,
@@ -24,18 +23,16 @@ from parity.ops.rope.rotation import (
     Rotation,
     RotationCases,
     RotationInLlama,
-    RotationSignature,
     cases_of_node,
     rope_graph,
 )
-from parity.ops.rope.tables import BY_POSITION, BY_TOKEN, follow_each_other, tables_for
+from parity.ops.rope.tables import BY_POSITION, BY_TOKEN
 
 ROPE_MODES = {"normal": NORMAL, "neox": NEOX}
 MODE_MEANINGS: dict[Number, str] = {
     NORMAL: "rotates neighbouring elements (mode normal)",
     NEOX: "pairs element i with i + dims / 2 (mode neox)",
 }
-IN_ANGLES = ("factors", *ANGLE_SETTINGS)
 
 
 def _consecutive(given: Mapping[str, Number]) -> bool:
@@ -62,49 +59,6 @@ class Rope(Rotation):
         "n_past": Setting(0, tried=(45, 32_760, 1_040_000), on_request=True),
         "table_rows": Setting(0, tried=(1,), is_hint=True, on_request=True),
     }
-
-
-class RopeSignature(RotationSignature, of=Rope):
-    forms: ClassVar = {
-        "n_past": ("positions",),
-        **{it.role: ("positions", *IN_ANGLES) for it in BY_TOKEN},
-        **{it.role: ("table_rows", *IN_ANGLES) for it in BY_POSITION},
-    }
-
-    def conflict(self, said: Collection[str]) -> str | None:
-        for cos, sin in ((f"cos{end}", f"sin{end}") for end in ("", "_full", "_table", "_full_table")):
-            if (cos in said) != (sin in said):
-                return f"args must have both {cos!r} and {sin!r}, or neither."
-        if "n_past" in said and ("tokens" not in said or "positions" in said):
-            return "'n_past' goes with 'tokens', in place of 'positions'. For one token a call, use 'position'."
-        if "table_rows" in said and not any(it.role in said for it in BY_POSITION):
-            return "'table_rows' needs a table with a row for each position, such as 'cos_table'."
-        by_token = next((it.role for it in BY_TOKEN if it.role in said), None)
-        if by_token and any(role in said for role in ("positions", "position", "n_past")):
-            return f"{by_token!r} has a row for each token. One that a position indexes is '{by_token}_table'."
-        return super().conflict(said)
-
-    def role_refusal(self, case: Case, roles: Collection[str]) -> str | None:
-        if "n_past" in roles and "table_rows" not in case.given and not follow_each_other(case["positions"]):
-            return "takes only positions that follow each other"
-        return None
-
-    def in_forms(self, case: Case, roles: Collection[str]) -> Mapping[str, Array | Number]:
-        return {"n_past": int(case["positions"][0])} | tables_for(case, roles)
-
-    def equivalent(self, case: Case) -> Case | None:
-        """For a kernel that rotates queries and keys at once, x is both."""
-        from parity.ops.rope.query_and_key import QueryAndKeyRope  # a subclass of this
-
-        return None if self.op.pieces else replace(case.having(y=case.x), op=QueryAndKeyRope())
-
-    def assembled(self, case: Case, outputs: Sequence[Array]) -> Array:
-        """Where its two results differ, at least one is off, so the one that is further from the truth counts."""
-        queries, keys = np.hsplit(outputs[0], 2)
-        if queries.tobytes() != keys.tobytes():
-            exact = estimate(case).exact.reshape(queries.shape)
-            queries = np.where(np.isnan(queries) | (np.abs(queries - exact) >= np.abs(keys - exact)), queries, keys)
-        return np.ascontiguousarray(queries).reshape(case.out_shape)
 
 
 class RopeCases(RotationCases, of=Rope):

@@ -1,6 +1,6 @@
 """Rope on the queries x [tokens, heads, k] and the keys y [tokens, kv_heads, k] in one call."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -11,7 +11,7 @@ from parity.inputs.noise import Noise
 from parity.ops.base import Case, Diagnosis, Graph, Lab, Size, Sizes, marked_places, require, size_text
 from parity.ops.base.roles import Operand
 from parity.ops.rope.pairs import all_heads
-from parity.ops.rope.plain import Rope, RopeCases, RopeInLlama, RopeSignature
+from parity.ops.rope.plain import Rope, RopeCases, RopeInLlama
 from parity.ops.rope.rotation import POOL_POSITIONS, RotationDiagnostics, rope_graph
 
 QUERIES, KEYS = ("tokens", "heads", "k"), ("tokens", "kv_heads", "k")
@@ -52,13 +52,6 @@ class QueryAndKeyRope(Rope):
 
     def work(self, sizes: Sizes) -> int:
         return sizes["tokens"] * (sizes["heads"] + sizes["kv_heads"]) * sizes["k"]
-
-
-class QueryAndKeyRopeSignature(RopeSignature, of=QueryAndKeyRope):
-    def conflict(self, said: Collection[str]) -> str | None:
-        if ("out" in said) != ("y_out" in said):
-            return "args must have both 'out' and 'y_out', or neither."
-        return super().conflict(said)
 
 
 class QueryAndKeyRopeCases(RopeCases, of=QueryAndKeyRope):

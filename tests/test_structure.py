@@ -1,0 +1,58 @@
+"""Limits that keep the code readable: no class grows too large, and no import cycle hides among the ops."""
+
+import ast
+import inspect
+from graphlib import TopologicalSorter
+from importlib import import_module
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+MAX_MEMBERS = 30
+# Classes that are still too large, with the most that each may have.
+OVER_THE_LIMIT = {
+    "parity.subjects.kernel.Kernel": 45,
+    "parity.jobs.replay.results.Replay": 34,
+    "parity.jobs.check.Checker": 33,
+    "parity.formats.coded.Coded": 36,
+    "parity.formats.nonlinear.PowerOfTwoScaled": 36,
+    "parity.formats.activations.Activation": 39,
+    "parity.formats.activations.SignedPeakActivation": 39,
+}
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
+    for path in (ROOT / "parity").rglob("*.py")
+}
+
+
+def members(cls):
+    """The fields, constants and methods that our code gives a class, with the inherited and the private ones."""
+    names = set()
+    for base in cls.__mro__:
+        if base.__module__ in MODULES:
+            names |= {*vars(base), *inspect.get_annotations(base)}
+    return {name for name in names if not name.startswith(("__", "_abc_"))}
+
+
+def test_no_class_has_too_many_members():
+    counts = {}
+    for module, tree in MODULES.items():
+        for node in tree.body:
+            if isinstance(node, ast.ClassDef):
+                counts[f"{module}.{node.name}"] = len(members(getattr(import_module(module), node.name)))
+    assert counts["parity.ops.rms_norm.RmsNorm"] >= counts["parity.ops.base.op.Op"] > 10
+    assert {name: count for name, count in counts.items() if count > OVER_THE_LIMIT.get(name, MAX_MEMBERS)} == {}
+
+
+def imports(tree):
+    """Every module of ours that is imported anywhere in the file, even in a function or only for type checkers."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                submodule = f"{node.module}.{alias.name}"
+                yield submodule if submodule in MODULES else node.module
+
+
+def test_the_ops_have_no_import_cycle():
+    graph = {module: set(imports(tree)) for module, tree in MODULES.items() if module.startswith("parity.ops")}
+    order = list(TopologicalSorter(graph).static_order())  # raises CycleError, which names the cycle
+    assert order.index("parity.ops.base.op") < order.index("parity.ops.rms_norm")
