@@ -7,7 +7,8 @@ from typing import Any, Literal, TypedDict, Unpack
 
 from parity.errors import ParityError, nearest, unsupported
 from parity.formats import F32, TypeName, by_name
-from parity.jobs.check import Checker
+from parity.jobs.check.checker import Checker
+from parity.jobs.check.run import check_callable, run_check
 from parity.jobs.request import Request
 from parity.judge.result import Report
 from parity.ops import OPS
@@ -45,7 +46,7 @@ class Options(CommonOptions, total=False):
 def check(model: str | Path | None = None, **options: Unpack[Options]) -> Report:
     """Checks a library's kernels; with no options, our own. Raises ParityError for bad input."""
     with Checker(Request.of(model=model, **options)) as checker:
-        return checker.run()
+        return run_check(checker)
 
 
 def check_function(
@@ -102,8 +103,8 @@ def check_function(
     keys |= {"floats": type_name(floats)} if floats is not None else {}
     arrays = Tensors(device or "cpu") if tensors == "torch" else Arrays()
     subject = PythonSubject(function, *parse_op(kind, first.strip() or usual, x, second.strip()), keys, arrays)
-    with Checker(Request.of(model=model, **options)) as checker, progress_bar() as progress:
-        return checker.check_callable(subject, progress)
+    with progress_bar() as progress, Checker(Request.of(model=model, **options), progress) as checker:
+        return check_callable(checker, subject)
 
 
 def assert_ok(report: Report) -> None:

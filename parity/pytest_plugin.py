@@ -14,7 +14,7 @@ import pytest
 from parity.errors import ParityError
 
 if TYPE_CHECKING:
-    from parity.jobs.matrix import Cell, Matrix
+    from parity.jobs.check.matrix import Cell, Matrix
     from parity.judge.result import Report
 
 PATH_OPTIONS = ("model", "kernels", "lib", "llama", "dumps", "reproducers")
@@ -48,7 +48,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     marker = metafunc.definition.get_closest_marker("parity")
     if marker is None or "parity_report" not in metafunc.fixturenames:
         return
-    from parity.jobs.matrix import Matrix
+    from parity.jobs.check.matrix import Matrix
     from parity.jobs.request import Request
 
     if marker.args:
@@ -77,7 +77,9 @@ def _attend(
 
 
 def _check_ggml(request: pytest.FixtureRequest, matrix: "Matrix") -> "Report":
-    report = matrix.checker.run()
+    from parity.jobs.check.run import run_check
+
+    report = run_check(matrix.checker)
     for build in report.builds:
         _attend(request, build.label, build.ran, report.require, matrix)
     if not any(build.ran for build in report.builds):
@@ -112,7 +114,7 @@ def _check_cell(request: pytest.FixtureRequest, cell: "Cell") -> "Report":
 @pytest.fixture
 def parity_report(request: pytest.FixtureRequest) -> "Report":
     """The report of one kernel in one build, or of a whole ggml. Skips where that build cannot run."""
-    from parity.jobs.matrix import Matrix
+    from parity.jobs.check.matrix import Matrix
 
     if not hasattr(request, "param"):
         pytest.fail("parity_report needs @pytest.mark.parity(...) on the test.", pytrace=False)

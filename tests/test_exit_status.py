@@ -12,7 +12,7 @@ import parity
 from parity.cli import app, main
 from parity.formats import Q8_0
 from parity.jobs import compare
-from parity.jobs.matrix import Matrix
+from parity.jobs.check.matrix import Matrix
 from parity.jobs.request import Request
 from parity.judge.result import BuildStatus, Report, Result
 from parity.locate import ROOT
@@ -149,7 +149,7 @@ def test_other_comments_and_lines_that_were_enabled_are_not_named(manifest):
 
 def test_an_error_in_parity_is_no_fault_of_the_kernels(monkeypatch):
     monkeypatch.delenv("PARITY_RAISE")
-    monkeypatch.setattr("parity.jobs.check.Checker.run", lambda *_: 1 / 0)
+    monkeypatch.setattr("parity.jobs.check.run.require_runnable", lambda *_: 1 / 0)
     monkeypatch.setattr(sys, "argv", ["parity", "check"])
     with pytest.raises(SystemExit) as ended:
         main()

@@ -7,7 +7,8 @@ from typer import Option
 
 from parity.cli import shared
 from parity.cli.shared import show
-from parity.jobs.check import Checker
+from parity.jobs.check.checker import Checker
+from parity.jobs.check.run import run_check
 from parity.jobs.request import Request
 from parity.report.outputs import Outputs
 from parity.report.progress_bar import progress_bar
@@ -67,8 +68,8 @@ def check(
         timeout=timeout,
         reproducers=reproducers,
     )
-    with Checker(request) as checker, progress_bar() as progress:
-        report = checker.run(progress)
+    with progress_bar() as progress, Checker(request, progress) as checker:
+        report = run_check(checker)
     show(render(report))
     outputs.write_report(report)
     shared.finish(report.exit_status, report.unproved)

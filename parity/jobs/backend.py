@@ -1,11 +1,11 @@
 """Checks ggml's graph ops on a device. A plain run of each case is compared in bits. Other ways to run it may take
 other kernels, as they do in llama.cpp itself, so they are held to the bound."""
 
-import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from parity.arrays import Array, differing, unwritten
 from parity.diagnose.explain import explain
@@ -13,7 +13,8 @@ from parity.errors import ParityError
 from parity.generated.plan import GENERATED, Draw, Pools, Signature, plan, settings_for
 from parity.generated.sizes import EFFORTS, Effort
 from parity.inputs.noise import Noise
-from parity.jobs.request import Request
+from parity.jobs.check.checker import Checker, digest_of
+from parity.jobs.check.loop import tally_cases
 from parity.judge.case_judge import CaseJudge
 from parity.judge.result import NotChecked, Result
 from parity.judge.tally import Tally
@@ -32,12 +33,10 @@ from parity.ops.base import (
     written_out,
 )
 from parity.ops.fusions import FUSED, Fusion, fed, fusions_of
-from parity.ops.suite import Suite
 from parity.reference.llama import find_llama
-from parity.reference.oracle import Oracle, require_served
-from parity.selection import Selection
+from parity.reference.oracle import require_served
 from parity.subjects.backend import Backend, BackendSubject, NamedBackend, NoGraph, Way, graph_roles
-from parity.subjects.ggml import UNSUPPORTED, Declined
+from parity.subjects.ggml import Declined, NotSupported
 
 THREADS = (2, 3, 7)
 # Each of these cases is judged whole, so they are fewer and smaller than a C kernel's.
@@ -57,11 +56,6 @@ GRAPH_FIXES = {
     "sigsegv": "run the op under a sanitizer",
 }
 AS_ITS_PARTS = "the bits of the same ops one by one"
-Digests = dict[str, str]  # of a kernel's outputs, by what was run
-
-
-def digest_of(case: Case, output: Array | None) -> str:
-    return "crashed" if output is None else hashlib.sha256(case.canonical(output).tobytes()).hexdigest()[:16]
 
 
 def open_backend(name: str, folder: Path, timeout: float) -> Backend:
@@ -73,26 +67,31 @@ def open_backend(name: str, folder: Path, timeout: float) -> Backend:
     return NamedBackend(name, registry, beside, timeout)
 
 
+class GraphRun(NamedTuple):
+    """What the run of a graph needs beside its case."""
+
+    number: int  # of the case, among those of its op
+    draw: Draw | None  # what a generated case was made from
+    fusion: Fusion | None  # the ops that follow, which a backend may fuse with this one
+
+
 class GraphChecker:
-    def __init__(self, backends: Sequence[Backend], request: Request, suite: Suite, oracle: Oracle, effort: str):
-        self._backends, self._request, self._suite, self._oracle = backends, request, suite, oracle
-        self._selection, self._effort = Selection(request.select), GRAPH_EFFORTS[effort]
-        self._against = [parse_reference(name) for name in request.against]
+    def __init__(self, backends: Sequence[Backend], checker: Checker, effort: str):
+        self._backends, self._checker, self._effort = backends, checker, GRAPH_EFFORTS[effort]
+        self._against = [parse_reference(name) for name in checker.request.against]
         self._gaps: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
         self._without_views: set[tuple[str, str, str]] = set()  # each refusal costs a new process
         self._had_every_way: set[tuple[str, str, bool]] = set()
         self._failed_ways: dict[int, Way] = {}  # by the id of a finding
-        self.digests: dict[tuple[str, str], Digests] = defaultdict(dict)  # by kernel and build
-        self.rows_checked: Counter[str] = Counter()
         names = (name for it in backends for name in (it.build.label, *it.packed_buffers))
-        further = " ".join([suite.tensor_names, "vec_dot", *names])
+        further = " ".join([checker.suite.tensor_names, "vec_dot", *names])
         self.ops = [
             op
             for op in all_ops()
-            if any(self._selection.may_take(f"{op}/{it}", further=further) for it in InLlama.of(op).paths)
+            if any(self._checker.selection.may_take(f"{op}/{it}", further=further) for it in InLlama.of(op).paths)
         ]
         for reference in self._against if self.ops else ():
-            require_served(oracle, Reference(reference.build), self.ops)
+            require_served(checker.oracle, Reference(reference.build), self.ops)
 
     @property
     def not_checked(self) -> list[NotChecked]:
@@ -104,45 +103,55 @@ class GraphChecker:
 
     def _new_tally(self, subject: BackendSubject) -> Tally:
         """--against names builds. A path is held to the same path of theirs, where there is one."""
-        references, builds = self._oracle.references(subject.kernel.op), {it.build for it in self._against}
+        references, builds = self._checker.oracle.references(subject.kernel.op), {it.build for it in self._against}
         allowed = [it for it in references if not builds or it.build in builds]
         allowed += [
             it
             for it in (Reference(build, subject.path) for build in builds)
-            if it not in allowed and self._oracle.serves(it, subject.kernel.op)
+            if it not in allowed and self._checker.oracle.serves(it, subject.kernel.op)
         ]
         same = [it for it in allowed if it.path == subject.path]
         others = [] if same and builds and subject.backend.is_cpu else [it for it in allowed if it not in same]
         return Tally(subject, references, same + others, strict=False)
 
     def _is_selected(self, subject: BackendSubject, case_name: str) -> bool:
-        return self._selection.takes(subject.kernel.name, subject.build, case_name)
+        return self._checker.selection.takes(subject.kernel.name, subject.build, case_name)
 
     def check(self, op: Op) -> list[Result]:
         subjects = [subject for backend in self._backends for subject in backend.subjects(op)]
-        tallies: dict[BackendSubject, Tally] = {}
         refusals: dict[BackendSubject, Counter[str]] = defaultdict(Counter)
         ran: Counter[BackendSubject] = Counter()
         last_draws: dict[BackendSubject, Draw | None] = {}
-        rows, pools = 0, Pools(op, self._request.seed)
-        for number, (case, draw, fusion) in enumerate(self._cases(pools, subjects)):
-            judge, before = CaseJudge(case, self._oracle), ran.total()
-            for subject in (it for it in subjects if self._is_selected(it, case.name)):
-                tally = tallies[subject] = tallies.get(subject) or self._new_tally(subject)
-                if tally.is_over:
-                    continue
-                last_draws[subject] = draw
-                try:
-                    if not all(map(subject.backend.has_type, filter(None, (op.format, op.second_format)))):
-                        raise Declined("this release lacks the type")
-                    self._run(subject, tally, judge, fusion, number)
-                    ran[subject] += 1
-                except NoGraph:
-                    pass
-                except Declined as why:
-                    refusals[subject][str(why)] += 1
-            rows += case.rows if ran.total() > before and case.row_numbers is not None else 0
-        self.rows_checked |= Counter({op.format.name: rows})
+
+        def add(subject: BackendSubject, tally: Tally, judge: CaseJudge, run: GraphRun) -> bool:
+            if tally.is_over:
+                return False
+            last_draws[subject] = run.draw
+            try:
+                if not all(map(subject.backend.has_type, filter(None, (op.format, op.second_format)))):
+                    raise Declined("this release lacks the type")
+                self._run(subject, tally, judge, run.fusion, run.number)
+            except NoGraph:
+                return False
+            except Declined as why:
+                refusals[subject][str(why)] += 1
+                return False
+            ran[subject] += 1
+            return True
+
+        pools = Pools(op, self._checker.request.seed)
+        cases = (
+            (
+                CaseJudge(case, self._checker.oracle),
+                {
+                    subject: GraphRun(number, draw, fusion)
+                    for subject in subjects
+                    if self._is_selected(subject, case.name)
+                },
+            )
+            for number, (case, draw, fusion) in enumerate(self._cases(pools, subjects))
+        )
+        tallies = tally_cases(cases, self._new_tally, add, self._checker.rows_checked)
         results = []
         for subject, tally in tallies.items():
             name, refused = subject.kernel.name, refusals[subject]
@@ -174,7 +183,7 @@ class GraphChecker:
         self, pools: Pools, subjects: Sequence[BackendSubject]
     ) -> Iterator[tuple[Case, Draw | None, Fusion | None]]:
         op = pools.op
-        for case in self._suite.cases(op):
+        for case in self._checker.suite.cases(op):
             if not InLlama.of(op).ggml_graph(case):
                 return
             if not case.undefined:
@@ -191,14 +200,14 @@ class GraphChecker:
         lines, k = BATCHES[0]
         c_signature = CSignature.of(op)
         if c_signature.packs and any(it.role == c_signature.packs and it.axes == ("rows", "k") for it in op.operands):
-            weights = Noise(f"{op} batch {self._request.seed}").weights(op.format, lines, k)
+            weights = Noise(f"{op} batch {self._checker.request.seed}").weights(op.format, lines, k)
             yield replace(CaseMaker.of(op).tensor_case(GENERATED, weights, lines), fixed=False, generated=True)
 
     def _draws(self, op: Op) -> Iterator[Draw]:
         case_maker = CaseMaker.of(op)
         unit, roles = case_maker.k_unit(None), frozenset({*graph_roles(op), *case_maker.largest})
         signature = Signature(unit, roles, (), (), in_worker=False)
-        draws = plan(op, signature, self._effort, self._request.seed)
+        draws = plan(op, signature, self._effort, self._checker.request.seed)
         c_signature = CSignature.of(op)
         for lines, k in BATCHES if c_signature.packs else ((BATCHES[-1][0], 128),):
             sizes = {
@@ -216,10 +225,10 @@ class GraphChecker:
             for shape in case_maker.device_shapes:
                 sizes = dict(zip(case_maker.largest, shape, strict=True))
                 yield Draw(sizes, optional=optional)
-                yield Draw(sizes, settings_for(op, signature, sizes, self._request.seed))
+                yield Draw(sizes, settings_for(op, signature, sizes, self._checker.request.seed))
 
     def _run(self, subject: BackendSubject, tally: Tally, judge: CaseJudge, fusion: Fusion | None, number: int) -> None:
-        case, digests = judge.case, self.digests[subject.kernel.name, subject.build]
+        case, digests = judge.case, self._checker.digests[subject.kernel.name, subject.build]
         title = f"{case.name} {number} ({size_text(case)})" if case.generated else case.name
         plain = subject.run(case)
         tally.add(judge, plain)
@@ -238,7 +247,7 @@ class GraphChecker:
                 outcome = subject.run(case, way.layout, way.fusion)
                 apart = self._one_by_one(subject.backend, way.fusion, plain.output) if way.fusion else None
             except Declined as why:
-                if way.views and str(why) != UNSUPPORTED:
+                if way.views and not isinstance(why, NotSupported):
                     self._without_views.add((subject.build, case.op.name, subject.buffer or subject.path))
                 if not isinstance(why, NoGraph):
                     self.leave_out(subject.build, f"some or all cases {way}, since {why}", case.op.name)
@@ -303,8 +312,8 @@ class GraphChecker:
             result = replace(result, cause=result.cause or "unexplained", detail=what + where)
         else:
             drawn = (pools, replace(draw, layout=finding.layout)) if draw and finding.convicts else None
-            result = explain(result, tally, self._oracle, None, drawn)
+            result = explain(result, tally, self._checker.oracle, None, drawn)
         if way:
             result = replace(result, detail=f"is right when run plainly, but not {way}: {result.detail}")
-        again = self._request.command(result.kernel, result.build, None)
+        again = self._checker.request.command(result.kernel, result.build, None)
         return replace(result, fix=GRAPH_FIXES.get(result.cause or "", result.fix), again=again)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from parity.errors import ParityError
-from parity.jobs.backend import Digests
-from parity.jobs.check import Checker
+from parity.jobs.check.checker import Checker, Digests
+from parity.jobs.check.run import run_check
 from parity.jobs.request import Request
 from parity.judge.result import NotChecked, Report, Result, exit_status_of
 from parity.progress import Progress, no_progress
@@ -81,8 +81,8 @@ def _cpu_library(path: Path, build: str | None) -> Path:
 
 
 def _run(request: Request, progress: Progress) -> tuple[Report, dict[str, Digests]]:
-    with Checker(request) as checker:
-        report = checker.run(progress)
+    with Checker(request, progress) as checker:
+        report = run_check(checker)
     if not report.checked:
         why = next((it.why_skipped for it in report.builds if it.why_skipped), "it runs no op that matches -k")
         raise ParityError(f"Nothing was checked in {request.llama or request.lib[0]}: {why}.")

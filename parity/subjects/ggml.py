@@ -43,12 +43,18 @@ CONTEXT_BYTES = 1 << 20  # for tensor and graph headers; data lives in backend b
 SECONDS = 600  # a grid quantizer takes minutes to set itself up under QEMU
 CLEARED = replace(ROOMY, cleared="out")  # ggml leaves some bytes unset
 VIEW_GAP = 256  # elements: whole blocks of every type, and rows stay as aligned as they were
-UNSUPPORTED = "the backend declines"
 USAGE_WEIGHTS = 1  # of enum ggml_backend_buffer_usage
 
 
 class Declined(Inconclusive):
     """A build cannot run a graph. The message says why."""
+
+
+class NotSupported(Declined):
+    """The backend's `supports_op` refuses the node."""
+
+    def __init__(self) -> None:
+        super().__init__("the backend declines")
 
 
 class ReadyGraph(NamedTuple):
@@ -254,7 +260,7 @@ class GraphBuilder(ExitStack):
     def _place_weights(self) -> None:
         ggml = self._ggml
         if not (buffer_type := ggml.extra_buffers.get(self._path) if self._rearranges else ggml.own_buffer):
-            raise Declined(UNSUPPORTED)
+            raise NotSupported
         buffer = self._api("ggml_backend_alloc_ctx_tensors_from_buft", self._weights_context, buffer_type)
         # A device may pack what is set in such a buffer, so it is marked first.
         self._api("ggml_backend_buffer_set_usage", self._owned(buffer, "ggml_backend_buffer_free"), USAGE_WEIGHTS)
@@ -271,7 +277,7 @@ class GraphBuilder(ExitStack):
         # Before any upload: one that an extra buffer does not support follows a null pointer.
         for index in range(api("ggml_graph_n_nodes", handle, returns="i")):
             if not api("ggml_backend_supports_op", backend, api("ggml_graph_node", handle, index)) & 0xFF:
-                raise Declined(UNSUPPORTED)
+                raise NotSupported
         buffer = self._owned(api("ggml_backend_alloc_ctx_tensors", self._context, backend), "ggml_backend_buffer_free")
         api("ggml_backend_buffer_clear", buffer, poison)
         for tensor, content in self._contents.items():

@@ -17,7 +17,7 @@ from parity.ops.base import GUARDED, CaseMaker, InLlama, Outcome
 from parity.ops.fusions import fed, fusions_of
 from parity.report.terminal import render
 from parity.subjects.backend import Backend, BackendSubject, Way
-from parity.subjects.ggml import UNSUPPORTED, Declined
+from parity.subjects.ggml import Declined, NotSupported
 from parity.subjects.ggml_files import unchecked_exports
 from parity.subjects.kernel import Kernel
 
@@ -280,7 +280,7 @@ def test_a_modelled_device_that_takes_only_the_shapes_of_models_is_checked(conda
 
     def loses_a_key(subject, case, *rest):
         if case.sizes["keys"] % 256 or case.k % 64 or case.tokens > 2:
-            raise Declined(UNSUPPORTED)
+            raise NotSupported
         return run(subject, case.take(keys=slice(1, None)), *rest)
 
     monkeypatch.setattr(BackendSubject, "run", loses_a_key)

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import parity
-from parity.jobs.check import Checker
+from parity.jobs.check.checker import Checker
+from parity.jobs.check.run import run_check
 from parity.jobs.request import Request
 from parity.native.targets import HOST_ARCH
 
@@ -89,7 +90,7 @@ def test_a_failed_init_is_never_skipped(tmp_path, library):
     with Checker(Request.of(kernels=tmp_path / "kernels.toml", lib=library)) as checker:
         for _ in range(2):  # the pytest plugin goes on to the next test with the same checker
             with pytest.raises(parity.ParityError, match=r"init function 'strat'\. Did you mean 'start'"):
-                checker.run()
+                run_check(checker)
 
 
 @pytest.mark.parametrize(

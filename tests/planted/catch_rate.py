@@ -4,7 +4,8 @@ import sys
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 
-from parity.jobs.check import Checker
+from parity.jobs.check.checker import Checker
+from parity.jobs.check.run import run_check
 from parity.jobs.request import Request
 from tests.planted import nmse
 from tests.planted.table import MANIFEST, PLANTED, TIMEOUT, build
@@ -54,7 +55,7 @@ def measure():
         TemporaryDirectory() as folder,
         Checker(Request.of(kernels=MANIFEST, lib=build(folder), timeout=TIMEOUT)) as checker,
     ):
-        results = {result.kernel: result for result in checker.run().results}
+        results = {result.kernel: result for result in run_check(checker).results}
         (only_build,) = checker.lineup.builds(())
         passing = {it.name for it in checker.kernels if nmse.passes(checker.subject(it, only_build))}
     return Measured(results, passing)

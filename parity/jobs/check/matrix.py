@@ -7,7 +7,10 @@ from itertools import islice, product
 
 from parity.errors import ParityError
 from parity.generated.plan import GENERATED
-from parity.jobs.check import Checker
+from parity.jobs.check.checker import Checker
+from parity.jobs.check.functions import FunctionCheck
+from parity.jobs.check.summary import make_report
+from parity.jobs.check.validation import require_runnable
 from parity.jobs.request import Request
 from parity.judge.result import BuildStatus, Report, Result
 from parity.ops.base import Case, Op
@@ -39,9 +42,9 @@ class Cell:
                 it for name, it in self.matrix.cases(op).items() if self.case in (name, GENERATED) and subject.takes(it)
             )
             cases = list(islice(taken, 1)) if self.case else []
-            results = checker.check_subjects(op, [subject], checker.lineup.manifest.strict, cases, generates)
+            results = FunctionCheck(checker, op, checker.lineup.manifest.strict, cases).run([subject], generates)
         status = BuildStatus(build.label, build.ran, lacks_every_kernel=self.matrix.lacks_every_kernel(build.label))
-        return checker.report(results, [status], kernels=())
+        return make_report(checker, results, [status], kernels=())
 
 
 class Matrix:
@@ -75,7 +78,7 @@ class Matrix:
     @cached_property
     def cells(self) -> list[Cell]:
         checker = self.checker
-        checker.require_runnable()
+        require_runnable(checker)
         if not (cells := list(self._cells())):
             raise ParityError(f"No kernel and case match select={checker.request.select!r}.")
         return cells
