@@ -35,7 +35,10 @@ def late_writes(trials: Trials) -> Diagnosis | None:
         time.sleep(SETTLING_SECONDS)  # for what an earlier call left running
         output = trials.output(case, ROOMY, invocations.append)
         time.sleep(SETTLING_SECONDS)
-        if trials.kernel.roles >= set(trials.kernel.holders) and differing(output, invocations[-1].output).any():
+        if (
+            trials.kernel.roles >= set(trials.kernel.buffers.holders)
+            and differing(output, invocations[-1].output).any()
+        ):
             return Diagnosis("write-after-return", "writes to out after it has returned: a thread is still running")
     return None
 
@@ -116,8 +119,8 @@ def _stride_fault(trials: Trials, padded: Layout) -> Diagnosis:
     def is_ignored(role: str) -> bool:
         return trials.lab.explains(trials.case, trials.output(trials.case, padded, partial(_remove_gaps, role)))
 
-    strided = [role for role in trials.kernel.buffers if trials.kernel.has_stride(role)]
-    if ignored := [role for role in strided if role not in trials.kernel.holders and is_ignored(role)]:
+    strided = [role for role in trials.kernel.buffers.roles if trials.kernel.buffers.has_stride(role)]
+    if ignored := [role for role in strided if role not in trials.kernel.buffers.holders and is_ignored(role)]:
         return Diagnosis("stride", f"ignores the stride of {listed(ignored)}, and takes its rows to lie back to back")
     buffers = listed(strided) or "its operands"
     return Diagnosis("stride", f"is right only when the rows of {buffers} have no gaps between them")
@@ -142,6 +145,8 @@ def placement(trials: Trials) -> Diagnosis | None:
         return Diagnosis("row-split", f"with {case.sizes[axis]} {axis} in {layout.splits} parts, leaves {fate}")
     if layout.padded and not lab.is_right(case, padded := replace(ROOMY, padded=True)):
         return _stride_fault(trials, padded)
-    moved = [role for role in sorted(trials.kernel.buffers) if not lab.is_right(case, Layout(layout.position, role))]
+    moved = [
+        role for role in sorted(trials.kernel.buffers.roles) if not lab.is_right(case, Layout(layout.position, role))
+    ]
     require(moved)
     return Diagnosis("address-dependent", f"is right when {listed(moved)} starts a cache line, and wrong elsewhere")

@@ -37,7 +37,9 @@ def _stray_write(fault: Fault, case: Case) -> Diagnosis:
 def _crash_by_placement(trials: Trials) -> Diagnosis | None:
     """For a kernel that survives with aligned buffers and room around them, finds the one buffer that needs that."""
     lab, case, layout = trials.lab, trials.case, trials.finding.layout
-    role = next((role for role in trials.kernel.buffers if _crashes(trials, case, replace(layout, only=role))), None)
+    role = next(
+        (role for role in trials.kernel.buffers.roles if _crashes(trials, case, replace(layout, only=role))), None
+    )
     if role is None:
         return None
     if layout.position == "odd" or _crashes(trials, case, replace(layout, position="odd", only=role)):
@@ -73,14 +75,14 @@ def _crash_in_any_placement(trials: Trials) -> Diagnosis | None:
     nulls = [
         operand
         for operand in case.op.operands
-        if operand.neutral is not None and operand.role not in case and kernel.gets_null_for(operand)
+        if operand.neutral is not None and operand.role not in case and kernel.buffers.gets_null_for(operand)
     ]
     for operand in nulls:
         if operand.role in kernel.roles and trials.run(case, layout, described=without_nulls).output is not None:
             neutral = "ones" if operand.neutral else "zeros"
             fix = None if operand.null else f"test {operand.role} for NULL, or take takes_null out of the manifest"
             return Diagnosis("null-bias", f"crashes when {operand.role} is NULL, and runs when it is {neutral}", fix)
-    if all(storage.format.block_size == 1 for storage in kernel.storages.values()):
+    if all(storage.format.block_size == 1 for storage in kernel.buffers.storages.values()):
         return None
     block = trials.lab.random(trials.lab.unit, rows=1, tokens=1)
     if trials.run(block, prepare=_align_codes).output is not None and _crashes(trials, block):

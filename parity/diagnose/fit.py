@@ -31,6 +31,7 @@ from parity.ops.base import (
 from parity.subjects.invocation import NativeSubject
 from parity.subjects.kernel import Kernel, Ties, tied
 from parity.subjects.library import Library
+from parity.subjects.refusals import refusal
 
 # Whole tiles and vectors, so that a dropped tail does not hide which argument is which; and sizes that are neither.
 ROUND_SIZES, ODD_SIZES = (16, 24, 40, 8, 48, 12, 32, 4, 6, 2), (7, 5, 3, 9, 2, 6, 11, 4)
@@ -81,7 +82,7 @@ class Probe:
         return self.case.op.arithmetic(self.case, self.x)
 
     def suits(self, kernel: Kernel) -> bool:
-        return self.case.op.is_valid(self.case) and not kernel.refusal(self.case)
+        return self.case.op.is_valid(self.case) and not refusal(kernel, self.case)
 
     def _numbers(self, output: Array) -> Array:
         op = self.case.op
@@ -229,7 +230,7 @@ def plain_probe(kernel: Kernel) -> Probe | None:
 def telling_probes(kernel: Kernel) -> Iterator[tuple[Probe | None, Layout]]:
     """Probes that show what the plain one cannot: which argument is which setting, stride or optional operand."""
     shape = _with_features(kernel)
-    has_strides = any(kernel.has_stride(role) for role in kernel.buffers)
+    has_strides = any(kernel.buffers.has_stride(role) for role in kernel.buffers.roles)
     if shape != Shape.of(kernel) or has_strides or kernel.splits:
         yield _suitable_probe(kernel, shape), replace(ROOMY, padded=True, splits=2, order="apart")
     for axis, size in kernel.op.sizes.items():
@@ -285,7 +286,7 @@ class Prober:
         case = probe.case
         if budget:
             budget.spend()
-        for role in kernel.buffers:
+        for role in kernel.buffers.roles:
             self.library.worker.region(role, SPARE_BYTES)
         with np.errstate(all="ignore"):
             try:

@@ -14,6 +14,7 @@ from parity.subjects.kernel import Kernel, roles_of
 from parity.subjects.library import Library
 from parity.subjects.manifest import check_roles
 from parity.subjects.manifest_values import setting_value, toml_value
+from parity.subjects.refusals import refusal
 from parity.subjects.role_search import Choice, Options, cheapest, needs_of
 from parity.subjects.signature import FLOAT_ROLES, POINTER_ROLES, Parameter, Struct
 from parity.subjects.storage import spacings_of
@@ -58,7 +59,7 @@ def _with_roles(parameter: Parameter, words: Iterator[str]) -> Parameter:
 
 def _other_units(kernel: Kernel, role: str) -> list[str]:
     """The roles that give the same length or stride in another unit, such as `blocks` for `k`."""
-    if (own := kernel.spacings.get(role)) and own.unit != "capacity":
+    if (own := kernel.buffers.spacings.get(role)) and own.unit != "capacity":
         alike = (
             name
             for name, spacing in spacings_of(type(kernel.op)).items()
@@ -72,7 +73,11 @@ def _choices(kernel: Kernel, parameter: Parameter) -> Iterator[Choice]:
     """The roles that a parameter may really have, each with its cost.
 
     A role is never replaced by a constant, since the kernel's bug may lie in just that part."""
-    own, op, joined = _role_text(parameter), kernel.op, {role for shared in kernel.shared for role in shared}
+    own, op, joined = (
+        _role_text(parameter),
+        kernel.op,
+        {role for shared in kernel.buffers.shared_spacings for role in shared},
+    )
     yield Choice(own, 0, repeats=sum(leaf.value == parameter.value for leaf in kernel.call.leaves) > 1)
     if own in POINTER_ROLES:
         # Two inputs of one shape that change places make another valid case, which is the op's own experiment.
@@ -94,7 +99,7 @@ def _forgotten(kernel: Kernel) -> Iterator[Choice]:
     strides = [
         role for role in roles_of(type(kernel.op)) if "_stride" in role and role.partition("_stride")[0] in kernel.roles
     ]
-    lacking = [stride for stride in strides if not kernel.has_stride(stride.partition("_stride")[0])]
+    lacking = [stride for stride in strides if not kernel.buffers.has_stride(stride.partition("_stride")[0])]
     yield from (Choice(role, 2) for role in (*lacking, *kernel.op.axes, *buffers) if role not in kernel.roles)
 
 
@@ -184,7 +189,7 @@ def misdescribed(trials: Trials) -> Diagnosis | None:
         if not all(fit.passes for fit in hard if fit):
             return None
     # This run goes through `trials`, whose log decides whether another build shares the diagnosis.
-    is_other_case = found.line.types or found.kernel.refusal(trials.case)
+    is_other_case = found.line.types or refusal(found.kernel, trials.case)
     case = (plain_probe(found.kernel) or probe).case if is_other_case else trials.case
     outcome = trials.run(case, described=found.kernel)
     if outcome.output is None or outcome.fault or trials.judge(case, outcome.output, found.kernel).bad is not None:

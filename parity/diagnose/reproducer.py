@@ -104,7 +104,7 @@ def _statements(invocation: Invocation, step: CallGrid) -> Iterator[str]:
 def _offsets(invocation: Invocation) -> dict[str, Array]:
     """For each buffer that the kernel wrote, the byte offset of each output, shaped like that result."""
     op, written = invocation.case.op, {}
-    for role in (holder for holder in invocation.kernel.holders if holder in invocation.arrangements):
+    for role in (holder for holder in invocation.kernel.buffers.holders if holder in invocation.arrangements):
         arrangement = invocation.arrangements[role]
         blocks = np.broadcast_to(arrangement.offset(np.indices(arrangement.extents, sparse=True)), arrangement.extents)
         within = np.arange(arrangement.storage.format.block_bytes if op.writes_blocks else 1)
@@ -113,7 +113,7 @@ def _offsets(invocation: Invocation) -> dict[str, Array]:
     shapes = [piece.extents(invocation.case.sizes) for piece in op.pieces] or [invocation.case.out_extents]
     return {
         role: gathered[role].reshape(shape)
-        for role, shape in zip(invocation.kernel.holders, shapes, strict=True)
+        for role, shape in zip(invocation.kernel.buffers.holders, shapes, strict=True)
         if role in written
     }
 
@@ -122,7 +122,7 @@ def _where(invocation: Invocation, case: Case, place: tuple[int, int]) -> tuple[
     """The buffer that holds one output, and its index in that result."""
     marked = np.zeros(case.out_shape, bool)
     marked[place] = True
-    pieces = zip(invocation.kernel.holders, case.split(marked), strict=True)
+    pieces = zip(invocation.kernel.buffers.holders, case.split(marked), strict=True)
     return next((role, first_place(piece)) for role, piece in pieces if piece.any())
 
 
@@ -141,7 +141,7 @@ def _checks(finding: Finding, invocation: Invocation) -> Iterator[str]:
         place = line, column
         role, index = _where(invocation, case, place)
         position, at = _c_string(position_text(case, *place)), f"{role}.at + {offsets[role][index]}"
-        fmt = invocation.kernel.storages[role].format
+        fmt = invocation.kernel.buffers.storages[role].format
         if got.dtype != np.float32:
             want = ideal[place][None].astype(fmt.dtype["value"]) if got.dtype.kind == "i" else ideal[place][None]
             yield f"expect_bits({position}, {at}, {want.itemsize}, {int(bits(want)[0]):#x});"

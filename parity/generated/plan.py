@@ -13,6 +13,7 @@ from parity.inputs.noise import Noise
 from parity.ops.base import GUARDED, Case, CaseMaker, Layout, Number, Op, Pool
 from parity.ops.base.runs import PartOrder, Position
 from parity.subjects.kernel import Kernel, Ties
+from parity.subjects.refusals import refusal
 from parity.subjects.subject import Subject
 
 GENERATED = "generated"  # the name of every such case, for -k
@@ -140,7 +141,7 @@ class Pools:
         # The same objects for every build, which then share a judge.
         cases = [as_generated(sweep, kernel.built_in) for sweep in self._sweeps]
         for case in self._swept.setdefault(kernel.built_in, cases):
-            if self.op.is_valid(case) and not kernel.refusal(case):
+            if self.op.is_valid(case) and not refusal(kernel, case):
                 yield case
 
     @cached_property

@@ -78,7 +78,9 @@ def _lines(readings: Iterator[Reading], search: Search) -> Iterator[tuple[Readin
             yield reading, replace(reading.kernel, call=replace(call, parameters=(*call.parameters, *junk)))
         if "axes" in reading.keys:
             continue
-        is_misled = reading.kernel.spacings and reading.cost <= first.cost + HINTED  # by strides of the wrong axes
+        is_misled = (
+            reading.kernel.buffers.spacings and reading.cost <= first.cost + HINTED
+        )  # by strides of the wrong axes
         for flips, other in reading.transposed() if search.was_clean or is_misled else ():
             heappush(waiting, (reading.cost + OPEN * flips, next(serial), other))
         if following := next(readings, None):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from parity.ops.base import GUARDED, Case, CaseMaker, Layout
 from parity.subjects.kernel import Kernel
+from parity.subjects.refusals import size_refusal
 
 LAYOUTS = (Layout("start", splits=2), Layout("odd", padded=True, splits=3), Layout("roomy", splits=7))
 
@@ -30,5 +31,5 @@ def probes_of(case: Case) -> list[Probe]:
 
 def probes_for(kernel: Kernel, probes: list[Probe]) -> list[Probe]:
     """A kernel that computes one line a call cannot tell a part from the whole."""
-    fitting = (it for it in probes if not kernel.size_refusal(it.case))
+    fitting = (it for it in probes if not size_refusal(kernel, it.case))
     return [it for it in fitting if kernel.axes or not it.part or it.case.out_shape == (1, 1)]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from parity.native.targets import Ran
+from parity.ops.base import parse_reference
 from parity.reference.llama import Fingerprint
 from parity.reference.oracle import Source
 from parity.subjects.kernel import Kernel
@@ -63,6 +64,15 @@ class Result:
     effort: str | None = None  # that of its generated cases; none if it got none
     generated: int = 0  # how many of them ran
     largest: dict[str, int] = field(default_factory=dict, hash=False)  # their greatest size on each axis, and `outputs`
+
+
+def _equal_builds(result: Result) -> list[str]:
+    """The llama.cpp builds whose bits the kernel has, on the path that it was compared with."""
+    paths = {"chunk"}  # a build's quantizers of weights have only this path
+    if result.reference:
+        path = parse_reference(result.reference).path
+        paths.add("vec_dot" if path == "chunk" else path)
+    return [match.build for match in map(parse_reference, result.matches) if match.path in paths]
 
 
 def cannot_run(kernel: Kernel, build: Build) -> Result:
@@ -194,10 +204,5 @@ class Report:
 
     def fitting_builds(self, label: str) -> list[str]:
         """The llama.cpp builds that every kernel of one of the library's builds equals."""
-        each = [
-            [name.partition("/")[0] for name in result.matches if name.partition("/")[2] in (path, "chunk")]
-            for result in self.checked
-            if result.build == label
-            for path in [(result.reference or "").partition("/")[2].replace("chunk", "vec_dot")]
-        ]
+        each = [_equal_builds(result) for result in self.checked if result.build == label]
         return [build for build in dict.fromkeys(each[0]) if all(build in builds for builds in each)] if each else []

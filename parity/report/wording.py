@@ -62,8 +62,13 @@ def is_notable(row: dict[str, Result]) -> bool:
     return any(result.verdict not in ("exact", "skipped") for result in row.values())
 
 
+def _is_scalar_fallback(result: Result) -> bool:
+    """Whether a build for a vector ISA ran the kernel, and has no vector code for it."""
+    return result.scalar and result.build != "scalar" and result.verdict != "skipped"
+
+
 def has_scalar_cells(report: Report) -> bool:
-    return any(cell_text(result).endswith("*") for result in report.results)
+    return any(map(_is_scalar_fallback, report.results))
 
 
 def failure_groups(report: Report) -> list[list[Result]]:
@@ -92,7 +97,7 @@ def cell_text(result: Result | None) -> str:
         return "-"
     if result.cause == "symbol-absent":
         return "absent"
-    return result.verdict + "*" * (result.scalar and result.build != "scalar" and result.verdict != "skipped")
+    return f"{result.verdict}*" if _is_scalar_fallback(result) else result.verdict
 
 
 def matched(results: Sequence[Result]) -> str:
@@ -105,9 +110,14 @@ def matched(results: Sequence[Result]) -> str:
     return " ".join(builds) if len(builds) <= 4 else f"{' '.join(builds[:3])} +{len(builds) - 3}"
 
 
-def headline(result: Result, report: Report) -> str:
+def _leads_with_counts(result: Result) -> bool:
+    """Whether the headline counts the values that differ. Otherwise it gives the cause."""
     is_generated = result.verdict == "wrong" and result.generated  # the counts are of the cases that it passed
-    if not result.differing or result.reference is None or is_generated:
+    return bool(result.differing and result.reference and not is_generated)
+
+
+def headline(result: Result, report: Report) -> str:
+    if result.reference is None or not _leads_with_counts(result):
         return result.detail
     fingerprint = report.fingerprints.get(result.reference.partition("/")[0])
     commit = f"{fingerprint.short_commit} " if fingerprint else ""
@@ -127,9 +137,11 @@ def failure_lines(result: Result, report: Report, in_terminal: bool = True) -> l
         if in_terminal and result.verdict == "wrong" and any("." in line for line in first.map) and first.map[0][1:]:
             lines.append(("where", "\n".join(first.map)))
     equals = group_references(result.matches) if result.verdict != "unchecked" else ""
+    if equals and result.verdict == "wrong":
+        equals += ", where it is right"
     labelled = {
-        "cause": result.detail if result.detail != headline(result, report) else None,
-        "equals": equals and equals + ", where it is right" * (result.verdict == "wrong"),
+        "cause": result.detail if _leads_with_counts(result) else None,
+        "equals": equals,
         "fix": result.fix,
         "shrunk": result.smallest,
         "saved": result.reproducer,

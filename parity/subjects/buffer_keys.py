@@ -27,7 +27,7 @@ def _limits(kernel: Kernel, stated: Mapping[str, int]) -> tuple[tuple[str, int],
     op, limits = kernel.op, dict(stated)
     case_maker = CaseMaker.of(op)
     _require_known("limits", "axis", limits, case_maker.largest)
-    for axis, width in kernel.narrow_integers:
+    for axis, width in kernel.call.narrow_integers:
         if axis in case_maker.largest and largest_of(width) < case_maker.largest[axis]:
             limits[axis] = min(limits.get(axis, case_maker.largest[axis]), largest_of(width))
     least = {**case_maker.pool_lines, "k": case_maker.k_unit(kernel.x)}
@@ -56,14 +56,18 @@ def _goes_in_stretches(kernel: Kernel) -> bool:
         return False
     c_signature = CSignature.of(kernel.op)
     if c_signature.along_k == "summed":  # what has no K, such as a bias, would be added by every call
-        return all("k" in kernel.storages[role].axes for role in kernel.buffers if role in kernel.storages)
+        return all(
+            "k" in kernel.buffers.storages[role].axes
+            for role in kernel.buffers.roles
+            if role in kernel.buffers.storages
+        )
     # A form, such as two inputs in one buffer, may not lie along K.
     return c_signature.along_k == "apart" and not kernel.roles & c_signature.forms.keys()
 
 
 def _buffers(kernel: Kernel) -> dict[str, Operand]:
     returned = CSignature.of(kernel.op).without_out == "returns" and "out" not in kernel.roles and kernel.in_c
-    passed = {*kernel.buffers, *(() if returned else kernel.holders)}
+    passed = {*kernel.buffers.roles, *(() if returned else kernel.buffers.holders)}
     return {role: it for role, it in buffers_of(type(kernel.op)).items() if role in passed}
 
 
@@ -87,7 +91,7 @@ def _choices(kernel: Kernel, operand: Operand) -> tuple[Format, ...]:
     op = kernel.op
     if operand.format is None or (operand.role == "x" and CSignature.of(op).x_formats):
         return ()
-    if operand.role in kernel.holders and operand.format in (F16, BF16):
+    if operand.role in kernel.buffers.holders and operand.format in (F16, BF16):
         return ()
     return next((it for it in (FLOATS, INDICES) if operand.format in it), ())
 
@@ -112,7 +116,7 @@ def with_buffer_keys(kernel: Kernel, keys: Mapping[str, Any]) -> Kernel:
     types = _types(kernel, keys.get("types", {}), keys.get("floats"))
     kernel = replace(
         kernel,
-        op=narrowed(kernel.op, dict(types), kernel.holders),
+        op=narrowed(kernel.op, dict(types), kernel.buffers.holders),
         limits=_limits(kernel, keys.get("limits", {})),
         fixed=_fixed(kernel, keys.get("fixed", {})),
         orders=_orders(kernel, keys.get("axes", {})),

@@ -25,6 +25,7 @@ from parity.ops.base import (
 from parity.subjects.kernel import Kernel
 from parity.subjects.manifest import described
 from parity.subjects.narrow import stored, widened
+from parity.subjects.refusals import size_refusal
 from parity.subjects.signature import Call, Parameter
 from parity.subjects.subject import Subject
 from parity.subjects.tensors import Arrays
@@ -87,7 +88,7 @@ class PythonSubject(Subject):
 
     def _input(self, operand: Operand, values: Array) -> tuple[Array, Format | None]:
         """With its type, unless it goes as bytes."""
-        storage, own = self.kernel.storages.get(operand.role), self.kernel.op.format_of(operand, self.kernel.x)
+        storage, own = self.kernel.buffers.storages.get(operand.role), self.kernel.op.format_of(operand, self.kernel.x)
         fmt = storage.format if storage else own
         if fmt is not own:
             values = stored(values, fmt, own)
@@ -104,7 +105,7 @@ class PythonSubject(Subject):
         c_signature = CSignature.of(op)
         forms = c_signature.in_forms(case, self.kernel.knows)
         absent = [it for it in op.operands if it.role in roles and it.role not in case and it.role not in forms]
-        neutral = {it.role: neutral_values(case, it) for it in absent if not self.kernel.gets_null_for(it)}
+        neutral = {it.role: neutral_values(case, it) for it in absent if not self.kernel.buffers.gets_null_for(it)}
         given = {**c_signature.passed(case, self.kernel.x), **neutral, **case.settings, **forms}
         arrays = {
             it.role: self._input(it, np.asarray(given[it.role]))
@@ -116,7 +117,7 @@ class PythonSubject(Subject):
         return arrays, others | {axis: case.sizes[axis] for axis in op.sizes if axis in self._named}
 
     def _result(self, case: Case, result: Operand, returned: object) -> Array:
-        op, storage = case.op, self.kernel.storages[result.role]
+        op, storage = case.op, self.kernel.buffers.storages[result.role]
         own, (values, type_name) = op.format_of(result), self._arrays.read(returned)
         extents = result.extents(case.sizes) if op.pieces else case.out_extents
         shape = tuple(extents[place] for place in storage.order)
@@ -138,7 +139,7 @@ class PythonSubject(Subject):
         return case.joined([self._result(case, *pair) for pair in zip(pieces, returned, strict=True)])
 
     def run(self, case: Case, layout: Layout = GUARDED) -> Outcome:
-        require(not self.kernel.size_refusal(case))  # only an experiment would ask
+        require(not size_refusal(self.kernel, case))  # only an experiment would ask
         case = written_out(case)
         arrays, others = self._arguments(case)
         keywords = {role: self._arrays.make(*it) for role, it in arrays.items()}

@@ -37,6 +37,7 @@ from parity.subjects.ggml_files import GGML_INIT, ggml_exports, ggml_kernel, ggm
 from parity.subjects.invocation import Invocation
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build, Library
+from parity.subjects.refusals import refusal
 from parity.subjects.subject import Subject
 
 CONTEXT_BYTES = 1 << 20  # for tensor and graph headers; data lives in backend buffers
@@ -135,7 +136,7 @@ class GgmlLibrary(Library):
 
     def call(self, path: str, case: Case) -> Array | None:
         kernel = self.kernel(case.op, path)
-        if kernel is None or kernel.refusal(case):
+        if kernel is None or refusal(kernel, case):
             return None
         return Invocation(self, kernel, case, CLEARED).run().output
 

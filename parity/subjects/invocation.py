@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from itertools import count
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
@@ -25,25 +25,22 @@ from parity.ops.base import (
     Layout,
     Operand,
     Outcome,
-    neutral_values,
-    picks_for,
     position_text,
     require,
-    size_text,
     written_out,
 )
+from parity.subjects.contents import arrange, contents_of
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Library
 from parity.subjects.manifest import QUERY_ROLES
-from parity.subjects.narrow import stored, widened
+from parity.subjects.narrow import widened
+from parity.subjects.refusals import size_refusal
 from parity.subjects.signature import Call
-from parity.subjects.storage import Arrangement
 from parity.subjects.subject import Subject
 
 WORKSPACE_ALIGNMENT = 64
 MAY_NEED_2_GIB, LARGEST_WORKSPACE = 1 << 29, 1 << 34  # a case's work, and bytes
 LARGEST_KEPT_BUFFER = 1 << 25
-MOST_ROUNDS = 8  # of making shared strides agree
 # The time limit grows with the work, at these rates for a second.
 SLOWEST_MULTIPLY_ADDS, SLOWEST_OUTPUTS = 2e7, 1e6
 NO_THREADS = "in WebAssembly its parts ran one after another, so races were not checked"
@@ -56,14 +53,6 @@ class CallGrid:
     arguments: list[Argument]  # arrays broadcast against each other, one element a call
     stored_at: Argument | None = None  # where the result goes, for a kernel that returns it
     values: Mapping[str, Argument] = field(default_factory=dict)  # by role
-
-
-class Content(NamedTuple):
-    """What a buffer starts with."""
-
-    extents: tuple[int, ...]  # the last counts blocks
-    values: Array | None = None
-    picks: Mapping[str, Array] = {}
 
 
 @cache
@@ -91,7 +80,7 @@ class Invocation:
     """One case laid out in a worker. `values` gives each role its value for every call to be made."""
 
     def __init__(self, library: Library, kernel: Kernel, case: Case, layout: Layout = GUARDED) -> None:
-        require(not kernel.size_refusal(case))  # only an experiment would ask
+        require(not size_refusal(kernel, case))  # only an experiment would ask
         self._asked, case = case, _in_whole_tiles(kernel, case)
         self.library, self.kernel, self.case, self.layout = library, kernel, case, layout
         self.worker, op, roles, steps = library.worker, case.op, kernel.roles, kernel.steps
@@ -111,7 +100,7 @@ class Invocation:
         lines = sizes[op.axes[-1]]
         self.values: dict[str, Argument] = {
             **dict.fromkeys(QUERY_ROLES, 1),
-            **dict.fromkeys(kernel.spacings, 0),
+            **dict.fromkeys(kernel.buffers.spacings, 0),
             **sizes,
             **{"blocks": sizes["k"] // op.format.block_size, **case.settings},
             **{
@@ -121,69 +110,22 @@ class Invocation:
                 "row_end": lines * (part + 1) // splits,
             },
         }
-        self.contents = self._gather()
-        self.arrangements = self._arrange()
-        self.writable = list(kernel.holders)
+        self.contents, scalars = contents_of(kernel, case, self._indices)
+        self.arrangements, spacings = arrange(kernel, case, self.contents, layout.padded)
+        self.values |= scalars | spacings
+        self.writable = list(kernel.buffers.holders)
         for role in self.contents:
             self._place(role, role)
-        for state, axis in kernel.carried:
+        for state, axis in kernel.buffers.carried:
             if state.role in roles and case.sizes[axis] > 1:
                 self._carry(state, axis)
 
-    def _gather(self) -> dict[str, Content]:
-        case, op, kernel, contents = self.case, self.case.op, self.kernel, {}
-        c_signature = CSignature.of(op)
-        forms = c_signature.in_forms(case, kernel.knows)
-        passed = {
-            **c_signature.passed(case, kernel.x),
-            **{role: it for role, it in forms.items() if isinstance(it, np.ndarray)},
-        }
-        self.values |= {role: it for role, it in forms.items() if role not in passed}
-        for operand in (it for it in op.operands if kernel.roles & {it.role, it.by_value}):
-            if operand.role not in passed and kernel.gets_null_for(operand):
-                self.values[operand.role] = 0
-            else:
-                contents[operand.role] = self._content(operand, passed.get(operand.role))
-        for result in (it for it in op.results() if it.role in kernel.holders):
-            *outer, last = result.extents(case.sizes) if op.pieces else case.out_extents
-            contents[result.role] = Content((*outer, last * op.out_dtype.itemsize // op.format_of(result).block_bytes))
-            if c_signature.updates:
-                picks = {axis: case.picks[axis] for axis in result.axes[:1] if axis in case.picks}
-                contents[result.role] = contents[result.role]._replace(values=case[c_signature.updates], picks=picks)
-        return contents
-
-    def _content(self, operand: Operand, values: Array | None) -> Content:
-        case, fmt = self.case, self.kernel.storages[operand.role].format
-        picks = {} if values is None else picks_for(case, operand)
-        values = neutral_values(case, operand) if values is None else values
-        if operand.by_value:
-            each = values[picks[operand.axes[0]]] if picks else values
-            self.values[operand.by_value] = each[self._indices.get(operand.axes[0], 0)]
-        if fmt is not (own := case.op.format_of(operand, self.kernel.x)):
-            values = stored(values, fmt, own)
-        shape = *values.shape[:-1], values.shape[-1] * values.itemsize // fmt.block_bytes
-        extents = (len(picks[axis]) if axis in picks else it for axis, it in zip(operand.axes, shape, strict=True))
-        return Content(tuple(extents), values, picks)
-
-    def _arrange(self) -> dict[str, Arrangement]:
-        """Buffers that share a stride get the largest that any of them needs."""
-        least: dict[str, int] = {}
-        for _ in range(MOST_ROUNDS):
-            found = {
-                role: Arrangement(self.kernel.storages[role], it.extents, self.layout.padded, least)
-                for role, it in self.contents.items()
-            }
-            values = {role: value for it in found.values() for role, value in it.values.items()}
-            for roles in self.kernel.shared:
-                least |= dict.fromkeys(roles, max(values.get(role, 0) for role in roles))
-            if all(values.get(role, value) == value for role, value in least.items()):
-                self.values |= values | least
-                return found
-        shared = ", ".join(map("=".join, self.kernel.shared))
-        raise ParityError(f"{self.kernel.name}: no layout with {size_text(self.case)} has {shared}.")
-
     def _place(self, role: str, name: str) -> None:
-        (_, content, picks), laid, storage = self.contents[role], self.arrangements[role], self.kernel.storages[role]
+        (_, content, picks), laid, storage = (
+            self.contents[role],
+            self.arrangements[role],
+            self.kernel.buffers.storages[role],
+        )
         spread, alignment = (laid.row_strides, laid.size), alignment_of(storage.format)
         buffer = Buffer(self.worker, name, laid.shape, self.layout, alignment, spread, content is not None)
         first = [self._indices.get(axis, 0) for axis in storage.axes]
@@ -191,7 +133,7 @@ class Invocation:
         self.buffers[name], self.values[name] = buffer, buffer.address + laid.offset(first)
         if content is not None:
             laid.write(buffer.rows, content, picks)
-        if role not in self.kernel.holders:
+        if role not in self.kernel.buffers.holders:
             buffer.freeze()
 
     def _carry(self, piece: Operand, axis: str) -> None:
@@ -280,14 +222,14 @@ class Invocation:
                 self.buffers["packed"].freeze()
 
     def _result(self, result: Operand, role: str) -> Array:
-        data, fmt = self.arrangements[role].read(self.buffers[role].rows), self.kernel.storages[role].format
+        data, fmt = self.arrangements[role].read(self.buffers[role].rows), self.kernel.buffers.storages[role].format
         own = self.case.op.format_of(result)
         return data.view(self.case.op.out_dtype) if fmt is own else widened(data, fmt, own)
 
     @property
     def output(self) -> Array:
         """It may be a view, which the next call overwrites."""
-        op, holders = self.case.op, self.kernel.holders
+        op, holders = self.case.op, self.kernel.buffers.holders
         held = zip(op.results(), holders, strict=True)
         written = {role: self._result(it, role) for it, role in held if role in self.buffers}
         results = CSignature.of(op).gathered(self.case, self.kernel.knows, written)
@@ -303,7 +245,7 @@ class Invocation:
 
     def run(self) -> Outcome:
         self.pack()
-        starts_as_poison = self.kernel.holders == ["out"] and not CSignature.of(self.case.op).updates
+        starts_as_poison = self.kernel.buffers.holders == ["out"] and not CSignature.of(self.case.op).updates
         if self._returns:
             output = self._returned()
         elif self.layout.order == "apart" and self._parts > 1 and starts_as_poison:

@@ -1,17 +1,15 @@
 """One line of a manifest: a function, the op that it computes, and how it is called."""
 
-import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from parity.formats import Format
-from parity.ops.base import Case, CaseMaker, CSignature, Number, Op, Operand, Sizes, size_words
-from parity.subjects.narrow import PRECISIONS, Types
-from parity.subjects.signature import Call, largest_of
+from parity.ops.base import Case, CaseMaker, CSignature, Number, Op, Operand, Sizes
+from parity.subjects.narrow import Types
+from parity.subjects.signature import Call
 from parity.subjects.storage import LEAST_GAP, Spacing, Storage, buffers_of, spacings_of
 
 SPLIT_ROLES = ("ith", "nth", "row_begin", "row_end")
-MOST_ROUNDED_STATES = 8  # a narrow state is rounded after each call, which the op's bound does not know of
 Ties = tuple[tuple[str, int | str], ...]  # of each axis that is not free, its length or the axis that it equals
 
 
@@ -71,8 +69,9 @@ class Kernel:
 
     @cached_property
     def told(self) -> frozenset[str]:
-        """Its roles, and those that it gets in another form, unless it has them built in."""
-        in_forms = {it for role, meant in CSignature.of(self.op).forms.items() if role in self.roles for it in meant}
+        """The kernel's roles, and those that it gets in another form, unless it has them built in."""
+        forms = CSignature.of(self.op).forms
+        in_forms = {name for role, meant in forms.items() if role in self.roles for name in meant}
         return self.roles | (in_forms - dict(self.built_in).keys())
 
     @cached_property
@@ -80,20 +79,17 @@ class Kernel:
         """What a form need not express: its roles, its built-in settings, and the axes that one call covers."""
         return self.roles.union(dict(self.built_in), self.axes if self.in_c else self.op.axes)
 
-    @property
-    def is_plain(self) -> bool:
-        """It takes any size, and its buffers as the op declares them, in no struct."""
-        return not (self.fixed or self.orders or self.types) and self.call.leaves == list(self.call.parameters)
-
     @cached_property
     def ties(self) -> Ties:
-        untold = {axis: it.otherwise for axis, it in self.op.sizes.items() if it.otherwise and axis not in self.told}
+        """The sizes that a case must have: those built in, and the defaults of those that the kernel is not told."""
+        sizes = self.op.sizes.items()
+        untold = {axis: size.otherwise for axis, size in sizes if size.otherwise and axis not in self.told}
         return tuple((axis, to) for axis, to in (untold | dict(self.fixed)).items() if axis not in self._tiles)
 
     @cached_property
     def _tiles(self) -> dict[str, int]:
         """The fixed sizes that a larger case can be cut into."""
-        cut = {*self.op.axes, *["k"] * self.in_stretches} - self.op.sizes.keys()
+        cut = set(_loop_axes(self)) - self.op.sizes.keys()
         # Lines that only fill the last tile would change a state, and a form may count them.
         is_apart = not (self.op.pieces or self.roles & CSignature.of(self.op).forms.keys())
         tiles = {axis: size for axis, size in self.fixed if axis in cut and isinstance(size, int)}
@@ -102,8 +98,8 @@ class Kernel:
     @cached_property
     def steps(self) -> dict[str, int]:
         """Of each axis that the caller loops over, how much one call covers."""
-        stepped, tiles = (*self.op.axes, *["k"] * self.in_stretches), self._tiles
-        return {axis: tiles.get(axis, 1) for axis in stepped if axis in tiles or axis not in self.axes}
+        tiles = self._tiles
+        return {axis: tiles.get(axis, 1) for axis in _loop_axes(self) if axis in tiles or axis not in self.axes}
 
     @property
     def sums_stretches(self) -> bool:
@@ -122,7 +118,7 @@ class Kernel:
 
     @cached_property
     def axes(self) -> frozenset[str]:
-        """Those of which one call covers more than a line."""
+        """The axes of which one call covers more than a line."""
         known = self.roles | {"rows"} if "row_end" in self.roles else self.roles
         fixed = dict(self.fixed)
         return frozenset(axis for axis in self.op.axes if (fixed[axis] != 1 if axis in fixed else axis in known))
@@ -132,96 +128,73 @@ class Kernel:
         return bool(self.roles & {"ith", "row_end"})
 
     @cached_property
-    def _all_roles(self) -> frozenset[str]:
-        return self.roles | self.pack.roles if self.pack else self.roles
+    def buffers(self) -> "KernelBuffers":
+        return KernelBuffers(self)
+
+
+def _loop_axes(kernel: Kernel) -> tuple[str, ...]:
+    """The axes over which a caller could loop."""
+    return (*kernel.op.axes, "k") if kernel.in_stretches else tuple(kernel.op.axes)
+
+
+class KernelBuffers:
+    """The buffers that a kernel is passed, and how each lies in memory."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel, self._op = kernel, kernel.op
+        self._passed = kernel.roles | kernel.pack.roles if kernel.pack else kernel.roles
 
     @property
-    def buffers(self) -> list[str]:
-        roles = (*(it.role for it in (*self.op.operands, *self.op.results())), "scratch", "packed")
-        return [role for role in dict.fromkeys(roles) if role in self._all_roles]
+    def roles(self) -> list[str]:
+        """The buffers that the kernel or its packing function takes: operands, then results, then workspaces."""
+        roles = (*(operand.role for operand in (*self._op.operands, *self._op.results())), "scratch", "packed")
+        return [role for role in dict.fromkeys(roles) if role in self._passed]
 
     @cached_property
     def holders(self) -> list[str]:
-        """The buffer that ends up with each result."""
-        if self.op.pieces:
-            return [it.role if it.role in self.roles else str(it.overwrites) for it in self.op.pieces]
-        return ["out" if "out" in self.roles or CSignature.of(self.op).without_out != "overwrites x" else "x"]
+        """For each of the op's results, the buffer that holds it after the call."""
+        roles = self._kernel.roles
+        if self._op.pieces:
+            return [piece.role if piece.role in roles else str(piece.overwrites) for piece in self._op.pieces]
+        return ["out" if "out" in roles or CSignature.of(self._op).without_out != "overwrites x" else "x"]
 
     @cached_property
     def spacings(self) -> dict[str, Spacing]:
-        """Its strides and capacities."""
-        return {role: it for role, it in spacings_of(type(self.op)).items() if role in self._all_roles}
+        """The strides and capacities that the kernel takes, by role."""
+        return {role: spacing for role, spacing in spacings_of(type(self._op)).items() if role in self._passed}
 
     @cached_property
-    def shared(self) -> list[tuple[str, ...]]:
-        """Those of them that one argument stands for."""
-        leaves = (it for call in (self.call, self.pack) if call for it in call.leaves)
-        return [(str(it.value), *it.also) for it in leaves if it.also]
+    def shared_spacings(self) -> list[tuple[str, ...]]:
+        """Each group of strides or capacities that one argument stands for."""
+        leaves = (leaf for call in (self._kernel.call, self._kernel.pack) if call for leaf in call.leaves)
+        return [(str(leaf.value), *leaf.also) for leaf in leaves if leaf.also]
 
     @cached_property
     def storages(self) -> dict[str, Storage]:
-        found, orders, types = {}, dict(self.orders), dict(self.types)
-        for place, (role, operand) in enumerate(buffers_of(type(self.op)).items()):
-            axes, fmt = operand.axes, types.get(role) or self.op.format_of(operand, self.x)
+        """The type, the order of the axes and the strides of every buffer that the op has, by role."""
+        kernel, found = self._kernel, {}
+        orders, types = dict(kernel.orders), dict(kernel.types)
+        for place, (role, operand) in enumerate(buffers_of(type(self._op)).items()):
+            axes, fmt = operand.axes, types.get(role) or self._op.format_of(operand, kernel.x)
             order = tuple(map(axes.index, orders[role]) if role in orders else range(len(axes)))
-            spacings = {name: it for name, it in self.spacings.items() if it.buffer == role}
-            # Unequal gaps show a kernel that steps through one buffer by another's stride.
-            gap = LEAST_GAP + place * any(it.axis for it in spacings.values())
-            found[role] = Storage(axes, fmt, order, spacings, self.steps, gap)
+            spacings = {name: spacing for name, spacing in self.spacings.items() if spacing.buffer == role}
+            gap = LEAST_GAP
+            if any(spacing.axis for spacing in spacings.values()):
+                gap += place  # unequal gaps show a kernel that steps through one buffer by another's stride
+            found[role] = Storage(axes, fmt, order, spacings, kernel.steps, gap)
         return found
 
     def has_stride(self, role: str) -> bool:
-        return any(it.buffer == role for it in self.spacings.values())
-
-    @cached_property
-    def narrow_integers(self) -> list[tuple[str, str]]:
-        narrow = (it for it in self.call.leaves if it.width in ("bool", "i8", "u8", "i16", "u16"))
-        return [(it.value, it.width) for it in narrow if isinstance(it.value, str)]
+        return any(spacing.buffer == role for spacing in self.spacings.values())
 
     def gets_null_for(self, operand: Operand) -> bool:
-        return operand.neutral is None or (operand.null if self.takes_null is None else self.takes_null)
+        """Whether the kernel gets NULL where a case lacks this operand, and not values that change nothing."""
+        if operand.neutral is None:
+            return True
+        return operand.null if self._kernel.takes_null is None else self._kernel.takes_null
 
     @cached_property
     def carried(self) -> list[tuple[Operand, str]]:
         """Each state that goes from one call to the next, with the axis along which it does."""
-        states = (it for it in self.op.pieces if it.overwrites and self.in_c)
-        return [(it, axis) for it in states for axis in self.steps if axis not in it.axes]
-
-    def _most_calls(self, state: Operand) -> float:
-        """That one state may go through."""
-        old = self.storages[str(state.overwrites)]
-        new = self.storages[state.role] if state.role in self.roles else old
-        if (old.format, old.order) != (new.format, new.order) or (old is not new and (old.spacings or new.spacings)):
-            return 1
-        return MOST_ROUNDED_STATES if new.format in PRECISIONS else math.inf
-
-    def size_refusal(self, case: Case) -> str | None:
-        """Why it cannot even be called on the case."""
-        for axis, to in self.ties:
-            if case.sizes[axis] != (size := case.sizes[to] if isinstance(to, str) else to):
-                return f"takes only {size_words(axis, size)} here, not {case.sizes[axis]:,}"
-        if self.in_stretches and case.k % self.steps["k"]:
-            return f"takes {self.steps['k']} elements a call, which do not fill a row of {case.k:,}"
-        for state, axis in self.carried:
-            if case.sizes[axis] > self._most_calls(state):
-                return f"cannot carry its {state.overwrites} over {size_words(axis, case.sizes[axis])}"
-        return None
-
-    def refusal(self, case: Case) -> str | None:
-        """Why it cannot take the case."""
-        if why := self.size_refusal(case):
-            return why
-        for role, width in self.narrow_integers:
-            if case.settings.get(role, 0) > largest_of(width):
-                return f"takes {role} as {width}, which cannot hold {case.settings[role]}"
-        for axis, most in self.limits:
-            if case.sizes.get(axis, 0) > most:
-                return f"is meant for {size_words(axis, most)} at most, not {case.sizes[axis]:,}"
-        for operand in case.op.operands:
-            if operand.neutral is not None and operand.role in case and operand.role not in self.told:
-                return f"takes no {operand.role}"
-        for name, own in case.op.resolve(dict(self.built_in), case.k).items():
-            if name not in self.told and own != case.settings[name] and not case.op.settings[name].is_hint:
-                return f"has {name} = {own:g} built in, not {case.settings[name]:g}"
-        c_signature = CSignature.of(case.op)
-        return c_signature.refusal(case, self.x) or c_signature.role_refusal(case, self.roles)
+        states = (piece for piece in self._op.pieces if piece.overwrites and self._kernel.in_c)
+        return [(state, axis) for state in states for axis in self._kernel.steps if axis not in state.axes]

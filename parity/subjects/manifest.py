@@ -172,7 +172,9 @@ def check_roles(kernel: Kernel) -> None:
     tables = {it.points_into for it in op.operands}
     for operand in op.operands:
         outer = next((axis for axis in operand.axes if axis in op.axes), None)
-        for wider, inner in kernel.storages[operand.role].miscounted if operand.role in kernel.buffers else ():
+        for wider, inner in (
+            kernel.buffers.storages[operand.role].miscounted if operand.role in kernel.buffers.roles else ()
+        ):
             if wider in kernel.steps or inner in dict(kernel.fixed):
                 continue
             if wider in tables:
@@ -181,10 +183,12 @@ def check_roles(kernel: Kernel) -> None:
                 raise ParityError(f"args has {wider!r}, so it must have {inner!r} too, or a stride of {operand.role}.")
         if outer in kernel.axes and operand.by_value in roles:
             raise ParityError(f"{operand.by_value!r} is one value, but args has {outer!r}. Use {operand.role!r}.")
-    for role, spacing in kernel.spacings.items():
-        if spacing.buffer not in kernel.buffers and spacing.axis:
+    for role, spacing in kernel.buffers.spacings.items():
+        if spacing.buffer not in kernel.buffers.roles and spacing.axis:
             raise ParityError(f"args has {role!r}, so it must have {spacing.buffer!r} too.")
-    if odd := [role for shared in kernel.shared for role in shared if role not in kernel.spacings]:
+    if odd := [
+        role for shared in kernel.buffers.shared_spacings for role in shared if role not in kernel.buffers.spacings
+    ]:
         raise ParityError(f"only strides and capacities can be joined by '=', and {odd[0]!r} is neither.")
     for role, partner in (("ith", "nth"), ("row_begin", "row_end")):
         if (role in roles) != (partner in roles):

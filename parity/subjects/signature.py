@@ -117,6 +117,12 @@ class Call:
     def roles(self) -> frozenset[str]:
         return frozenset(role for it in self.leaves if isinstance(it.value, str) for role in (it.value, *it.also))
 
+    @cached_property
+    def narrow_integers(self) -> list[tuple[str, str]]:
+        """The role and the width of each integer argument of under 32 bits."""
+        narrow = (leaf for leaf in self.leaves if leaf.width in ("bool", "i8", "u8", "i16", "u16"))
+        return [(leaf.value, leaf.width) for leaf in narrow if isinstance(leaf.value, str)]
+
     @property
     def kinds(self) -> str:
         return "".join(parameter.kind for parameter in self.parameters)

@@ -6,6 +6,7 @@ from parity.native.libm import probe_libm
 from parity.native.targets import Ran
 from parity.ops.base import GUARDED, Case, Inconclusive, Layout, Outcome
 from parity.subjects.kernel import Kernel
+from parity.subjects.refusals import refusal
 
 
 class Subject(ABC):
@@ -25,7 +26,7 @@ class Subject(ABC):
         return probe_libm()
 
     def takes(self, case: Case) -> bool:
-        return self.kernel.refusal(case) is None
+        return refusal(self.kernel, case) is None
 
     def release(self) -> None:  # noqa: B027
         """Gives back the memory that large cases took."""

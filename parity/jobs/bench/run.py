@@ -60,6 +60,11 @@ def _workloads(kernels: Sequence[Kernel], options: Options) -> Iterator[tuple[Wo
                 yield Workload(op, shape, tokens), [kernel for kernel in kernels if kernel.op == op]
 
 
+def _is_plain(kernel: Kernel) -> bool:
+    """Whether the kernel takes any size, and its buffers as the op declares them, in no struct."""
+    return not (kernel.fixed or kernel.orders or kernel.types) and kernel.call.leaves == list(kernel.call.parameters)
+
+
 class _Bench:
     """One build. Kernels that take turns each have a worker, so that their buffers stay in place."""
 
@@ -68,8 +73,8 @@ class _Bench:
         self.machine = Machine(self.build.label)
         self._libraries = [Library(self.build, manifest.init) for _ in timed.kernels]  # each starts when first used
         sources = ((timed.exported, self.build.path), (read_manifest(OUR_MANIFEST).kernels, None))
-        plain = ((it, path) for kernels, path in sources for it in kernels if it.is_plain)
-        self._simple = [(it, path) for it, path in plain if it.roles <= QUANTIZER_ROLES]
+        plain = ((kernel, path) for kernels, path in sources for kernel in kernels if _is_plain(kernel))
+        self._simple = [(kernel, path) for kernel, path in plain if kernel.roles <= QUANTIZER_ROLES]
 
     def close(self) -> None:
         self.machine.worker.close()

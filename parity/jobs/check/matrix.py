@@ -15,6 +15,7 @@ from parity.jobs.request import Request
 from parity.judge.result import BuildStatus, Report, Result
 from parity.ops.base import Case, Op
 from parity.subjects.kernel import Kernel
+from parity.subjects.refusals import refusal
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class Matrix:
                 for case in cases
                 for kernel in kernels
                 for label in labels
-                if not kernel.refusal(case) and selection.takes(kernel.name, label, str(op), case.name)
+                if not refusal(kernel, case) and selection.takes(kernel.name, label, str(op), case.name)
             ]
             chosen += (
                 Cell(self, kernel, label, GENERATED if self.by_case else None)

@@ -12,6 +12,7 @@ from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build, Library
 from parity.subjects.manifest import OUR_MANIFEST, Manifest
 from parity.subjects.narrow import Narrowed, wide
+from parity.subjects.refusals import refusal
 from parity.subjects.subject import Subject
 
 
@@ -40,7 +41,7 @@ def _refusal(kernel: Kernel, cases: Sequence[Case]) -> str | None:
         return f"has {kernel.op.kernel_types.names} inputs or outputs, where the trace has float32"
     if any(map(kernel.adds_up, cases)):
         return f"takes K = {kernel.steps['k']} a call, so the order of a longer sum would not be its own"
-    reasons = (kernel.refusal(it) for case in cases for it in _cases_for(kernel, case))
+    reasons = (refusal(kernel, it) for case in cases for it in _cases_for(kernel, case))
     return next((f"cannot run {cases[0].name}: it {why}" for why in reasons if why), None)
 
 
