@@ -14,7 +14,7 @@ from parity.jobs.audit.long_spans import LongSpan, LongSpanJudge, Outcome
 from parity.jobs.audit.matching import EngineArrays
 from parity.jobs.audit.precision import COARSE, FLOAT32, Arithmetic, Precision, narrowest_type, precisions
 from parity.jobs.audit.recompute import Recomputer
-from parity.jobs.audit.results import Cause, Judged, NodeVerdict, Unseen
+from parity.jobs.audit.results import Cause, Judged, Unseen
 from parity.jobs.audit.spans import Graph, Span
 from parity.jobs.audit.tokens import MAX_TOLERANCE, Comparison
 from parity.jobs.audit.trials import NEAR_MISS, ArithmeticSearch, Trial
@@ -22,6 +22,7 @@ from parity.ops.base import NoKernel
 from parity.trace.graph import Node
 from parity.trace.memory import Memory
 from parity.trace.nonfinite import describe_nonfinite
+from parity.verdicts import NodeVerdict
 
 SUSPICIOUS_USAGE = 0.16  # of a limit, on average. Sound engines take up less than 0.1
 SUSPICIOUS_TOKEN_USAGE = 0.4  # the same for a single token, where sound engines reach about 0.3

@@ -14,10 +14,10 @@ from parity.arrays import Array, Doubles, Floats
 from parity.formats import Format
 from parity.jobs.audit.precision import ARITHMETICS, PER_TOKEN, Arithmetic, Precision
 from parity.jobs.audit.recompute import MARGIN, Recomputer
-from parity.jobs.audit.results import NodeVerdict
 from parity.jobs.audit.spans import Span
 from parity.jobs.audit.tokens import MAX_TOLERANCE, TINY, Comparison, by_token
 from parity.trace.graph import Node
+from parity.verdicts import NodeVerdict
 from parity.words import listed
 
 MIN_TYPICAL_MARGIN = 2  # the median of many tokens varies far less than one token does

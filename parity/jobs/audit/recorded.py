@@ -23,6 +23,7 @@ from parity.trace.graph import Node, decode
 from parity.trace.lowering import cases_of, node_data, recorded_outputs
 from parity.trace.memory import Memory
 from parity.trace.moves import is_move, moved
+from parity.verdicts import VERDICTS, Verdict, node_verdict
 
 MOVED = "moved or stored exactly"
 Encoding = tuple[Format, Rounding | None]
@@ -35,8 +36,7 @@ class _Part:
     arithmetic: str
     want: Array
     allowed: Array
-    is_wrong: bool = False
-    is_loose: bool = False  # only a bound that is wider than rounding holds it
+    verdict: Verdict = "rounding"
 
 
 def _soundness(case: Case, got: Array, on_device: bool, x_format: Format | None = None) -> Soundness:
@@ -56,7 +56,7 @@ def _by_its_op(case: Case, got: Array, on_device: bool) -> _Part:
     else:
         want, allowed = got, np.zeros(got.shape)
     name = sound.method or (FLOAT32.name if got.dtype == np.float32 else MOVED)
-    return _Part(name, want, allowed, sound.verdict == "wrong", sound.verdict == "approximate")
+    return _Part(name, want, allowed, sound.verdict)
 
 
 def _encodings(case: Case, on_device: bool) -> list[Encoding]:
@@ -99,18 +99,20 @@ class RecordedJudge:
             self._product(case, got) if is_product(case) else _by_its_op(case, got, self._on_device)
             for case, got in zip(cases, recorded_outputs(node, cases), strict=True)
         ]
-        worst = max(parts, key=lambda it: (it.is_wrong, it.is_loose))
+        worst = max(parts, key=lambda part: VERDICTS.index(part.verdict))
         found = _comparison(node, tokens, cases, parts)
         judged = replace(judged, arithmetic=worst.arithmetic, error=found.worst()[0], allowed=found.worst()[1])
-        if worst.is_wrong:
+        judged = replace(judged, verdict=node_verdict(worst.verdict))
+        if judged.verdict == "wrong":
             if found.fits:  # a few values are outside their bounds, which a token's length does not show
                 found = _comparison(node, tokens, cases, parts, only_outside=True)
                 judged = replace(judged, error=found.worst()[0], allowed=found.worst()[1])
             facts = tuple(found.facts()) if not found.fits else ()
-            return replace(judged, verdict="wrong", facts=facts, cause=self._cause(node, tokens))
+            return replace(judged, facts=facts, cause=self._cause(node, tokens))
         # A coarse method's bound also has room for small faults, such as another eps. Those fit far better.
         kind = node.op, worst.arithmetic
-        if worst.is_loose and not is_product(cases[0]) and found.mean_error > 2 * self._cleared.get(kind, 0):
+        is_loose = worst.verdict == "approximate"
+        if is_loose and not is_product(cases[0]) and found.mean_error > 2 * self._cleared.get(kind, 0):
             if cause := self._cause(node, tokens, "always"):
                 tight = self._tightly(node, tokens)[0][1]
                 error, allowed = tight.worst()
@@ -146,7 +148,7 @@ class RecordedJudge:
         numbers = [np.arange(first, first + it.tokens)[:, None] for first, it in zip(firsts, products, strict=False)]
         lines = np.split(got[joined(case, numbers).ravel().argsort()], firsts[1:-1])
         each = [list(self._stretches(*it)) for it in zip(products, lines, strict=True)]
-        worst = max((it for parts in each for it in parts), key=lambda it: (it.is_wrong, it.is_loose))
+        worst = max((it for parts in each for it in parts), key=lambda part: VERDICTS.index(part.verdict))
         want = joined(case, [np.hstack([it.want for it in parts]) for parts in each])
         return replace(
             worst, want=want, allowed=joined(case, [np.hstack([it.allowed for it in parts]) for parts in each])
@@ -198,9 +200,11 @@ def _furthest_judged(case: Case, got: Floats, shares: Array, on_device: bool) ->
 
 def _with_verdict(part: _Part, sound: Soundness, got: Floats) -> _Part:
     if sound.verdict == "wrong":
-        return replace(part, is_wrong=True)
+        return replace(part, verdict="wrong")
     allowed = np.fmax(part.allowed, np.abs(got - part.want))
-    return replace(part, arithmetic=sound.method or part.arithmetic, allowed=allowed, is_loose=bool(sound.method))
+    if sound.method:
+        return replace(part, arithmetic=sound.method, allowed=allowed, verdict="approximate")
+    return replace(part, allowed=allowed)
 
 
 def _comparison(

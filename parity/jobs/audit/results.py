@@ -1,11 +1,9 @@
 """What an audit found."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from parity.judge.result import exit_status_of
-
-NodeVerdict = Literal["right", "wrong", "unchecked"]
+from parity.verdicts import NodeVerdict
 
 
 @dataclass(frozen=True)
