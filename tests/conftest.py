@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from parity.reference.llama import find_llama
-
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 os.environ["PARITY_EFFORT"] = "quick"  # the tests of generated cases name their own
 os.environ["PARITY_RAISE"] = "1"  # an error in a diagnosis fails the test, in the commands that it starts too
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # every core already has a test to run
+# Every core already has a test to run. OpenBLAS reads this as NumPy is imported, so this file imports no part of
+# parity at its top.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -69,6 +69,8 @@ def pinned_llama():
 @pytest.fixture(scope="session")
 def pinned_build(pinned_llama):
     """Gives one of the pin's builds by name, or skips: the quick reference has only x64 and this CPU's variant."""
+    from parity.reference.llama import find_llama
+
     builds = find_llama(pinned_llama).builds
 
     def build_named(name):
