@@ -1,6 +1,6 @@
 """What the ops share that map each float by itself along a curve. A GLU op then multiplies the result by a factor."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import ClassVar
@@ -16,15 +16,16 @@ from parity.ops.base import (
     CaseMaker,
     CSignature,
     Estimate,
-    Formula,
     InLlama,
+    KnownFault,
     KnownFaults,
     Number,
     Op,
     Sizes,
     TracedNode,
+    sound_formulas,
+    wrong_formulas,
 )
-from parity.ops.base.faults import NodeFault, in_each_case
 from parity.ops.base.floats import EDGES, LENGTHS, NOT_FINITE
 
 Numbers = Mapping[str, float]  # an op's constants and a case's settings, by name
@@ -137,34 +138,25 @@ class ActivationInLlama(InLlama, of=Activation):
 class ActivationFaults(KnownFaults, of=Activation):
     op: Activation
 
-    def look_alikes(self) -> Iterator[tuple[str, Callable[[Case], Estimate]]]:
-        """The other ops that have a title, with this one's factor."""
+    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+        op = self.op
 
-        def estimate(other: Activation, case: Case) -> Estimate:
-            return self.op.applied(case, other.curve(case.doubles("x"), other.constants))
+        def in_float64(curve: Curve, case: Case) -> Array:
+            return np.asarray(curve(case.doubles("x")) * op.factor(case))
 
-        others = (kind for kind in Activation.__subclasses__() if kind.mistakes.title and not isinstance(self.op, kind))
-        return ((kind.mistakes.title, partial(estimate, kind())) for kind in others)
+        def in_float32(curve: Curve, case: Case) -> Array:
+            return np.asarray(curve(case.x) * op.factor(case).astype(np.float32))
 
-    def node_faults(self, cases: Sequence[Case], shape: Sequence[int]) -> Iterator[NodeFault]:
-        def exact(estimate: Callable[[Case], Estimate], case: Case) -> Array:
-            return estimate(case).exact
+        def with_curve_of(other: Activation, case: Case) -> Estimate:
+            return op.applied(case, other.curve(case.doubles("x"), other.constants))
 
-        yield from super().node_faults(cases, shape)
-        for title, estimate in self.look_alikes():
-            yield in_each_case("wrong-formula", f"computes {title}", partial(exact, estimate))
-
-    def slips(self) -> Mapping[str, Formula]:
-        def slip(curve: Curve, case: Case) -> Array:
-            return np.asarray(curve(case.doubles("x")) * self.op.factor(case))
-
-        return {detail: partial(slip, curve) for detail, curve in self.op.mistakes.wrong_curves.items()}
-
-    def formulas(self) -> Mapping[str, Formula]:
-        def formula(curve: Curve, case: Case) -> Array:
-            return np.asarray(curve(case.x) * self.op.factor(case).astype(np.float32))
-
-        return {detail: partial(formula, curve) for detail, curve in self.op.mistakes.sound_curves.items()}
+        wrong, sound = op.mistakes.wrong_curves, op.mistakes.sound_curves
+        yield from wrong_formulas({detail: partial(in_float64, curve) for detail, curve in wrong.items()})
+        yield from sound_formulas({detail: partial(in_float32, curve) for detail, curve in sound.items()})
+        for other in Activation.__subclasses__():
+            if other.mistakes.title and not isinstance(op, other):
+                detail, fix = f"computes {other.mistakes.title}", "if it is meant to, list it in that op's section"
+                yield KnownFault("other op", "wrong-formula", detail, partial(with_curve_of, other()), fix)
 
 
 def with_constants(op: Activation, case: Case, other_constants: Numbers) -> Estimate:

@@ -1,6 +1,6 @@
 """x + y, x - y, x * y and x / y"""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar
 
@@ -18,12 +18,15 @@ from parity.ops.base import (
     Coarse,
     CSignature,
     Estimate,
-    Formula,
     InLlama,
+    KnownFault,
     KnownFaults,
     Op,
     Operand,
     TracedNode,
+    misreadings,
+    sound_formulas,
+    wrong_formulas,
 )
 from parity.ops.base.floats import EDGES, LENGTHS, both_signs
 from parity.ops.base.soundness import HALF_TABLE
@@ -61,8 +64,13 @@ class ElementwiseInLlama(InLlama, of=Elementwise):
 
 
 class ElementwiseFaults(KnownFaults, of=Elementwise):
-    def misreadings(self, case: Case) -> dict[str, Case]:
-        return {"negates y": case.having(y=-case["y"]), "has x and y swapped": case.having(x=case["y"], y=case.x)}
+    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+        yield from misreadings(
+            {
+                "negates y": lambda case: case.having(y=-case["y"]),
+                "has x and y swapped": lambda case: case.having(x=case["y"], y=case.x),
+            }
+        )
 
 
 class Add(Elementwise):
@@ -116,8 +124,9 @@ class DivInLlama(ElementwiseInLlama, of=Div):
 
 
 class DivFaults(ElementwiseFaults, of=Div):
-    def slips(self) -> Mapping[str, Formula]:
-        return {"multiplies by y": lambda case: case.doubles("x") * case["y"]}
-
-    def formulas(self) -> Mapping[str, Formula]:
-        return {"multiplies by 1 / y, where llama.cpp divides": lambda case: case.x * (1 / case["y"])}
+    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+        yield from super().own_faults(case)
+        yield from wrong_formulas({"multiplies by y": lambda case: case.doubles("x") * case["y"]})
+        yield from sound_formulas(
+            {"multiplies by 1 / y, where llama.cpp divides": lambda case: case.x * (1 / case["y"])}
+        )

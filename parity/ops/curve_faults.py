@@ -7,7 +7,7 @@ from typing import ClassVar, cast
 import numpy as np
 
 from parity.arrays import Array
-from parity.ops.activation import Activation, ActivationFaults, with_constants
+from parity.ops.activation import Activation, with_constants
 from parity.ops.base import ULP, Case, Diagnosis, Diagnostics, Estimate, Experiments, KnownFaults, Lab, fitting, require
 from parity.ops.base.causes import ACCEPT
 from parity.ops.base.fitting import Run, runs_of
@@ -67,9 +67,9 @@ def wrong_far_out(lab: Lab) -> Diagnosis | None:
 
 def other_op(lab: Lab) -> Diagnosis | None:
     runs = _ordinary_runs(lab)
-    for title, estimate in ActivationFaults.of(lab.op).look_alikes():
-        if all(_is_rounding_of(estimate(case), got) for case, got in runs):
-            return Diagnosis("wrong-formula", f"computes {title}", "if it is meant to, list it in that op's section")
+    for fault in fitting.faults_of_kind(lab, "other op"):
+        if all(_is_rounding_of(cast(Estimate, fault.rewrite(case)), got) for case, got in runs):
+            return fault.diagnosis
     return None
 
 
@@ -113,14 +113,14 @@ def mistyped_constant(lab: Lab) -> Diagnosis | None:
     return Diagnosis("wrong-formula", detail, "correct that constant") if detail else None
 
 
-def harmless_slip(lab: Lab) -> Diagnosis | None:
+def harmless_mistake(lab: Lab) -> Diagnosis | None:
     """A kernel that is within a bound, though what it computes to float32's precision is another function."""
     op, runs = _op(lab), _ordinary_runs(lab)
     if all(_is_float32_of(op.arithmetic(case).exact, case, got) for case, got in runs):
         return None
-    for detail, slip in KnownFaults.of(op).slips().items():
-        if all(_is_float32_of(slip(case), case, got) for case, got in runs):
-            return Diagnosis("wrong-formula", detail)
+    for fault in KnownFaults.of(op).of_kind("formula", lab.case):
+        if all(_is_float32_of(np.asarray(fault.rewrite(case)), case, got) for case, got in runs):
+            return fault.diagnosis
     mistyped = _mistyped_in_float32(op, runs)
     return Diagnosis("wrong-formula", mistyped, "correct that constant") if mistyped else None
 
@@ -135,7 +135,7 @@ class ActivationDiagnostics(Diagnostics, of=Activation):
     }
 
     def explain_sound(self, lab: Lab) -> Diagnosis | None:
-        return harmless_slip(lab) or super().explain_sound(lab)
+        return harmless_mistake(lab) or super().explain_sound(lab)
 
     def amend(self, lab: Lab, found: Diagnosis) -> Diagnosis:
         if found.cause != "signed-zero":

@@ -1,6 +1,6 @@
 """The gated ops: an activation of the gate `x`, times the up values `y`."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import ClassVar
@@ -20,7 +20,21 @@ from parity.ops.activation import (
     CurveMistakes,
     Numbers,
 )
-from parity.ops.base import ULP, UNDERFLOW, Case, Estimate, Formula, Graph, Number, Operand, Setting, Sizes
+from parity.ops.base import (
+    ULP,
+    UNDERFLOW,
+    Case,
+    Estimate,
+    Graph,
+    KnownFault,
+    Number,
+    Operand,
+    Setting,
+    Sizes,
+    misreadings,
+    sound_formulas,
+    wrong_formulas,
+)
 from parity.ops.base.floats import COARSE_UNDERFLOW, libm
 from parity.ops.base.ggml import TracedNode
 from parity.ops.gelu import Gelu, GeluErf
@@ -41,9 +55,17 @@ def _joined(case: Case, order: str, alternate: bool) -> Array:
     return np.stack([case[role] for role in order], axis=2 if alternate else 1).reshape(len(case.x), -1)
 
 
-def _parted(case: Case, joined: Array, order: str, alternate: bool) -> Case:
+def _read_as(given: str, read: str, case: Case) -> Case:
+    """The case that a kernel sees if it gets the buffer `given`, and takes it for the buffer `read`."""
+    joined, (order, alternate) = _joined(case, *JOINED[given]), JOINED[read]
     parts = (joined[:, 0::2], joined[:, 1::2]) if alternate else np.split(joined, 2, axis=1)
     return case.having(**dict(zip(order, parts, strict=True)))
+
+
+def _split_whole(given: str, case: Case) -> Case:
+    order, alternate = JOINED[given]
+    halves = _joined(case, order, alternate).reshape(2, *case.x.shape)
+    return case.having(**dict(zip(order, halves, strict=True)))
 
 
 class Glu(Activation):
@@ -113,31 +135,35 @@ class GluInLlama(ActivationInLlama, of=Glu):
 class GluFaults(ActivationFaults, of=Glu):
     op: Glu
 
-    def misreadings(self, case: Case) -> dict[str, Case]:
-        readings = {
-            "has x and y swapped: it takes gate and up the other way round": case.having(x=case["y"], y=case.x),
-            "negates y": case.having(y=-case["y"]),
-            "takes x for y too": case.having(y=case.x),
-        }
-        for given, form in JOINED.items():
-            joined = _joined(case, *form)
-            for read, other in JOINED.items():
-                if other[1] != form[1]:
-                    readings[f"reads {given} as if it were {read}"] = _parted(case, joined, *other)
-            if not form[1]:
-                halves = dict(zip(form[0], joined.reshape(2, *case.x.shape), strict=True))
-                readings[f"splits the whole of {given} in two, and not each row"] = case.having(**halves)
-        return readings
-
-    def slips(self) -> Mapping[str, Formula]:
+    def own_faults(self, case: Case) -> Iterator[KnownFault]:
         def activated(case: Case) -> Array:
             return self.op.curve(case.doubles("x"), {**self.op.constants, **case.settings}).exact
 
-        return {
-            **super().slips(),
-            "leaves out the factor y": activated,
-            "adds y, and does not multiply by it": lambda case: activated(case) + case["y"],
-        }
+        yield from misreadings(
+            {
+                "has x and y swapped: it takes gate and up the other way round": lambda case: case.having(
+                    x=case["y"], y=case.x
+                ),
+                "negates y": lambda case: case.having(y=-case["y"]),
+                "takes x for y too": lambda case: case.having(y=case.x),
+            }
+        )
+        for given, (_, alternates) in JOINED.items():
+            others = (read for read, (_, other_alternates) in JOINED.items() if other_alternates != alternates)
+            yield from misreadings(
+                {f"reads {given} as if it were {read}": partial(_read_as, given, read) for read in others}
+            )
+            if not alternates:
+                yield from misreadings(
+                    {f"splits the whole of {given} in two, and not each row": partial(_split_whole, given)}
+                )
+        yield from super().own_faults(case)
+        yield from wrong_formulas(
+            {
+                "leaves out the factor y": activated,
+                "adds y, and does not multiply by it": lambda case: activated(case) + case["y"],
+            }
+        )
 
 
 class Swiglu(Glu, Silu):
@@ -228,8 +254,10 @@ class ClampedSwigluInLlama(GluInLlama, of=ClampedSwiglu):
 class ClampedSwigluFaults(GluFaults, of=ClampedSwiglu):
     op: ClampedSwiglu
 
-    def slips(self) -> Mapping[str, Formula]:
-        def slip(formula: Callable[..., Array], case: Case) -> Array:
+    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+        yield from super().own_faults(case)
+
+        def with_swish(formula: Callable[..., Array], case: Case) -> Array:
             def swish(x: Doubles) -> Array:
                 return times_sigmoid(x, x, case.settings.get("alpha", 1)).exact
 
@@ -248,15 +276,16 @@ class ClampedSwigluFaults(GluFaults, of=ClampedSwiglu):
             ),
             "adds 1 to y before it clamps": lambda f, x, y, top: f(x.clip(max=top)) * (y + 1).clip(-top, top),
         }
-        return {detail: partial(slip, formula) for detail, formula in by_swish.items()}
+        yield from wrong_formulas({detail: partial(with_swish, formula) for detail, formula in by_swish.items()})
 
-    def formulas(self) -> Mapping[str, Formula]:
         def by_reciprocal(case: Case) -> Array:
             gate = np.minimum(case.x, case.settings["limit"])
             sigmoid = 1 / (1 + libm("expf", -case.settings.get("alpha", 1) * gate))
             return np.asarray(gate * sigmoid * self.op.factor(case).astype(np.float32))
 
-        return {"multiplies the gate by its sigmoid, where llama.cpp divides it by 1 + exp": by_reciprocal}
+        yield from sound_formulas(
+            {"multiplies the gate by its sigmoid, where llama.cpp divides it by 1 + exp": by_reciprocal}
+        )
 
 
 class SwigluOai(ClampedSwiglu):

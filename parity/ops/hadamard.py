@@ -1,7 +1,7 @@
 """The Walsh-Hadamard transform over sqrt(k), by which llama.cpp rotates Q, K and V around a quantized cache."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar
 
@@ -17,14 +17,16 @@ from parity.ops.base import (
     Case,
     CaseMaker,
     Estimate,
-    Formula,
     Graph,
     InLlama,
+    KnownFault,
     KnownFaults,
     Op,
     Reference,
     Sizes,
     TracedNode,
+    sound_formulas,
+    wrong_formulas,
 )
 from parity.ops.base.ggml import PRECISION_HINTS
 from parity.ops.base.in_llama import Restatement
@@ -102,18 +104,22 @@ class HadamardInLlama(InLlama, of=Hadamard):
 
 
 class HadamardFaults(KnownFaults, of=Hadamard):
-    def slips(self) -> Mapping[str, Formula]:
-        return {
-            "does not divide by sqrt(k)": lambda case: _exact(case) * math.sqrt(case.k),
-            "divides by k, not by sqrt(k)": lambda case: _exact(case) / math.sqrt(case.k),
-            "leaves out the last stage": lambda case: _exact(case, slice(-1)),
-            "leaves out the first stage": lambda case: _exact(case, slice(1, None)),
-        }
-
-    def formulas(self) -> Mapping[str, Formula]:
-        return {
-            "scales after the butterflies, where llama.cpp scales first": lambda it: _butterflies(it.x) * _scale(it),
-            "pairs the furthest elements first, where llama.cpp pairs neighbours first": lambda it: _butterflies(
-                it.x * _scale(it), slice(None, None, -1)
-            ),
-        }
+    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+        yield from wrong_formulas(
+            {
+                "does not divide by sqrt(k)": lambda case: _exact(case) * math.sqrt(case.k),
+                "divides by k, not by sqrt(k)": lambda case: _exact(case) / math.sqrt(case.k),
+                "leaves out the last stage": lambda case: _exact(case, slice(-1)),
+                "leaves out the first stage": lambda case: _exact(case, slice(1, None)),
+            }
+        )
+        yield from sound_formulas(
+            {
+                "scales after the butterflies, where llama.cpp scales first": lambda case: (
+                    _butterflies(case.x) * _scale(case)
+                ),
+                "pairs the furthest elements first, where llama.cpp pairs neighbours first": lambda case: _butterflies(
+                    case.x * _scale(case), slice(None, None, -1)
+                ),
+            }
+        )

@@ -1,6 +1,6 @@
 """x / max(sqrt(sum(x * x)), eps)"""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -20,10 +20,12 @@ from parity.ops.base import (
     CaseMaker,
     Coarse,
     Estimate,
-    Formula,
     InLlama,
+    KnownFault,
     KnownFaults,
     Op,
+    sound_formulas,
+    wrong_formulas,
 )
 from parity.ops.base.floats import LENGTHS, SUMS, sum_in_order
 from parity.ops.base.soundness import HALF_TABLE
@@ -65,7 +67,7 @@ class L2NormInLlama(InLlama, of=L2Norm):
 
 
 class L2NormFaults(KnownFaults, of=L2Norm):
-    def slips(self) -> Mapping[str, Formula]:
+    def own_faults(self, case: Case) -> Iterator[KnownFault]:
         theirs = "where llama.cpp takes the larger of the root and eps"
         lengths: dict[str, Callable[[Array, int, float], Array]] = {
             f"adds eps under the square root, {theirs}": lambda total, k, eps: np.sqrt(total + eps),
@@ -74,16 +76,17 @@ class L2NormFaults(KnownFaults, of=L2Norm):
             "takes the mean of the squares, as an RMS norm does": lambda total, k, eps: np.sqrt(total / k + eps),
             "takes no square root": lambda total, k, eps: np.maximum(total, eps),
         }
-        return {detail: partial(_divided, length) for detail, length in lengths.items()}
+        yield from wrong_formulas({detail: partial(_divided, length) for detail, length in lengths.items()})
 
-    def formulas(self) -> Mapping[str, Formula]:
         def norm(case: Case, kind: type, divides: bool) -> Array:
             length = np.maximum(np.sqrt(sum_in_order(case.x * case.x, kind).astype(np.float32)), case.settings["eps"])
             return np.asarray(case.x / length if divides else case.x * (1 / length))
 
         endings = {"multiplies by the reciprocal": False, "divides": True}
         theirs = "llama.cpp sums in double precision and multiplies by the reciprocal"
-        return {
-            f"sums the squares {how} and {ending}; {theirs}": partial(norm, kind=SUMS[how], divides=endings[ending])
-            for how, ending in product(SUMS, endings)
-        }
+        yield from sound_formulas(
+            {
+                f"sums the squares {how} and {ending}; {theirs}": partial(norm, kind=SUMS[how], divides=endings[ending])
+                for how, ending in product(SUMS, endings)
+            }
+        )

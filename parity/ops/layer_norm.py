@@ -1,6 +1,6 @@
 """(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias"""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import ClassVar
@@ -19,12 +19,13 @@ from parity.ops.base import (
     CaseMaker,
     Coarse,
     Estimate,
-    Formula,
     Graph,
     InLlama,
+    KnownFault,
     KnownFaults,
     Op,
     Operand,
+    wrong_formulas,
 )
 from parity.ops.base.floats import LENGTHS, both_signs
 from parity.ops.base.soundness import HALF_TABLE
@@ -83,9 +84,11 @@ class LayerNormInLlama(InLlama, of=LayerNorm):
 
 
 class LayerNormFaults(KnownFaults, of=LayerNorm):
-    def slips(self) -> Mapping[str, Formula]:
-        return {
-            "does not subtract the mean, as an RMS norm does not": partial(_normalized, centre=0),
-            "divides the variance's sum by k - 1": partial(_normalized, fewer=1),
-            "adds eps after the square root, not under it": partial(_normalized, eps_outside=True),
-        }
+    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+        yield from wrong_formulas(
+            {
+                "does not subtract the mean, as an RMS norm does not": partial(_normalized, centre=0),
+                "divides the variance's sum by k - 1": partial(_normalized, fewer=1),
+                "adds eps after the square root, not under it": partial(_normalized, eps_outside=True),
+            }
+        )

@@ -1,6 +1,6 @@
 """x / sqrt(mean(x * x) + eps) * weight"""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -12,7 +12,21 @@ from parity.arrays import Array
 from parity.formats import Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
-from parity.ops.base import Case, CaseMaker, Formula, Graph, InLlama, KnownFaults, Op, Operand, Setting
+from parity.ops.base import (
+    Case,
+    CaseMaker,
+    Formula,
+    Graph,
+    InLlama,
+    KnownFault,
+    KnownFaults,
+    Op,
+    Operand,
+    Setting,
+    misreadings,
+    sound_formulas,
+    wrong_formulas,
+)
 from parity.ops.base.floats import LENGTHS, SUMS, sum_in_order
 from parity.ops.base.soundness import HALF_TABLE, ULP, UNDERFLOW, Arithmetic, Coarse, Estimate
 
@@ -62,11 +76,12 @@ class RmsNormInLlama(InLlama, of=RmsNorm):
 
 
 class RmsNormFaults(KnownFaults, of=RmsNorm):
-    def misreadings(self, case: Case) -> dict[str, Case]:
-        weight = case.operands.get("weight", np.ones(case.k, np.float32))
-        return {"multiplies by 1 + weight": case.having(weight=weight + 1)}
+    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+        def with_weight_plus_one(case: Case) -> Case:
+            return case.having(weight=case.operands.get("weight", np.ones(case.k, np.float32)) + 1)
 
-    def slips(self) -> Mapping[str, Formula]:
+        yield from misreadings({"multiplies by 1 + weight": with_weight_plus_one})
+
         def norm(rms: Callable[[Array, int, float], Array], centred: bool = False) -> Formula:
             def formula(case: Case) -> Array:
                 x = case.doubles("x") - case.doubles("x").mean(axis=1, keepdims=True) * centred
@@ -75,22 +90,27 @@ class RmsNormFaults(KnownFaults, of=RmsNorm):
 
             return formula
 
-        return {
-            "adds eps after the square root, not under it": norm(lambda total, k, eps: np.sqrt(total / k) + eps),
-            "divides the sum of squares by k - 1": norm(lambda total, k, eps: np.sqrt(total / (k - 1) + eps)),
-            "takes the sum of the squares, not their mean": norm(lambda total, k, eps: np.sqrt(total + eps)),
-            "takes no square root": norm(lambda total, k, eps: total / k + eps),
-            "subtracts the mean, as a layer norm does": norm(lambda total, k, eps: np.sqrt(total / k + eps), True),
-        }
+        yield from wrong_formulas(
+            {
+                "adds eps after the square root, not under it": norm(lambda total, k, eps: np.sqrt(total / k) + eps),
+                "divides the sum of squares by k - 1": norm(lambda total, k, eps: np.sqrt(total / (k - 1) + eps)),
+                "takes the sum of the squares, not their mean": norm(lambda total, k, eps: np.sqrt(total + eps)),
+                "takes no square root": norm(lambda total, k, eps: total / k + eps),
+                "subtracts the mean, as a layer norm does": norm(lambda total, k, eps: np.sqrt(total / k + eps), True),
+            }
+        )
 
-    def formulas(self) -> Mapping[str, Formula]:
-        def norm(case: Case, kind: type, ending: str) -> Array:
+        def in_float32(case: Case, kind: type, ending: str) -> Array:
             mean = (sum_in_order(case.x * case.x, kind) / kind(case.k)).astype(np.float32)
             rms = np.sqrt(mean + np.float32(case.settings["eps"]))
             return ENDINGS[ending](case.x, rms, case.operands.get("weight", 1))
 
         theirs = f"llama.cpp sums in double precision and computes {next(iter(ENDINGS))}"
-        return {
-            f"sums the squares {how} and computes {ending}; {theirs}": partial(norm, kind=SUMS[how], ending=ending)
-            for how, ending in product(SUMS, ENDINGS)
-        }
+        yield from sound_formulas(
+            {
+                f"sums the squares {how} and computes {ending}; {theirs}": partial(
+                    in_float32, kind=SUMS[how], ending=ending
+                )
+                for how, ending in product(SUMS, ENDINGS)
+            }
+        )

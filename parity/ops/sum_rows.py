@@ -1,7 +1,7 @@
 """out[row] = the sum of x[row]"""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import ClassVar
@@ -21,23 +21,28 @@ from parity.ops.base import (
     Diagnosis,
     Diagnostics,
     Estimate,
-    Formula,
     InLlama,
+    KnownFault,
     KnownFaults,
     Lab,
     Op,
     Operand,
     fitting,
+    sound_formulas,
+    wrong_formulas,
 )
+from parity.ops.base.faults import dropped_tails
 from parity.ops.base.floats import LENGTHS, sum_in_order
 
 
+def _whole_steps_only(width: int, case: Case) -> Case:
+    return case.having(x=case.x * (np.arange(case.k) < case.k // width * width))
+
+
 def _short_of_terms(lab: Lab) -> Diagnosis | None:
-    runs = [*fitting.runs_of(lab), *((it, lab.output(it)) for it in [lab.random(127)])]
-    for width in fitting.VECTOR_WIDTHS:
-        if all(lab.explains(it.having(x=it.x * (np.arange(it.k) < it.k // width * width)), got) for it, got in runs):
-            return Diagnosis("dropped-tail", f"leaves out what is left of a row after whole steps of {width}")
-    return None
+    telling = lab.random(127)  # every width leaves another tail of it
+    runs = [*fitting.runs_of(lab), (telling, lab.output(telling))]
+    return fitting.first_that_fits(lab, fitting.faults_of_kind(lab, "tail"), runs)
 
 
 def _in_lanes(case: Case, lanes: int) -> Array:
@@ -81,21 +86,24 @@ class SumRowsInLlama(InLlama, of=SumRows):
 
 
 class SumRowsFaults(KnownFaults, of=SumRows):
-    def slips(self) -> Mapping[str, Formula]:
-        return {
-            "takes the mean, not the sum": lambda case: case.doubles("x").mean(axis=1),
-            "leaves out a row's first element": lambda case: case.doubles("x")[:, 1:].sum(axis=1),
-            "leaves out a row's last element": lambda case: case.doubles("x")[:, :-1].sum(axis=1),
-            "carries each row's sum over into the next": lambda case: case.doubles("x").sum(axis=1).cumsum(),
-            "sums the magnitudes": lambda case: np.abs(case.doubles("x")).sum(axis=1),
-        }
-
-    def formulas(self) -> Mapping[str, Formula]:
+    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+        yield from wrong_formulas(
+            {
+                "takes the mean, not the sum": lambda case: case.doubles("x").mean(axis=1),
+                "leaves out a row's first element": lambda case: case.doubles("x")[:, 1:].sum(axis=1),
+                "leaves out a row's last element": lambda case: case.doubles("x")[:, :-1].sum(axis=1),
+                "carries each row's sum over into the next": lambda case: case.doubles("x").sum(axis=1).cumsum(),
+                "sums the magnitudes": lambda case: np.abs(case.doubles("x")).sum(axis=1),
+            }
+        )
         ways = {1: "left to right", **{lanes: f"in {lanes} lanes" for lanes in (4, 8, 16)}}
-        return {
-            f"sums in float32, {how}; llama.cpp sums in double precision": partial(_in_lanes, lanes=lanes)
-            for lanes, how in ways.items()
-        }
+        yield from sound_formulas(
+            {
+                f"sums in float32, {how}; llama.cpp sums in double precision": partial(_in_lanes, lanes=lanes)
+                for lanes, how in ways.items()
+            }
+        )
+        yield from dropped_tails("leaves out what is left of a row after whole steps of {}", _whole_steps_only)
 
 
 class SumRowsDiagnostics(Diagnostics, of=SumRows):

@@ -1,6 +1,6 @@
 """The small ops on one float: those of libm, and those that are one or two IEEE 754 operations."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from typing import ClassVar
 
 import numpy as np
@@ -16,7 +16,18 @@ from parity.ops.activation import (
     Numbers,
 )
 from parity.ops.add import Mul
-from parity.ops.base import ULP, UNDERFLOW, Case, Coarse, Estimate, Formula, Graph, Setting
+from parity.ops.base import (
+    ULP,
+    UNDERFLOW,
+    Case,
+    Coarse,
+    Estimate,
+    Graph,
+    KnownFault,
+    Setting,
+    sound_formulas,
+    wrong_formulas,
+)
 from parity.ops.base.floats import COARSE_EXP, COARSE_EXP_ERROR, COARSE_UNDERFLOW, EDGES, EXP_EDGES, both_signs, libm
 from parity.ops.base.fma import fma
 from parity.ops.base.soundness import HALF_TABLE
@@ -214,20 +225,24 @@ class ScaleInLlama(ActivationInLlama, of=Scale):
 
 
 class ScaleFaults(ActivationFaults, of=Scale):
-    def slips(self) -> Mapping[str, Formula]:
+    def own_faults(self, case: Case) -> Iterator[KnownFault]:
         def shifted_first(case: Case) -> Array:
             return (case.doubles("x") + case.settings["shift"]) * case.settings["scale"]
 
-        return {
-            "adds the shift before it scales": shifted_first,
-            "divides by the scale": lambda case: case.doubles("x") / case.settings["scale"] + case.settings["shift"],
-        }
+        yield from wrong_formulas(
+            {
+                "adds the shift before it scales": shifted_first,
+                "divides by the scale": lambda case: (
+                    case.doubles("x") / case.settings["scale"] + case.settings["shift"]
+                ),
+            }
+        )
 
-    def formulas(self) -> Mapping[str, Formula]:
         def fused(case: Case) -> Array:
             return fma(case.x, case.settings["scale"], case.settings["shift"] or -0.0)
 
-        return {"fuses the multiply and the add (FMA)": fused}
+        yield from sound_formulas({"fuses the multiply and the add (FMA)": fused}, "fused-multiply-add")
+        yield from super().own_faults(case)
 
 
 class Clamp(Activation):
@@ -254,9 +269,14 @@ class ClampInLlama(ActivationInLlama, of=Clamp):
 
 
 class ClampFaults(ActivationFaults, of=Clamp):
-    def slips(self) -> Mapping[str, Formula]:
-        return {
-            "has min and max swapped, and gives min": lambda case: np.full(case.x.shape, case.settings["min"]),
-            "has min and max swapped, and gives max": lambda case: np.full(case.x.shape, case.settings["max"]),
-            "clamps below at -max": lambda case: case.doubles("x").clip(-case.settings["max"], case.settings["max"]),
-        }
+    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+        yield from wrong_formulas(
+            {
+                "has min and max swapped, and gives min": lambda case: np.full(case.x.shape, case.settings["min"]),
+                "has min and max swapped, and gives max": lambda case: np.full(case.x.shape, case.settings["max"]),
+                "clamps below at -max": lambda case: case.doubles("x").clip(
+                    -case.settings["max"], case.settings["max"]
+                ),
+            }
+        )
+        yield from super().own_faults(case)

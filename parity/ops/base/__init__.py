@@ -3,7 +3,15 @@
 from parity.ops.base.case_maker import CaseMaker
 from parity.ops.base.causes import FIXES, Diagnosis
 from parity.ops.base.diagnostics import Diagnostics
-from parity.ops.base.faults import Formula, KnownFaults
+from parity.ops.base.faults import (
+    Formula,
+    KnownFault,
+    KnownFaults,
+    misreadings,
+    sound_formulas,
+    with_settings,
+    wrong_formulas,
+)
 from parity.ops.base.ggml import Ggml, GgmlFunction, Graph, NoKernel, TracedNode
 from parity.ops.base.in_llama import InLlama, Restatement
 from parity.ops.base.lab import Experiments, History, Inconclusive, Lab, close, last_passing, require

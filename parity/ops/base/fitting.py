@@ -1,6 +1,6 @@
-"""The experiments that an op gets from its declaration: which input the output answers, or which formula gives it."""
+"""The experiments that suit any op: they try its known faults on a kernel's outputs, and fit its settings."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
 
@@ -10,16 +10,15 @@ from parity.arrays import Array, differing, unwritten
 from parity.inputs.noise import Noise
 from parity.ops.base.case_maker import CaseMaker
 from parity.ops.base.causes import Diagnosis
-from parity.ops.base.faults import KnownFaults, other_readings
+from parity.ops.base.faults import Kind, KnownFault, KnownFaults, with_settings
 from parity.ops.base.lab import Experiments, Lab, close, require
 from parity.ops.base.op import Case
 from parity.ops.base.runs import Finding
-from parity.ops.base.signature import CSignature
+from parity.ops.base.soundness import Arithmetic
 from parity.ops.base.wording import axis_noun, marked_places, size_text
 from parity.words import listed, ranges
 
 Run = tuple[Case, Array]
-VECTOR_WIDTHS = (2, 4, 8, 16, 32, 64)
 SIBLINGS, MOST_SIBLING_WORK = 8, 1 << 18
 MOST_VALUES_BY_FORMULA = 1200  # a formula calls libm for each
 
@@ -44,33 +43,75 @@ def runs_of(lab: Lab) -> list[Run]:
     return [(lab.case, lab.got), *((it, it.canonical(lab.output(it))) for it in cases)]
 
 
+def _is_ordinary(lab: Lab, case: Case) -> bool:
+    return case is lab.case or "real" in case.name or "length-37" in case.name
+
+
 def ordinary_runs(lab: Lab) -> list[Run]:
     """The deciding run, and the cases of real or mild random values, on which two formulas are told apart."""
-    deciding, *others = runs_of(lab)
-    return [deciding, *((case, got) for case, got in others if "real" in case.name or "length-37" in case.name)]
+    return [(case, got) for case, got in runs_of(lab) if _is_ordinary(lab, case)]
 
 
 def _bad(case: Case, got: Array) -> Array | None:
     return case.op.arithmetic(case).judge(got).bad
 
 
+def faults_of_kind(lab: Lab, kind: Kind) -> list[KnownFault]:
+    """The op's known faults of one kind. If it has none, the experiment that asks does not apply."""
+    faults = KnownFaults.of(lab.op).of_kind(kind, lab.case)
+    require(faults)
+    return faults
+
+
+def _is_near(want: Array, got: Array) -> bool:
+    # Loose enough for float32 steps, and tighter than any two wrong formulas are apart.
+    near = close(got, want, np.abs(want) + 1e-3, 2.0**-14) | ~np.isfinite(want + got)
+    return bool(near.all() and np.isfinite(want).any() == np.isfinite(got).any())
+
+
+def explains_all(lab: Lab, fault: KnownFault, runs: Sequence[Run]) -> bool:
+    """Whether the fault gives the kernel's output in every run, and in one at least where that is wrong."""
+    predicted = []
+    for case, got in runs:
+        if not fault.shows_on(case):
+            continue
+        answer = fault.rewrite(case)
+        if answer is None:  # the output may be anything, but it is not right by chance
+            if lab.explains(case, got):
+                return False
+            continue
+        if isinstance(answer, Case):
+            fits = answer.op.is_valid(answer) and lab.explains(answer, got)
+        elif isinstance(answer, Arithmetic):
+            fits = answer.judge(got).bad is None
+        else:  # values with no bound, which one tolerance suits only on ordinary inputs
+            fits = not _is_ordinary(lab, case) or _is_near(answer.reshape(got.shape), got)
+        if not fits:
+            return False
+        predicted.append((case, got))
+    return any(case is lab.case or not lab.explains(case, got) for case, got in predicted)
+
+
+def first_that_fits(lab: Lab, faults: Iterable[KnownFault], runs: Sequence[Run] = ()) -> Diagnosis | None:
+    """Names the first of the faults that explains these runs, or by default all of `runs_of`."""
+    runs = runs or runs_of(lab)
+    return next((fault.diagnosis for fault in faults if explains_all(lab, fault, runs)), None)
+
+
+def unwritten_tail(lab: Lab) -> Diagnosis | None:
+    return first_that_fits(lab, faults_of_kind(lab, "unwritten tail"))
+
+
 def dropped_tail(lab: Lab) -> Diagnosis | None:
-    """In each run the wrong values are those after the last whole vector, and they were not touched."""
-    require(not CSignature.of(lab.op).updates and lab.op.out.axes[-1] == "k")
-    runs = [(case, got, _bad(case, got)) for case, got in runs_of(lab)]
+    return first_that_fits(lab, faults_of_kind(lab, "tail"))
 
-    def stops_short(case: Case, got: Array, bad: Array | None, width: int) -> bool:
-        start, untouched = case.k // width * width, unwritten(got)
-        if CSignature.of(case.op).without_out == "overwrites x":
-            untouched |= ~differing(got, case.canonical(case.x).reshape(got.shape))
-        return bool(untouched[:, start:].all()) and (bad is None or not bad[:, :start].any())
 
-    for width in VECTOR_WIDTHS:
-        if lab.case.k % width and all(stops_short(*run, width) for run in runs):
-            k = lab.case.k
-            left = ranges("element", range(k // width * width, k))
-            return Diagnosis("dropped-tail", f"leaves the tail after whole steps of {width} alone: at K = {k}, {left}")
-    return None
+def other_inputs(lab: Lab) -> Diagnosis | None:
+    return first_that_fits(lab, faults_of_kind(lab, "input"))
+
+
+def wrong_formula(lab: Lab) -> Diagnosis | None:
+    return first_that_fits(lab, faults_of_kind(lab, "formula"))
 
 
 def not_written(lab: Lab) -> Diagnosis | None:
@@ -83,16 +124,6 @@ def not_written(lab: Lab) -> Diagnosis | None:
     noun = "byte" if lab.got.itemsize == 1 else axis_noun(lab.op.out.axes[-1])
     columns = ranges(noun, np.flatnonzero(lab.bad.any(axis=0)))
     return Diagnosis("not-written", f"the output is not written at K = {lab.case.k}, for {columns}")
-
-
-def other_inputs(lab: Lab) -> Diagnosis | None:
-    runs = runs_of(lab)
-    for changes in zip(*(other_readings(case) for case, _ in runs), strict=True):
-        answered = ((case, got) for (_, case), (_, got) in zip(changes, runs, strict=True))
-        if all(case.op.is_valid(case) and _bad(case, got) is None for case, got in answered):
-            found: Diagnosis = changes[0][0]
-            return found
-    return None
 
 
 def fitted_values(case: Case, got: Array, name: str) -> Iterator[float]:
@@ -116,7 +147,7 @@ def fitted_setting(lab: Lab) -> Diagnosis | None:
     case, got = max(wrong, key=lambda run: min(run[1].size, 256))
     for name in names:
         for value in fitted_values(case, got, name):
-            if all(_bad(replace(it, given={**it.given, name: value}), output) is None for it, output in wrong):
+            if all(_bad(with_settings(it, **{name: value}), output) is None for it, output in wrong):
                 given = listed(sorted({f"{it.settings[name]:g}" for it, _ in wrong}), "or")
                 return Diagnosis("setting", f"acts as if {name} were {value:g} where it is {given}")
     return None
@@ -145,43 +176,28 @@ def constant_factor(lab: Lab, failures: Sequence[Finding] | None = None) -> Diag
     return Diagnosis("constant-factor", f"every value is {shown} times the right one")
 
 
-def wrong_formula(lab: Lab) -> Diagnosis | None:
-    ordinary = ordinary_runs(lab)
-
-    def fits(want: Array, got: Array) -> bool:
-        # Loose enough for float32 steps, and tighter than any two slips are apart.
-        near = close(got, want, np.abs(want) + 1e-3, 2.0**-14) | ~np.isfinite(want + got)
-        return bool(near.all() and np.isfinite(want).any() == np.isfinite(got).any())
-
-    for detail, slip in KnownFaults.of(lab.op).slips().items():
-        if all(fits(slip(case).reshape(got.shape), got) for case, got in ordinary):
-            return Diagnosis("wrong-formula", detail)
-    return None
-
-
 def other_formula(lab: Lab) -> Diagnosis | None:
-    """A sound kernel. Tries the usual ways to write the op, in float32."""
+    """Finds which of the usual ways to write the op in float32 gives a sound kernel's bits."""
     if lab.finding.cause:
         return None
     runs = [run for run in runs_of(lab) if run[0].x.size <= MOST_VALUES_BY_FORMULA]
 
-    def gives_its_bits(formula: Callable[[Case], Array]) -> bool:
-        return not any(differing(case.canonical(formula(case).reshape(got.shape)), got).any() for case, got in runs)
+    def gives_its_bits(fault: KnownFault) -> bool:
+        outputs = ((case.canonical(np.asarray(fault.rewrite(case)).reshape(got.shape)), got) for case, got in runs)
+        return not any(differing(want, got).any() for want, got in outputs)
 
-    fitting = [
-        detail for detail, formula in KnownFaults.of(lab.op).formulas().items() if runs and gives_its_bits(formula)
-    ]
+    fitting = [fault for fault in KnownFaults.of(lab.op).of_kind("sound", lab.case) if runs and gives_its_bits(fault)]
     if lab.history.matches and not fitting:
         return Diagnosis("other-formula", f"computes it as {lab.history.matches[0]} does, not as {lab.history.closest}")
     if not fitting:
         detail = "is the right function within float32 rounding, but none of the usual ways to write it gives its bits"
         return Diagnosis("other-order", detail, "follow llama.cpp's steps, or pass --accept rounding")
-    twins = f". These inputs cannot tell that from: {fitting[1]}" if fitting[1:] else ""
-    return Diagnosis("fused-multiply-add" if "(FMA)" in fitting[0] else "other-formula", fitting[0] + twins)
+    twins = f". These inputs cannot tell that from: {fitting[1].detail}" if fitting[1:] else ""
+    return Diagnosis(fitting[0].cause, fitting[0].detail + twins)
 
 
 EXPERIMENTS: Experiments = {
-    "a dropped tail": dropped_tail,
+    "a dropped tail": unwritten_tail,
     "unwritten output": not_written,
     "its settings and operands": other_inputs,
     "a constant factor": constant_factor,

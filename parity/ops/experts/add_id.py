@@ -15,6 +15,7 @@ from parity.ops.base import (
     CaseMaker,
     Estimate,
     InLlama,
+    KnownFault,
     KnownFaults,
     Number,
     Op,
@@ -22,6 +23,7 @@ from parity.ops.base import (
     Pool,
     Sizes,
     TracedNode,
+    misreadings,
 )
 from parity.ops.base.floats import EDGES, LENGTHS, with_hazards
 from parity.ops.base.pool import pick_lines
@@ -103,7 +105,9 @@ class AddIdInLlama(InLlama, of=AddId):
 
 
 class AddIdFaults(KnownFaults, of=AddId):
-    def misreadings(self, case: Case) -> dict[str, Case]:
-        found = {detail: case.having(ids=ids) for detail, ids in routing.misread_ids(case["ids"]).items()}
-        shared = np.broadcast_to(case.x[:, :1], case.x.shape)
-        return found | {"takes a token's first row of x for all its slots": case.having(x=shared)}
+    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+        def with_first_row(case: Case) -> Case:
+            return case.having(x=np.broadcast_to(case.x[:, :1], case.x.shape))
+
+        yield from routing.misread_ids()
+        yield from misreadings({"takes a token's first row of x for all its slots": with_first_row})

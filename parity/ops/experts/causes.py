@@ -3,11 +3,25 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import cast
 
 import numpy as np
 
 from parity.arrays import Array, first_place, unwritten
-from parity.ops.base import ROOMY, Case, CaseMaker, Diagnosis, Experiments, Finding, Lab, Layout, Sizes, require
+from parity.ops.base import (
+    ROOMY,
+    Case,
+    CaseMaker,
+    Diagnosis,
+    Experiments,
+    Finding,
+    KnownFault,
+    Lab,
+    Layout,
+    Sizes,
+    fitting,
+    require,
+)
 from parity.ops.experts.products import X_ROLES, lines_of, product_of
 from parity.ops.experts.routing import misread_ids
 from parity.ops.matmul import MatmulDiagnostics
@@ -73,26 +87,39 @@ def _each_slot_its_row(case: Case, rows: Array) -> Case:
     return case.having(**{role: case[role].reshape(-1, case[role].shape[-1])[rows] for role in X_ROLES})
 
 
-def _misroutings(case: Case) -> Iterator[tuple[Diagnosis, Case]]:
-    """Each with the case that such a kernel really answers."""
+def _reading_rows(choose: Callable[[Array, Array, Case], Array], case: Case) -> Case:
+    token, slot = map(np.asarray, np.indices(case["ids"].shape))
+    return _each_slot_its_row(case, choose(token, slot, case) % (case.tokens * case.sizes["x_rows"]))
+
+
+def _writing_lines(choose: Callable[[Array], Array], case: Case) -> Case:
     ids, x_rows = case["ids"], case.sizes["x_rows"]
-    token, slot = map(np.asarray, np.indices(ids.shape))
-    for detail, misread in misread_ids(ids).items():
-        yield Diagnosis("operand", detail), case.having(ids=misread)
-    for detail, rows in {
-        "takes a token's first row of x for all its slots": token * x_rows,
-        "takes row `token` of x, as if the slots shared it": token,
-        "takes row `slot` of x for every token": slot,
-        "reads x transposed, as [x_rows, tokens]": slot % x_rows * case.tokens + token,
-    }.items():
-        yield Diagnosis("operand", detail, READ_BY_SLOT), _each_slot_its_row(case, rows % (case.tokens * x_rows))
-    for detail, lines in {
-        "leaves the outputs grouped by expert, and does not put them back": np.argsort(ids, axis=None, kind="stable"),
-        "writes out as [used, tokens, rows]": np.arange(ids.size).reshape(ids.shape).T,
-    }.items():
-        source = np.divmod(lines.reshape(ids.shape), ids.shape[1])
-        moved = _each_slot_its_row(case, source[0] * x_rows + source[1] % x_rows).having(ids=ids[source])
-        yield Diagnosis("misplaced-output", detail, WRITE_BY_SLOT), moved
+    token, slot = np.divmod(choose(ids).reshape(ids.shape), ids.shape[1])
+    return _each_slot_its_row(case, token * x_rows + slot % x_rows).having(ids=ids[token, slot])
+
+
+def misroutings() -> Iterator[KnownFault]:
+    """Wrong experts, wrong rows of x, and outputs in the wrong places."""
+    rows_read: dict[str, Callable[[Array, Array, Case], Array]] = {
+        "takes a token's first row of x for all its slots": lambda token, slot, case: token * case.sizes["x_rows"],
+        "takes row `token` of x, as if the slots shared it": lambda token, slot, case: token,
+        "takes row `slot` of x for every token": lambda token, slot, case: slot,
+        "reads x transposed, as [x_rows, tokens]": lambda token, slot, case: (
+            slot % case.sizes["x_rows"] * case.tokens + token
+        ),
+    }
+    lines_written: dict[str, Callable[[Array], Array]] = {
+        "leaves the outputs grouped by expert, and does not put them back": lambda ids: np.argsort(
+            ids, axis=None, kind="stable"
+        ),
+        "writes out as [used, tokens, rows]": lambda ids: np.arange(ids.size).reshape(ids.shape).T,
+    }
+    yield from (replace(fault, in_audit=False) for fault in misread_ids())
+    for detail, rows in rows_read.items():
+        yield KnownFault("input", "operand", detail, partial(_reading_rows, rows), READ_BY_SLOT, in_audit=False)
+    for detail, lines in lines_written.items():
+        rewrite = partial(_writing_lines, lines)
+        yield KnownFault("input", "misplaced-output", detail, rewrite, WRITE_BY_SLOT, in_audit=False)
 
 
 def _routing(lab: ExpertsLab) -> Diagnosis | None:
@@ -101,7 +128,8 @@ def _routing(lab: ExpertsLab) -> Diagnosis | None:
     require(lab.kernel.takes(case))
     if lab.explains(case, got := lab.output(case)):
         return None
-    return next((found for found, answered in _misroutings(case) if lab.explains(answered, got)), None)
+    faults = fitting.faults_of_kind(lab, "input")
+    return next((fault.diagnosis for fault in faults if lab.explains(cast(Case, fault.rewrite(case)), got)), None)
 
 
 def _a_row_for_each_slot(lab: ExpertsLab) -> Diagnosis | None:

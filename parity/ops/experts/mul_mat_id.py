@@ -23,13 +23,13 @@ from parity.ops.base import (
     Diagnosis,
     Diagnostics,
     InLlama,
+    KnownFault,
     KnownFaults,
     Number,
     Pool,
     Reference,
     Sizes,
 )
-from parity.ops.base.faults import NodeFault
 from parity.ops.base.ggml import PRECISION_HINTS, Ggml, Graph, TracedNode
 from parity.ops.base.in_llama import Restatement
 from parity.ops.base.op import Op
@@ -238,8 +238,9 @@ class MulMatIdInLlama(InLlama, of=MulMatId):
 
 
 class MulMatIdFaults(KnownFaults, of=MulMatId):
-    def node_faults(self, cases: Sequence[Case], shape: Sequence[int]) -> Iterator[NodeFault]:
-        return lost_inputs(cases[0].k)
+    def faults(self, case: Case) -> Iterator[KnownFault]:
+        yield from causes.misroutings()
+        yield from lost_inputs(case.k)
 
 
 class MulMatIdDiagnostics(Diagnostics, of=MulMatId):

@@ -1,7 +1,7 @@
 """Attention, by any method: for each query of x, the values weighted by the softmax of its scores with the keys."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from itertools import permutations
 from typing import ClassVar, Self
@@ -20,13 +20,14 @@ from parity.ops.base import (
     Ggml,
     Graph,
     InLlama,
+    KnownFault,
     KnownFaults,
     Number,
     Sizes,
     TracedNode,
     fitting,
 )
-from parity.ops.base.faults import NodeFault, of_mask
+from parity.ops.base.faults import mask_faults
 from parity.ops.base.op import Op
 from parity.ops.base.roles import Operand, Setting, Size
 from parity.ops.flash_attn import cases, causes
@@ -261,12 +262,11 @@ class FlashAttnInLlama(InLlama, of=FlashAttn):
 
 
 class FlashAttnFaults(KnownFaults, of=FlashAttn):
-    def node_faults(self, cases: Sequence[Case], shape: Sequence[int]) -> Iterator[NodeFault]:
-        yield from of_mask(cases[0])
-        yield from super().node_faults(cases, shape)
-
-    def misreadings(self, case: Case) -> dict[str, Case]:
-        return causes.misreadings(case)
+    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+        yield from mask_faults(case)
+        yield from causes.misread_inputs()
+        yield from causes.lost_keys()
+        yield from causes.wrong_steps()
 
 
 class FlashAttnDiagnostics(Diagnostics, of=FlashAttn):
@@ -274,8 +274,8 @@ class FlashAttnDiagnostics(Diagnostics, of=FlashAttn):
         "unwritten output": fitting.not_written,
         "an exp that overflows": causes.not_finite,
         "its settings and operands": fitting.other_inputs,
-        "keys that are left out": causes.lost_keys,
+        "keys that are left out": fitting.dropped_tail,
         "a constant factor": fitting.constant_factor,
-        "common slips in the formula": causes.wrong_step,
+        "common slips in the formula": fitting.wrong_formula,
         "any one value of a setting": fitting.fitted_setting,
     }

@@ -8,7 +8,18 @@ from itertools import product
 import numpy as np
 
 from parity.arrays import Array, Doubles
-from parity.ops.base import Case, Diagnosis, Lab, Number, alibi, close, fitting, require
+from parity.ops.base import (
+    Case,
+    Diagnosis,
+    Estimate,
+    KnownFault,
+    Lab,
+    alibi,
+    misreadings,
+    require,
+    with_settings,
+)
+from parity.ops.base.faults import dropped_tails
 from parity.ops.flash_attn.scores import (
     Group,
     by_token,
@@ -20,8 +31,9 @@ from parity.ops.flash_attn.scores import (
     whole_mask,
 )
 
+CACHES = ("k_cache", "v_cache")
 TILES = (1, 4, 8, 16, 32, 64, 128, 256)
-Slip = Callable[[Case, Group], Doubles]
+GroupFormula = Callable[[Case, Group], Doubles]
 
 
 def _with_mask(case: Case, mask: Array | None) -> Case:
@@ -44,43 +56,74 @@ def _edges_moved(case: Case, newest: int, oldest: int = 0) -> Case:
     return _with_mask(case, mask + case.operands.get("mask", 0))
 
 
-def misreadings(case: Case) -> dict[str, Case]:
-    def setting(**changes: Number) -> Case:
-        return replace(case, given={**case.given, **changes})
+def _with_kv_heads(choose: Callable[[Array, int], Array], roles: tuple[str, ...], case: Case) -> Case:
+    """Each head gets a KV head of its own: the chosen one in the caches of `roles`, and the right one in the other."""
+    head, kv_heads = np.arange(case.sizes["heads"]), case.sizes["kv_heads"]
+    chosen, right = choose(head, kv_heads), head * kv_heads // len(head)
+    return case.having(**{role: case[role][:, chosen if role in roles else right] for role in CACHES})
 
-    def using(kv_heads: Array, *roles: str) -> Case:
-        right = head * case.sizes["kv_heads"] // len(head)
-        return case.having(**{it: case[it][:, kv_heads if it in roles else right] for it in ("k_cache", "v_cache")})
 
-    head, mask, past = np.arange(case.sizes["heads"]), whole_mask(case), case.sizes["keys"] - case.tokens
-    by_remainder, can_swap = head % case.sizes["kv_heads"], case.k == case.sizes["v_size"] and not case.op.second_format
-    first_row = None if mask is None else mask[:1].repeat(case.tokens, axis=0)
-    return {
-        "ignores the mask": _with_mask(case, None),
-        "gives head h the KV head h % kv_heads, not h / (heads / kv_heads)": using(by_remainder, "k_cache", "v_cache"),
-        "takes head h's keys from the KV head h % kv_heads": using(by_remainder, "k_cache"),
-        "takes head h's values from the KV head h % kv_heads": using(by_remainder, "v_cache"),
-        "gives every head the first KV head": using(0 * head, "k_cache", "v_cache"),
-        "has k_cache and v_cache swapped": (
-            case.having(k_cache=case["v_cache"], v_cache=case["k_cache"]) if can_swap else case
-        ),
-        "lets each query see the key after its own": _edges_moved(case, 1),
-        "hides each query's own key from it": _edges_moved(case, -1),
-        "lets query i see keys 0 to i, though the queries are the last of the keys": _edges_moved(case, -past, past),
-        "has a window that is one key too long": _edges_moved(case, 0, 1),
-        "has a window that is one key too short": _edges_moved(case, 0, -1),
-        "uses the mask's first row for every query": _with_mask(case, first_row),
-        "takes the mask only as seen or hidden, and adds no finite value": (
-            case.having(mask=np.where(np.isinf(case["mask"]), case["mask"], 0)) if "mask" in case else case
-        ),
-        "multiplies the mask by scale too": _with_mask(case, None if mask is None else mask * case.settings["scale"]),
-        "multiplies the sinks by scale too": (
-            case.having(sinks=case["sinks"] * case.settings["scale"]) if "sinks" in case else case
-        ),
-        "scales by 1 / k, not by 1 / sqrt(k)": setting(scale=1 / case.k),
-        "scales by 1 / sqrt(v_size)": setting(scale=case.sizes["v_size"] ** -0.5),
-        "applies the scale twice": setting(scale=case.settings["scale"] ** 2),
-    }
+def _with_caches_swapped(case: Case) -> Case:
+    can_swap = case.k == case.sizes["v_size"] and not case.op.second_format
+    return case.having(k_cache=case["v_cache"], v_cache=case["k_cache"]) if can_swap else case
+
+
+def _with_changed_mask(change: Callable[[Array, Case], Array], case: Case) -> Case:
+    mask = whole_mask(case)
+    return _with_mask(case, None if mask is None else change(mask, case))
+
+
+def _with_queries_first(case: Case) -> Case:
+    past = case.sizes["keys"] - case.tokens
+    return _edges_moved(case, -past, past)
+
+
+def _without_finite_mask(case: Case) -> Case:
+    return case.having(mask=np.where(np.isinf(case["mask"]), case["mask"], 0)) if "mask" in case else case
+
+
+def _with_scaled_sinks(case: Case) -> Case:
+    return case.having(sinks=case["sinks"] * case.settings["scale"]) if "sinks" in case else case
+
+
+def misread_inputs() -> Iterator[KnownFault]:
+    yield from misreadings({"ignores the mask": lambda case: _with_mask(case, None)}, "setting")
+    yield from misreadings(
+        {
+            "gives head h the KV head h % kv_heads, not h / (heads / kv_heads)": partial(
+                _with_kv_heads, np.mod, CACHES
+            ),
+            "takes head h's keys from the KV head h % kv_heads": partial(_with_kv_heads, np.mod, ("k_cache",)),
+            "takes head h's values from the KV head h % kv_heads": partial(_with_kv_heads, np.mod, ("v_cache",)),
+            "gives every head the first KV head": partial(_with_kv_heads, lambda head, _: 0 * head, CACHES),
+            "has k_cache and v_cache swapped": _with_caches_swapped,
+        }
+    )
+    yield from misreadings(
+        {
+            "lets each query see the key after its own": partial(_edges_moved, newest=1),
+            "hides each query's own key from it": partial(_edges_moved, newest=-1),
+            "lets query i see keys 0 to i, though the queries are the last of the keys": _with_queries_first,
+            "has a window that is one key too long": partial(_edges_moved, newest=0, oldest=1),
+            "has a window that is one key too short": partial(_edges_moved, newest=0, oldest=-1),
+            "uses the mask's first row for every query": partial(
+                _with_changed_mask, lambda mask, case: mask[:1].repeat(case.tokens, axis=0)
+            ),
+        },
+        "setting",
+    )
+    yield from misreadings({"takes the mask only as seen or hidden, and adds no finite value": _without_finite_mask})
+    scaled_mask = partial(_with_changed_mask, lambda mask, case: mask * case.settings["scale"])
+    yield from misreadings({"multiplies the mask by scale too": scaled_mask}, "setting")
+    yield from misreadings({"multiplies the sinks by scale too": _with_scaled_sinks})
+    yield from misreadings(
+        {
+            "scales by 1 / k, not by 1 / sqrt(k)": lambda case: with_settings(case, scale=1 / case.k),
+            "scales by 1 / sqrt(v_size)": lambda case: with_settings(case, scale=case.sizes["v_size"] ** -0.5),
+            "applies the scale twice": lambda case: with_settings(case, scale=case.settings["scale"] ** 2),
+        },
+        "setting",
+    )
 
 
 def _attended(group: Group, scores: Doubles) -> Doubles:
@@ -120,7 +163,7 @@ def _not_normalised(case: Case, group: Group) -> Doubles:
     return np.asarray(np.exp(group.scores - group.scores.max(axis=-1, keepdims=True)) @ group.values)
 
 
-def _slips() -> Iterator[tuple[str, Slip]]:
+def _wrong_formulas() -> Iterator[tuple[str, GroupFormula]]:
     yield "soft-caps after adding the mask, which lets hidden keys in", _capped_last
     yield "soft-caps before scaling", _capped_first
     yield "does not divide by softcap before tanh", _not_divided_by_cap
@@ -142,47 +185,39 @@ def _slips() -> Iterator[tuple[str, Slip]]:
         )
 
 
-def _rounded_runs(lab: Lab) -> list[fitting.Run]:
-    """Those whose scores do not depend on how a kernel converts the queries, or on when it takes in a sink."""
-    deciding, *others = fitting.runs_of(lab)
-    runs = [deciding, *(run for run in others if "sinks" not in run[0])]
-    return [run for run in runs if np.array_equal(run[0].x, llamas_queries(run[0]))]
+def _has_one_set_of_scores(case: Case) -> bool:
+    """Whether the scores do not depend on how a kernel converts the queries, or on when it takes in a sink."""
+    return "sinks" not in case and np.array_equal(case.x, llamas_queries(case))
 
 
-def wrong_step(lab: Lab) -> Diagnosis | None:
-    runs = _rounded_runs(lab)
-    require(any(not lab.explains(*run) for run in runs))
+def wrong_steps() -> Iterator[KnownFault]:
+    def estimate(formula: GroupFormula, case: Case) -> Estimate:
+        values = by_token([formula(case, group) for group in groups(case, case.x)])
+        largest = np.abs(values).max(axis=-1, keepdims=True)
+        return Estimate(values, np.broadcast_to(largest * 2.0**-7, values.shape))
 
-    def fits(slip: Slip, case: Case, got: Array) -> bool:
-        want = by_token([slip(case, group) for group in groups(case, case.x)])
-        return bool(close(got, want, np.abs(want).max(axis=-1, keepdims=True), 2.0**-7).all())
-
-    found = next((words for words, slip in _slips() if all(fits(slip, *run) for run in runs)), None)
-    return Diagnosis("wrong-formula", found) if found else None
+    for detail, formula in _wrong_formulas():
+        rewrite = partial(estimate, formula)
+        yield KnownFault("formula", "wrong-formula", detail, rewrite, in_audit=False, shows_on=_has_one_set_of_scores)
 
 
-def lost_keys(lab: Lab) -> Diagnosis | None:
-    runs = fitting.runs_of(lab)
+def _with_keys(case: Case, kept: range) -> Case | None:
+    """The case with only these keys seen. None if that leaves a query with no key, whose output is undefined."""
+    lacking = _seeing(case, np.isin(np.arange(case.sizes["keys"]), kept))
+    return lacking if (lacking["mask"] > -np.inf).any(axis=1).all() else None
 
-    def fits(seen: Callable[[int], range]) -> bool:
-        tells = False
-        for case, got in runs:
-            lacking = _seeing(case, np.isin(np.arange(case.sizes["keys"]), seen(case.sizes["keys"])))
-            if (lacking["mask"] > -np.inf).any(axis=1).all():
-                if not lab.explains(lacking, got):
-                    return False
-                tells = tells or not lab.explains(case, got)
-            elif lab.explains(case, got):  # a query with no key left may give anything but the right answer
-                return False
-        return tells
 
-    for width in (2, *TILES[1:]):
-        if fits(lambda keys: range(keys // width * width)):  # noqa: B023
-            return Diagnosis("dropped-tail", f"leaves out the keys after the last whole step of {width}")
-    for words, seen in (("last", lambda keys: range(keys - 1)), ("first", lambda keys: range(1, keys))):
-        if fits(seen):
-            return Diagnosis("dropped-tail", f"leaves out the {words} key")
-    return None
+def lost_keys() -> Iterator[KnownFault]:
+    def whole_steps(width: int, case: Case) -> Case | None:
+        return _with_keys(case, range(case.sizes["keys"] // width * width))
+
+    def without_end(kept: slice, case: Case) -> Case | None:
+        return _with_keys(case, range(case.sizes["keys"])[kept])
+
+    yield from dropped_tails("leaves out the keys after the last whole step of {}", whole_steps, (2, *TILES[1:]))
+    for word, kept in (("last", slice(-1)), ("first", slice(1, None))):
+        detail = f"leaves out the {word} key"
+        yield KnownFault("tail", "dropped-tail", detail, partial(without_end, kept), in_audit=False)
 
 
 def not_finite(lab: Lab) -> Diagnosis | None:

@@ -34,6 +34,7 @@ from parity.ops.base import (
     CSignature,
     Diagnosis,
     Inconclusive,
+    KnownFault,
     KnownFaults,
     Number,
     Reference,
@@ -276,8 +277,11 @@ class MatmulInLlama(BlockOpInLlama, of=Matmul):
 
 
 class MatmulFaults(KnownFaults, of=Matmul):
+    def faults(self, case: Case) -> Iterator[KnownFault]:
+        return lost_inputs(case.k)
+
     def node_faults(self, cases: Sequence[Case], shape: Sequence[int]) -> Iterator[NodeFault]:
-        yield from lost_inputs(cases[0].k)
+        yield from super().node_faults(cases, shape)
         if 1 < len(cases) < shape[1] and shape[0] == 1:
             yield from other_groupings(shape[1])
 

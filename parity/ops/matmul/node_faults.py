@@ -5,13 +5,15 @@ from functools import partial
 
 import numpy as np
 
-from parity.ops.base import Case
-from parity.ops.base.faults import NodeFault, in_each_case
+from parity.ops.base import Case, KnownFault
+from parity.ops.base.faults import NodeFault
 
 TAILS = (1, 8, 16, 32, 64, 256)
 
 
-def lost_inputs(k: int) -> Iterator[NodeFault]:
+def lost_inputs(k: int) -> Iterator[KnownFault]:
+    """Sums that leave out one end of a row. A check has no need to guess: it probes which inputs count."""
+
     def without(lost: slice, case: Case) -> Case:
         x = case["x_float"].copy()
         x[..., lost] = 0
@@ -19,9 +21,11 @@ def lost_inputs(k: int) -> Iterator[NodeFault]:
 
     for count in sorted(it for it in {*TAILS, *(k % width for width in (*TAILS, 128, 512, 1024))} if 0 < it < k):
         detail = f"leaves out the last {count} of its inputs"
-        yield in_each_case("dropped-tail", detail, partial(without, slice(-count, None)))
+        yield KnownFault("node", "dropped-tail", detail, partial(without, slice(-count, None)))
     for count in (it for it in (32, 256) if it < k):
-        yield in_each_case("block-count", f"leaves out the first {count} of its inputs", partial(without, slice(count)))
+        yield KnownFault(
+            "node", "block-count", f"leaves out the first {count} of its inputs", partial(without, slice(count))
+        )
 
 
 def other_groupings(heads: int) -> Iterator[NodeFault]:

@@ -1,40 +1,70 @@
 """Why a recurrent kernel is wrong: the state that it leaves, what it carries over a border, or one of its steps."""
 
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import cast
 
 import numpy as np
 
 from parity.arrays import Array
-from parity.ops.base import Case, Diagnosis, Estimate, Experiments, Lab, fitting, require
+from parity.ops.base import (
+    SOUND,
+    Case,
+    Diagnosis,
+    Estimate,
+    Experiments,
+    Inconclusive,
+    KnownFault,
+    Lab,
+    Soundness,
+    fitting,
+    require,
+    wrong_formulas,
+)
+from parity.ops.base.faults import dropped_tails
 from parity.ops.base.floats import COARSE_EXP_ERROR
-from parity.ops.recurrent.op import Recurrent, RecurrentDiagnostics, RecurrentFaults, Slip, in_table
+from parity.ops.recurrent.op import RecurrentDiagnostics, in_table
 
 CHUNKS = (2, 4, 8, 16, 32, 64, 128, 256)
 NEAR_OVERFLOW = 1e30
 STORE = "store the state after the last token; if the kernel has another buffer for it, call that new_state in args"
 
 
-def _op(case: Case) -> Recurrent:
-    return cast(Recurrent, case.op)
-
-
 def _pieces(case: Case) -> tuple[list[Array], list[Array]]:
     """The right values of `out` and `new_state`, and what each may be off by."""
-    estimate = _op(case).arithmetic(case)
+    estimate = case.op.arithmetic(case)
+    if not isinstance(estimate, Estimate):  # as for a kernel with narrow floats, whose bound is another
+        raise Inconclusive
     assert estimate.rounding is not None
     return case.split(estimate.exact), case.split(estimate.rounding)
 
 
-def _fits(estimate: Estimate, got: Array) -> bool:
+class _MayOverflow(Estimate):
     """A wrong recurrence may grow until float32 overflows, which no bound follows."""
-    bad = estimate.judge(got).bad
-    return bad is None or bool((np.abs(estimate.exact[bad]) > NEAR_OVERFLOW).all())
+
+    def outside_coarse(self, got: Array) -> Array:
+        return np.asarray(super().outside_coarse(got) & ~(np.abs(self.value) > NEAR_OVERFLOW))
+
+    def judge(self, got: Array, want: Array | None = None) -> Soundness:
+        found = super().judge(got)
+        return found if found.bad is not None and found.bad.any() else SOUND
 
 
-def _first_that_fits(lab: Lab, slips: dict[Diagnosis, Slip]) -> Diagnosis | None:
-    runs = fitting.runs_of(lab)
-    return next((found for found, slip in slips.items() if all(_fits(slip(case), got) for case, got in runs)), None)
+def wrong_steps(recurrences: Mapping[str, Callable[[Case], Estimate]]) -> Iterator[KnownFault]:
+    """Wrong recurrences that kernels have, by their details. Each has its own bound."""
+
+    def rewrite(recurrence: Callable[[Case], Estimate], case: Case) -> Estimate:
+        estimate = recurrence(case)
+        return _MayOverflow(estimate.exact, estimate.rounding)
+
+    return wrong_formulas({detail: partial(rewrite, wrong) for detail, wrong in recurrences.items()}, in_audit=False)
+
+
+def first_state_for_all(case: Case) -> Case:
+    return case.having(state=np.broadcast_to(case["state"][:1], case["state"].shape))
+
+
+def zeroed(role: str, case: Case) -> Case:
+    return case.having(**{role: np.zeros_like(case[role])})
 
 
 def _with_state_after(case: Case, left_out: int = 0, chunk: int = 1) -> Estimate:
@@ -42,7 +72,7 @@ def _with_state_after(case: Case, left_out: int = 0, chunk: int = 1) -> Estimate
     unchanged = [[case["state"]], [np.zeros(case["state"].shape)]]
     earlier = _pieces(case.take(tokens=slice(count))) if count else unchanged
     exact, rounding = (case.joined([now[0], then[-1]]) for now, then in zip(_pieces(case), earlier, strict=True))
-    return Estimate(exact, rounding)
+    return _MayOverflow(exact, rounding)
 
 
 def _never_storing(case: Case) -> Estimate:
@@ -50,24 +80,22 @@ def _never_storing(case: Case) -> Estimate:
     tokens = _restarting(case, chunk=1, share=1)
     assert tokens.rounding is not None
     exact = case.joined([case.split(tokens.exact)[0], case["state"]])
-    return Estimate(exact, case.joined([case.split(tokens.rounding)[0], np.zeros(case["state"].shape)]))
+    return _MayOverflow(exact, case.joined([case.split(tokens.rounding)[0], np.zeros(case["state"].shape)]))
 
 
-def stale_state(lab: Lab) -> Diagnosis | None:
+def stale_states() -> Iterator[KnownFault]:
+    """Kernels that leave the state of an earlier token."""
     start = "its outputs are right, but the state that it leaves"
-    slips: dict[Diagnosis, Slip] = {
-        Diagnosis("not-written", f"{start} is the one that it was given", STORE): (
-            lambda case: _with_state_after(case, left_out=case.tokens)
-        ),
-        Diagnosis("not-written", "never stores the state, so each token starts from the given one", STORE): (
-            _never_storing
-        ),
-        Diagnosis("dropped-tail", f"{start} lacks the last token"): partial(_with_state_after, left_out=1),
+    unstored: dict[str, Callable[[Case], Estimate]] = {
+        f"{start} is the one that it was given": lambda case: _with_state_after(case, left_out=case.tokens),
+        "never stores the state, so each token starts from the given one": _never_storing,
     }
-    for chunk in CHUNKS:
-        found = Diagnosis("dropped-tail", f"{start} lacks the tokens after the last whole chunk of {chunk}")
-        slips[found] = partial(_with_state_after, chunk=chunk)
-    return _first_that_fits(lab, slips)
+    for detail, rewrite in unstored.items():
+        yield KnownFault("tail", "not-written", detail, rewrite, STORE, in_audit=False)
+    one_short = partial(_with_state_after, left_out=1)
+    yield KnownFault("tail", "dropped-tail", f"{start} lacks the last token", one_short, in_audit=False)
+    detail = start + " lacks the tokens after the last whole chunk of {}"
+    yield from dropped_tails(detail, lambda chunk, case: _with_state_after(case, chunk=chunk), CHUNKS)
 
 
 def _restarting(case: Case, chunk: int, share: int) -> Estimate:
@@ -78,7 +106,7 @@ def _restarting(case: Case, chunk: int, share: int) -> Estimate:
     )
     by_kind = zip(*map(_pieces, parts), strict=True)
     exact, rounding = (case.joined([np.concatenate([out for out, _ in it], axis=1), it[-1][1]]) for it in by_kind)
-    return Estimate(exact, rounding)
+    return _MayOverflow(exact, rounding)
 
 
 def _wrong_tokens(lab: Lab, case: Case, got: Array) -> Array:
@@ -99,14 +127,14 @@ def border(lab: Lab) -> Diagnosis | None:
     if not (lab.explains(before, got) and lab.is_right(after)):
         return None
     fix = "start each chunk from the state that the one before it left, decayed over all of that chunk's tokens"
-    slips: dict[Diagnosis, Slip] = {
-        Diagnosis("size-dependent", f"starts again from {what} after every {first} tokens", fix): (
-            partial(_restarting, chunk=first, share=share)
+    restarts = []
+    for share, what in enumerate(("a state of zeros", "the state that it was given")):
+        detail = f"starts again from {what} after every {first} tokens"
+        restarts.append(
+            KnownFault("formula", "size-dependent", detail, partial(_restarting, chunk=first, share=share), fix)
         )
-        for share, what in enumerate(("a state of zeros", "the state that it was given"))
-    }
     detail = f"goes wrong at token {first:,}, which is right if a new call starts there: the state is carried wrongly"
-    return _first_that_fits(lab, slips) or Diagnosis("size-dependent", detail, fix)
+    return fitting.first_that_fits(lab, restarts) or Diagnosis("size-dependent", detail, fix)
 
 
 def ignored_ids(lab: Lab) -> Diagnosis | None:
@@ -117,11 +145,6 @@ def ignored_ids(lab: Lab) -> Diagnosis | None:
         if _wrong_tokens(lab, *runs[0]).size and not any(_wrong_tokens(lab, *run).size for run in answered):
             return Diagnosis("operand", "ignores ids, and takes sequence i's state from entry i")
     return None
-
-
-def wrong_step(lab: Lab) -> Diagnosis | None:
-    slips = RecurrentFaults.of(lab.op).wrong_steps()
-    return _first_that_fits(lab, {Diagnosis("wrong-formula", detail): slip for detail, slip in slips.items()})
 
 
 def narrow_state(lab: Lab) -> Diagnosis | None:
@@ -158,10 +181,10 @@ def coarse_decay(lab: Lab) -> Diagnosis | None:
 
 OF_INPUTS: Experiments = {
     "unwritten output": fitting.not_written,
-    "a state that lacks some tokens": stale_state,
+    "a state that lacks some tokens": fitting.dropped_tail,
     "its settings and operands": fitting.other_inputs,
     "the use of ids": ignored_ids,
-    "common slips in the formula": wrong_step,
+    "common slips in the formula": fitting.wrong_formula,
     "a state of fewer bits": narrow_state,
 }
 OF_CARRYING: Experiments = {

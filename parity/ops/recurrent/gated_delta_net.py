@@ -20,11 +20,14 @@ from parity.ops.base import (
     Diagnosis,
     Estimate,
     Graph,
+    KnownFault,
+    KnownFaults,
     Lab,
     Number,
     Sizes,
     TracedNode,
     fitting,
+    misreadings,
 )
 from parity.ops.base.floats import sum_in_order
 from parity.ops.base.roles import Operand, Setting, Size
@@ -36,10 +39,8 @@ from parity.ops.recurrent.op import (
     Recurrent,
     RecurrentCases,
     RecurrentDiagnostics,
-    RecurrentFaults,
     RecurrentInLlama,
     RecurrentSignature,
-    Slip,
     new_state_of,
     refuse_snapshots,
     state_operand,
@@ -258,31 +259,44 @@ class GatedDeltaNetInLlama(RecurrentInLlama, of=GatedDeltaNet):
         return None if case.k in (16, 32, 64, 128) else "a head size other than 16, 32, 64 and 128"
 
 
-class GatedDeltaNetFaults(RecurrentFaults, of=GatedDeltaNet):
-    def misreadings(self, case: Case) -> dict[str, Case]:
-        state, gate = case["state"], case["gate"]
-        return {
-            "gives every head the first key head": case.take(key_heads=slice(1)),
-            "takes query for key, and key for query": case.having(query=case["key"], key=case["query"]),
-            "ignores state, and starts from zeros": case.having(state=np.zeros_like(state)),
-            "gives every sequence the first one's state": case.having(state=np.broadcast_to(state[:1], state.shape)),
-            "ignores gate": case.having(gate=np.zeros_like(gate)),
-            "gives every element its head's first gate": case.having(gate=np.broadcast_to(gate[..., :1], gate.shape)),
-            "ignores beta": case.having(beta=np.ones_like(case["beta"])),
-            "applies a sigmoid to beta, which has had one": case.having(beta=1 / (1 + np.exp(-case.doubles("beta")))),
-        }
+class GatedDeltaNetFaults(KnownFaults, of=GatedDeltaNet):
+    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+        yield from misreadings(
+            {
+                "gives every head the first key head": lambda case: case.take(key_heads=slice(1)),
+                "takes query for key, and key for query": lambda case: case.having(
+                    query=case["key"], key=case["query"]
+                ),
+                "ignores state, and starts from zeros": partial(causes.zeroed, "state"),
+                "gives every sequence the first one's state": causes.first_state_for_all,
+                "ignores gate": partial(causes.zeroed, "gate"),
+                "gives every element its head's first gate": lambda case: case.having(
+                    gate=np.broadcast_to(case["gate"][..., :1], case["gate"].shape)
+                ),
+                "ignores beta": lambda case: case.having(beta=np.ones_like(case["beta"])),
+                "applies a sigmoid to beta, which has had one": lambda case: case.having(
+                    beta=1 / (1 + np.exp(-case.doubles("beta")))
+                ),
+            }
+        )
 
-    def wrong_steps(self) -> Mapping[str, Slip]:
-        def slip(change: Callable[[DeltaRule], DeltaRule]) -> Slip:
+        def changed(change: Callable[[DeltaRule], DeltaRule]) -> Callable[[Case], Estimate]:
             return lambda case: change(DeltaRule.of(case)).estimate()
 
-        return {
-            "does not divide by sqrt(k)": slip(lambda it: replace(it, query=it.query * it.case.k**0.5)),
-            "divides by k, not by sqrt(k)": slip(lambda it: replace(it, query=it.query / it.case.k**0.5)),
-            "takes state . key before the decay": slip(lambda it: replace(it, recalls="old")),
-            "does not take state . key from x": slip(lambda it: replace(it, recalls="none")),
-            "takes its output from the state before the token": slip(lambda it: replace(it, reads_old_state=True)),
-        }
+        yield from causes.wrong_steps(
+            {
+                "does not divide by sqrt(k)": changed(lambda rule: replace(rule, query=rule.query * rule.case.k**0.5)),
+                "divides by k, not by sqrt(k)": changed(
+                    lambda rule: replace(rule, query=rule.query / rule.case.k**0.5)
+                ),
+                "takes state . key before the decay": changed(lambda rule: replace(rule, recalls="old")),
+                "does not take state . key from x": changed(lambda rule: replace(rule, recalls="none")),
+                "takes its output from the state before the token": changed(
+                    lambda rule: replace(rule, reads_old_state=True)
+                ),
+            }
+        )
+        yield from causes.stale_states()
 
 
 class GatedDeltaNetDiagnostics(RecurrentDiagnostics, of=GatedDeltaNet):

@@ -1,7 +1,7 @@
 """What the recurrent ops share. Each takes a state and tokens of each sequence, and gives `out` and `new_state`."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import ClassVar
 
@@ -17,7 +17,6 @@ from parity.ops.base import (
     Diagnostics,
     Estimate,
     InLlama,
-    KnownFaults,
     Number,
     Op,
     Operand,
@@ -25,7 +24,6 @@ from parity.ops.base import (
     TracedNode,
 )
 
-Slip = Callable[[Case], Estimate]
 IDS = Operand("ids", ("sequences",), I32, optional=True)
 LONG_PROMPT = 447  # with a prompt of 70, its leftover tells every usual length of a chunk apart
 TOKEN_WORK = 384  # the bound takes a step in Python for each token, which costs as much as so many elements
@@ -122,12 +120,6 @@ class RecurrentCases(CaseMaker, of=Recurrent):
 class RecurrentInLlama(InLlama, of=Recurrent):
     def libm_of(self, case: Case) -> tuple[str, ...]:
         return self.libm
-
-
-class RecurrentFaults(KnownFaults, of=Recurrent):
-    def wrong_steps(self) -> Mapping[str, Slip]:
-        """Wrong recurrences that kernels have, each with its own bound."""
-        return {}
 
 
 class RecurrentDiagnostics(Diagnostics, of=Recurrent):

@@ -11,8 +11,21 @@ from numpy.lib.stride_tricks import sliding_window_view
 from parity.arrays import Array, Floats
 from parity.formats import Format
 from parity.inputs.noise import Noise
-from parity.ops.base import ULP, UNDERFLOW, Case, CaseMaker, Estimate, Graph, Number, Sizes, TracedNode
-from parity.ops.base.faults import Formula
+from parity.ops.base import (
+    ULP,
+    UNDERFLOW,
+    Case,
+    CaseMaker,
+    Estimate,
+    Graph,
+    KnownFault,
+    KnownFaults,
+    Number,
+    Sizes,
+    TracedNode,
+    misreadings,
+    sound_formulas,
+)
 from parity.ops.base.fma import fma
 from parity.ops.base.in_llama import WIDEST_VECTOR
 from parity.ops.base.roles import Operand, Setting, Size
@@ -23,10 +36,8 @@ from parity.ops.recurrent.op import (
     Recurrent,
     RecurrentCases,
     RecurrentDiagnostics,
-    RecurrentFaults,
     RecurrentInLlama,
     RecurrentSignature,
-    Slip,
     new_state_of,
     state_operand,
 )
@@ -186,36 +197,37 @@ class SsmConvInLlama(RecurrentInLlama, of=SsmConv):
         return None if case.k in (3, 4) else "a kernel size other than 3 and 4"
 
 
-class SsmConvFaults(RecurrentFaults, of=SsmConv):
+class SsmConvFaults(KnownFaults, of=SsmConv):
     op: SsmConv
 
-    def misreadings(self, case: Case) -> dict[str, Case]:
-        weight = case["weight"]
-        return {
-            "applies the taps in reverse: the last weight belongs to the newest input": (
-                case.having(weight=weight[:, ::-1])
-            ),
-            "reads weight as [k, channels]": case.having(weight=weight.reshape(weight.shape[::-1]).T),
-            "gives every sequence the first one's state": (
-                case.having(state=np.broadcast_to(case["state"][:1], case["state"].shape))
-            ),
-        }
+    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+        yield from misreadings(
+            {
+                "applies the taps in reverse: the last weight belongs to the newest input": lambda case: case.having(
+                    weight=case["weight"][:, ::-1]
+                ),
+                "reads weight as [k, channels]": lambda case: case.having(weight=case["weight"].reshape(case.k, -1).T),
+                "gives every sequence the first one's state": causes.first_state_for_all,
+            }
+        )
 
-    def wrong_steps(self) -> Mapping[str, Slip]:
         def padded(case: Case) -> Estimate:
             """Whatever state it leaves."""
             found = self.op.arithmetic(case.having(state=np.zeros_like(case["state"])))
             is_state = case.joined([np.zeros(case.x.shape, bool), np.ones(case["state"].shape, bool)])
             return replace(found, rounding=np.where(is_state, np.inf, found.bounds[0].allowed))
 
-        return {"ignores the inputs before the first token, and pads with zeros": padded}
-
-    def formulas(self) -> Mapping[str, Formula]:
-        return {
-            "fuses each multiply and add (FMA)": partial(_in_float32, fused=True, bias_first=False),
-            "starts its sum from the bias": partial(_in_float32, fused=False, bias_first=True),
-            "starts its sum from the bias, and fuses (FMA)": partial(_in_float32, fused=True, bias_first=True),
-        }
+        yield from causes.wrong_steps({"ignores the inputs before the first token, and pads with zeros": padded})
+        yield from causes.stale_states()
+        yield from sound_formulas(
+            {"fuses each multiply and add (FMA)": partial(_in_float32, fused=True, bias_first=False)},
+            "fused-multiply-add",
+        )
+        yield from sound_formulas({"starts its sum from the bias": partial(_in_float32, fused=False, bias_first=True)})
+        yield from sound_formulas(
+            {"starts its sum from the bias, and fuses (FMA)": partial(_in_float32, fused=True, bias_first=True)},
+            "fused-multiply-add",
+        )
 
 
 class SsmConvDiagnostics(RecurrentDiagnostics, of=SsmConv):

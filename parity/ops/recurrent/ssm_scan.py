@@ -13,7 +13,21 @@ import numpy as np
 from parity.arrays import Array, Doubles
 from parity.formats import I32, Format
 from parity.inputs.noise import Noise
-from parity.ops.base import ULP, UNDERFLOW, Case, Diagnosis, Estimate, Graph, Lab, Number, Sizes, TracedNode
+from parity.ops.base import (
+    ULP,
+    UNDERFLOW,
+    Case,
+    Diagnosis,
+    Estimate,
+    Graph,
+    KnownFault,
+    KnownFaults,
+    Lab,
+    Number,
+    Sizes,
+    TracedNode,
+    misreadings,
+)
 from parity.ops.base.floats import F16_LEAST_NORMAL, F16_ULP, both_signs
 from parity.ops.base.roles import Operand, Setting, Size
 from parity.ops.base.soundness import Coarse
@@ -25,9 +39,7 @@ from parity.ops.recurrent.op import (
     Recurrent,
     RecurrentCases,
     RecurrentDiagnostics,
-    RecurrentFaults,
     RecurrentInLlama,
-    Slip,
     new_state_of,
     refuse_snapshots,
     state_operand,
@@ -233,44 +245,56 @@ class SsmScanInLlama(RecurrentInLlama, of=SsmScan):
         return [self.op.case("", given, x=x, dt=dt[0], a=a[0, 0], b=b, c=c, state=state)]
 
 
-class SsmScanFaults(RecurrentFaults, of=SsmScan):
-    def misreadings(self, case: Case) -> dict[str, Case]:
-        heads, state, a = np.arange(case.sizes["heads"]), case["state"], case["a"]
-
-        def from_groups(groups: Array) -> Case:
+class SsmScanFaults(KnownFaults, of=SsmScan):
+    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+        def from_groups(choose: Callable[[Array, int], Array], case: Case) -> Case:
+            groups = choose(np.arange(case.sizes["heads"]), case.sizes["groups"])
             return case.having(b=case["b"][:, :, groups], c=case["c"][:, :, groups])
 
-        return {
-            "gives head h the group h % groups, not h / (heads / groups)": from_groups(heads % case.sizes["groups"]),
-            "gives every head the first group of b and c": from_groups(heads * 0),
-            "takes b for c, and c for b": case.having(b=case["c"], c=case["b"]),
-            "ignores state, and starts from zeros": case.having(state=np.zeros_like(state)),
-            "gives every sequence the first one's state": case.having(state=np.broadcast_to(state[:1], state.shape)),
-            "takes a for a logarithm, and decays by -exp(a)": case.having(a=-np.exp(case.doubles("a"))),
-            "gives every element its head's first decay": case.having(a=np.broadcast_to(a[:, :1], a.shape)),
-            "takes one decay for each head from a, which has one for each element": (
-                case.having(a=np.broadcast_to(a.ravel()[: len(a), None], a.shape))
-            ),
-        }
+        def with_decays(choose: Callable[[Array], Array], case: Case) -> Case:
+            return case.having(a=np.broadcast_to(choose(case["a"]), case["a"].shape))
 
-    def wrong_steps(self) -> Mapping[str, Slip]:
-        def slip(change: Callable[[Scan], Scan]) -> Slip:
+        yield from misreadings(
+            {
+                "gives head h the group h % groups, not h / (heads / groups)": partial(from_groups, np.mod),
+                "gives every head the first group of b and c": partial(from_groups, lambda heads, _: heads * 0),
+                "takes b for c, and c for b": lambda case: case.having(b=case["c"], c=case["b"]),
+                "ignores state, and starts from zeros": partial(causes.zeroed, "state"),
+                "gives every sequence the first one's state": causes.first_state_for_all,
+                "takes a for a logarithm, and decays by -exp(a)": lambda case: case.having(
+                    a=-np.exp(case.doubles("a"))
+                ),
+                "gives every element its head's first decay": partial(with_decays, lambda a: a[:, :1]),
+                "takes one decay for each head from a, which has one for each element": partial(
+                    with_decays, lambda a: a.ravel()[: len(a), None]
+                ),
+            }
+        )
+
+        def changed(change: Callable[[Scan], Scan]) -> Callable[[Case], Estimate]:
             return lambda case: change(Scan.of(case)).estimate()
 
-        def weighted(weight: Callable[[Scan], Array]) -> Slip:
-            return slip(lambda it: replace(it, b=it.b * weight(it) / it.step))
+        def weighted(weight: Callable[[Scan], Array]) -> Callable[[Case], Estimate]:
+            return changed(lambda scan: replace(scan, b=scan.b * weight(scan) / scan.step))
 
-        return {
-            "takes dt as the step, without softplus": slip(lambda it: replace(it, step=it.dt)),
-            "adds dt_bias after softplus": slip(_with_late_bias),
-            "takes its output from the state before the token": slip(lambda it: replace(it, reads_old_state=True)),
-            "does not multiply x by the step": weighted(lambda it: np.ones(1)),
-            "multiplies x by dt, not by its softplus": weighted(lambda it: it.dt),
-            "multiplies x by (exp(step * a) - 1) / a, not by the step": (
-                weighted(lambda it: np.expm1(it.step * it.a) / it.a)
-            ),
-            "decays the state after adding the token to it": weighted(lambda it: it.step * np.exp(it.step * it.a)),
-        }
+        yield from causes.wrong_steps(
+            {
+                "takes dt as the step, without softplus": changed(lambda scan: replace(scan, step=scan.dt)),
+                "adds dt_bias after softplus": changed(_with_late_bias),
+                "takes its output from the state before the token": changed(
+                    lambda scan: replace(scan, reads_old_state=True)
+                ),
+                "does not multiply x by the step": weighted(lambda scan: np.ones(1)),
+                "multiplies x by dt, not by its softplus": weighted(lambda scan: scan.dt),
+                "multiplies x by (exp(step * a) - 1) / a, not by the step": (
+                    weighted(lambda scan: np.expm1(scan.step * scan.a) / scan.a)
+                ),
+                "decays the state after adding the token to it": weighted(
+                    lambda scan: scan.step * np.exp(scan.step * scan.a)
+                ),
+            }
+        )
+        yield from causes.stale_states()
 
 
 class SsmScanDiagnostics(RecurrentDiagnostics, of=SsmScan):

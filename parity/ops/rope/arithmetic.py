@@ -14,7 +14,7 @@ SHORTEST_RAMP = 0.001
 MAGNITUDE = "YaRN's magnitude, 1 + 0.1 * ln(1 / freq_scale)"
 
 
-class Slip(Enum):
+class Mistake(Enum):
     NO_MAGNITUDE = f"leaves out {MAGNITUDE}"
     MAGNITUDE_TWICE = f"multiplies twice by {MAGNITUDE}"
     MAGNITUDE_ALWAYS = f"multiplies by {MAGNITUDE}, even where ext_factor is 0"
@@ -26,29 +26,29 @@ class Slip(Enum):
     RESTART = "starts each section again from frequency 1, as only the vision mode does"
 
 
-def _unscaled_share(it: Settings, place: Doubles, nudge: float = 0) -> Doubles:
+def _unscaled_share(settings: Settings, place: Doubles, nudge: float = 0) -> Doubles:
     """Of YaRN: 1 for the pairs that turn beta_fast times or more in the original context, 0 from beta_slow down.
 
     `nudge` moves the ends of the ramp by so many of the largest errors that float32 gives them.
     """
-    pairs_per_log = it["dims"] / (2 * np.log(it["freq_base"]))
-    logs = np.log(it["n_ctx_orig"] / (2 * np.pi * np.array([it["beta_fast"], it["beta_slow"]])))
+    pairs_per_log = settings["dims"] / (2 * np.log(settings["freq_base"]))
+    logs = np.log(settings["n_ctx_orig"] / (2 * np.pi * np.array([settings["beta_fast"], settings["beta_slow"]])))
     # The logarithm's argument has four roundings; it, the base's and three products and quotients follow.
     low, high = pairs_per_log * (logs + nudge * (4 + 7 * np.nan_to_num(np.abs(logs), posinf=0)) * ULP)
-    if it["truncate"]:
+    if settings["truncate"]:
         low, high = np.floor(low), np.ceil(high)
-    low, high = max(low, 0), min(high, it["dims"] - 1)
+    low, high = max(low, 0), min(high, settings["dims"] - 1)
     return np.asarray(1 - np.clip((place - low) / max(high - low, SHORTEST_RAMP), 0, 1))
 
 
-def _scales(it: Settings, slip: Slip | None) -> tuple[Doubles | float, Doubles | float]:
+def _scales(settings: Settings, mistake: Mistake | None) -> tuple[Doubles | float, Doubles | float]:
     """What each pair's frequency is multiplied by, and the largest error of that in float32."""
-    scale, strength = it["freq_scale"], it["ext_factor"]
+    scale, strength = settings["freq_scale"], settings["ext_factor"]
     if not strength:
         return scale, 2 * (scale != 1) * scale * ULP
-    place = np.arange(pair_count(it), dtype=np.float64) * (2 if slip is Slip.RAMP_BY_ELEMENT else 1)
-    share, earliest, latest = (_unscaled_share(it, place, nudge) for nudge in (0, -1, 1))
-    mix = strength * (1 - share if slip is Slip.RAMP_REVERSED else share)
+    place = np.arange(pair_count(settings), dtype=np.float64) * (2 if mistake is Mistake.RAMP_BY_ELEMENT else 1)
+    share, earliest, latest = (_unscaled_share(settings, place, nudge) for nudge in (0, -1, 1))
+    mix = strength * (1 - share if mistake is Mistake.RAMP_REVERSED else share)
     # On the ramp, a quotient is taken from 1, so its three roundings and that one are no smaller in a small share.
     of_share = np.abs(latest - earliest) + 4 * ULP * (latest > 0) * (earliest < 1)
     # Each term of the blend has three roundings at most, and their sum one. 1 - mix rounds what is no larger than 1.
@@ -56,30 +56,30 @@ def _scales(it: Settings, slip: Slip | None) -> tuple[Doubles | float, Doubles |
     return scale * (1 - mix) + mix, strength * (1 + scale) * of_share + of_blend
 
 
-def _magnitude(it: Settings, slip: Slip | None) -> float:
-    if not (it["ext_factor"] or slip is Slip.MAGNITUDE_ALWAYS) or slip is Slip.NO_MAGNITUDE:
-        return it["attn_factor"]
-    power = 2 if slip is Slip.MAGNITUDE_TWICE else 1
-    return float(it["attn_factor"] * (1 - 0.1 * np.log(it["freq_scale"])) ** power)
+def _magnitude(settings: Settings, mistake: Mistake | None) -> float:
+    if not (settings["ext_factor"] or mistake is Mistake.MAGNITUDE_ALWAYS) or mistake is Mistake.NO_MAGNITUDE:
+        return settings["attn_factor"]
+    power = 2 if mistake is Mistake.MAGNITUDE_TWICE else 1
+    return float(settings["attn_factor"] * (1 - 0.1 * np.log(settings["freq_scale"])) ** power)
 
 
-def estimate(case: Case, slip: Slip | None = None) -> Estimate:
-    it, x = case.settings, all_heads(case).astype(np.float64)
-    first, second, coordinate, step = pairs_of(it)
-    if slip is Slip.NO_RESTART:
+def estimate(case: Case, mistake: Mistake | None = None) -> Estimate:
+    settings, x = case.settings, all_heads(case).astype(np.float64)
+    first, second, coordinate, step = pairs_of(settings)
+    if mistake is Mistake.NO_RESTART:
         step = np.arange(len(step))
-    elif slip is Slip.RESTART:
+    elif mistake is Mistake.RESTART:
         step = np.tril(coordinate[:, None] == coordinate, -1).sum(axis=1)
-    exponent, (scale, scale_error) = 2 * step / it["dims"], _scales(it, slip)
-    frequency = it["freq_base"] ** -exponent / np.resize(case.doubles("factors"), len(step))
-    unscaled, magnitude = pair_positions(case)[:, None] * frequency, _magnitude(it, slip)
+    exponent, (scale, scale_error) = 2 * step / settings["dims"], _scales(settings, mistake)
+    frequency = settings["freq_base"] ** -exponent / np.resize(case.doubles("factors"), len(step))
+    unscaled, magnitude = pair_positions(case)[:, None] * frequency, _magnitude(settings, mistake)
     angle = unscaled * scale
     cosine, sine = np.cos(angle) * magnitude, np.sin(angle) * magnitude
-    if slip is Slip.SINE_FOR_COSINE:
+    if mistake is Mistake.SINE_FOR_COSINE:
         cosine, sine = sine, cosine
     exact, a, b = x.copy(), x[..., first], x[..., second]
     exact[..., first] = a * cosine - b * sine
-    exact[..., second] = (exact[..., first] if slip is Slip.OVERWRITTEN else a) * sine + b * cosine
+    exact[..., second] = (exact[..., first] if mistake is Mistake.OVERWRITTEN else a) * sine + b * cosine
     size = (np.abs(a) + np.abs(b)) * abs(magnitude)
 
     def of_both(share: Doubles) -> Doubles:
@@ -89,9 +89,9 @@ def estimate(case: Case, slip: Slip | None = None) -> Estimate:
 
     # llama.cpp reaches step i by i multiplications with a rounded ratio; a direct power rounds its exponent,
     # which the logarithm magnifies. The first step's frequency is 1 either way, so its angle is exact.
-    of_frequency = np.where(step, 3 * step + 3 * abs(np.log(it["freq_base"])) * exponent + 5, 0)
+    of_frequency = np.where(step, 3 * step + 3 * abs(np.log(settings["freq_base"])) * exponent + 5, 0)
     drift = np.abs(angle) * (of_frequency + 2 * ("factors" in case)) * ULP + np.abs(unscaled) * scale_error
-    roundings = 12 if it["ext_factor"] else 8  # YaRN's magnitude adds its own
+    roundings = 12 if settings["ext_factor"] else 8  # YaRN's magnitude adds its own
     # A fast sine takes whole turns off its angle in float32, which rounds the angle a few times more.
     coarse = Coarse(of_both(HALF_TABLE + 4 * np.abs(angle) * ULP), "coarse-sincos", COARSE_SINCOS)
     return Estimate(exact.reshape(case.out_extents), of_both(drift + roundings * ULP) + UNDERFLOW, coarse)

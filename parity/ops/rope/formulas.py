@@ -1,13 +1,13 @@
 """The usual ways to write a rotation in float32, to the bit."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
 
 import numpy as np
 
 from parity.arrays import Array, Floats
-from parity.ops.base import Case, Formula
+from parity.ops.base import Case, KnownFault, sound_formulas
 from parity.ops.base.floats import libm
 from parity.ops.base.fma import fma
 from parity.ops.rope.arithmetic import SHORTEST_RAMP
@@ -22,29 +22,34 @@ BY_POWERS: dict[str, Callable[[Floats, float, Floats], Array]] = {
 }
 
 
-def _yarn_mix(it: Settings) -> Array:
-    turns = F(it["n_ctx_orig"]) / (np.array([it["beta_fast"], it["beta_slow"]], F) * 2 * F(np.pi))
-    low, high = F(it["dims"]) * libm("logf", turns) / (2 * libm("logf", it["freq_base"]))
-    if it["truncate"]:
+def _yarn_mix(settings: Settings) -> Array:
+    turns = F(settings["n_ctx_orig"]) / (np.array([settings["beta_fast"], settings["beta_slow"]], F) * 2 * F(np.pi))
+    low, high = F(settings["dims"]) * libm("logf", turns) / (2 * libm("logf", settings["freq_base"]))
+    if settings["truncate"]:
         low, high = np.floor(low), np.ceil(high)
-    low, high = max(low, F(0)), min(high, F(it["dims"] - 1))
-    along = (np.arange(pair_count(it), dtype=F) - low) / max(high - low, F(SHORTEST_RAMP))
-    return np.asarray((1 - np.clip(along, 0, 1)) * F(it["ext_factor"]))
+    low, high = max(low, F(0)), min(high, F(settings["dims"] - 1))
+    along = (np.arange(pair_count(settings), dtype=F) - low) / max(high - low, F(SHORTEST_RAMP))
+    return np.asarray((1 - np.clip(along, 0, 1)) * F(settings["ext_factor"]))
 
 
-def cosines_and_sines(it: Settings, positions: Array, factors: Array | None, way: str = BY_MULTIPLYING) -> Floats:
+def cosines_and_sines(settings: Settings, positions: Array, factors: Array | None, way: str = BY_MULTIPLYING) -> Floats:
     """[2, tokens, pairs], from positions [tokens, pairs] or [tokens, 1]."""
-    step, dims, scale, magnitude = pairs_of(it).step, F(it["dims"]), F(it["freq_scale"]), F(it["attn_factor"])
+    step, dims, scale, magnitude = (
+        pairs_of(settings).step,
+        F(settings["dims"]),
+        F(settings["freq_scale"]),
+        F(settings["attn_factor"]),
+    )
     if way == BY_MULTIPLYING:
-        theta, ratio = positions.astype(F) * np.ones(len(step), F), libm("powf", it["freq_base"], -2 / dims)
+        theta, ratio = positions.astype(F) * np.ones(len(step), F), libm("powf", settings["freq_base"], -2 / dims)
         for done in range(step.max()):
             np.multiply(theta, ratio, out=theta, where=step > done)
     else:
-        theta = BY_POWERS[way](positions.astype(F), it["freq_base"], (2 * step).astype(F) / dims)
+        theta = BY_POWERS[way](positions.astype(F), settings["freq_base"], (2 * step).astype(F) / dims)
     theta = theta if factors is None else np.asarray(theta / factors, F)
     angle = scale * theta
-    if it["ext_factor"]:
-        angle = angle * (1 - (mix := _yarn_mix(it))) + theta * mix
+    if settings["ext_factor"]:
+        angle = angle * (1 - (mix := _yarn_mix(settings))) + theta * mix
         magnitude *= F(1 + F(0.1) * libm("logf", 1 / scale))
     return np.stack([libm(name, angle) * magnitude for name in ("cosf", "sinf")])
 
@@ -62,12 +67,15 @@ def _in_float32(case: Case, way: str, fused: tuple[int, int] | None) -> Array:
     return out
 
 
-def usual_formulas() -> Mapping[str, Formula]:
+def usual_formulas() -> Iterator[KnownFault]:
+    """llama.cpp's own comes first."""
     angles = {BY_MULTIPLYING: BY_MULTIPLYING} | {way: f"{way}, not by {BY_MULTIPLYING}" for way in BY_POWERS}
     fusings: dict[str, tuple[int, int] | None] = {"nothing": None}
     for sides in product((0, 1), (0, 1)):
         fusings[f"{('a * cos', 'b * sin')[sides[0]]} and {('a * sin', 'b * cos')[sides[1]]} (FMA)"] = sides
-    return {
-        f"gets each angle by {angles[way]}, and fuses {what}": partial(_in_float32, way=way, fused=fusings[what])
-        for what, way in product(fusings, angles)
-    }
+    for what, fused in fusings.items():
+        formulas = {
+            f"gets each angle by {words}, and fuses {what}": partial(_in_float32, way=way, fused=fused)
+            for way, words in angles.items()
+        }
+        yield from sound_formulas(formulas, "fused-multiply-add" if fused else "other-formula")

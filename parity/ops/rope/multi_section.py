@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from parity.arrays import Array
 from parity.formats import I32
 from parity.inputs.noise import Noise
-from parity.ops.base import Case, Graph, Number, TracedNode
+from parity.ops.base import Case, Graph, KnownFault, Number, TracedNode, misreadings
 from parity.ops.base.roles import Operand, Setting
 from parity.ops.rope.pairs import INTERLEAVED, NEOX, SECTION_NAMES, SECTIONS, VISION, pair_count, pair_positions
 from parity.ops.rope.plain import Rope
@@ -163,14 +164,19 @@ class MultiSectionRopeInLlama(RotationInLlama, of=MultiSectionRope):
 
 
 class MultiSectionRopeFaults(RotationFaults, of=MultiSectionRope):
-    def misreadings(self, case: Case) -> dict[str, Case]:
-        positions = case["positions"]
+    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+        def reordered(order: list[int], case: Case) -> Case:
+            return case.having(positions=case["positions"][order])
+
+        def by_token(case: Case) -> Case:
+            return case.having(positions=case["positions"].reshape(-1, 4).T)
+
         orders = {
             "takes the first position in place of the fourth, which llama.cpp gives to the pairs that the other "
             "three leave": [0, 1, 2, 0],
             "turns every section by the first position": [0, 0, 0, 0],
             "takes the second position for the third, and the reverse": [0, 2, 1, 3],
         }
-        by_token = case.having(positions=positions.reshape(-1, 4).T)
-        own = {detail: case.having(positions=positions[order]) for detail, order in orders.items()}
-        return super().misreadings(case) | own | {"reads positions as [tokens, 4], not [4, tokens]": by_token}
+        yield from super().own_faults(case)
+        yield from misreadings({detail: partial(reordered, order) for detail, order in orders.items()})
+        yield from misreadings({"reads positions as [tokens, 4], not [4, tokens]": by_token})

@@ -1,7 +1,6 @@
 """What every kind of rope has: its settings, its arithmetic, its causes and its node in ggml."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
@@ -19,6 +18,7 @@ from parity.ops.base import (
     Diagnostics,
     Graph,
     InLlama,
+    KnownFault,
     KnownFaults,
     Lab,
     Number,
@@ -27,11 +27,13 @@ from parity.ops.base import (
     fitting,
     last_passing,
     marked_places,
+    misreadings,
+    with_settings,
+    wrong_formulas,
 )
-from parity.ops.base.faults import Formula, NodeFault, in_each_case
 from parity.ops.base.op import Op, digest_of
 from parity.ops.base.roles import Operand, Setting
-from parity.ops.rope.arithmetic import Slip, estimate
+from parity.ops.rope.arithmetic import Mistake, estimate
 from parity.ops.rope.formulas import usual_formulas
 from parity.ops.rope.pairs import pair_count
 
@@ -94,11 +96,13 @@ def _is_nearly_right(lab: Lab, case: Case) -> bool:
     return output is not None and bool((np.abs(output - bound.exact) <= 2 * bound.allowed).all())
 
 
-def _slipped(lab: Lab) -> Diagnosis | None:
-    """By the bound, since no one tolerance suits both near and far positions."""
-    runs = fitting.runs_of(lab)
-    fits = (slip for slip in Slip if all(estimate(case, slip).judge(got).bad is None for case, got in runs))
-    return next((Diagnosis("wrong-formula", slip.value) for slip in fits), None)
+def _with_frequencies_of_whole_head(case: Case) -> Case:
+    return with_settings(case, freq_base=case.settings["freq_base"] ** (2 * pair_count(case.settings) / case.k))
+
+
+def _rotated_in_order(order: Array, case: Case) -> Array:
+    """The output if each head's elements are put in this order, rotated, and put back."""
+    return estimate(case.having(x=case.x[..., order])).value[..., order.argsort()]
 
 
 class Rotation(Op):
@@ -159,48 +163,45 @@ class RotationInLlama(InLlama, of=Rotation):
 
 
 class RotationFaults(KnownFaults, of=Rotation):
-    def node_faults(self, cases: Sequence[Case], shape: Sequence[int]) -> Iterator[NodeFault]:
-        """The GGUF converter reorders the rows of Q and K, so an engine may have weights of the other order."""
-
-        def in_order(order: Array, case: Case) -> Array:
-            (bound, *_) = self.op.arithmetic(case.having(x=case.x[..., order])).bounds
-            return bound.exact[..., order.argsort()]
-
-        yield from super().node_faults(cases, shape)
-        if cases[0].k % 2:
-            return
-        evens_first = np.arange(cases[0].k).reshape(-1, 2).T.ravel()
-        for order, words in ((evens_first, "the even ones first"), (evens_first.argsort(), "its halves interleaved")):
-            detail = f"pairs a head's elements as if they lay in another order, with {words}"
-            yield in_each_case("layout", detail, partial(in_order, order))
-
-    def misreadings(self, case: Case) -> dict[str, Case]:
-        it = case.settings
-
-        def given(**changes: Number) -> Case:
-            return replace(case, given={**case.given, **changes})
-
-        first = np.broadcast_to(case["positions"][..., :1], case["positions"].shape)
-        return {
-            "rotates the other way": case.having(positions=-case["positions"]),
-            "takes its frequencies from the whole head, not from dims: as if freq_base were freq_base^(dims / k)": (
-                given(freq_base=it["freq_base"] ** (2 * pair_count(it) / case.k))
-            ),
-            "turns every token by the first one's position": case.having(positions=first),
-            "divides by freq_scale, where it should multiply": given(freq_scale=1 / (it["freq_scale"] or 1)),
-            "takes beta_fast for beta_slow, and the reverse": given(
-                beta_fast=it["beta_slow"], beta_slow=it["beta_fast"]
-            ),
-        }
-
-    def formulas(self) -> Mapping[str, Formula]:
-        return usual_formulas()
+    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+        yield from misreadings(
+            {
+                "rotates the other way": lambda case: case.having(positions=-case["positions"]),
+                "turns every token by the first one's position": lambda case: case.having(
+                    positions=np.broadcast_to(case["positions"][..., :1], case["positions"].shape)
+                ),
+            }
+        )
+        yield from misreadings(
+            {
+                "takes its frequencies from the whole head, not from dims: "
+                "as if freq_base were freq_base^(dims / k)": _with_frequencies_of_whole_head,
+                "divides by freq_scale, where it should multiply": lambda case: with_settings(
+                    case, freq_scale=1 / (case.settings["freq_scale"] or 1)
+                ),
+                "takes beta_fast for beta_slow, and the reverse": lambda case: with_settings(
+                    case, beta_fast=case.settings["beta_slow"], beta_slow=case.settings["beta_fast"]
+                ),
+            },
+            "setting",
+        )
+        # Each has its own bound, since no one tolerance suits both near and far positions.
+        yield from wrong_formulas({wrong.value: partial(estimate, mistake=wrong) for wrong in Mistake}, in_audit=False)
+        yield from usual_formulas()
+        if case.k % 2 == 0:
+            # The GGUF converter reorders the rows of Q and K, so an engine may have weights of the other order.
+            evens_first = np.arange(case.k).reshape(-1, 2).T.ravel()
+            for order, words in (
+                (evens_first, "the even ones first"),
+                (evens_first.argsort(), "its halves interleaved"),
+            ):
+                detail = f"pairs a head's elements as if they lay in another order, with {words}"
+                yield KnownFault("node", "layout", detail, partial(_rotated_in_order, order))
 
 
 class RotationDiagnostics(Diagnostics, of=Rotation):
     experiments: ClassVar = {
         **fitting.EXPERIMENTS,
-        "common slips in the formula": _slipped,
         "the position": _first_wrong_position,
     }
 

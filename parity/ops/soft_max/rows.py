@@ -1,6 +1,6 @@
 """The softmax of each row of x * scale + mask."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import ClassVar
 
@@ -18,6 +18,7 @@ from parity.ops.base import (
     Diagnostics,
     Graph,
     InLlama,
+    KnownFault,
     KnownFaults,
     Lab,
     Number,
@@ -25,8 +26,10 @@ from parity.ops.base import (
     TracedNode,
     fitting,
     floats,
+    misreadings,
+    sound_formulas,
 )
-from parity.ops.base.faults import Formula, NodeFault, of_mask
+from parity.ops.base.faults import mask_faults
 from parity.ops.base.floats import LENGTHS, NOT_FINITE
 from parity.ops.base.op import Op
 from parity.ops.base.roles import Operand, Setting
@@ -125,16 +128,13 @@ class SoftMaxInLlama(InLlama, of=SoftMax):
 
 
 class SoftMaxFaults(KnownFaults, of=SoftMax):
-    def node_faults(self, cases: Sequence[Case], shape: Sequence[int]) -> Iterator[NodeFault]:
-        yield from of_mask(cases[0])
-        yield from super().node_faults(cases, shape)
+    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+        def with_scaled_mask(case: Case) -> Case:
+            return case.having(mask=case["mask"] * case.settings["scale"] if "mask" in case else None)
 
-    def misreadings(self, case: Case) -> dict[str, Case]:
-        scaled = case["mask"] * case.settings["scale"] if "mask" in case else None
-        return {"multiplies the mask by scale too": case.having(mask=scaled)}
-
-    def formulas(self) -> Mapping[str, Formula]:
-        return usual_formulas(_scores)
+        yield from mask_faults(case)
+        yield from misreadings({"multiplies the mask by scale too": with_scaled_mask})
+        yield from sound_formulas(usual_formulas(_scores))
 
 
 class SoftMaxDiagnostics(Diagnostics, of=SoftMax):

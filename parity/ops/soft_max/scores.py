@@ -17,9 +17,11 @@ from parity.ops.base import (
     CSignature,
     Diagnosis,
     Diagnostics,
+    Estimate,
     Ggml,
     Graph,
     InLlama,
+    KnownFault,
     KnownFaults,
     Lab,
     Number,
@@ -28,12 +30,14 @@ from parity.ops.base import (
     TracedNode,
     fitting,
     floats,
+    misreadings,
     require,
+    sound_formulas,
     written_out,
+    wrong_formulas,
 )
 from parity.ops.base.alibi import slope_roundings, slopes, slopes_in_float32
-from parity.ops.base.faults import Formula, NodeFault, of_mask
-from parity.ops.base.lab import close
+from parity.ops.base.faults import mask_faults
 from parity.ops.base.op import Op
 from parity.ops.base.roles import Operand, Setting, Size
 from parity.ops.base.soundness import Arithmetic
@@ -82,22 +86,24 @@ def _overflows(lab: Lab) -> Diagnosis | None:
     return None
 
 
-def _misused_sink(lab: Lab) -> Diagnosis | None:
-    runs = [(case, got) for case, got in fitting.runs_of(lab) if "sinks" in case]
-    require(len(runs) > 1)
-    terms: dict[str, Callable[[Doubles], Doubles]] = {
-        "adds exp(sink) to the sum, without taking the row's largest score off the sink": np.exp,
-        "adds the sink itself to the sum, not its exp": np.positive,
-    }
+def _with_slopes(wrong: Callable[[Doubles, Mapping[str, Number]], Array], case: Case) -> Case:
+    return case.having(slopes=wrong(slopes(case.settings["max_bias"], len(case.x)), case.settings))
 
-    def fits(term: Callable[[Doubles], Doubles], case: Case, got: Array) -> bool:
-        scores = case.doubles("x") * case.settings["scale"] + _slopes(case) * whole_mask(case)
-        powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        want = (powers / (powers.sum(axis=-1, keepdims=True) + term(_sinks(case)))).reshape(got.shape)
-        return bool(close(got, want, np.abs(want) + 1e-3, 2.0**-14).all())
 
-    fitting_terms = (detail for detail, term in terms.items() if all(fits(term, *run) for run in runs))
-    return next((Diagnosis("wrong-formula", detail) for detail in fitting_terms), None)
+def _with_edges_moved(newest: int, oldest: int, case: Case) -> Case:
+    return with_mask(case, whole_mask(case, newest, oldest))
+
+
+def _with_sinks(wrong: Callable[[Array, float], Array], case: Case) -> Case:
+    return case.having(sinks=wrong(case["sinks"], case.settings["scale"])) if "sinks" in case else case
+
+
+def _with_sink_term(term: Callable[[Doubles], Doubles], case: Case) -> Estimate:
+    """The softmax whose sum has `term(sink)` in place of exp(sink - largest score)."""
+    scores = case.doubles("x") * case.settings["scale"] + _slopes(case) * whole_mask(case)
+    powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    values = powers / (powers.sum(axis=-1, keepdims=True) + term(_sinks(case)))
+    return Estimate(values, (np.abs(values) + 1e-3) * 2.0**-14)
 
 
 class ScoresSoftMax(Op):
@@ -273,22 +279,17 @@ class ScoresSoftMaxInLlama(InLlama, of=ScoresSoftMax):
 
 
 class ScoresSoftMaxFaults(KnownFaults, of=ScoresSoftMax):
-    def node_faults(self, cases: Sequence[Case], shape: Sequence[int]) -> Iterator[NodeFault]:
-        yield from of_mask(cases[0])
-        yield from super().node_faults(cases, shape)
-
-    def misreadings(self, case: Case) -> dict[str, Case]:
-        it, heads, sinks = case.settings, len(case.x), case.operands.get("sinks")
-        right = slopes(it["max_bias"], heads)
-        other_slopes = {
+    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+        # Each takes the right slopes and the settings.
+        other_slopes: dict[str, Callable[[Doubles, Mapping[str, Number]], Array]] = {
             "takes ALiBi's slopes as 2^(-max_bias * (head + 1) / heads), which holds only for a power of two": (
-                2 ** (-it["max_bias"] * np.arange(1, heads + 1) / heads)
+                lambda right, settings: 2 ** (-settings["max_bias"] * np.arange(1, len(right) + 1) / len(right))
             ),
-            "counts the heads from 0 in ALiBi's slopes, where the first has the power 1": np.where(
-                np.arange(heads) < 1 << heads.bit_length() - 1, right / right[0], right
+            "counts the heads from 0 in ALiBi's slopes, where the first has the power 1": lambda right, _: np.where(
+                np.arange(len(right)) < 1 << len(right).bit_length() - 1, right / right[0], right
             ),
-            "gives every head the first one's ALiBi slope": np.full(heads, right[0]),
-            "multiplies the mask or ALiBi's bias by scale too": right * it["scale"],
+            "gives every head the first one's ALiBi slope": lambda right, _: np.full(len(right), right[0]),
+            "multiplies the mask or ALiBi's bias by scale too": lambda right, settings: right * settings["scale"],
         }
         edges = {
             "lets each query see one key after its own": (1, 0),
@@ -296,21 +297,29 @@ class ScoresSoftMaxFaults(KnownFaults, of=ScoresSoftMax):
             "has a window that is one key too long": (0, 1),
             "has a window that is one key too short": (0, -1),
         }
-        return {
-            **{detail: case.having(slopes=wrong) for detail, wrong in other_slopes.items()},
-            **{detail: with_mask(case, whole_mask(case, *moved)) for detail, moved in edges.items()},
-            "multiplies the sinks by scale too": case.having(sinks=None if sinks is None else sinks * it["scale"]),
-            "gives every head the first one's sink": case.having(sinks=None if sinks is None else 0 * sinks + sinks[0]),
+        sink_terms: dict[str, Callable[[Doubles], Doubles]] = {
+            "adds exp(sink) to the sum, without taking the row's largest score off the sink": np.exp,
+            "adds the sink itself to the sum, not its exp": np.positive,
         }
-
-    def formulas(self) -> Mapping[str, Formula]:
-        return usual_formulas(_scores)
+        yield from mask_faults(case)
+        yield from misreadings({detail: partial(_with_slopes, wrong) for detail, wrong in other_slopes.items()})
+        yield from misreadings(
+            {detail: partial(_with_edges_moved, *moved) for detail, moved in edges.items()}, "setting"
+        )
+        yield from misreadings(
+            {
+                "multiplies the sinks by scale too": partial(_with_sinks, lambda sinks, scale: sinks * scale),
+                "gives every head the first one's sink": partial(_with_sinks, lambda sinks, _: 0 * sinks + sinks[0]),
+            }
+        )
+        for fault in wrong_formulas({detail: partial(_with_sink_term, term) for detail, term in sink_terms.items()}):
+            yield replace(fault, in_audit=False, shows_on=lambda case: "sinks" in case)
+        yield from sound_formulas(usual_formulas(_scores))
 
 
 class ScoresSoftMaxDiagnostics(Diagnostics, of=ScoresSoftMax):
     experiments: ClassVar = {
         **fitting.EXPERIMENTS,
-        "common slips in the formula": _misused_sink,
         "the keys that are hidden": _hidden_keys,
         "an exp that overflows": _overflows,
     }

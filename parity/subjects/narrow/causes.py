@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -55,26 +56,31 @@ def _other_ops(op: Op) -> Iterator[tuple[str, Formula]]:
     if CSignature.of(op).along_k != "apart" or op.formats != (F32,):
         return
     for name, kind in OPS.items():
-        if name != op.name and (CSignature.of(kind).along_k, kind.operands, kind.formats) == (
-            "apart",
-            op.operands,
-            op.formats,
-        ):
+        has_same_buffers = (kind.operands, kind.formats) == (op.operands, op.formats)
+        if name != op.name and has_same_buffers and CSignature.of(kind).along_k == "apart":
             yield f"computes the op {name}", partial(exact, kind())
+
+
+def _plain_formulas(case: Case) -> Iterator[tuple[str, Formula]]:
+    """The op's wrong formulas, less those with a bound of their own, which does not allow for narrow types."""
+    wide_case = replace(case, op=OPS[case.op.name](case.op.format, case.op.second_format))
+    for fault in KnownFaults.of(wide_case.op).of_kind("formula", wide_case):
+        if isinstance(fault.rewrite(wide_case), np.ndarray):
+            yield fault.detail, cast(Formula, fault.rewrite)
 
 
 def _wrong_formula(lab: Lab) -> Diagnosis | None:
     """Finds a common wrong formula, or another op, that gives the kernel's outputs."""
-    slips = {**KnownFaults.of(lab.op).slips(), **dict(_other_ops(lab.op))}
-    require(slips)
+    formulas = dict(_plain_formulas(lab.case)) | dict(_other_ops(lab.op))
+    require(formulas)
     runs = fitting.ordinary_runs(lab)
-    fitted = [detail for detail, formula in slips.items() if all(_is_near(formula, *run) for run in runs)]
+    fitted = [detail for detail, formula in formulas.items() if all(_is_near(formula, *run) for run in runs)]
     return Diagnosis("wrong-formula", ", or ".join(fitted)) if 0 < len(fitted) <= 2 else None
 
 
 EXPERIMENTS = {
     "the rounding of its output": _truncation,
-    "a dropped tail": fitting.dropped_tail,
+    "a dropped tail": fitting.unwritten_tail,
     "unwritten output": fitting.not_written,
     "its settings and operands": fitting.other_inputs,
     "common slips in the formula": _wrong_formula,
