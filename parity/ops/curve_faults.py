@@ -10,6 +10,7 @@ from parity.arrays import Array
 from parity.ops.activation import Activation, with_constants
 from parity.ops.base import ULP, Case, Diagnosis, Diagnostics, Estimate, Experiments, KnownFaults, Lab, fitting, require
 from parity.ops.base.causes import ACCEPT
+from parity.ops.base.fit_value import fit_value, roundest_first
 from parity.ops.base.fitting import Run, runs_of
 
 MAGNITUDES = 10 ** np.arange(-4, 2.01, 0.125)  # where a mistyped constant is first looked for
@@ -76,15 +77,10 @@ def other_op(lab: Lab) -> Diagnosis | None:
 def _fitted(op: Activation, name: str, case: Case, got: Array) -> Iterator[float]:
     """Values of one constant that bring the curve closest to the output, the roundest first."""
 
-    def distance(value: float) -> float:
-        return float(
-            np.nan_to_num(np.abs(got - with_constants(op, case, {name: value}).exact), nan=1e9).clip(max=1e9).sum()
-        )
+    def error(value: float) -> Array:
+        return np.asarray(got - with_constants(op, case, {name: value}).exact)
 
-    best = min((*MAGNITUDES, *-MAGNITUDES), key=distance)
-    for width in 0.4 / 4 ** np.arange(11):
-        best = min(best * (1 + width * np.linspace(-1, 1, 9)), key=distance)
-    return (float(f"{best:.{digits}g}") for digits in range(1, 8))
+    return roundest_first(fit_value(error, [*MAGNITUDES, *-MAGNITUDES]))
 
 
 def _mistyped(op: Activation, runs: Sequence[Run], fits: Callable[[Estimate, Case, Array], bool]) -> str | None:

@@ -15,6 +15,7 @@ from parity.jobs.audit.spans import Span
 from parity.jobs.audit.tokens import Comparison, by_token
 from parity.ops.base import Case, KnownFaults, Setting
 from parity.ops.base.faults import Change, NodeFault, with_setting
+from parity.ops.base.fit_value import fit_value, roundest_first
 from parity.trace.graph import Node
 from parity.trace.moves import is_move
 
@@ -26,7 +27,6 @@ MANY_TOKENS = 8
 USUAL_WORK = 500  # nodes times tokens; a search with more counts as several
 FRUITFUL = 0.125  # of a search: one that finds a fault counts for less
 AS_GOOD = 1.5
-NUDGE, FITTING_STEPS, LEAST_GAIN = 0.03, 8, 0.9
 # A wrong op changes the size of what follows it, and so of the rounding there, which was measured without the fault.
 ROOM = 3
 Run = Callable[[Mapping[Node, Change]], Doubles]
@@ -184,26 +184,17 @@ class _Trials:
         yield from sorted(found, key=lambda it: (-nodes.index(it.nodes[-1]), len(it.nodes)))
 
     def _fitted(self, name: str, given: float, nodes: tuple[Node, ...]) -> _Explanation | None:
-        """Gauss-Newton on the value's logarithm, and then the roundest value that does as well."""
+        """Fits one setting of these nodes, and then takes the roundest value that does as well."""
 
         def residual(value: float) -> Doubles:
             want = self._with(with_setting(name, value), nodes).want
             return np.nan_to_num((self.wrong.got - want) / self.wrong.sizes[:, None], posinf=0, neginf=0).ravel()
 
-        value, left = given, residual(given)
-        for _ in range(FITTING_STEPS):
-            slope = (left - residual(value * (1 + NUDGE))) / NUDGE
-            step = float(slope @ left / (slope @ slope)) if slope.any() else 0
-            # Where the output is linear in the value the first is right; the others keep the value positive.
-            steps = {max(1 + step, 0.01), float(np.exp(np.clip(step, -3, 3)))}
-            nearest, new = min(((value * it, residual(value * it)) for it in steps), key=lambda it: it[1] @ it[1])
-            if not new @ new < LEAST_GAIN * (left @ left):
-                break
-            value, left = nearest, new
+        value = fit_value(residual, [given])
         if value == given:
             return None
         found = []
-        for near in dict.fromkeys(float(f"{value:.{digits}g}") for digits in (6, 5, 4, 3, 2, 1)):
+        for near in dict.fromkeys(reversed(list(roundest_first(value, 6)))):
             detail = f"acts as if {name} were {near:g} where it is {given:g} ({near / given:.4g} times as much)"
             if not (fitting := self.explanation(with_setting(name, near, detail), nodes)):
                 break

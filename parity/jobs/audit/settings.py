@@ -21,6 +21,7 @@ from parity.jobs.audit.tokens import TINY, Comparison, by_token, lengths
 from parity.ops import OPS
 from parity.ops.base import InLlama, Setting
 from parity.ops.base.faults import Change, NodeFault, with_setting
+from parity.ops.base.fit_value import roundest_first
 from parity.trace.graph import Node
 
 LEAST_TOKENS = 4
@@ -191,7 +192,7 @@ class _Error:
         value, doubt = given + (far - given) * fit.amount, abs(far - given) * fit.doubt
         if abs(value - given) < LEAST_SHARE * given:
             return None
-        roundest = (float(f"{value:.{digits}g}") for digits in range(1, 7))
+        roundest = roundest_first(value, 6)
         usual = sorted(setting.usual, key=lambda it: abs(it - value))[:1]
         near = next((it for it in (*usual, *roundest) if it >= 0 and abs(it - value) <= doubt), max(value, 0))
         detail = f"acts as if {name} were {near:g} (± {2 * doubt:.1g}) where it is {given:g}"

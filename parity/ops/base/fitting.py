@@ -1,7 +1,6 @@
 """The experiments that suit any op: they try its known faults on a kernel's outputs, and fit its settings."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
@@ -11,6 +10,7 @@ from parity.inputs.noise import Noise
 from parity.ops.base.case_maker import CaseMaker
 from parity.ops.base.causes import Diagnosis
 from parity.ops.base.faults import Kind, KnownFault, KnownFaults, with_settings
+from parity.ops.base.fit_value import WIDE_SCAN, fit_value, roundest_first
 from parity.ops.base.lab import Experiments, Lab, close, require
 from parity.ops.base.op import Case
 from parity.ops.base.runs import Finding
@@ -129,14 +129,10 @@ def not_written(lab: Lab) -> Diagnosis | None:
 def fitted_values(case: Case, got: Array, name: str) -> Iterator[float]:
     """Values of one setting that bring the exact result closest to the output, the roundest first."""
 
-    def distance(log: float) -> float:
-        (bound, *_) = case.op.arithmetic(replace(case, given={**case.given, name: 10**log})).bounds
-        return float(np.nan_to_num(np.abs(got - bound.exact), nan=1e9).clip(max=1e9).mean())
+    def error(value: float) -> Array:
+        return np.asarray(got - case.op.arithmetic(with_settings(case, **{name: value})).bounds[0].exact)
 
-    best = min(np.arange(-12, 8, 0.25), key=distance)
-    for width in 0.25 / 4 ** np.arange(12):
-        best = min(best + width * np.linspace(-1, 1, 9), key=distance)
-    return (float(f"{10**best:.{digits}g}") for digits in range(1, 8))
+    return roundest_first(fit_value(error, WIDE_SCAN))
 
 
 def fitted_setting(lab: Lab) -> Diagnosis | None:

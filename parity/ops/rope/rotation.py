@@ -188,7 +188,7 @@ class RotationFaults(KnownFaults, of=Rotation):
         # Each has its own bound, since no one tolerance suits both near and far positions.
         yield from wrong_formulas({wrong.value: partial(estimate, mistake=wrong) for wrong in Mistake}, in_audit=False)
         yield from usual_formulas()
-        if case.k % 2 == 0:
+        if case.k % 2 == 0 and not self.op.pieces:
             # The GGUF converter reorders the rows of Q and K, so an engine may have weights of the other order.
             evens_first = np.arange(case.k).reshape(-1, 2).T.ravel()
             for order, words in (
