@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # The pinned llama.cpp: the first use builds it, which takes up to half an hour on two cores.
 LLAMA_OR_PIN = llama=$(if $(LLAMA),'$(LLAMA)',$$($(BIN)/python -m parity.reference.install))
 
-.PHONY: llamacpp-parity-full test kernels ggml-backend asm lint bench catch-rate install reference fixtures dumps verify-dumps atlas clean
+.PHONY: llamacpp-parity-full test kernels ggml-backend asm lint bench catch-rate install reference fixtures dumps layouts verify-dumps atlas clean
 
 llamacpp-parity-full: kernels
 	$(BIN)/parity replay $(if $(REQUIRE),--require $(REQUIRE))
@@ -67,6 +67,9 @@ dumps: $(VENV)
 	mkdir -p build && cp fixtures/dumps.gguf build/previous-dumps.gguf
 	$(LLAMA_OR_PIN) && { $(BIN)/parity dump --llama "$$llama" -o fixtures/dumps.gguf $(DESPITE_CRASHES); }
 	-$(BIN)/parity diff build/previous-dumps.gguf fixtures/dumps.gguf
+
+layouts: $(VENV)
+	$(LLAMA_OR_PIN) && $(BIN)/python -m parity.jobs.check.record_layouts "$$llama" $(ARGS)
 
 verify-dumps: $(VENV)
 	mkdir -p build && rm -f build/dumps.gguf

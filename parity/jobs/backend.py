@@ -15,6 +15,7 @@ from parity.generated.sizes import EFFORTS, Effort
 from parity.inputs.noise import Noise
 from parity.jobs.check.checker import Checker, digest_of
 from parity.jobs.check.loop import tally_cases
+from parity.jobs.check.nodes import GRAPH_FIXES
 from parity.judge.case_judge import CaseJudge
 from parity.judge.result import NotChecked, Result
 from parity.judge.tally import Tally
@@ -47,14 +48,6 @@ GRAPH_EFFORTS = {
 }
 BATCHES = ((32, 256), (67, 512))  # lines on each axis, and K. Backends keep their matrix kernels for such sizes
 PACKED_ROWS = 16  # a multiple of the rows that any extra buffer interleaves
-# In place of those that send the reader to a manifest.
-GRAPH_FIXES = {
-    "not-written": "write every output",
-    "setting": "use the value in the node's op_params",
-    "operand": "check how the kernel uses that source",
-    "misplaced-output": "place each output by the strides of dst",
-    "sigsegv": "run the op under a sanitizer",
-}
 AS_ITS_PARTS = "the bits of the same ops one by one"
 
 

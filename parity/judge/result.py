@@ -61,9 +61,15 @@ class Result:
     again: str | None = None
     warnings: tuple[str, ...] = ()
     scalar: bool = False  # the manifest says that this build has no vector code for it
+    needs_bits: bool = True  # false where no reference has bits for its cases, so that `rounding` is a pass
     effort: str | None = None  # that of its generated cases; none if it got none
     generated: int = 0  # how many of them ran
     largest: dict[str, int] = field(default_factory=dict, hash=False)  # their greatest size on each axis, and `outputs`
+
+    @property
+    def is_pass(self) -> bool:
+        """Whether it passes without --accept."""
+        return self.verdict == "exact" or (self.verdict == "rounding" and not self.needs_bits)
 
 
 def _equal_builds(result: Result) -> list[str]:
@@ -148,7 +154,7 @@ class Report:
 
     @property
     def failures(self) -> list[Result]:
-        return [result for result in self.checked if result.verdict not in ("exact", *self.accept)]
+        return [result for result in self.checked if not result.is_pass and result.verdict not in self.accept]
 
     @property
     def missing_builds(self) -> list[str]:

@@ -35,7 +35,9 @@ def _add_result(suite: Element, result: Result, report: Report) -> None:
     test = _test(suite, result.kernel)
     if result.verdict == "skipped":
         _add(test, "skipped", message=result.detail + (f"; run: {result.fix}" if result.fix else ""))
-    elif result.verdict == "exact":
+    elif result.is_pass and not result.needs_bits:
+        _add(test, "system-out", f"{result.verdict}: {result.values:,} values are within the op's bound")
+    elif result.is_pass:
         passed = f"exact: {result.values:,} values equal llama.cpp {result.reference} ({result.source})"
         _add(test, "system-out", "\n".join([passed, *(f"warning: {it}" for it in result.warnings)]))
     elif result.verdict in report.accept:

@@ -51,7 +51,7 @@ def summary(blocks: Iterable[str]) -> str:
 
 def _cell(result: Result | None) -> str:
     text = wording.cell_text(result).replace("*", "\\*")
-    return f"**{text}**" if result and result.verdict not in ("exact", "skipped") else text
+    return f"**{text}**" if result and not result.is_pass and result.verdict != "skipped" else text
 
 
 def _grid(report: Report, rows: dict[str, dict[str, Result]]) -> str:

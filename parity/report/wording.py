@@ -59,7 +59,7 @@ def by_kernel(report: Report) -> dict[str, dict[str, Result]]:
 
 
 def is_notable(row: dict[str, Result]) -> bool:
-    return any(result.verdict not in ("exact", "skipped") for result in row.values())
+    return any(not result.is_pass and result.verdict != "skipped" for result in row.values())
 
 
 def _is_scalar_fallback(result: Result) -> bool:
@@ -75,7 +75,7 @@ def failure_groups(report: Report) -> list[list[Result]]:
     """What is not exact. Builds that fail in the same way are one group."""
     alike: dict[object, list[Result]] = {}
     for it in report.checked:
-        if it.verdict != "exact":
+        if not it.is_pass:
             alike.setdefault((it.kernel, it.verdict, it.detail, it.differing, it.first), []).append(it)
     return list(alike.values())
 
@@ -186,9 +186,15 @@ def evidence_lines(report: Report) -> Iterator[tuple[str, str]]:
     """What a pass rests on, and what it leaves out."""
     for effort in dict.fromkeys(it.effort for it in report.results if it.effort and it.generated):
         yield "effort", _effort_line(effort, [it for it in report.results if it.effort == effort], report)
-    unreached = (it.kernel for it in report.checked if not it.effort and not is_fault(it.verdict))
+    unreached = (it.kernel for it in report.checked if it.needs_bits and not it.effort and not is_fault(it.verdict))
     if report.effort and (kernels := list(dict.fromkeys(unreached))):
         yield "effort", f"no generated case ran for {counted(len(kernels), 'kernel')}, so real sizes were not checked"
+    if by_layouts := [result for result in report.checked if not result.needs_bits]:
+        ops, nodes = (
+            counted(len({result.kernel for result in by_layouts}), "op"),
+            sum(each.cases for each in by_layouts),
+        )
+        yield "layouts", f"{ops} on {counted(nodes, 'node')}, held to their bounds, since no reference has their bits"
     yield from not_checked_lines(report.not_checked)
     for line in report.commented_out:
         why = f": {line.why}" if line.why else ""

@@ -126,7 +126,15 @@ class NoGraph(Declined):
     """There is nothing to run: the op has no graph on this path, or no operand that could be a view."""
 
 
-def _last_words(crash: Crash) -> str:
+def is_assertion(crash: Crash) -> bool:
+    return crash.kind == "SIGABRT" and not DRIVER_ERROR.search(crash.output)
+
+
+def crash_cause(crash: Crash) -> str:
+    return crash.kind.lower() if crash.kind in ("timeout", "exit", "SIGSEGV", "SIGABRT", "SIGILL") else "signal"
+
+
+def last_words(crash: Crash) -> str:
     # ggml's messages begin with the folder that it was built in, which says nothing and varies.
     return "; ".join(line.rpartition("/ggml/")[2] for line in crash.output.splitlines()[-2:])
 
@@ -163,7 +171,7 @@ class _Graphs:
                 if views or crash.kind != "SIGABRT":
                     raise
                 # An assertion before any kernel has run: the op took other operands in that release.
-                raise Declined(f"this release builds no such node: {_last_words(crash)}") from None
+                raise Declined(f"this release builds no such node: {last_words(crash)}") from None
             for follower in followers:
                 if CSignature.of(follower.op).updates:  # llama.cpp stores all of a token's heads as one row
                     node = builder.add(follower, builder.as_rows(node, follower))
@@ -216,18 +224,16 @@ class BackendSubject(Subject):
                 _Graphs(self.backend, layout, fusion, self.buffer), self.path, written_out(case)
             )
         except Crash as crash:
-            message = _last_words(crash)
-            is_assertion = crash.kind == "SIGABRT" and not DRIVER_ERROR.search(crash.output)
-            if is_assertion and layout.padded:  # most ops say only by an assertion that they take no views
+            message = last_words(crash)
+            if is_assertion(crash) and layout.padded:  # most ops say only by an assertion that they take no views
                 raise Declined("ggml asserts that it is contiguous") from None
-            if is_assertion and self.kernel.on_device and (size := InLlama.of(case.op).unusual_size(case)):
+            if is_assertion(crash) and self.kernel.on_device and (size := InLlama.of(case.op).unusual_size(case)):
                 raise Declined(f"the backend accepts {size}, and then aborts") from None
-            cause = (
-                crash.kind.lower() if crash.kind in ("timeout", "exit", "SIGSEGV", "SIGABRT", "SIGILL") else "signal"
-            )
             if crash.kind == "not-modelled":
                 raise Declined(crash.what) from None
-            return Outcome(None, Fault(cause, f"{crash.what} on {case.name}" + f": {message}" * bool(message)))
+            return Outcome(
+                None, Fault(crash_cause(crash), f"{crash.what} on {case.name}" + f": {message}" * bool(message))
+            )
         if output is None:
             raise NoGraph
         return Outcome(output)

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parity.arrays import POISON, Array, as_bytes
+from parity.arrays import POISON, Array, Bytes, as_bytes
 from parity.errors import ParityError
-from parity.formats import BF16, F16, F32, I32, Q8_1, Format
+from parity.formats import BF16, F16, F32, I32, I64, Q8_1, Format
 from parity.native.process import Crash, Worker
 from parity.ops.base import (
     GUARDED,
@@ -122,7 +122,7 @@ class GgmlLibrary(Library):
         """A fork or another version may give the id to another type."""
         if fmt not in self._has_type:
             # The getters read out of bounds for an id that they do not know, so ask the exports first.
-            is_known = fmt in (F32, F16, BF16, I32, Q8_1) or f"dequantize_row_{fmt}".lower() in self._exports
+            is_known = fmt in (F32, F16, BF16, I32, I64, Q8_1) or f"dequantize_row_{fmt}".lower() in self._exports
             self._has_type[fmt] = is_known and (fmt.name.lower(), fmt.block_size, fmt.block_bytes) == (
                 self.worker.read_text(self.api("ggml_type_name", fmt.id)).lower(),
                 self.api("ggml_blck_size", fmt.id),
@@ -146,14 +146,18 @@ class GgmlLibrary(Library):
             return self.result(graph, case) if graph else None
 
     def result(self, graph: ReadyGraph, case: Case) -> Array:
+        size = case.op.out_dtype.itemsize * math.prod(case.out_shape)
+        values = self.computed_bytes(graph, graph.result, size).view(case.op.out_dtype)
+        return InLlama.of(case.op).node_outputs([case], values)[0] if case.op.pieces else values.reshape(case.out_shape)
+
+    def computed_bytes(self, graph: ReadyGraph, tensor: int, size: int) -> Bytes:
+        """Computes the graph, and gives the first bytes of one of its tensors."""
         compute = self.address("ggml_backend_graph_compute")
         if status := int(self.worker.call_many(compute, "iqq", [self.backend, graph.handle], self.timeout)):
             raise ParityError(f"ggml_backend_graph_compute failed with status {status}.")
-        size = case.op.out_dtype.itemsize * math.prod(case.out_shape)
         out = self.worker.region("out", size)
-        self.api("ggml_backend_tensor_get", graph.result, out.address, 0, size)
-        values = out.memory[:size].view(case.op.out_dtype).copy()
-        return InLlama.of(case.op).node_outputs([case], values)[0] if case.op.pieces else values.reshape(case.out_shape)
+        self.api("ggml_backend_tensor_get", tensor, out.address, 0, size)
+        return np.array(out.memory[:size])
 
     @contextmanager
     def graph(self, path: str, case: Case) -> Iterator[ReadyGraph | None]:
@@ -234,6 +238,16 @@ class GraphBuilder(ExitStack):
             return self._tensors.get(part, 0) if isinstance(part, str) else part
 
         return int(build(InLlama.of(case.op).ggml_graph(case) or 0))
+
+    def call(self, builder: str, *arguments: Number) -> int:
+        """Calls a function of ggml that takes the context first."""
+        return self._api(builder, self._context, *arguments)
+
+    def new_input(self, format: Format, shape: tuple[int, ...], content: Array) -> int:
+        """A contiguous tensor with four axes, in NumPy's order."""
+        tensor = self.call("ggml_new_tensor_4d", format.id, *reversed(shape))
+        self._contents[tensor] = content
+        return tensor
 
     def as_rows(self, node: int, case: Case) -> int:
         """A view of a float32 node in the shape of the case's x."""

@@ -12,7 +12,8 @@ from parity.ops.base import Case, InLlama, NoKernel, TracedNode
 from parity.ops.casts import cases_of_cast
 from parity.trace.graph import Node, row_positions
 from parity.trace.memory import Memory
-from parity.trace.moves import COPY_OPS
+
+COPY_OPS = ("CONT", "DUP", "CPY")
 
 
 class Unsupported(NoKernel):

@@ -81,7 +81,7 @@ def test_a_fault_in_one_way_of_running_is_named(packaged, monkeypatch, is_faulty
         return Outcome(output * np.float32(1.01) if is_faulty(layout, fusion) else output)
 
     monkeypatch.setattr(BackendSubject, "run", faulty)
-    (result,) = parity.check(lib=packaged.cpu_library, select="rms_norm").results
+    (result,) = parity.check(lib=packaged.cpu_library, select="rms_norm and f32").results
     assert (result.verdict, result.cause) == ("wrong", cause)
     assert f"is right when run plainly, but not {said}" in result.detail
 
@@ -93,7 +93,7 @@ def test_a_graph_gets_the_cause_that_a_c_kernel_would(packaged, monkeypatch):
         return run(subject, replace(case, given={**case.given, "eps": 1e-3}), *rest)
 
     monkeypatch.setattr(BackendSubject, "run", with_another_eps)
-    (result,) = parity.check(lib=packaged.cpu_library, select="rms_norm").results
+    (result,) = parity.check(lib=packaged.cpu_library, select="rms_norm and f32").results
     assert (result.verdict, result.cause) == ("wrong", "setting")
     assert "0.001" in result.detail
     assert result.smallest
@@ -148,7 +148,7 @@ def test_a_forks_new_kernel_is_listed(packaged, fork):
 
 def test_blas_is_checked_where_it_takes_the_op(conda_llama):
     report = parity.check(backend="BLAS", llama=conda_llama, select="matmul and q8_0 or rms_norm", accept="approximate")
-    assert verdicts(report) == {"matmul Q8_0": "approximate", "rms_norm F32": "skipped"}
+    assert verdicts(report) == {"matmul Q8_0": "approximate", "rms_norm F32": "skipped", "RMS_NORM": "skipped"}
     assert report.results[0].cause == "activations-not-quantized"
     assert report.results[0].generated
     assert "not checked in BLAS: the backend declines: rms_norm F32" in render(report).plain
@@ -306,5 +306,5 @@ def test_another_libm_says_nothing_of_a_modelled_gpu(conda_llama, cpu_as_a_devic
 def test_a_modelled_gpu_that_takes_no_fixed_case_needs_no_reference(conda_llama, cpu_as_a_device, monkeypatch):
     monkeypatch.setattr(Backend, "is_gpu", True)
     report = parity.check(backend="CPU", llama=conda_llama, select="ssm_conv and generated", accept="rounding")
-    assert (verdicts(report), report.exit_status) == ({"ssm_conv F32": "rounding"}, 0)
+    assert (verdicts(report), report.exit_status) == ({"ssm_conv F32": "rounding", "SSM_CONV": "rounding"}, 0)
     assert "ssm_conv" in render(report).plain

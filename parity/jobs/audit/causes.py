@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from parity.arrays import Bytes, Doubles
+from parity.faults.rewrites import Rewrite, misread_sources, params_of, with_param, wrong_params
 from parity.jobs.audit.precision import Precision
 from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import Cause
@@ -16,8 +17,8 @@ from parity.jobs.audit.tokens import Comparison, by_token
 from parity.ops.base import Case, KnownFaults, Setting
 from parity.ops.base.faults import Change, NodeFault, with_setting
 from parity.ops.base.fit_value import fit_value, roundest_first
+from parity.trace.formulas import FLOAT_TYPES, is_move
 from parity.trace.graph import Node
-from parity.trace.moves import is_move
 
 LONGEST_SPAN = 96  # nodes; each fault costs a run of them all
 SHORT_SPAN = 2
@@ -29,13 +30,15 @@ FRUITFUL = 0.125  # of a search: one that finds a fault counts for less
 AS_GOOD = 1.5
 # A wrong op changes the size of what follows it, and so of the rounding there, which was measured without the fault.
 ROOM = 3
-Run = Callable[[Mapping[Node, Change]], Doubles]
+Fault = NodeFault | Rewrite
+WithValue = Callable[[str, float, str], Fault]  # from a setting's name, its value and a detail
+Run = Callable[[Mapping[Node, Change | Rewrite]], Doubles]
 Search = Literal["always", "a few times", "never"]  # beyond the faults that are already found
 
 
 @dataclass(frozen=True)
 class _Explanation:
-    fault: NodeFault
+    fault: Fault
     nodes: tuple[Node, ...]
     left: float
 
@@ -48,9 +51,11 @@ def role_of(node: Node) -> tuple[str, str]:
 class CauseSearch:
     """It tries a full search only a few times, and then only the faults that it has found."""
 
-    def __init__(self, recomputer: Recomputer, searches: float = 3) -> None:
+    def __init__(self, recomputer: Recomputer, searches: float = 3, reads_views: bool = False) -> None:
+        """`reads_views`: the subject gets the graph's own strides, as a backend does and an engine does not."""
+        self._reads_views = reads_views
         self._recomputer, self._searches = recomputer, searches
-        self._found: dict[tuple[NodeFault, frozenset[tuple[str, str]]], None] = {}
+        self._found: dict[tuple[Fault, frozenset[tuple[str, str]]], None] = {}
         self._in_vain: dict[str, Node] = {}  # by label, the first tensor in which a search found nothing
 
     def cause(
@@ -67,7 +72,7 @@ class CauseSearch:
 
         unchanged: dict[Node, Bytes] = {}
 
-        def run(changes: Mapping[Node, Change]) -> Doubles:
+        def run(changes: Mapping[Node, Change | Rewrite]) -> Doubles:
             return by_token(self._recomputer.changed(span, precision, changes, unchanged), tokens)
 
         trials = _Trials(run, wrong, MOST_WORK // len(span.nodes))
@@ -75,7 +80,7 @@ class CauseSearch:
         found = [it for fault, nodes in again if nodes and (it := trials.explanation(fault, nodes))]
         is_new = self._in_vain.get(span.target.label, span.target) is span.target
         if not found and (search == "always" or (search == "a few times" and self._searches > 0 and is_new)):
-            found = list(trials.explanations(span.nodes))
+            found = list(trials.explanations(span.nodes, self._reads_views))
             if search != "always":
                 self._searches -= max(1, len(span.nodes) * tokens / USUAL_WORK) * (FRUITFUL if found else 1)
             if not found and not wrong.fits:
@@ -95,11 +100,15 @@ class CauseSearch:
     def _is_contradicted(self, found: _Explanation, precision: Precision, span: Span, there: Comparison) -> bool:
         """Two faults can give the same values in one step, as at the position after the prompt."""
         labels = {it.label for it in found.nodes}
-        changes = {it: found.fault.change for it in span.nodes if it.label in labels}
+        changes = {it: _change_of(found.fault) for it in span.nodes if it.label in labels}
         if not changes:
             return False
         want = by_token(self._recomputer.changed(span, precision, changes, {}), len(there.got))
         return bool(replace(there, want=want, limits=ROOM * there.limits).is_off[_judged_tokens(there)].any())
+
+
+def _change_of(fault: Fault) -> Change | Rewrite:
+    return fault if isinstance(fault, Rewrite) else fault.change
 
 
 def _judged_tokens(wrong: Comparison) -> slice:
@@ -122,14 +131,18 @@ class Survey:
     output: Doubles  # with nothing wrong
     faults: dict[NodeFault, list[Node]]
     settings: dict[tuple[str, str, float], tuple[Setting, list[Node]]]  # by op, name and value
+    with_cases: set[Node]  # the nodes that an op of the C kernels takes; the others have only a formula
 
 
 def survey(run: Run, nodes: Sequence[Node], with_faults: bool = True) -> Survey:
     faults: dict[NodeFault, list[Node]] = {}
     settings: dict[tuple[str, str, float], tuple[Setting, list[Node]]] = {}
 
+    with_cases: set[Node] = set()
+
     def look(node: Node, cases: list[Case]) -> list[Case]:
         op = cases[0].op
+        with_cases.add(node)
         for fault in dict.fromkeys(KnownFaults.of(op).node_faults(cases, node.output.shape) if with_faults else ()):
             faults.setdefault(fault, []).append(node)
         for name, value in cases[0].settings.items():
@@ -137,10 +150,10 @@ def survey(run: Run, nodes: Sequence[Node], with_faults: bool = True) -> Survey:
                 settings.setdefault((node.op, name, value), (op.settings[name], []))[1].append(node)
         return cases
 
-    return Survey(run({node: partial(look, node) for node in nodes if not is_move(node)}), faults, settings)
+    return Survey(run({node: partial(look, node) for node in nodes if not is_move(node)}), faults, settings, with_cases)
 
 
-def cause_in(nodes: Sequence[Node], fault: NodeFault, left: float, alike: Iterable[str] = ()) -> Cause:
+def cause_in(nodes: Sequence[Node], fault: Fault, left: float, alike: Iterable[str] = ()) -> Cause:
     labels = tuple(dict.fromkeys(it.label for it in nodes))
     return Cause(fault.cause, fault.detail, nodes[0].op, labels, left, tuple(dict.fromkeys(alike)), nodes[0].layer)
 
@@ -151,18 +164,20 @@ class _Trials:
     wrong: Comparison
     runs_left: int  # a fit that has begun is finished
 
-    def _with(self, fault: NodeFault, nodes: Sequence[Node]) -> Comparison:
+    def _with(self, fault: Fault, nodes: Sequence[Node]) -> Comparison:
         self.runs_left -= 1
-        return replace(self.wrong, want=self.run(dict.fromkeys(nodes, fault.change)), limits=ROOM * self.wrong.limits)
+        return replace(
+            self.wrong, want=self.run(dict.fromkeys(nodes, _change_of(fault))), limits=ROOM * self.wrong.limits
+        )
 
-    def explanation(self, fault: NodeFault, nodes: tuple[Node, ...]) -> _Explanation | None:
+    def explanation(self, fault: Fault, nodes: tuple[Node, ...]) -> _Explanation | None:
         changed = self._with(fault, nodes)
         judged = _judged_tokens(self.wrong)
         left, before = (float((it.errors / self.wrong.sizes)[judged].mean()) for it in (changed, self.wrong))
         is_explained = not changed.is_off[judged].any() and left * CLEARLY_BETTER < before
         return _Explanation(fault, nodes, left) if is_explained else None
 
-    def explanations(self, nodes: Sequence[Node]) -> Iterator[_Explanation]:
+    def explanations(self, nodes: Sequence[Node], reads_views: bool) -> Iterator[_Explanation]:
         """Those in later nodes first. A value is fitted only if no named fault fits, since it would fit then too."""
         seen = survey(self.run, nodes)
         by_op: dict[str, list[tuple[NodeFault, tuple[Node, ...]]]] = {}
@@ -173,21 +188,32 @@ class _Trials:
             found += [it for pair in faults if self.runs_left > 0 and (it := self.explanation(*pair))]
             if any(it.left * BEYOND_DOUBT < self.wrong.mean_error for it in found):
                 break
+        rewritable = [node for node in nodes if node.output.format in FLOAT_TYPES and node.op != "SET_ROWS"]
+        by_formula = [node for node in rewritable if node not in seen.with_cases]
         if not found:
-            fitted = (
-                self._fitted(*key[1:], group)
-                for key, (_, have) in seen.settings.items()
+            rewrites = [(rewrite, (node,)) for node in by_formula for rewrite in wrong_params(node)]
+            if reads_views:
+                rewrites += [(rewrite, (node,)) for node in rewritable for rewrite in misread_sources(node)]
+            found = [explained for pair in rewrites if self.runs_left > 0 and (explained := self.explanation(*pair))]
+        if not found:
+            to_fit: list[tuple[WithValue, str, float, tuple[Node, ...]]] = [
+                (with_setting, name, given, group)
+                for (_, name, given), (_, have) in seen.settings.items()
                 for group in groups_of(have)
-                if self.runs_left > 0
-            )
-            found = [it for it in fitted if it]
+            ]
+            for node in by_formula:
+                floats = {
+                    name: given for name, given in params_of(node).items() if isinstance(given, float) and given > 0
+                }
+                to_fit += [(with_param, name, given, (node,)) for name, given in floats.items()]
+            found = [fitted for task in to_fit if self.runs_left > 0 and (fitted := self._fitted(*task))]
         yield from sorted(found, key=lambda it: (-nodes.index(it.nodes[-1]), len(it.nodes)))
 
-    def _fitted(self, name: str, given: float, nodes: tuple[Node, ...]) -> _Explanation | None:
+    def _fitted(self, with_value: WithValue, name: str, given: float, nodes: tuple[Node, ...]) -> _Explanation | None:
         """Fits one setting of these nodes, and then takes the roundest value that does as well."""
 
         def residual(value: float) -> Doubles:
-            want = self._with(with_setting(name, value), nodes).want
+            want = self._with(with_value(name, value, ""), nodes).want
             return np.nan_to_num((self.wrong.got - want) / self.wrong.sizes[:, None], posinf=0, neginf=0).ravel()
 
         value = fit_value(residual, [given])
@@ -196,7 +222,7 @@ class _Trials:
         found = []
         for near in dict.fromkeys(reversed(list(roundest_first(value, 6)))):
             detail = f"acts as if {name} were {near:g} where it is {given:g} ({near / given:.4g} times as much)"
-            if not (fitting := self.explanation(with_setting(name, near, detail), nodes)):
+            if not (fitting := self.explanation(with_value(name, near, detail), nodes)):
                 break
             found.append(fitting)
         return next((it for it in reversed(found) if it.left <= 1.2 * found[0].left), None)

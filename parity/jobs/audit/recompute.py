@@ -11,17 +11,20 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from parity.arrays import Array, Bytes, Floats, as_bytes
+from parity.faults.rewrites import Rewrite
 from parity.formats import F16, F32, Format
+from parity.jobs.audit.by_formula import expected_result, tolerances
 from parity.jobs.audit.ideal import ideal
 from parity.jobs.audit.precision import FLOAT32, ROUNDOFF, Precision, in_8_bits, narrowest_type, rounded
 from parity.jobs.audit.products import FLOATS, Weights, is_product
 from parity.jobs.audit.spans import Span, reads_cache
-from parity.ops.base import ULP, Case
+from parity.numeric.bounded import Bounded
+from parity.ops.base import ULP, Case, NoKernel
 from parity.ops.base.faults import Change
+from parity.trace.formulas import encoded, is_move, moved
 from parity.trace.graph import Node, Storage, decode
 from parity.trace.lowering import cases_of, node_data
 from parity.trace.memory import Memory
-from parity.trace.moves import is_move, moved
 from parity.trace.walk import walk
 
 MARGIN = 4  # a sound engine may be so many times as far off as the twin
@@ -50,7 +53,7 @@ class Recomputer:
     weights: Weights = field(default_factory=Weights)
 
     def changed(
-        self, span: Span, precision: Precision, changes: Mapping[Node, Change], unchanged: dict[Node, Bytes]
+        self, span: Span, precision: Precision, changes: Mapping[Node, Change | Rewrite], unchanged: dict[Node, Bytes]
     ) -> Floats:
         """`unchanged` keeps, from call to call, the results that no change reaches."""
         return _Run(self, span, precision, changes, None, unchanged).outputs()[0]
@@ -83,7 +86,7 @@ class _Run:
     owner: Recomputer
     span: Span
     precision: Precision
-    changes: Mapping[Node, Change]
+    changes: Mapping[Node, Change | Rewrite]
     chance: np.random.Generator | None  # none without a twin
     unchanged: dict[Node, Bytes] | None = None
     seed: int = 0
@@ -134,24 +137,58 @@ class _Run:
         return values * (1 + np.float32(share) * self._signs(values.shape)) if share else values
 
     def _computed(self, node: Node, memories: Sequence[Memory]) -> list[Bytes]:
+        change = self.changes.get(node)
+        if isinstance(change, Rewrite):
+            return [self._rewritten(node, change, memories[0])]
+        return self._results(node, change, memories)
+
+    def _rewritten(self, node: Node, rewrite: Rewrite, memory: Memory) -> Bytes:
+        """Another parameter may give another shape. A kernel fills the shape that it has, as far as it can."""
+        # Values that the rewritten node does not have are taken as they came, so they are no evidence either way.
+        values = self.owner.recorded(node).copy() if node is self.span.target else np.zeros(node.output.shape, "f")
+        try:
+            (data,) = self._results(rewrite.apply(node), None, [memory])
+        except (NoKernel, ValueError, IndexError, TypeError, ZeroDivisionError):  # the rewritten node makes no sense
+            return encoded(node, values * np.nan)
+        result = decode(data, node.output.format)
+        shared = tuple(slice(min(sizes)) for sizes in zip(result.shape, values.shape, strict=True))
+        values[shared] = result[shared]
+        return encoded(node, values if 2 * values[shared].size >= values.size else values * np.nan)
+
+    def _results(self, node: Node, change: Change | None, memories: Sequence[Memory]) -> list[Bytes]:
         if is_move(node):
-            return [moved(node, it) for it in memories]
-        cases, *twins = (cases_of(node, it, node.label) for it in memories)
-        answered = self.changes[node](cases) if node in self.changes else cases
+            return [moved(node, memory) for memory in memories]
+        try:
+            cases, *twins = (cases_of(node, memory, node.label) for memory in memories)
+        except NoKernel as why:
+            plain, *others = (expected_result(node, memory, why) for memory in memories)
+            data = [encoded(node, plain.value), *(encoded(node, self._perturbed(node, other)) for other in others)]
+        else:
+            data = self._by_cases(node, change, cases, twins)
+        if node.output.format is not F32:
+            return data
+        sums = CACHE_SUMS if self.precision.cache is not F32 and node in self.span.cache_sums else 0
+        result, *perturbed = (each.view(np.float32) for each in data)
+        shaken = (self._shaken(values, ULP + ROUNDOFF[self.owner.results] + sums) for values in perturbed)
+        return [as_bytes(values) for values in (rounded(self.precision.results, result), *shaken)]
+
+    def _perturbed(self, node: Node, expected: Bounded) -> Array:
+        nearest, rounding, coarse = tolerances(node, expected)
+        return self._within(nearest, coarse if self.precision.is_coarse else rounding)
+
+    def _within(self, exact: Array, allowed: Array) -> Array:
+        # With the margin, that is twice the op's bound, which no rounding exceeds.
+        return np.asarray(exact + np.nan_to_num(allowed, posinf=0) * self._signs(exact.shape) * (2 / MARGIN))
+
+    def _by_cases(self, node: Node, change: Change | None, cases: list[Case], twins: list[list[Case]]) -> list[Bytes]:
+        answered = change(cases) if change else cases
         outputs = [self._output(node, it) if isinstance(it, Case) else it for it in answered]
         if len(outputs) != len(cases):
             outputs = np.split(np.concatenate(outputs), len(cases))
         results = [_laid_out(node, cases, outputs)]
-        if self.precision.results is not F32 and node.output.format is F32:
-            results = [as_bytes(rounded(self.precision.results, results[0].view(np.float32)))]
         for twin in twins:
-            data = _laid_out(
-                node, twin, [self._twin_output(node, *it) for it in zip(cases, twin, outputs, strict=True)]
-            )
-            if node.output.format is F32:
-                sums = CACHE_SUMS * (self.precision.cache is not F32 and node in self.span.cache_sums)
-                data = as_bytes(self._shaken(data.view(np.float32), ULP + ROUNDOFF[self.owner.results] + sums))
-            results.append(data)
+            perturbed = [self._twin_output(node, *parts) for parts in zip(cases, twin, outputs, strict=True)]
+            results.append(_laid_out(node, twin, perturbed))
         return results
 
     def _output(self, node: Node, case: Case) -> Array:
@@ -172,8 +209,7 @@ class _Run:
         exact, allowed = ideal(case, self.precision.is_coarse)
         if allowed is None or node.output.format is not F32:
             return exact
-        # With the margin, that is twice the op's bound, which no rounding exceeds.
-        return np.asarray(exact + np.nan_to_num(allowed, posinf=0) * self._signs(exact.shape) * (2 / MARGIN))
+        return self._within(exact, allowed)
 
     def _as_queries(self, x: Floats) -> Array:
         """What meets a cache may first be converted to match it."""

@@ -8,9 +8,10 @@ import numpy as np
 
 from parity.arrays import Array, Doubles, Floats, as_bytes
 from parity.formats import BF16, F16, F32, Q8_0, Activation, Format, Rounding, activations_of, encode_activations
+from parity.jobs.audit.by_formula import expected_result, tolerances
 from parity.jobs.audit.causes import CauseSearch, Search
 from parity.jobs.audit.ideal import ideal
-from parity.jobs.audit.precision import FLOAT32, USUAL, Precision
+from parity.jobs.audit.precision import COARSE, FLOAT32, USUAL, Precision
 from parity.jobs.audit.products import FLOATS, Weights, is_product, joined, plain_products
 from parity.jobs.audit.recompute import MARGIN, Recomputer
 from parity.jobs.audit.results import Cause, Judged
@@ -18,11 +19,12 @@ from parity.jobs.audit.spans import Span
 from parity.jobs.audit.tokens import Comparison, by_token, differences, lengths
 from parity.judge.case_judge import SPOT_LINES
 from parity.judge.devices import judge_on_device
+from parity.numeric.bounded import Bounded
 from parity.ops.base import ULP, Case, NoKernel, Soundness
+from parity.trace.formulas import FLOAT_TYPES, is_move, moved
 from parity.trace.graph import Node, decode
 from parity.trace.lowering import cases_of, node_data, recorded_outputs
 from parity.trace.memory import Memory
-from parity.trace.moves import is_move, moved
 from parity.verdicts import VERDICTS, Verdict, node_verdict
 
 MOVED = "moved or stored exactly"
@@ -68,10 +70,11 @@ def _encodings(case: Case, on_device: bool) -> list[Encoding]:
 
 
 class RecordedJudge:
-    def __init__(self, memory: Memory, on_device: bool = False) -> None:
+    def __init__(self, memory: Memory, on_device: bool = False, searches: int = 12) -> None:
+        """`searches` is how many wrong nodes get a full search for their cause."""
         self._memory, self._on_device, self._weights = memory, on_device, Weights()
         self._recomputer = Recomputer(lambda: memory, Node.values, weights=self._weights)
-        self._causes = CauseSearch(self._recomputer, searches=12)
+        self._causes = CauseSearch(self._recomputer, searches, reads_views=True)
         self._last_fit: dict[Format, Encoding] = {}
         self._cleared: dict[tuple[str, str], float] = {}  # the largest loose error for which no fault was found
 
@@ -89,12 +92,16 @@ class RecordedJudge:
                 found = Comparison(got, want, np.zeros(len(got)))
                 if found.fits:  # only a zero's sign or a NaN's bits
                     return judged("right", MOVED, 0.0, 0.0)
-                return judged("wrong", MOVED, *found.worst(), facts=tuple(found.facts()))
+                cause = self._cause(node, tokens)
+                return judged("wrong", MOVED, *found.worst(), facts=tuple(found.facts()), cause=cause)
         except NoKernel as why:
             return judged("unchecked", facts=(f"{node.op} {why}".strip() + " is unsupported",))
 
     def _computed(self, judged: Judged, tokens: int, node: Node) -> Judged:
-        cases = cases_of(node, self._memory, node.label)
+        try:
+            cases = cases_of(node, self._memory, node.label)
+        except NoKernel as why:
+            return self._by_formula(judged, tokens, node, expected_result(node, self._memory, why))
         parts = [
             self._product(case, got) if is_product(case) else _by_its_op(case, got, self._on_device)
             for case, got in zip(cases, recorded_outputs(node, cases), strict=True)
@@ -122,6 +129,24 @@ class RecordedJudge:
             self._cleared[kind] = found.mean_error
         return judged
 
+    def _by_formula(self, judged: Judged, tokens: int, node: Node, expected: Bounded) -> Judged:
+        got, (want, rounding, coarse) = node.values(), tolerances(node, expected)
+        errors = np.abs(differences(got.astype(np.float64), want))
+        is_wrong, is_loose = bool((errors > coarse).any()), bool((errors > rounding).any())
+        # The values that are outside their bounds, which a token's length may not show.
+        shown = errors > rounding if is_loose else np.ones(got.shape, bool)
+        lines = (by_token(values, tokens) for values in (got, np.where(shown, want, got), rounding * shown))
+        found = Comparison(next(lines), next(lines), lengths(next(lines)))
+        error, allowed = found.worst()
+        # A cheap method's bound also has room for small faults, such as another eps. Those fit far better.
+        cause = self._cause(node, tokens, "a few times" if is_wrong else "always") if is_loose else None
+        if is_wrong or cause:
+            facts = () if found.fits else tuple(found.facts())
+            return replace(
+                judged, verdict="wrong", arithmetic=FLOAT32.name, error=error, allowed=allowed, facts=facts, cause=cause
+            )
+        return replace(judged, arithmetic=COARSE.name if is_loose else FLOAT32.name, error=error, allowed=allowed)
+
     def _tightly(self, node: Node, tokens: int) -> list[tuple[Precision, Comparison]]:
         found = []
         for precision in (FLOAT32, replace(USUAL, cache=F16)):
@@ -135,7 +160,7 @@ class RecordedJudge:
         return found
 
     def _cause(self, node: Node, tokens: int, search: Search = "a few times") -> Cause | None:
-        if node.output.format is not F32:
+        if node.output.format not in FLOAT_TYPES:
             return None
         ways = self._tightly(node, tokens)
         found = (self._causes.cause(Span((node,)), *way, tokens, search) for way in ways[::-1] if not way[1].fits)

@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from parity.arrays import Bytes, Doubles
+from parity.faults.rewrites import Rewrite
 from parity.formats import F32
 from parity.jobs.audit.causes import LONGEST_SPAN, SHORT_SPAN, Survey, cause_in, groups_of, role_of, survey
 from parity.jobs.audit.precision import FLOAT32, ROUNDOFF, Precision, rounded
@@ -144,7 +145,7 @@ class _Error:
         self._error, self._noise = ((it - found.want) * self._weights for it in (found.got, twin))
         self.survey: Survey = survey(self._run, [it for it in span.nodes if it.op in FITTED_NODES], False)
 
-    def _run(self, changes: Mapping[Node, Change]) -> Doubles:
+    def _run(self, changes: Mapping[Node, Change | Rewrite]) -> Doubles:
         """In float32, since a quantizer would add noise of its own to a small move."""
         return by_token(self._recomputer.changed(self._span, FLOAT32, changes, self._unchanged), self._tokens)
 

@@ -12,8 +12,8 @@ from parity.jobs.audit.all_rows import for_all_tokens
 from parity.ops import OPS
 from parity.ops.base import CSignature, InLlama
 from parity.trace.file import Trace
+from parity.trace.formulas import is_move
 from parity.trace.graph import Node, Storage, Tensor, decode
-from parity.trace.moves import is_move
 from parity.trace.omitted import OMITTED, omitted_inputs
 
 PRODUCT_NODES = frozenset(name for op in OPS.values() if CSignature.of(op).packs for name in InLlama.of(op).nodes)

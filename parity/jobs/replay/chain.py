@@ -15,10 +15,10 @@ from parity.jobs.replay.results import Chain, ChangedToken, Gap, LayerError, Nod
 from parity.ops.base import NoKernel
 from parity.trace.distance import measure
 from parity.trace.file import Trace
+from parity.trace.formulas import is_move, moved
 from parity.trace.graph import Node, Step, decode
 from parity.trace.lowering import Unsupported
 from parity.trace.memory import Memory
-from parity.trace.moves import is_move, moved
 from parity.trace.walk import walk
 
 

@@ -31,7 +31,10 @@ def lost_inputs(k: int) -> Iterator[KnownFault]:
 def other_groupings(heads: int) -> Iterator[NodeFault]:
     def regrouped(choose: Callable[[int, int], int], cases: list[Case]) -> list[Case]:
         """A product whose heads share matrices has a case for each matrix. This gives one for each head."""
-        by_head = np.split(np.concatenate([case["x_float"] for case in cases]), heads)
+        rows = np.concatenate([case["x_float"] for case in cases])
+        if len(rows) % heads:  # the fault was found in a layer with other heads
+            return cases
+        by_head = np.split(rows, heads)
         return [cases[choose(head, len(cases))].having(x=None, x_float=x) for head, x in enumerate(by_head)]
 
     by_remainder = "gives head h the KV head h % kv_heads, not h / (heads / kv_heads)"

@@ -1,4 +1,4 @@
-"""Moves and casts that no model here has, against nodes that the real ggml computes."""
+"""Casts that no model here has, against nodes that the real ggml computes."""
 
 import numpy as np
 import pytest
@@ -7,24 +7,14 @@ from parity.arrays import as_bytes
 from parity.formats import by_id, by_name, encode_activations
 from parity.inputs.noise import Noise
 from parity.jobs.replay.numpy_stand_in import NumpyOrders
+from parity.trace.formulas import is_move
 from parity.trace.graph import Node, Storage, Tensor, byte_shape
 from parity.trace.libllama import Libllama, locate
 from parity.trace.lowering import Unsupported, cases_of, node_data
 from parity.trace.memory import Memory
-from parity.trace.moves import is_move, moved
 from parity.trace.record import in_worker
 
-A, B = ("F32", 2, 3, 4, 32), ("F32", 1, 2, 3, 5)
 # A builder and its arguments, in which a tuple is a tensor's type and shape.
-MOVES = {
-    **{f"concat {axis}": ("concat", A, A, axis) for axis in range(4)},
-    "concat of halves": ("concat", ("F16", 1, 1, 2, 3), ("F16", 1, 1, 2, 5), 0),
-    "repeat": ("repeat_4d", B, 10, 3, 6, 2),
-    "pad": ("pad_ext", B, 1, 2, 0, 3, 2, 0, 1, 0),
-    "circular pad": ("pad_ext_circular", B, 1, 2, 0, 3, 2, 0, 1, 0),
-    "fill": ("fill", A, -2.5),
-    "set": ("set", A, B, 128, 512, 1536, 1536 + 128 + 8),
-}
 CASTS = {f"{a} to {b}": ("cast", (a, 1, 2, 3, 64), by_name(b).id) for a, b in [
     ("F32", "F16"), ("F32", "BF16"), ("F32", "Q8_0"), ("F16", "F32"), ("Q8_0", "F32"), ("F16", "BF16")
 ]}  # fmt: skip
@@ -48,7 +38,7 @@ def compute_nodes(send, folder):
         storage = Storage(0, "input", "", len(content(live)), content(live).copy())
         return Tensor("", by_id(live.type).name, tuple(live.ne)[::-1], tuple(live.nb)[::-1], storage, 0)
 
-    for name, (builder, *arguments) in (MOVES | CASTS).items():
+    for name, (builder, *arguments) in CASTS.items():
         arguments = [random_tensor(*it) if isinstance(it, tuple) else it for it in arguments]
         live, graph = getattr(ggml, f"ggml_{builder}")(context, *arguments), ggml.ggml_new_graph(context)
         ggml.ggml_build_forward_expand(graph, live)
@@ -61,11 +51,6 @@ def compute_nodes(send, folder):
 @pytest.fixture(scope="module", params=["pinned_llama", "conda_llama"])
 def nodes(request):
     return dict(in_worker(60, compute_nodes, request.getfixturevalue(request.param)))
-
-
-def test_moves_give_ggmls_bytes(nodes):
-    assert all(is_move(nodes[name]) for name in MOVES)
-    assert [name for name in MOVES if not np.array_equal(moved(nodes[name], Memory()), nodes[name].data)] == []
 
 
 def test_casts_are_lowered_to_quantizers_and_dequantizers(nodes):

@@ -1,0 +1,31 @@
+"""Norms and sums of each row."""
+
+from parity.nodes.op import NodeOp
+from parity.nodes.sample import Sample, Shape
+from parity.numeric.bounded import Bounded, either, maximum, rsqrt
+
+
+def rms_norm(x: Bounded, eps: float) -> Bounded:
+    return x * rsqrt((x * x).mean() + eps)
+
+
+def layer_norm(x: Bounded, eps: float) -> Bounded:
+    mean = x.mean()
+    centred = x - mean
+    in_two_passes, in_one_pass = (centred * centred).mean(), (x * x).mean() - mean * mean
+    return centred * rsqrt(either(in_two_passes, in_one_pass) + eps)
+
+
+def l2_norm(x: Bounded, eps: float) -> Bounded:
+    return x * rsqrt(maximum((x * x).sum(), eps * eps))
+
+
+def _with_eps(shape: Shape) -> list[Sample]:
+    """The second eps is large enough to change every value."""
+    return [Sample(shape, eps=1e-6), Sample(shape, eps=30.0)]
+
+
+RMS_NORM = NodeOp("RMS_NORM", rms_norm, {"eps": float}, _with_eps)
+NORM = NodeOp("NORM", layer_norm, {"eps": float}, _with_eps)
+L2_NORM = NodeOp("L2_NORM", l2_norm, {"eps": float}, _with_eps)
+SUM_ROWS = NodeOp("SUM_ROWS", lambda x: x.sum())

@@ -1,0 +1,123 @@
+"""Computes one node on a ggml backend."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from parity.arrays import Bytes
+from parity.formats import F32
+from parity.native.process import Crash
+from parity.nodes import NODE_OPS
+from parity.nodes.op import call_with
+from parity.nodes.sample import Sample
+from parity.samples.make import dense_tensor
+from parity.subjects.backend import last_words
+from parity.subjects.ggml import Declined, GgmlLibrary, GraphBuilder
+from parity.trace.graph import Node, Storage, Tensor, byte_shape, row_positions, window
+from parity.trace.memory import Memory
+
+NULL = 0
+
+
+class Asserts(Declined):
+    """ggml refuses the node with an assertion."""
+
+
+class NoInPlaceForm(Declined):
+    """ggml cannot compute this op in place."""
+
+
+class Computed(NamedTuple):
+    node: Node  # with its data
+    stray_bytes: int  # that changed around the result, where it is a view
+
+
+def compute_node(backend: GgmlLibrary, node: Node, sample: Sample, in_place: bool, threads: int) -> Computed:
+    """`node` was made from `sample`. Raises Declined, or Crash if the backend does not survive."""
+    if not all(backend.has_type(source.format) for source in node.sources if source):
+        raise Declined("this release lacks the type")
+    with GraphBuilder(backend, "vec_dot") as graph:
+        sources = _Sources(graph)
+        handles = [sources.add(source) if source else NULL for source in node.sources]
+        handles += [NULL] * (len(sample.sources) - len(handles))
+        try:
+            result = _build(_Functions(graph, backend, in_place), node, handles, sample)
+        except Crash as crash:
+            raise Asserts(f"this release builds no such node: {last_words(crash)}") from None
+        node = _with_built_output(node, backend, result, in_place)
+        ready = graph.finish(result)
+        backend.set_threads(threads)
+        storage = node.output.storage
+        memory = backend.computed_bytes(ready, sources.owners.get(storage, result), storage.size)
+    return _read_result(node, memory)
+
+
+def _build(functions: "_Functions", node: Node, handles: list[int], sample: Sample) -> int:
+    op = NODE_OPS[node.op]
+    params = {name: kind(sample.params[name]) for name, kind in op.params.items() if name in sample.params}
+    if callable(op.builder):
+        return int(call_with(op.builder, [functions, *handles], {**params, "shape": node.output.shape}))
+    return int(getattr(functions, op.builder or op.name.lower())(*handles, *params.values()))
+
+
+def _with_built_output(node: Node, backend: GgmlLibrary, result: int, in_place: bool) -> Node:
+    """ggml chooses the result's type, which for some ops is F32 whatever their sources are."""
+    output = node.output
+    is_view = in_place or not backend.api("ggml_is_contiguous", result) & 0xFF  # older releases clamp only in place
+    if is_view and output.storage.kind == "node":
+        output = node.source(0)
+    elif output.storage.kind == "node" and backend.api("ggml_element_size", result) != output.format.block_bytes:
+        output = dense_tensor(output.name, output.shape, F32)
+    if backend.api("ggml_nelements", result) != np.prod(output.shape):
+        raise Declined("this release builds a result of another shape")
+    return replace(node, output=output)
+
+
+def _read_result(node: Node, after: Bytes) -> Computed:
+    """`after` is all of the result's storage."""
+    before = node.output.storage.data
+    expected = after.copy() if before is None else before.copy()
+    written = row_positions(Memory().read(node.source(1)), node) if node.op == "SET_ROWS" else ...
+    blocks = window(expected, node.output)[written] = window(after, node.output)[written]
+    data = np.ascontiguousarray(blocks).reshape(byte_shape(node.written_shape, node.output.format))
+    return Computed(replace(node, data=data), int((expected != after).sum()))
+
+
+class _Sources:
+    def __init__(self, graph: GraphBuilder) -> None:
+        self._graph = graph
+        self.owners: dict[Storage, int] = {}  # the tensor that owns each storage
+
+    def add(self, tensor: Tensor) -> int:
+        format, storage = tensor.format, tensor.storage
+        assert storage.data is not None
+        dense = dense_tensor(tensor.name, tensor.shape, format)
+        if (tensor.strides, storage.size) == (dense.strides, dense.storage.size):
+            self.owners[storage] = self._graph.new_input(format, tensor.shape, storage.data)
+            return self.owners[storage]
+        length = storage.size // format.block_bytes * format.block_size
+        whole = self.owners[storage] = self._graph.new_input(format, (1, 1, 1, length), storage.data)
+        # A view's innermost axis is dense, so other orders of the axes are a permutation of a view.
+        inner_first = sorted(range(4), key=lambda axis: (tensor.strides[axis], -axis))
+        sizes, strides = ([part[axis] for axis in inner_first] for part in (tensor.shape, tensor.strides))
+        view = self._graph.call("ggml_view_4d", whole, *sizes, *strides[1:], tensor.offset)
+        if inner_first == [3, 2, 1, 0]:
+            return view
+        return self._graph.call("ggml_permute", view, *(3 - axis for axis in inner_first))
+
+
+class _Functions:
+    """ggml's builders as methods, for an op's own builder."""
+
+    def __init__(self, graph: GraphBuilder, backend: GgmlLibrary, in_place: bool) -> None:
+        self._graph, self._backend, self._suffix = graph, backend, "_inplace" if in_place else ""
+
+    def __getattr__(self, name: str) -> Callable[..., int]:
+        if not self._backend.address(f"ggml_{name}"):
+            raise Declined(f"this release has no ggml_{name}")
+        if not self._backend.address(f"ggml_{name}{self._suffix}"):
+            raise NoInPlaceForm
+        return partial(self._graph.call, f"ggml_{name}{self._suffix}")

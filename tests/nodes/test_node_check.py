@@ -1,0 +1,145 @@
+"""Every op on real builds of ggml, and on stand-ins with one fault each."""
+
+from contextlib import closing
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from parity.arrays import POISON
+from parity.inputs.noise import Noise
+from parity.jobs.audit.recompute import Recomputer
+from parity.jobs.audit.spans import Span
+from parity.jobs.check import nodes
+from parity.jobs.check.nodes import SMALL, NodeCheck, trials_of
+from parity.jobs.check.record_layouts import failing_layouts
+from parity.nodes import NODE_OPS
+from parity.nodes.op import NodeOp
+from parity.nodes.sample import Sample
+from parity.ops import OPS
+from parity.ops.base import InLlama
+from parity.reference.llama import find_llama
+from parity.runners.ggml import Computed
+from parity.samples.layouts import DENSE, layouts_of
+from parity.samples.make import make_node
+from parity.samples.pinned import unsupported_layouts
+from parity.subjects.backend import Backend
+from parity.trace.formulas import encoded
+from parity.trace.graph import Node, byte_shape
+from parity.trace.memory import Memory
+from tests.backends.conftest import packaged, sabotaged  # noqa: F401
+from tests.cli import run_parity
+
+
+@pytest.fixture(scope="module")
+def x64(pinned_llama):
+    build = find_llama(pinned_llama).builds.get("x64") or pytest.skip("needs x86-64")
+    with closing(Backend("x64", build.cpu_library, 10)) as backend:
+        yield backend
+
+
+@pytest.mark.parametrize("name", NODE_OPS)
+def test_the_pin_is_right_in_every_layout(x64, name):
+    check = NodeCheck(x64, NODE_OPS[name])
+    result = check.run(trials_of(NODE_OPS[name], is_quick=True))
+    assert result.is_pass, result.detail
+    assert not any("assert" in why.lower() for why in check.declined), "run `make layouts`"
+
+
+@pytest.mark.parametrize("name", ["ARGSORT", "GET_ROWS"])
+def test_the_table_has_what_the_pin_gets_wrong(x64, name):
+    assert failing_layouts(x64, NODE_OPS[name]) == unsupported_layouts()[name]
+
+
+def test_every_op_of_the_c_kernels_has_its_node():
+    assert {node for op in OPS.values() for node in InLlama.of(op.variants()[0]).nodes} <= NODE_OPS.keys()
+
+
+@pytest.mark.parametrize("name", NODE_OPS)
+def test_a_layout_changes_no_value(name):
+    op = NODE_OPS[name]
+    sample = next(iter(op.samples(SMALL)))
+
+    def values(layout):
+        node = make_node(op, sample, layout, Noise(name))
+        return [Memory().read(source).tobytes() for source in node.sources if source]
+
+    assert all(values(layout) == values(DENSE) for layout in layouts_of(sample) if not layout.format)
+
+
+def test_a_concat_that_does_nothing_is_named(packaged, sabotaged):  # noqa: F811
+    run = run_parity("check", "--lib", sabotaged(packaged, "ggml_compute_forward_concat"), "-k", "concat")
+    result = run.by_kernel["CONCAT"]
+    assert (run.status, result["verdict"], result["cause"]) == (1, "wrong", "not-written")
+
+
+def check_with(monkeypatch, op, fault):
+    """Checks a modelled backend, which gives the right result of `fault(node)`."""
+
+    def compute(_backend, node, *_):
+        blank = np.full(byte_shape(node.output.shape, node.output.format), POISON, np.uint8)
+        faulty = replace(fault(node), data=blank)
+        (values,) = Recomputer(Memory, Node.values).in_float32(Span((faulty,)), [faulty]).values()
+        return Computed(replace(node, data=encoded(node, values[tuple(map(slice, node.output.shape))])), 0)
+
+    monkeypatch.setattr(nodes, "compute_node", compute)
+    build = SimpleNamespace(label="model", runtime=SimpleNamespace(ran="modelled"))
+    return NodeCheck(SimpleNamespace(build=build, is_cpu=True), op).run(trials_of(op, is_quick=True))
+
+
+def with_stride(index, axis, stride_of):
+    def fault(node):
+        source = node.source(index)
+        strides = (*source.strides[:axis], stride_of(source), *source.strides[axis + 1 :])
+        sources = (*node.sources[:index], replace(source, strides=strides), *node.sources[index + 1 :])
+        return replace(node, sources=sources)
+
+    return fault
+
+
+@pytest.mark.parametrize(
+    ("name", "index", "axis", "stride_of", "words"),
+    [
+        ("ROPE", 0, 1, lambda source: source.shape[2] * source.strides[2], "ignores nb[2] of src0"),
+        ("RMS_NORM", 0, 2, lambda source: source.shape[3] * source.strides[3], "ignores nb[1] of src0"),
+        ("MUL_MAT", 0, 1, lambda source: 0, "ne[2] of src0"),
+        ("FLASH_ATTN_EXT", 2, 0, lambda source: 0, "ne[3] of src2"),
+        ("CONT", 0, 3, lambda source: source.format.block_bytes, "ignores nb[0] of src0"),
+        ("MUL", 1, 1, lambda source: 0, "ne[2] of src1"),
+    ],
+)
+def test_a_wrong_stride_is_named(monkeypatch, name, index, axis, stride_of, words):
+    result = check_with(monkeypatch, NODE_OPS[name], with_stride(index, axis, stride_of))
+    assert (result.verdict, result.cause) == ("wrong", "stride")
+    assert words in result.detail
+
+
+@pytest.fixture
+def new_op(monkeypatch):
+    """An op that has nothing but its definition."""
+    op = NodeOp(
+        "EVERY_NTH",
+        lambda x, step, gain: x[..., ::step].cumsum() * gain,
+        {"step": int, "gain": float},
+        lambda shape: [Sample(shape, step=3, gain=1.5)],
+    )
+    monkeypatch.setitem(NODE_OPS, op.name, op)
+    return op
+
+
+def test_a_new_op_is_checked_in_every_layout(monkeypatch, new_op):
+    result = check_with(monkeypatch, new_op, lambda node: node)
+    assert (result.verdict, result.is_pass, result.cases) == ("rounding", True, 11)
+
+
+@pytest.mark.parametrize("params", [{"step": 2, "gain": 1.5}, {"step": 3, "gain": 1}, {"step": 3, "gain": 1.7}])
+def test_a_new_op_gets_a_cause_for_a_wrong_parameter(monkeypatch, new_op, params):
+    result = check_with(monkeypatch, new_op, lambda node: replace(node, params=new_op.op_params(params)))
+    assert (result.verdict, result.cause) == ("wrong", "setting")
+    assert ("step" if params["step"] == 2 else "gain") in result.detail.partition(", on ")[0]
+
+
+def test_the_failing_sample_is_shrunk(monkeypatch, new_op):
+    result = check_with(monkeypatch, new_op, with_stride(0, 0, lambda source: 0))
+    assert result.smallest.startswith("F32 [1, 1, 1, 2]")
