@@ -9,15 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 MAX_MEMBERS = 30
 # Classes that are still too large, with the most that each may have.
-OVER_THE_LIMIT = {
-    "parity.subjects.kernel.Kernel": 45,
-    "parity.jobs.replay.results.Replay": 34,
-    "parity.jobs.check.Checker": 33,
-    "parity.formats.coded.Coded": 36,
-    "parity.formats.nonlinear.PowerOfTwoScaled": 36,
-    "parity.formats.activations.Activation": 39,
-    "parity.formats.activations.SignedPeakActivation": 39,
-}
+OVER_THE_LIMIT = {"parity.subjects.kernel.Kernel": 32, "parity.jobs.replay.results.Replay": 32}
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
     for path in (ROOT / "parity").rglob("*.py")

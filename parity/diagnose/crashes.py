@@ -6,6 +6,7 @@ from dataclasses import replace
 from parity.diagnose.calling import first_call, late_writes
 from parity.diagnose.misdescribed import misdescribed
 from parity.diagnose.trials import Trials
+from parity.formats.base import offset_of
 from parity.ops.base import (
     FIXES,
     ROOMY,
@@ -63,7 +64,7 @@ def _align_codes(invocation: Invocation) -> None:
         fmt, role = op.format_of(operand, kernel.x), operand.role
         codes = next(filter(fmt.has_field, ("qs", "ql")), None)
         if codes and role in invocation.buffers and not (role == CSignature.of(op).packs and kernel.pack):
-            lead = bytes(-fmt.offset_of(codes) % CACHE_LINE)
+            lead = bytes(-offset_of(fmt, codes) % CACHE_LINE)
             content = lead + invocation.buffers[role].rows.tobytes()
             invocation.values[role] = invocation.worker.put(f"aligned {role}", content) + len(lead)
 

@@ -41,18 +41,8 @@ class Format(ABC):
         """[rows, row bytes] as records [rows, blocks]. A view, if `data` is contiguous."""
         return np.ascontiguousarray(data).view(self.dtype)
 
-    def offset_of(self, field: str) -> int:
-        assert self.dtype.fields is not None
-        return int(self.dtype.fields[field][1])
-
     def has_field(self, field: str) -> bool:
         return any(name == field for name, *_ in self.fields)
-
-    def field_at(self, offset: int) -> str:
-        """Names the field that holds one byte of a block, such as `d` or `qs[3]`."""
-        name = next(name for name, *_ in reversed(self.fields) if self.offset_of(name) <= offset)
-        field = self.dtype[name]
-        return f"{name}[{(offset - self.offset_of(name)) // field.base.itemsize}]" if field.shape else name
 
     @abstractmethod
     def dequantize(self, data: Bytes) -> Floats:
@@ -61,13 +51,25 @@ class Format(ABC):
     def exact_values(self, data: Bytes) -> Doubles:
         return self.dequantize(data).astype(np.float64)
 
-    def magnitudes(self, data: Bytes) -> Doubles:
-        """For each weight, the largest term that a sound kernel may form from it. The bound sums these."""
-        return self._magnitudes_of(self.exact_values(data))
-
     def values_and_magnitudes(self, data: Bytes) -> tuple[Doubles, Doubles]:
+        """The exact weights, and for each the largest term that a sound kernel may form from it."""
         values = self.exact_values(data)
-        return values, self._magnitudes_of(values)
+        return values, np.abs(values)
 
-    def _magnitudes_of(self, values: Doubles) -> Doubles:
-        return np.abs(values)
+
+def offset_of(fmt: Format, field: str) -> int:
+    """The byte of a block at which a field starts."""
+    assert fmt.dtype.fields is not None
+    return int(fmt.dtype.fields[field][1])
+
+
+def field_at(fmt: Format, offset: int) -> str:
+    """Names the field that holds one byte of a block, such as `d` or `qs[3]`."""
+    name = next(name for name, *_ in reversed(fmt.fields) if offset_of(fmt, name) <= offset)
+    field = fmt.dtype[name]
+    return f"{name}[{(offset - offset_of(fmt, name)) // field.base.itemsize}]" if field.shape else name
+
+
+def magnitudes(fmt: Format, data: Bytes) -> Doubles:
+    """For each weight, the largest term that a sound kernel may form from it. The bound sums these."""
+    return fmt.values_and_magnitudes(data)[1]

@@ -19,11 +19,12 @@ class Codebook(Format):
             values = gguf.dequantize(np.ascontiguousarray(data), gguf.GGMLQuantizationType(self.id))
         return np.asarray(values, np.float32)
 
-    def _magnitudes_of(self, values: Doubles) -> Doubles:
+    def values_and_magnitudes(self, data: Bytes) -> tuple[Doubles, Doubles]:
+        values = self.exact_values(data)
         # Kernels add and remove offsets that the values do not show; none exceeds twice a block's largest value.
         sizes = np.abs(values).reshape(len(values), -1, self.block_size)
         magnitudes: Doubles = (sizes + 2 * sizes.max(axis=-1, keepdims=True)).reshape(len(values), -1)
-        return magnitudes
+        return values, magnitudes
 
     def with_codes(self, data: Bytes, random: Bytes) -> Bytes:
         """Valid blocks made of random bytes, under the float scales of `data`."""

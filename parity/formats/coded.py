@@ -4,13 +4,13 @@ One description serves both directions: reading real tensors, and building edge 
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from parity.arrays import Array, Bytes, Doubles, Floats
-from parity.formats.base import Format
+from parity.formats.base import Format, offset_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,49 +101,18 @@ class Coded(Format):
     def write_d(self, blocks: Array, d: ArrayLike) -> None:
         blocks["d"] = d
 
-    def read_bits(self, blocks: Array, pieces: tuple[Bits, ...], count: int) -> Array:
-        raw = blocks.view(np.uint8).reshape(*blocks.shape, self.block_bytes)
-        values, filled = np.zeros((*blocks.shape, count), np.uint8), 0
-        for piece in pieces:
-            held = raw.take(self.offset_of(piece.field) + piece.byte, axis=-1)
-            if piece.width < 8:
-                held >>= piece.shift.astype(np.uint8)
-                held &= (1 << piece.width) - 1
-                held *= 1 << filled
-            values |= held
-            filled += piece.width
-        return values
-
-    def write_bits(self, blocks: Array, pieces: tuple[Bits, ...], values: ArrayLike) -> None:
-        raw = blocks.view(np.uint8).reshape(*blocks.shape, self.block_bytes)
-        left: Array = np.asarray(values).astype(np.uint8)
-        for piece in pieces:
-            part = np.broadcast_to(left & (1 << piece.width) - 1, (*blocks.shape, len(piece.byte)))
-            field = raw[..., self.offset_of(piece.field) :]
-            for shift, chosen, places in piece.layers:
-                field[..., places] |= part[..., chosen] * (1 << shift)
-            left = left >> piece.width
-
     def unpack(self, data: Bytes) -> Unpacked:
         blocks = self.blocks(data)
-        codes = self.read_bits(blocks, self.code_bits, self.block_size)
-        mins = self.read_bits(blocks, self.min_bits, self.groups).astype(np.int32)
+        codes = read_bits(self, blocks, self.code_bits, self.block_size)
+        mins = read_bits(self, blocks, self.min_bits, self.groups).astype(np.int32)
         return Unpacked(
             d=self.read_d(blocks),
             dmin=np.asarray(blocks[self.min_field] if self.min_field else np.zeros(blocks.shape), np.float32),
-            scales=np.array(self.scale_levels, np.int32)[self.read_bits(blocks, self.scale_bits, self.groups)],
+            scales=np.array(self.scale_levels, np.int32)[read_bits(self, blocks, self.scale_bits, self.groups)],
             mins=mins - 1 if self.min_field == "m" else mins,
             codes=codes,
-            q=self._levels_of(codes),
+            q=_levels_of(self, codes),
         )
-
-    @cached_property
-    def _level_bytes(self) -> bytes:
-        return np.array(self.levels, np.int8).tobytes().ljust(256)
-
-    def _levels_of(self, codes: Array) -> Array:
-        """Several times faster than `take`, which first widens every code to 64 bits."""
-        return np.frombuffer(bytearray(codes.data).translate(self._level_bytes), np.int8).reshape(codes.shape)
 
     def pack(
         self,
@@ -159,9 +128,9 @@ class Coded(Format):
         self.write_d(blocks, d)
         if self.min_field:
             blocks[self.min_field] = dmin
-        self.write_bits(blocks, self.code_bits, codes)
-        self.write_bits(blocks, self.scale_bits, self.scale_levels.index(1) if scale_codes is None else scale_codes)
-        self.write_bits(blocks, self.min_bits, mins)
+        write_bits(self, blocks, self.code_bits, codes)
+        write_bits(self, blocks, self.scale_bits, self.scale_levels.index(1) if scale_codes is None else scale_codes)
+        write_bits(self, blocks, self.min_bits, mins)
         return blocks.view(np.uint8)
 
     def dequantize(self, data: Bytes) -> Floats:
@@ -170,20 +139,9 @@ class Coded(Format):
     def exact_values(self, data: Bytes) -> Doubles:
         return self.unpack(data).combine(np.float64, self.min_field is not None)
 
-    def magnitudes(self, data: Bytes) -> Doubles:
-        return self._magnitudes(self.unpack(data))
-
     def values_and_magnitudes(self, data: Bytes) -> tuple[Doubles, Doubles]:
         parts = self.unpack(data)
-        return parts.combine(np.float64, self.min_field is not None), self._magnitudes(parts)
-
-    def _magnitudes(self, parts: Unpacked) -> Doubles:
-        # A sound kernel may multiply by the stored code and take the zero point off afterwards.
-        sizes = parts.codes + np.uint8(self.zero_point) if self.zero_point else np.abs(parts.q.astype(np.int16))
-        positive = Unpacked(
-            np.abs(parts.d), np.abs(parts.dmin), np.abs(parts.scales), -np.abs(parts.mins), parts.codes, sizes
-        )
-        return positive.combine(np.float64, self.min_field is not None)
+        return parts.combine(np.float64, self.min_field is not None), _magnitudes(self, parts)
 
 
 def offset_levels(bits: int, zero_point: int = 0) -> tuple[int, ...]:
@@ -191,3 +149,49 @@ def offset_levels(bits: int, zero_point: int = 0) -> tuple[int, ...]:
 
 
 INT8_LEVELS = (*range(128), *range(-128, 0))
+
+
+def read_bits(fmt: Format, blocks: Array, pieces: tuple[Bits, ...], count: int) -> Array:
+    """The `count` small integers of each block that have their bits in `pieces`."""
+    raw = blocks.view(np.uint8).reshape(*blocks.shape, fmt.block_bytes)
+    values, filled = np.zeros((*blocks.shape, count), np.uint8), 0
+    for piece in pieces:
+        held = raw.take(offset_of(fmt, piece.field) + piece.byte, axis=-1)
+        if piece.width < 8:
+            held >>= piece.shift.astype(np.uint8)
+            held &= (1 << piece.width) - 1
+            held *= 1 << filled
+        values |= held
+        filled += piece.width
+    return values
+
+
+def write_bits(fmt: Format, blocks: Array, pieces: tuple[Bits, ...], values: ArrayLike) -> None:
+    """Stores small integers in the bits that `pieces` name, which must be 0 beforehand."""
+    raw = blocks.view(np.uint8).reshape(*blocks.shape, fmt.block_bytes)
+    left: Array = np.asarray(values).astype(np.uint8)
+    for piece in pieces:
+        part = np.broadcast_to(left & (1 << piece.width) - 1, (*blocks.shape, len(piece.byte)))
+        field = raw[..., offset_of(fmt, piece.field) :]
+        for shift, chosen, places in piece.layers:
+            field[..., places] |= part[..., chosen] * (1 << shift)
+        left = left >> piece.width
+
+
+@cache
+def _level_bytes(fmt: Coded) -> bytes:
+    return np.array(fmt.levels, np.int8).tobytes().ljust(256)
+
+
+def _levels_of(fmt: Coded, codes: Array) -> Array:
+    """The level of each code. This is several times faster than `take`, which first widens every code to 64 bits."""
+    return np.frombuffer(bytearray(codes.data).translate(_level_bytes(fmt)), np.int8).reshape(codes.shape)
+
+
+def _magnitudes(fmt: Coded, parts: Unpacked) -> Doubles:
+    # A sound kernel may multiply by the stored code and take the zero point off afterwards.
+    sizes = parts.codes + np.uint8(fmt.zero_point) if fmt.zero_point else np.abs(parts.q.astype(np.int16))
+    positive = Unpacked(
+        np.abs(parts.d), np.abs(parts.dmin), np.abs(parts.scales), -np.abs(parts.mins), parts.codes, sizes
+    )
+    return positive.combine(np.float64, fmt.min_field is not None)

@@ -39,13 +39,17 @@ def _literal(word: str, cost: float = UNLIKELY) -> Choice:
 
 def _names(prototype: Prototype, op: Op) -> list[str]:
     """Letters become roles where a convention settles them."""
-    names = [snake_case(it.name).replace("_", "") for it in prototype.parameters]
+    names = [snake_case(parameter.name).replace("_", "") for parameter in prototype.parameters]
     meant: dict[str, str] = {}
     c_signature = CSignature.of(op)
     if c_signature.x_formats and "a" in names and (Name.of(prototype.name).has("nt") or "packed" in names):
         meant = {"a": "x", "b": "w", "m": "tokens", "n": "rows", "lda": "ldx", "ldb": "ldw"}
         meant |= {"astride": "xstride", "bstride": "wstride"}
-    inputs = {name.removeprefix("v") for name, it in zip(names, prototype.parameters, strict=True) if is_const(it)}
+    inputs = {
+        name.removeprefix("v")
+        for name, parameter in zip(names, prototype.parameters, strict=True)
+        if is_const(parameter)
+    }
     if c_signature.x_formats and {"x", "y"} <= inputs:  # in ggml, x is the weights and y the activations
         meant = {"x": "w", "vx": "w", "y": "x", "vy": "x"}
     return [meant.get(name, name) for name in names]
@@ -58,11 +62,13 @@ class Chooser:
         self.parameters, self.typing, self.spelling = prototype.parameters, typing, spelling
         self.op = op = typing.op
         self.names, self.roles = _names(prototype, op), tuple(dict.fromkeys(roles or roles_of(type(op))))
-        self.inputs = {it.role: it for it in op.operands if it.passed and it.role in self.roles}
-        self.outputs = {it.role: it for it in op.results() if it.role in self.roles}
+        self.inputs = {
+            operand.role: operand for operand in op.operands if operand.passed and operand.role in self.roles
+        }
+        self.outputs = {operand.role: operand for operand in op.results() if operand.role in self.roles}
         self.workspaces = [role for role in ("scratch", "packed") if role in self.roles]
         self.sizes = [role for role in (*op.axes, *op.sizes, "k") if role in self.roles]
-        self.floats = [name for name, it in op.settings.items() if isinstance(it.default, float)]
+        self.floats = [name for name, setting in op.settings.items() if isinstance(setting.default, float)]
 
     @cached_property
     def patterns(self) -> dict[str, str]:
@@ -85,19 +91,19 @@ class Chooser:
 
     def _misplaced(self, at: int, role: str, usual: Sequence[str]) -> float:
         """Counted from the end, where k stands however many sizes there are."""
-        later = sum(it.type.kind == self.parameters[at].type.kind for it in self.parameters[at + 1 :])
+        later = sum(other.type.kind == self.parameters[at].type.kind for other in self.parameters[at + 1 :])
         return OUT_OF_ORDER * (abs(usual[::-1].index(role) - later) if role in usual else len(usual))
 
     def _overwritten(self) -> set[str | None]:
-        return {it.overwrites for it in self.op.pieces} | {
+        return {operand.overwrites for operand in self.op.pieces} | {
             "x" if CSignature.of(self.op).without_out == "overwrites x" else None
         }
 
     def _fitting_buffers(self, at: int) -> list[str]:
         parameter = self.parameters[at]
         buffers = self.inputs if is_const(parameter) else self.inputs | self.outputs
-        fitting = [role for role, it in buffers.items() if self.typing.held_as(parameter, it)]
-        return fitting + self.workspaces * (not is_const(parameter))
+        fitting = [role for role, buffer in buffers.items() if self.typing.held_as(parameter, buffer)]
+        return fitting + (self.workspaces if not is_const(parameter) else [])
 
     def _is_exchange(self, at: int, operand: Operand, named: Collection[str]) -> bool:
         """Of two inputs that look alike and are both named. A kernel that confuses those has a bug."""
@@ -111,8 +117,12 @@ class Chooser:
         is_written = not is_const(parameter) and any(map(is_const, self.parameters))
         unlikely = set(self.inputs) - self._overwritten() if is_written else set()
         named = self._named(at, [role for role in fitting if role not in unlikely])
-        usual = list(dict.fromkeys(it for it in (*self.spelling.args.split(", "), *self.inputs) if it in self.inputs))
-        earlier = sum(it.type.kind == "pointer" and is_const(it) == is_const(parameter) for it in self.parameters[:at])
+        usual = list(
+            dict.fromkeys(word for word in (*self.spelling.args.split(", "), *self.inputs) if word in self.inputs)
+        )
+        earlier = sum(
+            other.type.kind == "pointer" and is_const(other) == is_const(parameter) for other in self.parameters[:at]
+        )
         for role in named if named == ["scratch"] else fitting:
             operand = self.inputs.get(role)
             misplaced = OUT_OF_ORDER * abs(usual.index(role) - earlier) if operand else 0
@@ -126,7 +136,7 @@ class Chooser:
                 is_f32 = operand and self.typing.held_as(parameter, operand) is F32
                 cost += bool(is_f32 and parameter.name and not pointed_format(parameter))
                 yield Choice(role, cost + misplaced, is_leap=is_extra)
-        needed = [*self.outputs, *(role for role, it in self.inputs.items() if not it.optional)]
+        needed = [*self.outputs, *(role for role, operand in self.inputs.items() if not operand.optional)]
         if not named and not self._named(at, needed):
             yield _literal("null", UNLIKELY + 1)
 
@@ -160,7 +170,9 @@ class Chooser:
         """One for all the buffers that have the axis."""
         name, buffers = self.names[at], (*self.inputs.values(), *self.outputs.values())
         kind = ("stride_bytes" if "bytes" in name else "stride_elements") if _is_stride(name) else "capacity"
-        outer = dict.fromkeys(axis for it in buffers if not it.optional for axis in it.axes[:-1] if axis in self.sizes)
+        outer = dict.fromkeys(
+            axis for buffer in buffers if not buffer.optional for axis in buffer.axes[:-1] if axis in self.sizes
+        )
         for axis in outer if len(outer) > 1 or kind != "capacity" else ():
             is_named = axis.removesuffix("s").replace("_", "") in name
             yield Choice(f"{EVERY_BUFFER}.{axis}_{kind}", OPEN + (not is_named) / 4, is_leap=True)
@@ -177,7 +189,7 @@ class Chooser:
             return
         is_spacing = not named and (_is_stride(name) or bool(PADDED.fullmatch(name)))
         is_switch = not named and bool(SWITCH.fullmatch(name) or "bool" in self.parameters[at].type.name.lower())
-        by_value, may_be_part = {it.by_value for it in self.op.operands}, SOME_PART.fullmatch(name)
+        by_value, may_be_part = {operand.by_value for operand in self.op.operands}, SOME_PART.fullmatch(name)
         for role in roles:
             misplaced = self._misplaced(at, role, self.spelling.sizes)
             if role in named:
@@ -208,8 +220,10 @@ class Chooser:
         yield from (Choice(role, NAMED) for role in named)
         if not named:
             yield from (Choice(role, OPEN + self._misplaced(at, role, floats), is_leap=True) for role in floats)
-            yield from (_literal(it, UNLIKELY - (BLAS_FACTORS.get(self.names[at]) == it)) for it in ("1.0", "0.0"))
+            yield from (
+                _literal(word, UNLIKELY - (BLAS_FACTORS.get(self.names[at]) == word)) for word in ("1.0", "0.0")
+            )
 
     def choices(self) -> tuple[tuple[Choice, ...], ...]:
         by_kind = {"pointer": self._pointer, "integer": self._integer, "float": self._float}
-        return tuple(tuple(by_kind[it.type.kind](at)) for at, it in enumerate(self.parameters))
+        return tuple(tuple(by_kind[parameter.type.kind](at)) for at, parameter in enumerate(self.parameters))

@@ -38,7 +38,7 @@ SHARING_A_PREFIX = 5
 
 def _helper_kind(export: Export) -> str | None:
     name, prototype = export.name, export.prototype
-    is_query = prototype and all(it.type.kind == "integer" for it in prototype.parameters)
+    is_query = prototype and all(parameter.type.kind == "integer" for parameter in prototype.parameters)
     if is_query and name.has("scratch|workspace"):
         return "scratch_size"
     return name.kind or ("pack" if name.has("(pre|re)?pack") else None)
@@ -46,15 +46,15 @@ def _helper_kind(export: Export) -> str | None:
 
 class Drafter:
     def __init__(self, exports: list[Export]) -> None:
-        self.titles = Counter(it.title for it in exports)  # C++ may overload one
-        self.is_ggml = any(it.symbol.startswith("ggml_") for it in exports)
-        self.exports = [replace(it, is_in_ggml=self.is_ggml) for it in exports]
-        self.symbols = {it.symbol for it in exports}
+        self.titles = Counter(export.title for export in exports)  # C++ may overload one
+        self.is_ggml = any(export.symbol.startswith("ggml_") for export in exports)
+        self.exports = [replace(export, is_in_ggml=self.is_ggml) for export in exports]
+        self.symbols = {export.symbol for export in exports}
         self._helper_calls: dict[tuple[str, Export, Op], str] = {}
 
     @cached_property
     def _first_words(self) -> Counter[str]:
-        return Counter(it.name.text.partition("_")[0] for it in self.exports)
+        return Counter(export.name.text.partition("_")[0] for export in self.exports)
 
     @cached_property
     def _helpers(self) -> dict[str | None, list[Export]]:
@@ -66,8 +66,12 @@ class Drafter:
     def helper(self, key: str, user: Export) -> Export | None:
         """Of the functions that could serve a kernel, the one whose name is most like its own, and then its type."""
         return max(
-            (it for it in self._helpers[HELPERS[key][0]] if set(it.name.types) <= set(user.name.types)),
-            key=lambda it: (it.name.likeness(user.name), it.name.types[:1] == user.name.types[:1]),
+            (
+                candidate
+                for candidate in self._helpers[HELPERS[key][0]]
+                if set(candidate.name.types) <= set(user.name.types)
+            ),
+            key=lambda candidate: (candidate.name.likeness(user.name), candidate.name.types[:1] == user.name.types[:1]),
             default=None,
         )
 
@@ -77,29 +81,31 @@ class Drafter:
         usual = HELPERS[key][1]
         if not helper.prototype:
             return f"{helper.symbol}({', '.join(usual)})"
-        kinds = [it.type.kind for it in helper.prototype.parameters]
+        kinds = [parameter.type.kind for parameter in helper.prototype.parameters]
         sizes = (*op.axes, "k") if kinds.count("integer") > 2 else usual[-2:]
         spelling = Spelling("", ", ".join(usual), sizes=sizes)
         if set(kinds) <= set(KINDS):
             choices = Chooser(
                 helper.prototype, Typing(op, None, NAMED), spelling, (*QUERY_ROLES, *op.axes, *op.sizes, *usual)
             ).choices()
-            plain = tuple(tuple(it for it in each if not it.is_leap) for each in choices)
+            plain = tuple(tuple(choice for choice in each if not choice.is_leap) for each in choices)
             for _, _, chosen in cheapest([Options(None, NAMED, plain)]):
-                return f"{helper.symbol}({', '.join(it.word for it in chosen)})"
+                return f"{helper.symbol}({', '.join(choice.word for choice in chosen)})"
         raise ParityError(f"the arguments of its `{key}` function, {helper.prototype}, cannot be placed")
 
     def helper_keys(self, export: Export, op: Op, roles: Sequence[str]) -> dict[str, str]:
         parameters = export.prototype.parameters if export.prototype else ()
-        takes_packed = export.name.has("(pre|re)?packed") or any("packed" in it.name.lower() for it in parameters)
+        takes_packed = export.name.has("(pre|re)?packed") or any(
+            "packed" in parameter.name.lower() for parameter in parameters
+        )
         # Plain GGUF blocks get called packed too, so it takes a size function to tell.
         keys = (
             ["pack", "packed_size"]
             if CSignature.of(op).packs and takes_packed and self.helper("packed_size", export)
             else []
         )
-        keys += ["scratch"] * ("scratch" in roles)
-        for key in (it for it in keys if (it, export, op) not in self._helper_calls):
+        keys += ["scratch"] if "scratch" in roles else []
+        for key in (key for key in keys if (key, export, op) not in self._helper_calls):
             self._helper_calls[key, export, op] = self._helper_call(key, export, op)
         return {key: self._helper_calls[key, export, op] for key in keys}
 
@@ -107,7 +113,7 @@ class Drafter:
         """Raises ParityError for what is surely no kernel."""
         name, prototype = export.name, export.prototype
         if name.kind:
-            raise ParityError("it is a backward pass" * (name.kind == "backward"))
+            raise ParityError("it is a backward pass" if name.kind == "backward" else "")
         if export in self._helpers["pack"]:  # it may pack floats into blocks, or blocks for a kernel
             takes_floats = prototype and F32 in map(pointed_format, prototype.parameters)
             if not takes_floats and (prototype or self.helper("packed_size", export)):
@@ -124,7 +130,11 @@ class Drafter:
         if found and name.has("[0-9]+x[0-9]+") and self.is_ggml:
             raise ParityError("it works on ggml's interleaved blocks")
         if self.is_ggml and not prototype:  # its functions for the other ops build a graph
-            return [it for it in found if name.types and any(InLlama.of(it.op()).ggml_functions("vec_dot"))]
+            return [
+                resemblance
+                for resemblance in found
+                if name.types and any(InLlama.of(resemblance.op()).ggml_functions("vec_dot"))
+            ]
         return found
 
     def line_name(self, export: Export) -> str:
@@ -139,7 +149,7 @@ class Drafter:
 
     def _by_name_alone(self, export: Export, resemblance: Resemblance) -> Entry:
         op, spelling = resemblance.op, resemblance.spelling
-        typing = min(typings(export, op), key=lambda it: it.cost)
+        typing = min(typings(export, op), key=lambda reading: reading.cost)
         c_signature = CSignature.of(op)
         if c_signature.format_key and not export.name.types:
             raise ParityError(f"it looks like [{op.name}], but names no type")
@@ -157,7 +167,10 @@ class Drafter:
         found, errors = self.resemblances(export), []
         if found and (word := found[0].other_function):
             raise ParityError(f"`{word}` in its name makes it another function than [{found[0].op.name}]")
-        for _, group in groupby((it for it in found if not it.other_function), lambda it: len(it.strange)):
+        for _, group in groupby(
+            (candidate for candidate in found if not candidate.other_function),
+            lambda resemblance: len(resemblance.strange),
+        ):
             alike = list(group)
             try:
                 if not export.prototype:
@@ -171,9 +184,9 @@ class Drafter:
         if self.is_ggml:
             return export.symbol if export.symbol == "ggml_cpu_init" else None
         parameters = export.prototype.parameters if export.prototype else ()
-        if export.name.kind != "init" or any(it.type.kind != "integer" for it in parameters):
+        if export.name.kind != "init" or any(parameter.type.kind != "integer" for parameter in parameters):
             return None
-        call = export.symbol + f"({', '.join('1' for _ in parameters)})" * bool(parameters)
+        call = export.symbol + (f"({', '.join('1' for _ in parameters)})" if parameters else "")
         with suppress(ParityError):
             return call if parse_call(call, ()).symbol == export.symbol else None
         return None
@@ -195,7 +208,7 @@ def exports_of(libraries: Mapping[str, Path]) -> list[Export]:
         wanted = {symbol for symbol in symbols if not known.get(symbol)}
         described = read_prototypes(path, wanted) if wanted else {}
         known |= {symbol: described.get(symbol) or demangle(symbol) for symbol in wanted}
-    return [Export(symbol, Name.of(it.name if it else symbol), it) for symbol, it in sorted(known.items())]
+    return [Export(symbol, Name.of(why.name if why else symbol), why) for symbol, why in sorted(known.items())]
 
 
 def assemble(
@@ -207,15 +220,21 @@ def assemble(
 ) -> Draft:
     """Paths are relative to `folder`, where the manifest will lie, or else absolute."""
     entries, reasons = [], {}
-    for export in (it for it in drafter.exports if it not in init):
+    for export in (export for export in drafter.exports if export not in init):
         try:
             entries.append(place(export))
         except ParityError as error:
             reasons[export] = str(error).removesuffix(".")
     helpers = {entry.keys[key].partition("(")[0] for entry in entries for key in HELPERS if key in entry.keys}
-    unplaced = [Unplaced(it.symbol, it.declaration, why) for it, why in reasons.items() if it.symbol not in helpers]
+    unplaced = [
+        Unplaced(reason.symbol, reason.declaration, why)
+        for reason, why in reasons.items()
+        if reason.symbol not in helpers
+    ]
     if not entries:
-        listed = "".join(f"\n  {it.prototype or it.symbol}{': ' * bool(it.why)}{it.why}" for it in unplaced[:20])
+        listed = "".join(
+            f"\n  {entry.prototype or entry.symbol}{(': ' if entry.why else '')}{entry.why}" for entry in unplaced[:20]
+        )
         raise ParityError(
             f"No export looks like a kernel that parity can call.{listed}\nWrite the manifest by hand, as in\n"
             '  [matmul]\n  my_dot = { w = "Q4_0", x = "Q8_0", args = "w, x, k" }'
@@ -223,7 +242,7 @@ def assemble(
     # Only the folders are resolved: libmine.so may be a link to whichever version was built last.
     paths = {label: path.parent.resolve() / path.name for label, path in libraries.items()}
     builds = {label: os.path.relpath(path, folder.resolve()) if folder else str(path) for label, path in paths.items()}
-    active, commented = [it for it in entries if not it.why], [it for it in entries if it.why]
+    active, commented = [entry for entry in entries if not entry.why], [entry for entry in entries if entry.why]
     return Draft(builds, list(init.values()), active, commented, unplaced)
 
 

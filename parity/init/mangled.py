@@ -77,4 +77,4 @@ def demangle(symbol: str) -> Prototype | None:
             types.append(reader.type())
     except (ValueError, LookupError, RecursionError):
         return None
-    return Prototype(name, tuple(CParameter(it) for it in types if it.kind != "void")) if types else None
+    return Prototype(name, tuple(CParameter(c_type) for c_type in types if c_type.kind != "void")) if types else None

@@ -66,17 +66,17 @@ class Resemblance:
     def other_function(self) -> str | None:
         """The word that does."""
         words = "_".join(self.strange)
-        patterns = (OTHER_FUNCTION.pattern, *(it.pattern for op, it in OP_SPELLINGS if op is not self.op))
-        return next((found[0] for it in patterns if (found := re.search(_whole_words(it), words))), None)
+        patterns = (OTHER_FUNCTION.pattern, *(spelling.pattern for op, spelling in OP_SPELLINGS if op is not self.op))
+        return next((found[0] for pattern in patterns if (found := re.search(_whole_words(pattern), words))), None)
 
     def is_decided_by(self, word: str) -> bool:
         return bool(replace(self, strange=(word,)).other_function)
 
 
 def _own_words(op: type[Op]) -> set[str]:
-    roles = (*(it.role for it in op.operands), *op.settings, *CSignature.of(op).forms)
-    values = (word for it in op.settings.values() for word in it.names)
-    return {word + end for it in (op.name, *roles, *values) for word in it.split("_") for end in ("", "d", "ed")}
+    roles = (*(operand.role for operand in op.operands), *op.settings, *CSignature.of(op).forms)
+    values = (word for setting in op.settings.values() for word in setting.names)
+    return {word + end for name in (op.name, *roles, *values) for word in name.split("_") for end in ("", "d", "ed")}
 
 
 @dataclass(frozen=True)
@@ -103,16 +103,18 @@ class Name:
         found = []
         for op, spelling in OP_SPELLINGS:
             if re.search(_whole_words(spelling.pattern), self.words):
-                patterns = (_whole_words(it.pattern) for it in (spelling, *names_of(op).spellings))
+                patterns = (_whole_words(known.pattern) for known in (spelling, *names_of(op).spellings))
                 rest = re.sub("|".join(patterns), "", self.words.removeprefix(f"{prefix}_")).split("_")
-                strange = (it for it in rest if it and it not in _own_words(op) and not PLAIN_WORDS.fullmatch(it))
+                strange = (
+                    word for word in rest if word and word not in _own_words(op) and not PLAIN_WORDS.fullmatch(word)
+                )
                 found.append(Resemblance(op, spelling, tuple(strange)))
-        return sorted(found, key=lambda it: (len(it.strange), it.spelling.precedence))
+        return sorted(found, key=lambda resemblance: (len(resemblance.strange), resemblance.spelling.precedence))
 
     def has(self, pattern: str) -> bool:
         return bool(re.search(_whole_words(pattern), self.text))
 
     def likeness(self, other: Self) -> int:
         """The words that the other has too, less those that it lacks. Types and a helper's own words do not count."""
-        words = {it for it in self.words.split("_") if it and not HELPER_WORDS.fullmatch(it)}
+        words = {word for word in self.words.split("_") if word and not HELPER_WORDS.fullmatch(word)}
         return 2 * len(words & set(other.words.split("_"))) - len(words)

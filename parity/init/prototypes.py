@@ -28,7 +28,7 @@ class CType:
     def __str__(self) -> str:
         if self.target:
             return self.name or f"{self.target}*"
-        return "const " * self.const + self.name
+        return ("const " if self.const else "") + self.name
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def _children(parent: DIE) -> Iterator[DIE]:
 def _fields(struct: DIE) -> tuple[CParameter, ...]:
     """None unless each lies where a manifest's `&{...}` would put it."""
     fields, end = [], 0
-    for member in (it for it in _children(struct) if it.tag in ("DW_TAG_member", "DW_TAG_inheritance")):
+    for member in (member for member in _children(struct) if member.tag in ("DW_TAG_member", "DW_TAG_inheritance")):
         field = CParameter(_type_of(member), _text(member))
         size = POINTER_BYTES if field.type.kind == "pointer" else field.type.size
         is_scalar = field.type.kind != "other" and size and not _attribute(member, "DW_AT_bit_size")
@@ -140,8 +140,14 @@ def _units(elf: Any, symbols: Collection[str]) -> Iterator[CompileUnit]:
     """Without those known to hold none of the symbols: Rust links in megabytes that describe its own library."""
     dwarf = elf.get_dwarf_info(follow_links=False)
     ranges = dwarf.get_aranges()
-    addresses = (it["st_value"] for it in elf.get_section_by_name(".dynsym").iter_symbols() if it.name in symbols)
-    barren = {it.info_offset for it in ranges.entries} - set(map(ranges.cu_offset_at_addr, addresses)) if ranges else ()
+    addresses = (
+        symbol["st_value"] for symbol in elf.get_section_by_name(".dynsym").iter_symbols() if symbol.name in symbols
+    )
+    barren = (
+        {entry.info_offset for entry in ranges.entries} - set(map(ranges.cu_offset_at_addr, addresses))
+        if ranges
+        else ()
+    )
     return (unit for unit in dwarf.iter_CUs() if unit.cu_offset not in barren)
 
 
@@ -155,8 +161,8 @@ def read_prototypes(path: Path, symbols: Collection[str]) -> dict[str, Prototype
                 # With -g1, and in assembly, a function has a name and nothing else.
                 is_described = _owner(die, "DW_AT_prototyped") or _owner(die, "DW_AT_type")
                 if symbol in symbols and symbol not in found and _attribute(die, "DW_AT_external"):
-                    formals = (it for it in _children(die) if it.tag == "DW_TAG_formal_parameter")
-                    parameters = tuple(CParameter(_type_of(it, depth=2), _text(it)) for it in formals)
+                    formals = (child for child in _children(die) if child.tag == "DW_TAG_formal_parameter")
+                    parameters = tuple(CParameter(_type_of(formal, depth=2), _text(formal)) for formal in formals)
                     if parameters or is_described:
                         found[symbol] = Prototype(_text(die), parameters, _type_of(die))
             if len(found) == len(symbols):

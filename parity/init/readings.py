@@ -48,7 +48,7 @@ class Reading:
 
     @property
     def leaps(self) -> list[int]:
-        return [at for at, it in enumerate(self.choices) if it.is_leap]
+        return [at for at, choice in enumerate(self.choices) if choice.is_leap]
 
     def called(self, at: int) -> str:
         return self.prototype.parameters[at].name or f"argument {at + 1}"
@@ -58,7 +58,7 @@ class Reading:
 
     def having(self, **keys: Any) -> "Reading":
         """None takes a key away."""
-        keys = {key: it for key, it in (self.keys | keys).items() if it is not None}
+        keys = {key: value for key, value in (self.keys | keys).items() if value is not None}
         return replace(self, keys=keys, kernel=parse_kernel(self.resemblance.op, self.kernel.name, keys))
 
     def transposed(self) -> Iterator[tuple[int, "Reading"]]:
@@ -88,10 +88,10 @@ def _made_up(export: Export, resemblance: Resemblance) -> Iterator[tuple[float, 
     """With nothing but a name: as many arguments of each kind as such a function usually has, or a few more or less.
     Floats go in registers of their own, so their places among the others do not matter."""
     op, spelling = resemblance.op, resemblance.spelling
-    buffers = {it.role for it in (*op.operands, *op.results())}
+    buffers = {operand.role for operand in (*op.operands, *op.results())}
     usual = spelling.args.split(", ")
-    floats = sum(isinstance(op.settings[it].default, float) for it in usual if it in op.settings)
-    pointers = sum(it in buffers for it in usual)
+    floats = sum(isinstance(op.settings[role].default, float) for role in usual if role in op.settings)
+    pointers = sum(role in buffers for role in usual)
     integers = len(usual) - floats - pointers
     for more in product((0, -1, 1), (0, 1, -1, 2), (0, 1, -1)):
         counts = [count + step for count, step in zip((pointers, integers, floats), more, strict=True)]
@@ -104,7 +104,7 @@ def _made_up(export: Export, resemblance: Resemblance) -> Iterator[tuple[float, 
 
 
 def _one_block(prototype: Prototype, op: Op) -> bool:
-    return op.format.block_size > 1 and all(it.type.kind == "pointer" for it in prototype.parameters)
+    return op.format.block_size > 1 and all(parameter.type.kind == "pointer" for parameter in prototype.parameters)
 
 
 def _has_room_for(typing: Typing, prototype: Prototype) -> bool:
@@ -112,11 +112,16 @@ def _has_room_for(typing: Typing, prototype: Prototype) -> bool:
     op = typing.op
     c_signature = CSignature.of(op)
     optional = {role for meant in c_signature.forms.values() for role in meant}
-    buffers = sum(it.passed and not (it.optional or it.by_value or it.role in optional) for it in op.operands)
-    if sum(it.type.kind == "pointer" for it in prototype.parameters) < buffers + (not c_signature.without_out):
+    buffers = sum(
+        operand.passed and not (operand.optional or operand.by_value or operand.role in optional)
+        for operand in op.operands
+    )
+    if sum(parameter.type.kind == "pointer" for parameter in prototype.parameters) < buffers + (
+        not c_signature.without_out
+    ):
         return False
-    formats = [it for it in (op.format, typing.x) if it and typing.cost > HINTED]
-    return all(any(may_hold(it, fmt) for it in prototype.parameters) for fmt in formats)
+    formats = [fmt for fmt in (op.format, typing.x) if fmt and typing.cost > HINTED]
+    return all(any(may_hold(parameter, fmt) for parameter in prototype.parameters) for fmt in formats)
 
 
 def args_in_ggml(export: Export, spelling: Spelling) -> str | None:
@@ -128,9 +133,14 @@ def _as_in_ggml(export: Export, resemblance: Resemblance) -> Iterator[Options[Ab
     """Its conventions have constants, which no made-up prototype does."""
     if args := args_in_ggml(export, resemblance.spelling):
         words, buffers = args.split(", "), buffers_of(resemblance.op)
-        prototype = Prototype(export.title, tuple(UNKNOWN["pointer" if it in buffers else "integer"] for it in words))
+        prototype = Prototype(
+            export.title, tuple(UNKNOWN["pointer" if word in buffers else "integer"] for word in words)
+        )
         choices = tuple((Choice(word, NAMED, repeats=word.isdigit()),) for word in words)
-        yield from (Options((resemblance, it, prototype), it.cost, choices) for it in typings(export, resemblance.op))
+        yield from (
+            Options((resemblance, typing, prototype), typing.cost, choices)
+            for typing in typings(export, resemblance.op)
+        )
 
 
 def _options(export: Export, resemblance: Resemblance, only_roles: bool) -> Iterator[Options[About]]:
@@ -142,55 +152,64 @@ def _options(export: Export, resemblance: Resemblance, only_roles: bool) -> Iter
         choices = Chooser(prototype, typing, resemblance.spelling).choices()
         if only_roles:
             choices = tuple(
-                tuple(it for it in each if not (it.repeats or it.word.startswith(EVERY_BUFFER))) for each in choices
+                tuple(choice for choice in each if not (choice.repeats or choice.word.startswith(EVERY_BUFFER)))
+                for each in choices
             )
-        needs = (it for it in needs_of(resemblance.op) if "k" not in it or not _one_block(prototype, typing.op))
+        needs = (need for need in needs_of(resemblance.op) if "k" not in need or not _one_block(prototype, typing.op))
         yield Options((resemblance, typing, prototype), cost + typing.cost, choices, tuple(needs))
 
 
 def _require_sense(op: Op, prototype: Prototype, choices: Sequence[Choice]) -> None:
     """What a manifest would take, but no function means."""
-    words = [it.word for it in choices]
-    written = [it.overwrites for it in op.pieces if it.role not in words]
+    words = [choice.word for choice in choices]
+    written = [operand.overwrites for operand in op.pieces if operand.role not in words]
     c_signature = CSignature.of(op)
     if "out" not in words and not op.pieces:
         if c_signature.without_out == "returns" and prototype.returns and prototype.returns.kind != "float":
             raise ParityError("it neither writes nor returns a float")
-        written += ["x"] * (c_signature.without_out == "overwrites x")
+        written += ["x"] if c_signature.without_out == "overwrites x" else []
     if any(role not in words or is_const(prototype.parameters[words.index(role)]) for role in filter(None, written)):
-        raise ParityError("it has no argument for its output" + " or its new state" * bool(op.pieces))
-    for role in (it.role for it in op.operands if not (it.optional or it.is_index)):
+        raise ParityError("it has no argument for its output" + (" or its new state" if op.pieces else ""))
+    for role in (operand.role for operand in op.operands if not (operand.optional or operand.is_index)):
         if sum(word == role or role in c_signature.forms.get(word, ()) for word in words) > 1:
             raise ParityError(f"it would get {role} twice")
     # An input that is held at NULL, or a size at 1, would hide every fault in its use.
-    nulls = [it for word, it in zip(words, prototype.parameters, strict=True) if word == "null" and is_const(it)]
-    unused = [op.format_of(it) for it in op.operands if it.neutral is not None and it.role not in words]
-    if len(nulls) > 1 or any(may_hold(it, fmt) for it in nulls for fmt in unused):
+    nulls = [
+        parameter
+        for word, parameter in zip(words, prototype.parameters, strict=True)
+        if word == "null" and is_const(parameter)
+    ]
+    unused = [
+        op.format_of(operand) for operand in op.operands if operand.neutral is not None and operand.role not in words
+    ]
+    if len(nulls) > 1 or any(may_hold(role, fmt) for role in nulls for fmt in unused):
         raise ParityError("it has more inputs than the op")
-    if any(it.is_held_size for it in choices) and not set(op.axes) <= set(words):
+    if any(choice.is_held_size for choice in choices) and not set(op.axes) <= set(words):
         raise ParityError("no role fits one of its sizes")
-    if {"k", "blocks"} <= set(words) and any(it.word in ("k", "blocks") and it.cost > NAMED for it in choices):
+    if {"k", "blocks"} <= set(words) and any(
+        choice.word in ("k", "blocks") and choice.cost > NAMED for choice in choices
+    ):
         raise ParityError("no role fits one of its sizes")
 
 
 def _spelt_out(op: Op, choices: Sequence[Choice]) -> list[str]:
-    words = [it.word for it in choices]
-    buffers = [it for role, it in buffers_of(type(op)).items() if role in words]
+    words = [choice.word for choice in choices]
+    buffers = [buffer for role, buffer in buffers_of(type(op)).items() if role in words]
 
     def joined(spacing: str) -> str:
         axis = spacing.removesuffix("_capacity").partition("_stride")[0]
-        return " = ".join(f"{it.role}.{spacing}" for it in buffers if axis in it.axes[:-1])
+        return " = ".join(f"{buffer.role}.{spacing}" for buffer in buffers if axis in buffer.axes[:-1])
 
     return [joined(word.partition(".")[2]) if word.startswith(EVERY_BUFFER) else word for word in words]
 
 
 def _width(c_type: CType, is_field: bool) -> str:
     if c_type.kind != "integer":
-        return ":f64" * (c_type.kind == "float" and c_type.size == 8)
+        return ":f64" if c_type.kind == "float" and c_type.size == 8 else ""
     if "bool" in c_type.name.lower() and c_type.size == 1:
-        return ":bool" * is_field
+        return ":bool" if is_field else ""
     is_unsigned = c_type.name.startswith("u") or "unsigned" in c_type.name
-    return f":{'iu'[is_unsigned]}{8 * c_type.size}" * (is_field or 0 < c_type.size < 4)
+    return f":{'iu'[is_unsigned]}{8 * c_type.size}" if is_field or 0 < c_type.size < 4 else ""
 
 
 def args_text(prototype: Prototype, words: Sequence[str]) -> str:
@@ -206,8 +225,8 @@ def _keys(export: Export, typing: Typing, prototype: Prototype, words: Sequence[
     op, buffers = typing.op, buffers_of(type(typing.op))
     keys = typing.keys | {"args": args_text(prototype, words)}
     held = {
-        word: typing.held_as(it, buffers[word])
-        for word, it in zip(words, prototype.parameters, strict=True)
+        word: typing.held_as(parameter, buffers[word])
+        for word, parameter in zip(words, prototype.parameters, strict=True)
         if word in buffers
     }
     if types := {
@@ -256,7 +275,7 @@ def readings(
             kernel = parse_kernel(resemblance.op, name, keys)
         except ParityError as error:
             # What is wrong with a far-fetched line says nothing of the function.
-            errors += [] if any(it.is_leap for it in choices) else [error]
+            errors += [] if any(choice.is_leap for choice in choices) else [error]
             if (invalid := invalid + 1) > MOST_INVALID:
                 break
         else:
@@ -274,10 +293,12 @@ def readings(
 def _what_is_missing(resemblances: Sequence[Resemblance], options: Sequence[Options[About]]) -> str:
     if not options:
         return f"it looks like [{resemblances[0].op.name}], but lacks a buffer of that op" if resemblances else ""
-    nearest = min(options, key=lambda it: (sum(not each for each in it.choices), it.cost))
+    nearest = min(options, key=lambda option: (sum(not each for each in option.choices), option.cost))
     resemblance, _, prototype = nearest.about
     lead = f"it looks like [{resemblance.op.name}], but"
-    if stray := [it for it, choices in zip(prototype.parameters, nearest.choices, strict=True) if not choices]:
+    if stray := [
+        parameter for parameter, choices in zip(prototype.parameters, nearest.choices, strict=True) if not choices
+    ]:
         return f"{lead} no role fits `{stray[0]}`"
     if lacking := [need for need in nearest.needs if not need & nearest.outlook[0][1]]:
         return f"{lead} no argument can be {' or '.join(sorted(lacking[0]))}"

@@ -31,7 +31,7 @@ def _entry(entry: Entry) -> Iterator[str]:
         yield _comment(entry.prototype)
     line = f"{toml_key(entry.name)} = {toml_value(entry.keys)}"
     remark = entry.why or entry.note or (entry.guesses and f"guess: {'; '.join(entry.guesses)}")
-    yield "# " * bool(entry.why) + line + (f"  {_comment(remark)}" if remark else "")
+    yield ("# " if entry.why else "") + line + (f"  {_comment(remark)}" if remark else "")
 
 
 def draft_text(draft: Draft) -> str:
@@ -44,9 +44,11 @@ def draft_text(draft: Draft) -> str:
             lines += ["", f"[{section}]", *(line for entry in entries for line in _entry(entry))]
     if draft.unplaced:
         lines += ["", "# Not placed. Give any that is a kernel a line above."]
-        for it in sorted(draft.unplaced, key=lambda it: not it.why)[:MOST_UNPLACED]:
-            described = it.prototype if it.prototype and it.symbol in it.prototype else it.symbol
-            lines.append(_comment(f"  {described}{': ' * bool(it.why)}{it.why}"))
+        for unplaced in sorted(draft.unplaced, key=lambda entry: not entry.why)[:MOST_UNPLACED]:
+            described = (
+                unplaced.prototype if unplaced.prototype and unplaced.symbol in unplaced.prototype else unplaced.symbol
+            )
+            lines.append(_comment(f"  {described}{(': ' if unplaced.why else '')}{unplaced.why}"))
         if len(draft.unplaced) > MOST_UNPLACED:
             lines.append(f"#   and {len(draft.unplaced) - MOST_UNPLACED:,} more, which --json lists")
     text = with_checksum("\n".join(lines) + "\n\n", "# {}")
@@ -60,8 +62,8 @@ def draft_summary(draft: Draft) -> str:
         f"kernels: {len(draft.kernels)}, commented out: {len(draft.commented)}, other exports: {len(draft.unplaced)}"
     ]
     if draft.commented and draft.probed:
-        names = ", ".join(escaped(it.name) for it in draft.commented[:MOST_NAMED])
-        more = ", ..." * (len(draft.commented) > MOST_NAMED)
+        names = ", ".join(escaped(entry.name) for entry in draft.commented[:MOST_NAMED])
+        more = ", ..." if len(draft.commented) > MOST_NAMED else ""
         lines.append(f"Not checked until you enable them, and each may have a bug: {names}{more}")
     elif draft.commented:
         lines.append("Each has its reason beside it. With --probe, they are run to find out how to call them.")

@@ -33,7 +33,9 @@ class Typing:
                 target and not target.size and not CSignature.of(self.op).format_key
             )  # so the name's type is that of a void*
             formats = [self.narrow, own] if is_open else [own, self.narrow, pointed_format(parameter)]
-        return next((it for it in formats if it in (own, I32, I64, *NARROW) and it and may_hold(parameter, it)), None)
+        return next(
+            (fmt for fmt in formats if fmt in (own, I32, I64, *NARROW) and fmt and may_hold(parameter, fmt)), None
+        )
 
     @property
     def keys(self) -> dict[str, Any]:
@@ -49,7 +51,9 @@ def _stated(export: Export) -> list[Format]:
     """In its name, and then in its pointers' types. A float pointer may be any buffer, so it states nothing."""
     parameters = export.prototype.flattened.parameters if export.prototype else ()
     named = [fmt for fmt, bare in zip(export.name.types, export.name.bare, strict=True) if not bare]
-    return named + [fmt for it in parameters if (fmt := pointed_format(it)) and fmt is not F32 and fmt not in named]
+    return named + [
+        fmt for parameter in parameters if (fmt := pointed_format(parameter)) and fmt is not F32 and fmt not in named
+    ]
 
 
 def _own_formats(export: Export, op: type[Op]) -> Iterator[tuple[Format, float, tuple[str, ...]]]:
@@ -114,14 +118,18 @@ def _op_typings(export: Export, op: type[Op]) -> Iterator[Typing]:
                 Typing(op(fmt), x, cost + more, guesses + also) for x, more, also in _x_formats(export, op, fmt)
             )
         else:
-            second = next((it for it in _stated(export) if c_signature.second_key and it not in (fmt, F32)), None)
+            second = next(
+                (stated for stated in _stated(export) if c_signature.second_key and stated not in (fmt, F32)), None
+            )
             yield Typing(op(fmt, second), None, cost, guesses)
 
 
 def typings(export: Export, op: type[Op]) -> Iterator[Typing]:
     stated = next((fmt for fmt in _stated(export) if fmt in NARROW), None)
-    pointed = (it.type.target for it in (export.prototype.flattened.parameters if export.prototype else ()))
-    has_16_bits = any(it and it.size == F16.block_bytes for it in pointed)
+    pointed = (
+        parameter.type.target for parameter in (export.prototype.flattened.parameters if export.prototype else ())
+    )
+    has_16_bits = any(fmt and fmt.size == F16.block_bytes for fmt in pointed)
     for typing in _op_typings(export, op):
         if stated or typing.op.format in NARROW or not has_16_bits:
             yield replace(typing, narrow=stated or (typing.op.format if typing.op.format in NARROW else None))

@@ -105,7 +105,9 @@ def mistyped_constant(lab: Lab) -> Diagnosis | None:
     require(op.constants)
     runs = _ordinary_runs(lab)
     # A kernel with a table of halves shows fewer of the constant's digits.
-    detail = _mistyped_in_float32(op, runs) or _mistyped(op, runs, lambda it, _, got: _is_rounding_of(it, got))
+    detail = _mistyped_in_float32(op, runs) or _mistyped(
+        op, runs, lambda estimate, _, got: _is_rounding_of(estimate, got)
+    )
     return Diagnosis("wrong-formula", detail, "correct that constant") if detail else None
 
 

@@ -146,4 +146,4 @@ class DequantizeDiagnostics(BlockOpDiagnostics, of=Dequantize):
         return None
 
     def other_types(self, x_format: Format | None) -> Iterator[tuple[str, Op, Format | None]]:
-        return ((f'type = "{it.format}"', it, None) for it in other_block_sizes(self.op))
+        return ((f'type = "{other.format}"', other, None) for other in other_block_sizes(self.op))

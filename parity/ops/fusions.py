@@ -56,7 +56,7 @@ class Fusion:
     lines: tuple[int, ...] = ()  # the shape that rows take, where a reshape between two nodes would break the match
 
     def __str__(self) -> str:
-        return " then ".join(it.op.name for it in self.followers)
+        return " then ".join(follower.op.name for follower in self.followers)
 
     def missed(self, got: Array, on_device: bool = False) -> Bound | None:
         """None if any sound way to compute the head explains the output."""
@@ -86,7 +86,7 @@ def fusions_of(op: Op) -> Iterator[Fusion]:
         )
 
     for tokens in (1, 5):
-        add, mul = (case(it, rows=tokens, k=256) for it in (Add(), Mul()))
+        add, mul = (case(kind, rows=tokens, k=256) for kind in (Add(), Mul()))
         other_add = case(Add(), rows=tokens, k=256)
         rope = case(Rope(), tokens=tokens, heads=4, k=64)
         cache = noise.floats(8, 256).astype(np.float16)

@@ -48,7 +48,7 @@ def _of_weights(experiments: Experiments) -> Experiments:
         require(lab.format is not I32)
         return experiment(lab)
 
-    return {subject: partial(unless_integers, it) for subject, it in experiments.items()}
+    return {subject: partial(unless_integers, experiment) for subject, experiment in experiments.items()}
 
 
 def _through_floats(lab: Lab) -> Diagnosis | None:

@@ -65,7 +65,7 @@ class _Order(Arithmetic):
         places = got.clip(0, self.keys.shape[1] - 1)
         by_place, repeated = np.argsort(got, axis=1, kind="stable"), np.zeros(got.shape, bool)
         np.put_along_axis(repeated, by_place[:, 1:], np.diff(np.take_along_axis(got, by_place, 1)) == 0, 1)
-        taken, wanted = (np.take_along_axis(self.keys, it, 1) for it in (places, self.value))
+        taken, wanted = (np.take_along_axis(self.keys, indices, 1) for indices in (places, self.value))
         if self.is_ordered:
             misplaced = taken != wanted
         else:  # a value that equals the last one wanted is too many only if a better one is left out for it
@@ -108,7 +108,7 @@ def _tells_apart(lab: Lab, key: Callable[[Floats], Array]) -> bool:
     for spread in (2.0**-1, 2.0**-9, 2.0**-12):
         if key(np.array([1 + spread], np.float32)) == key(np.ones(1, np.float32)):
             rows = [1 + np.abs(lab.noise.floats(*case.x.shape)) * np.float32(spread) for _ in range(8)]
-            return len({lab.output(case.having(x=it)).tobytes() for it in rows}) > 1
+            return len({lab.output(case.having(x=values)).tobytes() for values in rows}) > 1
     return False
 
 
@@ -130,7 +130,7 @@ def _other_values(lab: Lab) -> Diagnosis | None:
     apart = np.sign(x) * np.where(x < 0, ranks.max() + 1 - ranks, ranks + 1)  # with the signs that they had
     row, column = first_place(lab.bad)
     place = lab.got[row, column]
-    fate = f"it gives place {place}" + " twice" * int((lab.got[row] == place).sum() > 1 and 0 <= place < case.k)
+    fate = f"it gives place {place}" + (" twice" if (lab.got[row] == place).sum() > 1 and 0 <= place < case.k else "")
     fate = "a place is not written" if unwritten(lab.got)[row, column] else fate
     distinct = x.argsort(axis=1, kind="stable").argsort(axis=1).astype(np.float32)
     for kind, plainer, fix in (
@@ -252,11 +252,11 @@ class TopKCases(SortCases, of=TopK):
     def cases(self, noise: Noise) -> Iterator[Case]:
         for name, x in self.rows_to_sort(noise):
             tops = {"real": (1, 2, 4, 6, 8, 10, 40), "length-3": (1, 3), "length-7": (2, 7)}.get(name, (1, 2, 8))
-            for top in (it for it in tops if it <= x.shape[1]):
+            for top in (top for top in tops if top <= x.shape[1]):
                 yield replace(self.op.case(f"{name}-top-{top}", {"top": top}, x=x), probed=name == "length-37")
 
     def tried_settings(self, k: int) -> dict[str, Sequence[Number]]:
-        return {"top": [it for it in (1, 2, 3, 4, 8, 10, 40, min(k, 65)) if it <= k]}
+        return {"top": [top for top in (1, 2, 3, 4, 8, 10, 40, min(k, 65)) if top <= k]}
 
 
 class TopKInLlama(InLlama, of=TopK):

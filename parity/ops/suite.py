@@ -59,7 +59,7 @@ class Suite:
 
     def shapes(self, op: Op) -> list[tuple[int, ...]]:
         """Those of the model's tensors, whole, in the order of the op's `largest`: at one token, and in a batch."""
-        found = dict.fromkeys((it.rows, it.k) for it in tensors_for(op, self.model)) if self.model else {}
+        found = dict.fromkeys((tensor.rows, tensor.k) for tensor in tensors_for(op, self.model)) if self.model else {}
         return [
             (tokens, *shape)[-len(CaseMaker.of(op).largest) :]
             for shape in list(found)[:MOST_SHAPES]
@@ -78,7 +78,7 @@ class Suite:
                 end = min(begin + step, tensor.rows)
                 yield f"{tensor.name}[{begin}:{end}]", np.arange(begin, end)
         else:
-            yield tensor.name + f"[seed={self.seed}]" * bool(self.seed), sample_rows(tensor, self.seed)
+            yield tensor.name + (f"[seed={self.seed}]" if self.seed else ""), sample_rows(tensor, self.seed)
 
     @cached_property
     def model_digest(self) -> str:

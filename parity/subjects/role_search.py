@@ -41,7 +41,7 @@ class Options(Generic[About]):
     @cached_property
     def order(self) -> list[int]:
         """Those that depend on others come last, and those with few choices first, which ends hopeless starts soon."""
-        keys = [(any(it.beside for it in choices), len(choices)) for choices in self.choices]
+        keys = [(any(choice.beside for choice in choices), len(choices)) for choices in self.choices]
         return sorted(range(len(keys)), key=keys.__getitem__)
 
     @cached_property
@@ -50,12 +50,14 @@ class Options(Generic[About]):
         outlook = [(0.0, frozenset[str]())]
         for choices in (self.choices[at] for at in reversed(self.order)):
             least, words = outlook[0]
-            outlook.insert(0, (least + min(it.cost for it in choices), words.union(it.word for it in choices)))
+            outlook.insert(
+                0, (least + min(choice.cost for choice in choices), words.union(choice.word for choice in choices))
+            )
         return outlook
 
     def steps_from(self, chosen: Mapping[int, Choice]) -> Iterator[tuple[int, Choice]]:
-        place, given = self.order[len(chosen)], {it.word for it in chosen.values()}
-        taken = {it.word for it in chosen.values() if not it.repeats}
+        place, given = self.order[len(chosen)], {choice.word for choice in chosen.values()}
+        taken = {choice.word for choice in chosen.values() if not choice.repeats}
         urgent = [need for need in self.needs if not (need & given or need & self.outlook[len(chosen) + 1][1])]
         for choice in self.choices[place]:
             is_free = choice.repeats or choice.word not in taken
@@ -65,9 +67,11 @@ class Options(Generic[About]):
 
 
 def needs_of(op: type[Op]) -> tuple[frozenset[str], ...]:
-    needed = [(it.role, it.by_value) for it in op.operands if it.passed and not it.optional] + [("k", "blocks")]
-    needed += [(axis, None) for axis, it in op.sizes.items() if it.needed and not it.otherwise]
-    needed += [(it.role, None) for it in op.pieces if not it.overwrites]
+    needed = [
+        (operand.role, operand.by_value) for operand in op.operands if operand.passed and not operand.optional
+    ] + [("k", "blocks")]
+    needed += [(axis, None) for axis, size in op.sizes.items() if size.needed and not size.otherwise]
+    needed += [(operand.role, None) for operand in op.pieces if not operand.overwrites]
     c_signature = CSignature.of(op)
     needed += [] if c_signature.without_out or op.pieces else [("out", None)]
     return tuple(
@@ -80,9 +84,9 @@ def cheapest(all_options: Iterable[Options[About]]) -> Iterator[tuple[float, Abo
     """A* over the arguments, for as long as `MOST_STEPS` lasts."""
     serial = count()
     heap: list[tuple[float, int, int, float, Options[About], dict[int, Choice]]] = [
-        (it.cost + it.outlook[0][0], 0, next(serial), it.cost, it, {})
-        for it in all_options
-        if all(it.choices) and all(need & it.outlook[0][1] for need in it.needs)
+        (options.cost + options.outlook[0][0], 0, next(serial), options.cost, options, {})
+        for options in all_options
+        if all(options.choices) and all(need & options.outlook[0][1] for need in options.needs)
     ]
     heapq.heapify(heap)
     for _ in range(MOST_STEPS):

@@ -5,6 +5,7 @@ import pytest
 from parity.errors import ParityError
 from parity.formats import FORMATS, Q8_0, Q8_K, Coded, by_name
 from parity.formats.activations import ARM, REFERENCE, X86
+from parity.formats.base import field_at
 
 CODED = [fmt for fmt in FORMATS.values() if isinstance(fmt, Coded)]
 DECODED_BY_GGUF = [fmt for fmt in CODED if fmt.name not in ("Q8_1", "Q8_K", "Q1_0", "Q2_0")]
@@ -41,7 +42,7 @@ def test_ties(rounding, codes):
 
 
 def test_bytes_are_named_by_field():
-    assert [Q8_K.field_at(offset) for offset in (3, 4, 263)] == ["d", "qs[0]", "bsums[1]"]
+    assert [field_at(Q8_K, offset) for offset in (3, 4, 263)] == ["d", "qs[0]", "bsums[1]"]
 
 
 def test_a_misspelt_type_gets_the_nearest():

@@ -8,6 +8,7 @@ import pytest
 
 from parity.diagnose.explain import explain
 from parity.formats import FORMATS, Coded, by_name
+from parity.formats.base import offset_of
 from parity.judge.case_judge import CaseJudge
 from parity.judge.tally import Tally
 from parity.ops import OPS
@@ -84,7 +85,7 @@ def odd_block_dropped(fmt, w):
 
 
 def last_field_first(fmt, w):
-    last = fmt.block_bytes - fmt.offset_of(fmt.fields[-1][0])
+    last = fmt.block_bytes - offset_of(fmt, fmt.fields[-1][0])
     return fmt.exact_values(np.roll(w.reshape(len(w), -1, fmt.block_bytes), -last, axis=-1).reshape(w.shape))
 
 

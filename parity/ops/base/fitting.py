@@ -28,7 +28,9 @@ def _siblings(lab: Lab) -> Iterator[Case]:
     case = lab.case
     case_maker = CaseMaker.of(case.op)
     if case.generated and case_maker.has_own_pools and case.work <= MOST_SIBLING_WORK:
-        optional = [it.role for it in case.op.operands if it.neutral is not None and it.role in case]
+        optional = [
+            operand.role for operand in case.op.operands if operand.neutral is not None and operand.role in case
+        ]
         for number in range(SIBLINGS):
             yield case.having(**case_maker.pool(Noise(f"sibling {number}"), case.sizes, optional, case.given).operands)
 
@@ -36,11 +38,11 @@ def _siblings(lab: Lab) -> Iterator[Case]:
 def runs_of(lab: Lab) -> list[Run]:
     """The deciding run, which may be too small to tell hypotheses apart, and the op's other cases."""
     cases = (
-        it
-        for it in (*CaseMaker.of(lab.op).cases(Noise(str(lab.op))), *_siblings(lab))
-        if lab.kernel.takes(it) and not it.advisory
+        case
+        for case in (*CaseMaker.of(lab.op).cases(Noise(str(lab.op))), *_siblings(lab))
+        if lab.kernel.takes(case) and not case.advisory
     )
-    return [(lab.case, lab.got), *((it, it.canonical(lab.output(it))) for it in cases)]
+    return [(lab.case, lab.got), *((case, case.canonical(lab.output(case))) for case in cases)]
 
 
 def _is_ordinary(lab: Lab, case: Case) -> bool:
@@ -119,7 +121,7 @@ def not_written(lab: Lab) -> Diagnosis | None:
         return None
     if lab.op.pieces:
         role, places = marked_places(lab.case, lab.bad)
-        where = ", ".join(ranges(axis_noun(axis), np.unique(it)) for axis, it in places.items())
+        where = ", ".join(ranges(axis_noun(axis), np.unique(indices)) for axis, indices in places.items())
         return Diagnosis("not-written", f"with {size_text(lab.case)}, {role} is not written for {where}")
     noun = "byte" if lab.got.itemsize == 1 else axis_noun(lab.op.out.axes[-1])
     columns = ranges(noun, np.flatnonzero(lab.bad.any(axis=0)))
@@ -137,14 +139,14 @@ def fitted_values(case: Case, got: Array, name: str) -> Iterator[float]:
 
 def fitted_setting(lab: Lab) -> Diagnosis | None:
     """One value that explains every run that is wrong, and some run at least that is large enough to tell."""
-    names = [name for name, it in lab.op.settings.items() if isinstance(it.default, float)]
+    names = [name for name, setting in lab.op.settings.items() if isinstance(setting.default, float)]
     wrong = [(case, got) for case, got in runs_of(lab) if _bad(case, got) is not None]
     require(names and len(wrong) > 2 and lab.op.arithmetic(lab.case).bounds)
     case, got = max(wrong, key=lambda run: min(run[1].size, 256))
     for name in names:
         for value in fitted_values(case, got, name):
-            if all(_bad(with_settings(it, **{name: value}), output) is None for it, output in wrong):
-                given = listed(sorted({f"{it.settings[name]:g}" for it, _ in wrong}), "or")
+            if all(_bad(with_settings(other, **{name: value}), output) is None for other, output in wrong):
+                given = listed(sorted({f"{other.settings[name]:g}" for other, _ in wrong}), "or")
                 return Diagnosis("setting", f"acts as if {name} were {value:g} where it is {given}")
     return None
 
@@ -152,9 +154,16 @@ def fitted_setting(lab: Lab) -> Diagnosis | None:
 def constant_factor(lab: Lab, failures: Sequence[Finding] | None = None) -> Diagnosis | None:
     if failures is None:
         # A norm or a soft_max with any fault in its sum is off by one factor within each row, so all cases must agree.
-        failures = sorted((it for it in lab.history.findings if it.verdict == "wrong"), key=lambda it: -it.case.x.size)
+        failures = sorted(
+            (finding for finding in lab.history.findings if finding.verdict == "wrong"),
+            key=lambda finding: -finding.case.x.size,
+        )
         require(not lab.case.generated)  # the fixed cases were right, so no factor holds throughout
-    runs = [(it.case, it.output, it.ideal) for it in failures if it.output is not None and it.ideal is not None]
+    runs = [
+        (finding.case, finding.output, finding.ideal)
+        for finding in failures
+        if finding.output is not None and finding.ideal is not None
+    ]
     if not runs:
         return None
     _, got, ideal = runs[0]

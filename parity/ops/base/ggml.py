@@ -103,4 +103,4 @@ class TracedNode(ABC):
         return np.tile(array, repeats).astype(np.float32)
 
     def by_rows(self, op: Op, given: Mapping[str, Number] | None = None, **operands: Array) -> Case:
-        return op.case("", given, **{role: it.reshape(-1, it.shape[-1]) for role, it in operands.items()})
+        return op.case("", given, **{role: array.reshape(-1, array.shape[-1]) for role, array in operands.items()})

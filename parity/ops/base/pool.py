@@ -103,7 +103,7 @@ class Pool:
                 else:
                     low = np.minimum.reduceat(low.take(order, place), starts, place)
                     high = np.maximum.reduceat(high.take(order, place), starts, place)
-        outputs = [it.reshape(-1, it.shape[-1]) for it in (low, high)]
+        outputs = [array.reshape(-1, array.shape[-1]) for array in (low, high)]
         if self.filler is None:
             return Folded(used, outputs)
         filled = [self.filler.copy(), self.filler.copy()]

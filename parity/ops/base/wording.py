@@ -5,6 +5,7 @@ from typing import cast
 import numpy as np
 
 from parity.arrays import Array
+from parity.formats.base import field_at
 from parity.ops.base.op import Case
 from parity.words import counted
 
@@ -44,5 +45,5 @@ def position_text(case: Case, line: int, column: int) -> str:
     words = [f"{axis_noun(axis)} {index}" for axis, index in place.items()]
     if case.op.out_dtype == np.uint8:
         block, offset = divmod(column, case.op.format.block_bytes)
-        words[-1] = f"block {block}, {case.op.format.field_at(offset)}"
+        words[-1] = f"block {block}, {field_at(case.op.format, offset)}"
     return ", ".join(words)

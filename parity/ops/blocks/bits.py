@@ -6,6 +6,7 @@ import numpy as np
 
 from parity.arrays import Array, Bytes
 from parity.formats import Bits, Format
+from parity.formats.base import field_at, offset_of
 from parity.words import listed, ranges
 
 ALWAYS_0, ALWAYS_1 = -1, -2
@@ -14,7 +15,7 @@ INVERTED = 1 << 16  # added to a bit's number
 
 def bit_places(fmt: Format, pieces: Sequence[Bits]) -> Array:
     """[values, bits of a value], lowest bit first."""
-    starts = [(8 * (fmt.offset_of(it.field) + it.byte) + it.shift, it.width) for it in pieces]
+    starts = [(8 * (offset_of(fmt, operand.field) + operand.byte) + operand.shift, operand.width) for operand in pieces]
     return np.stack([start + bit for start, width in starts for bit in range(width)], axis=1)
 
 
@@ -35,24 +36,24 @@ def find_bits(values: Array, places: Array, blocks: Bytes) -> Array | None:
 
 
 def _byte_name(fmt: Format, byte: int) -> str:
-    name = fmt.field_at(byte)
+    name = field_at(fmt, byte)
     field = name.partition("[")[0]
     size = fmt.dtype[field].base.itemsize
-    return name if size == 1 else f"byte {(byte - fmt.offset_of(field)) % size} of {name}"
+    return name if size == 1 else f"byte {(byte - offset_of(fmt, field)) % size} of {name}"
 
 
 def name_bits(fmt: Format, places: Array) -> str:
     """Such as `qs[0] bits 4-7`."""
     real = np.unique(places[places >= 0] % INVERTED)
     names = [f"{_byte_name(fmt, byte)} {ranges('bit', real[real // 8 == byte] % 8)}" for byte in np.unique(real // 8)]
-    names = names[:3] + [f"{len(names) - 3} more bytes"] * (len(names) > 3)
-    names += [f"a constant {int(it == ALWAYS_1)}" for it in np.unique(places[places < 0])]
-    return listed(names) + " (inverted)" * bool((places >= INVERTED).any())
+    names = names[:3] + ([f"{len(names) - 3} more bytes"] if len(names) > 3 else [])
+    names += [f"a constant {int(constant == ALWAYS_1)}" for constant in np.unique(places[places < 0])]
+    return listed(names) + (" (inverted)" if (places >= INVERTED).any() else "")
 
 
 def find_columns(got: Array, want: Array, own: Array) -> Array | None:
     """For each column of `got`, the column of `want` that equals it; its own, if that does."""
-    ours, theirs = ((it + 0.0).astype(np.float32).T for it in (got, want))  # + 0.0 makes -0 into +0
+    ours, theirs = ((array + 0.0).astype(np.float32).T for array in (got, want))  # + 0.0 makes -0 into +0
     twins = {column.tobytes(): place for place, column in enumerate(theirs)}
     found = [
         place if np.array_equal(column, theirs[place]) else twins.get(column.tobytes())

@@ -12,6 +12,7 @@ import numpy as np
 
 from parity.arrays import Array, Bytes, Doubles
 from parity.formats import Bits, Coded
+from parity.formats.base import magnitudes
 from parity.formats.codebook import Codebook
 from parity.formats.coded import width_of
 from parity.ops.base import Diagnosis, Inconclusive, close, require
@@ -34,7 +35,7 @@ def _meetings(lab: BlockLab, sources: Array) -> Diagnosis:
     moved = np.flatnonzero(sources != np.arange(len(sources)))
     pair = "x[{}] meets w[{}]" if lab.multiplies else "out[{}] holds w[{}]"
     examples = ", ".join(pair.format(place, sources[place]) for place in moved[:3])
-    return Diagnosis("layout", f"{examples}{', ...' * (len(moved) > 3)}; {_are_wrong(moved)}")
+    return Diagnosis("layout", f"{examples}{(', ...' if len(moved) > 3 else '')}; {_are_wrong(moved)}")
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,7 @@ class Part:
             cause, detail = "zero-point", f"has every {noun} off by {got[0] - want[0]:+g}: {example}"
         else:
             cause, detail = "levels", f"misreads {ranges(noun, codes)}: {example}"
-        where = f"; only {_are_wrong(positions)}" * (len(positions) < len(self.owner))
+        where = f"; only {_are_wrong(positions)}" if len(positions) < len(self.owner) else ""
         return Diagnosis(cause if noun == "code" else self.cause, detail + where)
 
     def _other_values(self, levels: Array) -> Diagnosis | None:
@@ -190,7 +191,7 @@ def _integers(lab: BlockLab, fmt: Coded) -> list[Diagnosis]:
         if np.isfinite(seen).all() and (wrong := np.flatnonzero(seen != 1)).size:
             how = {0: "leaves out m", -1: "subtracts m"}.get(seen[wrong[0]], f"adds {seen[wrong[0]]:g} times m")
             found.append(Diagnosis("mins", f"{how} at {ranges('position', wrong)}, where {fmt} adds it once"))
-    return [it for it in found if it]
+    return [other for other in found if other]
 
 
 def _dependence(lab: BlockLab, row: Bytes, position: int) -> str:
@@ -200,7 +201,7 @@ def _dependence(lab: BlockLab, row: Bytes, position: int) -> str:
     flips = np.packbits(np.eye(8 * fmt.block_bytes, 8 * row.size, first, dtype=np.uint8), axis=1, bitorder="little")
     w = np.vstack([row, row ^ flips])
     got, want = lab.read(w, np.array([position]))[:, 0], fmt.exact_values(w)[:, position]
-    uses, needs = (~np.isclose(it[1:], it[0], rtol=0, atol=0, equal_nan=True) for it in (got, want))
+    uses, needs = (~np.isclose(array[1:], array[0], rtol=0, atol=0, equal_nan=True) for array in (got, want))
     said = [
         f"{verb} {name_bits(fmt, np.flatnonzero(bits))}"
         for verb, bits in (("wrongly depends on", uses & ~needs), ("does not depend on", needs & ~uses))
@@ -214,7 +215,9 @@ def _adds_up(lab: BlockLab, w: Bytes, seen: Doubles) -> bool:
     hot = 1 if lab.takes_codes else 127
     chosen = np.arange(lab.unit) % 8 == np.arange(0, 8, 2)[:, None]  # no neighbours, whose sum may saturate
     got = lab.output(lab.times_codes(w, chosen * np.int8(hot))) / hot
-    total, size = (np.einsum("tk,rk->tr", chosen, it) for it in (seen, np.abs(seen) + lab.format.magnitudes(w)))
+    total, size = (
+        np.einsum("tk,rk->tr", chosen, weights) for weights in (seen, np.abs(seen) + magnitudes(lab.format, w))
+    )
     return bool((close(got, total, size, 2.0**-10) | ~np.isfinite(total)).all())
 
 
@@ -225,7 +228,7 @@ def grid_entries(lab: BlockLab) -> Diagnosis | None:
         raise Inconclusive
     w = every_code(fmt, lab.noise)
     entries = fmt.entries(fmt.blocks(w)[:, 0])
-    is_off = ~close(lab.read(w), fmt.exact_values(w), fmt.magnitudes(w))
+    is_off = ~close(lab.read(w), fmt.exact_values(w), magnitudes(fmt, w))
     wrong = np.asarray(is_off.reshape(*entries.shape, -1).any(axis=-1))
     faulty = np.unique(entries[wrong])
     if not 0 < len(faulty) <= MOST_ENTRIES or wrong[np.isin(entries, faulty)].mean() < 0.9:
@@ -238,12 +241,12 @@ def grid_entries(lab: BlockLab) -> Diagnosis | None:
 def layout(lab: BlockLab) -> Diagnosis | None:
     fmt, w = lab.format, lab.weights(SAMPLES)
     got, want = lab.read(w), fmt.exact_values(w)
-    wrong = ~close(got, want, fmt.magnitudes(w))
+    wrong = ~close(got, want, magnitudes(fmt, w))
     if not wrong.any():
         return None
     require(not lab.multiplies or _adds_up(lab, w, got))
     if isinstance(fmt, Coded) and fmt.block_size == lab.unit and (found := _integers(lab, fmt)):
-        return Diagnosis(found[0].cause, ". It also ".join(it.detail for it in found))
+        return Diagnosis(found[0].cause, ". It also ".join(diagnosis.detail for diagnosis in found))
     sources = find_columns(got, want, np.arange(lab.unit))
     if sources is not None:
         return _meetings(lab, sources)

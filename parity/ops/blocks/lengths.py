@@ -80,7 +80,7 @@ def coverage(lab: BlockLab) -> Diagnosis | None:
                 what = "writes nothing" if silent else "gives 0"
                 return Diagnosis("dropped-tail", f"{what} unless K is a multiple of {period}")
     if k > lab.unit and covered(lab.unit) == lab.unit:
-        limit = last_passing(lambda it: covered(it) == it, lab.unit, k, step)
+        limit = last_passing(lambda length: covered(length) == length, lab.unit, k, step)
         if covered(2 * limit + 2 * lab.unit) <= limit:
             if covered(k):
                 return Diagnosis("length-limit", f"stops after {covered(k)} elements: the rest of a row is left out")
@@ -88,7 +88,7 @@ def coverage(lab: BlockLab) -> Diagnosis | None:
     longer = k + 4 * lab.unit
     if covered(longer) in (0, longer):
         return None
-    dropped = [f"{counted((it - covered(it)) // step, noun)} at K = {it}" for it in (k, longer)]
+    dropped = [f"{counted((length - covered(length)) // step, noun)} at K = {length}" for length in (k, longer)]
     fix = "check the end of the loop over a row, and whether the manifest should pass k or blocks"
     return Diagnosis("dropped-tail", f"drops the tail of a row: the last {listed(dropped)}", fix)
 
@@ -117,8 +117,10 @@ def block_stride(lab: BlockLab) -> Diagnosis | None:
     for role, fmt in operands.items():
         size = fmt.block_bytes
         if not agree(role, fmt, size):
-            periods = (it for it in (*range(size - 4, size + 9), size - 32) if it > size / 2 and it != size)
-            if period := next((it for it in periods if agree(role, fmt, it)), None):
+            periods = (
+                period for period in (*range(size - 4, size + 9), size - 32) if period > size / 2 and period != size
+            )
+            if period := next((other for other in periods if agree(role, fmt, other)), None):
                 return Diagnosis(
                     "block-stride", f"takes a block of {role} to be {period} bytes; one of {fmt} has {size}"
                 )
@@ -149,7 +151,7 @@ def _pairing(lab: BlockLab, case: Case) -> Diagnosis | None:
 
 
 def _tiled(one: Case, k: int) -> Case:
-    along_k = (it.role for it in one.op.operands if "k" in it.axes and it.role in one)
+    along_k = (operand.role for operand in one.op.operands if "k" in operand.axes and operand.role in one)
     return one.having(**{role: np.tile(one[role], -(-k // one.k)) for role in along_k}).take(k=slice(k))
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from parity.arrays import Array, Bytes, Doubles
 from parity.formats import BF16, F16, F32, Activation, Coded, Format, Plain
+from parity.formats.base import field_at, magnitudes, offset_of
 from parity.ops.base import Diagnosis, close, require
 from parity.ops.blocks.lab import BlockLab
 
@@ -27,15 +28,15 @@ def field_orders(fmt: Format, data: Bytes) -> Iterator[tuple[str, Bytes]]:
 
 def _moved_scales(fmt: Format, data: Bytes) -> Iterator[tuple[str, Bytes]]:
     """The blocks that a kernel sees if it takes one scale from near its place, or from another field's."""
-    starts = {fmt.offset_of(name) for name, *_ in fmt.fields}
+    starts = {offset_of(fmt, name) for name, *_ in fmt.fields}
     for field in filter(fmt.has_field, ("d", "dmin", "m")):
-        own, size = fmt.offset_of(field), fmt.dtype[field].itemsize
+        own, size = offset_of(fmt, field), fmt.dtype[field].itemsize
         for offset in sorted({*starts, *range(own - 2, own + 3), fmt.block_bytes - size} - {own}):
             if 0 <= offset <= fmt.block_bytes - size:
                 seen = data.reshape(len(data), -1, fmt.block_bytes).copy()
                 seen[..., own : own + size] = seen[..., offset : offset + size]
                 yield (
-                    f"{field} at byte {offset} of a block ({fmt.field_at(offset)}), not {own}",
+                    f"{field} at byte {offset} of a block ({field_at(fmt, offset)}), not {own}",
                     seen.reshape(data.shape),
                 )
 
@@ -73,7 +74,7 @@ def precision(lab: BlockLab) -> Diagnosis | None:
     w, positions = lab.with_scales(lab.weights(16), d, dmin=0), np.arange(0, lab.unit, lab.unit // 16)
     scales = lab.noise.halves(len(positions), spread=0) * 8 if lab.multiplies else np.ones(1)
     got, want = lab.read(w, positions, scales), lab.format.exact_values(w)[:, positions] * scales
-    size = lab.format.magnitudes(w)[:, positions] * scales
+    size = magnitudes(lab.format, w)[:, positions] * scales
     if close(got, want, size)[want != 0].mean() > 0.5 or not close(got, want, np.maximum(size, 2**-14), 2.0**-6).all():
         return None
     kept = -np.log2((np.abs(got - want) / np.maximum(size, 2**-14)).max())
@@ -118,7 +119,7 @@ def _sweeps(lab: BlockLab) -> Iterator[tuple[str, Doubles, Doubles]]:
     for field, base in bases.items():
         position = np.nan_to_num(np.abs(lab.read(base)[0]), posinf=0).argmax()[None]
         if isinstance(fmt, Plain):
-            values = np.array([*stored, *[2.0**-130, np.inf] * (not lab.multiplies)], np.float32)
+            values = np.array([*stored, *([2.0**-130, np.inf] if not lab.multiplies else [])], np.float32)
             w = fmt.encode(np.repeat(values[:, None], lab.unit, axis=1))
             yield "a weight", fmt.exact_values(w)[:, 0], lab.read(w, position)[:, 0]
         elif fmt.has_field("e"):
@@ -131,7 +132,7 @@ def _sweeps(lab: BlockLab) -> Iterator[tuple[str, Doubles, Doubles]]:
             )
             yield f"the weights' scale {field}", stored, lab.read(w, position)[:, 0]
         if lab.takes_codes or (lab.x_format is F32 and field == "d"):
-            name = "the activations' scale" + " in the term of the mins" * (field != "d")
+            name = "the activations' scale" + (" in the term of the mins" if field != "d" else "")
             yield name, stored, lab.read(base, np.repeat(position, len(stored)), stored)[0]
 
 
@@ -144,7 +145,7 @@ def _scale_values(lab: BlockLab, ordinary: bool | None) -> Diagnosis | None:
         usual = (np.abs(stored) > 2**-8) & (np.abs(stored) < 4)
         if np.isfinite(products[0]) and products[0] and wrong.any() and ordinary in (None, (wrong & usual).any()):
             found.append(_misread(name, stored, seen, wrong))
-    return Diagnosis(found[0].cause, "; ".join(it.detail for it in found[:2])) if found else None
+    return Diagnosis(found[0].cause, "; ".join(diagnosis.detail for diagnosis in found[:2])) if found else None
 
 
 def ordinary_scales(lab: BlockLab) -> Diagnosis | None:
@@ -154,7 +155,7 @@ def ordinary_scales(lab: BlockLab) -> Diagnosis | None:
     w = lab.with_scales(lab.weights(4), d=1, dmin=0)
     got, want = lab.read(w), lab.format.exact_values(w)
     factor = (got * want).sum() / (want * want).sum()
-    require(isinstance(lab.format, Plain) or close(got, factor * want, factor * lab.format.magnitudes(w)).all())
+    require(isinstance(lab.format, Plain) or close(got, factor * want, factor * magnitudes(lab.format, w)).all())
     return found
 
 

@@ -66,14 +66,16 @@ def _of_first_expert(finding: Finding) -> Finding:
     line = 0 if finding.bad is None else first_place(finding.bad)[0]
     expert = finding.case["ids"].flat[line]
     lines = lines_of(finding.case, expert)
-    output, bad, ideal = (None if it is None else it[lines] for it in (finding.output, finding.bad, finding.ideal))
+    output, bad, ideal = (
+        None if array is None else array[lines] for array in (finding.output, finding.bad, finding.ideal)
+    )
     return replace(finding, case=product_of(finding.case, expert), output=output, bad=bad, ideal=ideal)
 
 
 class ExpertsLab(Lab):
     @cached_property
     def plain(self) -> MatmulLab:
-        findings = [_of_first_expert(it) for it in self.history.findings if not it.case.picks]
+        findings = [_of_first_expert(finding) for finding in self.history.findings if not finding.case.picks]
         history = replace(self.history, findings=findings)
         return MatmulLab(_OneExpert(self), self.x_format, _of_first_expert(self.finding), history)
 
@@ -196,9 +198,12 @@ def _with_one_expert(experiment: Callable[[MatmulLab], Diagnosis | None], lab: E
 EXPERIMENTS: Experiments = {
     "how it reads ids and x, and where it writes": _routing,
     "repeated, unused and much used experts": _use_of_experts,
-    **{subject: partial(_with_one_expert, it) for subject, it in MatmulDiagnostics.experiments.items()},
+    **{subject: partial(_with_one_expert, experiment) for subject, experiment in MatmulDiagnostics.experiments.items()},
 }
 OVERRUN_EXPERIMENTS: Experiments = {
     "a row of x for each slot": _a_row_for_each_slot,
-    **{subject: partial(_with_one_expert, it) for subject, it in MatmulDiagnostics.overrun_experiments.items()},
+    **{
+        subject: partial(_with_one_expert, experiment)
+        for subject, experiment in MatmulDiagnostics.overrun_experiments.items()
+    },
 }

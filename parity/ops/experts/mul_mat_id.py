@@ -137,7 +137,7 @@ class MulMatIdCases(CaseMaker, of=MulMatId):
         return replace(case, op=self.op, operands=operands | {role: case[role][:, None] for role in X_ROLES})
 
     def cases(self, noise: Noise) -> Iterator[Case]:
-        yield from (self._borrowed(it) for it in CaseMaker.of(self.op.plain).cases(noise) if it.name in BORROWED)
+        yield from (self._borrowed(case) for case in CaseMaker.of(self.op.plain).cases(noise) if case.name in BORROWED)
         unit, case = unit_length(self.op.format), partial(self._routed, noise)
         for used, x_rows in ((2, 1), (2, 2), (4, 1), (4, 4)):
             # Real activations lose something when they are quantized, which shows whether a kernel does that.
@@ -224,8 +224,8 @@ class MulMatIdInLlama(InLlama, of=MulMatId):
     def through(self, ggml: Ggml, path: str, case: Case) -> Array | None:
         if path in BATCHED_PATHS:
             return ggml.compute(path, case)
-        outputs = [InLlama.of(self.op.plain).through(ggml, path, it) for it in products_of(case)]
-        return None if outputs[0] is None else scattered(case, [np.asarray(it) for it in outputs])
+        outputs = [InLlama.of(self.op.plain).through(ggml, path, product) for product in products_of(case)]
+        return None if outputs[0] is None else scattered(case, [np.asarray(output) for output in outputs])
 
     def of_node(self, node: TracedNode) -> list[Case]:
         """`x` is still floats."""

@@ -50,7 +50,9 @@ class ByExpert:
     tokens: int  # an expert that has so many takes the second way
 
     def __call__(self, case: Case) -> Array:
-        return scattered(case, [(self.many if it.tokens >= self.tokens else self.few)(it) for it in products_of(case)])
+        return scattered(
+            case, [(self.many if product.tokens >= self.tokens else self.few)(product) for product in products_of(case)]
+        )
 
 
 class RoutedArithmetic(Arithmetic):
@@ -58,7 +60,7 @@ class RoutedArithmetic(Arithmetic):
 
     def __init__(self, case: Case, x_format: Format | None) -> None:
         self._case = case
-        self._parts = [it.op.arithmetic(it, x_format) for it in products_of(case)]
+        self._parts = [product.op.arithmetic(product, x_format) for product in products_of(case)]
 
     def on_a_device(self) -> Arithmetic:
         routed = copy(self)
@@ -66,33 +68,33 @@ class RoutedArithmetic(Arithmetic):
         return routed
 
     def _joined(self, bounds: Sequence[Bound]) -> Bound:
-        fields = zip(*((it.exact, it.allowed, it.applies) for it in bounds), strict=True)
-        return Bound(*(scattered(self._case, it) for it in fields))
+        fields = zip(*((bound.exact, bound.allowed, bound.applies) for bound in bounds), strict=True)
+        return Bound(*(scattered(self._case, field) for field in fields))
 
     @cached_property
     def bounds(self) -> Sequence[Bound]:
-        return self._by_way([it.bounds for it in self._parts])
+        return self._by_way([part.bounds for part in self._parts])
 
     @property
     def every_bound(self) -> Iterator[Bound]:
         yield from self.bounds
-        yield from self._by_way([list(it.every_bound) for it in self._parts])
+        yield from self._by_way([list(part.every_bound) for part in self._parts])
 
     def _by_way(self, each: Sequence[Sequence[Bound]]) -> list[Bound]:
-        return [self._joined([it[way % len(it)] for it in each]) for way in range(max(map(len, each)))]
+        return [self._joined([bounds[way % len(bounds)] for bounds in each]) for way in range(max(map(len, each)))]
 
     def judge(self, got: Array, want: Array | None = None) -> Soundness:
         case, experts = self._case, np.unique(self._case["ids"])
         found = [part.judge(got[lines_of(case, expert)]) for part, expert in zip(self._parts, experts, strict=True)]
-        bounds = [it.bound for it in found if it.bound]
+        bounds = [judged.bound for judged in found if judged.bound]
         worst = replace(
-            min(found, key=lambda it: WORST_FIRST.index(it.verdict)),
-            undecided=scattered(case, [np.asarray(it.undecided) for it in found]),
+            min(found, key=lambda judged: WORST_FIRST.index(judged.verdict)),
+            undecided=scattered(case, [np.asarray(judged.undecided) for judged in found]),
             bound=self._joined(bounds),
         )
         if worst.bad is None:
             return worst
         pairs = list(zip(found, bounds, strict=True))
-        bad = [np.zeros(bound.exact.shape, bool) if it.bad is None else it.bad for it, bound in pairs]
-        ideal = [bound.exact.astype(np.float32) if it.ideal is None else it.ideal for it, bound in pairs]
+        bad = [np.zeros(bound.exact.shape, bool) if judged.bad is None else judged.bad for judged, bound in pairs]
+        ideal = [bound.exact.astype(np.float32) if judged.ideal is None else judged.ideal for judged, bound in pairs]
         return replace(worst, bad=scattered(case, bad), ideal=scattered(case, ideal))

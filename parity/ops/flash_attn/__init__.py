@@ -237,7 +237,7 @@ class FlashAttnInLlama(InLlama, of=FlashAttn):
             operands[role] = (
                 node.numbers(source, F32, F16) if node.format(source) in (F32, F16) else node.blocks(source)
             )
-        operands = {role: it.swapaxes(1, 2) for role, it in operands.items()}
+        operands = {role: array.swapaxes(1, 2) for role, array in operands.items()}
         node.refuse(operands["k_cache"].shape[2] != operands["v_cache"].shape[2], "with unlike counts of K and V heads")
         if node.format(3):
             mask = node.numbers(3, F16)
@@ -253,12 +253,18 @@ class FlashAttnInLlama(InLlama, of=FlashAttn):
             given["order"] = node.threads
         sinks = {"sinks": node.numbers(4).ravel()} if node.format(4) else {}
         return [
-            op.case("", given, **sinks, **{role: it[i * len(it) // len(x)].copy() for role, it in operands.items()})
+            op.case(
+                "", given, **sinks, **{role: array[i * len(array) // len(x)].copy() for role, array in operands.items()}
+            )
             for i in range(len(x))
         ]
 
     def libm_of(self, case: Case) -> tuple[str, ...]:
-        return "expf", *["tanhf"] * bool(case.settings["softcap"]), *["powf"] * bool(case.settings["max_bias"])
+        return (
+            "expf",
+            *(["tanhf"] if case.settings["softcap"] else []),
+            *(["powf"] if case.settings["max_bias"] else []),
+        )
 
 
 class FlashAttnFaults(KnownFaults, of=FlashAttn):

@@ -138,7 +138,9 @@ class AttentionArithmetic(Arithmetic):
             Soundness("approximate", "activation-format", "rounds the queries to F16", instead): rounded_to(F16, x),
             Soundness("approximate", "activation-format", "rounds the queries to BF16", instead): rounded_to(BF16, x),
         }
-        return [(it, bounds_for(self._case, q)) for it, q in ways.items() if not np.array_equal(q, self._queries)]
+        return [
+            (method, bounds_for(self._case, q)) for method, q in ways.items() if not np.array_equal(q, self._queries)
+        ]
 
     def _device_methods(self) -> Iterator[tuple[Soundness, Bound]]:
         case, fmt = self._case, activations_of(self._case.op.format)
@@ -156,10 +158,10 @@ class AttentionArithmetic(Arithmetic):
         yield Soundness("rounding", bound=self._as_in_llama.rounding), self._as_in_llama.rounding
         yield from ((method, bounds.rounding) for method, bounds in self._other_queries)
         every = [self._as_in_llama, *(bounds for _, bounds in self._other_queries)]
-        yield from ((Soundness("approximate", "narrow-operands", NARROW_SUMS), it.narrow) for it in every)
+        yield from ((Soundness("approximate", "narrow-operands", NARROW_SUMS), bounds.narrow) for bounds in every)
         if self._on_device:
             yield from self._device_methods()
-        yield from ((Soundness("approximate", "coarse-exp", COARSE_EXP), it.coarse) for it in every)
+        yield from ((Soundness("approximate", "coarse-exp", COARSE_EXP), bounds.coarse) for bounds in every)
 
     def judge(self, got: Array, want: Array | None = None) -> Soundness:
         missing = unwritten(got)

@@ -80,11 +80,11 @@ def fixed_cases(op: Op, noise: Noise) -> Iterator[Case]:
     def case(name: str, *shape: int, **given: Number) -> Case:
         return replace(random_case(op, noise, dict(zip(AXES, shape, strict=True))), name=name, given=given)
 
-    def masked(it: Case) -> Case:
-        return it.having(mask=random_mask(it, noise))
+    def masked(plain: Case) -> Case:
+        return plain.having(mask=random_mask(plain, noise))
 
-    def with_sinks(it: Case) -> Case:
-        return it.having(sinks=random_sinks(it, noise))
+    def with_sinks(plain: Case) -> Case:
+        return plain.having(sinks=random_sinks(plain, noise))
 
     # A kernel may be causal or not, and may have one query, one head or one size built in. Each has some case here.
     for kind, causal in (("plain", 0), ("causal", 1)):

@@ -135,7 +135,7 @@ def _not_rescaled(case: Case, group: Group, tile: int, sums: bool) -> Doubles:
     scores, keys = group.scores, case.sizes["keys"]
     tops = np.maximum.accumulate(scores, axis=-1)[..., np.minimum(np.arange(keys) // tile * tile + tile, keys) - 1]
     top = np.maximum(tops[..., -1:], group.sinks)
-    stale, right = (np.nan_to_num(np.exp(scores - it)) for it in (tops, top))
+    stale, right = (np.nan_to_num(np.exp(scores - largest)) for largest in (tops, top))
     total = (right if sums else stale).sum(axis=-1, keepdims=True) + np.exp(group.sinks - top)
     return np.asarray((stale if sums else right) @ group.values / total)
 

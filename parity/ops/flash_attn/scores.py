@@ -18,18 +18,18 @@ def distances(case: Case) -> Array:
 
 def whole_mask(case: Case, causal: bool = True, window: bool = True) -> Floats | None:
     """The case's own mask, with what the named settings stand for. None if that leaves nothing."""
-    it = case.settings
-    causal, window = causal and bool(it["causal"]), window and bool(it["window"])
+    settings = case.settings
+    causal, window = causal and bool(settings["causal"]), window and bool(settings["window"])
     if not (causal or window):
         return case.operands.get("mask")
     behind = distances(case)
-    is_hidden = (causal & (behind < 0)) | (window & (behind >= it["window"]))
-    bias = -behind if causal and it["max_bias"] > 0 else 0
+    is_hidden = (causal & (behind < 0)) | (window & (behind >= settings["window"]))
+    bias = -behind if causal and settings["max_bias"] > 0 else 0
     return np.asarray(np.where(is_hidden, -np.inf, bias) + case.operands.get("mask", 0), np.float32)
 
 
 def cache_format(case: Case, role: str) -> Format:
-    return case.op.format_of(next(it for it in case.op.operands if it.role == role))
+    return case.op.format_of(next(operand for operand in case.op.operands if operand.role == role))
 
 
 def cache_rows(case: Case, role: str, kv_head: int) -> Doubles:

@@ -118,7 +118,7 @@ class MatmulSignature(BlockOpSignature, of=Matmul):
     op: Matmul
     along_k = "summed"
     format_key = "w"
-    x_formats = tuple(it for it in FORMATS.values() if isinstance(it, Activation) or it in (F32, F16, BF16))
+    x_formats = tuple(fmt for fmt in FORMATS.values() if isinstance(fmt, Activation) or fmt in (F32, F16, BF16))
     without_out = "returns"
     packs = "w"
 

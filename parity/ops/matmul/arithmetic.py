@@ -117,7 +117,7 @@ class MatmulArithmetic(Arithmetic):
             return best
         # A method whose bound does not apply fits anything.
         decided = common[0].bound.applies.sum() / 2
-        return next((it for it in self._rare if fits(it) and it.bound.applies.sum() >= decided), best)
+        return next((method for method in self._rare if fits(method) and method.bound.applies.sum() >= decided), best)
 
     def _is_near(self, got: Array) -> bool:
         """No sound method is further off than a few percent of a row's terms, so there is no need to try them."""

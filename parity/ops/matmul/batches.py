@@ -26,11 +26,11 @@ def _leftovers(lab: BlockLab, single: Case) -> Diagnosis | None:
 
     if single.k > 2048 or not right_in(FULL_TOKENS, FULL_ROWS):
         return None
-    rows = next((it for it in TILES if right_in(FULL_TOKENS, it)), FULL_ROWS)
-    tokens = next((it for it in TILES if right_in(it, rows)), FULL_TOKENS)
+    rows = next((tile for tile in TILES if right_in(FULL_TOKENS, tile)), FULL_ROWS)
+    tokens = next((tile for tile in TILES if right_in(tile, rows)), FULL_TOKENS)
     # A path for small sizes alone would leave the last of a larger call right.
     larger = lab.output(_repeated(single, tokens + (tokens > 1), rows + (rows > 1)))
-    if all(lab.explains(single, it.reshape(1, 1)) for it in np.unique(larger)):
+    if all(lab.explains(single, value.reshape(1, 1)) for value in np.unique(larger)):
         return None
     tile = listed(counted(count, noun) for count, noun in ((rows, "row"), (tokens, "token")) if count > 1)
     fate = "not written" if unwritten(lab.output(single)).all() else "wrong"
@@ -45,7 +45,7 @@ def _mixed_up(lab: BlockLab) -> Diagnosis | None:
         return None
     bound = bound_of(case)
     for axis in (None, 1, 0):
-        sums, allowed = (np.cumsum(it, axis=axis).reshape(got.shape) for it in (bound.exact, bound.allowed))
+        sums, allowed = (np.cumsum(array, axis=axis).reshape(got.shape) for array in (bound.exact, bound.allowed))
         if (np.abs(got - sums) <= allowed).all():
             return Diagnosis("sum-not-reset", "carries each output's sum over into the next output")
     if (np.abs(got - bound.exact.T.reshape(got.shape)) <= bound.allowed.T.reshape(got.shape)).all():
@@ -114,8 +114,12 @@ def block_counts(lab: BlockLab, case: Case) -> Diagnosis | None:
 
 def bias(lab: BlockLab) -> Diagnosis | None:
     require("bias" in lab.case)
-    failing = (it.case for it in lab.history.findings if "bias" in it.case and it.layout == lab.finding.layout)
-    case = max(failing, key=lambda it: it.rows * it.tokens)
+    failing = (
+        finding.case
+        for finding in lab.history.findings
+        if "bias" in finding.case and finding.layout == lab.finding.layout
+    )
+    case = max(failing, key=lambda case: case.rows * case.tokens)
     if not lab.is_right(unbiased := case.having(bias=np.zeros(case.rows, np.float32))):
         return None
     b, got, plain = case["bias"], lab.output(case), lab.output(unbiased)

@@ -6,6 +6,7 @@ import numpy as np
 
 from parity.arrays import Array, first_place
 from parity.formats import Activation, Coded
+from parity.formats.base import magnitudes
 from parity.ops.base import Case, Diagnosis, Inconclusive, close, require
 from parity.ops.blocks import scales
 from parity.ops.blocks.lab import BlockLab
@@ -33,7 +34,7 @@ def narrow_sums(lab: BlockLab) -> Diagnosis | None:
     # Rounding is spread over all outputs, where a misread value would leave a few far off.
     if not (6 < kept < 13 and abs(bias) < 0.5 and np.abs(error).max() < 8 * error.std()) or scales.precision(lab):
         return None
-    if not close(lab.read(w[:4]), lab.format.exact_values(w[:4]), lab.format.magnitudes(w[:4]), 2.0**-6).all():
+    if not close(lab.read(w[:4]), lab.format.exact_values(w[:4]), magnitudes(lab.format, w[:4]), 2.0**-6).all():
         return None  # a small weight is far off by itself
     like = "bfloat16" if kept < 9 else "half precision"
     return Diagnosis("half-precision", f"a sum of {case.k} products is good to only {kept:.0f} bits, as in {like}")
@@ -47,7 +48,7 @@ def single_products(lab: BlockLab) -> Diagnosis | None:
     levels = np.array(fmt.levels)
     shape = len(levels), lab.unit // fmt.block_size, fmt.block_size
     w = fmt.pack(np.broadcast_to(np.arange(len(levels))[:, None, None], shape))
-    values = np.array([127, -127, 1, -1, *[-128] * lab.history.strict] if lab.takes_codes else [127, -127])
+    values = np.array([127, -127, 1, -1, *([-128] if lab.history.strict else [])] if lab.takes_codes else [127, -127])
     got = lab.output(lab.times_codes(w, values[:, None] * (np.arange(lab.unit) == 0)))
     want = np.outer(values, levels)
     if not (wrong := ~close(got, want)).any():

@@ -19,10 +19,10 @@ def lost_inputs(k: int) -> Iterator[KnownFault]:
         x[..., lost] = 0
         return case.having(x_float=x)
 
-    for count in sorted(it for it in {*TAILS, *(k % width for width in (*TAILS, 128, 512, 1024))} if 0 < it < k):
+    for count in sorted(tail for tail in {*TAILS, *(k % width for width in (*TAILS, 128, 512, 1024))} if 0 < tail < k):
         detail = f"leaves out the last {count} of its inputs"
         yield KnownFault("node", "dropped-tail", detail, partial(without, slice(-count, None)))
-    for count in (it for it in (32, 256) if it < k):
+    for count in (count for count in (32, 256) if count < k):
         yield KnownFault(
             "node", "block-count", f"leaves out the first {count} of its inputs", partial(without, slice(count))
         )

@@ -109,22 +109,22 @@ def _weight(found: Differences) -> int:
 
 def _bases(lab: BlockLab) -> dict[Reference, DotOrder]:
     """The orders that would pass, the closest reference's first."""
-    references = sorted(lab.history.allowed, key=lambda it: it != lab.history.closest)
-    orders = {it: matmul_order(it.build, it.path, lab.format) for it in references}
-    resolved = {it: order.for_batch(lab.case.tokens) for it, order in orders.items() if order}
-    return {it: order for it, order in resolved.items() if isinstance(order, DotOrder)}
+    references = sorted(lab.history.allowed, key=lambda reference: reference != lab.history.closest)
+    orders = {reference: matmul_order(reference.build, reference.path, lab.format) for reference in references}
+    resolved = {reference: order.for_batch(lab.case.tokens) for reference, order in orders.items() if order}
+    return {reference: order for reference, order in resolved.items() if isinstance(order, DotOrder)}
 
 
 def _against_bases(lab: BlockLab, orders: list[DotOrder]) -> Diagnosis:
-    pairs = [(differences(it, base), it, name) for it in orders for name, base in _bases(lab).items()]
-    found, order, name = min(pairs, key=lambda it: _weight(it[0]), default=({}, orders[0], None))
+    pairs = [(differences(order, base), order, name) for order in orders for name, base in _bases(lab).items()]
+    found, order, name = min(pairs, key=lambda pair: _weight(pair[0]), default=({}, orders[0], None))
     if _weight(found) == 1:
         detail = f"same order as {name}, but {listed(found.values())}"
     elif found:
         detail = f"like {name}, but {listed(found.values())}. Its order is {order.describe()}"
     else:
-        detail = f"its order is {order.describe()}" + f", as for {name} in the pinned llama.cpp" * bool(name)
-    if twin := min((differences(it, order) for it in orders if it != order), key=_weight, default=None):
+        detail = f"its order is {order.describe()}" + (f", as for {name} in the pinned llama.cpp" if name else "")
+    if twin := min((differences(other, order) for other in orders if other != order), key=_weight, default=None):
         detail += f". These inputs cannot tell that from an order in which {listed(twin.values())}"
     if _weight(found) != 1 or (twin and twin.keys() & DESCRIBED_BY_SCALES):
         detail += LEGEND
@@ -151,7 +151,7 @@ def _float_dot(lab: BlockLab, order: FloatDot) -> Diagnosis:
 def _compared(lab: BlockLab, orders: list[Order]) -> Diagnosis:
     if isinstance(orders[0], FloatDot):
         return _float_dot(lab, orders[0])
-    return _against_bases(lab, [it for it in orders if isinstance(it, DotOrder)])
+    return _against_bases(lab, [order for order in orders if isinstance(order, DotOrder)])
 
 
 def _by_probes_alone(lab: BlockLab, found: Accumulators) -> Diagnosis:
@@ -161,7 +161,7 @@ def _by_probes_alone(lab: BlockLab, found: Accumulators) -> Diagnosis:
     fuses, bases, closest = order_search.probe_fusing(lab, found), _bases(lab), lab.history.closest
     detail = f"probes show {found.describe()}, and that {FUSING[fuses]}"
     rest = f"no known order of that kind gives its bits, with any of the usual {SEARCHED}"
-    if bases and all((it.sum.lanes, it.sum.accumulators) != (found.lanes, found.count) for it in bases.values()):
+    if bases and all((base.sum.lanes, base.sum.accumulators) != (found.lanes, found.count) for base in bases.values()):
         return Diagnosis("lanes", f"{detail}. No reference sums in those lanes. There may be more to it: {rest}")
     if fuses and closest and closest.build in WITHOUT_FMA:
         return Diagnosis("fused-multiply-add", f"{detail}, unlike {closest}'s. There may be more to it: {rest}")
@@ -173,7 +173,8 @@ def _bias_first(lab: BlockLab, orders: list[Order], sample: Sample) -> Diagnosis
     if "bias" not in case or not isinstance(fmt, Coded):
         return None
     if any(
-        isinstance(it, DotOrder) and sample.equals(it.from_start(fmt, case["w"], case.x, case["bias"])) for it in orders
+        isinstance(order, DotOrder) and sample.equals(order.from_start(fmt, case["w"], case.x, case["bias"]))
+        for order in orders
     ):
         return Diagnosis("bias-first", "starts each sum from the bias, which llama.cpp adds to the finished sum")
     return None
@@ -192,7 +193,10 @@ def _by_panels(lab: BlockLab, inner_orders: list[Order], first: Sample) -> Diagn
     lengths = [lab.unit << shift for shift in range(PANEL_LENGTHS) if lab.unit << shift < lab.case.k]
     panelled = (ByPanels(inner, length) for length in lengths for inner in dict.fromkeys(inner_orders))
     confirming = cache(lambda length: order_search.take_sample(lab, 3 * length // lab.unit + 1))
-    order = next((it for it in panelled if first.follows(it) and confirming(it.elements).follows(it)), None)
+    order = next(
+        (blocked for blocked in panelled if first.follows(blocked) and confirming(blocked.elements).follows(blocked)),
+        None,
+    )
     if order is None:
         return None
     return Diagnosis("block-order", f"is blocked along K: its order is {order.describe()}{LEGEND}")
@@ -212,10 +216,10 @@ def diagnose_order(lab: BlockLab) -> Diagnosis:
     if odd.equals(exact):
         return Diagnosis("double-accumulation", "works in double precision: each output is the exact sum, rounded once")
     accumulators = order_search.probe_accumulators(lab)
-    fitting = [it for it in _known(lab) if odd.follows(it)]
+    fitting = [order for order in _known(lab) if odd.follows(order)]
     whole_turns = list(order_search.search(lab, accumulators)[:MOST_COMPARED])
     for order in whole_turns:
-        fitting += islice((it for it in order_search.with_tails(order, lab.format) if odd.follows(it)), 3)
+        fitting += islice((tailed for tailed in order_search.with_tails(order, lab.format) if odd.follows(tailed)), 3)
     if not fitting and isinstance(lab.format, Coded) and lab.format.groups > 1:
         subtotals = (ByGroups(fused, mins) for fused in (False, True) for mins in (None, *order_search.FUSINGS))
         if by_groups := next(filter(odd.follows, subtotals), None):
@@ -225,14 +229,14 @@ def diagnose_order(lab: BlockLab) -> Diagnosis:
     token, row = first_place(lab.bad)
     window = slice(token, token + 4), slice(row, row + 8)
     first = Sample(lab.case.take(rows=window[1], tokens=window[0]), lab.got[window])
-    if confirmed := [it for it in dict.fromkeys(fitting) if first.follows(it)]:
+    if confirmed := [order for order in dict.fromkeys(fitting) if first.follows(order)]:
         return _compared(lab, confirmed)
     if found := _by_panels(lab, [*fitting[:2], *whole_turns[:2], *_known(lab)[:1]], first):
         return found
     if not fitting:
         # What fits a short row of whole turns must fit a long one too, or the tail is not what differs.
         long = order_search.take_sample(lab, 48 if lab.unit == 32 else 12)
-        lasting = [it for it in whole_turns if long.follows(it)]
+        lasting = [order for order in whole_turns if long.follows(order)]
         return _unknown_tail(lab, lasting) if lasting else _by_probes_alone(lab, accumulators)
     if lab.case.k % lab.unit:
         return _unknown_tail(lab, fitting)

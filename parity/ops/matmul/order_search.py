@@ -147,7 +147,7 @@ def _main_sums(fmt: Coded, found: Accumulators, sample: Sample) -> list[DotOrder
             is_rare = main.walk != "forward" or main.paired
             if replace(order, mins=Mins("last")).fits(fmt) and not (is_rare and (main.step or matches)):
                 slots = order.slots(operands)
-                matches += [replace(order, sum=it) for it in _trees(main) if sample.equals(it.reduce(slots))]
+                matches += [replace(order, sum=tree) for tree in _trees(main) if sample.equals(tree.reduce(slots))]
         if matches:
             break
     return matches
@@ -175,9 +175,9 @@ def float_dots(lab: BlockLab, found: Accumulators, sample: Sample) -> list[Float
         first = FloatDot(replace(shapes[0], fused=fused, double=not found.count), by_block)
         sums = first.slots(fmt, sample.case["w"], sample.case.x)
         orders = (
-            FloatDot(it, by_block)
+            FloatDot(tree, by_block)
             for shape in shapes
-            for it in _trees(replace(shape, fused=fused, double=not found.count))
+            for tree in _trees(replace(shape, fused=fused, double=not found.count))
         )
         matches += [order for order in orders if sample.equals(order.finish(sums))][:1]
     return matches
@@ -206,5 +206,5 @@ def with_tails(order: Order, fmt: Format) -> Iterator[Order]:
     yield order
     if isinstance(order, DotOrder) and order.sum.stride > 1 and isinstance(fmt, Coded):
         for grouping, fused in product(GROUPINGS[:3], (False, True)):
-            mins = [Mins("term", fused=it) for it in FUSINGS] if fmt.min_field else [None]
-            yield from (replace(order, tail=DotOrder(Sum(fused=fused), grouping, it)) for it in mins)
+            mins = [Mins("term", fused=fusing) for fusing in FUSINGS] if fmt.min_field else [None]
+            yield from (replace(order, tail=DotOrder(Sum(fused=fused), grouping, way)) for way in mins)

@@ -45,7 +45,9 @@ def _as_floats(case: Case, values: Array, slack: Array | None = None) -> Bound:
 def float_scaled(case: Case, widths: Iterable[int | None], roundings: Iterable[Rounding]) -> Iterator[Method]:
     for name, groups in _groups(case, widths):
         peak = np.abs(groups).max(axis=-1)
-        for x in distinct(to_codes(groups, peak, it) * (peak / np.float32(127))[..., None] for it in roundings):
+        for x in distinct(
+            to_codes(groups, peak, rounding) * (peak / np.float32(127))[..., None] for rounding in roundings
+        ):
             yield Method(_as_floats(case, x), OTHER_FORMAT, f"uses 8-bit codes with a float32 scale for {name}")
 
 

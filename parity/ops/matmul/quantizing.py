@@ -43,7 +43,9 @@ def with_error(lab: BlockLab, found: Diagnosis) -> Diagnosis:
     require(lab.finding.verdict == "approximate")
     case = lab.times(real_weights(lab.format), real_activations(9, 1536))
     true = bound_of(case, F32, as_bytes(case["x_float"])).exact
-    ours, theirs = (np.linalg.norm(it - true) / np.linalg.norm(true) for it in (lab.output(case), bound_of(case).exact))
+    ours, theirs = (
+        np.linalg.norm(output - true) / np.linalg.norm(true) for output in (lab.output(case), bound_of(case).exact)
+    )
     beside = f"beside {theirs:.1e} with {lab.activations} activations as in the pinned llama.cpp"
     return replace(found, detail=f"{found.detail}. On real weights its relative error is {ours:.1e}, {beside}")
 
@@ -58,9 +60,9 @@ def with_methods(lab: BlockLab, found: Diagnosis) -> Diagnosis:
     require(left)
     while left:
         names = dict.fromkeys(name for k in left for name in methods_at(k))
-        name = max(names, key=lambda it: sum(it in methods_at(k) for k in left))
+        name = max(names, key=lambda method: sum(method in methods_at(k) for k in left))
         groups[name], left = [k for k in left if name in methods_at(k)], [k for k in left if name not in methods_at(k)]
-    (low, below), *others = sorted(groups.items(), key=lambda it: it[1])
+    (low, below), *others = sorted(groups.items(), key=lambda group: group[1])
     if below == lengths:
         summary = f"at every K tried ({listed(lengths)}) it {low}"
     elif len(others) == 1 and below + others[0][1] == lengths:
@@ -103,7 +105,9 @@ def wrong_quantizer(lab: BlockLab) -> Diagnosis | None:
     for width, recipe in product(dict.fromkeys((x_format.block_size, 32, case.k)), _slips()):
         blocks, scale = x.reshape(-1, width), recipe.scale
         d, levels = scale.of(peak_of(blocks, scale.peak))[:, None], recipe.levels(blocks, -128, 127)
-        tried = (np.einsum("tk,rk->tr", (levels * it).reshape(x.shape), weights) for it in (d, d.astype(np.float16)))
+        tried = (
+            np.einsum("tk,rk->tr", (levels * stored).reshape(x.shape), weights) for stored in (d, d.astype(np.float16))
+        )
         if any(close(got, values, unquantized.allowed, 1).all() for values in tried):
             sound = Scale("first", -127, "quotient") if scale.top < 0 else Scale("magnitude", 127, "quotient")
             if found := differences(recipe, Recipe(sound, recipe.scaling, "away")):
@@ -119,9 +123,12 @@ def tie_rule(lab: BlockLab) -> Diagnosis | None:
     scale = Scale("magnitude", 127, "quotient")
     rule = quantizer_rounding(closest.build, x_format)
     found = [
-        differences(Recipe(scale, it.scaling, it.ties, it.fused), Recipe(scale, rule.scaling, rule.ties, rule.fused))
-        for it in NEAREST
-        if not bound_of(case, x_format, x_format.quantize(case["x_float"], it)).outside(lab.got).any()
+        differences(
+            Recipe(scale, rounding.scaling, rounding.ties, rounding.fused),
+            Recipe(scale, rule.scaling, rule.ties, rule.fused),
+        )
+        for rounding in NEAREST
+        if not bound_of(case, x_format, x_format.quantize(case["x_float"], rounding)).outside(lab.got).any()
     ]
     if not (fewest := min(found, key=len, default=None)):
         return None

@@ -94,19 +94,21 @@ class ByComparison(Arithmetic):
             is_cast = isinstance(self.case.op.format, Plain)  # which has one right answer
             return self._alone(got) if self.case.generated or is_cast else SOUND
         fmt, shape = self.case.op.format, (self.case.rows, -1, self.case.op.format.block_size)
-        x, ours, theirs = (it.reshape(shape) for it in (self.case.x, fmt.exact_values(got), fmt.exact_values(want)))
+        x, ours, theirs = (
+            array.reshape(shape) for array in (self.case.x, fmt.exact_values(got), fmt.exact_values(want))
+        )
         # A block's scale was stored as a half, but its codes were chosen under the float32.
         slack = np.abs(x).max(axis=-1, keepdims=True) * 2.0**-10 * (fmt.block_size > 1)
         at_tie = (np.abs(x - (ours + theirs) / 2) <= slack) & (np.abs(ours - theirs) >= 4 * slack)
         sound = ((ours == theirs) | at_tie | (np.isnan(ours) & np.isnan(theirs))).all(axis=-1)
         if isinstance(fmt, Coded) and fmt.zero_point:
             # Peaks of one size and both signs are a tie too: either may give the scale its sign.
-            d, their_d = (fmt.read_d(fmt.blocks(it)) for it in (got, want))
+            d, their_d = (fmt.read_d(fmt.blocks(data)) for data in (got, want))
             within_a_step = (np.abs(ours - x) <= np.abs(d)[..., None] + slack).all(axis=-1)
             sound |= (x.max(axis=-1) == -x.min(axis=-1)) & (d == -their_d) & within_a_step
         if sound.all():
             return SOUND
-        errors, their_errors = (block_errors(fmt, self.case.x, it) for it in (got, want))
+        errors, their_errors = (block_errors(fmt, self.case.x, data) for data in (got, want))
         if searches(fmt):
             as_well = np.abs(errors - their_errors) <= SAME_SEARCH * their_errors
             if as_well.all() and (sound.mean() >= 0.5 or sound.size < MANY_BLOCKS):

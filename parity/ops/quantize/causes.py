@@ -7,6 +7,8 @@ import numpy as np
 
 from parity.arrays import Array, Bytes, Floats
 from parity.formats import Activation, Coded, Format, Plain
+from parity.formats.base import offset_of
+from parity.formats.coded import read_bits
 from parity.inputs.noise import Noise
 from parity.ops.base import Diagnosis, Lab, close, require
 from parity.ops.base.floats import half_toward_zero
@@ -42,7 +44,7 @@ class Blocks:
         return np.asarray((self.got != self.want).any(axis=1))
 
     def by_field(self) -> dict[str, int]:
-        ends = [self.format.offset_of(name) for name, *_ in self.format.fields[1:]]
+        ends = [offset_of(self.format, name) for name, *_ in self.format.fields[1:]]
         counts = (int(part.any(axis=1).sum()) for part in np.hsplit(self.got != self.want, ends))
         return {name: count for (name, *_), count in zip(self.format.fields, counts, strict=True) if count}
 
@@ -101,7 +103,7 @@ def _packing(blocks: Blocks) -> Diagnosis | None:
         if not pieces:
             continue
         places, some = bit_places(fmt, pieces), blocks[:48]
-        found = find_bits(fmt.read_bits(fmt.blocks(some.want), pieces, len(places))[:, 0], places, some.got)
+        found = find_bits(read_bits(fmt, fmt.blocks(some.want), pieces, len(places))[:, 0], places, some.got)
         if found is not None and (wrong := (found != places) & (found >= 0)).any():
             first = int(wrong.any(axis=1).argmax())
             bits, moved = np.flatnonzero(wrong[first]), ranges(noun, np.flatnonzero(wrong.any(axis=1)))
@@ -117,17 +119,17 @@ def _fitting(fmt: Coded, x: Floats, data: Bytes, half_cut: bool = False) -> list
     """The recipes that give these blocks' scales and codes."""
     parts, ends = fmt.unpack(data), (min(fmt.levels), max(fmt.levels))
     d, q, few = parts.d[:, 0], parts.q[:, 0], max(SIEVE // fmt.block_size, 8)
-    peaks = {kind: peak_of(x, kind) for kind in {it.peak for it in scales_for(fmt)}}
+    peaks = {kind: peak_of(x, kind) for kind in {scale.peak for scale in scales_for(fmt)}}
 
     def stored(values: Floats) -> Array:
         return half_toward_zero(values) if half_cut else values.astype(fmt.dtype["d"])
 
-    scales = [it for it in scales_for(fmt) if np.array_equal(stored(it.of(peaks[it.peak])), d)]
+    scales = [scale for scale in scales_for(fmt) if np.array_equal(stored(scale.of(peaks[scale.peak])), d)]
     sieve = np.linspace(0, len(x) - 1, few).astype(int)
-    for clamps, spills in ((True, False), (False, False), *[(False, True)] * (len(fmt.levels) == 16)):
-        recipes = (replace(it, clamps=clamps, spills=spills) for scale in scales for it in recipes_for(scale))
-        likely = [it for it in recipes if np.array_equal(it.levels(x[sieve], *ends), q[sieve])]
-        if found := [it for it in likely if np.array_equal(it.levels(x, *ends), q)]:
+    for clamps, spills in ((True, False), (False, False), *([(False, True)] if len(fmt.levels) == 16 else [])):
+        recipes = (replace(recipe, clamps=clamps, spills=spills) for scale in scales for recipe in recipes_for(scale))
+        likely = [recipe for recipe in recipes if np.array_equal(recipe.levels(x[sieve], *ends), q[sieve])]
+        if found := [recipe for recipe in likely if np.array_equal(recipe.levels(x, *ends), q)]:
             return found
     return []
 
@@ -157,7 +159,7 @@ def _sums(fmt: Activation, blocks: Blocks, field: str) -> Diagnosis:
 
 
 def _only_scales(blocks: Blocks) -> Diagnosis | None:
-    got, want = (it.astype(np.float64) for it in blocks.field("d"))
+    got, want = (scales.astype(np.float64) for scales in blocks.field("d"))
     usable = (np.abs(got) >= LEAST_NORMAL_HALF) & np.isfinite(got)
     if "qs" in blocks.by_field() or usable.mean() < 0.5:
         return None
@@ -227,7 +229,7 @@ def diagnose_quantizer(lab: Lab) -> Diagnosis:
     if lab.finding.verdict == "approximate" and not found:
         real = _gather(lab, ("real",), with_failure=False)
         ours, theirs = (
-            np.linalg.norm(fmt.exact_values(it) - real.x) / np.linalg.norm(real.x) for it in (real.got, real.want)
+            np.linalg.norm(fmt.exact_values(data) - real.x) / np.linalg.norm(real.x) for data in (real.got, real.want)
         )
         where = f"On real weights its relative error is {ours:.3g}, beside llama.cpp's {theirs:.3g}. {where}"
     if found:

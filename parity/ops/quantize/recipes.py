@@ -90,10 +90,10 @@ class Recipe:
             scaled = x * factor[:, None].astype(np.float64 if self.fused else np.float32)
         wide, zero = scaled.astype(np.float64), 0 if lowest == -128 else -lowest
         roundings: dict[str, Any] = TO_WHOLE | {
-            "half": lambda it: np.floor((it + (zero + 0.5)).astype(np.float32)) - zero,
-            "cut": lambda it: np.trunc((it + zero).astype(np.float32)) - zero,
+            "half": lambda values: np.floor((values + (zero + 0.5)).astype(np.float32)) - zero,
+            "cut": lambda values: np.trunc((values + zero).astype(np.float32)) - zero,
             "floor": np.floor,
-            "nudge": lambda it: np.trunc((it + 0.5).astype(np.float32)),
+            "nudge": lambda values: np.trunc((values + 0.5).astype(np.float32)),
         }
         whole = np.nan_to_num(roundings[self.ties](wide), posinf=0, neginf=0).clip(-1e6, 1e6).astype(np.int32)
         if self.spills:

@@ -102,10 +102,13 @@ def _restarting(case: Case, chunk: int, share: int) -> Estimate:
     """Each chunk after the first starts from that share of the given state."""
     starts = range(0, case.tokens, chunk)
     parts = (
-        case.take(tokens=slice(it, it + chunk)).having(state=case["state"] * (share if it else 1)) for it in starts
+        case.take(tokens=slice(first, first + chunk)).having(state=case["state"] * (share if first else 1))
+        for first in starts
     )
     by_kind = zip(*map(_pieces, parts), strict=True)
-    exact, rounding = (case.joined([np.concatenate([out for out, _ in it], axis=1), it[-1][1]]) for it in by_kind)
+    exact, rounding = (
+        case.joined([np.concatenate([out for out, _ in chunks], axis=1), chunks[-1][1]]) for chunks in by_kind
+    )
     return _MayOverflow(exact, rounding)
 
 
@@ -116,9 +119,9 @@ def _wrong_tokens(lab: Lab, case: Case, got: Array) -> Array:
 
 def border(lab: Lab) -> Diagnosis | None:
     """The tokens before the first wrong one are right in a call of their own, and so is that one in the next call."""
-    wrong = [(int(it.min()), run[0]) for run in fitting.runs_of(lab) if (it := _wrong_tokens(lab, *run)).size]
+    wrong = [(int(tokens.min()), run[0]) for run in fitting.runs_of(lab) if (tokens := _wrong_tokens(lab, *run)).size]
     require(wrong)
-    first, case = min(wrong, key=lambda it: it[0])
+    first, case = min(wrong, key=lambda pair: pair[0])
     if not first:
         return None
     before = case.take(tokens=slice(first))

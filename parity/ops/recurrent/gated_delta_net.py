@@ -84,7 +84,9 @@ class DeltaRule:
 
     @classmethod
     def of(cls, case: Case) -> Self:
-        x, query, key, gate, beta = (case.doubles(it).swapaxes(0, 1) for it in ("x", "query", "key", "gate", "beta"))
+        x, query, key, gate, beta = (
+            case.doubles(role).swapaxes(0, 1) for role in ("x", "query", "key", "gate", "beta")
+        )
         heads, key_heads = np.arange(case.sizes["heads"]), case.sizes["key_heads"]
         own = heads // (len(heads) // key_heads) if case.settings["grouping"] else heads % key_heads
         return cls(
@@ -250,8 +252,8 @@ class GatedDeltaNetInLlama(RecurrentInLlama, of=GatedDeltaNet):
         node.refuse(state.size != sequences * heads * k * k, "with snapshots of earlier states")
         node.refuse(query.shape[-1] != k or key.shape[-1] != k, "with keys and values of unequal size")
         if query.shape[2] != key.shape[2] or heads % key.shape[2]:
-            query, key = (it[:, :, np.arange(heads) % it.shape[2]] for it in (query, key))
-        query, key = (np.repeat(it, sequences // len(it), axis=0) for it in (query, key))
+            query, key = (array[:, :, np.arange(heads) % array.shape[2]] for array in (query, key))
+        query, key = (np.repeat(array, sequences // len(array), axis=0) for array in (query, key))
         state, given = state.reshape(sequences, heads, k, k), {"decay": int(gate.shape[-1] > 1)}
         return [self.op.case("", given, x=x, query=query, key=key, gate=gate, beta=beta[..., 0], state=state)]
 

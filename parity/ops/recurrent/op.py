@@ -107,8 +107,8 @@ class RecurrentCases(CaseMaker, of=Recurrent):
         case = self.drawn(noise, sizes, given)
         case["state"][1::3] = 0  # as at the start of a prompt
         case = self.with_hazards(case, noise) if noise.integers(0, 1, 1)[0] else case
-        added = (it for it in self.op.operands if it.role in optional)
-        return case.having(**{it.role: noise.floats(*it.extents(case.sizes)) for it in added})
+        added = (operand for operand in self.op.operands if operand.role in optional)
+        return case.having(**{operand.role: noise.floats(*operand.extents(case.sizes)) for operand in added})
 
     def k_step(self, case: Case, x_format: Format | None) -> int:
         return case.k

@@ -71,7 +71,7 @@ class Scan:
     @classmethod
     def of(cls, case: Case) -> Self:
         x, dt, b, c = (case.doubles(role).swapaxes(0, 1) for role in ("x", "dt", "b", "c"))
-        b, c = (np.repeat(it, case.sizes["heads"] // case.sizes["groups"], axis=2)[..., None, :] for it in (b, c))
+        b, c = (np.repeat(array, case.sizes["heads"] // case.sizes["groups"], axis=2)[..., None, :] for array in (b, c))
         dt = (dt + case.doubles("dt_bias", 0))[..., None, None]
         return cls(case, case.doubles("state"), x[..., None], dt, case.doubles("a")[:, None], b, c, np.logaddexp(0, dt))
 
@@ -184,8 +184,8 @@ class SsmScanCases(RecurrentCases, of=SsmScan):
     device_shapes = ((2, 3, 128, 1, 1, 16), (1, 40, 128, 1, 1, 16), (2, 3, 4, 16, 2, 128), (1, 261, 2, 16, 1, 128))
 
     def drawn(self, noise: Noise, sizes: Sizes, given: Mapping[str, Number]) -> Case:
-        plain = (it for it in self.op.operands if not it.optional and it.role != "a")
-        drawn = {it.role: noise.floats(*(sizes[axis] for axis in it.axes)) for it in plain}
+        plain = (operand for operand in self.op.operands if not operand.optional and operand.role != "a")
+        drawn = {operand.role: noise.floats(*(sizes[axis] for axis in operand.axes)) for operand in plain}
         a = -rates(noise, sizes["heads"], sizes["k"] if given.get("decay") else 1)
         return self.op.case("random", given, **drawn | {"a": a, "dt": drawn["dt"] * 3 - 1})
 

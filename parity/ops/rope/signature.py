@@ -20,8 +20,8 @@ IN_ANGLES = ("factors", *ANGLE_SETTINGS)
 class RopeSignature(RotationSignature, of=Rope):
     forms: ClassVar = {
         "n_past": ("positions",),
-        **{it.role: ("positions", *IN_ANGLES) for it in BY_TOKEN},
-        **{it.role: ("table_rows", *IN_ANGLES) for it in BY_POSITION},
+        **{operand.role: ("positions", *IN_ANGLES) for operand in BY_TOKEN},
+        **{operand.role: ("table_rows", *IN_ANGLES) for operand in BY_POSITION},
     }
 
     def conflict(self, said: Collection[str]) -> str | None:
@@ -30,9 +30,9 @@ class RopeSignature(RotationSignature, of=Rope):
                 return f"args must have both {cos!r} and {sin!r}, or neither."
         if "n_past" in said and ("tokens" not in said or "positions" in said):
             return "'n_past' goes with 'tokens', in place of 'positions'. For one token a call, use 'position'."
-        if "table_rows" in said and not any(it.role in said for it in BY_POSITION):
+        if "table_rows" in said and not any(operand.role in said for operand in BY_POSITION):
             return "'table_rows' needs a table with a row for each position, such as 'cos_table'."
-        by_token = next((it.role for it in BY_TOKEN if it.role in said), None)
+        by_token = next((operand.role for operand in BY_TOKEN if operand.role in said), None)
         if by_token and any(role in said for role in ("positions", "position", "n_past")):
             return f"{by_token!r} has a row for each token. One that a position indexes is '{by_token}_table'."
         return super().conflict(said)

@@ -72,8 +72,10 @@ def _places(case: Case, roles: Collection[str]) -> tuple[Array, Array]:
 
 
 def tables_for(case: Case, roles: Collection[str]) -> dict[str, Array | Number]:
-    forms: dict[str, Array | Number] = {it: _rows(case, roles, it, case["positions"]) for it in COLUMNS if it in roles}
-    if not (layouts := [it for it in COLUMNS if f"{it}_table" in roles]):
+    forms: dict[str, Array | Number] = {
+        layout: _rows(case, roles, layout, case["positions"]) for layout in COLUMNS if layout in roles
+    }
+    if not (layouts := [layout for layout in COLUMNS if f"{layout}_table" in roles]):
         return forms
     positions, places = _places(case, roles)
     # The first rows and each token's neighbours are true too, so that a diagnosis can name them. The rest is NaN.

@@ -28,7 +28,7 @@ def encode(fmt: Format, x: Floats) -> Bytes:
     if fmt.min_field:
         # The first of each, which decides the sign of a zero.
         least, most = (
-            np.take_along_axis(blocks, it(blocks, -1)[..., None], -1)[..., 0] for it in (np.argmin, np.argmax)
+            np.take_along_axis(blocks, find(blocks, -1)[..., None], -1)[..., 0] for find in (np.argmin, np.argmax)
         )
         d = (most - least) / F(top)
         return fmt.pack(((blocks - least[..., None]) * _over(1, d)[..., None] + F(0.5)).clip(max=top), d, dmin=least)
@@ -41,7 +41,7 @@ def encode(fmt: Format, x: Floats) -> Bytes:
     levels, has_scale = np.array(fmt.levels, F), np.abs(peak) >= LEAST_PEAK
     codes = np.searchsorted((levels[:-1] + levels[1:]) / 2, scaled, "right")
     weighted = blocks * blocks * levels[codes]
-    d = _over(*(np.cumsum(weighted * it, axis=-1)[..., -1] for it in (blocks, levels[codes])))
+    d = _over(*(np.cumsum(weighted * factor, axis=-1)[..., -1] for factor in (blocks, levels[codes])))
     return fmt.pack(codes * has_scale[..., None], np.where(has_scale, d, 0))
 
 
@@ -104,7 +104,9 @@ class _AsQuantizer:
 def diagnose_blocks(lab: Lab) -> Diagnosis | None:
     require(lab.op.writes_blocks)
     finding, indices = lab.finding, lab.case["indices"]
-    output, bad, ideal = (None if it is None else it[indices] for it in (finding.output, finding.bad, finding.ideal))
+    output, bad, ideal = (
+        None if array is None else array[indices] for array in (finding.output, finding.bad, finding.ideal)
+    )
     require(bad is None or bad.any())
     written = replace(finding, case=as_quantizing(lab.case), output=output, bad=bad, ideal=ideal)
     found = diagnose_quantizer(Lab(_AsQuantizer(lab), None, written, lab.history))

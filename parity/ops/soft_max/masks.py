@@ -18,14 +18,14 @@ def first_position(case: Case) -> int:
 
 def whole_mask(case: Case, newest: int = 0, oldest: int = 0) -> Floats:
     """[tokens, k], as llama.cpp would make it. A query may be let see so many more keys at each end."""
-    it, mask = case.settings, case.operands.get("mask", np.zeros((case.tokens, case.k), np.float32))
+    settings, mask = case.settings, case.operands.get("mask", np.zeros((case.tokens, case.k), np.float32))
     behind = (first_position(case) + np.arange(case.tokens, dtype=np.int32))[:, None] - np.arange(
         case.k, dtype=np.int32
     )
-    if it["causal"]:
-        distance = behind.astype(np.float32) if it["max_bias"] > 0 else 0
+    if settings["causal"]:
+        distance = behind.astype(np.float32) if settings["max_bias"] > 0 else 0
         mask = np.where(behind >= -newest, mask - distance, -np.inf)
-    return np.where(behind < it["window"] + oldest, mask, -np.inf) if it["window"] else mask
+    return np.where(behind < settings["window"] + oldest, mask, -np.inf) if settings["window"] else mask
 
 
 def with_mask(case: Case, mask: Array) -> Case:

@@ -135,13 +135,13 @@ class ScoresSoftMax(Op):
         return sizes["heads"] * sizes["tokens"] * sizes["k"]
 
     def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
-        it, slope = case.settings, _slopes(case)
+        settings, slope = case.settings, _slopes(case)
         bias, of_bias = slope * whole_mask(case), np.zeros(1)
-        if it["max_bias"] > 0:
-            of_bias = np.abs(bias) * (slope_roundings(it["max_bias"], len(slope))[:, None, None] + 2)
+        if settings["max_bias"] > 0:
+            of_bias = np.abs(bias) * (slope_roundings(settings["max_bias"], len(slope))[:, None, None] + 2)
             # A row may be shifted at will, so some kernels add slope * key, which is large where the distance is small.
-            of_bias += 4 * it["causal"] * slope * (first_position(case) + np.arange(case.tokens))[:, None]
-        return estimate(case.doubles("x") * it["scale"], bias, _sinks(case), of_bias)
+            of_bias += 4 * settings["causal"] * slope * (first_position(case) + np.arange(case.tokens))[:, None]
+        return estimate(case.doubles("x") * settings["scale"], bias, _sinks(case), of_bias)
 
 
 class ScoresSoftMaxSignature(CSignature, of=ScoresSoftMax):
@@ -176,13 +176,13 @@ class ScoresSoftMaxCases(CaseMaker, of=ScoresSoftMax):
         def case(name: str, heads: int, tokens: int, k: int, **given: Number) -> Case:
             return self.op.case(name, given, x=noise.floats(heads, tokens, k) * 4 / np.float32(given.get("scale", 1)))
 
-        def masked(it: Case) -> Case:
-            mask = noise.floats(it.tokens, it.k) * 4
+        def masked(plain: Case) -> Case:
+            mask = noise.floats(plain.tokens, plain.k) * 4
             mask[0, 1::3] = -np.inf
-            return it.having(mask=mask)
+            return plain.having(mask=mask)
 
-        def with_sinks(it: Case) -> Case:
-            return it.having(sinks=noise.floats(len(it.x)) * 3 + 3)
+        def with_sinks(plain: Case) -> Case:
+            return plain.having(sinks=noise.floats(len(plain.x)) * 3 + 3)
 
         # A kernel may be causal or not, and take square matrices or one query. Each has its own cases here.
         for kind, causal in (("plain", 0), ("causal", 1)):

@@ -38,4 +38,6 @@ class FloatDot(Order):
             return self.finish(self.slots(weights, w, x))
 
     def describe(self) -> str:
-        return f"a float product for each element, in {self.sum.describe()}" + ", block by block" * self.by_block
+        return f"a float product for each element, in {self.sum.describe()}" + (
+            ", block by block" if self.by_block else ""
+        )

@@ -59,7 +59,7 @@ class ByScales(_Portable):
         tokens = activations_of(weights).blocks(x)
         steps = max(scales.shape[1], tokens.shape[1])
         codes, integers = (
-            it.reshape(len(it), steps, -1).swapaxes(0, 1).astype(np.float64) for it in (tokens["qs"], levels)
+            array.reshape(len(array), steps, -1).swapaxes(0, 1).astype(np.float64) for array in (tokens["qs"], levels)
         )
         # Levels are small multiples of 1/8, so these sums are exact. The IQ1 types add their offsets' sum to the
         # grid's as two exact floats, which is this one rounding.

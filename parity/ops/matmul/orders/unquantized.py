@@ -29,7 +29,7 @@ class Partials(Order):
             return np.asarray(w.T[:, None] * x.T[..., None])
         vectors, lanes = self.vectors, 1 << len(self.vectors.lanes)
         steps = (self.chunk or w.shape[1]) // lanes
-        left, right = (it.reshape(len(it), -1, steps, lanes).transpose(2, 3, 1, 0) for it in (w, x))
+        left, right = (array.reshape(len(array), -1, steps, lanes).transpose(2, 3, 1, 0) for array in (w, x))
         slots = vectors.run(vectors.terms((left[..., None, :], right[..., None])))
         if self.apart:
             return np.concatenate([vectors.reduce(one) for one in np.split(slots, vectors.accumulators)])
