@@ -13,9 +13,9 @@ from typing import Any, Self
 import numpy as np
 
 from parity.arrays import Array, Doubles
+from parity.numeric.precision import F16_SMALLEST, F16_ULP
 
 ULP = 2.0**-24  # the most that one float32 operation is off by, as a share of its result
-HALF_ULP = 2.0**-11  # the same in float16
 SMALLEST_FLOAT = 2.0**-149
 UNDERFLOW = 2.0**-115  # an exp may flush its subnormals, and silu multiplies those by up to 128
 # The errors of the cheap methods that kernels use on purpose.
@@ -232,8 +232,7 @@ def from_half_table(function: Callable[[Bounded], Bounded], x: Bounded) -> Bound
     """A function that a kernel may look up in a table from float16 to float16."""
     result = function(x)
     # The table rounds its input, which moves the result along the curve, and then its output.
-    below, above = (function(Bounded.exact(x.value * (1 + side * HALF_ULP))).value for side in (-1, 1))
+    below, above = (function(Bounded.exact(x.value * (1 + side * F16_ULP))).value for side in (-1, 1))
     moved = np.maximum(np.abs(below - result.value), np.abs(above - result.value))
-    subnormal_step = 2.0**-24
-    own = moved + np.abs(result.value) * HALF_ULP * (1 + HALF_TABLE) + subnormal_step
+    own = moved + np.abs(result.value) * F16_ULP * (1 + HALF_TABLE) + F16_SMALLEST
     return replace(result, error=result.error + own, roundings=MANY_ROUNDINGS)

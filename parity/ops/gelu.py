@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from parity.arrays import Array, Doubles
+from parity.numeric.precision import F16_ULP
 from parity.ops.activation import Activation, ActivationInLlama, CurveDomain, CurveMistakes, Numbers
 from parity.ops.base import ULP, UNDERFLOW, Coarse, Estimate
 from parity.ops.base.floats import both_signs, libm
@@ -13,7 +14,6 @@ from parity.ops.base.soundness import HALF_TABLE
 
 SQRT_2_OVER_PI, CUBIC, SQRT_HALF = 0.7978845608028654, 0.044715, 0.7071067811865476
 OF_TANH, OF_CUBE, OF_ERF = "sqrt(2 / pi)", "the cubic term's factor", "the factor of x under the erf"
-HALF_ULP = 2.0**-11
 ERF_DISTANCE = 2.0**-10  # twice the most by which the two forms differ
 # The table ends at 10, and halves at 65,504.
 EXTREMES = both_signs(0, 2.0**-149, 2.0**-25, 2.0**-14, 9.999, 10, 50, 7e4, 1e12)
@@ -27,9 +27,9 @@ def _by_tanh(x: Array, outer: float = SQRT_2_OVER_PI, cubic: float = CUBIC) -> A
 def _with_table(x: Doubles, exact: Doubles, outer: float = SQRT_2_OVER_PI, cubic: float = CUBIC) -> Doubles:
     """How far the tanh form may land from `exact`."""
     # The table rounds its input, which moves the result along the curve, and then its output.
-    moved = np.maximum(*(np.abs(_by_tanh(x * (1 + side * HALF_ULP), outer, cubic) - exact) for side in (1, -1)))
+    moved = np.maximum(*(np.abs(_by_tanh(x * (1 + side * F16_ULP), outer, cubic) - exact) for side in (1, -1)))
     # 1 + tanh cancels for a negative x, which leaves a few ulp of 1; subnormal halves are 2^-24 apart.
-    return np.asarray(moved + np.abs(exact) * HALF_ULP * (1 + HALF_TABLE) + (4 * np.abs(x) + 1) * ULP)
+    return np.asarray(moved + np.abs(exact) * F16_ULP * (1 + HALF_TABLE) + (4 * np.abs(x) + 1) * ULP)
 
 
 def _between_forms(x: Doubles) -> Doubles:

@@ -11,6 +11,7 @@ from parity.arrays import Array, Floats, bits, first_place, unwritten
 from parity.formats import BF16, I32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
+from parity.numeric.precision import rounded_to
 from parity.ops.base import (
     SOUND,
     Arithmetic,
@@ -46,7 +47,7 @@ KEYS: dict[Diagnosis, Callable[[Floats], Array]] = {
     ): bits,
     Diagnosis("wrong-formula", "compares magnitudes"): np.abs,
     Diagnosis("half-precision", "compares in half precision"): lambda x: x.astype(np.float16),
-    Diagnosis("half-precision", "compares in BF16"): lambda x: BF16.dequantize(BF16.encode(x)),
+    Diagnosis("half-precision", "compares in BF16"): lambda x: rounded_to(BF16, x),
     Diagnosis("wrong-formula", "compares the values cut to integers"): np.trunc,
 }
 

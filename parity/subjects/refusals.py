@@ -2,9 +2,9 @@
 
 import math
 
+from parity.numeric.precision import NARROW_FLOATS
 from parity.ops.base import Case, CSignature, Operand, size_words
 from parity.subjects.kernel import Kernel
-from parity.subjects.narrow import PRECISIONS
 from parity.subjects.signature import largest_of
 
 MOST_ROUNDED_STATES = 8  # a narrow state is rounded after each call, which the op's bound does not know of
@@ -16,7 +16,7 @@ def _most_calls(kernel: Kernel, state: Operand) -> float:
     new = kernel.buffers.storages[state.role] if state.role in kernel.roles else old
     if (old.format, old.order) != (new.format, new.order) or (old is not new and (old.spacings or new.spacings)):
         return 1
-    return MOST_ROUNDED_STATES if new.format in PRECISIONS else math.inf
+    return MOST_ROUNDED_STATES if new.format in NARROW_FLOATS else math.inf
 
 
 def size_refusal(kernel: Kernel, case: Case) -> str | None:

@@ -7,16 +7,14 @@ import numpy as np
 from parity.arrays import Array, as_bytes
 from parity.formats import BF16, F16, F32
 from parity.jobs.audit.ideal import ideal
-from parity.jobs.audit.precision import ROUNDOFF
 from parity.numeric.bounded import MANY_ROUNDINGS, Bounded
+from parity.numeric.precision import F16_SMALLEST, ROUNDOFF
 from parity.ops.base import NoKernel
 from parity.samples.make import dense_tensor
 from parity.trace.formulas import FLOAT_TYPES, encoded, evaluate, has_formula
 from parity.trace.graph import Node, Tensor, decode
 from parity.trace.lowering import cases_of, node_data
 from parity.trace.memory import Memory
-
-SMALLEST_HALF = 2.0**-24
 
 
 def expected_result(node: Node, memory: Memory, why_not_a_case: NoKernel) -> Bounded:
@@ -60,6 +58,6 @@ def tolerances(node: Node, expected: Bounded) -> tuple[Array, Array, Array]:
     nearest = decode(encoded(node, expected.value), format)
     if expected.roundings <= (1 if format is F32 else 0):
         return nearest, np.zeros(nearest.shape), np.zeros(nearest.shape)
-    stored = (np.abs(expected.value) + expected.error) * ROUNDOFF[format] + (SMALLEST_HALF if format is F16 else 0)
+    stored = (np.abs(expected.value) + expected.error) * ROUNDOFF[format] + (F16_SMALLEST if format is F16 else 0)
     rounding = np.nan_to_num(expected.error + stored + np.abs(nearest - expected.value), posinf=0)
     return nearest, rounding, rounding + expected.coarse

@@ -9,11 +9,11 @@ import numpy as np
 
 from parity.arrays import Bytes, Doubles
 from parity.faults.rewrites import Rewrite, misread_sources, params_of, with_param, wrong_params
-from parity.jobs.audit.precision import Precision
 from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import Cause
 from parity.jobs.audit.spans import Span
 from parity.jobs.audit.tokens import Comparison, by_token
+from parity.numeric.precision import Precision
 from parity.ops.base import Case, KnownFaults, Setting
 from parity.ops.base.faults import Change, NodeFault, with_setting
 from parity.ops.base.fit_value import fit_value, roundest_first

@@ -12,12 +12,13 @@ from parity.inputs.gguf_reader import GgufFile
 from parity.jobs.audit.causes import SHORT_SPAN, CauseSearch, Search
 from parity.jobs.audit.long_spans import LongSpan, LongSpanJudge, Outcome
 from parity.jobs.audit.matching import EngineArrays
-from parity.jobs.audit.precision import COARSE, FLOAT32, Arithmetic, Precision, narrowest_type, precisions
+from parity.jobs.audit.precision import COARSE, FLOAT32, Arithmetic, precisions
 from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import Cause, Judged, Unseen
 from parity.jobs.audit.spans import Graph, Span
 from parity.jobs.audit.tokens import MAX_TOLERANCE, Comparison
 from parity.jobs.audit.trials import NEAR_MISS, ArithmeticSearch, Trial
+from parity.numeric.precision import Precision, narrowest_type
 from parity.ops.base import NoKernel
 from parity.trace.graph import Node
 from parity.trace.memory import Memory

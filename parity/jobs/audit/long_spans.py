@@ -12,10 +12,11 @@ import numpy as np
 
 from parity.arrays import Array, Doubles, Floats
 from parity.formats import Format
-from parity.jobs.audit.precision import ARITHMETICS, PER_TOKEN, Arithmetic, Precision
+from parity.jobs.audit.precision import ARITHMETICS, PER_TOKEN, Arithmetic
 from parity.jobs.audit.recompute import MARGIN, Recomputer
 from parity.jobs.audit.spans import Span
 from parity.jobs.audit.tokens import MAX_TOLERANCE, TINY, Comparison, by_token
+from parity.numeric.precision import Precision
 from parity.trace.graph import Node
 from parity.verdicts import NodeVerdict
 from parity.words import listed

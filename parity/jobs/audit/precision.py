@@ -2,47 +2,18 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
-from parity.arrays import Array, Floats
+from parity.arrays import Floats
 from parity.errors import ParityError, nearest
-from parity.formats import BF16, F16, F32, Q8_0, Format, Plain, activations_of
+from parity.formats import BF16, F16, F32, Q8_0, Format, Plain
 from parity.jobs.audit.ideal import ideal
+from parity.numeric.precision import ROUNDOFF, WHOLE_ROW, Precision, rounded_to
 from parity.ops import OPS
 from parity.ops.base import CSignature
 
-# The most that rounding to a type changes a value, as a share of it.
-ROUNDOFF: dict[Format, float] = {F32: 0, F16: 2.0**-11, BF16: 2.0**-8}
-NEAR_A_TIE = 2.0**-14  # of a code: quantizers scale a value in several ways, a few roundings apart
-WHOLE_ROW = 0
 _STORE = next(op for op in OPS.values() if CSignature.of(op).updates)  # the op that fills a cache
-Operands = Format | int  # a type that both are rounded to, or the length of the activations' 8-bit blocks
-
-
-@dataclass(frozen=True)
-class Precision:
-    name: str
-    operands: Operands | Literal["usual"] = F32
-    cache: Format = F32
-    is_coarse: bool = False  # it has the cheap exp, square root or sine that an op declares
-    results: Format = F32  # each node's is rounded to it
-
-    @property
-    def roundoff(self) -> float:
-        """Of its coarsest rounding. That of 8 bits is about bfloat16's."""
-        parts = (self.operands, self.cache, self.results)
-        return max(ROUNDOFF.get(part, ROUNDOFF[BF16]) if isinstance(part, Format) else ROUNDOFF[BF16] for part in parts)
-
-    def operands_for(self, weights: Format, k: int) -> Operands:
-        if self.operands == "usual":
-            usual = activations_of(weights)
-            return weights if isinstance(weights, Plain) else usual.block_size
-        if isinstance(self.operands, int):
-            return self.operands if self.operands and k % self.operands == 0 else k
-        return self.operands
-
 
 FLOAT32 = Precision("float32")
 USUAL = Precision("llama.cpp's activations", "usual")
@@ -108,9 +79,9 @@ def arithmetic_named(name: str | None) -> Arithmetic | None:
 def rounded(fmt: Format, values: Floats) -> Floats:
     if fmt is F32:
         return values
-    rows = values.reshape(-1, values.shape[-1])
     if isinstance(fmt, Plain):
-        return fmt.dequantize(fmt.encode(rows)).reshape(values.shape)
+        return rounded_to(fmt, values)
+    rows = values.reshape(-1, values.shape[-1])
     if rows.shape[1] % fmt.block_size:  # a transposed cache is filled value by value, in a token's order
         if values.size % fmt.block_size:
             return values
@@ -118,25 +89,3 @@ def rounded(fmt: Format, values: Floats) -> Floats:
     cache = np.zeros((len(rows), fmt.row_bytes(rows.shape[1])), np.uint8)
     case = _STORE(fmt).case("", x=rows, indices=np.arange(len(rows)), cache=cache)
     return fmt.dequantize(ideal(case)[0]).reshape(values.shape)
-
-
-def narrowest_type(values: Floats) -> Format:
-    """That holds them all. Zeros and other round numbers say nothing of the type that they were computed in."""
-    if not (values.view(np.uint32) & 0x1FFF).any() and (values.view(np.uint32) & 0x70000).any():
-        return F16 if (values.view(np.uint32) & 0xFFFF).any() else BF16
-    return F32
-
-
-def in_8_bits(x: Floats, block: int, doubt: Array | None = None) -> Floats:
-    """With `doubt`, each value that lies so near a tie goes to its other side."""
-    blocks = x.reshape(-1, block)
-    step = np.abs(blocks).max(axis=1, keepdims=True) / np.float32(127)
-    divisor = np.where(step > 0, step, np.float32(1))
-    scaled = blocks / divisor
-    codes = np.rint(scaled)
-    if doubt is not None:
-        doubt = doubt.reshape(blocks.shape)
-        of_peak = np.take_along_axis(doubt, np.abs(blocks).argmax(axis=1)[:, None], 1) * np.abs(scaled) / 127
-        is_open = np.abs(scaled - codes) > 0.5 - NEAR_A_TIE - (doubt + of_peak) / divisor
-        codes += np.sign(scaled - codes) * is_open
-    return np.asarray(codes * step, np.float32).reshape(x.shape)

@@ -15,10 +15,11 @@ from parity.faults.rewrites import Rewrite
 from parity.formats import F16, F32, Format
 from parity.jobs.audit.by_formula import expected_result, tolerances
 from parity.jobs.audit.ideal import ideal
-from parity.jobs.audit.precision import FLOAT32, ROUNDOFF, Precision, in_8_bits, narrowest_type, rounded
+from parity.jobs.audit.precision import FLOAT32, rounded
 from parity.jobs.audit.products import FLOATS, Weights, is_product
 from parity.jobs.audit.spans import Span, reads_cache
 from parity.numeric.bounded import Bounded
+from parity.numeric.precision import ROUNDOFF, Precision, in_8_bits, narrowest_type
 from parity.ops.base import ULP, Case, NoKernel
 from parity.ops.base.faults import Change
 from parity.trace.formulas import encoded, is_move, moved

@@ -11,7 +11,7 @@ from parity.formats import BF16, F16, F32, Q8_0, Activation, Format, Rounding, a
 from parity.jobs.audit.by_formula import expected_result, tolerances
 from parity.jobs.audit.causes import CauseSearch, Search
 from parity.jobs.audit.ideal import ideal
-from parity.jobs.audit.precision import COARSE, FLOAT32, USUAL, Precision
+from parity.jobs.audit.precision import COARSE, FLOAT32, USUAL
 from parity.jobs.audit.products import FLOATS, Weights, is_product, joined, plain_products
 from parity.jobs.audit.recompute import MARGIN, Recomputer
 from parity.jobs.audit.results import Cause, Judged
@@ -20,6 +20,7 @@ from parity.jobs.audit.tokens import Comparison, by_token, differences, lengths
 from parity.judge.case_judge import SPOT_LINES
 from parity.judge.devices import judge_on_device
 from parity.numeric.bounded import Bounded
+from parity.numeric.precision import Precision
 from parity.ops.base import ULP, Case, NoKernel, Soundness
 from parity.trace.formulas import FLOAT_TYPES, is_move, moved
 from parity.trace.graph import Node, decode

@@ -14,11 +14,12 @@ from parity.arrays import Bytes, Doubles
 from parity.faults.rewrites import Rewrite
 from parity.formats import F32
 from parity.jobs.audit.causes import LONGEST_SPAN, SHORT_SPAN, Survey, cause_in, groups_of, role_of, survey
-from parity.jobs.audit.precision import FLOAT32, ROUNDOFF, Precision, rounded
+from parity.jobs.audit.precision import FLOAT32, rounded
 from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import Cause, Unseen
 from parity.jobs.audit.spans import Span
 from parity.jobs.audit.tokens import TINY, Comparison, by_token, lengths
+from parity.numeric.precision import ROUNDOFF, Precision
 from parity.ops import OPS
 from parity.ops.base import InLlama, Setting
 from parity.ops.base.faults import Change, NodeFault, with_setting

@@ -13,12 +13,13 @@ import numpy as np
 from parity.arrays import Doubles
 from parity.formats import F16, F32
 from parity.jobs.audit.causes import role_of
-from parity.jobs.audit.precision import COARSE, FLOAT32, ROUNDOFF, Precision, narrowest_type
+from parity.jobs.audit.precision import COARSE, FLOAT32
 from parity.jobs.audit.recompute import MARGIN, Recomputer
 from parity.jobs.audit.results import Unseen
 from parity.jobs.audit.settings import SettingSearch, WrongSetting
 from parity.jobs.audit.spans import Graph, Span, reads_cache
 from parity.jobs.audit.tokens import MAX_TOLERANCE, TINY, Comparison, by_token, differences, lengths, peaks
+from parity.numeric.precision import ROUNDOFF, Precision, narrowest_type
 from parity.ops.base import ULP
 from parity.trace.graph import Node
 

@@ -24,7 +24,6 @@ EDGES = both_signs(0.0, 2.0**-149, 2.0**-126, 2.0**-24, 1, 1 + 2.0**-23, 3.40282
 EXP_EDGES = both_signs(0.0, 2.0**-149, 1e-30, 1e-7, 17, 86.9, 87.4, 87.8, 88.3, 88.5, 88.8, 95, 103.9, 133, 134, 1e30)
 COARSE_EXP = "is close to the true function, but by a coarser exp than llama.cpp's"
 COARSE_EXP_ERROR, COARSE_UNDERFLOW = 2.0**-4, 2.0**-20
-F16_ULP, F16_LEAST_NORMAL, F16_LARGEST = 2.0**-11, 2.0**-14, 65504
 
 
 @cache
@@ -61,18 +60,6 @@ def with_hazards(x: Floats, noise: Noise, unit: int) -> Floats:
 def sum_in_order(values: Array, kind: type) -> Array:
     """Of each row. `cumsum` goes left to right, where `sum` goes pairwise."""
     return np.cumsum(values, axis=-1, dtype=kind)[..., -1:]
-
-
-def half_toward_zero(values: Array) -> Array:
-    nearest_half = values.astype(np.float16)
-    # Halves of one sign are ordered like their bits, so one less is one step toward zero.
-    return np.asarray((nearest_half.view(np.uint16) - (np.abs(nearest_half) > np.abs(values))).view(np.float16))
-
-
-def f16_error(values: Array) -> Array:
-    """The most that rounding to F16 changes each value, subnormals included."""
-    sizes = np.abs(values)
-    return np.asarray(np.minimum(sizes, F16_ULP * np.maximum(sizes, F16_LEAST_NORMAL)))
 
 
 def sum_of_chance_errors(limits: Array, axis: int) -> Array:

@@ -8,10 +8,10 @@ import numpy as np
 from parity.arrays import Array, Bytes, Doubles
 from parity.formats import BF16, F16, F32, Activation, Coded, Format, Plain
 from parity.formats.base import field_at, magnitudes, offset_of
+from parity.numeric.precision import F16_LEAST_NORMAL
 from parity.ops.base import Diagnosis, close, require
 from parity.ops.blocks.lab import BlockLab
 
-LEAST_NORMAL_HALF = 2.0**-14
 _MAGNITUDES = (np.arange(31)[:, None] << 10 | np.array([0, 1, 0x200, 0x355, 0x3FF])).ravel()
 HALVES = np.concatenate([_MAGNITUDES, _MAGNITUDES | 0x8000]).astype(np.uint16).view(np.float16).astype(np.float64)
 
@@ -75,9 +75,12 @@ def precision(lab: BlockLab) -> Diagnosis | None:
     scales = lab.noise.halves(len(positions), spread=0) * 8 if lab.multiplies else np.ones(1)
     got, want = lab.read(w, positions, scales), lab.format.exact_values(w)[:, positions] * scales
     size = magnitudes(lab.format, w)[:, positions] * scales
-    if close(got, want, size)[want != 0].mean() > 0.5 or not close(got, want, np.maximum(size, 2**-14), 2.0**-6).all():
+    if (
+        close(got, want, size)[want != 0].mean() > 0.5
+        or not close(got, want, np.maximum(size, F16_LEAST_NORMAL), 2.0**-6).all()
+    ):
         return None
-    kept = -np.log2((np.abs(got - want) / np.maximum(size, 2**-14)).max())
+    kept = -np.log2((np.abs(got - want) / np.maximum(size, F16_LEAST_NORMAL)).max())
     like = next((name for name, most in (("bfloat16", 9), ("half precision", 13)) if kept < most), "a narrow float")
     return Diagnosis("half-precision", f"a single product is good to only {kept:.0f} bits, as in {like}")
 
@@ -86,7 +89,7 @@ def _misread(name: str, stored: Doubles, seen: Doubles, wrong: Array) -> Diagnos
     given, taken = stored[wrong], seen[wrong]
     shown = int(np.argmin(np.abs(np.log2(np.abs(given) + 1e-300))))
     example = f"{given[shown]:.6g} acts as {taken[shown] + 0:.6g}"
-    if (np.abs(given) < LEAST_NORMAL_HALF).all():
+    if (np.abs(given) < F16_LEAST_NORMAL).all():
         ratios = {0.0: "flushes it to zero", 0.5: "halves it", 2.0: "doubles it"}
         how = next((words for ratio, words in ratios.items() if close(taken, ratio * given).all()), "misreads it")
         what = " or ".join(kind for kind, some in (("subnormal", given.any()), ("zero", not given.all())) if some)

@@ -12,11 +12,10 @@ import numpy as np
 
 from parity.arrays import Array, Doubles, Floats, unwritten
 from parity.formats import BF16, F16, Q8_1, Coded, activations_of
+from parity.numeric.precision import BF16_ULP, F16_ULP, NEAR_A_TIE, rounded_to
 from parity.ops.base import ULP, UNDERFLOW, Arithmetic, Bound, Case, Soundness, alibi, floats
-from parity.ops.flash_attn.scores import Group, by_token, groups, llamas_queries, rounded_to, softmax
+from parity.ops.flash_attn.scores import Group, by_token, groups, llamas_queries, softmax
 
-HALF_ULP, BRAIN_ULP = floats.F16_ULP, 2.0**-8
-NEAR_A_TIE = 2.0**-14  # of a code: quantizers scale a value in several ways, a few roundings apart
 NARROW_SUMS = "keeps its weights or its sums in 16 bits"
 HALF_OPERANDS = "rounds the scaled queries, the keys and the values to F16, and sums the values in F16"
 CODED_QUERIES = "uses 8-bit queries with a float32 scale, and may sum the values in F16"
@@ -52,14 +51,14 @@ def _dot_error(case: Case, group: Group, doubt: Doubles | None) -> Doubles:
         error += doubt[group.heads] @ np.abs(group.keys).T
     if activations_of(fmt) is Q8_1:  # the offset multiplies a block's stored sum, which has two half roundings
         sums = group.queries.reshape(*group.queries.shape[:2], -1, fmt.block_size).sum(axis=-1)
-        error += np.abs(sums) @ peaks.T * 2 * HALF_ULP
+        error += np.abs(sums) @ peaks.T * 2 * F16_ULP
     return np.asarray(error * abs(case.settings["scale"]))
 
 
 def _device_dot_error(case: Case, group: Group) -> Doubles:
     """What a GPU adds to the error of each score. The roundings of single terms count as chance."""
     fmt, sizes = case.op.format, np.abs(group.keys)
-    error = HALF_ULP * np.abs(group.queries @ group.keys.T)  # the scale's rounding is the same in every term
+    error = F16_ULP * np.abs(group.queries @ group.keys.T)  # the scale's rounding is the same in every term
     if isinstance(fmt, Coded) and (fmt.zero_point or fmt.min_field):
         offsets = sizes.reshape(len(sizes), -1, fmt.block_size).max(axis=-1)
         if fmt.min_field:  # it is added in F16
@@ -68,7 +67,7 @@ def _device_dot_error(case: Case, group: Group) -> Doubles:
         lost = case.doubles("x").swapaxes(0, 1)[group.heads] - group.queries
         error += np.abs(lost.reshape(*lost.shape[:2], -1, fmt.block_size).sum(axis=-1)) @ offsets.T * 2
     # A query is rounded before and after it is scaled, and a key once or twice: 2 ulps as a root of squares.
-    error += 4 * 2 * HALF_ULP * np.sqrt(group.queries**2 @ sizes.T**2)
+    error += 4 * 2 * F16_ULP * np.sqrt(group.queries**2 @ sizes.T**2)
     return np.asarray(error * abs(case.settings["scale"]))
 
 
@@ -95,10 +94,10 @@ def _of_group(case: Case, group: Group, doubt: Doubles | None, on_device: bool) 
     size = reach + np.abs(exact)
     rounding = moved(off + (weights < ULP), sink_off) + (2 * counted + 8) * ULP * size + UNDERFLOW
     # Weights in BF16, or sums in F16. Those sums' worst case would allow anything, so their roundings count as chance.
-    in_halves = 2 * np.sqrt((weights >= HALF_ULP / 8).sum(axis=-1, keepdims=True)) * HALF_ULP
-    narrow = rounding + (BRAIN_ULP + in_halves) * size + moved(weights < HALF_ULP / 8, 0)
+    in_halves = 2 * np.sqrt((weights >= F16_ULP / 8).sum(axis=-1, keepdims=True)) * F16_ULP
+    narrow = rounding + (BF16_ULP + in_halves) * size + moved(weights < F16_ULP / 8, 0)
     if on_device:  # values are dequantized in F16, where each may be the difference of two far larger terms
-        narrow += 2 * HALF_ULP * weights @ sizes.max(axis=-1, keepdims=True)
+        narrow += 2 * F16_ULP * weights @ sizes.max(axis=-1, keepdims=True)
     return [exact, rounding, narrow, narrow + floats.COARSE_EXP_ERROR / 2 * size]
 
 

@@ -10,8 +10,9 @@ from parity.arrays import Array, Floats
 from parity.formats import BF16, F16, F32, Format, Plain, activations_of
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
+from parity.numeric.precision import rounded_to
 from parity.ops.base import Case, Number, Op, Sizes
-from parity.ops.flash_attn.scores import cache_format, cache_rows, rounded_to
+from parity.ops.flash_attn.scores import cache_format, cache_rows
 
 AXES = ("tokens", "heads", "kv_heads", "keys", "v_size", "k")
 DISTINCT_BLOCKS = 2039

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from parity.arrays import Array, Doubles, Floats, as_bytes
-from parity.formats import Format, activations_of, encode_activations
+from parity.formats import Format, activations_of
+from parity.numeric.precision import rounded_to
 from parity.ops.base import Case, alibi
 
 
@@ -36,10 +37,6 @@ def cache_rows(case: Case, role: str, kv_head: int) -> Doubles:
     return (
         cache_format(case, role).dequantize(as_bytes(np.ascontiguousarray(case[role][:, kv_head]))).astype(np.float64)
     )
-
-
-def rounded_to(fmt: Format, x: Floats) -> Floats:
-    return fmt.dequantize(encode_activations(fmt, x.reshape(-1, x.shape[-1]))).reshape(x.shape)
 
 
 def llamas_queries(case: Case) -> Floats:

@@ -10,6 +10,7 @@ import numpy as np
 from parity.arrays import Array, Bytes, Floats, as_bytes
 from parity.formats import BF16, F16, F32, Q8_0, Activation, Coded, Rounding
 from parity.formats.activations import REFERENCE, to_codes
+from parity.numeric.precision import rounded_to
 from parity.ops.base import ULP, Bound, Case
 from parity.ops.matmul.bound import bound_of, weights_of
 
@@ -105,8 +106,8 @@ def _to_11_bits(values: Array) -> Array:
 
 
 NARROWINGS: dict[str, Callable[[Array], Array]] = {
-    "F16": lambda values: F16.exact_values(F16.encode(values.astype(np.float32))),
-    "BF16": lambda values: BF16.exact_values(BF16.encode(values.astype(np.float32))),
+    "F16": lambda values: rounded_to(F16, values.astype(np.float32)).astype(np.float64),
+    "BF16": lambda values: rounded_to(BF16, values.astype(np.float32)).astype(np.float64),
     "11 significant bits (TF32, or F16 under a scale)": _to_11_bits,
 }
 

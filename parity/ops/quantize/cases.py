@@ -10,6 +10,7 @@ from parity.arrays import Array, Floats, as_bytes
 from parity.formats import BF16, F32, Activation, Plain
 from parity.inputs.noise import Noise, unit_length
 from parity.inputs.real import real_activations, real_importance, real_weights
+from parity.numeric.precision import rounded_to
 from parity.ops.base import Case, Op
 from parity.ops.blocks.op import EVERY_HALF, SUM_OVERFLOW, short_lengths
 
@@ -37,7 +38,7 @@ def quantize_cases(op: Op, noise: Noise) -> Iterator[Case]:
         yield case(name, noise.floats(3, k), probed=name != "blocks-1")
     yield case("long", noise.floats(1, (28672 if for_activations else 8192) + unit))
     yield case("ties", noise.ties(16, 256, unit))
-    yield case("bf16-valued", BF16.dequantize(BF16.encode(noise.floats(8, 1024))))
+    yield case("bf16-valued", rounded_to(BF16, noise.floats(8, 1024)))
     sizes = np.array([0, 1e-30, 1e-8, 4e-6, 1e-4, 7e-3, 100, 1500], np.float32)
     yield case("tiny-and-large", noise.floats(8, unit) * sizes[:, None])
     peaks = noise.floats(4, unit) / 2

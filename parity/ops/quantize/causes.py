@@ -10,10 +10,10 @@ from parity.formats import Activation, Coded, Format, Plain
 from parity.formats.base import offset_of
 from parity.formats.coded import read_bits
 from parity.inputs.noise import Noise
+from parity.numeric.precision import F16_LEAST_NORMAL, half_toward_zero
 from parity.ops.base import Diagnosis, Lab, close, require
-from parity.ops.base.floats import half_toward_zero
 from parity.ops.blocks.bits import bit_places, find_bits, name_bits
-from parity.ops.blocks.scales import LEAST_NORMAL_HALF, field_orders
+from parity.ops.blocks.scales import field_orders
 from parity.ops.quantize.arithmetic import searches
 from parity.ops.quantize.cases import quantize_cases
 from parity.ops.quantize.recipes import Recipe, differences, peak_of, recipes_for, scales_for
@@ -67,7 +67,7 @@ def _conversion(fmt: Plain, blocks: Blocks) -> Diagnosis | None:
     differing = blocks[blocks.differ]
     x, got, want = differing.x[:, 0], fmt.exact_values(differing.got)[:, 0], fmt.exact_values(differing.want)[:, 0]
     example = f"{x[0]:.9g} becomes {got[0]:.9g}, not {want[0]:.9g}"
-    tiny = LEAST_NORMAL_HALF if fmt.name == "F16" else np.finfo(np.float32).tiny
+    tiny = F16_LEAST_NORMAL if fmt.name == "F16" else np.finfo(np.float32).tiny
     normal = (np.abs(x) >= tiny) & np.isfinite(want)
     if (np.abs(x) < tiny).all():
         return Diagnosis("subnormal-scale", f"{'misrounds' if got.any() else 'flushes'} subnormal results: {example}")
@@ -160,7 +160,7 @@ def _sums(fmt: Activation, blocks: Blocks, field: str) -> Diagnosis:
 
 def _only_scales(blocks: Blocks) -> Diagnosis | None:
     got, want = (scales.astype(np.float64) for scales in blocks.field("d"))
-    usable = (np.abs(got) >= LEAST_NORMAL_HALF) & np.isfinite(got)
+    usable = (np.abs(got) >= F16_LEAST_NORMAL) & np.isfinite(got)
     if "qs" in blocks.by_field() or usable.mean() < 0.5:
         return None
     got, want = got[usable], want[usable]
@@ -194,8 +194,8 @@ def _cause(lab: Lab, blocks: Blocks) -> Diagnosis | None:
         return found
     if not fmt.has_field("d"):
         return None
-    ordinary = blocks[np.abs(blocks.field("d")[1]) >= LEAST_NORMAL_HALF]
-    tiny = blocks[blocks.differ & (np.abs(blocks.field("d")[1]) < LEAST_NORMAL_HALF)]
+    ordinary = blocks[np.abs(blocks.field("d")[1]) >= F16_LEAST_NORMAL]
+    tiny = blocks[blocks.differ & (np.abs(blocks.field("d")[1]) < F16_LEAST_NORMAL)]
     is_edge = np.abs(lab.case.x).reshape(-1, fmt.block_size).max(axis=1).min() < 1e-2 and lab.finding.verdict == "wrong"
     if len(tiny.x) and (not ordinary.differ.any() or (is_edge and not np.isfinite(tiny.field("d")[0]).all())):
         return _tiny_blocks(tiny)

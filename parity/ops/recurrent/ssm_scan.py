@@ -13,6 +13,7 @@ import numpy as np
 from parity.arrays import Array, Doubles
 from parity.formats import I32, Format
 from parity.inputs.noise import Noise
+from parity.numeric.precision import F16_LEAST_NORMAL, F16_ULP
 from parity.ops.base import (
     ULP,
     UNDERFLOW,
@@ -28,7 +29,7 @@ from parity.ops.base import (
     TracedNode,
     misreadings,
 )
-from parity.ops.base.floats import F16_LEAST_NORMAL, F16_ULP, both_signs
+from parity.ops.base.floats import both_signs
 from parity.ops.base.roles import Operand, Setting, Size
 from parity.ops.base.soundness import Coarse
 from parity.ops.recurrent import causes

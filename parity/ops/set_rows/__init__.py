@@ -12,6 +12,7 @@ from parity.arrays import Array, Floats
 from parity.formats import BF16, F16, F32, I64, Activation, Coded, Format, by_name
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
+from parity.numeric.precision import F16_LARGEST, F16_LEAST_NORMAL, half_toward_zero
 from parity.ops.base import (
     Arithmetic,
     Case,
@@ -30,7 +31,7 @@ from parity.ops.base import (
     fitting,
     require,
 )
-from parity.ops.base.floats import EDGES, both_signs, half_toward_zero
+from parity.ops.base.floats import EDGES, both_signs
 from parity.ops.base.op import Op
 from parity.ops.base.pool import pick_lines, spread_indices
 from parity.ops.base.roles import Operand
@@ -46,8 +47,8 @@ HALF_EDGES = both_signs(1 + 2.0**-11, 1 + 3 * 2.0**-11, 2.0**-25, 3 * 2.0**-25, 
 def _rounding_to_half(lab: Lab) -> Diagnosis | None:
     require(lab.format is F16)
     x, kept = lab.case.x, lab.got[lab.case["indices"]]
-    finite, rounded = np.abs(x) < 65504, x.astype(np.float16)
-    normal = finite & (np.abs(x) >= 2.0**-14)
+    finite, rounded = np.abs(x) < F16_LARGEST, x.astype(np.float16)
+    normal = finite & (np.abs(x) >= F16_LEAST_NORMAL)
     if (kept == rounded)[normal].all() and (kept != rounded)[finite].any():
         return Diagnosis("subnormal-scale", "flushes or misrounds subnormal halves")
     if (kept == half_toward_zero(x))[normal].all() and (kept != rounded)[normal].any():

@@ -6,11 +6,10 @@ output may be rounded once more.
 
 from parity.subjects.narrow.arithmetic import NARROW_STEPS
 from parity.subjects.narrow.op import Narrowed, Types, narrowed, output_type, wide
-from parity.subjects.narrow.values import PRECISIONS, encoded, stored, widened
+from parity.subjects.narrow.values import encoded, stored, widened
 
 __all__ = [
     "NARROW_STEPS",
-    "PRECISIONS",
     "Narrowed",
     "Types",
     "encoded",

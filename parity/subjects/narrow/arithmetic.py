@@ -8,9 +8,10 @@ import numpy as np
 
 from parity.arrays import Array, Doubles, Floats
 from parity.formats import Coded, Format
+from parity.numeric.precision import NARROW_FLOATS
 from parity.ops.base import SOUND, ULP, Arithmetic, Bound, Case, CSignature, Formula, Soundness
 from parity.subjects.narrow.kernel_types import KernelTypes
-from parity.subjects.narrow.values import F32_POISON, PRECISIONS, rounding_interval
+from parity.subjects.narrow.values import F32_POISON, rounding_interval
 
 NARROW_STEPS = "half-precision"  # the cause
 # What narrow intermediates may cost, in roundings: of the result's size, and of its spread when the inputs move.
@@ -51,14 +52,14 @@ class NarrowArithmetic(Arithmetic):
         """`case` is of the op as llama.cpp has it, with its inputs rounded."""
         self._types, self._case, self._x_format = types, case, x_format
         self._wide = case.op.arithmetic(case, x_format)
-        self._precision = min(PRECISIONS[fmt] for fmt in types.narrow)
+        self._precision = max(NARROW_FLOATS[fmt] for fmt in types.narrow)  # the coarsest
 
     def _half_step(self, size: Array) -> Array:
         """The most that rounding to each result's type changes outputs of this size."""
 
         def half_step(size: Array, fmt: Format) -> Array:
-            precision = PRECISIONS.get(fmt)
-            return np.maximum(size * precision.rounding, precision.smallest / 2) if precision else np.zeros(size.shape)
+            precision = NARROW_FLOATS.get(fmt)
+            return np.maximum(size * precision.roundoff, precision.smallest / 2) if precision else np.zeros(size.shape)
 
         return self._types.by_result(self._case, size, half_step)
 
@@ -94,7 +95,7 @@ class NarrowArithmetic(Arithmetic):
         To round an intermediate is much like perturbing the inputs that it came from. So the op is recomputed on
         perturbed inputs, which shows the effect through any cancellation or exp."""
         case, exact, random = self._case, self._first.exact, np.random.default_rng(0)
-        perturbation, squares = PERTURBATION * self._precision.rounding, np.zeros(exact.shape)
+        perturbation, squares = PERTURBATION * self._precision.roundoff, np.zeros(exact.shape)
         if not self._float_roles:
             return squares
         for _ in range(PERTURBED_RUNS):
@@ -130,14 +131,14 @@ class NarrowArithmetic(Arithmetic):
         rounds_inputs = types.rounds_output and not types.inputs.keys() >= set(self._float_roles)
         if not (self._wide.bounds or self._case.op.format.block_size > 1 or rounds_inputs):
             return np.zeros(self._case.out_shape)
-        return RESULT_ROUNDINGS * (precision.rounding * self._term_sizes() + precision.smallest) + self._spread()
+        return RESULT_ROUNDINGS * (precision.roundoff * self._term_sizes() + precision.smallest) + self._spread()
 
     def is_near(self, got: Floats, formula: Formula) -> bool:
         """Whether `formula`, computed with narrow intermediates, may have given `got`."""
         want, precision = formula(self._case).reshape(got.shape), self._precision
         allowed = (
             self._first.allowed
-            + RESULT_ROUNDINGS * (precision.rounding * np.abs(want) + precision.smallest)
+            + RESULT_ROUNDINGS * (precision.roundoff * np.abs(want) + precision.smallest)
             + MEAN_SHARE * self._intermediate_error
         )
         finite = np.isfinite(want + got) & (got != F32_POISON)

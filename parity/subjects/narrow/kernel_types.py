@@ -7,8 +7,9 @@ import numpy as np
 
 from parity.arrays import Array
 from parity.formats import F32, Format
+from parity.numeric.precision import NARROW_FLOATS
 from parity.ops.base import Case
-from parity.subjects.narrow.values import PRECISIONS, encoded, widened
+from parity.subjects.narrow.values import encoded, widened
 from parity.words import listed
 
 
@@ -19,7 +20,7 @@ class KernelTypes:
 
     @property
     def narrow(self) -> list[Format]:
-        return [fmt for fmt in PRECISIONS if fmt in (*self.inputs.values(), *self.outputs)]
+        return [fmt for fmt in NARROW_FLOATS if fmt in (*self.inputs.values(), *self.outputs)]
 
     @property
     def names(self) -> str:
@@ -28,7 +29,7 @@ class KernelTypes:
 
     @property
     def rounds_output(self) -> bool:
-        return any(fmt in PRECISIONS for fmt in self.outputs)
+        return any(fmt in NARROW_FLOATS for fmt in self.outputs)
 
     def by_result(self, case: Case, output: Array, change: Callable[[Array, Format], Array]) -> Array:
         """Applies `change` to each result's part of the output, with that result's type."""
@@ -39,7 +40,7 @@ class KernelTypes:
         """The output with each result rounded to its type."""
 
         def rounded(values: Array, fmt: Format) -> Array:
-            return widened(encoded(values, fmt), fmt, F32) if fmt in PRECISIONS else values
+            return widened(encoded(values, fmt), fmt, F32) if fmt in NARROW_FLOATS else values
 
         with np.errstate(all="ignore"):
             return case.canonical(self.by_result(case, output, rounded))

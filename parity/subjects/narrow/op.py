@@ -10,6 +10,7 @@ import numpy as np
 from parity.arrays import bits
 from parity.formats import F32, Format
 from parity.inputs.noise import Noise
+from parity.numeric.precision import NARROW_FLOATS
 from parity.ops.base import (
     Arithmetic,
     Case,
@@ -29,7 +30,7 @@ from parity.ops.base import (
 from parity.subjects.narrow.arithmetic import NarrowArithmetic
 from parity.subjects.narrow.causes import EXPERIMENTS
 from parity.subjects.narrow.kernel_types import KernelTypes
-from parity.subjects.narrow.values import PRECISIONS, stored
+from parity.subjects.narrow.values import stored
 from parity.words import listed
 
 Types = tuple[tuple[str, Format], ...]  # by role
@@ -52,7 +53,7 @@ class Narrowed(Op):
             roundings.append(
                 f"its inputs rounded to {listed(sorted(set(map(str, self.kernel_types.inputs.values()))))}"
             )
-        if narrow_outputs := [fmt.name for fmt in PRECISIONS if fmt in self.kernel_types.outputs]:
+        if narrow_outputs := [fmt.name for fmt in NARROW_FLOATS if fmt in self.kernel_types.outputs]:
             roundings.append(f"its output rounded to {listed(narrow_outputs)}")
         return f"the bits compared are those of llama.cpp's op, with {listed(roundings)}"
 
@@ -141,7 +142,7 @@ def _narrowed_op(op: Op, inputs: Types, outputs: tuple[Format, ...]) -> Op:
 
     declare(_NarrowCases)
     declare(_NarrowInLlama)
-    if PRECISIONS.keys() & outputs:
+    if NARROW_FLOATS.keys() & outputs:
         declare(_NarrowDiagnostics, experiments=_experiments_for_rounded_output(op), overrun_experiments={})
     else:
         declare(_NarrowDiagnostics)
@@ -152,14 +153,14 @@ def narrowed(op: Op, types: Mapping[str, Format], holders: Sequence[str]) -> Op:
     """The op with these types by role, or `op` itself if none of them rounds a value. `holders` are the buffers of its
     results."""
     meant = {role: fmt for form, fmt in types.items() for role in CSignature.of(op).forms.get(form, ())} | dict(types)
-    floats = (operand for operand in op.operands if op.format_of(operand) in (F32, *PRECISIONS))
+    floats = (operand for operand in op.operands if op.format_of(operand) in (F32, *NARROW_FLOATS))
     inputs = tuple(
         (operand.role, meant[operand.role])
         for operand in floats
-        if meant.get(operand.role) in PRECISIONS.keys() - {operand.format}
+        if meant.get(operand.role) in NARROW_FLOATS.keys() - {operand.format}
     )
     outputs = tuple(types.get(role, F32) for role in holders)
-    if not (inputs or PRECISIONS.keys() & outputs):
+    if not (inputs or NARROW_FLOATS.keys() & outputs):
         return op
     return _narrowed_op(op, inputs, outputs)
 

@@ -1,27 +1,11 @@
 """Converts values between an op's own type and a kernel's."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from parity.arrays import POISON, Array, Bytes, Doubles, Floats, as_bytes, unwritten
-from parity.formats import BF16, F16, Format, Plain
+from parity.formats import Format, Plain
+from parity.numeric.precision import NARROW_FLOATS
 
-
-class Precision(NamedTuple):
-    digits: int  # binary
-    smallest: float
-    largest: float
-
-    @property
-    def rounding(self) -> float:
-        return 2.0**-self.digits
-
-
-PRECISIONS: dict[Format, Precision] = {
-    F16: Precision(11, 2.0**-24, 65504.0),
-    BF16: Precision(8, 2.0**-133, 255 * 2.0**120),
-}
 F32_POISON = np.frombuffer(bytes([POISON]) * 4, np.float32)[0]
 
 
@@ -32,7 +16,7 @@ def stored(values: Array, fmt: Format, own: Format) -> Array:
     if fmt.dtype["value"].kind == "i":
         return values.astype(fmt.dtype["value"])
     floats = own.dequantize(as_bytes(values))
-    if precision := PRECISIONS.get(fmt):
+    if precision := NARROW_FLOATS.get(fmt):
         floats = np.where(np.isfinite(floats), floats.clip(-precision.largest, precision.largest), floats)
     return fmt.encode(floats).view(fmt.dtype["value"])
 
@@ -58,12 +42,12 @@ def encoded(values: Array, fmt: Format) -> Bytes:
 
 def rounding_interval(got: Floats, fmt: Format) -> Doubles:
     """The least and the greatest values that round to each of these."""
-    if fmt not in PRECISIONS:
+    if fmt not in NARROW_FLOATS:
         return np.stack([got, got]).astype(np.float64)
-    precision, value = PRECISIONS[fmt], fmt.dequantize(encoded(got, fmt)).astype(np.float64)
+    precision, value = NARROW_FLOATS[fmt], fmt.dequantize(encoded(got, fmt)).astype(np.float64)
     size = np.minimum(np.abs(value), precision.largest)
     fraction, exponent = np.frexp(np.maximum(size, precision.smallest))
-    up = np.maximum(np.ldexp(precision.rounding, exponent), precision.smallest)
+    up = np.maximum(np.ldexp(precision.roundoff, exponent), precision.smallest)
     down = np.maximum(np.where(fraction == 0.5, up / 2, up), precision.smallest)
     ends = np.where(np.isinf(value), [size + up / 2, np.abs(value)], [size - down / 2, size + up / 2])
     return np.sort(np.where(np.isnan(value), np.nan, ends * np.where(np.signbit(value), -1, 1)), axis=0)
