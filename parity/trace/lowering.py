@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -59,13 +60,17 @@ class _InMemory(TracedNode):
         return rows.view(format.dtype["value"]) if format.block_size == 1 else rows, indices.ravel().astype(np.int64)
 
 
+@cache
+def _readers(ggml_op: str) -> list[Callable[[TracedNode], list[Case]]]:
+    """The functions that may restate such a node. Several ops may share its name, each for some of its settings."""
+    parts = (InLlama.of(op) for op in OPS.values())
+    return [part.of_node for part in parts if ggml_op in part.nodes]
+
+
 def _first_reading(node: Node, memory: Memory, threads: int) -> list[Case]:
-    """Several ops may share a node's name, each for some of its settings."""
-    readers: list[Callable[[TracedNode], list[Case]]] = [
-        InLlama.of(op).of_node for op in OPS.values() if node.op in InLlama.of(op).nodes
-    ]
+    """The cases of the first op that takes the node."""
     refusals = []
-    for read in [cases_of_cast] if node.op in COPY_OPS else readers:
+    for read in [cases_of_cast] if node.op in COPY_OPS else _readers(node.op):
         traced = _InMemory(node, memory, threads)
         try:
             cases = read(traced)
