@@ -1,10 +1,12 @@
-"""Limits that keep the code readable: no class grows too large, and no import cycle hides among the ops."""
+"""Limits that keep the code readable: no class grows too large, and no import cycle hides."""
 
 import ast
 import inspect
 from graphlib import TopologicalSorter
 from importlib import import_module
 from pathlib import Path
+
+import grimp
 
 ROOT = Path(__file__).parents[1]
 MAX_MEMBERS = 30
@@ -35,16 +37,9 @@ def test_no_class_has_too_many_members():
     assert {name: count for name, count in counts.items() if count > OVER_THE_LIMIT.get(name, MAX_MEMBERS)} == {}
 
 
-def imports(tree):
-    """Every module of ours that is imported anywhere in the file, even in a function or only for type checkers."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.ImportFrom):
-            for alias in node.names:
-                submodule = f"{node.module}.{alias.name}"
-                yield submodule if submodule in MODULES else node.module
-
-
-def test_the_ops_have_no_import_cycle():
-    graph = {module: set(imports(tree)) for module, tree in MODULES.items() if module.startswith("parity.ops")}
-    order = list(TopologicalSorter(graph).static_order())  # raises CycleError, which names the cycle
-    assert order.index("parity.ops.base.op") < order.index("parity.ops.rms_norm")
+def test_no_modules_import_each_other():
+    """Imports inside functions and under TYPE_CHECKING count too. A CycleError names the modules of a cycle."""
+    graph = grimp.build_graph("parity", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    order = list(TopologicalSorter(imports).static_order())
+    assert order.index("parity.errors") < order.index("parity.api")

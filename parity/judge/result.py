@@ -184,7 +184,7 @@ class Report:
                 f"({stopped[0].detail}). Leave them out with -k, or give --accept skipped."
             )
         if not self.checked:
-            reasons.append(f"Nothing was checked: {self._why_nothing_ran()}.")
+            reasons.append(f"Nothing was checked: {_why_nothing_ran(self)}.")
         return reasons
 
     def is_unexcused_skip(self, result: Result) -> bool:
@@ -192,13 +192,6 @@ class Report:
         if result.verdict != "skipped" or not result.ran or "skipped" in self.accept:
             return False
         return result.cause == "cannot-call" or (result.cause == "cannot-run-here" and result.build in self.require)
-
-    def _why_nothing_ran(self) -> str:
-        if not any(build.ran for build in self.builds):
-            return "every build was skipped"
-        if self.results:
-            return "every kernel was skipped, or declined by the backend"
-        return "no kernel and case match -k"
 
     @property
     def exit_status(self) -> int:
@@ -212,3 +205,11 @@ class Report:
         """The llama.cpp builds that every kernel of one of the library's builds equals."""
         each = [_equal_builds(result) for result in self.checked if result.build == label]
         return [build for build in dict.fromkeys(each[0]) if all(build in builds for builds in each)] if each else []
+
+
+def _why_nothing_ran(report: Report) -> str:
+    if not any(build.ran for build in report.builds):
+        return "every build was skipped"
+    if report.results:
+        return "every kernel was skipped, or declined by the backend"
+    return "no kernel and case match -k"

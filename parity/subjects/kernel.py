@@ -84,30 +84,17 @@ class Kernel:
         """The sizes that a case must have: those built in, and the defaults of those that the kernel is not told."""
         sizes = self.op.sizes.items()
         untold = {axis: size.otherwise for axis, size in sizes if size.otherwise and axis not in self.told}
-        return tuple((axis, to) for axis, to in (untold | dict(self.fixed)).items() if axis not in self._tiles)
-
-    @cached_property
-    def _tiles(self) -> dict[str, int]:
-        """The fixed sizes that a larger case can be cut into."""
-        cut = set(_loop_axes(self)) - self.op.sizes.keys()
-        # Lines that only fill the last tile would change a state, and a form may count them.
-        is_apart = not (self.op.pieces or self.roles & CSignature.of(self.op).forms.keys())
-        tiles = {axis: size for axis, size in self.fixed if axis in cut and isinstance(size, int)}
-        return {axis: size for axis, size in tiles.items() if is_apart or size == 1}
+        return tuple((axis, to) for axis, to in (untold | dict(self.fixed)).items() if axis not in _tiles(self))
 
     @cached_property
     def steps(self) -> dict[str, int]:
         """Of each axis that the caller loops over, how much one call covers."""
-        tiles = self._tiles
+        tiles = _tiles(self)
         return {axis: tiles.get(axis, 1) for axis in _loop_axes(self) if axis in tiles or axis not in self.axes}
-
-    @property
-    def sums_stretches(self) -> bool:
-        return self.in_stretches and CSignature.of(self.op).along_k == "summed"
 
     def adds_up(self, case: Case) -> bool:
         """Whether the caller sums several calls' results, so that the float order is not the kernel's alone."""
-        return self.sums_stretches and case.k > self.steps["k"]
+        return sums_stretches(self) and case.k > self.steps["k"]
 
     def fitted(self, sizes: Sizes) -> Sizes:
         return tied(self.op, self.ties, sizes)
@@ -135,6 +122,20 @@ class Kernel:
 def _loop_axes(kernel: Kernel) -> tuple[str, ...]:
     """The axes over which a caller could loop."""
     return (*kernel.op.axes, "k") if kernel.in_stretches else tuple(kernel.op.axes)
+
+
+def _tiles(kernel: Kernel) -> dict[str, int]:
+    """The fixed sizes that a larger case can be cut into."""
+    cut = set(_loop_axes(kernel)) - kernel.op.sizes.keys()
+    # Lines that only fill the last tile would change a state, and a form may count them.
+    is_apart = not (kernel.op.pieces or kernel.roles & CSignature.of(kernel.op).forms.keys())
+    tiles = {axis: size for axis, size in kernel.fixed if axis in cut and isinstance(size, int)}
+    return {axis: size for axis, size in tiles.items() if is_apart or size == 1}
+
+
+def sums_stretches(kernel: Kernel) -> bool:
+    """Whether a long row takes several calls, whose results the caller adds."""
+    return kernel.in_stretches and CSignature.of(kernel.op).along_k == "summed"
 
 
 class KernelBuffers:

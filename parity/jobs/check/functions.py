@@ -20,6 +20,7 @@ from parity.native.targets import all_rows
 from parity.ops import op_named
 from parity.ops.base import Case, Op
 from parity.subjects.invocation import NativeSubject
+from parity.subjects.kernel import sums_stretches
 from parity.subjects.library import Build
 from parity.subjects.subject import Subject
 from parity.verdicts import is_fault
@@ -145,7 +146,7 @@ class FunctionCheck:
             result = excused(result)
         if not finding or result.verdict == "skipped":
             return result
-        if isinstance(subject, NativeSubject) and kernel.sums_stretches and not finding.convicts:
+        if isinstance(subject, NativeSubject) and sums_stretches(kernel) and not finding.convicts:
             # The float order between its calls is not the kernel's, so no experiment may look at that.
             tally.subject = NativeSubject(replace(kernel, in_stretches=False), subject.library)
         drawn = (checker.pools_of(self._op), failed_draw) if failed_draw else None

@@ -129,27 +129,13 @@ class Replay(Report):
         if self.checked and not any(result.build == chain.build for result in self.checked for chain in self.chains):
             reasons.append("Nothing was checked: no node of the trace needs one of these kernels.")
         for chain in self.chains:
-            reasons += self._unproved_in(chain)
+            reasons += _unproved_in(self, chain)
         if self.idle_kernels and "skipped" not in self.accept:
             reasons.append(
                 f"Some kernels ran on no node: {some_of(self.idle_kernels)}. "
                 "Trace a model that needs them, leave them out with -k, or give --accept skipped."
             )
         return list(dict.fromkeys(reasons))
-
-    def _unproved_in(self, chain: Chain) -> Iterator[str]:
-        if chain.unsupplied and not (self.filtered and "skipped" in self.accept):
-            yield (
-                f"No kernel runs {', '.join(gap.op for gap in chain.unsupplied)}. Supply the op, "
-                "or trace only other nodes with --layers or --name."
-            )
-        elif chain.broken and not self.filtered:
-            yield f"The {self.output_kind} are not proved: {chain.broken}."
-        elif chain.first_tie and not (chain.logits_exact or chain.guilty or self.filtered):
-            yield (
-                f"The {self.output_kind} are not proved: {chain.first_tie} puts equal values in another order than "
-                "llama.cpp. Leave that sort out with -k, or trace another prompt."
-            )
 
     @property
     def exit_status(self) -> int:
@@ -160,3 +146,18 @@ class Replay(Report):
         if self.wrong_in_trace or self.nonfinite or not is_explained:
             return 1
         return super().exit_status
+
+
+def _unproved_in(replay: Replay, chain: Chain) -> Iterator[str]:
+    if chain.unsupplied and not (replay.filtered and "skipped" in replay.accept):
+        yield (
+            f"No kernel runs {', '.join(gap.op for gap in chain.unsupplied)}. Supply the op, "
+            "or trace only other nodes with --layers or --name."
+        )
+    elif chain.broken and not replay.filtered:
+        yield f"The {replay.output_kind} are not proved: {chain.broken}."
+    elif chain.first_tie and not (chain.logits_exact or chain.guilty or replay.filtered):
+        yield (
+            f"The {replay.output_kind} are not proved: {chain.first_tie} puts equal values in another order than "
+            "llama.cpp. Leave that sort out with -k, or trace another prompt."
+        )
