@@ -9,7 +9,7 @@ import pytest
 from parity.ops import OPS
 
 PACKAGE = Path(__file__).parents[1] / "parity"
-ALLOWED = ("ops", "api.py", "kernels.py", "fixtures_maker", "init/op_names.py")
+ALLOWED = ("ops", "nodes", "api.py", "kernels.py", "fixtures_maker", "init/op_names.py")
 OP_MODULES = tuple(".".join(kind.__module__.split(".")[:3]) + "." for kind in OPS.values())
 
 

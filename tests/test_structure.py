@@ -10,8 +10,6 @@ import grimp
 
 ROOT = Path(__file__).parents[1]
 MAX_MEMBERS = 30
-# Classes that are still too large, with the most that each may have.
-OVER_THE_LIMIT = {"parity.subjects.kernel.Kernel": 32, "parity.jobs.replay.results.Replay": 32}
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
     for path in (ROOT / "parity").rglob("*.py")
@@ -34,7 +32,7 @@ def test_no_class_has_too_many_members():
             if isinstance(node, ast.ClassDef):
                 counts[f"{module}.{node.name}"] = len(members(getattr(import_module(module), node.name)))
     assert counts["parity.ops.rms_norm.RmsNorm"] >= counts["parity.ops.base.op.Op"] > 10
-    assert {name: count for name, count in counts.items() if count > OVER_THE_LIMIT.get(name, MAX_MEMBERS)} == {}
+    assert {name: count for name, count in counts.items() if count > MAX_MEMBERS} == {}
 
 
 def test_no_modules_import_each_other():
