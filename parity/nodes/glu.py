@@ -1,12 +1,15 @@
 """The gated ops: an activation of the gate, times the up values."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from parity.nodes import unary
 from parity.nodes.op import NodeOp
 from parity.nodes.sample import Sample, Shape, Source, uniform
-from parity.numeric.bounded import Bounded, either, minimum
+from parity.numeric.bounded import COARSE_UNDERFLOW, ULP, Bounded, maximum, minimum, with_floor
 
 PARAMS: dict[str, type] = {"function": int, "swapped": int}
 CLAMPED_PARAMS: dict[str, type] = {**PARAMS, "alpha": float, "limit": float}
@@ -20,10 +23,15 @@ def _gate_and_up(x: Bounded, y: Bounded | None, swapped: int) -> tuple[Bounded, 
     return (second, first) if swapped else (first, second)
 
 
-def _gated(name: str, activation: Callable[[Bounded], Bounded]) -> NodeOp:
+def gated(activated: Bounded, up: Bounded) -> Bounded:
+    result = activated * up
+    return with_floor(result, COARSE_UNDERFLOW) if activated.roundings else result
+
+
+def _glu(name: str, activation: Callable[[Bounded], Bounded]) -> NodeOp:
     def formula(x: Bounded, y: Bounded | None = None, *, swapped: int) -> Bounded:
         gate, up = _gate_and_up(x, y, swapped)
-        return activation(gate) * up
+        return gated(activation(gate), up)
 
     def samples(shape: Shape) -> Iterator[Sample]:
         yield Sample(shape, shape, swapped=0)
@@ -38,23 +46,36 @@ def _gated(name: str, activation: Callable[[Bounded], Bounded]) -> NodeOp:
     return NodeOp(name, formula, PARAMS, samples, builder)
 
 
-REGLU = _gated("REGLU", unary.relu)
-SWIGLU = _gated("SWIGLU", unary.silu)
-GEGLU = _gated("GEGLU", unary.gelu)
-GEGLU_ERF = _gated("GEGLU_ERF", unary.gelu_erf)
-GEGLU_QUICK = _gated("GEGLU_QUICK", unary.gelu_quick)
+REGLU = _glu("REGLU", unary.relu)
+SWIGLU = _glu("SWIGLU", unary.silu)
+GEGLU = _glu("GEGLU", unary.gelu)
+GEGLU_ERF = _glu("GEGLU_ERF", unary.gelu_erf)
+GEGLU_QUICK = _glu("GEGLU_QUICK", unary.gelu_quick)
 
 
-def swiglu_oai(x: Bounded, y: Bounded | None = None, *, swapped: int = 0, alpha: float, limit: float) -> Bounded:
+def clamped_swish(gate: Bounded, limit: float, alpha: float) -> Bounded:
+    return unary.gelu_quick(minimum(limit, gate), slope=alpha)
+
+
+def times_clamped(activated: Bounded, up: Bounded, limit: float, added: int) -> Bounded:
+    """activated * (up + added), with up clamped on both sides."""
+    up = maximum(-limit, minimum(limit, up))
+    if not added:
+        return gated(activated, up)
+    # A kernel may compute activated * up + activated, whose two terms are rounded before their sum cancels.
+    result = gated(activated, up + added)
+    return replace(result, error=result.error + 3 * added * np.abs(activated.value) * ULP)
+
+
+def swiglu_oai(x: Bounded, y: Bounded | None = None, *, swapped: int, alpha: float, limit: float) -> Bounded:
     """gpt-oss's."""
     gate, up = _gate_and_up(x, y, swapped)
-    activated, up = unary.gelu_quick(minimum(gate, limit), slope=alpha), unary.clamp(up, -limit, limit)
-    return either(activated * (up + 1), activated * up + activated)
+    return times_clamped(clamped_swish(gate, limit, alpha), up, limit, added=1)
 
 
-def swiglu_clamp(x: Bounded, y: Bounded | None = None, *, swapped: int = 0, limit: float) -> Bounded:
+def swiglu_clamp(x: Bounded, y: Bounded | None = None, *, swapped: int, limit: float) -> Bounded:
     gate, up = _gate_and_up(x, y, swapped)
-    return unary.silu(minimum(gate, limit)) * unary.clamp(up, -limit, limit)
+    return times_clamped(clamped_swish(gate, limit, alpha=1), up, limit, added=0)
 
 
 def _beyond_the_limit(shape: Shape) -> list[Source]:

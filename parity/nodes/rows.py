@@ -2,22 +2,22 @@
 
 from parity.nodes.op import NodeOp
 from parity.nodes.sample import Sample, Shape
-from parity.numeric.bounded import Bounded, either, maximum, rsqrt
+from parity.numeric.bounded import Bounded, either, maximum, rsqrt, with_floor
 
 
 def rms_norm(x: Bounded, eps: float) -> Bounded:
-    return x * rsqrt((x * x).mean() + eps)
+    return with_floor(x * rsqrt((x * x).mean() + eps))
 
 
 def layer_norm(x: Bounded, eps: float) -> Bounded:
     mean = x.mean()
     centred = x - mean
     in_two_passes, in_one_pass = (centred * centred).mean(), (x * x).mean() - mean * mean
-    return centred * rsqrt(either(in_two_passes, in_one_pass) + eps)
+    return with_floor(centred * rsqrt(either(in_two_passes, in_one_pass) + eps))
 
 
 def l2_norm(x: Bounded, eps: float) -> Bounded:
-    return x * rsqrt(maximum((x * x).sum(), eps * eps))
+    return with_floor(x * rsqrt(maximum((x * x).sum(), eps * eps)))
 
 
 def _with_eps(shape: Shape) -> list[Sample]:

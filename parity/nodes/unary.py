@@ -8,43 +8,70 @@ import numpy as np
 from parity.nodes.op import NodeOp
 from parity.nodes.sample import Sample, Source, uniform
 from parity.numeric import bounded
-from parity.numeric.bounded import Bounded, from_half_table, maximum, minimum, or_roughly, sigmoid, where
+from parity.numeric.bounded import (
+    COARSE_UNDERFLOW,
+    Bounded,
+    either,
+    from_half_table,
+    maximum,
+    minimum,
+    or_roughly,
+    where,
+    with_floor,
+)
 
 SQRT_2_OVER_PI, CUBIC, SQRT_HALF, QUICK = math.sqrt(2 / math.pi), 0.044715, math.sqrt(0.5), 1.702
+BETWEEN_GELU_FORMS = 2.0**-10  # twice the most by which the tanh form and the erf form differ
 
 
 def relu(x: Bounded) -> Bounded:
     return maximum(x, 0)
 
 
+def _from_an_exp(result: Bounded) -> Bounded:
+    """Kernels clamp the argument of an exp, so the tails of these curves need not reach zero."""
+    return with_floor(result, coarse=COARSE_UNDERFLOW)
+
+
+def exp(x: Bounded) -> Bounded:
+    return _from_an_exp(bounded.exp(x))
+
+
+def tanh(x: Bounded) -> Bounded:
+    return _from_an_exp(bounded.tanh(x))
+
+
+def sigmoid(x: Bounded) -> Bounded:
+    return _from_an_exp(bounded.sigmoid(x))
+
+
 def silu(x: Bounded) -> Bounded:
-    return x * sigmoid(x)
+    return _from_an_exp(x * bounded.sigmoid(x))
+
+
+def gelu_quick(x: Bounded, *, slope: float = QUICK) -> Bounded:
+    return _from_an_exp(x * bounded.sigmoid(slope * x))
 
 
 def softplus(x: Bounded) -> Bounded:
     """log(1 + exp(x)), which above 20 is x itself in float32."""
-    return where(x.value > 20, x, bounded.log(1 + bounded.exp(x)))
+    smooth = bounded.log(1 + bounded.exp(x))
+    return _from_an_exp(where(x.value > 20, either(x, smooth), smooth))
 
 
-def _gelu_by_tanh(x: Bounded, outer: float, cubic: float) -> Bounded:
+def gelu_by_tanh(x: Bounded, outer: float, cubic: float) -> Bounded:
     return where(x.value == -np.inf, 0, 0.5 * x * (1 + bounded.tanh(outer * x * (1 + cubic * x * x))))
 
 
-def _gelu_by_erf(x: Bounded, slope: float) -> Bounded:
-    return 0.5 * x * bounded.erfc(-slope * x)
-
-
 def gelu(x: Bounded, *, outer: float = SQRT_2_OVER_PI, cubic: float = CUBIC) -> Bounded:
-    """The tanh form, which llama.cpp looks up in a table."""
-    return or_roughly(from_half_table(lambda x: _gelu_by_tanh(x, outer, cubic), x), _gelu_by_erf(x, SQRT_HALF))
+    """The tanh form, which llama.cpp looks up in a table. The erf form is roughly right too."""
+    looked_up = from_half_table(lambda x: gelu_by_tanh(x, outer, cubic), x)
+    return or_roughly(looked_up, np.minimum(np.abs(x.value), 1) * BETWEEN_GELU_FORMS)
 
 
 def gelu_erf(x: Bounded, *, slope: float = SQRT_HALF) -> Bounded:
-    return or_roughly(_gelu_by_erf(x, slope), gelu(x))
-
-
-def gelu_quick(x: Bounded, *, slope: float = QUICK) -> Bounded:
-    return x * sigmoid(slope * x)
+    by_tanh = gelu(x)
+    return or_roughly(with_floor(0.5 * x * bounded.erfc(-slope * x)), by_tanh.error + by_tanh.coarse)
 
 
 def scale(x: Bounded, scale: float, bias: float) -> Bounded:
@@ -62,8 +89,8 @@ def _unary(name: str, formula: Callable[..., Bounded]) -> NodeOp:
 
 NEG = _unary("NEG", lambda x: -x)
 RELU = _unary("RELU", relu)
-EXP = _unary("EXP", bounded.exp)
-TANH = _unary("TANH", bounded.tanh)
+EXP = _unary("EXP", exp)
+TANH = _unary("TANH", tanh)
 SIGMOID = _unary("SIGMOID", sigmoid)
 SILU = _unary("SILU", silu)
 SOFTPLUS = _unary("SOFTPLUS", softplus)

@@ -16,7 +16,7 @@ from parity.arrays import Array, Doubles
 from parity.numeric.precision import F16_SMALLEST, F16_ULP
 
 ULP = 2.0**-24  # the most that one float32 operation is off by, as a share of its result
-SMALLEST_FLOAT = 2.0**-149
+SMALLEST_FLOAT, SMALLEST_NORMAL = 2.0**-149, 2.0**-126
 UNDERFLOW = 2.0**-115  # an exp may flush its subnormals, and silu multiplies those by up to 128
 # The errors of the cheap methods that kernels use on purpose.
 HALF_TABLE = 2.0**-9  # a half-precision input and output, or a reciprocal estimate
@@ -83,7 +83,7 @@ class Bounded:
         if is_constant:  # its reciprocal is rounded, and then the product
             return _step(value, slopes, 2 * np.abs(value) * ULP + SMALLEST_FLOAT)
         # A reciprocal estimate that has had a Newton step is good to a few ulp, and the product is rounded once more.
-        return _step(value, slopes, 6 * np.abs(value) * ULP + UNDERFLOW, np.abs(value) * HALF_TABLE)
+        return _step(value, slopes, 6 * np.abs(value) * ULP + _if_flushed(value), np.abs(value) * HALF_TABLE)
 
     def __rtruediv__(self, other: "Operand") -> "Bounded":
         return bounded(other) / self
@@ -127,6 +127,16 @@ def bounded(operand: Operand) -> Bounded:
     return replace(constant, error=np.abs(constant.value) * ULP, roundings=1)
 
 
+def _finite(errors: Doubles) -> Doubles:
+    """Where an operand overflows, the result stops following it, and its error is 0 times infinity."""
+    return errors if np.isfinite(errors).all() else np.nan_to_num(errors, posinf=0)
+
+
+def _if_flushed(value: Doubles) -> Doubles:
+    """The error of a kernel that gives zero for a subnormal result."""
+    return np.where(np.abs(value) < SMALLEST_NORMAL, np.abs(value), 0)
+
+
 def _step(
     value: Doubles,
     slopes: Sequence[tuple[Bounded, Doubles | float]],
@@ -137,9 +147,10 @@ def _step(
     """A result with the errors of this step itself. `slopes` has each operand, with how fast the result follows it."""
     for operand, slope in slopes:
         if operand.roundings:
-            # Where an operand overflows the result stops following it, and the product is 0 times infinity.
-            error = error + np.nan_to_num(np.abs(slope) * operand.error, posinf=0)
-            coarse = coarse + np.nan_to_num(np.abs(slope) * operand.coarse, posinf=0)
+            steepness = np.abs(slope)
+            error = error + _finite(steepness * operand.error)
+            if operand.coarse is not _NO_ERROR:
+                coarse = coarse + _finite(steepness * operand.coarse)
     is_first = is_ieee and not any(operand.roundings for operand, _ in slopes)
     return Bounded(value, error, coarse, 1 if is_first else MANY_ROUNDINGS)
 
@@ -179,9 +190,9 @@ def _by_an_exp(value: Doubles, x: Bounded, factor: float, slope: Doubles, ulp_of
     """A function that kernels make of exp(factor * x). `slope` is its own, in x."""
     # An exp is good to a few ulp, and to three more for each unit of an argument that it rounds on the way.
     of_exp = np.abs(slope) / factor
-    error = (np.nan_to_num((8 + 3 * factor * np.abs(x.value)) * of_exp) + 4 * np.abs(value) + ulp_of_1) * ULP
-    coarse = COARSE_EXP_ERROR * of_exp + HALF_TABLE * np.abs(value) + COARSE_UNDERFLOW
-    return _step(value, [(x, slope)], error + UNDERFLOW, coarse)
+    error = (_finite((8 + 3 * factor * np.abs(x.value)) * of_exp) + 4 * np.abs(value) + ulp_of_1) * ULP
+    coarse = COARSE_EXP_ERROR * of_exp + HALF_TABLE * np.abs(value)
+    return _step(value, [(x, slope)], error + _if_flushed(value), coarse)
 
 
 def exp(x: Bounded) -> Bounded:
@@ -201,9 +212,9 @@ def sigmoid(x: Bounded) -> Bounded:
 
 
 def log(x: Bounded) -> Bounded:
-    # Vector code reduces x to a range around 1, which leaves a few ulp of 1.
+    # Vector code reduces x to a range around 1, which leaves an ulp of 1.
     value = np.log(x.value)
-    return _step(value, [(x, 1 / x.value)], (4 * np.abs(value) + 2) * ULP, HALF_TABLE * (np.abs(value) + 1))
+    return _step(value, [(x, 1 / x.value)], (4 * np.abs(value) + 1) * ULP, HALF_TABLE * np.abs(value))
 
 
 def erfc(x: Bounded) -> Bounded:
@@ -217,15 +228,19 @@ def either(usual: Bounded, *others: Bounded) -> Bounded:
     """For a function that kernels write in several ways. The result allows the errors of each way."""
     error, total = usual.error, usual.error + usual.coarse
     for other in others:
-        own = np.nan_to_num(np.abs(other.value - usual.value) + other.error, posinf=0)
-        error, total = np.maximum(error, own), np.fmax(total, own + other.coarse)
+        own = _finite(np.abs(other.value - usual.value) + other.error)
+        error, total = np.maximum(error, own), np.maximum(total, own + _finite(other.coarse))
     return Bounded(usual.value, error, np.maximum(total - error, 0), MANY_ROUNDINGS)
 
 
-def or_roughly(usual: Bounded, other: Bounded) -> Bounded:
-    """For a function whose only cheap method is another, similar function."""
-    coarse = np.nan_to_num(np.abs(other.value - usual.value) + other.error, posinf=0)
-    return replace(usual, coarse=coarse, roundings=MANY_ROUNDINGS)
+def or_roughly(result: Bounded, coarse: Doubles) -> Bounded:
+    """For a function whose cheap methods are not those of its steps. They land within `coarse` of it."""
+    return replace(result, coarse=coarse, roundings=MANY_ROUNDINGS)
+
+
+def with_floor(result: Bounded, coarse: float = 0) -> Bounded:
+    """Allows an error that is negligible beside ordinary values, however small the result is."""
+    return replace(result, error=result.error + UNDERFLOW, coarse=result.coarse + coarse)
 
 
 def from_half_table(function: Callable[[Bounded], Bounded], x: Bounded) -> Bounded:

@@ -11,6 +11,7 @@ from parity.arrays import Array, Doubles, Floats
 from parity.formats import Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
+from parity.numeric.bounded import Bounded
 from parity.ops.base import (
     Case,
     CaseMaker,
@@ -26,11 +27,13 @@ from parity.ops.base import (
     sound_formulas,
     wrong_formulas,
 )
-from parity.ops.base.floats import EDGES, LENGTHS, NOT_FINITE
+from parity.ops.base.floats import COARSE_EXP, EDGES, LENGTHS, NOT_FINITE
+from parity.ops.base.soundness import CheapMethod
 
 Numbers = Mapping[str, float]  # an op's constants and a case's settings, by name
 Curve = Callable[[Array], Array]
 HALF_OF_128 = 0x5800  # as bits
+BY_A_COARSE_EXP = CheapMethod("coarse-exp", COARSE_EXP)
 FUNCTION_PARAMETER = 0  # the op_param of a UNARY or GLU node that selects its function, after which the node is named
 
 
@@ -61,15 +64,17 @@ class Activation(Op):
 
     domain: ClassVar[CurveDomain] = CurveDomain()
     mistakes: ClassVar[CurveMistakes] = CurveMistakes()
+    cheap_method: ClassVar[CheapMethod | None] = None
     constants: ClassVar[Numbers] = {}  # those that an author can mistype, by what a diagnosis calls them
 
-    def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
+    def curve(self, x: Bounded, numbers: Numbers) -> Bounded:
+        """The formula of the op's node."""
         raise NotImplementedError
 
     def factor(self, case: Case) -> Doubles:
         return np.ones(())
 
-    def applied(self, case: Case, curve: Estimate) -> Estimate:
+    def applied(self, case: Case, curve: Bounded) -> Bounded:
         return curve
 
     def arithmetic(self, case: Case, x_format: Format | None = None) -> Estimate:
@@ -148,7 +153,9 @@ class ActivationFaults(KnownFaults, of=Activation):
             return np.asarray(curve(case.x) * op.factor(case).astype(np.float32))
 
         def with_curve_of(other: Activation, case: Case) -> Estimate:
-            return op.applied(case, other.curve(case.doubles("x"), other.constants))
+            return Estimate.of(
+                op.applied(case, other.curve(Bounded.exact(case.x), other.constants)), other.cheap_method
+            )
 
         wrong, sound = op.mistakes.wrong_curves, op.mistakes.sound_curves
         yield from wrong_formulas({detail: partial(in_float64, curve) for detail, curve in wrong.items()})
@@ -162,4 +169,4 @@ class ActivationFaults(KnownFaults, of=Activation):
 def with_constants(op: Activation, case: Case, other_constants: Numbers) -> Estimate:
     """The op's arithmetic, with other values for some of its constants."""
     numbers = {**op.constants, **case.settings, **other_constants}
-    return op.applied(case, op.curve(case.doubles("x"), numbers))
+    return Estimate.of(op.applied(case, op.curve(Bounded.exact(case.x), numbers)), op.cheap_method)

@@ -10,12 +10,11 @@ from parity.arrays import Floats
 from parity.formats import F16, F32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
+from parity.numeric.bounded import Bounded
 from parity.ops.base import (
-    ULP,
     Arithmetic,
     Case,
     CaseMaker,
-    Coarse,
     CSignature,
     Estimate,
     InLlama,
@@ -29,7 +28,7 @@ from parity.ops.base import (
     wrong_formulas,
 )
 from parity.ops.base.floats import EDGES, LENGTHS, both_signs
-from parity.ops.base.soundness import HALF_TABLE
+from parity.ops.base.soundness import CheapMethod
 
 
 class Elementwise(Op):
@@ -107,12 +106,8 @@ class Div(Elementwise):
     function = np.divide
 
     def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
-        exact = case.doubles("x") / case.doubles("y")
         estimated = "is close to the true quotient, but by an estimated or half-precision reciprocal"
-        # An estimate that has had a Newton step is good to a few ulp, and the product is rounded once more.
-        return Estimate(
-            exact, 6 * ULP * np.abs(exact), Coarse(HALF_TABLE * np.abs(exact), "coarse-division", estimated)
-        )
+        return Estimate.of(Bounded.exact(case.x) / Bounded.exact(case["y"]), CheapMethod("coarse-division", estimated))
 
 
 class DivCases(ElementwiseCases, of=Div):

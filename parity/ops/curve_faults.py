@@ -7,8 +7,9 @@ from typing import ClassVar, cast
 import numpy as np
 
 from parity.arrays import Array
+from parity.numeric.bounded import ULP
 from parity.ops.activation import Activation, with_constants
-from parity.ops.base import ULP, Case, Diagnosis, Diagnostics, Estimate, Experiments, KnownFaults, Lab, fitting, require
+from parity.ops.base import Case, Diagnosis, Diagnostics, Estimate, Experiments, KnownFaults, Lab, fitting, require
 from parity.ops.base.causes import ACCEPT
 from parity.ops.base.fit_value import fit_value, roundest_first
 from parity.ops.base.fitting import Run, runs_of

@@ -9,8 +9,9 @@ import numpy as np
 from parity.arrays import Array, unwritten
 from parity.formats import F16, F32
 from parity.inputs.noise import Noise
+from parity.numeric.bounded import ULP
 from parity.ops.add import Add, Mul
-from parity.ops.base import ULP, Bound, Case, CaseMaker, CSignature, Estimate, Op
+from parity.ops.base import Bound, Case, CaseMaker, CSignature, Estimate, Op
 from parity.ops.matmul import Matmul
 from parity.ops.rms_norm import RmsNorm
 from parity.ops.rope import Rope

@@ -5,39 +5,26 @@ from typing import ClassVar
 
 import numpy as np
 
-from parity.arrays import Array, Doubles
-from parity.numeric.precision import F16_ULP
+from parity.arrays import Array
+from parity.nodes import unary
+from parity.nodes.unary import CUBIC, SQRT_2_OVER_PI, SQRT_HALF
+from parity.numeric.bounded import Bounded
 from parity.ops.activation import Activation, ActivationInLlama, CurveDomain, CurveMistakes, Numbers
-from parity.ops.base import ULP, UNDERFLOW, Coarse, Estimate
 from parity.ops.base.floats import both_signs, libm
-from parity.ops.base.soundness import HALF_TABLE
+from parity.ops.base.soundness import CheapMethod
 
-SQRT_2_OVER_PI, CUBIC, SQRT_HALF = 0.7978845608028654, 0.044715, 0.7071067811865476
 OF_TANH, OF_CUBE, OF_ERF = "sqrt(2 / pi)", "the cubic term's factor", "the factor of x under the erf"
-ERF_DISTANCE = 2.0**-10  # twice the most by which the two forms differ
 # The table ends at 10, and halves at 65,504.
 EXTREMES = both_signs(0, 2.0**-149, 2.0**-25, 2.0**-14, 9.999, 10, 50, 7e4, 1e12)
-_erfc = np.frompyfunc(math.erfc, 1, 1)
 
 
 def _by_tanh(x: Array, outer: float = SQRT_2_OVER_PI, cubic: float = CUBIC) -> Array:
-    return np.asarray(x / 2 * (1 + np.tanh(outer * x * (1 + cubic * x * x))))
-
-
-def _with_table(x: Doubles, exact: Doubles, outer: float = SQRT_2_OVER_PI, cubic: float = CUBIC) -> Doubles:
-    """How far the tanh form may land from `exact`."""
-    # The table rounds its input, which moves the result along the curve, and then its output.
-    moved = np.maximum(*(np.abs(_by_tanh(x * (1 + side * F16_ULP), outer, cubic) - exact) for side in (1, -1)))
-    # 1 + tanh cancels for a negative x, which leaves a few ulp of 1; subnormal halves are 2^-24 apart.
-    return np.asarray(moved + np.abs(exact) * F16_ULP * (1 + HALF_TABLE) + (4 * np.abs(x) + 1) * ULP)
-
-
-def _between_forms(x: Doubles) -> Doubles:
-    return np.asarray(np.minimum(np.abs(x), 1) * ERF_DISTANCE)
+    return unary.gelu_by_tanh(Bounded.exact(x), outer, cubic).value
 
 
 class GeluErf(Activation):
     name = "gelu_erf"
+    cheap_method = CheapMethod("coarse-exp", "is close to GELU's erf form, but is its tanh form or has a coarser erf")
     constants: ClassVar = {OF_ERF: SQRT_HALF}
     domain = CurveDomain(spread=4, sweep=(12, 32), extremes=EXTREMES)
     mistakes = CurveMistakes(
@@ -53,12 +40,8 @@ class GeluErf(Activation):
         },
     )
 
-    def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
-        exact = x / 2 * np.asarray(_erfc(-x * numbers[OF_ERF]), np.float64)
-        # 1 + erf cancels for a negative x. The usual erf of vector code, Abramowitz and Stegun's, leaves 16 ulp of 1.
-        rounding = (8 * np.abs(x) + 4 * np.abs(exact)) * ULP + UNDERFLOW
-        other = "is close to GELU's erf form, but is its tanh form or has a coarser erf"
-        return Estimate(exact, rounding, Coarse(_between_forms(x) + _with_table(x, _by_tanh(x)), "coarse-exp", other))
+    def curve(self, x: Bounded, numbers: Numbers) -> Bounded:
+        return unary.gelu_erf(x, slope=numbers[OF_ERF])
 
 
 class GeluErfInLlama(ActivationInLlama, of=GeluErf):
@@ -68,6 +51,7 @@ class GeluErfInLlama(ActivationInLlama, of=GeluErf):
 
 class Gelu(Activation):
     name = "gelu"
+    cheap_method = CheapMethod("coarse-exp", "is close to GELU's tanh form, but is its erf form or has a coarser tanh")
     constants: ClassVar = {OF_CUBE: CUBIC, OF_TANH: SQRT_2_OVER_PI}
     domain = CurveDomain(spread=4, sweep=(12, 32), extremes=EXTREMES)
     mistakes = CurveMistakes(
@@ -88,11 +72,8 @@ class Gelu(Activation):
         },
     )
 
-    def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
-        constants = numbers[OF_TANH], numbers[OF_CUBE]
-        exact = np.where(x == -np.inf, 0, _by_tanh(x, *constants))
-        other = "is close to GELU's tanh form, but is its erf form or has a coarser tanh"
-        return Estimate(exact, _with_table(x, exact, *constants), Coarse(_between_forms(x), "coarse-exp", other))
+    def curve(self, x: Bounded, numbers: Numbers) -> Bounded:
+        return unary.gelu(x, outer=numbers[OF_TANH], cubic=numbers[OF_CUBE])
 
 
 class GeluInLlama(ActivationInLlama, of=Gelu):

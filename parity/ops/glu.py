@@ -9,7 +9,12 @@ import numpy as np
 
 from parity.arrays import Array, Doubles, Floats
 from parity.inputs.noise import Noise
+from parity.nodes import unary
+from parity.nodes.glu import clamped_swish, gated, times_clamped
+from parity.nodes.unary import QUICK
+from parity.numeric.bounded import Bounded, where
 from parity.ops.activation import (
+    BY_A_COARSE_EXP,
     FUNCTION_PARAMETER,
     Activation,
     ActivationCases,
@@ -21,10 +26,7 @@ from parity.ops.activation import (
     Numbers,
 )
 from parity.ops.base import (
-    ULP,
-    UNDERFLOW,
     Case,
-    Estimate,
     Graph,
     KnownFault,
     Number,
@@ -35,10 +37,10 @@ from parity.ops.base import (
     sound_formulas,
     wrong_formulas,
 )
-from parity.ops.base.floats import COARSE_UNDERFLOW, libm
+from parity.ops.base.floats import libm
 from parity.ops.base.ggml import TracedNode
 from parity.ops.gelu import Gelu, GeluErf
-from parity.ops.silu import QUICK, GeluQuick, Silu, times_sigmoid
+from parity.ops.silu import GeluQuick, Silu
 from parity.ops.unary import Relu
 
 # The roles of one buffer that holds both, each with the operands in its order and whether they alternate.
@@ -80,14 +82,8 @@ class Glu(Activation):
     def factor(self, case: Case) -> Doubles:
         return case.doubles("y")
 
-    def applied(self, case: Case, curve: Estimate) -> Estimate:
-        factor = self.factor(case)
-        exact, size = curve.exact * factor, np.abs(factor)
-        if curve.rounding is None:  # a float32 times a float32 is exact in float64
-            return Estimate(exact)
-        rounding = curve.rounding * size + 2 * np.abs(exact) * ULP + UNDERFLOW
-        coarse = curve.coarse and curve.coarse._replace(allowed=curve.coarse.allowed * size + COARSE_UNDERFLOW)
-        return Estimate(exact, rounding, coarse)
+    def applied(self, case: Case, curve: Bounded) -> Bounded:
+        return gated(curve, Bounded.exact(case["y"]))
 
 
 class GluSignature(ActivationSignature, of=Glu):
@@ -137,7 +133,7 @@ class GluFaults(ActivationFaults, of=Glu):
 
     def own_faults(self, case: Case) -> Iterator[KnownFault]:
         def activated(case: Case) -> Array:
-            return self.op.curve(case.doubles("x"), {**self.op.constants, **case.settings}).exact
+            return self.op.curve(Bounded.exact(case.x), {**self.op.constants, **case.settings}).value
 
         yield from misreadings(
             {
@@ -206,9 +202,8 @@ class Reglu(Glu, Relu):
     name = "reglu"
     domain = replace(Relu.domain, extremes=Relu.domain.extremes[:-2])
 
-    def applied(self, case: Case, curve: Estimate) -> Estimate:
-        estimate = super().applied(case, curve)
-        return replace(estimate, exact=np.where(curve.exact == 0, 0, estimate.exact))  # never -0
+    def applied(self, case: Case, curve: Bounded) -> Bounded:
+        return where(curve.value == 0, 0, super().applied(case, curve))  # never -0
 
 
 class RegluInLlama(GluInLlama, of=Reglu):
@@ -223,23 +218,19 @@ class ClampedSwiglu(Glu):
     """The gate is clamped above, and the up values on both sides."""
 
     added: ClassVar[int]  # to the clamped up values
+    cheap_method = BY_A_COARSE_EXP
     domain = CurveDomain(spread=12, extremes=Silu.domain.extremes)
     mistakes = CurveMistakes(tame=30, against_overflow=Silu.mistakes.against_overflow)
 
-    def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
-        gate = np.minimum(x, numbers["limit"])
-        return times_sigmoid(gate, gate, numbers.get("alpha", 1))
+    def curve(self, x: Bounded, numbers: Numbers) -> Bounded:
+        return clamped_swish(x, numbers["limit"], numbers.get("alpha", 1))
 
     def factor(self, case: Case) -> Doubles:
         limit = case.settings["limit"]
         return np.asarray(case.doubles("y").clip(-limit, limit) + self.added)
 
-    def applied(self, case: Case, curve: Estimate) -> Estimate:
-        estimate = super().applied(case, curve)
-        if estimate.rounding is None:
-            return estimate
-        # As gate * y + gate, each term is rounded, and perhaps not alike, before the sum cancels.
-        return replace(estimate, rounding=estimate.rounding + 3 * self.added * np.abs(curve.exact) * ULP)
+    def applied(self, case: Case, curve: Bounded) -> Bounded:
+        return times_clamped(curve, Bounded.exact(case["y"]), case.settings["limit"], self.added)
 
 
 class ClampedSwigluCases(GluCases, of=ClampedSwiglu):
@@ -259,7 +250,7 @@ class ClampedSwigluFaults(GluFaults, of=ClampedSwiglu):
 
         def with_swish(formula: Callable[..., Array], case: Case) -> Array:
             def swish(x: Doubles) -> Array:
-                return times_sigmoid(x, x, case.settings.get("alpha", 1)).exact
+                return unary.gelu_quick(Bounded.exact(x), slope=case.settings.get("alpha", 1)).value
 
             return formula(swish, case.doubles("x"), case.doubles("y"), case.settings["limit"])
 
@@ -270,7 +261,7 @@ class ClampedSwigluFaults(GluFaults, of=ClampedSwiglu):
             "clamps the gate after its activation": lambda f, x, y, top: f(x).clip(max=top) * (y.clip(-top, top) + one),
             "does not clamp y": lambda f, x, y, top: f(x.clip(max=top)) * (y + one),
             "clamps y only above": lambda f, x, y, top: f(x.clip(max=top)) * (y.clip(max=top) + one),
-            "computes plain SwiGLU": lambda f, x, y, top: times_sigmoid(x, x).exact * y,
+            "computes plain SwiGLU": lambda f, x, y, top: unary.silu(Bounded.exact(x)).value * y,
             ("adds 1 to y", "does not add 1 to y")[one]: lambda f, x, y, top: (
                 f(x.clip(max=top)) * (y.clip(-top, top) + other)
             ),

@@ -11,8 +11,8 @@ from parity.arrays import Array
 from parity.formats import F32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
+from parity.numeric.bounded import ULP, UNDERFLOW
 from parity.ops.base import (
-    ULP,
     Arithmetic,
     Case,
     CaseMaker,
@@ -30,7 +30,6 @@ from parity.ops.base import (
 )
 from parity.ops.base.ggml import PRECISION_HINTS
 from parity.ops.base.in_llama import Restatement
-from parity.ops.base.soundness import UNDERFLOW
 
 HADAMARD_HINT = 1  # ggml marks such a MUL_MAT, and then never reads its matrix
 

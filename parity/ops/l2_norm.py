@@ -12,13 +12,12 @@ from parity.arrays import Array
 from parity.formats import Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
+from parity.nodes import rows
+from parity.numeric.bounded import Bounded
 from parity.ops.base import (
-    ULP,
-    UNDERFLOW,
     Arithmetic,
     Case,
     CaseMaker,
-    Coarse,
     Estimate,
     InLlama,
     KnownFault,
@@ -28,8 +27,7 @@ from parity.ops.base import (
     wrong_formulas,
 )
 from parity.ops.base.floats import LENGTHS, SUMS, sum_in_order
-from parity.ops.base.soundness import HALF_TABLE
-from parity.ops.rms_norm import COARSE_SQRT, EPS
+from parity.ops.rms_norm import BY_A_COARSE_SQRT, EPS
 
 
 def _divided(length: Callable[[Array, int, float], Array], case: Case) -> Array:
@@ -43,10 +41,7 @@ class L2Norm(Op):
     settings: ClassVar = {"eps": replace(EPS, default=1e-6, tried=(1e-12, 1e-5, 0.5))}
 
     def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
-        exact = _divided(lambda total, k, eps: np.maximum(np.sqrt(total), eps), case)
-        # A sum of k positive terms is off by k roundings at most, and the square root halves that.
-        rounding = np.abs(exact) * (case.k / 2 + 8) * ULP + UNDERFLOW
-        return Estimate(exact, rounding, Coarse(np.abs(exact) * HALF_TABLE, "coarse-sqrt", COARSE_SQRT))
+        return Estimate.of(rows.l2_norm(Bounded.exact(case.x), case.settings["eps"]), BY_A_COARSE_SQRT)
 
 
 class L2NormCases(CaseMaker, of=L2Norm):

@@ -11,13 +11,12 @@ from parity.arrays import Array
 from parity.formats import Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
+from parity.nodes import rows
+from parity.numeric.bounded import Bounded
 from parity.ops.base import (
-    ULP,
-    UNDERFLOW,
     Arithmetic,
     Case,
     CaseMaker,
-    Coarse,
     Estimate,
     Graph,
     InLlama,
@@ -28,8 +27,7 @@ from parity.ops.base import (
     wrong_formulas,
 )
 from parity.ops.base.floats import LENGTHS, both_signs
-from parity.ops.base.soundness import HALF_TABLE
-from parity.ops.rms_norm import COARSE_SQRT, EPS, WEIGHT
+from parity.ops.rms_norm import BY_A_COARSE_SQRT, EPS, WEIGHT
 
 
 def _normalized(case: Case, centre: float = 1, fewer: int = 0, eps_outside: bool = False) -> Array:
@@ -48,15 +46,8 @@ class LayerNorm(Op):
     settings: ClassVar = {"eps": EPS}
 
     def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
-        x, weight, exact = case.doubles("x"), np.abs(case.doubles("weight")), _normalized(case)
-        variance = x.var(axis=-1, keepdims=True) + case.settings["eps"]
-        size = np.abs(x - x.mean(axis=-1, keepdims=True)) / np.sqrt(variance) * weight
-        # The mean is off by k roundings of the terms' mean size, and every output with it.
-        of_mean = (case.k + 1) * np.abs(x).mean(axis=-1, keepdims=True) / np.sqrt(variance) * weight
-        # The variance may be found as mean(x * x) - mean^2, so its roundings are of the first term's size.
-        of_variance = size * (case.k + 8) * (1 + x.mean(axis=-1, keepdims=True) ** 2 / variance)
-        rounding = (of_mean + of_variance + np.abs(exact)) * ULP + UNDERFLOW
-        return Estimate(exact, rounding, Coarse(size * HALF_TABLE, "coarse-sqrt", COARSE_SQRT))
+        normed = rows.layer_norm(Bounded.exact(case.x), case.settings["eps"])
+        return Estimate.of(normed * case.doubles("weight") + case.doubles("bias", 0), BY_A_COARSE_SQRT)
 
 
 class LayerNormCases(CaseMaker, of=LayerNorm):

@@ -12,6 +12,8 @@ from parity.arrays import Array
 from parity.formats import Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
+from parity.nodes import rows
+from parity.numeric.bounded import Bounded
 from parity.ops.base import (
     Case,
     CaseMaker,
@@ -28,11 +30,13 @@ from parity.ops.base import (
     wrong_formulas,
 )
 from parity.ops.base.floats import LENGTHS, SUMS, sum_in_order
-from parity.ops.base.soundness import HALF_TABLE, ULP, UNDERFLOW, Arithmetic, Coarse, Estimate
+from parity.ops.base.soundness import Arithmetic, CheapMethod, Estimate
 
 EPS = Setting(1e-5, usual=(0, 1e-5, 1e-6, 1e-7, 1e-8, 1e-12), tried=(1e-6,), nudge=30)
 WEIGHT = Operand("weight", ("k",), optional=True, neutral=1)
-COARSE_SQRT = "is close to the true norm, but by an estimated or half-precision reciprocal square root"
+BY_A_COARSE_SQRT = CheapMethod(
+    "coarse-sqrt", "is close to the true norm, but by an estimated or half-precision reciprocal square root"
+)
 ENDINGS: dict[str, Callable[[Array, Array, Array | int], Array]] = {
     "(x * (1 / rms)) * weight": lambda x, rms, weight: x * (1 / rms) * weight,
     "(x / rms) * weight": lambda x, rms, weight: x / rms * weight,
@@ -47,11 +51,8 @@ class RmsNorm(Op):
     settings: ClassVar = {"eps": EPS}
 
     def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
-        x = case.doubles("x")
-        exact = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + case.settings["eps"]) * case.doubles("weight")
-        # A sum of k positive terms is off by k roundings at most, and the square root halves that.
-        rounding = np.abs(exact) * (case.k / 2 + 8) * ULP + UNDERFLOW
-        return Estimate(exact, rounding, Coarse(np.abs(exact) * HALF_TABLE, "coarse-sqrt", COARSE_SQRT))
+        normed = rows.rms_norm(Bounded.exact(case.x), case.settings["eps"])
+        return Estimate.of(normed * case.doubles("weight"), BY_A_COARSE_SQRT)
 
 
 class RmsNormCases(CaseMaker, of=RmsNorm):

@@ -4,28 +4,19 @@ from typing import ClassVar
 
 import numpy as np
 
-from parity.arrays import Doubles
-from parity.ops.activation import Activation, ActivationInLlama, CurveDomain, CurveMistakes, Numbers
-from parity.ops.base.floats import COARSE_EXP, COARSE_EXP_ERROR, COARSE_UNDERFLOW, EXP_EDGES, libm
-from parity.ops.base.soundness import HALF_TABLE, ULP, UNDERFLOW, Coarse, Estimate
+from parity.nodes import unary
+from parity.nodes.unary import QUICK
+from parity.numeric.bounded import Bounded
+from parity.ops.activation import BY_A_COARSE_EXP, Activation, ActivationInLlama, CurveDomain, CurveMistakes, Numbers
+from parity.ops.base.floats import EXP_EDGES, libm
 
-QUICK, SLOPE = 1.702, "the factor of x under the exp"
+SLOPE = "the factor of x under the exp"
 POLYNOMIAL = "with libm, where llama.cpp has a polynomial"
-
-
-def times_sigmoid(times: Doubles | float, x: Doubles, slope: float = 1) -> Estimate:
-    """times * sigmoid(slope * x)"""
-    exact = times / (1 + np.exp(-slope * x))
-    size, share = np.abs(exact), 1 / (1 + np.exp(slope * x))  # of exp's relative error, that which reaches the result
-    # An exp is good to a few ulp, and to three more for each unit of an argument that it rounds on the way.
-    # A slope is rounded, and so is its product with x.
-    of_exp = 8 + (3 if slope == 1 else 5) * np.abs(slope * x)
-    coarse = size * (COARSE_EXP_ERROR * share + HALF_TABLE) + COARSE_UNDERFLOW
-    return Estimate(exact, size * (8 + of_exp * share) * ULP + UNDERFLOW, Coarse(coarse, "coarse-exp", COARSE_EXP))
 
 
 class Sigmoid(Activation):
     name = "sigmoid"
+    cheap_method = BY_A_COARSE_EXP
     domain = CurveDomain(spread=12, extremes=EXP_EDGES)
     mistakes = CurveMistakes(
         title="the sigmoid, without the factor x",
@@ -37,8 +28,8 @@ class Sigmoid(Activation):
         },
     )
 
-    def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
-        return times_sigmoid(1, x)
+    def curve(self, x: Bounded, numbers: Numbers) -> Bounded:
+        return unary.sigmoid(x)
 
 
 class SigmoidInLlama(ActivationInLlama, of=Sigmoid):
@@ -49,6 +40,7 @@ class SigmoidInLlama(ActivationInLlama, of=Sigmoid):
 
 class Silu(Activation):
     name = "silu"
+    cheap_method = BY_A_COARSE_EXP
     domain = CurveDomain(spread=12, extremes=EXP_EDGES)
     mistakes = CurveMistakes(
         title="SiLU",
@@ -63,8 +55,8 @@ class Silu(Activation):
         },
     )
 
-    def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
-        return times_sigmoid(x, x)
+    def curve(self, x: Bounded, numbers: Numbers) -> Bounded:
+        return unary.silu(x)
 
 
 class SiluInLlama(ActivationInLlama, of=Silu):
@@ -74,6 +66,7 @@ class SiluInLlama(ActivationInLlama, of=Silu):
 
 class GeluQuick(Activation):
     name = "gelu_quick"
+    cheap_method = BY_A_COARSE_EXP
     constants: ClassVar = {SLOPE: QUICK}
     domain = CurveDomain(spread=8, extremes=EXP_EDGES / np.float32(QUICK))
     mistakes = CurveMistakes(
@@ -86,8 +79,8 @@ class GeluQuick(Activation):
         },
     )
 
-    def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
-        return times_sigmoid(x, x, numbers[SLOPE])
+    def curve(self, x: Bounded, numbers: Numbers) -> Bounded:
+        return unary.gelu_quick(x, slope=numbers[SLOPE])
 
 
 class GeluQuickInLlama(ActivationInLlama, of=GeluQuick):

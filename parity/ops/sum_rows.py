@@ -12,8 +12,8 @@ from parity.arrays import Array
 from parity.formats import Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
+from parity.numeric.bounded import Bounded
 from parity.ops.base import (
-    ULP,
     Arithmetic,
     Case,
     CaseMaker,
@@ -58,10 +58,10 @@ class SumRows(Op):
     out = Operand("out", ("rows",))
 
     def arithmetic(self, case: Case, x_format: Format | None = None) -> Arithmetic:
-        x = case.doubles("x")
-        # A term meets k - 1 additions at most. With random values their errors add up like a random walk.
-        roundings = min(case.k, 4 * math.sqrt(case.k)) if case.generated else case.k
-        return Estimate(x.sum(axis=1), np.abs(x).sum(axis=1) * roundings * ULP)
+        total = Bounded.exact(case.x).sum()[:, 0]
+        # With random values, the errors of the additions add up like a random walk.
+        share = min(1, 4 / math.sqrt(case.k)) if case.generated else 1
+        return Estimate(total.value, total.error * share)
 
 
 class SumRowsSignature(CSignature, of=SumRows):

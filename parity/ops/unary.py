@@ -5,8 +5,12 @@ from typing import ClassVar
 
 import numpy as np
 
-from parity.arrays import Array, Doubles
+from parity.arrays import Array
+from parity.nodes import unary
+from parity.numeric import bounded
+from parity.numeric.bounded import Bounded
 from parity.ops.activation import (
+    BY_A_COARSE_EXP,
     Activation,
     ActivationFaults,
     ActivationInLlama,
@@ -16,41 +20,22 @@ from parity.ops.activation import (
     Numbers,
 )
 from parity.ops.add import Mul
-from parity.ops.base import (
-    ULP,
-    UNDERFLOW,
-    Case,
-    Coarse,
-    Estimate,
-    Graph,
-    KnownFault,
-    Setting,
-    sound_formulas,
-    wrong_formulas,
-)
-from parity.ops.base.floats import COARSE_EXP, COARSE_EXP_ERROR, COARSE_UNDERFLOW, EDGES, EXP_EDGES, both_signs, libm
+from parity.ops.base import Case, Graph, KnownFault, Setting, sound_formulas, wrong_formulas
+from parity.ops.base.floats import EDGES, EXP_EDGES, both_signs, libm
 from parity.ops.base.fma import fma
-from parity.ops.base.soundness import HALF_TABLE
+from parity.ops.base.soundness import CheapMethod
 
 LARGEST_EXP_INPUT = 88  # many a sound exp stops a little short of the largest float
-SMALLEST_FLOAT = 2.0**-149
-
-
-def _by_an_exp(exact: Doubles, x: Doubles, gain: Doubles, ulp_of_1: int = 0) -> Estimate:
-    """A curve that moves by `gain` times the relative error of the exp(x) that it is made from."""
-    # An exp is good to a few ulp, and to three more for each unit of an argument that it rounds on the way.
-    rounding = (4 * np.abs(exact) + (8 + 3 * np.abs(x)) * gain + ulp_of_1) * ULP + UNDERFLOW
-    coarse = COARSE_EXP_ERROR * gain + HALF_TABLE * np.abs(exact) + COARSE_UNDERFLOW
-    return Estimate(exact, rounding, Coarse(coarse, "coarse-exp", COARSE_EXP))
 
 
 class Exp(Activation):
     name = "exp"
+    cheap_method = BY_A_COARSE_EXP
     domain = CurveDomain(spread=12, extremes=EXP_EDGES, in_domain=lambda x: np.minimum(x, LARGEST_EXP_INPUT))
     mistakes = CurveMistakes(tame=80, wrong_curves={"computes 2^x": np.exp2, "computes exp(-x)": lambda x: np.exp(-x)})
 
-    def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
-        return _by_an_exp(np.exp(x), x, np.exp(x))
+    def curve(self, x: Bounded, numbers: Numbers) -> Bounded:
+        return unary.exp(x)
 
 
 class ExpInLlama(ActivationInLlama, of=Exp):
@@ -61,6 +46,7 @@ class ExpInLlama(ActivationInLlama, of=Exp):
 
 class Tanh(Activation):
     name = "tanh"
+    cheap_method = BY_A_COARSE_EXP
     domain = CurveDomain(spread=4, sweep=(12, 32), extremes=EXP_EDGES / np.float32(2))
     mistakes = CurveMistakes(
         title="tanh",
@@ -72,9 +58,8 @@ class Tanh(Activation):
         },
     )
 
-    def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
-        # 1 - 2 / (exp(2 x) + 1) cancels near 0, which leaves a few ulp of 1.
-        return _by_an_exp(np.tanh(x), 2 * x, 0.5 / np.cosh(x) ** 2, ulp_of_1=4)
+    def curve(self, x: Bounded, numbers: Numbers) -> Bounded:
+        return unary.tanh(x)
 
 
 class TanhInLlama(ActivationInLlama, of=Tanh):
@@ -86,6 +71,7 @@ class Softplus(Activation):
     """log(1 + exp(x))"""
 
     name = "softplus"
+    cheap_method = BY_A_COARSE_EXP
     domain = CurveDomain(spread=12, sweep=(24, 16), extremes=np.concatenate([EXP_EDGES, both_signs(20, 20.000002)]))
     mistakes = CurveMistakes(
         title="softplus",
@@ -106,9 +92,8 @@ class Softplus(Activation):
         },
     )
 
-    def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
-        # Other versions of llama.cpp round 1 + exp(x), which leaves an ulp of 1.
-        return _by_an_exp(np.logaddexp(0, x), np.minimum(x, 20), 1 / (1 + np.exp(-x)), ulp_of_1=2)
+    def curve(self, x: Bounded, numbers: Numbers) -> Bounded:
+        return unary.softplus(x)
 
 
 class SoftplusInLlama(ActivationInLlama, of=Softplus):
@@ -129,8 +114,8 @@ class Relu(Activation):
         },
     )
 
-    def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
-        return Estimate(np.where(x > 0, x, 0))
+    def curve(self, x: Bounded, numbers: Numbers) -> Bounded:
+        return unary.relu(x)
 
 
 class ReluInLlama(ActivationInLlama, of=Relu):
@@ -141,8 +126,8 @@ class Neg(Activation):
     name = "neg"
     mistakes = CurveMistakes(wrong_curves={"sets the sign bit, and does not flip it": lambda x: -np.abs(x)})
 
-    def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
-        return Estimate(-x)
+    def curve(self, x: Bounded, numbers: Numbers) -> Bounded:
+        return -x
 
 
 class NegInLlama(ActivationInLlama, of=Neg):
@@ -155,8 +140,8 @@ class Sqr(Activation):
         wrong_curves={"takes the square root": np.sqrt, "keeps the sign of x": lambda x: x * np.abs(x)}
     )
 
-    def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
-        return Estimate(x * x)
+    def curve(self, x: Bounded, numbers: Numbers) -> Bounded:
+        return x * x
 
 
 class SqrInLlama(ActivationInLlama, of=Sqr):
@@ -166,6 +151,7 @@ class SqrInLlama(ActivationInLlama, of=Sqr):
 
 class Sqrt(Activation):
     name = "sqrt"
+    cheap_method = CheapMethod("coarse-sqrt", "is close to the true root, but by an estimate or in half precision")
     domain = CurveDomain(
         spread=12, extremes=np.array([0, 2.0**-126, 2.0**-24, 1, 1 + 2.0**-23, 2, 1e38], np.float32), in_domain=np.abs
     )
@@ -176,10 +162,8 @@ class Sqrt(Activation):
         }
     )
 
-    def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
-        exact, estimated = np.sqrt(x), "is close to the true root, but by an estimate or in half precision"
-        # x times a reciprocal root that has had a Newton step is good to a few ulp.
-        return Estimate(exact, 8 * ULP * exact, Coarse(HALF_TABLE * exact, "coarse-sqrt", estimated))
+    def curve(self, x: Bounded, numbers: Numbers) -> Bounded:
+        return bounded.sqrt(x)
 
 
 class SqrtInLlama(ActivationInLlama, of=Sqrt):
@@ -201,12 +185,8 @@ class Scale(Activation):
         fixed_settings=({"scale": 0.125}, {"scale": -3.3}, {"scale": 0.7, "shift": -1.1}),
     )
 
-    def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
-        product, shift = x * numbers["scale"], numbers["shift"]
-        if not shift:
-            return Estimate(product)
-        # The product is rounded unless it is fused, and then the sum is.
-        return Estimate(product + shift, (2 * np.abs(product) + np.abs(product + shift)) * ULP + SMALLEST_FLOAT)
+    def curve(self, x: Bounded, numbers: Numbers) -> Bounded:
+        return unary.scale(x, numbers["scale"], numbers["shift"])
 
 
 class ScaleSignature(ActivationSignature, of=Scale):
@@ -255,9 +235,8 @@ class Clamp(Activation):
         spread=12, sweep=(8, 8), fixed_settings=({"min": 2.0**-14}, {"max": -0.5}, {"min": -1.5, "max": 6.0})
     )
 
-    def curve(self, x: Doubles, numbers: Numbers) -> Estimate:
-        # llama.cpp's comparisons turn a NaN into `max`.
-        return Estimate(np.maximum(np.fmin(x, numbers["max"]), numbers["min"]))
+    def curve(self, x: Bounded, numbers: Numbers) -> Bounded:
+        return unary.clamp(x, numbers["min"], numbers["max"])
 
     def is_valid(self, case: Case) -> bool:
         return case.settings["min"] <= case.settings["max"]

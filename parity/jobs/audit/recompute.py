@@ -18,9 +18,9 @@ from parity.jobs.audit.ideal import ideal
 from parity.jobs.audit.precision import FLOAT32, rounded
 from parity.jobs.audit.products import FLOATS, Weights, is_product
 from parity.jobs.audit.spans import Span, reads_cache
-from parity.numeric.bounded import Bounded
+from parity.numeric.bounded import ULP, Bounded
 from parity.numeric.precision import ROUNDOFF, Precision, in_8_bits, narrowest_type
-from parity.ops.base import ULP, Case, NoKernel
+from parity.ops.base import Case, NoKernel
 from parity.ops.base.faults import Change
 from parity.trace.formulas import encoded, is_move, moved
 from parity.trace.graph import Node, Storage, decode

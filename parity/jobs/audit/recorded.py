@@ -19,9 +19,9 @@ from parity.jobs.audit.spans import Span
 from parity.jobs.audit.tokens import Comparison, by_token, differences, lengths
 from parity.judge.case_judge import SPOT_LINES
 from parity.judge.devices import judge_on_device
-from parity.numeric.bounded import Bounded
+from parity.numeric.bounded import ULP, Bounded
 from parity.numeric.precision import Precision
-from parity.ops.base import ULP, Case, NoKernel, Soundness
+from parity.ops.base import Case, NoKernel, Soundness
 from parity.trace.formulas import FLOAT_TYPES, is_move, moved
 from parity.trace.graph import Node, decode
 from parity.trace.lowering import cases_of, node_data, recorded_outputs

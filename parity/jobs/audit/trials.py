@@ -19,8 +19,8 @@ from parity.jobs.audit.results import Unseen
 from parity.jobs.audit.settings import SettingSearch, WrongSetting
 from parity.jobs.audit.spans import Graph, Span, reads_cache
 from parity.jobs.audit.tokens import MAX_TOLERANCE, TINY, Comparison, by_token, differences, lengths, peaks
+from parity.numeric.bounded import ULP
 from parity.numeric.precision import ROUNDOFF, Precision, narrowest_type
-from parity.ops.base import ULP
 from parity.trace.graph import Node
 
 MAX_PERTURBED_RUNS = 4  # one may land close by chance, so a near miss gets more

@@ -22,5 +22,5 @@ from parity.ops.base.references import BATCHED_PATHS, PATHS, RECORDED_BUILDS, Re
 from parity.ops.base.roles import Number, Operand, Setting, Size
 from parity.ops.base.runs import GUARDED, ROOMY, Fault, Finding, Layout, Outcome
 from parity.ops.base.signature import CSignature, neutral_values
-from parity.ops.base.soundness import SOUND, ULP, UNDERFLOW, Arithmetic, Bound, Coarse, Estimate, Soundness
+from parity.ops.base.soundness import SOUND, Arithmetic, Bound, Coarse, Estimate, Soundness
 from parity.ops.base.wording import axis_noun, marked_places, position_text, size_text, size_words

@@ -23,7 +23,6 @@ EDGES = both_signs(0.0, 2.0**-149, 2.0**-126, 2.0**-24, 1, 1 + 2.0**-23, 3.40282
 # Around the places where exp leaves the normal floats, and where llama.cpp's changes its method.
 EXP_EDGES = both_signs(0.0, 2.0**-149, 1e-30, 1e-7, 17, 86.9, 87.4, 87.8, 88.3, 88.5, 88.8, 95, 103.9, 133, 134, 1e30)
 COARSE_EXP = "is close to the true function, but by a coarser exp than llama.cpp's"
-COARSE_EXP_ERROR, COARSE_UNDERFLOW = 2.0**-4, 2.0**-20
 
 
 @cache

@@ -4,16 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from parity.arrays import Array, Doubles, unwritten, with_one_nan
+from parity.numeric.bounded import Bounded
 from parity.verdicts import Verdict
-
-ULP = 2.0**-24  # the most that one float32 operation is off by, as a share of its result
-UNDERFLOW = 2.0**-115  # an exp may flush its subnormals, and silu multiplies those by up to 128
-HALF_TABLE = 2.0**-9  # a half-precision input and output, or a reciprocal estimate
 
 
 @dataclass(frozen=True)
@@ -86,6 +83,13 @@ class Arithmetic(ABC):
         return self
 
 
+class CheapMethod(NamedTuple):
+    """What to call a kernel that is within a formula's coarse bound."""
+
+    cause: str
+    method: str
+
+
 class Coarse(NamedTuple):
     """A sound but less precise method."""
 
@@ -102,6 +106,14 @@ class Estimate(Arithmetic):
     rounding: Doubles | None = None  # None where IEEE 754 leaves no freedom
     coarse: Coarse | None = None
     coarse_on_device: Coarse | None = None  # takes the place of `coarse` there
+
+    @classmethod
+    def of(cls, result: Bounded, cheap: CheapMethod | None = None) -> Self:
+        """From the result of an op's formula."""
+        if result.roundings <= 1:
+            return cls(result.value)
+        error, coarse = (np.broadcast_to(part, result.shape) for part in (result.error, result.coarse))
+        return cls(result.value, error, Coarse(coarse, *cheap) if cheap else None)
 
     def on_a_device(self) -> Arithmetic:
         return replace(self, coarse=self.coarse_on_device) if self.coarse_on_device else self

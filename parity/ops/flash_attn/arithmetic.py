@@ -12,8 +12,9 @@ import numpy as np
 
 from parity.arrays import Array, Doubles, Floats, unwritten
 from parity.formats import BF16, F16, Q8_1, Coded, activations_of
+from parity.numeric.bounded import COARSE_EXP_ERROR, ULP, UNDERFLOW
 from parity.numeric.precision import BF16_ULP, F16_ULP, NEAR_A_TIE, rounded_to
-from parity.ops.base import ULP, UNDERFLOW, Arithmetic, Bound, Case, Soundness, alibi, floats
+from parity.ops.base import Arithmetic, Bound, Case, Soundness, alibi
 from parity.ops.flash_attn.scores import Group, by_token, groups, llamas_queries, softmax
 
 NARROW_SUMS = "keeps its weights or its sums in 16 bits"
@@ -98,7 +99,7 @@ def _of_group(case: Case, group: Group, doubt: Doubles | None, on_device: bool) 
     narrow = rounding + (BF16_ULP + in_halves) * size + moved(weights < F16_ULP / 8, 0)
     if on_device:  # values are dequantized in F16, where each may be the difference of two far larger terms
         narrow += 2 * F16_ULP * weights @ sizes.max(axis=-1, keepdims=True)
-    return [exact, rounding, narrow, narrow + floats.COARSE_EXP_ERROR / 2 * size]
+    return [exact, rounding, narrow, narrow + COARSE_EXP_ERROR / 2 * size]
 
 
 def bounds_for(case: Case, queries: Floats, doubt: Doubles | None = None, on_device: bool = False) -> Bounds:

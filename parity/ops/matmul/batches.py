@@ -3,7 +3,8 @@
 import numpy as np
 
 from parity.arrays import differing, unwritten
-from parity.ops.base import ULP, Case, Diagnosis, Inconclusive, close, last_passing, require
+from parity.numeric.bounded import ULP
+from parity.ops.base import Case, Diagnosis, Inconclusive, close, last_passing, require
 from parity.ops.blocks.lab import BlockLab
 from parity.ops.matmul.bound import bound_of
 from parity.words import counted, listed, ranges

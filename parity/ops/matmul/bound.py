@@ -11,7 +11,8 @@ import numpy as np
 
 from parity.arrays import Array, Bytes, Doubles
 from parity.formats import Coded, Format, activations_of
-from parity.ops.base import ULP, Bound, Case
+from parity.numeric.bounded import ULP
+from parity.ops.base import Bound, Case
 
 FLOAT32 = np.finfo(np.float32)
 

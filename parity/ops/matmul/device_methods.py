@@ -9,8 +9,9 @@ from parity.arrays import Array, as_bytes
 from parity.formats import F32
 from parity.formats.codebook import Codebook
 from parity.formats.plain import F8_E4M3
+from parity.numeric.bounded import ULP
 from parity.numeric.precision import F16_LARGEST, F16_LEAST_NORMAL, F16_ULP, f16_error
-from parity.ops.base import ULP, Bound, Case
+from parity.ops.base import Bound, Case
 from parity.ops.base.floats import sum_of_chance_errors
 from parity.ops.matmul.bound import bound_of, weights_of
 from parity.ops.matmul.other_methods import NEAR_TIE, OTHER_FORMAT, Method

@@ -10,8 +10,9 @@ import numpy as np
 from parity.arrays import Array, Bytes, Floats, as_bytes
 from parity.formats import BF16, F16, F32, Q8_0, Activation, Coded, Rounding
 from parity.formats.activations import REFERENCE, to_codes
+from parity.numeric.bounded import ULP
 from parity.numeric.precision import rounded_to
-from parity.ops.base import ULP, Bound, Case
+from parity.ops.base import Bound, Case
 from parity.ops.matmul.bound import bound_of, weights_of
 
 OTHER_FORMAT = "activation-format"

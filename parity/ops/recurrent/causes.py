@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from parity.arrays import Array
+from parity.numeric.bounded import COARSE_EXP_ERROR
 from parity.ops.base import (
     SOUND,
     Case,
@@ -21,7 +22,6 @@ from parity.ops.base import (
     wrong_formulas,
 )
 from parity.ops.base.faults import dropped_tails
-from parity.ops.base.floats import COARSE_EXP_ERROR
 from parity.ops.recurrent.op import RecurrentDiagnostics, in_table
 
 CHUNKS = (2, 4, 8, 16, 32, 64, 128, 256)

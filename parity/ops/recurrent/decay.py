@@ -4,7 +4,7 @@ import numpy as np
 
 from parity.arrays import Array, Doubles, Floats
 from parity.inputs.noise import Noise
-from parity.ops.base import ULP
+from parity.numeric.bounded import ULP
 
 LONGEST_CHUNK = 256
 # As powers of 2. A head forgets within one token, or within thousands.

@@ -12,9 +12,8 @@ import numpy as np
 from parity.arrays import Array, Doubles, Floats
 from parity.formats import Format
 from parity.inputs.noise import Noise
+from parity.numeric.bounded import ULP, UNDERFLOW
 from parity.ops.base import (
-    ULP,
-    UNDERFLOW,
     Case,
     CaseMaker,
     Diagnosis,

@@ -11,9 +11,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from parity.arrays import Array, Floats
 from parity.formats import Format
 from parity.inputs.noise import Noise
+from parity.numeric.bounded import ULP, UNDERFLOW
 from parity.ops.base import (
-    ULP,
-    UNDERFLOW,
     Case,
     CaseMaker,
     Estimate,

@@ -13,10 +13,9 @@ import numpy as np
 from parity.arrays import Array, Doubles
 from parity.formats import I32, Format
 from parity.inputs.noise import Noise
+from parity.numeric.bounded import ULP, UNDERFLOW
 from parity.numeric.precision import F16_LEAST_NORMAL, F16_ULP
 from parity.ops.base import (
-    ULP,
-    UNDERFLOW,
     Case,
     Diagnosis,
     Estimate,

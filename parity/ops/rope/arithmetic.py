@@ -5,8 +5,9 @@ from enum import Enum
 import numpy as np
 
 from parity.arrays import Doubles
+from parity.numeric.bounded import HALF_TABLE, ULP, UNDERFLOW
 from parity.ops.base import Case
-from parity.ops.base.soundness import HALF_TABLE, ULP, UNDERFLOW, Coarse, Estimate
+from parity.ops.base.soundness import Coarse, Estimate
 from parity.ops.rope.pairs import Settings, all_heads, pair_count, pair_positions, pairs_of
 
 COARSE_SINCOS = "is close to the true rotation, but by coarser sines and cosines than libm's"

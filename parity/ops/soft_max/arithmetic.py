@@ -8,9 +8,10 @@ from itertools import product
 import numpy as np
 
 from parity.arrays import Array, Doubles, Floats
+from parity.numeric.bounded import COARSE_EXP_ERROR, COARSE_UNDERFLOW, HALF_TABLE, ULP, UNDERFLOW
 from parity.ops.base import Case, Formula, floats
 from parity.ops.base.floats import libm
-from parity.ops.base.soundness import HALF_TABLE, ULP, UNDERFLOW, Coarse, Estimate
+from parity.ops.base.soundness import Coarse, Estimate
 
 NO_SINK = np.float32(-np.inf)
 
@@ -23,7 +24,7 @@ class _SumsRight(Estimate):
         if (outside := super().outside_coarse(got) & ~np.isnan(exact)).any():
             return np.asarray(outside)
         total = np.nan_to_num(exact.sum(axis=-1, keepdims=True), nan=1)
-        of_sink = 2 * floats.COARSE_EXP_ERROR * total * np.abs(1 - total)
+        of_sink = 2 * COARSE_EXP_ERROR * total * np.abs(1 - total)
         off = np.abs(got.sum(axis=-1, keepdims=True, dtype=np.float64) - total)
         return np.broadcast_to(off > HALF_TABLE + got.shape[-1] * ULP + of_sink, got.shape)
 
@@ -42,8 +43,8 @@ def estimate(scaled: Doubles, bias: Array, sinks: Array | np.floating = NO_SINK,
     # The sum has its terms' errors, by their shares, and one rounding for each addition.
     of_sum = (exact * own).sum(axis=-1, keepdims=True) + of_sink + exact.shape[-1]
     rounding = exact * (own + of_sum + 4) * ULP + UNDERFLOW
-    coarse = exact * (2 * floats.COARSE_EXP_ERROR * (1 - exact) + HALF_TABLE)
-    coarse += floats.COARSE_UNDERFLOW * (scores > -np.inf)
+    coarse = exact * (2 * COARSE_EXP_ERROR * (1 - exact) + HALF_TABLE)
+    coarse += COARSE_UNDERFLOW * (scores > -np.inf)
     return _SumsRight(exact, rounding, Coarse(coarse, "coarse-exp", floats.COARSE_EXP))
 
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from parity.arrays import Array, Doubles, Floats
 from parity.formats import Coded, Format
+from parity.numeric.bounded import ULP
 from parity.numeric.precision import NARROW_FLOATS
-from parity.ops.base import SOUND, ULP, Arithmetic, Bound, Case, CSignature, Formula, Soundness
+from parity.ops.base import SOUND, Arithmetic, Bound, Case, CSignature, Formula, Soundness
 from parity.subjects.narrow.kernel_types import KernelTypes
 from parity.subjects.narrow.values import F32_POISON, rounding_interval
 
