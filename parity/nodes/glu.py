@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from parity.nodes import unary
-from parity.nodes.op import NodeOp
+from parity.nodes.op import UNUSED, NodeOp
 from parity.nodes.sample import Sample, Shape, Source, uniform
 from parity.numeric.bounded import COARSE_UNDERFLOW, ULP, Bounded, maximum, minimum, with_floor
 
 PARAMS: dict[str, type] = {"function": int, "swapped": int}
-CLAMPED_PARAMS: dict[str, type] = {**PARAMS, "alpha": float, "limit": float}
 
 
 def _gate_and_up(x: Bounded, y: Bounded | None, swapped: int) -> tuple[Bounded, Bounded]:
@@ -83,8 +82,14 @@ def _beyond_the_limit(shape: Shape) -> list[Source]:
 
 
 SWIGLU_OAI = NodeOp(
-    "SWIGLU_OAI", swiglu_oai, CLAMPED_PARAMS, lambda shape: [Sample(*_beyond_the_limit(shape), alpha=1.702, limit=3.0)]
+    "SWIGLU_OAI",
+    swiglu_oai,
+    {**PARAMS, "alpha": float, "limit": float},
+    lambda shape: [Sample(*_beyond_the_limit(shape), alpha=1.702, limit=3.0)],
 )
 SWIGLU_CLAMP = NodeOp(
-    "SWIGLU_CLAMP", swiglu_clamp, CLAMPED_PARAMS, lambda shape: [Sample(*_beyond_the_limit(shape), limit=3.0)]
+    "SWIGLU_CLAMP",
+    swiglu_clamp,
+    {**PARAMS, UNUSED: float, "limit": float},
+    lambda shape: [Sample(*_beyond_the_limit(shape), limit=3.0)],
 )

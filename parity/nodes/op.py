@@ -9,6 +9,7 @@ from typing import Any
 
 from parity.nodes.sample import Number, Sample, Shape
 
+UNUSED = "unused"  # as a parameter's name, a place in op_params that the op leaves zero
 ANY = "**"  # among a function's argument names, stands for a `**keywords`
 
 
@@ -44,6 +45,11 @@ class NodeOp:
         """A node's 16 op_params as int32, with zero for each parameter that is not given."""
         words = struct.pack(self._codes, *(kind(params.get(name, 0)) for name, kind in self.params.items()))
         return struct.unpack("16i", words.ljust(64, b"\0"))
+
+    def unknown_params(self, op_params: Sequence[int]) -> list[int]:
+        """The places in a node's op_params that are set, and have no meaning here."""
+        known = {index for index, name in enumerate(self.params) if name != UNUSED}
+        return [index for index, word in enumerate(op_params) if word and index not in known]
 
     @property
     def formula_params(self) -> list[str]:

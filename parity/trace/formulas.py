@@ -66,7 +66,7 @@ def _apply(node: Node, read: Callable[[Tensor], object], shape: tuple[int, ...])
     op = NODE_OPS[node.op]
     assert op.formula is not None
     # A newer llama.cpp may give an op more settings. It must not be judged as if they were not there.
-    if unknown := [index for index, word in enumerate(node.params) if word and index >= len(op.params)]:
+    if unknown := op.unknown_params(node.params):
         raise Unsupported(f"with parameter {unknown[0]}")
     if len(node.sources) > op.most_sources:
         raise Unsupported(f"with source {len(node.sources) - 1}")

@@ -217,7 +217,7 @@ def test_a_kernel_that_one_build_lacks_is_no_pass(tmp_path):
         (lambda node: replace(node, params=(*node.params[:5], 1)), "SWIGLU with parameter 5"),
         (lambda node: replace(node, sources=(*node.sources, node.source(0))), "SWIGLU with source 2"),
         (lambda node: replace(node, op="SWIGLU_CLAMP", params=(7, 0, 1, 0)), "SWIGLU_CLAMP with parameter 2"),
-        (lambda node: replace(node, op="CONT"), "CONT in this form"),
+        (lambda node: replace(node, op="CONT"), "CONT with parameter 0"),
     ],
 )
 def test_an_unknown_op_or_setting_is_named_and_counted(fixture_trace, monkeypatch, change, named):
@@ -226,9 +226,8 @@ def test_an_unknown_op_or_setting_is_named_and_counted(fixture_trace, monkeypatc
     monkeypatch.setattr(traced_model, "open_trace", lambda path: replace(fixture_trace, steps=(step,)))
     report, total = replay(), sum(not node.is_view for node in step.nodes)
     assert [(gap.op, gap.nodes, gap.unsupported) for gap in report.chains[0].unsupplied] == [(named, 2, True)]
-    status = 1 if named.startswith("CONT") else 2  # a copy that changes its values is a fault of the traced llama.cpp
-    assert (report.logits_exact, report.exit_status, report.failures) == (False, status, [])
-    assert replace(report, accept=("skipped",)).exit_status == status
+    assert (report.logits_exact, report.exit_status, report.failures) == (False, 2, [])
+    assert replace(report, accept=("skipped",)).exit_status == 2
     assert f"{named} is unsupported: 2 nodes" in render_replay(report).plain
     assert render_replay(report).plain.endswith(f"logits not exact; {total - 2} of {total} nodes checked")
 
