@@ -23,7 +23,7 @@ from parity.ops import OPS
 from parity.ops.base import CSignature, Op
 from parity.ops.rope import ROPE_MODES
 from parity.subjects.kernel import Kernel
-from parity.subjects.manifest import OUR_MANIFEST, read_manifest
+from parity.subjects.manifest import our_manifest
 from parity.subjects.signature import Call
 from parity.words import listed
 
@@ -107,7 +107,7 @@ class Kernels:
         self.name = os.fsdecode(_ffi().string(self._call(Call("gemm_batch_int8_impl_name", ()))))
         self._kernels = {
             (kernel.op.name + " packed" * bool(kernel.pack), kernel.op.format.name): kernel
-            for kernel in reversed(read_manifest(OUR_MANIFEST).kernels)  # of several, the first
+            for kernel in reversed(our_manifest().kernels)  # of several, the first
             if not kernel.name.endswith("_ref")
         }
 

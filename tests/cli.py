@@ -1,6 +1,7 @@
 """Runs the command line as a user does, in a process of its own.
 
-Importing the package is most of a small run, so that process is a fork of one that has done it and nothing else.
+Importing the package and reading its own files is most of a small run, so that process is a fork of one that has
+done that and nothing else.
 The tests of the tutorial, the installation and isolation start the command from nothing.
 """
 

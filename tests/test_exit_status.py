@@ -95,8 +95,17 @@ def test_a_build_that_cannot_run_here_is_a_skip_unless_required(manifest, cannot
     assert [parity.check(kernels=path, require=labels).exit_status for labels in ("", "mine", "foreign")] == [0, 0, 2]
 
 
-@pytest.mark.parametrize("select", ["q8_0 or nosuchword", "q8_0 and not nosuchword", "q8_0 or (matmul and nosuchword)"])
-@pytest.mark.parametrize("command", [("check",), ("replay",), ("bench",), ("atlas",), ("diff", SMALL_DUMP, SMALL_DUMP)])
+# Every command hands its expression to the one `Selection`, so each command and each form needs to occur only once.
+@pytest.mark.parametrize(
+    ("command", "select"),
+    [
+        (("check",), "q8_0 or nosuchword"),
+        (("replay",), "q8_0 and not nosuchword"),
+        (("bench",), "q8_0 or (matmul and nosuchword)"),
+        (("atlas",), "q8_0 or nosuchword"),
+        (("diff", SMALL_DUMP, SMALL_DUMP), "q8_0 and not nosuchword"),
+    ],
+)
 def test_a_word_that_matches_nothing(command, select):
     run = run_parity(*command, "-k", select)
     assert (run.status, run.json, "nosuchword" in run.err) == (2, None, True)

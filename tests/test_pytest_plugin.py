@@ -25,7 +25,9 @@ def test_kernels(parity_report):
 
 
 @pytest.fixture
-def project(pytester):
+def project(pytester, monkeypatch):
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:hypothesispytest -p no:anyio")  # they only slow each start
+
     def write(options='kernels="mine.toml", select="blocks"', second_type="IQ4_NL"):
         folder = pytester.mkdir("tests")
         (folder / "libmine.so").write_bytes(kernel_library("scalar").read_bytes())

@@ -28,12 +28,13 @@ with map_in_processes(time.sleep, [0, 600]) as results:
 
 def test_sharing_ops_among_processes_changes_no_result(monkeypatch):
     here, check_op = [], run.check_op
+    monkeypatch.setattr(run, "MIN_OPS_PER_PROCESS", 1)
     monkeypatch.setattr(run, "check_op", lambda checker, op, builds: here.append(op) or check_op(checker, op, builds))
 
     def checked_on(cores):
         here.clear()
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cores)))
-        report = parity.check(isa="scalar", select="real or attn_q", against="haswell")
+        report = parity.check(isa="scalar", select="(q4_0 or q5_0 or silu) and (real or attn_q)", against="haswell")
         return report.results, report.coverage, len(here)
 
     (results, coverage, all_ops), shared = checked_on(1), checked_on(2)

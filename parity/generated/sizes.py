@@ -71,23 +71,22 @@ class SizeChooser:
     def __init__(self, op: Op, unit: int, limits: Sizes, effort: Effort, seed: int, ties: Ties = ()) -> None:
         self.op, self.unit, self.effort, self._random = op, unit, effort, random.Random(seed)
         case_maker = CaseMaker.of(op)
-        self._key = op.name, case_maker.cost, unit, tuple(limits.items()), effort, seed, ties
+        self._cost = case_maker.cost
+        self._key = op.name, self._cost, unit, tuple(limits.items()), effort, seed, ties
         self._ties, self._free = ties, [axis for axis in case_maker.largest if axis not in dict(ties)]
         self._ceiling = {axis: limits.get(axis, PAST_31_BITS) for axis in case_maker.largest}
         self.largest = {
             axis: min(size * effort.reach, self._ceiling[axis]) for axis, size in case_maker.largest.items()
         }
-        self._block = (
-            max(unit, 32) if case_maker.largest["k"] > 1024 else unit
-        )  # where long rows have no blocks, a vector
+        # Where long rows have no blocks, a vector stands for one.
+        self._block = max(unit, 32) if case_maker.largest["k"] > 1024 else unit
         self._small = {axis: self._in_blocks(axis, SMALL_SIZES) for axis in self.largest}
 
     def work(self, sizes: Sizes) -> int:
         """What a case of these sizes costs. That includes filling a table that is only indexed."""
-        case_maker = CaseMaker.of(self.op)
-        computed = self.op.work(sizes) // sizes["k"] * case_maker.cost
+        computed = self.op.work(sizes) // sizes["k"] * self._cost
         lines = max(computed, *(4 * size for axis, size in sizes.items() if axis != "k"))
-        return lines * max(sizes["k"], OUTPUT_COST // case_maker.cost)
+        return lines * max(sizes["k"], OUTPUT_COST // self._cost)
 
     def _step(self, axis: str) -> int:
         return step_of(axis, self.unit)

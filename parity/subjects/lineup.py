@@ -15,7 +15,7 @@ from parity.native.targets import all_rows, build_labels, isas, port_entries, po
 from parity.subjects.ggml_files import exported_functions, ggml_manifest, is_ggml
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build, foreign_build, our_build
-from parity.subjects.manifest import OUR_MANIFEST, CommentedOut, Manifest, check_label, read_manifest
+from parity.subjects.manifest import OUR_MANIFEST, CommentedOut, Manifest, check_label, our_manifest, read_manifest
 
 VECTOR_LENGTH = re.compile(r"-\d+$")
 
@@ -136,7 +136,7 @@ def find_lineup(manifest: Path | None = None, libraries: Sequence[str | Path] = 
     if not manifest and first and is_ggml(first):
         return Lineup(ggml_manifest(first), _at_each_length(labelled), is_ggml=True)
     is_ours = not manifest or manifest.resolve() == OUR_MANIFEST
-    parsed = read_manifest(OUR_MANIFEST if is_ours or not manifest else manifest)
+    parsed = read_manifest(manifest) if manifest and not is_ours else our_manifest()
     if not (is_ours or labelled or parsed.builds):
         raise ParityError(f"{manifest} names no library. Add a [builds] table, or give --lib.")
     return Lineup(parsed, _at_each_length(labelled or parsed.builds))

@@ -5,6 +5,7 @@ import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -332,3 +333,9 @@ def read_manifest(path: Path) -> Manifest:
         line = ": " + ascii(text.split("\n")[int(found[1]) - 1][:200]) if found else ""
         raise ParityError(f"{path} is not TOML in UTF-8: {error}{line}. `parity init` drafts a manifest.") from error
     return parse_manifest(document, path, tuple(_commented_out(text)))
+
+
+@cache
+def our_manifest() -> Manifest:
+    """The manifest of our own kernels. It is long, so a process reads it once."""
+    return read_manifest(OUR_MANIFEST)

@@ -15,7 +15,7 @@ from parity.reference.llama import Llama, LlamaBuild, fingerprint_of
 from parity.subjects.ggml import GgmlSubject
 from parity.subjects.ggml_files import ggml_runtime
 from parity.subjects.library import Library, our_build
-from parity.subjects.manifest import OUR_MANIFEST, read_manifest
+from parity.subjects.manifest import our_manifest
 
 # The widest first. A generic build is many times slower than llama.cpp at its best, so a report says which it met.
 VECTOR_FEATURES = ("amx_int8", "avx512_vnni", "avx512", "avx2", "avx", "dotprod", "neon")
@@ -100,7 +100,7 @@ class ScalarPeer(Peer):
 
     def __init__(self) -> None:
         self._library = Library(our_build("scalar"))
-        self._kernels = {kernel.op: kernel for kernel in read_manifest(OUR_MANIFEST).kernels if kernel.scalar_in}
+        self._kernels = {kernel.op: kernel for kernel in our_manifest().kernels if kernel.scalar_in}
         self.close = self._library.close
 
     def paths(self, workload: Workload, cleanup: ExitStack) -> list[Side]:

@@ -25,7 +25,7 @@ from parity.progress import Progress, no_progress
 from parity.reference.llama import find_llama
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Library
-from parity.subjects.manifest import OUR_MANIFEST, Manifest, read_manifest
+from parity.subjects.manifest import Manifest, our_manifest
 from parity.verdicts import is_fault, worst
 
 
@@ -72,7 +72,7 @@ class _Bench:
         self.manifest, self.build, self.peer, self.options = manifest, timed.build, peer, options
         self.machine = Machine(self.build.label)
         self._libraries = [Library(self.build, manifest.init) for _ in timed.kernels]  # each starts when first used
-        sources = ((timed.exported, self.build.path), (read_manifest(OUR_MANIFEST).kernels, None))
+        sources = ((timed.exported, self.build.path), (our_manifest().kernels, None))
         plain = ((kernel, path) for kernels, path in sources for kernel in kernels if _is_plain(kernel))
         self._simple = [(kernel, path) for kernel, path in plain if kernel.roles <= QUANTIZER_ROLES]
 

@@ -27,7 +27,7 @@ from parity.selection import Selection
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build, our_build
 from parity.subjects.lineup import find_lineup
-from parity.subjects.manifest import OUR_MANIFEST, read_manifest
+from parity.subjects.manifest import OUR_MANIFEST, our_manifest
 from parity.trace.file import Trace
 from parity.trace.nonfinite import first_nonfinite
 from parity.verdicts import VERDICTS
@@ -114,7 +114,7 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
     progress(0, 0, "building")
     builds = lineup.builds(request.isa)
     # Our best build for this host runs the ops that the library under test lacks.
-    best, ours = best_isa().name, read_manifest(OUR_MANIFEST)
+    best, ours = best_isa().name, our_manifest()
     stand_ins = [replace(our_build(best), label=f"ours-{best}")] if lineup.libraries or request.select else []
     runnable, nodes_done, stopping = [build for build in builds if build.path], count(1), Event()
     numpy = NumpyOrders()
