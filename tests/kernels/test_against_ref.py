@@ -1,11 +1,10 @@
 """Each build against its scalar twin, on inputs that no dump holds: any block bytes, and any shape."""
 
+import random
 from contextlib import closing
 
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
 
 import parity
 from parity.formats import Activation
@@ -66,30 +65,28 @@ def random_case(kernel, seed, tokens, rows, blocks):
     return kernel.op.case("random", x=(rng.standard_normal((rows, k)) * sizes).astype(np.float32))
 
 
+def calls_for(name):
+    """Each has a seed, the counts of tokens, rows and blocks, and where the buffers lie. The edges come first."""
+    edges = [(0, 0, 0), (0, 3, 1), (3, 0, 1), (9, 17, 0), (1, 1, 1), (17, 53, 3)]
+    yield from ((seed, *sizes, "end") for seed, sizes in enumerate(edges))
+    rng = random.Random(name)
+    for position in ("end", "start", "odd") * 3:
+        yield rng.getrandbits(32), rng.randint(1, 19), rng.randint(1, 70), rng.randint(1, 5), position
+
+
 @pytest.mark.parametrize("name", TWINS)
-@settings(max_examples=10)
-@given(
-    seed=st.integers(0, 2**32),
-    tokens=st.integers(0, 19),
-    rows=st.integers(0, 70),
-    blocks=st.integers(0, 5),
-    position=st.sampled_from(["end", "start", "odd"]),
-)
-@example(seed=1, tokens=0, rows=3, blocks=1, position="end")
-@example(seed=2, tokens=3, rows=0, blocks=1, position="end")
-@example(seed=3, tokens=9, rows=17, blocks=0, position="end")
-@example(seed=4, tokens=1, rows=1, blocks=1, position="end")
-@example(seed=5, tokens=17, rows=53, blocks=3, position="end")
-def test_equals_its_scalar_twin(library, name, seed, tokens, rows, blocks, position):
-    case = random_case(KERNELS[name], seed, tokens, rows, blocks)
-    twin = NativeSubject(TWINS[name], library).run(case)
-    want = twin.output
-    if seed % 2 and "w" in case:
-        case = case.having(bias=np.random.default_rng(seed).standard_normal(rows, np.float32))
-        want = want + case["bias"]
-    got = NativeSubject(KERNELS[name], library).run(case, Layout(position, splits=1 + seed % 3))
-    assert (got.fault, twin.fault) == (None, None)
-    assert case.canonical(got.output).tobytes() == case.canonical(want).tobytes()
+def test_equals_its_scalar_twin(library, name):
+    for call in calls_for(name):
+        seed, tokens, rows, blocks, position = call
+        case = random_case(KERNELS[name], seed, tokens, rows, blocks)
+        twin = NativeSubject(TWINS[name], library).run(case)
+        want = twin.output
+        if seed % 2 and "w" in case:
+            case = case.having(bias=np.random.default_rng(seed).standard_normal(rows, np.float32))
+            want = want + case["bias"]
+        got = NativeSubject(KERNELS[name], library).run(case, Layout(position, splits=1 + seed % 3))
+        assert (got.fault, twin.fault) == (None, None), call
+        assert case.canonical(got.output).tobytes() == case.canonical(want).tobytes(), call
 
 
 def test_names_itself(library):
