@@ -61,9 +61,10 @@ void scan(const float *x, const float *dt, const float *a, const float *b, const
         long group = ((s * tokens + t) * groups + (fault == OTHER_GROUPING ? h % groups : h / (heads / groups))) * k;
         float step = softplus(dt[at], fault);
         EACH(i, dim) {
-            float *row = states + ((slot * heads + h) * dim + i) * k, sum = 0;
+            float *row = states + ((slot * heads + h) * dim + i) * k, sum = 0, decay = 0;
             for (int n = k - 1; n >= 0; n--) {
-                float old = row[n], decay = exp2f(step * (a[each ? h * k + n : h] * 1.44269504f));
+                float old = row[n];
+                if (each || n == k - 1) decay = exp2f(step * (a[each ? h * k + n : h] * 1.44269504f));
                 if (fault == COARSE_EXP) decay = without_low_bits(decay, 9);
                 row[n] = fmaf(old, decay, step * b[group + n] * x[at * dim + i]);
                 if (fault == BF16_STATE) row[n] = without_low_bits(row[n], 16);
@@ -135,10 +136,11 @@ void delta_rule(const float *q, const float *key, const float *v, const float *g
     EACH(t, tokens) EACH(h, heads) EACH(i, k) {
         long own = fault == OTHER_GROUPING ? h / (heads / key_heads) : h % key_heads;
         long at = t * heads + h, shared = (t * key_heads + own) * k;
-        float *row = state + h * k * k + i * across, recalled = 0, sum = 0;
+        float *row = state + h * k * k + i * across, recalled = 0, sum = 0, decay = 0;
         EACH(n, k) {
             float old = row[n * along];
-            row[n * along] *= expf(g[each ? at * k + n : at]);
+            if (each || n == 0) decay = expf(g[each ? at * k + n : at]);
+            row[n * along] *= decay;
             recalled = fmaf(fault == RECALLS_UNDECAYED ? old : row[n * along], key[shared + n], recalled);
         }
         float change = beta[at] * v[at * k + i] - beta[at] * recalled;

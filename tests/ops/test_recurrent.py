@@ -10,6 +10,7 @@ import pytest
 import parity
 from parity.inputs.noise import Noise
 from parity.native.compile import host_compiler
+from parity.native.targets import HOST_ARCH, host_features
 from parity.ops.base import CaseMaker
 from parity.ops.recurrent import GatedDeltaNet, SsmScan
 
@@ -87,6 +88,8 @@ def manifest_for(folder, planted):
     (folder / "mine.c").write_text("\n".join(source))
     (folder / "mine.toml").write_text("\n".join(lines))
     command = [*host_compiler(), "-O1", "-ffp-contract=off", "-shared", "-fPIC", "mine.c", "-lm", "-o", "mine.so"]
+    if HOST_ARCH == "x86_64" and "fma" in host_features():  # or each fmaf is a call into libm
+        command.append("-mfma")
     subprocess.run(command, check=True, cwd=folder)
     return folder / "mine.toml"
 
