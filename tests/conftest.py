@@ -18,7 +18,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    """Some 12,000 items live to the end, and the garbage collector would walk them again and again."""
+    """Thousands of items live to the end, and the garbage collector would walk them again and again."""
     gc.disable()
     try:
         return (yield)
