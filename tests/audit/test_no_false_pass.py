@@ -150,6 +150,16 @@ def test_a_repetition_penalty_in_the_logits_is_no_pass(small, save):
     assert small.audit(save(arrays)).exit_status != 0
 
 
+def test_one_noisy_token_after_two_layers_is_no_pass(small, save):
+    arrays = small.arrays("bfloat16", only="logits")
+    right = small.audit(save(arrays))
+    last = arrays["logits"][-1]
+    noise = np.random.default_rng(0).normal(size=last.shape)
+    last += noise * 0.6 * right.nodes[-1].allowed * np.linalg.norm(last) / np.linalg.norm(noise)
+    last.view(np.uint32)[:] &= 0xFFFF0000  # it stays bfloat16
+    assert (right.exit_status, small.audit(save(arrays)).exit_status != 0) == (0, True)
+
+
 def test_a_fault_within_each_layers_limit_is_no_pass(small, save):
     audit = small.audit(save(small.arrays("bfloat16", "drift", "all")))
     assert (audit.exit_status, {node.verdict for node in audit.nodes if node.layer is not None}) == (2, {"unchecked"})

@@ -214,21 +214,32 @@ class EngineJudge:
                     )
 
     def _withdraw_noisy_passes(self) -> None:
-        """Where every result is rounded, the limit is ten times a sound engine's error. That has room for a fault."""
-        results = self._recomputer.results
+        """Some limits are many times a sound engine's error, and have room for a fault. Real runs then decide."""
         right = [node for node in self._search.trials if self._verdicts[node].verdict == "right"]
-        for nodes in _by_label(right) if results is not F32 else ():
-            trials = [trial for node in nodes if (trial := self._search.fitting(node))]
-            fitted = dict.fromkeys(replace(trial.precision, results=results) for trial in trials)
-            usage = np.concatenate([trial.shares_of_limits for trial in trials])
-            is_usual = np.median(usage) <= SUSPICIOUS_USAGE and usage.max() <= SUSPICIOUS_TOKEN_USAGE
-            if is_usual or any(precision.is_coarse for precision in fitted):
-                continue
-            run = LongSpan(self._recomputer, self._graph.span(nodes, self._arrays.matches), nodes, self._graph.tokens)
-            measured = run.measure([*fitted, Precision(RESULT_NAMES[results], results, results, results=results)])
-            if measured.is_noisier_than_sound(run.has_choices):
+        for nodes in _by_label(right):
+            if self._is_noisier_than_sound(nodes):
                 for node in nodes:
                     self._leave_unchecked(node, NOISIER_THAN_SOUND)
+
+    def _is_noisier_than_sound(self, nodes: Sequence[Node]) -> bool:
+        """`nodes` are one tensor's steps. Limits are loose where every result is rounded, and over two layers."""
+        results = self._recomputer.results
+        trials = [trial for node in nodes if (trial := self._search.fitting(node))]
+        sound = list(dict.fromkeys(replace(trial.precision, results=results) for trial in trials))
+        usage = np.concatenate([trial.shares_of_limits for trial in trials])
+        is_usual = np.median(usage) <= SUSPICIOUS_USAGE and usage.max() <= SUSPICIOUS_TOKEN_USAGE
+        is_narrow = results is not F32 or any(precision.operands is not F32 for precision in sound)
+        is_over_layers = is_narrow and any(self._spans[node].layers > 1 for node in nodes)
+        is_in_doubt = is_over_layers or (results is not F32 and not is_usual)
+        if not is_in_doubt or any(precision.is_coarse for precision in sound):
+            return False
+        if results is not F32:
+            sound.append(Precision(RESULT_NAMES[results], results, results, results=results))
+        run = LongSpan(self._recomputer, self._graph.span(nodes, self._arrays.matches), nodes, self._graph.tokens)
+        measured = run.measure(sound)
+        if is_over_layers and not run.has_choices:
+            return not measured.fits
+        return measured.is_noisier_than_sound(run.has_choices)
 
     def _convict_first_nonfinite(self) -> None:
         """A model whose weights overflow gives NaN in the recomputation too, and the two then agree."""

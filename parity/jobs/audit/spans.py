@@ -56,8 +56,13 @@ class Span:
         return [node for node in self.nodes if node.op in PRODUCT_NODES and not reads_cache(node) and not is_move(node)]
 
     @property
+    def layers(self) -> int:
+        """How many layers have a product in the span."""
+        return len({node.layer for node in self.products} - {None})
+
+    @property
     def is_long(self) -> bool:
-        return len({node.layer for node in self.products} - {None}) > MAX_SHORT_LAYERS
+        return self.layers > MAX_SHORT_LAYERS
 
     @property
     def has_choices(self) -> bool:
