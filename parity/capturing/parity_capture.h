@@ -90,16 +90,19 @@ static inline int parity_npy_reaches(FILE *file, size_t value_bytes, size_t posi
     return rows >= position && memcmp(found, expected, sizeof expected) == 0;
 }
 
-/* Whether the path is free, or has a writable file that is empty or an earlier array. */
+/* Whether the path is free, or has a writable file that is empty or an earlier capture. NumPy's own files differ from
+ * ours by a comma before the closing brace. */
 static inline int parity_npy_is_replaceable(const char *path) {
-    char found[6];
+    char found[PARITY_NPY_HEADER + 1] = {0}, last = 0;
     struct stat status;
     if (stat(path, &status) != 0) return 1;
     FILE *file = status.st_mode & 0222 ? fopen(path, "rb") : NULL;
     if (!file) return 0;
-    const size_t length = fread(found, 1, sizeof found, file);
+    const size_t length = fread(found, 1, PARITY_NPY_HEADER, file);
     fclose(file);
-    return length == 0 || (length == sizeof found && memcmp(found, "\x93NUMPY", sizeof found) == 0);
+    if (length == 0) return 1;
+    sscanf(found + PARITY_NPY_MAGIC, "{'descr': '%*cf%*d', 'fortran_order': False, 'shape': (%*u, %*u)%c", &last);
+    return memcmp(found, "\x93NUMPY", 6) == 0 && last == '}';
 }
 
 static inline int parity_npy_values(FILE *file, const void *x, parity_capture_type type, size_t count) {
@@ -139,7 +142,7 @@ static inline int parity_capture(const void *x, parity_capture_type type, size_t
 
     const size_t value_bytes = type == PARITY_CAPTURE_F16 ? 2 : 4;
     if (!parity_npy_is_replaceable(path))
-        return parity_capture_failed(path, "it exists, and is read-only or is no .npy file; name another folder");
+        return parity_capture_failed(path, "it exists, and is read-only or is no earlier capture; name another folder");
     FILE *file = fopen(path, position ? "r+b" : "wb");
     if (!file && !(position && errno == ENOENT)) return parity_capture_failed(path, strerror(errno));
     if (position && !(file && parity_npy_reaches(file, value_bytes, position, width))) {

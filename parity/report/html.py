@@ -11,6 +11,7 @@ from parity.jobs.atlas import Atlas
 from parity.jobs.audit.results import Audit
 from parity.judge.result import Report, Result
 from parity.ops.base import PATHS
+from parity.overwrite import with_checksum
 from parity.report import atlas_tables, atlas_views, audit_charts, audit_views, charts, replay_views, wording
 from parity.report.documents import Bench, Document
 from parity.version import __version__
@@ -102,4 +103,5 @@ def _environment() -> Environment:
 
 
 def html_page(sections: Sequence[Section]) -> str:
-    return _environment().get_template("page.html.j2").render(sections=sections, version=__version__)
+    page = _environment().get_template("page.html.j2").render(sections=sections, version=__version__)
+    return with_checksum(page + "\n", "<!-- {} -->")

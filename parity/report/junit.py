@@ -8,6 +8,7 @@ from rich.text import Text
 
 from parity.jobs.replay.results import Chain, Replay
 from parity.judge.result import BuildStatus, Report, Result
+from parity.overwrite import with_checksum
 from parity.report import wording
 from parity.report.replay_views import chain_lines, closing_lines
 from parity.report.terminal import failure, labelled
@@ -106,4 +107,4 @@ def report_junit(report: Report) -> str:
         element.attrib |= {name: str(len(element.findall(f".//{tag}"))) for name, tag in COUNTS.items()}
     del root.attrib["skipped"]  # the schema that Jenkins checks has it only on a suite
     indent(root)
-    return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, "unicode")}\n'
+    return with_checksum(f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, "unicode")}\n', "<!-- {} -->")

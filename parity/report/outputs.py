@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
+from json import loads
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,8 +24,18 @@ JSON_START = rb'\{\s*"schema": \d+,\s*"command": "%s",' % COMMAND
 JUNIT_START = rb'<\?xml version="1.0" encoding="utf-8"\?>\n<testsuites name="parity\.%s"' % COMMAND
 MARKDOWN_START = rb"## parity %s: [A-Z ]+\n\n|# Atlas: which builds of llama.cpp agree\n\n" % COMMAND
 HTML_START = rb"\s*<!doctype html>.*default-src 'none'; style-src 'unsafe-inline'.*<title>parity %s\b" % COMMAND
+
+
+def _is_one_json_report(path: Path) -> bool:
+    """JSON has no comment for a checksum. A log to which reports or notes were added is no longer one document."""
+    try:
+        return starts_with(JSON_START)(path) and bool(loads(path.read_bytes()))
+    except ValueError:
+        return False
+
+
 KINDS = {
-    "json": OutputKind("a JSON report", starts_with(JSON_START), is_text=True),
+    "json": OutputKind("a JSON report", _is_one_json_report, is_text=True),
     "junit": OutputKind("a JUnit report", starts_with(JUNIT_START), is_text=True),
     "markdown": OutputKind("a Markdown report", starts_with(MARKDOWN_START), is_text=True),
     "html": OutputKind("an HTML report", starts_with(HTML_START), is_text=True),

@@ -137,6 +137,14 @@ def test_an_edited_summary_is_kept(refused, make_report):
         refused("check", "--markdown", "r.md", path="r.md")
 
 
+@pytest.mark.parametrize("view", ["json", "junit", "html"])
+def test_a_report_with_notes_after_it_is_kept(refused, make_report, view):
+    for _ in range(2):  # the second replaces the first
+        Outputs(**{view: Path("report")}).write_report(make_report())
+    Path("report").write_text(Path("report").read_text() + "My notes.\n")
+    refused("check", f"--{view}", "report", path="report")
+
+
 def test_force_replaces_a_draft_until_it_is_edited(cli, refused, faulty):
     init = ("init", faulty.with_name("libmine.so"), "-o", "k.toml")
     Path("k.toml").touch()

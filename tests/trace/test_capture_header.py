@@ -114,6 +114,13 @@ def test_a_file_that_is_no_array_is_not_replaced(run, tmp_path):
     assert (tmp_path / "Qcur-3#1.npy").read_text() == "notes"
 
 
+def test_an_array_that_numpy_saved_is_not_replaced(run, tmp_path):
+    golden = np.ones((1, 2), np.float32)
+    np.save(tmp_path / "Qcur-3#1.npy", golden)
+    assert run((F32, 0, 3, 2), folder=".").returncode == 1
+    assert np.array_equal(np.load(tmp_path / "Qcur-3#1.npy"), golden)
+
+
 # It saves the raw floats of the files that it is given, each under that file's name.
 REPLAYING_ENGINE = r"""
 #include <parity_capture.h>
