@@ -72,7 +72,7 @@ def _with_built_output(node: Node, backend: GgmlLibrary, result: int, in_place: 
     elif output.storage.kind == "node" and backend.api("ggml_element_size", result) != output.format.block_bytes:
         output = dense_tensor(output.name, output.shape, F32)
     if backend.api("ggml_nelements", result) != np.prod(output.shape):
-        raise Declined("this release builds a result of another shape")
+        raise Declined("ggml's result has another shape than the op's definition gives")
     return replace(node, output=output)
 
 

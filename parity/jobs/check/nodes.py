@@ -190,5 +190,5 @@ def _failure(node: Node, judged: Judged) -> Failure:
         )
     if judged.error is None or judged.allowed is None:
         return Failure("wrong", "unexplained", "gives NaN or infinite values")
-    sizes = f"is off by {judged.error:.2g} of the result's length, where rounding explains {judged.allowed:.2g}"
+    sizes = f"has a relative error of {judged.error:.2g}, where rounding explains {judged.allowed:.2g}"
     return Failure("wrong", "unexplained", sizes)

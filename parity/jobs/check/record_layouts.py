@@ -46,6 +46,9 @@ def main(llama: Path, ops: list[str] = typer.Argument(None)) -> None:  # noqa: B
         with closing(Backend(build.name, build.cpu_library, DEFAULT_TIMEOUT)) as backend:
             for name in recorded if backend.build.ran == "native" else ():
                 recorded[name] |= failing_layouts(backend, NODE_OPS[name])
+    for name, layouts in recorded.items():
+        for layout, failure in layouts.items():
+            typer.echo(f"{name}: {layout}: {failure}")
     with whole_or_nothing(TABLE) as temporary:
         kept = {name: layouts for name, layouts in (table | recorded).items() if layouts}
         temporary.write_text(json.dumps(kept, indent=1, sort_keys=True) + "\n")
