@@ -28,7 +28,7 @@ def with_param(name: str, value: Number, detail: str = "") -> Rewrite:
 
 
 def wrong_params(node: Node) -> Iterator[Rewrite]:
-    """Each pair of like parameters swapped, and each parameter with a likely wrong value."""
+    """Each pair of like parameters swapped, and each parameter with a likely wrong value or with another's."""
     params = params_of(node)
     for (name, given), (other, value) in combinations(params.items(), 2):
         if value != given and type(value) is type(given):
@@ -36,7 +36,8 @@ def wrong_params(node: Node) -> Iterator[Rewrite]:
             yield Rewrite("setting", f"has {name} and {other} swapped", partial(_with_params, swap))
     for name, given in params.items():
         likely = (0, 1, given - 1, given + 1, 2 * given) if isinstance(given, int) else (0, 1, -given)
-        for value in dict.fromkeys(likely):
+        others = [value for value in params.values() if type(value) is type(given)]
+        for value in dict.fromkeys((*likely, *others)):
             if value != given:
                 yield with_param(name, value, f"acts as if {name} were {value:g} where it is {given:g}")
 
