@@ -58,7 +58,9 @@ class Atlas:
 
 def _classes(recorded: Outputs) -> list[list[Reference]]:
     classes: list[list[Reference]] = []
-    for reference in sorted({it for _, outputs in recorded for it in outputs}, key=lambda it: it.rank):
+    for reference in sorted(
+        {reference for _, outputs in recorded for reference in outputs}, key=lambda reference: reference.rank
+    ):
         for members in classes:
             if all(
                 outputs.get(members[0], outputs[reference]) == outputs[reference]
@@ -91,12 +93,15 @@ def _outliers(recorded: Outputs) -> list[Outlier]:
             judged = judge.soundness(got := stored.values(case), None)
             if judged.bad is not None and judged.ideal is not None:
                 mismatch = first_mismatch(case, got, judged.ideal, judged.bad)
-                for reference in (it for it in outputs if outputs[it] == stored):
+                for reference in (candidate for candidate in outputs if outputs[candidate] == stored):
                     found.setdefault(case.advisory, {}).setdefault(reference, mismatch)
     outliers = []
     for excuse, mismatches in found.items():
         # What is wrong on ordinary input needs no second mention.
-        named = sorted((it for it in mismatches if not excuse or it not in found.get(None, ())), key=lambda it: it.rank)
+        named = sorted(
+            (reference for reference in mismatches if not excuse or reference not in found.get(None, ())),
+            key=lambda reference: reference.rank,
+        )
         outliers += [Outlier(tuple(map(str, named)), mismatches[named[0]], excuse)] if named else []
     return outliers
 

@@ -56,7 +56,9 @@ def open_backend(name: str, folder: Path, timeout: float) -> Backend:
     if not (registry := llama.find_file("libggml.so")):
         raise ParityError(f"{folder} lacks libggml.so, which lists the devices. Build it with -DBUILD_SHARED_LIBS=ON.")
     # Backends that are loaded at run time lie beside the CPU's.
-    beside = next((it.cpu_library.parent for it in llama.builds.values() if it.is_for_this_host), registry.parent)
+    beside = next(
+        (build.cpu_library.parent for build in llama.builds.values() if build.is_for_this_host), registry.parent
+    )
     return NamedBackend(name, registry, beside, timeout)
 
 
@@ -76,12 +78,12 @@ class GraphChecker:
         self._without_views: set[tuple[str, str, str]] = set()  # each refusal costs a new process
         self._had_every_way: set[tuple[str, str, bool]] = set()
         self._failed_ways: dict[int, Way] = {}  # by the id of a finding
-        names = (name for it in backends for name in (it.build.label, *it.packed_buffers))
+        names = (name for backend in backends for name in (backend.build.label, *backend.packed_buffers))
         further = " ".join([checker.suite.tensor_names, "vec_dot", *names])
         self.ops = [
             op
             for op in all_ops()
-            if any(self._checker.selection.may_take(f"{op}/{it}", further=further) for it in InLlama.of(op).paths)
+            if any(self._checker.selection.may_take(f"{op}/{path}", further=further) for path in InLlama.of(op).paths)
         ]
         for reference in self._against if self.ops else ():
             require_served(checker.oracle, Reference(reference.build), self.ops)
@@ -96,15 +98,22 @@ class GraphChecker:
 
     def _new_tally(self, subject: BackendSubject) -> Tally:
         """--against names builds. A path is held to the same path of theirs, where there is one."""
-        references, builds = self._checker.oracle.references(subject.kernel.op), {it.build for it in self._against}
-        allowed = [it for it in references if not builds or it.build in builds]
+        references, builds = (
+            self._checker.oracle.references(subject.kernel.op),
+            {wanted.build for wanted in self._against},
+        )
+        allowed = [reference for reference in references if not builds or reference.build in builds]
         allowed += [
-            it
-            for it in (Reference(build, subject.path) for build in builds)
-            if it not in allowed and self._checker.oracle.serves(it, subject.kernel.op)
+            reference
+            for reference in (Reference(build, subject.path) for build in builds)
+            if reference not in allowed and self._checker.oracle.serves(reference, subject.kernel.op)
         ]
-        same = [it for it in allowed if it.path == subject.path]
-        others = [] if same and builds and subject.backend.is_cpu else [it for it in allowed if it not in same]
+        same = [reference for reference in allowed if reference.path == subject.path]
+        others = (
+            []
+            if same and builds and subject.backend.is_cpu
+            else [reference for reference in allowed if reference not in same]
+        )
         return Tally(subject, references, same + others, strict=False)
 
     def _is_selected(self, subject: BackendSubject, case_name: str) -> bool:
@@ -181,18 +190,20 @@ class GraphChecker:
                 return
             if not case.undefined:
                 yield case, None, None
-        if any(self._is_selected(it, GENERATED) for it in subjects):
+        if any(self._is_selected(subject, GENERATED) for subject in subjects):
             drawn = ((pools.pool(draw), draw) for draw in self._draws(op))
             yield from ((written_out(pool.case), draw, None) for pool, draw in drawn if pool)
             yield from ((case, None, None) for case in self._real_batch(op))
-        if any(self._is_selected(it, FUSED) for it in subjects):
-            yield from ((it.head, None, it) for it in fusions_of(op))
+        if any(self._is_selected(subject, FUSED) for subject in subjects):
+            yield from ((fusion.head, None, fusion) for fusion in fusions_of(op))
 
     def _real_batch(self, op: Op) -> Iterator[Case]:
         """Drawn activations survive quantizing, so they cannot show how a backend's matrix kernel treats real ones."""
         lines, k = BATCHES[0]
         c_signature = CSignature.of(op)
-        if c_signature.packs and any(it.role == c_signature.packs and it.axes == ("rows", "k") for it in op.operands):
+        if c_signature.packs and any(
+            operand.role == c_signature.packs and operand.axes == ("rows", "k") for operand in op.operands
+        ):
             weights = Noise(f"{op} batch {self._checker.request.seed}").weights(op.format, lines, k)
             yield replace(CaseMaker.of(op).tensor_case(GENERATED, weights, lines), fixed=False, generated=True)
 
@@ -268,7 +279,7 @@ class GraphChecker:
             self._had_every_way.add(kind)
             yield from ways
         else:
-            yield from (it for it in ways if it == (Way(THREADS[0]), Way(views=True))[number % 2])
+            yield from (way for way in ways if way == (Way(THREADS[0]), Way(views=True))[number % 2])
 
     @staticmethod
     def _judge_fusion(

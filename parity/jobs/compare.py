@@ -84,17 +84,17 @@ def _run(request: Request, progress: Progress) -> tuple[Report, dict[str, Digest
     with Checker(request, progress) as checker:
         report = run_check(checker)
     if not report.checked:
-        why = next((it.why_skipped for it in report.builds if it.why_skipped), "it runs no op that matches -k")
+        why = next((build.why_skipped for build in report.builds if build.why_skipped), "it runs no op that matches -k")
         raise ParityError(f"Nothing was checked in {request.llama or request.lib[0]}: {why}.")
     return report, {kernel: digests for (kernel, _), digests in checker.digests.items()}
 
 
 def _change(name: str, results: list[Result | None], before: Digests, after: Digests) -> Change | None:
     # A conviction ends a kernel's runs, so those that one build never reached say nothing.
-    is_cut_short = any(it and is_fault(it.verdict) for it in results)
+    is_cut_short = any(result and is_fault(result.verdict) for result in results)
     runs = [run for run in before | after if not is_cut_short or (run in before and run in after)]
     changed = tuple(run for run in runs if before.get(run) != after.get(run))
-    was, now = (it.verdict if it else None for it in results)
+    was, now = (result.verdict if result else None for result in results)
     lost = tuple(run for run in runs if run not in after)
     return Change(name, was, now, changed, len(runs), results[1], lost) if changed or was != now else None
 
@@ -121,15 +121,15 @@ def compare_builds(
         replace(request, llama=path) if request.backend else replace(request, lib=[_cpu_library(path, build)])
         for path in (base, changed)
     ]
-    (old, before), (new, after) = (_run(it, progress) for it in requests)
-    was: Mapping[str, Result] = {it.kernel: it for it in old.checked}
-    now: Mapping[str, Result] = {it.kernel: it for it in new.checked}
+    (old, before), (new, after) = (_run(side, progress) for side in requests)
+    was: Mapping[str, Result] = {result.kernel: result for result in old.checked}
+    now: Mapping[str, Result] = {result.kernel: result for result in new.checked}
     found = {
         name: _change(name, [was.get(name), now.get(name)], before.get(name, {}), after.get(name, {}))
         for name in {**now, **was}
     }
-    changes = tuple(sorted(filter(None, found.values()), key=lambda it: not it.is_wrong))
+    changes = tuple(sorted(filter(None, found.values()), key=lambda change: not change.is_wrong))
     unchanged = tuple(name for name, change in found.items() if not change)
     wrong = tuple(name for name in unchanged if is_fault(now[name].verdict))
-    added = () if request.backend else _new_exports(*(Path(it.lib[0]) for it in requests))
+    added = () if request.backend else _new_exports(*(Path(side.lib[0]) for side in requests))
     return Comparison(str(base), str(changed), changes, unchanged, wrong, new.not_checked, same_bits, added)

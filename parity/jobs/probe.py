@@ -89,9 +89,15 @@ def _lines(readings: Iterator[Reading], search: Search) -> Iterator[tuple[Readin
 
 def _may_be_a_kernel(export: Export) -> bool:
     """By its prototype alone. What takes text or a struct may open files, and is never called on a hunch."""
-    pointed = [it.type.target for it in export.prototype.parameters if it.type.target] if export.prototype else []
-    has_floats = any(it.kind == "float" for it in pointed)
-    return has_floats and not any(it.name == "char" or it.kind == "pointer" or it.fields for it in pointed)
+    pointed = (
+        [parameter.type.target for parameter in export.prototype.parameters if parameter.type.target]
+        if export.prototype
+        else []
+    )
+    has_floats = any(target.kind == "float" for target in pointed)
+    return has_floats and not any(
+        target.name == "char" or target.kind == "pointer" or target.fields for target in pointed
+    )
 
 
 def _entry(found: Attempt[Reading], prober: Prober) -> Entry:
@@ -110,7 +116,7 @@ def _other_meaning(found: Attempt[Reading], failed: Fit) -> str:
     """Why a function that does not quite compute the op may yet do what its author meant."""
     reading, op = found.line, found.kernel.op
     if strange := reading.resemblance.strange:
-        return f"{listed(f'`{it}`' for it in strange)} in its name may mean that it should"
+        return f"{listed(f'`{word}`' for word in strange)} in its name may mean that it should"
 
     def could_explain(at: int) -> bool:
         """No probe tries a constant at another value. Any other guess is borne out by a near output that uses it."""
@@ -120,7 +126,7 @@ def _other_meaning(found: Attempt[Reading], failed: Fit) -> str:
         return choice.word in op.settings or (choice.word not in (*op.axes, "k") and not found.telling[0].passes)
 
     # Sizes in the wrong places may give a near output, as a norm over the wrong length does. Pointers do not.
-    sizes = (at for at, it in enumerate(reading.prototype.parameters) if it.type.kind == "integer")
+    sizes = (at for at, parameter in enumerate(reading.prototype.parameters) if parameter.type.kind == "integer")
     against_names = [at for at in sizes if reading.choices[at].cost >= AGAINST and not found.plain.is_right]
     # A near output says nothing of a buffer that the function only writes, so any guess may explain a fault.
     doubted = reading.leaps if found.plain.fault else filter(could_explain, reading.leaps)
@@ -132,8 +138,8 @@ def _other_meaning(found: Attempt[Reading], failed: Fit) -> str:
 
 def _is_for_some_sizes(reading: Reading, odd: Fit) -> bool:
     refuses = odd.fault.cause in REFUSALS if odd.fault else odd.written == 0
-    is_padded = any(it.repeats and not it.is_literal for it in reading.choices)
-    return refuses or is_padded or any(re.fullmatch(SIZE_WORDS, it) for it in reading.resemblance.strange)
+    is_padded = any(choice.repeats and not choice.is_literal for choice in reading.choices)
+    return refuses or is_padded or any(re.fullmatch(SIZE_WORDS, word) for word in reading.resemblance.strange)
 
 
 def _judged(found: Attempt[Reading], prober: Prober) -> Entry:
@@ -142,7 +148,7 @@ def _judged(found: Attempt[Reading], prober: Prober) -> Entry:
     if doubt := named_setting(reading, kernel):
         return replace(entry, why=doubt)
     if not found.passes:
-        failed = next(it for it in (found.plain, *found.telling) if not it.passes)
+        failed = next(fit for fit in (found.plain, *found.telling) if not fit.passes)
         seen = _what_it_does(failed)
         is_meant = found.plain.fault and found.plain.fault.cause == "input-changed"
         excuse = "a manifest cannot say that it may" if is_meant else _other_meaning(found, failed)
@@ -205,10 +211,12 @@ class Placer:
             return replace(self.drafter.entry(export), why=f"parity's own probe failed with {error!r}")
 
     def _place(self, export: Export) -> Entry:
-        named = [it for it in self.drafter.resemblances(export) if not it.other_function]
+        named = [resemblance for resemblance in self.drafter.resemblances(export) if not resemblance.other_function]
         if not (named or _may_be_a_kernel(export)):
             return self.drafter.entry(export)
-        if not (prober := next((it for it in self.probers if it.library.address(export.symbol)), None)):
+        if not (
+            prober := next((candidate for candidate in self.probers if candidate.library.address(export.symbol)), None)
+        ):
             entry = self.drafter.entry(export)
             return replace(entry, why=entry.why or "no build that has it runs here")
         search, found = self._search(prober), None
@@ -218,7 +226,7 @@ class Placer:
             return _judged(found, prober)
         # It may be a kind of the op that a plain name says, such as a GELU by erf. To be any other op is a bug.
         said = found.line.resemblance.op.name if found and not found.line.resemblance.strange else ""
-        others = [op for op in OPS.values() if all(op is not it.op for it in named)]
+        others = [op for op in OPS.values() if all(op is not resemblance.op for resemblance in named)]
         others = [op for op in others if said in op.name] if found and found.is_near else others
         if _may_be_a_kernel(export) and (other := self._as_one_of(others, export, prober)):
             if said in other.kernel.op.name:
@@ -236,7 +244,7 @@ def _surviving(build: Build, calls: Mapping[Export, str]) -> dict[Export, str]:
     """A function that only looks like one that sets the library up may end the process."""
     kept: dict[Export, str] = {}
     for export, call in calls.items():
-        init = [parse_call(it, ()) for it in (*kept.values(), call)]
+        init = [parse_call(text, ()) for text in (*kept.values(), call)]
         with closing(Library(build, init, CALL_SECONDS)) as library, suppress(CrashOnLoad):
             library.address(export.symbol)
             kept[export] = call
@@ -252,12 +260,12 @@ def probed_manifest(
     """Each function runs in the first build that has it, and natively where one does."""
     drafter = Drafter(exports_of(libraries))
     builds = [foreign_build(label, path) for label, path in libraries.items()]
-    if not (running := sorted((it for it in builds if it.ran), key=lambda it: it.ran != "native")):
+    if not (running := sorted((build for build in builds if build.ran), key=lambda build: build.ran != "native")):
         raise ParityError(f"--probe must run the library, which it cannot here: {builds[0].why_skipped}")
     init = _surviving(running[0], drafter.init_calls)
-    calls = [parse_call(it, ()) for it in init.values()]
+    calls = [parse_call(text, ()) for text in init.values()]
     with ExitStack() as stack:
-        probers = [Prober(stack.enter_context(closing(Library(it, calls, CALL_SECONDS)))) for it in running]
+        probers = [Prober(stack.enter_context(closing(Library(build, calls, CALL_SECONDS)))) for build in running]
         probers[0].library.address("")  # a library that does not load is no fault of any one function
         placer = Placer(drafter, probers, seconds, progress)
         return replace(assemble(drafter, libraries, folder, init, placer.place), probed=True)

@@ -100,7 +100,7 @@ class NamedBackend(Backend):
                 raise ParityError(f"Cannot load what {OUT_OF_TREE} names: {error}") from error
         self.api("ggml_backend_load_all_from_path", self.worker.put_text(self._folder))
         handles = [self.api("ggml_backend_dev_get", index) for index in range(self.api("ggml_backend_dev_count"))]
-        devices = {self.worker.read_text(self.api("ggml_backend_dev_name", it)): it for it in handles}
+        devices = {self.worker.read_text(self.api("ggml_backend_dev_name", handle)): handle for handle in handles}
         return device_named(self.build.label, devices)
 
 
@@ -187,7 +187,9 @@ class _Graphs:
 
 def graph_roles(op: Op) -> list[str]:
     """A graph is told everything, in the op's own form."""
-    operands = (it.role for it in (*op.operands, *op.results()) if it.role not in CSignature.of(op).forms)
+    operands = (
+        operand.role for operand in (*op.operands, *op.results()) if operand.role not in CSignature.of(op).forms
+    )
     return list(dict.fromkeys([*operands, *op.settings, *op.sizes]))
 
 

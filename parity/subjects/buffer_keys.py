@@ -41,7 +41,7 @@ def _limits(kernel: Kernel, stated: Mapping[str, int]) -> tuple[tuple[str, int],
 def _fixed(kernel: Kernel, stated: Mapping[str, int | str]) -> Ties:
     op = kernel.op
     axes = [*op.axes, *op.sizes, "k"]
-    _require_known("fixed", "axis", [*stated, *(it for it in stated.values() if isinstance(it, str))], axes)
+    _require_known("fixed", "axis", [*stated, *(to for to in stated.values() if isinstance(to, str))], axes)
     for axis, to in stated.items():
         if isinstance(to, str) and (axis not in op.sizes or isinstance(stated.get(to), str)):
             raise ParityError(f"fixed: {axis} must be a whole number.")
@@ -68,14 +68,14 @@ def _goes_in_stretches(kernel: Kernel) -> bool:
 def _buffers(kernel: Kernel) -> dict[str, Operand]:
     returned = CSignature.of(kernel.op).without_out == "returns" and "out" not in kernel.roles and kernel.in_c
     passed = {*kernel.buffers.roles, *(() if returned else kernel.buffers.holders)}
-    return {role: it for role, it in buffers_of(type(kernel.op)).items() if role in passed}
+    return {role: operand for role, operand in buffers_of(type(kernel.op)).items() if role in passed}
 
 
 def _orders(kernel: Kernel, stated: Mapping[str, str | list[str]]) -> tuple[tuple[str, tuple[str, ...]], ...]:
     buffers, orders = _buffers(kernel), {}
     _require_known("axes", "buffer", stated, buffers)
     for role, text in stated.items():
-        order = tuple(it.strip() for it in (text.split(",") if isinstance(text, str) else text))
+        order = tuple(axis.strip() for axis in (text.split(",") if isinstance(text, str) else text))
         own, fmt = buffers[role].axes, kernel.op.format_of(buffers[role], kernel.x)
         if sorted(order) != sorted(own) or (order != own and len(set(own)) < len(own)):
             raise ParityError(f"axes: {role} must have {listed(own)} in some order, not {', '.join(order)!r}.")
@@ -93,7 +93,7 @@ def _choices(kernel: Kernel, operand: Operand) -> tuple[Format, ...]:
         return ()
     if operand.role in kernel.buffers.holders and operand.format in (F16, BF16):
         return ()
-    return next((it for it in (FLOATS, INDICES) if operand.format in it), ())
+    return next((family for family in (FLOATS, INDICES) if operand.format in family), ())
 
 
 def _types(kernel: Kernel, stated: Mapping[str, str], floats: str | None) -> Types:
@@ -103,7 +103,9 @@ def _types(kernel: Kernel, stated: Mapping[str, str], floats: str | None) -> Typ
     if floats is not None:
         if by_name(floats) not in FLOATS:
             raise ParityError(f"floats must be F32, F16 or BF16, not {floats!r}.")
-        types = {role: by_name(floats) for role, it in buffers.items() if _choices(kernel, it) is FLOATS} | types
+        types = {
+            role: by_name(floats) for role, operand in buffers.items() if _choices(kernel, operand) is FLOATS
+        } | types
     for role, fmt in types.items():
         if not (choices := _choices(kernel, buffers[role])):
             raise ParityError(f"types: the line's other keys give the type of {role}.")

@@ -43,8 +43,12 @@ def _keywords(function: Callable[..., Any]) -> tuple[set[str], bool]:
         parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
     except ValueError:  # an extension's function may not say
         return set(), True
-    named = {it.name for it in parameters if it.kind in (it.POSITIONAL_OR_KEYWORD, it.KEYWORD_ONLY)}
-    return named, any(it.kind is it.VAR_KEYWORD for it in parameters)
+    named = {
+        parameter.name
+        for parameter in parameters
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    }
+    return named, any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
 
 def _roles(op: Op, named: set[str], takes_any: bool) -> list[str]:
@@ -53,12 +57,14 @@ def _roles(op: Op, named: set[str], takes_any: bool) -> list[str]:
     forms = [role for role in c_signature.forms if role in named]
     replaced = {role for form in forms for role in c_signature.forms[form]} - named
     operands = [
-        it for it in op.operands if (it.passed or it.role == c_signature.updates) and it.role not in c_signature.forms
+        operand
+        for operand in op.operands
+        if (operand.passed or operand.role == c_signature.updates) and operand.role not in c_signature.forms
     ]
-    usual = [it.role for it in operands if it.neutral is not None and not it.null]
+    usual = [operand.role for operand in operands if operand.neutral is not None and not operand.null]
     usual += (name for name, setting in op.settings.items() if not setting.on_request)
-    wanted = named | {it.role for it in operands if not it.optional} | set(usual if takes_any else ())
-    offered = [*(it.role for it in operands), *op.settings, *forms]
+    wanted = named | {operand.role for operand in operands if not operand.optional} | set(usual if takes_any else ())
+    offered = [*(operand.role for operand in operands), *op.settings, *forms]
     return [role for role in offered if role in wanted - replaced]
 
 
@@ -79,7 +85,7 @@ class PythonSubject(Subject):
         self._named, takes_any = _keywords(function)
         roles = [role for role in _roles(op, self._named, takes_any) if role not in keys]
         # Its arrays' shapes tell it every size.
-        roles += [*op.sizes, *(it.role for it in op.results())]
+        roles += [*op.sizes, *(result.role for result in op.results())]
         call = Call(name, tuple(Parameter(role, "q") for role in roles))
         self.kernel = described(Kernel(name, op, x_format, call, in_c=False), keys)
         if looped := [axis for axis, _ in self.kernel.fixed if axis in op.axes]:
@@ -104,16 +110,24 @@ class PythonSubject(Subject):
         op, roles = case.op, self.kernel.roles
         c_signature = CSignature.of(op)
         forms = c_signature.in_forms(case, self.kernel.knows)
-        absent = [it for it in op.operands if it.role in roles and it.role not in case and it.role not in forms]
-        neutral = {it.role: neutral_values(case, it) for it in absent if not self.kernel.buffers.gets_null_for(it)}
+        absent = [
+            operand
+            for operand in op.operands
+            if operand.role in roles and operand.role not in case and operand.role not in forms
+        ]
+        neutral = {
+            operand.role: neutral_values(case, operand)
+            for operand in absent
+            if not self.kernel.buffers.gets_null_for(operand)
+        }
         given = {**c_signature.passed(case, self.kernel.x), **neutral, **case.settings, **forms}
         arrays = {
-            it.role: self._input(it, np.asarray(given[it.role]))
-            for it in op.operands
-            if it.role in roles and it.role in given
+            operand.role: self._input(operand, np.asarray(given[operand.role]))
+            for operand in op.operands
+            if operand.role in roles and operand.role in given
         }
-        others: dict[str, Any] = dict.fromkeys(it.role for it in absent if it.role not in arrays)
-        others |= {role: it for role, it in given.items() if role in roles and role not in arrays}
+        others: dict[str, Any] = dict.fromkeys(operand.role for operand in absent if operand.role not in arrays)
+        others |= {role: value for role, value in given.items() if role in roles and role not in arrays}
         return arrays, others | {axis: case.sizes[axis] for axis in op.sizes if axis in self._named}
 
     def _result(self, case: Case, result: Operand, returned: object) -> Array:
@@ -135,14 +149,14 @@ class PythonSubject(Subject):
         if not (pieces := case.op.pieces):
             return self._result(case, case.op.out, returned).reshape(case.out_shape)
         if not isinstance(returned, tuple | list) or len(returned) != len(pieces):
-            raise WrongResult(f"must return a tuple of {len(pieces)}: {', '.join(it.role for it in pieces)}")
+            raise WrongResult(f"must return a tuple of {len(pieces)}: {', '.join(piece.role for piece in pieces)}")
         return case.joined([self._result(case, *pair) for pair in zip(pieces, returned, strict=True)])
 
     def run(self, case: Case, layout: Layout = GUARDED) -> Outcome:
         require(not size_refusal(self.kernel, case))  # only an experiment would ask
         case = written_out(case)
         arrays, others = self._arguments(case)
-        keywords = {role: self._arrays.make(*it) for role, it in arrays.items()}
+        keywords = {role: self._arrays.make(*typed) for role, typed in arrays.items()}
         inputs = {role: keywords.pop(role) for role in BY_POSITION if role in keywords}
         try:
             with np.errstate(all="ignore"):
@@ -151,5 +165,7 @@ class PythonSubject(Subject):
             return Outcome(None, Fault("shape", str(error), "wrong"))
         except (Exception, SystemExit) as error:
             return Outcome(None, Fault("exception", f"raised {error!r}"))
-        changed = any(self._arrays.read(it)[0].tobytes() != arrays[role][0].tobytes() for role, it in inputs.items())
+        changed = any(
+            self._arrays.read(array)[0].tobytes() != arrays[role][0].tobytes() for role, array in inputs.items()
+        )
         return Outcome(output, Fault("input-changed", "changed its input") if changed else None)

@@ -131,7 +131,11 @@ class GgmlLibrary(Library):
         return self._has_type[fmt]
 
     def kernel(self, op: Op, path: str) -> Kernel | None:
-        usable = (it for it in InLlama.of(op).ggml_functions(path) if not it.needs or self.api(it.needs, returns="i"))
+        usable = (
+            function
+            for function in InLlama.of(op).ggml_functions(path)
+            if not function.needs or self.api(function.needs, returns="i")
+        )
         return ggml_kernel(self._exports, op, usable)
 
     def call(self, path: str, case: Case) -> Array | None:
@@ -185,9 +189,9 @@ def _may_be_a_view(op: Op, operand: Operand) -> bool:
 def matrix_of(op: Op) -> str | None:
     """The operand that llama.cpp would load from a model in the op's type: a product's weights, or a table of rows."""
     c_signature = CSignature.of(op)
-    indexed = {it.points_into for it in op.operands if not c_signature.updates}
+    indexed = {operand.points_into for operand in op.operands if not c_signature.updates}
     return c_signature.packs or next(
-        (it.role for it in op.operands if it.format is None and it.axes[0] in indexed), None
+        (operand.role for operand in op.operands if operand.format is None and operand.axes[0] in indexed), None
     )
 
 
@@ -225,7 +229,7 @@ class GraphBuilder(ExitStack):
         def build(part: Graph | str | Number | bytes) -> Number:
             if isinstance(part, Graph):
                 # An older release may lack the op, or a setting of it.
-                if lacking := [it.builder for it in (part, *part.setters) if not self._ggml.address(it.builder)]:
+                if lacking := [step.builder for step in (part, *part.setters) if not self._ggml.address(step.builder)]:
                     raise Declined(f"this release has no {lacking[0]}")
                 node = self._api(part.builder, self._context, *map(build, part.arguments))
                 for setter in part.setters:
@@ -255,7 +259,7 @@ class GraphBuilder(ExitStack):
 
     def _new_tensor(self, case: Case, role: str, lines: tuple[int, ...]) -> int:
         op, context = case.op, self._context
-        operand = next(it for it in op.operands if it.role == role)
+        operand = next(candidate for candidate in op.operands if candidate.role == role)
         shape = (*lines, case.k) if lines and operand.axes == Op.out.axes else operand.extents(case.sizes)
         fmt, (length, *outer) = op.format_of(operand), [*reversed(shape), 1, 1, 1][:4]
         gap = VIEW_GAP if self._views and _may_be_a_view(op, operand) else 0

@@ -103,7 +103,9 @@ def ggml_manifest(library: Path) -> Manifest:
     """ggml names its kernels after their types, so the exports are manifest enough."""
     exports = ggml_exports(library)
     kernels = (
-        ggml_kernel(exports, op, (it for it in InLlama.of(op).ggml_functions("vec_dot") if it.is_kernel))
+        ggml_kernel(
+            exports, op, (function for function in InLlama.of(op).ggml_functions("vec_dot") if function.is_kernel)
+        )
         for op in all_ops()
     )
     return Manifest(library, tuple(filter(None, kernels)), {}, GGML_INIT, name=None, strict=False)
@@ -114,16 +116,16 @@ def unchecked_exports(library: Path) -> dict[str, list[str]]:
     own, exports = read_elf(library).functions, ggml_exports(library)
     checked = {kernel.name for kernel in ggml_manifest(library).kernels}
     known = {
-        it.symbol.lower()
+        function.symbol.lower()
         for op in all_ops()
         for path in InLlama.of(op).paths
-        for it in InLlama.of(op).ggml_functions(path)
+        for function in InLlama.of(op).ggml_functions(path)
     }
     # The base library has the dequantizers, among hundreds of functions that compute nothing.
-    names = (it for it in sorted(exports.values()) if it in own or it.startswith("dequantize_row_"))
-    left = [it for it in names if it not in checked and not PLUMBING.fullmatch(it)]
-    inner = [it for it in left if it.lower().removesuffix("_generic") in known or IN_GRAPHS.fullmatch(it)]
+    names = (name for name in sorted(exports.values()) if name in own or name.startswith("dequantize_row_"))
+    left = [name for name in names if name not in checked and not PLUMBING.fullmatch(name)]
+    inner = [name for name in left if name.lower().removesuffix("_generic") in known or IN_GRAPHS.fullmatch(name)]
     return {
-        "exports that parity does not know": [it for it in left if it not in inner],
-        "exports that ran only if a graph led to them": sorted(inner, key=lambda it: it.startswith("_Z")),
+        "exports that parity does not know": [name for name in left if name not in inner],
+        "exports that ran only if a graph led to them": sorted(inner, key=lambda name: name.startswith("_Z")),
     }

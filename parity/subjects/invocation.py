@@ -63,7 +63,7 @@ def alignment_of(fmt: Format) -> int:
 @lru_cache(maxsize=256)
 def _grid(sizes: tuple[int, ...]) -> list[Array | int]:
     """Indices that broadcast against each other. Most calls are single, and a plain 0 costs less than an array."""
-    return [0 if it.size == 1 else it for it in np.ix_(*map(np.arange, sizes))]
+    return [0 if indices.size == 1 else indices for indices in np.ix_(*map(np.arange, sizes))]
 
 
 def _in_whole_tiles(kernel: Kernel, case: Case) -> Case:
@@ -203,7 +203,10 @@ class Invocation:
         merged, writers = self.output.copy(), np.full(self.output.shape, -1)
         for part in range(self._parts):
             rows[:] = POISON
-            own = [it[part : part + 1] if isinstance(it, np.ndarray) and len(it) > 1 else it for it in grid.arguments]
+            own = [
+                argument[part : part + 1] if isinstance(argument, np.ndarray) and len(argument) > 1 else argument
+                for argument in grid.arguments
+            ]
             self._call(CallGrid(grid.call, own))
             written = ~unwritten(output := self.output)
             if (twice := written & (writers >= 0)).any():
@@ -231,7 +234,7 @@ class Invocation:
         """It may be a view, which the next call overwrites."""
         op, holders = self.case.op, self.kernel.buffers.holders
         held = zip(op.results(), holders, strict=True)
-        written = {role: self._result(it, role) for it, role in held if role in self.buffers}
+        written = {role: self._result(result, role) for result, role in held if role in self.buffers}
         results = CSignature.of(op).gathered(self.case, self.kernel.knows, written)
         output = self.case.joined([results[role] for role in holders]) if op.pieces else results[holders[0]]
         if self.case is self._asked:
@@ -265,7 +268,9 @@ class NativeSubject(Subject):
         if self.ran == "wasmtime" and kernel.splits:
             self.warnings += (NO_THREADS,)
         calls = filter(None, (kernel.call, kernel.scratch, kernel.pack, kernel.packed_size, *library.init))
-        self._has_foreign_struct = self.ran == "wasmtime" and any(it.leaves != list(it.parameters) for it in calls)
+        self._has_foreign_struct = self.ran == "wasmtime" and any(
+            call.leaves != list(call.parameters) for call in calls
+        )
 
     @property
     def libm(self) -> dict[str, str]:

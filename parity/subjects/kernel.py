@@ -26,16 +26,16 @@ def tied(op: Op, ties: Ties, sizes: Sizes) -> dict[str, int]:
 
 def roles_of(op: type[Op]) -> tuple[str, ...]:
     """All that a kernel's arguments may name, but for the strides and capacities that name their axis."""
-    passed = [it for it in op.operands if it.passed]
+    passed = [operand for operand in op.operands if operand.passed]
     return (
-        *(role for it in passed for role in (it.role, it.by_value) if role),
+        *(role for operand in passed for role in (operand.role, operand.by_value) if role),
         *("out", "k", "blocks", *op.axes, *op.sizes, *op.settings, "out_stride", "out_stride_bytes"),
         *(
             role
-            for role in (*CSignature.of(op).forms, *(it.role for it in op.pieces[1:]))
-            if all(role != it.role for it in passed)
+            for role in (*CSignature.of(op).forms, *(piece.role for piece in op.pieces[1:]))
+            if all(role != operand.role for operand in passed)
         ),
-        *(f"{it.role}_stride{unit}" for it in passed if len(it.axes) > 1 for unit in ("", "_blocks")),
+        *(f"{operand.role}_stride{unit}" for operand in passed if len(operand.axes) > 1 for unit in ("", "_blocks")),
         *(SPLIT_ROLES if "rows" in op.axes else SPLIT_ROLES[:2]),
         *("scratch", "scratch_size"),
     )

@@ -76,7 +76,7 @@ class Lineup:
         for label in labels:
             if label not in meant:
                 raise ParityError(f"{option}: there is no build {label!r}. {nearest(label, self.choices)}")
-        return [label for label in self.choices if any(label in meant[it] for it in labels)]
+        return [label for label in self.choices if any(label in meant[asked] for asked in labels)]
 
     def build(self, label: str) -> Build:
         if not self.libraries:
@@ -106,7 +106,7 @@ class Lineup:
             return list(self.manifest.kernels)
         present = [path for path in self.libraries.values() if path.exists()] or list(self.libraries.values())
         exports = sorted({name for path in present for name in exported_functions(path)})
-        kernels = {it.name: it for it in self.manifest.kernels if it.call.symbol in exports}
+        kernels = {kernel.name: kernel for kernel in self.manifest.kernels if kernel.call.symbol in exports}
         missing = [name for name in [self.manifest.name] if name and name not in exports]
         for kernel in self.manifest.kernels:
             names = [name for name in exports if fnmatchcase(name, kernel.call.symbol)]

@@ -86,7 +86,7 @@ def _is_valid(value: Any, key: Key) -> bool:
     except msgspec.ValidationError:
         return False
     # C would end the text at a NUL. This is no Meta(pattern=...), which in a union corrupts memory before msgspec 0.23.
-    return not any(isinstance(it, str) and "\0" in it for it in (value if isinstance(value, list) else [value]))
+    return not any(isinstance(item, str) and "\0" in item for item in (value if isinstance(value, list) else [value]))
 
 
 def _validate(table: Mapping[str, Any], keys: Mapping[str, Key], required: Iterable[str] = ()) -> None:
@@ -160,9 +160,11 @@ def parse_op(
 
 def check_roles(kernel: Kernel) -> None:
     op, roles = kernel.op, kernel.told | dict(kernel.ties + kernel.fixed).keys()
-    needed = [(it.role, it.by_value) for it in op.operands if it.passed and not it.optional] + [("k", "blocks")]
-    needed += [(axis, None) for axis, it in op.sizes.items() if it.needed]
-    needed += [(it.role, None) for it in op.pieces if not it.overwrites]
+    needed = [
+        (operand.role, operand.by_value) for operand in op.operands if operand.passed and not operand.optional
+    ] + [("k", "blocks")]
+    needed += [(axis, None) for axis, size in op.sizes.items() if size.needed]
+    needed += [(piece.role, None) for piece in op.pieces if not piece.overwrites]
     c_signature = CSignature.of(op)
     for role, alternative in needed + ([] if c_signature.without_out or op.pieces else [("out", None)]):
         if role not in roles and alternative not in roles:
@@ -170,7 +172,7 @@ def check_roles(kernel: Kernel) -> None:
             raise ParityError(f"args must have {role!r}" + (f" or {alternative!r}." if alternative else ".") + built_in)
     if "out" not in roles and c_signature.without_out == "returns" and kernel.axes:
         raise ParityError("args must have 'out': a return value holds one dot product.")
-    tables = {it.points_into for it in op.operands}
+    tables = {operand.points_into for operand in op.operands}
     for operand in op.operands:
         outer = next((axis for axis in operand.axes if axis in op.axes), None)
         for wider, inner in (
@@ -237,7 +239,7 @@ def parse_kernel(kind: type[Op], name: str, keys: Mapping[str, Any]) -> Kernel:
             "pack",
             "packed",
             str(c_signature.packs),
-            *(role for role, it in of_packed if it.buffer == c_signature.packs),
+            *(role for role, spacing in of_packed if spacing.buffer == c_signature.packs),
         ),
         packed_size=helper("packed_size"),
         scalar_in=_strings(keys, "scalar_in"),
@@ -257,7 +259,7 @@ def described(kernel: Kernel, keys: Mapping[str, Any]) -> Kernel:
 
 
 def _built_in(kind: type[Op], keys: Mapping[str, Any]) -> tuple[tuple[str, Number], ...]:
-    stated = ((name, it.names, keys[name]) for name, it in kind.settings.items() if name in keys)
+    stated = ((name, setting.names, keys[name]) for name, setting in kind.settings.items() if name in keys)
     return tuple((name, names[value.lower()] if names else value) for name, names, value in stated)
 
 
@@ -289,7 +291,7 @@ def _commented_out(text: str) -> Iterator[CommentedOut]:
 def parse_manifest(document: Mapping[str, Any], path: Path, commented_out: tuple[CommentedOut, ...] = ()) -> Manifest:
     with _inside(path):
         if section := next(
-            (name for name, it in document.items() if isinstance(it, dict) and name not in TOP_KEYS), ""
+            (name for name, value in document.items() if isinstance(value, dict) and name not in TOP_KEYS), ""
         ):
             raise ParityError(unsupported("op", section, [*OPS, "builds"]).replace(", builds.", "."))
         _validate(document, TOP_KEYS)

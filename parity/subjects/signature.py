@@ -22,8 +22,15 @@ INTEGER = re.compile(r"[-+]?(0x[0-9a-f]{1,16}|0|[1-9][0-9]{0,19})", re.IGNORECAS
 REAL = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=e))(e[-+]?[0-9]+)?", re.IGNORECASE)
 CALL = re.compile(r"\s*([^\s(),]+)\s*(?:\((.*)\))?\s*", re.DOTALL)
 STRUCT = re.compile(r"(&?)\s*\{(.*)\}", re.DOTALL)
-POINTER_ROLES = {"out", "scratch", "packed", *(it.role for op in OPS.values() for it in (*op.operands, *op.pieces))}
-FLOAT_ROLES = {name for op in OPS.values() for name, it in op.settings.items() if isinstance(it.default, float)}
+POINTER_ROLES = {
+    "out",
+    "scratch",
+    "packed",
+    *(operand.role for op in OPS.values() for operand in (*op.operands, *op.pieces)),
+}
+FLOAT_ROLES = {
+    name for op in OPS.values() for name, setting in op.settings.items() if isinstance(setting.default, float)
+}
 
 Put = Callable[[Array], int]  # copies into the callee's memory, and gives the address
 
@@ -40,8 +47,12 @@ class Vocabulary(NamedTuple):
         """One op's setting may have the name of another's buffer."""
         if op is None:
             return cls(roles, POINTER_ROLES, FLOAT_ROLES)
-        pointers = {"out", "scratch", "packed", *(it.role for it in (*op.operands, *op.pieces))}
-        integers = {*op.axes, *op.sizes, *(name for name, it in op.settings.items() if isinstance(it.default, int))}
+        pointers = {"out", "scratch", "packed", *(operand.role for operand in (*op.operands, *op.pieces))}
+        integers = {
+            *op.axes,
+            *op.sizes,
+            *(name for name, setting in op.settings.items() if isinstance(setting.default, int)),
+        }
         return cls(roles, pointers, FLOAT_ROLES - pointers - integers)
 
 
@@ -63,13 +74,15 @@ class Parameter:
 
     def renamed(self, names: Mapping[str, str]) -> Self:
         if isinstance(self.value, Struct):
-            return replace(self, value=replace(self.value, fields=tuple(it.renamed(names) for it in self.value.fields)))
+            return replace(
+                self, value=replace(self.value, fields=tuple(field.renamed(names) for field in self.value.fields))
+            )
         return replace(self, value=names.get(str(self.value), self.value))
 
     @property
     def leaves(self) -> Iterator["Parameter"]:
         if isinstance(self.value, Struct):
-            yield from (leaf for it in self.value.fields for leaf in it.leaves)
+            yield from (leaf for field in self.value.fields for leaf in field.leaves)
         else:
             yield self
 
@@ -83,10 +96,10 @@ class Parameter:
             return values[self.value] if isinstance(self.value, str) else self.value
         assert put
         # Each call gets a struct of its own, so loops and threads need nothing more.
-        fields = [np.asarray(it.argument(values, put)) for it in self.value.fields]
-        records = np.zeros(np.broadcast_shapes(*(it.shape for it in fields)), self.value.dtype)
-        for place, it in enumerate(fields):
-            records[f"f{place}"] = it
+        fields = [np.asarray(field.argument(values, put)) for field in self.value.fields]
+        records = np.zeros(np.broadcast_shapes(*(column.shape for column in fields)), self.value.dtype)
+        for place, column in enumerate(fields):
+            records[f"f{place}"] = column
         if self.value.is_member:
             return records
         first = put(records.reshape(-1))
@@ -100,7 +113,7 @@ class Struct:
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype([(f"f{place}", it.dtype) for place, it in enumerate(self.fields)], align=True)
+        return np.dtype([(f"f{place}", field.dtype) for place, field in enumerate(self.fields)], align=True)
 
 
 @dataclass(frozen=True)
@@ -111,11 +124,13 @@ class Call:
     @cached_property
     def leaves(self) -> list[Parameter]:
         """With each struct's fields in its place."""
-        return [leaf for it in self.parameters for leaf in it.leaves]
+        return [leaf for parameter in self.parameters for leaf in parameter.leaves]
 
     @cached_property
     def roles(self) -> frozenset[str]:
-        return frozenset(role for it in self.leaves if isinstance(it.value, str) for role in (it.value, *it.also))
+        return frozenset(
+            role for leaf in self.leaves if isinstance(leaf.value, str) for role in (leaf.value, *leaf.also)
+        )
 
     @cached_property
     def narrow_integers(self) -> list[tuple[str, str]]:
@@ -128,7 +143,7 @@ class Call:
         return "".join(parameter.kind for parameter in self.parameters)
 
     def arguments(self, values: Mapping[str, Argument], put: Put | None = None) -> list[Argument]:
-        return [it.argument(values, put) for it in self.parameters]
+        return [parameter.argument(values, put) for parameter in self.parameters]
 
 
 def parse_width(width: str) -> str:
@@ -174,7 +189,7 @@ def _scalar(text: str, known: Vocabulary, is_field: bool) -> Parameter:
     if INTEGER.fullmatch(word):
         parameter = Parameter(_integer(word, width), kind, width)
     else:
-        first, *others = (_known_role(it.strip(), known.roles) for it in word.split("="))
+        first, *others = (_known_role(role.strip(), known.roles) for role in word.split("="))
         parameter = Parameter(first, kind, width, tuple(others), first in known.pointers)
     if word in known.pointers and kind != "q":
         raise ParityError(f"{word!r} is a pointer, which takes no width.")

@@ -32,15 +32,16 @@ class Spacing(NamedTuple):
 
 
 def buffers_of(op: type[Op]) -> dict[str, Operand]:
-    return {it.role: it for it in (*op.operands, *op.results()) if it.passed}
+    return {operand.role: operand for operand in (*op.operands, *op.results()) if operand.passed}
 
 
 def spacings_of(op: type[Op]) -> dict[str, Spacing]:
     """By role. An input's plain stride counts bytes, and the output's counts blocks."""
     found = {"out_stride": Spacing("out", None, "blocks"), "out_stride_bytes": Spacing("out", None, "bytes")}
-    for it in (it for it in op.operands if it.passed and len(it.axes) > 1):
-        found[f"{it.role}_stride"] = Spacing(it.role, None, "bytes")
-        found[f"{it.role}_stride_blocks"] = Spacing(it.role, None, "blocks")
+    for operand in op.operands:
+        if operand.passed and len(operand.axes) > 1:
+            found[f"{operand.role}_stride"] = Spacing(operand.role, None, "bytes")
+            found[f"{operand.role}_stride_blocks"] = Spacing(operand.role, None, "blocks")
     for role, operand in buffers_of(op).items():
         for axis in operand.axes:
             found |= {f"{role}.{axis}_{name}": Spacing(role, axis, unit) for name, unit in UNITS.items()}
@@ -72,7 +73,7 @@ class Storage:
         return self.axes.index(spacing.axis) if spacing.axis else self.order[-2:][0]
 
     def roles_at(self, place: int, is_capacity: bool) -> list[str]:
-        alike = (role for role, it in self.spacings.items() if (it.unit == "capacity") == is_capacity)
+        alike = (role for role, spacing in self.spacings.items() if (spacing.unit == "capacity") == is_capacity)
         return [role for role in alike if self.place_of(self.spacings[role]) == place]
 
     @cached_property
@@ -94,15 +95,16 @@ class Storage:
     @cached_property
     def dimensions(self) -> list[Dimension]:
         """Where a call cannot step over the other calls' lines, each call's lines are kept together."""
-        split = {it: self.step(it) for it in self.order if self.axes[it] in self.steps and self.miscounted}
+        split = {place: self.step(place) for place in self.order if self.axes[place] in self.steps and self.miscounted}
         own = (
-            Dimension(it, False, split.get(it, 0), self._units(it, False), self._units(it, True)) for it in self.order
+            Dimension(place, False, split.get(place, 0), self._units(place, False), self._units(place, True))
+            for place in self.order
         )
         return [*(Dimension(place, True, step, {}, {}) for place, step in split.items()), *own]
 
     @cached_property
     def is_in_order(self) -> bool:
-        return [it.place for it in self.dimensions] == list(range(len(self.axes)))
+        return [dimension.place for dimension in self.dimensions] == list(range(len(self.axes)))
 
     @cached_property
     def block_type(self) -> np.dtype[Any]:
@@ -157,7 +159,7 @@ class Arrangement:
 
     def _in_op_order(self, rows: Bytes) -> Array:
         dimensions = self.storage.dimensions
-        order = sorted(range(len(dimensions)), key=lambda it: (dimensions[it].place, not dimensions[it].counts_calls))
+        order = sorted(range(len(dimensions)), key=lambda at: (dimensions[at].place, not dimensions[at].counts_calls))
         return self._blocks(rows).reshape(self._lengths).transpose(order)
 
     def write(self, rows: Bytes, content: Array, picks: Mapping[str, Array]) -> None:
@@ -169,7 +171,7 @@ class Arrangement:
         if axes[-1] in picks:
             blocks = blocks.take(picks[axes[-1]], -1)
         if picks.keys() & set(axes[:-1]):
-            own = (picks.get(axis, np.arange(it)) for axis, it in zip(axes[:-1], blocks.shape, strict=False))
+            own = (picks.get(axis, np.arange(length)) for axis, length in zip(axes[:-1], blocks.shape, strict=False))
             lines = np.ravel_multi_index(np.ix_(*own), blocks.shape[:-1]).ravel()
             blocks = blocks.reshape(-1, blocks.shape[-1])
             if self._is_plain:  # `clip` lets NumPy write in place

@@ -36,8 +36,10 @@ def _names(kernel: Kernel) -> str:
 def _timed(lineup: Lineup, build: Build, options: Options) -> Timed:
     assert build.path
     exports = exported_functions(build.path)
-    exported = [it for it in lineup.kernels if InLlama.of(it.op).rate_unit and exports.issuperset(it.symbols)]
-    selected = [it for it in exported if options.selection.takes(it.name, str(it.op))]
+    exported = [
+        kernel for kernel in lineup.kernels if InLlama.of(kernel.op).rate_unit and exports.issuperset(kernel.symbols)
+    ]
+    selected = [kernel for kernel in exported if options.selection.takes(kernel.name, str(kernel.op))]
     # Scalar twins take minutes, so they are timed only for a word of -k that chose no other kernel.
     vector = [kernel for kernel in selected if "all" not in kernel.scalar_in]
     words = [word for word in options.selection.words if not any(word in _names(kernel) for kernel in vector)]

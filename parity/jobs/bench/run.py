@@ -47,8 +47,8 @@ def run_benchmark(options: Options, progress: Progress = no_progress) -> Benchma
                 progress(done, total, f"{label} {workload.op} {workload.shape}")
                 run.measurements += bench.measure(workload, group)
         runs.append(run)
-    measurements = [it for run in runs for it in run.measurements]
-    if all(it.verdict == "skipped" for it in measurements):
+    measurements = [measurement for run in runs for measurement in run.measurements]
+    if all(measurement.verdict == "skipped" for measurement in measurements):
         raise ParityError(f"Nothing was timed: {measurements[0].detail}.")
     return Benchmark(cpu_name(), os.cpu_count() or 1, options.rounds, (load, os.getloadavg()[0]), runs)
 

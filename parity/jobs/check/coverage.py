@@ -13,11 +13,13 @@ def coverage_of(suite: Suite, kernels: Sequence[Kernel], rows_checked: Counter[s
     model, types = suite.model or fixture("model"), []
     for fmt in dict.fromkeys(tensor.format for tensor in model.tensors.values()):
         tensors = [tensor for tensor in model.tensors.values() if tensor.format is fmt and tensor.elements]
-        sections = dict.fromkeys(it.op.name for it in kernels if it.op.format is fmt and tensors_for(it.op, model))
-        weights, rows = sum(it.elements for it in tensors), sum(it.rows for it in tensors)
+        sections = dict.fromkeys(
+            kernel.op.name for kernel in kernels if kernel.op.format is fmt and tensors_for(kernel.op, model)
+        )
+        weights, rows = sum(tensor.elements for tensor in tensors), sum(tensor.rows for tensor in tensors)
         types.append(TypeCoverage(fmt.name, len(tensors), weights, rows, rows_checked[fmt.name], tuple(sections)))
     return Coverage(
         str(model.path) if suite.model else "the fixture model",
-        tuple(sorted((it for it in types if it.tensors), key=lambda it: -it.weights)),
+        tuple(sorted((entry for entry in types if entry.tensors), key=lambda entry: -entry.weights)),
         tuple(f"{tensor.name}: {tensor.reason}" for tensor in model.left_out),
     )

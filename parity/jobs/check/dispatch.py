@@ -51,7 +51,12 @@ class Dispatcher:
 
         for case, subjects in work:
             probes = probes_of(case)
-            started.append((case, [self.start(it, partial(self._run, it, case, probes, crashed)) for it in subjects]))
+            started.append(
+                (
+                    case,
+                    [self.start(subject, partial(self._run, subject, case, probes, crashed)) for subject in subjects],
+                )
+            )
             if len(started) > CASES_AHEAD:
                 yield oldest()
         while started:

@@ -40,7 +40,9 @@ class Cell:
             op, generates = self.kernel.op, self.case in (None, GENERATED)
             # Generated cases have no recorded bits, so their cell also has a case that does.
             taken = (
-                it for name, it in self.matrix.cases(op).items() if self.case in (name, GENERATED) and subject.takes(it)
+                case
+                for name, case in self.matrix.cases(op).items()
+                if self.case in (name, GENERATED) and subject.takes(case)
             )
             cases = list(islice(taken, 1)) if self.case else []
             results = FunctionCheck(checker, op, checker.lineup.manifest.strict, cases).run([subject], generates)
@@ -88,7 +90,7 @@ class Matrix:
         lineup, selection = self.checker.lineup, self.checker.selection
         labels = lineup.known(self.checker.request.isa, "isa") or lineup.labels
         for op in dict.fromkeys(kernel.op for kernel in self.checker.kernels):
-            kernels = [it for it in self.checker.kernels if it.op == op]
+            kernels = [kernel for kernel in self.checker.kernels if kernel.op == op]
             cases = list(self.cases(op).values()) if kernels and (self.by_case or selection.expression) else []
             chosen = [
                 Cell(self, kernel, label, case.name if self.by_case else None)

@@ -21,9 +21,9 @@ def _cases_for(kernel: Kernel, case: Case) -> list[Case]:
     cases = (
         [case]
         if kernel.op == case.op
-        else [replace(it, fixed=False) for it in CSignature.of(case.op).equivalents(case)]
+        else [replace(part, fixed=False) for part in CSignature.of(case.op).equivalents(case)]
     )
-    return [CSignature.of(it.op).recast(it, kernel.told | kernel.knows) for it in cases]
+    return [CSignature.of(part.op).recast(part, kernel.told | kernel.knows) for part in cases]
 
 
 def run_as(subject: Subject, case: Case) -> Outcome:
@@ -32,8 +32,8 @@ def run_as(subject: Subject, case: Case) -> Outcome:
         outcomes.append(subject.run(part))
         if outcomes[-1].output is None or subject.kernel.op == case.op:
             return outcomes[-1]
-    output = CSignature.of(case.op).assembled(case, [np.asarray(it.output) for it in outcomes])
-    return Outcome(output, next((it.fault for it in outcomes if it.fault), None))
+    output = CSignature.of(case.op).assembled(case, [np.asarray(outcome.output) for outcome in outcomes])
+    return Outcome(output, next((outcome.fault for outcome in outcomes if outcome.fault), None))
 
 
 def _refusal(kernel: Kernel, cases: Sequence[Case]) -> str | None:
@@ -41,7 +41,7 @@ def _refusal(kernel: Kernel, cases: Sequence[Case]) -> str | None:
         return f"has {kernel.op.kernel_types.names} inputs or outputs, where the trace has float32"
     if any(map(kernel.adds_up, cases)):
         return f"takes K = {kernel.steps['k']} a call, so the order of a longer sum would not be its own"
-    reasons = (refusal(kernel, it) for case in cases for it in _cases_for(kernel, case))
+    reasons = (refusal(kernel, part) for case in cases for part in _cases_for(kernel, case))
     return next((f"cannot run {cases[0].name}: it {why}" for why in reasons if why), None)
 
 
@@ -53,8 +53,12 @@ class _Supplier:
 
     def exported(self, op: Op) -> list[Subject]:
         if op not in self._subjects:
-            found = (it for it in self.kernels if wide(it.op) == op and all(map(self.library.address, it.symbols)))
-            self._subjects[op] = [NativeSubject(it, self.library) for it in found]
+            found = (
+                kernel
+                for kernel in self.kernels
+                if wide(kernel.op) == op and all(map(self.library.address, kernel.symbols))
+            )
+            self._subjects[op] = [NativeSubject(kernel, self.library) for kernel in found]
         return self._subjects[op]
 
 
@@ -63,7 +67,7 @@ class KernelChoice:
         self, in_order: Sequence[tuple[Build, Manifest, Sequence[Kernel]]], numpy: NumpyOrders, timeout: float
     ) -> None:
         self._numpy = numpy
-        self._in_order = [_Supplier(*it, timeout) for it in in_order]
+        self._in_order = [_Supplier(*source, timeout) for source in in_order]
         self.refusals: dict[Subject, str] = {}  # of each kernel that could not take a node, the first reason
 
     def close(self) -> None:
@@ -73,11 +77,11 @@ class KernelChoice:
     def of(self, cases: Sequence[Case]) -> list[Subject]:
         """The kernels of the first library that can take a node's cases. The first of them carries the chain."""
         first = cases[0]
-        ops = list(dict.fromkeys(it.op for it in (first, *CSignature.of(first.op).equivalents(first))))
+        ops = list(dict.fromkeys(case.op for case in (first, *CSignature.of(first.op).equivalents(first))))
         of_ours: dict[Subject, str] = {}  # these matter only if the node is left with nobody
         for supplier in self._in_order:
             able = []
-            for subject in (it for op in ops for it in supplier.exported(op)):
+            for subject in (exported for op in ops for exported in supplier.exported(op)):
                 if why := _refusal(subject.kernel, cases):
                     (of_ours if supplier.is_ours else self.refusals).setdefault(subject, why)
                 elif supplier.is_ours:  # any others of our API are its twins, and `parity check` holds them to it
@@ -87,8 +91,12 @@ class KernelChoice:
             if able:
                 return able
         # NumPy must not hide that a build of ours lacks a function which our manifest promises.
-        promised = (it for supplier in self._in_order if supplier.is_ours for it in supplier.kernels if it.op in ops)
-        if all(_refusal(it, cases) for it in promised) and all(map((order := self._numpy.of(first)).takes, cases)):
+        promised = (
+            kernel for supplier in self._in_order if supplier.is_ours for kernel in supplier.kernels if kernel.op in ops
+        )
+        if all(_refusal(kernel, cases) for kernel in promised) and all(
+            map((order := self._numpy.of(first)).takes, cases)
+        ):
             return [order]
         self.refusals = of_ours | self.refusals
         raise NoKernel(f"on {first.op.format}")

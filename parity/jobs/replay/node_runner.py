@@ -34,8 +34,8 @@ class NodeRun:
 
 
 def _has_recorded_sources(node: Node, recorded: Memory, chained: Memory) -> bool:
-    computed = (it for it in node.sources if it and it.storage.kind in ("node", "state"))
-    return all(np.array_equal(recorded.read(it), chained.read(it)) for it in computed)
+    computed = (source for source in node.sources if source and source.storage.kind in ("node", "state"))
+    return all(np.array_equal(recorded.read(source), chained.read(source)) for source in computed)
 
 
 def _with_x(case: Case, rows: Array) -> Case:
@@ -68,7 +68,8 @@ class NodeRunner:
             cases = cases_of(node, chained or recorded, str(place), self._fingerprint.threads)
             if preparers:
                 cases = [
-                    _with_x(it, self._chained(place, preparers[0], c_signature.preparation(it) or it)) for it in cases
+                    _with_x(case, self._chained(place, preparers[0], c_signature.preparation(case) or case))
+                    for case in cases
                 ]
             outputs = [self._chained(place, kernels[0], case) for case in cases]
         return NodeRun(node_data(node, cases, outputs), kernels[0].build, tally.score.values > values_before)
@@ -81,12 +82,12 @@ class NodeRunner:
         traced = self._fingerprint.build
         for builds in ([traced] if traced in RECORDED_BUILDS else [], RECORDED_BUILDS):
             if ways := dict.fromkeys(
-                filter(None, (InLlama.of(case.op).restatement(Reference(it), case) for it in builds))
+                filter(None, (InLlama.of(case.op).restatement(Reference(build), case) for build in builds))
             ):
                 break
         candidates, made = [way(case) for way in ways], [self._run(preparer, case) for preparer in preparers]
         first = made[0].output if made else None
-        equal = [it for it in candidates if first is not None and np.array_equal(first, it)]
+        equal = [candidate for candidate in candidates if first is not None and np.array_equal(first, candidate)]
         want = (equal or candidates)[0]
         for preparer, outcome in zip(preparers, made, strict=True):
             self._judge(place, preparer, [(replace(case, fixed=False), outcome, want)], "order")
@@ -97,7 +98,9 @@ class NodeRunner:
     ) -> list[Array] | None:
         outcomes = [self._run(kernel, case) for case in cases]
         self._judge(place, kernel, zip(cases, outcomes, wanted, strict=True))
-        return None if kernel in self._crashed else [it.output for it in outcomes if it.output is not None]
+        return (
+            None if kernel in self._crashed else [outcome.output for outcome in outcomes if outcome.output is not None]
+        )
 
     def _chained(self, place: Place, kernel: Subject, case: Case) -> Array:
         outcome = self._run(kernel, case)

@@ -45,15 +45,18 @@ def _results(runner: NodeRunner, choice: KernelChoice) -> Iterator[Result]:
 
 def _merged(results: Sequence[Result], builds: Sequence[Build], kernels: Sequence[Kernel]) -> tuple[Result, ...]:
     """One for each kernel and build. Our stand-ins run beside every build, and keep their worst."""
-    cells = {(it.kernel, it.build): it for it in sorted(results, key=lambda it: VERDICTS.index(it.verdict))}
-    used = {it.kernel for it in results if it.build in {build.label for build in builds}}
+    cells = {
+        (result.kernel, result.build): result
+        for result in sorted(results, key=lambda result: VERDICTS.index(result.verdict))
+    }
+    used = {result.kernel for result in results if result.build in {build.label for build in builds}}
     for build in builds:
         for kernel in kernels if build.path is None else ():
             if kernel.name in used:
                 cells[kernel.name, build.label] = cannot_run(kernel, build)
-    names = list(dict.fromkeys([*(it.name for it in kernels), *(it.kernel for it in results)]))
-    labels = list(dict.fromkeys([*(it.label for it in builds), *(it.build for it in results)]))
-    return tuple(sorted(cells.values(), key=lambda it: (names.index(it.kernel), labels.index(it.build))))
+    names = list(dict.fromkeys([*(kernel.name for kernel in kernels), *(result.kernel for result in results)]))
+    labels = list(dict.fromkeys([*(build.label for build in builds), *(result.build for result in results)]))
+    return tuple(sorted(cells.values(), key=lambda result: (names.index(result.kernel), labels.index(result.build))))
 
 
 def _with_advice(result: Result, request: Request, traced: str, builds: Sequence[Build]) -> Result:
@@ -71,7 +74,7 @@ def _with_advice(result: Result, request: Request, traced: str, builds: Sequence
 
 def _wrong_in_trace(trace: Trace, model: GgufFile, chains: Sequence[Chain], progress: Progress) -> Iterator[Judged]:
     """A node whose bits a kernel gave has met the bound with that kernel's output. Any other is held to it here."""
-    doubted = {(it.place.step, it.place.label) for chain in chains for it in chain.guilty}
+    doubted = {(guilty.place.step, guilty.place.label) for chain in chains for guilty in chain.guilty}
     is_whole = all(chain.node_counts.checked == chain.node_counts.total for chain in chains)
     if doubted or not is_whole:
         done, total = count(1), len(doubted) if is_whole else chains[0].node_counts.total
@@ -126,12 +129,14 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
                 raise CancelledError
             progress(next(nodes_done), len(runnable) * nodes, "replaying")
 
-        sources = [(build, lineup.manifest, kernels), *((it, ours, ours.kernels) for it in stand_ins)]
+        sources = [(build, lineup.manifest, kernels), *((stand_in, ours, ours.kernels) for stand_in in stand_ins)]
         with closing(KernelChoice(sources, numpy, request.timeout)) as choice:
             runner = NodeRunner(choice, trace.fingerprint)
             chain = ChainRun(build.label, trace, model, runner, after_node).run()
             results = list(_results(runner, choice))
-        if not (chain.logits_exact or chain.guilty or chain.broken) and any(it.cause == OTHER_LIBM for it in results):
+        if not (chain.logits_exact or chain.guilty or chain.broken) and any(
+            result.cause == OTHER_LIBM for result in results
+        ):
             chain = replace(chain, broken="this host's libm is not the trace's; record the trace on this host")
         return chain, results
 
@@ -142,12 +147,12 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
             stopping.set()
     chains = tuple(chain for chain, _ in runs)
     wrong_in_trace = tuple(_wrong_in_trace(trace, model, chains, progress))
-    results = _merged([it for _, each in runs for it in each], builds, kernels)
-    our_builds = {it.label for it in (stand_ins if lineup.libraries else (*builds, *stand_ins))} | {NUMPY}
-    results = tuple(excused(it) if it.build in our_builds else it for it in results)
-    results = tuple(_with_advice(it, request, trace.fingerprint.build, builds) for it in results)
-    builds += [it for it in stand_ins if any(result.build == it.label for result in results)]
-    statuses = [BuildStatus(it.label, it.ran, "", it.why_skipped, it.packages) for it in builds]
+    results = _merged([result for _, each in runs for result in each], builds, kernels)
+    our_builds = {build.label for build in (stand_ins if lineup.libraries else (*builds, *stand_ins))} | {NUMPY}
+    results = tuple(excused(result) if result.build in our_builds else result for result in results)
+    results = tuple(_with_advice(result, request, trace.fingerprint.build, builds) for result in results)
+    builds += [build for build in stand_ins if any(result.build == build.label for result in results)]
+    statuses = [BuildStatus(build.label, build.ran, "", build.why_skipped, build.packages) for build in builds]
     if any(result.build == NUMPY for result in results):
         statuses.append(BuildStatus(NUMPY, "native", "NumPy orders of x64, not kernels"))
     used = {result.kernel for result in results if result.build not in our_builds}
