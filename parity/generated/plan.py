@@ -19,7 +19,7 @@ from parity.subjects.subject import Subject
 GENERATED = "generated"  # the name of every such case, for -k
 MAX_OUTPUTS_TO_RUN_APART = 1 << 14  # telling who wrote what costs a pass over the output for each part
 MIN_WORK_FOR_A_RACE = 1 << 15  # less work is over before another thread has started
-COSTLY_WORK = 1 << 20
+MIN_WORK_FOR_FEW_PARTS = 1 << 20
 LARGE_BYTES = 1 << 23
 Settings = tuple[tuple[str, Number], ...]
 
@@ -79,7 +79,7 @@ def _layout(choose: random.Random, signature: Signature, work: int, outputs: int
     orders: list[PartOrder] = ["forwards", "backwards", "together" if work >= MIN_WORK_FOR_A_RACE else "backwards"]
     order = choose.choice([*orders, "apart"] if outputs <= MAX_OUTPUTS_TO_RUN_APART else orders)
     # Many parts would each see a small size, which wastes a costly case.
-    counts = (1, 1, 1, 2, 3) if work >= COSTLY_WORK else (1, 1, 2, 3, 4, 5, 7, 8, 16)
+    counts = (1, 1, 1, 2, 3) if work >= MIN_WORK_FOR_FEW_PARTS else (1, 1, 2, 3, 4, 5, 7, 8, 16)
     splits = choose.choice((2, 2, 3) if order == "together" else counts)
     return replace(layout, order=order, splits=splits, poison=POISON if order == "apart" else layout.poison)
 
@@ -101,7 +101,8 @@ def plan(op: Op, signature: Signature, effort: Effort, seed: int, shapes: Iterab
         is_large = max(chooser.buffer_bytes(sizes)) > LARGE_BYTES
         if is_large:  # all at one end, where they touch the same pages
             layout = replace(layout, position="end", padded=False)
-        draws.append(Draw(sizes, given, optional, layout, choose.randrange(4) // 3, is_large, pinned))
+        turn = 1 if choose.randrange(4) == 3 else 0
+        draws.append(Draw(sizes, given, optional, layout, turn, is_large, pinned))
         if choose.random() < 0.1 and not is_large:
             draws.append(replace(draws[-1], turn=2))
     return sorted(draws, key=lambda draw: draw.is_large)
@@ -150,4 +151,5 @@ class Pools:
 
 
 def as_generated(case: Case, given: Settings) -> Case:
+    """The case marked as generated, with the settings `given`."""
     return replace(case, name=GENERATED, given=dict(given), fixed=False, generated=True)

@@ -48,7 +48,7 @@ def run_generated(subject: Subject, pools: Pools, draws: Sequence[Draw], goes_on
         return runs.answers[case][1]
 
     def run_all(draws: Iterable[Draw]) -> bool:
-        """Returns False at a fault."""
+        """Runs each draw on its small case and then on its large one. Returns False at a fault."""
         for draw in takewhile(lambda _: goes_on(), draws):
             if (pool := pools.pool(draw)) is None or not subject.takes(pool.small):
                 continue

@@ -44,9 +44,9 @@ EFFORTS = {
 }
 OUTPUT_COST = 16  # of storing and comparing one, which outweighs a short row
 FINE_PAIR_WORK = 1 << 19  # `thorough` takes every pair of single sizes that is this cheap
-MAX_OWN_POOLS = 400
+MAX_PAIRS_WITH_OWN_POOLS = 400
 PAST_31_BITS = (1 << 31) + (1 << 22)
-_CHOSEN: dict[object, list[Sizes]] = {}  # most types of an op get the same sizes
+_SIZES_CACHE: dict[object, list[Sizes]] = {}  # most types of an op get the same sizes
 
 
 def effort_named(name: str) -> Effort:
@@ -92,6 +92,7 @@ class SizeChooser:
         return step_of(axis, self.unit)
 
     def _fitted(self, sizes: Sizes) -> Sizes:
+        """The nearest sizes that the op and the kernel's fixed sizes allow together."""
         return tied(self.op, self._ties, sizes)
 
     def _allowed_sizes(self, axis: str, sizes: Iterable[int]) -> list[int]:
@@ -124,16 +125,22 @@ class SizeChooser:
         block = self._block if axis == "k" else 1
         return self._allowed_sizes(axis, (count * block for count in counts)) or [self._step(axis)]
 
-    def _completed(self, chosen: Sizes, usual_work: int, most_work: int = 0) -> list[Sizes]:
-        """`chosen` with the other axes small or, if that is too much work, at their least. Empty if that is too much
-        too."""
+    def _with_other_axes(self, chosen: Sizes, max_work: int, fallback_max_work: int = 0) -> Iterator[Sizes]:
+        """Yields the sizes of one case that has the `chosen` sizes, or nothing if such a case costs too much.
+
+        The other axes get random small sizes if the case then costs `max_work` at most. Otherwise they fall back to
+        their least sizes, and the case may then cost up to the larger of the two limits.
+        """
         small = self._fitted({axis: self._random.choice(sizes) for axis, sizes in self._small.items()} | chosen)
-        if self.work(small) <= usual_work:
-            return [small]
+        if self.work(small) <= max_work:
+            yield small
+            return
         least = self._fitted({axis: self._step(axis) for axis in self.largest} | chosen)
-        return [least] if self.work(least) <= max(usual_work, most_work) else []
+        if self.work(least) <= max(max_work, fallback_max_work):
+            yield least
 
     def buffer_bytes(self, sizes: Sizes) -> list[int]:
+        """The size in bytes of each buffer that the op requires, at these sizes."""
         buffers = (buffer for buffer in (*self.op.operands, *self.op.results()) if not buffer.optional)
         return [self.op.format_of(buffer).row_bytes(elements(buffer, sizes)) for buffer in buffers]
 
@@ -142,21 +149,22 @@ class SizeChooser:
             for size in self._single_sizes(axis):
                 # The largest size may cost much more than those on the way there.
                 most_work = self.effort.axis_work if size == self.largest[axis] else self.effort.axis_work // 16
-                yield from self._completed({axis: size}, self.effort.pair_work, most_work)
+                yield from self._with_other_axes({axis: size}, self.effort.pair_work, most_work)
 
     def _two_axes(self) -> Iterator[Sizes]:
         for axes in combinations(self._free, 2):
             for pair in product(*map(self._ladder_sizes, axes)):
-                yield from self._completed(dict(zip(axes, pair, strict=True)), self.effort.pair_work)
+                yield from self._with_other_axes(dict(zip(axes, pair, strict=True)), self.effort.pair_work)
             if self.effort.reach > 1:
                 for pair in product(*map(self._single_sizes, axes)):
-                    yield from self._completed(dict(zip(axes, pair, strict=True)), FINE_PAIR_WORK)
+                    yield from self._with_other_axes(dict(zip(axes, pair, strict=True)), FINE_PAIR_WORK)
 
     def _all_axes(self) -> Iterator[Sizes]:
+        """Sizes that vary on all axes at once: whole tiles, and then random sizes near the limit of work."""
         axes, most = list(self.largest), self.effort.pair_work
         inner = axes[-len(FULL_TILES) :]
         for sizes in product(*map(self._in_blocks, inner, FULL_TILES[-len(inner) :])):
-            yield from self._completed(dict(zip(inner, sizes, strict=True)), most)
+            yield from self._with_other_axes(dict(zip(inner, sizes, strict=True)), most)
         rungs = {axis: self._ladder_sizes(axis) for axis in axes}
         drawn = (
             self._fitted({axis: self._random.choice(rungs[axis]) for axis in axes})
@@ -167,12 +175,16 @@ class SizeChooser:
         )
 
     def _many_outputs(self) -> Iterator[Sizes]:
+        """Sizes with about a million outputs, where the output has two axes to vary."""
         axes = [axis for axis in self.op.out.axes if axis in self.largest][-2:]
         if len(axes) == 2:
             for pair in product(*(self._allowed_sizes(axis, [1031]) for axis in axes)):
-                yield from self._completed(dict(zip(axes, pair, strict=True)), 0, self.effort.axis_work)
+                yield from self._with_other_axes(
+                    dict(zip(axes, pair, strict=True)), max_work=0, fallback_max_work=self.effort.axis_work
+                )
 
     def _of_models(self, shapes: Iterable[Sequence[int]]) -> Iterator[Sizes]:
+        """The sizes of these shapes of real models, cut to the kernel's limits, less those that cost too much."""
         for shape in shapes:
             sizes = {axis: min(size, self._ceiling[axis]) for axis, size in zip(self.largest, shape, strict=True)}
             sizes = self._fitted(sizes | {"k": sizes["k"] - sizes["k"] % self.unit})
@@ -196,14 +208,14 @@ class SizeChooser:
     def all(self, model_shapes: Iterable[Sequence[int]]) -> list[Sizes]:
         """Every size to try. The cheapest come first, so that a fault is met where it is easiest to look into."""
         case_maker = CaseMaker.of(self.op)
-        if self._key not in _CHOSEN:
+        if self._key not in _SIZES_CACHE:
             singles, pairs = list(self._one_axis()), list(self._two_axes())
             if case_maker.has_own_pools:  # each has a bound of its own, which costs far more than a call
-                pairs = self._random.sample(pairs, min(MAX_OWN_POOLS * self.effort.reach**2, len(pairs)))
+                pairs = self._random.sample(pairs, min(MAX_PAIRS_WITH_OWN_POOLS * self.effort.reach**2, len(pairs)))
             found = [*singles, *pairs, *self._all_axes(), *self._many_outputs()]
             sample = self.effort.sample
-            _CHOSEN[self._key] = self._random.sample(found, min(sample, len(found))) if sample else found
-        found = [*_CHOSEN[self._key], *self._of_models(model_shapes)]
+            _SIZES_CACHE[self._key] = self._random.sample(found, min(sample, len(found))) if sample else found
+        found = [*_SIZES_CACHE[self._key], *self._of_models(model_shapes)]
         if self.effort.reach > 1:
             found += self._past_31_bits()
         found = [

@@ -14,7 +14,8 @@ Ties = tuple[tuple[str, int | str], ...]  # of each axis that is not free, its l
 
 
 def tied(op: Op, ties: Ties, sizes: Sizes) -> dict[str, int]:
-    """The nearest sizes that go together. With some fixed, the others may have no such values."""
+    """The sizes nearest to `sizes` that suit both the op and a kernel's `ties`. Where no sizes suit both, the ties
+    win."""
     pinned = {axis: to for axis, to in ties if isinstance(to, int)}
 
     def follow(sizes: Sizes) -> dict[str, int]:
@@ -69,14 +70,19 @@ class Kernel:
 
     @cached_property
     def told(self) -> frozenset[str]:
-        """The kernel's roles, and those that it gets in another form, unless it has them built in."""
+        """The roles whose values reach the kernel through its arguments, directly or inside a form.
+
+        A form is one argument that stands for several roles, as `sections` does for the lengths of RoPE's sections. A
+        setting that is built in does not count as passed by a form.
+        """
         forms = CSignature.of(self.op).forms
         in_forms = {name for role, meant in forms.items() if role in self.roles for name in meant}
         return self.roles | (in_forms - dict(self.built_in).keys())
 
     @cached_property
     def knows(self) -> frozenset[str]:
-        """What a form need not express: its roles, its built-in settings, and the axes that one call covers."""
+        """The roles that the kernel has without the help of a form: its own arguments, its built-in settings, and the
+        axes that one call covers."""
         return self.roles.union(dict(self.built_in), self.axes if self.in_c else self.op.axes)
 
     @cached_property
@@ -88,7 +94,7 @@ class Kernel:
 
     @cached_property
     def steps(self) -> dict[str, int]:
-        """Of each axis that the caller loops over, how much one call covers."""
+        """For each axis that the caller loops over, how many lines one call covers."""
         tiles = _tiles(self)
         return {axis: tiles.get(axis, 1) for axis in _loop_axes(self) if axis in tiles or axis not in self.axes}
 
@@ -112,6 +118,7 @@ class Kernel:
 
     @property
     def splits(self) -> bool:
+        """Whether the kernel can do a part of the work, as one of several threads."""
         return bool(self.roles & {"ith", "row_end"})
 
     @cached_property

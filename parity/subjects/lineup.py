@@ -25,7 +25,8 @@ class MissingLibrary(ParityError):
 
 
 def label_libraries(libraries: Sequence[str | Path]) -> dict[str, Path]:
-    """`LABEL=PATH`, or a path: its label is its folder's name if that is an ISA, else its own."""
+    """The libraries by label. Each is given as `LABEL=PATH` or as a path, whose label is its folder's name if that is
+    an ISA, and else its own name."""
     labelled: dict[str, Path] = {}
     for library in libraries:
         path = Path(library)
@@ -43,7 +44,8 @@ def label_libraries(libraries: Sequence[str | Path]) -> dict[str, Path]:
 
 
 def _at_each_length(libraries: Mapping[str, Path]) -> dict[str, Path]:
-    """A library for vectors of any length is a build at each. One that is named for a length keeps it."""
+    """The libraries by label, where one for vectors of any length becomes a build at each length. One that is named for
+    a length keeps it."""
     builds: dict[str, Path] = {}
     for label, path in libraries.items():
         elf = read_elf(path) if path.exists() else None
@@ -54,6 +56,8 @@ def _at_each_length(libraries: Mapping[str, Path]) -> dict[str, Path]:
 
 @dataclass(frozen=True)
 class Lineup:
+    """What there is to check: a manifest's kernels, and the libraries that are its builds."""
+
     manifest: Manifest
     libraries: Mapping[str, Path]  # by label; empty for our own kernels
     is_ggml: bool = False  # they are ggml's CPU libraries, with no manifest
@@ -64,11 +68,12 @@ class Lineup:
 
     @property
     def choices(self) -> list[str]:
-        """With our ports, which run only when they are named."""
+        """The labels that --isa may name: `labels`, and our ports, which run only when they are named."""
         return self.labels + [name for name, port in ports().items() if port.sources and not self.libraries]
 
     def known(self, labels: Sequence[str], option: str) -> list[str]:
-        """A label without its vector length stands for all of them."""
+        """The builds that `labels` name, in the order of `choices`. A label without its vector length stands for every
+        length. An unknown label is an error that names `option`."""
         meant = {"all": self.labels} | {label: [label] for label in self.choices}
         for label in self.choices:
             if (family := VECTOR_LENGTH.sub("", label)) not in self.choices:
@@ -101,17 +106,22 @@ class Lineup:
 
     @cached_property
     def kernels(self) -> list[Kernel]:
-        """With globs expanded. A name that no build exports is a mistake in the manifest."""
+        """The manifest's kernels, with globs expanded. A name that no build exports is an error in the manifest."""
         if not self.libraries:
             return list(self.manifest.kernels)
         present = [path for path in self.libraries.values() if path.exists()] or list(self.libraries.values())
         exports = sorted({name for path in present for name in exported_functions(path)})
         kernels = {kernel.name: kernel for kernel in self.manifest.kernels if kernel.call.symbol in exports}
-        missing = [name for name in [self.manifest.name] if name and name not in exports]
+        missing = []
+        if self.manifest.name and self.manifest.name not in exports:
+            missing.append(self.manifest.name)
         for kernel in self.manifest.kernels:
             names = [name for name in exports if fnmatchcase(name, kernel.call.symbol)]
-            missing += [name for name in kernel.symbols[bool(names) :] if name not in exports]
-            for name in names if kernel.call.symbol not in exports else ():
+            required = kernel.symbols[1:] if names else kernel.symbols  # the first may be a glob, which has matched
+            missing += [name for name in required if name not in exports]
+            if kernel.call.symbol in exports:
+                continue
+            for name in names:
                 title = name if kernel.name == kernel.call.symbol else f"{kernel.name}-{name}"
                 kernels.setdefault(title, replace(kernel, name=title, call=replace(kernel.call, symbol=name)))
         if self.manifest.path == OUR_MANIFEST:  # a library may have any part of our API
@@ -131,6 +141,7 @@ class Lineup:
 
 
 def find_lineup(manifest: Path | None = None, libraries: Sequence[str | Path] = ()) -> Lineup:
+    """The kernels and builds that --kernels and --lib name. With neither, they are our own."""
     labelled = label_libraries(libraries)
     first = next(iter(labelled.values()), None)
     if not manifest and first and is_ggml(first):

@@ -47,9 +47,9 @@ def optional_path(value: str | Path | None) -> Path | None:
 class Checker:
     """Holds the workers and the reference for as many checks as are wanted. Each starts when it is first needed."""
 
-    def __init__(self, request: Request, progress: Progress = no_progress, by_cell: bool = False) -> None:
-        """`by_cell` is for pytest, which checks one kernel at a time. That needs no threads, and the cases and their
-        judges are kept for the next kernel of the same op."""
+    def __init__(self, request: Request, progress: Progress = no_progress, one_kernel_at_a_time: bool = False) -> None:
+        """pytest sets `one_kernel_at_a_time`. The checker then starts no threads, and keeps the cases and their judges
+        for the next kernel of the same op."""
         self.request, self.progress = request, progress
         self.selection = Selection(request.select)
         self.accept = accepted_verdicts(request.accept)
@@ -57,11 +57,11 @@ class Checker:
         named = request.effort or os.environ.get("PARITY_EFFORT")
         self.effort, self.is_effort_named = effort_named(named or DEFAULT_EFFORT), bool(named)
         self.cleanup = ExitStack()
-        self.dispatcher = self.cleanup.enter_context(closing(Dispatcher(has_threads=not by_cell)))
+        self.dispatcher = self.cleanup.enter_context(closing(Dispatcher(has_threads=not one_kernel_at_a_time)))
         self.libraries: dict[str, Library] = {}  # by build
-        kept_judges = JUDGES_FOR_POOLS if by_cell else 1
+        kept_judges = JUDGES_FOR_POOLS if one_kernel_at_a_time else 1
         self.cases_of: Callable[[Op], Iterable[Case]] = self.suite.cases
-        if by_cell and not request.model:  # a model's cases may not all fit in memory
+        if one_kernel_at_a_time and not request.model:  # a model's cases may not all fit in memory
             self.cases_of = lru_cache(1)(lambda op: list(self.suite.cases(op)))
             kept_judges += JUDGES_FOR_FIXED_CASES
         self.judge_of = lru_cache(kept_judges)(lambda case: CaseJudge(case, self.oracle))
@@ -84,6 +84,7 @@ class Checker:
 
     @cached_property
     def lineup(self) -> Lineup:
+        """The manifest and the libraries under test, which give the kernels and the builds to check."""
         return find_lineup(optional_path(self.request.kernels), self.request.lib)
 
     @cached_property

@@ -10,14 +10,14 @@ from parity.subjects.kernel import Kernel
 
 
 def coverage_of(suite: Suite, kernels: Sequence[Kernel], rows_checked: Counter[str]) -> Coverage:
+    """For each type in the suite's model: its size, the rows that were checked, and the ops that have a kernel."""
     model, types = suite.model or fixture("model"), []
     for fmt in dict.fromkeys(tensor.format for tensor in model.tensors.values()):
         tensors = [tensor for tensor in model.tensors.values() if tensor.format is fmt and tensor.elements]
-        sections = dict.fromkeys(
-            kernel.op.name for kernel in kernels if kernel.op.format is fmt and tensors_for(kernel.op, model)
-        )
+        ops = (kernel.op for kernel in kernels if kernel.op.format is fmt and tensors_for(kernel.op, model))
+        op_names = tuple(dict.fromkeys(op.name for op in ops))  # a manifest has a [section] of each name
         weights, rows = sum(tensor.elements for tensor in tensors), sum(tensor.rows for tensor in tensors)
-        types.append(TypeCoverage(fmt.name, len(tensors), weights, rows, rows_checked[fmt.name], tuple(sections)))
+        types.append(TypeCoverage(fmt.name, len(tensors), weights, rows, rows_checked[fmt.name], op_names))
     return Coverage(
         str(model.path) if suite.model else "the fixture model",
         tuple(sorted((entry for entry in types if entry.tensors), key=lambda entry: -entry.weights)),

@@ -1,4 +1,7 @@
-"""A check cut into cells that run on their own, in any order and on any machine."""
+"""A check cut into cells that run on their own, in any order and on any machine. pytest makes a test of each.
+
+The checker's `lineup` gives the kernels and the builds, which are the rows and the columns of the matrix.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -32,6 +35,7 @@ class Cell:
         return "-".join(filter(None, (self.kernel.name, self.build, self.case)))
 
     def check(self) -> Report:
+        """Runs this cell, and returns its report."""
         checker, build = self.matrix.checker, self.matrix.build(self.build)
         subject = checker.subject(self.kernel, build)
         if isinstance(subject, Result):
@@ -51,16 +55,19 @@ class Cell:
 
 
 class Matrix:
-    """The cells do not depend on the host, so every xdist worker collects the same ones."""
+    """All the cells of a request: one for each kernel and build or, with `by_case`, for each of their cases.
+
+    The cells do not depend on the host, so every xdist worker collects the same ones.
+    """
 
     def __init__(self, request: Request, by_case: bool) -> None:
-        self.checker, self.by_case = Checker(request, by_cell=True), by_case
+        self.checker, self.by_case = Checker(request, one_kernel_at_a_time=True), by_case
         self.build = cache(lambda label: self.checker.lineup.build(label))
         self.lacks_every_kernel = cache(lambda label: self.checker.lineup.lacks_every_kernel(label))
         self._cases: dict[Op, dict[str, Case]] = {}
 
     def cases(self, op: Op) -> dict[str, Case]:
-        """Those that can give a verdict alone. Only the last op's are kept."""
+        """The op's fixed cases that can give a verdict alone, by name. Only the last op's are kept."""
         if op not in self._cases:
             strict = self.checker.lineup.manifest.strict
             cases = (
@@ -76,6 +83,7 @@ class Matrix:
 
     @cached_property
     def required(self) -> list[str]:
+        """The labels of the builds that must not be skipped."""
         return self.checker.lineup.known(self.checker.request.require, "require")
 
     @cached_property
@@ -87,6 +95,7 @@ class Matrix:
         return cells
 
     def _cells(self) -> Iterator[Cell]:
+        """The cells that the request selects, op by op."""
         lineup, selection = self.checker.lineup, self.checker.selection
         labels = lineup.known(self.checker.request.isa, "isa") or lineup.labels
         for op in dict.fromkeys(kernel.op for kernel in self.checker.kernels):
@@ -106,6 +115,6 @@ class Matrix:
             )
             if self.by_case:  # with any reference allowed, each case alone could pass by matching another build
                 chosen += [replace(cell, case=None) for cell in chosen if not self.checker.against(cell.kernel)]
-            if not cases:
+            if not cases:  # nothing is selected by case, so every kernel runs whole in every build
                 chosen = [Cell(self, kernel, label) for kernel in kernels for label in labels]
             yield from {cell.id: cell for cell in chosen}.values()

@@ -47,8 +47,8 @@ def require_selected(checker: Checker, names: Iterable[str], ops: Iterable[Op]) 
     """Each word of -k must be in one of `names`, or in the name of one of `ops` or of a case of theirs."""
     ops = list(dict.fromkeys(ops))
     # Types differ a little in their fixed cases, and one list of cases should serve a test of every type.
-    sections = {op.name for op in ops}
-    other_types = (op for op in all_ops() if op.name in sections and op not in ops)
+    op_names = {op.name for op in ops}
+    other_types = (op for op in all_ops() if op.name in op_names and op not in ops)
     their_cases = (case.name for op in other_types for case in CaseMaker.of(op).cases(Noise(str(op))))
     cases = chain([GENERATED], checker.suite.case_names(ops), their_cases)
     checker.selection.require_matches(chain(map(str, ops), names, cases))

@@ -17,26 +17,36 @@ from parity.subjects.subject import Subject
 
 
 def _cases_for(kernel: Kernel, case: Case) -> list[Case]:
-    """A kernel of another op does the work when it is handed the equivalent cases."""
-    cases = (
-        [case]
-        if kernel.op == case.op
-        else [replace(part, fixed=False) for part in CSignature.of(case.op).equivalents(case)]
-    )
-    return [CSignature.of(part.op).recast(part, kernel.told | kernel.knows) for part in cases]
+    """The cases to hand the kernel so that it computes the output of `case`.
+
+    A kernel of the same op gets one. A kernel of another op gets the equivalent cases of its own op.
+    """
+    if kernel.op == case.op:
+        parts = [case]
+    else:
+        parts = [replace(part, fixed=False) for part in CSignature.of(case.op).equivalents(case)]
+    # All that the kernel has: what it is passed, directly or in another form, what it has built in, and its axes.
+    available_roles = kernel.told | kernel.knows
+    return [CSignature.of(part.op).recast(part, available_roles) for part in parts]
 
 
 def run_as(subject: Subject, case: Case) -> Outcome:
+    """Runs a traced node's case on the subject, whose kernel may be of another op that can do the same work.
+
+    The outputs of such a kernel's calls are put together as the case's own. A call that gives no output ends the run.
+    """
     outcomes = []
     for part in _cases_for(subject.kernel, case):
-        outcomes.append(subject.run(part))
-        if outcomes[-1].output is None or subject.kernel.op == case.op:
-            return outcomes[-1]
+        outcome = subject.run(part)
+        if outcome.output is None or subject.kernel.op == case.op:
+            return outcome
+        outcomes.append(outcome)
     output = CSignature.of(case.op).assembled(case, [np.asarray(outcome.output) for outcome in outcomes])
     return Outcome(output, next((outcome.fault for outcome in outcomes if outcome.fault), None))
 
 
 def _refusal(kernel: Kernel, cases: Sequence[Case]) -> str | None:
+    """Why the kernel cannot run a node's cases in a replay, or None if it can."""
     if isinstance(kernel.op, Narrowed):
         return f"has {kernel.op.kernel_types.names} inputs or outputs, where the trace has float32"
     if any(map(kernel.adds_up, cases)):
@@ -46,12 +56,15 @@ def _refusal(kernel: Kernel, cases: Sequence[Case]) -> str | None:
 
 
 class _Supplier:
+    """One library that a replay may take kernels from."""
+
     def __init__(self, build: Build, manifest: Manifest, kernels: Sequence[Kernel], timeout: float) -> None:
         self.library, self.is_ours = Library(build, manifest.init, timeout), manifest.path == OUR_MANIFEST
         self.kernels = kernels
         self._subjects: dict[Op, list[Subject]] = {}
 
     def exported(self, op: Op) -> list[Subject]:
+        """The subjects for those of the op's kernels whose functions the library exports."""
         if op not in self._subjects:
             found = (
                 kernel
@@ -63,6 +76,8 @@ class _Supplier:
 
 
 class KernelChoice:
+    """Chooses the kernels for each node from the libraries `in_order`, and records why others were passed over."""
+
     def __init__(
         self, in_order: Sequence[tuple[Build, Manifest, Sequence[Kernel]]], numpy: NumpyOrders, timeout: float
     ) -> None:
@@ -78,13 +93,14 @@ class KernelChoice:
         """The kernels of the first library that can take a node's cases. The first of them carries the chain."""
         first = cases[0]
         ops = list(dict.fromkeys(case.op for case in (first, *CSignature.of(first.op).equivalents(first))))
-        of_ours: dict[Subject, str] = {}  # these matter only if the node is left with nobody
+        our_refusals: dict[Subject, str] = {}  # these matter only if the node is left with nobody
         for supplier in self._in_order:
             able = []
             for subject in (exported for op in ops for exported in supplier.exported(op)):
                 if why := _refusal(subject.kernel, cases):
-                    (of_ours if supplier.is_ours else self.refusals).setdefault(subject, why)
-                elif supplier.is_ours:  # any others of our API are its twins, and `parity check` holds them to it
+                    refusals = our_refusals if supplier.is_ours else self.refusals
+                    refusals.setdefault(subject, why)
+                elif supplier.is_ours:  # our other kernels of the op have the same bits, as `parity check` shows
                     return [subject]
                 else:
                     able.append(subject)
@@ -98,5 +114,5 @@ class KernelChoice:
             map((order := self._numpy.of(first)).takes, cases)
         ):
             return [order]
-        self.refusals = of_ours | self.refusals
+        self.refusals = our_refusals | self.refusals
         raise NoKernel(f"on {first.op.format}")

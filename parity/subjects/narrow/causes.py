@@ -17,6 +17,7 @@ MIN_FACTOR_FROM_1 = 2.0**-8  # a median of rounded values says nothing of one th
 
 
 def _is_near(formula: Formula, case: Case, got: Array) -> bool:
+    """Whether `formula`, computed in the kernel's narrow types, may have given the output `got` for the case."""
     arithmetic = case.op.arithmetic(case)
     return isinstance(arithmetic, NarrowArithmetic) and arithmetic.is_near(got, formula)
 
@@ -61,17 +62,23 @@ def _other_ops(op: Op) -> Iterator[tuple[str, Formula]]:
             yield f"computes the op {name}", partial(exact, kind())
 
 
-def _plain_formulas(case: Case) -> Iterator[tuple[str, Formula]]:
-    """The op's wrong formulas, less those with a bound of their own, which does not allow for narrow types."""
-    wide_case = replace(case, op=OPS[case.op.name](case.op.format, case.op.second_format))
-    for fault in KnownFaults.of(wide_case.op).of_kind("formula", wide_case):
-        if isinstance(fault.rewrite(wide_case), np.ndarray):
+def _wrong_formulas_of_op(case: Case) -> Iterator[tuple[str, Formula]]:
+    """The op's known wrong formulas that give plain values, each with the words that describe it.
+
+    `is_near` puts a tolerance for the narrow types around such values. A fault that answers with a `Case` or an
+    `Arithmetic` has a bound of its own, which does not allow for narrow types, so it is left out.
+    """
+    float32_op = OPS[case.op.name](case.op.format, case.op.second_format)  # as registered, without the narrow types
+    float32_case = replace(case, op=float32_op)
+    for fault in KnownFaults.of(float32_op).of_kind("formula", float32_case):
+        gives_plain_values = isinstance(fault.rewrite(float32_case), np.ndarray)
+        if gives_plain_values:
             yield fault.detail, cast(Formula, fault.rewrite)
 
 
 def _wrong_formula(lab: Lab) -> Diagnosis | None:
     """Finds a common wrong formula, or another op, that gives the kernel's outputs."""
-    formulas = dict(_plain_formulas(lab.case)) | dict(_other_ops(lab.op))
+    formulas = dict(_wrong_formulas_of_op(lab.case)) | dict(_other_ops(lab.op))
     require(formulas)
     runs = fitting.ordinary_runs(lab)
     fitted = [detail for detail, formula in formulas.items() if all(_is_near(formula, *run) for run in runs)]
