@@ -57,6 +57,7 @@ class Atlas:
 
 
 def _classes(recorded: Outputs) -> list[list[Reference]]:
+    """Groups the references that give the same bits on the recorded cases."""
     classes: list[list[Reference]] = []
     for reference in sorted(
         {reference for _, outputs in recorded for reference in outputs}, key=lambda reference: reference.rank
@@ -75,6 +76,7 @@ def _classes(recorded: Outputs) -> list[list[Reference]]:
 
 
 def _agreement(members: list[Reference], base: Reference, recorded: Outputs) -> Agreement:
+    """How far the outputs of one class of references lie from those of `base`."""
     compared, changed, largest = 0, 0, None
     for case, outputs in recorded:
         if base in outputs and members[0] in outputs and outputs[base].is_whole:
@@ -86,6 +88,7 @@ def _agreement(members: list[Reference], base: Reference, recorded: Outputs) -> 
 
 
 def _outliers(recorded: Outputs) -> list[Outlier]:
+    """The references whose recorded outputs are outside the bound, grouped by the excuse that the case gives."""
     found: dict[str | None, dict[Reference, Mismatch]] = {}
     for case, outputs in recorded:
         judge = CaseJudge(case, Recorded(Dump()))
@@ -102,7 +105,8 @@ def _outliers(recorded: Outputs) -> list[Outlier]:
             (reference for reference in mismatches if not excuse or reference not in found.get(None, ())),
             key=lambda reference: reference.rank,
         )
-        outliers += [Outlier(tuple(map(str, named)), mismatches[named[0]], excuse)] if named else []
+        if named:
+            outliers.append(Outlier(tuple(map(str, named)), mismatches[named[0]], excuse))
     return outliers
 
 
@@ -134,7 +138,7 @@ def atlas_of(
     selection: Selection = EVERYTHING,
     progress: Progress = no_progress,
 ) -> Atlas:
-    """Of a live llama.cpp, of a dump, or of the embedded dump."""
+    """The atlas of a live llama.cpp, of a dump or, if neither is given, of the embedded dump."""
     if llama and dumps:
         raise ParityError("Give --llama or --dumps, not both.")
     if builds and not llama:

@@ -85,19 +85,24 @@ class GraphChecker:
             for op in all_ops()
             if any(self._checker.selection.may_take(f"{op}/{path}", further=further) for path in InLlama.of(op).paths)
         ]
-        for reference in self._against if self.ops else ():
-            require_served(checker.oracle, Reference(reference.build), self.ops)
+        if self.ops:
+            for reference in self._against:
+                require_served(checker.oracle, Reference(reference.build), self.ops)
 
     @property
     def not_checked(self) -> list[NotChecked]:
         return [NotChecked(build, why, tuple(names)) for (build, why), names in self._gaps.items()]
 
     def leave_out(self, build: str, why: str, *names: str) -> None:
+        """Records for the report that these things were not checked in a build, and why."""
         if names:
             self._gaps[build, why].update(dict.fromkeys(names))
 
     def _new_tally(self, subject: BackendSubject) -> Tally:
-        """--against names builds. A path is held to the same path of theirs, where there is one."""
+        """An empty tally, with the references that the subject may match.
+
+        --against names builds. A path is held to the same path of theirs, where there is one.
+        """
         references, builds = (
             self._checker.oracle.references(subject.kernel.op),
             {wanted.build for wanted in self._against},
@@ -198,7 +203,10 @@ class GraphChecker:
             yield from ((fusion.head, None, fusion) for fusion in fusions_of(op))
 
     def _real_batch(self, op: Op) -> Iterator[Case]:
-        """Drawn activations survive quantizing, so they cannot show how a backend's matrix kernel treats real ones."""
+        """A batch with realistic activations, for an op that multiplies by a matrix of weights.
+
+        Drawn activations survive quantizing, so they cannot show how a backend's matrix kernel treats real ones.
+        """
         lines, k = BATCHES[0]
         c_signature = CSignature.of(op)
         if c_signature.packs and any(
@@ -266,10 +274,14 @@ class GraphChecker:
                 self._failed_ways[id(finding)] = way
 
     def _ways(self, subject: BackendSubject, case: Case, fusion: Fusion | None, number: int) -> Iterator[Way]:
-        """More threads than cores spin at ggml's barriers, so the quick effort gives every way to only two cases."""
+        """The other ways to run a case after its plain run: fused, on threads, or on views.
+
+        More threads than cores spin at ggml's barriers, so the quick effort gives every way to only two cases.
+        """
         if fusion:
             yield Way(fusion=fusion)
-            yield from [Way(THREADS[0], fusion=fusion)] * bool(subject.backend.thread_setter)
+            if subject.backend.thread_setter:
+                yield Way(THREADS[0], fusion=fusion)
             return
         ways = [Way(threads) for threads in THREADS if subject.backend.thread_setter]
         if (subject.build, case.op.name, subject.buffer or subject.path) not in self._without_views:
@@ -279,13 +291,19 @@ class GraphChecker:
             self._had_every_way.add(kind)
             yield from ways
         else:
-            yield from (way for way in ways if way == (Way(THREADS[0]), Way(views=True))[number % 2])
+            in_turn = Way(views=True) if number % 2 else Way(THREADS[0])
+            if in_turn in ways:
+                yield in_turn
 
     @staticmethod
     def _judge_fusion(
         subject: BackendSubject, fusion: Fusion, apart: Array | None, fused: Outcome
     ) -> tuple[Finding | None, str]:
-        """With its digest. Only a fault or a change that the same ops do not show one by one is the sequence's."""
+        """Judges a fused run against `apart`, the output of the same ops one by one. Returns any finding, and the run's
+        digest.
+
+        Only a fault or a change that the ops do not show one by one is the sequence's.
+        """
         last, got, fault = replace(fusion.followers[-1], name=fusion.head.name), fused.output, fused.fault
         if apart is None or (got is not None and not differing(got, apart).any()):
             return None, AS_ITS_PARTS
@@ -298,6 +316,7 @@ class GraphChecker:
 
     @staticmethod
     def _one_by_one(backend: Backend, fusion: Fusion, head: Array) -> Array | None:
+        """Runs a fusion's later ops in separate graphs, from the first op's output. None if one gives no output."""
         output: Array | None = head
         for follower in fusion.followers:
             if output is not None:
@@ -305,14 +324,14 @@ class GraphChecker:
         return output
 
     def _result(self, tally: Tally, pools: Pools, draw: Draw | None) -> Result:
-        """`draw` is that of the last case that it ran."""
+        """The tally's result, with the cause of any failure. `draw` is that of the last case that the subject ran."""
         result, finding = tally.result(), tally.deciding()
         if finding is None:
             return result
         way = self._failed_ways.get(id(finding))
         if way and way.fusion:  # the experiments know single ops
             what = result.detail or "is outside the bound of any sound arithmetic"
-            where = f", on {finding.case.name} ({size_text(finding.case)})" * (not finding.fault)
+            where = "" if finding.fault else f", on {finding.case.name} ({size_text(finding.case)})"
             result = replace(result, cause=result.cause or "unexplained", detail=what + where)
         else:
             drawn = (pools, replace(draw, layout=finding.layout)) if draw and finding.convicts else None

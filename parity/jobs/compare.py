@@ -90,6 +90,7 @@ def _run(request: Request, progress: Progress) -> tuple[Report, dict[str, Digest
 
 
 def _change(name: str, results: list[Result | None], before: Digests, after: Digests) -> Change | None:
+    """How a kernel differs between the two builds, from its result and its digests in each. None if it does not."""
     # A conviction ends a kernel's runs, so those that one build never reached say nothing.
     is_cut_short = any(result and is_fault(result.verdict) for result in results)
     runs = [run for run in before | after if not is_cut_short or (run in before and run in after)]
@@ -112,7 +113,8 @@ def compare_builds(
     same_bits: bool = False,
     progress: Progress = no_progress,
 ) -> Comparison:
-    """Each is a libggml-cpu or a folder with a llama.cpp. `request` has the other options of both checks."""
+    """Checks `base` and `changed`, and compares their outputs. Each is a libggml-cpu or a folder with a llama.cpp.
+    `request` has the other options of both checks."""
     if request.backend and build:
         raise ParityError("--build chooses among CPU libraries, so leave it out with --backend.")
     if build and not (base.is_dir() or changed.is_dir()):

@@ -106,7 +106,7 @@ def _against_trace(a: Trace, b: Trace) -> TraceDiff:
 
 
 def _by_role(step: Step) -> dict[tuple[object, ...], Node]:
-    """Keys that hold across releases: unnamed nodes are numbered by position, which shifts."""
+    """The step's nodes, by keys that hold across releases. ggml numbers unnamed nodes by position, which shifts."""
     seen: Counter[tuple[object, ...]] = Counter()
     nodes: dict[tuple[object, ...], Node] = {}
     for node in step.nodes:
@@ -148,7 +148,8 @@ def _against_arrays(trace: Trace, path: Path, chosen: int | None) -> TraceDiff:
                 nodes.append(replace(found, op=None if node is output else node.op, sequence=sequence))
     arrays = pairing.arrays
     notes = [f"{name}: {NOT_READ}" for name in arrays.not_read[:SHOWN_FILES]]
-    notes += [f"nor were {more:,} more files"] if (more := len(arrays.not_read) - SHOWN_FILES) > 0 else []
+    if (more := len(arrays.not_read) - SHOWN_FILES) > 0:
+        notes.append(f"nor were {more:,} more files")
     other = Side(str(path), f"{len(arrays)} arrays", (*pairing.unknown, *stale))
     gaps = [mixed_runs_advice(stale)] if stale else _array_gaps(pairing, sequences, trace.filtered)
     return TraceDiff(_side(trace, set(pieces)), other, tuple(nodes), tuple(notes), tuple(gaps))
@@ -164,7 +165,10 @@ def _output_as_node(step: Step) -> Node:
 
 
 def _array_gaps(pairing: Pairing, sequences: Sequence[int | None], is_filtered: bool) -> Iterator[str]:
-    """A filtered trace has no node for most of a complete capture, and the user asked only about what it kept."""
+    """The reasons why a comparison with these arrays is incomplete.
+
+    A filtered trace has no node for most of a complete capture, and the user asked only about what it kept.
+    """
     if pairing.unknown and not is_filtered:
         yield f"No node matches {len(pairing.unknown):,} of the {len(pairing.arrays):,} arrays."
         yield pairing.naming_advice()

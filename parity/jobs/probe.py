@@ -43,15 +43,16 @@ from parity.words import counted, listed
 
 DEFAULT_SECONDS = 20.0
 CALL_SECONDS = 1
-MOST_RUNS = 600
-FURTHEST = 16  # beyond the likeliest line's cost
+MAX_RUNS_PER_SEARCH = 600
+MAX_EXTRA_COST = 16  # beyond the likeliest line's cost
 # Without a prototype, a function may read more arguments than a line has. These make sure that it then fails.
-JUNK = (*[Parameter(0x3F5, "q")] * 4, *[Parameter(-977.0, "f")] * 2)
-REFUSALS = ("sigabrt", "exit")
+JUNK_ARGUMENTS = (*[Parameter(0x3F5, "q")] * 4, *[Parameter(-977.0, "f")] * 2)
+REFUSAL_CAUSES = ("sigabrt", "exit")
 SIZE_WORDS = r"aligned[0-9]*|tile|micro(kernel)?|pow2|[a-z]?[0-9]+(x[0-9]+)*"
 
 
 def _what_it_does(fit: Fit) -> str:
+    """Words for how a function failed a probe."""
     if fit.fault:
         return f"it {fit.fault.what}".partition(": ")[0]  # without what it printed
     if fit.written < (1 if fit.distance > WILD_DISTANCE else 0.99):  # a byte may equal the poison
@@ -62,33 +63,40 @@ def _what_it_does(fit: Fit) -> str:
 
 
 def _hides_a_fault(reading: Reading, nearest: Attempt[Reading] | None) -> bool:
-    """A far-fetched line may fit a faulty function by leaving out what it gets wrong, as with NULL for a buffer."""
+    """Whether to skip a reading because a much likelier line already comes near.
+
+    A far-fetched line may fit a faulty function by leaving out what it gets wrong, as with NULL for a buffer.
+    """
     return bool(nearest and nearest.is_near and reading.leaps and reading.cost >= nearest.line.cost + AGAINST)
 
 
-def _lines(readings: Iterator[Reading], search: Search) -> Iterator[tuple[Reading, Kernel]]:
-    """In order of cost. Other orders of axes are tried for a line under which the function kept to its buffers."""
+def _candidate_lines(readings: Iterator[Reading], search: Search) -> Iterator[tuple[Reading, Kernel]]:
+    """The manifest lines to try on a function, the likeliest first, each with its kernel.
+
+    Other orders of axes are tried for a line under which the function kept to its buffers.
+    """
     first, serial = next(readings), count()
-    junk = () if first.export.prototype else JUNK
+    junk = () if first.export.prototype else JUNK_ARGUMENTS
     waiting = [(first.cost, next(serial), first)]
-    while waiting and waiting[0][0] <= first.cost + FURTHEST:
+    while waiting and waiting[0][0] <= first.cost + MAX_EXTRA_COST:
         _, _, reading = heappop(waiting)
         call = reading.kernel.call
         if not _hides_a_fault(reading, search.nearest):
             yield reading, replace(reading.kernel, call=replace(call, parameters=(*call.parameters, *junk)))
         if "axes" in reading.keys:
             continue
-        is_misled = (
-            reading.kernel.buffers.spacings and reading.cost <= first.cost + HINTED
-        )  # by strides of the wrong axes
-        for flips, other in reading.transposed() if search.was_clean or is_misled else ():
-            heappush(waiting, (reading.cost + OPEN * flips, next(serial), other))
+        # Strides of the wrong axes may have led the function outside its buffers.
+        is_misled = reading.kernel.buffers.spacings and reading.cost <= first.cost + HINTED
+        if search.was_clean or is_misled:
+            for flips, other in reading.transposed():
+                heappush(waiting, (reading.cost + OPEN * flips, next(serial), other))
         if following := next(readings, None):
             heappush(waiting, (following.cost, next(serial), following))
 
 
 def _may_be_a_kernel(export: Export) -> bool:
-    """By its prototype alone. What takes text or a struct may open files, and is never called on a hunch."""
+    """Whether a function's prototype alone suggests a kernel. One that takes text or a struct may open files, so it is
+    never called on a guess."""
     pointed = (
         [parameter.type.target for parameter in export.prototype.parameters if parameter.type.target]
         if export.prototype
@@ -101,6 +109,7 @@ def _may_be_a_kernel(export: Export) -> bool:
 
 
 def _entry(found: Attempt[Reading], prober: Prober) -> Entry:
+    """The draft's entry for a line that was run, with the settings that the probe found built in."""
     reading, kernel = found.line, found.kernel
     for name, value in kernel.built_in:
         if value != (setting := kernel.op.settings[name]).default or setting.names or may_be_anything(setting):
@@ -109,7 +118,8 @@ def _entry(found: Attempt[Reading], prober: Prober) -> Entry:
         fit = prober.fit(replace(kernel, takes_null=None), plain_probe(kernel))
         reading = reading.having(takes_null=None) if fit and fit.passes else reading
     constants = [at for at in reading.leaps if reading.choices[at].is_literal]
-    return replace(reading.entry, note=f"checked only where {listed(reading.guesses(constants))}" * bool(constants))
+    note = f"checked only where {listed(reading.guesses(constants))}" if constants else ""
+    return replace(reading.entry, note=note)
 
 
 def _other_meaning(found: Attempt[Reading], failed: Fit) -> str:
@@ -137,13 +147,15 @@ def _other_meaning(found: Attempt[Reading], failed: Fit) -> str:
 
 
 def _is_for_some_sizes(reading: Reading, odd: Fit) -> bool:
-    refuses = odd.fault.cause in REFUSALS if odd.fault else odd.written == 0
+    """Whether a function that failed at odd sizes seems meant only for some sizes."""
+    refuses = odd.fault.cause in REFUSAL_CAUSES if odd.fault else odd.written == 0
     is_padded = any(choice.repeats and not choice.is_literal for choice in reading.choices)
     return refuses or is_padded or any(re.fullmatch(SIZE_WORDS, word) for word in reading.resemblance.strange)
 
 
 def _judged(found: Attempt[Reading], prober: Prober) -> Entry:
-    """A line that is at least near stays active, unless what is wrong with it may be meant."""
+    """The entry for a line that fits or comes near, after further probes. The line stays active, unless what is wrong
+    with it may be meant."""
     reading, kernel, entry = found.line, found.kernel, _entry(found, prober)
     if doubt := named_setting(reading, kernel):
         return replace(entry, why=doubt)
@@ -156,28 +168,34 @@ def _judged(found: Attempt[Reading], prober: Prober) -> Entry:
         seen, excuse = f"on large values, {_what_it_does(hazards)}", _other_meaning(found, hazards)
     elif (odd := prober.fit(kernel, *odd_probe(kernel))) and not odd.passes:
         seen = f"with {odd.sizes}, {_what_it_does(odd)}"
-        excuse = "it may be meant for some sizes only" * _is_for_some_sizes(reading, odd)
+        excuse = "it may be meant for some sizes only" if _is_for_some_sizes(reading, odd) else ""
     else:
         return entry
     return replace(entry, why=f"{seen}, but {excuse}") if excuse else replace(entry, note=f"it may have a bug: {seen}")
 
 
 class Placer:
+    """Finds the manifest line of each exported function by running it."""
+
     def __init__(self, drafter: Drafter, probers: Sequence[Prober], seconds: float, progress: Progress) -> None:
         self.drafter, self.probers, self.seconds, self.progress = drafter, probers, seconds, progress
         self._numbers = {export: at for at, export in enumerate(drafter.exports)}
 
     def _search(self, prober: Prober) -> Search:
-        """A function gets two: as the op that its name says, and as any other."""
-        return Search(prober, Budget(MOST_RUNS, self.seconds / 2))
+        """A new search, with half of a function's time. A function gets two: as the op that its name says, and as any
+        other."""
+        return Search(prober, Budget(MAX_RUNS_PER_SEARCH, self.seconds / 2))
 
     def _as_one_of(self, ops: Iterable[type[Op]], export: Export, prober: Prober) -> Attempt[Reading] | None:
-        """With no name to go by, every argument must have a role, and the values must be right on every probe."""
+        """The line under which the function computes one of `ops`, or None.
+
+        With no name to go by, every argument must have a role, and the values must be right on every probe.
+        """
         others = sorted(ops, key=lambda op: len(op.settings))  # at some settings, an op may be a simpler one
         resemblances = [Resemblance(op, names_of(op).spellings[0]) for op in others]
         try:
             search = self._search(prober)
-            found = search.best(_lines(self.drafter.readings(export, resemblances, only_roles=True), search))
+            found = search.best(_candidate_lines(self.drafter.readings(export, resemblances, only_roles=True), search))
         except ParityError:
             return None
         if not (found and found.passes and (probe := plain_probe(found.kernel))):
@@ -189,7 +207,10 @@ class Placer:
         return found
 
     def _unfitted(self, found: Attempt[Reading], search: Search) -> Entry:
-        tried = counted(search.lines, "line") + " that its limits allowed" * search.is_cut_short
+        """The commented-out entry for a function that no line fits. `found` is the nearest."""
+        tried = counted(search.lines, "line")
+        if search.is_cut_short:
+            tried += " that its limits allowed"
         why = f"no fit among {tried}. With this one, the nearest, {_what_it_does(found.plain)}"
         entry = _entry(found, search.prober)
         with suppress(ParityError):
@@ -199,7 +220,8 @@ class Placer:
         return replace(entry, why=why)
 
     def place(self, export: Export) -> Entry:
-        """Raises ParityError, with the reason if it did look like a kernel."""
+        """The draft's entry for a function. Raises ParityError if it has none, with the reason if it did look like a
+        kernel."""
         self.progress(self._numbers[export], len(self._numbers), export.title)
         try:
             return self._place(export)
@@ -221,7 +243,7 @@ class Placer:
             return replace(entry, why=entry.why or "no build that has it runs here")
         search, found = self._search(prober), None
         with suppress(ParityError):  # the unprobed draft gives the reason
-            found = search.best(_lines(self.drafter.readings(export, named), search))
+            found = search.best(_candidate_lines(self.drafter.readings(export, named), search))
         if found and found.passes:
             return _judged(found, prober)
         # It may be a kind of the op that a plain name says, such as a GELU by erf. To be any other op is a bug.
@@ -241,7 +263,8 @@ class Placer:
 
 
 def _surviving(build: Build, calls: Mapping[Export, str]) -> dict[Export, str]:
-    """A function that only looks like one that sets the library up may end the process."""
+    """Those of the init calls that the library survives. A function that only looks like one that sets the library up
+    may end the process."""
     kept: dict[Export, str] = {}
     for export, call in calls.items():
         init = [parse_call(text, ()) for text in (*kept.values(), call)]
@@ -257,7 +280,7 @@ def probed_manifest(
     seconds: float = DEFAULT_SECONDS,
     progress: Progress = no_progress,
 ) -> Draft:
-    """Each function runs in the first build that has it, and natively where one does."""
+    """Drafts a manifest by running each function, in the first build that has it, and natively where one does."""
     drafter = Drafter(exports_of(libraries))
     builds = [foreign_build(label, path) for label, path in libraries.items()]
     if not (running := sorted((build for build in builds if build.ran), key=lambda build: build.ran != "native")):

@@ -36,7 +36,7 @@ class Request:
 
     @classmethod
     def of(cls, **options: Any) -> Self:
-        """Takes a comma list, or one library, wherever a sequence is wanted."""
+        """A request from keyword options. It takes a comma list, or one library, wherever a sequence is wanted."""
         known = [option.name for option in fields(cls)]
         for name, value in options.items():
             if name not in known:
@@ -49,7 +49,9 @@ class Request:
 
     def command(self, kernel: str, build: str, case: str | None) -> str:
         """The command that repeats one failure."""
-        words = ["parity", "check", *([str(self.model)] if self.model else [])]
+        words = ["parity", "check"]
+        if self.model:
+            words.append(str(self.model))
         valued = {
             "--kernels": self.kernels,
             "--against": ",".join(self.against),
@@ -61,8 +63,12 @@ class Request:
             "--effort": self.effort,
         }
         for option, value in (*valued.items(), *(("--lib", library) for library in self.lib)):
-            words += [option, str(value)] if value else []
-        words += ["--all-rows"] * self.all_rows + ([] if self.backend else ["--isa", build])
+            if value:
+                words += [option, str(value)]
+        if self.all_rows:
+            words.append("--all-rows")
+        if not self.backend:
+            words += ["--isa", build]
         return shlex.join([*words, "-k", selecting(kernel, (case or "").removesuffix(PART))])
 
 

@@ -12,7 +12,7 @@ FIXTURE_TRACE, FIXTURE_MODEL = FIXTURES / "trace.gguf", FIXTURES / "model.gguf"
 
 
 def open_traced(path: Path | None, model_name: str | Path | None) -> tuple[Trace, GgufFile]:
-    """By default, the fixtures."""
+    """Opens a trace and its model, and checks that they belong together. Each defaults to the fixture."""
     trace = open_trace(path or FIXTURE_TRACE)
     model = open_model(model_name or FIXTURE_MODEL)
     try:

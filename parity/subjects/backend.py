@@ -25,9 +25,9 @@ from parity.subjects.subject import Subject
 Device = TypeVar("Device")
 GRAPH_SLOWDOWN = 12  # times --timeout: a device compiles its shaders on first use
 # Some paths make a graph of one shape for each token, and more threads than cores spin at each of ggml's barriers.
-THREADED_GRAPHS = 2
+MAX_THREADED_GRAPHS = 2
 GPU_TYPES = (1, 2)  # of enum ggml_backend_dev_type: with memory of its own, and integrated
-OUT_OF_TREE = "GGML_BACKEND_PATH"
+BACKEND_PATH_VARIABLE = "GGML_BACKEND_PATH"
 DRIVER_ERROR = re.compile(r"\b(CUDA|ROCm|MUSA|SYCL) error")  # ggml aborts on these too, as on an illegal access
 VULKAN_ADVICE = " ggml hides a Vulkan device that is no GPU unless GGML_VK_VISIBLE_DEVICES names it."
 
@@ -40,9 +40,12 @@ def matching_names(name: str, known_names: Iterable[str]) -> list[str]:
 def device_named(name: str, devices: Mapping[str, Device]) -> Device:
     if matches := matching_names(name, devices):
         return devices[matches[0]]
-    advice = VULKAN_ADVICE * name.lower().startswith("vulkan")
-    if added := os.environ.get(OUT_OF_TREE):
-        advice += f" {OUT_OF_TREE} names {added}; ggml ignores one that was built for another version of its interface."
+    advice = VULKAN_ADVICE if name.lower().startswith("vulkan") else ""
+    if added := os.environ.get(BACKEND_PATH_VARIABLE):
+        advice += (
+            f" {BACKEND_PATH_VARIABLE} names {added}; "
+            "ggml ignores one that was built for another version of its interface."
+        )
     raise ParityError(f"--backend: this llama.cpp has no device {name!r}. It has: {', '.join(devices)}.{advice}")
 
 
@@ -78,7 +81,8 @@ class Backend(GgmlLibrary):
         return [BackendSubject(self, op, path, buffer) for path in self.paths(op) for buffer in (None, *buffers)]
 
     def paths(self, op: Op) -> tuple[str, ...]:
-        """An op's paths are the CPU's. Another device chooses its own, by the size of the whole case."""
+        """The paths on which the device runs the op. Only the CPU has several: another device chooses its own, by the
+        size of the whole case."""
         in_llama = InLlama.of(op)
         if self.is_cpu:
             return in_llama.paths
@@ -93,11 +97,11 @@ class NamedBackend(Backend):
         self.init, self._folder = (), folder
 
     def _find_device(self) -> int:
-        if added := os.environ.get(OUT_OF_TREE):
+        if added := os.environ.get(BACKEND_PATH_VARIABLE):
             try:
                 self.worker.open(added)  # ggml would go on without it
             except LoadError as error:
-                raise ParityError(f"Cannot load what {OUT_OF_TREE} names: {error}") from error
+                raise ParityError(f"Cannot load what {BACKEND_PATH_VARIABLE} names: {error}") from error
         self.api("ggml_backend_load_all_from_path", self.worker.put_text(self._folder))
         handles = [self.api("ggml_backend_dev_get", index) for index in range(self.api("ggml_backend_dev_count"))]
         devices = {self.worker.read_text(self.api("ggml_backend_dev_name", handle)): handle for handle in handles}
@@ -135,6 +139,7 @@ def crash_cause(crash: Crash) -> str:
 
 
 def last_words(crash: Crash) -> str:
+    """The last two lines that a crashed worker printed."""
     # ggml's messages begin with the folder that it was built in, which says nothing and varies.
     return "; ".join(line.rpartition("/ggml/")[2] for line in crash.output.splitlines()[-2:])
 
@@ -180,13 +185,13 @@ class _Graphs:
             if views and not builder.has_views:
                 raise NoGraph
             graph = builder.finish(node, 0 if self.layout.cleared else self.layout.poison)
-            is_threaded = next(self.numbers) < THREADED_GRAPHS
+            is_threaded = next(self.numbers) < MAX_THREADED_GRAPHS
             self.backend.set_threads(max(threads, self.layout.splits if is_threaded else 1))
-            return self.backend.result(graph, (case, *followers)[-1])
+            return self.backend.result(graph, followers[-1] if followers else case)
 
 
 def graph_roles(op: Op) -> list[str]:
-    """A graph is told everything, in the op's own form."""
+    """The roles that a graph of the op is given: all of them, in the op's own form."""
     operands = (
         operand.role for operand in (*op.operands, *op.results()) if operand.role not in CSignature.of(op).forms
     )
@@ -233,9 +238,10 @@ class BackendSubject(Subject):
                 raise Declined(f"the backend accepts {size}, and then aborts") from None
             if crash.kind == "not-modelled":
                 raise Declined(crash.what) from None
-            return Outcome(
-                None, Fault(crash_cause(crash), f"{crash.what} on {case.name}" + f": {message}" * bool(message))
-            )
+            what = f"{crash.what} on {case.name}"
+            if message:
+                what += f": {message}"
+            return Outcome(None, Fault(crash_cause(crash), what))
         if output is None:
             raise NoGraph
         return Outcome(output)

@@ -23,7 +23,7 @@ def _require_known(key: str, kind: str, names: Iterable[str], known: Collection[
 
 
 def _limits(kernel: Kernel, stated: Mapping[str, int]) -> tuple[tuple[str, int], ...]:
-    """A size that is passed in 8 or 16 bits has a limit of its own."""
+    """The largest size on each axis: those that the key `limits` states, and those of sizes passed in 8 or 16 bits."""
     op, limits = kernel.op, dict(stated)
     case_maker = CaseMaker.of(op)
     _require_known("limits", "axis", limits, case_maker.largest)
@@ -39,6 +39,7 @@ def _limits(kernel: Kernel, stated: Mapping[str, int]) -> tuple[tuple[str, int],
 
 
 def _fixed(kernel: Kernel, stated: Mapping[str, int | str]) -> Ties:
+    """The sizes that the key `fixed` states, once they are validated."""
     op = kernel.op
     axes = [*op.axes, *op.sizes, "k"]
     _require_known("fixed", "axis", [*stated, *(to for to in stated.values() if isinstance(to, str))], axes)
@@ -72,6 +73,7 @@ def _buffers(kernel: Kernel) -> dict[str, Operand]:
 
 
 def _orders(kernel: Kernel, stated: Mapping[str, str | list[str]]) -> tuple[tuple[str, tuple[str, ...]], ...]:
+    """The order of axes of each buffer for which the key `axes` states another than the op's."""
     buffers, orders = _buffers(kernel), {}
     _require_known("axes", "buffer", stated, buffers)
     for role, text in stated.items():
@@ -87,7 +89,7 @@ def _orders(kernel: Kernel, stated: Mapping[str, str | list[str]]) -> tuple[tupl
 
 
 def _choices(kernel: Kernel, operand: Operand) -> tuple[Format, ...]:
-    """None where another key chooses its type."""
+    """The types that the key `types` may give an operand. Empty where another key chooses its type."""
     op = kernel.op
     if operand.format is None or (operand.role == "x" and CSignature.of(op).x_formats):
         return ()
@@ -97,6 +99,7 @@ def _choices(kernel: Kernel, operand: Operand) -> tuple[Format, ...]:
 
 
 def _types(kernel: Kernel, stated: Mapping[str, str], floats: str | None) -> Types:
+    """The type of each buffer for which the keys `types` and `floats` state another than the op's."""
     buffers = _buffers(kernel)
     _require_known("types", "buffer", stated, buffers)
     types = {role: by_name(name) for role, name in stated.items()}
@@ -115,6 +118,7 @@ def _types(kernel: Kernel, stated: Mapping[str, str], floats: str | None) -> Typ
 
 
 def with_buffer_keys(kernel: Kernel, keys: Mapping[str, Any]) -> Kernel:
+    """The kernel with the keys `limits`, `fixed`, `axes`, `types` and `floats` of its line applied."""
     types = _types(kernel, keys.get("types", {}), keys.get("floats"))
     kernel = replace(
         kernel,

@@ -38,7 +38,7 @@ class WrongResult(Exception):
 
 
 def _keywords(function: Callable[..., Any]) -> tuple[set[str], bool]:
-    """Those that it names, and whether it takes any other."""
+    """The keyword parameters that a function names, and whether it takes any other."""
     try:
         parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
     except ValueError:  # an extension's function may not say
@@ -52,7 +52,10 @@ def _keywords(function: Callable[..., Any]) -> tuple[set[str], bool]:
 
 
 def _roles(op: Op, named: set[str], takes_any: bool) -> list[str]:
-    """What is rare, may be absent or replaces another role goes only to a function that names it."""
+    """The op's roles to pass to a function that has the parameters `named`, and `**kwargs` if `takes_any`.
+
+    What is rare, may be absent or replaces another role goes only to a function that names it.
+    """
     c_signature = CSignature.of(op)
     forms = [role for role in c_signature.forms if role in named]
     replaced = {role for form in forms for role in c_signature.forms[form]} - named
@@ -69,7 +72,8 @@ def _roles(op: Op, named: set[str], takes_any: bool) -> list[str]:
 
 
 class PythonSubject(Subject):
-    """It gets `w` and `x` by position, and its other operands and its settings as keywords named after their roles."""
+    """A Python function that computes an op. It gets `w` and `x` by position, and its other operands and its settings
+    as keywords named after their roles."""
 
     build, in_worker = "python", False
 
@@ -93,7 +97,7 @@ class PythonSubject(Subject):
         self._function, self._arrays = function, arrays or Arrays()
 
     def _input(self, operand: Operand, values: Array) -> tuple[Array, Format | None]:
-        """With its type, unless it goes as bytes."""
+        """An operand's values in the function's type and order of axes, and that type, which is None for bytes."""
         storage, own = self.kernel.buffers.storages.get(operand.role), self.kernel.op.format_of(operand, self.kernel.x)
         fmt = storage.format if storage else own
         if fmt is not own:
@@ -106,7 +110,7 @@ class PythonSubject(Subject):
         return (values.transpose(storage.order) if storage else values), None if values.dtype == np.uint8 else fmt
 
     def _arguments(self, case: Case) -> tuple[dict[str, tuple[Array, Format | None]], dict[str, Any]]:
-        """Its arrays, and its other keywords."""
+        """The function's arguments for a case, by role: its arrays, each with its type, and its other keywords."""
         op, roles = case.op, self.kernel.roles
         c_signature = CSignature.of(op)
         forms = c_signature.in_forms(case, self.kernel.knows)
@@ -131,6 +135,7 @@ class PythonSubject(Subject):
         return arrays, others | {axis: case.sizes[axis] for axis in op.sizes if axis in self._named}
 
     def _result(self, case: Case, result: Operand, returned: object) -> Array:
+        """One returned array in the op's own type and order of axes. Raises WrongResult for another shape or type."""
         op, storage = case.op, self.kernel.buffers.storages[result.role]
         own, (values, type_name) = op.format_of(result), self._arrays.read(returned)
         extents = result.extents(case.sizes) if op.pieces else case.out_extents
@@ -140,7 +145,7 @@ class PythonSubject(Subject):
             values, type_name = as_bytes(values), "uint8"
         wanted = "uint8" if op.writes_blocks else self._arrays.name_of(storage.format)
         if values.shape not in (shape, case.out_shape if is_flat else shape) or type_name != wanted:
-            which = f" for {result.role}" * bool(op.pieces)
+            which = f" for {result.role}" if op.pieces else ""
             raise WrongResult(f"returned {type_name} {values.shape}{which}, not {wanted} {shape}")
         values = values.reshape(shape).transpose(np.argsort(storage.order)).copy()
         return values if storage.format is own else widened(as_bytes(values), storage.format, own)

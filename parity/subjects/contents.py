@@ -13,7 +13,7 @@ from parity.subjects.kernel import Kernel
 from parity.subjects.narrow import stored
 from parity.subjects.storage import Arrangement
 
-MOST_ROUNDS = 8  # of making shared strides agree
+MAX_STRIDE_ROUNDS = 8  # of making shared strides agree
 
 
 class Content(NamedTuple):
@@ -21,7 +21,7 @@ class Content(NamedTuple):
 
     extents: tuple[int, ...]  # the last counts blocks
     values: Array | None = None
-    picks: Mapping[str, Array] = {}
+    picks: Mapping[str, Array] = {}  # by axis, the line of `values` that each line of the buffer copies
 
 
 def contents_of(
@@ -72,7 +72,7 @@ def _operand_content(
 
 
 def _result_content(case: Case, result: Operand) -> Content:
-    """A result's buffer has no values, unless the op updates an operand in it."""
+    """The content of a result's buffer. It has no values, unless the op updates an operand in it."""
     op = case.op
     *outer, last = result.extents(case.sizes) if op.pieces else case.out_extents
     extents = (*outer, last * op.out_dtype.itemsize // op.format_of(result).block_bytes)
@@ -91,7 +91,7 @@ def arrange(
     Buffers that share a stride get the largest that any of them needs.
     """
     least: dict[str, int] = {}
-    for _ in range(MOST_ROUNDS):
+    for _ in range(MAX_STRIDE_ROUNDS):
         found = {
             role: Arrangement(kernel.buffers.storages[role], content.extents, padded, least)
             for role, content in contents.items()

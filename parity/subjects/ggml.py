@@ -41,7 +41,7 @@ from parity.subjects.refusals import refusal
 from parity.subjects.subject import Subject
 
 CONTEXT_BYTES = 1 << 20  # for tensor and graph headers; data lives in backend buffers
-SECONDS = 600  # a grid quantizer takes minutes to set itself up under QEMU
+TIMEOUT_SECONDS = 600  # a grid quantizer takes minutes to set itself up under QEMU
 CLEARED = replace(ROOMY, cleared="out")  # ggml leaves some bytes unset
 VIEW_GAP = 256  # elements: whole blocks of every type, and rows stay as aligned as they were
 USAGE_WEIGHTS = 1  # of enum ggml_backend_buffer_usage
@@ -65,11 +65,11 @@ class ReadyGraph(NamedTuple):
 
 
 class GgmlLibrary(Library):
-    """Raises Unavailable if the host cannot run the build."""
+    """One build of ggml in a worker, with its device started. Raises Unavailable if the host cannot run the build."""
 
     def __init__(self, name: str, cpu_library: Path) -> None:
         runtime = labelled_runtime(name, cpu_library) or ggml_runtime(cpu_library)
-        super().__init__(Build(name, cpu_library, runtime, runtime.ran), GGML_INIT, SECONDS)
+        super().__init__(Build(name, cpu_library, runtime, runtime.ran), GGML_INIT, TIMEOUT_SECONDS)
         self._exports = ggml_exports(cpu_library)
         self._has_type: dict[Format, bool] = {}
 
@@ -119,7 +119,8 @@ class GgmlLibrary(Library):
         return found
 
     def has_type(self, fmt: Format) -> bool:
-        """A fork or another version may give the id to another type."""
+        """Whether this build has the type, with our name and block size. A fork or another version may give its id to
+        another type."""
         if fmt not in self._has_type:
             # The getters read out of bounds for an id that they do not know, so ask the exports first.
             is_known = fmt in (F32, F16, BF16, I32, I64, Q8_1) or f"dequantize_row_{fmt}".lower() in self._exports
@@ -165,7 +166,8 @@ class GgmlLibrary(Library):
 
     @contextmanager
     def graph(self, path: str, case: Case) -> Iterator[ReadyGraph | None]:
-        """None if this build cannot run the case on the path."""
+        """The case's graph, ready to compute until the context ends. None if this build cannot run the case on the
+        path."""
         with GraphBuilder(self, path) as builder:
             try:
                 ready = builder.finish(builder.add(case))
@@ -175,7 +177,8 @@ class GgmlLibrary(Library):
 
 
 def _may_be_a_view(op: Op, operand: Operand) -> bool:
-    """Activations, matrices and caches. Ops take masks, indices and small weights to be contiguous, without asking."""
+    """Whether an operand may be given as a view with gaps, as activations, matrices and caches may. Ops take masks,
+    indices and small weights to be contiguous, without asking."""
     if (
         len(operand.axes) == 1
         or operand.neutral is not None
@@ -285,7 +288,11 @@ class GraphBuilder(ExitStack):
         self._api("ggml_backend_buffer_set_usage", self._owned(buffer, "ggml_backend_buffer_free"), USAGE_WEIGHTS)
 
     def finish(self, result: int, poison: int = POISON) -> ReadyGraph:
-        """All that the graph computes starts as poison, so that a node which does nothing cannot pass."""
+        """Allocates the graph that ends in `result`, and uploads its inputs. Raises NotSupported if the backend
+        declines a node.
+
+        All that the graph computes starts as poison, so that a node which does nothing cannot pass.
+        """
         api, backend = self._api, self._ggml.backend
         if self._views and not api("ggml_is_contiguous", result) & 0xFF:  # an op that works in place
             result = api("ggml_cont", self._context, result)

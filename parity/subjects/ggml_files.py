@@ -44,7 +44,8 @@ def base_library_of(cpu_library: Path) -> Path | None:
 
 
 def exported_functions(path: Path) -> set[str]:
-    """A ggml CPU library brings those of its base library with it."""
+    """The names of the functions that a library exports. A ggml CPU library brings those of its base library with
+    it."""
     return {name for library in (path, base_library_of(path)) if library for name in read_elf(library).functions}
 
 
@@ -64,7 +65,8 @@ def _accepts(library: Path, runtime: Runtime) -> bool:
 
 @cache
 def ggml_runtime(library: Path) -> Runtime:
-    """Native where the CPU has what the variant needs; else modelled or under QEMU. Raises Unavailable."""
+    """How a ggml library can run here: natively where the CPU has what it needs, else modelled or under QEMU. Raises
+    Unavailable."""
     elf = read_elf(library)
     runtime = Runtime() if elf.arch == HOST_ARCH else emulated(elf.arch)
     if "ggml_backend_score" not in elf.functions or _accepts(library, runtime):
@@ -80,18 +82,21 @@ def ggml_runtime(library: Path) -> Runtime:
 
 
 def labelled_runtime(label: str, library: Path) -> Runtime | None:
-    """A variant says what it needs. An Arm build that is no variant does not, and neither gives a vector length."""
+    """The runtime that a build's label asks for, or None if the library can say what it needs.
+
+    A variant says what it needs. An Arm build that is no variant does not, and neither gives a vector length.
+    """
     row = row_for(label, read_elf(library).arch, read_elf(library).port) if library.exists() else None
     return row.runtime() if row and (row.bits or row.llama_cmake) else None
 
 
 def ggml_exports(library: Path) -> dict[str, str]:
-    """By lower case, since ggml writes the K of K-quants in upper case and the rest of a name in lower."""
+    """A library's exported functions, by their names in lower case. ggml writes the K of K-quants in upper case."""
     return {name.lower(): name for name in exported_functions(library)}
 
 
 def ggml_kernel(exports: Mapping[str, str], op: Op, functions: Iterable[GgmlFunction]) -> Kernel | None:
-    """The first of the functions that is exported."""
+    """The kernel for the first of the functions that is exported, or None."""
     for function in functions:
         if symbol := exports.get(function.symbol.lower()):
             call = parse_arguments(symbol, function.args, roles_of(type(op)))
@@ -100,7 +105,7 @@ def ggml_kernel(exports: Mapping[str, str], op: Op, functions: Iterable[GgmlFunc
 
 
 def ggml_manifest(library: Path) -> Manifest:
-    """ggml names its kernels after their types, so the exports are manifest enough."""
+    """A manifest for a ggml CPU library, made from its exports. ggml names its kernels after their types."""
     exports = ggml_exports(library)
     kernels = (
         ggml_kernel(

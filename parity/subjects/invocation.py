@@ -39,10 +39,10 @@ from parity.subjects.signature import Call
 from parity.subjects.subject import Subject
 
 WORKSPACE_ALIGNMENT = 64
-MAY_NEED_2_GIB, LARGEST_WORKSPACE = 1 << 29, 1 << 34  # a case's work, and bytes
+MIN_WORK_FOR_64_BIT_SIZES, LARGEST_WORKSPACE = 1 << 29, 1 << 34  # a case's work, and bytes
 LARGEST_KEPT_BUFFER = 1 << 25
 # The time limit grows with the work, at these rates for a second.
-SLOWEST_MULTIPLY_ADDS, SLOWEST_OUTPUTS = 2e7, 1e6
+MIN_MULTIPLY_ADDS_PER_SECOND, MIN_OUTPUTS_PER_SECOND = 2e7, 1e6
 NO_THREADS = "in WebAssembly its parts ran one after another, so races were not checked"
 NO_STRUCTS = "takes a struct, and a manifest does not say how one lies in a 32-bit module; export a plain function"
 
@@ -67,7 +67,7 @@ def _grid(sizes: tuple[int, ...]) -> list[Array | int]:
 
 
 def _in_whole_tiles(kernel: Kernel, case: Case) -> Case:
-    """Copies of the first lines fill the last tile of a kernel that has a fixed number of them."""
+    """The case, padded with copies of its first lines to whole tiles of a kernel that has fixed sizes."""
     short = {axis: (case.sizes[axis], step) for axis, step in kernel.steps.items() if case.sizes[axis] % step}
     if not short:
         return case
@@ -77,7 +77,7 @@ def _in_whole_tiles(kernel: Kernel, case: Case) -> Case:
 
 
 class Invocation:
-    """One case laid out in a worker. `values` gives each role its value for every call to be made."""
+    """One case arrangement out in a worker. `values` gives each role its value for every call to be made."""
 
     def __init__(self, library: Library, kernel: Kernel, case: Case, layout: Layout = GUARDED) -> None:
         require(not size_refusal(kernel, case))  # only an experiment would ask
@@ -121,23 +121,22 @@ class Invocation:
                 self._carry(state, axis)
 
     def _place(self, role: str, name: str) -> None:
-        (_, content, picks), laid, storage = (
-            self.contents[role],
-            self.arrangements[role],
-            self.kernel.buffers.storages[role],
-        )
-        spread, alignment = (laid.row_strides, laid.size), alignment_of(storage.format)
-        buffer = Buffer(self.worker, name, laid.shape, self.layout, alignment, spread, content is not None)
+        """Makes the buffer `name` for a role, fills it, and makes it read-only unless it holds a result."""
+        _, content, picks = self.contents[role]
+        arrangement, storage = self.arrangements[role], self.kernel.buffers.storages[role]
+        spread, alignment = (arrangement.row_strides, arrangement.size), alignment_of(storage.format)
+        buffer = Buffer(self.worker, name, arrangement.shape, self.layout, alignment, spread, content is not None)
         first = [self._indices.get(axis, 0) for axis in storage.axes]
         first[-1] = first[-1] // storage.format.block_size
-        self.buffers[name], self.values[name] = buffer, buffer.address + laid.offset(first)
+        self.buffers[name], self.values[name] = buffer, buffer.address + arrangement.offset(first)
         if content is not None:
-            laid.write(buffer.rows, content, picks)
+            arrangement.write(buffer.rows, content, picks)
         if role not in self.kernel.buffers.holders:
             buffer.freeze()
 
     def _carry(self, piece: Operand, axis: str) -> None:
-        """Each call along the axis reads what the one before it wrote. Two buffers take turns, the piece's last."""
+        """Passes a state along the axis: each call reads what the one before it wrote. Two buffers take turns, and the
+        last call writes the piece's own."""
         spare, source, first = f"earlier_{piece.role}", str(piece.overwrites), self._indices[axis]
         self._place(piece.role, spare)
         self.writable.append(spare)
@@ -153,6 +152,7 @@ class Invocation:
         return CallGrid(call, call.arguments(values, put), stored_at, values)
 
     def add_workspaces(self) -> Self:
+        """Asks the kernel's size functions, and makes the buffers `packed` and `scratch` where it has them."""
         for role, query in (("packed", self.kernel.packed_size), ("scratch", self.kernel.scratch)):
             if query:
                 self.queries.append(self._grid_of(query, self.values))
@@ -162,13 +162,17 @@ class Invocation:
                 step = -(-size // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT if is_private else 0
                 shape = 1, size + step * (self._parts - 1)
                 self.buffers[role] = Buffer(self.worker, role, shape, self.layout, WORKSPACE_ALIGNMENT)
-                self.values |= {role: self.buffers[role].address + (step and step * self._part), f"{role}_size": size}
+                offset = step * self._part if step else 0
+                self.values |= {role: self.buffers[role].address + offset, f"{role}_size": size}
         return self
 
     def _size_from(self, query: CallGrid) -> int:
-        """Half of a register is undefined when the function returns an int, so it counts only in a large case."""
+        """Calls a size function, and returns its bytes.
+
+        Half of a register is undefined when the function returns an int, so that half counts only in a large case.
+        """
         returned = self._call(query).flat[0]
-        if self.case.work >= MAY_NEED_2_GIB:
+        if self.case.work >= MIN_WORK_FOR_64_BIT_SIZES:
             return int(returned if 0 <= returned < LARGEST_WORKSPACE else returned.astype(np.uint32))
         if (size := int(returned.astype(np.int32))) < 0:
             raise ParityError(f"{query.call.symbol} returned {size}. It must give a size in bytes, below 2 GiB.")
@@ -188,7 +192,9 @@ class Invocation:
         return self._parts if self.layout.order == "together" else 1
 
     def _call(self, grid: CallGrid, returns: str = "q", threads: int = 1) -> Array:
-        slow_seconds = self.case.work // SLOWEST_MULTIPLY_ADDS + math.prod(self.case.out_shape) // SLOWEST_OUTPUTS
+        slow_seconds = (
+            self.case.work // MIN_MULTIPLY_ADDS_PER_SECOND + math.prod(self.case.out_shape) // MIN_OUTPUTS_PER_SECOND
+        )
         address, seconds = self.library.address(grid.call.symbol), self.library.timeout * (1 + slow_seconds)
         results = self.worker.call_many(address, returns + grid.call.kinds, grid.arguments, seconds, threads=threads)
         if mode := self.worker.float_mode:
@@ -198,7 +204,10 @@ class Invocation:
         return results
 
     def _call_apart(self) -> Array:
-        """Each part starts from poison, so what it changes is what it writes."""
+        """Runs the parts one at a time, notes any output that two of them write, and returns the merged output.
+
+        Each part starts from poison, so what it changes is what it writes.
+        """
         rows, grid = self.buffers["out"].rows, self.calls()
         merged, writers = self.output.copy(), np.full(self.output.shape, -1)
         for part in range(self._parts):
@@ -231,7 +240,7 @@ class Invocation:
 
     @property
     def output(self) -> Array:
-        """It may be a view, which the next call overwrites."""
+        """The output now in the buffers, in the op's own form. It may be a view, which the next call overwrites."""
         op, holders = self.case.op, self.kernel.buffers.holders
         held = zip(op.results(), holders, strict=True)
         written = {role: self._result(result, role) for result, role in held if role in self.buffers}
@@ -242,6 +251,7 @@ class Invocation:
         return self.case.part_of(output, **{axis: slice(self._asked.sizes[axis]) for axis in self.case.op.axes})
 
     def _returned(self) -> Array:
+        """Calls a kernel that returns its result, and gathers the return values as the case's output."""
         values = self._call(self.calls(), self.kernel.returns).reshape(*self.case.out_shape, -1)
         with np.errstate(all="ignore"):
             return np.asarray(values.sum(axis=-1) if self.kernel.adds_up(self.case) else values[..., 0], np.float32)
@@ -283,7 +293,8 @@ class NativeSubject(Subject):
         self.library.close()
 
     def run(self, case: Case, layout: Layout = GUARDED, prepare: Callable[[Invocation], None] | None = None) -> Outcome:
-        """`prepare` changes the buffers just before the call."""
+        """Runs the kernel on a case. A crash becomes the outcome's fault. `prepare` changes the buffers just before the
+        call."""
         if self._has_foreign_struct:
             return Outcome(None, Fault("cannot-call", NO_STRUCTS, "skipped"))
         try:

@@ -47,7 +47,7 @@ def _skipped(label: str, why: Unavailable) -> Build:
 
 
 def _native_tiles(runtime: Runtime, isa: targets.Isa) -> Runtime:
-    """A CPU that has AMX is not enough."""
+    """Returns the runtime, or raises Unavailable if the ISA needs AMX's tiles and Linux refuses them."""
     if isa.needs_tiles and runtime.ran == "native":
         with Worker(runtime) as worker:
             if not _ask_for_tiles(worker):
@@ -76,7 +76,8 @@ def our_build(label: str) -> Build:
 
 
 def foreign_build(label: str, path: Path) -> Build:
-    """A label that names an ISA takes its CPU check. Any other library is run as its architecture needs."""
+    """The build for a user's library. A label that names an ISA takes its CPU check. Any other library is run as its
+    architecture needs."""
     path = path.absolute()
     arch = read_elf(path).arch
     try:
@@ -95,7 +96,7 @@ def foreign_build(label: str, path: Path) -> Build:
 
 
 class Library:
-    """The worker starts when it is first needed, and again after a crash."""
+    """A build's library, loaded in a worker. The worker starts when it is first needed, and again after a crash."""
 
     def __init__(self, build: Build, init: Sequence[Call] = (), timeout: float = DEFAULT_TIMEOUT) -> None:
         assert build.path
@@ -114,7 +115,7 @@ class Library:
             try:
                 self._load(self._worker)
             except Crash as crash:
-                advice = " Label the build with its ISA to get a CPU check." * (crash.kind == "SIGILL")
+                advice = " Label the build with its ISA to get a CPU check." if crash.kind == "SIGILL" else ""
                 raise CrashOnLoad(f"Loading and initializing {self.path} {crash}.{advice}") from crash
             except ParityError:
                 self._worker.close()  # or the next caller would get a library that is only half set up
@@ -132,7 +133,7 @@ class Library:
         return int(mebibytes) << 20
 
     def address(self, symbol: str) -> int:
-        """0 if the library lacks it."""
+        """The address of a function in the worker, or 0 if the library lacks it."""
         worker = self.worker
         if symbol not in self._addresses:
             self._addresses[symbol] = worker.symbol(symbol, self._handle)
@@ -164,12 +165,13 @@ class Library:
             worker.call_many(self.address(call.symbol), f"q{call.kinds}", arguments, 10 * self.timeout)
             float_mode = float_mode or worker.float_mode
         self.warnings = (ON_LOAD.format(float_mode),) if float_mode else ()
-        self.warnings += (NO_TILES,) if lacks_tiles else ()
+        if lacks_tiles:
+            self.warnings += (NO_TILES,)
         if self.lines:
             self.lines.watch(worker, self._handle)
 
     def _undefined_symbols(self, worker: Worker) -> str:
-        """dlopen names only the first."""
+        """A message that names every symbol that the library needs and nothing defines. dlopen names only the first."""
         elf, scopes = read_elf(self.path), [0]
         for library in (str(self.path), *elf.needed, *(str(self.path.parent / name) for name in elf.needed)):
             with suppress(LoadError):

@@ -90,7 +90,8 @@ def _is_valid(value: Any, key: Key) -> bool:
 
 
 def _validate(table: Mapping[str, Any], keys: Mapping[str, Key], required: Iterable[str] = ()) -> None:
-    """Key by key, so that each message can say in words what is wanted."""
+    """Raises ParityError for an unknown, mistyped or missing key of a table. It goes key by key, so that each message
+    can say in words what is wanted."""
     for name, value in table.items():
         if RENAMED_KEYS.get(name) in keys:
             raise ParityError(f"the key {name!r} is now called {RENAMED_KEYS[name]!r}. Rename it, and keep its value.")
@@ -130,12 +131,15 @@ def type_keys(op: type[Op]) -> list[str]:
 
 
 def keys_of(op: type[Op]) -> dict[str, Key]:
-    """All that a line of its section may have."""
+    """Every key that a line in the op's section may have."""
     texts = [*type_keys(op), "symbol", "scratch"]
     c_signature = CSignature.of(op)
-    texts += [c_signature.second_key] if c_signature.second_key else []
-    texts += ["pack", "packed_size"] if c_signature.packs else []
-    texts += ["returns"] if c_signature.without_out == "returns" else []
+    if c_signature.second_key:
+        texts.append(c_signature.second_key)
+    if c_signature.packs:
+        texts += ["pack", "packed_size"]
+    if c_signature.without_out == "returns":
+        texts.append("returns")
     flags = ["takes_null"] if any(operand.neutral is not None for operand in op.operands) else []
     keys = (
         {"args": ARGS, "against": TEXTS, "scalar_in": TEXTS} | dict.fromkeys(texts, TEXT) | dict.fromkeys(flags, FLAG)
@@ -159,6 +163,7 @@ def parse_op(
 
 
 def check_roles(kernel: Kernel) -> None:
+    """Raises ParityError unless the kernel's arguments and keys are enough to call it, and agree with each other."""
     op, roles = kernel.op, kernel.told | dict(kernel.ties + kernel.fixed).keys()
     needed = [
         (operand.role, operand.by_value) for operand in op.operands if operand.passed and not operand.optional
@@ -166,10 +171,14 @@ def check_roles(kernel: Kernel) -> None:
     needed += [(axis, None) for axis, size in op.sizes.items() if size.needed]
     needed += [(piece.role, None) for piece in op.pieces if not piece.overwrites]
     c_signature = CSignature.of(op)
-    for role, alternative in needed + ([] if c_signature.without_out or op.pieces else [("out", None)]):
+    if not (c_signature.without_out or op.pieces):
+        needed.append(("out", None))
+    for role, alternative in needed:
         if role not in roles and alternative not in roles:
-            built_in = f" For a size that is built in, write fixed = {{ {role} = ... }}." * (role in (*op.sizes, "k"))
-            raise ParityError(f"args must have {role!r}" + (f" or {alternative!r}." if alternative else ".") + built_in)
+            message = f"args must have {role!r} or {alternative!r}." if alternative else f"args must have {role!r}."
+            if role in (*op.sizes, "k"):
+                message += f" For a size that is built in, write fixed = {{ {role} = ... }}."
+            raise ParityError(message)
     if "out" not in roles and c_signature.without_out == "returns" and kernel.axes:
         raise ParityError("args must have 'out': a return value holds one dot product.")
     tables = {operand.points_into for operand in op.operands}
@@ -252,7 +261,7 @@ def parse_kernel(kind: type[Op], name: str, keys: Mapping[str, Any]) -> Kernel:
 
 
 def described(kernel: Kernel, keys: Mapping[str, Any]) -> Kernel:
-    """With those of a line's keys that say nothing of C."""
+    """A Python function's kernel, with the buffer keys and the built-in settings in `keys` applied."""
     kind = type(kernel.op)
     _validate(keys, {name: key for name, key in keys_of(kind).items() if name in (*BUFFER_KEYS, *kind.settings)})
     return with_buffer_keys(replace(kernel, built_in=_built_in(kind, keys)), keys)

@@ -31,7 +31,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Options(Generic[About]):
-    """Those of one function as one op on one set of types."""
+    """The roles that each argument of one function may have, as one op on one set of types."""
 
     about: About
     cost: float
@@ -40,7 +40,8 @@ class Options(Generic[About]):
 
     @cached_property
     def order(self) -> list[int]:
-        """Those that depend on others come last, and those with few choices first, which ends hopeless starts soon."""
+        """The places of the arguments, in the order in which they get roles. Those that depend on others come last, and
+        those with few choices first, which ends hopeless starts soon."""
         keys = [(any(choice.beside for choice in choices), len(choices)) for choices in self.choices]
         return sorted(range(len(keys)), key=keys.__getitem__)
 
@@ -56,6 +57,7 @@ class Options(Generic[About]):
         return outlook
 
     def steps_from(self, chosen: Mapping[int, Choice]) -> Iterator[tuple[int, Choice]]:
+        """The choices that the next argument may still take after those `chosen`, each with the argument's place."""
         place, given = self.order[len(chosen)], {choice.word for choice in chosen.values()}
         taken = {choice.word for choice in chosen.values() if not choice.repeats}
         urgent = [need for need in self.needs if not (need & given or need & self.outlook[len(chosen) + 1][1])]
@@ -67,13 +69,15 @@ class Options(Generic[About]):
 
 
 def needs_of(op: type[Op]) -> tuple[frozenset[str], ...]:
+    """For each thing that a kernel of the op must be passed, the roles that can pass it."""
     needed = [
         (operand.role, operand.by_value) for operand in op.operands if operand.passed and not operand.optional
     ] + [("k", "blocks")]
     needed += [(axis, None) for axis, size in op.sizes.items() if size.needed and not size.otherwise]
     needed += [(operand.role, None) for operand in op.pieces if not operand.overwrites]
     c_signature = CSignature.of(op)
-    needed += [] if c_signature.without_out or op.pieces else [("out", None)]
+    if not (c_signature.without_out or op.pieces):
+        needed.append(("out", None))
     return tuple(
         frozenset({role, other or role, *(form for form, meant in c_signature.forms.items() if role in meant)})
         for role, other in needed
@@ -81,7 +85,8 @@ def needs_of(op: type[Op]) -> tuple[frozenset[str], ...]:
 
 
 def cheapest(all_options: Iterable[Options[About]]) -> Iterator[tuple[float, About, list[Choice]]]:
-    """A* over the arguments, for as long as `MOST_STEPS` lasts."""
+    """Yields each way to give every argument a role, the cheapest first: its cost, its options' `about`, and its
+    choices. The search is A*, and ends after `MOST_STEPS` steps."""
     serial = count()
     heap: list[tuple[float, int, int, float, Options[About], dict[int, Choice]]] = [
         (options.cost + options.outlook[0][0], 0, next(serial), options.cost, options, {})

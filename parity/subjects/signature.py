@@ -17,7 +17,7 @@ from parity.ops.base import Op
 # Each one's kind in a worker's signatures. A narrow integer fills its register, extended as its callee may assume.
 WIDTHS = {"i32": "i", "u32": "i", "i64": "q", "u64": "q", "f32": "f", "f64": "d"}
 WIDTHS |= dict.fromkeys(("bool", "i8", "u8", "i16", "u16"), "i")
-MOST_FLOATS, MOST_NESTED = 8, 8
+MOST_FLOATS, MAX_STRUCT_DEPTH = 8, 8
 INTEGER = re.compile(r"[-+]?(0x[0-9a-f]{1,16}|0|[1-9][0-9]{0,19})", re.IGNORECASE)
 REAL = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=e))(e[-+]?[0-9]+)?", re.IGNORECASE)
 CALL = re.compile(r"\s*([^\s(),]+)\s*(?:\((.*)\))?\s*", re.DOTALL)
@@ -44,7 +44,8 @@ class Vocabulary(NamedTuple):
 
     @classmethod
     def of(cls, roles: Collection[str], op: type[Op] | None) -> Self:
-        """One op's setting may have the name of another's buffer."""
+        """The vocabulary of these roles in one op, or in any. One op's setting may have the name of another's
+        buffer."""
         if op is None:
             return cls(roles, POINTER_ROLES, FLOAT_ROLES)
         pointers = {"out", "scratch", "packed", *(operand.role for operand in (*op.operands, *op.pieces))}
@@ -88,7 +89,7 @@ class Parameter:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """As a field."""
+        """The parameter's type as a field of a struct."""
         return self.value.dtype if isinstance(self.value, Struct) and self.value.is_member else dtype_of(self.width)
 
     def argument(self, values: Mapping[str, Argument], put: Put | None = None) -> Argument:
@@ -123,7 +124,7 @@ class Call:
 
     @cached_property
     def leaves(self) -> list[Parameter]:
-        """With each struct's fields in its place."""
+        """The parameters, with each struct replaced by its fields."""
         return [leaf for parameter in self.parameters for leaf in parameter.leaves]
 
     @cached_property
@@ -153,7 +154,7 @@ def parse_width(width: str) -> str:
 
 
 def _integer(word: str, width: str) -> int:
-    """In either sign, as C converts it."""
+    """The value of an integer literal at this width. It may be written in either sign, and wraps as C converts it."""
     value, dtype = int(word, 0), dtype_of(width)
     half = 1 << (8 * dtype.itemsize - 1)
     if not (value in (0, 1) if width == "bool" else -half <= value < 2 * half):
@@ -199,16 +200,16 @@ def _scalar(text: str, known: Vocabulary, is_field: bool) -> Parameter:
 
 
 def _words(text: str) -> list[str]:
-    """Split at the commas that are outside all braces."""
+    """Splits a list of arguments at the commas that are outside all braces."""
     text, words, depth, start = text.strip().removesuffix(","), list[str](), 0, 0
     for mark in re.finditer("[{},]", text):
         depth += {"{": 1, "}": -1}.get(mark[0], 0)
-        if not 0 <= depth <= MOST_NESTED:
+        if not 0 <= depth <= MAX_STRUCT_DEPTH:
             break
         if mark[0] == "," and not depth:
             words, start = [*words, text[start : mark.start()]], mark.end()
     if depth:
-        raise ParityError(f"braces must pair up, at most {MOST_NESTED} deep.")
+        raise ParityError(f"braces must pair up, at most {MAX_STRUCT_DEPTH} deep.")
     return [*words, text[start:]] if text else []
 
 
@@ -233,7 +234,7 @@ def parse_arguments(symbol: str, text: str, roles: Collection[str], op: type[Op]
 
 
 def parse_call(text: str, roles: Collection[str], op: type[Op] | None = None) -> Call:
-    """`symbol` or `symbol(arguments)`."""
+    """Parses `symbol` or `symbol(arguments)`, whose arguments may name `roles`."""
     if not (found := CALL.fullmatch(text)):
         raise ParityError(f"{text!r} is not a call. Write it as name(argument, ...).")
     return parse_arguments(found[1], found[2] or "", roles, op)

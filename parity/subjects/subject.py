@@ -18,7 +18,7 @@ class Subject(ABC):
 
     @property
     def is_gpu(self) -> bool:
-        """A GPU calls no libm, and no reference has its bits."""
+        """Whether the subject runs on a GPU, which calls no libm and whose bits no reference has."""
         return False
 
     @property

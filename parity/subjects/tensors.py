@@ -14,13 +14,13 @@ DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "int32": "I32"
 
 
 def type_name(given: Any) -> str:
-    """ggml's, of that or of a dtype of NumPy or PyTorch."""
+    """ggml's name for a type that is given by that name, or as a dtype of NumPy or PyTorch."""
     text = str(getattr(given, "__name__", None) or getattr(given, "name", given))
     return DTYPES.get(text.removeprefix("torch."), text)
 
 
 class Arrays:
-    """NumPy has no BF16, so such values are uint16."""
+    """Passes values to and from a function as NumPy arrays. NumPy has no BF16, so such values are uint16."""
 
     types_all = False  # whether F32, F16 and BF16 go as numbers even where the op takes any type's bytes
 
@@ -28,11 +28,11 @@ class Arrays:
         return str(fmt.dtype["value"]) if fmt.has_field("value") else "uint8"
 
     def make(self, values: Array, fmt: Format | None) -> Any:
-        """A copy for the function."""
+        """A copy of the values, as the kind of array that the function takes."""
         return values.copy()
 
     def read(self, returned: Any) -> tuple[Array, str]:
-        """Its bits, and the name of its type."""
+        """What a function returned, as a NumPy array with the same bits, and the name of its type."""
         torch = sys.modules.get("torch")
         if torch and isinstance(returned, torch.Tensor):
             returned = returned.detach().cpu()

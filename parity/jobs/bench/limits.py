@@ -6,8 +6,8 @@ from parity.jobs.bench.stopwatch import Side, Step, Timing, alternate, timing_sy
 from parity.native.process import Worker
 from parity.native.targets import Runtime, isas
 
-BEYOND_CACHES = 255 << 20
-DOT_TURNS = 100_000
+BYTES_BEYOND_CACHES = 255 << 20
+DOT_ITERATIONS = 100_000
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Machine:
         return timing_symbol(self.worker, f"{kind}_{isa}".replace("-", "_"))
 
     def memory(self, kind: str, size: int) -> Side | None:
-        """`read` or `fill` over a buffer of this size."""
+        """A side that times the loop `read` or `fill` over `size` bytes. None if this host has no such loops."""
         if not self.isa:
             return None
         size = -(-size // 256) * 256
@@ -39,10 +39,10 @@ class Machine:
         return Side(kind, size, self.worker, [Step(self._loop(kind, self.isa), "qq", [region.address, size])])
 
     def limits(self, rounds: int) -> Limits | None:
-        read, fill = self.memory("read", BEYOND_CACHES), self.memory("fill", BEYOND_CACHES)
+        read, fill = self.memory("read", BYTES_BEYOND_CACHES), self.memory("fill", BYTES_BEYOND_CACHES)
         if not (self.isa and read and fill):
             return None
         loop = self._loop("dot", self.isa)
-        dot = Side("dot", 2 * self.worker.call(loop, DOT_TURNS), self.worker, [Step(loop, "q", [DOT_TURNS])])
+        dot = Side("dot", 2 * self.worker.call(loop, DOT_ITERATIONS), self.worker, [Step(loop, "q", [DOT_ITERATIONS])])
         alternate([dot, read, fill], rounds)
         return Limits(self.isa, dot.timing, read.timing, fill.timing)

@@ -36,7 +36,7 @@ class Run:
 
 class LlamaClient:
     def __init__(self, files: Installation, folder: Path, flags: Sequence[str] = ()) -> None:
-        """`folder` is an empty one, for the program and its files."""
+        """Compiles the client against this llama.cpp. `folder` is an empty one, for the program and its files."""
         self._folder, self._program = folder, folder / "llama_client"
         command = [*host_compiler(), "-std=c11", "-O2", "-w", *flags, str(Path(__file__).with_suffix(".c"))]
         command += [f"-I{header.parent}" for header in files.headers]
@@ -46,7 +46,7 @@ class LlamaClient:
         self, work: Work, cpu: Installation, threads: int, variables: Mapping[str, str], *, warm_up: bool = False
     ) -> Run:
         backends, logits = folder_with_only(cpu, self._folder), self._folder / "logits"
-        counts = threads, work.prompt_tokens, work.steps, 1 + warm_up
+        counts = threads, work.prompt_tokens, work.steps, 2 if warm_up else 1
         environment = {name: value for name, value in os.environ.items() if name != BACKEND_VARIABLE}
         done = subprocess.run(
             [self._program, work.model, backends, *map(str, counts), logits],

@@ -39,7 +39,8 @@ def _runs_natively(build: LlamaBuild) -> bool:
 
 
 def peer_build(llama: Llama, label: str, against: str | None) -> LlamaBuild:
-    """The one asked for; else the one for the label's ISA; else the best that runs here."""
+    """The build of llama.cpp to time against: the one asked for, else the one for the label's ISA, else the best that
+    runs here."""
     if against and against not in llama.builds:
         raise ParityError(f"{llama.folder} has no build {against!r}. {nearest(against, llama.builds)}")
     own = isas()[label].peers if label in isas() else ()

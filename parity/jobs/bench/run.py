@@ -82,7 +82,8 @@ class _Bench:
             library.close()
 
     def _quantizer(self, user: Kernel, workload: Workload) -> Quantizer | None:
-        """The library's own if it has one, else ours."""
+        """The function that quantizes a kernel's activations: the library's own if it has one, else ours. None if the
+        kernel needs none."""
         if not (preparation := CSignature.of(user.op).preparation(workload.pool.small, user.x)):
             return None
         kernel, path = next(pair for pair in self._simple if pair[0].op == preparation.op)
@@ -95,7 +96,8 @@ class _Bench:
         for result, kernel, library in zip(found, kernels, self._libraries, strict=False):
             result.detail = why_untimed(kernel, shape) or ""
             try:
-                sides += [] if result.detail else self._verified(result, kernel, library, workload)
+                if not result.detail:
+                    sides += self._verified(result, kernel, library, workload)
             except Crash as crash:
                 result.verdict, result.detail, result.ours = "crashed", str(crash), None
         if not sides:
@@ -103,7 +105,10 @@ class _Bench:
         with ExitStack() as cleanup:
             try:
                 peers, memory = self.peer.paths(workload, cleanup), self._memory(workload)
-                alternate([*sides, *peers, *filter(None, [memory])], self.options.rounds)
+                sides += peers
+                if memory:
+                    sides.append(memory)
+                alternate(sides, self.options.rounds)
             except Crash as crash:
                 raise ParityError(f"While {op} {shape} was timed, a worker {crash}. Run `parity check`.") from crash
         for result in found:

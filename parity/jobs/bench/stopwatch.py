@@ -16,7 +16,7 @@ from parity.subjects.signature import MOST_FLOATS
 
 MOST_THREADS = 64
 SAMPLE_SECONDS = 0.01  # a quick call is repeated for about this long
-LONGEST_SAMPLE = 120
+SAMPLE_TIMEOUT_SECONDS = 120
 STEP = np.dtype(
     [
         *((name, "i8") for name in ("function", "thread", "rows", "tokens", "integers")),
@@ -73,7 +73,10 @@ class Timing:
 
     @property
     def seconds(self) -> list[float]:
-        """CPU time leaves out what other programs take, but it cannot show what threads gain."""
+        """The samples that count: CPU time on one thread, and elapsed time on several.
+
+        CPU time leaves out what other programs take, but it cannot show what threads gain.
+        """
         return self.cpu_seconds if self.threads == 1 else self.wall_seconds
 
     @property
@@ -92,7 +95,7 @@ class Timing:
 
     @property
     def rate(self) -> float:
-        """Billions a second."""
+        """Billions of units of `work` a second."""
         return self.work / self.median / 1e9
 
 
@@ -109,14 +112,17 @@ class Side:
         """The CPU and the elapsed seconds of one repeat."""
         steps, seconds = self.worker.put("steps", self._steps), self.worker.region("seconds", 16)
         arguments = [steps, len(self._steps), repeats, self.timing.threads, seconds.address]
-        if self.worker.call_many(self._time_steps, "iqqqqq", arguments, LONGEST_SAMPLE):
+        if self.worker.call_many(self._time_steps, "iqqqqq", arguments, SAMPLE_TIMEOUT_SECONDS):
             raise ParityError(f"Could not start {self.timing.threads} threads. Lower --threads.")
         cpu, wall = seconds.memory[:16].view(np.float64) / repeats
         return float(cpu), float(wall)
 
 
 def alternate(sides: Sequence[Side], rounds: int) -> None:
-    """Each round samples every side once, so that a change in the machine's speed reaches all alike."""
+    """Times the sides in turns, and adds the samples to each side's `timing`.
+
+    Each round samples every side once, so that a change in the machine's speed reaches all alike.
+    """
     repeats = [math.ceil(SAMPLE_SECONDS / max(side.run()[0], 1e-7)) for side in sides]
     for _ in range(rounds):
         for side, count in zip(sides, repeats, strict=True):

@@ -57,7 +57,8 @@ class TimedKernel:
         return Step(worker.symbol(call.symbol, worker.open(quantizer.library)), call.kinds, call.arguments(values))
 
     def threaded(self, threads: int) -> Side:
-        """The first thread quantizes; then each takes a range of the rows, and a workspace of its own."""
+        """A side that runs the kernel on several threads. The first thread quantizes; then each takes a range of the
+        rows, and a workspace of its own."""
         worker, rows = self._library.worker, self.workload.shape.rows
         multiple = ROW_MULTIPLE if rows >= ROW_MULTIPLE * threads else 1
         edges = [rows * thread // threads // multiple * multiple for thread in range(threads)] + [rows]

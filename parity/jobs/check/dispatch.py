@@ -41,7 +41,8 @@ class Dispatcher:
             thread.shutdown(cancel_futures=True)
 
     def run(self, work: Iterable[tuple[Case, Sequence[Subject]]]) -> Iterator[tuple[Case, list[Runs]]]:
-        """In the order given. A kernel that has crashed is run no further."""
+        """Runs each case on its subjects, and yields the runs in the order given. A kernel that has crashed is run no
+        further."""
         crashed: set[Subject] = set()
         started: deque[tuple[Case, list[Future[Runs | None]]]] = deque()
 

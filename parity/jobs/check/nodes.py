@@ -57,7 +57,7 @@ class Trial:
         return list(self.op.samples(self.shape))[self.number]
 
     def __str__(self) -> str:
-        """Shapes are in ggml's order."""
+        """The trial in words, with its shapes in ggml's order."""
         sample = self.sample
         parts = [f"{source.format} {list(source.shape[::-1])}" for source in sample.sources if source]
         parts += [f"{name} = {value:g}" for name, value in sample.params.items()]
@@ -76,7 +76,8 @@ class Failure:
 
 
 def trials_of(op: NodeOp, is_quick: bool) -> Iterator[Trial]:
-    """The quick effort gives the larger shapes only the dense layout."""
+    """Each sample of the op, at each shape and in each layout. The quick effort gives the larger shapes only the dense
+    layout."""
     for shape in (SMALL, MANY_ROWS, WHOLE_VECTORS):
         for number, sample in enumerate(op.samples(shape)):
             for layout in [DENSE] if is_quick and shape != SMALL else layouts_of(sample):
@@ -95,7 +96,7 @@ class NodeCheck:
         self.declined: dict[str, list[Trial]] = defaultdict(list)  # by the reason
 
     def run(self, trials: Iterable[Trial]) -> Result:
-        """Stops at the first failure."""
+        """Runs the trials up to the first failure, and returns the op's result."""
         result = Result(self._op.name, self._backend.build.label, self._backend.build.runtime.ran, "skipped")
         result = replace(result, op=self._op.name.lower(), needs_bits=False)
         unsupported = unsupported_layouts().get(self._op.name, {})
@@ -119,7 +120,8 @@ class NodeCheck:
         return replace(result, verdict=verdict, cases=len(self.digests), values=self._values)
 
     def attempt(self, trial: Trial) -> Failure | None:
-        """Raises Declined if the backend cannot run the trial, or we cannot judge it."""
+        """Runs and judges one trial. None if it passes. Raises Declined if the backend cannot run it, or we cannot
+        judge it."""
         sample, layout = trial.sample, trial.layout
         node = make_node(self._op, sample, layout, Noise(f"{self._op.name} {trial.number} {self._seed}"))
         try:
@@ -152,6 +154,7 @@ class NodeCheck:
         self._is_exact &= self._op.moves_data
 
     def _failed(self, result: Result, trial: Trial, failure: Failure) -> Result:
+        """The result of a failed trial, with the smallest shape that fails in the same way."""
         digests = dict(self.digests)  # what the search adds is no part of a comparison between builds
         self._judge = RecordedJudge(self._memory, not self._backend.is_cpu, searches=0)
 

@@ -21,7 +21,10 @@ from parity.subjects.library import DEFAULT_TIMEOUT
 
 
 def failing_layouts(backend: Backend, op: NodeOp) -> dict[str, str]:
-    """The dense layout is never excused: a failure there is a fault of the op's definition, or of llama.cpp."""
+    """How the op fails on the backend, by the key of each layout in which it does.
+
+    The dense layout is never excused: a failure there is a fault of the op's definition, or of llama.cpp.
+    """
     check = NodeCheck(backend, op)
     failing: dict[str, str] = {}
     for trial in trials_of(op, is_quick=False):
@@ -44,7 +47,9 @@ def main(llama: Path, ops: list[str] = typer.Argument(None)) -> None:  # noqa: B
     recorded: dict[str, dict[str, str]] = {name: {} for name in ops or NODE_OPS}
     for build in find_llama(llama).builds.values():
         with closing(Backend(build.name, build.cpu_library, DEFAULT_TIMEOUT)) as backend:
-            for name in recorded if backend.build.ran == "native" else ():
+            if backend.build.ran != "native":
+                continue
+            for name in recorded:
                 recorded[name] |= failing_layouts(backend, NODE_OPS[name])
     for name, layouts in recorded.items():
         for layout, failure in layouts.items():

@@ -27,7 +27,11 @@ def _is_sort(node: Node) -> bool:
 
 
 def _has_stray_indices(node: Node, data: Bytes, memory: Memory) -> bool:
-    """Later nodes index memory with integers unchecked. A sort gives places in a row; other nodes pass integers on."""
+    """Whether a node's integer output has values that it cannot rightly have, which later nodes would use as indices
+    unchecked.
+
+    A sort gives places in a row; other nodes pass integers on.
+    """
     if node.output.format is not I32:
         return False
     source = node.source(0)

@@ -50,7 +50,10 @@ class NodeRunner:
         self.guilty: list[GuiltyNode] = []
 
     def run(self, place: Place, node: Node, recorded: Memory, chained: Memory | None) -> NodeRun:
-        """Without `chained`, the node's sources in the chain are the recorded ones."""
+        """Judges the node's kernels on the recorded inputs, and returns its output in the chain.
+
+        Without `chained`, the node's sources in the chain are the recorded ones.
+        """
         cases = cases_of(node, recorded, str(place), self._fingerprint.threads)
         op, kernels = cases[0].op, self._choice.of(cases)
         preparers: list[Subject] = []
@@ -96,6 +99,7 @@ class NodeRunner:
     def _isolated(
         self, place: Place, kernel: Subject, cases: Sequence[Case], wanted: Sequence[Array]
     ) -> list[Array] | None:
+        """Runs and judges a kernel on llama.cpp's own inputs. Returns its outputs, or None if it has crashed."""
         outcomes = [self._run(kernel, case) for case in cases]
         self._judge(place, kernel, zip(cases, outcomes, wanted, strict=True))
         return (
@@ -103,6 +107,7 @@ class NodeRunner:
         )
 
     def _chained(self, place: Place, kernel: Subject, case: Case) -> Array:
+        """A kernel's output on the chain's inputs, for which there are no recorded bits. Raises Crashed."""
         outcome = self._run(kernel, case)
         if outcome.fault and outcome.fault.verdict == "crashed":
             self._judge(place, kernel, [(case, Outcome(None, outcome.fault), case.x)])

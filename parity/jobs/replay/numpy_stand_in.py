@@ -19,6 +19,7 @@ def _one_right_value(case: Case) -> Array:
 
 
 def _recipe(case: Case) -> Restatement | None:
+    """The NumPy function that gives the bits of `x64` for the case, or None if there is none."""
     in_llama = InLlama.of(case.op)
     path = in_llama.passing_paths("batch")[0]
     if restatement := in_llama.restatement(Reference(RESTATED_BUILD, path), case):
@@ -48,12 +49,13 @@ class NumpyOrder(Subject):
 
 
 class NumpyOrders:
-    """Those of one replay."""
+    """The NumPy stand-ins of one replay, one for each op."""
 
     def __init__(self) -> None:
         self._by_op: dict[Op, NumpyOrder] = {}
 
     def of(self, case: Case) -> NumpyOrder:
-        """It takes x as llama.cpp prepares it, so the library's quantizers are still on trial."""
+        """The stand-in for the case's op. It takes x as llama.cpp prepares it, so the library's quantizers are still
+        checked."""
         preparation = CSignature.of(case.op).preparation(case)
         return self._by_op.setdefault(case.op, NumpyOrder(case.op, preparation.op.format if preparation else None))

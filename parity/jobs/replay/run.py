@@ -44,14 +44,16 @@ def _results(runner: NodeRunner, choice: KernelChoice) -> Iterator[Result]:
 
 
 def _merged(results: Sequence[Result], builds: Sequence[Build], kernels: Sequence[Kernel]) -> tuple[Result, ...]:
-    """One for each kernel and build. Our stand-ins run beside every build, and keep their worst."""
+    """One result for each kernel and build. Our stand-ins run beside every build, and keep their worst."""
     cells = {
         (result.kernel, result.build): result
         for result in sorted(results, key=lambda result: VERDICTS.index(result.verdict))
     }
     used = {result.kernel for result in results if result.build in {build.label for build in builds}}
     for build in builds:
-        for kernel in kernels if build.path is None else ():
+        if build.path is not None:
+            continue
+        for kernel in kernels:
             if kernel.name in used:
                 cells[kernel.name, build.label] = cannot_run(kernel, build)
     names = list(dict.fromkeys([*(kernel.name for kernel in kernels), *(result.kernel for result in results)]))
@@ -60,7 +62,7 @@ def _merged(results: Sequence[Result], builds: Sequence[Build], kernels: Sequenc
 
 
 def _with_advice(result: Result, request: Request, traced: str, builds: Sequence[Build]) -> Result:
-    """A replay has no experiments of its own, so it gives the check that has."""
+    """The result, with the `parity check` command that looks for its cause. A replay has no experiments of its own."""
     if result.verdict == "exact" or result.cause or result.build == NUMPY:
         return result
     against = (traced,) if traced in RECORDED_BUILDS else ()
@@ -73,7 +75,10 @@ def _with_advice(result: Result, request: Request, traced: str, builds: Sequence
 
 
 def _wrong_in_trace(trace: Trace, model: GgufFile, chains: Sequence[Chain], progress: Progress) -> Iterator[Judged]:
-    """A node whose bits a kernel gave has met the bound with that kernel's output. Any other is held to it here."""
+    """The nodes whose recorded output is outside its op's bound.
+
+    A node whose bits a kernel gave has met the bound with that kernel's output, so only the others need judging.
+    """
     doubted = {(guilty.place.step, guilty.place.label) for chain in chains for guilty in chain.guilty}
     is_whole = all(chain.node_counts.checked == chain.node_counts.total for chain in chains)
     if doubted or not is_whole:
@@ -107,7 +112,8 @@ def _idle_by_word(kernels: Sequence[Kernel], idle: Sequence[str], words: Sequenc
 
 
 def replay_trace(path: Path | None, request: Request, progress: Progress = no_progress) -> Replay:
-    """Of the request it takes model, kernels, lib, isa, select, require, accept and timeout."""
+    """Replays the trace at `path`, or the fixture's, in each build. Of the request it takes model, kernels, lib, isa,
+    select, require, accept and timeout."""
     accept, selection = accepted_verdicts(request.accept), Selection(request.select)
     lineup = find_lineup(Path(request.kernels) if request.kernels else None, request.lib)
     require = lineup.known(request.require, "--require")
