@@ -24,7 +24,8 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 def _is_misspelling(word: str, name: str) -> bool:
     """Names of different things are often a letter apart, as `relu` and `gelu` are, so this is strict."""
     ours, theirs = (
-        re.sub(r"([a-z])\1", r"\1", re.sub("[-_. ]", "", it.lower())).removesuffix("s") for it in (word, name)
+        re.sub(r"([a-z])\1", r"\1", re.sub("[-_. ]", "", spelling.lower())).removesuffix("s")
+        for spelling in (word, name)
     )
     if ours == theirs:
         return True
@@ -40,6 +41,8 @@ def _is_misspelling(word: str, name: str) -> bool:
 def unsupported(kind: str, word: str, choices: Iterable[str]) -> str:
     """A message about an unknown op, key or role. It suggests no other, unless this is that one misspelt."""
     choices = list(dict.fromkeys(choices))
-    if meant := get_close_matches(word.lower(), [it for it in choices if _is_misspelling(word, it)], n=1, cutoff=0):
+    if meant := get_close_matches(
+        word.lower(), [choice for choice in choices if _is_misspelling(word, choice)], n=1, cutoff=0
+    ):
         return f"unknown {kind} {word!r}. Did you mean {meant[0]!r}?"
     return f"the {kind} {word!r} is not supported. These are: {', '.join(choices)}."

@@ -201,8 +201,8 @@ class Kernels:
         return partial(self._map_rows, OPS[name]())
 
     def _map_rows(self, op: Op, *operands: Any, **keywords: Any) -> Floats:
-        given = dict(zip((it.role for it in op.operands), operands, strict=False)) | keywords
-        known = {*op.settings, *(it.role for it in op.operands)}
+        given = dict(zip((operand.role for operand in op.operands), operands, strict=False)) | keywords
+        known = {*op.settings, *(operand.role for operand in op.operands)}
         if len(operands) > len(op.operands) or not known >= given.keys():
             raise TypeError(f"{op.name} takes {listed(sorted(known))}")
         x, arrays = _gate("x", given.get("x", ()), np.float32), {}
@@ -258,7 +258,7 @@ def _tiles_granted() -> bool:
 @cache
 def load_kernels(isa: str | None = None) -> Kernels:
     """The best build that this CPU runs natively, or the one named. It is compiled on first use."""
-    usable = [name for name, it in isas().items() if it.is_native and (not it.needs_tiles or _tiles_granted())]
+    usable = [name for name, isa in isas().items() if isa.is_native and (not isa.needs_tiles or _tiles_granted())]
     if isa is not None and isa not in isas():
         raise ParityError(f"There is no build {isa!r}. {nearest(isa, usable)}")
     if isa is not None and isa not in usable:

@@ -33,7 +33,7 @@ class Selection:
             raise ParityError(f"-k is longer than the limit of {LONGEST_EXPRESSION} characters.")
         if expression.strip():
             # Each word goes in a list, since Python would join two strings that stand side by side.
-            source = WORD.sub(lambda it: it[0] if it[0] in OPERATORS else f"[{it[0].lower()!r}]", expression)
+            source = WORD.sub(lambda word: word[0] if word[0] in OPERATORS else f"[{word[0].lower()!r}]", expression)
             try:
                 self._tree = ast.parse(" ".join(source.split()), mode="eval").body
                 self._value(self._tree, lambda word: None)

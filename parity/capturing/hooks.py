@@ -156,7 +156,7 @@ class _Hooks:
         if kwargs.get("inputs_embeds") is not None:
             raise ParityError("capture holds the model to the trace's tokens; pass input_ids, not inputs_embeds")
         # The cache's keyword depends on the release.
-        caches = [it for it in (*args, *kwargs.values()) if hasattr(it, "get_seq_length")]
+        caches = [argument for argument in (*args, *kwargs.values()) if hasattr(argument, "get_seq_length")]
         self._cached = int(caches[0].get_seq_length()) if caches else 0
 
     def _begin(self, tokens: Any) -> None:

@@ -18,7 +18,7 @@ def _nodes_by_result(step: Step, names: Iterable[str]) -> dict[str, Node]:
     found = {node.name: node for node in step.nodes if node.is_view}
     for node in (*omitted_inputs(step), *step.nodes):
         if not node.is_view:
-            weights = [it.storage.name for it in node.sources if it and it.storage.kind == "weight"]
+            weights = [source.storage.name for source in node.sources if source and source.storage.kind == "weight"]
             found |= dict.fromkeys((node.name, *weights), node)
 
     def is_wanted(node: Node) -> bool:

@@ -63,8 +63,8 @@ def _every_other_word(blocks: Array) -> Array:
 
 _D, _QH = ("d", "<f2"), ("qh", "u1", 8)
 IQ2_XXS = _wide("IQ2_XXS", 16, _D, ("qs", "<u2", 32), entries=_every_other_word)
-IQ2_XS = _wide("IQ2_XS", 17, _D, ("qs", "<u2", 32), ("scales", "u1", 8), entries=lambda it: it["qs"] & 511)
-IQ3_XXS = _wide("IQ3_XXS", 18, _D, ("qs", "u1", 96), entries=lambda it: it["qs"][:, :64])
+IQ2_XS = _wide("IQ2_XS", 17, _D, ("qs", "<u2", 32), ("scales", "u1", 8), entries=lambda blocks: blocks["qs"] & 511)
+IQ3_XXS = _wide("IQ3_XXS", 18, _D, ("qs", "u1", 96), entries=lambda blocks: blocks["qs"][:, :64])
 IQ1_S = _wide("IQ1_S", 19, _D, ("qs", "u1", 32), ("qh", "<u2", 8), entries=_with_high_bits(3, 4))
 IQ3_S = _wide(
     "IQ3_S", 21, _D, ("qs", "u1", 64), _QH, ("signs", "u1", 32), ("scales", "u1", 4), entries=_with_high_bits(1, 8)

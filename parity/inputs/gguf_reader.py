@@ -110,7 +110,7 @@ def _map_tensors(header: Header) -> tuple[dict[str, Tensor], tuple[LeftOut, ...]
         if math.prod(max(size, 1) for size in entry.shape) > MAX_ELEMENTS:
             raise ValueError(f"tensor {entry.name!r} has the impossible shape {entry.shape}")
     section, reasons = header.data[header.data_offset :], unreadable_types(header)
-    formats = {it.name: None if it.type_id in reasons else by_id(it.type_id) for it in header.entries}
+    formats = {entry.name: None if entry.type_id in reasons else by_id(entry.type_id) for entry in header.entries}
     layouts = {entry.name: _rows_and_row_bytes(entry, formats[entry.name]) for entry in header.entries}
     _check_placement(header, {name: math.prod(layout) for name, layout in layouts.items()})
     tensors, left_out = {}, []

@@ -41,7 +41,7 @@ class DistinctOutput:
         if expected.values is not None:
             return differing(self.values, expected.values)
         assert expected.hashes
-        ours, theirs = (np.frombuffer(it.content, f"V{HASH_BYTES}") for it in (self.stored, expected.hashes))
+        ours, theirs = (np.frombuffer(hashes.content, f"V{HASH_BYTES}") for hashes in (self.stored, expected.hashes))
         by_chunk = np.repeat(ours != theirs, CHUNK_BYTES // self.values.itemsize)
         return by_chunk[: self.values.size].reshape(self.values.shape)
 
@@ -84,8 +84,9 @@ class CaseJudge:
         if x_format not in got.soundness:
             want = None
             if InLlama.of(self.case.op).needs_reference or self._spot_check:
-                known = [it for it in map(self.expected, references) if isinstance(it, Expected)]
-                want = known[0].values if known and all(got.differs_from(it) is not None for it in known) else None
+                known = [expected for expected in map(self.expected, references) if isinstance(expected, Expected)]
+                if known and all(got.differs_from(expected) is not None for expected in known):
+                    want = known[0].values
             with np.errstate(all="ignore"):
                 if self._spot_check:
                     got.soundness[x_format] = self._spot_checked(got.values, want, x_format)
@@ -103,7 +104,7 @@ class CaseJudge:
         errors = np.nan_to_num(errors, nan=np.inf).reshape(case.sizes[down], -1, case.sizes[across])
         furthest = (np.argsort(errors.max(axis=others)) for others in ((1, 2), (0, 1)))
         sound = judged(
-            **{axis: it[-most:] for axis, it, most in zip((down, across), furthest, SPOT_LINES, strict=True)}
+            **{axis: lines[-most:] for axis, lines, most in zip((down, across), furthest, SPOT_LINES, strict=True)}
         )
         if sound.bad is None:
             return replace(sound, undecided=None)

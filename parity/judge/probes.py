@@ -23,13 +23,13 @@ def probes_of(case: Case) -> list[Probe]:
     if not case.probed:
         return []
     own = (
-        Probe(it) if isinstance(it, Case) else Probe(case.take(**it), part=it)
-        for it in CaseMaker.of(case.op).probes(case)
+        Probe(probe) if isinstance(probe, Case) else Probe(case.take(**probe), part=probe)
+        for probe in CaseMaker.of(case.op).probes(case)
     )
     return [*(Probe(case, layout, {}) for layout in LAYOUTS), *own]
 
 
 def probes_for(kernel: Kernel, probes: list[Probe]) -> list[Probe]:
     """A kernel that computes one line a call cannot tell a part from the whole."""
-    fitting = (it for it in probes if not size_refusal(kernel, it.case))
-    return [it for it in fitting if kernel.axes or not it.part or it.case.out_shape == (1, 1)]
+    fitting = (probe for probe in probes if not size_refusal(kernel, probe.case))
+    return [probe for probe in fitting if kernel.axes or not probe.part or probe.case.out_shape == (1, 1)]

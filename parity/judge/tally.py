@@ -58,7 +58,7 @@ class Score:
         want = expected.values
         self.first = self.first or replace(finding, bad=mask, ideal=want)
         if want is not None and want.dtype.kind == "f":
-            distances = ulp_distance(*(as_written(finding.case, it[mask]) for it in (finding.output, want)))
+            distances = ulp_distance(*(as_written(finding.case, values[mask]) for values in (finding.output, want)))
             self.histogram += ulp_histogram(distances)
             self.max_ulp = max(self.max_ulp or 0, int(distances.max()))
 
@@ -80,7 +80,7 @@ class Tally:
         self.varies: Finding | None = None  # the first probe that changed a value
         self.passed: list[str] = []  # the cases in which nothing was wrong
         self.warnings = dict.fromkeys(subject.warnings)
-        if limits := [size_words(*it) for it in subject.kernel.limits]:
+        if limits := [size_words(*limit) for limit in subject.kernel.limits]:
             self.warnings[f"by its limits, nothing over {listed(limits, 'or')} was checked"] = None
         if isinstance(subject.kernel.op, Narrowed):
             self.warnings[subject.kernel.op.comparison] = None
@@ -104,7 +104,7 @@ class Tally:
             return self.allowed[0]
         # A kernel that is far from them all is nearest to one by chance; the first is then the clearer to name.
         *state, share = min(map(distance, self.allowed))
-        return next(it for it in self.allowed if distance(it) <= (*state, share * AS_CLOSE))
+        return next(reference for reference in self.allowed if distance(reference) <= (*state, share * AS_CLOSE))
 
     @property
     def score(self) -> Score:
@@ -113,7 +113,7 @@ class Tally:
     @property
     def is_over(self) -> bool:
         """No further case can change the verdict for the better."""
-        return any(it.convicts or it.verdict == "skipped" for it in self.findings)
+        return any(finding.convicts or finding.verdict == "skipped" for finding in self.findings)
 
     def add(self, judge: CaseJudge, outcome: Outcome) -> Verdict:
         """The verdict on this case alone, where it equals or differs from the closest reference."""
@@ -121,7 +121,9 @@ class Tally:
         if not (case.fixed or case.generated) and self.cases:
             # Answers cost more from here on, and the fixed cases have shown which references are worth it.
             closest = self.closest
-            self.allowed = [it for it in self.allowed if it == closest or not self.scores[it].differing]
+            self.allowed = [
+                reference for reference in self.allowed if reference == closest or not self.scores[reference].differing
+            ]
         finding = judge.finding(self.subject.kernel, outcome, GUARDED, self.allowed)
         if not case.generated:
             self.cases += 1
@@ -241,8 +243,11 @@ class Tally:
     @property
     def matches(self) -> list[Reference]:
         closest = self.score
-        equal = (it for it, score in self.scores.items() if score.values and not score.differing)
-        return sorted((it for it in equal if closest.unknown or not self.scores[it].unknown), key=lambda it: it.rank)
+        equal = (reference for reference, score in self.scores.items() if score.values and not score.differing)
+        return sorted(
+            (reference for reference in equal if closest.unknown or not self.scores[reference].unknown),
+            key=lambda reference: reference.rank,
+        )
 
     def deciding(self) -> Finding | None:
         """The run that decides the verdict: of the worst, the smallest. None if nothing differs."""
@@ -250,16 +255,20 @@ class Tally:
         # Equal bits are exact by whatever method they were reached.
         is_equal = score.values and not score.differing
         counted = [
-            it for it in self.findings if it.verdict != "approximate" or not is_equal or it.cause == NARROW_STEPS
+            finding
+            for finding in self.findings
+            if finding.verdict != "approximate" or not is_equal or finding.cause == NARROW_STEPS
         ]
         if counted:
-            return min(counted, key=lambda it: (-VERDICTS.index(it.verdict), it.case.k, it.case.work))
+            return min(
+                counted, key=lambda finding: (-VERDICTS.index(finding.verdict), finding.case.k, finding.case.work)
+            )
         return self.varies or score.first
 
     def _conclusion(self, finding: Finding | None, advice: str) -> tuple[Verdict, str | None, str]:
         """The verdict, its cause and its detail."""
         score = self.score
-        if skipped := next((it for it in self.findings if it.verdict == "skipped"), None):
+        if skipped := next((finding for finding in self.findings if finding.verdict == "skipped"), None):
             finding = finding if finding and finding.convicts else skipped
         if finding:
             return finding.verdict, finding.cause, finding.detail
@@ -290,7 +299,7 @@ class Tally:
             verdict=verdict,
             op=str(subject.kernel.op),
             reference=str(closest) if closest else None,
-            source=next((it for it in ("order", "live", "dump", "trace") if it in score.sources), None),
+            source=next((source for source in ("order", "live", "dump", "trace") if source in score.sources), None),
             matches=() if verdict == "crashed" else tuple(map(str, self.matches)),
             cause=cause,
             detail=detail,

@@ -46,8 +46,8 @@ def _without_repetition(array: Array) -> Array:
 class CallTable:
     def __init__(self, signature: str, arguments: Sequence[Argument]) -> None:
         self._signature = signature
-        arrays = {position: it for position, it in enumerate(arguments) if isinstance(it, np.ndarray)}
-        self.constants = [0 if position in arrays else it for position, it in enumerate(arguments)]
+        arrays = {position: argument for position, argument in enumerate(arguments) if isinstance(argument, np.ndarray)}
+        self.constants = [0 if position in arrays else argument for position, argument in enumerate(arguments)]
         self.shape: tuple[int, ...] = np.broadcast(*arrays.values()).shape
         if len(self.shape) > AXES:
             raise ValueError(f"Arguments broadcast over at most {AXES} axes; got {self.shape}")

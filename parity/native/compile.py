@@ -100,7 +100,9 @@ def build_dir(arch: str = HOST_ARCH) -> Path:
         return ROOT / "build"
     sources = (path for path in KERNELS.rglob("*") if path.is_file())
     versions = _version(host_compiler()), _version(_compiler(arch))
-    return cache_dir() / f"kernels-{cache_key(sources, *versions, *(os.environ.get(it, '') for it in MAKE_SETTINGS))}"
+    return (
+        cache_dir() / f"kernels-{cache_key(sources, *versions, *(os.environ.get(name, '') for name in MAKE_SETTINGS))}"
+    )
 
 
 def _is_full(folder: Path, complaint: str) -> bool:

@@ -51,8 +51,8 @@ def _read(path: Path, *_version: int) -> Elf:
         table, dynamic, comment = (elf.get_section_by_name(name) for name in (".dynsym", ".dynamic", ".comment"))
         if not (isinstance(table, SymbolTableSection) and isinstance(dynamic, DynamicSection)):
             raise ELFError("it has no dynamic symbols")
-        if not (arch := next((name for name, it in ARCHITECTURES.items() if it.elf_machine == elf["e_machine"]), "")):
-            known = listed([it.title for it in ARCHITECTURES.values()], "and")
+        if not (arch := next((name for name, row in ARCHITECTURES.items() if row.elf_machine == elf["e_machine"]), "")):
+            known = listed([row.title for row in ARCHITECTURES.values()], "and")
             raise ParityError(f"{path} is built for {elf.get_machine_arch()}; only {known} can be run.")
         if elf.elfclass != 64:
             raise ParityError(f"{path} is a 32-bit library for {ARCHITECTURES[arch].title}; only 64 bits can be run.")
@@ -80,7 +80,7 @@ def _port_of(elf: ELFFile, arch: str, code: set[int]) -> str:
         if port.arch == arch and port.encoding:
             mask, value = port.encoding
             sections = (elf.get_section(at).data() for at in code)
-            if any((np.frombuffer(it, "<u4", len(it) // 4) & mask == value).any() for it in sections):
+            if any((np.frombuffer(code, "<u4", len(code) // 4) & mask == value).any() for code in sections):
                 return port.name
     return ARCHITECTURES[arch].default_port
 
@@ -89,5 +89,7 @@ def _port_of(elf: ELFFile, arch: str, code: set[int]) -> str:
 def code_digest(path: Path) -> str:
     """Equal for two builds of the same code, whose files still differ in the folders that their messages name."""
     with path.open("rb") as file:
-        code = (it.data() for it in ELFFile(file).iter_sections() if it["sh_flags"] & SH_FLAGS.SHF_EXECINSTR)
+        code = (
+            section.data() for section in ELFFile(file).iter_sections() if section["sh_flags"] & SH_FLAGS.SHF_EXECINSTR
+        )
         return hashlib.sha256(b"".join(code)).hexdigest()

@@ -90,7 +90,7 @@ class LineCoverage:
                     unrun[line.file, site.function.name].append(line.number)
                     accounted_for.add(line)  # a line inlined into several functions is listed once
         found = (UnrunLines(file, function, _ranges(numbers)) for (file, function), numbers in unrun.items())
-        return tuple(sorted(found, key=lambda it: (it.file, it.lines[0].start)))
+        return tuple(sorted(found, key=lambda missed: (missed.file, missed.lines[0].start)))
 
     def _attach(self, worker: Worker, handle: int) -> int:
         helper = worker.open(helper_library(BREAKPOINTS, arch=worker.runtime.arch))

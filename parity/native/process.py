@@ -97,7 +97,7 @@ def _crash(status: int, seconds: int, output: str) -> Crash:
         return Crash("not-modelled", "uses an instruction that this CPU lacks, and our model too", output)
     if status >= 0:
         return Crash("exit", f"called exit({status})", output)
-    name = next((it.name for it in signal.Signals if it == -status), f"signal-{-status}")
+    name = next((known.name for known in signal.Signals if known == -status), f"signal-{-status}")
     return Crash(name, f"ended with {name} ({signal.strsignal(-status)})", output)
 
 
@@ -210,7 +210,7 @@ class Worker:
             self._output.truncate(self._output.seek(0))
         if self.most_memory is None or self._child.returncode is not None:
             return
-        most = self.most_memory + MEMORY_FOR_A_BUFFER * sum(len(it.memory) for it in self._regions.values())
+        most = self.most_memory + MEMORY_FOR_A_BUFFER * sum(len(region.memory) for region in self._regions.values())
         if private_bytes(self._child.pid) > most:
             with self:
                 raise Crash(
@@ -245,7 +245,9 @@ class Worker:
         Several `threads` take one index of the first axis each, and start every repeat together. The time limit is
         for all the repeats, and the results are those of the last.
         """
-        table = CallTable(signature, arguments) if any(isinstance(it, np.ndarray) for it in arguments) else None
+        table = (
+            CallTable(signature, arguments) if any(isinstance(argument, np.ndarray) for argument in arguments) else None
+        )
         shape = table.shape if table else ()
         if repeats < 1 or threads < 1 or (threads > 1 and shape[:1] != (threads,)):
             raise ValueError(f"Cannot deal calls of shape {shape} to {threads} threads, {repeats} times")

@@ -143,7 +143,9 @@ class Isa(Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def at_each_length(self) -> list["Isa"]:
         cpu, lengths = self.qemu_cpu or "", () if self.bits else self.vector_lengths
-        rows = [replace(self, name=f"{self.name}-{it}", qemu_cpu=cpu.format(bits=it), bits=it) for it in lengths]
+        rows = [
+            replace(self, name=f"{self.name}-{bits}", qemu_cpu=cpu.format(bits=bits), bits=bits) for bits in lengths
+        ]
         return rows or [self]
 
     @property

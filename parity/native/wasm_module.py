@@ -45,7 +45,7 @@ class Module:
         code = wasmtime.Module(self.store.engine, with_growing_memory(path.read_bytes()))
         linker, memories = self._link(code)
         self._exports = linker.instantiate(self.store, code).exports(self.store)
-        memories += [it for it in self._exports.values() if isinstance(it, wasmtime.Memory)]
+        memories += [export for export in self._exports.values() if isinstance(export, wasmtime.Memory)]
         if not memories or memories[0].type(self.store).is_64:
             raise Unloadable("it must export or import a 32-bit memory, which is not shared, to hold the buffers.")
         self.memory = memories[0]
@@ -60,14 +60,14 @@ class Module:
     def _link(self, code: wasmtime.Module) -> tuple[wasmtime.Linker, list[wasmtime.Memory]]:
         linker, memories, missing = wasmtime.Linker(self.store.engine), [], []
         linker.define_wasi()
-        for it in code.imports:
-            if isinstance(it.type, wasmtime.MemoryType):
-                memories.append(self.new_memory(it.type.limits.min))
-                linker.define(self.store, it.module, str(it.name), memories[-1])
-            elif isinstance(it.type, wasmtime.FuncType) and it.name == "emscripten_notify_memory_growth":
-                linker.define_func(it.module, it.name, it.type, lambda _: None)
-            elif not it.module.startswith("wasi_"):
-                missing.append(f"{it.module}.{it.name}")
+        for imported in code.imports:
+            if isinstance(imported.type, wasmtime.MemoryType):
+                memories.append(self.new_memory(imported.type.limits.min))
+                linker.define(self.store, imported.module, str(imported.name), memories[-1])
+            elif isinstance(imported.type, wasmtime.FuncType) and imported.name == "emscripten_notify_memory_growth":
+                linker.define_func(imported.module, imported.name, imported.type, lambda _: None)
+            elif not imported.module.startswith("wasi_"):
+                missing.append(f"{imported.module}.{imported.name}")
         if missing:
             raise Unloadable(f"it imports what only its host defines: {', '.join(missing)}. Link in the code for them.")
         return linker, memories
@@ -82,7 +82,9 @@ class Module:
         parameters, result = list(map(str, declared.params)), " ".join(map(str, declared.results))
         if not {*parameters} <= LOADS.keys() or result not in ("", *STORES) or len(parameters) >= MOST_SLOTS:
             raise Unloadable(f"{name} takes ({' '.join(parameters)}) and gives ({result}); only numbers can be passed")
-        loads = (f"local.get $row i32.const {SLOT_BYTES * at} i32.add {LOADS[it]}" for at, it in enumerate(parameters))
+        loads = (
+            f"local.get $row i32.const {SLOT_BYTES * at} i32.add {LOADS[kind]}" for at, kind in enumerate(parameters)
+        )
         call = " ".join([*loads, "call $function"])
         text = LOOP.format(
             parameters=" ".join(parameters),
@@ -99,9 +101,9 @@ class Module:
         """Arguments and results are slots, as int64. As in registers, integers and floats each go in their own order,
         and a parameter that gets no argument is 0."""
         run, parameters, result = self._loop(name)
-        integers = (it for kind, it in zip(signature[1:], arguments, strict=True) if kind not in "fd")
-        reals = (it for kind, it in zip(signature[1:], arguments, strict=True) if kind in "fd")
-        passed = [next(reals if it.startswith("f") else integers, None) for it in parameters]
+        integers = (argument for kind, argument in zip(signature[1:], arguments, strict=True) if kind not in "fd")
+        reals = (argument for kind, argument in zip(signature[1:], arguments, strict=True) if kind in "fd")
+        passed = [next(reals if kind.startswith("f") else integers, None) for kind in parameters]
         results = np.zeros(count, np.int64)
         for first in range(0, count, CALLS_AT_ONCE):
             part = slice(first, min(first + CALLS_AT_ONCE, count))

@@ -130,10 +130,12 @@ def answer(system: System, request: bytes) -> int:
     if not isinstance(function, str):
         return int(function(*constants.tolist()))
     assert system.module
-    arguments: list[Array] = [np.ndarray(shape, np.int64, it, 0, [0] * AXES) for it in constants[:, None]]
+    arguments: list[Array] = [np.ndarray(shape, np.int64, constant, 0, [0] * AXES) for constant in constants[:, None]]
     for index in range(arrays):
         position, address, *strides = DESCRIPTION.unpack_from(system.bytes, descriptions + index * DESCRIPTION.size)
-        arguments[position] = np.ndarray(shape, np.int64, system.bytes, address, [SLOT_BYTES * it for it in strides])
+        arguments[position] = np.ndarray(
+            shape, np.int64, system.bytes, address, [SLOT_BYTES * stride for stride in strides]
+        )
     signal.alarm(seconds)
     for _ in range(repeats):
         returned = system.module.call(function, signature, arguments, math.prod(shape))

@@ -104,8 +104,12 @@ def _unmatched_ops(ours: Dump, theirs: Dump, names: dict[str, str]) -> list[str]
     """The ops, paths and cases of the paired builds that only `ours` has."""
     found, their_ops = [], theirs.references_by_op()
     for op, references in ours.references_by_op().items():
-        paired = [it for it in references if it.build in names]
-        paths = {it.path for it in paired if Reference(names[it.build], it.path) not in their_ops.get(op, ())}
+        paired = [reference for reference in references if reference.build in names]
+        paths = {
+            reference.path
+            for reference in paired
+            if Reference(names[reference.build], reference.path) not in their_ops.get(op, ())
+        }
         if paths:
             found.append(f"{op} ({', '.join(sorted(paths))})" if their_ops.get(op) else op)
     lacking = Counter(
@@ -135,7 +139,7 @@ def diff_dumps(a: Dump, b: Dump, against: str | None = None, selection: Selectio
     compared, ops = 0, set()
     for key in keys:
         op = op_of(key)
-        for reference in sorted(served_a[op], key=lambda it: it.rank):
+        for reference in sorted(served_a[op], key=lambda reference: reference.rank):
             partner = Reference(names.get(reference.build, ""), reference.path)
             left, right = a.outputs[key].get(reference), b.outputs[key].get(partner)
             if partner in served_b[op] and (left or right):
@@ -151,8 +155,8 @@ def diff_dumps(a: Dump, b: Dump, against: str | None = None, selection: Selectio
     changes = tuple(
         Change(
             op,
-            tuple(dict.fromkeys(str(it[0]) for it in found)),
-            tuple(dict.fromkeys(it[1] for it in found)),
+            tuple(dict.fromkeys(str(reference) for reference, _, _ in found)),
+            tuple(dict.fromkeys(case for _, case, _ in found)),
             found[0][2],
         )
         for op, found in changed.items()

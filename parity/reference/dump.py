@@ -99,10 +99,15 @@ def _checksum(contents: str, *tensors: Array) -> str:
 
 
 def write_dump(dump: Dump, path: Path) -> None:
-    references = sorted({reference for row in dump.outputs.values() for reference in row}, key=lambda it: it.rank)
+    references = sorted(
+        {reference for row in dump.outputs.values() for reference in row}, key=lambda reference: reference.rank
+    )
     numbers: dict[Stored, int] = {}
     rows = [
-        [numbers.setdefault(row[it], len(numbers)) if it in row else CANNOT_RUN for it in references]
+        [
+            numbers.setdefault(row[reference], len(numbers)) if reference in row else CANNOT_RUN
+            for reference in references
+        ]
         for row in dump.outputs.values()
     ]
     tensors: dict[str, Array] = {
@@ -151,7 +156,11 @@ def read_dump(path: Path) -> Dump:
         ]
         references = [parse_reference(name) for name in contents["references"]]
         outputs = {
-            key: {it: stored[number] for it, number in zip(references, row, strict=True) if number != CANNOT_RUN}
+            key: {
+                reference: stored[number]
+                for reference, number in zip(references, row, strict=True)
+                if number != CANNOT_RUN
+            }
             for key, row in zip(contents["cases"], index.view(np.int32).tolist(), strict=True)
         }
         fingerprints = {fields["build"]: Fingerprint(**fields) for fields in contents["fingerprints"]}

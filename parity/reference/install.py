@@ -35,9 +35,9 @@ class Part(NamedTuple):
     whole: bool  # with libllama and the headers; otherwise only ggml's base and CPU libraries
 
 
-PARTS = {it.llama_folder: Part(arch, it.llama_cmake, True) for arch, it in ARCHITECTURES.items() if it.llama_cmake}
+PARTS = {row.llama_folder: Part(arch, row.llama_cmake, True) for arch, row in ARCHITECTURES.items() if row.llama_cmake}
 PARTS |= {
-    name: Part(it.arch, it.llama_cmake, False) for name, it in (isas() | port_entries()).items() if it.llama_cmake
+    name: Part(isa.arch, isa.llama_cmake, False) for name, isa in (isas() | port_entries()).items() if isa.llama_cmake
 }
 
 
@@ -96,7 +96,7 @@ def _build(name: str, tool_prefix: str, version: str, folder: Path) -> None:
     if adds_libllama or name.endswith(QUICK):
         flags, emptied = ",".join(sorted(host_features())), staging / "emptied"
         trim = [f"-DCMAKE_PROJECT_INCLUDE={TRIM}", f"-DPARITY_CPU_FLAGS={flags}", f"-DPARITY_EMPTIED={emptied}"]
-        command += [f"--config-settings=cmake.define.{it.removeprefix('-D')}" for it in trim]
+        command += [f"--config-settings=cmake.define.{option.removeprefix('-D')}" for option in trim]
     elif not part.whole:  # its libraries are taken from the build tree
         options.append("-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON")
         settings = [f"build-dir={staging / 'build'}", "cmake.targets=ggml-cpu", "install.components=none"]

@@ -99,7 +99,9 @@ class Oracle(Expectations):
         in_llama = InLlama.of(op)
         if not against:
             return [reference for reference in self.references(op) if reference.path in in_llama.default_paths]
-        wanted = (Reference(it.build, path) for it in against for path in in_llama.passing_paths(it.path))
+        wanted = (
+            Reference(reference.build, path) for reference in against for path in in_llama.passing_paths(reference.path)
+        )
         return [reference for reference in dict.fromkeys(wanted) if self.serves(reference, op)]
 
 
@@ -118,7 +120,10 @@ class Recorded(Oracle):
         return self.dump.fingerprints[build]
 
     def references(self, op: Op) -> list[Reference]:
-        return sorted((it for it in self._by_op.get(str(op), ()) if it.path != "generic"), key=lambda it: it.rank)
+        return sorted(
+            (reference for reference in self._by_op.get(str(op), ()) if reference.path != "generic"),
+            key=lambda reference: reference.rank,
+        )
 
     def serves(self, reference: Reference, op: Op) -> bool:
         return reference in self._by_op.get(str(op), ())
@@ -192,7 +197,9 @@ class Live(Oracle):
         names = [name for name in runnable if self.fingerprint(name).ran == "native"] or runnable
         names = list(dict.fromkeys([*(RECORDED_BUILDS if UNNAMED_BUILD in names else ()), *names]))
         found = (Reference(name, path) for path in InLlama.of(op).paths if path != "generic" for name in names)
-        return sorted((reference for reference in found if self.serves(reference, op)), key=lambda it: it.rank)
+        return sorted(
+            (reference for reference in found if self.serves(reference, op)), key=lambda reference: reference.rank
+        )
 
     def serves(self, reference: Reference, op: Op) -> bool:
         if reference.build in self._llama.builds:
@@ -243,7 +250,9 @@ def require_served(oracle: Oracle, reference: Reference, ops: Sequence[Op]) -> N
     if any(oracle.allowed(op, [reference]) for op in ops):
         return
     why = isinstance(oracle, Live) and reference.build in oracle.builds() and oracle.why_not(reference.build)
-    there = sorted({it for op in ops for it in oracle.references(op)}, key=lambda it: it.rank)
+    there = sorted(
+        {reference for op in ops for reference in oracle.references(op)}, key=lambda reference: reference.rank
+    )
     raise ParityError(
         f"{oracle.where} cannot serve {reference} for these kernels{f': {why}' if why else ''}. "
         f"It has the builds {', '.join(oracle.builds())}, which serve: {', '.join(map(str, there)) or 'none'}. "

@@ -35,7 +35,9 @@ def _record_case(
     outputs: dict[Reference, Stored] = {}
     failures = []
     for path in InLlama.of(case.op).paths:
-        if not (lacking := [it for ggml in family if (it := Reference(ggml.build.label, path)) not in known]):
+        references = (Reference(ggml.build.label, path) for ggml in family)
+        lacking = [reference for reference in references if reference not in known]
+        if not lacking:
             continue
         outcome = (subject := GgmlSubject(family[0], case.op, path)).run(case)
         if outcome.output is not None:
@@ -70,7 +72,9 @@ def _admit(dump: Dump, found: Fingerprint) -> None:
             f"{dump.path} has a {found.build} with another {listed(unlike, 'and')}. "
             "Leave that build out with --builds, or record all of it again without --extend."
         )
-    dump.failures = [it for it in dump.failures if not it.startswith(BUILD_CANNOT_RUN.format(found.build))]
+    dump.failures = [
+        failure for failure in dump.failures if not failure.startswith(BUILD_CANNOT_RUN.format(found.build))
+    ]
 
 
 def record(

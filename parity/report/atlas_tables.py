@@ -33,16 +33,16 @@ class Row:
     @property
     def others(self) -> list[Agreement]:
         """The answers after the first that are inside the bound."""
-        return [it.agreement for it in self.answers[1:] if self.wrong.isdisjoint(it.agreement.references)]
+        return [answer.agreement for answer in self.answers[1:] if self.wrong.isdisjoint(answer.agreement.references)]
 
     @property
     def shares(self) -> str:
-        shares = sorted(it.share_differing for it in self.others)
+        shares = sorted(other.share_differing for other in self.others)
         return " to ".join(dict.fromkeys(map(share_text, shares[:1] + shares[-1:])))
 
     @property
     def largest_difference(self) -> str:
-        sizes = [it.largest_difference for it in self.others if it.largest_difference is not None]
+        sizes = [other.largest_difference for other in self.others if other.largest_difference is not None]
         return size_text(max(sizes, default=None))
 
 
@@ -83,7 +83,10 @@ def families(atlas: Atlas) -> list[Family]:
     found = []
     for title, members in rows.items():
         present = {reference for row in members for reference in row.by_reference}
-        builds = {path: [it.build for it in atlas.fingerprints if f"{it.build}/{path}" in present] for path in PATHS}
+        builds = {
+            path: [fingerprint.build for fingerprint in atlas.fingerprints if f"{fingerprint.build}/{path}" in present]
+            for path in PATHS
+        }
         found.append(Family(title, members, {path: names for path, names in builds.items() if names}))
     return found
 

@@ -30,8 +30,9 @@ LEGEND = (
 def build_groups(atlas: Atlas) -> dict[tuple[str, str, str, str], list[str]]:
     """The builds, by commit, version, compiler and how they ran."""
     alike: dict[tuple[str, str, str, str], list[str]] = {}
-    for it in atlas.fingerprints:
-        alike.setdefault((it.short_commit, it.version, it.compiler, it.ran), []).append(it.build)
+    for fingerprint in atlas.fingerprints:
+        origin = fingerprint.short_commit, fingerprint.version, fingerprint.compiler, fingerprint.ran
+        alike.setdefault(origin, []).append(fingerprint.build)
     return alike
 
 
@@ -52,7 +53,7 @@ def outlier_line(entry: Entry, outlier: Outlier) -> str:
 
 
 def outlier_lines(atlas: Atlas) -> list[str]:
-    return [outlier_line(entry, it) for entry in atlas.entries for it in entry.outliers if not it.excuse]
+    return [outlier_line(entry, outlier) for entry in atlas.entries for outlier in entry.outliers if not outlier.excuse]
 
 
 def excused_ops(atlas: Atlas) -> dict[tuple[str, str], list[str]]:
@@ -74,8 +75,13 @@ def _class_rows(atlas: Atlas) -> Iterator[tuple[str, str, str, str]]:
     for entry in atlas.entries:
         if len(entry.classes) > 1:
             yield entry.op, "", "", group_references(entry.classes[0].references)
-        for it in entry.classes[1:]:
-            yield "", share_text(it.share_differing), size_text(it.largest_difference), group_references(it.references)
+        for agreement in entry.classes[1:]:
+            yield (
+                "",
+                share_text(agreement.share_differing),
+                size_text(agreement.largest_difference),
+                group_references(agreement.references),
+            )
 
 
 def render_atlas(atlas: Atlas) -> Text:
@@ -111,7 +117,7 @@ def _family_blocks(family: Family) -> Iterator[str]:
         [
             code(row.name),
             str(len(row.answers)),
-            ", ".join(f"{it.letter} {it.share}" for it in row.answers[1:]),
+            ", ".join(f"{answer.letter} {answer.share}" for answer in row.answers[1:]),
             row.largest_difference,
         ]
         for row in family.rows

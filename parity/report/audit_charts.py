@@ -20,7 +20,7 @@ def _worst_of_steps(audit: Audit) -> list[Judged]:
     by_place: dict[tuple[int | None, str, str], list[Judged]] = {}
     for node in audit.nodes:
         by_place.setdefault((node.layer, node.label, node.op), []).append(node)
-    wrong = ([it for it in steps if it.verdict == "wrong"] for steps in by_place.values())
+    wrong = ([node for node in steps if node.verdict == "wrong"] for steps in by_place.values())
     return [
         bad[0] if bad else max(steps, key=share_of_limit) for bad, steps in zip(wrong, by_place.values(), strict=True)
     ]
@@ -38,8 +38,10 @@ def grid(audit: Audit) -> Grid:
         name = re.sub(r"^node_\d+", "node", re.sub(rf"(-|_l){node.layer}\b", "", node.label))
         # Unnamed nodes of one op in one layer each get a row.
         keys = ((name + "'" * primes, node.op) for primes in range(len(audit.nodes)))
-        rows.setdefault(next(it for it in keys if node.layer not in rows.get(it, ())), {})[node.layer] = node
-    return Grid(sorted({it.layer for it in audit.nodes}, key=lambda it: math.inf if it is None else it), rows)
+        rows.setdefault(next(key for key in keys if node.layer not in rows.get(key, ())), {})[node.layer] = node
+    return Grid(
+        sorted({node.layer for node in audit.nodes}, key=lambda layer: math.inf if layer is None else layer), rows
+    )
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def _height(error: float | None) -> float:
 
 
 def points(audit: Audit) -> list[Point]:
-    nodes = [it for it in _worst_of_steps(audit) if it.verdict != "unchecked"]
+    nodes = [node for node in _worst_of_steps(audit) if node.verdict != "unchecked"]
     return [
         Point(node, round(LEFT + WIDTH * (index + 0.5) / len(nodes), 1), _height(node.error), _height(node.allowed))
         for index, node in enumerate(nodes)
@@ -68,5 +70,5 @@ def error_ticks() -> dict[str, float]:
 
 
 def layer_ticks(shown: list[Point]) -> list[tuple[int, float]]:
-    starts = sorted({it.node.layer: it.x for it in reversed(shown) if it.node.layer is not None}.items())
+    starts = sorted({point.node.layer: point.x for point in reversed(shown) if point.node.layer is not None}.items())
     return starts[:: max(1, -(-len(starts) // MOST_LABELS))]

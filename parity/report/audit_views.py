@@ -60,12 +60,12 @@ def _unseen_texts(audit: Audit) -> Iterator[str]:
     if not audit.arrays or not audit.having("right"):
         return
     by_setting: dict[str, dict[str, float]] = {}
-    for it in (it for node in audit.nodes for it in node.unseen):
-        shares = by_setting.setdefault(f"{it.op} {it.setting}", {})
-        shares[it.label] = min(shares.get(it.label, math.inf), it.share or math.inf)
+    for unseen in (unseen for node in audit.nodes for unseen in node.unseen):
+        shares = by_setting.setdefault(f"{unseen.op} {unseen.setting}", {})
+        shares[unseen.label] = min(shares.get(unseen.label, math.inf), unseen.share or math.inf)
     for setting, shares in by_setting.items():
         labels = sorted(shares, key=shares.__getitem__)
-        least, usual, most = (_how_far(shares[labels[it]]) for it in (0, len(labels) // 2, -1))
+        least, usual, most = (_how_far(shares[labels[index]]) for index in (0, len(labels) // 2, -1))
         text = f"{setting} could be off by {usual}"
         text += f"; by only {least} in {labels[0]}" * (least != usual)
         yield text + f"; by {most} in {labels[-1]}" * (most != usual)
@@ -84,14 +84,14 @@ def summary_lines(audit: Audit) -> Lines:
         yield "" if index else "fits", f"{name}: {counted(count, 'tensor')}"
     if right := [node for node in audit.having("right") if node.allowed]:
         limits = sorted(node.allowed or 0 for node in right)
-        widest = max(right, key=lambda it: it.allowed or 0)
+        widest = max(right, key=lambda node: node.allowed or 0)
         usual = f"an error of {limits[len(limits) // 2]:.2g} would show in most tensors"
         yield "limits", f"{usual}; the widest limit is {limits[-1]:.2g}, in {widest.label}"
     yield from (("" if index else "unseen", text) for index, text in enumerate(_unseen_texts(audit)))
     for why, count in Counter(node.facts[0] for node in audit.having("unchecked")).items():
         yield "unchecked", f"{counted(count, 'tensor')}: {why}"
-    for why in list(dict.fromkeys(it.why for it in audit.unused))[:SHOWN_NAMES]:
-        yield "unused", f"{some_of([it.name for it in audit.unused if it.why == why], 3)}: {why}"
+    for why in list(dict.fromkeys(unused.why for unused in audit.unused))[:SHOWN_NAMES]:
+        yield "unused", f"{some_of([unused.name for unused in audit.unused if unused.why == why], 3)}: {why}"
 
 
 def closing_text(audit: Audit) -> str:
@@ -110,8 +110,8 @@ def closing_text(audit: Audit) -> str:
 def _others(nodes: list[Judged], shown: int) -> Iterator[Text]:
     rows = [["also wrong", "op", "step", "error", "limit", "cause"]]
     rows += [
-        [it.label, it.blamed, str(it.step), size_text(it.error), size_text(it.allowed), cause_text(it)]
-        for it in nodes[:shown]
+        [node.label, node.blamed, str(node.step), size_text(node.error), size_text(node.allowed), cause_text(node)]
+        for node in nodes[:shown]
     ]
     yield from columns([list(map(cell, row)) for row in rows])
     if rest := Counter(node.blamed for node in nodes[shown:]):
@@ -122,7 +122,7 @@ def render_audit(audit: Audit, every: bool = False) -> Text:
     def block(lines: Lines) -> list[Text]:
         return [*labelled([(label, one_line(text)) for label, text in lines]), Text()]
 
-    parts, wrong = [], [it.at_fault() for it in audit.having("wrong")]
+    parts, wrong = [], [node.at_fault() for node in audit.having("wrong")]
     if wrong:
         parts += block(wrong_lines(wrong[0]))
     if wrong[1:]:

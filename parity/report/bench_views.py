@@ -24,24 +24,24 @@ def timing_json(timing: Timing | None) -> dict[str, Any] | None:
     return {"rate": timing.rate, "median": timing.median, "spread": timing.spread, **asdict(timing)}
 
 
-def _measurement_json(it: Measurement) -> dict[str, Any]:
+def _measurement_json(measurement: Measurement) -> dict[str, Any]:
     return {
-        "kernel": it.kernel,
-        "build": it.build,
-        "section": it.op.name,
-        "type": it.op.format.name,
-        **it.shape._asdict(),
-        "tokens": it.tokens,
-        "verdict": it.verdict,
-        "ok": it.ok,
-        "detail": it.detail,
-        "unit": InLlama.of(it.op).rate_unit,
-        "quantizer": it.quantizer,
-        "ratio": it.ratio,
-        "memory_share": it.memory_share,
-        "thread_speedup": it.thread_speedup,
-        **{name: timing_json(getattr(it, name)) for name in ("ours", "peer", "memory", "threaded")},
-        "peers": [timing_json(peer) for peer in it.peers],
+        "kernel": measurement.kernel,
+        "build": measurement.build,
+        "section": measurement.op.name,
+        "type": measurement.op.format.name,
+        **measurement.shape._asdict(),
+        "tokens": measurement.tokens,
+        "verdict": measurement.verdict,
+        "ok": measurement.ok,
+        "detail": measurement.detail,
+        "unit": InLlama.of(measurement.op).rate_unit,
+        "quantizer": measurement.quantizer,
+        "ratio": measurement.ratio,
+        "memory_share": measurement.memory_share,
+        "thread_speedup": measurement.thread_speedup,
+        **{name: timing_json(getattr(measurement, name)) for name in ("ours", "peer", "memory", "threaded")},
+        "peers": [timing_json(peer) for peer in measurement.peers],
     }
 
 
@@ -61,7 +61,7 @@ def bench_json(benchmark: Benchmark) -> dict[str, Any]:
         "load": benchmark.load,
         "rounds": benchmark.rounds,
         "builds": [_build_json(run) for run in benchmark.builds],
-        "results": [_measurement_json(it) for run in benchmark.builds for it in run.measurements],
+        "results": [_measurement_json(measurement) for run in benchmark.builds for measurement in run.measurements],
     }
 
 
@@ -69,32 +69,32 @@ def _rate(timing: Timing | None) -> str:
     return f"{timing.rate:.{1 if timing.rate >= 10 else 2}f} ±{timing.spread / 2:3.0%}" if timing else ""
 
 
-def _cells(it: Measurement) -> list[str]:
-    packs = [timing.pack_seconds if timing else None for timing in (it.ours, it.peer)]
+def _cells(measurement: Measurement) -> list[str]:
+    packs = [timing.pack_seconds if timing else None for timing in (measurement.ours, measurement.peer)]
     return [
-        it.kernel,
-        str(it.shape),
-        str(it.tokens) if "tokens" in it.op.axes else "",
-        it.verdict,
-        _rate(it.ours),
-        _rate(it.peer),
-        it.peer.name.rpartition("/")[2] if it.peer else "",
-        f"{it.ratio:.2f}x" if it.ratio else "",
-        f"{it.memory_share:.0%}" if it.memory_share else "",
-        f"{it.thread_speedup:.2f}x" if it.thread_speedup else "",
+        measurement.kernel,
+        str(measurement.shape),
+        str(measurement.tokens) if "tokens" in measurement.op.axes else "",
+        measurement.verdict,
+        _rate(measurement.ours),
+        _rate(measurement.peer),
+        measurement.peer.name.rpartition("/")[2] if measurement.peer else "",
+        f"{measurement.ratio:.2f}x" if measurement.ratio else "",
+        f"{measurement.memory_share:.0%}" if measurement.memory_share else "",
+        f"{measurement.thread_speedup:.2f}x" if measurement.thread_speedup else "",
         " / ".join("-" if seconds is None else f"{1e3 * seconds:.1f}" for seconds in packs) if any(packs) else "",
     ]
 
 
 def _table(measurements: list[Measurement]) -> Iterator[Text]:
-    names = list(dict.fromkeys(it.kernel for it in measurements))
-    ordered = sorted(measurements, key=lambda it: names.index(it.kernel))
+    names = list(dict.fromkeys(measurement.kernel for measurement in measurements))
+    ordered = sorted(measurements, key=lambda measurement: names.index(measurement.kernel))
     used = [column for column in zip(HEADINGS, *map(_cells, ordered), strict=True) if any(column[1:])]
     to_the_right = [at for at, column in enumerate(used) if column[0] not in LEFT_ALIGNED]
     heading, *lines = columns([list(map(cell, row)) for row in zip(*used, strict=True)], to_the_right)
     yield plain(heading.plain, "bold")
-    for it, line in zip(ordered, lines, strict=True):
-        yield plain(f"{line.plain}  {it.detail}".rstrip(), "" if it.ok else "red")
+    for measurement, line in zip(ordered, lines, strict=True):
+        yield plain(f"{line.plain}  {measurement.detail}".rstrip(), "" if measurement.ok else "red")
 
 
 def _build_lines(run: BuildRun) -> Iterator[Text]:
@@ -105,8 +105,8 @@ def _build_lines(run: BuildRun) -> Iterator[Text]:
             f"read {limits.read.rate:.1f} GB/s and fill {limits.fill.rate:.1f} GB/s"
         )
     for section, op in OPS.items():
-        if measurements := [it for it in run.measurements if it.op.name == section]:
-            ratios = [it.ratio for it in measurements if it.ratio]
+        if measurements := [measurement for measurement in run.measurements if measurement.op.name == section]:
+            ratios = [measurement.ratio for measurement in measurements if measurement.ratio]
             mean = f": {statistics.geometric_mean(ratios):.2f}x the peer, geometric mean" if ratios else ""
             yield Text(f"\n{section}, in {InLlama.of(op).rate_unit}{mean}")
             yield from _table(measurements)

@@ -90,46 +90,52 @@ def _is_drawable(error: float | None) -> bool:
 
 
 def layer_chart(errors: Sequence[LayerError]) -> LayerChart:
-    layers = sorted({it.layer for it in errors}, key=lambda layer: math.inf if layer is None else layer)
+    layers = sorted({error.layer for error in errors}, key=lambda layer: math.inf if layer is None else layer)
     x = {layer: (index + 0.5) / len(layers) for index, layer in enumerate(layers)}
-    logs = [math.log10(it.relative_error or 0) for it in errors if _is_drawable(it.relative_error)]
+    logs = [math.log10(error.relative_error or 0) for error in errors if _is_drawable(error.relative_error)]
     low = math.floor(min(logs, default=0))
     high = max(math.ceil(max(logs, default=0)), low + 1)
 
     def on_scale(log: float) -> float:
         return SCALE_START + (SCALE_END - SCALE_START) * (log - low) / (high - low)
 
-    def y(error: float | None) -> float:
-        return on_scale(math.log10(error or 0)) if _is_drawable(error) else int(error != 0)
+    def y(relative_error: float | None) -> float:
+        if _is_drawable(relative_error):
+            return on_scale(math.log10(relative_error or 0))
+        return 0 if relative_error == 0 else 1
 
     decades = range(low, high + 1, math.ceil((high - low) / MOST_DECADES)) if logs else ()
     error_ticks = [Tick(0, "0"), *(Tick(on_scale(power), f"1e{power}") for power in decades)]
-    error_ticks += [Tick(1, "not finite")] if any(y(it.relative_error) == 1 for it in errors) else []
+    error_ticks += [Tick(1, "not finite")] if any(y(error.relative_error) == 1 for error in errors) else []
     every = math.ceil(len(layers) / (2 * MOST_LABELS))
-    named = [it for index, it in enumerate(layers) if it is None or (not index % every and index + every < len(layers))]
+    named = [
+        layer
+        for index, layer in enumerate(layers)
+        if layer is None or (not index % every and index + every < len(layers))
+    ]
     steps: dict[int, list[tuple[float, float, LayerError]]] = {}
-    for it in errors:
-        steps.setdefault(it.step, []).append((x[it.layer], y(it.relative_error), it))
-    first = next((it.step for it in errors if it.differing), min(steps, default=0))
+    for error in errors:
+        steps.setdefault(error.step, []).append((x[error.layer], y(error.relative_error), error))
+    first = next((error.step for error in errors if error.differing), min(steps, default=0))
     return LayerChart(
         [Tick(x[layer], "logits" if layer is None else str(layer)) for layer in named],
         error_ticks,
-        sorted((Line(step, points, step == first) for step, points in steps.items()), key=lambda it: it.is_first),
+        sorted((Line(step, points, step == first) for step, points in steps.items()), key=lambda line: line.is_first),
     )
 
 
 def bench_panels(results: Sequence[BenchResult]) -> list[BenchPanel]:
     groups: dict[tuple[str, int, int], list[BenchResult]] = {}
-    for it in results:
-        groups.setdefault((it.section, it.rows, it.k), []).append(it)
-    sections = list(dict.fromkeys(it.section for it in results))
+    for result in results:
+        groups.setdefault((result.section, result.rows, result.k), []).append(result)
+    sections = list(dict.fromkeys(result.section for result in results))
     panels = []
     for (section, rows, k), members in sorted(groups.items(), key=lambda group: sections.index(group[0][0])):
         by_kernel: dict[str, dict[int, BenchResult]] = {}
-        for it in members:
-            by_kernel.setdefault(it.kernel, {})[it.tokens] = it
-        fastest = max((side.rate for it in members for side in (it.ours, it.peer) if side), default=0) or 1
-        tokens = sorted({it.tokens for it in members})
+        for result in members:
+            by_kernel.setdefault(result.kernel, {})[result.tokens] = result
+        fastest = max((side.rate for result in members for side in (result.ours, result.peer) if side), default=0) or 1
+        tokens = sorted({result.tokens for result in members})
         title, has_tokens = f"{section}, {rows}x{k}", "tokens" in op_named(section).axes
         panels.append(BenchPanel(title, members[0].unit, has_tokens, tokens, by_kernel, fastest))
     return panels

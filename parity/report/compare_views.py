@@ -32,8 +32,8 @@ def _row(change: Change) -> list[str]:
 
 def _failures(comparison: Comparison) -> list[Text]:
     """A change that is still right has a cause too."""
-    results = (it.result for it in comparison.changes)
-    return [terminal.failure([it], Report((), ())) for it in results if it and it.cause]
+    results = (change.result for change in comparison.changes)
+    return [terminal.failure([result], Report((), ())) for result in results if result and result.cause]
 
 
 def _notes(comparison: Comparison) -> Iterator[tuple[str, str]]:
@@ -46,7 +46,7 @@ def _notes(comparison: Comparison) -> Iterator[tuple[str, str]]:
 
 
 def _totals(comparison: Comparison) -> str:
-    changes, wrong = len(comparison.changes), sum(it.is_wrong for it in comparison.changes)
+    changes, wrong = len(comparison.changes), sum(change.is_wrong for change in comparison.changes)
     return f"{changes:,} of {counted(changes + len(comparison.unchanged), 'kernel')} changed; {wrong:,} of those wrong"
 
 
@@ -55,8 +55,10 @@ def _outcome(comparison: Comparison) -> str:
 
 
 def render_comparison(comparison: Comparison) -> Text:
-    rows = [[terminal.cell(text, "bold red" * it.is_wrong) for text in _row(it)] for it in comparison.changes]
-    grid = terminal.columns([[terminal.cell(it, "bold") for it in HEADINGS], *rows]) if rows else ()
+    rows = [
+        [terminal.cell(text, "bold red" * change.is_wrong) for text in _row(change)] for change in comparison.changes
+    ]
+    grid = terminal.columns([[terminal.cell(heading, "bold") for heading in HEADINGS], *rows]) if rows else ()
     last = terminal.cell(
         f"{_outcome(comparison)}  {_totals(comparison)}", f"bold {'green' if comparison.ok else 'red'}"
     )
@@ -74,7 +76,7 @@ def comparison_markdown(comparison: Comparison) -> str:
             f"{_totals(comparison)}.",
             markdown.fenced(comparison.unproved),
             markdown.table(HEADINGS, rows) if rows else "",
-            *(markdown.fenced([it]) for it in _failures(comparison)[: markdown.SHOWN_FAILURES]),
+            *(markdown.fenced([failure]) for failure in _failures(comparison)[: markdown.SHOWN_FAILURES]),
             markdown.fenced(terminal.labelled(_notes(comparison))),
         ]
     )

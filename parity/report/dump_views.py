@@ -17,14 +17,16 @@ from parity.words import counted
 def _identities(fingerprints: Iterable[Fingerprint]) -> Iterator[str]:
     """A line for each llama.cpp and compiler, with its builds."""
     alike: dict[str, list[str]] = {}
-    for it in fingerprints:
-        alike.setdefault(f"llama.cpp {it.short_commit}, {it.compiler}", []).append(build_label(it.build, it.ran))
+    for fingerprint in fingerprints:
+        alike.setdefault(f"llama.cpp {fingerprint.short_commit}, {fingerprint.compiler}", []).append(
+            build_label(fingerprint.build, fingerprint.ran)
+        )
     yield from (f"{identity}: {', '.join(builds)}" for identity, builds in alike.items())
 
 
 def dump_json(dump: Dump) -> dict[str, Any]:
     references = {op: sorted(map(str, found)) for op, found in dump.references_by_op().items() if found}
-    fingerprints = [asdict(it) for it in dump.fingerprints.values()]
+    fingerprints = [asdict(fingerprint) for fingerprint in dump.fingerprints.values()]
     return {"fingerprints": fingerprints, "cases": len(dump.outputs), "ops": references, "failures": dump.failures}
 
 

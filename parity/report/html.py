@@ -65,7 +65,7 @@ def split_grid(report: Report) -> tuple[Rows, Rows]:
 
 
 def group_numbers(groups: Sequence[Sequence[Result]]) -> dict[tuple[str, str], int]:
-    return {(it.kernel, it.build): number for number, alike in enumerate(groups, 1) for it in alike}
+    return {(result.kernel, result.build): number for number, alike in enumerate(groups, 1) for result in alike}
 
 
 def _visible(value: object) -> object:

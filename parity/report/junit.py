@@ -40,7 +40,7 @@ def _add_result(suite: Element, result: Result, report: Report) -> None:
         _add(test, "system-out", f"{result.verdict}: {result.values:,} values are within the op's bound")
     elif result.is_pass:
         passed = f"exact: {result.values:,} values equal llama.cpp {result.reference} ({result.source})"
-        _add(test, "system-out", "\n".join([passed, *(f"warning: {it}" for it in result.warnings)]))
+        _add(test, "system-out", "\n".join([passed, *(f"warning: {warning}" for warning in result.warnings)]))
     elif result.verdict in report.accept:
         _add(test, "system-out", f"accepted, but not exact:\n{failure([result], report).plain}")
     else:
@@ -53,7 +53,9 @@ def _add_chain(suite: Element, chain: Chain, replay: Replay) -> None:
     test = _test(suite, f"{replay.output_kind}, chained")
     story, logits = _text(labelled(lines)), dict(lines)[replay.output_kind]
     guilty = {(node.kernel, node.build) for node in chain.guilty}
-    results = tuple(it for it in replay.results if it.build == chain.build or (it.kernel, it.build) in guilty)
+    results = tuple(
+        result for result in replay.results if result.build == chain.build or (result.kernel, result.build) in guilty
+    )
     alone = replace(replay, results=results, chains=(chain,), require=(), idle_kernels=())
     if not (chain.logits_exact or alone.ok):
         _add(test, "failure", story, type="logits", message=logits)
@@ -72,7 +74,7 @@ def _add_suite(root: Element, build: BuildStatus, report: Report) -> None:
         if result.build == build.label:
             _add_result(suite, result, report)
     if isinstance(report, Replay):
-        for chain in (it for it in report.chains if it.build == build.label):
+        for chain in (chain for chain in report.chains if chain.build == build.label):
             _add_chain(suite, chain, report)
     if not build.ran and suite.find("testcase") is None:
         _add(_test(suite, "every kernel"), "skipped", message=build.why_skipped)

@@ -55,8 +55,10 @@ def _cell(result: Result | None) -> str:
 
 
 def _grid(report: Report, rows: dict[str, dict[str, Result]]) -> str:
-    builds = [code(it.label) + ("" if it.ran == "native" else f" ({it.ran or 'skipped'})") for it in report.builds]
-    cells = ([code(kernel), *(_cell(row.get(it.label)) for it in report.builds)] for kernel, row in rows.items())
+    builds = [
+        code(build.label) + ("" if build.ran == "native" else f" ({build.ran or 'skipped'})") for build in report.builds
+    ]
+    cells = ([code(kernel), *(_cell(row.get(build.label)) for build in report.builds)] for kernel, row in rows.items())
     return table(["kernel", *builds], cells) if rows else ""
 
 
@@ -64,8 +66,10 @@ def _builds(report: Report) -> str:
     verdicts = list(wording.verdict_counts(report.results))
     rows = []
     for build in report.builds:
-        counts = wording.verdict_counts(it for it in report.results if it.build == build.label)
-        rows.append([code(build.label), build.ran or "skipped", *(str(counts.get(it, "")) for it in verdicts)])
+        counts = wording.verdict_counts(result for result in report.results if result.build == build.label)
+        rows.append(
+            [code(build.label), build.ran or "skipped", *(str(counts.get(verdict, "")) for verdict in verdicts)]
+        )
     return table(["build", "ran", *verdicts], rows, "ll" + "r" * len(verdicts))
 
 

@@ -11,11 +11,11 @@ from rich.text import Text
 from parity.jobs.bench.whole_model import Agreement, ModelBenchmark, ModelTiming
 
 
-def _measures(it: ModelTiming) -> dict[str, tuple[float, float]]:
+def _measures(timing: ModelTiming) -> dict[str, tuple[float, float]]:
     return {
-        "prompt": (it.llama.prompt_rate, it.ours.prompt_rate),
-        "decode": (it.llama.decode_rate, it.ours.decode_rate),
-        "memory": (it.llama.peak_bytes / 1e6, it.ours.peak_bytes / 1e6),
+        "prompt": (timing.llama.prompt_rate, timing.ours.prompt_rate),
+        "decode": (timing.llama.decode_rate, timing.ours.decode_rate),
+        "memory": (timing.llama.peak_bytes / 1e6, timing.ours.peak_bytes / 1e6),
     }
 
 
@@ -26,11 +26,11 @@ def model_bench_json(benchmark: ModelBenchmark) -> dict[str, Any]:
     return document
 
 
-def _agreement(it: Agreement, threads: int) -> str:
-    side = f"{it.build} on {threads} thread{'s' * (threads > 1)}"
-    if not it.differing:
-        return f"all {it.logits:,} are bit-identical to those of {side}"
-    return f"{it.differing:,} of {it.logits:,} differ from those of {side}, by {it.largest_difference:.2g} at most"
+def _agreement(agreement: Agreement, threads: int) -> str:
+    side = f"{agreement.build} on {threads} thread{'s' * (threads > 1)}"
+    if not agreement.differing:
+        return f"all {agreement.logits:,} are bit-identical to those of {side}"
+    return f"{agreement.differing:,} of {agreement.logits:,} differ from those of {side}, by {agreement.largest_difference:.2g} at most"
 
 
 def _notes(benchmark: ModelBenchmark) -> Iterator[str]:

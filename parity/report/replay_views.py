@@ -34,8 +34,13 @@ def _growth_lines(errors: Sequence[LayerError]) -> Iterator[str]:
     shown = [*rows[:-1][:: -(-len(rows) // SHOWN_LAYERS)], rows[-1]]
     table = [[f"step {first.step}", "differing", "max error", "relative"]]
     table += [
-        [it.label, f"{it.differing:,} / {it.values:,}", error_text(it.max_error), error_text(it.relative_error)]
-        for it in shown
+        [
+            error.label,
+            f"{error.differing:,} / {error.values:,}",
+            error_text(error.max_error),
+            error_text(error.relative_error),
+        ]
+        for error in shown
     ]
     yield from (line.plain for line in columns([list(map(cell, row)) for row in table]))
 
@@ -94,7 +99,10 @@ def chain_groups(replay: Replay) -> dict[str, Chain]:
     alike: dict[object, list[Chain]] = {}
     for chain in replay.chains:
         alike.setdefault((tuple(chain_lines(chain, replay)), chain.layers), []).append(chain)
-    return {", ".join(build_label(it.build, ran[it.build]) for it in chains): chains[0] for chains in alike.values()}
+    return {
+        ", ".join(build_label(chain.build, ran[chain.build]) for chain in chains): chains[0]
+        for chains in alike.values()
+    }
 
 
 def chains(replay: Replay) -> Iterator[Text]:
@@ -117,7 +125,7 @@ def closing_lines(report: Report) -> Iterator[tuple[str, str]]:
         cause = cause_text(wrong[0])
         yield "wrong", f"the traced llama.cpp itself, in {counted(len(wrong), 'node')}; `parity audit` lists them"
         yield "first", f"{wrong[0]}, off by {size_text(wrong[0].error)}" + (cause and f": {cause}")
-    refused = {(it.kernel, it.detail): None for it in report.results if it.cause == "cannot-take-node"}
+    refused = {(result.kernel, result.detail): None for result in report.results if result.cause == "cannot-take-node"}
     yield from (("skipped", f"{kernel} {why}") for kernel, why in refused)
     if report.unused:
         yield "unused", f"no node needs {', '.join(report.unused)}"

@@ -54,7 +54,7 @@ def grid(report: Report) -> Iterator[Text]:
         rows.append(
             [
                 cell(kernel),
-                *(cell(wording.cell_text(it), STYLES[it.verdict] if it else "dim") for it in results),
+                *(cell(wording.cell_text(result), STYLES[result.verdict] if result else "dim") for result in results),
                 cell(f"{max(result.values for result in by_build.values()):,}"),
                 cell(wording.matched(list(by_build.values()))),
             ]

@@ -54,7 +54,7 @@ def by_kernel(report: Report) -> dict[str, dict[str, Result]]:
     return {
         kernel: row
         for kernel, row in rows.items()
-        if kernel not in listed_apart or any(it.verdict != "skipped" for it in row.values())
+        if kernel not in listed_apart or any(result.verdict != "skipped" for result in row.values())
     }
 
 
@@ -74,9 +74,10 @@ def has_scalar_cells(report: Report) -> bool:
 def failure_groups(report: Report) -> list[list[Result]]:
     """What is not exact. Builds that fail in the same way are one group."""
     alike: dict[object, list[Result]] = {}
-    for it in report.checked:
-        if not it.is_pass:
-            alike.setdefault((it.kernel, it.verdict, it.detail, it.differing, it.first), []).append(it)
+    for result in report.checked:
+        if not result.is_pass:
+            failure = result.kernel, result.verdict, result.detail, result.differing, result.first
+            alike.setdefault(failure, []).append(result)
     return list(alike.values())
 
 
@@ -151,23 +152,23 @@ def failure_lines(result: Result, report: Report, in_terminal: bool = True) -> l
 
 
 def coverage_lines(coverage: Coverage) -> Iterator[str]:
-    total = sum(it.weights for it in coverage.types)
+    total = sum(covered.weights for covered in coverage.types)
     yield coverage.model
-    for it in coverage.types:
-        checked = f"{it.rows_checked:,} of {it.rows:,} rows checked ({', '.join(it.sections)})"
-        share = f"{it.weights / total:6.1%} of the weights in {counted(it.tensors, 'tensor')}"
-        yield f"{it.type:<8}{share}: {checked if it.sections else 'the library has no kernel for them'}"
+    for covered in coverage.types:
+        checked = f"{covered.rows_checked:,} of {covered.rows:,} rows checked ({', '.join(covered.sections)})"
+        share = f"{covered.weights / total:6.1%} of the weights in {counted(covered.tensors, 'tensor')}"
+        yield f"{covered.type:<8}{share}: {checked if covered.sections else 'the library has no kernel for them'}"
     yield from (f"left out {tensor}" for tensor in coverage.left_out)
 
 
 def _effort_line(effort: str, results: Sequence[Result], report: Report) -> str:
-    largest = reduce(operator.or_, (Counter(it.largest) for it in results))
+    largest = reduce(operator.or_, (Counter(result.largest) for result in results))
     sizes = listed(size_words(axis, size) for axis, size in largest.items())
-    line = f"{effort}: {counted(sum(it.generated for it in results), 'generated case')}, with up to {sizes}"
-    if len(results) == sum(bool(it.effort) for it in report.results):
+    line = f"{effort}: {counted(sum(result.generated for result in results), 'generated case')}, with up to {sizes}"
+    if len(results) == sum(bool(result.effort) for result in report.results):
         return line
-    every = Counter(it.build for it in report.results if it.effort)
-    shares = Counter(it.build for it in results)
+    every = Counter(result.build for result in report.results if result.effort)
+    shares = Counter(result.build for result in results)
     builds = (
         build if some == every[build] else f"{counted(some, 'kernel')} of {build}" for build, some in shares.items()
     )
@@ -182,11 +183,19 @@ def not_checked_lines(gaps: Iterable[NotChecked]) -> Iterator[tuple[str, str]]:
         yield "left out", one_line(f"not checked in {gap.build}: {gap.why}: {names}")
 
 
+def _line_ranges(ranges: Iterable[tuple[int, int]]) -> str:
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in ranges)
+
+
 def evidence_lines(report: Report) -> Iterator[tuple[str, str]]:
     """What a pass rests on, and what it leaves out."""
-    for effort in dict.fromkeys(it.effort for it in report.results if it.effort and it.generated):
-        yield "effort", _effort_line(effort, [it for it in report.results if it.effort == effort], report)
-    unreached = (it.kernel for it in report.checked if it.needs_bits and not it.effort and not is_fault(it.verdict))
+    for effort in dict.fromkeys(result.effort for result in report.results if result.effort and result.generated):
+        yield "effort", _effort_line(effort, [result for result in report.results if result.effort == effort], report)
+    unreached = (
+        result.kernel
+        for result in report.checked
+        if result.needs_bits and not result.effort and not is_fault(result.verdict)
+    )
     if report.effort and (kernels := list(dict.fromkeys(unreached))):
         yield "effort", f"no generated case ran for {counted(len(kernels), 'kernel')}, so real sizes were not checked"
     if by_layouts := [result for result in report.checked if not result.needs_bits]:
@@ -199,10 +208,10 @@ def evidence_lines(report: Report) -> Iterator[tuple[str, str]]:
     for line in report.commented_out:
         why = f": {line.why}" if line.why else ""
         yield "left out", one_line(f"{line.kernel} is commented out in the manifest, and may have a bug{why}")
-    for build in (it for it in report.builds if it.never_ran):
+    for build in (build for build in report.builds if build.never_ran):
         found = [
-            f"{Path(it.file).name}:{','.join(str(a) if a == b else f'{a}-{b}' for a, b in it.lines)} in {it.function}"
-            for it in build.never_ran or ()
+            f"{Path(missed.file).name}:{_line_ranges(missed.lines)} in {missed.function}"
+            for missed in build.never_ran or ()
         ]
         more = [f"and {len(found) - SHOWN_FUNCTIONS:,} more, which --json lists"] * (len(found) > SHOWN_FUNCTIONS)
         yield "never ran", "\n".join(map(one_line, [f"in {build.label}:", *found[:SHOWN_FUNCTIONS], *more]))
@@ -210,8 +219,8 @@ def evidence_lines(report: Report) -> Iterator[tuple[str, str]]:
 
 def _stopped_lines(results: Iterable[Result]) -> Iterator[tuple[str, str]]:
     alike: dict[str, dict[str, list[str]]] = {}  # why -> build -> kernels
-    for it in results:
-        alike.setdefault(it.detail, {}).setdefault(it.build, []).append(it.kernel)
+    for result in results:
+        alike.setdefault(result.detail, {}).setdefault(result.build, []).append(result.kernel)
     for why, by_build in alike.items():
         for kernels in dict.fromkeys(map(tuple, by_build.values())):
             builds = [build for build, its in by_build.items() if tuple(its) == kernels]
@@ -219,12 +228,13 @@ def _stopped_lines(results: Iterable[Result]) -> Iterator[tuple[str, str]]:
 
 
 def summary_lines(report: Report) -> Iterator[tuple[str, str]]:
-    for name, it in report.fingerprints.items():
+    for name, fingerprint in report.fingerprints.items():
         sources = {result.source for result in report.checked if (result.reference or "").startswith(f"{name}/")}
         how = " and ".join(words for source, words in SOURCES.items() if source in sources) or "nothing compared"
-        stand_in = f" (as probed: its {it.build} build)" if it.build != name else ""
-        ran = "" if it.ran == "native" else f", {it.ran}"
-        yield "reference", f"llama.cpp {it.short_commit} {name}{stand_in}: {how}; ggml {it.version}, {it.compiler}{ran}"
+        stand_in = f" (as probed: its {fingerprint.build} build)" if fingerprint.build != name else ""
+        ran = "" if fingerprint.ran == "native" else f", {fingerprint.ran}"
+        built = f"ggml {fingerprint.version}, {fingerprint.compiler}{ran}"
+        yield "reference", f"llama.cpp {fingerprint.short_commit} {name}{stand_in}: {how}; {built}"
     if report.coverage:
         yield "model", "\n".join(map(one_line, coverage_lines(report.coverage)))
     yield from evidence_lines(report)
@@ -244,7 +254,7 @@ def summary_lines(report: Report) -> Iterator[tuple[str, str]]:
             warned.setdefault(warning, {})[result.kernel] = None
     yield from (("warning", f"{', '.join(kernels)}: {warning}") for warning, kernels in warned.items())
     yield from (("skipped", f"{build.label}: {build.why_skipped}") for build in report.builds if not build.ran)
-    yield from _stopped_lines(it for it in report.results if it.verdict == "skipped" and it.ran)
+    yield from _stopped_lines(result for result in report.results if result.verdict == "skipped" and result.ran)
     if packages := tuple(dict.fromkeys(name for build in report.builds for name in build.packages)):
         yield "install", install_line(packages)
 
@@ -267,9 +277,11 @@ def totals(report: Report) -> str:
 
 def compared_with(report: Report) -> str:
     """The references that decided the verdicts, as a sentence."""
-    names = dict.fromkeys(it.reference for it in report.checked if it.reference)
+    names = dict.fromkeys(result.reference for result in report.checked if result.reference)
     commits = (
-        [report.traced.commit] if isinstance(report, Replay) else [it.commit for it in report.fingerprints.values()]
+        [report.traced.commit]
+        if isinstance(report, Replay)
+        else [fingerprint.commit for fingerprint in report.fingerprints.values()]
     )
     commit = ", ".join(dict.fromkeys(map(short_commit, commits)))
     return f"Against llama.cpp {commit}: {group_references(names)}." if names else ""

@@ -104,7 +104,11 @@ class TraceWriter:
         inputs = {"prompt": list(prompt), "weights": {k: asdict(v) for k, v in self._weights.items()}}
         index = inputs | {"model": self._model.path.name, "filtered": filtered, "steps": self._steps}
         # Settings at their defaults are left out, so that a parity which lacks them can read the trace.
-        settings = {it.name: value for it in fields(fingerprint) if (value := vars(fingerprint)[it.name]) != it.default}
+        settings = {
+            field.name: value
+            for field in fields(fingerprint)
+            if (value := vars(fingerprint)[field.name]) != field.default
+        }
         self._output.metadata |= {
             VERSION_KEY: VERSION,
             FINGERPRINT_KEY: json.dumps(settings),

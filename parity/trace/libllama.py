@@ -66,7 +66,7 @@ def locate(folder: Path, against: str | None = None) -> Installation:
             f"{folder} lacks libllama.so or libggml.so, which run a model; "
             "build the whole of llama.cpp with -DBUILD_SHARED_LIBS=ON, or run `make reference`"
         )
-    name = against or next((it.name for it in llama.builds.values() if it.is_for_this_host), DEFAULT_BUILD)
+    name = against or next((build.name for build in llama.builds.values() if build.is_for_this_host), DEFAULT_BUILD)
     if name not in llama.builds:
         raise ParityError(f"{folder} has no build {name!r}; give --against one of: {', '.join(llama.builds)}")
     build = llama.builds[name]
@@ -129,7 +129,7 @@ class Libllama:
         self.lib.llama_backend_init()
 
     def _device(self, name: str, files: Installation) -> Any:
-        beside = sorted(it for it in files.cpu.parent.glob("libggml-*.so") if not CPU_LIBRARY.fullmatch(it.name))
+        beside = sorted(path for path in files.cpu.parent.glob("libggml-*.so") if not CPU_LIBRARY.fullmatch(path.name))
         devices = self._devices_after_loading(beside)
         # Only where it is needed: our own backend would take the CPU's place in a trace of another device.
         if (added := os.environ.get("GGML_BACKEND_PATH")) and not matching_names(name, devices):
