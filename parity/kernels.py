@@ -106,7 +106,7 @@ class Kernels:
         self._library: Any = _ffi().dlopen(str(self.path))
         self.name = os.fsdecode(_ffi().string(self._call(Call("gemm_batch_int8_impl_name", ()))))
         self._kernels = {
-            (kernel.op.name + " packed" * bool(kernel.pack), kernel.op.format.name): kernel
+            (f"{kernel.op.name} packed" if kernel.pack else kernel.op.name, kernel.op.format.name): kernel
             for kernel in reversed(our_manifest().kernels)  # of several, the first
             if not kernel.name.endswith("_ref")
         }

@@ -15,7 +15,7 @@ def listed(items: Iterable[object], last: str = "and") -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def ranges(noun: str, numbers: Array | Sequence[int]) -> str:
@@ -23,7 +23,7 @@ def ranges(noun: str, numbers: Array | Sequence[int]) -> str:
     runs = np.split(np.asarray(numbers), np.flatnonzero(np.diff(numbers) != 1) + 1)
     shown = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:MOST_RANGES])
     more = f", ... ({len(numbers)} in all)" if len(runs) > MOST_RANGES else ""
-    return f"{noun}{'s' * (len(numbers) > 1)} {shown}{more}"
+    return f"{noun}{'s' if len(numbers) > 1 else ''} {shown}{more}"
 
 
 def some_of(names: Iterable[str], most: int = 8) -> str:

@@ -49,7 +49,7 @@ def _with_high_bits(width: int, in_each: int, step: int = 0) -> Callable[[Array]
     """An entry is a byte of `qs` under `width` more bits, of which an element of `qh` has `in_each` sets."""
 
     def entries(blocks: Array) -> Array:
-        high = blocks["qh"][..., None].astype(np.int32) >> (step or width) * np.arange(in_each) & (1 << width) - 1
+        high = (blocks["qh"][..., None].astype(np.int32) >> ((step or width) * np.arange(in_each))) & ((1 << width) - 1)
         high = high.reshape(len(blocks), -1)
         return np.asarray(blocks["qs"][:, : high.shape[1]] | high << 8)
 

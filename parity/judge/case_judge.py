@@ -129,7 +129,9 @@ class CaseJudge:
         if sound.verdict != "rounding" and kernel.on_device:
             with np.errstate(all="ignore"):
                 sound = judge_on_device(case, kernel.x, self._arithmetic(kernel.x), self.distinct(output).values)
-        cause, detail = sound.cause, sound.method + f" where llama.cpp {sound.instead}" * bool(sound.instead)
+        cause, detail = sound.cause, sound.method
+        if sound.instead:
+            detail += f" where llama.cpp {sound.instead}"
         if sound.bad is not None and unwritten(output)[sound.bad].all():
             cause, detail = "not-written", "leaves output unwritten"
         values = self.distinct(output).values

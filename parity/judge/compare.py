@@ -40,7 +40,7 @@ def mismatch_map(mask: Array) -> tuple[str, ...]:
     for axis, most in enumerate(MAP_SIZE):
         length = mask.shape[axis]
         mask = np.logical_or.reduceat(mask, np.arange(min(length, most)) * length // min(length, most), axis=axis)
-    return tuple("".join(".x"[cell] for cell in line) for line in mask.tolist())
+    return tuple("".join("x" if cell else "." for cell in line) for line in mask.tolist())
 
 
 def first_mismatch(case: Case, got: Array, want: Array, mask: Array) -> Mismatch:

@@ -182,7 +182,8 @@ class Tally:
         undecided = None if self.strict else judge.soundness(got.raw, self.subject.kernel.x, self.allowed).undecided
         on_this_case: dict[Expected, Score] = {}  # references that agree share the work
         # For a kernel that takes no fixed case, the generated ones stand in.
-        self._has_fixed_bits |= not case.generated
+        if not case.generated:
+            self._has_fixed_bits = True
         decides = not (case.generated and self._has_fixed_bits)
         for reference, score in self.scores.items():
             is_allowed, is_equal = reference in self.allowed, not score.differing

@@ -61,7 +61,8 @@ def _read(path: Path, *_version: int) -> Elf:
         functions, imports = [], []
         for symbol in table.iter_symbols():
             if symbol["st_shndx"] == "SHN_UNDEF":
-                imports += [symbol.name] * (symbol["st_info"]["bind"] == "STB_GLOBAL")
+                if symbol["st_info"]["bind"] == "STB_GLOBAL":
+                    imports.append(symbol.name)
             elif symbol["st_shndx"] in code and symbol["st_info"]["type"] not in ("STT_OBJECT", "STT_SECTION"):
                 functions.append(symbol.name)
         notes = comment.data().decode(errors="replace").split("\0") if comment else []

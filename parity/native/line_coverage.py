@@ -66,7 +66,8 @@ class LineCoverage:
             if worker.runtime.ran == "native":
                 with suppress(ParityError, LoadError):  # no compiler, say; the check can go on without this
                     self._arm = self._attach(worker, handle)
-        self._missed_calls |= not self._arm_unhit()
+        if not self._arm_unhit():
+            self._missed_calls = True
 
     def start(self) -> None:
         """Forgets the calls so far."""

@@ -45,7 +45,8 @@ def exported_functions(path: Path) -> tuple[str, ...]:
         stream = BytesIO(dict(_sections(path.read_bytes())).get(EXPORT_SECTION, b"\0"))
         for _ in range(_number(stream)):
             name, kind, _index = stream.read(_number(stream)).decode(), _number(stream), _number(stream)
-            names += [name] * (kind == FUNCTION)
+            if kind == FUNCTION:
+                names.append(name)
     except (ValueError, OverflowError) as error:
         raise ParityError(f"{path} is not a WebAssembly module that can be read ({error}).") from error
     return tuple(sorted(names))

@@ -262,7 +262,7 @@ class ClampedSwigluFaults(GluFaults, of=ClampedSwiglu):
             "does not clamp y": lambda f, x, y, top: f(x.clip(max=top)) * (y + one),
             "clamps y only above": lambda f, x, y, top: f(x.clip(max=top)) * (y.clip(max=top) + one),
             "computes plain SwiGLU": lambda f, x, y, top: unary.silu(Bounded.exact(x)).value * y,
-            ("adds 1 to y", "does not add 1 to y")[one]: lambda f, x, y, top: (
+            ("does not add 1 to y" if one else "adds 1 to y"): lambda f, x, y, top: (
                 f(x.clip(max=top)) * (y.clip(-top, top) + other)
             ),
             "adds 1 to y before it clamps": lambda f, x, y, top: f(x.clip(max=top)) * (y + 1).clip(-top, top),

@@ -67,8 +67,11 @@ def _unseen_texts(audit: Audit) -> Iterator[str]:
         labels = sorted(shares, key=shares.__getitem__)
         least, usual, most = (_how_far(shares[labels[index]]) for index in (0, len(labels) // 2, -1))
         text = f"{setting} could be off by {usual}"
-        text += f"; by only {least} in {labels[0]}" * (least != usual)
-        yield text + f"; by {most} in {labels[-1]}" * (most != usual)
+        if least != usual:
+            text += f"; by only {least} in {labels[0]}"
+        if most != usual:
+            text += f"; by {most} in {labels[-1]}"
+        yield text
     if by_setting:
         yield "any other fault could pass if it stays within the limits"
     else:

@@ -56,7 +56,8 @@ def _outcome(comparison: Comparison) -> str:
 
 def render_comparison(comparison: Comparison) -> Text:
     rows = [
-        [terminal.cell(text, "bold red" * change.is_wrong) for text in _row(change)] for change in comparison.changes
+        [terminal.cell(text, "bold red" if change.is_wrong else "") for text in _row(change)]
+        for change in comparison.changes
     ]
     grid = terminal.columns([[terminal.cell(heading, "bold") for heading in HEADINGS], *rows]) if rows else ()
     last = terminal.cell(

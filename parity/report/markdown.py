@@ -24,7 +24,7 @@ def _ticks(text: str, fewest: int) -> str:
 def code(text: str) -> str:
     text = one_line(text)
     ticks = _ticks(text, 1)
-    pad = " " * bool(len(ticks) > 1 or text != text.strip())
+    pad = " " if len(ticks) > 1 or text != text.strip() else ""
     return f"{ticks}{pad}{text}{pad}{ticks}" if text else ""
 
 

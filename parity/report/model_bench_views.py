@@ -27,10 +27,11 @@ def model_bench_json(benchmark: ModelBenchmark) -> dict[str, Any]:
 
 
 def _agreement(agreement: Agreement, threads: int) -> str:
-    side = f"{agreement.build} on {threads} thread{'s' * (threads > 1)}"
+    side = f"{agreement.build} on {threads} {'threads' if threads > 1 else 'thread'}"
     if not agreement.differing:
         return f"all {agreement.logits:,} are bit-identical to those of {side}"
-    return f"{agreement.differing:,} of {agreement.logits:,} differ from those of {side}, by {agreement.largest_difference:.2g} at most"
+    how_many = f"{agreement.differing:,} of {agreement.logits:,}"
+    return f"{how_many} differ from those of {side}, by {agreement.largest_difference:.2g} at most"
 
 
 def _notes(benchmark: ModelBenchmark) -> Iterator[str]:

@@ -52,6 +52,13 @@ def _would_be_read_as_arrays(path: Path, inputs: Iterable[Path]) -> bool:
     return holds_arrays(path)
 
 
+def _refuse_bad_paths(outputs: list[Output], inputs: Iterable[str | Path | None]) -> None:
+    """Raises if an output may not be written, would replace an input, or would itself become one."""
+    paths = [Path(path) for path in inputs if path]
+    paths += [output.path for output in outputs if _would_be_read_as_arrays(output.path, paths)]
+    check_outputs(outputs, paths)
+
+
 def _page(document: dict[str, Any]) -> str:
     from parity.report.documents import from_json
     from parity.report.html import Section, html_page
@@ -82,9 +89,7 @@ class Outputs:
     ) -> None:
         given = {"json": json, "junit": junit, "markdown": markdown, "html": html}
         self._reports = {name: Output(f"--{name}", path, KINDS[name]) for name, path in given.items() if path}
-        outputs, inputs = [*others, *self._reports.values()], [Path(path) for path in spare if path]
-        inputs += [output.path for output in outputs if _would_be_read_as_arrays(output.path, inputs)]
-        check_outputs(outputs, inputs)
+        _refuse_bad_paths([*others, *self._reports.values()], spare)
 
     def write(self, command: str, document: dict[str, Any], **views: Callable[[], str]) -> None:
         """One file that cannot be written does not cost the others."""
@@ -121,10 +126,11 @@ def join_documents(paths: Sequence[Path], html: Path) -> None:
     from parity.report.documents import read_document
     from parity.report.html import Section, html_page
 
-    Outputs(html=html, spare=paths)
+    output = Output("--html", html, KINDS["html"])
+    _refuse_bad_paths([output], paths)
     sections = [Section(read_document(path), str(path)) for path in paths]
     try:
         page = html_page(sections)
     except LookupError as error:
         raise ParityError(f"One of these files contradicts itself ({error!r}). Run its command again.") from error
-    write_output(Output("--html", html, KINDS["html"]), page)
+    write_output(output, page)

@@ -72,7 +72,7 @@ def _nodes_line(counts: NodeCounts) -> str:
         "that only move data": counts.moves,
     }
     shown = "; ".join(f"{count:,} {how}" for how, count in parts.items() if count)
-    return _share(counts.checked, counts.total) + (shown and f": {shown}")
+    return _share(counts.checked, counts.total) + (f": {shown}" if shown else "")
 
 
 def chain_lines(chain: Chain, replay: Replay) -> Iterator[tuple[str, str]]:
@@ -124,7 +124,7 @@ def closing_lines(report: Report) -> Iterator[tuple[str, str]]:
     if wrong := report.wrong_in_trace:
         cause = cause_text(wrong[0])
         yield "wrong", f"the traced llama.cpp itself, in {counted(len(wrong), 'node')}; `parity audit` lists them"
-        yield "first", f"{wrong[0]}, off by {size_text(wrong[0].error)}" + (cause and f": {cause}")
+        yield "first", f"{wrong[0]}, off by {size_text(wrong[0].error)}" + (f": {cause}" if cause else "")
     refused = {(result.kernel, result.detail): None for result in report.results if result.cause == "cannot-take-node"}
     yield from (("skipped", f"{kernel} {why}") for kernel, why in refused)
     if report.unused:

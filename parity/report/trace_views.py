@@ -136,7 +136,9 @@ def _step_lines(diff: TraceDiff) -> list[Text]:
 
 
 def _unmatched_line(key: str, side: Side) -> Text:
-    names = ", ".join(side.unmatched[:SHOWN_NAMES]) + ", ..." * (len(side.unmatched) > SHOWN_NAMES)
+    names = ", ".join(side.unmatched[:SHOWN_NAMES])
+    if len(side.unmatched) > SHOWN_NAMES:
+        names += ", ..."
     return _line("note", f"{len(side.unmatched):,} only in {key}, and not compared: {names}", "yellow")
 
 

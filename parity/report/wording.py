@@ -213,8 +213,10 @@ def evidence_lines(report: Report) -> Iterator[tuple[str, str]]:
             f"{Path(missed.file).name}:{_line_ranges(missed.lines)} in {missed.function}"
             for missed in build.never_ran or ()
         ]
-        more = [f"and {len(found) - SHOWN_FUNCTIONS:,} more, which --json lists"] * (len(found) > SHOWN_FUNCTIONS)
-        yield "never ran", "\n".join(map(one_line, [f"in {build.label}:", *found[:SHOWN_FUNCTIONS], *more]))
+        lines = [f"in {build.label}:", *found[:SHOWN_FUNCTIONS]]
+        if len(found) > SHOWN_FUNCTIONS:
+            lines.append(f"and {len(found) - SHOWN_FUNCTIONS:,} more, which --json lists")
+        yield "never ran", "\n".join(map(one_line, lines))
 
 
 def _stopped_lines(results: Iterable[Result]) -> Iterator[tuple[str, str]]:

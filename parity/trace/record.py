@@ -159,7 +159,7 @@ def _run(
 
 
 def _fingerprint(llama: Libllama, files: Installation, options: Options) -> Fingerprint:
-    prefixes = BIT_CHANGING_VARIABLES + DEVICE_VARIABLES * bool(llama.device_name)
+    prefixes = BIT_CHANGING_VARIABLES + DEVICE_VARIABLES if llama.device_name else BIT_CHANGING_VARIABLES
     variables = {k: v for k, v in sorted(os.environ.items()) if k.startswith(prefixes) and k not in WORKER_ENVIRONMENT}
     device = {BACKEND: llama.device_name} if llama.device_name else {}
     return Fingerprint(

@@ -11,6 +11,7 @@ from parity.arrays import Array, Floats
 from parity.inputs.noise import Noise
 
 LENGTHS = (1, 3, 7, 37)  # around the widths of vectors
+LARGEST_DRAW = 0xFFFF  # Noise.integers draws 16 bits, so a wider range is reached by scaling
 NOT_FINITE = "Inf and NaN are outside the input domain"
 SUMS = {"in float32, left to right": np.float32, "in double precision": np.float64}
 
@@ -42,7 +43,8 @@ def places(noise: Noise, k: int, unit: int = 1) -> list[slice]:
     """A stretch of whole units at the start of a row, one in its middle and one at its tail."""
     units = k // unit
     length = max(1, min(units // 3, 256 // unit))
-    middle = length + int(noise.integers(0, 65535, 1)[0]) * max(units - 3 * length, 0) // 65535
+    free_units = max(units - 3 * length, 0)
+    middle = length + int(noise.integers(0, LARGEST_DRAW, 1)[0]) * free_units // LARGEST_DRAW
     starts = 0, min(middle, units - length), units - length
     return [slice(start * unit, (start + length) * unit) for start in starts]
 

@@ -27,7 +27,7 @@ def find_bits(values: Array, places: Array, blocks: Bytes) -> Array | None:
     twins = {(1 - bits).tobytes(): place + INVERTED for place, bits in enumerate(raw)}
     twins |= {bits.tobytes(): place for place, bits in enumerate(raw)}
     twins |= {bytes(len(blocks)): ALWAYS_0, b"\1" * len(blocks): ALWAYS_1}
-    wanted = (values.T[:, None, :] >> np.arange(width)[:, None] & 1).astype(np.uint8)
+    wanted = ((values.T[:, None, :] >> np.arange(width)[:, None]) & 1).astype(np.uint8)
     found = [
         place if place >= 0 and bits.tobytes() == raw[place].tobytes() else twins.get(bits.tobytes())
         for place, bits in zip(places.flat, wanted.reshape(-1, len(blocks)), strict=True)

@@ -48,7 +48,8 @@ def generated_ids(sizes: Sizes, turn: int) -> Array:
     starts[-1] = 0
     ids = others[(starts + np.arange(used)) % len(others)]
     if used == experts or turn % 2 == 0:
-        ids[: tokens - (used == 1), -1] = experts - 2
+        sharing_tokens = tokens - 1 if used == 1 else tokens
+        ids[:sharing_tokens, -1] = experts - 2
     return rng.permuted(ids, axis=1).astype(np.int32)
 
 

@@ -30,7 +30,8 @@ def _leftovers(lab: BlockLab, single: Case) -> Diagnosis | None:
     rows = next((tile for tile in TILES if right_in(FULL_TOKENS, tile)), FULL_ROWS)
     tokens = next((tile for tile in TILES if right_in(tile, rows)), FULL_TOKENS)
     # A path for small sizes alone would leave the last of a larger call right.
-    larger = lab.output(_repeated(single, tokens + (tokens > 1), rows + (rows > 1)))
+    more_tokens, more_rows = (count + 1 if count > 1 else count for count in (tokens, rows))
+    larger = lab.output(_repeated(single, more_tokens, more_rows))
     if all(lab.explains(single, value.reshape(1, 1)) for value in np.unique(larger)):
         return None
     tile = listed(counted(count, noun) for count, noun in ((rows, "row"), (tokens, "token")) if count > 1)

@@ -54,7 +54,8 @@ GRID_TYPES = ("IQ1", "IQ2", "IQ3")
 def quantizer_rounding(build: str, fmt: Format) -> Rounding:
     if build not in BUILD_ROUNDINGS:
         raise ParityError(f"No quantizer is known for the build {build!r}. {nearest(build, BUILD_ROUNDINGS)}")
-    return BUILD_ROUNDINGS[build][fmt is Q8_K]
+    to_q8_0, to_q8_k = BUILD_ROUNDINGS[build]
+    return to_q8_k if fmt is Q8_K else to_q8_0
 
 
 @dataclass(frozen=True)

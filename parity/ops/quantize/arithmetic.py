@@ -98,7 +98,7 @@ class ByComparison(Arithmetic):
             array.reshape(shape) for array in (self.case.x, fmt.exact_values(got), fmt.exact_values(want))
         )
         # A block's scale was stored as a half, but its codes were chosen under the float32.
-        slack = np.abs(x).max(axis=-1, keepdims=True) * 2.0**-10 * (fmt.block_size > 1)
+        slack = np.abs(x).max(axis=-1, keepdims=True) * (2.0**-10 if fmt.block_size > 1 else 0.0)
         at_tie = (np.abs(x - (ours + theirs) / 2) <= slack) & (np.abs(ours - theirs) >= 4 * slack)
         sound = ((ours == theirs) | at_tie | (np.isnan(ours) & np.isnan(theirs))).all(axis=-1)
         if isinstance(fmt, Coded) and fmt.zero_point:
@@ -116,7 +116,8 @@ class ByComparison(Arithmetic):
             # Where llama.cpp happens to fit a block very well, another search need not.
             sound = errors <= AS_GOOD_IN_A_BLOCK * np.maximum(their_errors, _largest_real_error(fmt) / 2)
             is_as_good = sound.all() and (sound.size < MANY_BLOCKS or _rms(errors) <= AS_GOOD * _rms(their_errors))
-            sound &= sound.all() <= (errors <= their_errors)  # if only the whole is too far off, all that are worse
+            if sound.all():  # only the whole can be too far off, so every block that is worse is marked
+                sound &= errors <= their_errors
         else:
             # The reference follows one formula. Only a search that does better is another method.
             is_as_good = fmt.block_size > 1 and (errors <= their_errors * (1 + SAME_SEARCH) + 2.0**-10).all()
@@ -140,7 +141,7 @@ class ByComparison(Arithmetic):
         most = (
             AS_GOOD_IN_A_BLOCK * _largest_real_error(fmt)
             if searches(fmt)
-            else max(1.5 * half_step, CLIPPED * fmt.has_field("e"))
+            else max(1.5 * half_step, CLIPPED if fmt.has_field("e") else 0.0)
         )
         if fmt.has_field("m"):  # its steps divide the range, and its least value is rounded to a half
             blocks = x.reshape(len(x), -1, fmt.block_size)

@@ -88,7 +88,8 @@ class Recipe:
             d = d.astype(np.float16).astype(np.float32) if self.scaling == "stored" else d
             factor = np.float32(self.scale.top) / peak if self.scaling == "direct" else ONE / d
             scaled = x * factor[:, None].astype(np.float64 if self.fused else np.float32)
-        wide, zero = scaled.astype(np.float64), 0 if lowest == -128 else -lowest
+        wide = scaled.astype(np.float64)
+        zero = 0 if lowest == -128 else -lowest  # the code that stands for level 0
         roundings: dict[str, Any] = TO_WHOLE | {
             "half": lambda values: np.floor((values + (zero + 0.5)).astype(np.float32)) - zero,
             "cut": lambda values: np.trunc((values + zero).astype(np.float32)) - zero,
@@ -98,7 +99,7 @@ class Recipe:
         whole = np.nan_to_num(roundings[self.ties](wide), posinf=0, neginf=0).clip(-1e6, 1e6).astype(np.int32)
         if self.spills:
             low, high = np.hsplit(whole - lowest, 2)
-            whole = np.hstack([low, high | low >> 4]) + lowest
+            whole = np.hstack([low, high | (low >> 4)]) + lowest
         return np.asarray(
             whole.clip(lowest, highest) if self.clamps else (whole - lowest) % (highest - lowest + 1) + lowest
         )

@@ -46,7 +46,7 @@ def _scales(settings: Settings, mistake: Mistake | None) -> tuple[Doubles | floa
     """What each pair's frequency is multiplied by, and the largest error of that in float32."""
     scale, strength = settings["freq_scale"], settings["ext_factor"]
     if not strength:
-        return scale, 2 * (scale != 1) * scale * ULP
+        return scale, 0.0 if scale == 1 else 2 * scale * ULP
     place = np.arange(pair_count(settings), dtype=np.float64) * (2 if mistake is Mistake.RAMP_BY_ELEMENT else 1)
     share, earliest, latest = (_unscaled_share(settings, place, nudge) for nudge in (0, -1, 1))
     mix = strength * (1 - share if mistake is Mistake.RAMP_REVERSED else share)
@@ -91,7 +91,8 @@ def estimate(case: Case, mistake: Mistake | None = None) -> Estimate:
     # llama.cpp reaches step i by i multiplications with a rounded ratio; a direct power rounds its exponent,
     # which the logarithm magnifies. The first step's frequency is 1 either way, so its angle is exact.
     of_frequency = np.where(step, 3 * step + 3 * abs(np.log(settings["freq_base"])) * exponent + 5, 0)
-    drift = np.abs(angle) * (of_frequency + 2 * ("factors" in case)) * ULP + np.abs(unscaled) * scale_error
+    of_factors = 2 if "factors" in case else 0
+    drift = np.abs(angle) * (of_frequency + of_factors) * ULP + np.abs(unscaled) * scale_error
     roundings = 12 if settings["ext_factor"] else 8  # YaRN's magnitude adds its own
     # A fast sine takes whole turns off its angle in float32, which rounds the angle a few times more.
     coarse = Coarse(of_both(HALF_TABLE + 4 * np.abs(angle) * ULP), "coarse-sincos", COARSE_SINCOS)

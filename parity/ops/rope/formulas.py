@@ -71,8 +71,9 @@ def usual_formulas() -> Iterator[KnownFault]:
     """llama.cpp's own comes first."""
     angles = {BY_MULTIPLYING: BY_MULTIPLYING} | {way: f"{way}, not by {BY_MULTIPLYING}" for way in BY_POWERS}
     fusings: dict[str, tuple[int, int] | None] = {"nothing": None}
-    for sides in product((0, 1), (0, 1)):
-        fusings[f"{('a * cos', 'b * sin')[sides[0]]} and {('a * sin', 'b * cos')[sides[1]]} (FMA)"] = sides
+    first_terms, second_terms = ("a * cos", "b * sin"), ("a * sin", "b * cos")
+    for first, second in product((0, 1), (0, 1)):
+        fusings[f"{first_terms[first]} and {second_terms[second]} (FMA)"] = first, second
     for what, fused in fusings.items():
         formulas = {
             f"gets each angle by {words}, and fuses {what}": partial(_in_float32, way=way, fused=fused)

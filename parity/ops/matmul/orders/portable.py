@@ -9,7 +9,7 @@ from parity.formats import Format, activations_of
 from parity.ops.matmul.orders.order import Order
 
 _VALUES_AT_ONCE = 1 << 21
-_HALF_ONE = 0x3C00
+_HALF_ONE = 0x3C00  # the bits of 1.0 in half precision
 _NIBBLES = np.arange(0, 16, 4)
 
 
@@ -26,8 +26,10 @@ def _scales_and_levels(weights: Format, w: Bytes) -> tuple[Floats, Floats]:
         blocks["d"] = 1
     elif weights.name == "IQ1_M":  # its half-precision scale is the top nibbles of four words
         words = blocks["scales"].copy().view("<u2")
-        scales = (words >> 12 << _NIBBLES).sum(axis=-1).astype("<u2").view("<f2").astype(np.float32)
-        blocks["scales"] = (words & 0xFFF | (_HALF_ONE >> _NIBBLES & 15) << 12).astype("<u2").view(np.uint8)
+        scale_bits = ((words >> 12) << _NIBBLES).sum(axis=-1)
+        scales = scale_bits.astype("<u2").view("<f2").astype(np.float32)
+        nibbles_of_one = (_HALF_ONE >> _NIBBLES) & 0xF
+        blocks["scales"] = ((words & 0xFFF) | (nibbles_of_one << 12)).astype("<u2").view(np.uint8)
     else:  # NVFP4 has a scale for every 16 weights. Its code 1 is the level 1, and 0x40 the scale 1
         ones = blocks.copy()
         ones["qs"], blocks["scales"] = 0x11, 0x40
