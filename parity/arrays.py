@@ -15,7 +15,7 @@ NAN_POISON = 0xFF  # NaN in every float type, which survives a product with 0
 
 
 def as_bytes(array: Array) -> Bytes:
-    """The same rows, with the last axis counting bytes."""
+    """The array's rows as uint8, so that the last axis counts bytes."""
     return np.ascontiguousarray(array).view(np.uint8)
 
 
@@ -30,7 +30,7 @@ def with_one_nan(values: Array) -> Array:
 
 
 def differing(got: Array, want: Array) -> Array:
-    """By bits, so +0 is not -0."""
+    """A mask of the elements whose bits differ, so +0 is not -0."""
     assert (got.shape, got.dtype) == (want.shape, want.dtype), "outputs are never trimmed or broadcast"
     return np.asarray(bits(got) != bits(want))
 

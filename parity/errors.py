@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from itertools import zip_longest
 
-LONG_NAME = 6  # letters. In one so long, a single wrong letter is a slip
+LONG_NAME = 6  # letters. In one so long, a single wrong letter is a typo
 
 
 class ParityError(Exception):

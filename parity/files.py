@@ -15,7 +15,7 @@ LOCKS = f".parity-{'[0-9a-f]' * 16}*{LOCK}"
 
 
 def read_at_most(path: Path, limit: int) -> bytes | None:
-    """None if there is more. A pipe or a device has no size to ask for."""
+    """The file's content, or None if it has over `limit` bytes. A pipe or a device has no size to ask for."""
     with path.open("rb") as file:
         content = file.read(limit + 1)
     return content if len(content) <= limit else None

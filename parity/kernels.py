@@ -60,7 +60,7 @@ def _gate(name: str, value: ArrayLike, dtype: DTypeLike, shape: tuple[int, ...] 
 
 
 def _blocks(name: str, data: Blocks, type: TypeName | None) -> tuple[Bytes, Format]:
-    """As bytes, with their type."""
+    """An array or a GGUF tensor as bytes, with its format. `name` is the argument's, for error messages."""
     if isinstance(data, ReaderTensor):
         if type is not None and by_name(type) is not by_name(data.tensor_type):
             raise ParityError(f"The tensor {data.name!r} is {data.tensor_type.name}, not {by_name(type)}.")

@@ -88,6 +88,7 @@ def _check_ggml(request: pytest.FixtureRequest, matrix: "Matrix") -> "Report":
 
 
 def _check_cell(request: pytest.FixtureRequest, cell: "Cell") -> "Report":
+    """Checks one kernel on one build and returns the report, or skips the test if the build cannot run here."""
     from parity.subjects.lineup import MissingLibrary
 
     matrix, only_native = cell.matrix, request.config.getoption("--parity-native")

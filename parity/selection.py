@@ -57,7 +57,8 @@ class Selection:
             raise ParityError(f"-k: {unmatched[0]!r} matches no name, so correct it or leave it out. {advice}")
 
     def may_take(self, *names: str, further: str | None = None) -> bool:
-        """False only if no further name could make it match. `further` holds all such names with an underscore."""
+        """Whether the expression may match these names, once more are known. False only if no further name could make
+        it match. `further` holds all such names with an underscore."""
         text = " ".join(names).lower()
 
         def matches(word: str) -> bool | None:

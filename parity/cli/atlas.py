@@ -24,7 +24,7 @@ def atlas(
     html: shared.HtmlFile = None,
 ) -> None:
     """Show which builds and paths of llama.cpp agree, type by type."""
-    outputs = Outputs(json_file, markdown=markdown, html=html, spare=[dumps])
+    outputs = Outputs(json_file, markdown=markdown, html=html, inputs=[dumps])
     with progress_bar() as progress:
         made = atlas_of(llama, dumps, comma_list(builds), Selection(select), progress)
     show(render_atlas(made))

@@ -29,7 +29,7 @@ def audit(
     html: shared.HtmlFile = None,
 ) -> None:
     """Find the first wrong op in a trace, or in your engine's arrays."""
-    outputs = Outputs(json_file, html=html, spare=[trace, arrays, model])
+    outputs = Outputs(json_file, html=html, inputs=[trace, arrays, model])
     with progress_bar() as progress:
         found = audit_run(trace, arrays, model, progress, arithmetic=arithmetic, sequence=sequence)
     show(render_audit(found, every))

@@ -40,7 +40,7 @@ def bench(
     """Time kernels beside llama.cpp's fastest path, or without --llama beside our scalar code."""
     if model and (kernels or lib or select or html or (shapes, tokens) != (SHAPES, TOKENS)):
         raise ParityError("--kernels, --lib, -k, --shapes, --tokens and --html are for kernels, not for a model.")
-    outputs = Outputs(json_file, html=html, spare=[model, kernels, *shared.library_paths(lib)])
+    outputs = Outputs(json_file, html=html, inputs=[model, kernels, *shared.library_paths(lib)])
     options = Options(
         manifest=kernels,
         libraries=lib or (),

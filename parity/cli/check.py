@@ -47,7 +47,7 @@ def check(
     html: shared.HtmlFile = None,
 ) -> None:
     """Compare kernels with llama.cpp, bit for bit."""
-    outputs = Outputs(json_file, junit, markdown, html, spare=[model, kernels, dumps, *shared.library_paths(lib)])
+    outputs = Outputs(json_file, junit, markdown, html, inputs=[model, kernels, dumps, *shared.library_paths(lib)])
     if backend:
         llama = shared.llama_or_installed(llama)
     request = Request.of(

@@ -27,7 +27,7 @@ def compare(
     markdown: shared.MarkdownFile = None,
 ) -> None:
     """Say which ops a change to llama.cpp gave other bits, and whether they are still right."""
-    outputs = Outputs(json_file, markdown=markdown, spare=[base, changed])
+    outputs = Outputs(json_file, markdown=markdown, inputs=[base, changed])
     request = Request(backend=backend, select=select, effort=effort, timeout=timeout)
     with progress_bar() as progress:
         comparison = compare_builds(base, changed, request, build, same_bits, progress)

@@ -31,7 +31,7 @@ def diff(
     json_file: shared.JsonFile = None,
 ) -> None:
     """Find the first divergence between two traces, or the ops that changed between two dumps."""
-    outputs = Outputs(json_file, spare=[a, b])
+    outputs = Outputs(json_file, inputs=[a, b])
     if any(not holds_arrays(path) and is_dump(path) for path in (a, b)):
         drift = diff_dumps(read_dump(a), read_dump(b), against, Selection(select))
         show(render_drift(drift))

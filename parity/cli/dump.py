@@ -31,8 +31,8 @@ def dump(
     json_file: shared.JsonFile = None,
 ) -> None:
     """Record what a real llama.cpp gives for every case."""
-    # --extend is no input to spare: -o may name the same dump, and no report replaces a dump.
-    outputs = Outputs(json_file, spare=[model], others=[Output("-o", output, DUMP)])
+    # --extend is not listed among the inputs: -o may name the same dump, and no report replaces a dump.
+    outputs = Outputs(json_file, inputs=[model], others=[Output("-o", output, DUMP)])
     llama = shared.llama_or_installed(llama)
     suite = Suite(open_model(model) if model else None)
     found, earlier = find_llama(llama), read_dump(extend) if extend else None

@@ -30,7 +30,7 @@ def init(
 ) -> None:
     """Draft a manifest from a library's exports, commenting out what is only a guess."""
     libraries = label_libraries(lib)
-    outputs = Outputs(json_file, spare=libraries.values(), others=[Output("-o", output, DRAFT)] if output else [])
+    outputs = Outputs(json_file, inputs=libraries.values(), others=[Output("-o", output, DRAFT)] if output else [])
     if output and output.is_file() and DRAFT.recognises(output) and not force:
         raise ParityError(f"{output} holds an earlier draft. Name another file, or give --force to replace it.")
     if probe:

@@ -31,7 +31,7 @@ def replay(
     html: shared.HtmlFile = None,
 ) -> None:
     """Run a trace through a kernel library, node by node and up to the logits."""
-    outputs = Outputs(json_file, junit, markdown, html, spare=[trace, model, kernels, *shared.library_paths(lib)])
+    outputs = Outputs(json_file, junit, markdown, html, inputs=[trace, model, kernels, *shared.library_paths(lib)])
     request = Request.of(
         model=model, kernels=kernels, lib=lib, isa=isa, select=select, require=require, accept=accept, timeout=timeout
     )

@@ -37,7 +37,7 @@ def library_paths(libraries: list[str] | None) -> list[str]:
 
 
 def llama_or_installed(llama: Path | None, require: Callable[[Path], object] = find_llama) -> Path:
-    """For a command that cannot do without one."""
+    """The llama.cpp that --llama names, or else an installed one, for a command that cannot do without."""
     if llama is None:
         llama = installed_llama(require)
         print(one_line(f"parity: using the llama.cpp in {llama}; --llama names another"), file=sys.stderr)

@@ -51,7 +51,7 @@ def trace(
     json_file: Annotated[Path | None, Option("--json", help="Also list the nodes in this file.")] = None,
 ) -> None:
     """Record every node of a real llama.cpp run."""
-    outputs = Outputs(json_file, spare=[model, prompt_file], others=[Output("-o", output, TRACE)])
+    outputs = Outputs(json_file, inputs=[model, prompt_file], others=[Output("-o", output, TRACE)])
     text_or_ids = parse_prompt(prompt, tokens, prompt_file)
     llama = llama_or_installed(llama, locate)
     against, base = tool_defaults(llama, against) if defaults else (against, Options())

@@ -24,7 +24,7 @@ REMOVED_TYPES = {
 
 
 def unreadable_types(header: Header) -> dict[int, str]:
-    """The reason for each."""
+    """The ids of the file's tensor types that cannot be read, each with the reason."""
     filled = sorted((entry for entry in header.entries if math.prod(entry.shape)), key=lambda entry: entry.offset)
     rooms: dict[int, list[tuple[TensorEntry, int]]] = defaultdict(list)
     for entry, following in pairwise(filled):

@@ -56,6 +56,8 @@ def _download(kind: str, repo: str, revision: str | None, file: str) -> Path:
 
 
 def _with_other_shards(named: GgufFile, locate: Callable[[str], Path]) -> GgufFile:
+    """The whole model of which `named` is a shard, or `named` if it is not split. `locate` finds a shard by its file
+    name."""
     count = named.metadata.get(SHARD_COUNT, 0)
     if not isinstance(count, int):
         raise ParityError(f"{named.path}: {SHARD_COUNT} is not an integer; split the model again")

@@ -23,7 +23,7 @@ class Noise:
         self._label, self._draws = label, 0
 
     def integers(self, low: int, high: int, *shape: int) -> Array:
-        """From low to high, both included."""
+        """An array of this shape, of random integers from `low` to `high`, both included."""
         self._draws += 1
         stream = hashlib.shake_256(f"{self._label} {self._draws}".encode()).digest(2 * math.prod(shape))
         drawn, count = np.frombuffer(stream, "<u2").astype(np.int32).reshape(shape), high - low + 1

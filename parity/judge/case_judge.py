@@ -79,7 +79,8 @@ class CaseJudge:
         return self._outputs[-1]
 
     def soundness(self, output: Array, x_format: Format | None, references: Sequence[Reference] = ()) -> Soundness:
-        """It holds bit-equal outputs to account too: two libraries miscompiled alike agree."""
+        """Whether an output is within the op's bound. Outputs that equal a reference's bits are judged too, because two
+        libraries that are miscompiled alike agree."""
         got = self.distinct(output)
         if x_format not in got.soundness:
             want = None

@@ -22,7 +22,8 @@ def ulp_distance(got: Array, want: Array) -> Array:
 
 
 def as_written(case: Case, values: Array) -> Array:
-    """With the bits that the kernel wrote. NumPy has no BF16, but its bits are in the same order as F16's."""
+    """The values with the bits that the kernel wrote. NumPy has no BF16, but its bits are in the same order as
+    F16's."""
     return encoded(values, fmt).view(np.float16) if (fmt := output_type(case.op)) else values
 
 
@@ -31,12 +32,13 @@ def ulp_histogram(distances: Array) -> Array:
 
 
 def show_value(value: np.generic, written: np.generic | None = None) -> str:
-    """Its bits, and then the number. A byte is shown as a signed code."""
+    """A value as text: its bits in hex, and then the number. A byte is shown as a signed code."""
     pattern = (value if written is None else written).tobytes()[::-1].hex()
     return f"0x{pattern} ({value.view(np.int8) if value.dtype == np.uint8 else value!s})"
 
 
 def mismatch_map(mask: Array) -> tuple[str, ...]:
+    """A 2-D mask as lines of text, shrunk to MAP_SIZE at most, with an `x` for each cell that holds a mismatch."""
     for axis, most in enumerate(MAP_SIZE):
         length = mask.shape[axis]
         mask = np.logical_or.reduceat(mask, np.arange(min(length, most)) * length // min(length, most), axis=axis)

@@ -87,7 +87,8 @@ def cannot_run(kernel: Kernel, build: Build) -> Result:
 
 
 def excused(result: Result) -> Result:
-    """For our own kernels. They call libm as llama.cpp does, so on musl, say, they have nothing to equal."""
+    """The result for one of our own kernels, as skipped if the cause is another libm. They call libm as llama.cpp does,
+    so on musl, say, they have nothing to equal."""
     return replace(result, verdict="skipped") if result.cause == OTHER_LIBM else result
 
 

@@ -32,7 +32,7 @@ from parity.words import listed
 OUT_OF_RANGE = "differs where a scale product or a sum leaves float32's normal range, so no bound applies"
 BAD_REFERENCE = "llama.cpp's {} is itself outside the bound; compare with another build"
 ADDED_UP = "bits were compared at K = {} alone; longer rows were summed from its results, and held to the bound"
-AS_CLOSE = 1.1
+MAX_DISTANCE_RATIO = 1.1  # a reference within this factor of the nearest one counts as equally near
 
 
 @dataclass
@@ -104,7 +104,9 @@ class Tally:
             return self.allowed[0]
         # A kernel that is far from them all is nearest to one by chance; the first is then the clearer to name.
         *state, share = min(map(distance, self.allowed))
-        return next(reference for reference in self.allowed if distance(reference) <= (*state, share * AS_CLOSE))
+        return next(
+            reference for reference in self.allowed if distance(reference) <= (*state, share * MAX_DISTANCE_RATIO)
+        )
 
     @property
     def score(self) -> Score:
@@ -112,7 +114,7 @@ class Tally:
 
     @property
     def is_over(self) -> bool:
-        """No further case can change the verdict for the better."""
+        """Whether testing can stop, because no further case can change the verdict for the better."""
         return any(finding.convicts or finding.verdict == "skipped" for finding in self.findings)
 
     def add(self, judge: CaseJudge, outcome: Outcome) -> Verdict:

@@ -61,7 +61,7 @@ class Buffer:
         return bytes(words.sum().tobytes())
 
     def freeze(self) -> None:
-        """From here on the kernel may only read it."""
+        """Remembers the buffer's content, since from here on the kernel may only read it."""
         self._before = self._snapshot()
 
     def trespass(self) -> Fault | None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class ProcessGroup:
@@ -74,6 +74,6 @@ def _on_ending(number: int, _: FrameType | None) -> None:
 
 def raise_on_endings() -> None:
     """For a program's main function: Ctrl-C, SIGTERM and SIGHUP all stop its children and unwind it with `Ended`."""
-    for number in ENDINGS:
+    for number in ENDING_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _on_ending)

@@ -31,7 +31,7 @@ from parity.native.targets import (
 HERE = Path(__file__).parent
 LIBRARY_NAME, MODULE_NAME = "libparity_kernels.so", "parity_kernels.wasm"
 MAKE_SETTINGS = ("CC", "EXTRA_CFLAGS", "WERROR")  # what kernels_c/Makefile reads from the environment
-LEAST_ROOM = 1 << 20
+LEAST_FREE_BYTES = 1 << 20
 
 
 def host_compiler() -> list[str]:
@@ -106,9 +106,10 @@ def build_dir(arch: str = HOST_ARCH) -> Path:
 
 
 def _is_full(folder: Path, complaint: str) -> bool:
-    """On a full disk the compiler's complaint may itself be lost, since make keeps it in a file."""
+    """Whether a build failed for lack of disk space. On a full disk the compiler's complaint may itself be lost, since
+    make keeps it in a file."""
     is_said = any(os.strerror(number) in complaint for number in (errno.ENOSPC, errno.EDQUOT))
-    return is_said or shutil.disk_usage(folder).free < LEAST_ROOM
+    return is_said or shutil.disk_usage(folder).free < LEAST_FREE_BYTES
 
 
 @cache

@@ -44,6 +44,7 @@ def read_elf(path: Path) -> Elf:
 
 @lru_cache(maxsize=64)
 def _read(path: Path, *_version: int) -> Elf:
+    """Parses an ELF or WebAssembly library. `_version` only makes a changed file miss the cache."""
     with path.open("rb") as file:
         if file.read(len(MAGIC)) == MAGIC:
             return Elf(WASM, exported_functions(path), (), (), "unknown", ARCHITECTURES[WASM].default_port)

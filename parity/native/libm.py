@@ -42,7 +42,8 @@ def probe_libm() -> dict[str, str]:
 
 @cache
 def probe_runtime_libm(runtime: Runtime) -> dict[str, str]:
-    """The same for a runtime's workers. It takes one of its own, since another thread may be using the others."""
+    """For each function, a hash of what a runtime's libm returns for PROBE_ARGUMENTS. It starts a worker of its own,
+    since another thread may be using the others."""
     if runtime.module:
         return dict.fromkeys(PROBE_ARGUMENTS, LINKED_IN)
     if not runtime.qemu_cpu:

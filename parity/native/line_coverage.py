@@ -50,7 +50,8 @@ class LineCoverage:
 
     @classmethod
     def of(cls, path: Path) -> Self | None:
-        """None without a line table that `read_sites` takes, and for a library that manages signals."""
+        """The coverage recorder for a library. None without a line table that `read_sites` takes, and for a library
+        that manages signals."""
         try:
             if SIGNAL_FUNCTIONS.intersection(read_elf(path).imports):
                 return None

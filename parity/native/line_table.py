@@ -102,7 +102,7 @@ class _Code:
 
 
 def _own_files(unit: CompileUnit, program: LineProgram) -> dict[int, str | None]:
-    """By their numbers in the line table; None for a foreign file."""
+    """The unit's source files by their numbers in the line table, with None for a foreign file."""
     compiled_in = unit.get_top_DIE().attributes.get("DW_AT_comp_dir")
     base = Path(os.fsdecode(compiled_in.value) if compiled_in else "")
     first = 0 if program["version"] >= 5 else 1  # before DWARF 5, entry 0 of both lists is implied
@@ -130,6 +130,8 @@ def _sequences(program: LineProgram, code: _Code) -> Iterator[tuple[list[LineSta
 
 
 def _unit_sites(unit: CompileUnit, program: LineProgram, code: _Code, taken: set[int]) -> Iterator[Site]:
+    """The places for breakpoints in one compilation unit. `taken` holds the start addresses of the sequences that were
+    already read, and gains this unit's."""
     files = _own_files(unit, program)
     lines: defaultdict[int, set[SourceLine]] = defaultdict(set)
     for rows, end in _sequences(program, code):
@@ -170,7 +172,8 @@ def _read(elf: ELFFile) -> list[Site]:
 
 
 def read_sites(path: Path) -> list[Site]:
-    """In the order of their addresses. There are none if the line table is missing, too large or damaged."""
+    """A library's places for breakpoints, in the order of their addresses. There are none if the line table is missing,
+    too large or damaged."""
     try:
         with path.open("rb") as file:
             return _read(ELFFile(file))

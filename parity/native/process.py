@@ -45,7 +45,7 @@ GUARD_BYTES = 1 << 20
 PAGE_BYTES = 1 << 16  # a multiple of every page size
 GRACE_SECONDS = 10
 WATCH_SECONDS = 0.05  # between two looks at a worker's memory and output
-MOST_OUTPUT = 1 << 23
+MOST_OUTPUT_BYTES = 1 << 23
 MEMORY_FOR_A_BUFFER = 8  # times its size: enough for 4-bit weights as float32
 THREAD_EXIT_SECONDS = 0.25
 LARGEST_KEPT_TABLE = 1 << 25
@@ -102,7 +102,7 @@ def _crash(status: int, seconds: int, output: str) -> Crash:
 
 
 def _nameless_file() -> BinaryIO:
-    """In memory where the system can: dirty pages of a file on disk get written back, for nothing."""
+    """A temporary file, in memory where the system can: dirty pages of a file on disk get written back, for nothing."""
     if hasattr(os, "memfd_create"):
         return os.fdopen(os.memfd_create("parity"), "r+b", buffering=0)
     return tempfile.TemporaryFile(buffering=0)
@@ -206,7 +206,7 @@ class Worker:
         self._next_watch = now + WATCH_SECONDS
         if now > deadline:
             raise TimeoutError
-        if self._output.tell() > MOST_OUTPUT:
+        if self._output.tell() > MOST_OUTPUT_BYTES:
             self._output.truncate(self._output.seek(0))
         if self.most_memory is None or self._child.returncode is not None:
             return
@@ -293,8 +293,8 @@ class Worker:
         return int(self.call_many(address, returns + kinds, arguments))
 
     def region(self, name: str, size: int) -> Region:
-        """At least `size` bytes. A name gets the same region again for as long as that is large enough;
-        after that the old one is released."""
+        """Memory shared with the worker, of at least `size` bytes. A name gets the same region again for as long as
+        that is large enough; after that the old one is released."""
         if name not in self._regions or len(self._regions[name].memory) < size:
             self.release(name)
             size = max(PAGE_BYTES, 1 << size.bit_length())

@@ -137,7 +137,7 @@ class Isa(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def entry(self) -> str:
-        """Its name in the table, and so to Make."""
+        """The name without its vector length, as the table and Make know it."""
         return self.name.removesuffix(f"-{self.bits}")
 
     @property

@@ -32,7 +32,7 @@ ADDRESSES = 1 << 32  # wasmtime reserves them all at once, so the memory never m
 OWN_HEAP_BYTES = 1 << 29
 MAP_FIXED = 0x10
 LIBC, MODULE = 1, 2  # handles
-GREETING = ("dlopen", "dlsym", "dlerror", "mmap", "mprotect")
+ANNOUNCED_FUNCTIONS = ("dlopen", "dlsym", "dlerror", "mmap", "mprotect")
 SIGNALS: dict[wasmtime.TrapCode | None, signal.Signals] = {
     wasmtime.TrapCode.UNREACHABLE: signal.SIGABRT,  # which is what abort() and a failed assertion compile to
     wasmtime.TrapCode.INTEGER_DIVISION_BY_ZERO: signal.SIGFPE,
@@ -60,7 +60,7 @@ class System:
         self._base = ffi.cast("char *", ffi.from_buffer(self._memory.get_buffer_ptr(self._store)))
         self.bytes = memoryview(ffi.buffer(self._base, ADDRESSES))
         self._unmapped: dict[int, list[int]] = defaultdict(list)  # by size
-        names = (*GREETING, "memcpy", "strlen", "munmap", "setrlimit")
+        names = (*ANNOUNCED_FUNCTIONS, "memcpy", "strlen", "munmap", "setrlimit")
         self._own = {name: number for number, name in enumerate(names, 1)}
         self.functions: list[Callable[..., int] | str] = ["", *(getattr(self, name) for name in names)]
 
@@ -148,7 +148,7 @@ def answer(system: System, request: bytes) -> int:
 def serve(path: Path, channel: socket.socket) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     system, requests = System(path), channel.makefile("rb")
-    channel.sendall(struct.pack("5q", *range(1, len(GREETING) + 1)))
+    channel.sendall(struct.pack("5q", *range(1, len(ANNOUNCED_FUNCTIONS) + 1)))
     try:
         while request := requests.read(HEADER.size + SLOT_BYTES * MOST_ARGUMENTS):
             channel.sendall(struct.pack("4q", 0, 0, 0, answer(system, request)))

@@ -11,6 +11,8 @@ from io import BufferedReader, BufferedWriter
 
 
 def run_job(requests: BufferedReader, replies: BufferedWriter, seconds: int) -> None:
+    """Runs the pickled job in `requests` and pickles its messages to `replies`. The process ends if the job sends
+    nothing for `seconds`."""
     import pickle
     import signal
     import site

@@ -26,6 +26,6 @@ def all_ops() -> list[Op]:
 
 
 def op_named(text: str) -> Op:
-    """Of `matmul Q4_0`, as results name it. One from a later release gets the defaults."""
+    """The op for a text such as `matmul Q4_0`, as results name it. One from a later release gets the defaults."""
     name, _, types = text.partition(" ")
     return OPS.get(name, Op)(FORMATS.get(types.partition("+")[0], F32))

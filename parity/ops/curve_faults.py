@@ -39,7 +39,8 @@ def _tamed(lab: Lab, case: Case) -> Case:
 
 
 def _ordinary_runs(lab: Lab) -> list[Run]:
-    """Where a second fault that only large values meet does not hide the first."""
+    """Cases without extreme values, with the kernel's outputs, so that a second fault that only large values meet does
+    not hide the first."""
     cases = [
         _tamed(lab, case) if _op(lab).mistakes.tame else case for case, _ in runs_of(lab) if "extremes" not in case.name
     ]

@@ -60,7 +60,7 @@ class Fusion:
         return " then ".join(follower.op.name for follower in self.followers)
 
     def missed(self, got: Array, on_device: bool = False) -> Bound | None:
-        """None if any sound way to compute the head explains the output."""
+        """The first bound that the output misses, or None if any sound way to compute the head explains it."""
         first = None
         with np.errstate(all="ignore"):
             for bound in _bounds(self.head, on_device):

@@ -39,7 +39,7 @@ from parity.ops.dequantize import Dequantize
 
 
 def _integers(noise: Noise, rows: int, k: int) -> Bytes:
-    """Of all 32 bits, so that none survives a trip through a float."""
+    """The bytes of [rows, k] random integers that use all 32 bits, so that none survives a trip through a float."""
     return noise.integers(0, 255, rows, 4 * k).astype(np.uint8)
 
 

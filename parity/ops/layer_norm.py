@@ -31,7 +31,7 @@ from parity.ops.rms_norm import BY_A_COARSE_SQRT, EPS, WEIGHT
 
 
 def _normalized(case: Case, centre: float = 1, fewer: int = 0, eps_outside: bool = False) -> Array:
-    """In float64. The keywords make the usual slips."""
+    """The case's layer norm in float64. The keywords turn on the usual mistakes."""
     x, eps = case.doubles("x"), case.settings["eps"]
     centred = x - centre * x.mean(axis=-1, keepdims=True)
     variance = (centred * centred).sum(axis=-1, keepdims=True) / (case.k - fewer)

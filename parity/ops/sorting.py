@@ -99,7 +99,7 @@ class _PoolWithTies(Pool):
 
 
 def _runs(lab: Lab) -> list[tuple[Case, Array]]:
-    """With the outputs as the kernel gave them."""
+    """The lab's cases, each with its output as the kernel gave it and not in canonical form."""
     return [(case, lab.output(case)) for case, _ in fitting.runs_of(lab)]
 
 

@@ -36,7 +36,7 @@ class Drift:
 
 
 def _narrowed(dump: Dump, selection: Selection) -> Dump:
-    """With only the outputs that -k selects."""
+    """The dump with only the outputs that -k selects."""
     outputs = {
         key: {
             reference: stored
@@ -129,6 +129,7 @@ def _left_out(ours: Dump, theirs: Dump, names: dict[str, str], against: str | No
 
 
 def diff_dumps(a: Dump, b: Dump, against: str | None = None, selection: Selection = EVERYTHING) -> Drift:
+    """Compares two dumps' outputs for the builds and cases that they share, and lists what only one of them has."""
     selection.require_matches(chain(_names(a), _names(b)))
     if selection.words:
         a, b = _narrowed(a, selection), _narrowed(b, selection)

@@ -69,7 +69,7 @@ class Dump:
         return any(failure.startswith(BUILD_CANNOT_RUN.format(build)) for failure in self.failures)
 
     def outputs_for(self, case: Case) -> Mapping[Reference, Stored] | None:
-        """None if the case was not recorded."""
+        """Each reference's stored output for a case, or None if the case was not recorded."""
         if dump_key(case) not in self.digests:
             return None
         if self.digests[dump_key(case)] != case.digest:
@@ -99,6 +99,8 @@ def _checksum(contents: str, *tensors: Array) -> str:
 
 
 def write_dump(dump: Dump, path: Path) -> None:
+    """Writes a dump as GGUF. Each distinct output is stored once, and `index` gives its number for each case and
+    reference."""
     references = sorted(
         {reference for row in dump.outputs.values() for reference in row}, key=lambda reference: reference.rank
     )

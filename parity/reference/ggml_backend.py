@@ -41,7 +41,8 @@ def _fetch_source(staging: Path) -> Path:
 
 
 def build_backend(source: Path | None = None, folder: Path | None = None, settings: Mapping[str, str] = {}) -> Path:
-    """For the source tree of a llama.cpp, or else for the pin. `settings` are for Make."""
+    """Builds our ggml backend against the source tree of a llama.cpp, or else of the pin, and returns its path.
+    `settings` are for Make."""
     folder = folder or build_dir()
     variables = {**settings, "LLAMA_SOURCE": (source or pinned_source()).absolute(), "BUILD": folder}
     command = ["make", "-s", f"-j{os.cpu_count()}", "-C", str(ROOT / "ggml_backend")]

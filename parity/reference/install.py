@@ -60,6 +60,8 @@ def _is_installed(name: str, folder: Path) -> bool:
 
 
 def install(version: str = PINNED_VERSION, names: tuple[str, ...] = tuple(PARTS), quick: bool = False) -> Path:
+    """Builds the named parts of a llama.cpp version that are missing, and returns their folder. A part whose compiler
+    is not installed is skipped."""
     if unknown := [name for name in names if name not in PARTS]:
         raise ParityError(f"There is no part {unknown[0]!r}. {nearest(unknown[0], PARTS)}")
     folder = reference_folder(version)
@@ -85,6 +87,7 @@ def install(version: str = PINNED_VERSION, names: tuple[str, ...] = tuple(PARTS)
 
 
 def _build(name: str, tool_prefix: str, version: str, folder: Path) -> None:
+    """Builds one part with pip in a staging folder, and moves it into `folder` only once it is whole."""
     part, staging, log = PARTS[name.removesuffix(QUICK)], folder / f".{name}.partial", folder / f"{name}.log"
     _say(f"{name}: building {PACKAGE} {version}, which takes minutes; the log is {log}")
     command = [sys.executable, "-m", "pip", "install", "--verbose", "--no-deps", "--no-cache-dir"]

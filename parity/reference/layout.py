@@ -30,7 +30,8 @@ def files_of_prefix(prefix: Path) -> list[Path]:
 
 
 def files_below(folder: Path) -> list[Path]:
-    """Of a prefix, only what is installed in it: /usr also holds /usr/local, and conda's base its environments."""
+    """The files in which to look for a llama.cpp. In a prefix, only those installed in it count: /usr also holds
+    /usr/local, and conda's base its environments."""
     installed = files_of_prefix(folder) if (folder / "include").is_dir() else []
     if any(CPU_LIBRARY.fullmatch(path.name) for path in installed):
         return installed
@@ -44,7 +45,8 @@ def files_around(folder: Path) -> list[Path]:
 
 
 def _breadth_first(folder: Path) -> Iterator[Path]:
-    """Not deep, so that a folder as large as a home is no long wait."""
+    """The files below `folder`, the shallowest first. It does not go deep, so that a folder as large as a home is no
+    long wait."""
     level = [folder]
     for _ in range(DEEPEST_FOLDER):
         below = []

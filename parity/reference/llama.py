@@ -79,6 +79,7 @@ class Llama:
 
 
 def find_llama(folder: Path) -> Llama:
+    """The CPU builds of llama.cpp in or below `folder`. Of two with the same name, the first found counts."""
     if not folder.is_dir():
         raise ParityError(
             f"{folder} is not a folder. --llama takes an install prefix, a build tree or a library folder."

@@ -75,7 +75,7 @@ def _row(entry: Entry) -> Row:
 
 
 def families(atlas: Atlas) -> list[Family]:
-    """Of the ops that have more than one answer."""
+    """The rows of the ops that have more than one answer, grouped by family."""
     rows: dict[str, list[Row]] = {}
     for entry in atlas.entries:
         if len(entry.classes) > 1:

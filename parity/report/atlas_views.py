@@ -57,7 +57,7 @@ def outlier_lines(atlas: Atlas) -> list[str]:
 
 
 def excused_ops(atlas: Atlas) -> dict[tuple[str, str], list[str]]:
-    """By case and excuse."""
+    """The ops whose outliers are excused, by case and excuse."""
     ops: dict[tuple[str, str], list[str]] = {}
     for entry in atlas.entries:
         for outlier in entry.outliers:

@@ -90,6 +90,7 @@ def _is_drawable(error: float | None) -> bool:
 
 
 def layer_chart(errors: Sequence[LayerError]) -> LayerChart:
+    """Lays out the relative error by layer on a log scale, with a line for each step. Coordinates run from 0 to 1."""
     layers = sorted({error.layer for error in errors}, key=lambda layer: math.inf if layer is None else layer)
     x = {layer: (index + 0.5) / len(layers) for index, layer in enumerate(layers)}
     logs = [math.log10(error.relative_error or 0) for error in errors if _is_drawable(error.relative_error)]

@@ -48,7 +48,7 @@ class Section:
 
     @property
     def outcome(self) -> str:
-        """Empty where there is nothing to pass."""
+        """The word for the section's result, such as FAIL. It is empty where there is nothing to pass."""
         if isinstance(self.document, Report | Audit):
             return wording.OUTCOMES[self.document.exit_status]
         failed = isinstance(self.document, Bench) and not all(result.ok for result in self.document.results)

@@ -75,7 +75,7 @@ def _junit(report: Report) -> str:
 class Outputs:
     """Made before the long run, so that a bad path is refused at once.
 
-    `spare` are the paths that the command reads, and `others` the outputs that it writes itself, such as that of -o.
+    `inputs` are the paths that the command reads, and `others` the outputs that it writes itself, such as that of -o.
     """
 
     def __init__(
@@ -84,12 +84,12 @@ class Outputs:
         junit: Path | None = None,
         markdown: Path | None = None,
         html: Path | None = None,
-        spare: Iterable[str | Path | None] = (),
+        inputs: Iterable[str | Path | None] = (),
         others: Iterable[Output] = (),
     ) -> None:
         given = {"json": json, "junit": junit, "markdown": markdown, "html": html}
         self._reports = {name: Output(f"--{name}", path, KINDS[name]) for name, path in given.items() if path}
-        _refuse_bad_paths([*others, *self._reports.values()], spare)
+        _refuse_bad_paths([*others, *self._reports.values()], inputs)
 
     def write(self, command: str, document: dict[str, Any], **views: Callable[[], str]) -> None:
         """One file that cannot be written does not cost the others."""
@@ -123,6 +123,7 @@ class Outputs:
 
 
 def join_documents(paths: Sequence[Path], html: Path) -> None:
+    """Writes one HTML page with a section for each of the JSON reports at `paths`."""
     from parity.report.documents import read_document
     from parity.report.html import Section, html_page
 

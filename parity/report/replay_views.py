@@ -28,7 +28,8 @@ def _guilty_lines(chain: Chain) -> Iterator[str]:
 
 
 def _growth_lines(errors: Sequence[LayerError]) -> Iterator[str]:
-    """Of the first step that differs, from its first such layer, thinned to a screenful."""
+    """A table of the error by layer in the first step that differs, from its first such layer, thinned to a
+    screenful."""
     first = next(error for error in errors if error.differing)
     rows = [error for error in errors[errors.index(first) :] if error.step == first.step]
     shown = [*rows[:-1][:: -(-len(rows) // SHOWN_LAYERS)], rows[-1]]

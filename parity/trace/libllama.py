@@ -212,7 +212,8 @@ class Model:
         return tokens
 
     def _tokenize(self, prompt: str) -> list[int]:
-        """As llama.cpp's tools do: with the model's BOS rule, and special tokens recognized."""
+        """The prompt's token ids, as llama.cpp's tools get them: with the model's BOS rule, and special tokens
+        recognized."""
         if self._lib.llama_vocab_type(self._vocab) == self._lib.LLAMA_VOCAB_TYPE_NONE:
             raise ParityError("the model has no tokenizer; give token ids with --tokens")
         text = prompt.encode(errors="surrogateescape")

@@ -83,7 +83,7 @@ def _first_reading(node: Node, memory: Memory, threads: int) -> list[Case]:
 
 
 def cases_of(node: Node, memory: Memory, name: str, threads: int = 1) -> list[Case]:
-    """Their outputs, one after another, are the node's."""
+    """The cases that a traced node computes. Their outputs, one after another, are the node's."""
     cases = _first_reading(node, memory, threads)
     if cases[0].op.format_of(cases[0].op.out) is not node.output.format:
         raise Unsupported(f"to {node.output.type}")

@@ -39,9 +39,9 @@ class Memory:
             target[...] = blocks
 
     def copy(self) -> "Memory":
-        twin = Memory(self._model)
-        twin._contents = {storage: data.copy() for storage, data in self._contents.items()}
-        return twin
+        copied = Memory(self._model)
+        copied._contents = {storage: data.copy() for storage, data in self._contents.items()}
+        return copied
 
     def forget(self, storages: Iterable[Storage]) -> None:
         for storage in storages:

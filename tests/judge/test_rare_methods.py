@@ -19,7 +19,7 @@ def test_the_sample_rules_out_no_method_that_fits(monkeypatch, x_format):
     outputs = [*sound, sound[0] + np.eye(3, 12, dtype=np.float32)]
 
     def judged(threshold):
-        monkeypatch.setattr(arithmetic, "WORTH_A_SAMPLE", threshold)
+        monkeypatch.setattr(arithmetic, "MIN_WORK_TO_SAMPLE", threshold)
         return [(it.verdict, it.cause, it.method) for it in map(judge.judge, outputs)]
 
     whole = judged(case.work + 1)

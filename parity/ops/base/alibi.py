@@ -19,7 +19,8 @@ def slopes(max_bias: float, heads: int) -> Doubles:
 
 
 def slope_roundings(max_bias: float, heads: int) -> Doubles:
-    """In ulp. A rounded ratio is raised to a power, which multiplies its error."""
+    """The largest error of each head's ALiBi slope, in ulp. A rounded ratio is raised to a power, which multiplies its
+    error."""
     return (2 * _ratios_and_powers(max_bias, heads)[1] + max_bias + 2) * (1 if max_bias > 0 else 0)
 
 

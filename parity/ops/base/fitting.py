@@ -19,7 +19,7 @@ from parity.ops.base.wording import axis_noun, marked_places, size_text
 from parity.words import listed, ranges
 
 Run = tuple[Case, Array]
-SIBLINGS, MOST_SIBLING_WORK = 8, 1 << 18
+SIBLING_CASES, MOST_SIBLING_WORK = 8, 1 << 18
 MOST_VALUES_BY_FORMULA = 1200  # a formula calls libm for each
 
 
@@ -31,7 +31,7 @@ def _siblings(lab: Lab) -> Iterator[Case]:
         optional = [
             operand.role for operand in case.op.operands if operand.neutral is not None and operand.role in case
         ]
-        for number in range(SIBLINGS):
+        for number in range(SIBLING_CASES):
             yield case.having(**case_maker.pool(Noise(f"sibling {number}"), case.sizes, optional, case.given).operands)
 
 
@@ -152,6 +152,7 @@ def fitted_setting(lab: Lab) -> Diagnosis | None:
 
 
 def constant_factor(lab: Lab, failures: Sequence[Finding] | None = None) -> Diagnosis | None:
+    """A diagnosis if every wrong output is the right one times the same factor, and else None."""
     if failures is None:
         # A norm or a soft_max with any fault in its sum is off by one factor within each row, so all cases must agree.
         failures = sorted(

@@ -39,8 +39,9 @@ def libm(name: str, *arguments: ArrayLike) -> Floats:
     return np.asarray(_libm_function(name, len(arguments))(*arguments), np.float32)
 
 
-def places(noise: Noise, k: int, unit: int = 1) -> list[slice]:
-    """A stretch of whole units at the start of a row, one in its middle and one at its tail."""
+def start_middle_and_tail(noise: Noise, k: int, unit: int = 1) -> list[slice]:
+    """Three slices of a row of length `k`, each of whole units: one at its start, one at a random place in its middle
+    and one at its tail."""
     units = k // unit
     length = max(1, min(units // 3, 256 // unit))
     free_units = max(units - 3 * length, 0)
@@ -50,8 +51,8 @@ def places(noise: Noise, k: int, unit: int = 1) -> list[slice]:
 
 
 def with_hazards(x: Floats, noise: Noise, unit: int) -> Floats:
-    """Of seven lines or more: three get zeros and three a peak, each at another place."""
-    lines, (start, middle, tail) = x.reshape(-1, x.shape[-1]).copy(), places(noise, x.shape[-1], unit)
+    """A copy of `x`, which needs seven rows or more. Three rows get zeros and three a peak, each at another place."""
+    lines, (start, middle, tail) = x.reshape(-1, x.shape[-1]).copy(), start_middle_and_tail(noise, x.shape[-1], unit)
     lines[1, start], lines[3, middle], lines[5, tail] = 0, 0, 0
     lines[2, 0], lines[4, middle.start], lines[-1, -1] = 97, 101, 103
     lines[5, middle.stop - 1] *= -100
@@ -59,7 +60,8 @@ def with_hazards(x: Floats, noise: Noise, unit: int) -> Floats:
 
 
 def sum_in_order(values: Array, kind: type) -> Array:
-    """Of each row. `cumsum` goes left to right, where `sum` goes pairwise."""
+    """The sum of each row, left to right, in the float type `kind`. `cumsum` keeps to that order, where `sum` goes
+    pairwise."""
     return np.cumsum(values, axis=-1, dtype=kind)[..., -1:]
 
 

@@ -75,14 +75,15 @@ class TracedNode(ABC):
 
     @abstractmethod
     def format(self, source: int) -> Format | None:
-        """None if the node has no such source."""
+        """The format of one of the node's sources, or None if it has no such source."""
 
     @abstractmethod
     def blocks(self, source: int) -> Bytes: ...
 
     @abstractmethod
     def scattered(self) -> tuple[Array, Array]:
-        """Of a node that writes some rows of its output: all the rows beforehand, and the numbers of those."""
+        """For a node that writes some rows of its output: all the rows beforehand, and the numbers of those it
+        writes."""
 
     def float_param(self, index: int) -> float:
         return float(np.int32(self.int_param(index)).view(np.float32))

@@ -92,7 +92,8 @@ class InLlama(OpPart):
 
     @property
     def is_slow_to_set_up(self) -> bool:
-        """If so, a dump records the op once for the builds that share its code, and not under emulation."""
+        """Whether llama.cpp takes long to prepare the op. If so, a dump records it once for the builds that share its
+        code, and not under emulation."""
         return False
 
     @property

@@ -76,7 +76,7 @@ class Pool:
         return self.small.part_of(small_output, **self.lines)
 
     def unlike(self, output: Array, small_output: Array | None = None) -> Iterator[Folded]:
-        """Of each stretch of the output that is no copy of `small_output`."""
+        """Folds each stretch of `output` that is no copy of `small_output`, and skips the others."""
         axis = self.small.op.out.axes[0]
         whole = output.reshape(self.case.out_extents)
         picks = self.lines[axis] if axis in self.lines else np.arange(len(whole))

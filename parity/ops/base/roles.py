@@ -23,7 +23,7 @@ class Operand:
     overwrites: str | None = None  # of a piece of the output: the operand that holds it if a kernel lacks its role
 
     def extents(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
-        """Its shape, in elements."""
+        """The operand's shape for these sizes, in elements."""
         return tuple(sizes[axis] for axis in self.axes)
 
     @property

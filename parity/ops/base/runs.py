@@ -43,7 +43,7 @@ class Fault:
 
     @property
     def is_runaway(self) -> bool:
-        """It went on until a limit stopped it."""
+        """Whether the kernel went on until the limit on time or memory stopped it."""
         return self.cause in ("timeout", "memory")
 
 

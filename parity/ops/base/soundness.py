@@ -62,7 +62,7 @@ class Arithmetic(ABC):
 
     @property
     def every_bound(self) -> Iterable[Bound]:
-        """Also those of rare methods, which cost more to make."""
+        """The bounds of all sound methods, including the rare ones, which cost more to make."""
         return self.bounds
 
     @property
@@ -79,7 +79,7 @@ class Arithmetic(ABC):
         return next((bound for bound in reversed(self.bounds) if bound.exact is self.bounds[0].exact), None)
 
     def on_a_device(self) -> "Arithmetic":
-        """The same with the further sound methods of GPUs, such as sums in F16."""
+        """This arithmetic with the further sound methods of GPUs, such as sums in F16."""
         return self
 
 

@@ -21,10 +21,10 @@ from parity.ops.blocks.lab import BlockLab
 from parity.ops.blocks.weights import every_code
 from parity.words import listed, ranges
 
-SAMPLES = 40  # of each bit, which leaves no room for a chance match
+SAMPLED_BLOCKS = 40  # so many samples of each bit leave no room for a chance match
 ONES = 0xFF
-MOST_ENTRIES = 12  # more wrong ones are no slip in a table
-WIDEST = 12  # bits of an integer that lacks a mask or a shift
+MOST_WRONG_ENTRIES = 12  # more wrong ones are no typo in a table
+MOST_UNMASKED_BITS = 12  # bits of an integer that lacks a mask or a shift
 
 
 def _are_wrong(positions: Array) -> str:
@@ -77,11 +77,11 @@ class Part:
 
     @cached_property
     def codes(self) -> Array:
-        return self.lab.noise.integers(0, len(self.levels) - 1, SAMPLES, len(self.pieces[0].byte))
+        return self.lab.noise.integers(0, len(self.levels) - 1, SAMPLED_BLOCKS, len(self.pieces[0].byte))
 
     @cached_property
     def blocks(self) -> Bytes:
-        return self.pack(self.codes, self.lab.noise.integers(0, ONES, SAMPLES, 1, self.format.groups))
+        return self.pack(self.codes, self.lab.noise.integers(0, ONES, SAMPLED_BLOCKS, 1, self.format.groups))
 
     @cached_property
     def seen(self) -> Doubles:
@@ -116,7 +116,7 @@ class Part:
 
     @property
     def _has_wrong_high_piece(self) -> bool:
-        """Then the bits say more than the table."""
+        """Whether only the high bits of the codes are misread. Then the bits say more than the table."""
         errors, low = self.table - self.levels[:, None], 1 << self.pieces[0].width
         in_range = np.ptp(errors) and np.ptp(self.table) <= np.ptp(self.levels)
         return len(self.pieces) > 1 and bool(in_range and (errors % low == 0).all())
@@ -149,10 +149,12 @@ class Part:
         return Diagnosis(self.cause, f"{taken}; {_are_wrong(moved)}")
 
     def _other_bits(self, levels: Array) -> Diagnosis | None:
+        """A diagnosis if the kernel takes its values from other bits of the block than the format does, and else
+        None."""
         if not (np.diff(levels) % 256 == 1).all():
             return None
         places = bit_places(self.format, self.pieces)[self.owner]
-        width = places.shape[1] if len(levels) == 256 else WIDEST
+        width = places.shape[1] if len(levels) == 256 else MOST_UNMASKED_BITS
         places = np.pad(places, ((0, 0), (0, width - places.shape[1])), constant_values=ALWAYS_0)
         found = find_bits((self.seen - levels[0]).astype(np.int64), places, self.blocks)
         if found is None or not (wrong := found != places).any():
@@ -231,7 +233,7 @@ def grid_entries(lab: BlockLab) -> Diagnosis | None:
     is_off = ~close(lab.read(w), fmt.exact_values(w), magnitudes(fmt, w))
     wrong = np.asarray(is_off.reshape(*entries.shape, -1).any(axis=-1))
     faulty = np.unique(entries[wrong])
-    if not 0 < len(faulty) <= MOST_ENTRIES or wrong[np.isin(entries, faulty)].mean() < 0.9:
+    if not 0 < len(faulty) <= MOST_WRONG_ENTRIES or wrong[np.isin(entries, faulty)].mean() < 0.9:
         return None
     places = np.unique(is_off.reshape(*entries.shape, -1)[entries == faulty[0]].nonzero()[1])
     named = f"entry {faulty[0]}" if len(faulty) == 1 else f"entries {listed(faulty)}"
@@ -239,7 +241,7 @@ def grid_entries(lab: BlockLab) -> Diagnosis | None:
 
 
 def layout(lab: BlockLab) -> Diagnosis | None:
-    fmt, w = lab.format, lab.weights(SAMPLES)
+    fmt, w = lab.format, lab.weights(SAMPLED_BLOCKS)
     got, want = lab.read(w), fmt.exact_values(w)
     wrong = ~close(got, want, magnitudes(fmt, w))
     if not wrong.any():

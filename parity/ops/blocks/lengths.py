@@ -61,6 +61,8 @@ def _sums_only(lab: BlockLab, covered: int) -> bool:
 
 
 def coverage(lab: BlockLab) -> Diagnosis | None:
+    """A diagnosis if the kernel leaves out the end of a row, as a dropped tail or past a length limit, and else
+    None."""
     k, step, covered = lab.case.k, _step(lab), cache(partial(_covered, lab))
     if covered(k) == k:
         return None

@@ -22,7 +22,7 @@ SUM_OVERFLOW = "32 activations of 2,048 overflow Q8_1's half-precision sum; llam
 
 class BlockOp(Op):
     def digest(self, case: Case) -> str:
-        """As dump format 1 has it for these ops: by place, and not by role."""
+        """A hash of the case's operands, as dump format 1 has it for these ops: by place, and not by role."""
         digest = hashlib.sha256()
         for array in map(case.operands.get, ("x", "w", "bias", "importance", "x_float")):
             digest.update(b"-" if array is None else repr(array.shape).encode() + array.tobytes())

@@ -86,6 +86,8 @@ def precision(lab: BlockLab) -> Diagnosis | None:
 
 
 def _misread(name: str, stored: Doubles, seen: Doubles, wrong: Array) -> Diagnosis:
+    """Says how the scale field `name` is misread, from the values `stored` in it, those `seen` in the output, and a
+    mask of the `wrong` ones."""
     given, taken = stored[wrong], seen[wrong]
     shown = int(np.argmin(np.abs(np.log2(np.abs(given) + 1e-300))))
     example = f"{given[shown]:.6g} acts as {taken[shown] + 0:.6g}"
@@ -152,7 +154,8 @@ def _scale_values(lab: BlockLab, ordinary: bool | None) -> Diagnosis | None:
 
 
 def ordinary_scales(lab: BlockLab) -> Diagnosis | None:
-    """Only if the rest of a block is read right: a kernel that drops all signs drops the scale's too."""
+    """A diagnosis if the kernel misreads scales of ordinary size. It counts only if the rest of a block is read right:
+    a kernel that drops all signs drops the scale's too."""
     if not (found := _scale_values(lab, ordinary=None if isinstance(lab.format, Plain) else True)):
         return None
     w = lab.with_scales(lab.weights(4), d=1, dmin=0)

@@ -6,7 +6,7 @@ from parity.arrays import Bytes, as_bytes
 from parity.formats import Activation, Coded, Format
 from parity.formats.codebook import Codebook
 from parity.inputs.noise import Noise, unit_length
-from parity.ops.base.floats import places
+from parity.ops.base.floats import start_middle_and_tail
 
 POOL_ROWS = 7
 # Each of a grid's 2,048 entries then comes 16 times on average.
@@ -28,7 +28,7 @@ def pool_weights(fmt: Format, noise: Noise, k: int) -> Bytes:
     """Three of the rows have zero blocks: at the start, in the middle and at the tail."""
     w = any_weights(fmt, noise, POOL_ROWS, k)
     # MXFP4's byte 0 is a scale below float32's normal range, where no bound applies.
-    for row, place in enumerate(places(noise, k, fmt.block_size) if not fmt.has_field("e") else (), 1):
+    for row, place in enumerate(start_middle_and_tail(noise, k, fmt.block_size) if not fmt.has_field("e") else (), 1):
         w[row, fmt.row_bytes(place.start) : fmt.row_bytes(place.stop)] = 0
     return w
 

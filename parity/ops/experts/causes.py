@@ -135,7 +135,8 @@ def _routing(lab: ExpertsLab) -> Diagnosis | None:
 
 
 def _a_row_for_each_slot(lab: ExpertsLab) -> Diagnosis | None:
-    """It is given one row of x for each token. Its first slots then show whether it expects more."""
+    """A diagnosis if the kernel expects a row of x for each slot. It is given one for each token, and its first slots
+    then show whether it expects more."""
     sizes = lab.kernel.fitted({**lab.case.sizes, **PROBE, "used": 2, "tokens": 2, "k": lab.unit})
     case = replace(CaseMaker.of(lab.op).random(lab.noise, sizes), fixed=False)
     require(sizes["x_rows"] == 1 < sizes["used"] and lab.kernel.takes(case))

@@ -47,7 +47,17 @@ X_AXES = ("tokens", "x_rows", "k")
 X_LINES, W_LINES = MatmulCases.pool_lines["tokens"], MatmulCases.pool_lines["rows"]
 TILED_TOKENS = 8  # llama.cpp gives an expert with so many to its tiled kernels, and never any to tinyBLAS
 # Those of matmul's cases that try the arithmetic. A dump holds equal outputs once, so they cost it little.
-BORROWED = ("real", "blocks-3", "blocks-9", "ragged", "order", "weight-scales", "extremes", "activation-scales", "ties")
+MATMUL_CASE_NAMES = (
+    "real",
+    "blocks-3",
+    "blocks-9",
+    "ragged",
+    "order",
+    "weight-scales",
+    "extremes",
+    "activation-scales",
+    "ties",
+)
 
 
 class MulMatId(Op):
@@ -137,7 +147,9 @@ class MulMatIdCases(CaseMaker, of=MulMatId):
         return replace(case, op=self.op, operands=operands | {role: case[role][:, None] for role in X_ROLES})
 
     def cases(self, noise: Noise) -> Iterator[Case]:
-        yield from (self._borrowed(case) for case in CaseMaker.of(self.op.plain).cases(noise) if case.name in BORROWED)
+        yield from (
+            self._borrowed(case) for case in CaseMaker.of(self.op.plain).cases(noise) if case.name in MATMUL_CASE_NAMES
+        )
         unit, case = unit_length(self.op.format), partial(self._routed, noise)
         for used, x_rows in ((2, 1), (2, 2), (4, 1), (4, 4)):
             # Real activations lose something when they are quantized, which shows whether a kernel does that.
@@ -228,7 +240,7 @@ class MulMatIdInLlama(InLlama, of=MulMatId):
         return None if outputs[0] is None else scattered(case, [np.asarray(output) for output in outputs])
 
     def of_node(self, node: TracedNode) -> list[Case]:
-        """`x` is still floats."""
+        """The case that a MUL_MAT_ID node computes. Its `x` is still floats."""
         op, x, ids = MulMatId(node.format(0) or F32), node.numbers(1)[0], routing.ids_of(node)
         node.refuse(op.format not in self.op.formats, f"on {op.format}")
         node.ignore(params=PRECISION_HINTS)

@@ -24,7 +24,7 @@ def ids_of(node: TracedNode) -> Array:
 
 
 def even_ids(noise: Noise, tokens: int, used: int, experts: int) -> Array:
-    """As a router gives them: distinct within a token, and in no order."""
+    """Random expert ids [tokens, used], as a router gives them: distinct within a token, and in no order."""
     return np.argsort(noise.floats(tokens, experts), axis=1, kind="stable")[:, :used].astype(np.int32)
 
 
@@ -59,7 +59,8 @@ def pool_experts(sizes: Sizes) -> int:
 
 
 def pool_ids(lines: int, sizes: Sizes) -> Array:
-    """In the first slot, token `line * POOL_EXPERTS + expert` pairs that line of x with that expert."""
+    """The expert ids [tokens, used] of the pool's small case. In the first slot, token `line * POOL_EXPERTS + expert`
+    pairs that line of x with that expert."""
     first = np.arange(lines * POOL_EXPERTS)[:, None] % POOL_EXPERTS
     return np.asarray((first + np.arange(sizes.get("used", 1))) % pool_experts(sizes), np.int32)
 

@@ -154,7 +154,7 @@ class AttentionArithmetic(Arithmetic):
             yield Soundness("approximate", "activation-format", CODED_QUERIES, bound=bound), bound
 
     def _methods(self) -> Iterator[tuple[Soundness, Bound]]:
-        """The strictest first."""
+        """Each known method's verdict with its bound, the strictest first."""
         yield Soundness("rounding", bound=self._as_in_llama.rounding), self._as_in_llama.rounding
         yield from ((method, bounds.rounding) for method, bounds in self._other_queries)
         every = [self._as_in_llama, *(bounds for _, bounds in self._other_queries)]

@@ -16,8 +16,8 @@ from parity.ops.flash_attn.scores import cache_format, cache_rows
 
 AXES = ("tokens", "heads", "kv_heads", "keys", "v_size", "k")
 DISTINCT_BLOCKS = 2039
-SPREAD = 3  # of ordinary scores
-OVERFLOWING = 64  # times that, exp overflows or underflows unless the largest score is taken off
+SCORE_SPREAD = 3  # of ordinary scores
+OVERFLOW_FACTOR = 64  # times that, exp overflows or underflows unless the largest score is taken off
 NO_KEY = "a query that sees no key has no softmax; llama.cpp gives zeros"
 
 
@@ -44,9 +44,9 @@ def _queries(case: Case, noise: Noise, hazards: bool) -> Floats:
     for kv_head, sharing in enumerate(np.split(np.arange(heads), kv_heads)):
         rows = cache_rows(case, "k_cache", kv_head)
         x[:, sharing] += np.sign(rows[favourites[:, sharing]]).astype(np.float32) * lean[:, sharing, None]
-        x[:, sharing] *= np.float32(3 * SPREAD / max(np.abs(rows).max(), 2.0**-10))
+        x[:, sharing] *= np.float32(3 * SCORE_SPREAD / max(np.abs(rows).max(), 2.0**-10))
     if hazards:
-        x[noise.integers(0, 7, tokens, heads) == 0] *= OVERFLOWING
+        x[noise.integers(0, 7, tokens, heads) == 0] *= OVERFLOW_FACTOR
     # Values that llama.cpp's conversion keeps, so that a kernel is held to the same scores with or without it.
     return rounded_to(activations_of(case.op.format), x)
 
@@ -74,7 +74,7 @@ def random_mask(case: Case, noise: Noise) -> Floats:
 
 def random_sinks(case: Case, noise: Noise) -> Floats:
     """Around the largest score, on either side."""
-    return np.asarray((noise.floats(case.sizes["heads"]) + 1) * 2 * SPREAD, np.float32)
+    return np.asarray((noise.floats(case.sizes["heads"]) + 1) * 2 * SCORE_SPREAD, np.float32)
 
 
 def fixed_cases(op: Op, noise: Noise) -> Iterator[Case]:
@@ -90,7 +90,7 @@ def fixed_cases(op: Op, noise: Noise) -> Iterator[Case]:
     # A kernel may be causal or not, and may have one query, one head or one size built in. Each has some case here.
     for kind, causal in (("plain", 0), ("causal", 1)):
         unrounded = case(f"{kind}-real", 1, 1, 1, 45, 64, 64, causal=causal)
-        yield unrounded.having(x=real_activations(1, 64)[None] * np.float32(4 * SPREAD))
+        yield unrounded.having(x=real_activations(1, 64)[None] * np.float32(4 * SCORE_SPREAD))
         yield replace(case(f"{kind}-grouped", 2, 4, 2, 9, 32, 32, causal=causal), probed=True)
         if op.second_format or (op.format not in (F32, F16, BF16) and op.format.name not in ("Q8_0", "Q4_0")):
             continue
@@ -109,7 +109,7 @@ def fixed_cases(op: Op, noise: Noise) -> Iterator[Case]:
     yield case("soft-capped", 3, 1, 1, 9, 32, 32, causal=1, softcap=1.5)
     yield case("far-window", 2, 1, 1, 140, 16, 16, window=4)
     loud = case("large-scores", 2, 2, 2, 9, 16, 16, causal=1)
-    yield loud.having(x=loud.x * OVERFLOWING)
+    yield loud.having(x=loud.x * OVERFLOW_FACTOR)
     yield case("alibi", 2, 6, 6, 40, 16, 16, causal=1, max_bias=8)
     yield with_sinks(case("sinks", 2, 4, 4, 9, 16, 16, causal=1))
     yield with_sinks(masked(case("long-masked", 1, 4, 2, 777, 16, 16)))

@@ -37,7 +37,7 @@ GroupFormula = Callable[[Case, Group], Doubles]
 
 
 def _with_mask(case: Case, mask: Array | None) -> Case:
-    """In place of its own and of the settings that stand for one."""
+    """The case with `mask` in place of its own, and of the settings that stand for one."""
     return replace(case.having(mask=mask), given={**case.given, "causal": 0, "window": 0})
 
 
@@ -87,6 +87,7 @@ def _with_scaled_sinks(case: Case) -> Case:
 
 
 def misread_inputs() -> Iterator[KnownFault]:
+    """The known faults in which attention is computed right, but from a misread operand or setting."""
     yield from misreadings({"ignores the mask": lambda case: _with_mask(case, None)}, "setting")
     yield from misreadings(
         {

@@ -40,7 +40,7 @@ def cache_rows(case: Case, role: str, kv_head: int) -> Doubles:
 
 
 def llamas_queries(case: Case) -> Floats:
-    """It converts them as it does a matmul's activations."""
+    """The queries as llama.cpp rounds them, which is as it does a matmul's activations."""
     return rounded_to(activations_of(case.op.format), case.x)
 
 

@@ -41,7 +41,7 @@ from parity.ops.base import (
     Sizes,
 )
 from parity.ops.base.faults import NodeFault
-from parity.ops.base.floats import places
+from parity.ops.base.floats import start_middle_and_tail
 from parity.ops.base.ggml import PRECISION_HINTS, Ggml, GgmlFunction, Graph, TracedNode
 from parity.ops.base.in_llama import Restatement
 from parity.ops.base.op import Op
@@ -71,7 +71,7 @@ from parity.ops.quantize import Quantize, quantizer_rounding, zero_outside
 
 GGML_DOT_ARGUMENTS = "k, out, 0, w, 0, x, 0, 1"
 TWO_ROW_ARGUMENTS = "k, out, out_stride, w, w_stride, x, x_stride, 2"
-MASSIVE = 1e5  # an activation of the size that models trained in BF16 reach
+MASSIVE_ACTIVATION = 1e5  # an activation of the size that models trained in BF16 reach
 # Tokens and rows: each small batch, and row counts around each tile width.
 SHAPES = (
     *((1, 1), (2, 3), (3, 7), (4, 9), (5, 15), (6, 17), (7, 2), (8, 23), (9, 25), (1, 31)),
@@ -162,11 +162,11 @@ class MatmulCases(CaseMaker, of=Matmul):
         k = sizes["k"]
         w, unit = pool_weights(self.op.format, noise, k), self.op.activations.block_size
         x = noise.activations(self.op.activations, self.pool_lines["tokens"], k, spread=0)
-        for token, place in enumerate(places(noise, k, unit)):
+        for token, place in enumerate(start_middle_and_tail(noise, k, unit)):
             x[token, place.start : place.start + unit] *= 16
             x[token + 1, place] = 0
         if self.op.format is BF16:
-            x[0, k // 2] = MASSIVE
+            x[0, k // 2] = MASSIVE_ACTIVATION
         # The last token has the signs of the last row. No terms cancel there, so a lost block shows at any K.
         x[-1] = np.abs(x[-1]) * np.where(self.op.format.dequantize(w[-1:])[0] < 0, -1, 1)
         return matmul_case(self.op, "", w, x).having(bias=noise.floats(len(w)) * 64 if optional else None)

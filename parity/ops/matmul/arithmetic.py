@@ -15,9 +15,9 @@ from parity.ops.matmul.bound import bound_of
 from parity.ops.matmul.device_methods import device_methods
 from parity.ops.matmul.other_methods import OTHER_FORMAT, Method, distinct
 
-CLEARLY_BETTER = 8  # another method must fit so much better than llama.cpp's to be named
+MIN_MISFIT_RATIO = 8  # another method must fit so much better than llama.cpp's to be named
 PLAIN_ROUNDING = 2  # in ulps of the terms' total size: so close a fit leaves no other method to be told apart
-WORTH_A_SAMPLE, SAMPLED_ROWS = 1 << 16, 4  # multiply-adds, and rows
+MIN_WORK_TO_SAMPLE, SAMPLED_ROWS = 1 << 16, 4  # multiply-adds, and rows
 
 INSTEAD = {"sum-recomputed": "takes Q8_1's stored half-precision sum", "offset-in-float": "has no such offset"}
 NEAREST = tuple(
@@ -48,7 +48,8 @@ class MatmulArithmetic(Arithmetic):
         return (method.bound for method in self.methods)
 
     def _roundings(self, target: Activation) -> tuple[Rounding, ...]:
-        """Only where there are ties does it matter that a kernel may break them unlike any llama.cpp."""
+        """The ways to round activations to `target` that count as sound. Only where there are ties does it matter that
+        a kernel may break them unlike any llama.cpp."""
         return (*target.roundings, *NEAREST) if self.case.floats_only else target.roundings
 
     def _encodings(self, target: Format) -> list[Bytes]:
@@ -97,10 +98,11 @@ class MatmulArithmetic(Arithmetic):
             yield Method(given(stored_sum=False), "sum-recomputed", "sums the activations itself")
 
     def closest(self, got: Array) -> Method:
-        """On long rows several methods fit within the bound, so the closest decides."""
+        """The method that best explains the output. On long rows several methods fit within the bound, so the closest
+        decides."""
 
         def distance(method: Method) -> tuple[int, float]:
-            return method.bound.outside(got).sum(), method.bound.misfit(got) * (CLEARLY_BETTER if method.cause else 1)
+            return method.bound.outside(got).sum(), method.bound.misfit(got) * (MIN_MISFIT_RATIO if method.cause else 1)
 
         def fits(method: Method) -> bool:
             return not method.bound.outside(got).any()
@@ -120,13 +122,14 @@ class MatmulArithmetic(Arithmetic):
         return next((method for method in self._rare if fits(method) and method.bound.applies.sum() >= decided), best)
 
     def _is_near(self, got: Array) -> bool:
-        """No sound method is further off than a few percent of a row's terms, so there is no need to try them."""
+        """Whether the output is near enough for any sound method to explain it. No sound method is further off than a
+        few percent of a row's terms, so there is no need to try them."""
         bound = next(iter(self._common)).bound
         return bool(replace(bound, allowed=bound.allowed * 2**20 / 8).outside(got).mean() < 0.5)
 
     def _sample_fits_a_rare_method(self, got: Array, missed: Bound) -> bool:
         """A method treats each output on its own, so one that misses the furthest few cannot fit the whole."""
-        if self.case.work < WORTH_A_SAMPLE:
+        if self.case.work < MIN_WORK_TO_SAMPLE:
             return True
         with np.errstate(all="ignore"):
             shares = np.nan_to_num(np.abs(got - missed.exact) / missed.allowed, nan=np.inf)

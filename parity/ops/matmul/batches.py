@@ -11,7 +11,7 @@ from parity.words import counted, listed, ranges
 
 # Multiples of every usual tile size.
 FULL_ROWS, FULL_TOKENS = 192, 48
-ALONE = 4  # so many wrong outputs are computed alone
+OUTPUTS_RUN_ALONE = 4  # so many wrong outputs are computed alone
 TILES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 
 
@@ -66,7 +66,7 @@ def shape(lab: BlockLab) -> Diagnosis | None:
     require(lab.history.sees_batch)
     case, bad = lab.case, lab.bad
     # One wrong value may fit one of the many sound methods by chance.
-    for token, row in np.argwhere(bad)[:ALONE]:
+    for token, row in np.argwhere(bad)[:OUTPUTS_RUN_ALONE]:
         if not lab.is_right(single := case.take(rows=slice(row, row + 1), tokens=slice(token, token + 1))):
             return _leftovers(lab, single)
     if found := _mixed_up(lab):
@@ -80,7 +80,7 @@ def shape(lab: BlockLab) -> Diagnosis | None:
 
 
 def batch_dependence(lab: BlockLab) -> Diagnosis:
-    """No value is wrong, but the same output has other bits in another batch."""
+    """Diagnoses a kernel that has no wrong value, but gives the same output other bits in another batch."""
     case = lab.random(lab.unit * (9 if lab.unit < 256 else 3), 64, 32)
 
     def agrees(part: Case, alone: Case) -> bool:
@@ -115,6 +115,7 @@ def block_counts(lab: BlockLab, case: Case) -> Diagnosis | None:
 
 
 def bias(lab: BlockLab) -> Diagnosis | None:
+    """Diagnoses a kernel that is right with a bias of zeros and wrong with another. None if it is wrong with both."""
     require("bias" in lab.case)
     failing = (
         finding.case

@@ -23,7 +23,7 @@ def _times(x: Doubles, w: Doubles) -> Doubles:
 
 
 def _smallest_scale(fmt: Format, data: Bytes, values: Doubles) -> Doubles:
-    """Of each row, leaving out zeros."""
+    """The smallest magnitude among each row's scales, leaving out zeros, and 1 at most."""
     if isinstance(fmt, Coded):
         blocks = fmt.blocks(data)
         values = np.hstack([fmt.read_d(blocks), *([blocks[fmt.min_field]] if fmt.min_field else [])]).astype(np.float64)
@@ -68,10 +68,11 @@ def bound_of(
     x_offset: Array | float = 0,
     w_offset: Array | None = None,
 ) -> Bound:
-    """With the case's own activations, or with `x` in another encoding.
+    """The exact product, and how far a sound kernel may be from it.
 
-    `w_values` are the weights, rounded. `x_slack` is how far each activation may lie from `x`. The offsets are added
-    to the size of each factor, for a kernel that makes it unsigned and takes the excess off in float.
+    It uses the case's own activations, or `x` in another encoding.
+    `w_values` are the weights, rounded. `x_slack` is how far each activation may lie from `x`. The offsets are added to
+    the size of each factor, for a kernel that makes it unsigned and takes the excess off in float.
     """
     fmt, x_format, x = case.op.format, x_format or activations_of(case.op.format), case.x if x is None else x
     with np.errstate(all="ignore"):

@@ -17,7 +17,7 @@ from parity.ops.matmul.bound import bound_of, weights_of
 from parity.ops.matmul.other_methods import NEAR_TIE, OTHER_FORMAT, Method
 
 GROUP = 16  # the fewest weights that share a scale
-STRETCH = 32
+STRETCH_LENGTH = 32  # terms between two points at which the partial sum is taken
 TF32_BITS = np.uint32(0xFFFFE000)
 # Hopper's FP8 matrix units add 32 products at a time, each cut to 14 bits of the largest (DeepSeek-V3's report, 3.5.2).
 FP8_TERMS, FP8_CUT = 32, 2.0**-13
@@ -99,7 +99,7 @@ def _cut_to_tf32(case: Case) -> Bound:
 
 
 def _fp8_activations(case: Case) -> Bound:
-    """As CUDA hands them to cuBLASLt: the batch's largest becomes the largest F8_E4M3."""
+    """The bound for activations as CUDA hands them to cuBLASLt: the batch's largest becomes the largest F8_E4M3."""
     floats, levels = case.doubles("x_float"), F8_E4M3.dequantize(np.arange(127, dtype=np.uint8)).astype(np.float64)
     scale = np.abs(floats).max() / levels[-1] or 1
     # The division is approximate, so a value next to a tie may go either way.
@@ -121,7 +121,7 @@ def _half_sums(case: Case) -> Bound:
     # The worst case of k roundings would allow anything, so they count as chance. Each is a share of a partial sum,
     # which is known at the ends of stretches. Only where the terms agree in sign can the roundings all lean one way.
     running, peak = np.zeros_like(exact), np.zeros_like(exact)
-    for stretch in (slice(first, first + STRETCH) for first in range(0, case.k, STRETCH)):
+    for stretch in (slice(first, first + STRETCH_LENGTH) for first in range(0, case.k, STRETCH_LENGTH)):
         running += x[:, stretch] @ w[:, stretch].T
         peak = np.maximum(peak, np.abs(running))
     partial_sums = np.sqrt((x * x) @ (w * w).T) + peak

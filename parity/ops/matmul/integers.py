@@ -23,7 +23,8 @@ def starting_value(lab: BlockLab) -> Diagnosis | None:
 
 
 def narrow_sums(lab: BlockLab) -> Diagnosis | None:
-    """On values that every quantizer keeps, a few terms sum to within a 16-bit float's rounding, and without bias."""
+    """A diagnosis if the kernel sums in a 16-bit float. On values that every quantizer keeps, a few terms sum to within
+    a 16-bit float's rounding, and without bias."""
     w = lab.with_scales(lab.weights(32, 2 * lab.unit), d=lab.noise.halves(32, 1, spread=0))
     case = lab.times(w, lab.noise.activations(lab.activations, 8, 2 * lab.unit, spread=0))
     got, bound = lab.output(case), bound_of(case)

@@ -15,7 +15,8 @@ class MatmulLab(BlockLab):
     weights_role = "w"
 
     def read(self, w: Bytes, positions: Array | None = None, scales: ArrayLike = 1.0) -> Doubles:
-        """By a one-hot token for each position, under that position's entry of `scales`."""
+        """The weights as the kernel sees them. Each position is read by a one-hot token, under that position's entry of
+        `scales`."""
         k, hot = self.format.row_length(w), 1 if self.takes_codes else 127
         codes = (np.arange(k) == (np.arange(k) if positions is None else positions)[:, None]) * np.int8(hot)
         return self.output(self.times_codes(w, codes, np.reshape(scales, (-1, 1)))).T.astype(np.float64) / hot

@@ -20,7 +20,7 @@ from parity.ops.matmul.quantizing import tie_rule
 from parity.words import listed
 
 Differences = dict[str, str]  # by cause, the weightiest first
-MOST_COMPARED = 12
+MOST_ORDERS_COMPARED = 12
 PANEL_LENGTHS = 9  # powers of two, in blocks
 FUSING = {True: "multiplies and adds are fused (FMA)", False: "multiplies and adds are not fused (no FMA)"}
 ZERO_POINT = {
@@ -68,6 +68,7 @@ def _unfused(order: DotOrder) -> DotOrder:
 
 
 def differences(order: DotOrder, base: DotOrder) -> Differences:
+    """How a kernel's `order` differs from a reference's `base`: a sentence for each cause, the weightiest first."""
     ours, theirs, found = order.sum, base.sum, {}
     if ours.double and not theirs.double:
         found["double-accumulation"] = "it accumulates in double precision"
@@ -124,15 +125,16 @@ def _against_bases(lab: BlockLab, orders: list[DotOrder]) -> Diagnosis:
         detail = f"like {name}, but {listed(found.values())}. Its order is {order.describe()}"
     else:
         detail = f"its order is {order.describe()}" + (f", as for {name} in the pinned llama.cpp" if name else "")
-    if twin := min((differences(other, order) for other in orders if other != order), key=_weight, default=None):
-        detail += f". These inputs cannot tell that from an order in which {listed(twin.values())}"
-    if _weight(found) != 1 or (twin and twin.keys() & DESCRIBED_BY_SCALES):
+    if look_alike := min((differences(other, order) for other in orders if other != order), key=_weight, default=None):
+        detail += f". These inputs cannot tell that from an order in which {listed(look_alike.values())}"
+    if _weight(found) != 1 or (look_alike and look_alike.keys() & DESCRIBED_BY_SCALES):
         detail += LEGEND
     return Diagnosis(next(iter(found), "other-order"), detail)
 
 
 def _float_dot(lab: BlockLab, order: FloatDot) -> Diagnosis:
-    """No reference has a known order of this kind, so one is sought for the reference's bits too."""
+    """Diagnoses a kernel that takes a plain float dot product in `order`. No reference has a known order of this kind,
+    so one is sought for the reference's bits too."""
     detail, case, ideal = f"its order is {order.describe()}", lab.case, lab.finding.ideal
     if not isinstance(lab.format, Plain):
         return Diagnosis("float-products", f"dequantizes both sides first: {detail}")
@@ -155,7 +157,8 @@ def _compared(lab: BlockLab, orders: list[Order]) -> Diagnosis:
 
 
 def _by_probes_alone(lab: BlockLab, found: Accumulators) -> Diagnosis:
-    """No order gives its bits, but what the probes show may be enough to set it apart from every reference."""
+    """Diagnoses a kernel whose bits no order gives. What the probes show may be enough to set it apart from every
+    reference."""
     if not found.count:
         return Diagnosis("double-accumulation", f"probes show {found.describe()}")
     fuses, bases, closest = order_search.probe_fusing(lab, found), _bases(lab), lab.history.closest
@@ -209,6 +212,7 @@ def _known(lab: BlockLab) -> list[Order]:
 
 
 def diagnose_order(lab: BlockLab) -> Diagnosis:
+    """Finds the order in which a sound kernel sums, and says how that differs from the references' orders."""
     if lab.case.floats_only and (found := tie_rule(lab)):
         return found
     odd = order_search.take_sample(lab, 11 if lab.unit == 32 else 5)
@@ -217,7 +221,7 @@ def diagnose_order(lab: BlockLab) -> Diagnosis:
         return Diagnosis("double-accumulation", "works in double precision: each output is the exact sum, rounded once")
     accumulators = order_search.probe_accumulators(lab)
     fitting = [order for order in _known(lab) if odd.follows(order)]
-    whole_turns = list(order_search.search(lab, accumulators)[:MOST_COMPARED])
+    whole_turns = list(order_search.search(lab, accumulators)[:MOST_ORDERS_COMPARED])
     for order in whole_turns:
         fitting += islice((tailed for tailed in order_search.with_tails(order, lab.format) if odd.follows(tailed)), 3)
     if not fitting and isinstance(lab.format, Coded) and lab.format.groups > 1:

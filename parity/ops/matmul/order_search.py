@@ -24,7 +24,7 @@ from parity.ops.matmul.orders.sums import FusedOperand, LaneBits, Sum, Tree, Wal
 TREES: tuple[Tree, ...] = get_args(Tree)
 GROUPINGS: tuple[Grouping, ...] = get_args(Grouping)
 FUSINGS: tuple[FusedOperand, ...] = get_args(FusedOperand)
-MOST_CARRIED = 4  # orders that go on from one stage to the next
+MOST_ORDERS_CARRIED = 4  # orders that go on from one stage to the next
 
 
 @dataclass(frozen=True)
@@ -197,7 +197,7 @@ def search(lab: BlockLab, found: Accumulators) -> Sequence[Order]:
         return mains
     sample = take_sample(lab, int(units))
     operands = Operands.read(fmt, sample.case["w"], sample.case.x)
-    orders = (replace(main, mins=mins) for main in mains[:MOST_CARRIED] for mins in _mins(fmt, main.sum))
+    orders = (replace(main, mins=mins) for main in mains[:MOST_ORDERS_CARRIED] for mins in _mins(fmt, main.sum))
     return [order for order in orders if order.fits(fmt) and sample.equals(order.total(operands))]
 
 

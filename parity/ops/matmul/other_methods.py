@@ -71,7 +71,8 @@ def under_stored_scale(case: Case) -> Iterator[Method]:
 
 
 def sixteen_bits(case: Case) -> Iterator[Method]:
-    """Their error is so small that any scale which uses 14 bits or more is allowed for, and none is restated."""
+    """The methods that quantize activations to 16-bit codes. Their error is so small that any scale which uses 14 bits
+    or more is allowed for, and none is restated."""
     for name, groups in _groups(case, (32, 256, None)):
         slack = np.broadcast_to(np.abs(groups).max(axis=-1, keepdims=True) * 2.0**-15, groups.shape)
         how = f"uses 16-bit codes with a scale for {name}"
@@ -114,7 +115,8 @@ NARROWINGS: dict[str, Callable[[Array], Array]] = {
 
 
 def narrow_operands(case: Case, x_values: Floats) -> Iterator[Method]:
-    """As on a GPU's matrix units. The product of two 16-bit floats is exact in float32."""
+    """The methods that round operands to a narrower float, as a GPU's matrix units do. The product of two 16-bit floats
+    is exact in float32."""
     for name, narrowed in NARROWINGS.items():
         w_values = narrowed(weights_of(case).values)
         for which, x in (("both operands", narrowed(x_values)), ("the weights", x_values)):

@@ -19,7 +19,7 @@ from parity.ops.quantize.recipes import Recipe, Scale, differences, peak_of
 from parity.words import listed
 
 BATCH = 32
-AS_CLOSE = 4  # a method whose mean error is within this factor of the best one's fits as well
+MAX_ERROR_RATIO = 4  # a method whose mean error is within this factor of the best one's fits as well
 MOST_ULPS = 32  # of the terms' total size: on long rows the bound itself is wide enough for a wrong method
 
 
@@ -33,7 +33,7 @@ def _methods_at(lab: BlockLab, k: int, tokens: int = 2) -> dict[str, str | None]
     fitting = {}
     for method, error in zip(methods, errors, strict=True):
         largest_misfit = 1 if method.may_fill_bound else MOST_ULPS / (k + 8)
-        if error <= AS_CLOSE * min(errors) and method.bound.misfit(got) <= largest_misfit:
+        if error <= MAX_ERROR_RATIO * min(errors) and method.bound.misfit(got) <= largest_misfit:
             fitting[method.how or f"{usual}, as llama.cpp does"] = method.cause
     return fitting
 
@@ -81,7 +81,7 @@ def with_methods(lab: BlockLab, found: Diagnosis) -> Diagnosis:
     return Diagnosis(cause, f"{summary}. llama.cpp uses {lab.activations} activations")
 
 
-def _slips() -> Iterator[Recipe]:
+def _wrong_recipes() -> Iterator[Recipe]:
     peaks, ties = (("magnitude", 1), ("first", -1), ("largest", 1), ("half", 1)), ("away", "truncate", "floor", "nudge")
     for (peak, sign), top, tie in product(peaks, (127, 128, 127.5), ties):
         # Where it cuts, the last bit of the scaled peak decides between 127 and 126.
@@ -91,6 +91,7 @@ def _slips() -> Iterator[Recipe]:
 
 
 def wrong_quantizer(lab: BlockLab) -> Diagnosis | None:
+    """A diagnosis if a kernel that takes float activations quantizes them by a known wrong recipe, and else None."""
     require(lab.x_format is F32 and isinstance(x_format := lab.activations, Activation))
     w, x = lab.with_scales(lab.weights(8, 2 * lab.unit), dmin=0), lab.noise.floats(2, 2 * lab.unit)
     got = lab.output(case := lab.times(w, x))
@@ -100,9 +101,9 @@ def wrong_quantizer(lab: BlockLab) -> Diagnosis | None:
                 return Diagnosis("zero-block", f"gives NaN or Inf for activations whose largest magnitude is {size:g}")
         return None
     unquantized, weights = bound_of(case, F32, as_bytes(x)), lab.format.exact_values(w)
-    if unquantized.misfit(got) * (case.k + 8) > 2**20:  # off by 1/16 of the terms' size, which no slip in rounding is
+    if unquantized.misfit(got) * (case.k + 8) > 2**20:  # off by 1/16 of the terms' size, more than any wrong rounding
         return None
-    for width, recipe in product(dict.fromkeys((x_format.block_size, 32, case.k)), _slips()):
+    for width, recipe in product(dict.fromkeys((x_format.block_size, 32, case.k)), _wrong_recipes()):
         blocks, scale = x.reshape(-1, width), recipe.scale
         d, levels = scale.of(peak_of(blocks, scale.peak))[:, None], recipe.levels(blocks, -128, 127)
         tried = (
@@ -116,7 +117,8 @@ def wrong_quantizer(lab: BlockLab) -> Diagnosis | None:
 
 
 def tie_rule(lab: BlockLab) -> Diagnosis | None:
-    """Its sums are the reference's, for it differs first where activations lie halfway between two codes."""
+    """A diagnosis if the kernel breaks ties otherwise when it quantizes activations. Its sums are the reference's, for
+    it differs first where activations lie halfway between two codes."""
     case, x_format, closest = lab.case, lab.activations, lab.history.closest
     if not (isinstance(x_format, Activation) and closest and closest.build in RECORDED_BUILDS):
         raise Inconclusive

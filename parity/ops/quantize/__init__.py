@@ -25,7 +25,7 @@ from parity.ops.base import (
     Reference,
     Sizes,
 )
-from parity.ops.base.floats import places
+from parity.ops.base.floats import start_middle_and_tail
 from parity.ops.base.in_llama import Restatement
 from parity.ops.base.references import ARM_BUILDS
 from parity.ops.base.roles import Operand
@@ -77,7 +77,7 @@ class Quantize(BlockOp):
         return NearestCodes(case) if isinstance(self.format, Activation) else ByComparison(case)
 
     def canonical(self, case: Case, output: Array) -> Array:
-        """Also without what llama.cpp leaves unset."""
+        """The output with fixed values in the bytes that llama.cpp leaves unset, and one pattern for NaN."""
         fmt, blocks = self.format, self.format.blocks(output.copy())
         if fmt.has_field("bsums"):
             blocks["bsums"][blocks["d"] == 0] = 0
@@ -110,14 +110,14 @@ class QuantizeCases(CaseMaker, of=Quantize):
         if not searches(self.op.format):
             x = super().pool(noise, sizes, (), given).x
             for row, place, middle in zip(
-                (0, 1), places(noise, k, self.op.format.block_size)[1:], (-5, 5), strict=True
+                (0, 1), start_middle_and_tail(noise, k, self.op.format.block_size)[1:], (-5, 5), strict=True
             ):
                 x[row, place] = x[0, place] / 16 + middle  # blocks of one sign
             return quantize_case(self.op, "", x)
         # Blocks of real weights, on which llama.cpp's error is known.
         real = F32.dequantize(real_weights(F32)).reshape(-1, self.op.format.block_size)
         x = real[noise.integers(0, len(real) - 1, 7, k // self.op.format.block_size)].reshape(7, k)
-        for row, place in enumerate(places(noise, k, self.op.format.block_size), 1):
+        for row, place in enumerate(start_middle_and_tail(noise, k, self.op.format.block_size), 1):
             x[row, place] = 0
         return quantize_case(self.op, "", x)
 

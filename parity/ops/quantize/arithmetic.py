@@ -12,9 +12,9 @@ from parity.ops.base import SOUND, Arithmetic, Case, Soundness
 
 NEAR_TIE = 127 * 2.0**-21  # in codes: a few float32 roundings of the largest
 # A sound quantizer's error, as a multiple of llama.cpp's: over many blocks, and in any one. Truncation gives 2.
-AS_GOOD, AS_GOOD_IN_A_BLOCK, MANY_BLOCKS = 1.3, 3, 8
-SAME_SEARCH = 0.05  # a search that took the other branch at a near-tie ends about as well
-CLIPPED = 0.25  # under a scale that is a power of two, a peak just below 8 becomes 6
+MAX_RMS_RATIO, MAX_BLOCK_ERROR_RATIO, MANY_BLOCKS = 1.3, 3, 8
+SEARCH_ERROR_TOLERANCE = 0.05  # a search that took the other branch at a near-tie ends about as well
+MAX_CLIPPED_SHARE = 0.25  # under a scale that is a power of two, a peak just below 8 becomes 6
 TINY_PEAK = 1e-3  # below it a block's scale is a subnormal half, which has few bits or none
 
 
@@ -85,7 +85,7 @@ class ByComparison(Arithmetic):
 
     @property
     def value(self) -> Bytes | None:
-        """Only a cast to another float type has one right answer."""
+        """The one right output, or None. Only a cast to another float type has one."""
         fmt = self.case.op.format
         return fmt.encode(self.case.x) if isinstance(fmt, Plain) else None
 
@@ -110,23 +110,25 @@ class ByComparison(Arithmetic):
             return SOUND
         errors, their_errors = (block_errors(fmt, self.case.x, data) for data in (got, want))
         if searches(fmt):
-            as_well = np.abs(errors - their_errors) <= SAME_SEARCH * their_errors
+            as_well = np.abs(errors - their_errors) <= SEARCH_ERROR_TOLERANCE * their_errors
             if as_well.all() and (sound.mean() >= 0.5 or sound.size < MANY_BLOCKS):
                 return SOUND
             # Where llama.cpp happens to fit a block very well, another search need not.
-            sound = errors <= AS_GOOD_IN_A_BLOCK * np.maximum(their_errors, _largest_real_error(fmt) / 2)
-            is_as_good = sound.all() and (sound.size < MANY_BLOCKS or _rms(errors) <= AS_GOOD * _rms(their_errors))
+            sound = errors <= MAX_BLOCK_ERROR_RATIO * np.maximum(their_errors, _largest_real_error(fmt) / 2)
+            is_as_good = sound.all() and (
+                sound.size < MANY_BLOCKS or _rms(errors) <= MAX_RMS_RATIO * _rms(their_errors)
+            )
             if sound.all():  # only the whole can be too far off, so every block that is worse is marked
                 sound &= errors <= their_errors
         else:
             # The reference follows one formula. Only a search that does better is another method.
-            is_as_good = fmt.block_size > 1 and (errors <= their_errors * (1 + SAME_SEARCH) + 2.0**-10).all()
+            is_as_good = fmt.block_size > 1 and (errors <= their_errors * (1 + SEARCH_ERROR_TOLERANCE) + 2.0**-10).all()
         if is_as_good:
             return Soundness("approximate", "scale-search", "finds other scales, which fit about as well")
         return _unless_sound(fmt, sound, got, want)
 
     def _alone(self, got: Bytes) -> Soundness:
-        """With no reference, a block must be about as close to its values as llama.cpp's are."""
+        """Judges blocks without a reference: each must be about as close to its values as llama.cpp's are."""
         fmt, x = self.case.op.format, self.case.x
         if isinstance(fmt, Plain):
             return self.judge(got, fmt.encode(x))
@@ -139,9 +141,9 @@ class ByComparison(Arithmetic):
         # A search is tried on real weights; any other type is off by half a step at most.
         half_step = 1 / (len(set(fmt.levels)) - 1) if isinstance(fmt, Coded) else 0.5
         most = (
-            AS_GOOD_IN_A_BLOCK * _largest_real_error(fmt)
+            MAX_BLOCK_ERROR_RATIO * _largest_real_error(fmt)
             if searches(fmt)
-            else max(1.5 * half_step, CLIPPED if fmt.has_field("e") else 0.0)
+            else max(1.5 * half_step, MAX_CLIPPED_SHARE if fmt.has_field("e") else 0.0)
         )
         if fmt.has_field("m"):  # its steps divide the range, and its least value is rounded to a half
             blocks = x.reshape(len(x), -1, fmt.block_size)

@@ -19,9 +19,9 @@ from parity.ops.quantize.cases import quantize_cases
 from parity.ops.quantize.recipes import Recipe, differences, peak_of, recipes_for, scales_for
 from parity.words import listed, ranges
 
-ORDINARY = ("real", "blocks-9", "blocks-3")
-TELLING = ("equal-peaks", "ties", "tiny-and-large", "bf16-valued")
-SIEVE = 1024  # values that a recipe must get right before it is tried on all
+ORDINARY_CASES = ("real", "blocks-9", "blocks-3")
+ROUNDING_CASES = ("equal-peaks", "ties", "tiny-and-large", "bf16-valued")
+FIRST_PASS_VALUES = 1024  # values that a recipe must get right before it is tried on all
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def _packing(blocks: Blocks) -> Diagnosis | None:
 def _fitting(fmt: Coded, x: Floats, data: Bytes, half_cut: bool = False) -> list[Recipe]:
     """The recipes that give these blocks' scales and codes."""
     parts, ends = fmt.unpack(data), (min(fmt.levels), max(fmt.levels))
-    d, q, few = parts.d[:, 0], parts.q[:, 0], max(SIEVE // fmt.block_size, 8)
+    d, q, few = parts.d[:, 0], parts.q[:, 0], max(FIRST_PASS_VALUES // fmt.block_size, 8)
     peaks = {kind: peak_of(x, kind) for kind in {scale.peak for scale in scales_for(fmt)}}
 
     def stored(values: Floats) -> Array:
@@ -190,7 +190,7 @@ def _tiny_blocks(blocks: Blocks) -> Diagnosis:
 
 def _cause(lab: Lab, blocks: Blocks) -> Diagnosis | None:
     fmt = lab.format
-    if found := _packing(_gather(lab, (*ORDINARY, "bf16-valued"), with_failure=False)):
+    if found := _packing(_gather(lab, (*ORDINARY_CASES, "bf16-valued"), with_failure=False)):
         return found
     if not fmt.has_field("d"):
         return None
@@ -221,7 +221,7 @@ def diagnose_quantizer(lab: Lab) -> Diagnosis:
         require(blocks.differ.any())
         found, where = _conversion(fmt, blocks), f"{blocks.differ.sum():,} of {len(blocks.x):,} probed values differ"
     else:
-        blocks = _gather(lab, TELLING, with_failure=True)
+        blocks = _gather(lab, ROUNDING_CASES, with_failure=True)
         fields = listed(f"{name} in {count}" for name, count in blocks.by_field().items())
         found, where = _cause(lab, blocks), f"Of {len(blocks.x)} probed blocks, {blocks.differ.sum()} differ: {fields}"
     if searches(fmt) and lab.finding.verdict == "rounding" and not lab.finding.cause:

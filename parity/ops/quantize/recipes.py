@@ -39,11 +39,11 @@ TIES = {
     "floor": "rounds down",
     "nudge": "adds 0.5 and truncates toward zero (one too high for negative values)",
 }
-CUTS = ("truncate", "cut", "floor", "nudge")
+NOT_TO_NEAREST = ("truncate", "cut", "floor", "nudge")
 
 
 def peak_of(x: Floats, kind: str) -> Array:
-    """Of blocks [n, size]."""
+    """The value from which each block of `x` [blocks, size] gets its scale. `kind` is a key of PEAKS."""
     high, low = x.max(axis=1), x.min(axis=1)
     if kind in ("first", "last"):
         ordered = x if kind == "first" else x[:, ::-1]
@@ -78,6 +78,7 @@ class Recipe:
     spills: bool = False  # an unclamped code in a low nibble sets a bit of the high one
 
     def levels(self, x: Floats, lowest: int, highest: int) -> Array:
+        """The integer levels, from `lowest` to `highest`, to which this recipe quantizes `x` [blocks, size]."""
         peak = peak_of(x, self.scale.peak)
         d = self.scale.of(peak)
         if self.scale.peak == "range":
@@ -106,6 +107,7 @@ class Recipe:
 
 
 def scales_for(fmt: Coded) -> Iterator[Scale]:
+    """Every way to get a block's scale that is worth trying for this format."""
     highest = max(fmt.levels)
     if fmt.min_field:
         yield from (Scale("range", top, form) for top in (highest, highest + 1) for form in FORMS)
@@ -116,18 +118,19 @@ def scales_for(fmt: Coded) -> Iterator[Scale]:
 
 
 def recipes_for(scale: Scale) -> Iterator[Recipe]:
+    """Every way to scale and round values under this scale."""
     for scaling, ties, fused in product(SCALINGS, TIES, (False, True)):
-        if not (fused and (scaling in ("divide", "stored") or ties in CUTS)):
+        if not (fused and (scaling in ("divide", "stored") or ties in NOT_TO_NEAREST)):
             yield Recipe(scale, scaling, ties, fused)
 
 
 def differences(ours: Recipe, theirs: Recipe) -> dict[str, str]:
-    """By cause, the weightiest first."""
+    """How a kernel's recipe differs from the reference's: a sentence for each cause, the weightiest first."""
     mine, other, found = ours.scale, theirs.scale, {}
     signed = {"first", "last", "positive", "negative"}
     if abs(mine.top) != abs(other.top):
         found["scale-divisor"] = f"its scale is the peak over {mine.top:g}, not over {other.top:g}"
-    if ours.ties != theirs.ties and ours.ties in CUTS:
+    if ours.ties != theirs.ties and ours.ties in NOT_TO_NEAREST:
         found["truncation"] = f"it {TIES[ours.ties]} where the reference rounds to nearest"
     if mine.peak != other.peak:
         cause = "equal-peaks" if {mine.peak, other.peak} <= signed else "block-peak"

@@ -76,7 +76,8 @@ def _with_state_after(case: Case, left_out: int = 0, chunk: int = 1) -> Estimate
 
 
 def _never_storing(case: Case) -> Estimate:
-    """With one token a call, each then starts from the given state."""
+    """The result of a kernel that never stores its state. With one token a call, each then starts from the given
+    state."""
     tokens = _restarting(case, chunk=1, share=1)
     assert tokens.rounding is not None
     exact = case.joined([case.split(tokens.exact)[0], case["state"]])

@@ -18,7 +18,7 @@ def rates(noise: Noise, heads: int, width: int) -> Floats:
 
 
 def sprinkled(values: Floats, noise: Noise, hazards: Floats) -> Floats:
-    """With about one value in 32, and the last, replaced by a hazard."""
+    """A copy of `values` with about one in 32, and the last, replaced by one of `hazards`."""
     chosen = noise.integers(0, 31, *values.shape) == 0
     chosen.flat[-1] = True
     return np.where(chosen, hazards[noise.integers(0, len(hazards) - 1, *values.shape)], values)

@@ -90,7 +90,7 @@ class RecurrentCases(CaseMaker, of=Recurrent):
     cost = 64
 
     def drawn(self, noise: Noise, sizes: Sizes, given: Mapping[str, Number]) -> Case:
-        """Ordinary values."""
+        """A random case of these sizes, with ordinary values."""
         raise NotImplementedError
 
     def with_hazards(self, case: Case, noise: Noise) -> Case:
@@ -124,9 +124,10 @@ class RecurrentInLlama(InLlama, of=Recurrent):
 
 class RecurrentDiagnostics(Diagnostics, of=Recurrent):
     def only_decaying(self, case: Case) -> Case | None:
-        """With nothing added to the state."""
+        """The case changed so that nothing is added to the state, or None if the op has no such form."""
         return None
 
     def slowly_decaying(self, case: Case) -> Case | None:
-        """With no product of decays near float32's limits."""
+        """The case changed so that no product of decays is near float32's limits, or None if the op has no such
+        form."""
         return None

@@ -51,7 +51,7 @@ STATE = state_operand("heads", "head_dim", "k")
 # Around where softplus is cut off by llama.cpp and by others, where 1 + exp(dt) is 1, and where exp overflows.
 DT_EDGES = both_signs(0.0, 4.1, 5.1, 6.1, 8.1, 10.1, 15.1, 17, 19.9, 20, 20.1, 30, 88, 89, 104)
 AS_PRODUCTS = "scans a chunk of tokens by matrix products, with operands in F16 or TF32"
-AT_ONCE = 1 << 15  # elements of the states of a run of tokens
+STATE_VALUES_AT_ONCE = 1 << 15  # elements of the states of a run of tokens
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,10 @@ class Scan:
         of_terms = 4 * ULP * np.abs(logs)
         out, out_error, out_size = np.empty((3, *self.x.shape[:-1]))
         state, size, error = self.state[None], np.abs(self.state)[None], np.zeros(1)
-        count, read = max(1, AT_ONCE // self.state.size), slice(-1) if self.reads_old_state else slice(1, None)
+        count, read = (
+            max(1, STATE_VALUES_AT_ONCE // self.state.size),
+            slice(-1) if self.reads_old_state else slice(1, None),
+        )
         for run in (slice(first, first + count) for first in range(0, len(out), count)):
             product, decay = self.x[run] * self.b[run], decays[run]
             state = carried(state[-1], decay, product * self.step[run])
@@ -121,7 +124,8 @@ def _with_late_bias(scan: Scan) -> Scan:
 
 
 def _softplus(lab: Lab) -> Diagnosis | None:
-    """From a state of zeros, with x and b all ones, the new state is the step."""
+    """A diagnosis if the kernel's softplus of dt is wrong. From a state of zeros, with x and b all ones, the new state
+    is the step."""
     dt = np.unique(np.concatenate([DT_EDGES, np.arange(-20, 21, 0.5, dtype=np.float32)]))
     case = lab.random(lab.case.k, rows=len(dt), tokens=1)
     ones = {role: np.ones_like(case[role]) for role in ("x", "b")}

@@ -28,7 +28,8 @@ class Mistake(Enum):
 
 
 def _unscaled_share(settings: Settings, place: Doubles, nudge: float = 0) -> Doubles:
-    """Of YaRN: 1 for the pairs that turn beta_fast times or more in the original context, 0 from beta_slow down.
+    """The share of each pair's frequency that YaRN leaves unscaled: 1 for the pairs that turn beta_fast times or
+    more in the original context, 0 from beta_slow down.
 
     `nudge` moves the ends of the ramp by so many of the largest errors that float32 gives them.
     """
@@ -65,6 +66,8 @@ def _magnitude(settings: Settings, mistake: Mistake | None) -> float:
 
 
 def estimate(case: Case, mistake: Mistake | None = None) -> Estimate:
+    """The exact rotation of a case, and how far a sound kernel may be from it. With `mistake`, that of a kernel that
+    makes it."""
     settings, x = case.settings, all_heads(case).astype(np.float64)
     first, second, coordinate, step = pairs_of(settings)
     if mistake is Mistake.NO_RESTART:

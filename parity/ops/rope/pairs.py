@@ -49,7 +49,7 @@ def pairs_of(settings: Settings) -> Pairs:
 
 
 def pair_positions(case: Case) -> Array:
-    """[tokens, pairs]"""
+    """The position by which each pair of each token is rotated: [tokens, pairs]."""
     return np.asarray(np.atleast_2d(case["positions"])[pairs_of(case.settings).coordinate].T)
 
 

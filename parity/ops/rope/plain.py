@@ -36,8 +36,8 @@ MODE_MEANINGS: dict[Number, str] = {
 
 
 def _consecutive(given: Mapping[str, Number]) -> bool:
-    """Of a generated case. In a table, any rotations can be put in rows that follow each other, which saves working
-    out each token's own."""
+    """Whether a generated case with these settings has consecutive positions. In a table, any rotations can be put in
+    rows that follow each other, which saves working out each token's own."""
     return "n_past" in given and "table_rows" not in given
 
 

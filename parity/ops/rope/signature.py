@@ -46,7 +46,8 @@ class RopeSignature(RotationSignature, of=Rope):
         return {"n_past": int(case["positions"][0])} | tables_for(case, roles)
 
     def equivalent(self, case: Case) -> Case | None:
-        """For a kernel that rotates queries and keys at once, x is both."""
+        """The case for a kernel that rotates queries and keys at once, with x as both. None if there is no such
+        case."""
         return None if self.op.pieces else replace(case.having(y=case.x), op=QueryAndKeyRope())
 
     def assembled(self, case: Case, outputs: Sequence[Array]) -> Array:

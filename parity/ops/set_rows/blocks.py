@@ -20,7 +20,7 @@ def _over(numerator: Array | int, denominator: Array) -> Array:
 
 
 def encode(fmt: Format, x: Floats) -> Bytes:
-    """As llama.cpp's x64 build fills a cache. The tests hold it to the dumps."""
+    """Quantizes rows of floats as llama.cpp's x64 build does to fill a cache. The tests hold it to the dumps."""
     if isinstance(fmt, Activation | Plain):
         return encode_activations(fmt, x)
     assert isinstance(fmt, Coded)

@@ -34,7 +34,8 @@ def with_mask(case: Case, mask: Array) -> Case:
 
 
 def without_mask(case: Case) -> Case | None:
-    """The reverse, if the settings can say what its mask does."""
+    """The case with its mask replaced by the settings `causal`, `n_past` and `window`, or None if they cannot say what
+    the mask does."""
     first, last = (np.flatnonzero(row > -np.inf) for row in case["mask"][[0, -1]])
     if not (len(first) and len(last)):
         return None

@@ -99,7 +99,7 @@ class SoftMaxCases(CaseMaker, of=SoftMax):
         case.x[0] -= 2000  # a largest value that starts from 0 is then wrong
         if "mask" in case:
             # Padding on the left, a sliding window, and a causal mask. Each leaves a key.
-            mask, (_, middle, _) = case["mask"], floats.places(noise, sizes["k"])
+            mask, (_, middle, _) = case["mask"], floats.start_middle_and_tail(noise, sizes["k"])
             mask[1, :-1] = mask[2, : middle.start] = mask[2, middle.stop :] = mask[3, middle.stop :] = -np.inf
             mask[5, 1:] = mask[-1, : middle.start] = -np.inf
         return case

@@ -230,7 +230,7 @@ class ScoresSoftMaxCases(CaseMaker, of=ScoresSoftMax):
         if "mask" in optional and self.op.is_valid(case):
             # Padding on the left, a stretch in the middle and one at the end. Each query keeps its own key.
             mask, token = noise.floats(tokens, k) * 2, np.arange(tokens)
-            for first, place in enumerate(floats.places(noise, k)):
+            for first, place in enumerate(floats.start_middle_and_tail(noise, k)):
                 mask[(first + k) % 4 :: 4, place] = -np.inf
             mask[token, (first_position(case) + token) % k] = 0
             case = case.having(mask=mask)
@@ -286,7 +286,7 @@ class ScoresSoftMaxFaults(KnownFaults, of=ScoresSoftMax):
                 lambda right, settings: 2 ** (-settings["max_bias"] * np.arange(1, len(right) + 1) / len(right))
             ),
             "counts the heads from 0 in ALiBi's slopes, where the first has the power 1": lambda right, _: np.where(
-                np.arange(len(right)) < 1 << len(right).bit_length() - 1, right / right[0], right
+                np.arange(len(right)) < (1 << (len(right).bit_length() - 1)), right / right[0], right
             ),
             "gives every head the first one's ALiBi slope": lambda right, _: np.full(len(right), right[0]),
             "multiplies the mask or ALiBi's bias by scale too": lambda right, settings: right * settings["scale"],

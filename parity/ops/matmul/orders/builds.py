@@ -224,7 +224,8 @@ TWO_ROW_TYPES = frozenset(_I8MM.two_rows)
 
 
 def matmul_order(build: str, path: str, weights: Format) -> Order | None:
-    """None for a build, path or type with no proved order, and where the build does not repack the type."""
+    """The order in which a build of llama.cpp sums on this path. None for a build, path or type with no proved order,
+    and where the build does not repack the type."""
     orders, name = BUILDS.get(build, Build({})), weights.name
     if path == "repack":
         return orders.repack[name].order if name in orders.repack else None
@@ -234,7 +235,8 @@ def matmul_order(build: str, path: str, weights: Format) -> Order | None:
 
 
 def is_miscompiled(build: str, weights: Format, k: int) -> bool:
-    """No order gives such a row's bits, since they are not its dot product."""
+    """Whether the build is known to be wrong on rows of length `k`. No order gives such a row's bits, since they are
+    not its dot product."""
     return weights.name in BUILDS.get(build, Build({})).wrong_tails and k // weights.block_size % 2 == 1
 
 

@@ -56,7 +56,7 @@ class Operands:
         return np.repeat(per_block.T, self.weights.block_size // step, axis=0)[:, None, :, None]
 
     def group_scale(self, step: int) -> Floats:
-        """For steps no longer than a group."""
+        """The scale of the weights' group for each step, as floats. A step must be no longer than a group."""
         per_group = self.w.scales.reshape(len(self.w.scales), -1).astype(np.float32)
         steps = self.weights.block_size // self.weights.groups // step
         return np.repeat(per_group.T, steps, axis=0)[:, None, None, :]
@@ -73,7 +73,7 @@ class Operands:
         return np.asarray(sums, np.int32)  # an integer has no -0
 
     def group_dots(self, integers: Array, step: int, lanes: LaneBits) -> Array:
-        """The same for `integers` [rows, blocks, groups], each of which stands for its whole group."""
+        """Like `dots`, for `integers` [rows, blocks, groups], each of which stands for its whole group."""
         return self.dots(
             np.repeat(integers.astype(np.int16), self.weights.block_size // self.weights.groups, axis=-1),
             step,

@@ -120,7 +120,7 @@ class DotOrder(Order):
         return out
 
     def from_start(self, weights: Coded, w: Bytes, x: Bytes, start: Array | None = None) -> Array:
-        """With `start`, such as a bias, in the first accumulator beforehand."""
+        """The product in this order, with `start`, such as a bias, in the first accumulator beforehand."""
         blocks = w.shape[1] // weights.block_bytes
         turn = max(self.sum.stride * (self.sum.step or weights.block_size) // weights.block_size, 1)
         whole = blocks - blocks % turn

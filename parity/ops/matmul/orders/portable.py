@@ -19,7 +19,8 @@ def _in_turn(terms: Array) -> Floats:
 
 
 def _scales_and_levels(weights: Format, w: Bytes) -> tuple[Floats, Floats]:
-    """The float scales [rows, steps], and the weights under scales of 1, which float32 holds exactly."""
+    """Splits weights into their float scales [rows, steps] and their levels. The levels are the weights with every
+    scale set to 1, which float32 holds exactly."""
     blocks = weights.blocks(w).copy()
     if weights.has_field("d"):
         scales = blocks["d"].astype(np.float32)
@@ -90,5 +91,6 @@ _ORDERS: dict[str, Order] = {
 
 
 def portable_order(build: str, path: str, weights: Format) -> Order | None:
-    """Only `x64` is known to run this code, with nothing fused, for all of them."""
+    """The portable C's order for this type, or None unless the build and path are known to run it. Only `x64` is, with
+    nothing fused, for all of the types."""
     return _ORDERS.get(weights.name) if build == "x64" and path in ("vec_dot", "batch") else None

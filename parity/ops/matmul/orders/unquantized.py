@@ -76,6 +76,6 @@ _ORDERS = {
 
 
 def unquantized_order(build: str, path: str, weights: Format, k: int) -> Order | None:
-    """None where there is no proved order."""
+    """The order in which a build sums float weights in rows of length `k`, or None where none is proved."""
     order = _ORDERS.get(build, {}).get(weights.name)
     return order if order and path == "vec_dot" and k % order.stride == 0 else None
