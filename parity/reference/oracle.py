@@ -135,6 +135,8 @@ class Recorded(Oracle):
         return InLlama.of(case.op).restatement(reference, case) if is_pinned else None
 
     def expect(self, reference: Reference, case: Case, answers: Answers) -> Expected | NoAnswer:
+        """A reference's output for a case, from the dump or else from its known order, or why there is none."""
+
         def restated() -> Array | None:
             restatement = self._restatement(reference, case)
             with np.errstate(all="ignore"):

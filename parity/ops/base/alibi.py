@@ -10,7 +10,7 @@ def _ratios_and_powers(max_bias: float, heads: int) -> tuple[Doubles, Doubles]:
     """The ratios as exponents of 2. The heads past the largest power of two take the slopes halfway between."""
     head, whole = np.arange(heads, dtype=np.float64), 1 << heads.bit_length() - 1
     is_extra = head >= whole
-    return -max_bias / whole / (1 + is_extra), np.where(is_extra, 2 * (head - whole) + 1, head + 1)
+    return -max_bias / whole / np.where(is_extra, 2, 1), np.where(is_extra, 2 * (head - whole) + 1, head + 1)
 
 
 def slopes(max_bias: float, heads: int) -> Doubles:
