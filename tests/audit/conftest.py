@@ -58,7 +58,7 @@ def record_deep(pinned_llama, tmp_path_factory):
 @pytest.fixture
 def without_causes(monkeypatch):
     """The search for a cause is most of a failing audit's time."""
-    monkeypatch.setattr(causes, "LONGEST_SPAN", 0)
+    monkeypatch.setattr(causes, "MAX_SEARCHED_NODES", 0)
 
 
 @pytest.fixture

@@ -163,7 +163,7 @@ def test_a_cause_that_the_next_step_contradicts_is_not_named(saved):
 
 
 def test_a_search_ends_when_its_work_is_spent(saved, monkeypatch):
-    monkeypatch.setattr(causes, "MOST_WORK", 0)
+    monkeypatch.setattr(causes, "MAX_NODE_RUNS", 0)
     wrong = audit_run(TRACE, saved("float32", "gelu", only="l_out-0", steps=1), None).first_wrong
     assert (wrong.label, wrong.cause) == ("l_out-0", None)
 

@@ -20,54 +20,76 @@ from parity.ops.base.fit_value import fit_value, roundest_first
 from parity.trace.formulas import FLOAT_TYPES, is_move
 from parity.trace.graph import Node
 
-LONGEST_SPAN = 96  # nodes; each fault costs a run of them all
-SHORT_SPAN = 2
-MOST_WORK = 30_000  # nodes times runs, in one search; that is enough for two layers
-CLEARLY_BETTER, BEYOND_DOUBT = 2.5, 8
-MANY_TOKENS = 8
-USUAL_WORK = 500  # nodes times tokens; a search with more counts as several
-FRUITFUL = 0.125  # of a search: one that finds a fault counts for less
-AS_GOOD = 1.5
+MAX_SEARCHED_NODES = 96  # in a span, since each fault that is tried costs a run of them all
+MAX_SHORT_SPAN_NODES = 2  # a span this short is cheap enough to run in several arithmetics
+MAX_NODE_RUNS = 30_000  # nodes times runs in one search, which is enough for two layers
+NODE_TOKENS_PER_SEARCH = 500  # a search of more nodes times tokens is charged as several
+SUCCESSFUL_SEARCH_COST = 0.125  # as a share of a failed one, so that an engine's next fault is searched for too
+MIN_ERROR_REDUCTION = 2.5  # a fault must divide the error by this, or it may only have fitted the rounding
+DECISIVE_ERROR_REDUCTION = 8  # once a fault divides the error by this, no further op is tried
 # A wrong op changes the size of what follows it, and so of the rounding there, which was measured without the fault.
-ROOM = 3
+LIMIT_FACTOR_WITH_FAULT = 3
+# A fault fits as well as the closest one if its residual is at most so many times as large.
+TIED_RESIDUAL_RATIO = 1.5
+# Settings of different ops can have the same effect, and then only the chance of a cache's rounding tells them apart.
+TIED_RESIDUAL_RATIO_ACROSS_OPS = 3
+TIED_RESIDUAL_FLOOR = 1e-7  # residuals this close differ only by float32 rounding
+ROUNDER_VALUE_RESIDUAL_RATIO = 1.2  # how much worse a rounder value of a setting may fit, and still be the one named
+MIN_TOKENS_TO_SKIP_LAST = 8  # with fewer, a step has no token to spare
 Fault = NodeFault | Rewrite
+Role = tuple[str, str]  # an op, and a node's name without its digits
 WithValue = Callable[[str, float, str], Fault]  # from a setting's name, its value and a detail
-Run = Callable[[Mapping[Node, Change | Rewrite]], Doubles]
-Search = Literal["always", "a few times", "never"]  # beyond the faults that are already found
+Run = Callable[[Mapping[Node, Change | Rewrite]], Doubles]  # gives a span's result, by token, with these nodes changed
+Search = Literal["always", "a few times", "never"]  # when to try more than the faults that are already found
 
 
 @dataclass(frozen=True)
 class _Explanation:
+    """A fault that gives the recorded tensor when it is put into these nodes."""
+
     fault: Fault
     nodes: tuple[Node, ...]
-    left: float
+    residual: float  # the mean relative error that remains with the fault
 
 
-def role_of(node: Node) -> tuple[str, str]:
-    """What nodes have in common across layers and steps."""
-    return node.op, "".join(it for it in node.name if not it.isdigit())
+def role_of(node: Node) -> Role:
+    """A key that is equal for the same node of every layer and step, such as `Qcur-0` and `Qcur-7`."""
+    return node.op, "".join(character for character in node.name if not character.isdigit())
 
 
 class CauseSearch:
-    """It tries a full search only a few times, and then only the faults that it has found."""
+    """Names the causes of one audit's errors.
+
+    A full search tries every known fault, which is slow, so the audit has a budget of them. An engine usually repeats
+    its fault in every layer, so the faults that were found before are tried first, and at no charge.
+    """
 
     def __init__(self, recomputer: Recomputer, searches: float = 3, reads_views: bool = False) -> None:
-        """`reads_views`: the subject gets the graph's own strides, as a backend does and an engine does not."""
+        """`searches` is the budget of full searches.
+
+        `reads_views` says that the subject gets the graph's own strides, as a backend does and an engine does not.
+        """
         self._reads_views = reads_views
-        self._recomputer, self._searches = recomputer, searches
-        self._found: dict[tuple[Fault, frozenset[tuple[str, str]]], None] = {}
-        self._in_vain: dict[str, Node] = {}  # by label, the first tensor in which a search found nothing
+        self._recomputer, self._searches_left = recomputer, searches
+        self._named_faults: dict[tuple[Fault, frozenset[Role]], None] = {}  # an ordered set
+        self._first_unexplained: dict[str, Node] = {}  # by label, the first tensor in which a search found nothing
 
     def cause(
         self,
         span: Span,
         precision: Precision,
-        wrong: Comparison,
+        comparison: Comparison,
         tokens: int,
         search: Search = "a few times",
         other_steps: Iterable[tuple[Span, Comparison]] = (),
     ) -> Cause | None:
-        if len(span.nodes) > LONGEST_SPAN or not np.isfinite(wrong.errors).all():
+        """The fault with which the span, run in `precision`, gives the recorded tensor. None if none is found.
+
+        `comparison` holds the recorded tensor against the span's result without a fault. It may be within its limits,
+        since a loose limit can hide a fault. `other_steps` has the same tensor in other steps, where the fault must
+        hold too. It is read only if a fault is found.
+        """
+        if len(span.nodes) > MAX_SEARCHED_NODES or not np.isfinite(comparison.errors).all():
             return None
 
         unchanged: dict[Node, Bytes] = {}
@@ -75,49 +97,104 @@ class CauseSearch:
         def run(changes: Mapping[Node, Change | Rewrite]) -> Doubles:
             return by_token(self._recomputer.changed(span, precision, changes, unchanged), tokens)
 
-        trials = _Trials(run, wrong, MOST_WORK // len(span.nodes))
-        again = ((fault, tuple(it for it in span.nodes if role_of(it) in roles)) for fault, roles in self._found)
-        found = [it for fault, nodes in again if nodes and (it := trials.explanation(fault, nodes))]
-        is_new = self._in_vain.get(span.target.label, span.target) is span.target
-        if not found and (search == "always" or (search == "a few times" and self._searches > 0 and is_new)):
-            found = list(trials.explanations(span.nodes, self._reads_views))
+        trials = _FaultTrials(run, comparison, MAX_NODE_RUNS // len(span.nodes))
+        explanations = trials.explaining(self._named_faults_in(span))
+        if not explanations and self._may_search(span.target, search):
+            explanations = trials.full_search(span.nodes, self._reads_views)
             if search != "always":
-                self._searches -= max(1, len(span.nodes) * tokens / USUAL_WORK) * (FRUITFUL if found else 1)
-            if not found and not wrong.fits:
-                self._in_vain.setdefault(span.target.label, span.target)
-        for other in other_steps if found else ():
-            found = [it for it in found if not self._is_contradicted(it, precision, *other)]
-        if not found:
+                self._searches_left -= _search_cost(span, tokens, succeeded=bool(explanations))
+            if not explanations and not comparison.fits:
+                self._first_unexplained.setdefault(span.target.label, span.target)
+        if not explanations:
             return None
-        least = min(it.left for it in found)
-        # Settings of different ops can have one effect, and then only the chance of a cache's rounding parts them.
-        are_twins = all(it.fault.cause == "setting" for it in found) and len({it.nodes[0].op for it in found}) > 1
-        best, *alike = (it for it in found if it.left <= (ROOM if are_twins else AS_GOOD) * least + 1e-7)
-        self._found[best.fault, frozenset(map(role_of, best.nodes))] = None
-        others = (f"{it.nodes[0].op} {it.fault.detail}" for it in alike if it.fault != best.fault)
-        return cause_in(best.nodes, best.fault, best.left, others)
+        for other_span, other_comparison in other_steps:
+            explanations = [
+                explanation
+                for explanation in explanations
+                if not self._is_contradicted(explanation, precision, other_span, other_comparison)
+            ]
+        return self._name_one(explanations) if explanations else None
 
-    def _is_contradicted(self, found: _Explanation, precision: Precision, span: Span, there: Comparison) -> bool:
-        """Two faults can give the same values in one step, as at the position after the prompt."""
-        labels = {it.label for it in found.nodes}
-        changes = {it: _change_of(found.fault) for it in span.nodes if it.label in labels}
+    def _named_faults_in(self, span: Span) -> Iterator[tuple[Fault, tuple[Node, ...]]]:
+        """Each fault that was named for an earlier tensor, with this span's nodes of the same roles."""
+        for fault, roles in self._named_faults:
+            if nodes := tuple(node for node in span.nodes if role_of(node) in roles):
+                yield fault, nodes
+
+    def _may_search(self, target: Node, search: Search) -> bool:
+        """Whether a tensor gets a full search. One that failed is not repeated for the same tensor of another step."""
+        if search != "a few times":
+            return search == "always"
+        unexplained = self._first_unexplained.get(target.label)
+        failed_in_another_step = unexplained is not None and unexplained is not target
+        return self._searches_left > 0 and not failed_in_another_step
+
+    def _is_contradicted(
+        self, explanation: _Explanation, precision: Precision, span: Span, comparison: Comparison
+    ) -> bool:
+        """Whether the fault fails to give the recorded tensor of another step, which `span` and `comparison` are of.
+
+        Two faults can give the same values in one step, as at the position after the prompt.
+        """
+        labels = {node.label for node in explanation.nodes}
+        changes = {node: _change_of(explanation.fault) for node in span.nodes if node.label in labels}
         if not changes:
             return False
-        want = by_token(self._recomputer.changed(span, precision, changes, {}), len(there.got))
-        return bool(replace(there, want=want, limits=ROOM * there.limits).is_off[_judged_tokens(there)].any())
+        want = by_token(self._recomputer.changed(span, precision, changes, {}), len(comparison.got))
+        return bool(_against_faulty(comparison, want).is_off[_judged_tokens(comparison)].any())
+
+    def _name_one(self, explanations: Sequence[_Explanation]) -> Cause:
+        """Makes a cause of the explanations that fit about equally well, and remembers its fault for later tensors.
+
+        Their residuals differ only by chance, so the first in the given order is named, and not the closest.
+        """
+        named, *alternatives = _tied_for_closest(explanations)
+        self._named_faults[named.fault, frozenset(map(role_of, named.nodes))] = None
+        alike = (f"{other.nodes[0].op} {other.fault.detail}" for other in alternatives if other.fault != named.fault)
+        return cause_in(named.nodes, named.fault, named.residual, alike)
+
+
+def _search_cost(span: Span, tokens: int, succeeded: bool) -> float:
+    """How much of the budget of full searches this one uses."""
+    cost = max(1, len(span.nodes) * tokens / NODE_TOKENS_PER_SEARCH)
+    return cost * SUCCESSFUL_SEARCH_COST if succeeded else cost
+
+
+def _tied_for_closest(explanations: Sequence[_Explanation]) -> list[_Explanation]:
+    """The explanations whose residual is about as small as the smallest, in their given order."""
+    smallest = min(explanation.residual for explanation in explanations)
+    are_settings = all(explanation.fault.cause == "setting" for explanation in explanations)
+    ops = {explanation.nodes[0].op for explanation in explanations}
+    ratio = TIED_RESIDUAL_RATIO_ACROSS_OPS if are_settings and len(ops) > 1 else TIED_RESIDUAL_RATIO
+    largest = ratio * smallest + TIED_RESIDUAL_FLOOR
+    return [explanation for explanation in explanations if explanation.residual <= largest]
 
 
 def _change_of(fault: Fault) -> Change | Rewrite:
     return fault if isinstance(fault, Rewrite) else fault.change
 
 
-def _judged_tokens(wrong: Comparison) -> slice:
-    """An engine that ran the whole sequence at once may have let a step's last token see later ones."""
-    return slice(-1 if len(wrong.got) >= MANY_TOKENS and wrong.is_off[:-1].any() else None)
+def _against_faulty(comparison: Comparison, faulty_result: Doubles) -> Comparison:
+    """The same recorded tensor, held against a result that was computed with a fault."""
+    return replace(comparison, want=faulty_result, limits=LIMIT_FACTOR_WITH_FAULT * comparison.limits)
+
+
+def _judged_tokens(comparison: Comparison) -> slice:
+    """The tokens that a fault must explain: all, or all but the last if earlier ones are wrong too.
+
+    An engine that ran the whole sequence at once may have let a step's last token see later ones.
+    """
+    if len(comparison.got) >= MIN_TOKENS_TO_SKIP_LAST and comparison.is_off[:-1].any():
+        return slice(-1)
+    return slice(None)
 
 
 def groups_of(nodes: Sequence[Node]) -> list[tuple[Node, ...]]:
-    """Each alone, with its like in earlier steps, and then all together."""
+    """The sets of nodes to put a fault into: one set for each label, and last the set of all the nodes.
+
+    Nodes share a label if they are the same tensor in different steps. For the ropes of Q and K, this gives Q's in
+    every step, then K's in every step, then both.
+    """
     by_label: dict[str, tuple[Node, ...]] = {}
     for node in nodes:
         by_label[node.label] = (*by_label.get(node.label, ()), node)
@@ -135,94 +212,123 @@ class Survey:
 
 
 def survey(run: Run, nodes: Sequence[Node], with_faults: bool = True) -> Survey:
+    """Runs a span once, unchanged, to list the faults and the positive float settings that these nodes can have."""
     faults: dict[NodeFault, list[Node]] = {}
     settings: dict[tuple[str, str, float], tuple[Setting, list[Node]]] = {}
-
     with_cases: set[Node] = set()
 
-    def look(node: Node, cases: list[Case]) -> list[Case]:
+    def note(node: Node, cases: list[Case]) -> list[Case]:
         op = cases[0].op
         with_cases.add(node)
-        for fault in dict.fromkeys(KnownFaults.of(op).node_faults(cases, node.output.shape) if with_faults else ()):
-            faults.setdefault(fault, []).append(node)
+        if with_faults:
+            for fault in dict.fromkeys(KnownFaults.of(op).node_faults(cases, node.output.shape)):
+                faults.setdefault(fault, []).append(node)
         for name, value in cases[0].settings.items():
             if isinstance(value, float) and 0 < value < np.inf and name in op.settings:
                 settings.setdefault((node.op, name, value), (op.settings[name], []))[1].append(node)
         return cases
 
-    return Survey(run({node: partial(look, node) for node in nodes if not is_move(node)}), faults, settings, with_cases)
+    return Survey(run({node: partial(note, node) for node in nodes if not is_move(node)}), faults, settings, with_cases)
 
 
-def cause_in(nodes: Sequence[Node], fault: Fault, left: float, alike: Iterable[str] = ()) -> Cause:
-    labels = tuple(dict.fromkeys(it.label for it in nodes))
-    return Cause(fault.cause, fault.detail, nodes[0].op, labels, left, tuple(dict.fromkeys(alike)), nodes[0].layer)
+def cause_in(nodes: Sequence[Node], fault: Fault, residual: float, alike: Iterable[str] = ()) -> Cause:
+    """The report's record of a fault in these nodes. `alike` describes other faults that fit as well."""
+    labels = tuple(dict.fromkeys(node.label for node in nodes))
+    first = nodes[0]
+    return Cause(fault.cause, fault.detail, first.op, labels, residual, tuple(dict.fromkeys(alike)), first.layer)
 
 
 @dataclass
-class _Trials:
+class _FaultTrials:
+    """Runs one span with one fault after another, and compares each result with the recorded tensor."""
+
     run: Run
-    wrong: Comparison
-    runs_left: int  # a fit that has begun is finished
+    without_fault: Comparison
+    runs_left: int  # it may fall below 0, since a fit that has begun is finished
 
-    def _with(self, fault: Fault, nodes: Sequence[Node]) -> Comparison:
-        self.runs_left -= 1
-        return replace(
-            self.wrong, want=self.run(dict.fromkeys(nodes, _change_of(fault))), limits=ROOM * self.wrong.limits
-        )
+    def explaining(self, candidates: Iterable[tuple[Fault, tuple[Node, ...]]]) -> list[_Explanation]:
+        """The candidates that explain the error. Each is a fault, with the nodes to put it into."""
+        tried = (self._explanation(fault, nodes) for fault, nodes in candidates)
+        return [explanation for explanation in tried if explanation]
 
-    def explanation(self, fault: Fault, nodes: tuple[Node, ...]) -> _Explanation | None:
-        changed = self._with(fault, nodes)
-        judged = _judged_tokens(self.wrong)
-        left, before = (float((it.errors / self.wrong.sizes)[judged].mean()) for it in (changed, self.wrong))
-        is_explained = not changed.is_off[judged].any() and left * CLEARLY_BETTER < before
-        return _Explanation(fault, nodes, left) if is_explained else None
+    def full_search(self, nodes: Sequence[Node], reads_views: bool) -> list[_Explanation]:
+        """The explanations of the first kind that has any: those in later nodes first, then those in fewer nodes.
 
-    def explanations(self, nodes: Sequence[Node], reads_views: bool) -> Iterator[_Explanation]:
-        """Those in later nodes first. A value is fitted only if no named fault fits, since it would fit then too."""
-        seen = survey(self.run, nodes)
-        by_op: dict[str, list[tuple[NodeFault, tuple[Node, ...]]]] = {}
-        for fault, have in seen.faults.items():
-            by_op.setdefault(have[0].op, []).extend((fault, group) for group in groups_of(have))
-        found: list[_Explanation] = []
-        for faults in sorted(by_op.values(), key=len):
-            found += [it for pair in faults if self.runs_left > 0 and (it := self.explanation(*pair))]
-            if any(it.left * BEYOND_DOUBT < self.wrong.mean_error for it in found):
-                break
+        A setting's value is fitted last, since one would often fit where a named fault is the true cause.
+        """
+        surveyed = survey(self.run, nodes)
         rewritable = [node for node in nodes if node.output.format in FLOAT_TYPES and node.op != "SET_ROWS"]
-        by_formula = [node for node in rewritable if node not in seen.with_cases]
-        if not found:
-            rewrites = [(rewrite, (node,)) for node in by_formula for rewrite in wrong_params(node)]
-            if reads_views:
-                rewrites += [(rewrite, (node,)) for node in rewritable for rewrite in misread_sources(node)]
-            found = [explained for pair in rewrites if self.runs_left > 0 and (explained := self.explanation(*pair))]
-        if not found:
-            to_fit: list[tuple[WithValue, str, float, tuple[Node, ...]]] = [
-                (with_setting, name, given, group)
-                for (_, name, given), (_, have) in seen.settings.items()
-                for group in groups_of(have)
-            ]
-            for node in by_formula:
-                floats = {
-                    name: given for name, given in params_of(node).items() if isinstance(given, float) and given > 0
-                }
-                to_fit += [(with_param, name, given, (node,)) for name, given in floats.items()]
-            found = [fitted for task in to_fit if self.runs_left > 0 and (fitted := self._fitted(*task))]
-        yield from sorted(found, key=lambda it: (-nodes.index(it.nodes[-1]), len(it.nodes)))
+        by_formula = [node for node in rewritable if node not in surveyed.with_cases]
+        found = (
+            self._by_declared_faults(surveyed)
+            or self._by_rewrites(by_formula, rewritable if reads_views else [])
+            or self._by_fitted_values(surveyed, by_formula)
+        )
+        return sorted(found, key=lambda explanation: (-nodes.index(explanation.nodes[-1]), len(explanation.nodes)))
+
+    def _by_declared_faults(self, surveyed: Survey) -> list[_Explanation]:
+        """Tries the faults that the ops declare, op by op, starting with the op that has the fewest."""
+        by_op: dict[str, list[tuple[NodeFault, tuple[Node, ...]]]] = {}
+        for fault, nodes in surveyed.faults.items():
+            by_op.setdefault(nodes[0].op, []).extend((fault, group) for group in groups_of(nodes))
+        found: list[_Explanation] = []
+        for candidates in sorted(by_op.values(), key=len):
+            found += self.explaining(candidate for candidate in candidates if self.runs_left > 0)
+            error = self.without_fault.mean_error
+            if any(explanation.residual * DECISIVE_ERROR_REDUCTION < error for explanation in found):
+                break
+        return found
+
+    def _by_rewrites(self, by_formula: Sequence[Node], reading_views: Sequence[Node]) -> list[_Explanation]:
+        """Tries wrong parameters in the nodes that have only a formula, and misread sources in `reading_views`."""
+        candidates = [(rewrite, (node,)) for node in by_formula for rewrite in wrong_params(node)]
+        candidates += [(rewrite, (node,)) for node in reading_views for rewrite in misread_sources(node)]
+        return self.explaining(candidate for candidate in candidates if self.runs_left > 0)
+
+    def _by_fitted_values(self, surveyed: Survey, by_formula: Sequence[Node]) -> list[_Explanation]:
+        """Fits each setting of an op, and each positive float parameter of a node that has only a formula."""
+        to_fit: list[tuple[WithValue, str, float, tuple[Node, ...]]] = [
+            (with_setting, name, given, group)
+            for (_, name, given), (_, nodes) in surveyed.settings.items()
+            for group in groups_of(nodes)
+        ]
+        for node in by_formula:
+            for name, given in params_of(node).items():
+                if isinstance(given, float) and given > 0:
+                    to_fit.append((with_param, name, given, (node,)))
+        return [fitted for task in to_fit if self.runs_left > 0 and (fitted := self._fitted(*task))]
+
+    def _compare_with(self, fault: Fault, nodes: Sequence[Node]) -> Comparison:
+        self.runs_left -= 1
+        return _against_faulty(self.without_fault, self.run(dict.fromkeys(nodes, _change_of(fault))))
+
+    def _explanation(self, fault: Fault, nodes: tuple[Node, ...]) -> _Explanation | None:
+        """None unless the fault brings the tokens within their limits, and also removes most of their error."""
+        with_fault = self._compare_with(fault, nodes)
+        judged, sizes = _judged_tokens(self.without_fault), self.without_fault.sizes
+        error = float((self.without_fault.errors / sizes)[judged].mean())
+        residual = float((with_fault.errors / sizes)[judged].mean())
+        is_explained = not with_fault.is_off[judged].any() and residual * MIN_ERROR_REDUCTION < error
+        return _Explanation(fault, nodes, residual) if is_explained else None
 
     def _fitted(self, with_value: WithValue, name: str, given: float, nodes: tuple[Node, ...]) -> _Explanation | None:
         """Fits one setting of these nodes, and then takes the roundest value that does as well."""
 
-        def residual(value: float) -> Doubles:
-            want = self._with(with_value(name, value, ""), nodes).want
-            return np.nan_to_num((self.wrong.got - want) / self.wrong.sizes[:, None], posinf=0, neginf=0).ravel()
+        def relative_errors(value: float) -> Doubles:
+            want = self._compare_with(with_value(name, value, ""), nodes).want
+            errors = (self.without_fault.got - want) / self.without_fault.sizes[:, None]
+            return np.nan_to_num(errors, posinf=0, neginf=0).ravel()
 
-        value = fit_value(residual, [given])
+        value = fit_value(relative_errors, [given])
         if value == given:
             return None
-        found = []
+        found = []  # from the most exact value to the roundest
         for near in dict.fromkeys(reversed(list(roundest_first(value, 6)))):
             detail = f"acts as if {name} were {near:g} where it is {given:g} ({near / given:.4g} times as much)"
-            if not (fitting := self.explanation(with_value(name, near, detail), nodes)):
+            if not (explanation := self._explanation(with_value(name, near, detail), nodes)):
                 break
-            found.append(fitting)
-        return next((it for it in reversed(found) if it.left <= 1.2 * found[0].left), None)
+            found.append(explanation)
+        for explanation in reversed(found):
+            if explanation.residual <= ROUNDER_VALUE_RESIDUAL_RATIO * found[0].residual:
+                return explanation
+        return None

@@ -18,7 +18,10 @@ class Coverage:
 
     def unchecked(self) -> list[Node]:
         """The nodes that the run's results depend on, and that no check reached."""
-        asked_about = self.graph.span(self.graph.results, ()).nodes if self.graph.results else ()
+        if not self.graph.results:
+            return []
+        # With no recorded node to stop at, the span reaches all the way back to the run's inputs.
+        asked_about = self.graph.span(self.graph.results, recorded=()).nodes
         return [node for node in asked_about if node not in self.checked]
 
     def to_save(self) -> list[Node]:

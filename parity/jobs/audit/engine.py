@@ -9,7 +9,7 @@ import numpy as np
 
 from parity.formats import BF16, F16, F32, Format
 from parity.inputs.gguf_reader import GgufFile
-from parity.jobs.audit.causes import SHORT_SPAN, CauseSearch, Search
+from parity.jobs.audit.causes import MAX_SHORT_SPAN_NODES, CauseSearch, Search
 from parity.jobs.audit.long_spans import LongSpan, LongSpanJudge, Outcome
 from parity.jobs.audit.matching import EngineArrays
 from parity.jobs.audit.precision import COARSE, FLOAT32, Arithmetic, precisions
@@ -138,7 +138,7 @@ class EngineJudge:
         fitting = self._search.fitting(node)
         if fitting is None:
             nearest = self._search.nearest(node)
-            if len(self._spans[node].nodes) > SHORT_SPAN:
+            if len(self._spans[node].nodes) > MAX_SHORT_SPAN_NODES:
                 return [nearest], "a few times"
             # A fault may hide which arithmetic the op has. In a short span it costs little to try the others.
             others = sorted((each for each in self._search.trials[node] if each is not nearest), key=_mean_error)

@@ -56,7 +56,7 @@ class EngineArrays:
             if piece.key not in self._stale:
                 self._add(piece)
         if not self.matches:
-            reasons = (f"Of {array.name!r}: {array.why}." for array in self.unused if array.why != NO_SUCH_NODE)
+            reasons = (f"Of {array.name!r}: {array.why}." for array in self.unused if array.name in self._rejected)
             advice = pairing.naming_advice() if pairing.unknown else next(reasons, pairing.naming_advice())
             raise ParityError(f"Nothing among the arrays fits a node of the trace. {advice}")
 
@@ -111,10 +111,13 @@ class EngineArrays:
         return np.ascontiguousarray(window(memory, node.output)).view(np.float32)[..., 0]
 
     @property
+    def _rejected(self) -> dict[str, str]:
+        """The arrays that were set aside for another reason than an unknown name, each with that reason."""
+        return dict.fromkeys(self._pairing.arrays.not_read, NOT_READ) | self._ignored | self._misfits | self._stale
+
+    @property
     def unused(self) -> tuple[UnusedArray, ...]:
-        reasons = dict.fromkeys(self._pairing.unknown, NO_SUCH_NODE)
-        reasons |= dict.fromkeys(self._pairing.arrays.not_read, NOT_READ)
-        reasons |= self._ignored | self._misfits | self._stale
+        reasons = dict.fromkeys(self._pairing.unknown, NO_SUCH_NODE) | self._rejected
         taken = {match.key for match in self.matches.values()}
         return tuple(UnusedArray(key, why) for key, why in reasons.items() if key not in taken)
 

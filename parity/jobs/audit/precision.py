@@ -22,8 +22,9 @@ PER_TOKEN = Precision("8-bit activations with a scale for each token", WHOLE_ROW
 
 
 def precisions(traced_caches: Iterable[Format]) -> list[Precision]:
-    """One with narrow operands also allows an F16 cache."""
-    others = [it for it in dict.fromkeys((BF16, Q8_0, *traced_caches)) if it not in (F16, F32) and it in _STORE.formats]
+    """The arithmetics to try, in order. One with narrow operands also allows an F16 cache."""
+    caches = dict.fromkeys((BF16, Q8_0, *traced_caches))
+    others = [cache for cache in caches if cache not in (F16, F32) and cache in _STORE.formats]
     return [
         FLOAT32,
         Precision("F16 cache", cache=F16),
@@ -31,9 +32,9 @@ def precisions(traced_caches: Iterable[Format]) -> list[Precision]:
         Precision("Q8_0 activations", 32, F16),
         Precision("F16 operands", F16, F16),
         Precision("BF16 operands", BF16, BF16),
-        *(Precision(f"{it} cache", cache=it) for it in others),
-        *(Precision(f"{USUAL.name}, {it} cache", "usual", it) for it in others),
-        *(Precision(f"8-bit activations in blocks of {it}", it, F16) for it in (64, 128)),
+        *(Precision(f"{cache} cache", cache=cache) for cache in others),
+        *(Precision(f"{USUAL.name}, {cache} cache", "usual", cache) for cache in others),
+        *(Precision(f"8-bit activations in blocks of {size}", size, F16) for size in (64, 128)),
         PER_TOKEN,
     ]
 

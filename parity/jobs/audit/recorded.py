@@ -64,7 +64,9 @@ def _by_its_op(case: Case, got: Array, on_device: bool) -> _Part:
 
 def _encodings(case: Case, on_device: bool) -> list[Encoding]:
     usual = activations_of(case.op.format)
-    own: list[Encoding] = [(usual, it) for it in usual.roundings] if isinstance(usual, Activation) else [(usual, None)]
+    own: list[Encoding] = [(usual, None)]
+    if isinstance(usual, Activation):
+        own = [(usual, rounding) for rounding in usual.roundings]
     if on_device and case.op.format.block_size > 1:  # GPUs give every 32 activations a scale, whatever the weights
         own.append((Q8_0, Q8_0.roundings[0]))
     return list(dict.fromkeys([*own, (F32, None), (F16, None), (BF16, None)]))
@@ -89,7 +91,7 @@ class RecordedJudge:
                     return self._computed(judged("right"), tokens, node)
                 if np.array_equal(data := moved(node, self._memory), node.data):
                     return judged("right", MOVED, 0.0, 0.0)
-                got, want = (by_token(decode(it, node.output.format), tokens) for it in (node.data, data))
+                got, want = (by_token(decode(raw, node.output.format), tokens) for raw in (node.data, data))
                 found = Comparison(got, want, np.zeros(len(got)))
                 if found.fits:  # only a zero's sign or a NaN's bits
                     return judged("right", MOVED, 0.0, 0.0)
@@ -149,35 +151,37 @@ class RecordedJudge:
         return replace(judged, arithmetic=COARSE.name if is_loose else FLOAT32.name, error=error, allowed=allowed)
 
     def _tightly(self, node: Node, tokens: int) -> list[tuple[Precision, Comparison]]:
+        """The node against its recomputation in float32, and then in llama.cpp's usual arithmetic."""
         found = []
         for precision in (FLOAT32, replace(USUAL, cache=F16)):
-            want, twin = (by_token(it, tokens) for it in self._recomputer.with_twin(Span((node,)), precision))
-            found.append(
-                (
-                    precision,
-                    Comparison(by_token(node.values(), tokens), want, MARGIN * lengths(differences(twin, want))),
-                )
-            )
+            want, twin = (by_token(run, tokens) for run in self._recomputer.with_twin(Span((node,)), precision))
+            limits = MARGIN * lengths(differences(twin, want))
+            found.append((precision, Comparison(by_token(node.values(), tokens), want, limits)))
         return found
 
     def _cause(self, node: Node, tokens: int, search: Search = "a few times") -> Cause | None:
         if node.output.format not in FLOAT_TYPES:
             return None
-        ways = self._tightly(node, tokens)
-        found = (self._causes.cause(Span((node,)), *way, tokens, search) for way in ways[::-1] if not way[1].fits)
-        return next(filter(None, found), None)
+        for precision, comparison in reversed(self._tightly(node, tokens)):
+            if comparison.fits:
+                continue
+            if cause := self._causes.cause(Span((node,)), precision, comparison, tokens, search):
+                return cause
+        return None
 
     def _product(self, case: Case, got: Floats) -> _Part:
         products = plain_products(case)
         # Joining each product's line numbers shows where its lines lie in the output.
-        firsts = np.cumsum([0, *(it.tokens for it in products)])
-        numbers = [np.arange(first, first + it.tokens)[:, None] for first, it in zip(firsts, products, strict=False)]
+        firsts = np.cumsum([0, *(product.tokens for product in products)])
+        numbers = [
+            np.arange(first, first + product.tokens)[:, None] for first, product in zip(firsts, products, strict=False)
+        ]
         lines = np.split(got[joined(case, numbers).ravel().argsort()], firsts[1:-1])
-        each = [list(self._stretches(*it)) for it in zip(products, lines, strict=True)]
-        worst = max((it for parts in each for it in parts), key=lambda part: VERDICTS.index(part.verdict))
-        want = joined(case, [np.hstack([it.want for it in parts]) for parts in each])
+        each = [list(self._stretches(product, output)) for product, output in zip(products, lines, strict=True)]
+        worst = max((part for parts in each for part in parts), key=lambda part: VERDICTS.index(part.verdict))
+        want = joined(case, [np.hstack([part.want for part in parts]) for parts in each])
         return replace(
-            worst, want=want, allowed=joined(case, [np.hstack([it.allowed for it in parts]) for parts in each])
+            worst, want=want, allowed=joined(case, [np.hstack([part.allowed for part in parts]) for parts in each])
         )
 
     def _stretches(self, case: Case, got: Floats) -> Iterator[_Part]:
@@ -190,7 +194,9 @@ class RecordedJudge:
         fmt, sizes = case.op.format, np.abs(case[FLOATS])
         for rows, weights in self._weights.stretches(case):
             allowed, misses = sizes @ np.abs(weights).T * np.float32((case.k + 8) * ULP), []
-            for encoding in sorted(_encodings(case, self._on_device), key=lambda it: it != self._last_fit.get(fmt)):
+            for encoding in sorted(
+                _encodings(case, self._on_device), key=lambda other: other != self._last_fit.get(fmt)
+            ):
                 want = activations(encoding) @ weights.T
                 name = FLOAT32.name if encoding[0] is F32 else f"{encoding[0]} activations"
                 # The bound is for the worst case. A fit that is far inside it leaves no doubt about the method.
@@ -198,7 +204,7 @@ class RecordedJudge:
                 misses.append((float(np.minimum(shares, 1e9).mean()), shares, encoding, _Part(name, want, allowed)))
                 if shares.max() <= 1 and shares.mean() * (case.k + 8) <= 2:
                     break
-            _, shares, self._last_fit[fmt], part = min(misses, key=lambda it: it[0])
+            _, shares, self._last_fit[fmt], part = min(misses, key=lambda miss: miss[0])
             if shares.max() > 1:
                 sound = _furthest_judged(case.take(rows=rows), got[:, rows], shares, self._on_device)
                 part = _with_verdict(part, sound, got[:, rows])
@@ -237,11 +243,14 @@ def _comparison(
     node: Node, tokens: int, cases: Sequence[Case], parts: Sequence[_Part], only_outside: bool = False
 ) -> Comparison:
     def lines(outputs: Sequence[Array]) -> Doubles:
-        typed = [it.astype(case.op.out_dtype).reshape(case.out_shape) for case, it in zip(cases, outputs, strict=True)]
+        typed = [
+            output.astype(case.op.out_dtype).reshape(case.out_shape)
+            for case, output in zip(cases, outputs, strict=True)
+        ]
         return by_token(decode(node_data(node, cases, typed), node.output.format), tokens)
 
-    got, want = by_token(node.values(), tokens), lines([it.want for it in parts])
-    allowed = np.nan_to_num(lines([it.allowed for it in parts]), posinf=0)
+    got, want = by_token(node.values(), tokens), lines([part.want for part in parts])
+    allowed = np.nan_to_num(lines([part.allowed for part in parts]), posinf=0)
     if only_outside:
         is_outside = np.abs(differences(got, want)) > allowed
         want, allowed = np.where(is_outside, want, got), allowed * is_outside

@@ -13,7 +13,15 @@ import numpy as np
 from parity.arrays import Bytes, Doubles
 from parity.faults.rewrites import Rewrite
 from parity.formats import F32
-from parity.jobs.audit.causes import LONGEST_SPAN, SHORT_SPAN, Survey, cause_in, groups_of, role_of, survey
+from parity.jobs.audit.causes import (
+    MAX_SEARCHED_NODES,
+    MAX_SHORT_SPAN_NODES,
+    Survey,
+    cause_in,
+    groups_of,
+    role_of,
+    survey,
+)
 from parity.jobs.audit.precision import FLOAT32, rounded
 from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import Cause, Unseen
@@ -76,7 +84,7 @@ class SettingSearch:
     ) -> tuple[WrongSetting | None, tuple[Unseen, ...]]:
         """The setting that is surely wrong, if one is, and how far off each could be without showing."""
         has_settings = any(node.op in FITTED_NODES for node in span.nodes)
-        if not has_settings or tokens < LEAST_TOKENS or len(span.nodes) > LONGEST_SPAN:
+        if not has_settings or tokens < LEAST_TOKENS or len(span.nodes) > MAX_SEARCHED_NODES:
             return None, ()
         if (twin := found.twin) is None or not np.isfinite(found.got + found.want + twin).all():
             return None, ()
@@ -203,7 +211,7 @@ class _Error:
     def by_its_bits(self) -> WrongSetting | None:
         """Narrow results of a short span can be had to the bit, if the engine rounds after each node or only once."""
         narrow = self._recomputer.results
-        if narrow is F32 or len(self._span.nodes) > SHORT_SPAN:
+        if narrow is F32 or len(self._span.nodes) > MAX_SHORT_SPAN_NODES:
             return None
 
         def outputs(changes: Mapping[Node, Change]) -> Iterator[Doubles]:

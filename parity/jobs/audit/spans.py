@@ -24,11 +24,13 @@ NUMBERED = re.compile(r".*[-_]\d+\b.*|")
 
 
 def reads_cache(node: Node) -> bool:
-    return node.output.storage.kind != "state" and any(it and it.storage.kind == "state" for it in node.sources)
+    return node.output.storage.kind != "state" and any(
+        source and source.storage.kind == "state" for source in node.sources
+    )
 
 
 def _weights_of(node: Node) -> list[Tensor]:
-    return [it for it in node.sources if it and it.storage.kind == "weight"]
+    return [source for source in node.sources if source and source.storage.kind == "weight"]
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Span:
 
     @cached_property
     def last_uses(self) -> dict[Storage, Node]:
-        return {it.storage: node for node in self.nodes for it in node.sources if it}
+        return {source.storage: node for node in self.nodes for source in node.sources if source}
 
     @cached_property
     def cache_sums(self) -> set[Node]:
@@ -150,7 +152,10 @@ class Graph:
             return node
         if not node.is_view and is_move(node) and node.output.format is not F32 and self._holds_cache(node.source(0)):
             self._cache_copies.add(node.output.storage)
-        sources, output = tuple(it and self._in_float32(it) for it in node.sources), self._in_float32(node.output)
+        sources, output = (
+            tuple(source and self._in_float32(source) for source in node.sources),
+            self._in_float32(node.output),
+        )
         data = node.data if node.data is None or output is node.output else as_bytes(node.values())
         return replace(node, sources=sources, output=output, data=data)
 
@@ -171,8 +176,9 @@ class Graph:
         return replace(tensor, type=F32.name, strides=strides, offset=scaled(tensor.offset), storage=wide)
 
     def _read_by(self, node: Node) -> Iterator[Node]:
-        for storage in (it.storage for it in node.sources if it):
-            yield from (it for it in self._writers.get(storage, ()) if self.order[it] < self.order[node])
+        for storage in (source.storage for source in node.sources if source):
+            writers = self._writers.get(storage, ())
+            yield from (writer for writer in writers if self.order[writer] < self.order[node])
 
     def savable(self, span: Span) -> Iterator[str]:
         """The names in a span that an engine has a tensor for.
@@ -181,8 +187,11 @@ class Graph:
         then applied to, which engines do in one go; and what has neither a name nor a weight.
         """
         step, is_attending = self.step_of[span.target], False
-        views = {it.output.storage: it.name for it in self.steps[step] if it.is_view and "(" not in it.name}
-        for node in (it for it in span.nodes[:-1] if self.step_of[it] == step):
+        # ggml names an unnamed view after its source, as in "Qcur-0 (reshaped)".
+        views = {node.output.storage: node.name for node in self.steps[step] if node.is_view and "(" not in node.name}
+        for node in span.nodes[:-1]:
+            if self.step_of[node] != step:
+                continue
             storage, weights = node.output.storage, _weights_of(node)
             if is_attending or reads_cache(node):
                 is_attending = node not in span.cache_sums
@@ -190,7 +199,7 @@ class Graph:
                     yield views[storage]
             elif storage.kind == "node" and node.output.format is F32:
                 is_finished = not any(
-                    math.prod(it.shape[:3]) == 1 for it in _weights_of(span.last_uses.get(storage, node))
+                    math.prod(weight.shape[:3]) == 1 for weight in _weights_of(span.last_uses.get(storage, node))
                 )
                 is_named = bool(weights) or not node.name.startswith("node_")
                 if is_finished and is_named:
