@@ -9,8 +9,8 @@ import pytest
 
 from parity.jobs import traced_model
 from parity.jobs.audit import long_spans
-from parity.jobs.audit.engine import EngineJudge
 from parity.jobs.audit.run import audit_run
+from parity.jobs.audit.weak_passes import PassReview
 from parity.locate import FIXTURES
 from parity.trace.file import open_trace
 from parity.trace.options import Options
@@ -167,7 +167,7 @@ def test_a_fault_within_each_layers_limit_is_no_pass(small, save):
 
 def test_errors_that_add_up_over_the_layers_are_no_pass(record_deep, save, monkeypatch):
     """This model is too shallow for errors to add up far, so the checks that would come first are taken away."""
-    monkeypatch.setattr(EngineJudge, "_withdraw_noisy_passes", lambda _: None)
+    monkeypatch.setattr(PassReview, "_is_noisier_than_sound", lambda *_: False)
     monkeypatch.setattr(long_spans, "HARMLESS_ERROR", 0)
     deep = record_deep()
     assert deep.audit(save(deep.arrays("bfloat16"))).exit_status == 0

@@ -12,12 +12,13 @@ from parity.inputs.gguf_reader import GgufFile
 from parity.jobs.audit.causes import MAX_SHORT_SPAN_NODES, CauseSearch, Search
 from parity.jobs.audit.long_spans import LongSpan, LongSpanJudge, Outcome
 from parity.jobs.audit.matching import EngineArrays
-from parity.jobs.audit.precision import COARSE, FLOAT32, Arithmetic, precisions
+from parity.jobs.audit.precision import COARSE, FLOAT32, RESULT_NAMES, Arithmetic, precisions
 from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import Cause, Judged, Unseen
 from parity.jobs.audit.spans import Graph, Span
-from parity.jobs.audit.tokens import MAX_TOLERANCE, Comparison
-from parity.jobs.audit.trials import NEAR_MISS, ArithmeticSearch, Trial
+from parity.jobs.audit.tokens import Comparison
+from parity.jobs.audit.trials import NEAR_MISS_EXCESS, SUSPICIOUS_USAGE, ArithmeticSearch, Trial
+from parity.jobs.audit.weak_passes import PassReview
 from parity.numeric.precision import Precision, narrowest_type
 from parity.ops.base import NoKernel
 from parity.trace.graph import Node
@@ -25,17 +26,9 @@ from parity.trace.memory import Memory
 from parity.trace.nonfinite import describe_nonfinite
 from parity.verdicts import NodeVerdict
 
-SUSPICIOUS_USAGE = 0.16  # of a limit, on average. Sound engines take up less than 0.1
-SUSPICIOUS_TOKEN_USAGE = 0.4  # the same for a single token, where sound engines reach about 0.3
 MAX_SUSPECTS = 2  # tensors within their limits that are searched for a fault all the same
-USUAL_LAYER_LIMIT = 0.04  # that of a layer of SmolLM2 in bfloat16
-OTHER_STEPS = 2  # that a cause is held against
+MAX_OTHER_STEPS = 2  # that a cause is held against
 WITHIN_LIMITS = "each token is within its limit, but this fault explains most of the error"
-NOISIER_THAN_SOUND = (
-    "its error is several times that of a sound engine, but too small to prove a fault. "
-    "Save the tensors before it too, or run the engine in float32"
-)
-RESULT_NAMES: dict[Format, str] = {F16: "float16", BF16: "bfloat16"}
 
 
 class EngineJudge:
@@ -68,8 +61,7 @@ class EngineJudge:
                 after_each(node.label)
             for nodes in _by_label([node for node in self._spans if node not in self._verdicts]):
                 self._judge_long_span(nodes)
-            self._withdraw_loose_passes()
-            self._withdraw_noisy_passes()
+            self._withdraw_weak_passes()
             self._convict_first_nonfinite()
             self._judge_sum_of_errors()
         return [self._verdicts[node] for node in self._spans]
@@ -130,7 +122,7 @@ class EngineJudge:
             if other is not node and other in self._search.trials
             if other.label == node.label and (self._graph.tokens(other) == 1) == is_single
         ]
-        for other in alike[:OTHER_STEPS]:
+        for other in alike[:MAX_OTHER_STEPS]:
             yield self._spans[other], self._search.compare(self._spans[other], precision)
 
     def _doubted(self, node: Node, is_suspect: bool) -> tuple[list[Trial], Search]:
@@ -145,7 +137,8 @@ class EngineJudge:
             return [nearest, *(trial for trial in others[:2] if trial.precision is not COARSE)], "a few times"
         if fitting.precision is COARSE:
             return [self._search.nearest(node)], "always"
-        return [fitting] if fitting.usage > SUSPICIOUS_USAGE else [], "always" if is_suspect else "never"
+        doubted = [fitting] if fitting.usage > SUSPICIOUS_USAGE else []
+        return doubted, "always" if is_suspect else "never"
 
     def _verdict(self, node: Node, is_suspect: bool) -> Judged:
         span, fitting = self._spans[node], self._search.fitting(node)
@@ -169,7 +162,9 @@ class EngineJudge:
             return replace(judged("right", fitting), unseen=unseen)
         trial, found = doubted[0], comparisons[0]
         facts = (*(() if found.fits else found.facts()), *self._hints(node))
-        setting = self._search.measure_settings(span, trial.precision, found)[0] if found.excess < NEAR_MISS else None
+        setting = (
+            self._search.measure_settings(span, trial.precision, found)[0] if found.excess < NEAR_MISS_EXCESS else None
+        )
         return replace(judged("wrong", trial), facts=facts, cause=setting.cause if setting else None)
 
     def _hints(self, node: Node) -> Iterator[str]:
@@ -199,47 +194,15 @@ class EngineJudge:
         facts = (*outcome.facts, *(found.facts() if verdict == "wrong" else ()))
         self._verdicts[node] = replace(self._judged(node, verdict, outcome.arithmetic, *found.worst()), facts=facts)
 
-    def _withdraw_loose_passes(self) -> None:
-        """Near ties among experts widen most tokens' limits, but few go the other way, so small errors still pass."""
+    def _withdraw_weak_passes(self) -> None:
+        """Leaves unchecked each tensor that is within its limits, if those have room for a fault of its size."""
+        review = PassReview(self._graph, self._recomputer, self._spans, self._arrays.matches)
         right = [node for node in self._search.trials if self._verdicts[node].verdict == "right"]
         for nodes in _by_label(right):
             trials = [trial for node in nodes if (trial := self._search.fitting(node))]
-            typical_limit = np.median(np.concatenate([trial.limits for trial in trials]))
-            errors = np.concatenate([trial.errors for trial in trials])
-            is_loose = typical_limit >= MAX_TOLERANCE and np.median(errors) > USUAL_LAYER_LIMIT
-            if is_loose or errors.max() >= MAX_TOLERANCE:
+            if why := review.why_no_pass(nodes, trials):
                 for node in nodes:
-                    self._leave_unchecked(
-                        node, "its error is large, and rounding could explain that as well as a fault"
-                    )
-
-    def _withdraw_noisy_passes(self) -> None:
-        """Some limits are many times a sound engine's error, and have room for a fault. Real runs then decide."""
-        right = [node for node in self._search.trials if self._verdicts[node].verdict == "right"]
-        for nodes in _by_label(right):
-            if self._is_noisier_than_sound(nodes):
-                for node in nodes:
-                    self._leave_unchecked(node, NOISIER_THAN_SOUND)
-
-    def _is_noisier_than_sound(self, nodes: Sequence[Node]) -> bool:
-        """`nodes` are one tensor's steps. Limits are loose where every result is rounded, and over two layers."""
-        results = self._recomputer.results
-        trials = [trial for node in nodes if (trial := self._search.fitting(node))]
-        sound = list(dict.fromkeys(replace(trial.precision, results=results) for trial in trials))
-        usage = np.concatenate([trial.shares_of_limits for trial in trials])
-        is_usual = np.median(usage) <= SUSPICIOUS_USAGE and usage.max() <= SUSPICIOUS_TOKEN_USAGE
-        is_narrow = results is not F32 or any(precision.operands is not F32 for precision in sound)
-        is_over_layers = is_narrow and any(self._spans[node].layers > 1 for node in nodes)
-        is_in_doubt = is_over_layers or (results is not F32 and not is_usual)
-        if not is_in_doubt or any(precision.is_coarse for precision in sound):
-            return False
-        if results is not F32:
-            sound.append(Precision(RESULT_NAMES[results], results, results, results=results))
-        run = LongSpan(self._recomputer, self._graph.span(nodes, self._arrays.matches), nodes, self._graph.tokens)
-        measured = run.measure(sound)
-        if is_over_layers and not run.has_choices:
-            return not measured.fits
-        return measured.is_noisier_than_sound(run.has_choices)
+                    self._leave_unchecked(node, why)
 
     def _convict_first_nonfinite(self) -> None:
         """A model whose weights overflow gives NaN in the recomputation too, and the two then agree."""
@@ -280,6 +243,7 @@ def _type_of_results(arrays: EngineArrays, stated: Arithmetic | None) -> Format:
 
 
 def _by_label(nodes: Sequence[Node]) -> list[list[Node]]:
+    """Groups the nodes so that each group is one tensor in all its steps."""
     groups: dict[str, list[Node]] = defaultdict(list)
     for node in nodes:
         groups[node.label].append(node)

@@ -67,9 +67,11 @@ class Measured:
 
     def is_noisier_than_sound(self, has_choices: bool) -> bool:
         """By the margin in the typical token or in its worst value, or by twice that in any token."""
-        is_typical = self.typical_error <= MARGIN * self.typical_noise
-        is_typical &= bool(np.median(self.peak_errors) <= MARGIN * np.median(self.peak_noise))
-        return not is_typical or (not has_choices and bool(self.beyond(2).any()))
+        has_usual_length = self.typical_error <= MARGIN * self.typical_noise
+        has_usual_peak = np.median(self.peak_errors) <= MARGIN * np.median(self.peak_noise)
+        if not (has_usual_length and has_usual_peak):
+            return True
+        return not has_choices and bool(self.beyond(2).any())
 
     def is_surely_wrong(self, has_choices: bool) -> bool:
         """`has_choices`: at a near tie a sound engine may pick another expert, which changes that token wholly."""

@@ -19,6 +19,7 @@ FLOAT32 = Precision("float32")
 USUAL = Precision("llama.cpp's activations", "usual")
 COARSE = Precision("a coarse exp, square root or sine", is_coarse=True)
 PER_TOKEN = Precision("8-bit activations with a scale for each token", WHOLE_ROW, F16)
+RESULT_NAMES: dict[Format, str] = {F16: "float16", BF16: "bfloat16"}
 
 
 def precisions(traced_caches: Iterable[Format]) -> list[Precision]:

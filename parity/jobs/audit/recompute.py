@@ -1,7 +1,7 @@
-"""Computes a span in one arithmetic. Beside it may run a twin, which takes each liberty that this arithmetic leaves.
+"""Computes a span in one arithmetic, and beside it a perturbed run, with each rounding error that this one allows.
 
-How far the twin ends from the plain run is how far a sound engine may end from it, whatever the ops in between make of
-an error. No op needs a rule of its own for that.
+How far the perturbed run ends from the plain one is how far a sound engine may end from it, whatever the ops in between
+make of an error. No op needs a rule of its own for that.
 """
 
 from collections import deque
@@ -28,10 +28,10 @@ from parity.trace.lowering import cases_of, node_data
 from parity.trace.memory import Memory
 from parity.trace.walk import walk
 
-MARGIN = 4  # a sound engine may be so many times as far off as the twin
-CACHE_SUMS = 2.0**-10  # llama.cpp's flash attention adds V up in F16, and is off by up to 4e-3
-USUAL_ROUNDING = 0.4  # the root mean square of rounding errors, over the largest
-NUDGE = 1 / 8  # of a rounding: too small to add to its error, but enough to change how later roundings fall
+MARGIN = 4  # a sound engine may be so many times as far off as the perturbed run
+CACHE_SUM_ERROR = 2.0**-10  # llama.cpp's flash attention adds V up in F16, and is off by up to 4e-3
+RMS_ROUNDING_SHARE = 0.4  # the root mean square of rounding errors, over the largest
+JITTER_SHARE = 1 / 8  # of a rounding: too small to add to its error, but enough to change how later roundings fall
 
 
 def _random_signs(random: np.random.Generator, shape: tuple[int, ...]) -> Floats:
@@ -39,15 +39,18 @@ def _random_signs(random: np.random.Generator, shape: tuple[int, ...]) -> Floats
 
 
 def _laid_out(node: Node, cases: Sequence[Case], outputs: Sequence[Array]) -> Bytes:
+    """The bytes of a node's result, from the outputs of the cases that it was split into."""
     typed = [
-        it.astype(case.op.out_dtype, copy=False).reshape(case.out_shape)
-        for case, it in zip(cases, outputs, strict=True)
+        output.astype(case.op.out_dtype, copy=False).reshape(case.out_shape)
+        for case, output in zip(cases, outputs, strict=True)
     ]
     return node_data(node, cases, typed)
 
 
 @dataclass
 class Recomputer:
+    """Runs spans. Each run starts from a new memory, and from the recorded values of the span's given nodes."""
+
     new_memory: Callable[[], Memory]
     recorded: Callable[[Node], Floats]
     results: Format = F32  # the type that the engine rounds every result to
@@ -56,13 +59,18 @@ class Recomputer:
     def changed(
         self, span: Span, precision: Precision, changes: Mapping[Node, Change | Rewrite], unchanged: dict[Node, Bytes]
     ) -> Floats:
-        """`unchanged` keeps, from call to call, the results that no change reaches."""
+        """The span's target, with a fault put into each node of `changes`.
+
+        `unchanged` keeps, from call to call, the results that no change reaches.
+        """
         return _Run(self, span, precision, changes, None, unchanged).outputs()[0]
 
-    def with_twin(self, span: Span, precision: Precision, seed: int = 0) -> list[Floats]:
+    def plain_and_perturbed(self, span: Span, precision: Precision, seed: int = 0) -> list[Floats]:
+        """The span's target from the plain run, and from a perturbed run whose errors `seed` chooses."""
         return _Run(self, span, precision, {}, np.random.default_rng(seed), seed=seed).outputs()
 
     def in_float32(self, span: Span, targets: Collection[Node]) -> dict[Node, Floats]:
+        """The values of these nodes of the span, from one plain run in float32."""
         return _targets_of([_Run(self, span, FLOAT32, {}, None)], span, targets)[0]
 
     def as_sound_engines(
@@ -73,7 +81,7 @@ class Recomputer:
 
 
 def _targets_of(runs: Sequence["_Run"], span: Span, targets: Collection[Node]) -> list[dict[Node, Floats]]:
-    """The runs keep in step, so that they share the decoded weights."""
+    """Each run's values of the targets. The runs keep in step, so that they share the decoded weights."""
     outputs: list[dict[Node, Floats]] = [{} for _ in runs]
     for node, *results in zip(span.nodes, *(run.results() for run in runs), strict=True):
         if node in targets:
@@ -84,32 +92,37 @@ def _targets_of(runs: Sequence["_Run"], span: Span, targets: Collection[Node]) -
 
 @dataclass
 class _Run:
+    """One pass over a span. Its lists have the plain run's memory or result first, and then any perturbed run's."""
+
     owner: Recomputer
     span: Span
     precision: Precision
     changes: Mapping[Node, Change | Rewrite]
-    chance: np.random.Generator | None  # none without a twin
+    random: np.random.Generator | None  # for the perturbed run's errors; none if there is only the plain run
     unchanged: dict[Node, Bytes] | None = None
     seed: int = 0
 
     def outputs(self) -> list[Floats]:
-        """The span's target: of the plain run, and then of the twin if there is one."""
+        """The span's target: of the plain run, and then of the perturbed run if there is one."""
         (results,) = deque(self.results(), maxlen=1)
         return [decode(data, self.span.target.output.format) for data in results]
 
     def results(self) -> Iterator[Sequence[Bytes]]:
-        """The same for each node of the span in turn."""
-        memories = [self.owner.new_memory() for _ in range(2 if self.chance else 1)]
-        unwritten, reached = list(self.span.given), set[Storage]()
+        """The results of each node of the span in turn, as bytes: the plain run's, and then any perturbed run's."""
+        memories = [self.owner.new_memory()]
+        if self.random:
+            memories.append(self.owner.new_memory())
+        unwritten = list(self.span.given)  # each is written just before its first use
+        affected: set[Storage] = set()  # by a change
 
         def results_of(node: Node) -> list[Bytes]:
             read = {source.storage for source in node.sources if source}
             for given in [earlier for earlier in unwritten if earlier.output.storage in read]:
                 self._write_given(given, memories)
                 unwritten.remove(given)
-            if node in self.changes or read & reached:
-                reached.add(node.output.storage)
-            if self.unchanged is None or node.output.storage in reached:
+            if node in self.changes or read & affected:
+                affected.add(node.output.storage)
+            if self.unchanged is None or node.output.storage in affected:
                 results = self._computed(node, memories)
             else:
                 if node not in self.unchanged:
@@ -128,13 +141,14 @@ class _Run:
         values = self.owner.recorded(node)
         memories[0].write(node, as_bytes(values))
         for memory in memories[1:]:  # the engine may have used more bits than it saved
-            memory.write(node, as_bytes(self._shaken(values, ROUNDOFF[narrowest_type(values)])))
+            memory.write(node, as_bytes(self._with_noise(values, ROUNDOFF[narrowest_type(values)])))
 
     def _signs(self, shape: tuple[int, ...]) -> Floats:
-        assert self.chance
-        return _random_signs(self.chance, shape)
+        assert self.random
+        return _random_signs(self.random, shape)
 
-    def _shaken(self, values: Array, share: float) -> Array:
+    def _with_noise(self, values: Array, share: float) -> Array:
+        """Moves each value up or down, at random, by this share of itself."""
         return values * (1 + np.float32(share) * self._signs(values.shape)) if share else values
 
     def _computed(self, node: Node, memories: Sequence[Memory]) -> list[Bytes]:
@@ -144,7 +158,10 @@ class _Run:
         return self._results(node, change, memories)
 
     def _rewritten(self, node: Node, rewrite: Rewrite, memory: Memory) -> Bytes:
-        """Another parameter may give another shape. A kernel fills the shape that it has, as far as it can."""
+        """The result of a rewritten node, in the original's shape. NaN if it fails or fills under half of that.
+
+        Another parameter may give another shape, and a kernel fills the shape that it has as far as it can.
+        """
         # Values that the rewritten node does not have are taken as they came, so they are no evidence either way.
         values = self.owner.recorded(node).copy() if node is self.span.target else np.zeros(node.output.shape, "f")
         try:
@@ -157,42 +174,52 @@ class _Run:
         return encoded(node, values if 2 * values[shared].size >= values.size else values * np.nan)
 
     def _results(self, node: Node, change: Change | None, memories: Sequence[Memory]) -> list[Bytes]:
+        """One node's result in each memory, by its op's cases or else by its formula, rounded or perturbed."""
         if is_move(node):
             return [moved(node, memory) for memory in memories]
         try:
-            cases, *twins = (cases_of(node, memory, node.label) for memory in memories)
+            cases, *perturbed_cases = (cases_of(node, memory, node.label) for memory in memories)
         except NoKernel as why:
             plain, *others = (expected_result(node, memory, why) for memory in memories)
-            data = [encoded(node, plain.value), *(encoded(node, self._perturbed(node, other)) for other in others)]
+            data = [
+                encoded(node, plain.value),
+                *(encoded(node, self._perturbed_formula(node, other)) for other in others),
+            ]
         else:
-            data = self._by_cases(node, change, cases, twins)
+            data = self._by_cases(node, change, cases, perturbed_cases)
         if node.output.format is not F32:
             return data
-        sums = CACHE_SUMS if self.precision.cache is not F32 and node in self.span.cache_sums else 0
+        sums = CACHE_SUM_ERROR if self.precision.cache is not F32 and node in self.span.cache_sums else 0
         result, *perturbed = (each.view(np.float32) for each in data)
-        shaken = (self._shaken(values, ULP + ROUNDOFF[self.owner.results] + sums) for values in perturbed)
+        shaken = (self._with_noise(values, ULP + ROUNDOFF[self.owner.results] + sums) for values in perturbed)
         return [as_bytes(values) for values in (rounded(self.precision.results, result), *shaken)]
 
-    def _perturbed(self, node: Node, expected: Bounded) -> Array:
+    def _perturbed_formula(self, node: Node, expected: Bounded) -> Array:
         nearest, rounding, coarse = tolerances(node, expected)
-        return self._within(nearest, coarse if self.precision.is_coarse else rounding)
+        return self._moved_within(nearest, coarse if self.precision.is_coarse else rounding)
 
-    def _within(self, exact: Array, allowed: Array) -> Array:
+    def _moved_within(self, exact: Array, allowed: Array) -> Array:
+        """Moves each value up or down, at random, by a share of its op's bound."""
         # With the margin, that is twice the op's bound, which no rounding exceeds.
         return np.asarray(exact + np.nan_to_num(allowed, posinf=0) * self._signs(exact.shape) * (2 / MARGIN))
 
-    def _by_cases(self, node: Node, change: Change | None, cases: list[Case], twins: list[list[Case]]) -> list[Bytes]:
+    def _by_cases(
+        self, node: Node, change: Change | None, cases: list[Case], perturbed_cases: list[list[Case]]
+    ) -> list[Bytes]:
+        """The node's plain result, and its perturbed one if there are cases for that. A change may supply outputs."""
         answered = change(cases) if change else cases
-        outputs = [self._output(node, it) if isinstance(it, Case) else it for it in answered]
+        outputs = [self._output(node, answer) if isinstance(answer, Case) else answer for answer in answered]
         if len(outputs) != len(cases):
             outputs = np.split(np.concatenate(outputs), len(cases))
         results = [_laid_out(node, cases, outputs)]
-        for twin in twins:
-            perturbed = [self._twin_output(node, *parts) for parts in zip(cases, twin, outputs, strict=True)]
-            results.append(_laid_out(node, twin, perturbed))
+        for other_cases in perturbed_cases:
+            together = zip(cases, other_cases, outputs, strict=True)
+            perturbed = [self._perturbed_output(node, *parts) for parts in together]
+            results.append(_laid_out(node, other_cases, perturbed))
         return results
 
     def _output(self, node: Node, case: Case) -> Array:
+        """A case's output in the plain run. A product's operands are first rounded as the arithmetic has them."""
         if not is_product(case):
             return ideal(case)[0]
         operands = F32 if reads_cache(node) else self.precision.operands_for(case.op.format, case.k)
@@ -200,9 +227,10 @@ class _Run:
             return self.owner.weights.times(case.having(x_float=in_8_bits(case[FLOATS], operands)))
         return self.owner.weights.times(case.having(x_float=rounded(operands, case[FLOATS])), operands)
 
-    def _twin_output(self, node: Node, plain: Case, case: Case, plain_output: Array) -> Array:
+    def _perturbed_output(self, node: Node, plain: Case, case: Case, plain_output: Array) -> Array:
+        """The output of the perturbed run's `case`. `plain` is the same case in the plain run."""
         if is_product(case):
-            return self.owner.weights.times(case.having(x_float=self._twin_activations(node, plain, case)))
+            return self.owner.weights.times(case.having(x_float=self._perturbed_activations(node, plain, case)))
         if case.op.out.is_index:
             return self._other_choices(plain, case, plain_output)
         if reads_cache(node) and case.x.dtype == np.float32:
@@ -210,29 +238,30 @@ class _Run:
         exact, allowed = ideal(case, self.precision.is_coarse)
         if allowed is None or node.output.format is not F32:
             return exact
-        return self._within(exact, allowed)
+        return self._moved_within(exact, allowed)
 
     def _as_queries(self, x: Floats) -> Array:
-        """What meets a cache may first be converted to match it."""
+        """Queries with the error of a conversion to the cache's type, which an engine may make before a product."""
         cache = self.precision.cache
         if cache.block_size > 1 and x.shape[-1] % cache.block_size == 0:
             return in_8_bits(x, cache.block_size)
-        return self._shaken(x, ROUNDOFF.get(cache, ROUNDOFF[F16]))
+        return self._with_noise(x, ROUNDOFF.get(cache, ROUNDOFF[F16]))
 
-    def _twin_activations(self, node: Node, plain: Case, case: Case) -> Array:
+    def _perturbed_activations(self, node: Node, plain: Case, case: Case) -> Array:
+        """A product's activations, with errors that stand for those of its quantizer and of its sums."""
         # K roundings of a running sum add up like a random walk, as do changes of that size to the terms.
         x, of_sums = case[FLOATS], (np.sqrt(case.k) + 8) * ULP
         if reads_cache(node):
-            return self._shaken(self._as_queries(x), of_sums)
+            return self._with_noise(self._as_queries(x), of_sums)
         operands = self.precision.operands_for(case.op.format, case.k)
         if not isinstance(operands, int):
-            return self._shaken(x, of_sums + ROUNDOFF[operands] / 2)
+            return self._with_noise(x, of_sums + ROUNDOFF[operands] / 2)
         shift = x - plain[FLOATS]
         # A block's scale and sum may or may not be kept in F16.
-        return self._shaken(in_8_bits(plain[FLOATS], operands, np.abs(shift)) + shift, 2 * ROUNDOFF[F16])
+        return self._with_noise(in_8_bits(plain[FLOATS], operands, np.abs(shift)) + shift, 2 * ROUNDOFF[F16])
 
     def _other_choices(self, plain: Case, case: Case, chosen: Array) -> Array:
-        """A choice between values that are within the margin of each other may go either way."""
+        """The indices, as of experts, that are chosen if scores within the margin of each other change places."""
         # An earlier choice, as of a group of experts, masks values with minus infinity.
         is_unmasked = np.isfinite(plain.x) & np.isfinite(case.x)
         scores = np.where(is_unmasked, plain.x, case.x)
@@ -241,8 +270,8 @@ class _Run:
         rank = (scores[:, :, None] < taken[:, None, :]).sum(axis=-1)
         # Neighbours in rank move toward each other: the even pairs in one run, and the odd ones in another.
         directions = 1 - 2 * ((rank + self.seed) % 2)
-        if self.chance and self.seed >= 2:  # later runs mix the ways, for tokens with several near ties
-            directions = self.chance.uniform(-1, 1, rank.shape)
+        if self.random and self.seed >= 2:  # later runs mix the ways, for tokens with several near ties
+            directions = self.random.uniform(-1, 1, rank.shape)
         return ideal(plain.having(x=(scores + reach * directions).astype(np.float32)))[0]
 
 
@@ -251,21 +280,23 @@ class _RoundedRun(_Run):
     """A run as a sound engine would make it. Each seed gives other rounding errors of the same size."""
 
     def __post_init__(self) -> None:
-        self._random = np.random.default_rng(self.seed)
+        self._signs_from = np.random.default_rng(self.seed)
 
     def _signs(self, shape: tuple[int, ...]) -> Floats:
-        return _random_signs(self._random, shape)
+        return _random_signs(self._signs_from, shape)
 
     def _write_given(self, node: Node, memories: Sequence[Memory]) -> None:
-        """The engine may have used more bits than it saved."""
+        """Writes a recorded tensor with noise, since the engine may have used more bits than it saved."""
         values = self.owner.recorded(node)
-        memories[0].write(node, as_bytes(self._shaken(values, USUAL_ROUNDING * ROUNDOFF[narrowest_type(values)])))
+        memories[0].write(
+            node, as_bytes(self._with_noise(values, RMS_ROUNDING_SHARE * ROUNDOFF[narrowest_type(values)]))
+        )
 
     def _computed(self, node: Node, memories: Sequence[Memory]) -> list[Bytes]:
         (data,) = super()._computed(node, memories)
         if node.output.format is not F32 or is_move(node):
             return [data]
-        share = NUDGE * self.precision.roundoff if self.seed else 0.0
+        share = JITTER_SHARE * self.precision.roundoff if self.seed else 0.0
         if self.precision.cache is not F32 and node in self.span.cache_sums:
-            share += CACHE_SUMS
-        return [as_bytes(self._shaken(data.view(np.float32), share))]
+            share += CACHE_SUM_ERROR
+        return [as_bytes(self._with_noise(data.view(np.float32), share))]

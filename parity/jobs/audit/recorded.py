@@ -154,8 +154,10 @@ class RecordedJudge:
         """The node against its recomputation in float32, and then in llama.cpp's usual arithmetic."""
         found = []
         for precision in (FLOAT32, replace(USUAL, cache=F16)):
-            want, twin = (by_token(run, tokens) for run in self._recomputer.with_twin(Span((node,)), precision))
-            limits = MARGIN * lengths(differences(twin, want))
+            want, perturbed = (
+                by_token(run, tokens) for run in self._recomputer.plain_and_perturbed(Span((node,)), precision)
+            )
+            limits = MARGIN * lengths(differences(perturbed, want))
             found.append((precision, Comparison(by_token(node.values(), tokens), want, limits)))
         return found
 

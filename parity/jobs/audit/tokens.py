@@ -46,7 +46,7 @@ class Comparison:
     got: Doubles  # [tokens, values]
     want: Doubles
     limits: Doubles  # for each token's error
-    twin: Doubles | None = None  # a sound run that took every liberty
+    perturbed: Doubles | None = None  # the result of a run with every rounding error that is allowed
     # The share of a token's limit that one value may take. Among 50,000 logits, one that is far off hardly changes the
     # length, but it changes the text.
     peak_share: Doubles | float = 1.0

@@ -12,7 +12,7 @@ import numpy as np
 
 from parity.arrays import Doubles
 from parity.formats import F16, F32
-from parity.jobs.audit.causes import role_of
+from parity.jobs.audit.causes import Role, role_of
 from parity.jobs.audit.precision import COARSE, FLOAT32
 from parity.jobs.audit.recompute import MARGIN, Recomputer
 from parity.jobs.audit.results import Unseen
@@ -25,10 +25,14 @@ from parity.trace.graph import Node
 
 MAX_PERTURBED_RUNS = 4  # one may land close by chance, so a near miss gets more
 MAX_RUNS_FOR_CHOICES = 32  # to find the experts that explain a token which is far off, but within its limit
-NEAR_MISS = 8  # times the limit
+NEAR_MISS_EXCESS = 8  # times the limit; further off, neither more runs nor a setting's fit is worth the time
 PEAK_MARGIN = 2 * MARGIN  # the largest of a token's errors varies more than their length does
 MAX_MISFITS_PER_ROLE = 3  # after so many tensors of one kind fit no arithmetic, later ones are tried in fewer
-MIN_MEAN_COSINE, MIN_COSINE_SUM = 0.4, 2.0  # between the engine's departure from float32 and an arithmetic's
+# Of the cosines, one for each token, between the engine's departure from float32 and an arithmetic's.
+MIN_MEAN_COSINE = 0.4  # unrelated errors have a mean near 0
+MIN_COSINE_SUM = 2.0  # so that one token cannot show an arithmetic by chance
+TIED_ERROR_RATIO = 1.5  # arithmetics whose errors are within this factor are equally near
+SUSPICIOUS_USAGE = 0.16  # of a limit, on average. Sound engines take up less than 0.1
 
 
 @dataclass(frozen=True)
@@ -44,23 +48,25 @@ class Trial:
     shares_of_limits: Doubles  # that each token, or its worst value, takes up
     mean_error: float
     usage: float  # the mean share of its limit that a token takes up
-    needs_evidence: bool
+    needs_evidence: bool  # the fit counts only if the run as a whole shows this arithmetic
     departure: float  # the mean error of the arithmetic itself, against float32
 
 
 def _effect(precision: Precision, span: Span) -> object:
-    """Equal for two arithmetics that compute this span alike."""
+    """A key that is equal for two arithmetics that compute this span alike."""
     weights = [node.source(0) for node in span.products]
     operands = tuple(precision.operands_for(matrix.format, matrix.shape[-1]) for matrix in weights)
     return operands, precision.cache if any(map(reads_cache, span.nodes)) else None
 
 
 class ArithmeticSearch:
+    """Keeps each tensor's trials, and the evidence that all of them give for each arithmetic."""
+
     def __init__(self, graph: Graph, recomputer: Recomputer, precisions: Sequence[Precision]) -> None:
         self._graph, self._recomputer, self._precisions = graph, recomputer, precisions
         self._settings = SettingSearch(recomputer)
         self._measured: dict[tuple[Node, Precision], tuple[WrongSetting | None, tuple[Unseen, ...]]] = {}
-        self._misfits: dict[tuple[str, str], list[tuple[Node, Precision]]] = {}  # by role, with the nearest arithmetic
+        self._misfits: dict[Role, list[tuple[Node, Precision]]] = {}  # by role, with the nearest arithmetic
         self._cosines: dict[Precision, list[float]] = {}
         self._accepted: dict[Span, Trial] = {}  # the trial that ended each search
         self.successes: Counter[Precision] = Counter()
@@ -75,7 +81,7 @@ class ArithmeticSearch:
                 continue
             found = in_float32 if precision is FLOAT32 else self.compare(span, precision)
             trials.append(self._trial(span, precision, found, in_float32))
-            if found.fits and self._counts(trials[-1]):
+            if found.fits and self._is_admissible(trials[-1]):
                 self.successes[precision] += 1
                 self._accepted[span] = trials[-1]
                 if precision is not COARSE:
@@ -88,7 +94,7 @@ class ArithmeticSearch:
 
     def reconsider(self) -> None:
         """Goes on with each search that ended at an arithmetic which the later tensors do not bear out."""
-        while refuted := [span for span, trial in self._accepted.items() if not self._counts(trial)]:
+        while refuted := [span for span, trial in self._accepted.items() if not self._is_admissible(trial)]:
             for span in refuted:
                 precision = self._accepted.pop(span).precision
                 self.successes[precision] -= 1
@@ -97,18 +103,25 @@ class ArithmeticSearch:
                 self.search(span)
 
     def fitting(self, node: Node) -> Trial | None:
-        return next((trial for trial in self.trials[node] if trial.fits and self._counts(trial)), None)
+        """The tensor's first trial that fits, in an arithmetic that the run bears out. None if there is none."""
+        return next((trial for trial in self.trials[node] if trial.fits and self._is_admissible(trial)), None)
 
     def nearest(self, node: Node) -> Trial:
-        """Where a fault swamps the differences between arithmetics, the rest of the run tells which one it has."""
-        counting = [trial for trial in self.trials[node] if self._counts(trial) and trial.precision is not COARSE]
-        least = min(trial.mean_error for trial in counting)
-        close = [trial for trial in counting if trial.mean_error <= 1.5 * least]
+        """The tensor's trial with the least error.
+
+        Where a fault swamps the differences between arithmetics, it is the one that most other tensors fit.
+        """
+        admissible = [
+            trial for trial in self.trials[node] if self._is_admissible(trial) and trial.precision is not COARSE
+        ]
+        least = min(trial.mean_error for trial in admissible)
+        close = [trial for trial in admissible if trial.mean_error <= TIED_ERROR_RATIO * least]
         return max(close, key=lambda trial: 0 if trial.precision is FLOAT32 else self.successes[trial.precision])
 
     def measure_settings(
         self, span: Span, precision: Precision, found: Comparison | None = None
     ) -> tuple[WrongSetting | None, tuple[Unseen, ...]]:
+        """`SettingSearch.measure` of the span, which is run only once for each arithmetic."""
         if (key := (span.target, precision)) not in self._measured:
             found = found or self.compare(span, precision)
             self._measured[key] = self._settings.measure(span, precision, found, self._graph.tokens(span.target))
@@ -122,30 +135,31 @@ class ArithmeticSearch:
         """The engine's tensor against the recomputed one, with limits from runs that round as badly as they may."""
         tokens, values = self._graph.tokens(span.target), self._recomputer.recorded(span.target)
         got, saving_error = by_token(values, tokens), 4 * ULP + ROUNDOFF[narrowest_type(values)]
-        noise, peak_noise, first_twin = np.zeros(1), np.zeros(1), None
+        noise, peak_noise, first_perturbed = np.zeros(1), np.zeros(1), None
         by_other_choices = np.full(len(got), np.inf)
         has_ties = precision is not FLOAT32 or any(node.output.format is not F32 for node in span.nodes)
         for seed in range(MAX_RUNS_FOR_CHOICES if span.has_choices else MAX_PERTURBED_RUNS):
-            want, twin = (by_token(run, tokens) for run in self._recomputer.with_twin(span, precision, seed))
-            first_twin = twin if first_twin is None else first_twin
-            apart, sizes = differences(twin, want), Comparison(got, want, noise).sizes
+            want, perturbed = (
+                by_token(run, tokens) for run in self._recomputer.plain_and_perturbed(span, precision, seed)
+            )
+            if first_perturbed is None:
+                first_perturbed = perturbed
+            apart, sizes = differences(perturbed, want), Comparison(got, want, noise).sizes
             noise = np.maximum(noise, np.nan_to_num(lengths(apart), posinf=0))
             peak_noise = np.maximum(peak_noise, np.nan_to_num(peaks(apart), posinf=0))
             limits = MARGIN * _at_least_typical(noise, sizes) + saving_error * sizes
             largest = peaks(np.nan_to_num(want, neginf=0, posinf=0))
             peak_limits = PEAK_MARGIN * _at_least_typical(peak_noise, sizes) + saving_error * largest
             if span.has_choices:
-                by_other_choices = np.minimum(by_other_choices, lengths(differences(got, twin)))
+                by_other_choices = np.minimum(by_other_choices, lengths(differences(got, perturbed)))
             peak_share = np.maximum(peak_limits, TINY) / np.maximum(limits, TINY)
-            found = Comparison(got, want, limits, first_twin, peak_share, by_other_choices)
-            # Another run may take a tie or a choice, as of experts, the other way, which changes a few tokens wholly.
-            may_jump = has_ties and 4 * found.is_off.sum() <= max(len(got), 4)
-            is_clear_miss = seed + 1 >= MAX_PERTURBED_RUNS or (found.excess > NEAR_MISS and not may_jump)
-            if found.unexplained.max() < MAX_TOLERANCE if found.fits else is_clear_miss:
+            found = Comparison(got, want, limits, first_perturbed, peak_share, by_other_choices)
+            if _is_settled(found, seed + 1, has_ties):
                 break
         return found
 
     def _trial(self, span: Span, precision: Precision, found: Comparison, in_float32: Comparison) -> Trial:
+        """Sums up a comparison. If it fits, its tokens are added to the evidence on this arithmetic."""
         if found.fits:
             self._cosines.setdefault(precision, []).extend(_cosines(found, in_float32.want))
         # Sums in F16 are chaotic, so they have no direction, and attention alone may always have them.
@@ -167,14 +181,16 @@ class ArithmeticSearch:
         )
 
     def _is_shown(self, precision: Precision) -> bool:
+        """Whether the engine departs from float32 in the same direction as this arithmetic, in the tensors so far."""
         cosines = self._cosines.get(precision, [])
         return sum(cosines) >= max(MIN_COSINE_SUM, MIN_MEAN_COSINE * len(cosines))
 
-    def _counts(self, trial: Trial) -> bool:
+    def _is_admissible(self, trial: Trial) -> bool:
+        """Whether the trial's arithmetic may excuse an error."""
         return not trial.needs_evidence or self._is_shown(trial.precision)
 
     def _worth_trying(self, node: Node) -> Sequence[Precision]:
-        """After a fault has shown in several earlier layers, only the arithmetics that fit or came near."""
+        """All the arithmetics; or after this tensor fit none in several earlier layers, those that fit or came near."""
         order = self._graph.order
         earlier = [nearest for misfit, nearest in self._misfits.get(role_of(node), ()) if order[misfit] < order[node]]
         if len(earlier) < MAX_MISFITS_PER_ROLE:
@@ -197,12 +213,24 @@ class ArithmeticSearch:
             yield COARSE
 
 
+def _is_settled(found: Comparison, runs: int, has_ties: bool) -> bool:
+    """Whether a comparison stands after so many perturbed runs, or another one might still change it."""
+    if found.fits:
+        return bool(found.unexplained.max() < MAX_TOLERANCE)
+    if runs >= MAX_PERTURBED_RUNS:
+        return True
+    # Another run may take a tie or a choice, as of experts, the other way, which changes a few tokens wholly.
+    few_are_off = 4 * found.is_off.sum() <= max(len(found.got), 4)
+    return found.excess > NEAR_MISS_EXCESS and not (has_ties and few_are_off)
+
+
 def _at_least_typical(noise: Doubles, sizes: Doubles) -> Doubles:
+    """Raises each token's noise to the median token's, relative to their lengths, as a run may be close by chance."""
     return np.asarray(np.maximum(noise, np.median(noise / sizes) * sizes))
 
 
 def _cosines(found: Comparison, in_float32: Doubles) -> list[float]:
-    """For each token, between the engine's departure from float32 and the arithmetic's."""
+    """For each token, the cosine between the engine's departure from float32 and the arithmetic's."""
     engine, own = (np.nan_to_num(differences(run, in_float32), posinf=0) for run in (found.got, found.want))
     sizes = lengths(engine) * lengths(own)
     return list(((engine * own).sum(axis=1) / np.maximum(sizes, TINY))[sizes > 0])
