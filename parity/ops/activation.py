@@ -71,14 +71,17 @@ class Activation(Op):
         """The formula of the op's node."""
         raise NotImplementedError
 
-    def factor(self, case: Case) -> Doubles:
-        return np.ones(())
-
     def applied(self, case: Case, curve: Bounded) -> Bounded:
         return curve
 
     def arithmetic(self, case: Case, x_format: Format | None = None) -> Estimate:
         return with_constants(self, case, {})
+
+
+def factor_of(case: Case) -> Doubles:
+    """What the op multiplies its curve by: the up values of a GLU, and otherwise 1."""
+    assert isinstance(case.op, Activation)
+    return case.op.applied(case, Bounded.exact(1.0)).value
 
 
 class ActivationSignature(CSignature, of=Activation):
@@ -147,10 +150,10 @@ class ActivationFaults(KnownFaults, of=Activation):
         op = self.op
 
         def in_float64(curve: Curve, case: Case) -> Array:
-            return np.asarray(curve(case.doubles("x")) * op.factor(case))
+            return np.asarray(curve(case.doubles("x")) * factor_of(case))
 
         def in_float32(curve: Curve, case: Case) -> Array:
-            return np.asarray(curve(case.x) * op.factor(case).astype(np.float32))
+            return np.asarray(curve(case.x) * factor_of(case).astype(np.float32))
 
         def with_curve_of(other: Activation, case: Case) -> Estimate:
             return Estimate.of(

@@ -8,7 +8,7 @@ import numpy as np
 
 from parity.arrays import Array
 from parity.numeric.bounded import ULP
-from parity.ops.activation import Activation, with_constants
+from parity.ops.activation import Activation, factor_of, with_constants
 from parity.ops.base import Case, Diagnosis, Diagnostics, Estimate, Experiments, KnownFaults, Lab, fitting, require
 from parity.ops.base.causes import ACCEPT
 from parity.ops.base.fit_value import fit_value, roundest_first
@@ -23,7 +23,7 @@ def _op(lab: Lab) -> Activation:
 
 def _is_float32_of(exact: Array, case: Case, got: Array) -> bool:
     """Tighter than a bound that allows a table. 1 + tanh and 1 + erf cancel, which leaves some ulp of x."""
-    terms = np.abs(case.x * cast(Activation, case.op).factor(case))
+    terms = np.abs(case.x * factor_of(case))
     allowed = (16 * np.abs(exact) + 4 * terms) * ULP + 2.0**-100
     return bool(((np.abs(got - exact) <= allowed) | (got == exact.astype(got.dtype))).all())
 

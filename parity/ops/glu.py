@@ -24,6 +24,7 @@ from parity.ops.activation import (
     CurveDomain,
     CurveMistakes,
     Numbers,
+    factor_of,
 )
 from parity.ops.base import (
     Case,
@@ -78,9 +79,6 @@ class Glu(Activation):
         Operand("y"),
         *(Operand(role, ("rows", "width"), optional=True, null=True) for role in JOINED),
     )
-
-    def factor(self, case: Case) -> Doubles:
-        return case.doubles("y")
 
     def applied(self, case: Case, curve: Bounded) -> Bounded:
         return gated(curve, Bounded.exact(case["y"]))
@@ -225,10 +223,6 @@ class ClampedSwiglu(Glu):
     def curve(self, x: Bounded, numbers: Numbers) -> Bounded:
         return clamped_swish(x, numbers["limit"], numbers.get("alpha", 1))
 
-    def factor(self, case: Case) -> Doubles:
-        limit = case.settings["limit"]
-        return np.asarray(case.doubles("y").clip(-limit, limit) + self.added)
-
     def applied(self, case: Case, curve: Bounded) -> Bounded:
         return times_clamped(curve, Bounded.exact(case["y"]), case.settings["limit"], self.added)
 
@@ -272,7 +266,7 @@ class ClampedSwigluFaults(GluFaults, of=ClampedSwiglu):
         def by_reciprocal(case: Case) -> Array:
             gate = np.minimum(case.x, case.settings["limit"])
             sigmoid = 1 / (1 + libm("expf", -case.settings.get("alpha", 1) * gate))
-            return np.asarray(gate * sigmoid * self.op.factor(case).astype(np.float32))
+            return np.asarray(gate * sigmoid * factor_of(case).astype(np.float32))
 
         yield from sound_formulas(
             {"multiplies the gate by its sigmoid, where llama.cpp divides it by 1 + exp": by_reciprocal}
