@@ -7,7 +7,8 @@ from functools import cached_property
 from threading import Lock
 from typing import NamedTuple, Self
 
-from parity.arrays import NAN_POISON, POISON
+from parity.arrays import NAN_POISON, POISON, Array
+from parity.formats import Format
 from parity.generated.sizes import Effort, SizeChooser, Sizes, elements
 from parity.inputs.noise import Noise
 from parity.ops.base import GUARDED, Case, CaseMaker, Layout, Number, Op, Pool
@@ -21,6 +22,7 @@ MAX_OUTPUTS_TO_RUN_APART = 1 << 14  # telling who wrote what costs a pass over t
 MIN_WORK_FOR_A_RACE = 1 << 15  # less work is over before another thread has started
 MIN_WORK_FOR_FEW_PARTS = 1 << 20
 LARGE_BYTES = 1 << 23
+MIN_UNITS_FOR_A_MIDDLE = 4
 Settings = tuple[tuple[str, Number], ...]
 
 
@@ -115,6 +117,7 @@ class Pools:
     def __init__(self, op: Op, seed: int) -> None:
         self.op, self._seed, self._lock = op, seed, Lock()
         self._small: dict[object, Case] = {}
+        self._repeated: dict[tuple[Case, int], list[Case]] = {}
         self._swept: dict[Settings, list[Case]] = {}
 
     def small(self, draw: Draw) -> Case:
@@ -137,6 +140,25 @@ class Pools:
         small = self.small(draw)
         return CaseMaker.of(self.op).enlarge(small, draw.sizes, draw.turn) if self.op.is_valid(small) else None
 
+    def near_repeats(self, small: Case, x_format: Format | None) -> list[Case]:
+        """Two calls on one line of a pool, which differ only in the middle of each row.
+
+        They show a kernel that takes a buffer to be unchanged because its address and its ends are.
+        """
+        case_maker = CaseMaker.of(self.op)
+        units = small.k // case_maker.k_unit(x_format)
+        has_indices = any(operand.points_into for operand in self.op.operands)
+        if units < MIN_UNITS_FOR_A_MIDDLE or has_indices or case_maker.has_own_pools:
+            return []
+        with self._lock:
+            if (small, units) not in self._repeated:
+                first = replace(small.take(**dict.fromkeys(self.op.axes, slice(-1, None))), name=GENERATED)
+                # All of them together, since some operands are one input in two forms.
+                roles = [operand.role for operand in self.op.operands if operand.axes[-1] == "k"]
+                changed = {role: _with_middle_reversed(first[role], units) for role in roles if role in first}
+                self._repeated[small, units] = [first, first.having(**changed)]
+            return self._repeated[small, units]
+
     def sweeps(self, kernel: Kernel) -> Iterator[Case]:
         """The op's sweeps over ranges of values, as far as the kernel takes them."""
         # The same objects for every build, which then share a judge.
@@ -148,6 +170,12 @@ class Pools:
     @cached_property
     def _sweeps(self) -> list[Case]:
         return list(CaseMaker.of(self.op).sweeps(Noise(f"{self.op} sweeps {self._seed}")))
+
+
+def _with_middle_reversed(array: Array, units: int) -> Array:
+    """Cuts each row into so many units, and reverses all but the first and the last."""
+    order = [0, *range(units - 2, 0, -1), units - 1]
+    return array.reshape(*array.shape[:-1], units, -1).take(order, axis=-2).reshape(array.shape)
 
 
 def as_generated(case: Case, given: Settings) -> Case:

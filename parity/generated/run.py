@@ -74,8 +74,13 @@ def run_generated(subject: Subject, pools: Pools, draws: Sequence[Draw], goes_on
 
     if any(answer(case, None).fault for case in pools.sweeps(subject.kernel)):
         return runs
-    large = [draw for draw in draws if draw.is_large]
-    if run_all(draw for draw in draws if not draw.is_large) and large:
+    if not run_all(draw for draw in draws if not draw.is_large):
+        return runs
+    on_pools = [case for case, (draw, _) in runs.answers.items() if draw]
+    repeats = next(filter(None, (pools.near_repeats(case, subject.kernel.x) for case in on_pools)), [])
+    if any(answer(case, None).fault for case in repeats if subject.takes(case)):
+        return runs
+    if large := [draw for draw in draws if draw.is_large]:
         with _ONE_LARGE_CASE_AT_A_TIME:
             run_all(large)
             subject.release()

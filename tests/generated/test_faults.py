@@ -50,6 +50,7 @@ FAULTS = {
     # Old contents
     "reads_old_output": ("sizes", "quick", "wrong", "reads-old-output", "NaN"),
     "batch_path_caches": ("sizes", "standard", "wrong", "stateful"),
+    "cache_checks_the_ends": ("sizes", "quick", "wrong", "stateful"),
     # Threads
     "part_clears_the_next": ("threads", "quick", "wrong", "row-split", "writes outside its part"),
     "small_parts_overlap": ("threads", "standard", "wrong", "row-split", "writes outside its part"),
