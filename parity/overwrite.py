@@ -47,20 +47,20 @@ def starts_with(pattern: bytes) -> Callable[[Path], bool]:
     return recognises
 
 
-def _checksum(content: bytes) -> str:
+def checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
 def with_checksum(text: str, comment: str) -> str:
     """For an output that people edit: adds a last line that shows later whether they did. `comment` is like "# {}"."""
-    return text + comment.format(CHECKSUM_LABEL + _checksum(_encoded(text))) + "\n"
+    return text + comment.format(CHECKSUM_LABEL + checksum(_encoded(text))) + "\n"
 
 
 def _was_edited(path: Path) -> bool:
     if (content := read_at_most(path, LARGEST_EDITABLE)) is None:
         return False
     line = CHECKSUM_LINE.search(content)
-    return bool(line and line[1].decode() != _checksum(content[: line.start()] + content[line.end() :]))
+    return bool(line and line[1].decode() != checksum(content[: line.start()] + content[line.end() :]))
 
 
 def _standard_stream(path: Path) -> int | None:

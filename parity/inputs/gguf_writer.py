@@ -17,9 +17,11 @@ import numpy as np
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGUF_MAGIC, GGUF_VERSION, GGUFValueType, Keys
 from numpy.typing import NDArray
 
+from parity.errors import ParityError
 from parity.files import whole_or_nothing
 from parity.formats import Format, by_name
 from parity.inputs.gguf_header import ARRAY_HEAD, LENGTH, SCALARS, TENSOR_TAIL, WORD
+from parity.inputs.gguf_reader import read_gguf
 from parity.overwrite import OutputKind, starts_with
 
 MetadataValue = str | int | float | bool | list[Any]
@@ -94,9 +96,21 @@ class GgufOutput:
 
 
 def gguf_kind(name: str, architecture: str) -> OutputKind:
-    """The files that a `GgufOutput` of this architecture writes. The architecture is always their first key."""
+    """The files that a `GgufOutput` of this architecture writes. The architecture is their first key.
+
+    All their other keys are parity's own, so a file that has more was annotated by its user, and is theirs.
+    """
     first_key = _text(Keys.General.ARCHITECTURE) + WORD.pack(GGUFValueType.STRING) + _text(architecture)
-    return OutputKind(name, starts_with(b"GGUF.{20}" + re.escape(first_key)))
+    has_architecture = starts_with(b"GGUF.{20}" + re.escape(first_key))
+    return OutputKind(name, lambda path: has_architecture(path) and not _is_annotated(path))
+
+
+def _is_annotated(path: Path) -> bool:
+    try:
+        _architecture, *keys = read_gguf(path).metadata
+    except ParityError:  # ours, and damaged
+        return False
+    return not all(key.startswith("parity.") for key in keys)
 
 
 def _padding(size: int) -> bytes:

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from parity.judge.result import Report
+from parity.overwrite import checksum
 
 LATER_SCHEMAS = {"bench": 2, "diff": 2, "replay": 2}
 
@@ -20,4 +21,18 @@ def report_json(report: Report) -> dict[str, Any]:
 
 
 def json_text(document: dict[str, Any]) -> str:
-    return json.dumps(document, indent=1) + "\n"
+    """The last key is a checksum of the others, which shows later whether someone edited the file."""
+    return json.dumps({**document, "checksum": _checksum(document)}, indent=1) + "\n"
+
+
+def is_unedited_json(content: bytes) -> bool:
+    """False for a report with other data than parity wrote, or with text after it. Release 0.1.0 wrote no checksum."""
+    try:
+        document = json.loads(content)
+    except ValueError:
+        return False
+    return document.pop("checksum", None) in (None, _checksum(document))
+
+
+def _checksum(document: dict[str, Any]) -> str:
+    return checksum(json.dumps(document).encode())

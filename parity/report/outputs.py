@@ -3,14 +3,13 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
-from json import loads
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from parity.errors import ParityError
 from parity.judge.result import Report
 from parity.overwrite import Output, OutputKind, check_outputs, starts_with, write_output
-from parity.report.as_json import json_text, report_json, schema_of
+from parity.report.as_json import is_unedited_json, json_text, report_json, schema_of
 from parity.report.markdown import report_markdown
 from parity.report.wording import command_of
 
@@ -26,16 +25,12 @@ MARKDOWN_START = rb"## parity %s: [A-Z ]+\n\n|# Atlas: which builds of llama.cpp
 HTML_START = rb"\s*<!doctype html>.*default-src 'none'; style-src 'unsafe-inline'.*<title>parity %s\b" % COMMAND
 
 
-def _is_one_json_report(path: Path) -> bool:
-    """JSON has no comment for a checksum. A log to which reports or notes were added is no longer one document."""
-    try:
-        return starts_with(JSON_START)(path) and bool(loads(path.read_bytes()))
-    except ValueError:
-        return False
+def _is_json_report(path: Path) -> bool:
+    return starts_with(JSON_START)(path) and is_unedited_json(path.read_bytes())
 
 
 KINDS = {
-    "json": OutputKind("a JSON report", _is_one_json_report, is_text=True),
+    "json": OutputKind("an unedited JSON report", _is_json_report, is_text=True),
     "junit": OutputKind("a JUnit report", starts_with(JUNIT_START), is_text=True),
     "markdown": OutputKind("a Markdown report", starts_with(MARKDOWN_START), is_text=True),
     "html": OutputKind("an HTML report", starts_with(HTML_START), is_text=True),

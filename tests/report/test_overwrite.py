@@ -16,10 +16,12 @@ from parity.cli import COMMANDS
 from parity.errors import ParityError
 from parity.files import whole_or_nothing
 from parity.fixtures_maker.__main__ import FILES, make_fixtures
+from parity.inputs.gguf_writer import GgufOutput
 from parity.locate import FIXTURES, ROOT
 from parity.overwrite import CHECKSUM_LINE, Output, check_outputs
 from parity.reference.dump import DUMP
 from parity.report.outputs import KINDS, Outputs
+from parity.trace import file as trace_file
 from parity.trace.file import TRACE
 
 RELEASED = ROOT / "tests" / "release" / "data"
@@ -143,6 +145,19 @@ def test_a_report_with_notes_after_it_is_kept(refused, make_report, view):
         Outputs(**{view: Path("report")}).write_report(make_report())
     Path("report").write_text(Path("report").read_text() + "My notes.\n")
     refused("check", f"--{view}", "report", path="report")
+
+
+def test_a_json_report_with_another_key_is_kept(refused, make_report):
+    Outputs(Path("r.json")).write_report(make_report())
+    Path("r.json").write_text(json.dumps(json.loads(Path("r.json").read_text()) | {"notes": "mine"}))
+    refused("check", "--json", "r.json", path="r.json")
+
+
+@pytest.mark.parametrize(("key", "is_ours"), [("parity.index", True), ("general.description", False)])
+def test_a_trace_with_the_users_metadata_is_theirs(tmp_path, key, is_ours):
+    with GgufOutput(tmp_path / "t.gguf", trace_file.ARCHITECTURE) as file:
+        file.metadata[key] = "text"
+    assert trace_file.TRACE.recognises(tmp_path / "t.gguf") == is_ours
 
 
 def test_force_replaces_a_draft_until_it_is_edited(cli, refused, faulty):
