@@ -43,21 +43,21 @@ INLINE void load_four_columns(const float *rows, size_t stride, vf out[4]) { (vo
 INLINE vf every_lane(float value) { return lane_floats((vu){0} + bits_of(value)); }
 
 /* The first `count` lanes, of at most LANES. The others read as 0 and are not written. */
-INLINE vf load_first(const float *p, int64_t count) {
+INLINE vf load_first(const float *p, size_t count) {
     if (count >= LANES) return load_vf(p);
     float part[LANES] = {0};
-    memcpy(part, p, (size_t)count * sizeof *p);
+    memcpy(part, p, count * sizeof *p);
     return load_vf(part);
 }
 
-INLINE void store_first(float *p, int64_t count, vf v) {
+INLINE void store_first(float *p, size_t count, vf v) {
     if (count >= LANES) {
         store_vf(p, v);
         return;
     }
     float part[LANES];
     store_vf(part, v);
-    memcpy(p, part, (size_t)count * sizeof *p);
+    memcpy(p, part, count * sizeof *p);
 }
 
 /* Sets out[0..n) to `expression`, a vector at a time. In it, AT(array) is the same lanes of another array. */
