@@ -160,6 +160,19 @@ def test_one_noisy_token_after_two_layers_is_no_pass(small, save):
     assert (right.exit_status, small.audit(save(arrays)).exit_status != 0) == (0, True)
 
 
+def test_one_token_with_half_of_a_layers_limit_is_no_pass(small, save):
+    arrays = small.arrays("bfloat16")
+    right = small.audit(save(arrays))
+    allowed = [node.allowed for node in right.nodes if node.label == "l_out-1"][-1]
+    last = arrays["l_out-1"][-1]
+    noise = np.random.default_rng(0).normal(size=last.shape)
+    last += noise * 0.5 * allowed * np.linalg.norm(last) / np.linalg.norm(noise)
+    last.view(np.uint32)[:] &= 0xFFFF0000  # it stays bfloat16
+    verdicts = [node.verdict for node in small.audit(save(arrays)).nodes if node.label == "l_out-1"]
+    assert right.exit_status == 0
+    assert verdicts[-1] != "right"
+
+
 def test_a_fault_within_each_layers_limit_is_no_pass(small, save):
     audit = small.audit(save(small.arrays("bfloat16", "drift", "all")))
     assert (audit.exit_status, {node.verdict for node in audit.nodes if node.layer is not None}) == (2, {"unchecked"})

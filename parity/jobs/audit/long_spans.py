@@ -66,12 +66,13 @@ class Measured:
         return not self.beyond().any()
 
     def is_noisier_than_sound(self, has_choices: bool) -> bool:
-        """By the margin in the typical token or in its worst value, or by twice that in any token."""
+        """By the margin in the typical token or in its worst value, or in any token's own error."""
         has_usual_length = self.typical_error <= MARGIN * self.typical_noise
         has_usual_peak = np.median(self.peak_errors) <= MARGIN * np.median(self.peak_noise)
         if not (has_usual_length and has_usual_peak):
             return True
-        return not has_choices and bool(self.beyond(2).any())
+        is_unusual = self.errors > MARGIN * np.maximum(self.noise, self.typical_noise)
+        return not has_choices and bool((is_unusual | self.beyond(2)).any())
 
     def is_surely_wrong(self, has_choices: bool) -> bool:
         """`has_choices`: at a near tie a sound engine may pick another expert, which changes that token wholly."""
