@@ -7,7 +7,7 @@ import re
 import shutil
 import struct
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import TracebackType
@@ -31,8 +31,9 @@ PLAIN_TYPES = {"f2": "F16", "f4": "F32", "f8": "F64", "i1": "I8", "i2": "I16", "
 class GgufOutput:
     """A context manager. Tensors keep the order of `add`; metadata may be filled until exit, in any order."""
 
-    def __init__(self, path: Path, architecture: str) -> None:
-        self.path = path
+    def __init__(self, path: Path, architecture: str, last_check: Callable[[], object] = lambda: None) -> None:
+        """`last_check` runs just before the finished file takes its place, and may refuse that by raising."""
+        self.path, self._last_check = path, last_check
         self.metadata: dict[str, MetadataValue] = {}
         self._architecture = architecture
         self._entries: dict[str, bytes] = {}  # each tensor's part of the header
@@ -93,6 +94,7 @@ class GgufOutput:
             with temporary.open("wb") as file:
                 file.write(self._header())
                 shutil.copyfileobj(self._spool, file)
+            self._last_check()
 
 
 def gguf_kind(name: str, architecture: str) -> OutputKind:

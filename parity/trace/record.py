@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -66,10 +67,11 @@ def record_trace(
     """Run `model` on text or token ids with the llama.cpp in the folder `llama`. `progress` counts steps."""
     options = options or Options()
     files, weights = locate(llama, against), open_model(model)
-    check_outputs([Output("-o", output, TRACE)], [weights.path])
+    check_output = partial(check_outputs, [Output("-o", output, TRACE)], [weights.path])
+    check_output()
     least_context = _long_rope_context(weights) if options.long_context else 0
     run = in_worker(options.timeout, _run, files, weights.path, set(weights.tensors), prompt, options, least_context)
-    with GgufOutput(output, ARCHITECTURE) as file, closing(run):
+    with GgufOutput(output, ARCHITECTURE, check_output) as file, closing(run):
         writer, done = TraceWriter(file, weights), 0
         start: _Start = next(run)
         progress(done, start.steps)

@@ -23,6 +23,7 @@ from parity.reference.dump import DUMP
 from parity.report.outputs import KINDS, Outputs
 from parity.trace import file as trace_file
 from parity.trace.file import TRACE
+from parity.trace.record import record_trace
 
 RELEASED = ROOT / "tests" / "release" / "data"
 SMALL = ("--isa", "scalar", "-k", "quant_q8_1_ref")
@@ -215,6 +216,13 @@ def test_a_file_that_appears_during_the_run_is_kept(make_report, tmp_path):
     with pytest.raises(ParityError):
         outputs.write_report(make_report())
     assert (tmp_path / "r.json").read_text() == "mine"
+
+
+def test_a_file_that_appears_while_a_trace_is_recorded_is_kept(pinned_llama, tmp_path):
+    output = tmp_path / "t.gguf"
+    with pytest.raises(ParityError):
+        record_trace(FIXTURES / "model.gguf", pinned_llama, [1], output, progress=lambda *_: output.write_text("mine"))
+    assert output.read_text() == "mine"
 
 
 def test_pipes_devices_and_logs_take_reports(tmp_path):
