@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from parity.errors import ParityError
 from parity.files import whole_or_nothing
 from parity.formats import Format, by_name
-from parity.inputs.gguf_header import ARRAY_HEAD, LENGTH, SCALARS, TENSOR_TAIL, WORD
+from parity.inputs.gguf_header import ARRAY_HEAD, LENGTH, SCALARS, TENSOR_TAIL, WORD, Header
 from parity.inputs.gguf_reader import read_gguf
 from parity.overwrite import OutputKind, starts_with
 
@@ -108,11 +108,15 @@ def gguf_kind(name: str, architecture: str) -> OutputKind:
 
 
 def _is_annotated(path: Path) -> bool:
+    """Whether one of our files has a key that is not ours, or bytes after its last tensor."""
     try:
-        _architecture, *keys = read_gguf(path).metadata
+        file = read_gguf(path)
     except ParityError:  # ours, and damaged
         return False
-    return not all(key.startswith("parity.") for key in keys)
+    _architecture, *keys = file.metadata
+    header = Header(path)
+    our_size = header.data_offset + sum(header.padded(tensor.data.nbytes) for tensor in file.tensors.values())
+    return path.stat().st_size > our_size or not all(key.startswith("parity.") for key in keys)
 
 
 def _padding(size: int) -> bytes:

@@ -161,6 +161,12 @@ def test_a_trace_with_the_users_metadata_is_theirs(tmp_path, key, is_ours):
     assert trace_file.TRACE.recognises(tmp_path / "t.gguf") == is_ours
 
 
+def test_a_trace_with_notes_after_it_is_the_users(tmp_path):
+    (tmp_path / "t.gguf").write_bytes((FIXTURES / "trace.gguf").read_bytes() + b"My notes.")
+    assert trace_file.TRACE.recognises(FIXTURES / "trace.gguf")
+    assert not trace_file.TRACE.recognises(tmp_path / "t.gguf")
+
+
 def test_force_replaces_a_draft_until_it_is_edited(cli, refused, faulty):
     init = ("init", faulty.with_name("libmine.so"), "-o", "k.toml")
     Path("k.toml").touch()
