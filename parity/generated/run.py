@@ -38,7 +38,7 @@ class GeneratedRuns:
 
 
 def run_generated(subject: Subject, pools: Pools, draws: Sequence[Draw], goes_on: Callable[[], bool]) -> GeneratedRuns:
-    """Runs the sweeps and the draws up to the first fault. `goes_on` is asked before each draw."""
+    """Runs sweeps, draws and near repeats up to the first fault. `goes_on` is asked before each draw."""
     runs = GeneratedRuns()
 
     def answer(case: Case, draw: Draw | None) -> Outcome:
@@ -72,13 +72,18 @@ def run_generated(subject: Subject, pools: Pools, draws: Sequence[Draw], goes_on
             runs.unlike += ((draw, pool, folded) for folded in pool.unlike(outcome.output, on_pool.output))
         return True
 
+    def near_repeats() -> list[Case]:
+        """The two nearly equal calls of the first pool that has run, and whose rows are long enough for them."""
+        for case, (draw, _) in runs.answers.items():
+            if draw and (repeats := pools.near_repeats(case, subject.kernel.x)):
+                return repeats
+        return []
+
     if any(answer(case, None).fault for case in pools.sweeps(subject.kernel)):
         return runs
     if not run_all(draw for draw in draws if not draw.is_large):
         return runs
-    on_pools = [case for case, (draw, _) in runs.answers.items() if draw]
-    repeats = next(filter(None, (pools.near_repeats(case, subject.kernel.x) for case in on_pools)), [])
-    if any(answer(case, None).fault for case in repeats if subject.takes(case)):
+    if any(answer(case, None).fault for case in near_repeats() if subject.takes(case)):
         return runs
     if large := [draw for draw in draws if draw.is_large]:
         with _ONE_LARGE_CASE_AT_A_TIME:

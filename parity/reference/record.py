@@ -102,18 +102,19 @@ def record(
                 _admit(dump, fingerprint_of(ggml))
                 running.append(ggml)
             except (Unavailable, CrashOnLoad) as why:
-                dump.failures += [] if name in dump.fingerprints else [f"{BUILD_CANNOT_RUN.format(name)}: {why}"]
+                if name not in dump.fingerprints:
+                    dump.failures.append(f"{BUILD_CANNOT_RUN.format(name)}: {why}")
         for done, op in enumerate(ops):
             progress(done, len(ops), str(op))
             for case in suite.cases(op) if running and selection.may_take(str(op), further=suite.tensor_names) else ():
                 if selection.takes(str(op), case.name):
-                    known = dump.outputs_for(case) or {}
-                    dump.digests[dump_key(case)], dump.outputs[dump_key(case)] = case.digest, dict(known)
+                    key, known = dump_key(case), dump.outputs_for(case) or {}
+                    dump.digests[key], dump.outputs[key] = case.digest, dict(known)
                     for outputs, failures in threads.map(partial(_record_case, case, known), _families(op, running)):
-                        dump.outputs[dump_key(case)] |= outputs
+                        dump.outputs[key] |= outputs
                         dump.failures += failures
                         dump.crashes += len(failures)
-                    has_output |= bool(dump.outputs[dump_key(case)])
+                    has_output |= bool(dump.outputs[key])
     if not has_output:
         raise ParityError("\n".join(["Nothing was recorded.", *(dump.failures or ["No case matches -k."])]))
     dump.fingerprints = {name: dump.fingerprints[name] for name in sorted(dump.fingerprints, key=build_rank)}
