@@ -61,6 +61,7 @@ class Result:
     again: str | None = None
     warnings: tuple[str, ...] = ()
     scalar: bool = False  # the manifest says that this build has no vector code for it
+    failed_cases: tuple[str, ...] = ()  # every node that failed, where the check goes on past the first
     needs_bits: bool = True  # false where no reference has bits for its cases, so that `rounding` is a pass
     effort: str | None = None  # that of its generated cases; none if it got none
     generated: int = 0  # how many of them ran

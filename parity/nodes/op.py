@@ -35,6 +35,7 @@ class NodeOp:
     builder: str | Callable[..., int] | None = None
     moves_data: bool = False  # it has no arithmetic, and its formula takes and gives plain arrays of any type
     writes_into: int | None = None  # the source whose memory holds the result
+    real_sizes: Sequence[Sample] = ()  # nodes as large as those of real models, for code that tiles or shares its work
 
     def read_params(self, op_params: Sequence[int]) -> dict[str, Number]:
         """The parameters by name, from a node's op_params as int32."""

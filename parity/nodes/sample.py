@@ -28,6 +28,7 @@ class Source:
     format: Format = F32
     values: Values = ORDINARY  # a quantized source gets random blocks instead
     is_dense: bool = False  # llama.cpp never passes a view or another type here, as for a mask or a small weight
+    is_weight: bool = False  # a model's matrix, which lies in a buffer for weights and may be repacked there
 
 
 def indices(shape: Shape, below: int, format: Format = I32, is_dense: bool = False) -> Source:
