@@ -8,8 +8,8 @@ from gguf import GGMLQuantizationType, GGUFWriter
 
 from parity.formats import BF16
 from parity.inputs.model import open_model
+from parity.inputs.tiny_models.writer import ModelWriter
 from parity.locate import FIXTURES
-from tests.trace.model_writer import ModelWriter
 
 F = np.float32
 HEAD = 64

@@ -5,17 +5,10 @@ import resource
 
 import pytest
 
+from parity.inputs.tiny_models.parts import FFN_WIDTH, add_attention, add_ffn, language_model, set_heads
 from tests.ggml_backend.cli_client import CliClient
 from tests.ggml_backend.test_logits import assert_same_bits, written
-from tests.trace.architectures import (
-    ARCHITECTURES,
-    FFN_WIDTH,
-    add_attention,
-    add_ffn,
-    every_type,
-    language_model,
-    set_heads,
-)
+from tests.trace.architectures import ARCHITECTURES, every_type
 
 MIB = 1 << 20
 LONG_CONTEXT = 1 << 17  # its cache is 128 MiB, so a test that fails does not exhaust the machine

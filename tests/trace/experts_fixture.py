@@ -3,9 +3,10 @@
 import sys
 from pathlib import Path
 
+from parity.inputs.tiny_models.experts import gpt_oss
 from parity.trace.options import Options
 from parity.trace.record import record_trace
-from tests.trace.architectures import PROMPT, gpt_oss
+from tests.trace.architectures import PROMPT
 
 MODEL, TRACE = "experts.gguf", "experts-trace.gguf"
 OPTIONS = Options(steps=2, threads=2, flash_attention=True)

@@ -7,6 +7,7 @@ import pytest
 
 import parity
 from parity import ParityError
+from parity.inputs.tiny_models import dense, parts
 from parity.jobs.audit.run import audit_run
 from parity.jobs.audit.spans import Graph
 from parity.jobs.diff import diff_traces
@@ -117,7 +118,7 @@ def test_qwen2_has_biases_and_an_unnamed_projection(qwen, output):
 
 
 def test_qwen3_with_flash_attention_and_a_prompt_of_two_steps(pinned_llama, tmp_path, output):
-    architectures.qwen3(tmp_path / "qwen3.gguf")
+    dense.qwen3(tmp_path / "qwen3.gguf")
     options, trace = Options(steps=1, batch=40, flash_attention=True), tmp_path / "trace.gguf"
     record_trace(tmp_path / "qwen3.gguf", pinned_llama, architectures.PROMPT, trace, options)
     model = load(tmp_path / "qwen3.gguf", dtype=torch.float32)
@@ -230,14 +231,14 @@ SCALINGS = {
 @pytest.mark.parametrize("scaling", SCALINGS)
 def test_a_model_with_rope_scaling_passes(pinned_llama, tmp_path, output, scaling):
     path, trace = tmp_path / "model.gguf", tmp_path / "trace.gguf"
-    with architectures.language_model(path, "llama", layers=1) as writer:
-        architectures.set_heads(writer, 32, 1e4)
-        writer.set({"feed_forward_length": architectures.FFN_WIDTH, **SCALINGS[scaling]})
+    with parts.language_model(path, "llama", layers=1) as writer:
+        parts.set_heads(writer, 32, 1e4)
+        writer.set({"feed_forward_length": parts.FFN_WIDTH, **SCALINGS[scaling]})
         if scaling == "factors":
             writer.floats("rope_freqs.weight", 16, mean=4, spread=3)
-        architectures.add_attention(writer, "blk.0", 32)
+        parts.add_attention(writer, "blk.0", 32)
         writer.norm("blk.0.ffn_norm")
-        architectures.add_ffn(writer, "blk.0")
+        parts.add_ffn(writer, "blk.0")
     record_trace(path, pinned_llama, architectures.PROMPT[:20], trace, Options(steps=0))
     model = load(path, dtype=torch.float32)
     with parity.capture(model, trace, output) as tokens:

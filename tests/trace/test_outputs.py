@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 from gguf import GGUFReader, PoolingType
 
+from parity.inputs.tiny_models.dense import gemma4, llama, qwen3
+from parity.inputs.tiny_models.encoders import DECODER_START, bert, t5
+from parity.inputs.tiny_models.writer import VOCABULARY
 from parity.jobs.audit.run import audit_run
 from parity.native.targets import HOST_ARCH
 from parity.report.junit import report_junit
@@ -15,8 +18,7 @@ from parity.trace.libllama import Model
 from parity.trace.options import Options
 from parity.trace.record import in_worker, record_trace
 from tests.cli import run_parity
-from tests.trace.architectures import DECODER_START, PROMPT, bert, cogvlm, gemma4, llama, qwen3, t5
-from tests.trace.model_writer import VOCABULARY
+from tests.trace.architectures import PROMPT, cogvlm
 from tests.trace.test_architectures import assert_exact_by_kernels, replay, spoil
 
 TOKENS, WIDTH = PROMPT[:9], 128

@@ -17,6 +17,7 @@ from parity.cli.trace import trace as trace_command
 from parity.errors import ParityError
 from parity.inputs.gguf_writer import GgufOutput
 from parity.inputs.model import open_model
+from parity.inputs.tiny_models.parts import FFN_WIDTH, add_attention, add_ffn, language_model, set_heads
 from parity.jobs.diff import diff_traces
 from parity.reference.llama import find_llama
 from parity.trace import record
@@ -28,7 +29,6 @@ from parity.trace.prompt import parse_prompt
 from parity.trace.record import in_worker, record_trace
 from tests.cli import run_parity
 from tests.libm import host_has_libm
-from tests.trace.architectures import FFN_WIDTH, add_attention, add_ffn, language_model, set_heads
 from tests.trace.float_ops import NEOX, check_sources
 from tests.trace.tiny_models import QWEN_TRACE
 
