@@ -22,7 +22,8 @@ class NodeOp:
     """Shapes have four entries in NumPy's order, which is ggml's `ne` reversed.
 
     A formula or a builder gets the sources in order. By keyword it also gets those parameters that it names, and the
-    result's `shape` if it names that.
+    result's `shape` if it names that. A builder may also name the result's `format`. A formula with several right
+    results may name `answer`: the values that are being judged, or None if there are none yet.
     """
 
     name: str  # as ggml_op_desc gives it, so that of the function for UNARY and GLU
@@ -34,7 +35,8 @@ class NodeOp:
     # call so. A callable gets an object whose methods are ggml's functions, without their prefix and context.
     builder: str | Callable[..., int] | None = None
     moves_data: bool = False  # it has no arithmetic, and its formula takes and gives plain arrays of any type
-    writes_into: int | None = None  # the source whose memory holds the result
+    # The source whose memory holds the result. If the op updates several, its formula gives a dict, by their numbers.
+    writes_into: int | None = None
     real_sizes: Sequence[Sample] = ()  # nodes as large as those of real models, for code that tiles or shares its work
 
     def read_params(self, op_params: Sequence[int]) -> dict[str, Number]:
@@ -55,14 +57,14 @@ class NodeOp:
     @property
     def formula_params(self) -> list[str]:
         """The parameters on which the formula depends."""
-        return [name for name in self.params if self.formula and name in _argument_names(self.formula)]
+        return [name for name in self.params if self.formula and name in argument_names(self.formula)]
 
     @cached_property
     def most_sources(self) -> int:
         """How many sources the formula takes."""
         arguments = inspect.signature(self.formula).parameters.values() if self.formula else ()
         positional = {argument.name for argument in arguments if argument.kind is argument.POSITIONAL_OR_KEYWORD}
-        return len(positional - {*self.params, "shape"})
+        return len(positional - {*self.params, "shape", "answer"})
 
     @property
     def _codes(self) -> str:
@@ -70,12 +72,12 @@ class NodeOp:
 
 
 @cache
-def _argument_names(function: Callable[..., Any]) -> frozenset[str]:
+def argument_names(function: Callable[..., Any]) -> frozenset[str]:
     arguments = inspect.signature(function).parameters.values()
     return frozenset(ANY if argument.kind is argument.VAR_KEYWORD else argument.name for argument in arguments)
 
 
 def call_with(function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     """Calls a formula or a builder with those of the keywords that it names."""
-    names = _argument_names(function)
+    names = argument_names(function)
     return function(*arguments, **{name: value for name, value in keywords.items() if name in names or ANY in names})

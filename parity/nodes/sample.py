@@ -19,7 +19,33 @@ def uniform(low: float, high: float) -> Values:
     return lambda noise, shape: np.float32(low) + (noise.floats(*shape) + 1) * np.float32((high - low) / 2)
 
 
+def integers(low: int, high: int, step: float = 1) -> Values:
+    """Whole numbers from `low` to `high`, both included, times `step`."""
+    return lambda noise, shape: noise.integers(low, high, *shape) * step
+
+
+def magnitudes(low: int, high: int) -> Values:
+    """Both signs, and every size from 2^low to 2^high."""
+
+    def values(noise: Noise, shape: Shape) -> Array:
+        mantissas = uniform(1, 2)(noise, shape) * noise.signs(*shape)
+        return np.asarray(np.ldexp(mantissas, noise.integers(low, high - 1, *shape)))
+
+    return values
+
+
+def constant(*row: float) -> Values:
+    """These values in turn."""
+    return lambda _, shape: np.resize(row, shape)
+
+
+def mixed(*kinds: Values) -> Values:
+    """Each value is of one of the kinds, at random."""
+    return lambda noise, shape: noise.integers(0, len(kinds) - 1, *shape).choose([kind(noise, shape) for kind in kinds])
+
+
 ORDINARY = uniform(-2, 2)
+ROW_MAJOR, CHANNELS_LAST = (0, 1, 2, 3), (0, 2, 3, 1)  # orders of the axes in memory, the outermost first
 
 
 @dataclass(frozen=True)
@@ -29,6 +55,7 @@ class Source:
     values: Values = ORDINARY  # a quantized source gets random blocks instead
     is_dense: bool = False  # llama.cpp never passes a view or another type here, as for a mask or a small weight
     is_weight: bool = False  # a model's matrix, which lies in a buffer for weights and may be repacked there
+    order: tuple[int, ...] = ROW_MAJOR  # of a dense source's axes in memory
 
 
 def indices(shape: Shape, below: int, format: Format = I32, is_dense: bool = False) -> Source:
@@ -45,6 +72,7 @@ class Sample:
     """One node: its sources, each a `Source`, a shape of floats or None, and its parameters by name.
 
     Give the result's `shape` where the formula cannot find it, and its `format` where that is not the first source's.
+    For an op that updates several sources, `result_in=2` judges what it writes into source 2.
     """
 
     def __init__(
@@ -56,6 +84,11 @@ class Sample:
     ) -> None:
         self.sources = tuple(Source(source) if isinstance(source, tuple) else source for source in sources)
         self.shape, self.format, self.params = shape, format, params
+
+
+def at_most(shape: Shape, limits: Shape) -> Shape:
+    """The shape with each axis cut to its limit, for an op whose work grows faster than its sources."""
+    return tuple(map(min, shape, limits))
 
 
 def whole_blocks(length: int, format: Format) -> int:

@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from parity.arrays import Array, Doubles
-from parity.numeric.precision import F16_SMALLEST, F16_ULP
+from parity.numeric.precision import F16_SMALLEST, F16_ULP, ROUNDOFF, narrowest_type
 
 ULP = 2.0**-24  # the most that one float32 operation is off by, as a share of its result
 SMALLEST_FLOAT, SMALLEST_NORMAL = 2.0**-149, 2.0**-126
@@ -49,6 +49,12 @@ class Bounded:
         parts = self.error, self.coarse
         error, coarse = (move(np.broadcast_to(part, self.shape)) if part.ndim else part for part in parts)
         return Bounded(move(self.value), error, coarse, self.roundings)
+
+    def reshape(self, *shape: int) -> "Bounded":
+        return self.rearranged(lambda array: array.reshape(shape))
+
+    def swapaxes(self, first: int = -2, second: int = -1) -> "Bounded":
+        return self.rearranged(lambda array: array.swapaxes(first, second))
 
     def __getitem__(self, index: Any) -> "Bounded":
         return self.rearranged(lambda array: array[index])
@@ -88,6 +94,17 @@ class Bounded:
     def __rtruediv__(self, other: "Operand") -> "Bounded":
         return bounded(other) / self
 
+    def __matmul__(self, other: "Bounded") -> "Bounded":
+        """As NumPy's, with the products summed in any order."""
+        left, right = np.abs(self.value), np.abs(other.value)
+        error = (self.error + left * ((self.shape[-1] + 2) * ULP)) @ right + SMALLEST_NORMAL
+        coarse = np.broadcast_to(self.coarse, self.shape) @ right if self.coarse.any() else _NO_ERROR
+        if other.roundings:
+            error = error + left @ np.broadcast_to(other.error, other.shape)
+        if other.coarse.any():
+            coarse = coarse + left @ np.broadcast_to(other.coarse, other.shape)
+        return Bounded(self.value @ other.value, error, coarse, MANY_ROUNDINGS)
+
     __radd__ = __add__
     __rmul__ = __mul__
 
@@ -98,6 +115,15 @@ class Bounded:
     def cumsum(self) -> "Bounded":
         """The running sums along the last axis."""
         return self._summed(lambda array: array.cumsum(axis=-1), np.arange(1, self.shape[-1] + 1))
+
+    def summed_into(self, shape: tuple[int, ...], places: Array) -> "Bounded":
+        """Adds each value to its place, a flat index into zeros of this shape. One whose place is -1 is dropped."""
+        bins = np.broadcast_to(places, self.shape).ravel() + 1
+
+        def add_up(array: Array) -> Array:
+            return np.bincount(bins, array.ravel(), math.prod(shape) + 1)[1:].reshape(shape)
+
+        return self._summed(add_up, add_up(np.ones(self.shape)))
 
     def mean(self) -> "Bounded":
         return self.sum() / self.shape[-1]
@@ -167,11 +193,39 @@ def _parts(x: Bounded) -> tuple[Doubles, Doubles, Doubles]:
 
 def maximum(a: Operand, b: Operand) -> Bounded:
     """`b` where `a` is NaN, as C's `a > b ? a : b` gives."""
-    return where(bounded(a).value > bounded(b).value, a, b)
+    return _one_of(bounded(a).value > bounded(b).value, bounded(a), bounded(b))
 
 
 def minimum(a: Operand, b: Operand) -> Bounded:
-    return where(bounded(a).value < bounded(b).value, a, b)
+    return _one_of(bounded(a).value < bounded(b).value, bounded(a), bounded(b))
+
+
+def _one_of(is_first: Array, a: Bounded, b: Bounded) -> Bounded:
+    """Where two values are within rounding of each other, a kernel may choose the other one."""
+    chosen = where(is_first, a, b)
+    if not (a.roundings or b.roundings):
+        return chosen
+    other, gap = where(is_first, b, a), np.abs(a.value - b.value)
+    error = np.fmax(chosen.error, other.error - gap)
+    total = np.fmax(chosen.error + chosen.coarse, other.error + other.coarse - gap)
+    return replace(chosen, error=error, coarse=_finite(total - error))
+
+
+def concatenate(parts: Sequence[Bounded], axis: int) -> Bounded:
+    whole = [[np.broadcast_to(array, part.shape) for array in _parts(part)] for part in parts]
+    value, error, coarse = (np.concatenate(arrays, axis) for arrays in zip(*whole, strict=True))
+    return Bounded(value, error, coarse, max(part.roundings for part in parts))
+
+
+def product(x: Bounded, weights: Bounded) -> Bounded:
+    """x @ weights, for an op that may be built on a matmul kernel.
+
+    Such a kernel may round x to the weights' type, if that is F16 or BF16. As a cheap method, tensor cores round both
+    operands to half precision whatever their types are.
+    """
+    result, sizes = x @ weights, np.abs(x.value) @ np.abs(weights.value)
+    of_x = ROUNDOFF[narrowest_type(np.ascontiguousarray(weights.value, np.float32))]
+    return replace(result, error=result.error + of_x * sizes, coarse=result.coarse + HALF_TABLE * sizes)
 
 
 def sqrt(x: Bounded) -> Bounded:
@@ -217,6 +271,19 @@ def log(x: Bounded) -> Bounded:
     return _step(value, [(x, 1 / x.value)], (4 * np.abs(value) + 1) * ULP, HALF_TABLE * np.abs(value))
 
 
+def sin(x: Bounded) -> Bounded:
+    return _wave(np.sin(x.value), x)
+
+
+def cos(x: Bounded) -> Bounded:
+    return _wave(np.cos(x.value), x)
+
+
+def _wave(value: Doubles, x: Bounded) -> Bounded:
+    # Vector code leaves a few ulp of 1, and takes whole turns off its angle in float32.
+    return _step(value, [(x, 1)], (4 + 2 * np.abs(x.value)) * ULP, np.asarray(HALF_TABLE))
+
+
 def erfc(x: Bounded) -> Bounded:
     """1 - erf(x)"""
     # The usual erf of vector code, Abramowitz and Stegun's, leaves 16 ulp of 1.
@@ -231,6 +298,16 @@ def either(usual: Bounded, *others: Bounded) -> Bounded:
         own = _finite(np.abs(other.value - usual.value) + other.error)
         error, total = np.maximum(error, own), np.maximum(total, own + _finite(other.coarse))
     return Bounded(usual.value, error, np.maximum(total - error, 0), MANY_ROUNDINGS)
+
+
+def off_by(values: Array | float, error: Array | float) -> Bounded:
+    """Values whose bound does not follow from the steps that computed them."""
+    return Bounded(np.asarray(values, np.float64), np.asarray(error, np.float64), _NO_ERROR, MANY_ROUNDINGS)
+
+
+def without_cheap_methods(result: Bounded) -> Bounded:
+    """For a result that a cheap exp or reciprocal would move so far that real faults would pass as well."""
+    return replace(result, coarse=_NO_ERROR)
 
 
 def or_roughly(result: Bounded, coarse: Doubles) -> Bounded:

@@ -12,7 +12,7 @@ from parity.formats import F32
 from parity.native.process import Crash
 from parity.nodes import NODE_OPS
 from parity.nodes.op import call_with
-from parity.nodes.sample import Sample
+from parity.nodes.sample import CHANNELS_LAST, Sample
 from parity.samples.make import dense_tensor
 from parity.subjects.backend import last_words
 from parity.subjects.ggml import Declined, GgmlLibrary, GraphBuilder
@@ -59,13 +59,16 @@ def _build(functions: "_Functions", node: Node, handles: list[int], sample: Samp
     op = NODE_OPS[node.op]
     params = {name: kind(sample.params[name]) for name, kind in op.params.items() if name in sample.params}
     if callable(op.builder):
-        return int(call_with(op.builder, [functions, *handles], {**params, "shape": node.output.shape}))
+        keywords = {**params, "shape": node.output.shape, "format": node.output.format}
+        return int(call_with(op.builder, [functions, *handles], keywords))
     return int(getattr(functions, op.builder or op.name.lower())(*handles, *params.values()))
 
 
 def _with_built_output(node: Node, backend: GgmlLibrary, result: int, in_place: bool) -> Node:
     """ggml chooses the result's type, which for some ops is F32 whatever their sources are."""
     output = node.output
+    if not in_place and backend.api("ggml_is_contiguous_channels", result) & 0xFF:  # as its source is
+        return replace(node, output=dense_tensor(output.name, output.shape, output.format, CHANNELS_LAST))
     is_view = in_place or not backend.api("ggml_is_contiguous", result) & 0xFF  # older releases clamp only in place
     if is_view and output.storage.kind == "node":
         output = node.source(0)
@@ -114,6 +117,17 @@ class _Functions:
 
     def __init__(self, graph: GraphBuilder, backend: GgmlLibrary, in_place: bool) -> None:
         self._graph, self._backend, self._suffix = graph, backend, "_inplace" if in_place else ""
+
+    def pointer_to(self, data: bytes) -> int:
+        """For the one argument of a call that is an array."""
+        return self._backend.worker.put("array", data)
+
+    def set(self, setter: str, tensor: int, *arguments: int | float) -> int:
+        """Calls a function that changes a tensor and takes no context, such as `set_param`. Returns the tensor."""
+        if not self._backend.address(f"ggml_{setter}"):
+            raise Declined(f"this release has no ggml_{setter}")
+        self._backend.api(f"ggml_{setter}", tensor, *arguments)
+        return tensor
 
     def __getattr__(self, name: str) -> Callable[..., int]:
         if not self._backend.address(f"ggml_{name}"):

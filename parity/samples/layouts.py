@@ -4,9 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from parity.formats import BF16, F16, F32, Format
-from parity.nodes.sample import Sample
-
-ROW_MAJOR = (0, 1, 2, 3)
+from parity.nodes.sample import ROW_MAJOR, Sample
 
 
 @dataclass(frozen=True)

@@ -26,24 +26,24 @@ def make_node(op: NodeOp, sample: Sample, layout: Layout, noise: Noise) -> Node:
             sources.append(None)
             continue
         format = layout.format if layout.format and source.format is F32 and not source.is_dense else source.format
-        view = layout if layout.source == index else DENSE
+        view = layout if layout.source == index else replace(DENSE, order=source.order)
         sources.append(_place(f"src{index}", _contents(source, format, noise), source.shape, format, view))
-    while sources[-1] is None:
+    while sources and sources[-1] is None:
         sources.pop()
-    first = sources[0]
+    first = sources[0] if sources else dense_tensor(op.name, (1, 1, 1, 1), F32)
     assert first is not None
     output = dense_tensor(op.name, sample.shape or first.shape, sample.format or first.format)
     node = Node(op.name, op.name, op.op_params(sample.params), None, tuple(sources), output, None)
     if op.writes_into is not None:
-        return replace(node, output=node.source(op.writes_into))
+        return replace(node, output=node.source(int(sample.params.get("result_in", op.writes_into))))
     if sample.shape is None:
         node = replace(node, output=dense_tensor(op.name, _result_shape(node), output.format))
     return node
 
 
-def dense_tensor(name: str, shape: Shape, format: Format) -> Tensor:
+def dense_tensor(name: str, shape: Shape, format: Format, order: tuple[int, ...] = DENSE.order) -> Tensor:
     """The result of a node."""
-    strides, size = _strides(shape, format, DENSE.order)
+    strides, size = _strides(shape, format, order)
     return Tensor(name, format.name, shape, strides, Storage(0, "node", name, size), 0)
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from parity.arrays import Array, Bytes, as_bytes
-from parity.formats import BF16, F16, F32, Plain
+from parity.formats import BF16, F16, F32, I32, I64, Plain
 from parity.nodes import NODE_OPS
-from parity.nodes.op import call_with
+from parity.nodes.op import argument_names, call_with
 from parity.numeric.bounded import Bounded
 from parity.trace.graph import Node, Tensor
 from parity.trace.lowering import Unsupported
@@ -44,8 +44,8 @@ def moved(node: Node, memory: Memory) -> Bytes:
 
 
 def evaluate(node: Node, memory: Memory) -> Bounded:
-    """The result of a node that computes floats, with its bound. Raises Unsupported if there is no formula for it."""
-    if not has_formula(node) or node.output.format not in FLOAT_TYPES:
+    """The result of a node that computes, with its bound. Raises Unsupported if there is no formula for it."""
+    if not has_formula(node) or node.output.format not in (*FLOAT_TYPES, I32, I64):
         raise Unsupported(f"to {node.output.type}" if has_formula(node) else "")
     with np.errstate(all="ignore"):
         if NODE_OPS[node.op].moves_data:
@@ -70,7 +70,15 @@ def _apply(node: Node, read: Callable[[Tensor], object], shape: tuple[int, ...])
         raise Unsupported(f"with parameter {unknown[0]}")
     if len(node.sources) > op.most_sources:
         raise Unsupported(f"with source {len(node.sources) - 1}")
-    sources = [
-        read(source) if source and index != op.writes_into else None for index, source in enumerate(node.sources)
-    ]
-    return call_with(op.formula, sources, {**op.read_params(node.params), "shape": shape})
+    unread = op.writes_into if op.moves_data else None  # the destination of a copy may hold nothing yet
+    sources = [read(source) if source and index != unread else None for index, source in enumerate(node.sources)]
+    keywords: dict[str, Any] = {**op.read_params(node.params), "shape": shape}
+    if "answer" in argument_names(op.formula):
+        keywords["answer"] = None if node.data is None else node.values()
+    result = call_with(op.formula, sources, keywords)
+    if not isinstance(result, dict):
+        return result
+    for index, updated in result.items():
+        if node.source(index).storage is node.output.storage:
+            return updated
+    raise Unsupported("with a result in another source")
