@@ -43,6 +43,8 @@ def run(tokens, arithmetic="float32", fault=None, faulty_layer=0, layers=2):
         x = np.ascontiguousarray(x, F)
         if arithmetic == "cut bfloat16":
             return (x.view(np.uint32) & 0xFFFF0000).view(F)
+        if arithmetic == "float16":
+            return x.astype(np.float16).astype(F)
         return BF16.dequantize(BF16.encode(x)) if arithmetic == "bfloat16" else x
 
     def keep(name, x):
@@ -52,6 +54,9 @@ def run(tokens, arithmetic="float32", fault=None, faulty_layer=0, layers=2):
 
     def has(name):
         return fault == name and faulty_layer in (layer, "all")
+
+    def in_last_token(name, right, wrong):
+        return np.concatenate([right[:-1], wrong[-1:]]) if has(name) else right
 
     def times(name, x):
         return (in_q8(x) if arithmetic == "q8" else x) @ narrow(weight(f"blk.{layer}.{name}")).T
@@ -64,7 +69,8 @@ def run(tokens, arithmetic="float32", fault=None, faulty_layer=0, layers=2):
 
     def rope(x):
         x, base = x.reshape(count, -1, HEAD), model().metadata["llama.rope.freq_base"]
-        angle = np.arange(count)[:, None, None] * base ** (-np.arange(0, HEAD, 2) / HEAD)
+        positions = in_last_token("stale position", np.arange(count), np.arange(count) - 1)
+        angle = positions[:, None, None] * base ** (-np.arange(0, HEAD, 2) / HEAD)
         a, b = (np.s_[..., :32], np.s_[..., 32:]) if has("pairing") else (np.s_[..., 0::2], np.s_[..., 1::2])
         out = np.empty_like(x)
         out[a], out[b] = x[a] * np.cos(angle) - x[b] * np.sin(angle), x[a] * np.sin(angle) + x[b] * np.cos(angle)
@@ -75,12 +81,17 @@ def run(tokens, arithmetic="float32", fault=None, faulty_layer=0, layers=2):
             k, v = (it.astype(np.float16).astype(F) for it in (k, v))
         if arithmetic == "q8 cache":
             k, v = in_q8(k), in_q8(v)
+        v = in_last_token("stale value", v, np.roll(v, 1, axis=0))
         shared = np.arange(9) % 3 if has("grouping") else np.arange(9) // 3
         scores = np.einsum("thd,shd->hts", q, k[:, shared]) * F(1.05 if has("scale") else 1) / 8
         if has("cached before rope"):
             unturned = arrays[f"Kcur-{layer}#1"].reshape(k.shape)
             is_cached = np.tri(count, k=-1, dtype=bool) & (np.arange(count)[:, None] >= PROMPT)
             scores = np.where(is_cached, np.einsum("thd,shd->hts", q, unturned[:, shared]) / 8, scores)
+        if has("one head's scale"):
+            scores[4, -1] *= F(1.5)
+        if has("dropped key"):
+            scores[:, -1, -2] = -np.inf
         scores = np.where(np.tri(count, k=int(has("mask"))), scores, -np.inf)
         powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
         shares = narrow(powers / (1 if has("softmax") else powers.sum(axis=-1, keepdims=True)))

@@ -173,6 +173,19 @@ def test_one_token_with_half_of_a_layers_limit_is_no_pass(small, save):
     assert verdicts[-1] != "right"
 
 
+@pytest.mark.parametrize("arithmetic", ["float32", "float16", "bfloat16", "q8"])
+@pytest.mark.parametrize(("fault", "layer"), [("stale position", 1), ("dropped key", 0), ("stale value", 0)])
+def test_a_fault_in_one_token_of_one_layer_is_no_pass(small, save, arithmetic, fault, layer):
+    audit = small.audit(save(small.arrays(arithmetic, fault, layer)))
+    assert audit.exit_status != 0
+    assert {node.layer for node in audit.nodes if node.verdict != "right"} == {layer}
+
+
+@pytest.mark.parametrize(("fault", "status"), [(None, 0), ("one head's scale", 2)])
+def test_a_token_is_held_to_its_own_rounding_and_not_only_to_its_limit(small, save, fault, status):
+    assert small.audit(save(small.arrays("float16", fault))).exit_status == status
+
+
 def test_a_fault_within_each_layers_limit_is_no_pass(small, save):
     audit = small.audit(save(small.arrays("bfloat16", "drift", "all")))
     assert (audit.exit_status, {node.verdict for node in audit.nodes if node.layer is not None}) == (2, {"unchecked"})

@@ -200,7 +200,7 @@ class EngineJudge:
         right = [node for node in self._search.trials if self._verdicts[node].verdict == "right"]
         for nodes in _by_label(right):
             trials = [trial for node in nodes if (trial := self._search.fitting(node))]
-            if why := review.why_no_pass(nodes, trials):
+            if why := review.why_no_pass(nodes, trials, [self._search.likeliest(node) for node in nodes]):
                 for node in nodes:
                     self._leave_unchecked(node, why)
 

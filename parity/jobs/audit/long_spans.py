@@ -24,6 +24,8 @@ from parity.words import listed
 MIN_TYPICAL_MARGIN = 2  # the median of many tokens varies far less than one token does
 CERTAIN_EXCESS = 3  # a single token is wrong, and not just unlucky, at this many times its limit
 MAX_RUNS = 4  # of each arithmetic. One run may end near float32 by chance, so a near miss gets more
+OWN_NOISE_MARGIN = 2.5  # over one layer, a sound token is at most 1.7 times as far off as in the worst of four runs
+MAX_RUNS_FOR_ONE_TOKEN = 12  # a token whose error lies in a few directions varies much from run to run
 HARMLESS_ERROR = 0.05  # of a typical token's logits. Sound bfloat16 and 8-bit engines have 0.02 to 0.04 on SmolLM2
 ITS_ARITHMETIC = "the engine's arithmetic"
 
@@ -65,14 +67,12 @@ class Measured:
     def fits(self) -> bool:
         return not self.beyond().any()
 
-    def is_noisier_than_sound(self, has_choices: bool) -> bool:
-        """By the margin in the typical token or in its worst value, or in any token's own error."""
-        has_usual_length = self.typical_error <= MARGIN * self.typical_noise
-        has_usual_peak = np.median(self.peak_errors) <= MARGIN * np.median(self.peak_noise)
-        if not (has_usual_length and has_usual_peak):
-            return True
-        is_unusual = self.errors > MARGIN * np.maximum(self.noise, self.typical_noise)
-        return not has_choices and bool((is_unusual | self.beyond(2)).any())
+    def standing_out(self) -> Array:
+        """For each token, whether its error or its worst value is well above its own in every sound run."""
+        noise, peak_noise = (np.maximum(each, np.median(each) / 2) for each in (self.noise, self.peak_noise))
+        has_usual_peaks = np.median(self.peak_errors) <= MARGIN * np.median(self.peak_noise)
+        is_usual = (self.errors <= OWN_NOISE_MARGIN * noise) & (self.peak_errors <= 2 * MARGIN * peak_noise)
+        return ~(is_usual & has_usual_peaks)
 
     def is_surely_wrong(self, has_choices: bool) -> bool:
         """`has_choices`: at a near tie a sound engine may pick another expert, which changes that token wholly."""
@@ -121,16 +121,46 @@ class LongSpan:
             self._runs[precision, seed] = errors, peaks
         return (self._runs[precision, seed] for precision in arithmetics)
 
-    def measure(self, arithmetics: Sequence[Precision]) -> Measured:
+    def _with_more_runs(self, arithmetics: Sequence[Precision], most: int) -> Iterator[Measured]:
+        """The measurement after one run of each arithmetic, then after two, and so on."""
         runs: list[tuple[Doubles, Doubles]] = []
-        for seed in range(MAX_RUNS):
+        for seed in range(most):
             runs += self._noise(arithmetics, seed)
             noise, peak_noise = np.max(runs, axis=0)
             typical_noise = max(float(np.median(errors)) for errors, _ in runs)
-            measured = Measured(self._errors, self._peak_errors, noise, peak_noise, typical_noise)
+            yield Measured(self._errors, self._peak_errors, noise, peak_noise, typical_noise)
+
+    def measure(self, arithmetics: Sequence[Precision]) -> Measured:
+        for measured in self._with_more_runs(arithmetics, MAX_RUNS):
             if measured.fits or measured.typical_error > MIN_TYPICAL_MARGIN * measured.typical_limit:
                 break
         return measured
+
+    def has_token_that_stands_out(self, arithmetics: Sequence[Precision]) -> bool:
+        """Whether any token is well beyond its own errors in real runs of these arithmetics."""
+        is_excused = None
+        for measured in self._with_more_runs(arithmetics, MAX_RUNS_FOR_ONE_TOKEN):
+            stands_out = measured.standing_out()
+            if stands_out.any() and self.has_choices:
+                is_excused = self._by_other_choices(arithmetics[0]) if is_excused is None else is_excused
+                stands_out &= ~is_excused
+            if not stands_out.any() or measured.typical_error > MARGIN * measured.typical_noise:
+                break
+        return bool(stands_out.any())
+
+    def _by_other_choices(self, precision: Precision) -> Array:
+        """For each token, whether most of its error appears in a run that takes near ties the other way."""
+        is_explained = []
+        for node in self._targets:
+            found = self._unlimited(node, self._recomputer.recorded(node))
+            span = replace(self._span, nodes=self._span.nodes[: self._span.nodes.index(node) + 1])
+            shared = []
+            for seed in range(MAX_RUNS_FOR_ONE_TOKEN):
+                _, perturbed = self._recomputer.plain_and_perturbed(span, precision, seed)
+                move = by_token(perturbed, self._tokens(node)) - found.want
+                shared.append((move * (found.got - found.want)).sum(axis=1))
+            is_explained.append(np.max(shared, axis=0) > found.errors**2 / 2)
+        return np.concatenate(is_explained)
 
     def comparisons(self, measured: Measured) -> Iterator[tuple[Node, Comparison]]:
         """The tensor in each step, with that step's share of the limits."""

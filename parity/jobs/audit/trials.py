@@ -32,6 +32,7 @@ MAX_MISFITS_PER_ROLE = 3  # after so many tensors of one kind fit no arithmetic,
 MIN_MEAN_COSINE = 0.4  # unrelated errors have a mean near 0
 MIN_COSINE_SUM = 2.0  # so that one token cannot show an arithmetic by chance
 TIED_ERROR_RATIO = 1.5  # arithmetics whose errors are within this factor are equally near
+CLEARLY_NEARER_RATIO = 1.15  # of two arithmetics that fit, the later is taken only if its error is smaller by this
 SUSPICIOUS_USAGE = 0.16  # of a limit, on average. Sound engines take up less than 0.1
 
 
@@ -64,33 +65,39 @@ class ArithmeticSearch:
 
     def __init__(self, graph: Graph, recomputer: Recomputer, precisions: Sequence[Precision]) -> None:
         self._graph, self._recomputer, self._precisions = graph, recomputer, precisions
+        self._rounds_results = recomputer.results is not F32
         self._settings = SettingSearch(recomputer)
         self._measured: dict[tuple[Node, Precision], tuple[WrongSetting | None, tuple[Unseen, ...]]] = {}
         self._misfits: dict[Role, list[tuple[Node, Precision]]] = {}  # by role, with the nearest arithmetic
         self._cosines: dict[Precision, list[float]] = {}
         self._accepted: dict[Span, Trial] = {}  # the trial that ended each search
+        self._unbeaten: set[tuple[Role, Precision]] = set()  # in a tensor of this role, no other one came nearer
         self.successes: Counter[Precision] = Counter()
         self.trials: dict[Node, list[Trial]] = {}
 
     def search(self, span: Span) -> None:
         """Tries one arithmetic after another, until one fits. Raises NoKernel if a node cannot be recomputed."""
-        trials = list(self.trials.get(span.target, ()))
+        node, role = span.target, role_of(span.target)
+        trials, comparisons = list(self.trials.get(node, ())), {}
         in_float32 = self.compare(span, FLOAT32)
         for precision in self._candidates(span):
             if any(trial.precision == precision for trial in trials):
                 continue
-            found = in_float32 if precision is FLOAT32 else self.compare(span, precision)
+            comparisons[precision] = found = in_float32 if precision is FLOAT32 else self.compare(span, precision)
             trials.append(self._trial(span, precision, found, in_float32))
-            if found.fits and self._is_admissible(trials[-1]):
-                self.successes[precision] += 1
-                self._accepted[span] = trials[-1]
-                if precision is not COARSE:
-                    self.measure_settings(span, precision, found)  # now, while its weights are at hand
+            # An arithmetic that is noisier than the engine's fits too, and its limits would have room for a fault.
+            if (best := self._best_fit(trials)) and ((role, best.precision) in self._unbeaten or _is_close(best)):
                 break
-        else:
+        self.trials[node] = trials
+        if not (best := self._best_fit(trials)):
             nearest = min(trials, key=lambda trial: trial.mean_error).precision
-            self._misfits.setdefault(role_of(span.target), []).append((span.target, nearest))
-        self.trials[span.target] = trials
+            self._misfits.setdefault(role, []).append((node, nearest))
+            return
+        self._unbeaten.add((role, best.precision))
+        self.successes[best.precision] += 1
+        self._accepted[span] = best
+        if best.precision is not COARSE:
+            self.measure_settings(span, best.precision, comparisons.get(best.precision))  # while its weights are cached
 
     def reconsider(self) -> None:
         """Goes on with each search that ended at an arithmetic which the later tensors do not bear out."""
@@ -103,8 +110,34 @@ class ArithmeticSearch:
                 self.search(span)
 
     def fitting(self, node: Node) -> Trial | None:
-        """The tensor's first trial that fits, in an arithmetic that the run bears out. None if there is none."""
-        return next((trial for trial in self.trials[node] if trial.fits and self._is_admissible(trial)), None)
+        """The tensor's trial that fits best, in an arithmetic that the run bears out. None if there is none."""
+        return self._best_fit(self.trials[node])
+
+    def _best_fit(self, trials: Sequence[Trial]) -> Trial | None:
+        fitting = [trial for trial in trials if trial.fits and self._is_admissible(trial)]
+        least = min((trial.mean_error for trial in fitting), default=0)
+        return next((trial for trial in fitting if trial.mean_error <= CLEARLY_NEARER_RATIO * least), None)
+
+    def likeliest(self, node: Node) -> Precision:
+        """The arithmetic that the engine most likely computed a fitting tensor in.
+
+        A fault can push a tensor out of the engine's arithmetic and into a noisier one, whose limits are wider. So the
+        one that fits counts only if it comes clearly nearer than those that the same tensor fits elsewhere.
+        """
+        fitting = self.fitting(node)
+        assert fitting is not None
+        alike = {span.target: trial for span, trial in self._accepted.items() if role_of(span.target) == role_of(node)}
+        in_use = {trial.precision for trial in alike.values() if trial.precision.roundoff or self._rounds_results}
+        for rival in (trial.precision for trial in self.trials[node] if not trial.fits and trial.precision in in_use):
+            ratios = [
+                trial.mean_error / max(accepted.mean_error, TINY)
+                for other, accepted in alike.items()
+                for trial in self.trials[other]
+                if accepted.precision == fitting.precision and trial.precision == rival
+            ]
+            if ratios and np.median(ratios) < CLEARLY_NEARER_RATIO:
+                return rival
+        return fitting.precision
 
     def nearest(self, node: Node) -> Trial:
         """The tensor's trial with the least error.
@@ -211,6 +244,13 @@ class ArithmeticSearch:
                 yield precision
         if len(effects) == 1 and not span.products:  # after a product, so wide a bound would hide too much
             yield COARSE
+
+
+def _is_close(trial: Trial) -> bool:
+    """Whether a trial that fits leaves so little error that no other arithmetic is worth trying."""
+    if trial.precision is FLOAT32:
+        return trial.usage <= SUSPICIOUS_USAGE
+    return trial.mean_error < trial.departure / MARGIN
 
 
 def _is_settled(found: Comparison, runs: int, has_ties: bool) -> bool:

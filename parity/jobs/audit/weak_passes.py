@@ -11,11 +11,10 @@ from parity.jobs.audit.precision import RESULT_NAMES
 from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.spans import Graph, Span
 from parity.jobs.audit.tokens import MAX_TOLERANCE
-from parity.jobs.audit.trials import SUSPICIOUS_USAGE, Trial
+from parity.jobs.audit.trials import Trial
 from parity.numeric.precision import Precision
 from parity.trace.graph import Node
 
-SUSPICIOUS_TOKEN_USAGE = 0.4  # of a single token's limit, where sound engines reach about 0.3
 USUAL_LAYER_LIMIT = 0.04  # that of a layer of SmolLM2 in bfloat16
 LARGE_ERROR = "its error is large, and rounding could explain that as well as a fault"
 NOISIER_THAN_SOUND = (
@@ -31,36 +30,34 @@ class PassReview:
     spans: Mapping[Node, Span]  # of each tensor that was judged
     saved: Collection[Node]
 
-    def why_no_pass(self, nodes: Sequence[Node], trials: Sequence[Trial]) -> str | None:
-        """Why a tensor's pass must be withdrawn, or None. `nodes` are its steps, and `trials` those that fit them."""
+    def why_no_pass(
+        self, nodes: Sequence[Node], trials: Sequence[Trial], arithmetics: Sequence[Precision]
+    ) -> str | None:
+        """Why a tensor's pass must be withdrawn, or None.
+
+        `nodes` are its steps, `trials` those that fit them, and `arithmetics` the engine's likeliest in each.
+        """
         if _has_large_error(trials):
             return LARGE_ERROR
-        if self._is_noisier_than_sound(nodes, trials):
+        if self._is_noisier_than_sound(nodes, arithmetics):
             return NOISIER_THAN_SOUND
         return None
 
-    def _is_noisier_than_sound(self, nodes: Sequence[Node], trials: Sequence[Trial]) -> bool:
-        """Whether the tensor is further off than real runs of the arithmetics that it fits.
+    def _is_noisier_than_sound(self, nodes: Sequence[Node], arithmetics: Sequence[Precision]) -> bool:
+        """Whether the tensor is further off than real runs of these arithmetics.
 
-        That is asked only where a limit is many times a sound engine's error: where every result is rounded, and over
-        two layers in a narrow arithmetic.
+        A narrow arithmetic's limits allow every rounding to be at its worst, which is many times a real token's error.
         """
         results = self.recomputer.results
-        sound = list(dict.fromkeys(replace(trial.precision, results=results) for trial in trials))
-        usage = np.concatenate([trial.shares_of_limits for trial in trials])
-        is_usual = np.median(usage) <= SUSPICIOUS_USAGE and usage.max() <= SUSPICIOUS_TOKEN_USAGE
-        is_narrow = results is not F32 or any(precision.operands is not F32 for precision in sound)
-        is_over_layers = is_narrow and any(self.spans[node].layers > 1 for node in nodes)
-        is_in_doubt = is_over_layers or (results is not F32 and not is_usual)
-        if not is_in_doubt or any(precision.is_coarse for precision in sound):
+        sound = list(dict.fromkeys(replace(precision, results=results) for precision in arithmetics))
+        if not any(precision.roundoff for precision in sound) or any(precision.is_coarse for precision in sound):
             return False
         if results is not F32:
             sound.append(Precision(RESULT_NAMES[results], results, results, results=results))
         run = LongSpan(self.recomputer, self.graph.span(nodes, self.saved), nodes, self.graph.tokens)
-        measured = run.measure(sound)
-        if is_over_layers and not run.has_choices:
-            return not measured.fits
-        return measured.is_noisier_than_sound(run.has_choices)
+        if any(self.spans[node].layers > 1 for node in nodes) and not run.has_choices:
+            return not run.measure(sound).fits
+        return run.has_token_that_stands_out(sound)
 
 
 def _has_large_error(trials: Sequence[Trial]) -> bool:
