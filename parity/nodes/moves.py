@@ -98,7 +98,7 @@ FILL = NodeOp(
 )
 
 
-def _set(whole: Array, part: Array, nb1: int, nb2: int, nb3: int, offset: int) -> Array:
+def set_window(whole: Array, part: Array, nb1: int, nb2: int, nb3: int, offset: int) -> Array:
     """The first source, with the second in a window of it. The window's strides and offset are in bytes."""
     whole = whole.copy()
     if part.size:
@@ -113,4 +113,6 @@ def _windows(shape: Shape) -> Iterator[Sample]:
     yield Sample(Source(whole, is_dense=True), shape, nb1=nb1, nb2=nb2, nb3=nb3, offset=nb2 + nb1 + nb0)
 
 
-SET = NodeOp("SET", _set, dict.fromkeys(("nb1", "nb2", "nb3", "offset", "inplace"), int), _windows, moves_data=True)
+SET = NodeOp(
+    "SET", set_window, dict.fromkeys(("nb1", "nb2", "nb3", "offset", "inplace"), int), _windows, moves_data=True
+)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from parity.nodes.op import NodeOp
-from parity.nodes.sample import Sample, Source, uniform
+from parity.nodes.sample import Sample, Shape, Source, constant, integers, magnitudes, mixed, uniform
 from parity.numeric import bounded
 from parity.numeric.bounded import (
     COARSE_UNDERFLOW,
@@ -112,4 +112,23 @@ CLAMP = NodeOp(
     clamp,
     params={"low": float, "high": float},
     samples=lambda shape: [Sample(shape, low=-0.5, high=1.25)],
+)
+
+
+def expm1(x: Bounded) -> Bounded:
+    """The CPU computes it as written, so a small result is good only to an ulp of 1."""
+    return exp(x) - 1
+
+
+def _logarithms(shape: Shape) -> list[Sample]:
+    positive = mixed(uniform(0, 3), lambda noise, shape: abs(magnitudes(-14, 15)(noise, shape)), integers(0, 2))
+    return [Sample(Source(shape, values=positive))]
+
+
+LOG = NodeOp("LOG", bounded.log, samples=_logarithms)
+EXPM1 = NodeOp(
+    "EXPM1",
+    expm1,
+    params={"function": int},
+    samples=lambda shape: [Sample(Source(shape, values=mixed(uniform(-6, 6), magnitudes(-20, 3), constant(-np.inf))))],
 )
