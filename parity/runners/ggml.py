@@ -122,7 +122,7 @@ class _Functions:
         """For the one argument of a call that is an array."""
         return self._backend.worker.put("array", data)
 
-    def set(self, setter: str, tensor: int, *arguments: int | float) -> int:
+    def with_setter(self, setter: str, tensor: int, *arguments: int | float) -> int:
         """Calls a function that changes a tensor and takes no context, such as `set_param`. Returns the tensor."""
         if not self._backend.address(f"ggml_{setter}"):
             raise Declined(f"this release has no ggml_{setter}")
