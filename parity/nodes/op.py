@@ -57,7 +57,8 @@ class NodeOp:
     @property
     def formula_params(self) -> list[str]:
         """The parameters on which the formula depends."""
-        return [name for name in self.params if self.formula and name in argument_names(self.formula)]
+        names = argument_names(self.formula) if self.formula else frozenset()
+        return [name for name in self.params if name in names or ANY in names]
 
     @cached_property
     def most_sources(self) -> int:

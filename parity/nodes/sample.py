@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -84,6 +85,12 @@ class Sample:
     ) -> None:
         self.sources = tuple(Source(source) if isinstance(source, tuple) else source for source in sources)
         self.shape, self.format, self.params = shape, format, params
+        self.first_major_version = 0
+
+    def since_ggml(self, major_version: int) -> Self:
+        """Marks a node that older versions of ggml accept, although they have no code for it. They skip it."""
+        self.first_major_version = major_version
+        return self
 
 
 def at_most(shape: Shape, limits: Shape) -> Shape:

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from parity.nodes import rows, unary
-from parity.numeric.bounded import ULP, Bounded, either, exp
+from parity.numeric.bounded import ULP, Bounded, either, exp, maximum, off_by, sin
 
 F = np.float32
 
@@ -25,6 +25,8 @@ KERNELS = {
     "layer_norm": (lambda x: rows.layer_norm(x, 1e-5), layer_norm_in_one_pass),
     "silu": (unary.silu, lambda x: x / (1 + np.exp(-x))),
     "softplus": (unary.softplus, lambda x: np.where(x > 20, x, np.log(1 + np.exp(x)))),
+    "product": (lambda x: x @ x.swapaxes(), lambda x: in_order(x[:, None] * x)[..., 0]),
+    "sine": (sin, np.sin),
     "cumsum": (lambda x: x.cumsum(), lambda x: np.cumsum(x, axis=-1, dtype=F)),
     "soft_max": (lambda x: exp(x - x.max()) / exp(x - x.max()).sum(), lambda x: np.exp(x) / in_order(np.exp(x))),
 }
@@ -62,6 +64,16 @@ def test_moving_values_moves_their_errors():
     x = Bounded.exact(np.array([[1.0, 1000.0]]))
     squares = x * x
     assert np.array_equal(squares[..., ::-1].error, squares.error[..., ::-1])
+
+
+def test_a_maximum_keeps_the_error_of_a_value_that_nearly_wins():
+    assert maximum(off_by(np.array([-1.0, -5.0]), 3.0), 0).error.tolist() == [2, 0]
+
+
+def test_values_are_summed_into_their_places():
+    sums = Bounded.exact(np.array([1.0, 2.0, 4.0, 8.0])).summed_into((3,), np.array([2, -1, 2, 0]))
+    assert sums.value.tolist() == [8, 0, 5]
+    assert sums.error[1] == 0 < sums.error[2]
 
 
 def test_either_allows_both_ways():
