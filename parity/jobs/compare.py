@@ -53,6 +53,10 @@ class Comparison:
                 f"The changed build lacks or declines cases that the base ran, of {some_of(lost)}. "
                 "If that is meant, leave them out with -k."
             )
+        if unjudged := [change.kernel for change in self.changes if change.result and change.result.is_unknown_op]:
+            reasons.append(
+                f"parity does not know the op, so it cannot say if the new bits are right: {some_of(unjudged)}."
+            )
         if self.wrong_in_both:
             reasons.append(
                 f"Wrong in both builds, and so not compared past the fault: {some_of(self.wrong_in_both)}. "
@@ -92,7 +96,8 @@ def _run(request: Request, progress: Progress) -> tuple[Report, dict[str, Digest
 def _change(name: str, results: list[Result | None], before: Digests, after: Digests) -> Change | None:
     """How a kernel differs between the two builds, from its result and its digests in each. None if it does not."""
     # A conviction ends a kernel's runs, so those that one build never reached say nothing.
-    is_cut_short = any(result and is_fault(result.verdict) for result in results)
+    # An unknown op's runs are named after their inputs, and only equal inputs must give equal bits.
+    is_cut_short = any(result and (is_fault(result.verdict) or result.is_unknown_op) for result in results)
     runs = [run for run in before | after if not is_cut_short or (run in before and run in after)]
     changed = tuple(run for run in runs if before.get(run) != after.get(run))
     was, now = (result.verdict if result else None for result in results)
@@ -130,6 +135,9 @@ def compare_builds(
         name: _change(name, [was.get(name), now.get(name)], before.get(name, {}), after.get(name, {}))
         for name in {**now, **was}
     }
+    for name in [name for name, change in found.items() if not change and now[name].is_unknown_op]:
+        if before[name].keys().isdisjoint(after[name]):  # nothing was compared, so it is not known to be unchanged
+            del found[name]
     changes = tuple(sorted(filter(None, found.values()), key=lambda change: not change.is_wrong))
     unchanged = tuple(name for name, change in found.items() if not change)
     wrong = tuple(name for name in unchanged if is_fault(now[name].verdict))

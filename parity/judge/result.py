@@ -14,6 +14,8 @@ from parity.verdicts import Verdict
 from parity.words import some_of
 
 OTHER_LIBM = "libm-differs"
+UNKNOWN_OP = "unknown-op"
+WHOLE_MODEL = "model"  # the `op` of a result for whole graphs, and how its name begins
 
 
 def exit_status_of(has_fault: bool, unproved: Sequence[str]) -> int:
@@ -66,6 +68,11 @@ class Result:
     effort: str | None = None  # that of its generated cases; none if it got none
     generated: int = 0  # how many of them ran
     largest: dict[str, int] = field(default_factory=dict, hash=False)  # their greatest size on each axis, and `outputs`
+
+    @property
+    def is_unknown_op(self) -> bool:
+        """Whether this is an op of a model's graph for which parity has no formula, such as one that a fork adds."""
+        return self.cause == UNKNOWN_OP
 
     @property
     def is_pass(self) -> bool:
@@ -175,7 +182,13 @@ class Report:
                 f"The library of {some_of(empty)} exports none of the kernels. "
                 "Correct its path, or name the other builds with --isa."
             )
-        if unchecked := [result.kernel for result in self.failures if result.verdict == "unchecked"]:
+        if unknown := [result.kernel for result in self.failures if result.is_unknown_op]:
+            reasons.append(
+                f"parity has no formula for {some_of(unknown)}. Give --accept unchecked if it is enough that "
+                "the routes through the model agree."
+            )
+        unreferenced = (result for result in self.failures if not result.is_unknown_op)
+        if unchecked := [result.kernel for result in unreferenced if result.verdict == "unchecked"]:
             reasons.append(
                 f"There was no reference for the bits of {some_of(unchecked)}. "
                 "Give --llama, or --accept unchecked if the float64 bound is enough."

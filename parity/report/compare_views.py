@@ -19,6 +19,8 @@ def _judgement(change: Change) -> str:
         return "no longer runs"
     if change.is_wrong:
         return "NO"
+    if change.result and change.result.is_unknown_op:
+        return "unknown: parity has no formula for it"
     if change.lost:
         return f"no longer takes {counted(len(change.lost), 'run')}"
     return "yes, but by a coarser or another method" if change.after == "approximate" != change.before else "yes"

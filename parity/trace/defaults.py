@@ -19,7 +19,7 @@ DEVICES = Path("/sys/devices")
 
 def tool_defaults(folder: Path, against: str | None = None) -> tuple[str, Options]:
     """The build, unless `against` names one, and the options."""
-    files = locate(folder, against or _best_build(folder))
+    files = locate(folder, against or best_build(folder))
     return files.build, Options(
         threads=min(math_cores(), MAX_THREADS),
         blas=files.cpu.with_name(BLAS_LIBRARY).exists(),
@@ -40,7 +40,7 @@ def math_cores(devices: Path = DEVICES) -> int:
     return len(cores) or (threads if threads <= 4 else threads // 2)
 
 
-def _best_build(folder: Path) -> str | None:
+def best_build(folder: Path) -> str | None:
     builds = [build for build in find_llama(folder).builds.values() if build.arch == HOST_ARCH]
     if len(builds) <= 1:
         return builds[0].name if builds else None

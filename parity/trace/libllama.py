@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -15,9 +16,10 @@ from parity.arrays import Floats
 from parity.errors import ParityError
 from parity.native.elf import read_elf
 from parity.native.targets import HOST_ARCH
-from parity.reference.layout import CPU_LIBRARY
+from parity.reference.layout import CPU_LIBRARY, is_library
 from parity.reference.llama import Llama, find_llama
 from parity.subjects.backend import device_named, matching_names
+from parity.subjects.ggml_files import base_library_of
 from parity.trace.headers import declare
 from parity.trace.options import MAX_LAYER, Options
 
@@ -76,6 +78,21 @@ def locate(folder: Path, against: str | None = None) -> Installation:
     return Installation(name, build.compiler, build.base_library, build.cpu_library, registry, libllama, headers)
 
 
+def locate_beside(name: str, cpu: Path) -> Installation:
+    """The files that run a model on exactly this CPU library. They must lie beside it or beside its libggml-base, since
+    any others may be of another build."""
+    cpu, base = cpu.absolute(), base_library_of(cpu)
+    folders = (cpu.parent, base.parent, base.parent / "llama") if base else ()  # the last is Debian's
+    files = [path for folder in folders for path in sorted(folder.glob("lib*.so*")) if path.exists()]
+    registry, libllama = (
+        next((path for path in files if is_library(path, wanted)), None) for wanted in ("libggml.so", "libllama.so")
+    )
+    if not (base and registry and libllama):
+        raise ParityError(f"{cpu.name} has no libllama.so, libggml.so and libggml-base.so beside it")
+    headers = _headers(Llama(libllama.resolve().parent, {}))
+    return Installation(name, read_elf(cpu).compiler, base, cpu, registry, libllama, headers)
+
+
 def _headers(llama: Llama) -> tuple[Path, ...]:
     """Those that were installed with the libraries or, for a build tree, those of its source."""
     places = [llama.folder, llama.folder.parent]  # the folder may be PREFIX/lib or BUILD/bin
@@ -113,7 +130,7 @@ class Libllama:
             raise ParityError(f"cannot load the build {files.build}: {error}; name one for this host") from None
         self._log = ffi.callback("void(enum ggml_log_level, const char *, void *)", self._log_errors)
         self.lib.llama_log_set(self._log, ffi.NULL)
-        if not self._backend(b"CPU", files.cpu):
+        if not self._register_cpu(files.cpu):
             raise ParityError(f"this CPU cannot run the build {files.build}; choose another with --against")
         named = self._device(backend, files) if backend else None
         name = self.text(self.base.ggml_backend_dev_name(named)) if named else None
@@ -127,6 +144,14 @@ class Libllama:
         if blas and not self._backend(b"BLAS", files.cpu.with_name(BLAS_LIBRARY)):
             raise ParityError("this llama.cpp has no BLAS backend; leave out --blas, or build it with one")
         self.lib.llama_backend_init()
+
+    def _register_cpu(self, library: Path) -> Any:
+        """Makes this library llama.cpp's CPU, in place of any other that libggml was linked with."""
+        linked = self._registry.ggml_backend_reg_by_name(b"CPU")
+        if linked and linked != (wanted := self._cpu.ggml_backend_cpu_reg()):
+            self._registry.ggml_backend_unload(linked)
+            self._registry.ggml_backend_register(wanted)
+        return self._backend(b"CPU", library)
 
     def _device(self, name: str, files: Installation) -> Any:
         beside = sorted(path for path in files.cpu.parent.glob("libggml-*.so") if not CPU_LIBRARY.fullmatch(path.name))
@@ -168,10 +193,14 @@ class Model:
         if not self._model:
             raise ParityError(f"llama.cpp cannot load {path}; name a model that this release supports")
         self._vocab = self._lib.llama_model_get_vocab(self._model)
-        self._vocab_size: int = self._lib.llama_vocab_n_tokens(self._vocab)
-        self.kind = self._find_kind()
+        self.vocab_size: int = self._lib.llama_vocab_n_tokens(self._vocab)
 
-    def _find_kind(self) -> ModelKind:
+    def close(self) -> None:
+        """Frees the model, whose contexts must be freed first."""
+        self._lib.llama_model_free(self._model)
+
+    @cached_property
+    def kind(self) -> ModelKind:
         lib = self._lib
         if lib.llama_model_has_encoder(self._model):
             return "encoder-decoder" if lib.llama_model_has_decoder(self._model) else "embedding"
@@ -191,7 +220,7 @@ class Model:
         if any(name == LOGITS_NODE for name, _ in nodes):
             return "decoder"
         _, last_width = nodes[-1]
-        return "decoder" if last_width == self._vocab_size != lib.llama_model_n_embd(self._model) else "embedding"
+        return "decoder" if last_width == self.vocab_size != lib.llama_model_n_embd(self._model) else "embedding"
 
     def decoder_start_token(self) -> int:
         """The first token of an encoder-decoder model's decoder, chosen as llama.cpp's tools do."""
@@ -207,8 +236,8 @@ class Model:
         if not tokens:
             raise ParityError("the prompt has no tokens; give some text or token ids")
         for token in tokens:
-            if not 0 <= token < self._vocab_size:
-                raise ParityError(f"the model has no token {token}; give ids from 0 to {self._vocab_size - 1}")
+            if not 0 <= token < self.vocab_size:
+                raise ParityError(f"the model has no token {token}; give ids from 0 to {self.vocab_size - 1}")
         return tokens
 
     def _tokenize(self, prompt: str) -> list[int]:
@@ -222,10 +251,21 @@ class Model:
         self._lib.llama_tokenize(self._vocab, text, len(text), tokens, count, True, True)
         return list(tokens)
 
-    def new_context(self, length: int, batch: int, callback: Any = None, embeddings: bool = False) -> Any:
-        lib, options = self._lib, self._options
+    def new_context(
+        self,
+        length: int,
+        batch: int,
+        callback: Any = None,
+        embeddings: bool = False,
+        *,
+        options: Options | None = None,
+        sequences: int = 1,
+        is_unified: bool = False,
+    ) -> Any:
+        """A context for `length` tokens in all. It has the model's options, unless others are given."""
+        lib, options = self._lib, options or self._options
         params = lib.llama_context_default_params()
-        params.n_ctx = length
+        params.n_ctx, params.n_seq_max, params.kv_unified = length, sequences, is_unified
         params.n_batch = params.n_ubatch = min(batch, length)
         params.embeddings = embeddings
         params.n_threads = params.n_threads_batch = options.threads
@@ -248,7 +288,7 @@ class Model:
     def decode(self, context: Any, tokens: Sequence[int]) -> Floats:
         """The logits after the last token."""
         self._run(self._lib.llama_decode, context, tokens)
-        return self._floats(self._lib.llama_get_logits_ith(context, -1), self._vocab_size, "logits")
+        return self._floats(self._lib.llama_get_logits_ith(context, -1), self.vocab_size, "logits")
 
     def embed(self, context: Any, tokens: Sequence[int]) -> Floats:
         """The embedding with the model's pooling, a reranker's scores, or with no pooling a row for each token."""

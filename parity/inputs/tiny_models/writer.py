@@ -10,6 +10,7 @@ import numpy as np
 from gguf import GGMLQuantizationType, GGUFWriter, TensorInfo, quantize
 
 from parity.formats import by_name
+from parity.inputs.gguf_reader import GgufFile
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_weights
 
@@ -79,3 +80,16 @@ def new_model(
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def write_in_f16(model: GgufFile, path: Path) -> None:
+    """Writes a copy of a tiny decoder whose quantized weights are F16."""
+    architecture = model.metadata["general.architecture"]
+    prefix = f"{architecture}."
+    settings = {key.removeprefix(prefix): value for key, value in model.metadata.items() if key.startswith(prefix)}
+    width, layers, _ = (settings.pop(key) for key in ("embedding_length", "block_count", "vocab_size"))
+    with new_model(path, architecture, width=width, layers=layers) as copy:
+        copy.set(settings)
+        for name, tensor in model.tensors.items():
+            values = tensor.format.dequantize(tensor.data).reshape(tensor.shape)
+            copy.writer.add_tensor(name, values.astype(np.float16) if tensor.format.block_size > 1 else values)

@@ -10,6 +10,7 @@ from parity.errors import ParityError
 from parity.generated.plan import GENERATED
 from parity.jobs.backend import GraphChecker, open_backend
 from parity.jobs.check.checker import Checker
+from parity.jobs.check.models import check_models
 from parity.jobs.check.nodes import NodeCheck, trials_of
 from parity.jobs.check.summary import make_report
 from parity.jobs.check.validation import graph_names, require_selected
@@ -77,6 +78,12 @@ def _check_graphs(checker: Checker, backends: Sequence[Backend]) -> tuple[list[R
     for done, (node_op, backend) in enumerate(in_layouts, len(graphs.ops)):
         checker.progress(done, total, f"{node_op.name}: layouts")
         results.append(_check_layouts(checker, graphs, node_op, backend, is_quick=effort == "quick"))
+    for backend in backends:
+        checker.progress(total, total, "whole graphs")
+        of_models, gaps = check_models(checker, backend)
+        results += of_models
+        for gap in gaps:
+            graphs.leave_out(gap.build, gap.why, *gap.names)
     return results, graphs
 
 

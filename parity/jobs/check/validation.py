@@ -9,6 +9,7 @@ from parity.errors import ParityError
 from parity.generated.plan import GENERATED
 from parity.inputs.noise import Noise
 from parity.jobs.check.checker import Checker
+from parity.jobs.check.models import OWN_MODEL, TINY_MODELS
 from parity.nodes import NODE_OPS
 from parity.ops import all_ops
 from parity.ops.base import CaseMaker, InLlama, Op, Reference, parse_reference
@@ -38,6 +39,7 @@ def require_runnable(checker: Checker) -> None:
 def graph_names(backends: Sequence[Backend]) -> Iterator[str]:
     """What -k can match in a check of ggml's graphs, beside the ops and their cases."""
     yield FUSED
+    yield from (*TINY_MODELS, OWN_MODEL)
     yield from NODE_OPS
     yield from (f"{op}/{path}" for op in all_ops() for path in InLlama.of(op).paths)
     yield from (subject.kernel.name for op in all_ops() for backend in backends for subject in backend.subjects(op))

@@ -9,7 +9,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 from parity.arrays import Array
-from parity.formats import BF16, F16, F32, FORMATS, Format
+from parity.formats import BF16, F16, F32, FORMATS, I32, Format
 from parity.inputs.noise import Noise
 from parity.ops.base import (
     Arithmetic,
@@ -229,7 +229,6 @@ class FlashAttnInLlama(InLlama, of=FlashAttn):
     def of_node(self, node: TracedNode) -> list[Case]:
         k_format, v_format, x = node.format(1), node.format(2), node.numbers(0)
         node.refuse(k_format not in self.op.formats or v_format not in self.op.formats, f"on {k_format} and {v_format}")
-        node.refuse(node.format(5), "with a list of rows")
         node.ignore(params=(3, 4))  # hints for devices: the precision, and the most keys that the mask leaves visible
         op = FlashAttn(k_format or F32, None if v_format is k_format else v_format)
         operands = {"x": x}
@@ -239,6 +238,9 @@ class FlashAttnInLlama(InLlama, of=FlashAttn):
             )
         operands = {role: array.swapaxes(1, 2) for role, array in operands.items()}
         node.refuse(operands["k_cache"].shape[2] != operands["v_cache"].shape[2], "with unlike counts of K and V heads")
+        if node.format(5):  # each sequence's cells in a unified cache. A negative one is padding, which the mask hides
+            cells = np.maximum(node.numbers(5, I32)[0, 0], 0)
+            operands |= {role: operands[role][0][cells] for role in ("k_cache", "v_cache")}
         if node.format(3):
             mask = node.numbers(3, F16)
             node.refuse(mask.shape[1] > 1, "with a mask for each head")
@@ -250,7 +252,7 @@ class FlashAttnInLlama(InLlama, of=FlashAttn):
         if _has_other_paths(op) and x.shape[2] >= TILED_FROM_TOKENS:
             given["order"] = TILED
         elif _has_other_paths(op) and x.shape[2] == len(x) == 1 and operands["k_cache"].shape[1] >= SPLIT_FROM_KEYS:
-            given["order"] = node.threads
+            given["order"] = 1 if node.format(5) else node.threads
         sinks = {"sinks": node.numbers(4).ravel()} if node.format(4) else {}
         return [
             op.case(

@@ -1,0 +1,1 @@
+"""Runs a model through libllama by several routes that must give the same logits."""
