@@ -134,6 +134,12 @@ class Coded(Format):
         return blocks.view(np.uint8)
 
     def dequantize(self, data: Bytes) -> Floats:
+        if self.levels == INT8_LEVELS and not self.scale_bits and not self.min_field:  # there is nothing to unpack
+            blocks = self.blocks(data)
+            values = blocks[self.code_bits[0].field].view(np.int8).astype(np.float32)
+            with np.errstate(all="ignore"):
+                values *= self.read_d(blocks)[..., None]
+            return values.reshape(len(data), self.row_length(data))
         return self.unpack(data).combine(np.float32, self.min_field is not None)
 
     def exact_values(self, data: Bytes) -> Doubles:

@@ -12,7 +12,7 @@ from parity.faults.rewrites import Rewrite, misread_sources, params_of, with_par
 from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import Cause
 from parity.jobs.audit.spans import Span
-from parity.jobs.audit.tokens import Comparison, by_token
+from parity.jobs.audit.tokens import HUGE, Comparison, by_token
 from parity.numeric.precision import Precision
 from parity.ops.base import Case, KnownFaults, Setting
 from parity.ops.base.faults import Change, NodeFault, with_setting
@@ -35,6 +35,7 @@ TIED_RESIDUAL_RATIO = 1.5
 TIED_RESIDUAL_RATIO_ACROSS_OPS = 3
 TIED_RESIDUAL_FLOOR = 1e-7  # residuals this close differ only by float32 rounding
 ROUNDER_VALUE_RESIDUAL_RATIO = 1.2  # how much worse a rounder value of a setting may fit, and still be the one named
+LIMITS_BESIDE_EXTREMES = 1e-6, 0.05  # the least and the most, as shares of a token whose own limit says little
 MIN_TOKENS_TO_SKIP_LAST = 8  # with fewer, a step has no token to spare
 Fault = NodeFault | Rewrite
 Role = tuple[str, str]  # an op, and a node's name without its digits
@@ -89,13 +90,13 @@ class CauseSearch:
         since a loose limit can hide a fault. `other_steps` has the same tensor in other steps, where the fault must
         hold too. It is read only if a fault is found.
         """
-        if len(span.nodes) > MAX_SEARCHED_NODES or not np.isfinite(comparison.errors).all():
+        if len(span.nodes) > MAX_SEARCHED_NODES or np.isnan(comparison.got).any():
             return None
-
+        comparison, tame = _without_extremes(comparison)
         unchanged: dict[Node, Bytes] = {}
 
         def run(changes: Mapping[Node, Change | Rewrite]) -> Doubles:
-            return by_token(self._recomputer.changed(span, precision, changes, unchanged), tokens)
+            return tame(by_token(self._recomputer.changed(span, precision, changes, unchanged), tokens))
 
         trials = _FaultTrials(run, comparison, MAX_NODE_RUNS // len(span.nodes))
         explanations = trials.explaining(self._named_faults_in(span))
@@ -140,7 +141,8 @@ class CauseSearch:
         changes = {node: _change_of(explanation.fault) for node in span.nodes if node.label in labels}
         if not changes:
             return False
-        want = by_token(self._recomputer.changed(span, precision, changes, {}), len(comparison.got))
+        comparison, tame = _without_extremes(comparison)
+        want = tame(by_token(self._recomputer.changed(span, precision, changes, {}), len(comparison.got)))
         return bool(_against_faulty(comparison, want).is_off[_judged_tokens(comparison)].any())
 
     def _name_one(self, explanations: Sequence[_Explanation]) -> Cause:
@@ -152,6 +154,25 @@ class CauseSearch:
         self._named_faults[named.fault, frozenset(map(role_of, named.nodes))] = None
         alike = (f"{other.nodes[0].op} {other.fault.detail}" for other in alternatives if other.fault != named.fault)
         return cause_in(named.nodes, named.fault, named.residual, alike)
+
+
+def _without_extremes(comparison: Comparison) -> tuple[Comparison, Callable[[Doubles], Doubles]]:
+    """The comparison with its infinite and huge values clipped, and the function that clips other results alike.
+
+    One value of minus infinity or -FLT_MAX, as a mask or an empty window of a pooling gives, would make every error
+    infinite, or every limit so wide that any fault fits.
+    """
+    sizes = np.abs([comparison.got, comparison.want])
+    if not (sizes > HUGE).any():
+        return comparison, np.asarray
+    edge = 4 * sizes[sizes <= HUGE].max(initial=1)
+
+    def tame(lines: Doubles) -> Doubles:
+        return np.asarray(np.where(np.abs(lines) > HUGE, np.sign(lines) * edge, lines))
+
+    tamed = Comparison(tame(comparison.got), tame(comparison.want), comparison.limits)
+    shares = np.nan_to_num(comparison.limits / comparison.sizes).clip(*LIMITS_BESIDE_EXTREMES)
+    return replace(tamed, limits=shares * tamed.sizes), tame
 
 
 def _search_cost(span: Span, tokens: int, succeeded: bool) -> float:

@@ -33,7 +33,7 @@ from parity.numeric.precision import ROUNDOFF, Precision
 from parity.ops import OPS
 from parity.ops.base import InLlama, Setting
 from parity.ops.base.faults import Change, NodeFault, with_setting
-from parity.ops.base.fit_value import roundest_first
+from parity.ops.base.fit_value import amount_of, fit_value, roundest_first
 from parity.trace.graph import Node
 
 MIN_TOKENS = 4  # in a step; over fewer, rounding does not average out
@@ -66,6 +66,7 @@ class _Fit:
     standard_error: float  # of the amount
     gain: float  # how much of the error's square it removes
     noise_ratio: float  # the error that remains, over that of a perturbed run
+    probe: Doubles  # its dot product with a weighted error is, up to a factor, how much of the direction that has
 
     @property
     def largest_possible(self) -> float:
@@ -232,13 +233,13 @@ class _WeightedError:
             return None
         direction = move * self._weights
         squares = lengths(direction) ** 2
-        gain = np.vdot(self._error, direction) ** 2 / squares.sum()
+        gain = amount_of(direction, self._error) ** 2 * squares.sum()
         # A token that the setting moves far is also moved far by the rounding before it, so none may dominate.
-        probe = direction / (squares + squares.mean() / 2)[:, None]
+        damping = (squares + squares.mean() / 2)[:, None] ** -0.5
+        amount, probe = amount_of(direction * damping, self._error * damping), direction * damping**2
         along, squares, noise_along = (
             np.einsum("tk,tk->t", lines, probe) for lines in (self._error, direction, self._noise)
         )
-        amount = float(along.sum() / squares.sum())
         noise_ratio = self.noise_ratio(amount * move)
         # The largest of several estimates: if values erred apart, if tokens did, and as far as the tokens disagree.
         spreads = [np.sqrt(np.vdot(probe, probe) * np.mean(self._noise**2)), np.linalg.norm(noise_along)]
@@ -247,7 +248,7 @@ class _WeightedError:
         standard_error = max(
             max(noise_ratio, MIN_NOISE_RATIO) * max(spreads), np.linalg.norm(along - amount * squares), TINY
         )
-        return _Fit(amount, float(standard_error / squares.sum()), float(gain), noise_ratio)
+        return _Fit(amount, float(standard_error / squares.sum()), float(gain), noise_ratio, probe)
 
     def wrong_value(
         self, name: str, given: float, nodes: tuple[Node, ...], setting: Setting, guess: float
@@ -263,7 +264,14 @@ class _WeightedError:
         scaling = self.fit(self.found.want)
         if scaling and scaling.gain >= MIN_SCALING_GAIN_SHARE * fit.gain:
             return None
-        value, standard_error = given + (far - given) * fit.amount, abs(far - given) * fit.standard_error
+        probe, standard_error = fit.probe, abs(far - given) * fit.standard_error
+
+        def left_along_probe(value: float) -> Doubles:
+            """One number, in which the rounding has averaged out. It would swamp each value of the error itself."""
+            move = self.move(with_setting(name, value), nodes) * self._weights
+            return np.atleast_1d(np.vdot(probe, self._error - move))
+
+        value = fit_value(left_along_probe, [far])
         if abs(value - given) < MIN_RELATIVE_CHANGE * given:
             return None
         near = _plainest_near(value, standard_error, setting)

@@ -9,7 +9,7 @@ import numpy as np
 from parity.arrays import Array, Doubles
 from parity.words import ranges
 
-TINY = 1e-30
+TINY, HUGE = 1e-30, 1e29
 MAX_TOLERANCE = 0.2  # one that admits a token this far off is not a check
 
 
@@ -18,6 +18,11 @@ def by_token(values: Array, tokens: int) -> Doubles:
     axis = next((axis for axis in (1, 2, 0) if values.shape[axis] == tokens), None)
     lines = values.reshape(1, -1) if axis is None else np.moveaxis(values, axis, 0).reshape(tokens, -1)
     return lines.astype(np.float64)
+
+
+def with_plain_masks(lines: Doubles) -> Doubles:
+    """Minus infinity for each value that only stands for it, such as -FLT_MAX, which would swamp a token's length."""
+    return np.where(lines < -HUGE, -np.inf, lines) if np.fmin.reduce(lines, axis=None, initial=0) < -HUGE else lines
 
 
 def differences(got: Doubles, want: Doubles) -> Doubles:

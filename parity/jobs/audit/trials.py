@@ -18,7 +18,16 @@ from parity.jobs.audit.recompute import MARGIN, Recomputer
 from parity.jobs.audit.results import Unseen
 from parity.jobs.audit.settings import SettingSearch, WrongSetting
 from parity.jobs.audit.spans import Graph, Span, reads_cache
-from parity.jobs.audit.tokens import MAX_TOLERANCE, TINY, Comparison, by_token, differences, lengths, peaks
+from parity.jobs.audit.tokens import (
+    MAX_TOLERANCE,
+    TINY,
+    Comparison,
+    by_token,
+    differences,
+    lengths,
+    peaks,
+    with_plain_masks,
+)
 from parity.numeric.bounded import ULP
 from parity.numeric.precision import ROUNDOFF, Precision, narrowest_type
 from parity.trace.graph import Node
@@ -167,13 +176,14 @@ class ArithmeticSearch:
     def compare(self, span: Span, precision: Precision) -> Comparison:
         """The engine's tensor against the recomputed one, with limits from runs that round as badly as they may."""
         tokens, values = self._graph.tokens(span.target), self._recomputer.recorded(span.target)
-        got, saving_error = by_token(values, tokens), 4 * ULP + ROUNDOFF[narrowest_type(values)]
+        got, saving_error = with_plain_masks(by_token(values, tokens)), 4 * ULP + ROUNDOFF[narrowest_type(values)]
         noise, peak_noise, first_perturbed = np.zeros(1), np.zeros(1), None
         by_other_choices = np.full(len(got), np.inf)
         has_ties = precision is not FLOAT32 or any(node.output.format is not F32 for node in span.nodes)
         for seed in range(MAX_RUNS_FOR_CHOICES if span.has_choices else MAX_PERTURBED_RUNS):
             want, perturbed = (
-                by_token(run, tokens) for run in self._recomputer.plain_and_perturbed(span, precision, seed)
+                with_plain_masks(by_token(run, tokens))
+                for run in self._recomputer.plain_and_perturbed(span, precision, seed)
             )
             if first_perturbed is None:
                 first_perturbed = perturbed

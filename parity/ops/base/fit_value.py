@@ -8,10 +8,16 @@ from parity.arrays import Array
 
 NUDGE = 0.03  # the share by which a value is moved to measure the slope of the error
 MAX_STEPS = 8
+MIN_STEP = 1e-8  # as a share of the value; float32 has no finer ones
 MIN_GAIN = 0.9  # a step must leave less than this share of the error's square, or the error is only noise
 NARROWINGS = 6  # each makes the scan four times finer
 MAX_ERROR = 1e9  # NaN and larger errors count as this
 WIDE_SCAN = 10 ** np.arange(-12, 8, 0.25)
+
+
+def amount_of(direction: Array, error: Array) -> float:
+    """The multiple of `direction` that is nearest to `error`, by least squares."""
+    return float(np.vdot(direction, error) / np.vdot(direction, direction)) if direction.any() else 0.0
 
 
 def fit_value(error: Callable[[float], Array], guesses: Sequence[float] | Array) -> float:
@@ -38,7 +44,7 @@ def fit_value(error: Callable[[float], Array], guesses: Sequence[float] | Array)
     left = bounded(value)
     for _ in range(MAX_STEPS):
         slope = (left - bounded(value * (1 + nudge))) / nudge
-        step = float(slope @ left / (slope @ slope)) if slope.any() else 0
+        step = amount_of(slope, left)
         # Where the error is linear in the value, the first factor is right. The second suits a long way down.
         factors = {max(1 + step, 0.01), float(np.exp(np.clip(step, -3, 3)))}
         tried = {value * factor: bounded(value * factor) for factor in factors}
@@ -46,6 +52,8 @@ def fit_value(error: Callable[[float], Array], guesses: Sequence[float] | Array)
         if not tried[nearest] @ tried[nearest] < MIN_GAIN * (left @ left):
             break
         value, left = nearest, tried[nearest]
+        if abs(step) < MIN_STEP:
+            break
     return value
 
 
