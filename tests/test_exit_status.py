@@ -18,7 +18,7 @@ from parity.judge.result import BuildStatus, Report, Result
 from parity.locate import ROOT
 from parity.ops.base import Fault, Outcome, Reference
 from parity.reference.drift import diff_dumps
-from parity.reference.dump import BUILD_CANNOT_RUN, EMBEDDED_DUMP, read_dump
+from parity.reference.dump import EMBEDDED_DUMP, read_dump
 from parity.reference.llama import find_llama
 from parity.report.junit import report_junit
 from parity.subjects.ggml import GgmlSubject
@@ -214,7 +214,7 @@ def test_a_case_or_build_that_one_dump_lacks():
     del part.fingerprints["zen4"]
     assert diff_dumps(whole, part).unproved
     assert not diff_dumps(whole, part, "x64").unproved
-    assert not diff_dumps(whole, replace(part, failures=[BUILD_CANNOT_RUN.format("zen4")])).unproved
+    assert not diff_dumps(whole, replace(part, skipped={"zen4": "it needs AVX-512"})).unproved
 
     part = read_dump(SMALL_DUMP)
     key = next(key for key, row in part.outputs.items() if key.startswith("matmul") and Reference("x64") in row)

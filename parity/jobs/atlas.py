@@ -128,7 +128,7 @@ def make_atlas(dump: Dump, selection: Selection = EVERYTHING, progress: Progress
             entries.append(_entry(op, recorded))
     if not entries:
         raise ParityError("Nothing to show: no recorded case matches -k.")
-    return Atlas(tuple(entries), tuple(dump.fingerprints.values()), tuple(dump.failures))
+    return Atlas(tuple(entries), tuple(dump.fingerprints.values()), tuple(dump.left_out))
 
 
 def atlas_of(

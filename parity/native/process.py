@@ -55,8 +55,8 @@ LOST_CHANNEL = 173  # a worker's exit status when it cannot reply
 # ggml forks a debugger when it aborts. Python unbuffers C's streams along with its own, so what a kernel prints just
 # before it crashes is kept.
 WORKER_ENVIRONMENT = {"GGML_NO_BACKTRACE": "1", "PYTHONUNBUFFERED": "1"}
-# Rust prints a long backtrace after the message that matters.
-BACKTRACE = re.compile(r"^stack backtrace:\n( .*\n)*(note: Some details.*\n)?", re.MULTILINE)
+# Rust and older releases of ggml print a long backtrace after the message that matters.
+BACKTRACE = re.compile(r"^stack backtrace:\n( .*\n)*(note: Some details.*\n)?|^\S.*\[0x[0-9a-f]+\]\n", re.MULTILINE)
 
 Send = Callable[[object], None]
 JobArguments = ParamSpec("JobArguments")
@@ -88,12 +88,12 @@ class Region:
     mapping: mmap.mmap = field(repr=False)
 
 
-def _crash(status: int, seconds: int, output: str) -> Crash:
+def _crash(status: int, seconds: int, output: str, has_model: bool) -> Crash:
     if status == -signal.SIGALRM:
         return Crash("timeout", f"did not return within {seconds} s", output)
     if status == LOST_CHANNEL:
         return Crash("exit", "closed a file descriptor that it did not open", output)
-    if status == NOT_MODELLED and "instruction model" in output:
+    if status == NOT_MODELLED and has_model:
         return Crash("not-modelled", "uses an instruction that this CPU lacks, and our model too", output)
     if status >= 0:
         return Crash("exit", f"called exit({status})", output)
@@ -184,7 +184,7 @@ class Worker:
         except (TimeoutError, subprocess.TimeoutExpired):
             status = -signal.SIGALRM
         with self:
-            raise _crash(status, seconds, self._printed())
+            raise _crash(status, seconds, self._printed(), self.runtime.traps)
 
     def _transfer(self, step: Callable[[memoryview], int], left: memoryview, deadline: float) -> None:
         while left:

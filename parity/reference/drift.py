@@ -123,7 +123,7 @@ def _unmatched_ops(ours: Dump, theirs: Dump, names: dict[str, str]) -> list[str]
 def _left_out(ours: Dump, theirs: Dump, names: dict[str, str], against: str | None) -> tuple[list[str], list[str]]:
     """What only `ours` has, and the message for that part of it which the user asked about."""
     builds, ops = _unmatched_builds(ours, theirs, names), _unmatched_ops(ours, theirs, names)
-    asked = [f"build {name}" for name in builds if not (against or theirs.was_skipped(name))] + ops
+    asked = [f"build {name}" for name in builds if not (against or name in theirs.skipped)] + ops
     message = f"Only {ours.path} has {some_of(asked)}. Record the rest, or choose what to compare with -k or --against."
     return [f"build {name}" for name in builds] + ops, [message] if asked else []
 

@@ -23,7 +23,6 @@ EMBEDDED_DUMP = FIXTURES / "dumps.gguf"
 LARGEST_WHOLE_OUTPUT = 1 << 14
 CHUNK_BYTES, HASH_BYTES = 1 << 16, 16
 CANNOT_RUN = -1
-BUILD_CANNOT_RUN = "{} cannot run on this host"  # how the format begins such an entry of `failures`
 
 
 @dataclass(frozen=True)
@@ -60,13 +59,15 @@ class Dump:
     fingerprints: dict[str, Fingerprint] = field(default_factory=dict)  # by build
     digests: dict[str, str] = field(default_factory=dict)  # of the inputs, by case key
     outputs: dict[str, dict[Reference, Stored]] = field(default_factory=dict)  # by case key; absent: cannot run
-    failures: list[str] = field(default_factory=list)  # builds that could not run, and cases that aborted
+    failures: list[str] = field(default_factory=list)  # the cases that aborted
     path: Path = Path()
+    skipped: dict[str, str] = field(default_factory=dict)  # why the host that recorded it could not run a build
     crashes: int = field(default=0, compare=False)  # the runs that aborted while this process recorded; never stored
 
-    def was_skipped(self, build: str) -> bool:
-        """Whether the host that recorded it had this build, and could not run it."""
-        return any(failure.startswith(BUILD_CANNOT_RUN.format(build)) for failure in self.failures)
+    @property
+    def left_out(self) -> list[str]:
+        """A message for each build and case that could not be recorded."""
+        return [*(f"{build} cannot run on this host: {why}" for build, why in self.skipped.items()), *self.failures]
 
     def outputs_for(self, case: Case) -> Mapping[Reference, Stored] | None:
         """Each reference's stored output for a case, or None if the case was not recorded."""
@@ -124,6 +125,7 @@ def write_dump(dump: Dump, path: Path) -> None:
             "fingerprints": [asdict(fingerprint) for fingerprint in dump.fingerprints.values()],
             "references": [str(reference) for reference in references],
             "failures": dump.failures,
+            "skipped": dump.skipped,
             "cases": cases,
         }
     )
@@ -166,6 +168,7 @@ def read_dump(path: Path) -> Dump:
             for key, row in zip(contents["cases"], index.view(np.int32).tolist(), strict=True)
         }
         fingerprints = {fields["build"]: Fingerprint(**fields) for fields in contents["fingerprints"]}
-        return Dump(contents["model"], fingerprints, contents["cases"], outputs, contents["failures"], path)
+        failures, skipped = contents["failures"], contents.get("skipped", {})
+        return Dump(contents["model"], fingerprints, contents["cases"], outputs, failures, path, skipped)
     except (LookupError, ValueError, TypeError, AttributeError) as error:
         raise ParityError(f"{path} is damaged ({error}). Restore it, or record it again with `parity dump`.") from error

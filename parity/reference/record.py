@@ -18,7 +18,7 @@ from parity.ops.base import RECORDED_BUILDS, Case, InLlama, Op, Reference, build
 from parity.ops.suite import Suite
 from parity.overwrite import Output, check_outputs
 from parity.progress import Progress, no_progress
-from parity.reference.dump import BUILD_CANNOT_RUN, DUMP, Dump, Stored, dump_key, store, write_dump
+from parity.reference.dump import DUMP, Dump, Stored, dump_key, store, write_dump
 from parity.reference.llama import Fingerprint, Llama, fingerprint_of
 from parity.selection import EVERYTHING, Selection
 from parity.subjects.ggml import GgmlLibrary, GgmlSubject
@@ -72,9 +72,7 @@ def _admit(dump: Dump, found: Fingerprint) -> None:
             f"{dump.path} has a {found.build} with another {listed(unlike, 'and')}. "
             "Leave that build out with --builds, or record all of it again without --extend."
         )
-    dump.failures = [
-        failure for failure in dump.failures if not failure.startswith(BUILD_CANNOT_RUN.format(found.build))
-    ]
+    dump.skipped.pop(found.build, None)
 
 
 def record(
@@ -85,7 +83,7 @@ def record(
     progress: Progress = no_progress,
     earlier: Dump | None = None,
 ) -> Dump:
-    """A build that cannot run, or a case that aborts, is listed in `failures` and costs nothing else.
+    """A build that cannot run, or a case that aborts, is listed in `left_out` and costs nothing else.
     With `earlier`, its outputs are kept, and only those that it lacks are computed."""
     for name in builds:
         if name not in (*llama.builds, "all"):
@@ -103,7 +101,7 @@ def record(
                 running.append(ggml)
             except (Unavailable, CrashOnLoad) as why:
                 if name not in dump.fingerprints:
-                    dump.failures.append(f"{BUILD_CANNOT_RUN.format(name)}: {why}")
+                    dump.skipped[name] = str(why)
         for done, op in enumerate(ops):
             progress(done, len(ops), str(op))
             for case in suite.cases(op) if running and selection.may_take(str(op), further=suite.tensor_names) else ():
@@ -116,7 +114,7 @@ def record(
                         dump.crashes += len(failures)
                     has_output |= bool(dump.outputs[key])
     if not has_output:
-        raise ParityError("\n".join(["Nothing was recorded.", *(dump.failures or ["No case matches -k."])]))
+        raise ParityError("\n".join(["Nothing was recorded.", *(dump.left_out or ["No case matches -k."])]))
     dump.fingerprints = {name: dump.fingerprints[name] for name in sorted(dump.fingerprints, key=build_rank)}
     dump.failures = list(dict.fromkeys(dump.failures))
     return dump

@@ -27,7 +27,7 @@ def _identities(fingerprints: Iterable[Fingerprint]) -> Iterator[str]:
 def dump_json(dump: Dump) -> dict[str, Any]:
     references = {op: sorted(map(str, found)) for op, found in dump.references_by_op().items() if found}
     fingerprints = [asdict(fingerprint) for fingerprint in dump.fingerprints.values()]
-    return {"fingerprints": fingerprints, "cases": len(dump.outputs), "ops": references, "failures": dump.failures}
+    return {"fingerprints": fingerprints, "cases": len(dump.outputs), "ops": references, "failures": dump.left_out}
 
 
 def render_dump(dump: Dump) -> Text:
@@ -36,7 +36,7 @@ def render_dump(dump: Dump) -> Text:
     return Text("\n").join(
         [
             *(cell(f"recorded  {line}") for line in _identities(dump.fingerprints.values())),
-            *(cell(f"left out  {failure}", "yellow") for failure in dump.failures),
+            *(cell(f"left out  {failure}", "yellow") for failure in dump.left_out),
             cell(f"wrote     {dump.path}: {len(dump.outputs):,} cases, {counts}"),
         ]
     )

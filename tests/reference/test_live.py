@@ -100,7 +100,7 @@ def test_a_variant_that_cannot_run_is_named(conda_llama, monkeypatch):
 
     monkeypatch.setattr("parity.subjects.ggml.ggml_runtime", runtime)
     dump = record(llama, Suite(), selection=Selection("matmul and q8_0 and one-block"))
-    assert dump.failures == ["future cannot run on this host: it needs instructions that this CPU lacks"]
+    assert dump.skipped == {"future": "it needs instructions that this CPU lacks"}
     assert Reference("local") in dump.outputs["matmul Q8_0/fixed/one-block"]
 
 
