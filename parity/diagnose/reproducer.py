@@ -53,6 +53,8 @@ def _c_double(value: float) -> str:
 def _c_type(parameter: Parameter) -> str:
     """A parameter's type in C. A struct is passed by pointer, unless it lies inside another."""
     value = parameter.value
+    if parameter.kind == "s":
+        return "by_value"  # `_statements` declares it
     if isinstance(value, Struct):
         return _c_struct(value) if value.is_member else "void *"
     return "void *" if parameter.is_pointer else C_TYPES.get(parameter.width, f"{dtype_of(parameter.width)}_t")
@@ -74,6 +76,8 @@ def _literal(invocation: Invocation, parameter: Parameter, values: Mapping[str, 
     """A C expression for the argument of one parameter."""
     if isinstance(struct := parameter.value, Struct):
         fields = f"{{{', '.join(_literal(invocation, field, values) for field in struct.fields)}}}"
+        if parameter.kind == "s":
+            return f"(by_value){fields}"
         return fields if struct.is_member else f"&({_c_struct(struct)}){fields}"
     value: Any = parameter.argument(values)
     if parameter.is_pointer:
@@ -86,6 +90,9 @@ def _statements(invocation: Invocation, step: CallGrid) -> Iterator[str]:
     parameters, roles = step.call.parameters, sorted(step.call.roles)
     types = ", ".join(map(_c_type, parameters)) or "void"
     returns = "void" if step.stored_at is None else C_TYPES[invocation.kernel.returns]
+    for parameter in parameters:
+        if parameter.kind == "s" and isinstance(parameter.value, Struct):
+            yield f"typedef {_c_struct(parameter.value)} by_value;"
     yield f"{returns} (*function)({types}) = ({returns} (*)({types}))find({_c_string(step.call.symbol)});"
     adds_up, summed_at = step.stored_at is not None and invocation.kernel.adds_up(invocation.case), None
     if adds_up:

@@ -34,7 +34,7 @@ from parity.ops.base import (
     written_out,
 )
 from parity.ops.fusions import FUSED, Fusion, fed, fusions_of
-from parity.reference.llama import find_llama
+from parity.reference.llama import find_subject
 from parity.reference.oracle import require_served
 from parity.subjects.backend import Backend, BackendSubject, NamedBackend, NoGraph, Way, graph_roles
 from parity.subjects.ggml import Declined, NotSupported
@@ -52,7 +52,7 @@ AS_ITS_PARTS = "the bits of the same ops one by one"
 
 
 def open_backend(name: str, folder: Path, timeout: float) -> Backend:
-    llama = find_llama(folder)
+    llama = find_subject(folder)
     if not (registry := llama.find_file("libggml.so")):
         raise ParityError(f"{folder} lacks libggml.so, which lists the devices. Build it with -DBUILD_SHARED_LIBS=ON.")
     # Backends that are loaded at run time lie beside the CPU's.

@@ -12,7 +12,7 @@ from parity.ops.base import RECORDED_BUILDS, build_rank
 from parity.reference.layout import CPU_LIBRARY, DEEPEST_FOLDER, files_around, files_below, is_library
 from parity.reference.pin import recorded_commit, short_commit
 from parity.subjects.ggml import GgmlLibrary
-from parity.subjects.ggml_files import base_library_of
+from parity.subjects.ggml_files import base_library_of, is_ggml
 
 UNNAMED_BUILD = "local"
 
@@ -76,6 +76,17 @@ class Llama:
             return next((path for path in self._files if path.name == name), None)
         libraries = (path for path in self._files if is_library(path, name) and path.exists())
         return next((path for path in libraries if read_elf(path).arch == HOST_ARCH), None)
+
+
+def find_subject(folder: Path) -> Llama:
+    """The builds to check in `folder`: those of `find_llama`, or else one libggml that holds all of ggml. Such a build
+    cannot be a reference or record a trace."""
+    files = files_below(folder.absolute())
+    if not any(CPU_LIBRARY.fullmatch(path.name) for path in files):
+        for path in files:
+            if is_library(path, "libggml.so") and path.exists() and is_ggml(path):
+                return Llama(folder.absolute(), {UNNAMED_BUILD: LlamaBuild(UNNAMED_BUILD, path, path)})
+    return find_llama(folder)
 
 
 def find_llama(folder: Path) -> Llama:

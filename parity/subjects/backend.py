@@ -61,10 +61,15 @@ class Backend(GgmlLibrary):
         name, value = worker.put("name", b"OMP_WAIT_POLICY\0"), worker.put_text("passive")
         worker.call(worker.symbol("setenv"), name, value, 0)
         super()._load(worker)
-        self.description = worker.read_text(self.api("ggml_backend_dev_description", self._device))
+        if self.has_device_api:
+            self.description = worker.read_text(self.api("ggml_backend_dev_description", self._device))
+        else:
+            self.description = worker.read_text(self.api("ggml_backend_name", self.backend))
 
     @cached_property
     def is_gpu(self) -> bool:
+        if not self.has_device_api:
+            return not self.thread_setter
         return bool(self.worker) and self.api("ggml_backend_dev_type", self._device, returns="i") in GPU_TYPES
 
     @cached_property
@@ -94,7 +99,7 @@ class NamedBackend(Backend):
 
     def __init__(self, name: str, registry: Path, folder: Path, timeout: float) -> None:
         super().__init__(name, registry, timeout)
-        self.init, self._folder = (), folder
+        self._folder = folder
 
     def _find_device(self) -> int:
         if added := os.environ.get(BACKEND_PATH_VARIABLE):
@@ -106,6 +111,11 @@ class NamedBackend(Backend):
         handles = [self.api("ggml_backend_dev_get", index) for index in range(self.api("ggml_backend_dev_count"))]
         devices = {self.worker.read_text(self.api("ggml_backend_dev_name", handle)): handle for handle in handles}
         return device_named(self.build.label, devices)
+
+    def _start_without_device(self) -> int:
+        numbers = range(self.api("ggml_backend_reg_get_count"))
+        backends = {self.worker.read_text(self.api("ggml_backend_reg_get_name", number)): number for number in numbers}
+        return self.api("ggml_backend_reg_init_backend", device_named(self.build.label, backends), 0)
 
 
 @dataclass(frozen=True)
@@ -173,9 +183,10 @@ class _Graphs:
             try:
                 node = builder.add(case, lines=lines)
             except Crash as crash:
-                if views or crash.kind != "SIGABRT":
+                if views or (crash.kind != "SIGABRT" and self.backend.has_device_api):
                     raise
-                # An assertion before any kernel has run: the op took other operands in that release.
+                # No kernel has run yet: the op takes other operands in that release. In the older API it may take
+                # more of them, which arrive as NULL.
                 raise Declined(f"this release builds no such node: {last_words(crash)}") from None
             for follower in followers:
                 if CSignature.of(follower.op).updates:  # llama.cpp stores all of a token's heads as one row
@@ -234,6 +245,8 @@ class BackendSubject(Subject):
             message = last_words(crash)
             if is_assertion(crash) and layout.padded:  # most ops say only by an assertion that they take no views
                 raise Declined("ggml asserts that it is contiguous") from None
+            if is_assertion(crash) and not self.backend.has_device_api:  # its supports_op accepts nearly any node
+                raise Declined(f"this build accepts the node, and then asserts: {message}") from None
             if is_assertion(crash) and self.kernel.on_device and (size := InLlama.of(case.op).unusual_size(case)):
                 raise Declined(f"the backend accepts {size}, and then aborts") from None
             if crash.kind == "not-modelled":

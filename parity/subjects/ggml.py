@@ -3,11 +3,12 @@ functions like those of any other library."""
 
 import math
 import operator
+import os
 import struct
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +17,7 @@ import numpy as np
 
 from parity.arrays import POISON, Array, Bytes, as_bytes
 from parity.errors import ParityError
-from parity.formats import BF16, F16, F32, I32, I64, Q8_1, Format
+from parity.formats import F16, Format
 from parity.native.process import Crash, Worker
 from parity.ops.base import (
     GUARDED,
@@ -33,18 +34,27 @@ from parity.ops.base import (
     Operand,
     Outcome,
 )
-from parity.subjects.ggml_files import GGML_INIT, ggml_exports, ggml_kernel, ggml_runtime, labelled_runtime
+from parity.subjects.ggml_files import (
+    NEW_CONTEXT,
+    ggml_exports,
+    ggml_kernel,
+    ggml_runtime,
+    init_calls,
+    labelled_runtime,
+)
+from parity.subjects.ggml_types import GgmlTypes
 from parity.subjects.invocation import Invocation
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build, Library
 from parity.subjects.refusals import refusal
 from parity.subjects.subject import Subject
 
-CONTEXT_BYTES = 1 << 20  # for tensor and graph headers; data lives in backend buffers
 TIMEOUT_SECONDS = 600  # a grid quantizer takes minutes to set itself up under QEMU
 CLEARED = replace(ROOMY, cleared="out")  # ggml leaves some bytes unset
 VIEW_GAP = 256  # elements: whole blocks of every type, and rows stay as aligned as they were
 USAGE_WEIGHTS = 1  # of enum ggml_backend_buffer_usage
+MASK_PADDING = 64  # rows: the largest GGML_KQ_MASK_PAD of any release
+NE_OFFSET = 16  # in struct ggml_tensor, in every release
 
 
 class Declined(Inconclusive):
@@ -64,33 +74,75 @@ class ReadyGraph(NamedTuple):
     tensors: dict[str, int]  # by role
 
 
+def _new_context(library: Library) -> int:
+    arguments = NEW_CONTEXT.arguments({}, partial(library.worker.put, "struct"))
+    return int(library.worker.call_many(library.address(NEW_CONTEXT.symbol), f"q{NEW_CONTEXT.kinds}", arguments))
+
+
+def _hide_debuggers(worker: Worker) -> None:
+    """Older releases ignore GGML_NO_BACKTRACE, and start gdb at each failed assertion, which takes seconds."""
+    worker.call(worker.symbol("setenv"), worker.put("name", b"PATH\0"), worker.put_text(os.devnull), 1)
+
+
 class GgmlLibrary(Library):
     """One build of ggml in a worker, with its device started. Raises Unavailable if the host cannot run the build."""
 
     def __init__(self, name: str, cpu_library: Path) -> None:
         runtime = labelled_runtime(name, cpu_library) or ggml_runtime(cpu_library)
-        super().__init__(Build(name, cpu_library, runtime, runtime.ran), GGML_INIT, TIMEOUT_SECONDS)
+        super().__init__(Build(name, cpu_library, runtime, runtime.ran), init_calls(cpu_library), TIMEOUT_SECONDS)
         self._exports = ggml_exports(cpu_library)
-        self._has_type: dict[Format, bool] = {}
+        self._types = GgmlTypes(self)
+
+    @cached_property
+    def has_device_api(self) -> bool:
+        """False for ggml from before October 2024, and for the forks that began there."""
+        return bool(self.address("ggml_backend_dev_init"))
 
     @cached_property
     def is_cpu(self) -> bool:
-        """Whether this is ggml's own CPU backend. Ours is of the same device type, but has none of its paths."""
-        return self.worker.read_text(self.api("ggml_backend_dev_name", self._device)) == "CPU"
+        """Whether this is the CPU backend that the references come from, with their paths and methods. Ours is of the
+        same device type, and one with the older API has other kernels, so both are checked as any other device."""
+        return self.has_device_api and self.worker.read_text(self.api("ggml_backend_dev_name", self._device)) == "CPU"
+
+    @cached_property
+    def needs_padded_mask(self) -> bool:
+        """Whether flash attention asserts that its mask has more rows than there are queries, as it did until 2025."""
+        with closing(Library(self.build, timeout=TIMEOUT_SECONDS)) as library:  # the answer may be a crash
+            worker, context = library.worker, _new_context(library)
+            _hide_debuggers(worker)
+            square = worker.call(library.address("ggml_new_tensor_2d"), context, F16.id, 1, 1)
+            try:
+                worker.call(library.address("ggml_flash_attn_ext"), context, *[square] * 4, 1.0, 0.0, 0.0)
+            except Crash:
+                return True
+        return False
 
     def most_memory(self) -> None:
         """No limit: a graph's buffers are ggml's own."""
 
     def _load(self, worker: Worker) -> None:
         super()._load(worker)
-        self._device = self._find_device()
-        if not (backend := self.api("ggml_backend_dev_init", self._device, 0)):
-            raise ParityError(f"ggml cannot start the device {self.build.label}.")
-        self.backend = backend
-        self.thread_setter = self._extension("ggml_backend_set_n_threads")  # 0 for a device that has no threads
+        self.extra_buffers: dict[str, int] = {}
+        if self.has_device_api:
+            self._device = self._find_device()
+            self.backend = self._started(self.api("ggml_backend_dev_init", self._device, 0))
+            self.thread_setter = self._extension("ggml_backend_set_n_threads")  # 0 for a device that has no threads
+            self.extra_buffers = self._list_extra_buffers()
+        else:
+            _hide_debuggers(worker)
+            self.backend = self._started(self._start_without_device())
+            has_threads = self.api("ggml_backend_is_cpu", self.backend) & 0xFF
+            self.thread_setter = self.address("ggml_backend_cpu_set_n_threads") if has_threads else 0
+        self.own_buffer = self.api("ggml_backend_get_default_buffer_type", self.backend)
         self.set_threads(1)
-        self.own_buffer = self.api("ggml_backend_dev_buffer_type", self._device)
-        self.extra_buffers = self._list_extra_buffers()
+
+    def _started(self, backend: int) -> int:
+        if not backend:
+            raise ParityError(f"ggml cannot start the device {self.build.label}.")
+        return backend
+
+    def _start_without_device(self) -> int:
+        return self.api("ggml_backend_cpu_init")
 
     def _find_device(self) -> int:
         return self.api("ggml_backend_reg_dev_get", self.api("ggml_backend_cpu_reg"), 0)
@@ -119,17 +171,7 @@ class GgmlLibrary(Library):
         return found
 
     def has_type(self, fmt: Format) -> bool:
-        """Whether this build has the type, with our name and block size. A fork or another version may give its id to
-        another type."""
-        if fmt not in self._has_type:
-            # The getters read out of bounds for an id that they do not know, so ask the exports first.
-            is_known = fmt in (F32, F16, BF16, I32, I64, Q8_1) or f"dequantize_row_{fmt}".lower() in self._exports
-            self._has_type[fmt] = is_known and (fmt.name.lower(), fmt.block_size, fmt.block_bytes) == (
-                self.worker.read_text(self.api("ggml_type_name", fmt.id)).lower(),
-                self.api("ggml_blck_size", fmt.id),
-                self.api("ggml_type_size", fmt.id),
-            )
-        return self._has_type[fmt]
+        return self._types.has(fmt)
 
     def kernel(self, op: Op, path: str) -> Kernel | None:
         usable = (
@@ -219,11 +261,7 @@ class GraphBuilder(ExitStack):
         return handle
 
     def _new_context(self) -> int:
-        # ggml_init takes its size, its memory and no_alloc by value, and no function sets them one by one.
-        parameters = self._worker.put("struct", struct.pack("qqq", CONTEXT_BYTES, 0, True))
-        return self._owned(
-            int(self._worker.call_many(self._ggml.address("ggml_init"), "qs", [parameters])), "ggml_free"
-        )
+        return self._owned(_new_context(self._ggml), "ggml_free")
 
     def add(self, case: Case, x: int = 0, lines: tuple[int, ...] = ()) -> int:
         """Gives the case's last node. `x` is an earlier node to read, and `lines` a shape for its rows."""
@@ -234,7 +272,7 @@ class GraphBuilder(ExitStack):
                 # An older release may lack the op, or a setting of it.
                 if lacking := [step.builder for step in (part, *part.setters) if not self._ggml.address(step.builder)]:
                     raise Declined(f"this release has no {lacking[0]}")
-                node = self._api(part.builder, self._context, *map(build, part.arguments))
+                node = self.call(part.builder, *map(build, part.arguments))
                 for setter in part.setters:
                     self._api(setter.builder, node, *map(build, setter.arguments))
                 return node
@@ -248,7 +286,18 @@ class GraphBuilder(ExitStack):
 
     def call(self, builder: str, *arguments: Number) -> int:
         """Calls a function of ggml that takes the context first."""
+        if builder == "ggml_flash_attn_ext" and (mask := int(arguments[3])) and self._ggml.needs_padded_mask:
+            arguments = (*arguments[:3], self._padded_mask(mask), *arguments[4:])
         return self._api(builder, self._context, *arguments)
+
+    def _padded_mask(self, mask: int) -> int:
+        """A copy of the mask with further rows that hide every key, as llama.cpp made it for such a release."""
+        keys, queries, *outer = struct.unpack("4q", self._worker.read(mask + NE_OFFSET, 32))
+        rows = -(-queries // MASK_PADDING) * MASK_PADDING
+        hidden = np.full((*reversed(outer), rows, keys), -np.inf, np.float16)
+        padded, strides = self.new_input(F16, hidden.shape, hidden), hidden.strides[2::-1]
+        copy = self.call("ggml_cpy", mask, self.call("ggml_view_4d", padded, keys, queries, *outer, *strides, 0))
+        return self.call("ggml_view_4d", copy, keys, rows, *outer, *strides, 0)  # so that the copy runs first
 
     def new_input(self, format: Format, shape: tuple[int, ...], content: Array) -> int:
         """A contiguous tensor with four axes, in NumPy's order."""
@@ -287,6 +336,11 @@ class GraphBuilder(ExitStack):
         # A device may pack what is set in such a buffer, so it is marked first.
         self._api("ggml_backend_buffer_set_usage", self._owned(buffer, "ggml_backend_buffer_free"), USAGE_WEIGHTS)
 
+    def _nodes(self, graph: int) -> list[int]:
+        """The graph's nodes. Empty before September 2024, when no function listed them."""
+        count = self._ggml.address("ggml_graph_n_nodes") and self._api("ggml_graph_n_nodes", graph, returns="i")
+        return [self._api("ggml_graph_node", graph, index) for index in range(count)]
+
     def finish(self, result: int, poison: int = POISON) -> ReadyGraph:
         """Allocates the graph that ends in `result`, and uploads its inputs. Raises NotSupported if the backend
         declines a node.
@@ -301,8 +355,8 @@ class GraphBuilder(ExitStack):
         if self._weights_context:
             self._place_weights()
         # Before any upload: one that an extra buffer does not support follows a null pointer.
-        for index in range(api("ggml_graph_n_nodes", handle, returns="i")):
-            if not api("ggml_backend_supports_op", backend, api("ggml_graph_node", handle, index)) & 0xFF:
+        for node in self._nodes(handle) or [result]:
+            if not api("ggml_backend_supports_op", backend, node) & 0xFF:
                 raise NotSupported
         buffer = self._owned(api("ggml_backend_alloc_ctx_tensors", self._context, backend), "ggml_backend_buffer_free")
         api("ggml_backend_buffer_clear", buffer, poison)

@@ -13,12 +13,15 @@ from parity.ops import all_ops
 from parity.ops.base import GgmlFunction, InLlama, Op
 from parity.subjects.kernel import Kernel, roles_of
 from parity.subjects.manifest import Manifest
-from parity.subjects.signature import Call, parse_arguments
+from parity.subjects.signature import Call, Parameter, Struct, parse_arguments
 
-GGML_INIT = (Call("ggml_cpu_init", ()),)  # without it, x86 dot products are silently 0
+CONTEXT_BYTES = 1 << 20  # for tensor and graph headers; data lives in backend buffers
+# ggml_init takes its size, its memory and no_alloc by value, and no function sets them one by one.
+NEW_CONTEXT = Call("ggml_init", (Parameter(Struct(tuple(Parameter(n, "q") for n in (CONTEXT_BYTES, 0, 1))), "s"),))
 PLUMBING = re.compile(
     r"_init|_fini|ggml_(backend|cpu_(has|get|init|extra)|threadpool|graph|numa|is|barrier|[gs]et|new|tiled)(_.*)?"
 )
+KERNEL_NAME = re.compile(r"(\w+_)?(vec_dot|quantize_row|gemm|gemv)_")
 _TYPE = f"(?i:{'|'.join(FORMATS)})"
 # The parts that ggml's graph ops are made of.
 IN_GRAPHS = re.compile(
@@ -28,8 +31,16 @@ IN_GRAPHS = re.compile(
 
 
 def is_ggml(library: Path) -> bool:
+    """Whether the library holds ggml's CPU backend: a libggml-cpu, or the one libggml of an older API."""
     elf = read_elf(library)
-    return "ggml_get_type_traits_cpu" in elf.functions and elf.arch != WASM  # its graphs need 64-bit structs
+    has_backend = "ggml_get_type_traits_cpu" in elf.functions or "ggml_backend_cpu_init" in elf.functions
+    return has_backend and elf.arch != WASM  # its graphs need 64-bit structs
+
+
+def init_calls(library: Path) -> tuple[Call, ...]:
+    """The calls that fill ggml's tables, without which x86 dot products are silently 0. Before there was a
+    ggml_cpu_init, the first context did that."""
+    return (Call("ggml_cpu_init", ()) if "ggml_cpu_init" in read_elf(library).functions else NEW_CONTEXT,)
 
 
 def base_library_of(cpu_library: Path) -> Path | None:
@@ -113,12 +124,14 @@ def ggml_manifest(library: Path) -> Manifest:
         )
         for op in all_ops()
     )
-    return Manifest(library, tuple(filter(None, kernels)), {}, GGML_INIT, name=None, strict=False)
+    return Manifest(library, tuple(filter(None, kernels)), {}, init_calls(library), name=None, strict=False)
 
 
 def unchecked_exports(library: Path) -> dict[str, list[str]]:
     """By reason, the functions that compute something and that no op calls by name."""
-    own, exports = read_elf(library).functions, ggml_exports(library)
+    own, exports = set(read_elf(library).functions), ggml_exports(library)
+    if "ggml_init" in own:  # one library for all of ggml, most of whose functions compute nothing
+        own = set(filter(KERNEL_NAME.match, own))
     checked = {kernel.name for kernel in ggml_manifest(library).kernels}
     known = {
         function.symbol.lower()
