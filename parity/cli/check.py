@@ -41,13 +41,16 @@ def check(
     reproducers: Annotated[
         Path | None, Option(help="Save a C file for each wrong or crashed kernel in this folder.")
     ] = None,
+    known_failures: shared.KnownFailures = None,
+    write_known_failures: shared.WriteKnownFailures = None,
     json_file: shared.JsonFile = None,
     junit: shared.JunitFile = None,
     markdown: shared.MarkdownFile = None,
     html: shared.HtmlFile = None,
 ) -> None:
     """Compare kernels with llama.cpp, bit for bit."""
-    outputs = Outputs(json_file, junit, markdown, html, inputs=[model, kernels, dumps, *shared.library_paths(lib)])
+    inputs = [model, kernels, dumps, known_failures, *shared.library_paths(lib)]
+    outputs = Outputs(json_file, junit, markdown, html, inputs, failures=write_known_failures)
     if backend:
         llama = shared.llama_or_installed(llama)
     request = Request.of(
@@ -67,6 +70,7 @@ def check(
         accept=accept,
         timeout=timeout,
         reproducers=reproducers,
+        known_failures=known_failures,
     )
     with progress_bar() as progress, Checker(request, progress) as checker:
         report = run_check(checker)

@@ -24,6 +24,10 @@ Select = Annotated[str, Option("-k", help="Only kernels and cases that match, li
 Require = Annotated[list[str] | None, Option("--require", help="Exit 2 unless these builds ran: a comma list, or all.")]
 Accept = Annotated[list[str] | None, Option("--accept", help="Verdicts that pass besides exact, as a comma list.")]
 Timeout = Annotated[float, Option(min=1, max=86400, help="Seconds after which a small call counts as hung.")]
+KnownFailures = Annotated[Path | None, Option("--known-failures", help="A file that lists failures which are to pass.")]
+WriteKnownFailures = Annotated[
+    Path | None, Option("--write-known-failures", help="List this run's failures in a file for --known-failures.")
+]
 BatchSequence = Annotated[int | None, Option("--sequence", help="In arrays of a batch, only this sequence, from 0.")]
 JsonFile = Annotated[Path | None, Option("--json", help="Also write the results to this JSON file.")]
 JunitFile = Annotated[Path | None, Option("--junit", help="Also write JUnit XML, with a test for each result.")]

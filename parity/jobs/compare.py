@@ -5,15 +5,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from parity.errors import ParityError
+from parity.jobs.changed_lines import ChangeCoverage, ChangedLines
 from parity.jobs.check.checker import Checker, Digests
 from parity.jobs.check.run import run_check
 from parity.jobs.request import Request
-from parity.judge.result import NotChecked, Report, Result, exit_status_of
+from parity.judge.result import NotChecked, Report, Result, exit_status_of, is_known
 from parity.progress import Progress, no_progress
-from parity.reference.llama import find_llama
+from parity.reference.llama import find_subject
 from parity.subjects.ggml_files import exported_functions, is_ggml, unchecked_exports
 from parity.verdicts import Verdict, is_fault
 from parity.words import some_of
+
+DEVICE_LINES = ChangedLines("they are followed only in CPU libraries, and not with --backend")
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Change:
 
     @property
     def is_wrong(self) -> bool:
-        return is_fault(self.after)
+        return is_fault(self.after) and not (self.result and is_known(self.result))
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,9 @@ class Comparison:
     not_checked: tuple[NotChecked, ...]  # in the changed build
     same_bits: bool = False  # any change fails
     new_exports: tuple[str, ...] = ()  # those that the base lacks, and that nothing called by name
+    faults: tuple[Result, ...] = ()  # of the changed build, known or not
+    no_longer_failing: tuple[str, ...] = ()  # entries of --known-failures
+    changed_lines: ChangedLines = DEVICE_LINES
 
     @property
     def unproved(self) -> list[str]:
@@ -60,7 +66,7 @@ class Comparison:
         if self.wrong_in_both:
             reasons.append(
                 f"Wrong in both builds, and so not compared past the fault: {some_of(self.wrong_in_both)}. "
-                "`parity check` gives the cause. Leave them out with -k."
+                "`parity check` gives the cause. List them in --known-failures, or leave them out with -k."
             )
         return reasons
 
@@ -78,7 +84,7 @@ def _cpu_library(path: Path, build: str | None) -> Path:
         if not is_ggml(path):
             raise ParityError(f"{path} is no libggml-cpu. Name one, or a folder with a build of llama.cpp.")
         return path
-    builds = find_llama(path).builds
+    builds = find_subject(path).builds
     if (name := build or (next(iter(builds)) if len(builds) == 1 else "")) not in builds:
         raise ParityError(f"Say which build of {path} to compare: --build takes one of {', '.join(builds)}.")
     return builds[name].cpu_library
@@ -128,7 +134,13 @@ def compare_builds(
         replace(request, llama=path) if request.backend else replace(request, lib=[_cpu_library(path, build)])
         for path in (base, changed)
     ]
-    (old, before), (new, after) = (_run(side, progress) for side in requests)
+    old, before = _run(requests[0], progress)
+    if request.backend:
+        (new, after), lines = _run(requests[1], progress), DEVICE_LINES
+    else:
+        with ChangeCoverage(Path(requests[0].lib[0]), Path(requests[1].lib[0])) as coverage:
+            new, after = _run(replace(requests[1], line_watches=coverage.watches), progress)
+            lines = coverage.result()
     was: Mapping[str, Result] = {result.kernel: result for result in old.checked}
     now: Mapping[str, Result] = {result.kernel: result for result in new.checked}
     found = {
@@ -140,6 +152,18 @@ def compare_builds(
             del found[name]
     changes = tuple(sorted(filter(None, found.values()), key=lambda change: not change.is_wrong))
     unchanged = tuple(name for name, change in found.items() if not change)
-    wrong = tuple(name for name in unchanged if is_fault(now[name].verdict))
+    wrong = tuple(name for name in unchanged if is_fault(now[name].verdict) and not is_known(now[name]))
     added = () if request.backend else _new_exports(*(Path(side.lib[0]) for side in requests))
-    return Comparison(str(base), str(changed), changes, unchanged, wrong, new.not_checked, same_bits, added)
+    return Comparison(
+        str(base),
+        str(changed),
+        changes,
+        unchanged,
+        wrong,
+        new.not_checked,
+        same_bits,
+        added,
+        faults=tuple(result for result in new.checked if is_fault(result.verdict)),
+        no_longer_failing=new.no_longer_failing,
+        changed_lines=lines,
+    )

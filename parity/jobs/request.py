@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from parity.errors import ParityError, nearest
+from parity.native.line_watch import LineWatch
 from parity.ops.base import PART
 from parity.selection import comma_list, selecting
 from parity.subjects.library import DEFAULT_TIMEOUT
@@ -33,6 +34,8 @@ class Request:
     reproducers: str | Path | None = None
     effort: str | None = None
     backend: str | None = None
+    known_failures: str | Path | None = None
+    line_watches: Sequence[LineWatch] = ()  # no option: `compare` learns from these which changed lines ran
 
     @classmethod
     def of(cls, **options: Any) -> Self:

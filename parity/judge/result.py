@@ -64,6 +64,7 @@ class Result:
     warnings: tuple[str, ...] = ()
     scalar: bool = False  # the manifest says that this build has no vector code for it
     failed_cases: tuple[str, ...] = ()  # every node that failed, where the check goes on past the first
+    known_cases: tuple[str, ...] = ()  # those of them that --known-failures lists
     needs_bits: bool = True  # false where no reference has bits for its cases, so that `rounding` is a pass
     effort: str | None = None  # that of its generated cases; none if it got none
     generated: int = 0  # how many of them ran
@@ -78,6 +79,15 @@ class Result:
     def is_pass(self) -> bool:
         """Whether it passes without --accept."""
         return self.verdict == "exact" or (self.verdict == "rounding" and not self.needs_bits)
+
+
+def new_cases(result: Result) -> list[str]:
+    return [case for case in result.failed_cases if case not in result.known_cases]
+
+
+def is_known(result: Result) -> bool:
+    """Whether the kernel fails, and only on cases that --known-failures lists."""
+    return bool(result.known_cases) and not new_cases(result)
 
 
 def _equal_builds(result: Result) -> list[str]:
@@ -156,6 +166,7 @@ class Report:
     effort: str | None = None
     not_checked: tuple[NotChecked, ...] = field(default=(), kw_only=True)
     commented_out: tuple[CommentedOut, ...] = field(default=(), kw_only=True)
+    no_longer_failing: tuple[str, ...] = field(default=(), kw_only=True)  # entries of --known-failures
 
     @property
     def checked(self) -> list[Result]:
@@ -163,7 +174,11 @@ class Report:
 
     @property
     def failures(self) -> list[Result]:
-        return [result for result in self.checked if not result.is_pass and result.verdict not in self.accept]
+        return [
+            result
+            for result in self.checked
+            if not (result.is_pass or is_known(result) or result.verdict in self.accept)
+        ]
 
     @property
     def missing_builds(self) -> list[str]:
@@ -193,7 +208,7 @@ class Report:
                 f"There was no reference for the bits of {some_of(unchecked)}. "
                 "Give --llama, or --accept unchecked if the float64 bound is enough."
             )
-        if stopped := [result for result in self.results if self.is_unexcused_skip(result)]:
+        if stopped := [result for result in self.results if _is_unexcused_skip(self, result)]:
             reasons.append(
                 f"Not run: {some_of(f'{result.kernel} in {result.build}' for result in stopped)} "
                 f"({stopped[0].detail}). Leave them out with -k, or give --accept skipped."
@@ -201,12 +216,6 @@ class Report:
         if not self.checked:
             reasons.append(f"Nothing was checked: {_why_nothing_ran(self)}.")
         return reasons
-
-    def is_unexcused_skip(self, result: Result) -> bool:
-        """Whether a kernel was skipped because parity cannot call it, or this CPU cannot and its build is required."""
-        if result.verdict != "skipped" or not result.ran or "skipped" in self.accept:
-            return False
-        return result.cause == "cannot-call" or (result.cause == "cannot-run-here" and result.build in self.require)
 
     @property
     def exit_status(self) -> int:
@@ -220,6 +229,13 @@ class Report:
         """The llama.cpp builds that every kernel of one of the library's builds equals."""
         each = [_equal_builds(result) for result in self.checked if result.build == label]
         return [build for build in dict.fromkeys(each[0]) if all(build in builds for builds in each)] if each else []
+
+
+def _is_unexcused_skip(report: Report, result: Result) -> bool:
+    """Whether a kernel was skipped because parity cannot call it, or this CPU cannot and its build is required."""
+    if result.verdict != "skipped" or not result.ran or "skipped" in report.accept:
+        return False
+    return result.cause == "cannot-call" or (result.cause == "cannot-run-here" and result.build in report.require)
 
 
 def _why_nothing_ran(report: Report) -> str:

@@ -72,6 +72,11 @@ class Score:
             self.max_ulp = max(self.max_ulp or 0, other.max_ulp)
 
 
+def _case_title(finding: Finding) -> str:
+    """Tells a failed run from the kernel's other runs, and is the same in every check with the same seed."""
+    return f"{finding.case.name} ({size_text(finding.case)})"
+
+
 class Tally:
     def __init__(self, subject: Subject, references: Sequence[Reference], allowed: Sequence[Reference], strict: bool):
         self.subject, self.allowed, self.strict = subject, list(allowed), strict
@@ -312,6 +317,7 @@ class Tally:
             max_ulp=score.max_ulp,
             ulp_histogram=tuple(np.trim_zeros(score.histogram, "b").tolist()),
             first=self.first_of(finding),
+            failed_cases=tuple(dict.fromkeys(_case_title(found) for found in self.findings if found.convicts)),
             warnings=(*self.warnings, *(() if is_fault(verdict) else self._advice)),
             effort=self.effort,
             generated=self.generated,

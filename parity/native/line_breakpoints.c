@@ -1,4 +1,4 @@
-/* One-shot breakpoints in one loaded library, for line_coverage.py. A hit is noted in shared memory, the instruction
+/* One-shot breakpoints in loaded libraries, for line_coverage.py. A hit is noted in shared memory, the instruction
  * is put back, and the thread resumes at it. Any other SIGTRAP does what it would have done without this file. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -31,25 +31,34 @@ enum { BREAKPOINT_SI_CODE = TRAP_BRKPT, BYTES_PASSED = 0 };
 
 typedef struct { uint64_t address, code; } Site; /* as in the file, and sorted */
 
-static const Site *sites;
-static volatile uint8_t *hits;
-static size_t site_count;
-static uintptr_t load_address, page_bytes;
+typedef struct {
+    const Site *sites;
+    volatile uint8_t *hits;
+    size_t count;
+    uintptr_t load_address;
+} Watch; /* of one library */
+
+enum { MOST_WATCHES = 4 };
+static Watch watches[MOST_WATCHES];
+static size_t watch_count;
+static uintptr_t page_bytes;
 static struct sigaction previous_action;
 static atomic_flag patching = ATOMIC_FLAG_INIT;
 
-static volatile Code *code_at(size_t site) { return (volatile Code *)(load_address + sites[site].address); }
+static volatile Code *code_at(const Watch *watch, size_t site) {
+    return (volatile Code *)(watch->load_address + watch->sites[site].address);
+}
 
 /* Code is writable only while it is patched: constants may share its pages, and a write to those must still fault.
  * It stays executable, since other threads may be in it. */
-static bool set_writable(size_t first, size_t last, bool writable) {
-    uintptr_t start = (uintptr_t)code_at(first) & -page_bytes, end = (uintptr_t)(code_at(last) + 1);
+static bool set_writable(const Watch *watch, size_t first, size_t last, bool writable) {
+    uintptr_t start = (uintptr_t)code_at(watch, first) & -page_bytes, end = (uintptr_t)(code_at(watch, last) + 1);
     return mprotect((void *)start, end - start, PROT_READ | PROT_EXEC | (writable ? PROT_WRITE : 0)) == 0;
 }
 
-static void patch(size_t site, Code code) {
-    *code_at(site) = code;
-    __builtin___clear_cache((char *)code_at(site), (char *)(code_at(site) + 1));
+static void patch(volatile Code *place, Code code) {
+    *place = code;
+    __builtin___clear_cache((char *)place, (char *)(place + 1));
 }
 
 /* The holder runs no watched code, so it cannot trap and wait for itself. */
@@ -59,36 +68,44 @@ static void lock(void) {
 
 static void unlock(void) { atomic_flag_clear(&patching); }
 
-/* `site_count` if there is none. */
-static size_t site_at(uintptr_t address) {
-    size_t low = 0, high = site_count;
+/* The watch's `count` if there is none. */
+static size_t site_at(const Watch *watch, uintptr_t address) {
+    size_t low = 0, high = watch->count;
     while (low < high) {
         size_t middle = (low + high) / 2;
-        if ((uintptr_t)code_at(middle) < address) low = middle + 1;
+        if ((uintptr_t)code_at(watch, middle) < address) low = middle + 1;
         else high = middle;
     }
-    return low < site_count && (uintptr_t)code_at(low) == address ? low : site_count;
+    return low < watch->count && (uintptr_t)code_at(watch, low) == address ? low : watch->count;
 }
 
 /* Whether the thread can resume. Another thread may have been here first, and the kernel may have its own trap here. */
-static bool disarm(size_t site) {
+static bool disarm(const Watch *watch, size_t site) {
+    volatile Code *place = code_at(watch, site);
     lock();
-    hits[site] = 1;
-    if (*code_at(site) == BREAKPOINT && set_writable(site, site, true)) {
-        patch(site, (Code)sites[site].code);
-        set_writable(site, site, false);
+    watch->hits[site] = 1;
+    if (*place == BREAKPOINT && set_writable(watch, site, site, true)) {
+        patch(place, (Code)watch->sites[site].code);
+        set_writable(watch, site, site, false);
     }
-    bool can_resume = !traps(*code_at(site));
+    bool can_resume = !traps(*place);
     unlock();
     return can_resume;
+}
+
+static bool disarm_at(uintptr_t address) {
+    for (const Watch *watch = watches; watch < watches + watch_count; watch++) {
+        size_t site = site_at(watch, address);
+        if (site < watch->count) return disarm(watch, site);
+    }
+    return false;
 }
 
 static void on_trap(int number, siginfo_t *info, void *untyped_context) {
     ucontext_t *context = untyped_context;
     int saved_errno = errno;
     uintptr_t address = PROGRAM_COUNTER(context) - BYTES_PASSED;
-    size_t site = info->si_code == BREAKPOINT_SI_CODE ? site_at(address) : site_count;
-    if (site < site_count && disarm(site)) {
+    if (info->si_code == BREAKPOINT_SI_CODE && disarm_at(address)) {
         PROGRAM_COUNTER(context) = address;
     } else {
         sigaction(number, &previous_action, NULL);
@@ -98,10 +115,11 @@ static void on_trap(int number, siginfo_t *info, void *untyped_context) {
 }
 
 /* Whether this is the watched library, with every site in one segment of code. */
-static int holds_the_sites(struct dl_phdr_info *library, size_t size, void *count) {
+static int holds_the_sites(struct dl_phdr_info *library, size_t size, void *untyped_watch) {
     (void)size;
-    if (library->dlpi_addr != load_address) return false;
-    uint64_t start = sites[0].address, end = sites[*(size_t *)count - 1].address + sizeof(Code);
+    const Watch *watch = untyped_watch;
+    if (library->dlpi_addr != watch->load_address) return false;
+    uint64_t start = watch->sites[0].address, end = watch->sites[watch->count - 1].address + sizeof(Code);
     for (int i = 0; i < library->dlpi_phnum; i++) {
         const ElfW(Phdr) *segment = &library->dlpi_phdr[i];
         if (segment->p_type == PT_LOAD && segment->p_flags == (PF_R | PF_X) && segment->p_vaddr <= start &&
@@ -111,31 +129,31 @@ static int holds_the_sites(struct dl_phdr_info *library, size_t size, void *coun
     return false;
 }
 
-/* Refuses a second library, and one that is not the file that the sites were read from. */
-int attach(void *handle, const Site *table, uint8_t *shared_hits, size_t count) {
+/* NULL for a library that is not the file that the sites were read from. */
+const Watch *attach(void *handle, const Site *sites, uint8_t *shared_hits, size_t count) {
     struct link_map *library;
-    if (site_count || dlinfo(handle, RTLD_DI_LINKMAP, &library)) return false;
-    sites = table;
-    hits = shared_hits;
-    load_address = library->l_addr;
+    if (watch_count == MOST_WATCHES || dlinfo(handle, RTLD_DI_LINKMAP, &library)) return NULL;
+    Watch *watch = &watches[watch_count];
+    *watch = (Watch){sites, shared_hits, count, library->l_addr};
     page_bytes = (uintptr_t)sysconf(_SC_PAGESIZE);
-    if (!dl_iterate_phdr(holds_the_sites, &count)) return false;
+    if (!dl_iterate_phdr(holds_the_sites, watch)) return NULL;
     for (size_t site = 0; site < count; site++)
-        if (*code_at(site) != sites[site].code) return false;
-    site_count = count;
+        if (*code_at(watch, site) != sites[site].code) return NULL;
     struct sigaction action = {.sa_sigaction = on_trap, .sa_flags = SA_SIGINFO};
     sigfillset(&action.sa_mask);
-    return sigaction(SIGTRAP, &action, &previous_action) == 0;
+    if (!watch_count && sigaction(SIGTRAP, &action, &previous_action)) return NULL;
+    watch_count++;
+    return watch;
 }
 
 /* Writes only where a breakpoint is missing. False if the system refuses. */
-int arm_unhit(void) {
+int arm_unhit(const Watch *watch) {
     lock();
-    bool writable = set_writable(0, site_count - 1, true);
+    bool writable = set_writable(watch, 0, watch->count - 1, true);
     if (writable) {
-        for (size_t site = 0; site < site_count; site++)
-            if (!hits[site] && *code_at(site) != BREAKPOINT) patch(site, BREAKPOINT);
-        set_writable(0, site_count - 1, false);
+        for (size_t site = 0; site < watch->count; site++)
+            if (!watch->hits[site] && *code_at(watch, site) != BREAKPOINT) patch(code_at(watch, site), BREAKPOINT);
+        set_writable(watch, 0, watch->count - 1, false);
     }
     unlock();
     return writable;

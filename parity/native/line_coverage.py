@@ -1,7 +1,7 @@
 """The source lines that a library's calls never reached, found with breakpoints and without rebuilding it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Self
 
 import numpy as np
 
+from parity.arrays import Array
 from parity.errors import ParityError
 from parity.native.compile import helper_library
 from parity.native.elf import read_elf
@@ -29,7 +30,7 @@ class UnrunLines:
     lines: tuple[range, ...]
 
 
-def _ranges(numbers: Iterable[int]) -> tuple[range, ...]:
+def line_ranges(numbers: Iterable[int]) -> tuple[range, ...]:
     ranges: list[range] = []
     for number in sorted(numbers):
         start = ranges.pop().start if ranges and ranges[-1].stop == number else number
@@ -37,15 +38,33 @@ def _ranges(numbers: Iterable[int]) -> tuple[range, ...]:
     return tuple(ranges)
 
 
+def manages_signals(library: Path) -> bool:
+    return not SIGNAL_FUNCTIONS.isdisjoint(read_elf(library).imports)
+
+
+def site_table(sites: Sequence[Site]) -> Array:
+    return np.array([(site.address, site.code) for site in sites], np.uint64)
+
+
+def attach_breakpoints(worker: Worker, handle: int, table: Array, hits: int) -> Callable[[], bool] | None:
+    """Prepares a loaded library for breakpoints at the sites of `table`, each with a byte at the address `hits`.
+    Returns a function that arms those whose byte is 0, or None if the library cannot be watched."""
+    helper = worker.open(helper_library(BREAKPOINTS, arch=worker.runtime.arch))
+    sites = worker.put(f"line sites {hits}", table)
+    if not (watch := worker.call(worker.symbol("attach", helper), handle, sites, hits, len(table))):
+        return None
+    return lambda: bool(worker.call(worker.symbol("arm_unhit", helper), watch, returns="i"))
+
+
 class LineCoverage:
     """Follows one library through its workers, one at a time. A breakpoint fires once, so loops keep their speed."""
 
     def __init__(self, sites: Sequence[Site]) -> None:
         self._sites = sites
-        self._table = np.array([(site.address, site.code) for site in sites], np.uint64)
+        self._table = site_table(sites)
         self._hits = np.zeros(len(sites), np.uint8)
         self._worker: Worker | None = None
-        self._arm = 0  # the address of that function in the worker, if the library could be watched there
+        self._arm: Callable[[], bool] | None = None  # if the library could be watched in that worker
         self._missed_calls = False
 
     @classmethod
@@ -53,7 +72,7 @@ class LineCoverage:
         """The coverage recorder for a library. None without a line table that `read_sites` takes, and for a library
         that manages signals."""
         try:
-            if SIGNAL_FUNCTIONS.intersection(read_elf(path).imports):
+            if manages_signals(path):
                 return None
         except ParityError:
             return None
@@ -63,7 +82,7 @@ class LineCoverage:
     def watch(self, worker: Worker, handle: int) -> None:
         """Arms a freshly loaded library, but for what has been hit in earlier workers."""
         if worker is not self._worker:
-            self._worker, self._arm = worker, 0
+            self._worker, self._arm = worker, None
             if worker.runtime.ran == "native":
                 with suppress(ParityError, LoadError):  # no compiler, say; the check can go on without this
                     self._arm = self._attach(worker, handle)
@@ -91,18 +110,15 @@ class LineCoverage:
                 for line in site.lines - accounted_for:
                     unrun[line.file, site.function.name].append(line.number)
                     accounted_for.add(line)  # a line inlined into several functions is listed once
-        found = (UnrunLines(file, function, _ranges(numbers)) for (file, function), numbers in unrun.items())
+        found = (UnrunLines(file, function, line_ranges(numbers)) for (file, function), numbers in unrun.items())
         return tuple(sorted(found, key=lambda missed: (missed.file, missed.lines[0].start)))
 
-    def _attach(self, worker: Worker, handle: int) -> int:
-        helper = worker.open(helper_library(BREAKPOINTS, arch=worker.runtime.arch))
+    def _attach(self, worker: Worker, handle: int) -> Callable[[], bool] | None:
         count = len(self._sites)
-        table = worker.put(f"line sites {id(self)}", self._table)
         shared = worker.region(f"line hits {id(self)}", count)
         shared.memory[:count] = self._hits
         self._hits = shared.memory[:count]  # our mapping outlives the worker
-        attached = worker.call(worker.symbol("attach", helper), handle, table, shared.address, count, returns="i")
-        return worker.symbol("arm_unhit", helper) if attached else 0
+        return attach_breakpoints(worker, handle, self._table, shared.address)
 
     def _arm_unhit(self) -> bool:
-        return bool(self._worker and self._arm and self._worker.call(self._arm, returns="i"))
+        return bool(self._arm and self._arm())

@@ -4,7 +4,7 @@ import os
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -155,27 +155,51 @@ def _unit_sites(unit: CompileUnit, program: LineProgram, code: _Code, taken: set
             yield Site(address, instruction, Function(extent.name, unit.cu_offset), frozenset(beginning))
 
 
-def _read(elf: ELFFile) -> list[Site]:
-    sizes = {section.name: section.data_size for section in elf.iter_sections() if section.name.startswith(".debug_")}
-    symbols = elf.get_section_by_name(".symtab")
-    if not 0 < sizes.get(".debug_line", 0) <= MOST_LINE_TABLE_BYTES or sum(sizes.values()) > MOST_DEBUG_BYTES:
-        return []
-    if not isinstance(symbols, SymbolTableSection) or symbols.num_symbols() > MOST_SYMBOLS:
-        return []
-    code, dwarf = _Code(elf, symbols), elf.get_dwarf_info(relocate_dwarf_sections=False, follow_links=False)
-    sites: dict[int, Site] = {}
-    taken: set[int] = set()
+def _units(elf: ELFFile) -> Iterator[tuple[CompileUnit, LineProgram]]:
+    dwarf = elf.get_dwarf_info(relocate_dwarf_sections=False, follow_links=False)
     for unit in dwarf.iter_CUs():
         if program := dwarf.line_program_for_CU(unit):
+            yield unit, program
+
+
+def _is_too_large(elf: ELFFile, symbols: SymbolTableSection) -> bool:
+    sizes = {section.name: section.data_size for section in elf.iter_sections() if section.name.startswith(".debug_")}
+    return (
+        sizes.get(".debug_line", 0) > MOST_LINE_TABLE_BYTES
+        or sum(sizes.values()) > MOST_DEBUG_BYTES
+        or symbols.num_symbols() > MOST_SYMBOLS
+    )
+
+
+def _read(elf: ELFFile, files: Set[str] | None) -> list[Site]:
+    symbols = elf.get_section_by_name(".symtab")
+    if not (isinstance(symbols, SymbolTableSection) and elf.get_section_by_name(".debug_line")):
+        return []
+    if files is None and _is_too_large(elf, symbols):
+        return []
+    code = _Code(elf, symbols)
+    sites: dict[int, Site] = {}
+    taken: set[int] = set()
+    for unit, program in _units(elf):
+        if files is None or not files.isdisjoint(_own_files(unit, program).values()):
             sites.update((site.address, site) for site in _unit_sites(unit, program, code, taken))
     return [sites[address] for address in sorted(sites)]
 
 
-def read_sites(path: Path) -> list[Site]:
+def read_sites(path: Path, files: Set[str] | None = None) -> list[Site]:
     """A library's places for breakpoints, in the order of their addresses. There are none if the line table is missing,
-    too large or damaged."""
+    too large or damaged. With `files`, only the compilation units that use one of them are read, however large."""
     try:
         with path.open("rb") as file:
-            return _read(ELFFile(file))
+            return _read(ELFFile(file), files)
     except Exception:  # on damaged input pyelftools raises nearly every built-in kind
         return []
+
+
+def source_files(path: Path) -> set[str]:
+    """The source files that a library's line table names, without the system's. Empty if it is missing or damaged."""
+    try:
+        with path.open("rb") as file:
+            return {name for unit in _units(ELFFile(file)) for name in _own_files(*unit).values() if name}
+    except Exception:  # as in read_sites
+        return set()

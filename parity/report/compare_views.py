@@ -1,13 +1,14 @@
 """A comparison of two builds, for the terminal, in Markdown and as JSON."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
 from rich.text import Text
 
+from parity.jobs.changed_lines import ChangedLines, FileLines
 from parity.jobs.compare import Change, Comparison
-from parity.judge.result import Report
+from parity.judge.result import Report, is_known
 from parity.report import markdown, terminal, wording
 from parity.words import counted
 
@@ -21,6 +22,8 @@ def _judgement(change: Change) -> str:
         return "NO"
     if change.result and change.result.is_unknown_op:
         return "unknown: parity has no formula for it"
+    if change.result and is_known(change.result):
+        return "but for known failures"
     if change.lost:
         return f"no longer takes {counted(len(change.lost), 'run')}"
     return "yes, but by a coarser or another method" if change.after == "approximate" != change.before else "yes"
@@ -35,7 +38,28 @@ def _row(change: Change) -> list[str]:
 def _failures(comparison: Comparison) -> list[Text]:
     """A change that is still right has a cause too."""
     results = (change.result for change in comparison.changes)
-    return [terminal.failure([result], Report((), ())) for result in results if result and result.cause]
+    return [
+        terminal.failure([result], Report((), ()))
+        for result in results
+        if result and result.cause and not is_known(result)
+    ]
+
+
+def _count(files: Iterable[FileLines]) -> int:
+    return sum(last - first + 1 for file in files for first, last in file.lines)
+
+
+def _changed_lines(lines: ChangedLines) -> Iterator[tuple[str, str]]:
+    if lines.why_unknown:
+        yield "lines", wording.one_line(f"whether the changed source lines ran is not known: {lines.why_unknown}")
+        return
+    if with_code := _count(lines.ran) + _count(lines.never_ran):
+        yield "lines", f"{_count(lines.ran):,} of {counted(with_code, 'changed source line')} with code ran"
+    else:
+        yield "lines", "no new or edited source line has code in this build"
+    for label, files in (("never ran", lines.never_ran), ("no code", lines.without_code)):
+        if found := [f"{file.file}:{wording.ranges_text(file.lines)}" for file in files]:
+            yield label, "\n".join(wording.some_lines(found))
 
 
 def _notes(comparison: Comparison) -> Iterator[tuple[str, str]]:
@@ -44,6 +68,8 @@ def _notes(comparison: Comparison) -> Iterator[tuple[str, str]]:
         yield "wrong", f"in both builds, with the same bits: {', '.join(comparison.wrong_in_both)}"
     if comparison.new_exports:
         yield "warning", f"new exports, which ran only if a graph led to them: {', '.join(comparison.new_exports)}"
+    yield from wording.known_failure_lines(comparison.faults, comparison.no_longer_failing)
+    yield from _changed_lines(comparison.changed_lines)
     yield from wording.not_checked_lines(comparison.not_checked)
 
 

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from rich.text import Text
 
 from parity.jobs.replay.results import Chain, Replay
-from parity.judge.result import BuildStatus, Report, Result
+from parity.judge.result import BuildStatus, Report, Result, is_known
 from parity.overwrite import with_checksum
 from parity.report import wording
 from parity.report.replay_views import chain_lines, closing_lines
@@ -41,6 +41,8 @@ def _add_result(suite: Element, result: Result, report: Report) -> None:
     elif result.is_pass:
         passed = f"exact: {result.values:,} values equal llama.cpp {result.reference} ({result.source})"
         _add(test, "system-out", "\n".join([passed, *(f"warning: {warning}" for warning in result.warnings)]))
+    elif is_known(result):
+        _add(test, "skipped", failure([result], report).plain, message="a known failure")
     elif result.verdict in report.accept:
         _add(test, "system-out", f"accepted, but not exact:\n{failure([result], report).plain}")
     else:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from parity.errors import ParityError
+from parity.judge.known_failures import KNOWN_FAILURES, known_failures_text
 from parity.judge.result import Report
 from parity.overwrite import Output, OutputKind, check_outputs, starts_with, write_output
 from parity.report.as_json import is_unedited_json, json_text, report_json, schema_of
@@ -81,9 +82,12 @@ class Outputs:
         html: Path | None = None,
         inputs: Iterable[str | Path | None] = (),
         others: Iterable[Output] = (),
+        failures: Path | None = None,
     ) -> None:
         given = {"json": json, "junit": junit, "markdown": markdown, "html": html}
         self._reports = {name: Output(f"--{name}", path, KINDS[name]) for name, path in given.items() if path}
+        if failures:
+            self._reports["failures"] = Output("--write-known-failures", failures, KNOWN_FAILURES)
         _refuse_bad_paths([*others, *self._reports.values()], inputs)
 
     def write(self, command: str, document: dict[str, Any], **views: Callable[[], str]) -> None:
@@ -109,6 +113,7 @@ class Outputs:
             report_json(report),
             junit=lambda: _junit(report),
             markdown=lambda: report_markdown(report),
+            failures=lambda: known_failures_text(report.results),
         )
 
     def write_atlas(self, atlas: "Atlas") -> None:

@@ -7,7 +7,7 @@ from functools import reduce
 from pathlib import Path
 
 from parity.jobs.replay.results import Replay
-from parity.judge.result import Coverage, NotChecked, Report, Result
+from parity.judge.result import Coverage, NotChecked, Report, Result, is_known, new_cases
 from parity.native.targets import Ran, install_line
 from parity.ops.base import size_words
 from parity.reference.pin import short_commit
@@ -21,7 +21,7 @@ SOURCES = {
     "order": "NumPy order, proved against its dumps",
 }
 OUTCOMES = ("PASS", "FAIL", "INCOMPLETE")  # by exit status
-SHOWN_FUNCTIONS = 12
+SHOWN_LINES = 12
 SHOWN_NAMES = 2000  # characters
 SCALAR_NOTE = "* this build has no vector code of its own for the kernel"
 
@@ -75,7 +75,7 @@ def failure_groups(report: Report) -> list[list[Result]]:
     """What is not exact. Builds that fail in the same way are one group."""
     alike: dict[object, list[Result]] = {}
     for result in report.checked:
-        if not result.is_pass:
+        if not (result.is_pass or is_known(result)):
             failure = result.kernel, result.verdict, result.detail, result.differing, result.first
             alike.setdefault(failure, []).append(result)
     return list(alike.values())
@@ -98,6 +98,8 @@ def cell_text(result: Result | None) -> str:
         return "-"
     if result.cause == "symbol-absent":
         return "absent"
+    if is_known(result):
+        return f"{result.verdict} (known)"
     return f"{result.verdict}*" if _is_scalar_fallback(result) else result.verdict
 
 
@@ -128,6 +130,19 @@ def headline(result: Result, report: Report) -> str:
     )
 
 
+def some_lines(lines: Sequence[str]) -> list[str]:
+    rest = [f"and {len(lines) - SHOWN_LINES:,} more, which --json lists"] if len(lines) > SHOWN_LINES else []
+    return [*map(one_line, lines[:SHOWN_LINES]), *rest]
+
+
+def known_failure_lines(results: Iterable[Result], no_longer_failing: Sequence[str]) -> Iterator[tuple[str, str]]:
+    if known := {result.kernel: counted(len(result.known_cases), "case") for result in results if result.known_cases}:
+        yield "known", one_line(", ".join(f"{kernel} fails {cases}" for kernel, cases in known.items()))
+    if no_longer_failing:
+        heading = "these known failures passed or did not run. Remove those that are fixed from the file:"
+        yield "not failed", "\n".join([heading, *some_lines(no_longer_failing)])
+
+
 def failure_lines(result: Result, report: Report, in_terminal: bool = True) -> list[tuple[str, str]]:
     """What follows the headline, as label and text."""
     lines = []
@@ -142,6 +157,7 @@ def failure_lines(result: Result, report: Report, in_terminal: bool = True) -> l
         equals += ", where it is right"
     labelled = {
         "cause": result.detail if _leads_with_counts(result) else None,
+        "new": "\n".join(some_lines(new_cases(result))) if result.known_cases else None,
         "equals": equals,
         "fix": result.fix,
         "shrunk": result.smallest,
@@ -183,7 +199,7 @@ def not_checked_lines(gaps: Iterable[NotChecked]) -> Iterator[tuple[str, str]]:
         yield "left out", one_line(f"not checked in {gap.build}: {gap.why}: {names}")
 
 
-def _line_ranges(ranges: Iterable[tuple[int, int]]) -> str:
+def ranges_text(ranges: Iterable[tuple[int, int]]) -> str:
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in ranges)
 
 
@@ -210,13 +226,10 @@ def evidence_lines(report: Report) -> Iterator[tuple[str, str]]:
         yield "left out", one_line(f"{line.kernel} is commented out in the manifest, and may have a bug{why}")
     for build in (build for build in report.builds if build.never_ran):
         found = [
-            f"{Path(missed.file).name}:{_line_ranges(missed.lines)} in {missed.function}"
+            f"{Path(missed.file).name}:{ranges_text(missed.lines)} in {missed.function}"
             for missed in build.never_ran or ()
         ]
-        lines = [f"in {build.label}:", *found[:SHOWN_FUNCTIONS]]
-        if len(found) > SHOWN_FUNCTIONS:
-            lines.append(f"and {len(found) - SHOWN_FUNCTIONS:,} more, which --json lists")
-        yield "never ran", "\n".join(map(one_line, lines))
+        yield "never ran", "\n".join([one_line(f"in {build.label}:"), *some_lines(found)])
 
 
 def _stopped_lines(results: Iterable[Result]) -> Iterator[tuple[str, str]]:
@@ -250,6 +263,7 @@ def summary_lines(report: Report) -> Iterator[tuple[str, str]]:
         yield "fits", f"every kernel{which} equals {fit}" if fit else f"no one llama.cpp build fits every kernel{which}"
     if report.accept:
         yield "accepted", f"{', '.join(report.accept)}, besides exact"
+    yield from known_failure_lines(report.results, report.no_longer_failing)
     warned: dict[str, dict[str, None]] = {}
     for result in report.checked:
         for warning in result.warnings:
@@ -270,6 +284,8 @@ def totals(report: Report) -> str:
     tally = ", ".join(f"{count} {verdict}" for verdict, count in verdict_counts(report.results).items())
     parts = [tally or "no results", f"{sum(result.values for result in report.results):,} values compared"]
     parts += [f"required but not run: {', '.join(report.missing_builds)}"] if report.missing_builds else []
+    if known := sum(is_known(result) for result in report.results):
+        parts.insert(1, f"{known:,} of the failures known")
     if isinstance(report, Replay):
         parts.append(f"{report.output_kind} {'exact' if report.logits_exact else 'not exact'}")
     if report.commented_out:

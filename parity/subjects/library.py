@@ -12,6 +12,7 @@ from parity.native import targets
 from parity.native.compile import kernel_library
 from parity.native.elf import read_elf
 from parity.native.line_coverage import LineCoverage
+from parity.native.line_watch import LineWatch
 from parity.native.process import Crash, LoadError, Worker
 from parity.native.targets import Ran, Runtime, Unavailable
 from parity.subjects.ggml_files import base_library_of, exported_functions, ggml_runtime, is_ggml, labelled_runtime
@@ -106,6 +107,7 @@ class Library:
         self._worker: Worker | None = None
         self._handle = 0
         self.lines: LineCoverage | None = None  # set it before the first call, to learn which lines never run
+        self.line_watches: Sequence[LineWatch] = ()  # likewise, for chosen lines
         self._addresses: dict[str, int] = {}
 
     @property
@@ -157,6 +159,8 @@ class Library:
             why = self._undefined_symbols(worker) if "undefined symbol" in str(error) else error
             raise ParityError(f"Cannot load {self.path}: {why}") from error
         float_mode, structs = worker.float_mode, count()
+        for watch in self.line_watches:  # before init, which fills the tables that some ops read
+            watch.arm(worker)
         for call in self.init:
             if not self.address(call.symbol):
                 advice = nearest(call.symbol, sorted(exported_functions(self.path)))[:200]

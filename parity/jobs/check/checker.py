@@ -25,6 +25,7 @@ from parity.progress import Progress, no_progress
 from parity.reference.oracle import Oracle, open_oracle
 from parity.selection import Selection
 from parity.subjects.backend import Backend
+from parity.subjects.ggml_types import GgmlTypes
 from parity.subjects.invocation import NativeSubject
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build, Library
@@ -104,13 +105,17 @@ class Checker:
     def cpu_backends(self) -> list[Backend]:
         """Where the libraries under test are ggml's own, a backend for each one that can run here."""
         builds = self.lineup.builds(self.request.isa)
-        backends = (Backend(build.label, build.path, self.request.timeout) for build in builds if build.path)
+        backends = [Backend(build.label, build.path, self.request.timeout) for build in builds if build.path]
+        for backend in backends:
+            backend.line_watches = self.request.line_watches
         return [self.cleanup.enter_context(closing(backend)) for backend in backends]
 
     def library(self, build: Build) -> Library:
         if build.label not in self.libraries:
             library = Library(build, self.lineup.manifest.init, self.request.timeout)
-            library.lines = LineCoverage.of(library.path) if build.ran == "native" and self.lineup.libraries else None
+            library.line_watches = self.request.line_watches
+            if build.ran == "native" and self.lineup.libraries and not self.lineup.is_ggml:
+                library.lines = LineCoverage.of(library.path)
             self.libraries[build.label] = self.cleanup.enter_context(closing(library))
         return self.libraries[build.label]
 
@@ -133,4 +138,6 @@ class Checker:
                 return replace(cannot_run(kernel, build), cause="symbol-absent", detail=detail)
             # The kernel is there, and only a function that its call needs is not.
             return replace(cannot_run(kernel, build), ran=build.ran, cause="cannot-call", detail=detail)
+        if self.lineup.is_ggml and (why := GgmlTypes(library).mismatch(kernel)):
+            return replace(cannot_run(kernel, build), detail=f"not checked: {why}")
         return NativeSubject(kernel, library)

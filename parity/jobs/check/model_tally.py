@@ -96,7 +96,7 @@ class ModelTally:
     def add_crash(self, crash: Crash) -> None:
         node = f" in {self._running.op} ({self._running.name})" if self._running else ""
         detail = f"{crash.what}{node} {self._place}: {last_words(crash)}".removesuffix(": ")
-        self._fail("crashed", crash_cause(crash), detail)
+        self._fail("crashed", crash_cause(crash), detail, self._running.name if self._running else "")
 
     def _start(self, started: Started) -> None:
         if self._started is None or self._started.plan.path != started.plan.path:
@@ -137,7 +137,9 @@ class ModelTally:
         else:
             cause = "unexplained"
             what = f"has a relative error of {judged.error:.2g}, where rounding explains {judged.allowed:.2g}"
-        self._fail("wrong", cause, f"{node.op} ({node.name}) {what}, {self._place}. It has {layout_of(node)}")
+        self._fail(
+            "wrong", cause, f"{node.op} ({node.name}) {what}, {self._place}. It has {layout_of(node)}", node.name
+        )
 
     def _add_unknown(self, node: Node, why: str) -> None:
         """Keeps the bits of a node that cannot be judged. They are named after its inputs, so that `compare` holds them
@@ -170,7 +172,9 @@ class ModelTally:
         else:
             self._fail("wrong", "unexplained", f"a second run differs from the first: {self._place}, {logits}")
 
-    def _fail(self, verdict: Verdict, cause: str, detail: str) -> None:
+    def _fail(self, verdict: Verdict, cause: str, detail: str, node: str = "") -> None:
+        case = f"{node or cause} {self._place}"
+        self._result = replace(self._result, failed_cases=(case,))
         self._result = replace(self._result, verdict=verdict, cause=cause, detail=detail, fix=FIXES.get(cause))
         self.is_over = True
 

@@ -98,10 +98,11 @@ def _run_to_a_fault(
     request = checker.request
     seconds = max(math.ceil(backend.timeout), Options.timeout if checker.suite.model else 0)  # a real model is slow
     models = [plans[name] for name in waiting]
+    worker = Worker(Runtime())
     try:
-        with closing(
-            Worker(Runtime()).stream(seconds, run_models, files, request.backend, models, request.seed)
-        ) as sent:
+        for watch in backend.line_watches:
+            watch.arm(worker)
+        with closing(worker.stream(seconds, run_models, files, request.backend, models, request.seed)) as sent:
             for message in sent:
                 tally = tallies[waiting[0]]
                 tally.add(message)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from parity.jobs.check.checker import Checker
 from parity.jobs.check.functions import FunctionCheck, check_op
@@ -12,6 +13,7 @@ from parity.jobs.check.graphs import check_backend, check_cpu_graphs
 from parity.jobs.check.summary import build_status, make_report, with_lines_never_run
 from parity.jobs.check.validation import require_model_is_used, require_references, require_runnable, require_selected
 from parity.jobs.request import Request
+from parity.judge.known_failures import read_known_failures, with_known_failures
 from parity.judge.result import BuildStatus, NotChecked, Report, Result
 from parity.native.pool import map_in_processes
 from parity.ops.base import Op
@@ -24,9 +26,13 @@ MIN_OPS_PER_PROCESS, MAX_PROCESSES = 16, 4
 def run_check(checker: Checker) -> Report:
     """Check what the checker's request names."""
     request = checker.request
-    if request.backend:
-        return check_backend(checker, request.backend)
-    lineup = checker.lineup
+    known = read_known_failures(Path(request.known_failures)) if request.known_failures else frozenset()
+    report = check_backend(checker, request.backend) if request.backend else _check_libraries(checker)
+    return with_known_failures(report, known, is_whole=not request.select) if known else report
+
+
+def _check_libraries(checker: Checker) -> Report:
+    request, lineup = checker.request, checker.lineup
     require = lineup.known(request.require, "--require")
     require_runnable(checker)
     checker.progress(0, 0, "building")
