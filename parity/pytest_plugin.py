@@ -15,7 +15,7 @@ from parity.errors import ParityError
 
 if TYPE_CHECKING:
     from parity.jobs.check.matrix import Cell, Matrix
-    from parity.judge.result import Report
+    from parity.judge.result import Report, is_unexcused_skip
 
 PATH_OPTIONS = ("model", "kernels", "lib", "llama", "dumps", "reproducers")
 
@@ -107,7 +107,7 @@ def _check_cell(request: pytest.FixtureRequest, cell: "Cell") -> "Report":
     skipped = next((result for result in report.results if result.verdict == "skipped"), None)
     is_beyond_this_cpu = skipped and skipped.cause == "cannot-run-here"
     _attend(request, cell.build, None if is_beyond_this_cpu else ran, matrix.required, matrix)
-    if skipped and not (report.is_unexcused_skip(skipped) or report.builds[0].lacks_every_kernel):
+    if skipped and not (is_unexcused_skip(report, skipped) or report.builds[0].lacks_every_kernel):
         pytest.skip(f"{cell.build}: {skipped.detail}" + (f"; run: {skipped.fix}" if skipped.fix else ""))
     return report
 

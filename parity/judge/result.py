@@ -208,7 +208,7 @@ class Report:
                 f"There was no reference for the bits of {some_of(unchecked)}. "
                 "Give --llama, or --accept unchecked if the float64 bound is enough."
             )
-        if stopped := [result for result in self.results if _is_unexcused_skip(self, result)]:
+        if stopped := [result for result in self.results if is_unexcused_skip(self, result)]:
             reasons.append(
                 f"Not run: {some_of(f'{result.kernel} in {result.build}' for result in stopped)} "
                 f"({stopped[0].detail}). Leave them out with -k, or give --accept skipped."
@@ -231,7 +231,7 @@ class Report:
         return [build for build in dict.fromkeys(each[0]) if all(build in builds for builds in each)] if each else []
 
 
-def _is_unexcused_skip(report: Report, result: Result) -> bool:
+def is_unexcused_skip(report: Report, result: Result) -> bool:
     """Whether a kernel was skipped because parity cannot call it, or this CPU cannot and its build is required."""
     if result.verdict != "skipped" or not result.ran or "skipped" in report.accept:
         return False
