@@ -18,6 +18,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def axis_noun(axis: str) -> str:
+    """What one line of an axis is called, such as `kv head` for `kv_heads`."""
+    return "element" if axis == "k" or axis.endswith(("_size", "_dim")) else axis.removesuffix("s").replace("_", " ")
+
+
 def ranges(noun: str, numbers: Array | Sequence[int]) -> str:
     """Sorted numbers as `positions 0-3, 8`."""
     runs = np.split(np.asarray(numbers), np.flatnonzero(np.diff(numbers) != 1) + 1)

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from parity.arrays import unwritten
 from parity.diagnose.cause import diagnose
 from parity.diagnose.earlier_calls import AfterEarlierCalls
 from parity.diagnose.locate import Located, locate
@@ -19,10 +18,9 @@ from parity.generated.plan import Draw, Pools
 from parity.judge.case_judge import CaseJudge
 from parity.judge.result import Result
 from parity.judge.tally import Tally
-from parity.ops.base import FIXES, Diagnosis, Finding, axis_noun, marked_places, size_text, written_out
+from parity.ops.base import FIXES, Diagnosis, Finding, size_text, written_out, wrong_places
 from parity.reference.oracle import Oracle
 from parity.subjects.invocation import NativeSubject
-from parity.words import ranges
 
 UNSTEADY_CAUSES = ("race", "not-repeatable", "write-after-return")  # no one input shows these every time
 RAISE_OUR_FAULTS = "PARITY_RAISE"  # the tests set it
@@ -34,19 +32,7 @@ def _wrong_places(finding: Finding) -> str:
     """Says which outputs of a finding are wrong, and whether they are unwritten or NaN."""
     if finding.bad is None or finding.output is None:
         return finding.detail or "its blocks are far from their values"
-    case, (role, places) = finding.case, marked_places(finding.case, finding.bad)
-    in_bytes = {"k": "byte"} if case.op.writes_blocks else {}
-    lines = ", ".join(
-        ranges(in_bytes.get(axis, axis_noun(axis)), np.unique(indices)) for axis, indices in places.items()
-    )
-    got = finding.output[finding.bad]
-    if unwritten(got).all():
-        fate = "not written"
-    elif np.isnan(got).all():
-        fate = "NaN"
-    else:
-        fate = "wrong"
-    return f"with {size_text(case)}, {role if case.op.pieces else 'the output'} is {fate} at {lines}"
+    return wrong_places(finding.case, finding.output, finding.bad)
 
 
 def _diagnose_generated(tally: Tally, located: Located, oracle: Oracle) -> Diagnosis:

@@ -1,1 +1,1 @@
-"""What can be wrong in a node of any op."""
+"""Faults as rewrites of a call, and the rewrites that suit any op. They serve C kernels and nodes alike."""

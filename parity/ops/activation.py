@@ -18,10 +18,10 @@ from parity.ops.base import (
     CSignature,
     Estimate,
     InLlama,
-    KnownFault,
     KnownFaults,
     Number,
     Op,
+    Rewrite,
     Sizes,
     TracedNode,
     sound_formulas,
@@ -146,7 +146,7 @@ class ActivationInLlama(InLlama, of=Activation):
 class ActivationFaults(KnownFaults, of=Activation):
     op: Activation
 
-    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+    def own_faults(self, case: Case) -> Iterator[Rewrite]:
         op = self.op
 
         def in_float64(curve: Curve, case: Case) -> Array:
@@ -166,7 +166,7 @@ class ActivationFaults(KnownFaults, of=Activation):
         for other in Activation.__subclasses__():
             if other.mistakes.title and not isinstance(op, other):
                 detail, fix = f"computes {other.mistakes.title}", "if it is meant to, list it in that op's section"
-                yield KnownFault("other op", "wrong-formula", detail, partial(with_curve_of, other()), fix)
+                yield Rewrite("other op", "wrong-formula", detail, partial(with_curve_of, other()), fix)
 
 
 def with_constants(op: Activation, case: Case, other_constants: Numbers) -> Estimate:

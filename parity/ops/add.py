@@ -18,12 +18,11 @@ from parity.ops.base import (
     CSignature,
     Estimate,
     InLlama,
-    KnownFault,
     KnownFaults,
     Op,
     Operand,
+    Rewrite,
     TracedNode,
-    misreadings,
     sound_formulas,
     wrong_formulas,
 )
@@ -60,16 +59,6 @@ class ElementwiseInLlama(InLlama, of=Elementwise):
     def of_node(self, node: TracedNode) -> list[Case]:
         x = node.numbers(0)
         return [node.by_rows(self.op, x=x, y=node.repeated(node.numbers(1, F32, F16), x.shape))]
-
-
-class ElementwiseFaults(KnownFaults, of=Elementwise):
-    def own_faults(self, case: Case) -> Iterator[KnownFault]:
-        yield from misreadings(
-            {
-                "negates y": lambda case: case.having(y=-case["y"]),
-                "has x and y swapped": lambda case: case.having(x=case["y"], y=case.x),
-            }
-        )
 
 
 class Add(Elementwise):
@@ -118,9 +107,8 @@ class DivInLlama(ElementwiseInLlama, of=Div):
     nodes = ("DIV",)
 
 
-class DivFaults(ElementwiseFaults, of=Div):
-    def own_faults(self, case: Case) -> Iterator[KnownFault]:
-        yield from super().own_faults(case)
+class DivFaults(KnownFaults, of=Div):
+    def own_faults(self, case: Case) -> Iterator[Rewrite]:
         yield from wrong_formulas({"multiplies by y": lambda case: case.doubles("x") * case["y"]})
         yield from sound_formulas(
             {"multiplies by 1 / y, where llama.cpp divides": lambda case: case.x * (1 / case["y"])}

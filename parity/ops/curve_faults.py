@@ -7,12 +7,12 @@ from typing import ClassVar, cast
 import numpy as np
 
 from parity.arrays import Array
+from parity.faults.fit_value import fit_value, roundest_first
 from parity.numeric.bounded import ULP
 from parity.ops.activation import Activation, factor_of, with_constants
 from parity.ops.base import Case, Diagnosis, Diagnostics, Estimate, Experiments, KnownFaults, Lab, fitting, require
 from parity.ops.base.causes import ACCEPT
-from parity.ops.base.fit_value import fit_value, roundest_first
-from parity.ops.base.fitting import Run, runs_of
+from parity.ops.base.witnesses import Run, runs_of
 
 MAGNITUDES = 10 ** np.arange(-4, 2.01, 0.125)  # where a mistyped constant is first looked for
 
@@ -71,8 +71,8 @@ def wrong_far_out(lab: Lab) -> Diagnosis | None:
 def other_op(lab: Lab) -> Diagnosis | None:
     runs = _ordinary_runs(lab)
     for fault in fitting.faults_of_kind(lab, "other op"):
-        if all(_is_rounding_of(cast(Estimate, fault.rewrite(case)), got) for case, got in runs):
-            return fault.diagnosis
+        if all(_is_rounding_of(cast(Estimate, fault.apply(case)), got) for case, got in runs):
+            return Diagnosis(fault.cause, fault.detail, fault.fix)
     return None
 
 
@@ -119,8 +119,8 @@ def harmless_mistake(lab: Lab) -> Diagnosis | None:
     if all(_is_float32_of(op.arithmetic(case).exact, case, got) for case, got in runs):
         return None
     for fault in KnownFaults.of(op).of_kind("formula", lab.case):
-        if all(_is_float32_of(np.asarray(fault.rewrite(case)), case, got) for case, got in runs):
-            return fault.diagnosis
+        if all(_is_float32_of(np.asarray(fault.apply(case)), case, got) for case, got in runs):
+            return Diagnosis(fault.cause, fault.detail, fault.fix)
     mistyped = _mistyped_in_float32(op, runs)
     return Diagnosis("wrong-formula", mistyped, "correct that constant") if mistyped else None
 

@@ -29,9 +29,9 @@ from parity.ops.activation import (
 from parity.ops.base import (
     Case,
     Graph,
-    KnownFault,
     Number,
     Operand,
+    Rewrite,
     Setting,
     Sizes,
     misreadings,
@@ -129,7 +129,7 @@ class GluInLlama(ActivationInLlama, of=Glu):
 class GluFaults(ActivationFaults, of=Glu):
     op: Glu
 
-    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+    def own_faults(self, case: Case) -> Iterator[Rewrite]:
         def activated(case: Case) -> Array:
             return self.op.curve(Bounded.exact(case.x), {**self.op.constants, **case.settings}).value
 
@@ -138,8 +138,6 @@ class GluFaults(ActivationFaults, of=Glu):
                 "has x and y swapped: it takes gate and up the other way round": lambda case: case.having(
                     x=case["y"], y=case.x
                 ),
-                "negates y": lambda case: case.having(y=-case["y"]),
-                "takes x for y too": lambda case: case.having(y=case.x),
             }
         )
         for given, (_, alternates) in JOINED.items():
@@ -239,7 +237,7 @@ class ClampedSwigluInLlama(GluInLlama, of=ClampedSwiglu):
 class ClampedSwigluFaults(GluFaults, of=ClampedSwiglu):
     op: ClampedSwiglu
 
-    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+    def own_faults(self, case: Case) -> Iterator[Rewrite]:
         yield from super().own_faults(case)
 
         def with_swish(formula: Callable[..., Array], case: Case) -> Array:

@@ -19,10 +19,10 @@ from parity.ops.base import (
     Estimate,
     Graph,
     InLlama,
-    KnownFault,
     KnownFaults,
     Op,
     Reference,
+    Rewrite,
     Sizes,
     TracedNode,
     sound_formulas,
@@ -103,7 +103,7 @@ class HadamardInLlama(InLlama, of=Hadamard):
 
 
 class HadamardFaults(KnownFaults, of=Hadamard):
-    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+    def own_faults(self, case: Case) -> Iterator[Rewrite]:
         yield from wrong_formulas(
             {
                 "does not divide by sqrt(k)": lambda case: _exact(case) * math.sqrt(case.k),

@@ -20,9 +20,9 @@ from parity.ops.base import (
     CaseMaker,
     Estimate,
     InLlama,
-    KnownFault,
     KnownFaults,
     Op,
+    Rewrite,
     sound_formulas,
     wrong_formulas,
 )
@@ -62,7 +62,7 @@ class L2NormInLlama(InLlama, of=L2Norm):
 
 
 class L2NormFaults(KnownFaults, of=L2Norm):
-    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+    def own_faults(self, case: Case) -> Iterator[Rewrite]:
         theirs = "where llama.cpp takes the larger of the root and eps"
         lengths: dict[str, Callable[[Array, int, float], Array]] = {
             f"adds eps under the square root, {theirs}": lambda total, k, eps: np.sqrt(total + eps),

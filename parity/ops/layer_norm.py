@@ -20,10 +20,10 @@ from parity.ops.base import (
     Estimate,
     Graph,
     InLlama,
-    KnownFault,
     KnownFaults,
     Op,
     Operand,
+    Rewrite,
     wrong_formulas,
 )
 from parity.ops.base.floats import LENGTHS, both_signs
@@ -75,7 +75,7 @@ class LayerNormInLlama(InLlama, of=LayerNorm):
 
 
 class LayerNormFaults(KnownFaults, of=LayerNorm):
-    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+    def own_faults(self, case: Case) -> Iterator[Rewrite]:
         yield from wrong_formulas(
             {
                 "does not subtract the mean, as an RMS norm does not": partial(_normalized, centre=0),

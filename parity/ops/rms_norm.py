@@ -20,10 +20,10 @@ from parity.ops.base import (
     Formula,
     Graph,
     InLlama,
-    KnownFault,
     KnownFaults,
     Op,
     Operand,
+    Rewrite,
     Setting,
     misreadings,
     sound_formulas,
@@ -77,7 +77,7 @@ class RmsNormInLlama(InLlama, of=RmsNorm):
 
 
 class RmsNormFaults(KnownFaults, of=RmsNorm):
-    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+    def own_faults(self, case: Case) -> Iterator[Rewrite]:
         def with_weight_plus_one(case: Case) -> Case:
             return case.having(weight=case.operands.get("weight", np.ones(case.k, np.float32)) + 1)
 

@@ -34,6 +34,7 @@ from parity.ops.base.floats import EDGES, LENGTHS
 from parity.ops.base.op import Op
 from parity.ops.base.pool import Folded
 from parity.ops.base.roles import Operand, Setting
+from parity.ops.base.witnesses import runs_of
 
 ASCENDING, DESCENDING = 0, 1
 NO_SENTINEL = "start from the first free element, and mark a taken one by its place, not by a value"
@@ -100,7 +101,7 @@ class _PoolWithTies(Pool):
 
 def _runs(lab: Lab) -> list[tuple[Case, Array]]:
     """The lab's cases, each with its output as the kernel gave it and not in canonical form."""
-    return [(case, lab.output(case)) for case, _ in fitting.runs_of(lab)]
+    return [(case, lab.output(case)) for case, _ in runs_of(lab)]
 
 
 def _tells_apart(lab: Lab, key: Callable[[Floats], Array]) -> bool:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import ClassVar
 
 import numpy as np
 
@@ -18,31 +17,16 @@ from parity.ops.base import (
     Case,
     CaseMaker,
     CSignature,
-    Diagnosis,
-    Diagnostics,
     Estimate,
     InLlama,
-    KnownFault,
     KnownFaults,
-    Lab,
     Op,
     Operand,
-    fitting,
+    Rewrite,
     sound_formulas,
     wrong_formulas,
 )
-from parity.ops.base.faults import dropped_tails
 from parity.ops.base.floats import LENGTHS, sum_in_order
-
-
-def _whole_steps_only(width: int, case: Case) -> Case:
-    return case.having(x=case.x * (np.arange(case.k) < case.k // width * width))
-
-
-def _short_of_terms(lab: Lab) -> Diagnosis | None:
-    telling = lab.random(127)  # every width leaves another tail of it
-    runs = [*fitting.runs_of(lab), (telling, lab.output(telling))]
-    return fitting.first_that_fits(lab, fitting.faults_of_kind(lab, "tail"), runs)
 
 
 def _in_lanes(case: Case, lanes: int) -> Array:
@@ -86,7 +70,7 @@ class SumRowsInLlama(InLlama, of=SumRows):
 
 
 class SumRowsFaults(KnownFaults, of=SumRows):
-    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+    def own_faults(self, case: Case) -> Iterator[Rewrite]:
         yield from wrong_formulas(
             {
                 "takes the mean, not the sum": lambda case: case.doubles("x").mean(axis=1),
@@ -103,8 +87,3 @@ class SumRowsFaults(KnownFaults, of=SumRows):
                 for lanes, how in ways.items()
             }
         )
-        yield from dropped_tails("leaves out what is left of a row after whole steps of {}", _whole_steps_only)
-
-
-class SumRowsDiagnostics(Diagnostics, of=SumRows):
-    experiments: ClassVar = {"terms that are left out": _short_of_terms, **fitting.EXPERIMENTS}

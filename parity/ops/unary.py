@@ -20,7 +20,7 @@ from parity.ops.activation import (
     Numbers,
 )
 from parity.ops.add import Mul
-from parity.ops.base import Case, Graph, KnownFault, Setting, sound_formulas, wrong_formulas
+from parity.ops.base import Case, Graph, Rewrite, Setting, sound_formulas, wrong_formulas
 from parity.ops.base.floats import EDGES, EXP_EDGES, both_signs, libm
 from parity.ops.base.fma import fma
 from parity.ops.base.soundness import CheapMethod
@@ -205,7 +205,7 @@ class ScaleInLlama(ActivationInLlama, of=Scale):
 
 
 class ScaleFaults(ActivationFaults, of=Scale):
-    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+    def own_faults(self, case: Case) -> Iterator[Rewrite]:
         def shifted_first(case: Case) -> Array:
             return (case.doubles("x") + case.settings["shift"]) * case.settings["scale"]
 
@@ -248,7 +248,7 @@ class ClampInLlama(ActivationInLlama, of=Clamp):
 
 
 class ClampFaults(ActivationFaults, of=Clamp):
-    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+    def own_faults(self, case: Case) -> Iterator[Rewrite]:
         yield from wrong_formulas(
             {
                 "has min and max swapped, and gives min": lambda case: np.full(case.x.shape, case.settings["min"]),

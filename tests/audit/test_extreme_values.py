@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from parity.faults.rewrites import with_param
 from parity.inputs.noise import Noise
 from parity.jobs import traced_model
 from parity.jobs.audit.run import audit_run
@@ -18,6 +17,7 @@ from parity.trace.file import open_trace
 from parity.trace.formulas import encoded, evaluate
 from parity.trace.graph import Step
 from parity.trace.memory import Memory
+from parity.trace.node_faults import NodeCall
 
 TOKENS = 6
 
@@ -32,7 +32,7 @@ def test_a_pooling_of_masked_values_gets_its_cause(monkeypatch, save, of_engine,
     source = Source((1, 1, TOKENS, 64), values=half_masked, is_dense=True)
     node = make_node(POOL_1D, Sample(source, mode=MAX, kernel=3, stride=2, padding=1), DENSE, Noise("pool"))
     values = evaluate(node, Memory()).value.astype(np.float32)
-    faulty = evaluate(with_param(name, value).apply(node), Memory()).value
+    faulty = evaluate(NodeCall(node, Memory()).having(**{name: value}).node, Memory()).value
     shared = min(values.shape[-1], faulty.shape[-1])
     values[..., :shared] = faulty[..., :shared]
     step = Step((0,) * TOKENS, (replace(node, data=encoded(node, values)),), np.ones(1, np.float32), None)

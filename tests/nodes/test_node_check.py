@@ -28,6 +28,7 @@ from parity.subjects.backend import Backend
 from parity.trace.formulas import encoded
 from parity.trace.graph import Node, byte_shape
 from parity.trace.memory import Memory
+from parity.trace.node_faults import NodeCall
 from tests.backends.conftest import packaged, sabotaged  # noqa: F401
 from tests.cli import run_parity
 
@@ -113,6 +114,43 @@ def test_a_wrong_stride_is_named(monkeypatch, name, index, axis, stride_of, word
     result = check_with(monkeypatch, NODE_OPS[name], with_stride(index, axis, stride_of))
     assert (result.verdict, result.cause) == ("wrong", "stride")
     assert words in result.detail
+
+
+def with_lines(index, place, choose):
+    """A backend that reads the lines `choose(lines of the result, lines of the source)` of one source's axis."""
+
+    def fault(node):
+        call, name = NodeCall(node, Memory()), f"src{index}"
+        lines = choose(np.arange(node.output.shape[place]), call[name].shape[place])
+        return call.having(**{name: call[name].take(lines, place)}).node
+
+    return fault
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "words"),
+    [
+        ("MUL_MAT", with_lines(0, 1, lambda heads, count: heads % count), "h % kv_heads of src0, not"),
+        ("MUL", with_lines(1, 1, lambda heads, count: heads * count // len(heads)), "(heads / kv_heads) of src1, not"),
+        ("RMS_NORM", with_lines(0, 2, lambda rows, _: rows[::-1]), "rows of src0 in reverse"),
+    ],
+)
+def test_a_wrong_broadcast_or_order_is_named(monkeypatch, name, fault, words):
+    result = check_with(monkeypatch, NODE_OPS[name], fault)
+    assert (result.verdict, result.cause) == ("wrong", "operand")
+    assert words in result.detail
+
+
+def test_an_ignored_broadcast_is_named(monkeypatch):
+    def fault(node):
+        call = NodeCall(node, Memory())
+        (sequences, heads, *rest), all_heads = call["src1"].shape, node.output.shape[1]
+        lines = np.arange(sequences)[:, None] * heads + np.arange(all_heads)
+        return call.having(src1=call["src1"].reshape(-1, *rest).take(lines, 0, mode="wrap")).node
+
+    result = check_with(monkeypatch, NODE_OPS["MUL"], fault)
+    assert (result.verdict, result.cause) == ("wrong", "operand")
+    assert "ignores the broadcast of src1 along ne[2]" in result.detail
 
 
 @pytest.fixture

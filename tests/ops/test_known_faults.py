@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
+from parity.faults.fit_value import fit_value
 from parity.inputs.noise import Noise
 from parity.ops import OPS
-from parity.ops.base import Arithmetic, Case, CaseMaker, KnownFaults, with_settings
-from parity.ops.base.fit_value import fit_value
+from parity.ops.base import FIXES, Arithmetic, Case, CaseMaker, KnownFaults
 from parity.ops.base.fitting import fitted_values
 
 
@@ -19,11 +19,11 @@ def first_case(name):
 def test_each_fault_has_a_known_cause_and_an_answer_of_the_right_size(name):
     case = first_case(name)
     for fault in KnownFaults.of(case.op).faults(case):
-        assert fault.diagnosis.cause == fault.cause
-        if not fault.shows_on(case):
+        assert fault.cause in FIXES
+        if not fault.shows_on(case) or (fault.cause == "setting" and fault.kind == "misread"):
             continue
         with np.errstate(all="ignore"):
-            answer = fault.rewrite(case)
+            answer = fault.apply(case)
         if isinstance(answer, Case):
             assert answer.out_shape == case.out_shape, fault.detail
         elif isinstance(answer, np.ndarray):
@@ -39,7 +39,7 @@ def test_each_fault_has_a_known_cause_and_an_answer_of_the_right_size(name):
 def test_a_setting_is_fitted_from_a_float32_output(name, setting, value):
     case = first_case(name)
     with np.errstate(all="ignore"):
-        output = case.op.arithmetic(with_settings(case, **{setting: value})).value.astype(np.float32)
+        output = case.op.arithmetic(case.having(**{setting: value})).value.astype(np.float32)
         assert value in fitted_values(case, output, setting)
 
 

@@ -45,7 +45,7 @@ EXACT = ("conv_window", "conv_column", "mamba_step")
 CAUSES = {
     ("conv_window", "FUSED"): ("fused-multiply-add", "fuses each multiply and add"),
     ("conv_window", "ZERO_STATE"): ("wrong-formula", "pads with zeros"),
-    ("conv_step", "REVERSED_TAPS"): ("operand", "taps in reverse"),
+    ("conv_step", "REVERSED_TAPS"): ("operand", "weight in reverse"),
     ("conv_step", "STATE_NOT_SHIFTED"): ("not-written", "never stores the state"),
     ("conv_step", "NO_SILU"): ("setting", "leaves out SiLU"),
     ("scan", "OTHER_GROUPING"): ("operand", "h % groups"),

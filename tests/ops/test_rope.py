@@ -85,7 +85,7 @@ def test_planted_kernels(results, name):
 @needs_the_dumps_libm
 @pytest.mark.parametrize("op", [Rope(), MultiSectionRope()], ids=str)
 def test_the_first_formula_and_so_the_tables_have_x64s_bits(op):
-    formula = next(usual_formulas()).rewrite
+    formula = next(usual_formulas()).apply
     for case in CaseMaker.of(op).cases(Noise(str(op))):
         recorded = next(it for by, it in embedded_dump().outputs_for(case).items() if by.build == "x64")
         assert formula(case).tobytes() == recorded.values(case).tobytes(), case.name

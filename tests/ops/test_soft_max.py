@@ -25,7 +25,7 @@ PLANTED = {
     "causal": (*causal(0), "rounding"),
     "no_sinks": (*causal(1), "wrong", "operand", "ignores sinks"),
     "sink_not_shifted": (*causal(2), "wrong", "wrong-formula", "adds exp(sink)"),
-    "sink_scaled": (*causal(3), "wrong", "operand", "the sinks by scale"),
+    "sink_scaled": (*causal(3), "wrong", "operand", "sinks by scale"),
     "plain_slopes": (*causal(4), "wrong", "operand", "only for a power of two"),
     "slopes_from_0": (*causal(5), "wrong", "operand", "counts the heads from 0"),
     "leak": (*causal(6), "wrong", "setting", "one key after its own"),

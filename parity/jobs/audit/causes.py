@@ -8,17 +8,17 @@ from typing import Literal
 import numpy as np
 
 from parity.arrays import Bytes, Doubles
-from parity.faults.rewrites import Rewrite, misread_sources, params_of, with_param, wrong_params
+from parity.faults.fit_value import fit_value, roundest_first
+from parity.faults.rewrite import Kind, Rewrite, with_setting
 from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import Cause
 from parity.jobs.audit.spans import Span
 from parity.jobs.audit.tokens import HUGE, Comparison, by_token
 from parity.numeric.precision import Precision
 from parity.ops.base import Case, KnownFaults, Setting
-from parity.ops.base.faults import Change, NodeFault, with_setting
-from parity.ops.base.fit_value import fit_value, roundest_first
 from parity.trace.formulas import FLOAT_TYPES, is_move
 from parity.trace.graph import Node
+from parity.trace.node_faults import node_faults, params_of
 
 MAX_SEARCHED_NODES = 96  # in a span, since each fault that is tried costs a run of them all
 MAX_SHORT_SPAN_NODES = 2  # a span this short is cheap enough to run in several arithmetics
@@ -37,10 +37,8 @@ TIED_RESIDUAL_FLOOR = 1e-7  # residuals this close differ only by float32 roundi
 ROUNDER_VALUE_RESIDUAL_RATIO = 1.2  # how much worse a rounder value of a setting may fit, and still be the one named
 LIMITS_BESIDE_EXTREMES = 1e-6, 0.05  # the least and the most, as shares of a token whose own limit says little
 MIN_TOKENS_TO_SKIP_LAST = 8  # with fewer, a step has no token to spare
-Fault = NodeFault | Rewrite
 Role = tuple[str, str]  # an op, and a node's name without its digits
-WithValue = Callable[[str, float, str], Fault]  # from a setting's name, its value and a detail
-Run = Callable[[Mapping[Node, Change | Rewrite]], Doubles]  # gives a span's result, by token, with these nodes changed
+Run = Callable[[Mapping[Node, Rewrite]], Doubles]  # gives a span's result, by token, with these nodes changed
 Search = Literal["always", "a few times", "never"]  # when to try more than the faults that are already found
 
 
@@ -48,7 +46,7 @@ Search = Literal["always", "a few times", "never"]  # when to try more than the 
 class _Explanation:
     """A fault that gives the recorded tensor when it is put into these nodes."""
 
-    fault: Fault
+    fault: Rewrite
     nodes: tuple[Node, ...]
     residual: float  # the mean relative error that remains with the fault
 
@@ -72,7 +70,7 @@ class CauseSearch:
         """
         self._reads_views = reads_views
         self._recomputer, self._searches_left = recomputer, searches
-        self._named_faults: dict[tuple[Fault, frozenset[Role]], None] = {}  # an ordered set
+        self._named_faults: dict[tuple[Rewrite, frozenset[Role]], None] = {}  # an ordered set
         self._first_unexplained: dict[str, Node] = {}  # by label, the first tensor in which a search found nothing
 
     def cause(
@@ -95,13 +93,13 @@ class CauseSearch:
         comparison, tame = _without_extremes(comparison)
         unchanged: dict[Node, Bytes] = {}
 
-        def run(changes: Mapping[Node, Change | Rewrite]) -> Doubles:
+        def run(changes: Mapping[Node, Rewrite]) -> Doubles:
             return tame(by_token(self._recomputer.changed(span, precision, changes, unchanged), tokens))
 
         trials = _FaultTrials(run, comparison, MAX_NODE_RUNS // len(span.nodes))
         explanations = trials.explaining(self._named_faults_in(span))
         if not explanations and self._may_search(span.target, search):
-            explanations = trials.full_search(span.nodes, self._reads_views)
+            explanations = trials.full_search(span.nodes, self._reads_views and search != "always")
             if search != "always":
                 self._searches_left -= _search_cost(span, tokens, succeeded=bool(explanations))
             if not explanations and not comparison.fits:
@@ -116,7 +114,7 @@ class CauseSearch:
             ]
         return self._name_one(explanations) if explanations else None
 
-    def _named_faults_in(self, span: Span) -> Iterator[tuple[Fault, tuple[Node, ...]]]:
+    def _named_faults_in(self, span: Span) -> Iterator[tuple[Rewrite, tuple[Node, ...]]]:
         """Each fault that was named for an earlier tensor, with this span's nodes of the same roles."""
         for fault, roles in self._named_faults:
             if nodes := tuple(node for node in span.nodes if role_of(node) in roles):
@@ -138,7 +136,7 @@ class CauseSearch:
         Two faults can give the same values in one step, as at the position after the prompt.
         """
         labels = {node.label for node in explanation.nodes}
-        changes = {node: _change_of(explanation.fault) for node in span.nodes if node.label in labels}
+        changes = {node: explanation.fault for node in span.nodes if node.label in labels}
         if not changes:
             return False
         comparison, tame = _without_extremes(comparison)
@@ -191,10 +189,6 @@ def _tied_for_closest(explanations: Sequence[_Explanation]) -> list[_Explanation
     return [explanation for explanation in explanations if explanation.residual <= largest]
 
 
-def _change_of(fault: Fault) -> Change | Rewrite:
-    return fault if isinstance(fault, Rewrite) else fault.change
-
-
 def _against_faulty(comparison: Comparison, faulty_result: Doubles) -> Comparison:
     """The same recorded tensor, held against a result that was computed with a fault."""
     return replace(comparison, want=faulty_result, limits=LIMIT_FACTOR_WITH_FAULT * comparison.limits)
@@ -227,32 +221,35 @@ class Survey:
     """What can be wrong in a span, and in which nodes."""
 
     output: Doubles  # with nothing wrong
-    faults: dict[NodeFault, list[Node]]
+    faults: dict[Rewrite, list[Node]]
     settings: dict[tuple[str, str, float], tuple[Setting, list[Node]]]  # by op, name and value
     with_cases: set[Node]  # the nodes that an op of the C kernels takes; the others have only a formula
 
 
 def survey(run: Run, nodes: Sequence[Node], with_faults: bool = True) -> Survey:
     """Runs a span once, unchanged, to list the faults and the positive float settings that these nodes can have."""
-    faults: dict[NodeFault, list[Node]] = {}
+    faults: dict[Rewrite, list[Node]] = {}
     settings: dict[tuple[str, str, float], tuple[Setting, list[Node]]] = {}
     with_cases: set[Node] = set()
 
-    def note(node: Node, cases: list[Case]) -> list[Case]:
-        op = cases[0].op
+    def note(node: Node, case: Case) -> Case:
+        if node in with_cases:  # its first case stands for all
+            return case
+        op = case.op
         with_cases.add(node)
         if with_faults:
-            for fault in dict.fromkeys(KnownFaults.of(op).node_faults(cases, node.output.shape)):
+            for fault in dict.fromkeys(KnownFaults.of(op).for_audit(case)):
                 faults.setdefault(fault, []).append(node)
-        for name, value in cases[0].settings.items():
+        for name, value in case.settings.items():
             if isinstance(value, float) and 0 < value < np.inf and name in op.settings:
                 settings.setdefault((node.op, name, value), (op.settings[name], []))[1].append(node)
-        return cases
+        return case
 
-    return Survey(run({node: partial(note, node) for node in nodes if not is_move(node)}), faults, settings, with_cases)
+    unchanged = {node: Rewrite("input", "", "", partial(note, node)) for node in nodes if not is_move(node)}
+    return Survey(run(unchanged), faults, settings, with_cases)
 
 
-def cause_in(nodes: Sequence[Node], fault: Fault, residual: float, alike: Iterable[str] = ()) -> Cause:
+def cause_in(nodes: Sequence[Node], fault: Rewrite, residual: float, alike: Iterable[str] = ()) -> Cause:
     """The report's record of a fault in these nodes. `alike` describes other faults that fit as well."""
     labels = tuple(dict.fromkeys(node.label for node in nodes))
     first = nodes[0]
@@ -267,7 +264,7 @@ class _FaultTrials:
     without_fault: Comparison
     runs_left: int  # it may fall below 0, since a fit that has begun is finished
 
-    def explaining(self, candidates: Iterable[tuple[Fault, tuple[Node, ...]]]) -> list[_Explanation]:
+    def explaining(self, candidates: Iterable[tuple[Rewrite, tuple[Node, ...]]]) -> list[_Explanation]:
         """The candidates that explain the error. Each is a fault, with the nodes to put it into."""
         tried = (self._explanation(fault, nodes) for fault, nodes in candidates)
         return [explanation for explanation in tried if explanation]
@@ -282,14 +279,14 @@ class _FaultTrials:
         by_formula = [node for node in rewritable if node not in surveyed.with_cases]
         found = (
             self._by_declared_faults(surveyed)
-            or self._by_rewrites(by_formula, rewritable if reads_views else [])
+            or self._by_node_faults(rewritable, by_formula, reads_views)
             or self._by_fitted_values(surveyed, by_formula)
         )
         return sorted(found, key=lambda explanation: (-nodes.index(explanation.nodes[-1]), len(explanation.nodes)))
 
     def _by_declared_faults(self, surveyed: Survey) -> list[_Explanation]:
         """Tries the faults that the ops declare, op by op, starting with the op that has the fewest."""
-        by_op: dict[str, list[tuple[NodeFault, tuple[Node, ...]]]] = {}
+        by_op: dict[str, list[tuple[Rewrite, tuple[Node, ...]]]] = {}
         for fault, nodes in surveyed.faults.items():
             by_op.setdefault(nodes[0].op, []).extend((fault, group) for group in groups_of(nodes))
         found: list[_Explanation] = []
@@ -300,30 +297,35 @@ class _FaultTrials:
                 break
         return found
 
-    def _by_rewrites(self, by_formula: Sequence[Node], reading_views: Sequence[Node]) -> list[_Explanation]:
-        """Tries wrong parameters in the nodes that have only a formula, and misread sources in `reading_views`."""
-        candidates = [(rewrite, (node,)) for node in by_formula for rewrite in wrong_params(node)]
-        candidates += [(rewrite, (node,)) for node in reading_views for rewrite in misread_sources(node)]
+    def _by_node_faults(
+        self, nodes: Sequence[Node], by_formula: Sequence[Node], reads_views: bool
+    ) -> list[_Explanation]:
+        """Tries wrong broadcasts, wrong parameters in the nodes that have only a formula, and misread sources."""
+        faults: dict[tuple[str, Rewrite], list[Node]] = {}
+        for node in nodes:
+            for fault in node_faults(node, node in by_formula, reads_views):
+                faults.setdefault((node.op, fault), []).append(node)
+        candidates = ((fault, group) for (_, fault), having_it in faults.items() for group in groups_of(having_it))
         return self.explaining(candidate for candidate in candidates if self.runs_left > 0)
 
     def _by_fitted_values(self, surveyed: Survey, by_formula: Sequence[Node]) -> list[_Explanation]:
         """Fits each setting of an op, and each positive float parameter of a node that has only a formula."""
-        to_fit: list[tuple[WithValue, str, float, tuple[Node, ...]]] = [
-            (with_setting, name, given, group)
+        to_fit: list[tuple[Kind, str, float, tuple[Node, ...]]] = [
+            ("input", name, given, group)
             for (_, name, given), (_, nodes) in surveyed.settings.items()
             for group in groups_of(nodes)
         ]
         for node in by_formula:
             for name, given in params_of(node).items():
                 if isinstance(given, float) and given > 0:
-                    to_fit.append((with_param, name, given, (node,)))
+                    to_fit.append(("node", name, given, (node,)))
         return [fitted for task in to_fit if self.runs_left > 0 and (fitted := self._fitted(*task))]
 
-    def _compare_with(self, fault: Fault, nodes: Sequence[Node]) -> Comparison:
+    def _compare_with(self, fault: Rewrite, nodes: Sequence[Node]) -> Comparison:
         self.runs_left -= 1
-        return _against_faulty(self.without_fault, self.run(dict.fromkeys(nodes, _change_of(fault))))
+        return _against_faulty(self.without_fault, self.run(dict.fromkeys(nodes, fault)))
 
-    def _explanation(self, fault: Fault, nodes: tuple[Node, ...]) -> _Explanation | None:
+    def _explanation(self, fault: Rewrite, nodes: tuple[Node, ...]) -> _Explanation | None:
         """None unless the fault brings the tokens within their limits, and also removes most of their error."""
         with_fault = self._compare_with(fault, nodes)
         judged, sizes = _judged_tokens(self.without_fault), self.without_fault.sizes
@@ -332,11 +334,11 @@ class _FaultTrials:
         is_explained = not with_fault.is_off[judged].any() and residual * MIN_ERROR_REDUCTION < error
         return _Explanation(fault, nodes, residual) if is_explained else None
 
-    def _fitted(self, with_value: WithValue, name: str, given: float, nodes: tuple[Node, ...]) -> _Explanation | None:
+    def _fitted(self, kind: Kind, name: str, given: float, nodes: tuple[Node, ...]) -> _Explanation | None:
         """Fits one setting of these nodes, and then takes the roundest value that does as well."""
 
         def relative_errors(value: float) -> Doubles:
-            want = self._compare_with(with_value(name, value, ""), nodes).want
+            want = self._compare_with(replace(with_setting(name, value), kind=kind), nodes).want
             errors = (self.without_fault.got - want) / self.without_fault.sizes[:, None]
             return np.nan_to_num(errors, posinf=0, neginf=0).ravel()
 
@@ -346,7 +348,7 @@ class _FaultTrials:
         found = []  # from the most exact value to the roundest
         for near in dict.fromkeys(reversed(list(roundest_first(value, 6)))):
             detail = f"acts as if {name} were {near:g} where it is {given:g} ({near / given:.4g} times as much)"
-            if not (explanation := self._explanation(with_value(name, near, detail), nodes)):
+            if not (explanation := self._explanation(replace(with_setting(name, near, detail), kind=kind), nodes)):
                 break
             found.append(explanation)
         for explanation in reversed(found):

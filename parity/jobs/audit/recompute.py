@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from parity.arrays import Array, Bytes, Floats, as_bytes
-from parity.faults.rewrites import Rewrite
+from parity.faults.rewrite import Rewrite
 from parity.formats import F16, F32, Format
 from parity.jobs.audit.by_formula import expected_result, tolerances
 from parity.jobs.audit.ideal import ideal
@@ -20,12 +20,12 @@ from parity.jobs.audit.products import FLOATS, Weights, is_product
 from parity.jobs.audit.spans import Span, reads_cache
 from parity.numeric.bounded import ULP, Bounded
 from parity.numeric.precision import ROUNDOFF, Precision, in_8_bits, narrowest_type
-from parity.ops.base import Case, NoKernel
-from parity.ops.base.faults import Change
+from parity.ops.base import Arithmetic, Case, NoKernel
 from parity.trace.formulas import encoded, is_move, moved
 from parity.trace.graph import Node, Storage, decode
 from parity.trace.lowering import cases_of, node_data
 from parity.trace.memory import Memory
+from parity.trace.node_faults import NodeCall
 from parity.trace.walk import walk
 
 MARGIN = 4  # a sound engine may be so many times as far off as the perturbed run
@@ -57,7 +57,7 @@ class Recomputer:
     weights: Weights = field(default_factory=Weights)
 
     def changed(
-        self, span: Span, precision: Precision, changes: Mapping[Node, Change | Rewrite], unchanged: dict[Node, Bytes]
+        self, span: Span, precision: Precision, changes: Mapping[Node, Rewrite], unchanged: dict[Node, Bytes]
     ) -> Floats:
         """The span's target, with a fault put into each node of `changes`.
 
@@ -97,7 +97,7 @@ class _Run:
     owner: Recomputer
     span: Span
     precision: Precision
-    changes: Mapping[Node, Change | Rewrite]
+    changes: Mapping[Node, Rewrite]
     random: np.random.Generator | None  # for the perturbed run's errors; none if there is only the plain run
     unchanged: dict[Node, Bytes] | None = None
     seed: int = 0
@@ -153,7 +153,7 @@ class _Run:
 
     def _computed(self, node: Node, memories: Sequence[Memory]) -> list[Bytes]:
         change = self.changes.get(node)
-        if isinstance(change, Rewrite):
+        if change and change.kind == "node":
             return [self._rewritten(node, change, memories[0])]
         return self._results(node, change, memories)
 
@@ -165,15 +165,19 @@ class _Run:
         # Values that the rewritten node does not have are taken as they came, so they are no evidence either way.
         values = self.owner.recorded(node).copy() if node is self.span.target else np.zeros(node.output.shape, "f")
         try:
-            (data,) = self._results(rewrite.apply(node), None, [memory])
+            rewritten = rewrite.apply(NodeCall(node, memory)).node
+            (data,) = self._results(rewritten, None, [memory])
         except (NoKernel, ValueError, IndexError, TypeError, ZeroDivisionError):  # the rewritten node makes no sense
             return encoded(node, values * np.nan)
+        made = {source.storage for source in rewritten.sources if source}
+        memory.forget(made - {source.storage for source in node.sources if source})
         result = decode(data, node.output.format)
         shared = tuple(slice(min(sizes)) for sizes in zip(result.shape, values.shape, strict=True))
-        values[shared] = result[shared]
-        return encoded(node, values if 2 * values[shared].size >= values.size else values * np.nan)
+        is_known = ~np.isnan(result[shared])  # NaN stands for what lies outside a source
+        values[shared] = np.where(is_known, result[shared], values[shared])
+        return encoded(node, values if 2 * is_known.sum() >= values.size else values * np.nan)
 
-    def _results(self, node: Node, change: Change | None, memories: Sequence[Memory]) -> list[Bytes]:
+    def _results(self, node: Node, change: Rewrite | None, memories: Sequence[Memory]) -> list[Bytes]:
         """One node's result in each memory, by its op's cases or else by its formula, rounded or perturbed."""
         if is_move(node):
             return [moved(node, memory) for memory in memories]
@@ -204,13 +208,12 @@ class _Run:
         return np.asarray(exact + np.nan_to_num(allowed, posinf=0) * self._signs(exact.shape) * (2 / MARGIN))
 
     def _by_cases(
-        self, node: Node, change: Change | None, cases: list[Case], perturbed_cases: list[list[Case]]
+        self, node: Node, change: Rewrite | None, cases: list[Case], perturbed_cases: list[list[Case]]
     ) -> list[Bytes]:
         """The node's plain result, and its perturbed one if there are cases for that. A change may supply outputs."""
-        answered = change(cases) if change else cases
-        outputs = [self._output(node, answer) if isinstance(answer, Case) else answer for answer in answered]
-        if len(outputs) != len(cases):
-            outputs = np.split(np.concatenate(outputs), len(cases))
+        answers = [change.apply(case) for case in cases] if change else cases
+        answers = [answer.value if isinstance(answer, Arithmetic) else answer for answer in answers]
+        outputs = [self._output(node, answer) if isinstance(answer, Case) else answer for answer in answers]
         results = [_laid_out(node, cases, outputs)]
         for other_cases in perturbed_cases:
             together = zip(cases, other_cases, outputs, strict=True)

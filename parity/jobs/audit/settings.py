@@ -12,7 +12,8 @@ from operator import itemgetter
 import numpy as np
 
 from parity.arrays import Bytes, Doubles
-from parity.faults.rewrites import Rewrite
+from parity.faults.fit_value import amount_of, fit_value, roundest_first
+from parity.faults.rewrite import Rewrite, with_setting
 from parity.formats import F32
 from parity.jobs.audit.causes import (
     MAX_SEARCHED_NODES,
@@ -32,8 +33,6 @@ from parity.jobs.audit.tokens import TINY, Comparison, by_token, lengths
 from parity.numeric.precision import ROUNDOFF, Precision
 from parity.ops import OPS
 from parity.ops.base import InLlama, Setting
-from parity.ops.base.faults import Change, NodeFault, with_setting
-from parity.ops.base.fit_value import amount_of, fit_value, roundest_first
 from parity.trace.graph import Node
 
 MIN_TOKENS = 4  # in a step; over fewer, rounding does not average out
@@ -89,7 +88,7 @@ class WrongSetting:
 class _WrongValue:
     """Another value of a setting in these nodes, and the fit that shows it."""
 
-    fault: NodeFault
+    fault: Rewrite
     nodes: tuple[Node, ...]
     fit: _Fit
 
@@ -203,13 +202,13 @@ class _WeightedError:
         with_settings = [node for node in span.nodes if node.op in FITTED_NODES]
         self.survey: Survey = survey(self._run, with_settings, with_faults=False)
 
-    def _run(self, changes: Mapping[Node, Change | Rewrite]) -> Doubles:
+    def _run(self, changes: Mapping[Node, Rewrite]) -> Doubles:
         """The span's result with these changes, in float32, since a quantizer's noise would hide a small move."""
         return by_token(self._recomputer.changed(self._span, FLOAT32, changes, self._unchanged), self._tokens)
 
-    def move(self, fault: NodeFault, nodes: tuple[Node, ...]) -> Doubles:
+    def move(self, fault: Rewrite, nodes: tuple[Node, ...]) -> Doubles:
         """How the fault, put into these nodes, changes each value of the span's result."""
-        return np.nan_to_num(self._run(dict.fromkeys(nodes, fault.change)) - self.survey.output, posinf=0, neginf=0)
+        return np.nan_to_num(self._run(dict.fromkeys(nodes, fault)) - self.survey.output, posinf=0, neginf=0)
 
     def noise_ratio(self, move: Doubles) -> float:
         """The error that remains once `move` is taken out, over that of a perturbed run."""
@@ -287,7 +286,7 @@ class _WeightedError:
         if narrow is F32 or len(self._span.nodes) > MAX_SHORT_SPAN_NODES:
             return None
 
-        def outputs(changes: Mapping[Node, Change]) -> Iterator[Doubles]:
+        def outputs(changes: Mapping[Node, Rewrite]) -> Iterator[Doubles]:
             for precision in (replace(FLOAT32, results=narrow), FLOAT32):
                 values = self._recomputer.changed(self._span, precision, changes, {})
                 yield by_token(rounded(narrow, values), self._tokens)
@@ -304,7 +303,7 @@ class _WeightedError:
                 continue
             for value in setting.usual:
                 fault = with_setting(name, value, f"acts as if {name} were {value:g} where it is {given:g}")
-                found.append((min(outputs(dict.fromkeys(nodes, fault.change)), key=mismatches), fault, nodes))
+                found.append((min(outputs(dict.fromkeys(nodes, fault)), key=mismatches), fault, nodes))
         if not found:
             return None
         output, fault, nodes = min(found, key=lambda candidate: mismatches(candidate[0]))
@@ -315,7 +314,7 @@ class _WeightedError:
         residuals = lengths(self.found.got - output) / self.found.sizes
         return WrongSetting(fact, cause_in(nodes, fault, float(residuals.mean())))
 
-    def rivals(self) -> Iterator[tuple[float, NodeFault, tuple[Node, ...]]]:
+    def rivals(self) -> Iterator[tuple[float, Rewrite, tuple[Node, ...]]]:
         """For each named fault of the span: how much of the error's square it removes, the fault, and its nodes."""
         for fault, possible_in in survey(self._run, self._span.nodes).faults.items():
             for nodes in groups_of(possible_in):

@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from parity.arrays import Bytes
+from parity.faults.rewrite import Number
 from parity.formats import Format
 from parity.inputs.gguf_reader import Tensor
 from parity.inputs.noise import Noise
@@ -13,7 +14,6 @@ from parity.ops.base.floats import with_hazards
 from parity.ops.base.op import Case, Sizes
 from parity.ops.base.part import OpPart
 from parity.ops.base.pool import Pool, pick_lines
-from parity.ops.base.roles import Number
 
 
 class CaseMaker(OpPart):

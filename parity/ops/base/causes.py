@@ -138,6 +138,7 @@ class Diagnosis:
     cause: str
     detail: str
     fix: str | None = None  # where the usual one does not fit
+    is_partial: bool = False  # it tells what goes wrong, and the sizes and settings that this needs would tell more
 
     def __post_init__(self) -> None:
         assert self.cause in FIXES, self.cause

@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 
 from parity.arrays import Array, Bytes, Floats
+from parity.faults.rewrite import Number
 from parity.formats import F32, Format
 from parity.ops.base.op import Case, Op
-from parity.ops.base.roles import Number
 
 
 class GgmlFunction(NamedTuple):

@@ -10,8 +10,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from parity.arrays import Array, Doubles, with_one_nan
+from parity.faults.rewrite import Number
 from parity.formats import F32, Format
-from parity.ops.base.roles import Number, Operand, Setting, Size
+from parity.ops.base.roles import Operand, Setting, Size
 from parity.ops.base.soundness import Arithmetic
 
 PART = " (part)"
@@ -133,11 +134,11 @@ class Case:
     def doubles(self, role: str, default: float = 1.0) -> Doubles:
         return np.asarray(self.operands.get(role, default), np.float64)
 
-    def having(self, **changes: Array | None) -> Self:
-        """The case with other operands. None takes one away."""
-        return replace(
-            self, operands={role: array for role, array in (dict(self.operands) | changes).items() if array is not None}
-        )
+    def having(self, **changes: Any) -> Self:
+        """The case with other operands or settings. None takes an operand away."""
+        given = {name: changes.pop(name) for name in self.op.settings if name in changes}
+        operands = {role: array for role, array in {**self.operands, **changes}.items() if array is not None}
+        return replace(self, operands=operands, given={**self.given, **given} if given else self.given)
 
     @cached_property
     def digest(self) -> str:

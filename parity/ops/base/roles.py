@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from parity.faults.rewrite import Number
 from parity.formats import F32, I32, I64, Format
-
-Number = int | float
 
 
 @dataclass(frozen=True)
@@ -53,3 +52,4 @@ class Size:
     otherwise: int | str | None = None  # for a kernel that lacks the role: its length, or the axis that it equals
     needed: bool = True  # False where a kernel can do without knowing it
     or_else: str | None = None  # its only other length: the axis that it then equals, which `fixed` may name
+    shared_by: str | None = None  # the longer axis, several of whose lines use each of its own

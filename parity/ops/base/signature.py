@@ -6,10 +6,11 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from parity.arrays import Array
+from parity.faults.rewrite import Number
 from parity.formats import Format
 from parity.ops.base.op import Case
 from parity.ops.base.part import OpPart
-from parity.ops.base.roles import Number, Operand
+from parity.ops.base.roles import Operand
 
 
 class CSignature(OpPart):

@@ -4,14 +4,10 @@ from typing import cast
 
 import numpy as np
 
-from parity.arrays import Array
+from parity.arrays import Array, unwritten
 from parity.formats.base import field_at
 from parity.ops.base.op import Case
-from parity.words import counted
-
-
-def axis_noun(axis: str) -> str:
-    return "element" if axis == "k" or axis.endswith("_size") else axis.removesuffix("s").replace("_", " ")
+from parity.words import axis_noun, counted, ranges
 
 
 def size_words(axis: str, size: int) -> str:
@@ -30,6 +26,18 @@ def marked_places(case: Case, marked: Array) -> tuple[str, dict[str, Array]]:
     pieces = zip(case.op.results(), case.split(marked), strict=True)
     piece, marks = next((piece, marks) for piece, marks in pieces if marks.any())
     return piece.role, dict(zip(piece.axes, marks.nonzero(), strict=True))
+
+
+def wrong_places(case: Case, got: Array, bad: Array) -> str:
+    """Says which outputs are wrong, and whether they are all unwritten, NaN or zero."""
+    role, places = marked_places(case, bad)
+    in_bytes = {"k": "byte"} if case.op.writes_blocks else {}
+    lines = ", ".join(
+        ranges(in_bytes.get(axis, axis_noun(axis)), np.unique(indices)) for axis, indices in places.items()
+    )
+    fates = {"not written": unwritten(got[bad]), "NaN": np.isnan(got[bad]), "infinite": np.isinf(got[bad])}
+    fate = next((fate for fate, has_it in (fates | {"0": got[bad] == 0}).items() if has_it.all()), "wrong")
+    return f"with {size_text(case)}, {role if case.op.pieces else 'the output'} is {fate} at {lines}"
 
 
 def position_text(case: Case, line: int, column: int) -> str:

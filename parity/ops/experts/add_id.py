@@ -15,15 +15,12 @@ from parity.ops.base import (
     CaseMaker,
     Estimate,
     InLlama,
-    KnownFault,
-    KnownFaults,
     Number,
     Op,
     Operand,
     Pool,
     Sizes,
     TracedNode,
-    misreadings,
 )
 from parity.ops.base.floats import EDGES, LENGTHS, with_hazards
 from parity.ops.base.pool import pick_lines
@@ -102,12 +99,3 @@ class AddIdInLlama(InLlama, of=AddId):
     def of_node(self, node: TracedNode) -> list[Case]:
         bias, ids = node.numbers(1)[0, 0], routing.ids_of(node)
         return [self.op.case("", x=x, bias=bias, ids=ids) for x in node.numbers(0)]
-
-
-class AddIdFaults(KnownFaults, of=AddId):
-    def own_faults(self, case: Case) -> Iterator[KnownFault]:
-        def with_first_row(case: Case) -> Case:
-            return case.having(x=np.broadcast_to(case.x[:, :1], case.x.shape))
-
-        yield from routing.misread_ids()
-        yield from misreadings({"takes a token's first row of x for all its slots": with_first_row})

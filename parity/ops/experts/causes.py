@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import cast
 
 import numpy as np
 
 from parity.arrays import Array, first_place, unwritten
+from parity.faults.indexing import misread_axes
+from parity.faults.operands import wrong_operands
+from parity.faults.rewrite import Input
 from parity.ops.base import (
     ROOMY,
     Case,
@@ -15,20 +17,21 @@ from parity.ops.base import (
     Diagnosis,
     Experiments,
     Finding,
-    KnownFault,
     Lab,
     Layout,
+    Rewrite,
     Sizes,
     fitting,
     require,
 )
 from parity.ops.experts.products import X_ROLES, lines_of, product_of
-from parity.ops.experts.routing import misread_ids
+from parity.ops.experts.routing import IDS
 from parity.ops.matmul import MatmulDiagnostics
 from parity.ops.matmul.lab import MatmulLab
 from parity.words import counted, ranges
 
 PROBE = {"experts": 7, "used": 3, "tokens": 5, "rows": 16}
+SIZES = ("tokens", "experts", "x_rows")  # that a kernel may take for the stride of ids
 READ_BY_SLOT = "read row token * x_rows + slot % x_rows of x"
 WRITE_BY_SLOT = "write out[(token * used + slot) * rows + row]"
 
@@ -100,7 +103,7 @@ def _writing_lines(choose: Callable[[Array], Array], case: Case) -> Case:
     return _each_slot_its_row(case, token * x_rows + slot % x_rows).having(ids=ids[token, slot])
 
 
-def misroutings() -> Iterator[KnownFault]:
+def misroutings() -> Iterator[Rewrite]:
     """Wrong experts, wrong rows of x, and outputs in the wrong places."""
     rows_read: dict[str, Callable[[Array, Array, Case], Array]] = {
         "takes a token's first row of x for all its slots": lambda token, slot, case: token * case.sizes["x_rows"],
@@ -116,22 +119,13 @@ def misroutings() -> Iterator[KnownFault]:
         ),
         "writes out as [used, tokens, rows]": lambda ids: np.arange(ids.size).reshape(ids.shape).T,
     }
-    yield from (replace(fault, in_audit=False) for fault in misread_ids())
+    ids = Input(IDS.role, IDS.axes, "indices")
+    yield from (replace(fault, in_audit=False) for fault in (*wrong_operands([ids]), *misread_axes(ids, SIZES)))
     for detail, rows in rows_read.items():
-        yield KnownFault("input", "operand", detail, partial(_reading_rows, rows), READ_BY_SLOT, in_audit=False)
+        yield Rewrite("input", "operand", detail, partial(_reading_rows, rows), READ_BY_SLOT, in_audit=False)
     for detail, lines in lines_written.items():
         rewrite = partial(_writing_lines, lines)
-        yield KnownFault("input", "misplaced-output", detail, rewrite, WRITE_BY_SLOT, in_audit=False)
-
-
-def _routing(lab: ExpertsLab) -> Diagnosis | None:
-    sizes = lab.kernel.fitted({**lab.case.sizes, **PROBE, "k": lab.unit})
-    case = replace(CaseMaker.of(lab.op).random(lab.noise, sizes), fixed=False)
-    require(lab.kernel.takes(case))
-    if lab.explains(case, got := lab.output(case)):
-        return None
-    faults = fitting.faults_of_kind(lab, "input")
-    return next((fault.diagnosis for fault in faults if lab.explains(cast(Case, fault.rewrite(case)), got)), None)
+        yield Rewrite("input", "misplaced-output", detail, rewrite, WRITE_BY_SLOT, in_audit=False)
 
 
 def _a_row_for_each_slot(lab: ExpertsLab) -> Diagnosis | None:
@@ -197,7 +191,8 @@ def _with_one_expert(experiment: Callable[[MatmulLab], Diagnosis | None], lab: E
 
 
 EXPERIMENTS: Experiments = {
-    "how it reads ids and x, and where it writes": _routing,
+    "how it reads x, and where it writes": fitting.other_inputs,
+    "how it reads ids": fitting.misread_inputs,
     "repeated, unused and much used experts": _use_of_experts,
     **{subject: partial(_with_one_expert, experiment) for subject, experiment in MatmulDiagnostics.experiments.items()},
 }

@@ -23,11 +23,11 @@ from parity.ops.base import (
     Diagnosis,
     Diagnostics,
     InLlama,
-    KnownFault,
     KnownFaults,
     Number,
     Pool,
     Reference,
+    Rewrite,
     Sizes,
 )
 from parity.ops.base.ggml import PRECISION_HINTS, Ggml, Graph, TracedNode
@@ -40,7 +40,7 @@ from parity.ops.experts.causes import ExpertsLab
 from parity.ops.experts.products import X_ROLES, ByExpert, RoutedArithmetic, encoded, products_of, scattered
 from parity.ops.experts.routing import POOL_EXPERTS
 from parity.ops.matmul import InOrder, Matmul, MatmulCases, MatmulSignature
-from parity.ops.matmul.node_faults import lost_inputs
+from parity.ops.matmul.lost_inputs import lost_inputs
 from parity.ops.matmul.orders.builds import BUILDS
 
 X_AXES = ("tokens", "x_rows", "k")
@@ -250,7 +250,7 @@ class MulMatIdInLlama(InLlama, of=MulMatId):
 
 
 class MulMatIdFaults(KnownFaults, of=MulMatId):
-    def faults(self, case: Case) -> Iterator[KnownFault]:
+    def faults(self, case: Case) -> Iterator[Rewrite]:
         yield from causes.misroutings()
         yield from lost_inputs(case.k)
 

@@ -1,14 +1,13 @@
-"""Which experts the tokens go to: in fixed cases, in generated ones, and as faulty kernels misread it."""
+"""Which experts the tokens go to: in fixed cases and in generated ones."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 
 import numpy as np
 
 from parity.arrays import Array
 from parity.formats import I32
 from parity.inputs.noise import Noise
-from parity.ops.base import Case, KnownFault, Operand, Pool, Size, Sizes, TracedNode, misreadings
+from parity.ops.base import Operand, Pool, Size, Sizes, TracedNode
 from parity.ops.base.pool import Folded
 
 IDS = Operand("ids", ("tokens", "used"), I32, points_into="experts")
@@ -80,24 +79,3 @@ class RoutedPool(Pool):
 
     def unlike(self, output: Array, small_output: Array | None = None) -> Iterator[Folded]:
         return Pool.of(self.small, self.lines).unlike(output, small_output)
-
-
-# What faulty kernels use in place of ids [tokens, used].
-MISREAD_IDS: dict[str, Callable[[Array], Array]] = {
-    "uses expert 0 for every slot": lambda ids: 0 * ids,
-    "takes the slot's number for its expert, and ignores ids": lambda ids: np.arange(ids.shape[1]),
-    "gives every token the first token's experts": lambda ids: ids[:1],
-    "gives every slot the expert of its token's first": lambda ids: ids[:, :1],
-    "reads ids transposed, as [used, tokens]": lambda ids: ids.reshape(ids.shape[::-1]).T,
-    "reads ids[token + slot], not ids[token * used + slot]": lambda ids: ids.ravel()[np.add(*np.indices(ids.shape))],
-    "reads ids[token] for every slot": lambda ids: ids.ravel()[: len(ids), None],
-    "takes a token's experts in rising order, not in the order of its slots": lambda ids: np.sort(ids, axis=1),
-}
-
-
-def misread_ids() -> Iterator[KnownFault]:
-    def rewrite(misread: Callable[[Array], Array], case: Case) -> Case:
-        ids = case["ids"]
-        return case.having(ids=np.ascontiguousarray(np.broadcast_to(misread(ids), ids.shape), np.int32))
-
-    return misreadings({detail: partial(rewrite, misread) for detail, misread in MISREAD_IDS.items()})

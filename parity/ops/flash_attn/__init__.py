@@ -20,9 +20,9 @@ from parity.ops.base import (
     Ggml,
     Graph,
     InLlama,
-    KnownFault,
     KnownFaults,
     Number,
+    Rewrite,
     Sizes,
     TracedNode,
     fitting,
@@ -65,7 +65,7 @@ class FlashAttn(Op):
         # A query's place among the tokens decides what it sees, so a kernel that takes one gets only one.
         "tokens": Size(1),
         "heads": Size(1),
-        "kv_heads": Size("heads"),
+        "kv_heads": Size("heads", shared_by="heads"),
         "keys": Size("tokens"),
         "v_size": Size("k"),
     }
@@ -270,7 +270,7 @@ class FlashAttnInLlama(InLlama, of=FlashAttn):
 
 
 class FlashAttnFaults(KnownFaults, of=FlashAttn):
-    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+    def own_faults(self, case: Case) -> Iterator[Rewrite]:
         yield from mask_faults(case)
         yield from causes.misread_inputs()
         yield from causes.lost_keys()
@@ -285,5 +285,6 @@ class FlashAttnDiagnostics(Diagnostics, of=FlashAttn):
         "keys that are left out": fitting.dropped_tail,
         "a constant factor": fitting.constant_factor,
         "common slips in the formula": fitting.wrong_formula,
+        "misread settings and operands": fitting.misread_inputs,
         "any one value of a setting": fitting.fitted_setting,
     }

@@ -12,12 +12,11 @@ from parity.ops.base import (
     Case,
     Diagnosis,
     Estimate,
-    KnownFault,
     Lab,
+    Rewrite,
     alibi,
     misreadings,
     require,
-    with_settings,
 )
 from parity.ops.base.faults import dropped_tails
 from parity.ops.flash_attn.scores import (
@@ -31,7 +30,6 @@ from parity.ops.flash_attn.scores import (
     whole_mask,
 )
 
-CACHES = ("k_cache", "v_cache")
 TILES = (1, 4, 8, 16, 32, 64, 128, 256)
 GroupFormula = Callable[[Case, Group], Doubles]
 
@@ -56,18 +54,6 @@ def _edges_moved(case: Case, newest: int, oldest: int = 0) -> Case:
     return _with_mask(case, mask + case.operands.get("mask", 0))
 
 
-def _with_kv_heads(choose: Callable[[Array, int], Array], roles: tuple[str, ...], case: Case) -> Case:
-    """Each head gets a KV head of its own: the chosen one in the caches of `roles`, and the right one in the other."""
-    head, kv_heads = np.arange(case.sizes["heads"]), case.sizes["kv_heads"]
-    chosen, right = choose(head, kv_heads), head * kv_heads // len(head)
-    return case.having(**{role: case[role][:, chosen if role in roles else right] for role in CACHES})
-
-
-def _with_caches_swapped(case: Case) -> Case:
-    can_swap = case.k == case.sizes["v_size"] and not case.op.second_format
-    return case.having(k_cache=case["v_cache"], v_cache=case["k_cache"]) if can_swap else case
-
-
 def _with_changed_mask(change: Callable[[Array, Case], Array], case: Case) -> Case:
     mask = whole_mask(case)
     return _with_mask(case, None if mask is None else change(mask, case))
@@ -82,24 +68,9 @@ def _without_finite_mask(case: Case) -> Case:
     return case.having(mask=np.where(np.isinf(case["mask"]), case["mask"], 0)) if "mask" in case else case
 
 
-def _with_scaled_sinks(case: Case) -> Case:
-    return case.having(sinks=case["sinks"] * case.settings["scale"]) if "sinks" in case else case
-
-
-def misread_inputs() -> Iterator[KnownFault]:
+def misread_inputs() -> Iterator[Rewrite]:
     """The known faults in which attention is computed right, but from a misread operand or setting."""
     yield from misreadings({"ignores the mask": lambda case: _with_mask(case, None)}, "setting")
-    yield from misreadings(
-        {
-            "gives head h the KV head h % kv_heads, not h / (heads / kv_heads)": partial(
-                _with_kv_heads, np.mod, CACHES
-            ),
-            "takes head h's keys from the KV head h % kv_heads": partial(_with_kv_heads, np.mod, ("k_cache",)),
-            "takes head h's values from the KV head h % kv_heads": partial(_with_kv_heads, np.mod, ("v_cache",)),
-            "gives every head the first KV head": partial(_with_kv_heads, lambda head, _: 0 * head, CACHES),
-            "has k_cache and v_cache swapped": _with_caches_swapped,
-        }
-    )
     yield from misreadings(
         {
             "lets each query see the key after its own": partial(_edges_moved, newest=1),
@@ -116,12 +87,10 @@ def misread_inputs() -> Iterator[KnownFault]:
     yield from misreadings({"takes the mask only as seen or hidden, and adds no finite value": _without_finite_mask})
     scaled_mask = partial(_with_changed_mask, lambda mask, case: mask * case.settings["scale"])
     yield from misreadings({"multiplies the mask by scale too": scaled_mask}, "setting")
-    yield from misreadings({"multiplies the sinks by scale too": _with_scaled_sinks})
     yield from misreadings(
         {
-            "scales by 1 / k, not by 1 / sqrt(k)": lambda case: with_settings(case, scale=1 / case.k),
-            "scales by 1 / sqrt(v_size)": lambda case: with_settings(case, scale=case.sizes["v_size"] ** -0.5),
-            "applies the scale twice": lambda case: with_settings(case, scale=case.settings["scale"] ** 2),
+            "scales by 1 / k, not by 1 / sqrt(k)": lambda case: case.having(scale=1 / case.k),
+            "scales by 1 / sqrt(v_size)": lambda case: case.having(scale=case.sizes["v_size"] ** -0.5),
         },
         "setting",
     )
@@ -191,7 +160,7 @@ def _has_one_set_of_scores(case: Case) -> bool:
     return "sinks" not in case and np.array_equal(case.x, llamas_queries(case))
 
 
-def wrong_steps() -> Iterator[KnownFault]:
+def wrong_steps() -> Iterator[Rewrite]:
     def estimate(formula: GroupFormula, case: Case) -> Estimate:
         values = by_token([formula(case, group) for group in groups(case, case.x)])
         largest = np.abs(values).max(axis=-1, keepdims=True)
@@ -199,7 +168,7 @@ def wrong_steps() -> Iterator[KnownFault]:
 
     for detail, formula in _wrong_formulas():
         rewrite = partial(estimate, formula)
-        yield KnownFault("formula", "wrong-formula", detail, rewrite, in_audit=False, shows_on=_has_one_set_of_scores)
+        yield Rewrite("formula", "wrong-formula", detail, rewrite, in_audit=False, shows_on=_has_one_set_of_scores)
 
 
 def _with_keys(case: Case, kept: range) -> Case | None:
@@ -208,7 +177,7 @@ def _with_keys(case: Case, kept: range) -> Case | None:
     return lacking if (lacking["mask"] > -np.inf).any(axis=1).all() else None
 
 
-def lost_keys() -> Iterator[KnownFault]:
+def lost_keys() -> Iterator[Rewrite]:
     def whole_steps(width: int, case: Case) -> Case | None:
         return _with_keys(case, range(case.sizes["keys"] // width * width))
 
@@ -218,7 +187,7 @@ def lost_keys() -> Iterator[KnownFault]:
     yield from dropped_tails("leaves out the keys after the last whole step of {}", whole_steps, (2, *TILES[1:]))
     for word, kept in (("last", slice(-1)), ("first", slice(1, None))):
         detail = f"leaves out the {word} key"
-        yield KnownFault("tail", "dropped-tail", detail, partial(without_end, kept), in_audit=False)
+        yield Rewrite("tail", "dropped-tail", detail, partial(without_end, kept), in_audit=False)
 
 
 def not_finite(lab: Lab) -> Diagnosis | None:

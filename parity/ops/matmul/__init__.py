@@ -1,7 +1,7 @@
 """out[token, row] = w[row] . x[token] + bias[row]"""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -34,13 +34,12 @@ from parity.ops.base import (
     CSignature,
     Diagnosis,
     Inconclusive,
-    KnownFault,
     KnownFaults,
     Number,
     Reference,
+    Rewrite,
     Sizes,
 )
-from parity.ops.base.faults import NodeFault
 from parity.ops.base.floats import start_middle_and_tail
 from parity.ops.base.ggml import PRECISION_HINTS, Ggml, GgmlFunction, Graph, TracedNode
 from parity.ops.base.in_llama import Restatement
@@ -61,7 +60,7 @@ from parity.ops.matmul import batches, integers, quantizing
 from parity.ops.matmul.arithmetic import MatmulArithmetic
 from parity.ops.matmul.cases import matmul_case, matmul_cases
 from parity.ops.matmul.lab import MatmulLab
-from parity.ops.matmul.node_faults import lost_inputs, other_groupings
+from parity.ops.matmul.lost_inputs import lost_inputs
 from parity.ops.matmul.order_causes import diagnose_order
 from parity.ops.matmul.orders.builds import TWO_ROW_TYPES, is_miscompiled, matmul_order, repack_rows
 from parity.ops.matmul.orders.order import Order
@@ -277,13 +276,8 @@ class MatmulInLlama(BlockOpInLlama, of=Matmul):
 
 
 class MatmulFaults(KnownFaults, of=Matmul):
-    def faults(self, case: Case) -> Iterator[KnownFault]:
+    def faults(self, case: Case) -> Iterator[Rewrite]:
         return lost_inputs(case.k)
-
-    def node_faults(self, cases: Sequence[Case], shape: Sequence[int]) -> Iterator[NodeFault]:
-        yield from super().node_faults(cases, shape)
-        if 1 < len(cases) < shape[1] and shape[0] == 1:
-            yield from other_groupings(shape[1])
 
 
 class MatmulDiagnostics(BlockOpDiagnostics, of=Matmul):

@@ -14,18 +14,22 @@ from parity.ops.base import (
     Estimate,
     Experiments,
     Inconclusive,
-    KnownFault,
     Lab,
+    Rewrite,
     Soundness,
     fitting,
     require,
     wrong_formulas,
 )
 from parity.ops.base.faults import dropped_tails
+from parity.ops.base.search import first_that_fits
+from parity.ops.base.witnesses import runs_of, witnesses_of
 from parity.ops.recurrent.op import RecurrentDiagnostics, in_table
+from parity.words import counted
 
 CHUNKS = (2, 4, 8, 16, 32, 64, 128, 256)
 NEAR_OVERFLOW = 1e30
+CARRY = "start each chunk from the state that the one before it left, decayed over all of that chunk's tokens"
 STORE = "store the state after the last token; if the kernel has another buffer for it, call that new_state in args"
 
 
@@ -49,7 +53,7 @@ class _MayOverflow(Estimate):
         return found if found.bad is not None and found.bad.any() else SOUND
 
 
-def wrong_steps(recurrences: Mapping[str, Callable[[Case], Estimate]]) -> Iterator[KnownFault]:
+def wrong_steps(recurrences: Mapping[str, Callable[[Case], Estimate]]) -> Iterator[Rewrite]:
     """Wrong recurrences that kernels have, by their details. Each has its own bound."""
 
     def rewrite(recurrence: Callable[[Case], Estimate], case: Case) -> Estimate:
@@ -57,14 +61,6 @@ def wrong_steps(recurrences: Mapping[str, Callable[[Case], Estimate]]) -> Iterat
         return _MayOverflow(estimate.exact, estimate.rounding)
 
     return wrong_formulas({detail: partial(rewrite, wrong) for detail, wrong in recurrences.items()}, in_audit=False)
-
-
-def first_state_for_all(case: Case) -> Case:
-    return case.having(state=np.broadcast_to(case["state"][:1], case["state"].shape))
-
-
-def zeroed(role: str, case: Case) -> Case:
-    return case.having(**{role: np.zeros_like(case[role])})
 
 
 def _with_state_after(case: Case, left_out: int = 0, chunk: int = 1) -> Estimate:
@@ -84,7 +80,7 @@ def _never_storing(case: Case) -> Estimate:
     return _MayOverflow(exact, case.joined([case.split(tokens.rounding)[0], np.zeros(case["state"].shape)]))
 
 
-def stale_states() -> Iterator[KnownFault]:
+def stale_states() -> Iterator[Rewrite]:
     """Kernels that leave the state of an earlier token."""
     start = "its outputs are right, but the state that it leaves"
     unstored: dict[str, Callable[[Case], Estimate]] = {
@@ -92,9 +88,9 @@ def stale_states() -> Iterator[KnownFault]:
         "never stores the state, so each token starts from the given one": _never_storing,
     }
     for detail, rewrite in unstored.items():
-        yield KnownFault("tail", "not-written", detail, rewrite, STORE, in_audit=False)
+        yield Rewrite("tail", "not-written", detail, rewrite, STORE, in_audit=False)
     one_short = partial(_with_state_after, left_out=1)
-    yield KnownFault("tail", "dropped-tail", f"{start} lacks the last token", one_short, in_audit=False)
+    yield Rewrite("tail", "dropped-tail", f"{start} lacks the last token", one_short, in_audit=False)
     detail = start + " lacks the tokens after the last whole chunk of {}"
     yield from dropped_tails(detail, lambda chunk, case: _with_state_after(case, chunk=chunk), CHUNKS)
 
@@ -118,32 +114,41 @@ def _wrong_tokens(lab: Lab, case: Case, got: Array) -> Array:
     return np.zeros(0, int) if bad is None else case.split(bad)[0].nonzero()[1]
 
 
+def _first_wrong_token(lab: Lab) -> tuple[int, Case]:
+    """The earliest token whose output is wrong in any run, and that run's case. It must not be the first."""
+    marked = ((case, case.split(bad)[0]) for case, _, bad, _ in witnesses_of(lab) if bad is not None)
+    wrong = [(int(bad.nonzero()[1].min()), case) for case, bad in marked if bad.any()]
+    require(wrong and all(token for token, _ in wrong))
+    return min(wrong, key=lambda pair: pair[0])
+
+
+def restarts(lab: Lab) -> Diagnosis | None:
+    """Finds a kernel that drops its state at the start of each chunk."""
+    chunk, _ = _first_wrong_token(lab)
+    faults = []
+    for share, what in enumerate(("a state of zeros", "the state that it was given")):
+        detail = f"starts again from {what} after every {counted(chunk, 'token')}"
+        faults.append(
+            Rewrite("formula", "size-dependent", detail, partial(_restarting, chunk=chunk, share=share), CARRY)
+        )
+    return first_that_fits(lab, faults)
+
+
 def border(lab: Lab) -> Diagnosis | None:
     """The tokens before the first wrong one are right in a call of their own, and so is that one in the next call."""
-    wrong = [(int(tokens.min()), run[0]) for run in fitting.runs_of(lab) if (tokens := _wrong_tokens(lab, *run)).size]
-    require(wrong)
-    first, case = min(wrong, key=lambda pair: pair[0])
-    if not first:
-        return None
+    first, case = _first_wrong_token(lab)
     before = case.take(tokens=slice(first))
     got = lab.output(before)
     after = case.take(tokens=slice(first, first + 1)).having(state=before.split(got)[1].copy())
     if not (lab.explains(before, got) and lab.is_right(after)):
         return None
-    fix = "start each chunk from the state that the one before it left, decayed over all of that chunk's tokens"
-    restarts = []
-    for share, what in enumerate(("a state of zeros", "the state that it was given")):
-        detail = f"starts again from {what} after every {first} tokens"
-        restarts.append(
-            KnownFault("formula", "size-dependent", detail, partial(_restarting, chunk=first, share=share), fix)
-        )
     detail = f"goes wrong at token {first:,}, which is right if a new call starts there: the state is carried wrongly"
-    return fitting.first_that_fits(lab, restarts) or Diagnosis("size-dependent", detail, fix)
+    return Diagnosis("size-dependent", detail, CARRY)
 
 
 def ignored_ids(lab: Lab) -> Diagnosis | None:
     """The outputs alone decide, since a kernel that works in place then also writes to the wrong entries."""
-    runs = fitting.runs_of(lab)
+    runs = runs_of(lab)
     for roles in (("sequences", "tokens"), ("tokens",), ("new_state",)):  # each way of calling has its own table
         answered = ((case.having(state=in_table(case, roles)[0][: len(case.x)]), got) for case, got in runs)
         if _wrong_tokens(lab, *runs[0]).size and not any(_wrong_tokens(lab, *run).size for run in answered):
@@ -191,8 +196,13 @@ OF_INPUTS: Experiments = {
     "common slips in the formula": fitting.wrong_formula,
     "a state of fewer bits": narrow_state,
 }
+OF_BORDERS: Experiments = {
+    "a state that starts again": restarts,
+    "misread settings and operands": fitting.misread_inputs,
+    "the borders of chunks": border,
+}
 OF_CARRYING: Experiments = {
     "decays that overflow": overflowing_decays,
     "the precision of a decay": coarse_decay,
-    "the borders of chunks": border,
+    **OF_BORDERS,
 }

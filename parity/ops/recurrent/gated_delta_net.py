@@ -19,17 +19,16 @@ from parity.ops.base import (
     Diagnosis,
     Estimate,
     Graph,
-    KnownFault,
     KnownFaults,
     Lab,
     Number,
+    Rewrite,
     Sizes,
     TracedNode,
-    fitting,
-    misreadings,
 )
 from parity.ops.base.floats import sum_in_order
 from parity.ops.base.roles import Operand, Setting, Size
+from parity.ops.base.witnesses import runs_of
 from parity.ops.recurrent import causes
 from parity.ops.recurrent.decay import carried, decay_error, rates, sprinkled
 from parity.ops.recurrent.op import (
@@ -130,7 +129,7 @@ class DeltaRule:
 
 
 def _transposed_state(lab: Lab) -> Diagnosis | None:
-    for case, got in fitting.runs_of(lab):
+    for case, got in runs_of(lab):
         out, state = case.split(got)
         if not lab.explains(case.having(state=case["state"].swapaxes(2, 3)), case.joined([out, state.swapaxes(2, 3)])):
             return None
@@ -152,7 +151,7 @@ class GatedDeltaNet(Recurrent):
     pieces = (Operand("out", operands[0].axes, overwrites="x"), new_state_of(STATE))
     sizes: ClassVar = {
         "heads": Size(1),
-        "key_heads": Size("heads"),
+        "key_heads": Size("heads", shared_by="heads"),
     }
     settings: ClassVar = {
         "decay": Setting(0, usual=(0, 1), tried=(1,), names=DECAYS),
@@ -261,26 +260,7 @@ class GatedDeltaNetInLlama(RecurrentInLlama, of=GatedDeltaNet):
 
 
 class GatedDeltaNetFaults(KnownFaults, of=GatedDeltaNet):
-    def own_faults(self, case: Case) -> Iterator[KnownFault]:
-        yield from misreadings(
-            {
-                "gives every head the first key head": lambda case: case.take(key_heads=slice(1)),
-                "takes query for key, and key for query": lambda case: case.having(
-                    query=case["key"], key=case["query"]
-                ),
-                "ignores state, and starts from zeros": partial(causes.zeroed, "state"),
-                "gives every sequence the first one's state": causes.first_state_for_all,
-                "ignores gate": partial(causes.zeroed, "gate"),
-                "gives every element its head's first gate": lambda case: case.having(
-                    gate=np.broadcast_to(case["gate"][..., :1], case["gate"].shape)
-                ),
-                "ignores beta": lambda case: case.having(beta=np.ones_like(case["beta"])),
-                "applies a sigmoid to beta, which has had one": lambda case: case.having(
-                    beta=1 / (1 + np.exp(-case.doubles("beta")))
-                ),
-            }
-        )
-
+    def own_faults(self, case: Case) -> Iterator[Rewrite]:
         def changed(change: Callable[[DeltaRule], DeltaRule]) -> Callable[[Case], Estimate]:
             return lambda case: change(DeltaRule.of(case)).estimate()
 

@@ -17,12 +17,11 @@ from parity.ops.base import (
     CaseMaker,
     Estimate,
     Graph,
-    KnownFault,
     KnownFaults,
     Number,
+    Rewrite,
     Sizes,
     TracedNode,
-    misreadings,
     sound_formulas,
 )
 from parity.ops.base.fma import fma
@@ -199,17 +198,7 @@ class SsmConvInLlama(RecurrentInLlama, of=SsmConv):
 class SsmConvFaults(KnownFaults, of=SsmConv):
     op: SsmConv
 
-    def own_faults(self, case: Case) -> Iterator[KnownFault]:
-        yield from misreadings(
-            {
-                "applies the taps in reverse: the last weight belongs to the newest input": lambda case: case.having(
-                    weight=case["weight"][:, ::-1]
-                ),
-                "reads weight as [k, channels]": lambda case: case.having(weight=case["weight"].reshape(case.k, -1).T),
-                "gives every sequence the first one's state": causes.first_state_for_all,
-            }
-        )
-
+    def own_faults(self, case: Case) -> Iterator[Rewrite]:
         def padded(case: Case) -> Estimate:
             """Whatever state it leaves."""
             found = self.op.arithmetic(case.having(state=np.zeros_like(case["state"])))
@@ -230,4 +219,4 @@ class SsmConvFaults(KnownFaults, of=SsmConv):
 
 
 class SsmConvDiagnostics(RecurrentDiagnostics, of=SsmConv):
-    experiments: ClassVar = {**causes.OF_INPUTS, "the borders of chunks": causes.border}
+    experiments: ClassVar = {**causes.OF_INPUTS, **causes.OF_BORDERS}

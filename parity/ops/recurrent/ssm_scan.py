@@ -20,10 +20,10 @@ from parity.ops.base import (
     Diagnosis,
     Estimate,
     Graph,
-    KnownFault,
     KnownFaults,
     Lab,
     Number,
+    Rewrite,
     Sizes,
     TracedNode,
     misreadings,
@@ -165,7 +165,7 @@ class SsmScan(Recurrent):
     sizes: ClassVar = {
         "heads": Size(1),
         "head_dim": Size(1),
-        "groups": Size(1),
+        "groups": Size(1, shared_by="heads"),
     }
     settings: ClassVar = {"decay": Setting(0, usual=(0, 1), tried=(1,), names=DECAYS)}
 
@@ -250,25 +250,15 @@ class SsmScanInLlama(RecurrentInLlama, of=SsmScan):
 
 
 class SsmScanFaults(KnownFaults, of=SsmScan):
-    def own_faults(self, case: Case) -> Iterator[KnownFault]:
-        def from_groups(choose: Callable[[Array, int], Array], case: Case) -> Case:
-            groups = choose(np.arange(case.sizes["heads"]), case.sizes["groups"])
-            return case.having(b=case["b"][:, :, groups], c=case["c"][:, :, groups])
-
+    def own_faults(self, case: Case) -> Iterator[Rewrite]:
         def with_decays(choose: Callable[[Array], Array], case: Case) -> Case:
             return case.having(a=np.broadcast_to(choose(case["a"]), case["a"].shape))
 
         yield from misreadings(
             {
-                "gives head h the group h % groups, not h / (heads / groups)": partial(from_groups, np.mod),
-                "gives every head the first group of b and c": partial(from_groups, lambda heads, _: heads * 0),
-                "takes b for c, and c for b": lambda case: case.having(b=case["c"], c=case["b"]),
-                "ignores state, and starts from zeros": partial(causes.zeroed, "state"),
-                "gives every sequence the first one's state": causes.first_state_for_all,
                 "takes a for a logarithm, and decays by -exp(a)": lambda case: case.having(
                     a=-np.exp(case.doubles("a"))
                 ),
-                "gives every element its head's first decay": partial(with_decays, lambda a: a[:, :1]),
                 "takes one decay for each head from a, which has one for each element": partial(
                     with_decays, lambda a: a.ravel()[: len(a), None]
                 ),

@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from parity.arrays import Array, Floats
-from parity.ops.base import Case, KnownFault, sound_formulas
+from parity.ops.base import Case, Rewrite, sound_formulas
 from parity.ops.base.floats import libm
 from parity.ops.base.fma import fma
 from parity.ops.rope.arithmetic import SHORTEST_RAMP
@@ -67,7 +67,7 @@ def _in_float32(case: Case, way: str, fused: tuple[int, int] | None) -> Array:
     return out
 
 
-def usual_formulas() -> Iterator[KnownFault]:
+def usual_formulas() -> Iterator[Rewrite]:
     """llama.cpp's own comes first."""
     angles = {BY_MULTIPLYING: BY_MULTIPLYING} | {way: f"{way}, not by {BY_MULTIPLYING}" for way in BY_POWERS}
     fusings: dict[str, tuple[int, int] | None] = {"nothing": None}

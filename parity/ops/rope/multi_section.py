@@ -11,7 +11,7 @@ import numpy as np
 from parity.arrays import Array
 from parity.formats import I32
 from parity.inputs.noise import Noise
-from parity.ops.base import Case, Graph, KnownFault, Number, TracedNode, misreadings
+from parity.ops.base import Case, Graph, Number, Rewrite, TracedNode, misreadings
 from parity.ops.base.roles import Operand, Setting
 from parity.ops.rope.pairs import INTERLEAVED, NEOX, SECTION_NAMES, SECTIONS, VISION, pair_count, pair_positions
 from parity.ops.rope.plain import Rope
@@ -164,7 +164,7 @@ class MultiSectionRopeInLlama(RotationInLlama, of=MultiSectionRope):
 
 
 class MultiSectionRopeFaults(RotationFaults, of=MultiSectionRope):
-    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+    def own_faults(self, case: Case) -> Iterator[Rewrite]:
         def reordered(order: list[int], case: Case) -> Case:
             return case.having(positions=case["positions"][order])
 

@@ -18,17 +18,16 @@ from parity.ops.base import (
     Diagnostics,
     Graph,
     InLlama,
-    KnownFault,
     KnownFaults,
     Lab,
     Number,
+    Rewrite,
     Sizes,
     TracedNode,
     fitting,
     last_passing,
     marked_places,
     misreadings,
-    with_settings,
     wrong_formulas,
 )
 from parity.ops.base.op import Op, digest_of
@@ -97,7 +96,7 @@ def _is_nearly_right(lab: Lab, case: Case) -> bool:
 
 
 def _with_frequencies_of_whole_head(case: Case) -> Case:
-    return with_settings(case, freq_base=case.settings["freq_base"] ** (2 * pair_count(case.settings) / case.k))
+    return case.having(freq_base=case.settings["freq_base"] ** (2 * pair_count(case.settings) / case.k))
 
 
 def _rotated_in_order(order: Array, case: Case) -> Array:
@@ -163,7 +162,7 @@ class RotationInLlama(InLlama, of=Rotation):
 
 
 class RotationFaults(KnownFaults, of=Rotation):
-    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+    def own_faults(self, case: Case) -> Iterator[Rewrite]:
         yield from misreadings(
             {
                 "rotates the other way": lambda case: case.having(positions=-case["positions"]),
@@ -176,12 +175,6 @@ class RotationFaults(KnownFaults, of=Rotation):
             {
                 "takes its frequencies from the whole head, not from dims: "
                 "as if freq_base were freq_base^(dims / k)": _with_frequencies_of_whole_head,
-                "divides by freq_scale, where it should multiply": lambda case: with_settings(
-                    case, freq_scale=1 / (case.settings["freq_scale"] or 1)
-                ),
-                "takes beta_fast for beta_slow, and the reverse": lambda case: with_settings(
-                    case, beta_fast=case.settings["beta_slow"], beta_slow=case.settings["beta_fast"]
-                ),
             },
             "setting",
         )
@@ -196,7 +189,7 @@ class RotationFaults(KnownFaults, of=Rotation):
                 (evens_first.argsort(), "its halves interleaved"),
             ):
                 detail = f"pairs a head's elements as if they lay in another order, with {words}"
-                yield KnownFault("node", "layout", detail, partial(_rotated_in_order, order))
+                yield Rewrite("model", "layout", detail, partial(_rotated_in_order, order))
 
 
 class RotationDiagnostics(Diagnostics, of=Rotation):

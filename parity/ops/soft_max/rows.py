@@ -18,15 +18,14 @@ from parity.ops.base import (
     Diagnostics,
     Graph,
     InLlama,
-    KnownFault,
     KnownFaults,
     Lab,
     Number,
+    Rewrite,
     Sizes,
     TracedNode,
     fitting,
     floats,
-    misreadings,
     sound_formulas,
 )
 from parity.ops.base.faults import mask_faults
@@ -128,12 +127,8 @@ class SoftMaxInLlama(InLlama, of=SoftMax):
 
 
 class SoftMaxFaults(KnownFaults, of=SoftMax):
-    def own_faults(self, case: Case) -> Iterator[KnownFault]:
-        def with_scaled_mask(case: Case) -> Case:
-            return case.having(mask=case["mask"] * case.settings["scale"] if "mask" in case else None)
-
+    def own_faults(self, case: Case) -> Iterator[Rewrite]:
         yield from mask_faults(case)
-        yield from misreadings({"multiplies the mask by scale too": with_scaled_mask})
         yield from sound_formulas(usual_formulas(_scores))
 
 

@@ -21,11 +21,11 @@ from parity.ops.base import (
     Ggml,
     Graph,
     InLlama,
-    KnownFault,
     KnownFaults,
     Lab,
     Number,
     Pool,
+    Rewrite,
     Sizes,
     TracedNode,
     fitting,
@@ -92,10 +92,6 @@ def _with_slopes(wrong: Callable[[Doubles, Mapping[str, Number]], Array], case: 
 
 def _with_edges_moved(newest: int, oldest: int, case: Case) -> Case:
     return with_mask(case, whole_mask(case, newest, oldest))
-
-
-def _with_sinks(wrong: Callable[[Array, float], Array], case: Case) -> Case:
-    return case.having(sinks=wrong(case["sinks"], case.settings["scale"])) if "sinks" in case else case
 
 
 def _with_sink_term(term: Callable[[Doubles], Doubles], case: Case) -> Estimate:
@@ -279,7 +275,7 @@ class ScoresSoftMaxInLlama(InLlama, of=ScoresSoftMax):
 
 
 class ScoresSoftMaxFaults(KnownFaults, of=ScoresSoftMax):
-    def own_faults(self, case: Case) -> Iterator[KnownFault]:
+    def own_faults(self, case: Case) -> Iterator[Rewrite]:
         # Each takes the right slopes and the settings.
         other_slopes: dict[str, Callable[[Doubles, Mapping[str, Number]], Array]] = {
             "takes ALiBi's slopes as 2^(-max_bias * (head + 1) / heads), which holds only for a power of two": (
@@ -305,12 +301,6 @@ class ScoresSoftMaxFaults(KnownFaults, of=ScoresSoftMax):
         yield from misreadings({detail: partial(_with_slopes, wrong) for detail, wrong in other_slopes.items()})
         yield from misreadings(
             {detail: partial(_with_edges_moved, *moved) for detail, moved in edges.items()}, "setting"
-        )
-        yield from misreadings(
-            {
-                "multiplies the sinks by scale too": partial(_with_sinks, lambda sinks, scale: sinks * scale),
-                "gives every head the first one's sink": partial(_with_sinks, lambda sinks, _: 0 * sinks + sinks[0]),
-            }
         )
         for fault in wrong_formulas({detail: partial(_with_sink_term, term) for detail, term in sink_terms.items()}):
             yield replace(fault, in_audit=False, shows_on=lambda case: "sinks" in case)

@@ -11,6 +11,7 @@ from parity.arrays import Array
 from parity.formats import F32
 from parity.ops import OPS
 from parity.ops.base import Case, CSignature, Diagnosis, Formula, KnownFaults, Lab, Op, fitting, require
+from parity.ops.base.witnesses import runs_of
 from parity.subjects.narrow.arithmetic import MANY_OUTPUTS, NarrowArithmetic, first_bound
 
 MIN_FACTOR_FROM_1 = 2.0**-8  # a median of rounded values says nothing of one that is nearer
@@ -32,7 +33,7 @@ def _truncation(lab: Lab) -> Diagnosis | None:
 
 def _constant_factor(lab: Lab) -> Diagnosis | None:
     """Finds one factor by which the outputs of every case are off."""
-    runs = [(case, got, case.op.arithmetic(case).judge(got)) for case, got in fitting.runs_of(lab)]
+    runs = [(case, got, case.op.arithmetic(case).judge(got)) for case, got in runs_of(lab)]
     wrong = [(got, judged.ideal) for _, got, judged in runs if judged.ideal is not None]
     require(2 * len(wrong) > len(runs))
     got, ideal = max(wrong, key=lambda run: run[0].size)
@@ -71,9 +72,9 @@ def _wrong_formulas_of_op(case: Case) -> Iterator[tuple[str, Formula]]:
     float32_op = OPS[case.op.name](case.op.format, case.op.second_format)  # as registered, without the narrow types
     float32_case = replace(case, op=float32_op)
     for fault in KnownFaults.of(float32_op).of_kind("formula", float32_case):
-        gives_plain_values = isinstance(fault.rewrite(float32_case), np.ndarray)
+        gives_plain_values = isinstance(fault.apply(float32_case), np.ndarray)
         if gives_plain_values:
-            yield fault.detail, cast(Formula, fault.rewrite)
+            yield fault.detail, cast(Formula, fault.apply)
 
 
 def _wrong_formula(lab: Lab) -> Diagnosis | None:

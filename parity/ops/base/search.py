@@ -1,0 +1,148 @@
+"""The search for the rewrite that gives a C kernel's outputs."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from parity.arrays import Array
+from parity.faults.rewrite import Rewrite
+from parity.ops.base.causes import Diagnosis
+from parity.ops.base.faults import changed_roles
+from parity.ops.base.lab import Lab, close
+from parity.ops.base.op import Case
+from parity.ops.base.soundness import Arithmetic
+from parity.ops.base.witnesses import Witness, all_witnesses, witnesses_of, wrong_witnesses
+from parity.ops.base.wording import wrong_places
+
+MOST_ALIKE = 2  # further faults that are named where they fit too
+# A fault accounts for a wrong output if it leaves at most this share of the error. A wide bound alone proves nothing.
+MOST_ERROR_LEFT = 0.25
+LEAST_SHARE_ACCOUNTED = 0.25  # of the wrong outputs; the rest may come from outside an operand
+LEAST_OUTPUTS_FOR_A_PART, LEAST_RUNS_FOR_A_PART = 16, 2
+NONSENSE = (ValueError, LookupError, ArithmeticError)  # from an op, for a case that no one could mean
+
+
+class _Prediction(NamedTuple):
+    misfits: Array  # where the fault does not give the kernel's output
+    accounted: Array  # where the output is wrong, and the fault shows why
+
+
+def is_ordinary(lab: Lab, case: Case) -> bool:
+    """Whether the case has real or mild random values, on which two formulas can be told apart."""
+    return case is lab.case or "real" in case.name or "length-37" in case.name
+
+
+def _has_new_nans(case: Case, answer: Case) -> bool:
+    floats = (role for role in changed_roles(case, answer) if role in answer and answer[role].dtype.kind == "f")
+    return any(np.isnan(answer[role]).any() and not np.isnan(case[role]).any() for role in floats if role in case)
+
+
+def _of_case(lab: Lab, answer: Case, witness: Witness) -> _Prediction:
+    case, got, bad, ideal = witness
+    nowhere = np.zeros(got.shape, bool)
+    if answer.out_shape != case.out_shape or not answer.op.is_valid(answer):
+        return _Prediction(~nowhere, nowhere)
+    if answer.settings == case.settings and not changed_roles(case, answer):
+        return _Prediction(nowhere if bad is None else bad, nowhere)
+    arithmetic = answer.op.arithmetic(answer, lab.x_format)
+    is_float = got.dtype.kind == "f" and arithmetic.value is not None
+    misfits = (arithmetic.judge(got) if is_float else lab.judge(answer, got)).bad
+    misfits = nowhere if misfits is None else misfits
+    if not is_float:
+        return _Prediction(misfits, nowhere if bad is None else bad & ~misfits)
+    value = np.asarray(arithmetic.value).reshape(got.shape)
+    is_unknown = np.isnan(value) & _has_new_nans(case, answer)
+    if bad is None or ideal is None:
+        return _Prediction(misfits & ~is_unknown, nowhere)
+    is_nearer = np.abs(got - value) <= MOST_ERROR_LEFT * np.abs(got - ideal.astype(np.float64))
+    agrees = (is_nearer & np.isfinite(got)) | (got == value.astype(got.dtype)) | (np.isnan(got) & np.isnan(value))
+    return _Prediction(misfits & ~is_unknown, bad & agrees & ~misfits & ~is_unknown)
+
+
+def _prediction(lab: Lab, fault: Rewrite, witness: Witness) -> _Prediction | None:
+    """Compares one run with what the fault would give. None if the run says nothing about it."""
+    case, got, bad, _ = witness
+    if not fault.shows_on(case):
+        return None
+    nowhere = np.zeros(got.shape, bool)
+    wrong = nowhere if bad is None else bad
+    try:
+        answer = fault.apply(case)
+        if isinstance(answer, Case):
+            return _of_case(lab, answer, witness)
+    except NONSENSE:
+        return _Prediction(~nowhere, nowhere)
+    if answer is None:  # the output may be anything, but it is not right by chance
+        return None if wrong.any() else _Prediction(~nowhere, nowhere)
+    if isinstance(answer, Arithmetic):
+        misfits = answer.judge(got).bad
+        misfits = nowhere if misfits is None else misfits
+        return _Prediction(misfits, wrong & ~misfits)
+    if not is_ordinary(lab, case):  # values with no bound, which one tolerance suits only on ordinary inputs
+        return None
+    want = answer.reshape(got.shape)
+    # Loose enough for float32 steps, and tighter than any two wrong formulas are apart.
+    is_near = close(got, want, np.abs(want) + 1e-3, 2.0**-14) | ~np.isfinite(want + got)
+    is_near &= np.isfinite(want).any() == np.isfinite(got).any()
+    return _Prediction(~is_near, wrong & is_near)
+
+
+def explains(lab: Lab, fault: Rewrite, witnesses: Sequence[Witness], in_part: bool = False) -> bool:
+    """Whether the fault gives the kernel's outputs, and so accounts for the wrong ones.
+
+    With `in_part` it need only give the wrong ones, as a fault does that lies in one of the kernel's paths.
+    """
+    accounted, wrong = [], 0
+    for witness in witnesses:
+        if (found := _prediction(lab, fault, witness)) is None:
+            continue
+        if (found.misfits & witness.bad if in_part and witness.bad is not None else found.misfits).any():
+            return False
+        if witness.bad is not None:
+            # Among hundreds of rewrites some give zeros, so those are no evidence.
+            telling = witness.bad & (witness.got != 0) if fault.kind == "misread" else witness.bad
+            accounted.append(int((found.accounted & telling).sum()))
+            wrong += int(telling.sum())
+    if in_part and (sum(accounted) < LEAST_OUTPUTS_FOR_A_PART or np.count_nonzero(accounted) < LEAST_RUNS_FOR_A_PART):
+        return False
+    return sum(accounted) > LEAST_SHARE_ACCOUNTED * wrong
+
+
+def _named(fitting: Iterable[Rewrite]) -> Diagnosis | None:
+    """Names the first fault. General rewrites can have the same effect in different lines of a kernel, so where it is
+    one of those, the next are named too."""
+    fitting = iter(fitting)
+    if (fault := next(fitting, None)) is None:
+        return None
+    others = islice(fitting, MOST_ALIKE) if fault.kind == "misread" else ()
+    if alike := [detail for detail in dict.fromkeys(other.detail for other in others) if detail != fault.detail]:
+        return Diagnosis(fault.cause, f"{fault.detail} (or, to the same effect, {'; or '.join(alike)})")
+    return Diagnosis(fault.cause, fault.detail, fault.fix)
+
+
+def first_that_fits(lab: Lab, faults: Iterable[Rewrite]) -> Diagnosis | None:
+    """Names the first of the faults that gives the kernel's output in every run."""
+
+    def fits(fault: Rewrite) -> bool:
+        # An op's own formulas are few, and its own cases tell them apart.
+        is_general = fault.kind in ("input", "misread")
+        return explains(lab, fault, all_witnesses(lab) if is_general else witnesses_of(lab))
+
+    return _named(filter(fits, faults))
+
+
+def first_that_fits_in_part(lab: Lab, faults: Iterable[Rewrite]) -> Diagnosis | None:
+    """Names the first of the faults that gives every wrong output, though the kernel is free of it elsewhere."""
+    wrong = wrong_witnesses(lab)
+    if not (found := _named(fault for fault in faults if explains(lab, fault, wrong, in_part=True))):
+        return None
+    detail = f"where it is wrong, it {found.detail}"
+    # A run that is only partly wrong shows which lines take the faulty path.
+    for case, got, bad, _ in wrong:
+        if bad is not None and bad.size >= LEAST_OUTPUTS_FOR_A_PART and not bad.all():
+            detail += f": {wrong_places(case, got, bad)}"
+            break
+    return replace(found, detail=detail, fix=None, is_partial=True)

@@ -1,0 +1,127 @@
+"""The runs of a kernel against which a suspected fault is tested. One failing case fits too many faults."""
+
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from parity.arrays import Array
+from parity.inputs.noise import Noise
+from parity.ops.base.case_maker import CaseMaker
+from parity.ops.base.lab import Lab
+from parity.ops.base.op import Case, Sizes
+
+Run = tuple[Case, Array]
+SIBLING_CASES, MOST_SIBLING_WORK = 8, 1 << 18
+GROWN_CASES, MOST_GROWN_WORK = 8, 1 << 23
+LONG_AXIS = 127  # every width of a vector or a tile leaves another tail of it
+MOST_CRASHES = 3  # each costs a new worker
+
+
+class Witness(NamedTuple):
+    case: Case
+    got: Array
+    bad: Array | None  # where it is wrong
+    ideal: Array | None  # the right values, if it is wrong
+
+
+def _optional_roles(case: Case) -> list[str]:
+    return [operand.role for operand in case.op.operands if operand.neutral is not None and operand.role in case]
+
+
+def _siblings(lab: Lab) -> Iterator[Case]:
+    """A generated case may be the only one with its features, and too small to refute anything. These are like it."""
+    case = lab.case
+    case_maker = CaseMaker.of(case.op)
+    if case.generated and case_maker.has_own_pools and case.work <= MOST_SIBLING_WORK:
+        for number in range(SIBLING_CASES):
+            pool = case_maker.pool(Noise(f"sibling {number}"), case.sizes, _optional_roles(case), case.given)
+            if all(array.shape == case[role].shape for role, array in pool.operands.items() if role in case):
+                yield case.having(**pool.operands)
+
+
+def _other_cases(lab: Lab) -> Iterator[Case]:
+    cases = (*CaseMaker.of(lab.op).cases(Noise(str(lab.op))), *_siblings(lab))
+    return (case for case in cases if lab.kernel.takes(case) and not case.advisory)
+
+
+@lru_cache(maxsize=1)
+def runs_of(lab: Lab) -> list[Run]:
+    """The deciding run, which may be too small to tell hypotheses apart, and the op's other cases."""
+    return [(lab.case, lab.got), *((case, case.canonical(lab.output(case))) for case in _other_cases(lab))]
+
+
+def case_like(like: Case, sizes: Sizes, noise: Noise) -> Case:
+    """A case of these sizes with ordinary, distinct values, and with the settings and optional operands of `like`."""
+    case_maker, optional = CaseMaker.of(like.op), _optional_roles(like)
+    case = replace(case_maker.random(noise, sizes), name="like", given=like.given, fixed=False, generated=True)
+    if not optional:
+        return case
+    pool = case_maker.pool(noise, {axis: sizes[axis] for axis in case_maker.pool_axes}, optional, like.given)
+    extents = like.op.implied_sizes(case.settings) | case.sizes
+    added = (operand for operand in like.op.operands if operand.role in optional)
+    return case.having(**{operand.role: np.resize(pool[operand.role], operand.extents(extents)) for operand in added})
+
+
+def _grown_sizes(lab: Lab) -> Iterator[Sizes]:
+    """The failing sizes, then larger ones on several axes at once, and then a long one on each axis."""
+    sizes, choose, case_maker = lab.case.sizes, random.Random(0), CaseMaker.of(lab.op)
+    steps = dict.fromkeys(case_maker.largest, 1) | {"k": case_maker.k_unit(lab.x_format)}
+    yield sizes
+    for _ in range(GROWN_CASES):
+        # Half of the axes stay, since the fault may need their remainders.
+        grown = [axis for axis in steps if choose.random() < 0.5 or sizes[axis] == 1]
+        yield sizes | {axis: sizes[axis] + steps[axis] * choose.choice((1, 2, 3, 4, 8)) for axis in grown}
+    for axis, step in steps.items():
+        yield sizes | {axis: max(LONG_AXIS // step, 3) * step}
+
+
+def grown_cases(lab: Lab) -> Iterator[Case]:
+    """Cases like the failing one, but larger. Where an axis has one or two lines, or as many as another, different
+    faults give the same output."""
+    case_maker = CaseMaker.of(lab.op)
+    for number, sizes in enumerate(map(lab.kernel.fitted, _grown_sizes(lab))):
+        is_usual = all(sizes[axis] <= max(most, lab.case.sizes[axis]) for axis, most in case_maker.largest.items())
+        if is_usual and case_maker.fitted(sizes) == sizes and lab.op.work(sizes) * case_maker.cost <= MOST_GROWN_WORK:
+            case = case_like(lab.case, sizes, Noise(f"grown {number}"))
+            if lab.op.is_valid(case) and lab.kernel.takes(case):
+                yield case
+
+
+def _judged(lab: Lab, cases: Iterable[Case]) -> Iterator[Witness]:
+    """The kernel's runs on those of the cases that it survives."""
+    crashes = 0
+    for case in cases:
+        got = lab.finding.output if case is lab.case else None
+        got = lab.kernel.attempt(case) if got is None else got
+        if got is not None:
+            judged = lab.judge(case, got)
+            yield Witness(case, case.canonical(got), judged.bad, judged.ideal)
+        elif (crashes := crashes + 1) == MOST_CRASHES:
+            return
+
+
+def _in_order(witnesses: Iterable[Witness]) -> list[Witness]:
+    """The wrong ones first, and among them the cheapest, since most suspected faults are refuted by the first."""
+    return sorted(witnesses, key=lambda witness: (witness.bad is None, witness.case.work))
+
+
+@lru_cache(maxsize=1)
+def witnesses_of(lab: Lab) -> list[Witness]:
+    """The kernel's runs on the failing case and on the op's other cases."""
+    return _in_order(_judged(lab, (lab.case, *_other_cases(lab))))
+
+
+@lru_cache(maxsize=1)
+def all_witnesses(lab: Lab) -> list[Witness]:
+    """The kernel's runs on the failing case, on the op's other cases and on grown ones."""
+    # A NaN may come from the unset rows of a table, of which a larger case reaches more.
+    grown = (witness for witness in _judged(lab, grown_cases(lab)) if not np.isnan(witness.got).any())
+    return _in_order([*witnesses_of(lab), *grown])
+
+
+def wrong_witnesses(lab: Lab) -> list[Witness]:
+    return [witness for witness in all_witnesses(lab) if witness.bad is not None]
