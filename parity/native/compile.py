@@ -29,6 +29,7 @@ from parity.native.targets import (
 )
 
 HERE = Path(__file__).parent
+SHARED_CORES = HERE / "shared_cores.c"
 LIBRARY_NAME, MODULE_NAME = "libparity_kernels.so", "parity_kernels.wasm"
 MAKE_SETTINGS = ("CC", "EXTRA_CFLAGS", "WERROR")  # what kernels_c/Makefile reads from the environment
 LEAST_FREE_BYTES = 1 << 20

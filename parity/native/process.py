@@ -25,6 +25,7 @@ import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, Concatenate, ParamSpec, Self
 
@@ -40,7 +41,7 @@ from parity.native.misconduct import FLOAT_MODES, describe_broken_conventions
 from parity.native.targets import Runtime
 
 HERE = Path(__file__).parent
-CALLS_SOURCES = tuple(HERE / "calls" / name for name in ("serve.c", "grid.c", "threads.c", "watched_call.S"))
+CALLS_SOURCES = tuple(HERE / "calls" / name for name in ("serve.c", "grid.c", "queue.c", "threads.c", "watched_call.S"))
 GUARD_BYTES = 1 << 20
 PAGE_BYTES = 1 << 16  # a multiple of every page size
 GRACE_SECONDS = 10
@@ -119,7 +120,7 @@ def _command(runtime: Runtime) -> list[str]:
 
 
 class Worker:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, preload: Path | None = None) -> None:
         self.runtime = runtime
         self.float_mode: str | None = None  # how the last call left it, if it changed it
         self.broken_convention: str | None = None  # what the last call did that the ABI forbids, like "left ..."
@@ -132,13 +133,16 @@ class Worker:
         self._regions: dict[str, Region] = {}
         self._channel, theirs = socket.socketpair()
         self._channel.settimeout(WATCH_SECONDS)
+        environment = {**os.environ, **WORKER_ENVIRONMENT}
+        if preload:  # last, since a sanitizer's runtime must come first
+            environment["LD_PRELOAD"] = f"{os.environ.get('LD_PRELOAD', '')} {preload}"
         with theirs:
             self._group = ProcessGroup(
                 [*command, str(theirs.fileno())],
                 stdout=self._output,
                 stderr=self._output,
                 pass_fds=(theirs.fileno(), self._shared.fileno()),
-                env={**os.environ, **WORKER_ENVIRONMENT},
+                env=environment,
             )
         self._child, self._kill = self._group.leader, self._group.end
         greeting = self._exchange(b"", 40, seconds=60)
@@ -156,6 +160,11 @@ class Worker:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @cached_property
+    def call_all(self) -> int:
+        """The address of the function that works through a `CallQueue`."""
+        return self.symbol("parity_call_all", self.open(helper_library(*CALLS_SOURCES, arch=self.runtime.arch)))
 
     @property
     def alive(self) -> bool:
