@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 from parity.errors import ParityError, nearest
 
@@ -56,13 +56,13 @@ class Selection:
             advice = nearest(unmatched[0], sorted(seen))[:LONGEST_ADVICE]
             raise ParityError(f"-k: {unmatched[0]!r} matches no name, so correct it or leave it out. {advice}")
 
-    def may_take(self, *names: str, further: str | None = None) -> bool:
+    def may_take(self, *names: str, further: str | None = None, elsewhere: Container[str] = ()) -> bool:
         """Whether the expression may match these names, once more are known. False only if no further name could make
-        it match. `further` holds all such names with an underscore."""
+        it match. `further` holds all such names with an underscore, and no word of `elsewhere` is one."""
         text = " ".join(names).lower()
 
         def matches(word: str) -> bool | None:
-            ruled_out = further is not None and "_" in word and word not in further.lower()
+            ruled_out = word in elsewhere or (further is not None and "_" in word and word not in further.lower())
             return word in text or (False if ruled_out else None)
 
         return self._tree is None or self._value(self._tree, matches) is not False

@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from parity.errors import ParityError
+from parity.jobs.base_cache import Checked, cached_check
 from parity.jobs.changed_lines import ChangeCoverage, ChangedLines
 from parity.jobs.check.checker import Checker, Digests
 from parity.jobs.check.run import run_check
 from parity.jobs.request import Request
-from parity.judge.result import NotChecked, Report, Result, exit_status_of, is_known
+from parity.judge.result import NotChecked, Result, Scope, exit_status_of, is_known
 from parity.progress import Progress, no_progress
 from parity.reference.llama import find_subject
 from parity.subjects.ggml_files import exported_functions, is_ggml, unchecked_exports
@@ -49,6 +51,7 @@ class Comparison:
     faults: tuple[Result, ...] = ()  # of the changed build, known or not
     no_longer_failing: tuple[str, ...] = ()  # entries of --known-failures
     changed_lines: ChangedLines = DEVICE_LINES
+    scope: Scope | None = None  # of the changed build
 
     @property
     def unproved(self) -> list[str]:
@@ -90,13 +93,25 @@ def _cpu_library(path: Path, build: str | None) -> Path:
     return builds[name].cpu_library
 
 
-def _run(request: Request, progress: Progress) -> tuple[Report, dict[str, Digests]]:
+def _run(request: Request, progress: Progress, known_right: frozenset[str] = frozenset()) -> Checked:
     with Checker(request, progress) as checker:
+        checker.known_right = known_right
         report = run_check(checker)
     if not report.checked:
         why = next((build.why_skipped for build in report.builds if build.why_skipped), "it runs no op that matches -k")
         raise ParityError(f"Nothing was checked in {request.llama or request.lib[0]}: {why}.")
-    return report, {kernel: digests for (kernel, _), digests in checker.digests.items()}
+    return Checked(report, {kernel: digests for (kernel, _), digests in checker.digests.items()})
+
+
+def _right_digests(base: Checked) -> frozenset[str]:
+    """A node to which the changed build gives the base's bits needs no second judgement."""
+    passed = (result.kernel for result in base.report.checked if result.is_pass)
+    return frozenset(digest for kernel in passed for digest in base.digests.get(kernel, {}).values())
+
+
+def _half(progress: Progress, half: int) -> Progress:
+    """The progress of one build, as the first or the second half of the whole."""
+    return lambda done, total, what: progress(half * total + done, 2 * total, f"{('base', 'changed')[half]}: {what}")
 
 
 def _change(name: str, results: list[Result | None], before: Digests, after: Digests) -> Change | None:
@@ -134,12 +149,13 @@ def compare_builds(
         replace(request, llama=path) if request.backend else replace(request, lib=[_cpu_library(path, build)])
         for path in (base, changed)
     ]
-    old, before = _run(requests[0], progress)
+    old, before = of_base = cached_check(requests[0], lambda: _run(requests[0], _half(progress, 0)))
+    run_changed = partial(_run, progress=_half(progress, 1), known_right=_right_digests(of_base))
     if request.backend:
-        (new, after), lines = _run(requests[1], progress), DEVICE_LINES
+        (new, after), lines = run_changed(requests[1]), DEVICE_LINES
     else:
         with ChangeCoverage(Path(requests[0].lib[0]), Path(requests[1].lib[0])) as coverage:
-            new, after = _run(replace(requests[1], line_watches=coverage.watches), progress)
+            new, after = run_changed(replace(requests[1], line_watches=coverage.watches))
             lines = coverage.result()
     was: Mapping[str, Result] = {result.kernel: result for result in old.checked}
     now: Mapping[str, Result] = {result.kernel: result for result in new.checked}
@@ -166,4 +182,5 @@ def compare_builds(
         faults=tuple(result for result in new.checked if is_fault(result.verdict)),
         no_longer_failing=new.no_longer_failing,
         changed_lines=lines,
+        scope=new.builds[0].scope,
     )

@@ -1,5 +1,6 @@
 """Judges outputs of one case, for every job. Builds mostly give the same bytes, so each output is judged once."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -54,6 +55,12 @@ class CaseJudge:
         self._expected: dict[Reference, Expected | NoAnswer] = {}
         self._outputs: list[DistinctOutput] = []
         self._arithmetic = cache(partial(case.op.arithmetic, case))
+
+    @property
+    def model_rows(self) -> Counter[str]:
+        """How many rows of the model's tensors the case has, by type."""
+        case = self.case
+        return Counter() if case.row_numbers is None else Counter({case.op.format.name: case.rows})
 
     def expected(self, reference: Reference) -> Expected | NoAnswer:
         if reference not in self._expected:

@@ -65,7 +65,7 @@ class Result:
     scalar: bool = False  # the manifest says that this build has no vector code for it
     failed_cases: tuple[str, ...] = ()  # every node that failed, where the check goes on past the first
     known_cases: tuple[str, ...] = ()  # those of them that --known-failures lists
-    needs_bits: bool = True  # false where no reference has bits for its cases, so that `rounding` is a pass
+    needs_bits: bool = True  # false for ggml's nodes, for which `rounding` is a pass
     effort: str | None = None  # that of its generated cases; none if it got none
     generated: int = 0  # how many of them ran
     largest: dict[str, int] = field(default_factory=dict, hash=False)  # their greatest size on each axis, and `outputs`
@@ -118,6 +118,17 @@ class SourceLines:
 
 
 @dataclass(frozen=True)
+class Scope:
+    """How much of a ggml build a check judged."""
+
+    ops_checked: int
+    ops: int  # all that the build has
+
+    def __str__(self) -> str:
+        return f"{self.ops_checked} of {self.ops} ops"
+
+
+@dataclass(frozen=True)
 class BuildStatus:
     label: str
     ran: Ran | None
@@ -126,6 +137,7 @@ class BuildStatus:
     packages: tuple[str, ...] = ()
     never_ran: tuple[SourceLines, ...] | None = None  # none where that cannot be known
     lacks_every_kernel: bool = False  # its library exports no function of the manifest
+    scope: Scope | None = None  # for a build of ggml
 
 
 @dataclass(frozen=True)
@@ -227,7 +239,7 @@ class Report:
 
     def fitting_builds(self, label: str) -> list[str]:
         """The llama.cpp builds that every kernel of one of the library's builds equals."""
-        each = [_equal_builds(result) for result in self.checked if result.build == label]
+        each = [_equal_builds(result) for result in self.checked if result.build == label and result.needs_bits]
         return [build for build in dict.fromkeys(each[0]) if all(build in builds for builds in each)] if each else []
 
 

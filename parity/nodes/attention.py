@@ -1,78 +1,160 @@
-"""Rope, softmax and flash attention. parity/ops has their bounds."""
+"""Softmax and flash attention. parity/ops has their bounds."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from parity.arrays import Array
-from parity.formats import F16, F32, Q8_0
+from parity.formats import BF16, F16, F32, FORMATS, I32, Q8_0, Format
 from parity.inputs.noise import Noise
 from parity.nodes.op import NodeOp
-from parity.nodes.sample import Sample, Shape, Source, indices, uniform
+from parity.nodes.sample import Sample, Shape, Source, Values, integers
 
-NORMAL, NEOX = 0, 2  # ggml's rope modes
-PLAIN_ROPE = {
-    "n_ctx_orig": 4096,
-    "freq_base": 10000.0,
-    "freq_scale": 1.0,
-    "ext_factor": 0.0,
-    "attn_factor": 1.0,
-    "beta_fast": 32.0,
-    "beta_slow": 1.0,
-}
-YARN = PLAIN_ROPE | {"freq_scale": 0.25, "ext_factor": 1.0}
 HEAD_SIZE, KEYS = 64, 256  # devices have attention kernels only for such sizes
+RAGGED_KEYS = 77  # ends within a tile
 
 
-def _rotations(shape: Shape) -> Iterator[Sample]:
-    sequences, tokens, heads, k = shape
-    pairs = k // 2 + 1
-    x, positions = (sequences, tokens, heads, 2 * pairs), indices((1, 1, 1, tokens), 512, is_dense=True)
-    factors = Source((1, 1, 1, pairs), values=uniform(1, 8), is_dense=True)
-    yield Sample(x, positions, None, shape=x, format=None, dims=2 * pairs, mode=NORMAL, **PLAIN_ROPE)
-    yield Sample(x, positions, factors, shape=x, format=None, dims=2 * max(pairs // 2, 1), mode=NEOX, **YARN)
-
-
-def _mask_values(noise: Noise, shape: Shape) -> Array:
+def _scattered_mask(noise: Noise, shape: Shape) -> Array:
     """A third of the keys are hidden, but never the first."""
     values = np.where(noise.integers(0, 2, *shape) > 0, noise.floats(*shape), -np.inf).astype(np.float32)
     values[..., 0] = 0
     return values
 
 
+def _window_mask(noise: Noise, shape: Shape) -> Array:
+    """Each query sees the half of the keys that ends at its own, so kernels can skip whole tiles."""
+    *_, queries, keys = shape
+    distance = np.linspace(keys // 4, keys - 1, queries).astype(int)[:, None] - np.arange(keys)
+    return np.broadcast_to(np.where((distance >= 0) & (distance <= keys // 2), 0, -np.inf), shape)
+
+
+def _sinks(heads: int) -> Source:
+    return Source((1, 1, 1, heads), values=integers(-8, 24, step=0.25), is_dense=True)
+
+
 def _softmaxes(shape: Shape) -> Iterator[Sample]:
-    """No mask, one for each sequence, and one for each head."""
+    """No mask, one for each sequence, one for each head, and masks that repeat and have rows to spare."""
     sequences, heads, queries, keys = shape
-    yield Sample(shape, None, shape=shape, scale=0.7, max_bias=0.0)
-    for masks, format, max_bias in (((sequences, 1), F32, 8.0), ((1, heads), F16, 0.0)):
-        mask = Source((*masks, queries, keys), format, _mask_values, is_dense=True)
-        yield Sample(shape, mask, shape=shape, scale=0.7, max_bias=max_bias)
+    yield Sample(shape, None, None, shape=shape, scale=0.7, max_bias=0.0)
+    for format in (F32, F16):
+        by_sequence = Source((sequences, 1, queries, keys), format, _scattered_mask, is_dense=True)
+        yield Sample(shape, by_sequence, _sinks(heads), shape=shape, scale=0.7, max_bias=8.0)
+    by_head = Source((1, heads, queries, keys), F16, _scattered_mask, is_dense=True)
+    yield Sample(shape, by_head, None, shape=shape, scale=0.7, max_bias=0.0)
+    doubled, repeated = (2 * sequences, 2 * heads, queries, keys), (sequences, heads, queries + 3, keys)
+    yield Sample(
+        doubled, Source(repeated, F32, _scattered_mask, is_dense=True), None, shape=doubled, scale=3.0, max_bias=0.0
+    )
+
+
+def _build_softmax(ggml: Any, x: int, mask: int, sinks: int, scale: float, max_bias: float) -> Any:
+    node = ggml.soft_max_ext(x, mask, scale, max_bias)
+    return ggml.with_setter("soft_max_add_sinks", node, sinks) if sinks else node
+
+
+def _attention(
+    x: Shape,
+    kv_heads: int,
+    keys: int,
+    format: Format = F16,
+    masks: tuple[int, int] | None = (1, 1),
+    mask_values: Values = _scattered_mask,
+    value_size: int | None = None,
+    has_sinks: bool = False,
+    max_bias: float = 0.0,
+    softcap: float = 0.0,
+) -> Sample:
+    """`x` is the shape of the queries, and `masks` says for how many sequences and heads there is a mask."""
+    sequences, heads, queries, head_size = x
+    value_size = value_size or head_size
+    return Sample(
+        x,
+        Source((sequences, kv_heads, keys, head_size), format),
+        Source((sequences, kv_heads, keys, value_size), format),
+        Source((*masks, queries, keys), F16, mask_values, is_dense=True) if masks else None,
+        _sinks(heads) if has_sinks else None,
+        None,
+        shape=(sequences, queries, heads, value_size),
+        scale=2 * head_size**-0.5,  # a few keys then stand out, so that a result is not small beside its bound
+        max_bias=max_bias,
+        softcap=softcap,
+    )
 
 
 def _attentions(shape: Shape) -> Iterator[Sample]:
-    """Two heads share each head of the cache. There is a mask for each sequence, or one for all."""
+    """Two heads share each head of the cache."""
     sequences, kv_heads, queries, _ = shape
     heads = 2 * kv_heads
-    for format, masks, softcap in ((F16, (sequences, 1), 0.0), (F16, (1, 1), 5.0), (Q8_0, (1, 1), 0.0)):
-        cache = Source((sequences, kv_heads, KEYS, HEAD_SIZE), format)
-        yield Sample(
-            (sequences, heads, queries, HEAD_SIZE),
-            cache,
-            cache,
-            Source((*masks, queries, KEYS), F16, _mask_values, is_dense=True),
-            shape=(sequences, queries, heads, HEAD_SIZE),
-            scale=0.125,
-            max_bias=0.0,
-            softcap=softcap,
-        )
+    x = (sequences, heads, queries, HEAD_SIZE)
+    yield _attention(x, kv_heads, KEYS, masks=(sequences, 1))
+    yield _attention(x, kv_heads, KEYS, Q8_0, mask_values=_window_mask)
+    yield _attention(x, kv_heads, RAGGED_KEYS, masks=None, softcap=1.5, value_size=32)
+    yield _attention((*x[:3], 40), kv_heads, RAGGED_KEYS, F32, has_sinks=True, max_bias=8.0, value_size=44)
+    yield _attention((sequences, 4, queries, HEAD_SIZE), 1, RAGGED_KEYS, masks=(1, 2))
+    yield _attention_to_listed_rows(x, kv_heads)
 
 
-ROPE = NodeOp(
-    "ROPE",
+def _attention_to_listed_rows(x: Shape, kv_heads: int) -> Sample:
+    """All sequences share one cache, and each lists the rows of it that it attends to. The lists end in -1, which is
+    no row, and which the mask must hide."""
+    sequences, heads, queries, _ = x
+    is_listed = np.arange(RAGGED_KEYS) < RAGGED_KEYS - 5
+
+    def row_numbers(noise: Noise, shape: Shape) -> Array:
+        return np.where(is_listed, noise.integers(0, KEYS - 1, *shape), -1)
+
+    def mask_values(noise: Noise, shape: Shape) -> Array:
+        return np.where(is_listed, _scattered_mask(noise, shape), -np.inf)
+
+    cache = Source((1, kv_heads, KEYS, HEAD_SIZE), F16)
+    rows = Source((1, 1, sequences, RAGGED_KEYS), I32, row_numbers, is_dense=True)
+    mask = Source((sequences, 1, queries, RAGGED_KEYS), F16, mask_values, is_dense=True)
+    result = (sequences, queries, heads, HEAD_SIZE)
+    return Sample(x, cache, cache, mask, None, rows, shape=result, scale=0.25, max_bias=0.0, softcap=0.0)
+
+
+def _large_attentions() -> Iterator[Sample]:
+    yield _attention((1, 8, 512, 128), 2, 512, mask_values=_window_mask)  # a prompt
+    yield _attention((1, 32, 1, 128), 8, 4096, mask_values=_window_mask)  # decoding in an 8B model
+    yield _attention((1, 6, 1, 64), 2, 515, F32, has_sinks=True, max_bias=8.0, softcap=1.5)  # threads split the keys
+    yield _attention((1, 64, 65, 64), 8, 256, has_sinks=True)
+    yield _attention((2, 4, 130, 128), 2, 256, softcap=1.5, mask_values=_window_mask)
+    for format in (BF16, FORMATS["Q4_0"]):
+        yield _attention((2, 4, 3, 128), 2, 256, format, masks=(2, 1), has_sinks=True)
+
+
+def _build_attention(ggml: Any, x: int, k: int, v: int, mask: int, sinks: int, rows: int, **settings: float) -> Any:
+    floats = settings["scale"], settings["max_bias"], settings["softcap"]
+    if rows:
+        return ggml.flash_attn_ext_rows(x, k, v, mask, rows, *floats)
+    node = ggml.flash_attn_ext(x, k, v, mask, *floats)
+    return ggml.with_setter("flash_attn_ext_add_sinks", node, sinks) if sinks else node
+
+
+SCORES = (1, 8, 512, 512)
+SOFT_MAX = NodeOp(
+    "SOFT_MAX",
     None,
-    params={"n_past": int, "dims": int, "mode": int, "no_trunc": int} | {name: type(PLAIN_ROPE[name]) for name in YARN},
-    samples=_rotations,
-    builder="rope_ext",
+    {"scale": float, "max_bias": float},
+    _softmaxes,
+    _build_softmax,
+    real_sizes=[
+        Sample(
+            SCORES,
+            Source((1, 1, 512, 512), F32, _window_mask, is_dense=True),
+            None,
+            shape=SCORES,
+            scale=0.7,
+            max_bias=0.0,
+        )
+    ],
 )
-SOFT_MAX = NodeOp("SOFT_MAX", None, {"scale": float, "max_bias": float}, _softmaxes, "soft_max_ext")
-FLASH_ATTN_EXT = NodeOp("FLASH_ATTN_EXT", None, {"scale": float, "max_bias": float, "softcap": float}, _attentions)
+FLASH_ATTN_EXT = NodeOp(
+    "FLASH_ATTN_EXT",
+    None,
+    {"scale": float, "max_bias": float, "softcap": float},
+    _attentions,
+    _build_attention,
+    real_sizes=tuple(_large_attentions()),
+)

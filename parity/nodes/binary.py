@@ -6,17 +6,18 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from parity.nodes.op import NodeOp
-from parity.nodes.sample import Sample, Shape, Source, uniform
+from parity.nodes.sample import PROMPT, Sample, Shape, Source, uniform
 from parity.numeric.bounded import Bounded
+
+NONZERO = uniform(0.5, 3)
 
 
 def _samples(shape: Shape) -> Iterator[Sample]:
     """The second source whole, then as one line of each axis, then repeated twice along every axis."""
-    nonzero = uniform(0.5, 3)
-    yield Sample(shape, Source(shape, values=nonzero))
+    yield Sample(shape, Source(shape, values=NONZERO))
     for axis in range(4):
-        yield Sample(shape, Source((*shape[:axis], 1, *shape[axis + 1 :]), values=nonzero))
-    yield Sample(tuple(2 * size for size in shape), Source(shape, values=nonzero))
+        yield Sample(shape, Source((*shape[:axis], 1, *shape[axis + 1 :]), values=NONZERO))
+    yield Sample(tuple(2 * size for size in shape), Source(shape, values=NONZERO))
 
 
 def _broadcasting(name: str, combine: Callable[[Bounded, Bounded], Bounded]) -> NodeOp:
@@ -24,7 +25,9 @@ def _broadcasting(name: str, combine: Callable[[Bounded, Bounded], Bounded]) -> 
         repeats = [whole // part for whole, part in zip(x.shape, y.shape, strict=True)]
         return combine(x, y.rearranged(lambda array: np.tile(array, repeats)))
 
-    return NodeOp(name, formula, samples=_samples)
+    return NodeOp(
+        name, formula, samples=_samples, real_sizes=[Sample(PROMPT, Source((1, 1, 1, PROMPT[3]), values=NONZERO))]
+    )
 
 
 ADD = _broadcasting("ADD", operator.add)

@@ -12,6 +12,7 @@ from parity.nodes.sample import Sample, Shape, Source, uniform
 from parity.numeric.bounded import COARSE_UNDERFLOW, ULP, Bounded, maximum, minimum, with_floor
 
 PARAMS: dict[str, type] = {"function": int, "swapped": int}
+FEED_FORWARD = (1, 1, 5, 14336)
 
 
 def _gate_and_up(x: Bounded, y: Bounded | None, swapped: int) -> tuple[Bounded, Bounded]:
@@ -33,7 +34,7 @@ def _glu(name: str, activation: Callable[[Bounded], Bounded]) -> NodeOp:
         return gated(activation(gate), up)
 
     def samples(shape: Shape) -> Iterator[Sample]:
-        yield Sample(shape, shape, swapped=0)
+        yield Sample(Source(shape, values=uniform(-12, 12)), shape, swapped=0)
         for swapped in (0, 1):
             yield Sample((*shape[:3], 2 * shape[3]), swapped=swapped)
 
@@ -42,7 +43,7 @@ def _glu(name: str, activation: Callable[[Bounded], Bounded]) -> NodeOp:
             return getattr(ggml, f"{name.lower()}_split")(x, y)
         return getattr(ggml, f"{name.lower()}_swapped" if swapped else name.lower())(x)
 
-    return NodeOp(name, formula, PARAMS, samples, builder)
+    return NodeOp(name, formula, PARAMS, samples, builder, real_sizes=[Sample(FEED_FORWARD, FEED_FORWARD, swapped=0)])
 
 
 REGLU = _glu("REGLU", unary.relu)

@@ -1,7 +1,7 @@
 """Norms and sums of each row."""
 
 from parity.nodes.op import NodeOp
-from parity.nodes.sample import Sample, Shape
+from parity.nodes.sample import PROMPT, Sample, Shape
 from parity.numeric.bounded import Bounded, either, maximum, rsqrt, with_floor
 
 
@@ -25,8 +25,9 @@ def _with_eps(shape: Shape) -> list[Sample]:
     return [Sample(shape, eps=1e-6), Sample(shape, eps=30.0)]
 
 
-RMS_NORM = NodeOp("RMS_NORM", rms_norm, {"eps": float}, _with_eps)
-NORM = NodeOp("NORM", layer_norm, {"eps": float}, _with_eps)
+LARGE_NORMS = Sample(PROMPT, eps=1e-5), Sample((1, 1, 3, 4096), eps=1e-5)
+RMS_NORM = NodeOp("RMS_NORM", rms_norm, {"eps": float}, _with_eps, real_sizes=LARGE_NORMS)
+NORM = NodeOp("NORM", layer_norm, {"eps": float}, _with_eps, real_sizes=LARGE_NORMS)
 L2_NORM = NodeOp("L2_NORM", l2_norm, {"eps": float}, _with_eps)
 SUM_ROWS = NodeOp("SUM_ROWS", lambda x: x.sum())
 MEAN = NodeOp("MEAN", Bounded.mean)

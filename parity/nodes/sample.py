@@ -46,6 +46,7 @@ def mixed(*kinds: Values) -> Values:
 
 
 ORDINARY = uniform(-2, 2)
+PROMPT = (1, 1, 512, 1024)  # the hidden state of a whole batch
 ROW_MAJOR, CHANNELS_LAST = (0, 1, 2, 3), (0, 2, 3, 1)  # orders of the axes in memory, the outermost first
 
 

@@ -63,6 +63,7 @@ def _changed_lines(lines: ChangedLines) -> Iterator[tuple[str, str]]:
 
 
 def _notes(comparison: Comparison) -> Iterator[tuple[str, str]]:
+    yield "scope", f"{comparison.scope}"
     yield from (("base", comparison.base), ("changed", comparison.changed))
     if comparison.wrong_in_both:
         yield "wrong", f"in both builds, with the same bits: {', '.join(comparison.wrong_in_both)}"
@@ -75,7 +76,8 @@ def _notes(comparison: Comparison) -> Iterator[tuple[str, str]]:
 
 def _totals(comparison: Comparison) -> str:
     changes, wrong = len(comparison.changes), sum(change.is_wrong for change in comparison.changes)
-    return f"{changes:,} of {counted(changes + len(comparison.unchanged), 'kernel')} changed; {wrong:,} of those wrong"
+    kernels = counted(changes + len(comparison.unchanged), "kernel")
+    return f"{comparison.scope}; {changes:,} of {kernels} changed; {wrong:,} of those wrong"
 
 
 def _outcome(comparison: Comparison) -> str:

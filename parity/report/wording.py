@@ -214,12 +214,6 @@ def evidence_lines(report: Report) -> Iterator[tuple[str, str]]:
     )
     if report.effort and (kernels := list(dict.fromkeys(unreached))):
         yield "effort", f"no generated case ran for {counted(len(kernels), 'kernel')}, so real sizes were not checked"
-    if by_layouts := [result for result in report.checked if not result.needs_bits]:
-        ops, nodes = (
-            counted(len({result.kernel for result in by_layouts}), "op"),
-            sum(each.cases for each in by_layouts),
-        )
-        yield "layouts", f"{ops} on {counted(nodes, 'node')}, held to their bounds, since no reference has their bits"
     yield from not_checked_lines(report.not_checked)
     for line in report.commented_out:
         why = f": {line.why}" if line.why else ""
@@ -242,7 +236,17 @@ def _stopped_lines(results: Iterable[Result]) -> Iterator[tuple[str, str]]:
             yield "skipped", f"{', '.join(kernels)} in {', '.join(builds)} {why}"
 
 
+def scope_lines(report: Report) -> Iterator[tuple[str, str]]:
+    """How many of each ggml build's ops were judged."""
+    for build in report.builds:
+        if build.scope:
+            results = (result for result in report.checked if result.build == build.label)
+            nodes = sum(result.cases for result in results if not result.needs_bits)
+            yield "scope", f"{build.scope} of {build.label}, on {counted(nodes, 'node')}"
+
+
 def summary_lines(report: Report) -> Iterator[tuple[str, str]]:
+    yield from scope_lines(report)
     for name, fingerprint in report.fingerprints.items():
         sources = {result.source for result in report.checked if (result.reference or "").startswith(f"{name}/")}
         how = " and ".join(words for source, words in SOURCES.items() if source in sources) or "nothing compared"
@@ -282,7 +286,8 @@ def verdict_counts(results: Iterable[Result]) -> dict[Verdict, int]:
 
 def totals(report: Report) -> str:
     tally = ", ".join(f"{count} {verdict}" for verdict, count in verdict_counts(report.results).items())
-    parts = [tally or "no results", f"{sum(result.values for result in report.results):,} values compared"]
+    parts = list(dict.fromkeys(str(build.scope) for build in report.builds if build.scope))
+    parts += [tally or "no results", f"{sum(result.values for result in report.results):,} values compared"]
     parts += [f"required but not run: {', '.join(report.missing_builds)}"] if report.missing_builds else []
     if known := sum(is_known(result) for result in report.results):
         parts.insert(1, f"{known:,} of the failures known")

@@ -1,5 +1,6 @@
 """Computes one node on a ggml backend."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -14,8 +15,9 @@ from parity.nodes import NODE_OPS
 from parity.nodes.op import call_with
 from parity.nodes.sample import CHANNELS_LAST, Sample
 from parity.samples.make import dense_tensor
+from parity.samples.trials import Trial
 from parity.subjects.backend import last_words
-from parity.subjects.ggml import Declined, GgmlLibrary, GraphBuilder
+from parity.subjects.ggml import Declined, GgmlLibrary, GraphBuilder, NotSupported
 from parity.trace.graph import Node, Storage, Tensor, byte_shape, row_positions, window
 from parity.trace.memory import Memory
 
@@ -26,8 +28,8 @@ class Asserts(Declined):
     """ggml refuses the node with an assertion."""
 
 
-class NoInPlaceForm(Declined):
-    """ggml cannot compute this op in place."""
+class NoSuchForm(Declined):
+    """ggml cannot compute this op in place, or the extra buffer type does not take these weights."""
 
 
 class Computed(NamedTuple):
@@ -35,21 +37,28 @@ class Computed(NamedTuple):
     stray_bytes: int  # that changed around the result, where it is a view
 
 
-def compute_node(backend: GgmlLibrary, node: Node, sample: Sample, in_place: bool, threads: int) -> Computed:
-    """`node` was made from `sample`. Raises Declined, or Crash if the backend does not survive."""
+def compute_node(backend: GgmlLibrary, node: Node, trial: Trial) -> Computed:
+    """`node` is the trial's, in its layout. Raises Declined, or Crash if the backend does not survive."""
+    sample, layout = trial.inputs.sample, trial.layout
     if not all(backend.has_type(source.format) for source in node.sources if source):
         raise Declined("this release lacks the type")
-    with GraphBuilder(backend, "vec_dot") as graph:
+    with GraphBuilder(backend, layout.buffer or "vec_dot") as graph:
         sources = _Sources(graph)
-        handles = [sources.add(source) if source else NULL for source in node.sources]
+        handles = [
+            sources.add(tensor, source.is_weight) if tensor and source else NULL
+            for tensor, source in zip(node.sources, sample.sources, strict=False)
+        ]
         handles += [NULL] * (len(sample.sources) - len(handles))
         try:
-            result = _build(_Functions(graph, backend, in_place), node, handles, sample)
+            result = _build(_Functions(graph, backend, layout.in_place), node, handles, sample)
+            node = _with_built_output(node, graph, result, layout.in_place)
         except Crash as crash:
             raise Asserts(f"this release builds no such node: {last_words(crash)}") from None
-        node = _with_built_output(node, backend, result, in_place)
-        ready = graph.finish(result)
-        backend.set_threads(threads)
+        try:
+            ready = graph.finish(result)
+        except NotSupported as refusal:
+            raise (NoSuchForm if layout.buffer else refusal) from None
+        backend.set_threads(trial.threads)
         storage = node.output.storage
         memory = backend.computed_bytes(ready, sources.owners.get(storage, result), storage.size)
     return _read_result(node, memory)
@@ -65,17 +74,19 @@ def _build(functions: "_Functions", node: Node, handles: list[int], sample: Samp
     return int(getattr(functions, op.builder or op.name.lower())(*handles, *params.values()))
 
 
-def _with_built_output(node: Node, backend: GgmlLibrary, result: int, in_place: bool) -> Node:
+def _with_built_output(node: Node, graph: GraphBuilder, result: int, in_place: bool) -> Node:
     """ggml chooses the result's type, which for some ops is F32 whatever their sources are."""
-    output = node.output
-    if not in_place and backend.api("ggml_is_contiguous_channels", result) & 0xFF:  # as its source is
+    output, questions = node.output, ("is_contiguous_channels", "is_contiguous", "element_size", "nelements")
+    answers = [graph.api(f"ggml_{question}", result) for question in questions]
+    has_channels_last, is_contiguous, element_size, elements = map(graph.calls.value, answers)
+    if not in_place and has_channels_last & 0xFF:  # as its source is
         return replace(node, output=dense_tensor(output.name, output.shape, output.format, CHANNELS_LAST))
-    is_view = in_place or not backend.api("ggml_is_contiguous", result) & 0xFF  # older releases clamp only in place
+    is_view = in_place or not is_contiguous & 0xFF  # older releases clamp only in place
     if is_view and output.storage.kind == "node":
         output = node.source(0)
-    elif output.storage.kind == "node" and backend.api("ggml_element_size", result) != output.format.block_bytes:
+    elif output.storage.kind == "node" and element_size != output.format.block_bytes:
         output = dense_tensor(output.name, output.shape, F32)
-    if backend.api("ggml_nelements", result) != np.prod(output.shape):
+    if elements != math.prod(output.shape):
         raise Declined("ggml's result has another shape than the op's definition gives")
     return replace(node, output=output)
 
@@ -95,12 +106,13 @@ class _Sources:
         self._graph = graph
         self.owners: dict[Storage, int] = {}  # the tensor that owns each storage
 
-    def add(self, tensor: Tensor) -> int:
+    def add(self, tensor: Tensor, is_weight: bool) -> int:
+        """A view of a matrix is a cache, and no weight."""
         format, storage = tensor.format, tensor.storage
         assert storage.data is not None
         dense = dense_tensor(tensor.name, tensor.shape, format)
         if (tensor.strides, storage.size) == (dense.strides, dense.storage.size):
-            self.owners[storage] = self._graph.new_input(format, tensor.shape, storage.data)
+            self.owners[storage] = self._graph.new_input(format, tensor.shape, storage.data, is_weight)
             return self.owners[storage]
         length = storage.size // format.block_bytes * format.block_size
         whole = self.owners[storage] = self._graph.new_input(format, (1, 1, 1, length), storage.data)
@@ -126,19 +138,19 @@ class _Functions:
             raise Declined(f"ggml has code for such a node only from version {least}")
 
     def pointer_to(self, data: bytes) -> int:
-        """For the one argument of a call that is an array."""
-        return self._backend.worker.put("array", data)
+        """For an argument that is an array."""
+        return self._graph.calls.stage(data)
 
     def with_setter(self, setter: str, tensor: int, *arguments: int | float) -> int:
         """Calls a function that changes a tensor and takes no context, such as `set_param`. Returns the tensor."""
         if not self._backend.address(f"ggml_{setter}"):
             raise Declined(f"this release has no ggml_{setter}")
-        self._backend.api(f"ggml_{setter}", tensor, *arguments)
+        self._graph.api(f"ggml_{setter}", tensor, *arguments)
         return tensor
 
     def __getattr__(self, name: str) -> Callable[..., int]:
         if not self._backend.address(f"ggml_{name}"):
             raise Declined(f"this release has no ggml_{name}")
         if not self._backend.address(f"ggml_{name}{self._suffix}"):
-            raise NoInPlaceForm
+            raise NoSuchForm
         return partial(self._graph.call, f"ggml_{name}{self._suffix}")

@@ -1,4 +1,4 @@
-"""Makes the node of a sample in a layout, with its sources' values."""
+"""Makes the dense node of a sample, with its sources' values."""
 
 import math
 from dataclasses import replace
@@ -9,25 +9,18 @@ from parity.arrays import Bytes, as_bytes
 from parity.formats import F32, Format, Plain
 from parity.inputs.noise import Noise
 from parity.nodes.op import NodeOp
-from parity.nodes.sample import Sample, Shape, Source
-from parity.samples.layouts import DENSE, Layout
+from parity.nodes.sample import ROW_MAJOR, Sample, Shape, Source
+from parity.samples.layouts import strides_of
 from parity.trace.formulas import evaluate, is_move, moved
 from parity.trace.graph import Node, Storage, Tensor, window
 from parity.trace.memory import Memory
 
-ROW_GAP = 32  # elements, so that rows stay as aligned as they were
+MOST_DISTINCT_ROWS = 251  # of weights; making a real model's matrix would take longer than multiplying by it
 
 
-def make_node(op: NodeOp, sample: Sample, layout: Layout, noise: Noise) -> Node:
+def make_node(op: NodeOp, sample: Sample, noise: Noise) -> Node:
     """The node has no data yet."""
-    sources: list[Tensor | None] = []
-    for index, source in enumerate(sample.sources):
-        if source is None:
-            sources.append(None)
-            continue
-        format = layout.format if layout.format and source.format is F32 and not source.is_dense else source.format
-        view = layout if layout.source == index else replace(DENSE, order=source.order)
-        sources.append(_place(f"src{index}", _contents(source, format, noise), source.shape, format, view))
+    sources = [_input(f"src{index}", source, noise) if source else None for index, source in enumerate(sample.sources)]
     while sources and sources[-1] is None:
         sources.pop()
     first = sources[0] if sources else dense_tensor(op.name, (1, 1, 1, 1), F32)
@@ -41,10 +34,18 @@ def make_node(op: NodeOp, sample: Sample, layout: Layout, noise: Noise) -> Node:
     return node
 
 
-def dense_tensor(name: str, shape: Shape, format: Format, order: tuple[int, ...] = DENSE.order) -> Tensor:
+def dense_tensor(name: str, shape: Shape, format: Format, order: tuple[int, ...] = ROW_MAJOR) -> Tensor:
     """The result of a node."""
-    strides, size = _strides(shape, format, order)
+    strides, size = strides_of(shape, format, order)
     return Tensor(name, format.name, shape, strides, Storage(0, "node", name, size), 0)
+
+
+def _input(name: str, source: Source, noise: Noise) -> Tensor:
+    tensor = dense_tensor(name, source.shape, source.format, source.order)
+    memory = np.empty(tensor.storage.size, np.uint8)
+    blocks = window(memory, tensor)
+    blocks[...] = _contents(source, noise).reshape(blocks.shape)
+    return replace(tensor, storage=replace(tensor.storage, kind="input", data=memory))
 
 
 def _result_shape(node: Node) -> Shape:
@@ -54,35 +55,11 @@ def _result_shape(node: Node) -> Shape:
     return evaluate(node, Memory()).shape
 
 
-def _contents(source: Source, format: Format, noise: Noise) -> Bytes:
+def _contents(source: Source, noise: Noise) -> Bytes:
+    format, rows, length = source.format, math.prod(source.shape[:3]), source.shape[3]
+    if source.is_weight and rows > MOST_DISTINCT_ROWS:
+        distinct = _contents(replace(source, shape=(1, 1, MOST_DISTINCT_ROWS, length)), noise)
+        return distinct.reshape(MOST_DISTINCT_ROWS, -1)[noise.integers(0, MOST_DISTINCT_ROWS - 1, rows)]
     if isinstance(format, Plain):
-        return format.encode(source.values(noise, source.shape).astype(np.float32))
-    return as_bytes(noise.weights(format, math.prod(source.shape[:3]), source.shape[3]))
-
-
-def _strides(shape: Shape, format: Format, order: tuple[int, ...]) -> tuple[Shape, int]:
-    """In bytes, with the size of the whole."""
-    blocks = (*shape[:3], shape[3] // format.block_size)
-    strides, size = [0] * 4, format.block_bytes
-    for axis in reversed(order):
-        strides[axis] = size
-        size *= blocks[axis]
-    return tuple(strides), size
-
-
-def _place(name: str, contents: Bytes, shape: Shape, format: Format, layout: Layout) -> Tensor:
-    """A view lies at the end of the axis that has gaps, so it also has an offset."""
-    whole, gap = list(shape), 0
-    if layout.gap_axis is not None:
-        gap = max(ROW_GAP, format.block_size) if layout.gap_axis == 3 else 2
-        whole[layout.gap_axis] += gap
-    strides, size = _strides(tuple(whole), format, layout.order)
-    offset = 0
-    if layout.gap_axis is not None:
-        offset = format.row_bytes(gap) if layout.gap_axis == 3 else gap * strides[layout.gap_axis]
-    # The gaps hold ordinary values, so that what a kernel makes of them shows which ones it read.
-    memory = np.resize(contents.reshape(-1, format.block_bytes)[::-1], size)
-    tensor = Tensor(name, format.name, shape, strides, Storage(0, "input", name, size, memory), offset)
-    target = window(memory, tensor)
-    target[...] = contents.reshape(target.shape)
-    return tensor
+        return as_bytes(format.encode(source.values(noise, source.shape).astype(np.float32)))
+    return as_bytes(noise.weights(format, rows, length))

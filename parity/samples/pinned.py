@@ -1,25 +1,40 @@
-"""The layouts that the pinned llama.cpp accepts, but does not compute correctly. No backend is held to them.
-
-ggml's CPU code says what it cannot do mostly by an assertion, and in a few places not at all.
-"""
+"""What the pinned llama.cpp does with each op's nodes. `make layouts` records it, in a file for each op."""
 
 import json
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
-from pathlib import Path
 
-from parity.nodes.sample import Sample
-from parity.samples.layouts import Layout
+from parity.files import whole_or_nothing
+from parity.locate import FIXTURES
+from parity.samples.trials import Trial
 
-TABLE = Path(__file__).with_name("pinned.json")  # `make layouts` records it
-Table = dict[str, dict[str, str]]  # by op and `layout_key`: "asserts", "crashed" or "wrong"
+FOLDER = FIXTURES / "nodes"
+
+
+@dataclass(frozen=True)
+class Pinned:
+    # The layouts that the pin accepts but does not compute correctly, so that no backend is held to them. By
+    # `layout_key`, it "asserts", is "crashed" or is "wrong".
+    unsupported: dict[str, str] = field(default_factory=dict)
+    # By CPU variant, the digests of its results, with a space between them. Each was judged right when it was recorded.
+    digests: dict[str, str] = field(default_factory=dict)
+
+    def digests_of(self, build: str) -> set[str]:
+        return set(self.digests[build].split())
 
 
 @cache
-def unsupported_layouts() -> Table:
-    table: Table = json.loads(TABLE.read_text())
-    return table
+def pinned(op: str) -> Pinned:
+    path = FOLDER / f"{op}.json"
+    return Pinned(**json.loads(path.read_text())) if path.exists() else Pinned()
 
 
-def layout_key(sample: Sample, layout: Layout) -> str:
-    types = " ".join(source.format.name for source in sample.sources if source)
-    return f"{layout.name} ({types})"
+def save_pinned(op: str, record: Pinned) -> None:
+    with whole_or_nothing(FOLDER / f"{op}.json") as temporary:
+        temporary.write_text(json.dumps(asdict(record), indent=1, sort_keys=True) + "\n")
+
+
+def layout_key(trial: Trial) -> str:
+    """A device's own buffer types stand where the CPU has `repack`."""
+    layout = replace(trial.layout, buffer="repack") if trial.layout.buffer else trial.layout
+    return f"{layout} ({trial.inputs.types})"

@@ -1,17 +1,17 @@
-"""A ggml device as a subject: its graph ops, run plainly, on threads, on views and in fused sequences."""
+"""A ggml device as a subject: its graph ops, run alone or in fused sequences."""
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
 from parity.arrays import Array
 from parity.errors import ParityError
 from parity.formats import F32
+from parity.native.compile import SHARED_CORES, helper_library
 from parity.native.libm import probe_runtime_libm
 from parity.native.process import Crash, LoadError, Worker
 from parity.ops.base import GUARDED, Case, CSignature, Fault, InLlama, Layout, Op, Outcome, written_out
@@ -24,8 +24,6 @@ from parity.subjects.subject import Subject
 
 Device = TypeVar("Device")
 GRAPH_SLOWDOWN = 12  # times --timeout: a device compiles its shaders on first use
-# Some paths make a graph of one shape for each token, and more threads than cores spin at each of ggml's barriers.
-MAX_THREADED_GRAPHS = 2
 GPU_TYPES = (1, 2)  # of enum ggml_backend_dev_type: with memory of its own, and integrated
 BACKEND_PATH_VARIABLE = "GGML_BACKEND_PATH"
 DRIVER_ERROR = re.compile(r"\b(CUDA|ROCm|MUSA|SYCL) error")  # ggml aborts on these too, as on an illegal access
@@ -56,11 +54,17 @@ class Backend(GgmlLibrary):
         super().__init__(name, library)
         self.timeout = timeout * GRAPH_SLOWDOWN * (1 if self.build.ran == "native" else EMULATION_SLOWDOWN)
 
+    def _new_worker(self) -> Worker:
+        is_native = self.build.ran == "native"
+        return Worker(self.build.runtime, preload=helper_library(SHARED_CORES) if is_native else None)
+
     def _load(self, worker: Worker) -> None:
         # More threads than free cores would spin at each of ggml's barriers.
         name, value = worker.put("name", b"OMP_WAIT_POLICY\0"), worker.put_text("passive")
         worker.call(worker.symbol("setenv"), name, value, 0)
         super()._load(worker)
+        if self.thread_setter and (share_cores := worker.symbol("parity_share_cores")):
+            worker.call(share_cores)
         if self.has_device_api:
             self.description = worker.read_text(self.api("ggml_backend_dev_description", self._device))
         else:
@@ -118,26 +122,8 @@ class NamedBackend(Backend):
         return self.api("ggml_backend_reg_init_backend", device_named(self.build.label, backends), 0)
 
 
-@dataclass(frozen=True)
-class Way:
-    """How a case is run."""
-
-    threads: int = 1
-    views: bool = False
-    fusion: Fusion | None = None
-
-    @property
-    def layout(self) -> Layout:
-        return Layout(padded=self.views, splits=self.threads)
-
-    def __str__(self) -> str:
-        if self.fusion:
-            return f"when followed by {self.fusion}"
-        return "on views that are not contiguous" if self.views else f"on {self.threads} threads"
-
-
 class NoGraph(Declined):
-    """There is nothing to run: the op has no graph on this path, or no operand that could be a view."""
+    """There is nothing to run: the op has no graph on this path."""
 
 
 def is_assertion(crash: Crash) -> bool:
@@ -162,7 +148,6 @@ class _Graphs:
     layout: Layout
     fusion: Fusion | None
     buffer: str | None
-    numbers: Iterator[int] = field(default_factory=count)
 
     @property
     def is_cpu(self) -> bool:
@@ -172,18 +157,15 @@ class _Graphs:
         return None
 
     def compute(self, path: str, case: Case, threads: int = 1) -> Array:
-        views = self.layout.padded
-        if views and path in self.backend.extra_buffers:
-            raise Declined("llama.cpp's own kernels for rearranged weights ignore the stride of x")
         if not self.backend.is_cpu and (why := InLlama.of(case.op).cpu_only(case)):
             raise Declined(why)
         path = self.buffer if self.buffer and matrix_of(case.op) else path
         followers, lines = (self.fusion.followers, self.fusion.lines) if self.fusion else ((), ())
-        with GraphBuilder(self.backend, path, views) as builder:
+        with GraphBuilder(self.backend, path) as builder:
             try:
                 node = builder.add(case, lines=lines)
             except Crash as crash:
-                if views or (crash.kind != "SIGABRT" and self.backend.has_device_api):
+                if crash.kind != "SIGABRT" and self.backend.has_device_api:
                     raise
                 # No kernel has run yet: the op takes other operands in that release. In the older API it may take
                 # more of them, which arrive as NULL.
@@ -193,11 +175,8 @@ class _Graphs:
                     node = builder.add(follower, builder.as_rows(node, follower))
                 else:
                     node = builder.add(follower, node, lines)
-            if views and not builder.has_views:
-                raise NoGraph
             graph = builder.finish(node, 0 if self.layout.cleared else self.layout.poison)
-            is_threaded = next(self.numbers) < MAX_THREADED_GRAPHS
-            self.backend.set_threads(max(threads, self.layout.splits if is_threaded else 1))
+            self.backend.set_threads(max(threads, self.layout.splits))
             return self.backend.result(graph, followers[-1] if followers else case)
 
 
@@ -210,8 +189,7 @@ def graph_roles(op: Op) -> list[str]:
 
 
 class BackendSubject(Subject):
-    """One op on one path. A layout's parts are threads, and its gaps make views. A run raises Declined where the
-    backend cannot take the case."""
+    """One op on one path. A layout's parts are threads. A run raises Declined if the backend cannot take it."""
 
     in_worker = False
 
@@ -243,8 +221,6 @@ class BackendSubject(Subject):
             )
         except Crash as crash:
             message = last_words(crash)
-            if is_assertion(crash) and layout.padded:  # most ops say only by an assertion that they take no views
-                raise Declined("ggml asserts that it is contiguous") from None
             if is_assertion(crash) and not self.backend.has_device_api:  # its supports_op accepts nearly any node
                 raise Declined(f"this build accepts the node, and then asserts: {message}") from None
             if is_assertion(crash) and self.kernel.on_device and (size := InLlama.of(case.op).unusual_size(case)):

@@ -2,22 +2,21 @@
 functions like those of any other library."""
 
 import math
-import operator
 import os
 import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from parity.arrays import POISON, Array, Bytes, as_bytes
+from parity.arrays import POISON, Array, Bytes
 from parity.errors import ParityError
 from parity.formats import F16, Format
+from parity.native.call_queue import CallQueue
 from parity.native.process import Crash, Worker
 from parity.ops.base import (
     GUARDED,
@@ -31,7 +30,6 @@ from parity.ops.base import (
     Layout,
     Number,
     Op,
-    Operand,
     Outcome,
 )
 from parity.subjects.ggml_files import (
@@ -51,7 +49,6 @@ from parity.subjects.subject import Subject
 
 TIMEOUT_SECONDS = 600  # a grid quantizer takes minutes to set itself up under QEMU
 CLEARED = replace(ROOMY, cleared="out")  # ggml leaves some bytes unset
-VIEW_GAP = 256  # elements: whole blocks of every type, and rows stay as aligned as they were
 USAGE_WEIGHTS = 1  # of enum ggml_backend_buffer_usage
 MASK_PADDING = 64  # rows: the largest GGML_KQ_MASK_PAD of any release
 NE_OFFSET = 16  # in struct ggml_tensor, in every release
@@ -72,6 +69,7 @@ class ReadyGraph(NamedTuple):
     handle: int
     result: int
     tensors: dict[str, int]  # by role
+    calls: CallQueue  # those that upload its inputs still wait there
 
 
 def _new_context(library: Library) -> int:
@@ -122,6 +120,7 @@ class GgmlLibrary(Library):
 
     def _load(self, worker: Worker) -> None:
         super()._load(worker)
+        self._threads = 0
         self.extra_buffers: dict[str, int] = {}
         if self.has_device_api:
             self._device = self._find_device()
@@ -152,13 +151,18 @@ class GgmlLibrary(Library):
         return self.api("ggml_backend_reg_get_proc_address", registry, self.worker.put_text(name))
 
     def set_threads(self, threads: int) -> None:
-        if self.thread_setter:
+        if self.thread_setter and threads != self._threads:
             self.worker.call(self.thread_setter, self.backend, threads)
+            self._threads = threads
 
     def api(self, name: str, *arguments: int | float, returns: str = "q") -> int:
-        if not self.address(name):
+        return self.worker.call(self.needed(name), *arguments, returns=returns)
+
+    def needed(self, name: str) -> int:
+        """The address of a function that every supported release has."""
+        if not (address := self.address(name)):
             raise ParityError(f"{self.path} has no {name}. Use a llama.cpp of September 2025 or later.")
-        return self.worker.call(self.address(name), *arguments, returns=returns)
+        return address
 
     def _list_extra_buffers(self) -> dict[str, int]:
         """By path, the buffer types that rearrange weights: repack, and AMX or KleidiAI where they are built in."""
@@ -199,11 +203,12 @@ class GgmlLibrary(Library):
 
     def computed_bytes(self, graph: ReadyGraph, tensor: int, size: int) -> Bytes:
         """Computes the graph, and gives the first bytes of one of its tensors."""
-        compute = self.address("ggml_backend_graph_compute")
-        if status := int(self.worker.call_many(compute, "iqq", [self.backend, graph.handle], self.timeout)):
-            raise ParityError(f"ggml_backend_graph_compute failed with status {status}.")
-        out = self.worker.region("out", size)
-        self.api("ggml_backend_tensor_get", tensor, out.address, 0, size)
+        calls, out = graph.calls, self.worker.region("out", size)
+        status = calls.add(self.needed("ggml_backend_graph_compute"), self.backend, graph.handle, returns="i")
+        calls.add(self.needed("ggml_backend_tensor_get"), tensor, out.address, 0, size)
+        calls.run(self.timeout)
+        if calls.value(status):
+            raise ParityError(f"ggml_backend_graph_compute failed with status {calls.value(status)}.")
         return np.array(out.memory[:size])
 
     @contextmanager
@@ -213,22 +218,10 @@ class GgmlLibrary(Library):
         with GraphBuilder(self, path) as builder:
             try:
                 ready = builder.finish(builder.add(case))
+                ready.calls.run()
             except Declined:
                 ready = None
             yield ready
-
-
-def _may_be_a_view(op: Op, operand: Operand) -> bool:
-    """Whether an operand may be given as a view with gaps, as activations, matrices and caches may. Ops take masks,
-    indices and small weights to be contiguous, without asking."""
-    if (
-        len(operand.axes) == 1
-        or operand.neutral is not None
-        or operand.is_index
-        or operand.role == CSignature.of(op).updates
-    ):
-        return False
-    return operand.role == "x" or operand.format is None or operand.axes[0] == op.out.axes[0]
 
 
 def matrix_of(op: Op) -> str | None:
@@ -242,26 +235,45 @@ def matrix_of(op: Op) -> str | None:
 
 class GraphBuilder(ExitStack):
     """One graph, and the memory that it holds. Weights have a buffer of their own, as in llama.cpp. On a path other
-    than `vec_dot` and `batch`, that is the extra buffer of its name. With `views`, each row of an operand is followed
-    by poison that is no part of it, and a matrix is then a cache and no weight."""
+    than `vec_dot` and `batch`, that is the extra buffer of its name.
 
-    def __init__(self, ggml: GgmlLibrary, path: str, views: bool = False) -> None:
+    Its calls are queued, so the tensors that it gives are tickets of `calls`."""
+
+    def __init__(self, ggml: GgmlLibrary, path: str) -> None:
         super().__init__()
-        self._ggml, self._api, self._worker, self._path, self._views = ggml, ggml.api, ggml.worker, path, views
+        self._ggml, self._worker, self._path = ggml, ggml.worker, path
+        self.calls = CallQueue(self._worker)
+        self._to_free: list[tuple[str, int]] = []  # each handle with the function that frees it
+        self.callback(self._free)
         self._context, self._weights_context = self._new_context(), 0
         self._rearranges = path not in ("vec_dot", "batch")
         self._contents: dict[int, Array] = {}  # by tensor
         self._tensors: dict[str, int] = {}  # those of the last case, by role
-        self.has_views = False
 
-    def _owned(self, handle: int, free: str) -> int:
-        if not handle:
-            raise ParityError(f"{self._ggml.build.label} ran out of memory.")
-        self.callback(lambda: self._worker.alive and self._api(free, handle))
-        return handle
+    def api(self, name: str, *arguments: Number, returns: str = "q") -> int:
+        """Queues a call of any function of ggml."""
+        return self.calls.add(self._ggml.needed(name), *arguments, returns=returns)
+
+    def _free(self) -> None:
+        if self._worker.alive:
+            self.calls.discard()
+            for free, handle in reversed(self._to_free):
+                if self.calls.value(handle):
+                    self.api(free, handle)
+            self.calls.run()
 
     def _new_context(self) -> int:
-        return self._owned(_new_context(self._ggml), "ggml_free")
+        arguments = NEW_CONTEXT.arguments({}, self.calls.stage)
+        context = self.calls.add(self._ggml.needed(NEW_CONTEXT.symbol), *map(int, arguments), kinds=NEW_CONTEXT.kinds)
+        self._to_free.append(("ggml_free", context))
+        return context
+
+    def _new_buffer(self, allocator: str, context: int, owner: int) -> int:
+        buffer = self.api(allocator, context, owner)
+        self._to_free.append(("ggml_backend_buffer_free", buffer))
+        if not self.calls.value(buffer):
+            raise ParityError(f"{self._ggml.build.label} ran out of memory.")
+        return buffer
 
     def add(self, case: Case, x: int = 0, lines: tuple[int, ...] = ()) -> int:
         """Gives the case's last node. `x` is an earlier node to read, and `lines` a shape for its rows."""
@@ -274,72 +286,63 @@ class GraphBuilder(ExitStack):
                     raise Declined(f"this release has no {lacking[0]}")
                 node = self.call(part.builder, *map(build, part.arguments))
                 for setter in part.setters:
-                    self._api(setter.builder, node, *map(build, setter.arguments))
+                    self.api(setter.builder, node, *map(build, setter.arguments))
                 return node
             if isinstance(part, bytes):
-                return self._worker.put("array", part)
+                return self.calls.stage(part)
             if isinstance(part, str) and part in case and part not in self._tensors:
                 self._tensors[part] = self._new_tensor(case, part, lines)
             return self._tensors.get(part, 0) if isinstance(part, str) else part
 
-        return int(build(InLlama.of(case.op).ggml_graph(case) or 0))
+        return self.calls.value(int(build(InLlama.of(case.op).ggml_graph(case) or 0)))
 
     def call(self, builder: str, *arguments: Number) -> int:
         """Calls a function of ggml that takes the context first."""
         if builder == "ggml_flash_attn_ext" and (mask := int(arguments[3])) and self._ggml.needs_padded_mask:
             arguments = (*arguments[:3], self._padded_mask(mask), *arguments[4:])
-        return self._api(builder, self._context, *arguments)
+        return self.api(builder, self._context, *arguments)
 
     def _padded_mask(self, mask: int) -> int:
         """A copy of the mask with further rows that hide every key, as llama.cpp made it for such a release."""
-        keys, queries, *outer = struct.unpack("4q", self._worker.read(mask + NE_OFFSET, 32))
+        keys, queries, *outer = struct.unpack("4q", self._worker.read(self.calls.value(mask) + NE_OFFSET, 32))
         rows = -(-queries // MASK_PADDING) * MASK_PADDING
         hidden = np.full((*reversed(outer), rows, keys), -np.inf, np.float16)
         padded, strides = self.new_input(F16, hidden.shape, hidden), hidden.strides[2::-1]
         copy = self.call("ggml_cpy", mask, self.call("ggml_view_4d", padded, keys, queries, *outer, *strides, 0))
         return self.call("ggml_view_4d", copy, keys, rows, *outer, *strides, 0)  # so that the copy runs first
 
-    def new_input(self, format: Format, shape: tuple[int, ...], content: Array) -> int:
-        """A contiguous tensor with four axes, in NumPy's order."""
-        tensor = self.call("ggml_new_tensor_4d", format.id, *reversed(shape))
+    def new_input(self, format: Format, shape: tuple[int, ...], content: Array, is_weight: bool = False) -> int:
+        """A contiguous tensor with up to four axes, in NumPy's order."""
+        if is_weight:
+            self._weights_context = self._weights_context or self._new_context()
+        context = self._weights_context if is_weight else self._context
+        tensor = self.api("ggml_new_tensor_4d", context, format.id, *[*reversed(shape), 1, 1, 1][:4])
         self._contents[tensor] = content
         return tensor
 
     def as_rows(self, node: int, case: Case) -> int:
         """A view of a float32 node in the shape of the case's x."""
-        return self._api("ggml_view_2d", self._context, node, case.k, case.rows, 4 * case.k, 0)
+        return self.api("ggml_view_2d", self._context, node, case.k, case.rows, 4 * case.k, 0)
 
     def _new_tensor(self, case: Case, role: str, lines: tuple[int, ...]) -> int:
-        op, context = case.op, self._context
+        op = case.op
         operand = next(candidate for candidate in op.operands if candidate.role == role)
         shape = (*lines, case.k) if lines and operand.axes == Op.out.axes else operand.extents(case.sizes)
-        fmt, (length, *outer) = op.format_of(operand), [*reversed(shape), 1, 1, 1][:4]
-        gap = VIEW_GAP if self._views and _may_be_a_view(op, operand) else 0
         is_weight = role == matrix_of(op) or (role in ("weight", "bias") and not self._rearranges)
-        if is_weight and (self._rearranges or not gap):
-            gap = 0
-            context = self._weights_context = self._weights_context or self._new_context()
-        whole = self._api("ggml_new_tensor_4d", context, fmt.id, length + gap, *outer)
-        if not gap:
-            self._contents[whole] = case[role]
-            return whole
-        rows, self.has_views = as_bytes(case[role]).reshape(math.prod(outer), -1), True
-        self._contents[whole] = np.pad(rows, ((0, 0), (0, fmt.row_bytes(gap))), constant_values=POISON)
-        strides = accumulate(outer[:2], operator.mul, initial=fmt.row_bytes(length + gap))
-        return self._api("ggml_view_4d", context, whole, length, *outer, *strides, 0)
+        return self.new_input(op.format_of(operand), shape, case[role], is_weight)
 
     def _place_weights(self) -> None:
         ggml = self._ggml
         if not (buffer_type := ggml.extra_buffers.get(self._path) if self._rearranges else ggml.own_buffer):
             raise NotSupported
-        buffer = self._api("ggml_backend_alloc_ctx_tensors_from_buft", self._weights_context, buffer_type)
+        buffer = self._new_buffer("ggml_backend_alloc_ctx_tensors_from_buft", self._weights_context, buffer_type)
         # A device may pack what is set in such a buffer, so it is marked first.
-        self._api("ggml_backend_buffer_set_usage", self._owned(buffer, "ggml_backend_buffer_free"), USAGE_WEIGHTS)
+        self.api("ggml_backend_buffer_set_usage", buffer, USAGE_WEIGHTS)
 
     def _nodes(self, graph: int) -> list[int]:
         """The graph's nodes. Empty before September 2024, when no function listed them."""
-        count = self._ggml.address("ggml_graph_n_nodes") and self._api("ggml_graph_n_nodes", graph, returns="i")
-        return [self._api("ggml_graph_node", graph, index) for index in range(count)]
+        count = self._ggml.address("ggml_graph_n_nodes") and self.api("ggml_graph_n_nodes", graph, returns="i")
+        return [self.api("ggml_graph_node", graph, index) for index in range(self.calls.value(count))]
 
     def finish(self, result: int, poison: int = POISON) -> ReadyGraph:
         """Allocates the graph that ends in `result`, and uploads its inputs. Raises NotSupported if the backend
@@ -347,22 +350,21 @@ class GraphBuilder(ExitStack):
 
         All that the graph computes starts as poison, so that a node which does nothing cannot pass.
         """
-        api, backend = self._api, self._ggml.backend
-        if self._views and not api("ggml_is_contiguous", result) & 0xFF:  # an op that works in place
-            result = api("ggml_cont", self._context, result)
+        api, value, backend = self.api, self.calls.value, self._ggml.backend
         handle = api("ggml_new_graph", self._context)
         api("ggml_build_forward_expand", handle, result)
         if self._weights_context:
             self._place_weights()
+        supported = [api("ggml_backend_supports_op", backend, node) for node in self._nodes(handle) or [result]]
+        buffer = self._new_buffer("ggml_backend_alloc_ctx_tensors", self._context, backend)
         # Before any upload: one that an extra buffer does not support follows a null pointer.
-        for node in self._nodes(handle) or [result]:
-            if not api("ggml_backend_supports_op", backend, node) & 0xFF:
-                raise NotSupported
-        buffer = self._owned(api("ggml_backend_alloc_ctx_tensors", self._context, backend), "ggml_backend_buffer_free")
+        if not all(value(answer) & 0xFF for answer in supported):
+            raise NotSupported
         api("ggml_backend_buffer_clear", buffer, poison)
         for tensor, content in self._contents.items():
-            api("ggml_backend_tensor_set", tensor, self._worker.put("x", content), 0, content.nbytes)
-        return ReadyGraph(handle, result, self._tensors)
+            api("ggml_backend_tensor_set", tensor, self.calls.stage(content), 0, content.nbytes)
+        tensors = {role: value(tensor) for role, tensor in self._tensors.items()}
+        return ReadyGraph(value(handle), value(result), tensors, self.calls)
 
 
 class GgmlSubject(Subject):

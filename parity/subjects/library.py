@@ -113,7 +113,7 @@ class Library:
     @property
     def worker(self) -> Worker:
         if self._worker is None or not self._worker.alive:
-            self._worker, self._addresses = Worker(self.build.runtime), {}
+            self._worker, self._addresses = self._new_worker(), {}
             try:
                 self._load(self._worker)
             except Crash as crash:
@@ -123,6 +123,9 @@ class Library:
                 self._worker.close()  # or the next caller would get a library that is only half set up
                 raise
         return self._worker
+
+    def _new_worker(self) -> Worker:
+        return Worker(self.build.runtime)
 
     def close(self) -> None:
         if self._worker:

@@ -10,6 +10,7 @@ from parity.jobs.compare import compare_builds
 from parity.jobs.request import Request
 from parity.reference.llama import find_llama
 from parity.report.compare_views import comparison_markdown
+from tests.backends.conftest import copied, patch
 
 SELECT = "(soft_max and not ext or rms_norm) and (length or real)"
 
@@ -21,7 +22,7 @@ def test_a_broken_op_fails_and_the_others_are_unchanged(packaged, sabotaged, tmp
     words = [packaged.cpu_library, changed, "-k", SELECT, "--markdown", summary, "--json", document]
     run = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
     assert run.exit_code == 1
-    assert "FAIL  1 of 2 kernels changed; 1 of those wrong" in run.output
+    assert "1 of 2 kernels changed; 1 of those wrong" in run.output
     assert "| `soft_max F32` | 1 of 1 run | exact | wrong | NO | `real` |" in summary.read_text()
     assert "manifest" not in summary.read_text()
     assert json.loads(document.read_text())["unchanged"] == ["rms_norm F32"]
@@ -60,3 +61,19 @@ def test_nothing_to_compare_is_an_error(pinned_llama, haswell):
         compare_builds(pinned_llama, pinned_llama, Request())
     with pytest.raises(ParityError, match="Nothing was checked"):
         compare_builds(pinned_llama, pinned_llama, Request(select="rope and rms_norm"), "haswell")
+
+
+def test_the_base_is_checked_again_only_when_it_changes(packaged, tmp_path, monkeypatch):
+    monkeypatch.setattr("parity.jobs.base_cache.cache_dir", lambda: tmp_path / "cache")
+    base, titles = copied(packaged, tmp_path), []
+
+    def compared():
+        titles.clear()
+        request = Request(select="sum_rows and real")
+        status = compare_builds(base, packaged.cpu_library, request, progress=lambda *step: titles.append(step[2]))
+        return any(title.startswith("base") for title in titles), [change.before for change in status.changes]
+
+    assert compared() == (True, [])
+    assert compared() == (False, [])
+    patch(base, lambda name: name == "ggml_compute_forward_sum_rows")
+    assert compared() == (True, ["wrong"])

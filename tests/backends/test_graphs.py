@@ -9,14 +9,14 @@ import pytest
 import parity
 from parity.errors import ParityError
 from parity.inputs.noise import Noise
-from parity.jobs.backend import open_backend
 from parity.judge.case_judge import CaseJudge
 from parity.native.process import Crash
 from parity.ops import OPS, all_ops, op_named
 from parity.ops.base import GUARDED, CaseMaker, InLlama, Outcome
 from parity.ops.fusions import fed, fusions_of
 from parity.report.terminal import render
-from parity.subjects.backend import Backend, BackendSubject, Way
+from parity.runners.devices import open_backend
+from parity.subjects.backend import Backend, BackendSubject
 from parity.subjects.ggml import Declined, NotSupported
 from parity.subjects.ggml_files import unchecked_exports
 from parity.subjects.kernel import Kernel
@@ -65,25 +65,20 @@ def test_a_function_that_does_nothing_is_convicted(request, sabotaged, build, fu
     assert report.exit_status == 1
 
 
-@pytest.mark.parametrize(
-    ("is_faulty", "said", "cause"),
-    [
-        (lambda layout, fusion: layout.splits == 3, "on 3 threads", "row-split"),
-        (lambda layout, fusion: layout.padded, "on views that are not contiguous", "stride"),
-        (lambda layout, fusion: fusion, "when followed by add", "unexplained"),
-    ],
-)
-def test_a_fault_in_one_way_of_running_is_named(packaged, monkeypatch, is_faulty, said, cause):
+def test_a_fault_in_a_fused_sequence_is_found(packaged, monkeypatch):
     run = BackendSubject.run
 
     def faulty(subject, case, layout=GUARDED, fusion=None):
         output = run(subject, case, layout, fusion).output
-        return Outcome(output * np.float32(1.01) if is_faulty(layout, fusion) else output)
+        return Outcome(output * np.float32(1.01) if fusion else output)
 
     monkeypatch.setattr(BackendSubject, "run", faulty)
-    (result,) = parity.check(lib=packaged.cpu_library, select="rms_norm and f32").results
-    assert (result.verdict, result.cause) == ("wrong", cause)
-    assert f"is right when run plainly, but not {said}" in result.detail
+    report = parity.check(lib=packaged.cpu_library, select="rms_norm and f32")
+    assert [(result.kernel, result.is_pass) for result in report.results] == [
+        ("rms_norm F32", False),
+        ("RMS_NORM", True),
+    ]
+    assert "followed by add" in report.results[0].detail
 
 
 def test_a_graph_gets_the_cause_that_a_c_kernel_would(packaged, monkeypatch):
@@ -93,7 +88,7 @@ def test_a_graph_gets_the_cause_that_a_c_kernel_would(packaged, monkeypatch):
         return run(subject, replace(case, given={**case.given, "eps": 1e-3}), *rest)
 
     monkeypatch.setattr(BackendSubject, "run", with_another_eps)
-    (result,) = parity.check(lib=packaged.cpu_library, select="rms_norm and f32").results
+    result = parity.check(lib=packaged.cpu_library, select="rms_norm and f32").results[0]
     assert (result.verdict, result.cause) == ("wrong", "setting")
     assert "0.001" in result.detail
     assert result.smallest
@@ -109,7 +104,7 @@ def test_a_size_that_the_backend_declines_is_not_called_right(conda_llama, monke
         return Outcome(output)
 
     monkeypatch.setattr(BackendSubject, "run", loses_long_batches)
-    (result,) = parity.check(backend="BLAS", llama=conda_llama, select="matmul and q8_0 and generated").results
+    result = parity.check(backend="BLAS", llama=conda_llama, select="matmul and q8_0 and generated").results[0]
     assert result.verdict == "wrong"
     assert "right up to 40 tokens, wrong from 41" in result.detail
     assert "31" not in result.detail
@@ -213,27 +208,18 @@ def test_an_out_of_tree_backend_that_cannot_be_loaded_says_why(conda_llama, monk
         parity.check(backend="Mine", llama=conda_llama, select="rms_norm")
 
 
-@pytest.mark.parametrize(
-    ("op", "way", "weights"),
-    [("matmul Q8_0", Way(), {"w"}), ("matmul Q8_0", Way(views=True), set()), ("get_rows Q8_0", Way(), {"x"})],
-)
-def test_weights_are_set_in_a_buffer_that_is_marked_so(conda_llama, op, way, weights):
+@pytest.mark.parametrize(("op", "weights"), [("matmul Q8_0", {"w"}), ("get_rows Q8_0", {"x"})])
+def test_weights_are_set_in_a_buffer_that_is_marked_so(conda_llama, op, weights):
     op = op_named(op)
     case_maker = CaseMaker.of(op)
     case = case_maker.random(Noise("weights"), dict.fromkeys(case_maker.largest, 3) | {"k": 64, "tokens": 2})
-    with closing(open_backend("CPU", conda_llama, 5)) as backend:
-        api, marked = backend.api, set()
+    with closing(open_backend("CPU", conda_llama, 5)) as backend, backend.graph("vec_dot", case) as graph:
 
-        def watched(name, *arguments, **options):
-            if name == "ggml_backend_tensor_set":
-                buffer = int.from_bytes(backend.worker.read(arguments[0] + 8, 8), "little")  # its second field
-                if api("ggml_backend_buffer_get_usage", buffer, returns="i") == 1:
-                    marked.update(role for role, it in case.operands.items() if it.nbytes == arguments[-1])
-            return api(name, *arguments, **options)
+        def is_marked(tensor):
+            buffer = int.from_bytes(backend.worker.read(tensor + 8, 8), "little")  # its second field
+            return backend.api("ggml_backend_buffer_get_usage", buffer, returns="i") == 1
 
-        backend.api = watched
-        BackendSubject(backend, op, backend.paths(op)[len(InLlama.of(op).paths) > 1]).run(case, way.layout)
-    assert marked == weights
+        assert {role for role, tensor in graph.tensors.items() if tensor and is_marked(tensor)} == weights
 
 
 @pytest.fixture
@@ -246,18 +232,14 @@ def cpu_as_a_device(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("said", "k", "way", "is_declined"),
+    ("said", "k", "is_declined"),
     [
-        ("ssm-conv.cu:158: Only support kernel sizes 2, 3, 4, 5, 7, 9, 15 right now.", 8, Way(), True),
-        ("ssm-conv.cu:132: GGML_ASSERT(nr % threads == 0) failed", 4, Way(), False),
-        ("ssm-conv.cu:183: GGML_ASSERT(src0->nb[0] == sizeof(float)) failed", 4, Way(views=True), True),
-        ("ggml-cuda.cu:119: CUDA error", 8, Way(), False),
-        ("ggml-cuda.cu:119: CUDA error", 4, Way(views=True), False),
+        ("ssm-conv.cu:158: Only support kernel sizes 2, 3, 4, 5, 7, 9, 15 right now.", 8, True),
+        ("ssm-conv.cu:132: GGML_ASSERT(nr % threads == 0) failed", 4, False),
+        ("ggml-cuda.cu:119: CUDA error", 8, False),
     ],
 )
-def test_a_modelled_device_may_refuse_only_views_and_unusual_sizes(
-    conda_llama, cpu_as_a_device, said, k, way, is_declined
-):
+def test_a_modelled_device_may_refuse_only_unusual_sizes(conda_llama, cpu_as_a_device, said, k, is_declined):
     def aborts(graph, case):
         raise Crash("SIGABRT", "aborts", said)
 
@@ -269,9 +251,9 @@ def test_a_modelled_device_may_refuse_only_views_and_unusual_sizes(
         subject = BackendSubject(backend, op, "vec_dot")
         if is_declined:
             with pytest.raises(Declined, match=r"asserts|aborts"):
-                subject.run(case, way.layout)
+                subject.run(case)
         else:
-            assert subject.run(case, way.layout).fault.verdict == "crashed"
+            assert subject.run(case).fault.verdict == "crashed"
 
 
 def test_a_modelled_device_that_takes_only_the_shapes_of_models_is_checked(conda_llama, cpu_as_a_device, monkeypatch):
@@ -284,7 +266,7 @@ def test_a_modelled_device_that_takes_only_the_shapes_of_models_is_checked(conda
         return run(subject, case.take(keys=slice(1, None)), *rest)
 
     monkeypatch.setattr(BackendSubject, "run", loses_a_key)
-    monkeypatch.setattr("parity.jobs.backend.explain", lambda result, *rest: result)
+    monkeypatch.setattr("parity.jobs.check.paths.explain", lambda result, *rest: result)
     report = parity.check(backend="CPU", llama=conda_llama, select="flash_attn and q8_0 and not +")
     assert verdicts(report) == {"flash_attn Q8_0": "wrong"}
 

@@ -12,9 +12,10 @@ from parity.inputs.tiny_models import DECODERS, ENCODERS
 from parity.inputs.tiny_models.parts import FFN_WIDTH, add_attention, add_ffn, language_model, set_heads
 from parity.inputs.tiny_models.writer import new_model
 from parity.jobs.check.checker import Checker
-from parity.jobs.check.models import TINY_MODELS, check_models
+from parity.jobs.check.models import TINY_MODELS, check_models, selected_models
 from parity.jobs.compare import compare_builds
 from parity.jobs.request import Request
+from parity.judge.result import NotChecked
 from parity.routes.plans import MAX_TOLERANCE, tiny_plans
 from parity.subjects.backend import Backend
 from parity.trace.defaults import best_build
@@ -50,9 +51,10 @@ def faulty(pin, faults_library, tmp_path, monkeypatch):
 
 
 def run_models(library, *architectures, timeout=5, **options):
-    names = [f"model {architecture}" for architecture in architectures] or None
     with Checker(Request(**options)) as checker, closing(Backend("cpu", library, timeout)) as backend:
-        return check_models(checker, backend, names)
+        names = [f"model {architecture}" for architecture in architectures] or selected_models(checker, backend)
+        results = check_models(checker, backend, names)
+        return results, [NotChecked(*place, tuple(sorted(left))) for place, left in checker.left_out.items()]
 
 
 def test_the_pin_passes_on_every_model(pin):
@@ -65,7 +67,7 @@ def test_the_pin_passes_on_every_model(pin):
 
 
 def test_an_older_release_passes_with_blas_and_near_ties(conda_llama):
-    report = parity.check(backend="BLAS", llama=conda_llama, select="(qwen3moe or mamba2) and not /")
+    report = parity.check(backend="BLAS", llama=conda_llama, select="qwen3moe or mamba2")
     assert (report.exit_status, {result.kernel for result in report.checked}) == (0, {"model qwen3moe", "model mamba2"})
 
 
@@ -98,7 +100,7 @@ def test_a_hang_is_a_verdict_and_is_not_waited_for_again(faulty):
 
 
 def test_compare_holds_a_forks_op_to_its_bits_where_its_sources_are_equal(faulty):
-    request = Request(select="gemma4 and not /")  # which rules out each op's paths before their cases are made
+    request = Request(select="gemma4")
     base, unknown = faulty("none", is_fork=True), "NOVEL in model gemma4"
     same_sources = compare_builds(base, faulty("glu-bits", is_fork=True), request)
     assert (same_sources.exit_status, unknown in [change.kernel for change in same_sources.changes]) == (2, True)
@@ -135,8 +137,7 @@ def test_a_library_without_a_libllama_beside_it_says_so(pin, tmp_path):
     shutil.copy(pin.base, tmp_path)
     library = Path(shutil.copy(pin.cpu, tmp_path))
     results, (left_out,) = run_models(library)
-    assert (results, left_out.names) == ([], tuple(TINY_MODELS))
-    assert run_models(library, select="im2col") == ([], [])
+    assert (results, left_out.names) == ([], tuple(sorted(TINY_MODELS)))
 
 
 def test_f16_weights_are_held_ten_times_as_closely(tmp_path):

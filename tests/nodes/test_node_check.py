@@ -11,21 +11,24 @@ from parity.arrays import POISON
 from parity.inputs.noise import Noise
 from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.spans import Span
-from parity.jobs.check import nodes
-from parity.jobs.check.nodes import SMALL, NodeCheck, trials_of
-from parity.jobs.check.record_layouts import failing_layouts
+from parity.jobs.check import node_tally
+from parity.jobs.check.nodes import tally_nodes
+from parity.jobs.check.record_layouts import record
 from parity.nodes import NODE_OPS
 from parity.nodes.op import NodeOp
 from parity.nodes.sample import Sample
 from parity.ops import OPS
 from parity.ops.base import InLlama
+from parity.ops.suite import Suite
 from parity.reference.llama import find_llama
+from parity.reference.oracle import open_oracle
 from parity.runners.ggml import Computed
-from parity.samples.layouts import DENSE, layouts_of
+from parity.samples.layouts import laid_out, layouts_of
 from parity.samples.make import make_node
-from parity.samples.pinned import unsupported_layouts
+from parity.samples.pinned import Pinned, pinned
+from parity.samples.trials import SMALL
 from parity.subjects.backend import Backend
-from parity.trace.formulas import encoded
+from parity.trace.formulas import encoded, evaluate
 from parity.trace.graph import Node, byte_shape
 from parity.trace.memory import Memory
 from parity.trace.node_faults import NodeCall
@@ -42,15 +45,18 @@ def x64(pinned_llama):
 
 @pytest.mark.parametrize("name", NODE_OPS)
 def test_the_pin_is_right_in_every_layout(x64, name):
-    check = NodeCheck(x64, NODE_OPS[name])
-    result = check.run(trials_of(NODE_OPS[name], is_quick=True))
+    """Its results are judged anew here, although their digests are recorded."""
+    tally = tally_nodes(NODE_OPS[name], [x64], pinned(name), is_quick=True)[x64]
+    result = tally.result()
     assert result.is_pass, result.detail
-    assert not any("assert" in why.lower() for why in check.declined), "run `make layouts`"
+    assert not tally.asserting, "run `make layouts`"
+    if x64.libm == open_oracle(None, None, Suite()).libm("x64"):
+        assert "x64/batch" in result.matches, "run `make layouts`"
 
 
-@pytest.mark.parametrize("name", ["ARGSORT", "GET_ROWS"])
+@pytest.mark.parametrize("name", ["ARGSORT", "SUM_ROWS"])
 def test_the_table_has_what_the_pin_gets_wrong(x64, name):
-    assert failing_layouts(x64, NODE_OPS[name]) == unsupported_layouts()[name]
+    assert record([x64], NODE_OPS[name], {}).unsupported.keys() == pinned(name).unsupported.keys()
 
 
 def test_every_op_of_the_c_kernels_has_its_node():
@@ -62,11 +68,12 @@ def test_a_layout_changes_no_value(name):
     op = NODE_OPS[name]
     sample = next(iter(op.samples(SMALL)))
 
-    def values(layout):
-        node = make_node(op, sample, layout, Noise(name))
+    dense = make_node(op, sample, Noise(name))
+
+    def values(node):
         return [Memory().read(source).tobytes() for source in node.sources if source]
 
-    assert all(values(layout) == values(DENSE) for layout in layouts_of(sample) if not layout.format)
+    assert all(values(laid_out(dense, layout)) == values(dense) for layout in layouts_of(sample))
 
 
 def test_a_concat_that_does_nothing_is_named(packaged, sabotaged):  # noqa: F811
@@ -75,18 +82,27 @@ def test_a_concat_that_does_nothing_is_named(packaged, sabotaged):  # noqa: F811
     assert (run.status, result["verdict"], result["cause"]) == (1, "wrong", "not-written")
 
 
+class ModelledBackend:
+    build = SimpleNamespace(label="model", runtime=SimpleNamespace(ran="modelled"))
+    is_cpu, extra_buffers = True, ()
+
+
 def check_with(monkeypatch, op, fault):
     """Checks a modelled backend, which gives the right result of `fault(node)`."""
 
-    def compute(_backend, node, *_):
+    def compute(_backend, node, trial):
         blank = np.full(byte_shape(node.output.shape, node.output.format), POISON, np.uint8)
         faulty = replace(fault(node), data=blank)
         (values,) = Recomputer(Memory, Node.values).in_float32(Span((faulty,)), [faulty]).values()
         return Computed(replace(node, data=encoded(node, values[tuple(map(slice, node.output.shape))])), 0)
 
-    monkeypatch.setattr(nodes, "compute_node", compute)
-    build = SimpleNamespace(label="model", runtime=SimpleNamespace(ran="modelled"))
-    return NodeCheck(SimpleNamespace(build=build, is_cpu=True), op).run(trials_of(op, is_quick=True))
+    monkeypatch.setattr(node_tally, "compute_node", compute)
+    backend = ModelledBackend()
+
+    def is_selected(inputs, _backend):
+        return inputs.shape == SMALL and inputs.number < 3 and not inputs.narrowed
+
+    return tally_nodes(op, [backend], Pinned(), True, is_selected=is_selected)[backend].result()
 
 
 def with_stride(index, axis, stride_of):
@@ -168,7 +184,7 @@ def new_op(monkeypatch):
 
 def test_a_new_op_is_checked_in_every_layout(monkeypatch, new_op):
     result = check_with(monkeypatch, new_op, lambda node: node)
-    assert (result.verdict, result.is_pass, result.cases) == ("rounding", True, 11)
+    assert (result.verdict, result.is_pass, result.cases) == ("rounding", True, 6)
 
 
 @pytest.mark.parametrize("params", [{"step": 2, "gain": 1.5}, {"step": 3, "gain": 1}, {"step": 3, "gain": 1.7}])
@@ -181,3 +197,27 @@ def test_a_new_op_gets_a_cause_for_a_wrong_parameter(monkeypatch, new_op, params
 def test_the_failing_sample_is_shrunk(monkeypatch, new_op):
     result = check_with(monkeypatch, new_op, with_stride(0, 0, lambda source: 0))
     assert result.smallest.startswith("F32 [1, 1, 1, 2]")
+
+
+@pytest.mark.parametrize(
+    ("is_faulty", "smallest"),
+    [
+        (lambda trial: trial.threads > 8, "F32 [1, 1, 1, 1], step = 3, gain = 1.5, 16 threads"),
+        (lambda trial: 2 in trial.layout.gap_axes, "F32 [1, 1, 1, 1], step = 3, gain = 1.5, gaps in nb[2] of src0"),
+        (lambda trial: trial.layout.in_place, "F32 [1, 1, 1, 1], step = 3, gain = 1.5, in place"),
+        (lambda trial: trial.inputs.types == "BF16", "BF16 [1, 1, 1, 1], step = 3, gain = 1.5"),
+    ],
+)
+def test_a_fault_in_one_way_of_running_is_found_and_named(monkeypatch, new_op, is_faulty, smallest):
+    def compute(_backend, node, trial):
+        values = evaluate(node, Memory()).value * (1.1 if is_faulty(trial) else 1)
+        return Computed(replace(node, data=encoded(node, values)), 0)
+
+    monkeypatch.setattr(node_tally, "compute_node", compute)
+    backend = ModelledBackend()
+    result = tally_nodes(new_op, [backend], Pinned(), is_quick=True)[backend].result()
+    assert (result.verdict, result.smallest.removesuffix(", in place")) == (
+        "wrong",
+        smallest.removesuffix(", in place"),
+    )
+    assert 0 < len(result.failed_cases) < result.cases

@@ -29,6 +29,7 @@ from parity.trace.memory import Memory
 from parity.verdicts import VERDICTS, Verdict, node_verdict
 
 MOVED = "moved or stored exactly"
+WHOLE_RESULT = 0  # as a count of tokens, it has the result measured as one line
 Encoding = tuple[Format, Rounding | None]
 
 
@@ -75,7 +76,7 @@ def _encodings(case: Case, on_device: bool) -> list[Encoding]:
 class RecordedJudge:
     def __init__(self, memory: Memory, on_device: bool = False, searches: int = 12) -> None:
         """`searches` is how many wrong nodes get a full search for their cause."""
-        self._memory, self._on_device, self._weights = memory, on_device, Weights()
+        self._memory, self.on_device, self._weights = memory, on_device, Weights()
         self._recomputer = Recomputer(lambda: memory, Node.values, weights=self._weights)
         self._causes = CauseSearch(self._recomputer, searches, reads_views=True)
         self._last_fit: dict[Format, Encoding] = {}
@@ -100,13 +101,19 @@ class RecordedJudge:
         except NoKernel as why:
             return judged("unchecked", facts=(f"{node.op} {why}".strip() + " is unsupported",))
 
+    def judge_alone(self, node: Node) -> Judged:
+        """Judges a node whose sources are all inputs, and forgets them."""
+        judged = self.judge(0, WHOLE_RESULT, node)
+        self._memory.end_step()
+        return judged
+
     def _computed(self, judged: Judged, tokens: int, node: Node) -> Judged:
         try:
             cases = cases_of(node, self._memory, node.label)
         except NoKernel as why:
             return self._by_formula(judged, tokens, node, expected_result(node, self._memory, why))
         parts = [
-            self._product(case, got) if is_product(case) else _by_its_op(case, got, self._on_device)
+            self._product(case, got) if is_product(case) else _by_its_op(case, got, self.on_device)
             for case, got in zip(cases, recorded_outputs(node, cases), strict=True)
         ]
         worst = max(parts, key=lambda part: VERDICTS.index(part.verdict))
@@ -197,7 +204,7 @@ class RecordedJudge:
         for rows, weights in self._weights.stretches(case):
             allowed, misses = sizes @ np.abs(weights).T * np.float32((case.k + 8) * ULP), []
             for encoding in sorted(
-                _encodings(case, self._on_device), key=lambda other: other != self._last_fit.get(fmt)
+                _encodings(case, self.on_device), key=lambda other: other != self._last_fit.get(fmt)
             ):
                 want = activations(encoding) @ weights.T
                 name = FLOAT32.name if encoding[0] is F32 else f"{encoding[0]} activations"
@@ -208,7 +215,7 @@ class RecordedJudge:
                     break
             _, shares, self._last_fit[fmt], part = min(misses, key=lambda miss: miss[0])
             if shares.max() > 1:
-                sound = _furthest_judged(case.take(rows=rows), got[:, rows], shares, self._on_device)
+                sound = _furthest_judged(case.take(rows=rows), got[:, rows], shares, self.on_device)
                 part = _with_verdict(part, sound, got[:, rows])
             yield part
 

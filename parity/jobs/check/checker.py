@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Self
 
@@ -17,12 +17,15 @@ from parity.inputs.model import open_model
 from parity.jobs.check.dispatch import Dispatcher
 from parity.jobs.request import Request, accepted_verdicts
 from parity.judge.case_judge import CaseJudge
-from parity.judge.result import Result, cannot_run
+from parity.judge.result import WHOLE_MODEL, Result, cannot_run
 from parity.native.line_coverage import LineCoverage
+from parity.nodes import NODE_OPS
 from parity.ops.base import Case, Op, Reference, parse_reference
 from parity.ops.suite import Suite
 from parity.progress import Progress, no_progress
 from parity.reference.oracle import Oracle, open_oracle
+from parity.routes.plans import TINY_ROUTES
+from parity.runners.devices import open_backend
 from parity.selection import Selection
 from parity.subjects.backend import Backend
 from parity.subjects.ggml_types import GgmlTypes
@@ -33,6 +36,8 @@ from parity.subjects.lineup import Lineup, find_lineup
 from parity.subjects.subject import Subject
 
 JUDGES_FOR_POOLS, JUDGES_FOR_FIXED_CASES = 32, 64  # as many as an op has of each, at the quick effort
+# As words of -k, these name ggml's ops and the tiny models. No other op's cases need be made to look for them.
+GRAPH_WORDS = frozenset(name.lower() for name in (*NODE_OPS, *TINY_ROUTES, WHOLE_MODEL))
 Digests = dict[str, str]  # of a kernel's outputs, by what was run
 
 
@@ -70,6 +75,8 @@ class Checker:
         self.faulty_builds: set[str] = set()  # whose worker has run a kernel that is wrong or that crashed
         self.rows_checked: Counter[str] = Counter()  # of the model's tensors, by type
         self.digests: dict[tuple[str, str], Digests] = defaultdict(dict)  # of ggml's outputs, by kernel and build
+        self.left_out: dict[tuple[str, str], set[str]] = defaultdict(set)  # what was not checked, by build and reason
+        self.known_right: frozenset[str] = frozenset()  # the digests of nodes that were judged in another build
 
     def __enter__(self) -> Self:
         return self
@@ -83,6 +90,16 @@ class Checker:
         self.judge_of.cache_clear()
         self.pools_of.cache_clear()
 
+    def leave_out(self, build: str, why: str, *names: str) -> None:
+        """Records for the report that these things were not checked in a build, and why."""
+        if names:
+            self.left_out[build, why].update(names)
+
+    @property
+    def graph_effort(self) -> str:
+        """Graphs are many, so they get the quick effort unless one is named."""
+        return self.effort.name if self.is_effort_named else "quick"
+
     @cached_property
     def lineup(self) -> Lineup:
         """The manifest and the libraries under test, which give the kernels and the builds to check."""
@@ -92,8 +109,10 @@ class Checker:
     def kernels(self) -> list[Kernel]:
         """The kernels of which -k may select a case."""
         further = " ".join([self.suite.tensor_names, *self.lineup.choices])
-        may_take = self.selection.may_take
-        return [kernel for kernel in self.lineup.kernels if may_take(kernel.name, str(kernel.op), further=further)]
+        may_take = partial(
+            self.selection.may_take, further=further, elsewhere=GRAPH_WORDS if self.lineup.is_ggml else ()
+        )
+        return [kernel for kernel in self.lineup.kernels if may_take(kernel.name, str(kernel.op))]
 
     @cached_property
     def oracle(self) -> Oracle:
@@ -102,12 +121,16 @@ class Checker:
         return self.cleanup.enter_context(closing(oracle))
 
     @cached_property
-    def cpu_backends(self) -> list[Backend]:
-        """Where the libraries under test are ggml's own, a backend for each one that can run here."""
-        builds = self.lineup.builds(self.request.isa)
-        backends = [Backend(build.label, build.path, self.request.timeout) for build in builds if build.path]
+    def backends(self) -> list[Backend]:
+        """The device of --backend. Or, where the libraries under test are ggml's own, each one that can run here."""
+        request, backends = self.request, []
+        if request.backend and request.llama:
+            backends.append(open_backend(request.backend, Path(request.llama), request.timeout))
+        elif self.lineup.is_ggml:
+            builds = self.lineup.builds(request.isa)
+            backends += (Backend(build.label, build.path, request.timeout) for build in builds if build.path)
         for backend in backends:
-            backend.line_watches = self.request.line_watches
+            backend.line_watches = request.line_watches
         return [self.cleanup.enter_context(closing(backend)) for backend in backends]
 
     def library(self, build: Build) -> Library:

@@ -1,30 +1,35 @@
-"""The check loop, which C kernels, Python functions and ggml's graphs all go through."""
+"""The check loop, which C kernels, Python functions and ggml's graphs and nodes all go through."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
-from parity.judge.case_judge import CaseJudge
-from parity.judge.tally import Tally
-from parity.subjects.subject import Subject
 
-AnySubject = TypeVar("AnySubject", bound=Subject)
+class Judge(Protocol):
+    @property
+    def model_rows(self) -> Counter[str]:
+        """How many rows of the model's tensors the case has, by type."""
+
+
+AnyJudge = TypeVar("AnyJudge", bound=Judge)
+AnyTally = TypeVar("AnyTally")
+Subject = TypeVar("Subject")
 Run = TypeVar("Run")
 
 
 def tally_cases(
-    cases: Iterable[tuple[CaseJudge, Mapping[AnySubject, Run]]],
-    new_tally: Callable[[AnySubject], Tally],
-    add: Callable[[AnySubject, Tally, CaseJudge, Run], bool],
+    cases: Iterable[tuple[AnyJudge, Mapping[Subject, Run]]],
+    new_tally: Callable[[Subject], AnyTally],
+    add: Callable[[Subject, AnyTally, AnyJudge, Run], bool],
     rows_checked: Counter[str],
-) -> dict[AnySubject, Tally]:
+) -> dict[Subject, AnyTally]:
     """Go through the cases of one op, and return a tally for each subject that was given a case.
 
     Each case comes as its judge, which all subjects share, and a run for each subject that takes it. `add` puts a run
     into the subject's tally, and returns False if the subject declined it. `rows_checked` is raised to the number of
     the model's rows that some subject ran. The loop holds one case at a time, so a large model is never in memory.
     """
-    tallies: dict[AnySubject, Tally] = {}
+    tallies: dict[Subject, AnyTally] = {}
     rows: Counter[str] = Counter()
     for judge, runs in cases:
         has_run = False
@@ -32,7 +37,7 @@ def tally_cases(
             if subject not in tallies:
                 tallies[subject] = new_tally(subject)
             has_run |= add(subject, tallies[subject], judge, run)
-        if has_run and judge.case.row_numbers is not None:
-            rows[judge.case.op.format.name] += judge.case.rows
+        if has_run:
+            rows += judge.model_rows
     rows_checked |= rows  # the larger count, since several ops take the same rows
     return tallies

@@ -13,7 +13,7 @@ from parity.inputs.model import open_model
 from parity.jobs.audit.recorded import RecordedJudge
 from parity.jobs.audit.results import Judged
 from parity.jobs.check.checker import Digests
-from parity.jobs.check.nodes import GRAPH_FIXES
+from parity.jobs.check.node_tally import GRAPH_FIXES
 from parity.judge.result import UNKNOWN_OP, WHOLE_MODEL, NotChecked, Result
 from parity.native.process import Crash
 from parity.routes.job import Disagreement, Ran, Refused, Skipped, Started

@@ -1,8 +1,7 @@
 """Checks a ggml build on whole graphs: tiny models, or the user's own, run through its libllama."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,7 @@ from tempfile import TemporaryDirectory
 from parity.errors import ParityError
 from parity.jobs.check.checker import Checker
 from parity.jobs.check.model_tally import ModelTally
-from parity.judge.result import WHOLE_MODEL, NotChecked, Result
+from parity.judge.result import WHOLE_MODEL, Result
 from parity.native.process import Crash, Worker
 from parity.native.targets import Runtime
 from parity.routes.job import Finished, run_models
@@ -35,17 +34,11 @@ def selected_models(checker: Checker, backend: Backend) -> list[str]:
     return [name for name in model_names(checker) if checker.selection.takes(name, backend.build.label)]
 
 
-def check_models(
-    checker: Checker, backend: Backend, names: Sequence[str] | None = None
-) -> tuple[list[Result], list[NotChecked]]:
-    """Runs the models of these names, or all that -k selects. Returns their results and what was left out, and adds to
-    the checker's digests.
+def check_models(checker: Checker, backend: Backend, names: Sequence[str]) -> list[Result]:
+    """Runs the models of these names.
 
     No model's results depend on another's. Those of one call share a worker, which takes half a second to start.
     """
-    names = selected_models(checker, backend) if names is None else names
-    if not names:
-        return [], []
     build, passed = backend.build.label, Result("", backend.build.label, "native", "rounding", WHOLE_MODEL)
     tallies = {name: ModelTally(replace(passed, kernel=name, needs_bits=False), not backend.is_cpu) for name in names}
     waiting, why_waiting = list(names), ""
@@ -57,16 +50,16 @@ def check_models(
                 _run_to_a_fault(checker, backend, files, waiting, plans, tallies)
         except ParityError as error:
             why_waiting = str(error).splitlines()[0].rstrip(".")
-    results, gaps = [], []
+    results = []
     for name in names[: len(names) - len(waiting)]:
         for result in tallies[name].results():
             checker.digests[result.kernel, build] = tallies[name].digests[result.kernel]
             again = checker.request.command(name, build, None) if is_fault(result.verdict) else None
             results.append(replace(result, again=again))
-        gaps += tallies[name].not_checked()
-    if waiting:
-        gaps.append(NotChecked(build, f"whole graphs, since {why_waiting}", tuple(waiting)))
-    return results, _joined(gaps)
+        for gap in tallies[name].not_checked():
+            checker.leave_out(build, gap.why, *gap.names)
+    checker.leave_out(build, f"whole graphs, since {why_waiting}", *waiting)
+    return results
 
 
 def _installation(checker: Checker, backend: Backend) -> Installation:
@@ -114,11 +107,3 @@ def _run_to_a_fault(
         tallies[name := waiting.pop(0)].add_crash(crash)
         if crash.kind == "timeout":
             raise ParityError(f"{name} hangs, and each of the others might take as long") from None
-
-
-def _joined(gaps: Iterable[NotChecked]) -> list[NotChecked]:
-    """One entry for each reason."""
-    names: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for gap in gaps:
-        names[gap.build, gap.why] += gap.names
-    return [NotChecked(build, why, tuple(dict.fromkeys(found))) for (build, why), found in names.items()]

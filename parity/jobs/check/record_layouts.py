@@ -1,62 +1,64 @@
-"""`python -m parity.jobs.check.record_layouts LLAMA`: records the layouts that the pin does not compute correctly."""
+"""`python -m parity.jobs.check.record_layouts LLAMA`: records the layouts that the pin computes, and their bits."""
 
-import json
-from contextlib import closing
-from dataclasses import replace
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import typer
 
-from parity.files import whole_or_nothing
-from parity.jobs.check.nodes import NodeCheck, trials_of
+from parity.jobs.check.nodes import tally_nodes
 from parity.nodes import NODE_OPS
 from parity.nodes.op import NodeOp
 from parity.reference.llama import find_llama
-from parity.runners.ggml import Asserts
-from parity.samples.layouts import DENSE
-from parity.samples.pinned import TABLE, layout_key, unsupported_layouts
+from parity.samples.pinned import Pinned, layout_key, pinned, save_pinned
 from parity.subjects.backend import Backend
-from parity.subjects.ggml import Declined
 from parity.subjects.library import DEFAULT_TIMEOUT
 
 
-def failing_layouts(backend: Backend, op: NodeOp) -> dict[str, str]:
-    """How the op fails on the backend, by the key of each layout in which it does.
+def record(backends: Sequence[Backend], op: NodeOp, unsupported: dict[str, str]) -> Pinned:
+    """Runs every layout but those that are known to be unsupported. Raises ValueError if a plain sample fails, which is
+    a fault of the op's definition or of llama.cpp."""
+    found, known_right = Pinned(dict(unsupported)), set[str]()
+    waiting = list(backends)
+    while waiting:
+        backend = waiting.pop()
+        tally = tally_nodes(op, [backend], found, is_quick=False, known_right=known_right)[backend]
+        found.unsupported.update(dict.fromkeys(tally.asserting, "asserts"))
+        for trial, failure in tally.failures.items():
+            if trial.is_plain:
+                raise ValueError(f"{failure.detail}, on {trial}")
+            found.unsupported[layout_key(trial)] = failure.verdict
+        failed = {trial.key for trial in tally.failures}
+        known_right.update(digest for key, digest in tally.digests.items() if key not in failed)
+        found.digests[backend.build.label] = " ".join(sorted(set(tally.digests.values())))
+        if failed:  # those layouts are then tried in their parts, on every build
+            waiting = list(backends)
+    return found
 
-    The dense layout is never excused: a failure there is a fault of the op's definition, or of llama.cpp.
-    """
-    check = NodeCheck(backend, op)
-    failing: dict[str, str] = {}
-    for trial in trials_of(op, is_quick=False):
-        key = layout_key(trial.sample, trial.layout)
-        if trial.layout == DENSE or key in failing:
-            continue
-        try:
-            if failure := check.attempt(replace(trial, threads=1)):
-                failing[key] = failure.verdict
-        except Asserts:
-            failing[key] = "asserts"
-        except Declined:
-            pass
-    return failing
 
-
-def main(llama: Path, ops: list[str] = typer.Argument(None)) -> None:  # noqa: B008
+def main(
+    llama: Path,
+    ops: list[str] = typer.Argument(None),  # noqa: B008
+    anew: bool = typer.Option(False, help="Try again the layouts that are recorded as unsupported."),
+) -> None:
     """Record the named ops, or else all, on each build of LLAMA that runs natively."""
-    table = {name: layouts for name, layouts in unsupported_layouts().items() if name in NODE_OPS}
-    recorded: dict[str, dict[str, str]] = {name: {} for name in ops or NODE_OPS}
-    for build in find_llama(llama).builds.values():
-        with closing(Backend(build.name, build.cpu_library, DEFAULT_TIMEOUT)) as backend:
-            if backend.build.ran != "native":
+    with ExitStack() as cleanup:
+        builds = (build for build in find_llama(llama).builds.values() if build.is_for_this_host)
+        backends = [Backend(build.name, build.cpu_library, DEFAULT_TIMEOUT) for build in builds]
+        backends = [cleanup.enter_context(closing(backend)) for backend in backends if backend.build.ran == "native"]
+        has_failed = False
+        for name in ops or NODE_OPS:
+            known = {} if anew else pinned(name).unsupported
+            try:
+                found = record(backends, NODE_OPS[name], known)
+            except ValueError as error:
+                typer.echo(f"{name} is not recorded: the pin {error}")
+                has_failed = True
                 continue
-            for name in recorded:
-                recorded[name] |= failing_layouts(backend, NODE_OPS[name])
-    for name, layouts in recorded.items():
-        for layout, failure in layouts.items():
-            typer.echo(f"{name}: {layout}: {failure}")
-    with whole_or_nothing(TABLE) as temporary:
-        kept = {name: layouts for name, layouts in (table | recorded).items() if layouts}
-        temporary.write_text(json.dumps(kept, indent=1, sort_keys=True) + "\n")
+            for layout in found.unsupported.keys() - known.keys():
+                typer.echo(f"{name}: {layout}: {found.unsupported[layout]}")
+            save_pinned(name, found)
+    raise typer.Exit(has_failed)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from parity.jobs.check.checker import Checker
 from parity.jobs.check.coverage import coverage_of
-from parity.judge.result import BuildStatus, Report, Result, SourceLines
+from parity.judge.result import BuildStatus, NotChecked, Report, Result, SourceLines
 from parity.ops.base import parse_reference
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build
@@ -38,6 +38,7 @@ def make_report(
 ) -> Report:
     """The report of these results. It says how much of the model `kernels` cover, unless there are none."""
     references = dict.fromkeys(parse_reference(result.reference).build for result in results if result.reference)
+    left_out = (NotChecked(build, why, tuple(sorted(names))) for (build, why), names in checker.left_out.items())
     return Report(
         results=tuple(results),
         builds=tuple(builds),
@@ -47,4 +48,5 @@ def make_report(
         accept=checker.accept,
         seed=checker.request.seed,
         effort=checker.effort.name,
+        not_checked=tuple(sorted(left_out, key=lambda gap: (gap.build, gap.why))),
     )

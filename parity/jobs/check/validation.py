@@ -6,6 +6,7 @@ from pathlib import Path
 
 from parity.diagnose.reproducer import check_reproducers
 from parity.errors import ParityError
+from parity.formats import FORMATS
 from parity.generated.plan import GENERATED
 from parity.inputs.noise import Noise
 from parity.jobs.check.checker import Checker
@@ -27,7 +28,7 @@ def require_runnable(checker: Checker) -> None:
     labels = lineup.known(request.isa, "--isa") or lineup.labels
     names = [*lineup.choices, *(kernel.name for kernel in lineup.kernels)]
     if lineup.is_ggml:
-        require_selected(checker, chain(names, graph_names(checker.cpu_backends)), all_ops())
+        require_selected(checker, chain(names, graph_names(checker.backends)), all_ops())
     else:
         require_selected(checker, names, (kernel.op for kernel in lineup.kernels))
     require_references(checker, checker.kernels)
@@ -41,6 +42,7 @@ def graph_names(backends: Sequence[Backend]) -> Iterator[str]:
     yield FUSED
     yield from (*TINY_MODELS, OWN_MODEL)
     yield from NODE_OPS
+    yield from FORMATS
     yield from (f"{op}/{path}" for op in all_ops() for path in InLlama.of(op).paths)
     yield from (subject.kernel.name for op in all_ops() for backend in backends for subject in backend.subjects(op))
 

@@ -243,8 +243,7 @@ class FlashAttnInLlama(InLlama, of=FlashAttn):
             operands |= {role: operands[role][0][cells] for role in ("k_cache", "v_cache")}
         if node.format(3):
             mask = node.numbers(3, F16)
-            node.refuse(mask.shape[1] > 1, "with a mask for each head")
-            mask = mask[:, 0, : x.shape[2]]  # older releases pad it with more rows
+            mask = mask[:, :, : x.shape[2]]  # older releases pad it with more rows
             operands["mask"] = node.repeated(mask, (len(x), *mask.shape[1:]))
         given: dict[str, Number] = dict(
             zip(("scale", "max_bias", "softcap"), map(node.float_param, range(3)), strict=True)
@@ -254,11 +253,14 @@ class FlashAttnInLlama(InLlama, of=FlashAttn):
         elif _has_other_paths(op) and x.shape[2] == len(x) == 1 and operands["k_cache"].shape[1] >= SPLIT_FROM_KEYS:
             given["order"] = 1 if node.format(5) else node.threads
         sinks = {"sinks": node.numbers(4).ravel()} if node.format(4) else {}
+        sequences = [{role: array[i * len(array) // len(x)] for role, array in operands.items()} for i in range(len(x))]
+        if "mask" in operands and operands["mask"].shape[1] > 1:
+            node.refuse(sinks or given["max_bias"], "with a mask for each head, beside sinks or ALiBi")
+            sequences = [part for sequence in sequences for part in _with_heads_as_tokens(**sequence)]
+        elif "mask" in operands:
+            sequences = [sequence | {"mask": sequence["mask"][0]} for sequence in sequences]
         return [
-            op.case(
-                "", given, **sinks, **{role: array[i * len(array) // len(x)].copy() for role, array in operands.items()}
-            )
-            for i in range(len(x))
+            op.case("", given, **sinks, **{role: array.copy() for role, array in part.items()}) for part in sequences
         ]
 
     def libm_of(self, case: Case) -> tuple[str, ...]:
@@ -267,6 +269,16 @@ class FlashAttnInLlama(InLlama, of=FlashAttn):
             *(["tanhf"] if case.settings["softcap"] else []),
             *(["powf"] if case.settings["max_bias"] else []),
         )
+
+
+def _with_heads_as_tokens(x: Array, k_cache: Array, v_cache: Array, mask: Array) -> Iterator[dict[str, Array]]:
+    """A case has one mask for all heads. So where they have their own, the heads of one token that share a head of
+    the cache become the tokens of a case."""
+    groups = np.arange(x.shape[1]).reshape(k_cache.shape[1], -1)
+    for token, kv_head in np.ndindex(len(x), len(groups)):
+        heads, cache = groups[kv_head], np.s_[:, kv_head, None]
+        queries, masks = x[token, heads, None], mask[heads % len(mask), token]
+        yield {"x": queries, "k_cache": k_cache[cache], "v_cache": v_cache[cache], "mask": masks}
 
 
 class FlashAttnFaults(KnownFaults, of=FlashAttn):

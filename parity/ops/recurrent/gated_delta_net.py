@@ -40,8 +40,8 @@ from parity.ops.recurrent.op import (
     RecurrentInLlama,
     RecurrentSignature,
     new_state_of,
-    refuse_snapshots,
     state_operand,
+    with_snapshots,
     with_whole_groups,
 )
 from parity.ops.recurrent.ssm_scan import DECAYS
@@ -244,7 +244,6 @@ class GatedDeltaNetInLlama(RecurrentInLlama, of=GatedDeltaNet):
         return Graph("ggml_gated_delta_net", query, key, "x", "gate", beta, "state", snapshots)
 
     def of_node(self, node: TracedNode) -> list[Case]:
-        refuse_snapshots(node)
         query, key, x, gate, beta, state = map(node.numbers, range(6))
         sequences, _, heads, k = x.shape
         node.refuse(state.size != sequences * heads * k * k, "with snapshots of earlier states")
@@ -253,7 +252,8 @@ class GatedDeltaNetInLlama(RecurrentInLlama, of=GatedDeltaNet):
             query, key = (array[:, :, np.arange(heads) % array.shape[2]] for array in (query, key))
         query, key = (np.repeat(array, sequences // len(array), axis=0) for array in (query, key))
         state, given = state.reshape(sequences, heads, k, k), {"decay": int(gate.shape[-1] > 1)}
-        return [self.op.case("", given, x=x, query=query, key=key, gate=gate, beta=beta[..., 0], state=state)]
+        case = self.op.case("", given, x=x, query=query, key=key, gate=gate, beta=beta[..., 0], state=state)
+        return with_snapshots(case, node)
 
     def unusual_size(self, case: Case) -> str | None:
         return None if case.k in (16, 32, 64, 128) else "a head size other than 16, 32, 64 and 128"

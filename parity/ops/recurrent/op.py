@@ -1,7 +1,7 @@
 """What the recurrent ops share. Each takes a state and tokens of each sequence, and gives `out` and `new_state`."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -41,8 +41,11 @@ def with_whole_groups(sizes: Sizes, groups: str) -> Sizes:
     return {**sizes, "heads": -(-sizes["heads"] // sizes[groups]) * sizes[groups]}
 
 
-def refuse_snapshots(node: TracedNode) -> None:
-    node.refuse(node.int_param(0) > 1, "with snapshots of earlier states")
+def with_snapshots(case: Case, node: TracedNode) -> list[Case]:
+    """A node may also give the states after the tokens before the last. Each is that of a case with fewer tokens."""
+    snapshots = node.int_param(0)
+    node.refuse(snapshots > case.tokens, "with more snapshots than tokens")
+    return [case, *(case.take(tokens=slice(-dropped)) for dropped in range(1, snapshots))]
 
 
 def _slots(case: Case, roles: Collection[str]) -> Array:
@@ -118,6 +121,19 @@ class RecurrentCases(CaseMaker, of=Recurrent):
 
 
 class RecurrentInLlama(InLlama, of=Recurrent):
+    def node_outputs(self, cases: Sequence[Case], values: Array) -> list[Array]:
+        """ggml writes the outputs of all the tokens, and then the state of each case."""
+        shape = self.op.pieces[0].extents(cases[0].sizes)
+        outputs, states = np.split(values.ravel(), [math.prod(shape)])
+        return [
+            case.joined([outputs.reshape(shape)[:, : case.tokens], state])
+            for case, state in zip(cases, np.split(states, len(cases)), strict=True)
+        ]
+
+    def node_data(self, cases: Sequence[Case], outputs: Sequence[Array]) -> Array:
+        pieces = [case.split(output) for case, output in zip(cases, outputs, strict=True)]
+        return np.concatenate([pieces[0][0].ravel(), *(state.ravel() for _, state in pieces)])
+
     def libm_of(self, case: Case) -> tuple[str, ...]:
         return self.libm
 

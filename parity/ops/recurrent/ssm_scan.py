@@ -41,8 +41,8 @@ from parity.ops.recurrent.op import (
     RecurrentDiagnostics,
     RecurrentInLlama,
     new_state_of,
-    refuse_snapshots,
     state_operand,
+    with_snapshots,
     with_whole_groups,
 )
 
@@ -243,10 +243,10 @@ class SsmScanInLlama(RecurrentInLlama, of=SsmScan):
         return Graph("ggml_concat", out, Graph("ggml_view_1d", both, case["state"].size, 4 * size), 0)
 
     def of_node(self, node: TracedNode) -> list[Case]:
-        refuse_snapshots(node)
         states, x, dt, a, b, c = map(node.numbers, range(6))
         state, given = states[node.numbers(6, I32).ravel()], {"decay": int(a.shape[-1] > 1)}
-        return [self.op.case("", given, x=x, dt=dt[0], a=a[0, 0], b=b, c=c, state=state)]
+        case = self.op.case("", given, x=x, dt=dt[0], a=a[0, 0], b=b, c=c, state=state)
+        return with_snapshots(case, node)
 
 
 class SsmScanFaults(KnownFaults, of=SsmScan):

@@ -1,23 +1,21 @@
-"""Checks ggml's graph ops on a device. A plain run of each case is compared in bits. Other ways to run it may take
-other kernels, as they do in llama.cpp itself, so they are held to the bound."""
+"""Checks ggml backends on the cases of a C kernel's op, built as graphs. These have recorded bits on each of
+llama.cpp's paths. They also run in the sequences that a backend may fuse."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from parity.arrays import Array, differing, unwritten
 from parity.diagnose.explain import explain
-from parity.errors import ParityError
 from parity.generated.plan import GENERATED, Draw, Pools, Signature, plan, settings_for
 from parity.generated.sizes import EFFORTS, Effort
 from parity.inputs.noise import Noise
-from parity.jobs.check.checker import Checker, digest_of
+from parity.jobs.check.checker import GRAPH_WORDS, Checker, digest_of
 from parity.jobs.check.loop import tally_cases
-from parity.jobs.check.nodes import GRAPH_FIXES
+from parity.jobs.check.node_tally import GRAPH_FIXES
 from parity.judge.case_judge import CaseJudge
-from parity.judge.result import NotChecked, Result
+from parity.judge.result import Result
 from parity.judge.tally import Tally
 from parity.ops import all_ops
 from parity.ops.base import (
@@ -26,6 +24,7 @@ from parity.ops.base import (
     CSignature,
     Finding,
     InLlama,
+    Layout,
     Op,
     Outcome,
     Reference,
@@ -34,12 +33,10 @@ from parity.ops.base import (
     written_out,
 )
 from parity.ops.fusions import FUSED, Fusion, fed, fusions_of
-from parity.reference.llama import find_subject
-from parity.reference.oracle import require_served
-from parity.subjects.backend import Backend, BackendSubject, NamedBackend, NoGraph, Way, graph_roles
-from parity.subjects.ggml import Declined, NotSupported
+from parity.subjects.backend import Backend, BackendSubject, NoGraph, graph_roles
+from parity.subjects.ggml import Declined
 
-THREADS = (2, 3, 7)
+FUSED_THREADS = 3
 # Each of these cases is judged whole, so they are fewer and smaller than a C kernel's.
 GRAPH_EFFORTS = {
     "quick": replace(EFFORTS["quick"], sample=2),
@@ -51,17 +48,6 @@ PACKED_ROWS = 16  # a multiple of the rows that any extra buffer interleaves
 AS_ITS_PARTS = "the bits of the same ops one by one"
 
 
-def open_backend(name: str, folder: Path, timeout: float) -> Backend:
-    llama = find_subject(folder)
-    if not (registry := llama.find_file("libggml.so")):
-        raise ParityError(f"{folder} lacks libggml.so, which lists the devices. Build it with -DBUILD_SHARED_LIBS=ON.")
-    # Backends that are loaded at run time lie beside the CPU's.
-    beside = next(
-        (build.cpu_library.parent for build in llama.builds.values() if build.is_for_this_host), registry.parent
-    )
-    return NamedBackend(name, registry, beside, timeout)
-
-
 class GraphRun(NamedTuple):
     """What the run of a graph needs beside its case."""
 
@@ -70,33 +56,27 @@ class GraphRun(NamedTuple):
     fusion: Fusion | None  # the ops that follow, which a backend may fuse with this one
 
 
-class GraphChecker:
-    def __init__(self, backends: Sequence[Backend], checker: Checker, effort: str):
-        self._backends, self._checker, self._effort = backends, checker, GRAPH_EFFORTS[effort]
+def path_ops(checker: Checker) -> list[Op]:
+    """The ops of which -k may select a graph."""
+    names = (name for backend in checker.backends for name in (backend.build.label, *backend.packed_buffers))
+    further = " ".join([checker.suite.tensor_names, "vec_dot", *names])
+
+    def may_take(op: Op) -> bool:
+        in_llama = InLlama.of(op)
+        names = ((f"{op}/{path}", *in_llama.nodes) for path in in_llama.paths)
+        return any(checker.selection.may_take(*of_path, further=further, elsewhere=GRAPH_WORDS) for of_path in names)
+
+    return list(filter(may_take, all_ops()))
+
+
+class PathCheck:
+    """The check of one op, on each path of each backend."""
+
+    def __init__(self, checker: Checker, op: Op) -> None:
+        self._checker, self._op, self._effort = checker, op, GRAPH_EFFORTS[checker.graph_effort]
         self._against = [parse_reference(name) for name in checker.request.against]
-        self._gaps: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
-        self._without_views: set[tuple[str, str, str]] = set()  # each refusal costs a new process
-        self._had_every_way: set[tuple[str, str, bool]] = set()
-        self._failed_ways: dict[int, Way] = {}  # by the id of a finding
-        names = (name for backend in backends for name in (backend.build.label, *backend.packed_buffers))
-        further = " ".join([checker.suite.tensor_names, "vec_dot", *names])
-        self.ops = [
-            op
-            for op in all_ops()
-            if any(self._checker.selection.may_take(f"{op}/{path}", further=further) for path in InLlama.of(op).paths)
-        ]
-        if self.ops:
-            for reference in self._against:
-                require_served(checker.oracle, Reference(reference.build), self.ops)
-
-    @property
-    def not_checked(self) -> list[NotChecked]:
-        return [NotChecked(build, why, tuple(names)) for (build, why), names in self._gaps.items()]
-
-    def leave_out(self, build: str, why: str, *names: str) -> None:
-        """Records for the report that these things were not checked in a build, and why."""
-        if names:
-            self._gaps[build, why].update(dict.fromkeys(names))
+        self._pools = Pools(op, checker.request.seed)
+        self._failed_fusions: dict[Tally, Fusion] = {}
 
     def _new_tally(self, subject: BackendSubject) -> Tally:
         """An empty tally, with the references that the subject may match.
@@ -122,10 +102,11 @@ class GraphChecker:
         return Tally(subject, references, same + others, strict=False)
 
     def _is_selected(self, subject: BackendSubject, case_name: str) -> bool:
-        return self._checker.selection.takes(subject.kernel.name, subject.build, case_name)
+        return self._checker.selection.takes(subject.kernel.name, *InLlama.of(self._op).nodes, subject.build, case_name)
 
-    def check(self, op: Op) -> list[Result]:
-        subjects = [subject for backend in self._backends for subject in backend.subjects(op)]
+    def run(self) -> list[Result]:
+        op = self._op
+        subjects = [subject for backend in self._checker.backends for subject in backend.subjects(op)]
         refusals: dict[BackendSubject, Counter[str]] = defaultdict(Counter)
         ran: Counter[BackendSubject] = Counter()
         last_draws: dict[BackendSubject, Draw | None] = {}
@@ -146,7 +127,6 @@ class GraphChecker:
             ran[subject] += 1
             return True
 
-        pools = Pools(op, self._checker.request.seed)
         cases = (
             (
                 CaseJudge(case, self._checker.oracle),
@@ -156,23 +136,23 @@ class GraphChecker:
                     if self._is_selected(subject, case.name)
                 },
             )
-            for number, (case, draw, fusion) in enumerate(self._cases(pools, subjects))
+            for number, (case, draw, fusion) in enumerate(self._cases(subjects))
         )
         tallies = tally_cases(cases, self._new_tally, add, self._checker.rows_checked)
         results = []
         for subject, tally in tallies.items():
             name, refused = subject.kernel.name, refusals[subject]
             if ran[subject]:
-                results.append(self._result(tally, pools, last_draws[subject]))
+                results.append(self._result(tally, last_draws[subject]))
                 for reason, times in refused.items():
-                    self.leave_out(
+                    self._checker.leave_out(
                         subject.build,
                         f"some cases, since {reason}",
                         f"{name} ({times} of {ran[subject] + refused.total()})",
                     )
             elif refused:
                 reason = next(iter(refused))
-                self.leave_out(subject.build, reason, name)
+                self._checker.leave_out(subject.build, reason, name)
                 results.append(
                     Result(
                         name,
@@ -186,10 +166,8 @@ class GraphChecker:
                 )
         return results
 
-    def _cases(
-        self, pools: Pools, subjects: Sequence[BackendSubject]
-    ) -> Iterator[tuple[Case, Draw | None, Fusion | None]]:
-        op = pools.op
+    def _cases(self, subjects: Sequence[BackendSubject]) -> Iterator[tuple[Case, Draw | None, Fusion | None]]:
+        op, pools = self._op, self._pools
         for case in self._checker.suite.cases(op):
             if not InLlama.of(op).ggml_graph(case):
                 return
@@ -232,7 +210,7 @@ class GraphChecker:
             if c_signature.packs and number % 2 == 0:
                 draw = replace(draw, sizes={**draw.sizes, "rows": -(-draw.sizes["rows"] // PACKED_ROWS) * PACKED_ROWS})
             yield draw
-        if not all(backend.is_cpu for backend in self._backends):
+        if not all(backend.is_cpu for backend in self._checker.backends):
             optional = tuple(operand.role for operand in op.operands if operand.neutral is not None)
             for shape in case_maker.device_shapes:
                 sizes = dict(zip(case_maker.largest, shape, strict=True))
@@ -242,58 +220,28 @@ class GraphChecker:
     def _run(self, subject: BackendSubject, tally: Tally, judge: CaseJudge, fusion: Fusion | None, number: int) -> None:
         case, digests = judge.case, self._checker.digests[subject.kernel.name, subject.build]
         title = f"{case.name} {number} ({size_text(case)})" if case.generated else case.name
-        plain = subject.run(case)
-        tally.add(judge, plain)
+        alone = subject.run(case)
+        tally.add(judge, alone)
         if case.generated:
             tally.effort, tally.generated = self._effort.name, tally.generated + 1
             tally.largest = dict(
                 Counter(tally.largest) | Counter({axis: case.sizes[axis] for axis in CaseMaker.of(case.op).largest})
             )
-        digests[title] = digest_of(case, plain.output)
-        if plain.output is None or case.advisory:
+        digests[title] = digest_of(case, alone.output)
+        if not fusion or alone.output is None or tally.is_over:
             return
-        for way in self._ways(subject, case, fusion, number):
-            if tally.is_over:
-                return
-            try:
-                outcome = subject.run(case, way.layout, way.fusion)
-                apart = self._one_by_one(subject.backend, way.fusion, plain.output) if way.fusion else None
-            except Declined as why:
-                if way.views and not isinstance(why, NotSupported):
-                    self._without_views.add((subject.build, case.op.name, subject.buffer or subject.path))
-                if not isinstance(why, NoGraph):
-                    self.leave_out(subject.build, f"some or all cases {way}, since {why}", case.op.name)
-                continue
-            if way.fusion:
-                finding, digests[f"{title} {way}"] = self._judge_fusion(subject, way.fusion, apart, outcome)
-            else:
-                finding = judge.finding(subject.kernel, outcome, way.layout)
-                digests[f"{title} {way}"] = digest_of(case, outcome.output)
-            if finding and finding.convicts:
-                tally.findings.append(finding)
-                self._failed_ways[id(finding)] = way
-
-    def _ways(self, subject: BackendSubject, case: Case, fusion: Fusion | None, number: int) -> Iterator[Way]:
-        """The other ways to run a case after its plain run: fused, on threads, or on views.
-
-        More threads than cores spin at ggml's barriers, so the quick effort gives every way to only two cases.
-        """
-        if fusion:
-            yield Way(fusion=fusion)
-            if subject.backend.thread_setter:
-                yield Way(THREADS[0], fusion=fusion)
+        try:
+            fused = subject.run(case, Layout(splits=FUSED_THREADS), fusion)
+            apart = self._one_by_one(subject.backend, fusion, alone.output)
+        except NoGraph:
             return
-        ways = [Way(threads) for threads in THREADS if subject.backend.thread_setter]
-        if (subject.build, case.op.name, subject.buffer or subject.path) not in self._without_views:
-            ways.append(Way(views=True))
-        kind = subject.kernel.name, subject.build, case.generated
-        if self._effort.name != "quick" or ((case.probed or case.generated) and kind not in self._had_every_way):
-            self._had_every_way.add(kind)
-            yield from ways
-        else:
-            in_turn = Way(views=True) if number % 2 else Way(THREADS[0])
-            if in_turn in ways:
-                yield in_turn
+        except Declined as why:
+            self._checker.leave_out(subject.build, f"some fused sequences, since {why}", case.op.name)
+            return
+        finding, digests[f"{title} when followed by {fusion}"] = self._judge_fusion(subject, fusion, apart, fused)
+        if finding:
+            tally.findings.append(finding)
+            self._failed_fusions[tally] = fusion
 
     @staticmethod
     def _judge_fusion(
@@ -323,20 +271,19 @@ class GraphChecker:
                 output = BackendSubject(backend, follower.op, "vec_dot").run(fed(follower, output)).output
         return output
 
-    def _result(self, tally: Tally, pools: Pools, draw: Draw | None) -> Result:
+    def _result(self, tally: Tally, draw: Draw | None) -> Result:
         """The tally's result, with the cause of any failure. `draw` is that of the last case that the subject ran."""
         result, finding = tally.result(), tally.deciding()
         if finding is None:
             return result
-        way = self._failed_ways.get(id(finding))
-        if way and way.fusion:  # the experiments know single ops
-            what = result.detail or "is outside the bound of any sound arithmetic"
-            where = "" if finding.fault else f", on {finding.case.name} ({size_text(finding.case)})"
-            result = replace(result, cause=result.cause or "unexplained", detail=what + where)
+        if fusion := self._failed_fusions.get(tally):  # the experiments know single ops
+            detail = f"is right alone, but not when followed by {fusion}: "
+            detail += result.detail or "is outside the bound of any sound arithmetic"
+            if not finding.fault:
+                detail += f", on {finding.case.name} ({size_text(finding.case)})"
+            result = replace(result, cause=result.cause or "unexplained", detail=detail)
         else:
-            drawn = (pools, replace(draw, layout=finding.layout)) if draw and finding.convicts else None
+            drawn = (self._pools, replace(draw, layout=finding.layout)) if draw and finding.convicts else None
             result = explain(result, tally, self._checker.oracle, None, drawn)
-        if way:
-            result = replace(result, detail=f"is right when run plainly, but not {way}: {result.detail}")
         again = self._checker.request.command(result.kernel, result.build, None)
         return replace(result, fix=GRAPH_FIXES.get(result.cause or "", result.fix), again=again)
