@@ -9,15 +9,16 @@ from typing import NamedTuple
 import numpy as np
 
 from parity.arrays import Bytes
-from parity.formats import F32
+from parity.formats import F32, Format
 from parity.native.process import Crash
 from parity.nodes import NODE_OPS
 from parity.nodes.op import call_with
-from parity.nodes.sample import CHANNELS_LAST, Sample
+from parity.nodes.sample import CHANNELS_LAST, ROW_MAJOR, Sample
+from parity.samples.layouts import strides_of
 from parity.samples.make import dense_tensor
 from parity.samples.trials import Trial
 from parity.subjects.backend import last_words
-from parity.subjects.ggml import Declined, GgmlLibrary, GraphBuilder, NotSupported
+from parity.subjects.ggml import Declined, Described, GgmlLibrary, GraphBuilder, NotSupported
 from parity.trace.graph import Node, Storage, Tensor, byte_shape, row_positions, window
 from parity.trace.memory import Memory
 
@@ -51,7 +52,7 @@ def compute_node(backend: GgmlLibrary, node: Node, trial: Trial) -> Computed:
         handles += [NULL] * (len(sample.sources) - len(handles))
         try:
             result = _build(_Functions(graph, backend, layout.in_place), node, handles, sample)
-            node = _with_built_output(node, graph, result, layout.in_place)
+            node = _with_built_output(node, graph.describe(result), layout.in_place)
         except Crash as crash:
             raise Asserts(f"this release builds no such node: {last_words(crash)}") from None
         try:
@@ -74,21 +75,25 @@ def _build(functions: "_Functions", node: Node, handles: list[int], sample: Samp
     return int(getattr(functions, op.builder or op.name.lower())(*handles, *params.values()))
 
 
-def _with_built_output(node: Node, graph: GraphBuilder, result: int, in_place: bool) -> Node:
-    """ggml chooses the result's type, which for some ops is F32 whatever their sources are."""
-    output, questions = node.output, ("is_contiguous_channels", "is_contiguous", "element_size", "nelements")
-    answers = [graph.api(f"ggml_{question}", result) for question in questions]
-    has_channels_last, is_contiguous, element_size, elements = map(graph.calls.value, answers)
-    if not in_place and has_channels_last & 0xFF:  # as its source is
-        return replace(node, output=dense_tensor(output.name, output.shape, output.format, CHANNELS_LAST))
-    is_view = in_place or not is_contiguous & 0xFF  # older releases clamp only in place
-    if is_view and output.storage.kind == "node":
-        output = node.source(0)
-    elif output.storage.kind == "node" and element_size != output.format.block_bytes:
-        output = dense_tensor(output.name, output.shape, F32)
-    if elements != math.prod(output.shape):
+def _with_built_output(node: Node, built: Described, in_place: bool) -> Node:
+    """ggml chooses the result's strides, and its type, which for some ops is F32 whatever their sources are."""
+    output = node.output
+    if output.storage.kind == "node":
+        format = F32 if built.type_id == F32.id else output.format
+        orders = (order for order in (ROW_MAJOR, CHANNELS_LAST) if _lies_in_order(built, format, order))
+        order = None if in_place else next(orders, None)  # older releases clamp only in place
+        output = dense_tensor(output.name, output.shape, format, order) if order else node.source(0)
+    if math.prod(built.shape) != math.prod(output.shape):
         raise Declined("ggml's result has another shape than the op's definition gives")
     return replace(node, output=output)
+
+
+def _lies_in_order(tensor: Described, format: Format, order: tuple[int, ...]) -> bool:
+    """Whether the tensor has no gaps, and its axes in this order. The stride of an axis of length 1 is never used."""
+    strides, _ = strides_of(tensor.shape, format, order)
+    return all(
+        size == 1 or has == wanted for size, has, wanted in zip(tensor.shape, tensor.strides, strides, strict=True)
+    )
 
 
 def _read_result(node: Node, after: Bytes) -> Computed:

@@ -51,7 +51,7 @@ TIMEOUT_SECONDS = 600  # a grid quantizer takes minutes to set itself up under Q
 CLEARED = replace(ROOMY, cleared="out")  # ggml leaves some bytes unset
 USAGE_WEIGHTS = 1  # of enum ggml_backend_buffer_usage
 MASK_PADDING = 64  # rows: the largest GGML_KQ_MASK_PAD of any release
-NE_OFFSET = 16  # in struct ggml_tensor, in every release
+TENSOR_HEAD = struct.Struct("i12x4q4q")  # how struct ggml_tensor begins in every release: its type, ne and nb
 
 
 class Declined(Inconclusive):
@@ -63,6 +63,14 @@ class NotSupported(Declined):
 
     def __init__(self) -> None:
         super().__init__("the backend declines")
+
+
+class Described(NamedTuple):
+    """A tensor of ggml, with its axes in NumPy's order."""
+
+    type_id: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
 
 
 class ReadyGraph(NamedTuple):
@@ -302,9 +310,17 @@ class GraphBuilder(ExitStack):
             arguments = (*arguments[:3], self._padded_mask(mask), *arguments[4:])
         return self.api(builder, self._context, *arguments)
 
+    def describe(self, tensor: int) -> Described:
+        """Runs the calls that wait, and reads what ggml made of a tensor."""
+        head = self._worker.region("tensor's head", TENSOR_HEAD.size)
+        self.calls.add(self._ggml.needed("memcpy"), head.address, tensor, TENSOR_HEAD.size)
+        self.calls.run()
+        type_id, *sizes = TENSOR_HEAD.unpack_from(head.memory.data)
+        return Described(type_id, tuple(sizes[3::-1]), tuple(sizes[:3:-1]))
+
     def _padded_mask(self, mask: int) -> int:
         """A copy of the mask with further rows that hide every key, as llama.cpp made it for such a release."""
-        keys, queries, *outer = struct.unpack("4q", self._worker.read(self.calls.value(mask) + NE_OFFSET, 32))
+        keys, queries, *outer = reversed(self.describe(mask).shape)
         rows = -(-queries // MASK_PADDING) * MASK_PADDING
         hidden = np.full((*reversed(outer), rows, keys), -np.inf, np.float16)
         padded, strides = self.new_input(F16, hidden.shape, hidden), hidden.strides[2::-1]
