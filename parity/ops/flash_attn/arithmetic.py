@@ -12,9 +12,10 @@ import numpy as np
 
 from parity.arrays import Array, Doubles, Floats, unwritten
 from parity.formats import BF16, F16, Q8_1, Coded, activations_of
+from parity.numeric import alibi
 from parity.numeric.bounded import COARSE_EXP_ERROR, ULP, UNDERFLOW
 from parity.numeric.precision import BF16_ULP, F16_ULP, NEAR_A_TIE, rounded_to
-from parity.ops.base import Arithmetic, Bound, Case, Soundness, alibi
+from parity.ops.base import Arithmetic, Bound, Case, Soundness
 from parity.ops.flash_attn.scores import Group, by_token, groups, llamas_queries, softmax
 
 NARROW_SUMS = "keeps its weights or its sums in 16 bits"

@@ -8,13 +8,13 @@ from itertools import product
 import numpy as np
 
 from parity.arrays import Array, Doubles
+from parity.numeric import alibi
 from parity.ops.base import (
     Case,
     Diagnosis,
     Estimate,
     Lab,
     Rewrite,
-    alibi,
     misreadings,
     require,
 )

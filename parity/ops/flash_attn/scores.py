@@ -7,8 +7,9 @@ import numpy as np
 
 from parity.arrays import Array, Doubles, Floats, as_bytes
 from parity.formats import Format, activations_of
+from parity.numeric import alibi
 from parity.numeric.precision import rounded_to
-from parity.ops.base import Case, alibi
+from parity.ops.base import Case
 
 
 def distances(case: Case) -> Array:

@@ -11,6 +11,7 @@ from parity.arrays import Array, Doubles, Floats
 from parity.formats import F16, F32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
+from parity.numeric.alibi import ratios_and_powers, slope_roundings, slopes
 from parity.ops.base import (
     Case,
     CaseMaker,
@@ -36,7 +37,6 @@ from parity.ops.base import (
     written_out,
     wrong_formulas,
 )
-from parity.ops.base.alibi import slope_roundings, slopes, slopes_in_float32
 from parity.ops.base.faults import mask_faults
 from parity.ops.base.op import Op
 from parity.ops.base.roles import Operand, Setting, Size
@@ -56,6 +56,11 @@ def _slopes(case: Case) -> Doubles:
     """[heads, 1, 1]. Only a misreading has slopes of its own."""
     own = case.doubles("slopes") if "slopes" in case else slopes(case.settings["max_bias"], len(case.x))
     return own[:, None, None]
+
+
+def slopes_in_float32(max_bias: float, heads: int) -> Floats:
+    exponents, powers = ratios_and_powers(max_bias, heads)
+    return floats.libm("powf", floats.libm("powf", 2.0, exponents), powers)
 
 
 def _sinks(case: Case) -> Doubles:

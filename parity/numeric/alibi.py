@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from parity.arrays import Doubles, Floats
-from parity.ops.base.floats import libm
+from parity.arrays import Doubles
 
 
-def _ratios_and_powers(max_bias: float, heads: int) -> tuple[Doubles, Doubles]:
+def ratios_and_powers(max_bias: float, heads: int) -> tuple[Doubles, Doubles]:
     """The ratios as exponents of 2. The heads past the largest power of two take the slopes halfway between."""
     head, whole = np.arange(heads, dtype=np.float64), 1 << heads.bit_length() - 1
     is_extra = head >= whole
@@ -14,16 +13,11 @@ def _ratios_and_powers(max_bias: float, heads: int) -> tuple[Doubles, Doubles]:
 
 
 def slopes(max_bias: float, heads: int) -> Doubles:
-    exponents, powers = _ratios_and_powers(max_bias, heads)
+    exponents, powers = ratios_and_powers(max_bias, heads)
     return np.asarray(2.0 ** (exponents * powers))
 
 
 def slope_roundings(max_bias: float, heads: int) -> Doubles:
     """The largest error of each head's ALiBi slope, in ulp. A rounded ratio is raised to a power, which multiplies its
     error."""
-    return (2 * _ratios_and_powers(max_bias, heads)[1] + max_bias + 2) * (1 if max_bias > 0 else 0)
-
-
-def slopes_in_float32(max_bias: float, heads: int) -> Floats:
-    exponents, powers = _ratios_and_powers(max_bias, heads)
-    return libm("powf", libm("powf", 2.0, exponents), powers)
+    return (2 * ratios_and_powers(max_bias, heads)[1] + max_bias + 2) * (1 if max_bias > 0 else 0)
