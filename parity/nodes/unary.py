@@ -117,7 +117,7 @@ CLAMP = NodeOp(
 
 def expm1(x: Bounded) -> Bounded:
     """The CPU computes it as written, so a small result is good only to an ulp of 1."""
-    return exp(x) - 1
+    return bounded.without_cheap_methods(exp(x) - 1)
 
 
 def _logarithms(shape: Shape) -> list[Sample]:
