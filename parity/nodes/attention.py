@@ -10,6 +10,8 @@ from parity.formats import BF16, F16, F32, FORMATS, I32, Q8_0, Format
 from parity.inputs.noise import Noise
 from parity.nodes.op import NodeOp
 from parity.nodes.sample import Sample, Shape, Source, Values, integers
+from parity.numeric import alibi
+from parity.numeric.bounded import ULP, Bounded, concatenate, exp, off_by, repeated, with_floor
 
 HEAD_SIZE, KEYS = 64, 256  # devices have attention kernels only for such sizes
 RAGGED_KEYS = 77  # ends within a tile
@@ -33,6 +35,22 @@ def _sinks(heads: int) -> Source:
     return Source((1, 1, 1, heads), values=integers(-8, 24, step=0.25), is_dense=True)
 
 
+def soft_max(
+    x: Bounded, mask: Bounded | None = None, sinks: Bounded | None = None, *, scale: float, max_bias: float
+) -> Bounded:
+    """For the nodes that no C kernel takes, which have a mask for each head beside sinks or ALiBi."""
+    sequences, heads, queries, keys = x.shape
+    scores = x * scale
+    if mask:
+        slopes = alibi.slopes(max_bias, heads)
+        by_head = off_by(slopes, slopes * alibi.slope_roundings(max_bias, heads) * ULP).reshape(heads, 1, 1)
+        scores = scores + by_head * repeated(mask[:, :, :queries], x.shape)
+    if sinks:  # a sink is one more key, whose weight is dropped
+        scores = concatenate([scores, repeated(sinks.reshape(1, heads, 1, 1), (sequences, heads, queries, 1))], axis=3)
+    powers = exp(scores - scores.value.max(axis=3, keepdims=True))
+    return with_floor(powers / powers.sum())[..., :keys]
+
+
 def _softmaxes(shape: Shape) -> Iterator[Sample]:
     """No mask, one for each sequence, one for each head, and masks that repeat and have rows to spare."""
     sequences, heads, queries, keys = shape
@@ -42,9 +60,10 @@ def _softmaxes(shape: Shape) -> Iterator[Sample]:
         yield Sample(shape, by_sequence, _sinks(heads), shape=shape, scale=0.7, max_bias=8.0)
     by_head = Source((1, heads, queries, keys), F16, _scattered_mask, is_dense=True)
     yield Sample(shape, by_head, None, shape=shape, scale=0.7, max_bias=0.0)
-    doubled, repeated = (2 * sequences, 2 * heads, queries, keys), (sequences, heads, queries + 3, keys)
+    yield Sample(shape, by_head, _sinks(heads), shape=shape, scale=0.7, max_bias=8.0)
+    doubled, shared = (2 * sequences, 2 * heads, queries, keys), (sequences, heads, queries + 3, keys)
     yield Sample(
-        doubled, Source(repeated, F32, _scattered_mask, is_dense=True), None, shape=doubled, scale=3.0, max_bias=0.0
+        doubled, Source(shared, F32, _scattered_mask, is_dense=True), None, shape=doubled, scale=3.0, max_bias=0.0
     )
 
 
@@ -135,7 +154,7 @@ def _build_attention(ggml: Any, x: int, k: int, v: int, mask: int, sinks: int, r
 SCORES = (1, 8, 512, 512)
 SOFT_MAX = NodeOp(
     "SOFT_MAX",
-    None,
+    soft_max,
     {"scale": float, "max_bias": float},
     _softmaxes,
     _build_softmax,

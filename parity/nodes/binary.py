@@ -3,11 +3,9 @@
 import operator
 from collections.abc import Callable, Iterator
 
-import numpy as np
-
 from parity.nodes.op import NodeOp
 from parity.nodes.sample import PROMPT, Sample, Shape, Source, uniform
-from parity.numeric.bounded import Bounded
+from parity.numeric.bounded import Bounded, repeated
 
 NONZERO = uniform(0.5, 3)
 
@@ -22,8 +20,7 @@ def _samples(shape: Shape) -> Iterator[Sample]:
 
 def _broadcasting(name: str, combine: Callable[[Bounded, Bounded], Bounded]) -> NodeOp:
     def formula(x: Bounded, y: Bounded) -> Bounded:
-        repeats = [whole // part for whole, part in zip(x.shape, y.shape, strict=True)]
-        return combine(x, y.rearranged(lambda array: np.tile(array, repeats)))
+        return combine(x, repeated(y, x.shape))
 
     return NodeOp(
         name, formula, samples=_samples, real_sizes=[Sample(PROMPT, Source((1, 1, 1, PROMPT[3]), values=NONZERO))]

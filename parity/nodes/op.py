@@ -27,7 +27,8 @@ class NodeOp:
     """
 
     name: str  # as ggml_op_desc gives it, so that of the function for UNARY and GLU
-    # From `Bounded` sources to the `Bounded` result. None if the op of the C kernels has a bound written by hand.
+    # From `Bounded` sources to the `Bounded` result. A node that a C kernel's op takes has that op's bound instead.
+    # None if every node does.
     formula: Callable[..., Any] | None
     params: Mapping[str, type] = field(default_factory=dict)  # int or float, in the order of ggml's op_params
     samples: Callable[[Shape], Iterable[Sample]] = _one_source  # the nodes to test, for a shape that the check chooses

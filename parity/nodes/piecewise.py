@@ -64,7 +64,9 @@ def xielu(x: Bounded, alpha_n: float, alpha_p: float, beta: float, eps: float) -
 def _xielu_samples(shape: Shape) -> Iterator[Sample]:
     """The second eps is far enough from zero to show."""
     yield from _samples(shape, alpha_n=0.8, alpha_p=1.3, beta=0.5, eps=-1e-6)
-    yield Sample(Source(shape, values=ON_AND_OFF_THE_EDGES, is_dense=True), alpha_n=2.5, alpha_p=0.4, beta=-0.7, eps=-0.9)
+    yield Sample(
+        Source(shape, values=ON_AND_OFF_THE_EDGES, is_dense=True), alpha_n=2.5, alpha_p=0.4, beta=-0.7, eps=-0.9
+    )
 
 
 def _build_xielu(ggml: Any, x: int, alpha_n: float, alpha_p: float, beta: float, eps: float) -> Any:

@@ -6,6 +6,7 @@ import numpy as np
 
 from parity.nodes.op import NodeOp
 from parity.nodes.sample import Sample, Shape, Source
+from parity.nodes.windows import Sliding
 from parity.numeric.bounded import Bounded, maximum, where
 
 MAX, AVERAGE = 0, 1  # enum ggml_op_pool
@@ -16,10 +17,8 @@ def pool_1d(x: Bounded, mode: int, kernel: int, stride: int, padding: int) -> Bo
     """Padding holds no values: it never wins a maximum, and an average does not count it."""
     if mode not in (MAX, AVERAGE) or kernel < 1:
         raise ValueError(f"no pooling has mode {mode} and a kernel of {kernel}")
-    length = x.shape[3]
-    columns = np.arange((length + 2 * padding - kernel) // stride + 1)[:, None] * stride - padding + np.arange(kernel)
-    inside = (columns >= 0) & (columns < length)
-    windows = x[..., columns.clip(0, length - 1)]
+    columns = Sliding((kernel,), (stride,), (padding,), (1,)).windows(np.arange(x.shape[3]), fill=-1)
+    windows, inside = x[..., columns], columns >= 0
     if mode == MAX:
         return maximum(where(inside, windows, LOWEST).max()[..., 0], LOWEST)  # even for a window of -inf
     counts: np.ndarray = inside.sum(axis=1).clip(min=1)

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from parity.formats import BF16, F16, F32, FORMATS, I32, I64, Q8_0, Format
 from parity.nodes.op import NodeOp
-from parity.nodes.sample import Sample, Shape, Source, indices, whole_blocks
+from parity.nodes.sample import Sample, Shape, Source, indices, integers, whole_blocks
+from parity.numeric.bounded import Bounded, where
 
 Q4_0, Q4_K, Q6_K = (FORMATS[name] for name in ("Q4_0", "Q4_K", "Q6_K"))
 # Types that only ever hold activations or indices.
@@ -72,10 +75,23 @@ def _large_expert_products() -> Iterator[Sample]:
     yield _expert_product(Q4_K, (1, 16, 768, 2048), indices((1, 1, 1, 8), 16))
 
 
+def add_id(x: Bounded, biases: Bounded, experts: Bounded) -> Bounded:
+    """For the nodes that no C kernel takes, in which a slot may have the expert -1. Such a slot gets no bias."""
+    chosen = experts.value[0, 0].astype(int)
+    return x + where(chosen[..., None] < 0, 0, biases[0, 0][chosen])
+
+
+def get_rows(table: Bounded, rows: Bounded) -> Bounded:
+    """For the nodes that no C kernel takes, whose table has integers."""
+    return table.rearranged(lambda array: np.take_along_axis(array, rows.value[0, ..., None].astype(int), axis=2))
+
+
 def _expert_biases(shape: Shape) -> Iterator[Sample]:
     *_, tokens, k = shape
     x, biases = (1, tokens, USED_EXPERTS, k), Source((1, 1, EXPERTS, k))
     yield Sample(x, biases, indices((1, 1, tokens, USED_EXPERTS), EXPERTS), shape=x)
+    with_empty_slots = Source((1, 1, tokens, USED_EXPERTS), I32, integers(-1, 1), is_dense=True)
+    yield Sample(Source((shape[0], *x[1:]), is_dense=True), biases, with_empty_slots).since_ggml(1)
 
 
 def _lookups(shape: Shape) -> Iterator[Sample]:
@@ -101,10 +117,10 @@ def _stores(shape: Shape) -> Iterator[Sample]:
 
 MUL_MAT = NodeOp("MUL_MAT", None, samples=_products, real_sizes=tuple(_large_products()))
 MUL_MAT_ID = NodeOp("MUL_MAT_ID", None, samples=_expert_products, real_sizes=tuple(_large_expert_products()))
-ADD_ID = NodeOp("ADD_ID", None, samples=_expert_biases)
+ADD_ID = NodeOp("ADD_ID", add_id, samples=_expert_biases)
 GET_ROWS = NodeOp(
     "GET_ROWS",
-    None,
+    get_rows,
     samples=_lookups,
     real_sizes=[
         Sample(

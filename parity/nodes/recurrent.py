@@ -5,9 +5,17 @@ from collections.abc import Iterator
 
 from parity.nodes.op import NodeOp
 from parity.nodes.sample import Sample, Shape, Source, at_most, indices, uniform
+from parity.nodes.windows import Sliding
+from parity.numeric.bounded import Bounded
 
 HEAD_SIZE = 16
 MOST_WORK = (3, 2, 67, 256)
+
+
+def ssm_conv(x: Bounded, weights: Bounded) -> Bounded:
+    """For the nodes that no C kernel takes, which have one tap and so no state."""
+    windows = x.rearranged(Sliding.of(weights.shape[3:], {}).windows)
+    return (windows @ weights[..., None])[..., 0].swapaxes()
 
 
 def _convolution(sequences: int, tokens: int, channels: int, taps: int) -> Sample:
@@ -17,7 +25,7 @@ def _convolution(sequences: int, tokens: int, channels: int, taps: int) -> Sampl
 
 def _convolutions(shape: Shape) -> Iterator[Sample]:
     sequences, _, tokens, channels = shape
-    return (_convolution(sequences, tokens, channels, taps) for taps in (4, 3))
+    return (_convolution(sequences, tokens, channels, taps) for taps in (4, 3, 1))
 
 
 def _scan(x: Shape, groups: int, state_size: int, decays: int = 1, snapshots: int = 1) -> Sample:
@@ -72,7 +80,7 @@ def _delta_nets(shape: Shape) -> Iterator[Sample]:
     yield _delta_net(x, key_heads, gates=HEAD_SIZE, snapshots=min(tokens, 3), key_sequences=sequences)
 
 
-SSM_CONV = NodeOp("SSM_CONV", None, samples=_convolutions, real_sizes=[_convolution(1, 512, 1024, 4)])
+SSM_CONV = NodeOp("SSM_CONV", ssm_conv, samples=_convolutions, real_sizes=[_convolution(1, 512, 1024, 4)])
 SSM_SCAN = NodeOp("SSM_SCAN", None, {"snapshots": int}, _scans, real_sizes=[_scan((1, 512, 2, 64), 1, 128)])
 GATED_DELTA_NET = NodeOp(
     "GATED_DELTA_NET",

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from parity.formats import I32
@@ -52,13 +53,13 @@ def rotations(shape: Shape) -> Iterator[Sample]:
     yield _rotation(x, VISION, dims=2 * quarter, **_sections(quarter, quarter, 0, 0))
 
 
-def _build_rope(ggml: Any, x: int, positions: int, factors: int, **params: Any) -> Any:
+def _build_rope(suffix: str, ggml: Any, x: int, positions: int, factors: int, **params: Any) -> Any:
     settings = params["mode"], *(params[name] for name in PLAIN)
     if params["mode"] & MROPE:
         sections = ggml.pointer_to(struct.pack("4i", *(params[name] for name in SECTIONS)))
-        node = ggml.rope_multi(x, positions, factors, params["dims"], sections, *settings)
+        node = getattr(ggml, f"rope_multi{suffix}")(x, positions, factors, params["dims"], sections, *settings)
     else:
-        node = ggml.rope_ext(x, positions, factors, params["dims"], *settings)
+        node = getattr(ggml, f"rope_ext{suffix}")(x, positions, factors, params["dims"], *settings)
     if params.get("offset"):
         ggml.with_setter("rope_set_offset", node, params["offset"])
     if params.get("no_trunc"):
@@ -67,4 +68,5 @@ def _build_rope(ggml: Any, x: int, positions: int, factors: int, **params: Any) 
 
 
 PROMPT = _rotation((1, 512, 8, 128), NORMAL, dims=128, has_factors=True, freq_base=500000.0)
-ROPE = NodeOp("ROPE", None, ROPE_PARAMS, rotations, _build_rope, real_sizes=[PROMPT])
+ROPE = NodeOp("ROPE", None, ROPE_PARAMS, rotations, partial(_build_rope, ""), real_sizes=[PROMPT])
+ROPE_BACK = NodeOp("ROPE_BACK", None, ROPE_PARAMS, rotations, partial(_build_rope, "_back"))  # by the opposite angles

@@ -7,21 +7,16 @@ import numpy as np
 from parity.formats import BF16, F16, F32, FORMATS, I32, Q8_0, Format
 from parity.nodes.op import NodeOp
 from parity.nodes.sample import ORDINARY, Sample, Shape, Source, at_most, constant, integers, mixed, whole_blocks
-from parity.numeric.bounded import Bounded, maximum, product, where
+from parity.numeric.bounded import Bounded, maximum, product, repeated, where
 
 MASKED = mixed(ORDINARY, ORDINARY, constant(-np.inf))
 
 
-def _repeated(mask: Bounded, rows: Shape) -> Bounded:
-    repeats = [whole // part for whole, part in zip(rows, mask.shape[:3], strict=True)]
-    return mask.rearranged(lambda array: np.tile(array, (*repeats, 1)))
-
-
 def lightning_indexer(q: Bounded, k: Bounded, weights: Bounded, mask: Bounded) -> Bounded:
     """For each token and key, the weighted sum over the heads of relu(q . k), plus the mask."""
-    streams, tokens, *_ = q.shape
     scores = maximum(product(q, k.swapaxes(1, 2).swapaxes()), 0)
-    return (weights.swapaxes(1, 2) @ scores).swapaxes(1, 2) + _repeated(mask, (streams, 1, tokens))
+    summed = (weights.swapaxes(1, 2) @ scores).swapaxes(1, 2)
+    return summed + repeated(mask, summed.shape)
 
 
 def _indexer(queries: Shape, keys: int, format: Format, masks: int, is_dense: bool = True) -> Sample:
@@ -75,7 +70,7 @@ def top_k_mask(
         kept = np.concatenate([kept, extra.value], axis=3)
     is_kept = np.zeros((*rows, keys + 1), bool)  # the last column takes all that is out of range
     np.put_along_axis(is_kept, kept.clip(-1, keys).astype(int), True, axis=3)
-    return where(is_kept[..., :keys], _repeated(mask, rows), -np.inf)
+    return where(is_kept[..., :keys], repeated(mask, (*rows, keys)), -np.inf)
 
 
 def _picks(shape: Shape, below: int, is_dense: bool = True) -> Source:

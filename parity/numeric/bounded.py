@@ -211,6 +211,12 @@ def _one_of(is_first: Array, a: Bounded, b: Bounded) -> Bounded:
     return replace(chosen, error=error, coarse=_finite(total - error))
 
 
+def repeated(x: Bounded, shape: tuple[int, ...]) -> Bounded:
+    """As ggml broadcasts, which repeats the whole of each shorter axis."""
+    repeats = [whole // part for whole, part in zip(shape, x.shape, strict=True)]
+    return x.rearranged(lambda array: np.tile(array, repeats))
+
+
 def concatenate(parts: Sequence[Bounded], axis: int) -> Bounded:
     whole = [[np.broadcast_to(array, part.shape) for array in _parts(part)] for part in parts]
     value, error, coarse = (np.concatenate(arrays, axis) for arrays in zip(*whole, strict=True))

@@ -144,7 +144,7 @@ class MultiSectionRopeCases(RotationCases, of=MultiSectionRope):
 
 
 class MultiSectionRopeInLlama(RotationInLlama, of=MultiSectionRope):
-    nodes = ("ROPE",)
+    nodes = ("ROPE", "ROPE_BACK")
 
     def cpu_only(self, case: Case) -> str | None:
         first, second, *later = _lengths(case.settings)

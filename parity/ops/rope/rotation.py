@@ -217,6 +217,8 @@ def cases_of_node(op: Op, node: TracedNode, positions: Array, **given: Number) -
         given["truncate"] = int(not node.int_param(NOT_TRUNCATED_PARAMETER))
     else:
         node.ignore(params=(NOT_TRUNCATED_PARAMETER, 4))
+    if node.op == "ROPE_BACK":  # it turns by the opposite angles
+        positions = -positions
     others, pairs = {"positions": positions}, pair_count(given)
     node.refuse(not pairs, "of no elements")
     if node.format(2):
