@@ -15,7 +15,7 @@ from parity.errors import ParityError
 
 if TYPE_CHECKING:
     from parity.jobs.check.matrix import Cell, Matrix
-    from parity.judge.result import Report, is_unexcused_skip
+    from parity.judge.result import Report
 
 PATH_OPTIONS = ("model", "kernels", "lib", "llama", "dumps", "reproducers")
 
@@ -103,6 +103,8 @@ def _check_cell(request: pytest.FixtureRequest, cell: "Cell") -> "Report":
     if only_native and ran not in (None, "native"):
         _attend(request, cell.build, None, matrix.required, matrix)
         pytest.skip(f"{cell.build} would not run natively here")
+    from parity.judge.result import is_unexcused_skip  # pytest loads this module in every project, so it imports little
+
     report = cell.check()
     skipped = next((result for result in report.results if result.verdict == "skipped"), None)
     is_beyond_this_cpu = skipped and skipped.cause == "cannot-run-here"
