@@ -10,12 +10,15 @@ from parity.nodes.op import NodeOp
 from parity.nodes.sample import Sample, Shape, Source, at_most, constant, integers, mixed, uniform
 from parity.numeric.bounded import Bounded
 
-SUM = NodeOp(
-    "SUM",
-    lambda x: x.reshape(1, 1, 1, -1).sum(),
-    # The bound grows with the square of the count, and one value that is left out must still show.
-    samples=lambda shape: [Sample(at_most(shape, (3, 3, 5, 40)))],
-)
+
+def _terms(shape: Shape) -> Iterator[Sample]:
+    """The bound grows with the square of the count, and one value that is left out must still show."""
+    shape = at_most(shape, (3, 3, 5, 40))
+    yield Sample(Source(shape, is_dense=True))
+    yield Sample(shape).since_ggml(1)  # older versions have no code for a transposed source
+
+
+SUM = NodeOp("SUM", lambda x: x.reshape(1, 1, 1, -1).sum(), samples=_terms)
 
 
 def argmax(x: Bounded, answer: Array | None) -> Bounded:
