@@ -63,7 +63,10 @@ def gemma4(path: Path) -> None:
         model.set({"feed_forward_length": FFN_WIDTH, "embedding_length_per_layer_input": 0})
         model.floats("rope_freqs.weight", 16, mean=4, spread=3)
         for block in model.blocks:
-            add_attention(model, block, 32, head_norms=True)
+            add_attention(model, block, 32)
+            # Its scores are not divided by the root of a head's size. Sharp attention would magnify every rounding.
+            model.floats(f"{block}.attn_q_norm.weight", 32, mean=32**-0.5, spread=0.05)
+            model.norm(f"{block}.attn_k_norm", 32)
             for norm in ("post_attention_norm", "ffn_norm", "post_ffw_norm"):
                 model.norm(f"{block}.{norm}")
             add_ffn(model, block)
