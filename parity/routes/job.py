@@ -20,6 +20,7 @@ from parity.trace.libllama import Installation, Libllama, Model, known_api
 from parity.trace.options import Options
 from parity.trace.sampler import Running, Sampler, Stepper
 
+FORBIDDEN_LOGIT = -1e30  # some models rule tokens out with -infinity, or with the lowest float
 Run = Callable[[int], Logits]  # gives the logits for the texts of this number
 Errors = dict[tuple[int, int], float]  # relative, by the number of a text and of a token in it
 
@@ -87,8 +88,9 @@ def _relative_errors(got: Logits, want: Logits) -> Errors:
     errors = {}
     with np.errstate(all="ignore"):
         for token in sorted(got.keys() & want.keys()):
-            wide = want[token].astype(np.float64)
-            error = float(np.linalg.norm(got[token] - wide) / np.linalg.norm(wide))
+            counts = ~((want[token] < FORBIDDEN_LOGIT) & (got[token] < FORBIDDEN_LOGIT))
+            wide = want[token][counts].astype(np.float64)
+            error = float(np.linalg.norm(got[token][counts] - wide) / np.linalg.norm(wide))
             errors[token] = error if np.isfinite(error) else np.inf
     return errors
 
@@ -121,8 +123,7 @@ class _FileRuns:
         in_whole_graphs = cache(partial(self._logits, route, None))
         run = node_by_node if self._plan.is_judged else in_whole_graphs
         self._send(Ran(self._plan.is_judged, _digest(run(0))))
-        if route.is_compared:
-            self._hold_to_references(route, run)
+        self._hold_to_references(route, run)
         if route.checks_fusions:
             other_run = in_whole_graphs if self._plan.is_judged else node_by_node
             self._send(Ran(not self._plan.is_judged, _digest(other_run(0))))
@@ -131,15 +132,16 @@ class _FileRuns:
                 self._send(Disagreement(errors, self._plan.tolerances[route.cache_type], fused=fused))
 
     def _hold_to_references(self, route: Route, run: Run) -> None:
-        has_new_tokens = run(0).keys() - {token for _, reference in self._references for token in reference(0)}
-        # The first route has no other to be held to, but its logits must be finite.
-        for other_route, reference in self._references or [(route, run)]:
+        references = self._references if route.is_compared else []
+        # A route that has no other to be held to must still give finite logits.
+        for other_route, reference in references or [(route, run)]:
             if errors := self._beyond_tolerance(route, run, reference):
                 for suspect in dict.fromkeys((other_route, route)):  # a node that was not sampled may be at fault
                     self._send(Started(self._plan, suspect))
                     self._sampled(suspect, Sampler(self._llama, self._send, self._plan.weights, takes_all=True))
                 self._send(Disagreement(errors, self._plan.tolerances[route.cache_type], other_route))
-        if has_new_tokens:
+        known_tokens = {token for _, reference in references for token in reference(0)}
+        if route.is_compared and run(0).keys() - known_tokens:
             self._references.append((route, run))
 
     def _beyond_tolerance(self, route: Route, run: Run, reference: Run) -> Errors:

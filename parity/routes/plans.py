@@ -30,10 +30,16 @@ MARGIN = 4  # over the expected error, for two runs that both round, and for the
 MAX_TOLERANCE = 0.2  # unrelated logits are 1.4 apart
 PROMPTS_FOR_TIES = 16
 
-_OF_A_CACHE = (IN_PIECES, TWO_STREAMS, UNIFIED, RESTORED)
-_FIXED_POSITIONS = (ONE_BATCH, *with_and_without_flash_attention(*_OF_A_CACHE))
+_STREAMS_WITHOUT_FLASH = replace(TWO_STREAMS, flash_attention=False, checks_fusions=False)
+_NO_ATTENTION = (ONE_BATCH, IN_PIECES, TWO_STREAMS, UNIFIED, RESTORED)
+_FIXED_POSITIONS = (
+    ONE_BATCH,
+    TWO_STREAMS,
+    *with_and_without_flash_attention(IN_PIECES, UNIFIED, RESTORED),
+    _STREAMS_WITHOUT_FLASH,
+)
 _ALL = (*_FIXED_POSITIONS, *with_and_without_flash_attention(K_SHIFT))
-_FEW = (IN_PIECES, replace(TWO_STREAMS, flash_attention=False, checks_fusions=False), K_SHIFT)
+_FEW = (IN_PIECES, _STREAMS_WITHOUT_FLASH, K_SHIFT)
 TINY_ROUTES: dict[str, tuple[Route, ...]] = {
     # b9222 crashes on the shift of a quantized cache unless its heads are a multiple of 64 long, as these are.
     "llama": (*_ALL, replace(ONE_BATCH, flash_attention=False), QUANTIZED_K_SHIFT),
@@ -43,8 +49,8 @@ TINY_ROUTES: dict[str, tuple[Route, ...]] = {
     "gpt-oss": (*_FIXED_POSITIONS, UNCOMPARED_K_SHIFT),
     "gpt2": _FIXED_POSITIONS,
     "qwen35": _FIXED_POSITIONS,
-    "mamba": (ONE_BATCH, *_OF_A_CACHE),
-    "mamba2": (ONE_BATCH, *_OF_A_CACHE),
+    "mamba": _NO_ATTENTION,
+    "mamba2": _NO_ATTENTION,
     # These have the attention of one above.
     "mixtral": _FEW,
     "qwen3": _FEW,
@@ -53,9 +59,9 @@ TINY_ROUTES: dict[str, tuple[Route, ...]] = {
     "bert": ROUTES_BY_KIND["embedding"],
     "t5": ROUTES_BY_KIND["encoder-decoder"],
 }
-# With 8-bit activations, a last bit that differs grows to some percent. So one model of each kind of cache also runs
-# with F16 weights, where routes agree over ten times as closely.
-ALSO_IN_F16 = ("llama", "gemma3", "deepseek2", "qwen35")
+# With 8-bit activations, a last bit that differs grows to some percent. So a plain cache, a sliding window and
+# a recurrent state also run with F16 weights, whose routes agree over ten times as closely.
+ALSO_IN_F16 = ("llama", "gemma3", "qwen35")
 
 
 @dataclass(frozen=True)

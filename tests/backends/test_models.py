@@ -20,6 +20,7 @@ from parity.routes.plans import MAX_TOLERANCE, tiny_plans
 from parity.subjects.backend import Backend
 from parity.trace.defaults import best_build
 from parity.trace.libllama import locate
+from tests.backends.conftest import copied, patch
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +87,14 @@ def test_a_fault_is_laid_where_it_arises(faulty, fault, model, cause, named):
     (result,), _ = run_models(faulty(fault), model)
     assert (result.verdict, result.cause) == ("wrong", cause or result.cause), result.detail
     assert [words for words in named if words not in result.detail] == [], result.detail
+
+
+def test_models_run_on_the_named_library_though_libggml_links_to_another(packaged, tmp_path):
+    library = copied(packaged, tmp_path)
+    library.write_bytes(library.read_bytes().replace(b"libggml-cpu.so.0\0", b"libggml-cpu.so.9\0"))  # its soname
+    patch(library, lambda name: name == "ggml_compute_forward_norm")
+    (result,), _ = run_models(library, "bert")
+    assert (result.verdict, result.detail.split()[0]) == ("wrong", "NORM")
 
 
 def test_a_crash_is_a_verdict_and_the_next_model_still_runs(faulty):

@@ -164,7 +164,8 @@ class ModelTally:
         if math.isfinite(worst):
             logits += f", where rounding explains {found.tolerance:.2g}"
         if found.other_route:
-            self._fail("wrong", "route", f"{self._place}, {logits}; they are held to {found.other_route}")
+            compared = f"; they are held to {found.other_route}" if math.isfinite(worst) else ""
+            self._fail("wrong", "route", f"{self._place}, {logits}{compared}")
         elif found.fused:
             nodes = some_of(f"{node.op} ({node.name})" for node in found.fused)
             what = f"{nodes} are right one by one, but not in one graph: {self._place}, {logits}"
