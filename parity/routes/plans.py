@@ -59,9 +59,9 @@ TINY_ROUTES: dict[str, tuple[Route, ...]] = {
     "bert": ROUTES_BY_KIND["embedding"],
     "t5": ROUTES_BY_KIND["encoder-decoder"],
 }
-# With 8-bit activations, a last bit that differs grows to some percent. So a plain cache, a sliding window and
-# a recurrent state also run with F16 weights, whose routes agree over ten times as closely.
-ALSO_IN_F16 = ("llama", "gemma3", "qwen35")
+# With 8-bit activations, a last bit that differs grows to some percent. So a plain cache, a sliding window,
+# a recurrent state and experts also run with F16 weights, whose routes agree over ten times as closely.
+ALSO_IN_F16 = ("llama", "gemma3", "qwen35", "mixtral")
 
 
 @dataclass(frozen=True)

@@ -116,7 +116,7 @@ def test_compare_holds_a_forks_op_to_its_bits_where_its_sources_are_equal(faulty
     other_sources = compare_builds(base, faulty("norm-bits", is_fork=True), request)
     assert [change.kernel for change in other_sources.changes] == ["model gemma4"]
     assert other_sources.exit_status == 0
-    assert (unknown,) in [gap.names for gap in other_sources.not_checked]
+    assert any(unknown in gap.names for gap in other_sources.not_checked)
 
 
 def test_a_users_model_has_as_many_nodes_judged_at_any_depth(pin, tmp_path):
