@@ -25,9 +25,15 @@ AXES = ("sequences", "heads", "rows", "k")  # ggml's ne[3] to ne[0], by what the
 
 
 def params_of(node: Node) -> dict[str, Number]:
-    """The parameters that the formula of the node's op reads."""
+    """The parameters that the formula of the node's op reads. A node with no formula has the settings of a C kernel's
+    op instead, unless its result is narrower than F32, as in a K shift: then all its parameters count."""
     op = NODE_OPS.get(node.op)
-    return {name: op.read_params(node.params)[name] for name in op.formula_params} if op else {}
+    if op is None:
+        return {}
+    params = op.read_params(node.params)
+    if op.formula is None and node.output.type in ("F16", "BF16"):
+        return params
+    return {name: params[name] for name in op.formula_params}
 
 
 def _named_sources(node: Node) -> dict[str, Tensor]:
