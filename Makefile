@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # The pinned llama.cpp: the first use builds it, which takes up to half an hour on two cores.
 LLAMA_OR_PIN = llama=$(if $(LLAMA),'$(LLAMA)',$$($(BIN)/python -m parity.reference.install))
 
-.PHONY: llamacpp-parity-full test kernels ggml-backend asm lint bench catch-rate install reference fixtures dumps layouts verify-dumps atlas clean
+.PHONY: llamacpp-parity-full test kernels ggml-backend asm lint bench catch-rate ggml-catch-rate install reference fixtures dumps layouts verify-dumps atlas clean
 
 llamacpp-parity-full: kernels
 	$(BIN)/parity replay $(if $(REQUIRE),--require $(REQUIRE))
@@ -45,6 +45,9 @@ bench: kernels
 
 catch-rate: $(VENV)
 	$(BIN)/python -m tests.mutants.catch_rate $(ARGS)
+
+ggml-catch-rate: $(VENV)
+	$(BIN)/python -m bench.ggml_mutants $(ARGS)
 
 # The path in the variable $1, as the Makefile in kernels_c must be given it.
 from_here = $(if $($1),$1='$(subst ','\'',$(if $(filter /% ~%,$(firstword $($1))),,$(CURDIR)/)$($1))')

@@ -27,15 +27,16 @@ def pinned_source() -> Path:
     with FileLock(f"{folder}.lock"):
         if not folder.is_dir():
             with TemporaryDirectory(dir=folder.parent) as staging:
-                _fetch_source(Path(staging)).rename(folder)
+                fetch_source(Path(staging), SOURCE_SUFFIXES).rename(folder)
     return folder
 
 
-def _fetch_source(staging: Path) -> Path:
+def fetch_source(staging: Path, suffixes: tuple[str, ...]) -> Path:
+    """Unpacks the files of the pin whose names end in one of `suffixes` under `staging`, and gives the tree's root."""
     command = [sys.executable, "-m", "pip", "download", "--no-deps", f"--no-binary={PACKAGE}", f"--dest={staging}"]
     run_tool([*command, f"{PACKAGE}=={PINNED_VERSION}"], "our backend without llama.cpp's headers, which pip fetches")
     with tarfile.open(next(staging.glob("*.tar.gz"))) as package:
-        wanted = (member for member in package if member.name.endswith(SOURCE_SUFFIXES))
+        wanted = (member for member in package if member.name.endswith(suffixes))
         package.extractall(staging, wanted, filter="data")
     return next(staging.glob(SOURCE_IN_PACKAGE))
 

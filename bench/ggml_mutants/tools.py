@@ -1,0 +1,104 @@
+"""Runs each tool on one mutant, or on none, and measures its CPU time."""
+
+import json
+import os
+import re
+import resource
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+from typing import Literal
+
+from bench.ggml_mutants.build import LIBRARY, Build
+from bench.ggml_mutants.mutants import Mutant
+
+CASE = re.compile(r"  (\w+\(.*\)): .*?(OK|FAIL|not supported)")
+THREADS = 4  # test-backend-ops takes half the cores, and on one thread it could miss every fault in sharing out work
+CPU_LIMIT = 600  # seconds
+C_KERNELS: dict[str, list[str]] = {}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`other bits` is a pass that reports a change. `unfinished` is a run that ended with no verdict."""
+
+    verdict: Literal["convicted", "other bits", "passed", "unfinished"]
+    evidence: str
+    cpu_seconds: float
+    wide: bool = False
+
+
+def test_backend_ops(build: Build, mutant: Mutant | None, wide: bool) -> Outcome:
+    """The unmodified program, with the mutated library as a device and the unmutated one as its CPU reference.
+
+    It runs the mutant's op, up to the first failure. `wide` runs the other tests that are named after an op which calls
+    the mutant's function, such as RMS_NORM_MUL_ROPE for ROPE.
+    """
+    if mutant and mutant.file.endswith("repack.cpp"):
+        return Outcome("passed", "not run: it never puts weights in a repacking buffer", 0)
+    command = ["stdbuf", "-oL", str(build.test_backend_ops), "-b", "MUTANT"]
+    if mutant:
+        others = [f"^{op}$" for op in mutant.ops if op != mutant.op] + [f"^{op}_|_{op}" for op in mutant.ops]
+        command += ["-o", "|".join(others) if wide else mutant.op]
+    environment = _environment(mutant) | {
+        "GGML_BACKEND_PATH": str(build.mutated / LIBRARY),
+        "GGML_MUTANT_DEVICE": "MUTANT",
+        "GGML_NO_BACKTRACE": "1",  # an assertion that fails on several threads would leave forks that never end
+        "TEST_ARG_HARDWARE_CONCURRENCY": str(2 * THREADS),
+    }
+    process = subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+    )
+    resource.prlimit(process.pid, resource.RLIMIT_CPU, (CPU_LIMIT, CPU_LIMIT + 5))
+    assert process.stdout
+    cases, failures = 0, []
+    with process.stdout as lines:
+        for case in filter(None, map(CASE.search, lines)):
+            cases += 1
+            if case[2] == "FAIL":
+                failures.append(case[1])
+            if failures and mutant:
+                os.kill(process.pid, signal.SIGKILL)
+                break
+    status, seconds = _wait(process)
+    if status == -signal.SIGXCPU:
+        return Outcome("unfinished", " ".join([f"stopped after {cases} cases", *failures]), seconds)
+    if failures:
+        return Outcome("convicted", " ".join(failures), seconds)
+    if status < 0:
+        return Outcome("convicted", f"{signal.Signals(-status).name} after {cases} cases", seconds)
+    return Outcome("passed", f"{cases} cases", seconds)
+
+
+def parity_compare(build: Build, mutant: Mutant | None, wide: bool) -> Outcome:
+    """`parity compare` at its defaults, on the mutant's op, or with `wide` on all ops."""
+    report = build.folder / "reports" / f"{mutant.name if mutant else 'unmutated'}.json"
+    report.parent.mkdir(exist_ok=True)
+    report.unlink(missing_ok=True)
+    command = [sys.executable, "-m", "parity", "compare", str(build.base), str(build.mutated), "--json", str(report)]
+    if mutant and not wide:
+        command += ["-k", " or ".join([mutant.op, *C_KERNELS.get(mutant.op, ())])]
+    with report.with_suffix(".txt").open("w") as log:
+        status, seconds = _wait(subprocess.Popen(command, env=_environment(mutant), stdout=log, stderr=log))
+    if not report.exists():
+        return Outcome("unfinished", f"exit status {status}", seconds)
+    changes = ", ".join(f"{change['kernel']} {change['after']}" for change in json.loads(report.read_text())["changes"])
+    if status == 0:
+        return Outcome("other bits" if changes else "passed", changes, seconds)
+    return Outcome("convicted" if status == 1 else "unfinished", changes, seconds)
+
+
+def _environment(mutant: Mutant | None) -> dict[str, str]:
+    """Threads that wait must sleep, or their spinning would count as a tool's CPU time."""
+    return {**os.environ, "GGML_MUTANT": mutant.name if mutant else "", "OMP_WAIT_POLICY": "passive"}
+
+
+def _wait(process: subprocess.Popen[str] | subprocess.Popen[bytes]) -> tuple[int, float]:
+    """The exit status, and the CPU seconds of the process and of the children that it waited for."""
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    return process.returncode, round(usage.ru_utime + usage.ru_stime, 1)
+
+
+TOOLS = {"test-backend-ops": test_backend_ops, "parity": parity_compare}
