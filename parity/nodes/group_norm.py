@@ -17,10 +17,11 @@ def group_norm(x: Bounded, groups: int, eps: float) -> Bounded:
 
 
 def _samples(shape: Shape) -> Iterator[Sample]:
-    """The second has groups so small that a wrong count shows, and an eps that changes every value."""
+    """Then groups so small that a wrong count shows, with an eps that changes every value, and a short last group."""
     batch, groups, height, width = at_most(shape, (3, 3, 8, 40))
-    yield Sample(Source((batch, 3 * groups + 2, height, width), values=uniform(-1, 3)), groups=groups + 1, eps=1e-6)
+    yield Sample(Source((batch, 3 * groups + 3, height, width), values=uniform(-1, 3)), groups=groups + 1, eps=1e-6)
     yield Sample(Source((batch, 2 * groups, 2, 3), is_dense=True), groups=groups, eps=3.0)
+    yield Sample(Source((batch, 3 * groups + 2, 2, 3), is_dense=True), groups=groups + 1, eps=1e-6)
 
 
 GROUP_NORM = NodeOp(

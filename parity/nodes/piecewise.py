@@ -21,13 +21,14 @@ def _samples(shape: Shape, **params: Any) -> Iterator[Sample]:
     yield Sample(Source(shape, values=ON_AND_OFF_THE_EDGES), **params)
 
 
-def _exact(name: str, function: Callable[[Array], Array]) -> NodeOp:
-    def samples(shape: Shape) -> Iterator[Sample]:
-        yield from _samples(shape)
-        extremes = constant(*HARD_TO_ROUND, *(-value for value in HARD_TO_ROUND))
-        yield Sample(Source((1, 1, 1, shape[3]), values=extremes, is_dense=True))
+def _with_extremes(shape: Shape) -> Iterator[Sample]:
+    yield from _samples(shape)
+    extremes = constant(*HARD_TO_ROUND, *(-value for value in HARD_TO_ROUND))
+    yield Sample(Source((1, 1, 1, shape[3]), values=extremes, is_dense=True))
 
-    return NodeOp(name, lambda x: Bounded.exact(function(x.value)), {"function": int}, samples)
+
+def _exact(name: str, function: Callable[[Array], Array]) -> NodeOp:
+    return NodeOp(name, lambda x: Bounded.exact(function(x.value)), {"function": int}, _with_extremes)
 
 
 ABS = _exact("ABS", np.abs)
@@ -36,7 +37,15 @@ STEP = _exact("STEP", lambda x: x > 0)
 FLOOR = _exact("FLOOR", np.floor)
 CEIL = _exact("CEIL", np.ceil)
 TRUNC = _exact("TRUNC", np.trunc)
-ROUND = _exact("ROUND", lambda x: np.trunc(x + np.copysign(0.5, x)))  # halves go away from zero, as in C
+
+
+def round_half_away(x: Bounded) -> Bounded:
+    """As C's roundf. Shaders add the half in float32, where the sum may itself round up to the next whole number."""
+    sums = x.value + np.copysign(0.5, x.value)
+    return either(*(Bounded.exact(np.trunc(each)) for each in (sums, sums.astype(np.float32))))
+
+
+ROUND = NodeOp("ROUND", round_half_away, {"function": int}, _with_extremes)
 
 
 def hard_sigmoid(x: Bounded) -> Bounded:

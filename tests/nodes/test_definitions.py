@@ -58,6 +58,11 @@ def test_halves_are_rounded_away_from_zero(result, expected):
     assert verdict("ROUND", [tensor([0.5, 2.5, -2.5])], tensor(result)) == expected
 
 
+@pytest.mark.parametrize(("result", "expected"), [(0, "right"), (1, "right"), (2, "wrong")])
+def test_the_float_below_a_half_may_be_rounded_as_shaders_do(result, expected):
+    assert verdict("ROUND", [tensor([0.5 - 2**-25])], tensor([result])) == expected
+
+
 @pytest.mark.parametrize(("source", "updated"), [(0, 0.0), (2, 3.0), (3, 9.0)])
 def test_each_source_that_adamw_updates_is_judged(source, updated):
     sources = [tensor([value]) for value in (1, 4, 2, 2)] + [tensor([1, 0.5, 0.5, 0, 0, 1, 1])]
