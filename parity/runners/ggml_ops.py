@@ -12,13 +12,14 @@ from parity.trace.graph import VIEW_OPS
 NAME_GETTERS = ("ggml_op_name", "ggml_unary_op_name", "ggml_glu_op_name")
 OP_NAME = re.compile(r"[A-Z][A-Z0-9_]*")
 FAMILIES = frozenset({"UNARY", "GLU"})  # their functions count as the ops
+UNBUILDABLE = frozenset({"FLASH_ATTN_BACK"})  # its function aborts on its first line
 CALLBACK = re.compile(r"MAP_.*|CUSTOM")
 
 
 def computing_ops(ggml: GgmlLibrary) -> set[str]:
     """Every op that computes something, apart from those that only call the user's function."""
     names = {name for getter in NAME_GETTERS if ggml.address(getter) for name in _names(ggml, getter)}
-    return {name for name in names - VIEW_OPS - FAMILIES if not CALLBACK.fullmatch(name)}
+    return {name for name in names - VIEW_OPS - FAMILIES - UNBUILDABLE if not CALLBACK.fullmatch(name)}
 
 
 def _names(ggml: GgmlLibrary, getter: str) -> Iterator[str]:
