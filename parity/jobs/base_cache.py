@@ -20,7 +20,7 @@ from parity.native.libm import probe_runtime_libm
 from parity.native.targets import Runtime, host_features
 from parity.verdicts import is_fault
 
-VARIABLES = ("GGML_", "LLAMA_", "LD_", "PARITY_EFFORT")  # how the names begin that may change a result
+VARIABLES = ("GGML_", "LLAMA_", "LD_")  # how the names begin that may change a result
 
 
 class Checked(NamedTuple):

@@ -1,5 +1,6 @@
 """Checks two builds of ggml on the same cases, and says which kernels changed their bits."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,7 +9,7 @@ from pathlib import Path
 from parity.errors import ParityError
 from parity.jobs.base_cache import Checked, cached_check
 from parity.jobs.changed_lines import ChangeCoverage, ChangedLines
-from parity.jobs.check.checker import Checker, Digests
+from parity.jobs.check.checker import EFFORT_VARIABLE, Checker, Digests
 from parity.jobs.check.run import run_check
 from parity.jobs.request import Request
 from parity.judge.result import NotChecked, Result, Scope, exit_status_of, is_known
@@ -145,6 +146,7 @@ def compare_builds(
         raise ParityError("--build chooses among CPU libraries, so leave it out with --backend.")
     if build and not (base.is_dir() or changed.is_dir()):
         raise ParityError("--build chooses among the libraries of a folder, so leave it out where both are files.")
+    request = replace(request, effort=request.effort or os.environ.get(EFFORT_VARIABLE) or "quick")
     requests = [
         replace(request, llama=path) if request.backend else replace(request, lib=[_cpu_library(path, build)])
         for path in (base, changed)

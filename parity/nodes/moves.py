@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from parity.arrays import Array
-from parity.formats import BF16, F16, F32, Q8_0
+from parity.formats import BF16, F16, F32, FORMATS, I32, Q8_0
 from parity.nodes.op import NodeOp
-from parity.nodes.sample import Sample, Shape, Source, indices, whole_blocks
+from parity.nodes.sample import Sample, Shape, Source, at_most, indices, whole_blocks
+
+F8, Q4_0 = FORMATS["F8_E4M3"], FORMATS["Q4_0"]
 
 
 def _copy(x: Array, destination: None = None, *, shape: Shape) -> Array:
@@ -21,10 +23,16 @@ def _merged(shape: Shape) -> Shape:
 
 
 def _copies(shape: Shape) -> Iterator[Sample]:
-    for source, target in ((F32, F32), (F32, F16), (F16, F32), (F32, BF16), (BF16, F16), (Q8_0, F32), (Q8_0, Q8_0)):
-        whole = (*shape[:3], whole_blocks(shape[3], source))
+    """The check derives the other pairs of float types from these."""
+    of_floats = (F32, F32), (F32, F16), (F16, F32), (F32, BF16), (BF16, F16), (F32, F8), (F8, F32), (F32, I32)
+    of_blocks = (Q8_0, F32), (Q4_0, F32), (Q8_0, Q8_0), (F32, Q8_0), (F32, Q4_0), (F16, Q8_0)
+    for source, target in (*of_floats, *of_blocks):
+        whole = (*shape[:3], whole_blocks(whole_blocks(shape[3], source), target))
         yield Sample(Source(whole, source), Source(whole, target))
-    yield Sample(shape, _merged(shape))
+    yield Sample(indices(shape, 1000), shape)
+    for target in (F32, F16):
+        yield Sample(shape, Source(_merged(shape), target))
+        yield Sample(shape, Source(shape[::-1], target))
 
 
 DUP = NodeOp("DUP", _copy, samples=lambda shape: [Sample(shape, shape=shape)], moves_data=True)
@@ -43,6 +51,8 @@ def _joins(shape: Shape) -> Iterator[Sample]:
         axis = 3 - dim
         yield Sample(shape, (*shape[:axis], 3, *shape[axis + 1 :]), dim=dim)
     yield Sample(indices(shape, 100), indices(shape, 100), dim=0)
+    blocks = Source((*shape[:3], whole_blocks(shape[3], Q8_0)), Q8_0)
+    yield Sample(blocks, blocks, dim=1)
 
 
 CONCAT = NodeOp("CONCAT", lambda x, y, dim: np.concatenate([x, y], 3 - dim), {"dim": int}, _joins, moves_data=True)
@@ -52,10 +62,16 @@ def _repeat(x: Array, shape: Shape) -> Array:
     return np.tile(x, [whole // part for whole, part in zip(shape, x.shape, strict=True)])
 
 
+def _repeats(shape: Shape) -> Iterator[Sample]:
+    shape = at_most(shape, (3, 3, 7, 256))
+    for source, repeats in ((shape, (2, 1, 3, 2)), (shape, (3, 2, 1, 1)), (indices(shape, 1000), (2, 3, 2, 4))):
+        yield Sample(source, shape=tuple(np.multiply(shape, repeats).tolist()))
+
+
 REPEAT = NodeOp(
     "REPEAT",
     _repeat,
-    samples=lambda shape: [Sample(shape, shape=tuple(np.multiply(shape, (2, 1, 3, 2)).tolist()))],
+    samples=_repeats,
     builder=lambda ggml, x, shape: ggml.repeat_4d(x, *reversed(shape)),
     moves_data=True,
 )
@@ -79,6 +95,7 @@ def _paddings(shape: Shape) -> Iterator[Sample]:
         ((0, 3, 0, 1, 0, 0, 0, 0), 0),
         ((2, 1, 0, 3, 1, 0, 1, 1), 0),
         ((1, 1, 1, 0, 0, 1, 1, 0), 1),
+        ((0, 1, 0, 1, 1, 1, 0, 1), 1),
     ):
         padded = tuple(size + sum(lengths[6 - 2 * axis : 8 - 2 * axis]) for axis, size in enumerate(shape))
         yield Sample(shape, shape=padded, format=None, circular=circular, **dict(zip(PADS, lengths, strict=True)))
@@ -110,7 +127,11 @@ def set_window(whole: Array, part: Array, nb1: int, nb2: int, nb3: int, offset: 
 def _windows(shape: Shape) -> Iterator[Sample]:
     whole = tuple(size + 1 for size in shape)
     nb3, nb2, nb1, nb0 = np.empty(whole, np.float32).strides
-    yield Sample(Source(whole, is_dense=True), shape, nb1=nb1, nb2=nb2, nb3=nb3, offset=nb2 + nb1 + nb0)
+    for first, second in (
+        (Source(whole, is_dense=True), shape),
+        (indices(whole, 1000, is_dense=True), indices(shape, 1000)),
+    ):
+        yield Sample(first, second, nb1=nb1, nb2=nb2, nb3=nb3, offset=nb2 + nb1 + nb0)
 
 
 SET = NodeOp(

@@ -40,7 +40,7 @@ def _products(shape: Shape) -> Iterator[Sample]:
 def _large_products() -> Iterator[Sample]:
     for format in WEIGHT_TYPES:  # a batch with a ragged end, for every type, and one token
         yield _product(format, (1, 1, 72, 512), (1, 2, 23))
-        yield _product(format, (1, 1, 144, 768), (1, 1, 1))
+        yield _product(format, (1, 1, 80, 4352), (1, 1, 1))
     for format in (*TYPE_OF_EACH_PATH, FORMATS["Q5_0"], FORMATS["IQ4_NL"]):  # the edges of tiles, and many jobs
         for rows, tokens in ((36, 106), (280, 131), (67, 18), (30, 3), (272, 512)):
             yield _product(format, (1, 1, rows, 96), (1, 1, tokens))

@@ -1,6 +1,6 @@
 """A copy from one type to another, such as a mask's from F32 to F16, is a quantizer's or a dequantizer's work."""
 
-from parity.formats import F32
+from parity.formats import BF16, F16, F32
 from parity.ops.base import Case, NoKernel, TracedNode
 from parity.ops.dequantize import Dequantize
 from parity.ops.quantize import Quantize
@@ -9,8 +9,8 @@ from parity.ops.quantize import Quantize
 def cases_of_cast(node: TracedNode) -> list[Case]:
     source, target = node.format(0), node.out_format
     node.ignore(sources=[1])  # the destination of a CPY
-    if source is F32 and target in Quantize.formats:
-        return [node.by_rows(Quantize(target), x=node.numbers(0))]
+    if source in (F32, F16, BF16) and target in Quantize.formats:  # ggml widens a narrow source, which is exact
+        return [node.by_rows(Quantize(target), x=(source or F32).dequantize(node.blocks(0)))]
     if target is F32 and source is not None and source in Dequantize.formats:
         return [node.by_rows(Dequantize(source), x=node.blocks(0))]
     raise NoKernel(f"from {source} to {target}")

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -20,7 +21,10 @@ MOST_DISTINCT_ROWS = 251  # of weights; making a real model's matrix would take 
 
 def make_node(op: NodeOp, sample: Sample, noise: Noise) -> Node:
     """The node has no data yet."""
-    sources = [_input(f"src{index}", source, noise) if source else None for index, source in enumerate(sample.sources)]
+    sources = [
+        _input(f"src{index}", source, _contents(source, noise)) if source else None
+        for index, source in enumerate(sample.sources)
+    ]
     while sources and sources[-1] is None:
         sources.pop()
     first = sources[0] if sources else dense_tensor(op.name, (1, 1, 1, 1), F32)
@@ -34,17 +38,36 @@ def make_node(op: NodeOp, sample: Sample, noise: Noise) -> Node:
     return node
 
 
+def narrowed(node: Node, sample: Sample) -> Node:
+    """The node of a sample that differs from this node's only in the types of its sources."""
+    tensors = zip(node.sources, sample.sources, strict=False)
+    sources = tuple(_converted(tensor, source) if tensor and source else None for tensor, source in tensors)
+    if node.output in node.sources:
+        output = sources[node.sources.index(node.output)]
+    else:
+        output = dense_tensor(node.name, node.output.shape, sample.format or cast(Tensor, sources[0]).format)
+    assert output is not None
+    return replace(node, sources=sources, output=output)
+
+
 def dense_tensor(name: str, shape: Shape, format: Format, order: tuple[int, ...] = ROW_MAJOR) -> Tensor:
     """The result of a node."""
     strides, size = strides_of(shape, format, order)
     return Tensor(name, format.name, shape, strides, Storage(0, "node", name, size), 0)
 
 
-def _input(name: str, source: Source, noise: Noise) -> Tensor:
+def _converted(tensor: Tensor, source: Source) -> Tensor:
+    if tensor.format is source.format:
+        return tensor
+    assert isinstance(source.format, Plain)
+    return _input(tensor.name, source, as_bytes(source.format.encode(Memory().values(tensor))))
+
+
+def _input(name: str, source: Source, contents: Bytes) -> Tensor:
     tensor = dense_tensor(name, source.shape, source.format, source.order)
     memory = np.empty(tensor.storage.size, np.uint8)
     blocks = window(memory, tensor)
-    blocks[...] = _contents(source, noise).reshape(blocks.shape)
+    blocks[...] = contents.reshape(blocks.shape)
     return replace(tensor, storage=replace(tensor.storage, kind="input", data=memory))
 
 

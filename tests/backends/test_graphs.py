@@ -143,7 +143,12 @@ def test_a_forks_new_kernel_is_listed(packaged, fork):
 
 def test_blas_is_checked_where_it_takes_the_op(conda_llama):
     report = parity.check(backend="BLAS", llama=conda_llama, select="matmul and q8_0 or l2_norm", accept="approximate")
-    assert verdicts(report) == {"matmul Q8_0": "approximate", "MUL_MAT": "rounding", "l2_norm F32": "skipped", "L2_NORM": "skipped"}
+    assert verdicts(report) == {
+        "matmul Q8_0": "approximate",
+        "MUL_MAT": "rounding",
+        "l2_norm F32": "skipped",
+        "L2_NORM": "skipped",
+    }
     assert report.results[0].cause == "activations-not-quantized"
     assert report.results[0].generated
     assert "not checked in BLAS: the backend declines: L2_NORM, l2_norm F32" in render(report).plain

@@ -13,20 +13,20 @@ from parity.jobs.audit.recorded import RecordedJudge
 from parity.nodes import NODE_OPS
 from parity.nodes.linear_attention import rwkv_wkv7
 from parity.numeric.bounded import Bounded
+from parity.runners.ggml_ops import UNBUILDABLE
 from parity.samples.make import dense_tensor
 from parity.trace.graph import VIEW_OPS, Node
 from parity.trace.memory import Memory
 
 NO_OPS = {"COUNT", "UNARY", "GLU"}  # the end of an enum, and the ops whose functions count instead
 CALLBACKS = {"MAP_CUSTOM1", "MAP_CUSTOM2", "MAP_CUSTOM3", "CUSTOM"}
-CANNOT_BE_BUILT = {"FLASH_ATTN_BACK"}  # ggml_flash_attn_back aborts on its first line
 
 
 def test_every_op_of_the_pin_is_defined(pinned_llama):
     header = next(Path(pinned_llama).glob("**/include/ggml.h")).read_text()
     names = set(re.findall(r"^\s*GGML_(?:UNARY_|GLU_)?OP_(\w+)(?: = 0)?,", header, re.MULTILINE))
     pooling_modes = {"POOL_MAX", "POOL_AVG", "POOL_COUNT"}
-    assert names - pooling_modes - NO_OPS - VIEW_OPS - CALLBACKS - CANNOT_BE_BUILT == NODE_OPS.keys()
+    assert names - pooling_modes - NO_OPS - VIEW_OPS - CALLBACKS - UNBUILDABLE == NODE_OPS.keys()
 
 
 @pytest.mark.parametrize("name", NODE_OPS)

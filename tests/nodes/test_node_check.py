@@ -118,7 +118,7 @@ def with_stride(index, axis, stride_of):
 @pytest.mark.parametrize(
     ("name", "index", "axis", "stride_of", "words"),
     [
-        ("ROPE", 0, 1, lambda source: source.shape[2] * source.strides[2], "ignores nb[2] of src0"),
+        ("ROPE", 0, 1, lambda source: source.shape[2] * min(source.strides[1:3]), "nb[2] of src0"),
         ("RMS_NORM", 0, 2, lambda source: source.shape[3] * source.strides[3], "ignores nb[1] of src0"),
         ("MUL_MAT", 0, 1, lambda source: 0, "ne[2] of src0"),
         ("FLASH_ATTN_EXT", 2, 0, lambda source: 0, "ne[3] of src2"),

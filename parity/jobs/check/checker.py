@@ -35,6 +35,7 @@ from parity.subjects.library import Build, Library
 from parity.subjects.lineup import Lineup, find_lineup
 from parity.subjects.subject import Subject
 
+EFFORT_VARIABLE = "PARITY_EFFORT"
 JUDGES_FOR_POOLS, JUDGES_FOR_FIXED_CASES = 32, 64  # as many as an op has of each, at the quick effort
 # As words of -k, these name ggml's ops and the tiny models. No other op's cases need be made to look for them.
 GRAPH_WORDS = frozenset(name.lower() for name in (*NODE_OPS, *TINY_ROUTES, WHOLE_MODEL))
@@ -60,7 +61,7 @@ class Checker:
         self.selection = Selection(request.select)
         self.accept = accepted_verdicts(request.accept)
         self.suite = Suite(open_model(request.model) if request.model else None, request.seed, request.all_rows)
-        named = request.effort or os.environ.get("PARITY_EFFORT")
+        named = request.effort or os.environ.get(EFFORT_VARIABLE)
         self.effort, self.is_effort_named = effort_named(named or DEFAULT_EFFORT), bool(named)
         self.cleanup = ExitStack()
         self.dispatcher = self.cleanup.enter_context(closing(Dispatcher(has_threads=not one_kernel_at_a_time)))

@@ -4,13 +4,13 @@ import hashlib
 from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from parity.arrays import POISON
 from parity.inputs.noise import Noise
 from parity.jobs.audit.recorded import RecordedJudge
 from parity.jobs.audit.results import Judged
-from parity.samples.make import make_node
+from parity.samples.make import make_node, narrowed
 from parity.samples.trials import Inputs
 from parity.subjects.ggml import Declined
 from parity.trace.graph import Node
@@ -39,7 +39,8 @@ class NodeJudge:
     def node(self) -> Node:
         """The dense node, with no result yet."""
         inputs = self.inputs
-        return make_node(inputs.op, inputs.sample, Noise(f"{inputs.op.name} {inputs.number} {self._seed}"))
+        node = _node_of(Inputs(inputs.op, inputs.shape, inputs.number), self._seed)
+        return narrowed(node, inputs.sample) if inputs.narrowed else node
 
     def digest(self, computed: Node) -> str:
         """A hash of the result, and of what it was computed from."""
@@ -59,6 +60,11 @@ class NodeJudge:
                 raise Declined(judged.facts[0])
             self._failures[key] = _failure(computed, judged) if judged.verdict == "wrong" else None
         return self._failures[key]
+
+
+@lru_cache(1)  # a sample's narrower forms follow it
+def _node_of(inputs: Inputs, seed: int) -> Node:
+    return make_node(inputs.op, inputs.sample, Noise(f"{inputs.op.name} {inputs.number} {seed}"))
 
 
 def _failure(node: Node, judged: Judged) -> Failure:
