@@ -100,7 +100,7 @@ def check_with(monkeypatch, op, fault):
     backend = ModelledBackend()
 
     def is_selected(inputs, _backend):
-        return inputs.shape == SMALL and inputs.number < 3 and not inputs.narrowed
+        return inputs.shape == SMALL and inputs.number < 6 and not inputs.narrowed
 
     return tally_nodes(op, [backend], Pinned(), True, is_selected=is_selected)[backend].result()
 
@@ -108,6 +108,8 @@ def check_with(monkeypatch, op, fault):
 def with_stride(index, axis, stride_of):
     def fault(node):
         source = node.source(index)
+        if stride_of(source) > source.strides[axis]:  # a permuted source would be read past its end
+            return node
         strides = (*source.strides[:axis], stride_of(source), *source.strides[axis + 1 :])
         sources = (*node.sources[:index], replace(source, strides=strides), *node.sources[index + 1 :])
         return replace(node, sources=sources)
@@ -118,7 +120,7 @@ def with_stride(index, axis, stride_of):
 @pytest.mark.parametrize(
     ("name", "index", "axis", "stride_of", "words"),
     [
-        ("ROPE", 0, 1, lambda source: source.shape[2] * min(source.strides[1:3]), "nb[2] of src0"),
+        ("ROPE", 0, 1, lambda source: source.shape[2] * source.strides[2], "ignores nb[2] of src0"),
         ("RMS_NORM", 0, 2, lambda source: source.shape[3] * source.strides[3], "ignores nb[1] of src0"),
         ("MUL_MAT", 0, 1, lambda source: 0, "ne[2] of src0"),
         ("FLASH_ATTN_EXT", 2, 0, lambda source: 0, "ne[3] of src2"),
