@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from parity.inputs.gguf_writer import GgufOutput, gguf_kind
 from parity.locate import FIXTURES
 from parity.ops.base import Case, Reference, parse_reference
 from parity.reference.llama import Fingerprint
+from parity.words import listed
 
 ARCHITECTURE = "parity-dump"
 DUMP = gguf_kind("a dump", ARCHITECTURE)
@@ -68,6 +69,19 @@ class Dump:
     def left_out(self) -> list[str]:
         """A message for each build and case that could not be recorded."""
         return [*(f"{build} cannot run on this host: {why}" for build, why in self.skipped.items()), *self.failures]
+
+    def admit(self, found: Fingerprint) -> None:
+        """Adds a build. All of its outputs must come from one llama.cpp, compiler and libm."""
+        known = self.fingerprints.get(found.build, found)
+        # Where one was recorded after a new op brought a function into the probe, the other says nothing of it.
+        known, found = replace(known, libm=found.libm | known.libm), replace(found, libm=known.libm | found.libm)
+        if unlike := [key for key, value in asdict(known).items() if key != "ran" and value != getattr(found, key)]:
+            raise ParityError(
+                f"{self.path} has a {found.build} with another {listed(unlike, 'and')}. "
+                "Leave that build out with --builds, or record all of it again without --extend."
+            )
+        self.fingerprints[found.build] = known
+        self.skipped.pop(found.build, None)
 
     def outputs_for(self, case: Case) -> Mapping[Reference, Stored] | None:
         """Each reference's stored output for a case, or None if the case was not recorded."""
@@ -142,7 +156,37 @@ def is_dump(path: Path) -> bool:
     return bool(read_gguf(path).metadata.get("general.architecture") == ARCHITECTURE)
 
 
+def parts_folder(path: Path) -> Path:
+    """The folder whose dumps add cases to the dump at `path`."""
+    return path.with_name(f"{path.name}.d")
+
+
+def _add_part(dump: Dump, part: Dump) -> None:
+    if part.model_digest != dump.model_digest:
+        raise ParityError("It was recorded from another model.")
+    for fingerprint in part.fingerprints.values():
+        dump.admit(fingerprint)
+    for key, outputs in part.outputs.items():
+        known = dump.outputs.setdefault(key, {})
+        if dump.digests.setdefault(key, part.digests[key]) != part.digests[key] or known | outputs != outputs | known:
+            raise ParityError(f"The two disagree on {key}.")
+        known |= outputs
+    dump.failures = list(dict.fromkeys(dump.failures + part.failures))
+
+
 def read_dump(path: Path) -> Dump:
+    """A dump with its parts, if it has any."""
+    dump = read_one_file(path)
+    for file in sorted(parts_folder(path).glob("*.gguf")):
+        part = read_one_file(file)
+        try:
+            _add_part(dump, part)
+        except ParityError as error:
+            raise ParityError(f"{file} is no part of {path}, so remove it. {error}") from None
+    return dump
+
+
+def read_one_file(path: Path) -> Dump:
     file = read_gguf(path)
     if file.metadata.get("general.architecture") != ARCHITECTURE:
         raise ParityError(f"{path} is not a dump. `parity dump` records one.")

@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from copy import deepcopy
-from dataclasses import asdict
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -19,12 +18,11 @@ from parity.ops.suite import Suite
 from parity.overwrite import Output, check_outputs
 from parity.progress import Progress, no_progress
 from parity.reference.dump import DUMP, Dump, Stored, dump_key, store, write_dump
-from parity.reference.llama import Fingerprint, Llama, fingerprint_of
+from parity.reference.llama import Llama, fingerprint_of
 from parity.selection import EVERYTHING, Selection
 from parity.subjects.ggml import GgmlLibrary, GgmlSubject
 from parity.subjects.ggml_files import base_library_of
 from parity.subjects.library import CrashOnLoad
-from parity.words import listed
 
 Family = list[GgmlLibrary]  # builds that run the very same code for an op; the first runs it for all
 
@@ -64,17 +62,6 @@ def _starting_point(earlier: Dump | None, suite: Suite) -> Dump:
     return deepcopy(earlier)
 
 
-def _admit(dump: Dump, found: Fingerprint) -> None:
-    """All the outputs of a build must come from one llama.cpp, compiler and libm."""
-    known = dump.fingerprints.setdefault(found.build, found)
-    if unlike := [key for key, value in asdict(known).items() if key != "ran" and value != getattr(found, key)]:
-        raise ParityError(
-            f"{dump.path} has a {found.build} with another {listed(unlike, 'and')}. "
-            "Leave that build out with --builds, or record all of it again without --extend."
-        )
-    dump.skipped.pop(found.build, None)
-
-
 def record(
     llama: Llama,
     suite: Suite,
@@ -97,7 +84,7 @@ def record(
                 continue
             try:
                 ggml = stack.enter_context(closing(build.open()))
-                _admit(dump, fingerprint_of(ggml))
+                dump.admit(fingerprint_of(ggml))
                 running.append(ggml)
             except (Unavailable, CrashOnLoad) as why:
                 if name not in dump.fingerprints:
