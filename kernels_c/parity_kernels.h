@@ -328,6 +328,15 @@ PARITY_FN(void, div_f32, (const float *x, const float *y, float *out, int64_t n)
 PARITY_FN(void, neg_f32, (const float *x, float *out, int64_t n));
 PARITY_FN(void, sqr_f32, (const float *x, float *out, int64_t n));
 PARITY_FN(void, sqrt_f32, (const float *x, float *out, int64_t n));
+PARITY_FN(void, abs_f32, (const float *x, float *out, int64_t n));
+PARITY_FN(void, ceil_f32, (const float *x, float *out, int64_t n));
+
+/* A half goes away from 0. */
+PARITY_FN(void, round_f32, (const float *x, float *out, int64_t n));
+
+/* 1 where x is above 0, and for sgn -1 where it is below. Elsewhere +0, for a NaN too. */
+PARITY_FN(void, step_f32, (const float *x, float *out, int64_t n));
+PARITY_FN(void, sgn_f32, (const float *x, float *out, int64_t n));
 
 /* x * scale + shift, not fused. A shift of 0 is not added. */
 PARITY_FN(void, scale_f32, (const float *x, float *out, int64_t n, float scale, float shift));
@@ -348,6 +357,7 @@ PARITY_FN(void, reglu_f32, (const float *gate, const float *up, float *out, int6
  *   swiglu_clamp  g / (1 + expf(-g)) * u
  *   swiglu_oai    g / (1 + expf(alpha * -g)) * (u + 1) */
 PARITY_FN(void, exp_f32, (const float *x, float *out, int64_t n));
+PARITY_FN(void, log_f32, (const float *x, float *out, int64_t n));
 PARITY_FN(void, tanh_f32, (const float *x, float *out, int64_t n));
 PARITY_FN(void, sigmoid_f32, (const float *x, float *out, int64_t n));
 PARITY_FN(void, softplus_f32, (const float *x, float *out, int64_t n));
@@ -423,6 +433,11 @@ PARITY_FN(void, rope_f32, (const float *x, const int32_t *positions, const float
  *   mix = (1 - clamp((i - low) / max(high - low, 0.001), 0, 1)) * ext_factor;  t = theta / factors[i]
  *   angle = (freq_scale * t) * (1 - mix) + t * mix;  attn_factor is multiplied by 1 + 0.1 * logf(1 / freq_scale) */
 PARITY_FN(void, rope_ext_f32, (const float *x, const int32_t *positions, const float *factors, float *out, int tokens,
+          int heads, int k, int dims, int offset, int mode, float freq_base, float freq_scale, float attn_factor,
+          float ext_factor, int n_ctx_orig, float beta_fast, float beta_slow, int truncate));
+
+/* rope_ext_f32 the other way round: s has the other sign. */
+PARITY_FN(void, rope_back_f32, (const float *x, const int32_t *positions, const float *factors, float *out, int tokens,
           int heads, int k, int dims, int offset, int mode, float freq_base, float freq_scale, float attn_factor,
           float ext_factor, int n_ctx_orig, float beta_fast, float beta_slow, int truncate));
 
@@ -574,8 +589,63 @@ PARITY_FN(void, top_k_f32, (const float *x, int32_t *out, int64_t rows, int k, i
 /* out[row] is the row's sum, in element order in double, from +0. */
 PARITY_FN(void, sum_rows_f32, (const float *x, float *out, int64_t rows, int64_t k));
 
+/* That sum, rounded to float and divided by k. */
+PARITY_FN(void, mean_f32, (const float *x, float *out, int64_t rows, int64_t k));
+
+/* out[row] is the last place of the row's largest value. After a NaN, the search starts afresh. */
+PARITY_FN(void, argmax_f32, (const float *x, int32_t *out, int64_t rows, int k));
+
+/* To the nearest float; and toward 0, with INT32_MIN for a NaN and for what is out of range, as on x86. */
+PARITY_FN(void, i32_to_f32, (const int32_t *x, float *out, int64_t n));
+PARITY_FN(void, f32_to_i32, (const float *x, int32_t *out, int64_t n));
+
 /* As get_rows_f32, for a table of expert ids. */
 PARITY_FN(void, get_rows_i32, (const int32_t *table, const int32_t *indices, int32_t *out, int64_t rows, int64_t k));
+
+/* ---- Pooling ----
+ *
+ * A window of `kernel` elements starts `padding` before each row of x[rows, k], and moves on by `stride` (both at least
+ * 1). That gives (k + 2 * padding - kernel) / stride + 1 outputs a row. The padding holds no values. A maximum starts
+ * from -FLT_MAX. An average is a sum in element order, divided by the count of values in the window, or +0 with none. */
+enum { PARITY_POOL_MAX = 0, PARITY_POOL_AVERAGE = 1 };
+PARITY_FN(void, pool_1d_f32, (const float *x, float *out, int64_t rows, int k, int mode, int kernel, int stride,
+          int padding));
+
+/* The same on each plane of x[planes, height, k]. The settings that end in 0 are along k, and the others along the
+ * height. Here an average is divided by kernel0 * kernel1, however much of the window is padding. */
+PARITY_FN(void, pool_2d_f32, (const float *x, float *out, int64_t planes, int height, int k, int mode, int kernel0,
+          int kernel1, int stride0, int stride1, int padding0, int padding1));
+
+/* ---- Hyper-connections, as in DeepSeek V4: each token (a row) has several residual streams ----
+ *
+ * x[rows, streams, k] becomes a layer's input out[rows, k]. Each sum starts from +0 and takes the streams in order.
+ *
+ *   hc_pre        sum of x * weights[rows, streams]
+ *   hc_pre_gated  scale * (sum of x * sigmoid(gate[rows, streams, k])), with the sigmoid of sigmoid_f32 */
+PARITY_FN(void, hc_pre_f32, (const float *x, const float *weights, float *out, int64_t rows, int streams, int64_t k));
+PARITY_FN(void, hc_pre_gated_f32, (const float *x, const float *gate, float *out, int64_t rows, int streams, int64_t k,
+          float scale));
+
+/* A layer's output x[rows, k] joins residual[rows, streams, k] in out[rows, streams, k]. Stream s starts from
+ * x * post[rows, s]. hc_add adds residual[s], and hc_post adds residual[from] * comb[rows, from, s] for each stream. */
+PARITY_FN(void, hc_add_f32, (const float *x, const float *residual, const float *post, float *out, int64_t rows,
+          int streams, int64_t k));
+PARITY_FN(void, hc_post_f32, (const float *x, const float *residual, const float *post, const float *comb, float *out,
+          int64_t rows, int streams, int64_t k));
+
+/* comb[rows, 4, 4], by Sinkhorn's iteration on the last 16 of x[rows, 24] * scale[2] + base[24]. Each line of 4 gets a
+ * softmax with expf, plus eps. Then the columns are normalized, and `iterations` - 1 more times the lines and the
+ * columns: each is multiplied by the reciprocal of its sum, which starts from eps. */
+enum { PARITY_HC_STREAMS = 4, PARITY_HC_MIXES = 24 };
+PARITY_FN(void, hc_comb_f32, (const float *x, const float *scale, const float *base, float *out, int64_t rows,
+          float eps, int iterations));
+
+/* ---- The lightning indexer of DeepSeek's sparse attention ----
+ *
+ * out[tokens, keys] = (sum of max(dot, 0) * weights[tokens, heads], from +0 and in the order of the heads) + mask.
+ * A dot is gemm_nt_f32_f32's, of x[tokens, heads, k] with k_cache[keys, k]. `mask` is [tokens, keys] of F16. */
+PARITY_FN(void, lightning_indexer_f32, (const float *x, const float *k_cache, const float *weights, const void *mask,
+          float *out, int tokens, int heads, int keys, int k));
 
 #undef PARITY_FN
 #pragma GCC visibility pop

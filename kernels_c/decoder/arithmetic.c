@@ -10,6 +10,11 @@ void div_f32(const float *x, const float *y, float *out, int64_t n) { MAP(out, n
 void neg_f32(const float *x, float *out, int64_t n) { MAP(out, n, -AT(x)); }
 void sqr_f32(const float *x, float *out, int64_t n) { MAP(out, n, AT(x) * AT(x)); }
 void relu_f32(const float *x, float *out, int64_t n) { MAP(out, n, pick(AT(x) > 0.0f, AT(x), every_lane(0))); }
+void abs_f32(const float *x, float *out, int64_t n) { MAP(out, n, lane_floats(lane_bits(AT(x)) & 0x7fffffffu)); }
+
+INLINE vf above_zero(vf x) { return pick(x > 0.0f, every_lane(1), every_lane(0)); }
+void step_f32(const float *x, float *out, int64_t n) { MAP(out, n, above_zero(AT(x))); }
+void sgn_f32(const float *x, float *out, int64_t n) { MAP(out, n, above_zero(AT(x)) - above_zero(-AT(x))); }
 
 void reglu_f32(const float *gate, const float *up, float *out, int64_t n) {
     MAP(out, n, pick(AT(gate) > 0.0f, AT(gate) * AT(up), every_lane(0)));
@@ -17,6 +22,22 @@ void reglu_f32(const float *gate, const float *up, float *out, int64_t n) {
 
 void sqrt_f32(const float *x, float *out, int64_t n) {
     for (int64_t i = 0; i < n; i++) out[i] = sqrtf(x[i]);
+}
+
+void ceil_f32(const float *x, float *out, int64_t n) {
+    for (int64_t i = 0; i < n; i++) out[i] = ceilf(x[i]);
+}
+
+void round_f32(const float *x, float *out, int64_t n) {
+    for (int64_t i = 0; i < n; i++) out[i] = roundf(x[i]);
+}
+
+void i32_to_f32(const int32_t *x, float *out, int64_t n) {
+    for (int64_t i = 0; i < n; i++) out[i] = (float)x[i];
+}
+
+void f32_to_i32(const float *x, int32_t *out, int64_t n) {
+    for (int64_t i = 0; i < n; i++) out[i] = fabsf(x[i]) < 0x1p31f ? (int32_t)x[i] : INT32_MIN;
 }
 
 void scale_f32(const float *x, float *out, int64_t n, float scale, float shift) {

@@ -24,6 +24,7 @@ typedef struct {
     const float *factors;
     int mode;
     float ratio, freq_scale, magnitude, ext_factor, ramp_start, ramp_length;
+    float direction; /* 1, or -1 to rotate back */
 } angles;
 
 static void rotate_neighbours(const rotations *by, const float *x, float *out) {
@@ -58,7 +59,7 @@ static angles angles_of(const int32_t *positions, const int32_t *sections, const
                         float freq_base, float freq_scale, float attn_factor, float ext_factor, int n_ctx_orig,
                         float beta_fast, float beta_slow, int truncate) {
     const float ratio = powf(freq_base, -2.0f / (float)dims);
-    angles it = {positions, sections, factors, mode, ratio, freq_scale, attn_factor, ext_factor, 0, 1};
+    angles it = {positions, sections, factors, mode, ratio, freq_scale, attn_factor, ext_factor, 0, 1, 1};
     if (ext_factor == 0) return it;
     float low = pair_that_turns(beta_fast, dims, n_ctx_orig, freq_base);
     float high = pair_that_turns(beta_slow, dims, n_ctx_orig, freq_base);
@@ -94,7 +95,7 @@ static void next_rotations(const angles *it, const float *position, float *theta
         float angle = angle_of(it, first + i, theta[coordinate]);
         int lower = halves ? i : 2 * i, upper = halves ? i + by->count : lower + 1;
         by->cosine[lower] = by->cosine[upper] = X64_SINE(cosf)(angle) * it->magnitude;
-        by->sine[upper] = X64_SINE(sinf)(angle) * it->magnitude;
+        by->sine[upper] = X64_SINE(sinf)(angle) * it->magnitude * it->direction;
         by->sine[lower] = -by->sine[upper];
         for (int c = 0; c < COORDINATES; c++) theta[c] *= it->ratio;
     }
@@ -134,6 +135,14 @@ void rope_ext_f32(const float *x, const int32_t *positions, const float *factors
                   int k, int dims, int offset, int mode, float freq_base, float freq_scale, float attn_factor,
                   YARN_PARAMETERS) {
     const angles it = ANGLES(NULL);
+    rotate(&it, &(tensor){x, out, heads}, 1, tokens, k, offset, dims / 2);
+}
+
+void rope_back_f32(const float *x, const int32_t *positions, const float *factors, float *out, int tokens, int heads,
+                   int k, int dims, int offset, int mode, float freq_base, float freq_scale, float attn_factor,
+                   YARN_PARAMETERS) {
+    angles it = ANGLES(NULL);
+    it.direction = -1;
     rotate(&it, &(tensor){x, out, heads}, 1, tokens, k, offset, dims / 2);
 }
 

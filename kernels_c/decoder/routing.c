@@ -1,5 +1,6 @@
 /* Choosing experts. Which of two equal scores wins decides which expert runs, and llama.cpp leaves that to libstdc++.
  * So these are the same algorithms, with the same choices: introsort, and selection by a heap. */
+#include <math.h>
 #include <stdbool.h>
 #include <string.h>
 
@@ -105,6 +106,22 @@ void sum_rows_f32(const float *x, float *out, int64_t rows, int64_t k) {
         double sum = 0;
         for (int64_t i = 0; i < k; i++) sum += x[row * k + i];
         out[row] = (float)sum;
+    }
+}
+
+void mean_f32(const float *x, float *out, int64_t rows, int64_t k) {
+    sum_rows_f32(x, out, rows, k);
+    for (int64_t row = 0; row < rows; row++) out[row] /= (float)k;
+}
+
+void argmax_f32(const float *x, int32_t *out, int64_t rows, int k) {
+    for (int64_t row = 0; row < rows; row++, x += k) {
+        float largest = -INFINITY;
+        out[row] = 0;
+        for (int i = 0; i < k; i++) {
+            if (!(largest > x[i])) largest = x[i];
+            if (largest == x[i]) out[row] = i;
+        }
     }
 }
 

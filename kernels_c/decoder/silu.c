@@ -52,6 +52,10 @@ void exp_f32(const float *x, float *out, int64_t n) {
     for (int64_t i = 0; i < n; i++) out[i] = expf(x[i]);
 }
 
+void log_f32(const float *x, float *out, int64_t n) {
+    for (int64_t i = 0; i < n; i++) out[i] = logf(x[i]);
+}
+
 void sigmoid_f32(const float *x, float *out, int64_t n) {
     for (int64_t i = 0; i < n; i++) out[i] = sigmoid(x[i]);
 }

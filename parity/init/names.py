@@ -30,7 +30,7 @@ KINDS = {
     "packed_size": r"(pre|re)?pack(ed)?_(.*_)?(size|bytes)|(size|bytes)_(.*_)?(pre|re)?pack(ed)?",
     "scratch_size": r"(scratch|work|workspace|tmp|temp|buf|buffer)_(.*_)?(size|bytes)|wsize",
     "init": r"init|initiali[sz]e|setup",
-    "backward": r"back|backward|backprop|bwd?|grads?|gradients?|deriv|derivative|vjp",
+    "backward": r"(?<!rope_)back|backward|backprop|bwd?|grads?|gradients?|deriv|derivative|vjp",
     "other": r"size|bytes|name|version|test|bench|print|free|new|create|destroy|supported|available|is|has|main",
 }
 # Words that say how a function is written or called, and nothing of what it computes.

@@ -343,6 +343,19 @@ OP_NAMES: Mapping[str, OpNames] = {
             "key_heads": "(n|num)?_?q?k_?heads?|h_?k",
         },
     ),
+    # A word such as `abs` or `log` is in the names of many helpers, so it names an op only where it stands alone.
+    **{
+        name: OpNames([Spelling(f"^{_at_end(name)}", precedence=LAST)])
+        for name in ("abs", "ceil", "round", "log", "mean")
+    },
+    "unit_step": OpNames([Spelling("heaviside|unit_?step|^step(?=_+$)")]),  # a bare `step` only before a type
+    "int_to_float": OpNames([Spelling("(i32|int(32)?)_to(?=_*$)")]),
+    "float_to_int": OpNames([Spelling("^_*to_(i32|int(32)?)")]),
+    "rope_back": OpNames(
+        [Spelling("rope_back", precedence=0, sizes=("tokens", "heads", "k"))],
+        {role: ROPE_ANGLES[role] for role in ("factors", "dims", "freq_base", "n_ctx_orig")},
+    ),
+    "pool_2d": OpNames([Spelling("pool_?2d")], {"pad0": "padding0|p0", "pad1": "padding1|p1"}),
 }
 
 

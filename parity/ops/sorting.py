@@ -237,8 +237,8 @@ class TopK(Sort):
     out = Operand("out", ("rows", "places"), I32)
     settings: ClassVar = {"top": Setting(1)}
 
-    def implied_sizes(self, settings: Mapping[str, Number]) -> dict[str, int]:
-        return {"places": int(settings["top"])}
+    def implied_sizes(self, case: Case) -> dict[str, int]:
+        return {"places": int(case.settings["top"])}
 
     def is_valid(self, case: Case) -> bool:
         return 1 <= case.settings["top"] <= case.k

@@ -5,7 +5,7 @@ from string import ascii_uppercase
 
 from parity.jobs.atlas import Agreement, Atlas, Entry
 from parity.ops import op_named
-from parity.ops.base import PATHS, InLlama
+from parity.ops.base import PATHS, InLlama, parse_reference
 
 
 @dataclass(frozen=True)
@@ -92,10 +92,13 @@ def families(atlas: Atlas) -> list[Family]:
 
 
 def uniform_ops(atlas: Atlas) -> dict[str, list[str]]:
-    """The types of the ops that have one answer, by section."""
+    """The types of the ops that have one answer, by section. One that few builds ran is followed by their names."""
     by_section: dict[str, list[str]] = {}
     for entry in atlas.entries:
         if len(entry.classes) == 1:
             section, _, name = entry.op.partition(" ")
+            builds = dict.fromkeys(parse_reference(text).build for text in entry.classes[0].references)
+            if 2 * len(builds) < len(atlas.fingerprints):
+                name += f" ({', '.join(builds)})"
             by_section.setdefault(section, []).append(name)
     return by_section

@@ -14,7 +14,8 @@ from parity.report.wording import group_references
 INTRODUCTION = (
     "llama.cpp has no single set of bits. Each build, and each path through a build, sums floats in its own order and "
     "fuses its own multiplies and adds. Within an op, the same letter means the same bits, on whichever path, "
-    "for every ordinary case that both can run. A blank means that the build has no such path for the type."
+    "for every ordinary case that both can run. A blank means that the build has no such path for the type, "
+    "or that the op was recorded without that build."
 )
 DISTANCES = (
     "Distances are from answer A. A percentage is the share of values that differ (for a quantizer, of bytes). The "

@@ -61,16 +61,16 @@ class _InMemory(TracedNode):
 
 
 @cache
-def _readers(ggml_op: str) -> list[Callable[[TracedNode], list[Case]]]:
+def _readers(ggml_op: str, for_kernels: bool) -> list[Callable[[TracedNode], list[Case]]]:
     """The functions that may restate such a node. Several ops may share its name, each for some of its settings."""
     parts = (InLlama.of(op) for op in OPS.values())
-    return [part.of_node for part in parts if ggml_op in part.nodes]
+    return [part.of_node for part in parts if ggml_op in part.nodes and (for_kernels or not part.is_made_from_node)]
 
 
-def _first_reading(node: Node, memory: Memory, threads: int) -> list[Case]:
+def _first_reading(node: Node, memory: Memory, threads: int, for_kernels: bool) -> list[Case]:
     """The cases of the first op that takes the node."""
     refusals = []
-    for read in [cases_of_cast] if node.op in COPY_OPS else _readers(node.op):
+    for read in [cases_of_cast] if node.op in COPY_OPS else _readers(node.op, for_kernels):
         traced = _InMemory(node, memory, threads)
         try:
             cases = read(traced)
@@ -82,9 +82,12 @@ def _first_reading(node: Node, memory: Memory, threads: int) -> list[Case]:
     raise Unsupported(refusals[0] if refusals else "")
 
 
-def cases_of(node: Node, memory: Memory, name: str, threads: int = 1) -> list[Case]:
-    """The cases that a traced node computes. Their outputs, one after another, are the node's."""
-    cases = _first_reading(node, memory, threads)
+def cases_of(node: Node, memory: Memory, name: str, threads: int = 1, *, for_kernels: bool = False) -> list[Case]:
+    """The cases that a traced node computes. Their outputs, one after another, are the node's.
+
+    An op that is made from its node's formula gives cases only `for_kernels`. To judge the node, use that formula.
+    """
+    cases = _first_reading(node, memory, threads, for_kernels)
     if cases[0].op.format_of(cases[0].op.out) is not node.output.format:
         raise Unsupported(f"to {node.output.type}")
     return [replace(case, name=name, fixed=False) for case in cases]

@@ -11,7 +11,6 @@ from parity.jobs.audit.run import audit_run
 from parity.locate import FIXTURES
 from parity.nodes.pooling import MAX, POOL_1D
 from parity.nodes.sample import Sample, Source
-from parity.samples.layouts import DENSE
 from parity.samples.make import make_node
 from parity.trace.file import open_trace
 from parity.trace.formulas import encoded, evaluate
@@ -30,7 +29,7 @@ def half_masked(noise, shape):
 @pytest.mark.parametrize(("name", "value"), [("kernel", 3), ("kernel", 4), ("stride", 3), ("padding", 0), ("mode", 1)])
 def test_a_pooling_of_masked_values_gets_its_cause(monkeypatch, save, of_engine, name, value):
     source = Source((1, 1, TOKENS, 64), values=half_masked, is_dense=True)
-    node = make_node(POOL_1D, Sample(source, mode=MAX, kernel=3, stride=2, padding=1), DENSE, Noise("pool"))
+    node = make_node(POOL_1D, Sample(source, mode=MAX, kernel=3, stride=2, padding=1), Noise("pool"))
     values = evaluate(node, Memory()).value.astype(np.float32)
     faulty = evaluate(NodeCall(node, Memory()).having(**{name: value}).node, Memory()).value
     shared = min(values.shape[-1], faulty.shape[-1])

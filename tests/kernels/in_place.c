@@ -50,6 +50,12 @@ static void rows(int k) {
     UNARY(neg_f32, k);
     UNARY(sqr_f32, k);
     UNARY(sqrt_f32, k);
+    UNARY(abs_f32, k);
+    UNARY(ceil_f32, k);
+    UNARY(round_f32, k);
+    UNARY(step_f32, k);
+    UNARY(sgn_f32, k);
+    UNARY(log_f32, k);
     UNARY(relu_f32, k);
     UNARY(exp_f32, k);
     UNARY(tanh_f32, k);
@@ -77,6 +83,7 @@ static void ropes(int k) {
     for (int mode = PARITY_ROPE_NORMAL; mode <= PARITY_ROPE_NEOX; mode += PARITY_ROPE_NEOX) {
         OVER(x, size, rope_f32, x, at, NULL, out, TOKENS, HEADS, k, k, mode, 1e4f, 1, 1);
         OVER(x, size, rope_ext_f32, x, at, NULL, out, TOKENS, HEADS, k, k - 4, 2, mode, ANGLES);
+        OVER(x, size, rope_back_f32, x, at, NULL, out, TOKENS, HEADS, k, k - 4, 2, mode, ANGLES);
         OVER(x, size, rope_qk_f32, x, y, at, NULL, out, other, TOKENS, HEADS, HEADS, k, k, 0, mode, ANGLES);
         OVER(y, size, rope_qk_f32, x, y, at, NULL, other, out, TOKENS, HEADS, HEADS, k, k, 0, mode, ANGLES);
     }

@@ -148,7 +148,8 @@ def test_our_own_header_gives_our_own_manifest(build_library):
         it.name: replace(it, against=(), scalar_in=(), takes_null=None) for it in read_manifest(OUR_MANIFEST).kernels
     }
     # A function that has several lines takes a type or a variant as an argument, which no draft can choose.
-    single = {name: it for name, it in ours.items() if it.call.symbol == name}
+    # Nor does a prototype tell a size that is built in.
+    single = {name: it for name, it in ours.items() if it.call.symbol == name and not it.fixed}
     # Where it doubts a line, as with two void pointers called A and B, its guess must still be right.
     enabled = [replace(it, why="") for it in (*draft.kernels, *draft.commented) if it.name in single]
     drafted = load(replace(draft, kernels=enabled, commented=[])).kernels

@@ -66,7 +66,7 @@ def path_ops(checker: Checker) -> list[Op]:
         names = ((f"{op}/{path}", *in_llama.nodes) for path in in_llama.paths)
         return any(checker.selection.may_take(*of_path, further=further, elsewhere=GRAPH_WORDS) for of_path in names)
 
-    return list(filter(may_take, all_ops()))
+    return [op for op in all_ops() if InLlama.of(op).has_cases_for_backends and may_take(op)]
 
 
 class PathCheck:

@@ -15,28 +15,40 @@ from parity.jobs.replay.results import Chain, ChangedToken, Gap, LayerError, Nod
 from parity.ops.base import NoKernel
 from parity.trace.distance import measure
 from parity.trace.file import Trace
-from parity.trace.formulas import is_move, moved
+from parity.trace.formulas import encoded, evaluate, is_move, moved
 from parity.trace.graph import Node, Step, decode
-from parity.trace.lowering import Unsupported
+from parity.trace.lowering import COPY_OPS, Unsupported
 from parity.trace.memory import Memory
 from parity.trace.walk import walk
 
+# These only pick values of a mask, or count. Like a move, they leave a kernel nothing to round.
+MADE_BY_FORMULA = ("TOP_K_MASK", "ARANGE")
+
+
+def _without_a_kernel(node: Node, memory: Memory) -> Bytes:
+    return moved(node, memory) if is_move(node) else encoded(node, evaluate(node, memory).value)
+
 
 def _is_sort(node: Node) -> bool:
-    return node.output.format is I32 and node.source(0).format is not I32
+    return node.output.format is I32 and node.source(0).format is not I32 and node.op not in COPY_OPS
 
 
 def _has_stray_indices(node: Node, data: Bytes, memory: Memory) -> bool:
     """Whether a node's integer output has values that it cannot rightly have, which later nodes would use as indices
     unchecked.
 
-    A sort gives places in a row; other nodes pass integers on.
+    A sort gives places in a row, a cast is safe within the range of llama.cpp's results, and other nodes pass integers
+    on.
     """
     if node.output.format is not I32:
         return False
     source = node.source(0)
-    possible = np.arange(source.shape[-1]) if _is_sort(node) else memory.read(source).view(np.int32)
-    return not np.isin(data.view(np.int32), possible).all()
+    got = data.view(np.int32)
+    if source.format is I32:
+        return not np.isin(got, memory.read(source).view(np.int32)).all()
+    assert node.data is not None
+    safe = np.array([0, source.shape[-1] - 1]) if _is_sort(node) else node.data.view(np.int32)
+    return bool(got.min() < safe.min() or got.max() > safe.max())
 
 
 def _error(step: int, layer: int | None, label: str, got: Floats, want: Floats) -> LayerError:
@@ -126,7 +138,8 @@ class ChainRun:
         """The node's result in the chain. Where no kernel gives one, the chain goes on from llama.cpp's."""
         assert node.data is not None
         try:
-            return self._move(node) if is_move(node) else self._compute(place, node)
+            needs_no_kernel = is_move(node) or node.op in MADE_BY_FORMULA
+            return self._move(node) if needs_no_kernel else self._compute(place, node)
         except NoKernel as why:
             op = f"{node.op} {why}".strip()
             gap = self._gaps.get(op, Gap(op, 0, place, isinstance(why, Unsupported)))
@@ -138,10 +151,10 @@ class ChainRun:
 
     def _move(self, node: Node) -> Bytes:
         assert node.data is not None
-        if not np.array_equal(moved(node, self._recorded), node.data):
+        if not np.array_equal(_without_a_kernel(node, self._recorded), node.data):
             raise Unsupported("in this form")
         self._moves += 1
-        return moved(node, self._chained) if self._chained else node.data
+        return _without_a_kernel(node, self._chained) if self._chained else node.data
 
     def _compute(self, place: Place, node: Node) -> Bytes:
         assert node.data is not None

@@ -54,7 +54,7 @@ class NodeRunner:
 
         Without `chained`, the node's sources in the chain are the recorded ones.
         """
-        cases = cases_of(node, recorded, str(place), self._fingerprint.threads)
+        cases = cases_of(node, recorded, str(place), self._fingerprint.threads, for_kernels=True)
         op, kernels = cases[0].op, self._choice.of(cases)
         preparers: list[Subject] = []
         inputs_alike = chained is None or _has_recorded_sources(node, recorded, chained)
@@ -68,7 +68,7 @@ class NodeRunner:
         values_before = tally.score.values
         outputs, *_ = [self._isolated(place, kernel, cases, wanted) for kernel in kernels]
         if outputs is None or not inputs_alike:
-            cases = cases_of(node, chained or recorded, str(place), self._fingerprint.threads)
+            cases = cases_of(node, chained or recorded, str(place), self._fingerprint.threads, for_kernels=True)
             if preparers:
                 cases = [
                     _with_x(case, self._chained(place, preparers[0], c_signature.preparation(case) or case))

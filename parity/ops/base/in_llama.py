@@ -24,6 +24,8 @@ class InLlama(OpPart):
     paths: ClassVar[tuple[str, ...]] = ("vec_dot",)
     nodes: ClassVar[tuple[str, ...]] = ()  # ggml's names of the nodes that it computes
     libm: ClassVar[tuple[str, ...]] = ()  # the C library's functions on which its bits depend
+    has_cases_for_backends: ClassVar[bool] = True  # False where a backend's check of the op's nodes covers as much
+    is_made_from_node: ClassVar[bool] = False  # its cases know nothing that the node's own definition does not
 
     @property
     def needs_reference(self) -> bool:

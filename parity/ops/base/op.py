@@ -73,7 +73,7 @@ class Op:
             for name, setting in self.settings.items()
         }
 
-    def implied_sizes(self, settings: Mapping[str, Number]) -> dict[str, int]:
+    def implied_sizes(self, case: "Case") -> dict[str, int]:
         """The lengths of the axes that only an optional operand or the output has."""
         return {}
 
@@ -189,7 +189,7 @@ class Case:
     def out_extents(self) -> tuple[int, ...]:
         if self.op.pieces:
             return *(self.sizes[axis] for axis in self.op.out.axes[:-1]), sum(_piece_widths(self))
-        sizes = self.op.implied_sizes(self.settings) | self.sizes
+        sizes = self.op.implied_sizes(self) | self.sizes
         *outer, last = (sizes[axis] for axis in self.op.out.axes)
         return *outer, self.op.format.row_bytes(last) if self.op.out_dtype == np.uint8 else last
 

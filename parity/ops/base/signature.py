@@ -75,6 +75,6 @@ class CSignature(OpPart):
 
 def neutral_values(case: Case, operand: Operand) -> Array:
     """What stands for an optional operand that the case lacks."""
-    sizes = case.op.implied_sizes(case.settings) | case.sizes
+    sizes = case.op.implied_sizes(case) | case.sizes
     dtype = case.op.format_of(operand).dtype["value"]
     return np.full([sizes[axis] for axis in operand.axes], operand.neutral, dtype)

@@ -22,9 +22,9 @@ class Bound:
     applies: Array  # where nothing on the way leaves float32's normal range
 
     def outside(self, got: Array) -> Array:
-        # Written so that a NaN is outside.
+        # Written so that a NaN is outside, and the right infinity is not.
         with np.errstate(all="ignore"):
-            return np.asarray(self.applies & ~(np.abs(got - self.exact) <= self.allowed))
+            return np.asarray(self.applies & (got != self.exact) & ~(np.abs(got - self.exact) <= self.allowed))
 
     def misfit(self, got: Array) -> float:
         """The mean error, as a share of what is allowed."""

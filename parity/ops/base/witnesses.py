@@ -61,7 +61,7 @@ def case_like(like: Case, sizes: Sizes, noise: Noise) -> Case:
     if not optional:
         return case
     pool = case_maker.pool(noise, {axis: sizes[axis] for axis in case_maker.pool_axes}, optional, like.given)
-    extents = like.op.implied_sizes(case.settings) | case.sizes
+    extents = like.op.implied_sizes(case) | case.sizes
     added = (operand for operand in like.op.operands if operand.role in optional)
     return case.having(**{operand.role: np.resize(pool[operand.role], operand.extents(extents)) for operand in added})
 

@@ -1,7 +1,7 @@
 """Attention, by any method: for each query of x, the values weighted by the softmax of its scores with the keys."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import permutations
 from typing import ClassVar, Self
@@ -38,6 +38,7 @@ USUAL_TYPES = (F16, BF16, FORMATS["Q8_0"], FORMATS["Q4_0"])
 BY_KEY, TILED = 0, -1  # values of `order`; a positive one is the number of threads that split the keys
 TILED_FROM_TOKENS, SPLIT_FROM_KEYS = 64, 512
 THREADS = {"split2": 2, "split4": 4}
+HEADS_IN_NODE = "heads_in_node"  # no setting: it marks a case that is one of so many heads of a traced node
 HEAD_UNIT = 8  # every real head size is a multiple
 
 
@@ -48,6 +49,14 @@ def _rounded_up(size: int, unit: int) -> int:
 def _has_other_paths(op: Op) -> bool:
     """Whether llama.cpp can also tile these types, or split their keys among threads."""
     return op.format in (F16, F32) and not op.second_format
+
+
+def _head_by_head(case: Case, masks: Array) -> Iterator[Case]:
+    """A kernel's heads share one mask, so `masks` [heads, tokens, keys] takes a case for each head."""
+    heads, kv_heads = case.sizes["heads"], case.sizes["kv_heads"]
+    for head in range(heads):
+        alone = case.take(heads=np.array([head]), kv_heads=np.array([head * kv_heads // heads]))
+        yield replace(alone.having(mask=masks[head % len(masks)]), given={**case.given, HEADS_IN_NODE: heads})
 
 
 class FlashAttn(Op):
@@ -241,10 +250,6 @@ class FlashAttnInLlama(InLlama, of=FlashAttn):
         if node.format(5):  # each sequence's cells in a unified cache. A negative one is padding, which the mask hides
             cells = np.maximum(node.numbers(5, I32)[0, 0], 0)
             operands |= {role: operands[role][0][cells] for role in ("k_cache", "v_cache")}
-        if node.format(3):
-            mask = node.numbers(3, F16)
-            mask = mask[:, :, : x.shape[2]]  # older releases pad it with more rows
-            operands["mask"] = node.repeated(mask, (len(x), *mask.shape[1:]))
         given: dict[str, Number] = dict(
             zip(("scale", "max_bias", "softcap"), map(node.float_param, range(3)), strict=True)
         )
@@ -253,15 +258,31 @@ class FlashAttnInLlama(InLlama, of=FlashAttn):
         elif _has_other_paths(op) and x.shape[2] == len(x) == 1 and operands["k_cache"].shape[1] >= SPLIT_FROM_KEYS:
             given["order"] = 1 if node.format(5) else node.threads
         sinks = {"sinks": node.numbers(4).ravel()} if node.format(4) else {}
-        sequences = [{role: array[i * len(array) // len(x)] for role, array in operands.items()} for i in range(len(x))]
-        if "mask" in operands and operands["mask"].shape[1] > 1:
-            node.refuse(sinks or given["max_bias"], "with a mask for each head, beside sinks or ALiBi")
-            sequences = [part for sequence in sequences for part in _with_heads_as_tokens(**sequence)]
-        elif "mask" in operands:
-            sequences = [sequence | {"mask": sequence["mask"][0]} for sequence in sequences]
-        return [
-            op.case("", given, **sinks, **{role: array.copy() for role, array in part.items()}) for part in sequences
+        sequences = [
+            op.case(
+                "", given, **sinks, **{role: array[i * len(array) // len(x)].copy() for role, array in operands.items()}
+            )
+            for i in range(len(x))
         ]
+        if not node.format(3):
+            return sequences
+        masks = node.numbers(3, F16)[:, :, : x.shape[2]]  # older releases pad it with more rows
+        masked = zip(sequences, node.repeated(masks, (len(x), *masks.shape[1:])), strict=True)
+        if masks.shape[1] == 1:
+            return [case.having(mask=mask) for case, (mask,) in masked]
+        node.refuse(given["max_bias"], "with ALiBi and a mask for each head")
+        return [part for case, by_head in masked for part in _head_by_head(case, by_head)]
+
+    def node_outputs(self, cases: Sequence[Case], values: Array) -> list[Array]:
+        if heads := int(cases[0].given.get(HEADS_IN_NODE, 0)):
+            values = values.reshape(-1, cases[0].tokens, heads, cases[0].sizes["v_size"]).swapaxes(1, 2)
+        return super().node_outputs(cases, np.ascontiguousarray(values))
+
+    def node_data(self, cases: Sequence[Case], outputs: Sequence[Array]) -> Array:
+        values = super().node_data(cases, outputs)
+        if heads := int(cases[0].given.get(HEADS_IN_NODE, 0)):
+            return values.reshape(-1, heads, cases[0].tokens, cases[0].sizes["v_size"]).swapaxes(1, 2).ravel()
+        return values
 
     def libm_of(self, case: Case) -> tuple[str, ...]:
         return (
@@ -269,16 +290,6 @@ class FlashAttnInLlama(InLlama, of=FlashAttn):
             *(["tanhf"] if case.settings["softcap"] else []),
             *(["powf"] if case.settings["max_bias"] else []),
         )
-
-
-def _with_heads_as_tokens(x: Array, k_cache: Array, v_cache: Array, mask: Array) -> Iterator[dict[str, Array]]:
-    """A case has one mask for all heads. So where they have their own, the heads of one token that share a head of
-    the cache become the tokens of a case."""
-    groups = np.arange(x.shape[1]).reshape(k_cache.shape[1], -1)
-    for token, kv_head in np.ndindex(len(x), len(groups)):
-        heads, cache = groups[kv_head], np.s_[:, kv_head, None]
-        queries, masks = x[token, heads, None], mask[heads % len(mask), token]
-        yield {"x": queries, "k_cache": k_cache[cache], "v_cache": v_cache[cache], "mask": masks}
 
 
 class FlashAttnFaults(KnownFaults, of=FlashAttn):

@@ -160,7 +160,8 @@ class MultiSectionRopeInLlama(RotationInLlama, of=MultiSectionRope):
     def of_node(self, node: TracedNode) -> list[Case]:
         node.refuse(node.int_param(2) not in MODES.values(), f"in mode {node.int_param(2)}")
         lengths = dict(zip(SECTION_NAMES, map(node.int_param, SECTIONS_PARAMETERS), strict=True))
-        return list(cases_of_node(self.op, node, node.numbers(1, I32).reshape(4, -1), **lengths))
+        positions = node.numbers(1, I32).reshape(4, -1)
+        return list(cases_of_node(self.op, node, -positions if node.op == "ROPE_BACK" else positions, **lengths))
 
 
 class MultiSectionRopeFaults(RotationFaults, of=MultiSectionRope):

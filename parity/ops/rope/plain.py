@@ -125,7 +125,7 @@ class RopeCases(RotationCases, of=Rope):
 
 
 class RopeInLlama(RotationInLlama, of=Rope):
-    nodes: ClassVar[tuple[str, ...]] = ("ROPE", "ROPE_BACK")
+    nodes: ClassVar[tuple[str, ...]] = ("ROPE",)
 
     def ggml_graph(self, case: Case) -> Graph:
         return rope_graph(case, "ggml_rope_ext", "x", "positions", "factors", case.settings["dims"])

@@ -111,8 +111,8 @@ class Rotation(Op):
     def resolve(self, given: Mapping[str, Number], k: int) -> dict[str, Number]:
         return super().resolve({**given, "dims": given.get("dims") or k - given.get("offset", 0)}, k)
 
-    def implied_sizes(self, settings: Mapping[str, Number]) -> dict[str, int]:
-        return {"pairs": pair_count(settings)}
+    def implied_sizes(self, case: Case) -> dict[str, int]:
+        return {"pairs": pair_count(case.settings)}
 
     def digest(self, case: Case) -> str:
         defaults = {(name, self.settings[name].default) for name in OPTIONAL_IN_DIGEST if name in self.settings}
@@ -217,8 +217,6 @@ def cases_of_node(op: Op, node: TracedNode, positions: Array, **given: Number) -
         given["truncate"] = int(not node.int_param(NOT_TRUNCATED_PARAMETER))
     else:
         node.ignore(params=(NOT_TRUNCATED_PARAMETER, 4))
-    if node.op == "ROPE_BACK":  # it turns by the opposite angles
-        positions = -positions
     others, pairs = {"positions": positions}, pair_count(given)
     node.refuse(not pairs, "of no elements")
     if node.format(2):
