@@ -143,9 +143,13 @@ const void *raw_row(const tensor *t, place at, scratch *s, int slot);
 const float *float_row(const tensor *t, place at, scratch *s, int slot);
 void put_raw_row(const tensor *t, place at, const void *row);
 
+/* So many rows of floats back to back, from `first` on along the axis 1 or 2: in place if they lie so, else in the slot. */
+const float *float_rows(const tensor *t, place first, int axis, int64_t count, scratch *s, int slot);
+
 /* Where to compute a row of floats, which put_float_row then converts and stores if it has to. */
 float *float_row_to_write(const tensor *t, place at, scratch *s);
 void put_float_row(const tensor *t, place at, const float *row, scratch *s);
+void fill_row(const tensor *t, place at, float value, scratch *s);
 
 /* ---- weights.c: the buffer that holds quantized weights packed ---- */
 
@@ -181,7 +185,10 @@ typedef struct {
     DO(DIV, binary, 2, 2, 0)                \
     DO(SQR, unary, 1, 1, 0)                 \
     DO(SQRT, unary, 1, 1, 0)                \
+    DO(LOG, unary, 1, 1, 0)                 \
     DO(SUM_ROWS, sum_rows, 1, 1, 0)         \
+    DO(MEAN, sum_rows, 1, 1, 0)             \
+    DO(ARGMAX, argmax, 1, 1, 0)             \
     DO(REPEAT, repeat, 1, 1, 0)             \
     DO(CONCAT, concat, 2, 2, 1)             \
     DO(NORM, norm, 1, 1, 1)                 \
@@ -190,13 +197,19 @@ typedef struct {
     DO(MUL_MAT, mul_mat, 2, 2, 4)           \
     DO(MUL_MAT_ID, mul_mat_id, 3, 3, 4)     \
     DO(SCALE, scale, 1, 1, 2)               \
+    DO(SET, set, 2, 2, 5)                   \
     DO(CPY, copy, 2, 2, 0)                  \
     DO(CONT, copy, 1, 1, 0)                 \
     DO(GET_ROWS, get_rows, 2, 2, 0)         \
     DO(SET_ROWS, set_rows, 3, 3, 0)         \
     DO(SOFT_MAX, soft_max, 1, 3, 2)         \
     DO(ROPE, rope, 2, 3, 16)                \
+    DO(ROPE_BACK, rope, 2, 3, 16)           \
     DO(CLAMP, clamp, 1, 1, 2)               \
+    DO(POOL_1D, pool_1d, 1, 1, 4)           \
+    DO(POOL_2D, pool_2d, 1, 1, 7)           \
+    DO(PAD, pad, 1, 1, 9)                   \
+    DO(ARANGE, arange, 0, 0, 3)             \
     DO(ARGSORT, sort, 1, 1, 1)              \
     DO(TOP_K, sort, 1, 1, 0)                \
     DO(FILL, fill, 1, 1, 1)                 \
@@ -204,13 +217,19 @@ typedef struct {
     DO(SSM_CONV, ssm_conv, 2, 2, 0)         \
     DO(SSM_SCAN, ssm_scan, 7, 7, 1)         \
     DO(GATED_DELTA_NET, delta_net, 6, 6, 1) \
+    DO(LIGHTNING_INDEXER, indexer, 4, 4, 0) \
+    DO(DSV4_HC_COMB, hc_comb, 3, 3, 2)      \
+    DO(DSV4_HC_PRE, hc_pre, 2, 2, 2)        \
+    DO(DSV4_HC_POST, hc_post, 3, 4, 0)      \
+    DO(TOP_K_MASK, top_k_mask, 2, 5, 0)     \
     DO(UNARY, unary, 1, 1, 1)               \
     DO(GLU, glu, 1, 2, 4)
 
 /* In ggml's order: the kinds of UNARY, and those of GLU that have no settings, each with its kernel. */
 #define FOR_EACH_UNARY(DO)                                                                                            \
-    DO(NEG, neg) DO(TANH, tanh) DO(RELU, relu) DO(SIGMOID, sigmoid) DO(GELU, gelu) DO(GELU_QUICK, gelu_quick)         \
-    DO(SILU, silu) DO(EXP, exp) DO(SOFTPLUS, softplus) DO(GELU_ERF, gelu_erf)
+    DO(ABS, abs) DO(SGN, sgn) DO(NEG, neg) DO(STEP, step) DO(TANH, tanh) DO(RELU, relu) DO(SIGMOID, sigmoid)          \
+    DO(GELU, gelu) DO(GELU_QUICK, gelu_quick) DO(SILU, silu) DO(EXP, exp) DO(SOFTPLUS, softplus)                      \
+    DO(GELU_ERF, gelu_erf) DO(CEIL, ceil) DO(ROUND, round)
 #define FOR_EACH_PLAIN_GLU(DO) \
     DO(REGLU, reglu) DO(GEGLU, geglu) DO(SWIGLU, swiglu) DO(GEGLU_ERF, geglu_erf) DO(GEGLU_QUICK, geglu_quick)
 

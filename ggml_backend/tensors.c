@@ -42,6 +42,15 @@ const float *float_row(const tensor *t, place at, scratch *s, int slot) {
     return row;
 }
 
+const float *float_rows(const tensor *t, place first, int axis, int64_t count, scratch *s, int slot) {
+    const int64_t k = t->ne[0];
+    if (is_f32(t) && has_dense_rows(t) && t->nb[axis] == k * sizeof(float)) return row_at(t, first);
+    float *rows = room_for_floats(s, slot, count * k);
+    int64_t *along = axis == 1 ? &first.i1 : &first.i2;
+    for (int64_t i = 0; i < count; i++, ++*along) TYPES[t->type].widen(raw_row(t, first, s, SLOT_RAW), rows + i * k, k);
+    return rows;
+}
+
 void put_raw_row(const tensor *t, place at, const void *row) {
     size_t bytes = ggml.type_size(t->type);
     if (row != row_at(t, at))
@@ -60,4 +69,10 @@ void put_float_row(const tensor *t, place at, const float *row, scratch *s) {
     void *narrowed = has_dense_rows(t) ? row_at(t, at) : room(s, SLOT_RAW, bytes_of(t->type, t->ne[0]));
     TYPES[t->type].narrow(row, narrowed, t->ne[0]);
     put_raw_row(t, at, narrowed);
+}
+
+void fill_row(const tensor *t, place at, float value, scratch *s) {
+    float *row = float_row_to_write(t, at, s);
+    for (int64_t i = 0; i < t->ne[0]; i++) row[i] = value;
+    put_float_row(t, at, row, s);
 }

@@ -9,6 +9,14 @@ static bool converts(const tensor *from, const tensor *to) {
 static void put_row_of(enum ggml_type type, const void *row, const tensor *node, place at, scratch *s) {
     if (type == node->type) {
         put_raw_row(node, at, row);
+    } else if (is_i32(node)) {
+        int32_t *integers = room(s, SLOT_OUT, node->ne[0] * sizeof *integers);
+        parity_f32_to_i32(row, integers, node->ne[0]);
+        put_raw_row(node, at, integers);
+    } else if (type == GGML_TYPE_I32) {
+        float *floats = float_row_to_write(node, at, s);
+        parity_i32_to_f32(row, floats, node->ne[0]);
+        put_float_row(node, at, floats, s);
     } else if (type == GGML_TYPE_F32) {
         put_float_row(node, at, row, s);
     } else {
@@ -31,7 +39,9 @@ static int64_t checked(const tensor *node, int64_t index, int64_t rows) {
 }
 
 static bool accepts_copy(const tensor *node) {
-    return converts(node->src[0], node) && node->ne[0] % ggml.blck_size(node->src[0]->type) == 0;
+    const tensor *from = node->src[0];
+    if ((is_f32(from) && is_i32(node)) || (is_i32(from) && is_f32(node))) return true;
+    return converts(from, node) && node->ne[0] % ggml.blck_size(from->type) == 0;
 }
 
 /* The shapes may differ: the elements go in order. */
@@ -143,9 +153,60 @@ static void concat(const tensor *node, place at, scratch *s) {
 }
 const op concat_op = {.accepts = accepts_concat, .row = concat};
 
-static void fill(const tensor *node, place at, scratch *s) {
-    float *out = float_row_to_write(node, at, s);
-    copy_strided(out, sizeof *out, node->op_params, 0, sizeof *out, node->ne[0]);
-    put_float_row(node, at, out, s);
-}
+static void fill(const tensor *node, place at, scratch *s) { fill_row(node, at, float_param(node, 0), s); }
 const op fill_op = {.accepts = is_float, .row = fill};
+
+static bool accepts_arange(const tensor *node) { return is_f32(node) && has_dense_rows(node); }
+
+static void arange(const tensor *node, place at, scratch *s) {
+    const float start = float_param(node, 0), step = float_param(node, 2);
+    float *out = row_at(node, at);
+    for (int64_t i = 0; i < node->ne[0]; i++) out[i] = start + step * (float)i;
+}
+const op arange_op = {.accepts = accepts_arange, .row = arange};
+
+enum { PAD_IS_CIRCULAR = 8 }; /* the parameters ahead of it are each axis's lengths before and after */
+
+static bool accepts_pad(const tensor *node) {
+    return is_f32(node) && keeps_its_type(node) && (unsigned)node->op_params[PAD_IS_CIRCULAR] <= 1;
+}
+
+/* The source's index for an index of the padded tensor, or -1 in padding of zeros. */
+static int64_t unpadded(const tensor *node, int axis, int64_t index) {
+    const int64_t length = node->src[0]->ne[axis], shifted = index - node->op_params[2 * axis];
+    if (shifted >= 0 && shifted < length) return shifted;
+    return node->op_params[PAD_IS_CIRCULAR] && length ? (shifted % length + length) % length : -1;
+}
+
+static void pad(const tensor *node, place at, scratch *s) {
+    const place from = {unpadded(node, 1, at.i1), unpadded(node, 2, at.i2), unpadded(node, 3, at.i3)};
+    if (from.i1 < 0 || from.i2 < 0 || from.i3 < 0) {
+        fill_row(node, at, 0, s);
+        return;
+    }
+    const float *x = float_row(node->src[0], from, s, SLOT_X);
+    float *out = row_at(node, at);
+    for (int64_t i = 0; i < node->ne[0]; i++) {
+        const int64_t column = unpadded(node, 0, i);
+        out[i] = column < 0 ? 0 : x[column];
+    }
+}
+const op pad_op = {.accepts = accepts_pad, .row = pad};
+
+static bool accepts_set(const tensor *node) {
+    return (is_f32(node) || is_i32(node)) && keeps_its_type(node) && node->src[1]->type == node->type &&
+           is_dense(node) && is_dense(node->src[0]);
+}
+
+/* The first source, with the second in a window of it. The parameters are the window's strides and offset. */
+static void set(const tensor *node, task t) {
+    const tensor *part = node->src[1];
+    if (node->data != node->src[0]->data) memcpy(node->data, node->src[0]->data, ggml.nbytes(node));
+    tensor window = *part;
+    window.data = (char *)node->data + node->op_params[3];
+    window.nb[0] = TYPES[node->type].bytes;
+    for (int axis = 1; axis < GGML_MAX_DIMS; axis++) window.nb[axis] = node->op_params[axis - 1];
+    for (int64_t row = 0; row < row_count(part); row++)
+        put_raw_row(&window, place_of(part, row), raw_row(part, place_of(part, row), t.scratch, SLOT_X));
+}
+const op set_op = {.accepts = accepts_set, .tasks = one_task, .run = set};

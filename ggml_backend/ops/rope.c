@@ -7,6 +7,7 @@ enum { SECTIONS = 11, OFFSET = 15, COORDINATES = 4 };
 static bool accepts_rope(const tensor *node) {
     const int mode = node->op_params[MODE];
     if (node->op_params[UNUSED] || (unsigned)node->op_params[NOT_TRUNCATED] > 1) return false;
+    if (node->op == GGML_OP_ROPE_BACK && mode & PARITY_ROPE_SECTIONS) return false;
     if (!is_float(node->src[0]) || !is_i32(node->src[1]) || !is_f32_or_absent(node->src[2])) return false;
     return is_float(node) && (mode == PARITY_ROPE_NORMAL || mode == PARITY_ROPE_NEOX || mode == PARITY_ROPE_SECTIONS ||
                               mode == PARITY_ROPE_VISION || mode == PARITY_ROPE_INTERLEAVED);
@@ -31,6 +32,8 @@ static void rotate_token(const tensor *node, int64_t token, const float *x, floa
         int32_t own[COORDINATES];
         for (int c = 0; c < COORDINATES; c++) own[c] = positions[c * node->ne[2] + token];
         parity_rope_multi_f32(x, own, p + SECTIONS, SETTINGS);
+    } else if (node->op == GGML_OP_ROPE_BACK) {
+        parity_rope_back_f32(x, positions + token, SETTINGS);
     } else {
         parity_rope_ext_f32(x, positions + token, SETTINGS);
     }

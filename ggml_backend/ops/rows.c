@@ -15,6 +15,7 @@ static one_input *unary_kernel(const tensor *node) {
     static one_input *const kernels[GGML_UNARY_OP_COUNT] = {FOR_EACH_UNARY(UNARY_KERNEL)};
     const unsigned kind = node->op_params[0];
     if (node->op == GGML_OP_UNARY) return kind < GGML_UNARY_OP_COUNT ? kernels[kind] : NULL;
+    if (node->op == GGML_OP_LOG) return parity_log_f32;
     return node->op == GGML_OP_SQR ? parity_sqr_f32 : parity_sqrt_f32;
 }
 
@@ -82,9 +83,21 @@ static void clamp(const tensor *node, place at, scratch *s) {
 const op clamp_op = {.accepts = is_all_f32, .row = clamp};
 
 static void sum_rows(const tensor *node, place at, scratch *s) {
-    parity_sum_rows_f32(input(node, at, s), row_at(node, at), 1, node->src[0]->ne[0]);
+    const int64_t k = node->src[0]->ne[0];
+    if (node->op == GGML_OP_MEAN) parity_mean_f32(input(node, at, s), row_at(node, at), 1, k);
+    else parity_sum_rows_f32(input(node, at, s), row_at(node, at), 1, k);
 }
 const op sum_rows_op = {.accepts = is_all_f32, .row = sum_rows};
+
+static bool accepts_argmax(const tensor *node) { return is_f32(node->src[0]) && is_i32(node) && has_dense_rows(node); }
+
+/* The node's one row has a place for each row of its source. */
+static void argmax(const tensor *node, place at, scratch *s) {
+    int32_t *places = row_at(node, at);
+    for (int64_t row = 0; row < node->ne[0]; row++)
+        parity_argmax_f32(input(node, (place){row, 0, 0}, s), places + row, 1, node->src[0]->ne[0]);
+}
+const op argmax_op = {.accepts = accepts_argmax, .row = argmax};
 
 static bool accepts_sort(const tensor *node) {
     const int order = node->op_params[0];
