@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # The pinned llama.cpp: the first use builds it, which takes up to half an hour on two cores.
 LLAMA_OR_PIN = llama=$(if $(LLAMA),'$(LLAMA)',$$($(BIN)/python -m parity.reference.install))
 
-.PHONY: llamacpp-parity-full test kernels ggml-backend asm lint bench catch-rate ggml-catch-rate install reference fixtures dumps layouts verify-dumps atlas clean
+.PHONY: llamacpp-parity-full test kernels ggml-backend asm lint bench catch-rate ggml-catch-rate architectures install reference fixtures dumps add-dumps layouts verify-dumps atlas clean
 
 llamacpp-parity-full: kernels
 	$(BIN)/parity replay $(if $(REQUIRE),--require $(REQUIRE))
@@ -49,6 +49,10 @@ catch-rate: $(VENV)
 ggml-catch-rate: $(VENV)
 	$(BIN)/python -m bench.ggml_mutants $(ARGS)
 
+# ARGS may be a pattern of the architectures' names.
+architectures: $(VENV)
+	$(LLAMA_OR_PIN) && $(BIN)/python -m tests.ggml_backend.every_architecture "$$llama" $(ARGS)
+
 # The path in the variable $1, as the Makefile in kernels_c must be given it.
 from_here = $(if $($1),$1='$(subst ','\'',$(if $(filter /% ~%,$(firstword $($1))),,$(CURDIR)/)$($1))')
 
@@ -69,15 +73,21 @@ DESPITE_CRASHES = || test $$? = 1
 dumps: $(VENV)
 	mkdir -p build && cp fixtures/dumps.gguf build/previous-dumps.gguf
 	$(LLAMA_OR_PIN) && { $(BIN)/parity dump --llama "$$llama" -o fixtures/dumps.gguf $(DESPITE_CRASHES); }
+	rm -rf build/previous-dumps.gguf.d && { test ! -d fixtures/dumps.gguf.d || mv fixtures/dumps.gguf.d build/previous-dumps.gguf.d; }
 	-$(BIN)/parity diff build/previous-dumps.gguf fixtures/dumps.gguf
+
+add-dumps: $(VENV)
+	$(LLAMA_OR_PIN) && $(BIN)/python -m parity.fixtures_maker.dumps "$$llama"
 
 layouts: $(VENV)
 	$(LLAMA_OR_PIN) && $(BIN)/python -m parity.jobs.check.record_layouts "$$llama" $(ARGS)
 
+# A part of the dump may lack some builds. Those are added to a copy, so that diff finds every output on both sides.
 verify-dumps: $(VENV)
-	mkdir -p build && rm -f build/dumps.gguf
+	mkdir -p build && rm -f build/dumps.gguf build/extended-dumps.gguf
+	$(LLAMA_OR_PIN) && { $(BIN)/parity dump --llama "$$llama" --extend fixtures/dumps.gguf -o build/extended-dumps.gguf $(DESPITE_CRASHES); }
 	$(LLAMA_OR_PIN) && { $(BIN)/parity dump --llama "$$llama" -o build/dumps.gguf $(DESPITE_CRASHES); }
-	$(BIN)/parity diff fixtures/dumps.gguf build/dumps.gguf
+	$(BIN)/parity diff build/extended-dumps.gguf build/dumps.gguf
 
 atlas: $(VENV)
 	$(BIN)/parity atlas --markdown docs/atlas.md

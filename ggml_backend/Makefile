@@ -15,6 +15,6 @@ all:
 	    { echo LLAMA_SOURCE=$(call quote,$(LLAMA_SOURCE)) is not a source tree of llama.cpp: it has no ggml/src/ggml-backend-impl.h >&2; exit 2; }
 	@$(MAKE) --no-print-directory -C ../kernels_c dispatch BUILD=$(call quote,$(BUILD))
 	@mkdir -p $(OUT)
-	@$(CC) $(FLAGS) -isystem $(GGML)/include -isystem $(GGML)/src $(wildcard *.c ops/*.c) \
+	@$(CC) $(FLAGS) -isystem $(GGML)/include -isystem $(GGML)/src $(wildcard *.c invariant/*.c ops/*.c) \
 	    $(call quote,$(BUILD)/dispatch/libparity_kernels.a) -lm -ldl $(EXTRA_CFLAGS) -o $(OUT)/partial.so
 	@mv -f $(OUT)/partial.so $(OUT)/libggml-parity.so

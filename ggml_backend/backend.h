@@ -44,6 +44,7 @@ void *host_cpu_function(const char *name);
 /* ---- messages.c ---- */
 
 void say_left_to_llama(const tensor *node); /* once for each op and type */
+void say_not_invariant(const tensor *node, const char *why);
 _Noreturn void fail(const tensor *node, const char *why);
 
 /* ---- device.c ---- */
@@ -71,6 +72,8 @@ static inline float *room_for_floats(scratch *s, int slot, int64_t count) {
     return room(s, slot, count * sizeof(float));
 }
 void free_scratch(scratch *s);
+
+void *zeroed(size_t count, size_t size); /* as calloc, but never null */
 
 /* ---- pool.c ---- */
 
@@ -163,7 +166,8 @@ tensor unpacked_copy(const tensor *t); /* the caller frees its data */
 
 /* ---- The ops ---- */
 
-enum { NO_EXPERT = -1 }; /* the id of a slot that is not used */
+enum { NO_EXPERT = -1 };       /* the id of a slot that is not used */
+enum { HIDDEN_HALF = 0xfc00 }; /* minus infinity, in a mask of F16 */
 
 /* An op has `row`, which computes one row of the node; or else `tasks` and `run`. */
 typedef struct {
@@ -241,8 +245,22 @@ bool has_known_precisions(const tensor *product);
 /* ---- graph.c ---- */
 
 bool is_view(const tensor *node);
+bool is_to_compute(const tensor *node); /* it is no view, and lies on a branch that the graph takes */
 bool can_compute(const tensor *node);
 int64_t tasks_by_size(const tensor *node, int threads); /* for an op whose cost goes by its output */
 void compute(pool *p, int threads, const tensor *node);
+
+/* ---- invariant/: the same bits for a token in any batch ---- */
+
+bool read_batch_invariance(void); /* false if PARITY_BATCH_INVARIANT is neither 0 nor 1 */
+bool is_batch_invariant(void);
+
+/* What one llama.cpp context needs for that. Each graph is begun and ended, even one that `begin` refuses. */
+typedef struct invariance invariance;
+invariance *start_invariance(void);
+bool begin_invariant_graph(invariance *self, struct ggml_cgraph *graph); /* if it refuses, it says why */
+void compute_invariant(const invariance *self, pool *p, int threads, const tensor *node);
+void end_invariant_graph(invariance *self, bool has_run);
+void stop_invariance(invariance *self);
 
 #endif

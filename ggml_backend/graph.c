@@ -22,6 +22,8 @@ bool is_view(const tensor *node) {
            node->op == GGML_OP_PERMUTE || node->op == GGML_OP_TRANSPOSE;
 }
 
+bool is_to_compute(const tensor *node) { return !is_view(node) && node->flags & GGML_TENSOR_FLAG_COMPUTE; }
+
 /* Whether the llama.cpp that we were built for has this type. A retired type has blocks of no size. */
 static bool has_known_type(const tensor *t) {
     return (unsigned)t->type < GGML_TYPE_COUNT && (TYPES[t->type].elements || ggml.blck_size(t->type));

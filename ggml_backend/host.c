@@ -75,8 +75,9 @@ bool meet_host(const void *caller) {
     FOR_EACH_BASE_FUNCTION(LOOK_UP)
     FOR_EACH_BASE_FUNCTION(REQUIRE)
     if (!has_our_numbers() || !has_our_types()) return false;
-    if (parity_refusal()) fprintf(stderr, "parity: this backend will not be used: %s\n", parity_refusal());
-    return !parity_refusal();
+    const char *refusal = read_batch_invariance() ? parity_refusal() : "PARITY_BATCH_INVARIANT must be 0 or 1";
+    if (refusal) fprintf(stderr, "parity: this backend will not be used: %s\n", refusal);
+    return !refusal;
 }
 
 ggml_backend_dev_t host_cpu(void) { return ggml.backend_dev_by_name ? ggml.backend_dev_by_name("CPU") : NULL; }

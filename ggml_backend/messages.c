@@ -45,6 +45,11 @@ void say_left_to_llama(const tensor *node) {
                 ggml.type_name(type));
 }
 
+void say_not_invariant(const tensor *node, const char *why) {
+    fprintf(stderr, "parity: PARITY_BATCH_INVARIANT=1 cannot be kept for %s on %s (%s): %s\n", ggml.op_desc(node),
+            ggml.type_name(type_to_blame(node)), node->name, why);
+}
+
 void fail(const tensor *node, const char *why) {
     fprintf(stderr, "parity: %s%s%s\n", node ? node->name : "", node ? ": " : "", why);
     abort();

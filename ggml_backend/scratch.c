@@ -16,3 +16,9 @@ void *room(scratch *s, int slot, size_t bytes) {
 void free_scratch(scratch *s) {
     for (int slot = 0; slot < SLOTS; slot++) free(s->memory[slot]);
 }
+
+void *zeroed(size_t count, size_t size) {
+    void *memory = calloc(count ? count : 1, size);
+    if (!memory) fail(NULL, "out of memory");
+    return memory;
+}

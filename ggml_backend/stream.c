@@ -12,8 +12,9 @@ typedef struct {
     int threads;
     ggml_abort_callback should_stop;
     void *stop_data;
-    ggml_backend_t cpu; /* null in a program that has not loaded llama.cpp's CPU */
-    bool is_reference;  /* test-backend-ops wants llama.cpp's own results from the CPU */
+    ggml_backend_t cpu;     /* null in a program that has not loaded llama.cpp's CPU */
+    bool is_reference;      /* test-backend-ops wants llama.cpp's own results from the CPU */
+    invariance *invariance; /* null without PARITY_BATCH_INVARIANT */
     struct ggml_context *context;
     struct ggml_cgraph *left; /* consecutive nodes that wait for `cpu`; it lies in `context` */
 } stream;
@@ -46,12 +47,17 @@ static enum ggml_status compute_or_leave(stream *self, tensor *node) {
     if (!self->is_reference && can_compute(node)) {
         enum ggml_status status = compute_left_nodes(self);
         if (status != GGML_STATUS_SUCCESS) return status;
-        compute(self->pool, self->threads, node);
+        if (self->invariance) compute_invariant(self->invariance, self->pool, self->threads, node);
+        else compute(self->pool, self->threads, node);
         return self->should_stop && self->should_stop(self->stop_data) ? GGML_STATUS_ABORTED : GGML_STATUS_SUCCESS;
     }
     if (!is_stand_in(self->backend.device) || !self->cpu) return GGML_STATUS_FAILED;
     for (int i = 0; i < GGML_MAX_SRC; i++)
         if (node->src[i] && lies_in_packed(node->src[i])) return compute_on_unpacked(self, node);
+    if (self->invariance && !self->is_reference) {
+        say_not_invariant(node, "we have no kernel for it, and llama.cpp's may depend on the batch and the CPU");
+        return GGML_STATUS_FAILED;
+    }
     if (!self->is_reference) say_left_to_llama(node);
     ggml.graph_add_node(self->left, node);
     return ggml.graph_n_nodes(self->left) < MOST_LEFT_NODES ? GGML_STATUS_SUCCESS : compute_left_nodes(self);
@@ -62,17 +68,25 @@ static void drop_pool(stream *self) {
     self->pool = NULL;
 }
 
-static enum ggml_status graph_compute(ggml_backend_t backend, struct ggml_cgraph *graph) {
-    stream *self = (stream *)backend;
-    if (self->pool && is_inherited(self->pool)) drop_pool(self);
-    if (!self->pool) self->pool = start_pool(self->threads);
+static enum ggml_status compute_nodes(stream *self, struct ggml_cgraph *graph) {
     tensor **nodes = ggml.graph_nodes(graph);
     for (int i = 0, count = ggml.graph_n_nodes(graph); i < count; i++) {
-        if (is_view(nodes[i]) || !(nodes[i]->flags & GGML_TENSOR_FLAG_COMPUTE)) continue;
+        if (!is_to_compute(nodes[i])) continue;
         enum ggml_status status = compute_or_leave(self, nodes[i]);
         if (status != GGML_STATUS_SUCCESS) return status;
     }
     return compute_left_nodes(self);
+}
+
+static enum ggml_status graph_compute(ggml_backend_t backend, struct ggml_cgraph *graph) {
+    stream *self = (stream *)backend;
+    if (self->pool && is_inherited(self->pool)) drop_pool(self);
+    if (!self->pool) self->pool = start_pool(self->threads);
+    if (!self->invariance) return compute_nodes(self, graph);
+    const bool is_possible = begin_invariant_graph(self->invariance, graph);
+    const enum ggml_status status = is_possible ? compute_nodes(self, graph) : GGML_STATUS_FAILED;
+    end_invariant_graph(self->invariance, status == GGML_STATUS_SUCCESS);
+    return status;
 }
 
 void set_threads(ggml_backend_t backend, int threads) {
@@ -106,6 +120,7 @@ static void close_stream(ggml_backend_t backend) {
     stream *self = (stream *)backend;
     drop_pool(self);
     if (self->cpu) self->cpu->iface.free(self->cpu);
+    if (self->invariance) stop_invariance(self->invariance);
     ggml.free(self->context);
     free(self);
 }
@@ -118,6 +133,7 @@ ggml_backend_t open_stream(ggml_backend_dev_t device, const char *parameters) {
         .get_name = stream_name, .free = close_stream, .graph_compute = graph_compute};
     self->backend = (struct ggml_backend){&guid, functions, device, NULL};
     self->threads = GGML_DEFAULT_N_THREADS;
+    if (is_batch_invariant()) self->invariance = start_invariance();
     const size_t graph_bytes = ggml.graph_overhead_custom(MOST_LEFT_NODES, false);
     self->context = ggml.init((struct ggml_init_params){.mem_size = graph_bytes});
     self->left = ggml.new_graph_custom(self->context, MOST_LEFT_NODES, false);

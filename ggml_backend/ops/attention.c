@@ -1,6 +1,7 @@
 /* Flash attention, and the softmax that does its work when it is off. */
 #include "backend.h"
 #include "decoder/alibi.h"
+#include "invariant/key_order.h"
 
 enum { TILED_FROM_TOKENS = 64, TOKENS_IN_A_TASK = 32, LEAST_TASK_KEYS = 256 };
 
@@ -19,33 +20,33 @@ static bool accepts_attention(const tensor *node) {
 /* The path that llama.cpp takes on one thread. The kernel knows for which caches they differ. */
 static int order_of(const tensor *node) {
     const tensor *q = node->src[0];
-    if (q->ne[1] >= TILED_FROM_TOKENS) return PARITY_ATTN_TILED;
+    if (q->ne[1] >= TILED_FROM_TOKENS || is_batch_invariant()) return PARITY_ATTN_TILED;
     return q->ne[1] == 1 && q->ne[3] == 1 && !node->src[5] ? 1 : PARITY_ATTN_BY_KEY;
 }
 
 static int64_t token_batches(const tensor *node) { return divide_up(node->src[0]->ne[1], TOKENS_IN_A_TASK); }
 
-/* Heads that share keys stay together, unless there are too few of them to keep the threads equally busy. */
-static int64_t attention_tasks(const tensor *node, int threads) {
+/* The tasks for so many batches of tokens. Heads that share keys stay together, unless there are too few of them to
+ * keep the threads equally busy. */
+static int64_t tasks_for(const tensor *node, int64_t batches, int threads) {
     const tensor *q = node->src[0], *k = node->src[1];
-    const int64_t batches = token_batches(node) * q->ne[3], by_kv_head = batches * k->ne[2];
+    const int64_t by_kv_head = batches * k->ne[2];
     if (by_kv_head % threads == 0 || by_kv_head >= 4 * threads) return by_kv_head;
     return batches * least(least(q->ne[2], threads), q->ne[1] * q->ne[2] * k->ne[1] / LEAST_TASK_KEYS + 1);
+}
+
+static int64_t attention_tasks(const tensor *node, int threads) {
+    return tasks_for(node, token_batches(node) * node->src[0]->ne[3], threads);
 }
 
 static parity_heads heads_of(const tensor *t, int64_t i3) {
     return (parity_heads){row_at(t, (place){0, 0, i3}), t->type, t->nb[1], t->nb[2]};
 }
 
-static void attention(const tensor *node, task t) {
-    const tensor *q = node->src[0], *k = node->src[1], *v = node->src[2], *mask = node->src[3],
-                 *key_rows = node->src[5];
-    const int64_t batches = token_batches(node), head_parts = t.count / batches / q->ne[3];
-    const int64_t sequence = t.index / batches / head_parts;
-    /* The last tokens see the most keys, so they go first. */
-    const task among_tokens = {.index = batches - 1 - t.index % batches, .count = batches};
-    const task among_heads = {.index = t.index / batches % head_parts, .count = head_parts};
-    parity_attention whole = {
+/* All but the mask of one sequence's attention. */
+static parity_attention attention_of(const tensor *node, int64_t sequence) {
+    const tensor *q = node->src[0], *k = node->src[1], *v = node->src[2], *key_rows = node->src[5];
+    return (parity_attention){
         .q = heads_of(q, sequence),
         .k_cache = heads_of(k, sequence / (q->ne[3] / k->ne[3])),
         .v_cache = heads_of(v, sequence / (q->ne[3] / v->ne[3])),
@@ -56,6 +57,16 @@ static void attention(const tensor *node, task t) {
         .k = k->ne[0], .v_size = v->ne[0], .order = order_of(node),
         .scale = float_param(node, 0), .max_bias = float_param(node, 1), .softcap = float_param(node, 2),
     };
+}
+
+static void attention(const tensor *node, task t) {
+    const tensor *q = node->src[0], *mask = node->src[3];
+    const int64_t batches = token_batches(node), head_parts = t.count / batches / q->ne[3];
+    const int64_t sequence = t.index / batches / head_parts;
+    /* The last tokens see the most keys, so they go first. */
+    const task among_tokens = {.index = batches - 1 - t.index % batches, .count = batches};
+    const task among_heads = {.index = t.index / batches % head_parts, .count = head_parts};
+    parity_attention whole = attention_of(node, sequence);
     void *work = room(t.scratch, SLOT_WORK, parity_flash_attn_scratch(whole.k, whole.v_size));
     const int64_t begin = share(among_heads, whole.heads, 0), end = share(among_heads, whole.heads, 1);
     const int64_t step = mask && mask->ne[2] > 1 ? 1 : end - begin; /* heads that share a mask */
@@ -68,6 +79,44 @@ static void attention(const tensor *node, task t) {
     }
 }
 const op attention_op = {.accepts = accepts_attention, .tasks = attention_tasks, .run = attention};
+
+typedef struct {
+    tensor node; /* first, so that a task finds the order from its node */
+    const key_order *order;
+} ordered_attention;
+
+/* The kernel gets one run of tokens as if it were the whole batch, with its keys and its mask in the run's order. */
+static void attend_to_run(const tensor *node, task t) {
+    const key_order *order = ((const ordered_attention *)node)->order;
+    const token_run *run = &order->runs[order->count - 1 - t.index % order->count];
+    const task among_heads = {.index = t.index / order->count, .count = t.count / order->count};
+    parity_attention whole = attention_of(node, run->slice);
+
+    int32_t *rows = room(t.scratch, SLOT_PLACES, run->keys * sizeof *rows);
+    for (int64_t key = 0; key < run->keys; key++) {
+        const int32_t column = run->columns[key];
+        rows[key] = column >= 0 && whole.key_rows ? whole.key_rows[column] : column;
+    }
+    ggml_fp16_t *mask = room(t.scratch, SLOT_Y, run->tokens * run->keys * sizeof *mask);
+    for (int64_t token = 0; token < run->tokens; token++) {
+        const ggml_fp16_t *biases = row_at(node->src[3], (place){run->first_token + token, 0, run->slice});
+        for (int64_t key = 0; key < run->keys; key++)
+            mask[token * run->keys + key] = run->columns[key] < 0 ? HIDDEN_HALF : biases[run->columns[key]];
+    }
+    whole.q.data = row_at(node->src[0], (place){run->first_token, 0, run->slice});
+    whole.out = row_at(node, (place){0, run->first_token, run->slice});
+    whole.mask = (parity_heads){mask, PARITY_F16, run->keys * sizeof *mask, 0};
+    whole.key_rows = rows;
+    whole.keys = run->keys;
+    parity_flash_attn_part(&whole, 0, run->tokens, share(among_heads, whole.heads, 0),
+                           share(among_heads, whole.heads, 1),
+                           room(t.scratch, SLOT_WORK, parity_flash_attn_scratch(whole.k, whole.v_size)));
+}
+
+void attend_in_order(pool *p, int threads, const tensor *node, const key_order *order) {
+    const ordered_attention ordered = {*node, order};
+    if (row_count(node)) run_tasks(p, attend_to_run, &ordered.node, tasks_for(node, order->count, threads));
+}
 
 static bool accepts_soft_max(const tensor *node) {
     if (node->src[1] && !is_float(node->src[1])) return false;

@@ -20,9 +20,17 @@ COMPILER = ("g++", "-std=c++17", "-O0", "-w", "-pthread", "-ffunction-sections",
 LEAVE_UNRESOLVED = ("-no-pie", "-Wl,--gc-sections", "-Wl,--unresolved-symbols=ignore-in-object-files")
 
 
-def llama_objects(source, compiler):
-    """The compiled LLAMA_FILES, which are kept beside their source."""
-    objects = [(source / name).with_suffix(".o") for name in LLAMA_FILES]
+def link_with_pin(program, own_files, pin_files, files):
+    """Links a program to the llama.cpp of `files`, and to some of the pin's C++ files."""
+    source = pinned_source()
+    compiler = [*COMPILER, *(f"-I{source / name}" for name in INCLUDED)]
+    inputs = [*own_files, *_objects(source, pin_files, compiler), *link_flags(files)]
+    subprocess.run([*compiler, *inputs, *LEAVE_UNRESOLVED, "-o", program], check=True)
+
+
+def _objects(source, names, compiler):
+    """The compiled files, which are kept beside their source."""
+    objects = [(source / name).with_suffix(".o") for name in names]
     with FileLock(source / "objects.lock"):
         for path in objects:
             if not path.exists():
@@ -50,10 +58,7 @@ class CliRun:
 class CliClient:
     def __init__(self, files, folder):
         self._folder, self._program = folder, folder / "cli_client"
-        source = pinned_source()
-        compiler = [*COMPILER, *(f"-I{source / name}" for name in INCLUDED)]
-        inputs = [Path(__file__).with_suffix(".cpp"), *llama_objects(source, compiler), *link_flags(files)]
-        subprocess.run([*compiler, *inputs, *LEAVE_UNRESOLVED, "-o", self._program], check=True)
+        link_with_pin(self._program, [Path(__file__).with_suffix(".cpp")], LLAMA_FILES, files)
 
     def run(self, action, cpu, variables, *arguments):
         """ggml looks for CPU variants in the working folder, where it finds only `cpu`."""
