@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from bench.ggml_mutants.build import LIBRARY, Build
@@ -15,7 +16,8 @@ from bench.ggml_mutants.mutants import Mutant
 
 CASE = re.compile(r"  (\w+\(.*\)): .*?(OK|FAIL|not supported)")
 THREADS = 4  # test-backend-ops takes half the cores, and on one thread it could miss every fault in sharing out work
-CPU_LIMIT = 600  # seconds
+WHOLE_RUN_SECONDS = 600  # of CPU time, after which test-backend-ops is stopped
+HUNG_SECONDS = 60  # of CPU time in one of its cases
 C_KERNELS: dict[str, list[str]] = {}
 
 
@@ -50,19 +52,21 @@ def test_backend_ops(build: Build, mutant: Mutant | None, wide: bool) -> Outcome
     process = subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
     )
-    resource.prlimit(process.pid, resource.RLIMIT_CPU, (CPU_LIMIT, CPU_LIMIT + 5))
+    _allow(process.pid, HUNG_SECONDS if mutant else WHOLE_RUN_SECONDS)
     assert process.stdout
     cases, failures = 0, []
     with process.stdout as lines:
         for case in filter(None, map(CASE.search, lines)):
             cases += 1
+            if mutant:
+                _allow(process.pid, HUNG_SECONDS)
             if case[2] == "FAIL":
                 failures.append(case[1])
             if failures and mutant:
                 os.kill(process.pid, signal.SIGKILL)
                 break
     status, seconds = _wait(process)
-    if status == -signal.SIGXCPU:
+    if status == -signal.SIGXCPU and not mutant:
         return Outcome("unfinished", " ".join([f"stopped after {cases} cases", *failures]), seconds)
     if failures:
         return Outcome("convicted", " ".join(failures), seconds)
@@ -92,6 +96,13 @@ def parity_compare(build: Build, mutant: Mutant | None, wide: bool) -> Outcome:
 def _environment(mutant: Mutant | None) -> dict[str, str]:
     """Threads that wait must sleep, or their spinning would count as a tool's CPU time."""
     return {**os.environ, "GGML_MUTANT": mutant.name if mutant else "", "OMP_WAIT_POLICY": "passive"}
+
+
+def _allow(pid: int, seconds: int) -> None:
+    """The process gets SIGXCPU once it has used this much more CPU time."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    used = (int(fields[11]) + int(fields[12])) // os.sysconf("SC_CLK_TCK")  # utime and stime
+    resource.prlimit(pid, resource.RLIMIT_CPU, (used + seconds, resource.RLIM_INFINITY))
 
 
 def _wait(process: subprocess.Popen[str] | subprocess.Popen[bytes]) -> tuple[int, float]:
