@@ -18,7 +18,8 @@ CASE = re.compile(r"  (\w+\(.*\)): .*?(OK|FAIL|not supported)")
 THREADS = 4  # test-backend-ops takes half the cores, and on one thread it could miss every fault in sharing out work
 WHOLE_RUN_SECONDS = 600  # of CPU time, after which test-backend-ops is stopped
 HUNG_SECONDS = 60  # of CPU time in one of its cases
-C_KERNELS: dict[str, list[str]] = {}
+# A word of -k matches any part of a name, so MUL would also choose MUL_MAT.
+SLOW_OPS = ("MUL_MAT", "MUL_MAT_ID", "FLASH_ATTN_EXT")
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def parity_compare(build: Build, mutant: Mutant | None, wide: bool) -> Outcome:
     report.unlink(missing_ok=True)
     command = [sys.executable, "-m", "parity", "compare", str(build.base), str(build.mutated), "--json", str(report)]
     if mutant and not wide:
-        command += ["-k", " or ".join([mutant.op, *C_KERNELS.get(mutant.op, ())])]
+        command += ["-k", " and not ".join([mutant.op, *(op for op in SLOW_OPS if op not in mutant.op)])]
     with report.with_suffix(".txt").open("w") as log:
         status, seconds = _wait(subprocess.Popen(command, env=_environment(mutant), stdout=log, stderr=log))
     if not report.exists():
