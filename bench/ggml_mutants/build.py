@@ -73,7 +73,7 @@ def make(build: Build, seed: int, jobs: int) -> None:
     library = (build.folder / "cmake/bin" / LIBRARY).read_bytes()
     (build.mutated / LIBRARY).write_bytes(library)
     # Both tools load both libraries under one environment, so the base must be deaf to the variables.
-    (build.base / LIBRARY).write_bytes(library.replace(b"GGML_MUTANT", b"NEVER_GIVEN"))
+    (build.base / LIBRARY).write_bytes(library.replace(b"WITH_MUTANT", b"NEVER_GIVEN"))
 
     if not build.test_backend_ops.exists():
         command = ["g++", "-O3", "-DNDEBUG", "-std=gnu++17", f"-I{original}/ggml/include"]

@@ -46,7 +46,7 @@ def test_backend_ops(build: Build, mutant: Mutant | None, wide: bool) -> Outcome
         command += ["-o", "|".join(others) if wide else mutant.op]
     environment = _environment(mutant) | {
         "GGML_BACKEND_PATH": str(build.mutated / LIBRARY),
-        "GGML_MUTANT_DEVICE": "MUTANT",
+        "WITH_MUTANT_DEVICE": "MUTANT",
         "GGML_NO_BACKTRACE": "1",  # an assertion that fails on several threads would leave forks that never end
         "TEST_ARG_HARDWARE_CONCURRENCY": str(2 * THREADS),
     }
@@ -96,7 +96,7 @@ def parity_compare(build: Build, mutant: Mutant | None, wide: bool) -> Outcome:
 
 def _environment(mutant: Mutant | None) -> dict[str, str]:
     """Threads that wait must sleep, or their spinning would count as a tool's CPU time."""
-    return {**os.environ, "GGML_MUTANT": mutant.name if mutant else "", "OMP_WAIT_POLICY": "passive"}
+    return {**os.environ, "WITH_MUTANT": mutant.name if mutant else "", "OMP_WAIT_POLICY": "passive"}
 
 
 def _allow(pid: int, seconds: int) -> None:

@@ -46,7 +46,7 @@ def compiled(path, source):
 
 
 def output(program, mutant=""):
-    return subprocess.check_output([program], env={**os.environ, "GGML_MUTANT": mutant})
+    return subprocess.check_output([program], env={**os.environ, "WITH_MUTANT": mutant})
 
 
 def test_assertions_and_lines_that_are_not_compiled_have_no_places(function):
