@@ -5,10 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from parity.formats import F32
+from parity.formats import BF16, F32
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
 from parity.judge.case_judge import CaseJudge
+from parity.numeric.precision import rounded_to
 from parity.ops import op_named
 from parity.ops.base import CaseMaker, CSignature, Outcome
 from parity.ops.experts.products import encoded, products_of, scattered
@@ -33,7 +34,23 @@ def sums_the_floats(case):
     return gpu_models.integer_product(case, sums_the_floats=True)
 
 
+def under_bf16_scales(case, weights=None):
+    """ik_llama.cpp's activations."""
+    blocks = case["x_float"].reshape(-1, 32)
+    scales = rounded_to(BF16, np.abs(blocks).max(axis=1, keepdims=True) / np.float32(127))
+    x = (np.rint(blocks / scales) * scales).reshape(case.tokens, -1).astype(np.float64)
+    return x @ (case.op.format.dequantize(case["w"]) if weights is None else weights).T
+
+
+def requantizes_the_weights(case):
+    weights = case.op.format.dequantize(case["w"])
+    steps = np.abs(weights).max(axis=1, keepdims=True) / 127
+    return under_bf16_scales(case, np.rint(weights / steps) * steps)
+
+
 PRODUCTS = [
+    ("Q8_0", under_bf16_scales, "activation-format"),
+    ("Q4_K", requantizes_the_weights, "narrow-operands"),
     *((name, gpu_models.integer_product, "activation-format") for name in ("Q4_0", "Q5_0", "Q4_1", "Q5_1", "Q4_K")),
     *((name, sums_the_floats, "activation-format") for name in ("Q4_0", "Q5_1", "Q5_K")),
     ("F32", gpu_models.tf32_product, "narrow-operands"),

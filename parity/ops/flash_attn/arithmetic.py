@@ -20,7 +20,7 @@ from parity.ops.flash_attn.scores import Group, by_token, groups, llamas_queries
 
 NARROW_SUMS = "keeps its weights or its sums in 16 bits"
 HALF_OPERANDS = "rounds the scaled queries, the keys and the values to F16, and sums the values in F16"
-CODED_QUERIES = "uses 8-bit queries with a float32 scale, and may sum the values in F16"
+CODED_QUERIES = "uses 8-bit queries with a {} scale, and may sum the values in F16"
 COARSE_EXP = "is close to the true attention, but by a coarser exp than llama.cpp's"
 
 
@@ -32,13 +32,13 @@ class Bounds(NamedTuple):
     coarse: Bound
 
 
-def _query_doubt(case: Case) -> Doubles | None:
-    """What sound quantizers leave open in each element of the queries."""
+def _query_doubt(case: Case, step: Array | None = None) -> Doubles | None:
+    """What sound quantizers leave open in each element of the queries. `step` is each block's, if not the usual one."""
     fmt = activations_of(case.op.format)
     if fmt.block_size == 1:
         return None
     blocks = case.doubles("x").reshape(-1, fmt.block_size)
-    step = np.abs(blocks).max(axis=1, keepdims=True) / 127
+    step = np.abs(blocks).max(axis=1, keepdims=True) / 127 if step is None else step.astype(np.float64)
     is_tie = np.abs(np.abs(blocks) / np.maximum(step, UNDERFLOW) % 1 - 0.5) < NEAR_A_TIE
     return np.asarray(step * is_tie).reshape(case.x.shape).swapaxes(0, 1)
 
@@ -149,10 +149,11 @@ class AttentionArithmetic(Arithmetic):
         yield Soundness("approximate", "half-precision", HALF_OPERANDS, bound=bound), bound
         if fmt.block_size > 1:
             blocks = case.x.reshape(-1, fmt.block_size)
-            step = np.abs(blocks).max(axis=1, keepdims=True) / np.float32(127)
-            queries = (np.rint(blocks / np.where(step > 0, step, 1)) * step).reshape(case.x.shape)
-            bound = bounds_for(case, queries, _query_doubt(case), on_device=True).narrow
-            yield Soundness("approximate", "activation-format", CODED_QUERIES, bound=bound), bound
+            exact_step = np.abs(blocks).max(axis=1, keepdims=True) / np.float32(127)
+            for stored, step in (("float32", exact_step), ("BF16", rounded_to(BF16, exact_step))):
+                queries = (np.rint(blocks / np.where(step > 0, step, 1)) * step).reshape(case.x.shape)
+                bound = bounds_for(case, queries, _query_doubt(case, step), on_device=True).narrow
+                yield Soundness("approximate", "activation-format", CODED_QUERIES.format(stored), bound=bound), bound
 
     def _methods(self) -> Iterator[tuple[Soundness, Bound]]:
         """Each known method's verdict with its bound, the strictest first."""

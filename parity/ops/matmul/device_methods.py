@@ -1,4 +1,4 @@
-"""The further sound ways in which GPUs multiply matrices. No CPU kernel should need them."""
+"""The further sound ways in which GPUs and forks multiply matrices. No CPU kernel of the pin needs them."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -6,11 +6,11 @@ from itertools import product
 import numpy as np
 
 from parity.arrays import Array, as_bytes
-from parity.formats import F32
+from parity.formats import BF16, F32, Q8_K
 from parity.formats.codebook import Codebook
 from parity.formats.plain import F8_E4M3
 from parity.numeric.bounded import ULP
-from parity.numeric.precision import F16_LARGEST, F16_LEAST_NORMAL, F16_ULP, f16_error
+from parity.numeric.precision import F16_LARGEST, F16_LEAST_NORMAL, F16_ULP, f16_error, rounded_to
 from parity.ops.base import Bound, Case
 from parity.ops.base.floats import sum_of_chance_errors
 from parity.ops.matmul.bound import bound_of, weights_of
@@ -30,6 +30,10 @@ def device_methods(case: Case) -> Iterator[Method]:
             if case.k % width == 0:
                 how = f"uses 8-bit codes with a scale for every {width}, and holds scales and block sums in F16"
                 yield Method(_codes_with_half_scales(case, width, stored), OTHER_FORMAT, how)
+        how = "uses 8-bit codes with a BF16 scale for every 32"
+        yield Method(_codes_with_half_scales(case, 32, "bfloat16"), OTHER_FORMAT, how)
+        if case.op.format.block_size == Q8_K.block_size:
+            yield from _requantized_weights(case)
     else:
         yield Method(_cut_to_tf32(case), "narrow-operands", "cuts both operands to TF32 and sums in float32")
     yield Method(_half_sums(case), "half-precision", "multiplies and sums in F16")
@@ -45,15 +49,35 @@ def _with_activations(case: Case, x: Array, slack: Array | None = None) -> Bound
     return bound_of(case, F32, as_bytes(x.astype(np.float32)), x_slack=slack)
 
 
+def _quantized(floats: Array, width: int, stored: str) -> tuple[Array, Array, Array, Array]:
+    """For each value: its 8-bit code, the scale that chose it, the stored scale, and what a tie leaves open."""
+    exact_scale = np.repeat(np.abs(_grouped(floats, width)).max(axis=-1) / 127, width, axis=-1)
+    if stored == "bfloat16":  # so coarse a scale is rounded before it chooses the codes
+        exact_scale = scale = rounded_to(BF16, exact_scale.astype(np.float32)).astype(np.float64)
+    else:
+        scale = exact_scale.astype(np.float32).astype(stored).astype(np.float64)
+    scaled = floats * np.where(exact_scale > 0, 1 / exact_scale, 0)
+    return np.rint(scaled), exact_scale, scale, scale * (np.abs(scaled % 1 - 0.5) < NEAR_TIE)
+
+
+def _requantized_weights(case: Case) -> Iterator[Method]:
+    """For a batch, ik_llama.cpp turns a block of 256 weights into 8-bit codes, and each then moves by up to half a
+    step."""
+    block = Q8_K.block_size
+    half_steps = np.repeat(_grouped(np.abs(weights_of(case).values), block).max(axis=-1) / 126 / 2, block, axis=-1)
+    for width, stored in ((32, "bfloat16"), (block, "float32")):
+        codes, _, scale, tie_slack = _quantized(case.doubles("x_float"), width, stored)
+        bound = _with_activations(case, x := codes * scale, tie_slack)
+        allowed = bound.allowed + 4 * np.sqrt((x * x) @ (half_steps * half_steps).T)  # as in sum_of_chance_errors
+        how = f"quantizes the weights again to 8 bits, and uses 8-bit codes with a {stored} scale for every {width}"
+        yield Method(Bound(bound.exact, allowed, bound.applies), "narrow-operands", how)
+
+
 def _codes_with_half_scales(case: Case, width: int, stored: str) -> Bound:
     """Integer dot products, as in CUDA's MMVQ and MMQ. A group of weights is `step * code - offset`, with codes from
     zero, so it adds `step * scale * sum(code * x_code) - offset * sum(x)`. Each float there may be held in F16."""
     floats = case.doubles("x_float")
-    blocks = _grouped(floats, width)
-    exact_scale = np.repeat(np.abs(blocks).max(axis=-1) / 127, width, axis=-1)
-    scale = exact_scale.astype(np.float32).astype(stored).astype(np.float64)
-    scaled = floats * np.where(exact_scale > 0, 1 / exact_scale, 0)
-    codes, tie_slack = np.rint(scaled), scale * (np.abs(scaled % 1 - 0.5) < NEAR_TIE)
+    codes, exact_scale, scale, tie_slack = _quantized(floats, width, stored)
     x = codes * scale
     bound = _with_activations(case, x, tie_slack)
 
