@@ -21,10 +21,17 @@ jobs:
       - run: pipx install "git+${PARITY_REPOSITORY:?edit the workflow}"
         env:
           PARITY_REPOSITORY: "" # EDIT: the URL that you cloned parity from
+      # With -g, which changes no code, the summary lists the changed lines that no case ran.
       - name: Build both alike
         run: |
           for tree in base changed; do
-            cmake -S "$tree" -B "$tree/build" -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON
-            cmake --build "$tree/build" --target ggml -j "$(nproc)"
+            cmake -S "$tree" -B "$tree/build" -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON \
+              -DCMAKE_C_FLAGS=-g -DCMAKE_CXX_FLAGS=-g
+            cmake --build "$tree/build" --target llama -j "$(nproc)"
           done
-      - run: parity compare base/build changed/build --markdown "$GITHUB_STEP_SUMMARY"
+      # Commit a file from --write-known-failures at this path, and only failures that it does not list fail the job.
+      - name: Compare
+        run: |
+          known="changed/.github/parity-known-failures-$RUNNER_ARCH.txt"
+          touch "$known"
+          parity compare base/build changed/build --known-failures "$known" --markdown "$GITHUB_STEP_SUMMARY"

@@ -71,6 +71,7 @@ def check(
         timeout=timeout,
         reproducers=reproducers,
         known_failures=known_failures,
+        lists_failures=bool(write_known_failures),
     )
     with progress_bar() as progress, Checker(request, progress) as checker:
         report = run_check(checker)

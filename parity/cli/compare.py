@@ -33,7 +33,14 @@ def compare(
     outputs = Outputs(
         json_file, markdown=markdown, inputs=[base, changed, known_failures], failures=write_known_failures
     )
-    request = Request(backend=backend, select=select, effort=effort, timeout=timeout, known_failures=known_failures)
+    request = Request(
+        backend=backend,
+        select=select,
+        effort=effort,
+        timeout=timeout,
+        known_failures=known_failures,
+        lists_failures=bool(write_known_failures),
+    )
     with progress_bar() as progress:
         comparison = compare_builds(base, changed, request, build, same_bits, progress)
     shared.show(render_comparison(comparison))

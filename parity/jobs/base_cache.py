@@ -13,7 +13,7 @@ import numpy as np
 from parity.files import whole_or_nothing
 from parity.jobs.check.checker import Digests
 from parity.jobs.request import Request
-from parity.judge.result import Report
+from parity.judge.result import Report, is_known
 from parity.locate import FIXTURES, PACKAGE, cache_dir
 from parity.native.compile import cache_key
 from parity.native.libm import probe_runtime_libm
@@ -33,8 +33,8 @@ class Checked(NamedTuple):
 def cached_check(request: Request, check: Callable[[], Checked]) -> Checked:
     """The results of `check`, or those of an earlier one of the same libraries by the same parity.
 
-    A device's results also depend on its driver, so only those of CPU libraries are kept. Nor are those with a fault,
-    which may have been the machine's.
+    A device's results also depend on its driver, so only those of CPU libraries are kept. Nor are those with a fault
+    that is not known, which may have been the machine's.
     """
     if request.backend:
         return check()
@@ -43,7 +43,7 @@ def cached_check(request: Request, check: Callable[[], Checked]) -> Checked:
         kept: Checked = pickle.loads(path.read_bytes())
         return kept
     checked = check()
-    if not any(is_fault(result.verdict) for result in checked.report.results):
+    if not any(is_fault(result.verdict) and not is_known(result) for result in checked.report.results):
         with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             with whole_or_nothing(path) as temporary:

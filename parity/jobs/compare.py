@@ -36,7 +36,7 @@ class Change:
 
     @property
     def is_wrong(self) -> bool:
-        return is_fault(self.after) and not (self.result and is_known(self.result))
+        return bool(self.result and _is_new_fault(self.result))
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,10 @@ class Comparison:
         return self.exit_status == 0
 
 
+def _is_new_fault(result: Result) -> bool:
+    return is_fault(result.verdict) and not is_known(result)
+
+
 def _cpu_library(path: Path, build: str | None) -> Path:
     if not path.is_dir():
         if not is_ggml(path):
@@ -119,7 +123,7 @@ def _change(name: str, results: list[Result | None], before: Digests, after: Dig
     """How a kernel differs between the two builds, from its result and its digests in each. None if it does not."""
     # A conviction ends a kernel's runs, so those that one build never reached say nothing.
     # An unknown op's runs are named after their inputs, and only equal inputs must give equal bits.
-    is_cut_short = any(result and (is_fault(result.verdict) or result.is_unknown_op) for result in results)
+    is_cut_short = any(result and (_is_new_fault(result) or result.is_unknown_op) for result in results)
     runs = [run for run in before | after if not is_cut_short or (run in before and run in after)]
     changed = tuple(run for run in runs if before.get(run) != after.get(run))
     was, now = (result.verdict if result else None for result in results)
@@ -170,7 +174,7 @@ def compare_builds(
             del found[name]
     changes = tuple(sorted(filter(None, found.values()), key=lambda change: not change.is_wrong))
     unchanged = tuple(name for name, change in found.items() if not change)
-    wrong = tuple(name for name in unchanged if is_fault(now[name].verdict) and not is_known(now[name]))
+    wrong = tuple(name for name in unchanged if _is_new_fault(now[name]))
     added = () if request.backend else _new_exports(*(Path(side.lib[0]) for side in requests))
     return Comparison(
         str(base),

@@ -35,6 +35,7 @@ class Request:
     effort: str | None = None
     backend: str | None = None
     known_failures: str | Path | None = None
+    lists_failures: bool = False  # for --write-known-failures
     line_watches: Sequence[LineWatch] = ()  # no option: `compare` learns from these which changed lines ran
 
     @classmethod
@@ -64,6 +65,7 @@ class Request:
             "--seed": self.seed,
             "--timeout": self.timeout if self.timeout != DEFAULT_TIMEOUT else None,
             "--effort": self.effort,
+            "--known-failures": self.known_failures,
         }
         for option, value in (*valued.items(), *(("--lib", library) for library in self.lib)):
             if value:

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from parity.errors import ParityError
 from parity.files import read_at_most
-from parity.judge.result import Report, Result
+from parity.judge.result import Report, Result, new_cases
 from parity.overwrite import OutputKind, starts_with, with_checksum
 
 LARGEST_FILE = 64 << 20
 TITLE = "# Known failures, for parity's --known-failures"
+NEW_CASES = "fails new cases, beside the known ones"
 LEGEND = "kernel | verdict | case"
 KNOWN_FAILURES = OutputKind("a list of known failures", starts_with(TITLE.encode()), is_text=True)
 
@@ -33,7 +34,7 @@ def _entry(*fields: str) -> KnownFailure:
 
 
 def failures_of(result: Result) -> list[KnownFailure]:
-    return [_entry(result.kernel, result.verdict, case) for case in result.failed_cases]
+    return [_entry(result.kernel, verdict, case) for case, verdict in result.failed_cases.items()]
 
 
 def read_known_failures(path: Path) -> frozenset[KnownFailure]:
@@ -73,7 +74,11 @@ def with_known_failures(report: Report, known: frozenset[KnownFailure], is_whole
 
     def marked(result: Result) -> Result:
         entries = zip(result.failed_cases, failures_of(result), strict=True)
-        return replace(result, known_cases=tuple(case for case, entry in entries if entry in known))
+        result = replace(result, known_cases=tuple(case for case, entry in entries if entry in known))
+        if (new := new_cases(result)) and new[0] != next(iter(result.failed_cases)):  # the cause is a known case's
+            result = replace(result, verdict=result.failed_cases[new[0]], cause="unexplained", detail=NEW_CASES)
+            return replace(result, first=None, fix=None, smallest=None, reproducer=None, reference=None)
+        return result
 
     failing = {entry for result in report.results for entry in failures_of(result)}
     checked = {result.kernel for result in report.checked}

@@ -63,7 +63,7 @@ class Result:
     again: str | None = None
     warnings: tuple[str, ...] = ()
     scalar: bool = False  # the manifest says that this build has no vector code for it
-    failed_cases: tuple[str, ...] = ()  # every node that failed, where the check goes on past the first
+    failed_cases: dict[str, Verdict] = field(default_factory=dict, hash=False)  # first, the one that `detail` is about
     known_cases: tuple[str, ...] = ()  # those of them that --known-failures lists
     needs_bits: bool = True  # false for ggml's nodes, for which `rounding` is a pass
     effort: str | None = None  # that of its generated cases; none if it got none

@@ -317,7 +317,9 @@ class Tally:
             max_ulp=score.max_ulp,
             ulp_histogram=tuple(np.trim_zeros(score.histogram, "b").tolist()),
             first=self.first_of(finding),
-            failed_cases=tuple(dict.fromkeys(_case_title(found) for found in self.findings if found.convicts)),
+            failed_cases={
+                _case_title(found): found.verdict for found in (finding, *self.findings) if found and found.convicts
+            },
             warnings=(*self.warnings, *(() if is_fault(verdict) else self._advice)),
             effort=self.effort,
             generated=self.generated,

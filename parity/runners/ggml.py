@@ -17,7 +17,7 @@ from parity.nodes.sample import CHANNELS_LAST, ROW_MAJOR, Sample
 from parity.samples.layouts import strides_of
 from parity.samples.make import dense_tensor
 from parity.samples.trials import Trial
-from parity.subjects.backend import last_words
+from parity.subjects.backend import OTHER_OPERANDS, last_words
 from parity.subjects.ggml import Declined, Described, GgmlLibrary, GraphBuilder, NotSupported
 from parity.trace.graph import Node, Storage, Tensor, byte_shape, row_positions, window
 from parity.trace.memory import Memory
@@ -52,9 +52,12 @@ def compute_node(backend: GgmlLibrary, node: Node, trial: Trial) -> Computed:
         handles += [NULL] * (len(sample.sources) - len(handles))
         try:
             result = _build(_Functions(graph, backend, layout.in_place), node, handles, sample)
-            node = _with_built_output(node, graph.describe(result), layout.in_place)
+            built = graph.describe(result)
+            if _is_part_of_a_result(built, node):
+                built = graph.describe(result := graph.call("ggml_cont", result))
+            node = _with_built_output(node, built, layout.in_place)
         except Crash as crash:
-            raise Asserts(f"this release builds no such node: {last_words(crash)}") from None
+            raise Asserts(f"this release builds no such node: {last_words(crash) or OTHER_OPERANDS}") from None
         try:
             ready = graph.finish(result)
         except NotSupported as refusal:
@@ -75,11 +78,22 @@ def _build(functions: "_Functions", node: Node, handles: list[int], sample: Samp
     return int(getattr(functions, op.builder or op.name.lower())(*handles, *params.values()))
 
 
+def _is_part_of_a_result(built: Described, node: Node) -> bool:
+    """Whether a builder gave a view with gaps of a node of its own, as top_k did of argsort until late 2025."""
+    has_new_shape = all(source.shape != built.shape for source in node.sources if source)
+    is_dense = any(_lies_in_order(built, _built_format(node, built), order) for order in (ROW_MAJOR, CHANNELS_LAST))
+    return node.output.storage.kind == "node" and has_new_shape and not is_dense
+
+
+def _built_format(node: Node, built: Described) -> Format:
+    return F32 if built.type_id == F32.id else node.output.format
+
+
 def _with_built_output(node: Node, built: Described, in_place: bool) -> Node:
     """ggml chooses the result's strides, and its type, which for some ops is F32 whatever their sources are."""
     output = node.output
     if output.storage.kind == "node":
-        format = F32 if built.type_id == F32.id else output.format
+        format = _built_format(node, built)
         orders = (order for order in (ROW_MAJOR, CHANNELS_LAST) if _lies_in_order(built, format, order))
         order = None if in_place else next(orders, None)  # older releases clamp only in place
         output = dense_tensor(output.name, output.shape, format, order) if order else node.source(0)

@@ -27,6 +27,7 @@ GRAPH_SLOWDOWN = 12  # times --timeout: a device compiles its shaders on first u
 GPU_TYPES = (1, 2)  # of enum ggml_backend_dev_type: with memory of its own, and integrated
 BACKEND_PATH_VARIABLE = "GGML_BACKEND_PATH"
 DRIVER_ERROR = re.compile(r"\b(CUDA|ROCm|MUSA|SYCL) error")  # ggml aborts on these too, as on an illegal access
+OTHER_OPERANDS = "its builder crashes on the operands that llama.cpp's takes"
 VULKAN_ADVICE = " ggml hides a Vulkan device that is no GPU unless GGML_VK_VISIBLE_DEVICES names it."
 
 
@@ -137,7 +138,7 @@ def crash_cause(crash: Crash) -> str:
 def last_words(crash: Crash) -> str:
     """The last two lines that a crashed worker printed."""
     # ggml's messages begin with the folder that it was built in, which says nothing and varies.
-    return "; ".join(line.rpartition("/ggml/")[2] for line in crash.output.splitlines()[-2:])
+    return "; ".join(line.strip().rpartition("/ggml/")[2] for line in crash.output.splitlines()[-2:])
 
 
 @dataclass(frozen=True)
@@ -169,7 +170,7 @@ class _Graphs:
                     raise
                 # No kernel has run yet: the op takes other operands in that release. In the older API it may take
                 # more of them, which arrive as NULL.
-                raise Declined(f"this release builds no such node: {last_words(crash)}") from None
+                raise Declined(f"this release builds no such node: {last_words(crash) or OTHER_OPERANDS}") from None
             for follower in followers:
                 if CSignature.of(follower.op).updates:  # llama.cpp stores all of a token's heads as one row
                     node = builder.add(follower, builder.as_rows(node, follower))

@@ -105,6 +105,11 @@ class GgmlLibrary(Library):
         return bool(self.address("ggml_backend_dev_init"))
 
     @cached_property
+    def has_version(self) -> bool:
+        """False for ggml from before July 2025, and for the forks that began there."""
+        return bool(self.address("ggml_version"))
+
+    @cached_property
     def is_cpu(self) -> bool:
         """Whether this is the CPU backend that the references come from, with their paths and methods. Ours is of the
         same device type, and one with the older API has other kernels, so both are checked as any other device."""
@@ -302,7 +307,10 @@ class GraphBuilder(ExitStack):
                 self._tensors[part] = self._new_tensor(case, part, lines)
             return self._tensors.get(part, 0) if isinstance(part, str) else part
 
-        return self.calls.value(int(build(InLlama.of(case.op).ggml_graph(case) or 0)))
+        last = int(build(InLlama.of(case.op).ggml_graph(case) or 0))
+        is_contiguous = self.calls.value(self.api("ggml_is_contiguous", last)) & 0xFF
+        # Until late 2025, top_k was a view of argsort.
+        return self.calls.value(last if is_contiguous else self.call("ggml_cont", last))
 
     def call(self, builder: str, *arguments: Number) -> int:
         """Calls a function of ggml that takes the context first."""

@@ -65,5 +65,15 @@ Tensor *ggml_flash_attn_ext(void *context, Tensor *q, Tensor *k, Tensor *v, Tens
     return ((Attention *)dlsym(current, "ggml_flash_attn_ext"))(context, q, k, v, mask, scale, max_bias, softcap);
 }
 
+/* Its operands in the other order, and an enum with other numbers. */
+Tensor *ggml_silu_back(void *context, Tensor *x, Tensor *gradient) {
+    return CURRENT(Tensor *, "ggml_silu_back")(context, gradient, x);
+}
+
+Tensor *ggml_tri(void *context, Tensor *x, int part) { return CURRENT(Tensor *, "ggml_tri")(context, x, 3 - part); }
+
+/* A result that is a view with gaps. */
+Tensor *ggml_top_k(void *context, Tensor *x, int k) { return CURRENT(Tensor *, "ggml_argsort_top_k")(context, x, k); }
+
 /* And a fault, which stays one. */
 Tensor *ggml_sum_rows(void *context, Tensor *x) { return CURRENT(Tensor *, "ggml_mean")(context, x); }

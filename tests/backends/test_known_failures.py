@@ -2,6 +2,7 @@
 
 import pytest
 
+import parity
 from parity.errors import ParityError
 from parity.judge.known_failures import known_failures_text, read_known_failures, with_known_failures
 from parity.judge.result import BuildStatus, Report, Result
@@ -10,11 +11,12 @@ from tests.backends.conftest import patch
 from tests.cli import run_parity
 
 SELECT = "(soft_max and not ext or rms_norm) and (length or real)"
+SOFT_MAX = "soft_max and not ext and length"
 CASES = ("F32 [37, 5], permuted", "F32 [37, 5], in place")
 
 
 def failing(*cases, kernel="ROLL", verdict="wrong"):
-    return Result(kernel, "cpu", "native", verdict, failed_cases=cases)
+    return Result(kernel, "cpu", "native", verdict, failed_cases=dict.fromkeys(cases, verdict))
 
 
 def judged(path, *results, is_whole=True):
@@ -70,3 +72,11 @@ def test_from_writing_the_file_to_a_new_failure(packaged, sabotaged, tmp_path):
     assert known.read_text() == annotated
     patch(library, lambda name: name.startswith("ggml_compute_forward_rms_norm"))
     assert run_parity(*compare, packaged.cpu_library, library).status == 1
+
+
+def test_a_known_case_does_not_hide_the_later_ones(packaged, sabotaged, tmp_path):
+    library, known = sabotaged(packaged, "ggml_compute_forward_soft_max"), tmp_path / "known.txt"
+    (first_only,) = parity.check(lib=library, select=SOFT_MAX).results
+    known.write_text(known_failures_text([first_only]))
+    report = parity.check(lib=library, select=SOFT_MAX, known_failures=known)
+    assert (report.exit_status, report.results[0].known_cases) == (1, tuple(first_only.failed_cases))

@@ -45,13 +45,20 @@ def test_exports_run_unless_their_types_are_others(older):
 
 
 def test_graphs_run_and_only_a_real_fault_is_convicted(older):
-    found = verdicts(check("(silu or sum_rows or ssm_conv or flash_attn and f16) and not generated", lib=older))
-    assert {kernel for kernel, verdict in found.items() if verdict in ("wrong", "crashed")} == {"sum_rows F32"}
-    assert (found["silu F32"], found["flash_attn F16"], found["ssm_conv F32"]) == ("right", "right", "skipped")
+    select = "silu_back or tri and not solve or (silu or sum_rows or ssm_conv or top_k) and not generated"
+    assert verdicts(check(select, lib=older)) == {
+        "silu F32": "right",
+        "top_k F32": "right",
+        "sum_rows F32": "wrong",
+        "ssm_conv F32": "skipped",
+        "SILU_BACK": "skipped",
+        "TRI": "skipped",
+    }
 
 
 def test_attention_takes_its_masks(older):
-    report = check("flash_attn and f16 and causal", lib=older)
+    report = check("flash_attn and f16 and causal and not q and not bf16", lib=older)
+    assert verdicts(report) == {"flash_attn F16": "right"}
     assert report.ok
     assert not [gap for gap in report.not_checked if any("flash_attn" in name for name in gap.names)]
 

@@ -17,6 +17,7 @@ from parity.inputs.model import open_model
 from parity.jobs.check.dispatch import Dispatcher
 from parity.jobs.request import Request, accepted_verdicts
 from parity.judge.case_judge import CaseJudge
+from parity.judge.known_failures import read_known_failures
 from parity.judge.result import WHOLE_MODEL, Result, cannot_run
 from parity.native.line_coverage import LineCoverage
 from parity.nodes import NODE_OPS
@@ -63,6 +64,9 @@ class Checker:
         self.suite = Suite(open_model(request.model) if request.model else None, request.seed, request.all_rows)
         named = request.effort or os.environ.get(EFFORT_VARIABLE)
         self.effort, self.is_effort_named = effort_named(named or DEFAULT_EFFORT), bool(named)
+        self.known_failures = read_known_failures(Path(request.known_failures)) if request.known_failures else None
+        if request.lists_failures and self.known_failures is None:
+            self.known_failures = frozenset()  # unless it is None, the check goes on past a failure
         self.cleanup = ExitStack()
         self.dispatcher = self.cleanup.enter_context(closing(Dispatcher(has_threads=not one_kernel_at_a_time)))
         self.libraries: dict[str, Library] = {}  # by build

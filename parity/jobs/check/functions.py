@@ -59,8 +59,18 @@ class FunctionCheck:
         for subject in wanted:
             if subject not in tallies:
                 tallies[subject] = self._tally_of_first_case(subject)
-        failed = self._run_generated([tallies[subject] for subject in wanted if not tallies[subject].is_over])
+        # A fixed case that is known to fail must not keep the generated ones from running.
+        past_a_fault = {
+            subject: self._new_tally(subject)
+            for subject in wanted
+            if tallies[subject].is_over and self._checker.known_failures is not None
+        }
+        sound = [tallies[subject] for subject in wanted if not tallies[subject].is_over]
+        failed = self._run_generated([*sound, *past_a_fault.values()])
         results = {subject: self._result(tally, failed.get(tally)) for subject, tally in tallies.items()}
+        for subject, tally in past_a_fault.items():
+            failed_cases = results[subject].failed_cases | tally.result().failed_cases
+            results[subject] = replace(results[subject], failed_cases=failed_cases)
         return [self._without_neighbours(subject, results) for subject in results]
 
     def _is_selected(self, subject: Subject, case_name: str) -> bool:

@@ -175,7 +175,7 @@ class ModelTally:
 
     def _fail(self, verdict: Verdict, cause: str, detail: str, node: str = "") -> None:
         case = f"{node or cause} {self._place}"
-        self._result = replace(self._result, failed_cases=(case,))
+        self._result = replace(self._result, failed_cases={case: verdict})
         self._result = replace(self._result, verdict=verdict, cause=cause, detail=detail, fix=FIXES.get(cause))
         self.is_over = True
 

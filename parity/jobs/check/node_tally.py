@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from parity.jobs.audit.recorded import RecordedJudge
 from parity.jobs.check.node_judge import Failure, NodeJudge
+from parity.jobs.check.other_meanings import other_meaning
 from parity.judge.result import Result
 from parity.native.process import Crash
 from parity.nodes.op import NodeOp
@@ -33,10 +34,16 @@ GRAPH_FIXES = {
 
 
 class NodeTally:
-    def __init__(self, backend: Backend, op: NodeOp, pinned: Pinned, seed: int = 0) -> None:
+    def __init__(
+        self, backend: Backend, op: NodeOp, pinned: Pinned, seed: int = 0, known_cases: Collection[str] | None = None
+    ) -> None:
+        """`known_cases` are those that --known-failures lists. It is None unless failures are listed."""
+        self._known_cases = known_cases
         self._backend, self._op, self._pinned, self._seed = backend, op, pinned, seed
         self._values = 0
         self._by_bound = RecordedJudge(Memory(), on_device=not backend.is_cpu)
+        self._without_search = RecordedJudge(Memory(), on_device=not backend.is_cpu, searches=0)
+        self._other_meaning: str | None = None
         self.digests: dict[str, str] = {}  # of each trial's result, by its key
         self.failures: dict[Trial, Failure] = {}
         self.left_out: Counter[str] = Counter()  # how many trials did not run, by the reason
@@ -46,7 +53,7 @@ class NodeTally:
     def is_over(self) -> bool:
         """A wrong result does not end the check, so that a fault which is known cannot hide a new one."""
         crashes = [failure.cause for failure in self.failures.values() if failure.verdict == "crashed"]
-        return "timeout" in crashes or len(crashes) >= MOST_CRASHES
+        return "timeout" in crashes or (len(crashes) >= MOST_CRASHES and self._known_cases is None)
 
     def add(self, judge: NodeJudge, trials: Iterable[Trial]) -> bool:
         """Runs the trials of one set of inputs. Returns False if the backend took none."""
@@ -79,8 +86,12 @@ class NodeTally:
         self._values += math.prod(judge.node.written_shape)
         if failure:
             self.failures[trial] = failure
-            self._by_bound = RecordedJudge(Memory(), self._by_bound.on_device, searches=0)  # one cause is enough
+            if not self._is_known(trial):
+                self._by_bound = self._without_search  # one cause is enough
         return True
+
+    def _is_known(self, trial: Trial) -> bool:
+        return trial.key in (self._known_cases or ())
 
     def _run(self, judge: NodeJudge, trial: Trial) -> tuple[str, Failure | None]:
         """The digest of the trial's result, and its failure if it has one. Raises Declined if the backend cannot run
@@ -96,7 +107,11 @@ class NodeTally:
             detail = f"{crash.what}: {last_words(crash)}".removesuffix(": ")
             return "crashed", Failure("crashed", crash_cause(crash), detail)
         digest = judge.digest(node)
-        failure = judge.failure(node, digest, self._by_bound)
+        failure = judge.failure(node, digest, self._without_search if self._is_known(trial) else self._by_bound)
+        if failure and trial.layout == DENSE and not self._backend.has_version:
+            self._other_meaning = self._other_meaning or other_meaning(node, trial.inputs)
+            if self._other_meaning:
+                raise Declined(f"this build {self._other_meaning}")
         if stray_bytes and not failure:
             detail = f"changes {stray_bytes:,} bytes outside the view that it writes"
             return f"{digest}, and stray bytes", Failure("wrong", "misplaced-output", detail)
@@ -118,15 +133,16 @@ class NodeTally:
         return replace(result, verdict="exact") if self._op.moves_data else result
 
     def _failed(self, result: Result) -> Result:
-        trial, failure = next(iter(self.failures.items()))
+        new_first = sorted(self.failures, key=self._is_known)
+        trial, failure = new_first[0], self.failures[new_first[0]]
         return replace(
             result,
             verdict=failure.verdict,
             cause=failure.cause,
             detail=f"{failure.detail}, on {trial}",
             fix=GRAPH_FIXES.get(failure.cause),
-            smallest=str(self._smallest(trial, failure)),
-            failed_cases=tuple(failed.key for failed in self.failures),
+            smallest=None if self._is_known(trial) else str(self._smallest(trial, failure)),
+            failed_cases={failed.key: self.failures[failed].verdict for failed in new_first},
         )
 
     def _smallest(self, trial: Trial, failure: Failure) -> Trial:

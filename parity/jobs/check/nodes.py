@@ -29,7 +29,9 @@ def check_nodes(checker: Checker, op: NodeOp, backends: Sequence[Backend]) -> li
         return checker.selection.takes(*names_of(op.name), inputs.types, backend.build.label, GENERATED)
 
     is_quick = checker.graph_effort == "quick"
-    tallies = tally_nodes(op, backends, record, is_quick, checker.request.seed, known_right, is_selected)
+    known = checker.known_failures
+    known_cases = None if known is None else {entry.case for entry in known if entry.kernel == op.name}
+    tallies = tally_nodes(op, backends, record, is_quick, checker.request.seed, known_right, is_selected, known_cases)
     results = []
     for backend, tally in tallies.items():
         result, build = tally.result(), backend.build.label
@@ -53,6 +55,7 @@ def tally_nodes(
     seed: int = 0,
     known_right: Collection[str] = (),
     is_selected: Callable[[Inputs, Backend], bool] = lambda inputs, backend: True,
+    known_cases: Collection[str] | None = None,
 ) -> dict[Backend, NodeTally]:
     """Runs the op's nodes, apart from the layouts that `record` leaves out."""
 
@@ -64,7 +67,7 @@ def tally_nodes(
         return tally.add(judge, trials)
 
     cases = ((NodeJudge(inputs, seed, known_right), runs(inputs)) for inputs in inputs_of(op))
-    return tally_cases(cases, lambda backend: NodeTally(backend, op, record, seed), add, Counter())
+    return tally_cases(cases, lambda backend: NodeTally(backend, op, record, seed, known_cases), add, Counter())
 
 
 @cache

@@ -35,6 +35,8 @@ from parity.ops.base import (
 from parity.ops.fusions import FUSED, Fusion, fed, fusions_of
 from parity.subjects.backend import Backend, BackendSubject, NoGraph, graph_roles
 from parity.subjects.ggml import Declined
+from parity.subjects.subject import Subject
+from parity.verdicts import Verdict
 
 FUSED_THREADS = 3
 # Each of these cases is judged whole, so they are fewer and smaller than a C kernel's.
@@ -76,6 +78,7 @@ class PathCheck:
         self._checker, self._op, self._effort = checker, op, GRAPH_EFFORTS[checker.graph_effort]
         self._against = [parse_reference(name) for name in checker.request.against]
         self._pools = Pools(op, checker.request.seed)
+        self._failed_cases: dict[Subject, dict[str, Verdict]] = defaultdict(dict)
         self._failed_fusions: dict[Tally, Fusion] = {}
 
     def _new_tally(self, subject: BackendSubject) -> Tally:
@@ -112,9 +115,12 @@ class PathCheck:
         last_draws: dict[BackendSubject, Draw | None] = {}
 
         def add(subject: BackendSubject, tally: Tally, judge: CaseJudge, run: GraphRun) -> bool:
-            if tally.is_over:
+            if not tally.is_over:
+                last_draws[subject] = run.draw
+            elif self._checker.known_failures is None or tally.findings[-1].cause == "timeout":
                 return False
-            last_draws[subject] = run.draw
+            else:  # the cause stays that of the first failure, and a later one is only listed
+                tally = self._new_tally(subject)
             try:
                 if not all(map(subject.backend.has_type, filter(None, (op.format, op.second_format)))):
                     raise Declined("this release lacks the type")
@@ -222,6 +228,8 @@ class PathCheck:
         title = f"{case.name} {number} ({size_text(case)})" if case.generated else case.name
         alone = subject.run(case)
         tally.add(judge, alone)
+        for fault in (finding for finding in tally.findings if finding.convicts):
+            self._failed_cases[subject][title] = fault.verdict
         if case.generated:
             tally.effort, tally.generated = self._effort.name, tally.generated + 1
             tally.largest = dict(
@@ -238,10 +246,12 @@ class PathCheck:
         except Declined as why:
             self._checker.leave_out(subject.build, f"some fused sequences, since {why}", case.op.name)
             return
-        finding, digests[f"{title} when followed by {fusion}"] = self._judge_fusion(subject, fusion, apart, fused)
+        title += f" when followed by {fusion}"
+        finding, digests[title] = self._judge_fusion(subject, fusion, apart, fused)
         if finding:
             tally.findings.append(finding)
             self._failed_fusions[tally] = fusion
+            self._failed_cases[subject][title] = finding.verdict
 
     @staticmethod
     def _judge_fusion(
@@ -273,7 +283,7 @@ class PathCheck:
 
     def _result(self, tally: Tally, draw: Draw | None) -> Result:
         """The tally's result, with the cause of any failure. `draw` is that of the last case that the subject ran."""
-        result, finding = tally.result(), tally.deciding()
+        result, finding, failed_cases = tally.result(), tally.deciding(), self._failed_cases[tally.subject]
         if finding is None:
             return result
         if fusion := self._failed_fusions.get(tally):  # the experiments know single ops
@@ -286,4 +296,6 @@ class PathCheck:
             drawn = (self._pools, replace(draw, layout=finding.layout)) if draw and finding.convicts else None
             result = explain(result, tally, self._checker.oracle, None, drawn)
         again = self._checker.request.command(result.kernel, result.build, None)
-        return replace(result, fix=GRAPH_FIXES.get(result.cause or "", result.fix), again=again)
+        return replace(
+            result, fix=GRAPH_FIXES.get(result.cause or "", result.fix), again=again, failed_cases=failed_cases
+        )

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from parity.jobs.check.checker import Checker
 from parity.jobs.check.functions import FunctionCheck, check_op
@@ -11,15 +10,14 @@ from parity.jobs.check.graphs import device_kernels, graph_tasks, require_device
 from parity.jobs.check.summary import build_status, make_report, with_lines_never_run
 from parity.jobs.check.tasks import Task, run_tasks
 from parity.jobs.check.validation import require_model_is_used, require_references, require_runnable, require_selected
-from parity.judge.known_failures import read_known_failures, with_known_failures
+from parity.judge.known_failures import with_known_failures
 from parity.judge.result import BuildStatus, Report, Result
 from parity.subjects.subject import Subject
 
 
 def run_check(checker: Checker) -> Report:
     """Check what the checker's request names."""
-    request = checker.request
-    known = read_known_failures(Path(request.known_failures)) if request.known_failures else frozenset()
+    request, known = checker.request, checker.known_failures
     report = _check_device(checker, request.backend) if request.backend else _check_libraries(checker)
     return with_known_failures(report, known, is_whole=not request.select) if known else report
 
