@@ -18,7 +18,8 @@ from parity.samples.layouts import strides_of
 from parity.samples.make import dense_tensor
 from parity.samples.trials import Trial
 from parity.subjects.backend import OTHER_OPERANDS, last_words
-from parity.subjects.ggml import Declined, Described, GgmlLibrary, GraphBuilder, NotSupported
+from parity.subjects.ggml import GgmlLibrary
+from parity.subjects.ggml_graph import Declined, Described, GraphBuilder, NotSupported
 from parity.trace.graph import Node, Storage, Tensor, byte_shape, row_positions, window
 from parity.trace.memory import Memory
 

@@ -16,7 +16,8 @@ from parity.native.libm import probe_runtime_libm
 from parity.native.process import Crash, LoadError, Worker
 from parity.ops.base import GUARDED, Case, CSignature, Fault, InLlama, Layout, Op, Outcome, written_out
 from parity.ops.fusions import Fusion
-from parity.subjects.ggml import Declined, GgmlLibrary, GraphBuilder, matrix_of
+from parity.subjects.ggml import GgmlLibrary
+from parity.subjects.ggml_graph import Declined, GraphBuilder, matrix_of
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import EMULATION_SLOWDOWN
 from parity.subjects.signature import Call, Parameter
@@ -66,14 +67,14 @@ class Backend(GgmlLibrary):
         super()._load(worker)
         if self.thread_setter and (share_cores := worker.symbol("parity_share_cores")):
             worker.call(share_cores)
-        if self.has_device_api:
+        if self.release.has_device_api:
             self.description = worker.read_text(self.api("ggml_backend_dev_description", self._device))
         else:
             self.description = worker.read_text(self.api("ggml_backend_name", self.backend))
 
     @cached_property
     def is_gpu(self) -> bool:
-        if not self.has_device_api:
+        if not self.release.has_device_api:
             return not self.thread_setter
         return bool(self.worker) and self.api("ggml_backend_dev_type", self._device, returns="i") in GPU_TYPES
 
@@ -166,7 +167,7 @@ class _Graphs:
             try:
                 node = builder.add(case, lines=lines)
             except Crash as crash:
-                if crash.kind != "SIGABRT" and self.backend.has_device_api:
+                if crash.kind != "SIGABRT" and self.backend.release.has_device_api:
                     raise
                 # No kernel has run yet: the op takes other operands in that release. In the older API it may take
                 # more of them, which arrive as NULL.
@@ -222,7 +223,9 @@ class BackendSubject(Subject):
             )
         except Crash as crash:
             message = last_words(crash)
-            if is_assertion(crash) and not self.backend.has_device_api:  # its supports_op accepts nearly any node
+            if (
+                is_assertion(crash) and not self.backend.release.has_device_api
+            ):  # its supports_op accepts nearly any node
                 raise Declined(f"this build accepts the node, and then asserts: {message}") from None
             if is_assertion(crash) and self.kernel.on_device and (size := InLlama.of(case.op).unusual_size(case)):
                 raise Declined(f"the backend accepts {size}, and then aborts") from None

@@ -17,8 +17,8 @@ from parity.ops.fusions import fed, fusions_of
 from parity.report.terminal import render
 from parity.runners.devices import open_backend
 from parity.subjects.backend import Backend, BackendSubject
-from parity.subjects.ggml import Declined, NotSupported
 from parity.subjects.ggml_files import unchecked_exports
+from parity.subjects.ggml_graph import Declined, NotSupported
 from parity.subjects.kernel import Kernel
 
 

@@ -83,7 +83,7 @@ def test_a_concat_that_does_nothing_is_named(packaged, sabotaged):  # noqa: F811
 
 
 class ModelledBackend:
-    has_version = True
+    release = SimpleNamespace(has_version=True)
     build = SimpleNamespace(label="model", runtime=SimpleNamespace(ran="modelled"))
     is_cpu, extra_buffers = True, ()
 

@@ -98,7 +98,7 @@ def test_a_variant_that_cannot_run_is_named(conda_llama, monkeypatch):
             raise Unavailable("it needs instructions that this CPU lacks")
         return real(library)
 
-    monkeypatch.setattr("parity.subjects.ggml.ggml_runtime", runtime)
+    monkeypatch.setattr("parity.subjects.ggml_device.ggml_runtime", runtime)
     dump = record(llama, Suite(), selection=Selection("matmul and q8_0 and one-block"))
     assert dump.skipped == {"future": "it needs instructions that this CPU lacks"}
     assert Reference("local") in dump.outputs["matmul Q8_0/fixed/one-block"]

@@ -12,7 +12,7 @@ from parity.jobs.audit.recorded import RecordedJudge
 from parity.jobs.audit.results import Judged
 from parity.samples.make import make_node, narrowed
 from parity.samples.trials import Inputs
-from parity.subjects.ggml import Declined
+from parity.subjects.ggml_graph import Declined
 from parity.trace.graph import Node
 from parity.verdicts import Verdict
 

@@ -17,7 +17,7 @@ from parity.samples.pinned import Pinned, layout_key
 from parity.samples.trials import Trial
 from parity.shrink import few_guesses, smallest_failing
 from parity.subjects.backend import Backend, crash_cause, is_assertion, last_words
-from parity.subjects.ggml import Declined
+from parity.subjects.ggml_graph import Declined
 from parity.trace.memory import Memory
 
 AXES = ("ne3", "ne2", "ne1", "ne0")
@@ -108,7 +108,7 @@ class NodeTally:
             return "crashed", Failure("crashed", crash_cause(crash), detail)
         digest = judge.digest(node)
         failure = judge.failure(node, digest, self._without_search if self._is_known(trial) else self._by_bound)
-        if failure and trial.layout == DENSE and not self._backend.has_version:
+        if failure and trial.layout == DENSE and not self._backend.release.has_version:
             self._other_meaning = self._other_meaning or other_meaning(node, trial.inputs)
             if self._other_meaning:
                 raise Declined(f"this build {self._other_meaning}")

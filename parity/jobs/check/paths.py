@@ -34,7 +34,7 @@ from parity.ops.base import (
 )
 from parity.ops.fusions import FUSED, Fusion, fed, fusions_of
 from parity.subjects.backend import Backend, BackendSubject, NoGraph, graph_roles
-from parity.subjects.ggml import Declined
+from parity.subjects.ggml_graph import Declined
 from parity.subjects.subject import Subject
 from parity.verdicts import Verdict
 
