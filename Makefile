@@ -12,7 +12,7 @@ LLAMA_OR_PIN = llama=$(if $(LLAMA),'$(LLAMA)',$$($(BIN)/python -m parity.referen
 
 llamacpp-parity-full: kernels
 	$(BIN)/parity replay $(if $(REQUIRE),--require $(REQUIRE))
-	$(BIN)/parity replay fixtures/experts-trace.gguf --model fixtures/experts.gguf $(if $(REQUIRE),--require $(REQUIRE))
+	$(BIN)/parity replay fixtures/experts-trace.gguf --model fixtures/experts.gguf --isa all $(if $(REQUIRE),--require $(REQUIRE))
 	$(BIN)/parity check $(if $(REQUIRE),--require $(REQUIRE)) $(ARGS)
 
 # No test uses these two plugins, and their hooks would run for each of thousands.

@@ -111,6 +111,5 @@ def assert_ok(report: Report) -> None:
     """Raises AssertionError, with each failure spelt out, unless `parity check` would exit 0."""
     __tracebackhide__ = True
     if not report.ok:
-        raise AssertionError(
-            "\n".join([conclusion(report), *report.unproved, *(line.plain for line in failures(report))])
-        )
+        lines = (line.plain for line in failures(report.failures, report, verbose=True))
+        raise AssertionError("\n".join([conclusion(report), *report.unproved, "", *lines]).rstrip())

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from parity.errors import ParityError, nearest
 
@@ -14,6 +14,15 @@ LONGEST_ADVICE = 300
 
 def comma_list(values: Iterable[str] | None) -> list[str]:
     return [word.strip() for value in values or () for word in value.split(",") if word.strip()]
+
+
+def any_of(expressions: Sequence[str] | None) -> str:
+    """One expression for a repeated -k. It matches whatever any of them matches."""
+    if not expressions or not all(expression.strip() for expression in expressions):
+        return ""
+    if len(expressions) == 1:
+        return expressions[0]
+    return " or ".join(f"({Selection(expression).expression})" for expression in expressions)
 
 
 def selecting(*names: str) -> str:

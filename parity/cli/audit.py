@@ -6,7 +6,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 from parity.cli import shared
-from parity.cli.shared import show
 from parity.jobs.audit.run import audit_run
 from parity.report.audit_views import audit_json, render_audit
 from parity.report.outputs import Outputs
@@ -24,7 +23,7 @@ def audit(
         str | None, Option(help="What your engine computes in: float32, float16, bfloat16, or int8 activations.")
     ] = None,
     sequence: shared.BatchSequence = None,
-    every: Annotated[bool, Option("--all", help="List every wrong tensor.")] = False,
+    every: Annotated[bool, Option("--all", "--verbose", "-v", help="List every wrong tensor.")] = False,
     json_file: shared.JsonFile = None,
     html: shared.HtmlFile = None,
 ) -> None:
@@ -32,6 +31,5 @@ def audit(
     outputs = Outputs(json_file, html=html, inputs=[trace, arrays, model])
     with progress_bar() as progress:
         found = audit_run(trace, arrays, model, progress, arithmetic=arithmetic, sequence=sequence)
-    show(render_audit(found, every))
-    outputs.write("audit", audit_json(found))
-    shared.finish(found.exit_status, found.unproved)
+    view = render_audit(found, every)
+    shared.conclude(view, lambda: outputs.write("audit", audit_json(found)), found.exit_status, found.unproved)

@@ -1,11 +1,11 @@
 """`parity bench`"""
 
+from functools import partial
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
 from parity.cli import shared
-from parity.cli.shared import show
 from parity.errors import ParityError
 from parity.jobs.bench.options import SHAPES, TOKENS, Options, parse_shapes, parse_tokens
 from parity.jobs.bench.run import run_benchmark
@@ -15,7 +15,7 @@ from parity.report.bench_views import bench_json, render_bench
 from parity.report.model_bench_views import model_bench_json, render_model_bench
 from parity.report.outputs import Outputs
 from parity.report.progress_bar import progress_bar
-from parity.selection import Selection, comma_list
+from parity.selection import Selection, any_of, comma_list
 
 
 def bench(
@@ -27,7 +27,7 @@ def bench(
     ] = None,
     llama: shared.Llama = None,
     against: Annotated[str | None, Option(help="The llama.cpp build to time. Default: that of the same ISA.")] = None,
-    select: Annotated[str, Option("-k", help="Only kernels that match, like 'packed and q4_k'.")] = "",
+    select: Annotated[list[str] | None, Option("-k", help="Only kernels that match, like 'packed and q4_k'.")] = None,
     shapes: Annotated[str, Option(help="Weight matrices, as a comma list of ROWSxK.")] = SHAPES,
     tokens: Annotated[str, Option(help="Batch sizes, as a comma list.")] = TOKENS,
     rounds: Annotated[int, Option(help="Samples of each side.")] = Options.rounds,
@@ -47,7 +47,7 @@ def bench(
         llama=llama,
         against=against,
         isas=comma_list(isa),
-        selection=Selection(select),
+        selection=Selection(any_of(select)),
         shapes=parse_shapes(shapes),
         tokens=parse_tokens(tokens),
         rounds=rounds,
@@ -56,11 +56,10 @@ def bench(
     if model:
         with progress_bar() as progress:
             whole = bench_model(model, options, prompt_tokens, steps, progress)
-        show(render_model_bench(whole))
-        outputs.write("bench-model", model_bench_json(whole))
-        raise Exit(int(whole.failed))
+        write = partial(outputs.write, "bench-model", model_bench_json(whole))
+        shared.present(render_model_bench(whole), write, int(whole.failed))
     with progress_bar() as progress:
         benchmark = run_benchmark(options, progress)
-    show(render_bench(benchmark))
-    outputs.write("bench", bench_json(benchmark))
-    shared.finish(exit_status_of(benchmark.failed, benchmark.unproved), benchmark.unproved)
+    status = exit_status_of(benchmark.failed, benchmark.unproved)
+    write = partial(outputs.write, "bench", bench_json(benchmark))
+    shared.present(render_bench(benchmark), write, status, benchmark.unproved)

@@ -6,13 +6,13 @@ from typing import Annotated
 from typer import Option
 
 from parity.cli import shared
-from parity.cli.shared import show
 from parity.jobs.check.checker import Checker
 from parity.jobs.check.run import run_check
 from parity.jobs.request import Request
 from parity.report.outputs import Outputs
 from parity.report.progress_bar import progress_bar
 from parity.report.terminal import render
+from parity.selection import any_of
 from parity.subjects.library import DEFAULT_TIMEOUT
 
 
@@ -29,7 +29,7 @@ def check(
     ] = None,
     llama: shared.Llama = None,
     dumps: Annotated[Path | None, Option(help="Take expected bits from this dump.")] = None,
-    select: shared.Select = "",
+    select: shared.Select = None,
     effort: Annotated[
         str | None, Option(help="How many generated cases run: quick, standard or thorough. Default: standard.")
     ] = None,
@@ -43,6 +43,7 @@ def check(
     ] = None,
     known_failures: shared.KnownFailures = None,
     write_known_failures: shared.WriteKnownFailures = None,
+    verbose: shared.Verbose = False,
     json_file: shared.JsonFile = None,
     junit: shared.JunitFile = None,
     markdown: shared.MarkdownFile = None,
@@ -62,7 +63,7 @@ def check(
         against=against,
         llama=llama,
         dumps=dumps,
-        select=select,
+        select=any_of(select),
         effort=effort,
         seed=seed,
         all_rows=all_rows,
@@ -75,6 +76,4 @@ def check(
     )
     with progress_bar() as progress, Checker(request, progress) as checker:
         report = run_check(checker)
-    show(render(report))
-    outputs.write_report(report)
-    shared.finish(report.exit_status, report.unproved)
+    shared.conclude(render(report, verbose), lambda: outputs.write_report(report), report.exit_status, report.unproved)

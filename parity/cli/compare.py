@@ -1,5 +1,6 @@
 """`parity compare`"""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,7 @@ from parity.judge.known_failures import known_failures_text
 from parity.report.compare_views import comparison_json, comparison_markdown, render_comparison
 from parity.report.outputs import Outputs
 from parity.report.progress_bar import progress_bar
+from parity.selection import any_of
 from parity.subjects.library import DEFAULT_TIMEOUT
 
 
@@ -20,12 +22,13 @@ def compare(
     changed: Annotated[Path, Argument(help="The build with the change.")],
     backend: Annotated[str | None, Option(help="Compare this ggml device, like CUDA0. Default: the CPU.")] = None,
     build: Annotated[str | None, Option(help="Which CPU variant, where a folder has several.")] = None,
-    select: shared.Select = "",
+    select: shared.Select = None,
     effort: Annotated[str | None, Option(help="How many generated cases run: quick, standard or thorough.")] = None,
     same_bits: Annotated[bool, Option("--same-bits", help="Fail on any change of bits, even a sound one.")] = False,
     timeout: shared.Timeout = DEFAULT_TIMEOUT,
     known_failures: shared.KnownFailures = None,
     write_known_failures: shared.WriteKnownFailures = None,
+    verbose: shared.Verbose = False,
     json_file: shared.JsonFile = None,
     markdown: shared.MarkdownFile = None,
 ) -> None:
@@ -35,7 +38,7 @@ def compare(
     )
     request = Request(
         backend=backend,
-        select=select,
+        select=any_of(select),
         effort=effort,
         timeout=timeout,
         known_failures=known_failures,
@@ -43,11 +46,11 @@ def compare(
     )
     with progress_bar() as progress:
         comparison = compare_builds(base, changed, request, build, same_bits, progress)
-    shared.show(render_comparison(comparison))
-    outputs.write(
+    write = partial(
+        outputs.write,
         "compare",
         comparison_json(comparison),
         markdown=lambda: comparison_markdown(comparison),
         failures=lambda: known_failures_text(comparison.faults),
     )
-    shared.finish(comparison.exit_status, comparison.unproved)
+    shared.conclude(render_comparison(comparison, verbose), write, comparison.exit_status, comparison.unproved)

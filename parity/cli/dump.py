@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Option
 
 from parity.cli import shared
-from parity.cli.shared import show
 from parity.inputs.model import open_model
 from parity.ops.suite import Suite
 from parity.overwrite import Output
@@ -16,7 +15,7 @@ from parity.reference.record import record_to_file
 from parity.report.dump_views import dump_json, render_dump
 from parity.report.outputs import Outputs
 from parity.report.progress_bar import progress_bar
-from parity.selection import Selection, comma_list
+from parity.selection import Selection, any_of, comma_list
 
 
 def dump(
@@ -27,7 +26,7 @@ def dump(
     ] = None,
     builds: Annotated[list[str] | None, Option(help="A comma list, or all. Default: one of each known class.")] = None,
     extend: Annotated[Path | None, Option(help="A dump to start from. Only what it lacks is recorded.")] = None,
-    select: shared.Select = "",
+    select: shared.Select = None,
     json_file: shared.JsonFile = None,
 ) -> None:
     """Record what a real llama.cpp gives for every case."""
@@ -37,7 +36,9 @@ def dump(
     suite = Suite(open_model(model) if model else None)
     found, earlier = find_llama(llama), read_dump(extend) if extend else None
     with progress_bar() as progress:
-        recorded = record_to_file(output, found, suite, comma_list(builds), Selection(select), progress, earlier)
-    show(render_dump(recorded))
-    outputs.write("dump", dump_json(recorded))
-    raise Exit(1 if recorded.crashes else 0)
+        recorded = record_to_file(
+            output, found, suite, comma_list(builds), Selection(any_of(select)), progress, earlier
+        )
+    shared.present(
+        render_dump(recorded), lambda: outputs.write("dump", dump_json(recorded)), int(bool(recorded.crashes))
+    )

@@ -7,20 +7,26 @@ from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated, NoReturn
 
-from rich.console import Console, RenderableType
+from rich.console import Console
+from rich.text import Text
 from typer import Argument, Exit, Option
 
 from parity.errors import ParityError
 from parity.reference.installed import installed_llama
 from parity.reference.llama import find_llama
-from parity.report.wording import one_line
+from parity.report.fitting import fitted, terminal_width
+from parity.report.wording import one_line, printable
 
 Model = Annotated[str | None, Argument(help="A GGUF model: a path, or hf://ORG/REPO/FILE.gguf. Default: the fixture.")]
 Kernels = Annotated[Path | None, Option("--kernels", help="The library's manifest. Default: our own kernels.")]
 Lib = Annotated[list[str] | None, Option("--lib", help="A library to check: PATH or LABEL=PATH. May be repeated.")]
 Isa = Annotated[list[str] | None, Option("--isa", help="Only these builds, as a comma list.")]
 Llama = Annotated[Path | None, Option("--llama", help="A llama.cpp: an install prefix, build tree or library folder.")]
-Select = Annotated[str, Option("-k", help="Only kernels and cases that match, like 'q8_0 and not long'.")]
+Select = Annotated[
+    list[str] | None,
+    Option("-k", help="Only what matches, like 'q8_0 and not long'. Repeated, it takes what any matches."),
+]
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Show each failure, a table of all results, and whole lists.")]
 Require = Annotated[list[str] | None, Option("--require", help="Exit 2 unless these builds ran: a comma list, or all.")]
 Accept = Annotated[list[str] | None, Option("--accept", help="Verdicts that pass besides exact, as a comma list.")]
 Timeout = Annotated[float, Option(min=1, max=86400, help="Seconds after which a small call counts as hung.")]
@@ -48,16 +54,42 @@ def llama_or_installed(llama: Path | None, require: Callable[[Path], object] = f
     return llama
 
 
-def finish(status: int, unproved: Sequence[str]) -> NoReturn:
-    """Ends a command. With status 2, the reasons go to standard error."""
-    if status == 2:
-        raise ParityError("\n".join(unproved))
+def conclude(view: Text, write: Callable[[], None], status: int, unproved: Sequence[str] = ()) -> NoReturn:
+    """Ends a command that has a verdict. It writes the reports first, so that it shows no pass before an error."""
+    refusals = _refusals(write)
+    if refusals and status == 0:
+        raise ParityError("\n".join([*refusals, "The run itself found no fault."]))
+    show(view)
+    _exit(status, unproved, refusals)
+
+
+def present(view: Text, write: Callable[[], None], status: int = 0, unproved: Sequence[str] = ()) -> NoReturn:
+    """Ends a command that shows measurements. They are worth having even if a report then cannot be written."""
+    show(view)
+    _exit(status, unproved, _refusals(write))
+
+
+def _refusals(write: Callable[[], None]) -> list[str]:
+    try:
+        write()
+    except ParityError as error:
+        return [str(error)]
+    return []
+
+
+def _exit(status: int, unproved: Sequence[str], refusals: Sequence[str]) -> NoReturn:
+    """A fault keeps its status 1 whatever else went wrong. With status 2, the reasons go to standard error."""
+    if status == 1:
+        for refusal in refusals:
+            print(f"parity: {printable(refusal)}", file=sys.stderr)
+    elif status == 2 or refusals:
+        raise ParityError("\n".join([*unproved, *refusals]))
     raise Exit(status)
 
 
-def show(renderable: RenderableType) -> None:
+def show(view: Text) -> None:
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     # Rich exits on a closed pipe, but the files are still to be written and the exit status is the verdict's.
     with suppress(SystemExit):
-        Console(soft_wrap=True, highlight=False).print(renderable)
+        Console(soft_wrap=True, highlight=False).print(fitted(view, terminal_width()))

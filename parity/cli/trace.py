@@ -4,23 +4,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
-from rich.console import Group
 from typer import Argument, Option
 
-from parity.cli.shared import llama_or_installed, show
+from parity.cli.shared import llama_or_installed, present
 from parity.overwrite import Output
 from parity.report.outputs import Outputs
 from parity.report.progress_bar import progress_bar
-from parity.report.terminal import labelled
 from parity.report.trace_views import render_trace, trace_json
 from parity.trace.defaults import tool_defaults
 from parity.trace.file import TRACE
 from parity.trace.libllama import locate
 from parity.trace.options import Options, parse_layers
 from parity.trace.prompt import parse_prompt
-from parity.trace.record import UNOBSERVED, record_trace
-
-FUSED = "a run without the recorder gives other logits: recording every node turns the device's fused kernels off"
+from parity.trace.record import record_trace
 
 
 def trace(
@@ -80,8 +76,4 @@ def trace(
             against=against,
             progress=lambda done, total: progress(done, total, "recording"),
         )
-    lines = render_trace(recorded)
-    if UNOBSERVED in recorded.fingerprint.environment and isinstance(lines, Group):
-        lines.renderables[-1:] = labelled([("note", FUSED)], width=9)
-    show(lines)
-    outputs.write("trace", trace_json(recorded))
+    present(render_trace(recorded), lambda: outputs.write("trace", trace_json(recorded)))

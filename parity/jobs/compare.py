@@ -13,7 +13,7 @@ from parity.jobs.check.checker import EFFORT_VARIABLE, Checker, Digests
 from parity.jobs.check.run import run_check
 from parity.jobs.request import Request
 from parity.judge.result import NotChecked, Result, Scope, exit_status_of, is_known
-from parity.progress import Progress, no_progress
+from parity.progress import Progress, no_progress, part_of
 from parity.reference.llama import find_subject
 from parity.subjects.ggml_files import exported_functions, is_ggml, unchecked_exports
 from parity.verdicts import Verdict, is_fault
@@ -114,11 +114,6 @@ def _right_digests(base: Checked) -> frozenset[str]:
     return frozenset(digest for kernel in passed for digest in base.digests.get(kernel, {}).values())
 
 
-def _half(progress: Progress, half: int) -> Progress:
-    """The progress of one build, as the first or the second half of the whole."""
-    return lambda done, total, what: progress(half * total + done, 2 * total, f"{('base', 'changed')[half]}: {what}")
-
-
 def _change(name: str, results: list[Result | None], before: Digests, after: Digests) -> Change | None:
     """How a kernel differs between the two builds, from its result and its digests in each. None if it does not."""
     # A conviction ends a kernel's runs, so those that one build never reached say nothing.
@@ -155,8 +150,8 @@ def compare_builds(
         replace(request, llama=path) if request.backend else replace(request, lib=[_cpu_library(path, build)])
         for path in (base, changed)
     ]
-    old, before = of_base = cached_check(requests[0], lambda: _run(requests[0], _half(progress, 0)))
-    run_changed = partial(_run, progress=_half(progress, 1), known_right=_right_digests(of_base))
+    old, before = of_base = cached_check(requests[0], lambda: _run(requests[0], part_of(progress, 0, 2, "base: ")))
+    run_changed = partial(_run, progress=part_of(progress, 1, 2, "changed: "), known_right=_right_digests(of_base))
     if request.backend:
         (new, after), lines = run_changed(requests[1]), DEVICE_LINES
     else:

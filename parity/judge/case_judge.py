@@ -143,4 +143,4 @@ class CaseJudge:
         if sound.bad is not None and unwritten(output)[sound.bad].all():
             cause, detail = "not-written", "leaves output unwritten"
         values = self.distinct(output).values
-        return Finding(sound.verdict, case, layout, values, sound.bad, sound.ideal, None, cause, detail)
+        return Finding(sound.verdict, case, layout, values, sound.bad, sound.ideal, None, cause, detail, sound.bound)

@@ -35,6 +35,7 @@ class Mismatch:
     want: str
     ulp: int | None = None
     map: tuple[str, ...] = ()  # the output, scaled down: `x` where a value differs, `.` elsewhere
+    error_share: float | None = None  # the case's largest error, as a multiple of the error that the bound allows
 
 
 @dataclass(frozen=True)

@@ -332,4 +332,5 @@ class Tally:
             finding = self.scores[self.closest].first
         if finding is None or finding.bad is None or finding.output is None or finding.ideal is None:
             return None
-        return first_mismatch(finding.case, finding.output, finding.ideal, finding.bad)
+        first = first_mismatch(finding.case, finding.output, finding.ideal, finding.bad)
+        return replace(first, error_share=finding.bound.largest_share(finding.output) if finding.bound else None)

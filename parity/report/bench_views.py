@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from rich.console import Group, RenderableType
 from rich.text import Text
 
 from parity.jobs.bench.results import Benchmark, BuildRun, Measurement
@@ -112,7 +111,7 @@ def _build_lines(run: BuildRun) -> Iterator[Text]:
             yield from _table(measurements)
 
 
-def render_bench(benchmark: Benchmark) -> RenderableType:
+def render_bench(benchmark: Benchmark) -> Text:
     lines = [
         Text(f"{benchmark.cpu}, {benchmark.cores} cores, load {benchmark.load[0]:.1f} to {benchmark.load[1]:.1f}"),
         Text(f"Medians of {benchmark.rounds} alternating rounds in CPU time, ± half the interquartile range."),
@@ -122,4 +121,4 @@ def render_bench(benchmark: Benchmark) -> RenderableType:
         lines += [] if run.not_measured else _build_lines(run)
     if left_out := [run for run in benchmark.builds if run.not_measured]:
         lines += [Text(), *(plain(f"{run.build}: not measured; {run.not_measured}") for run in left_out)]
-    return Group(*lines)
+    return Text("\n").join(lines)

@@ -1,6 +1,6 @@
 """A comparison of two builds, for the terminal, in Markdown and as JSON."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -8,11 +8,14 @@ from rich.text import Text
 
 from parity.jobs.changed_lines import ChangedLines, FileLines
 from parity.jobs.compare import Change, Comparison
-from parity.judge.result import Report, is_known
-from parity.report import markdown, terminal, wording
+from parity.judge.result import Report, Result, is_known
+from parity.report import markdown, summary, terminal, wording
+from parity.report.like_failures import by_failure
 from parity.words import counted
 
 HEADINGS = ("kernel", "other bits in", "base", "changed", "still right?", "first in")
+BRIEF_ROWS = 8
+NO_REPORT = Report((), ())
 
 
 def _judgement(change: Change) -> str:
@@ -35,21 +38,36 @@ def _row(change: Change) -> list[str]:
     return [change.kernel, runs, change.before or "-", change.after or "-", _judgement(change), first]
 
 
-def _failures(comparison: Comparison) -> list[Text]:
-    """A change that is still right has a cause too."""
-    results = (change.result for change in comparison.changes)
-    return [
-        terminal.failure([result], Report((), ()))
-        for result in results
-        if result and result.cause and not is_known(result)
+def _table(changes: Sequence[Change]) -> Iterator[Text]:
+    rows = [[terminal.cell(text, "bold red" if change.is_wrong else "") for text in _row(change)] for change in changes]
+    if rows:
+        yield from terminal.columns([[terminal.cell(heading, "bold") for heading in HEADINGS], *rows])
+        yield Text()
+
+
+def _change_lines(changes: Sequence[Change]) -> wording.Lines:
+    """In place of a long table: the kernels whose verdicts changed alike, with a line for each such group."""
+    alike: dict[str, list[str]] = {}
+    for change in changes:
+        verdicts = f"{change.before or 'not run'} before, {change.after or 'not run'} now"
+        alike.setdefault(f"{verdicts}; still right? {_judgement(change)}", []).append(change.kernel)
+    lines = [
+        ("other bits", f"{counted(len(kernels), 'kernel')}, {how}: {summary.names_text(kernels, False)}")
+        for how, kernels in alike.items()
     ]
+    return summary.first_few(lines, False, BRIEF_ROWS // 2)
+
+
+def _explained(changes: Iterable[Change]) -> list[Result]:
+    """The results that have a cause to show. A change that is still right may have one too."""
+    return [change.result for change in changes if change.result and change.result.cause]
 
 
 def _count(files: Iterable[FileLines]) -> int:
     return sum(last - first + 1 for file in files for first, last in file.lines)
 
 
-def _changed_lines(lines: ChangedLines) -> Iterator[tuple[str, str]]:
+def _changed_lines(lines: ChangedLines, verbose: bool) -> Iterator[tuple[str, str]]:
     if lines.why_unknown:
         yield "lines", wording.one_line(f"whether the changed source lines ran is not known: {lines.why_unknown}")
         return
@@ -59,19 +77,22 @@ def _changed_lines(lines: ChangedLines) -> Iterator[tuple[str, str]]:
         yield "lines", "no new or edited source line has code in this build"
     for label, files in (("never ran", lines.never_ran), ("no code", lines.without_code)):
         if found := [f"{file.file}:{wording.ranges_text(file.lines)}" for file in files]:
-            yield label, "\n".join(wording.some_lines(found))
+            yield label, "\n".join(wording.some_lines(found, verbose))
 
 
-def _notes(comparison: Comparison) -> Iterator[tuple[str, str]]:
+def _notes(comparison: Comparison, verbose: bool) -> Iterator[tuple[str, str]]:
     yield "scope", f"{comparison.scope}"
     yield from (("base", comparison.base), ("changed", comparison.changed))
+    if not verbose and len(comparison.changes) > BRIEF_ROWS:
+        yield from _change_lines(comparison.changes)
     if comparison.wrong_in_both:
-        yield "wrong", f"in both builds, with the same bits: {', '.join(comparison.wrong_in_both)}"
+        yield "wrong", f"in both builds, with the same bits: {summary.names_text(comparison.wrong_in_both, verbose)}"
     if comparison.new_exports:
-        yield "warning", f"new exports, which ran only if a graph led to them: {', '.join(comparison.new_exports)}"
-    yield from wording.known_failure_lines(comparison.faults, comparison.no_longer_failing)
-    yield from _changed_lines(comparison.changed_lines)
-    yield from wording.not_checked_lines(comparison.not_checked)
+        names = summary.names_text(comparison.new_exports, verbose)
+        yield "warning", f"new exports, which ran only if a graph led to them: {names}"
+    yield from summary.known_failure_lines(comparison.faults, comparison.no_longer_failing, verbose)
+    yield from _changed_lines(comparison.changed_lines, verbose)
+    yield from summary.not_checked_lines(comparison.not_checked, verbose)
 
 
 def _totals(comparison: Comparison) -> str:
@@ -84,31 +105,33 @@ def _outcome(comparison: Comparison) -> str:
     return wording.OUTCOMES[comparison.exit_status]
 
 
-def render_comparison(comparison: Comparison) -> Text:
-    rows = [
-        [terminal.cell(text, "bold red" if change.is_wrong else "") for text in _row(change)]
-        for change in comparison.changes
-    ]
-    grid = terminal.columns([[terminal.cell(heading, "bold") for heading in HEADINGS], *rows]) if rows else ()
-    last = terminal.cell(
-        f"{_outcome(comparison)}  {_totals(comparison)}", f"bold {'green' if comparison.ok else 'red'}"
+def render_comparison(comparison: Comparison, verbose: bool = False) -> Text:
+    changes = comparison.changes
+    failing = [change for change in changes if verbose or comparison.same_bits or change.is_wrong]
+    colour = "green" if comparison.ok else "red"
+    return Text("\n").join(
+        [
+            *terminal.failures(_explained(failing), NO_REPORT, verbose),
+            *(_table(changes) if verbose or len(changes) <= BRIEF_ROWS else ()),
+            *terminal.labelled(_notes(comparison, verbose)),
+            terminal.cell(f"{_outcome(comparison)}  {_totals(comparison)}", f"bold {colour}"),
+        ]
     )
-    notes = Text("\n").join([*terminal.labelled(_notes(comparison)), last])
-    return Text("\n\n").join(filter(None, [Text("\n").join(grid), *_failures(comparison), notes]))
 
 
 def comparison_markdown(comparison: Comparison) -> str:
     rows = [
         [markdown.code(kernel), *rest, markdown.code(first)] for kernel, *rest, first in map(_row, comparison.changes)
     ]
+    failures = by_failure(_explained(comparison.changes))
     return markdown.summary(
         [
             f"## parity compare: {_outcome(comparison)}",
             f"{_totals(comparison)}.",
             markdown.fenced(comparison.unproved),
             markdown.table(HEADINGS, rows) if rows else "",
-            *(markdown.fenced([failure]) for failure in _failures(comparison)[: markdown.SHOWN_FAILURES]),
-            markdown.fenced(terminal.labelled(_notes(comparison))),
+            *(markdown.fenced([terminal.failure(alike, NO_REPORT)]) for alike in failures[: markdown.SHOWN_FAILURES]),
+            markdown.fenced(terminal.labelled(_notes(comparison, True))),
         ]
     )
 

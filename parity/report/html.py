@@ -14,6 +14,7 @@ from parity.ops.base import PATHS
 from parity.overwrite import with_checksum
 from parity.report import atlas_tables, atlas_views, audit_charts, audit_views, charts, replay_views, wording
 from parity.report.documents import Bench, Document
+from parity.report.like_failures import by_failure
 from parity.version import __version__
 from parity.words import counted
 
@@ -93,6 +94,7 @@ def _environment() -> Environment:
         "replay_views": replay_views,
         "atlas_views": atlas_views,
         "atlas_tables": atlas_tables,
+        "by_failure": by_failure,
         "split_grid": split_grid,
         "group_numbers": group_numbers,
         "MEANINGS": MEANINGS,

@@ -9,6 +9,7 @@ from parity.jobs.replay.results import Replay
 from parity.judge.result import Report, Result
 from parity.overwrite import with_checksum
 from parity.report import wording
+from parity.report.like_failures import by_failure
 from parity.report.replay_views import chains, closing_lines
 from parity.report.terminal import failure, labelled
 from parity.report.wording import one_line, printable
@@ -74,7 +75,7 @@ def _builds(report: Report) -> str:
 
 
 def _blocks(report: Report) -> Iterator[str]:
-    rows, groups = wording.by_kernel(report), wording.failure_groups(report)
+    rows, groups = wording.by_kernel(report), by_failure(report.results)
     yield f"## parity {wording.command_of(report)}: {wording.OUTCOMES[report.exit_status]}"
     yield code(f"{wording.totals(report)}. {wording.compared_with(report)}".strip())
     yield fenced(report.unproved)

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from rich.console import Group, RenderableType
-from rich.table import Table
 from rich.text import Text
 
 from parity.jobs.bench.whole_model import Agreement, ModelBenchmark, ModelTiming
+from parity.report.terminal import cell, columns
 
 
 def _measures(timing: ModelTiming) -> dict[str, tuple[float, float]]:
@@ -50,14 +49,14 @@ def _notes(benchmark: ModelBenchmark) -> Iterator[str]:
     yield "FAIL: our logits are not x64's" if benchmark.failed else ""
 
 
-def render_model_bench(benchmark: ModelBenchmark) -> RenderableType:
+def render_model_bench(benchmark: ModelBenchmark) -> Text:
     units = {"prompt": "prompt, tokens/s", "decode": "decoding, tokens/s", "memory": "peak memory, MB"}
-    table = Table(box=None, pad_edge=False)
-    table.add_column("")
-    for heading in ("threads", benchmark.timings[0].agreement.build, f"with our {benchmark.isa}", "ratio"):
-        table.add_column(Text(heading), justify="right")
+    headings = ("", "threads", benchmark.timings[0].agreement.build, f"with our {benchmark.isa}", "ratio")
+    rows = [[cell(heading, "bold") for heading in headings]]
     for name, unit in units.items():
         for timing in benchmark.timings:
             theirs, ours = _measures(timing)[name]
-            table.add_row(unit, str(timing.threads), f"{theirs:,.1f}", f"{ours:,.1f}", f"{ours / theirs:.2f}")
-    return Group(Text(benchmark.model), table, Text(), Text("\n".join(_notes(benchmark)).rstrip()))
+            texts = unit, str(timing.threads), f"{theirs:,.1f}", f"{ours:,.1f}", f"{ours / theirs:.2f}"
+            rows.append([cell(text) for text in texts])
+    notes = (cell(note) for note in _notes(benchmark) if note)
+    return Text("\n").join([cell(benchmark.model), *columns(rows, to_the_right=range(1, 5)), Text(), *notes])

@@ -104,6 +104,8 @@ class Outputs:
                 write_output(output, views[name]())
             except ParityError as error:
                 errors.append(str(error))
+            except OSError as error:
+                errors.append(f"cannot write {output.path} for {output.option}: {error.strerror or error}.")
         if errors:
             raise ParityError("\n".join(errors))
 

@@ -1,15 +1,17 @@
-"""A replay for the terminal: the grid and failures of `parity check`, then what became of each build's chain."""
+"""A replay for the terminal: the failures and summary of `parity check`, then what became of each build's chain."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from rich.text import Text
 
 from parity.jobs.replay.results import Chain, LayerError, NodeCounts, Replay
 from parity.judge.result import Report
 from parity.report.audit_views import cause_text, size_text
-from parity.report.terminal import cell, columns, failures, grid, labelled, last_line
-from parity.report.wording import build_label, one_line, summary_lines
+from parity.report.summary import first_few, names_text, summary_lines
+from parity.report.terminal import cell, columns, findings, labelled, last_line
+from parity.report.wording import build_label, one_line
 from parity.words import counted
 
 SHOWN_NODES, SHOWN_LAYERS = 5, 12
@@ -107,18 +109,22 @@ def chain_groups(replay: Replay) -> dict[str, Chain]:
 
 
 def chains(replay: Replay) -> Iterator[Text]:
-    for builds, chain in chain_groups(replay).items():
-        yield Text()
-        yield from labelled([("build", builds), *chain_lines(chain, replay)])
+    """A paragraph for each group of builds. Where all went alike, the summary's list of builds names them."""
+    groups = chain_groups(replay)
+    for builds, chain in groups.items():
+        yield from labelled([("build", builds)] if len(groups) > 1 else [])
+        yield from labelled(chain_lines(chain, replay))
+        yield from [Text()] if len(groups) > 1 else []
 
 
-def closing_lines(report: Report) -> Iterator[tuple[str, str]]:
+def closing_lines(report: Report, verbose: bool = True) -> Iterator[tuple[str, str]]:
     """The summary of a check or of a replay."""
     if not isinstance(report, Replay):
-        yield from summary_lines(report)
+        yield from summary_lines(report, verbose)
         return
-    yield "trace", f"{report.trace}: {report.traced}"
-    yield "model", report.model
+    yield "trace", f"{report.trace if verbose else Path(report.trace).name}: {report.traced}"
+    if verbose:
+        yield "model", report.model
     if found := report.nonfinite:
         where = f"{found.place}  {found.place.op}" if found.place else "a node that the filter left out"
         yield "wrong", one_line(f"the traced llama.cpp makes {found.detail}, first in {where}")
@@ -127,16 +133,16 @@ def closing_lines(report: Report) -> Iterator[tuple[str, str]]:
         yield "wrong", f"the traced llama.cpp itself, in {counted(len(wrong), 'node')}; `parity audit` lists them"
         yield "first", f"{wrong[0]}, off by {size_text(wrong[0].error)}" + (f": {cause}" if cause else "")
     refused = {(result.kernel, result.detail): None for result in report.results if result.cause == "cannot-take-node"}
-    yield from (("skipped", f"{kernel} {why}") for kernel, why in refused)
+    yield from first_few((("skipped", f"{kernel} {why}") for kernel, why in refused), verbose)
     if report.unused:
-        yield "unused", f"no node needs {', '.join(report.unused)}"
-    yield from (line for line in summary_lines(report) if line[0] != "fits")
+        yield "unused", f"no node needs {names_text(report.unused, verbose)}"
+    yield from (line for line in summary_lines(report, verbose) if line[0] not in ("fits", "exact"))
 
 
-def render_replay(replay: Replay) -> Text:
-    summary = labelled(closing_lines(replay))
+def render_replay(replay: Replay, verbose: bool = False) -> Text:
+    summary = labelled(closing_lines(replay, verbose))
     last = last_line(replay)
     if replay.chains:
         fewest = min((chain.node_counts for chain in replay.chains), key=lambda counts: counts.checked)
         last.append(f"; {_share(fewest.checked, fewest.total)}")
-    return Text("\n").join([*grid(replay), *failures(replay), *chains(replay), Text(), *summary, last])
+    return Text("\n").join([*findings(replay, verbose), *chains(replay), *summary, last])

@@ -6,18 +6,20 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from rich.console import Group, RenderableType
-from rich.table import Table
 from rich.text import Text
 
 from parity.jobs.diff import NodeDiff, Side, TraceDiff
-from parity.report.terminal import cell
+from parity.report.terminal import cell, columns
+from parity.report.wording import ulps_text
 from parity.trace.file import Trace
+from parity.trace.record import UNOBSERVED
 from parity.trace.user_arrays import holds_arrays
 from parity.words import counted
 
 SHOWN_NODES = 10
 SHOWN_NAMES = 4
+SHOWN_TOKENS = 32
+FUSED = "a run without the recorder gives other logits: recording every node turns the device's fused kernels off"
 
 
 def trace_json(trace: Trace) -> dict[str, Any]:
@@ -46,20 +48,25 @@ def trace_json(trace: Trace) -> dict[str, Any]:
     }
 
 
-def render_trace(trace: Trace) -> RenderableType:
+def render_trace(trace: Trace) -> Text:
     nodes, size = sum(len(step.nodes) for step in trace.steps), trace.path.stat().st_size
-    last = trace.steps[-1]
+    last, more = trace.steps[-1], len(trace.prompt) - SHOWN_TOKENS
     if last.output_kind == "logits":
         result = _line("chose", " ".join(str(step.chosen) for step in trace.steps if step.chosen is not None))
     else:
         result = _line("returned", f"embeddings of {counted(last.output.size, 'value')}")
-    return Group(
+    if UNOBSERVED in trace.fingerprint.environment:
+        check = _line("note", FUSED, "yellow")
+    else:
+        check = _line("checked", f"a run without the recorder gives the same {last.output_kind}")
+    lines = (
         _line("wrote", f"{trace.path}: {nodes:,} nodes in {counted(len(trace.steps), 'step')}, {size / 1e6:,.1f} MB"),
         _line("ran", str(trace.fingerprint)),
-        _line("prompt", " ".join(map(str, trace.prompt))),
+        _line("prompt", " ".join(map(str, trace.prompt[:SHOWN_TOKENS])) + (f" and {more:,} more" if more > 0 else "")),
         result,
-        _line("checked", f"a run without the recorder gives the same {last.output_kind}"),
+        check,
     )
+    return Text("\n").join(lines)
 
 
 def diff_json(diff: TraceDiff) -> dict[str, Any]:
@@ -71,13 +78,13 @@ def diff_json(diff: TraceDiff) -> dict[str, Any]:
     }
 
 
-def render_diff(diff: TraceDiff, shown: int | None = SHOWN_NODES) -> RenderableType:
+def render_diff(diff: TraceDiff, shown: int | None = SHOWN_NODES) -> Text:
     """`shown` is how many differing nodes are listed; None lists all."""
     sides = {"A": diff.a, "B": diff.b}
-    parts: list[RenderableType] = [_line(key, f"{side.path}: {side.description}") for key, side in sides.items()]
+    parts: list[Text] = [_line(key, f"{side.path}: {side.description}") for key, side in sides.items()]
     if first := diff.first:
-        parts += [*_first_lines(first), Text(), _node_table(diff.differing[:shown]), Text(), *_step_lines(diff)]
-        parts.append(_line("next", f"Rounding alone makes most tensors differ. To find a wrong op: {_audit(diff)}"))
+        parts += [*_first_lines(first), Text(), *_node_table(diff.differing[:shown]), Text(), *_step_lines(diff)]
+        parts.append(_line("next", f"Rounding alone makes most tensors differ. To find a wrong op: `{_audit(diff)}`"))
     else:
         values = sum(node.distance.values for node in diff.nodes)
         compared = f"all {values:,} values of the {len(diff.nodes):,} tensors compared"
@@ -86,7 +93,7 @@ def render_diff(diff: TraceDiff, shown: int | None = SHOWN_NODES) -> RenderableT
         else:
             parts.append(_line("equal", compared, "green"))
     parts += [_unmatched_line(key, side) for key, side in sides.items() if side.unmatched]
-    return Group(*parts, *(_line("note", note, "yellow") for note in diff.notes))
+    return Text("\n").join([*parts, *(_line("note", note, "yellow") for note in diff.notes)])
 
 
 def _audit(diff: TraceDiff) -> str:
@@ -101,8 +108,8 @@ def _first_lines(node: NodeDiff) -> list[Text]:
     title = _line("first", f"{node.label}  {node.op or ''}  {place}", "red")
     if distance.first is None:
         return [title, _line("", f"A has the shape {node.shape}, and B {distance.other_shape}")]
-    most = f", by {distance.max_ulps:,} ulp at most" if distance.max_ulps else ""
-    apart = f"   {distance.first.ulps:,} ulp" if distance.first.ulps else ""
+    most = f", by {ulps} at most" if (ulps := ulps_text(distance.max_ulps)) else ""
+    apart = f"   {ulps}" if (ulps := ulps_text(distance.first.ulps)) else ""
     return [
         title,
         _line("", f"{distance.differing:,} of {distance.values:,} values differ{most}"),
@@ -110,18 +117,16 @@ def _first_lines(node: NodeDiff) -> list[Text]:
     ]
 
 
-def _node_table(nodes: tuple[NodeDiff, ...]) -> Table:
-    table = Table("step", "node", "op", box=None, pad_edge=False)
-    for heading in ("differing", "max ulp", "max error", "relative"):
-        table.add_column(heading, justify="right")
+def _node_table(nodes: tuple[NodeDiff, ...]) -> list[Text]:
+    rows = [[cell(heading, "bold") for heading in ("step", "node", "op", "differing", "max error", "relative", "")]]
     for node in nodes:
         distance = node.distance
         count = f"{distance.differing:,} / {distance.values:,}" if distance.first else "other shape"
-        ulps = "" if distance.max_ulps is None else f"{distance.max_ulps:,}"
+        ulps = ulps_text(distance.max_ulps)
         error = "" if distance.max_error is None else f"{distance.max_error:.2g}"
         relative = "" if distance.relative_error is None else f"{distance.relative_error:.2g}"
-        table.add_row(*map(cell, (str(node.step), node.label, node.op or "", count, ulps, error, relative)))
-    return table
+        rows.append([cell(text) for text in (str(node.step), node.label, node.op or "", count, error, relative, ulps)])
+    return list(columns(rows, to_the_right=range(3, 7)))
 
 
 def _step_lines(diff: TraceDiff) -> list[Text]:
@@ -143,4 +148,4 @@ def _unmatched_line(key: str, side: Side) -> Text:
 
 
 def _line(heading: str, text: str, colour: str = "") -> Text:
-    return Text.assemble((f"{heading:<8} ", f"bold {colour}".strip()), cell(text))
+    return Text.assemble((f"{heading:<8}  ", f"bold {colour}".strip()), cell(text))

@@ -1,28 +1,18 @@
 """What every view of a report says, as plain strings. Each view escapes them in its own way."""
 
-import operator
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from functools import reduce
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 
 from parity.jobs.replay.results import Replay
-from parity.judge.result import Coverage, NotChecked, Report, Result, is_known, new_cases
-from parity.native.targets import Ran, install_line
-from parity.ops.base import size_words
+from parity.judge.result import Report, Result, is_known, new_cases
+from parity.native.targets import Ran
 from parity.reference.pin import short_commit
-from parity.verdicts import VERDICTS, Verdict, is_fault
-from parity.words import counted, listed, some_of
+from parity.verdicts import VERDICTS, Verdict
+from parity.words import some_of
 
-SOURCES = {
-    "dump": "recorded dump",
-    "live": "run live",
-    "trace": "recorded trace",
-    "order": "NumPy order, proved against its dumps",
-}
 OUTCOMES = ("PASS", "FAIL", "INCOMPLETE")  # by exit status
-SHOWN_LINES = 12
-SHOWN_NAMES = 2000  # characters
+BRIEF_LINES, VERBOSE_LINES = 3, 200
+MOST_ULPS = 1024  # beyond this, a count of ULPs says only that the values are far apart or near zero
 SCALAR_NOTE = "* this build has no vector code of its own for the kernel"
 
 Lines = Iterable[tuple[str, str]]  # label and text
@@ -71,16 +61,6 @@ def has_scalar_cells(report: Report) -> bool:
     return any(map(_is_scalar_fallback, report.results))
 
 
-def failure_groups(report: Report) -> list[list[Result]]:
-    """What is not exact. Builds that fail in the same way are one group."""
-    alike: dict[object, list[Result]] = {}
-    for result in report.checked:
-        if not (result.is_pass or is_known(result)):
-            failure = result.kernel, result.verdict, result.detail, result.differing, result.first
-            alike.setdefault(failure, []).append(result)
-    return list(alike.values())
-
-
 def group_references(names: Iterable[str]) -> str:
     """`x64/vec_dot, sse42/vec_dot, x64/batch` as `x64, sse42 (vec_dot); x64 (batch)`."""
     by_path: dict[str, list[str]] = {}
@@ -113,170 +93,77 @@ def matched(results: Sequence[Result]) -> str:
     return " ".join(builds) if len(builds) <= 4 else f"{' '.join(builds[:3])} +{len(builds) - 3}"
 
 
-def _leads_with_counts(result: Result) -> bool:
-    """Whether the headline counts the values that differ. Otherwise it gives the cause."""
+def ulps_text(ulps: int | None) -> str:
+    """A distance in ULPs, or nothing where that measure says little."""
+    return f"{ulps:,} ulp" if ulps and ulps <= MOST_ULPS else ""
+
+
+def _counts_text(result: Result, report: Report) -> str:
+    """How many values differ from the reference's, or nothing if that does not explain the verdict."""
     is_generated = result.verdict == "wrong" and result.generated  # the counts are of the cases that it passed
-    return bool(result.differing and result.reference and not is_generated)
-
-
-def headline(result: Result, report: Report) -> str:
-    if result.reference is None or not _leads_with_counts(result):
-        return result.detail
+    if not (result.differing and result.reference) or is_generated:
+        return ""
     fingerprint = report.fingerprints.get(result.reference.partition("/")[0])
     commit = f"{fingerprint.short_commit} " if fingerprint else ""
-    distance = "" if result.max_ulp is None else f", by {result.max_ulp:,} ulp at most"
+    distance = f", by {ulps} at most" if (ulps := ulps_text(result.max_ulp)) else ""
     return (
         f"{result.differing:,} of {result.values:,} values differ from llama.cpp {commit}{result.reference}{distance}"
     )
 
 
-def some_lines(lines: Sequence[str]) -> list[str]:
-    rest = [f"and {len(lines) - SHOWN_LINES:,} more, which --json lists"] if len(lines) > SHOWN_LINES else []
-    return [*map(one_line, lines[:SHOWN_LINES]), *rest]
+def headline(result: Result, report: Report) -> str:
+    return _counts_text(result, report) or result.detail
 
 
-def known_failure_lines(results: Iterable[Result], no_longer_failing: Sequence[str]) -> Iterator[tuple[str, str]]:
-    if known := {result.kernel: counted(len(result.known_cases), "case") for result in results if result.known_cases}:
-        yield "known", one_line(", ".join(f"{kernel} fails {cases}" for kernel, cases in known.items()))
-    if no_longer_failing:
-        heading = "these known failures passed or did not run. Remove those that are fixed from the file:"
-        yield "not failed", "\n".join([heading, *some_lines(no_longer_failing)])
+def _error_text(result: Result) -> str:
+    """The largest error in the case that decided the verdict, against what the op's bound allows."""
+    share = result.first and result.first.error_share
+    if not share or (share > 1) != (result.verdict == "wrong"):  # then the bound did not decide the verdict
+        return ""
+    if share <= 1:
+        return f"at most {max(share, 0.01):.2g} of the allowed error, in that case"
+    if share > 1e6:
+        return "over a million times the allowed error"
+    return f"up to {f'{share:.3g}' if share < 100 else f'{share:,.0f}'} times the allowed error"
 
 
-def failure_lines(result: Result, report: Report, in_terminal: bool = True) -> list[tuple[str, str]]:
+def some_lines(lines: Sequence[str], verbose: bool) -> list[str]:
+    most, where = (VERBOSE_LINES, "--json") if verbose else (BRIEF_LINES, "-v")
+    rest = [f"and {len(lines) - most:,} more, which {where} lists"] if len(lines) > most else []
+    return [*map(one_line, lines[:most]), *rest]
+
+
+def failure_lines(
+    result: Result, report: Report, in_terminal: bool = True, verbose: bool = True
+) -> list[tuple[str, str]]:
     """What follows the headline, as label and text."""
-    lines = []
+    values = where = ""
     if first := result.first:
-        distance = "" if first.ulp is None else f"   {first.ulp:,} ulp"
-        values = ("   got {}   want {}" if in_terminal else "\ngot  {}\nwant {}").format(first.got, first.want)
-        lines.append(("first", f"{first.case}  {first.position}{values}{distance}"))
-        if in_terminal and result.verdict == "wrong" and any("." in line for line in first.map) and first.map[0][1:]:
-            lines.append(("where", "\n".join(first.map)))
+        parts = [f"{first.case}  {first.position}", f"got {first.got}", f"want {first.want}", ulps_text(first.ulp)]
+        values = ("   " if in_terminal else "\n").join(filter(None, parts))
+        has_pattern = any("." in line for line in first.map) and len(first.map[0]) > 1
+        if in_terminal and result.verdict == "wrong" and has_pattern and (verbose or len(first.map) <= BRIEF_LINES):
+            where = "\n".join(first.map)
     equals = group_references(result.matches) if result.verdict != "unchecked" else ""
     if equals and result.verdict == "wrong":
-        equals += ", where it is right"
+        equals = f"{equals}, where it is right" if verbose else ""
     labelled = {
-        "cause": result.detail if _leads_with_counts(result) else None,
-        "new": "\n".join(some_lines(new_cases(result))) if result.known_cases else None,
-        "equals": equals,
+        "cause": result.detail if _counts_text(result, report) else None,
         "fix": result.fix,
+        "first": values,
+        "error": _error_text(result),
+        "where": where,
+        "new": "\n".join(some_lines(new_cases(result), verbose)) if result.known_cases else None,
+        "equals": equals,
         "shrunk": result.smallest,
         "saved": result.reproducer,
         "again": result.again,
     }
-    return lines + [(label, text) for label, text in labelled.items() if text]
-
-
-def coverage_lines(coverage: Coverage) -> Iterator[str]:
-    total = sum(covered.weights for covered in coverage.types)
-    yield coverage.model
-    for covered in coverage.types:
-        checked = f"{covered.rows_checked:,} of {covered.rows:,} rows checked ({', '.join(covered.sections)})"
-        share = f"{covered.weights / total:6.1%} of the weights in {counted(covered.tensors, 'tensor')}"
-        yield f"{covered.type:<8}{share}: {checked if covered.sections else 'the library has no kernel for them'}"
-    yield from (f"left out {tensor}" for tensor in coverage.left_out)
-
-
-def _effort_line(effort: str, results: Sequence[Result], report: Report) -> str:
-    largest = reduce(operator.or_, (Counter(result.largest) for result in results))
-    sizes = listed(size_words(axis, size) for axis, size in largest.items())
-    line = f"{effort}: {counted(sum(result.generated for result in results), 'generated case')}, with up to {sizes}"
-    if len(results) == sum(bool(result.effort) for result in report.results):
-        return line
-    every = Counter(result.build for result in report.results if result.effort)
-    shares = Counter(result.build for result in results)
-    builds = (
-        build if some == every[build] else f"{counted(some, 'kernel')} of {build}" for build, some in shares.items()
-    )
-    return f"{line}; for {listed(builds)}"
-
-
-def not_checked_lines(gaps: Iterable[NotChecked]) -> Iterator[tuple[str, str]]:
-    for gap in gaps:
-        names = ", ".join(gap.names)
-        if len(names) > SHOWN_NAMES:
-            names = f"{', '.join(gap.names[:3])} and {len(gap.names) - 3:,} more, which --json lists"
-        yield "left out", one_line(f"not checked in {gap.build}: {gap.why}: {names}")
+    return [(label, text) for label, text in labelled.items() if text]
 
 
 def ranges_text(ranges: Iterable[tuple[int, int]]) -> str:
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in ranges)
-
-
-def evidence_lines(report: Report) -> Iterator[tuple[str, str]]:
-    """What a pass rests on, and what it leaves out."""
-    for effort in dict.fromkeys(result.effort for result in report.results if result.effort and result.generated):
-        yield "effort", _effort_line(effort, [result for result in report.results if result.effort == effort], report)
-    unreached = (
-        result.kernel
-        for result in report.checked
-        if result.needs_bits and not result.effort and not is_fault(result.verdict)
-    )
-    if report.effort and (kernels := list(dict.fromkeys(unreached))):
-        yield "effort", f"no generated case ran for {counted(len(kernels), 'kernel')}, so real sizes were not checked"
-    yield from not_checked_lines(report.not_checked)
-    for line in report.commented_out:
-        why = f": {line.why}" if line.why else ""
-        yield "left out", one_line(f"{line.kernel} is commented out in the manifest, and may have a bug{why}")
-    for build in (build for build in report.builds if build.never_ran):
-        found = [
-            f"{Path(missed.file).name}:{ranges_text(missed.lines)} in {missed.function}"
-            for missed in build.never_ran or ()
-        ]
-        yield "never ran", "\n".join([one_line(f"in {build.label}:"), *some_lines(found)])
-
-
-def _stopped_lines(results: Iterable[Result]) -> Iterator[tuple[str, str]]:
-    alike: dict[str, dict[str, list[str]]] = {}  # why -> build -> kernels
-    for result in results:
-        alike.setdefault(result.detail, {}).setdefault(result.build, []).append(result.kernel)
-    for why, by_build in alike.items():
-        for kernels in dict.fromkeys(map(tuple, by_build.values())):
-            builds = [build for build, its in by_build.items() if tuple(its) == kernels]
-            yield "skipped", f"{', '.join(kernels)} in {', '.join(builds)} {why}"
-
-
-def scope_lines(report: Report) -> Iterator[tuple[str, str]]:
-    """How many of each ggml build's ops were judged."""
-    for build in report.builds:
-        if build.scope:
-            results = (result for result in report.checked if result.build == build.label)
-            nodes = sum(result.cases for result in results if not result.needs_bits)
-            yield "scope", f"{build.scope} of {build.label}, on {counted(nodes, 'node')}"
-
-
-def summary_lines(report: Report) -> Iterator[tuple[str, str]]:
-    yield from scope_lines(report)
-    for name, fingerprint in report.fingerprints.items():
-        sources = {result.source for result in report.checked if (result.reference or "").startswith(f"{name}/")}
-        how = " and ".join(words for source, words in SOURCES.items() if source in sources) or "nothing compared"
-        stand_in = f" (as probed: its {fingerprint.build} build)" if fingerprint.build != name else ""
-        ran = "" if fingerprint.ran == "native" else f", {fingerprint.ran}"
-        built = f"ggml {fingerprint.version}, {fingerprint.compiler}{ran}"
-        yield "reference", f"llama.cpp {fingerprint.short_commit} {name}{stand_in}: {how}; {built}"
-    if report.coverage:
-        yield "model", "\n".join(map(one_line, coverage_lines(report.coverage)))
-    yield from evidence_lines(report)
-    if names := [f"{build.label} = {build.name}" for build in report.builds if build.name]:
-        yield "builds", ", ".join(names)
-    by_fit: dict[str, list[str]] = {}
-    for label in dict.fromkeys(result.build for result in report.checked):
-        by_fit.setdefault(", ".join(report.fitting_builds(label)), []).append(label)
-    for fit, labels in by_fit.items():
-        which = "" if len(by_fit) == 1 else f" in {', '.join(labels)}"
-        yield "fits", f"every kernel{which} equals {fit}" if fit else f"no one llama.cpp build fits every kernel{which}"
-    if report.accept:
-        yield "accepted", f"{', '.join(report.accept)}, besides exact"
-    yield from known_failure_lines(report.results, report.no_longer_failing)
-    warned: dict[str, dict[str, None]] = {}
-    for result in report.checked:
-        for warning in result.warnings:
-            warned.setdefault(warning, {})[result.kernel] = None
-    yield from (("warning", f"{', '.join(kernels)}: {warning}") for warning, kernels in warned.items())
-    yield from (("skipped", f"{build.label}: {build.why_skipped}") for build in report.builds if not build.ran)
-    yield from _stopped_lines(result for result in report.results if result.verdict == "skipped" and result.ran)
-    if packages := tuple(dict.fromkeys(name for build in report.builds for name in build.packages)):
-        yield "install", install_line(packages)
 
 
 def verdict_counts(results: Iterable[Result]) -> dict[Verdict, int]:

@@ -17,7 +17,7 @@ from parity.generated.sizes import EFFORTS
 from parity.inputs.noise import Noise
 from parity.ops import OPS
 from parity.ops.base import CaseMaker, written_out
-from parity.report.wording import summary_lines
+from parity.report.summary import summary_lines
 from parity.subjects.invocation import Invocation
 from tests.generated.libraries import HERE
 

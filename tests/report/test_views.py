@@ -8,6 +8,7 @@ from hypothesis import example, given, settings, strategies
 from parity.jobs.replay.results import Gap, Place
 from parity.judge.result import Result
 from parity.report import charts
+from parity.report.fitting import fitted
 from parity.report.html import Section, html_page
 from parity.report.junit import report_junit
 from parity.report.markdown import report_markdown
@@ -49,9 +50,9 @@ def test_names_stay_text_in_every_view(make_report, make_replay, name):
         assert printable(name) in text_of(page)
         assert one_line(name) in [it.get("name") for it in junit_of(report).iter("testcase")]
         assert one_line(name) in [text_of(it) for it in markdown.iterfind(".//td/code")]
-        shown = in_terminal(report).plain
+        shown = fitted(in_terminal(report, verbose=True), 10_000).plain
         assert one_line(name) in shown
-        assert not re.search("^PASS", shown, re.MULTILINE)
+        assert not re.search("^PASS", f"{shown}\n{fitted(in_terminal(report), 40).plain}", re.MULTILINE)
         for text in (shown, text_of(page), text_of(markdown)):
             assert text.replace("\n", "").isprintable()
 
@@ -63,7 +64,9 @@ def test_only_what_cannot_be_shown_is_spelt_out():
 def test_every_view_says_how_each_build_ran(make_report):
     report = make_report()
     shown = render(report).plain
-    assert shown.splitlines()[1].split() == ["native", "qemu", "modelled", "skipped", "each"]
+    passing = render(replace(report, accept=("rounding",))).plain
+    assert re.search(r"native: x; .*qemu: neon; modelled: amx", passing)
+    assert re.search(r"skipped +avx512", passing)
     assert "rounding  x  x, neon (qemu), amx (modelled)" in shown
     suites = [it.get("name").removeprefix("parity.check.") for it in junit_of(report)]
     assert suites[:4] == ["x", "neon (qemu)", "amx (modelled)", "avx512 (skipped)"]

@@ -114,14 +114,16 @@ class FunctionCheck:
     def _run_generated(self, tallies: Sequence[Tally]) -> dict[Tally, Draw]:
         """Add the generated cases to the tallies, and return the draw on which each faulty kernel failed."""
         checker, plans, started = self._checker, {}, {}
-        pools = checker.pools_of(self._op)
+        pools, draws = checker.pools_of(self._op), {}
         for tally in tallies:
             subject, effort = tally.subject, self._effort_for(tally.subject)
             if (key := (Signature.of(subject), effort)) not in plans:
                 plans[key] = plan(self._op, *key, checker.request.seed, checker.suite.shapes(self._op))
-            tally.effort = effort.name
-            task = partial(run_generated, subject, pools, plans[key], self._counter(subject, len(plans[key])))
-            started[tally] = checker.dispatcher.start(subject, task)
+            tally.effort, draws[tally] = effort.name, plans[key]
+        goes_on = self._counter(sum(map(len, draws.values())))
+        for tally in tallies:
+            task = partial(run_generated, tally.subject, pools, draws[tally], goes_on)
+            started[tally] = checker.dispatcher.start(tally.subject, task)
         runs = {tally: future.result() for tally, future in started.items()}
         return add_generated(runs, checker.oracle, checker.judge_of)
 
@@ -138,12 +140,12 @@ class FunctionCheck:
         labels = lineup.known(self._checker.request.isa, "--isa") or lineup.labels
         return next((label for label in reversed(labels) if all_rows()[label].is_native), None)
 
-    def _counter(self, subject: Subject, total: int) -> Callable[[], bool]:
+    def _counter(self, total: int) -> Callable[[], bool]:
         """A function to call before each generated case. It shows progress, and returns False once the check ends."""
         done = count()
 
         def goes_on() -> bool:
-            self._checker.progress(next(done), total, f"{subject.kernel.name}: generated cases")
+            self._checker.progress(min(next(done), total), total, f"{self._op}: generated cases")
             return self._checker.dispatcher.goes_on
 
         return goes_on

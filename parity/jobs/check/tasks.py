@@ -10,6 +10,7 @@ from parity.jobs.check.checker import Checker, Digests
 from parity.jobs.request import Request
 from parity.judge.result import Result
 from parity.native.pool import map_in_processes
+from parity.progress import part_of
 
 MIN_TASKS_PER_PROCESS, MAX_PROCESSES = 16, 4
 
@@ -52,10 +53,12 @@ def run_tasks(checker: Checker, tasks_of: TasksOf, may_share: bool) -> list[Resu
 
 def _run_share(checker: Checker, tasks: list[Task], shares: int, share: int) -> dict[int, list[Result]]:
     """Deal the tasks into `shares` piles, and run the pile with the number `share`."""
-    results = {}
-    for number in range(share, len(tasks), shares):
-        checker.progress(number, len(tasks), tasks[number].title)
+    results, whole, pile = {}, checker.progress, range(share, len(tasks), shares)
+    for place, number in enumerate(pile):
+        checker.progress = part_of(whole, place, len(pile))
+        checker.progress(0, 0, tasks[number].title)
         results[number] = tasks[number].run()
+    checker.progress = whole
     return results
 
 

@@ -121,7 +121,9 @@ def replay_trace(path: Path | None, request: Request, progress: Progress = no_pr
     kernels = [kernel for kernel in lineup.kernels if selection.takes(kernel.name, str(kernel.op))]
     trace, model = open_traced(path, request.model)
     progress(0, 0, "building")
-    builds = lineup.builds(request.isa)
+    # A user's trace may be of a whole model, which would take many minutes in each emulated build of ours.
+    by_default = [best_isa().name, *require] if path and not lineup.libraries else []
+    builds = lineup.builds(request.isa or by_default)
     # Our best build for this host runs the ops that the library under test lacks.
     best, ours = best_isa().name, our_manifest()
     stand_ins = [replace(our_build(best), label=f"ours-{best}")] if lineup.libraries or request.select else []

@@ -5,6 +5,7 @@ from typing import Literal
 
 from parity.arrays import POISON, Array
 from parity.ops.base.op import Case
+from parity.ops.base.soundness import Bound
 from parity.verdicts import Verdict, is_fault
 
 # end, start: the buffer touches a guard page on that side. odd: as badly aligned as its type allows.
@@ -66,6 +67,7 @@ class Finding:
     fault: Fault | None = None
     cause: str | None = None
     detail: str = ""
+    bound: Bound | None = None  # the one that decided the verdict
 
     @property
     def convicts(self) -> bool:

@@ -26,6 +26,15 @@ class Bound:
         with np.errstate(all="ignore"):
             return np.asarray(self.applies & (got != self.exact) & ~(np.abs(got - self.exact) <= self.allowed))
 
+    def largest_share(self, got: Array) -> float | None:
+        """The largest error, as a share of what is allowed. None if that is not finite, or `got` is another output."""
+        if got.shape != self.exact.shape:
+            return None
+        with np.errstate(all="ignore"):
+            errors = np.abs(got - self.exact)
+            share = float(np.max(errors / self.allowed, initial=0, where=self.applies & (got != self.exact)))
+        return share if np.isfinite(share) else None
+
     def misfit(self, got: Array) -> float:
         """The mean error, as a share of what is allowed."""
         with np.errstate(all="ignore"):
