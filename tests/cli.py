@@ -17,6 +17,7 @@ from parity.cli import main
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.cli_preload"])
+UNWRAPPED = "1000"  # columns, so that a long path does not move the break in a line
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Run:
 
 def _command(arguments, environment, out, err):
     os.environ.clear()
-    os.environ.update(environment)
+    os.environ.update(environment, COLUMNS=UNWRAPPED)
     for stream, path in ((sys.stdout, out), (sys.stderr, err)):
         with path.open("wb") as file:
             os.dup2(file.fileno(), stream.fileno())

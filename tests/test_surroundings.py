@@ -174,6 +174,7 @@ def test_our_kernels_pass_with_another_libm_and_say_what_was_not_checked(tmp_pat
     subprocess.run([*compiling.host_compiler(), *options], cwd=tmp_path, check=True)
     compiling.kernel_library("scalar")
     words = [sys.executable, "-m", "parity", *command, "--isa", "scalar", "--require", "scalar"]
-    run = subprocess.run(words, env=os.environ | {"LD_PRELOAD": tmp_path / "m.so"}, capture_output=True, text=True)
+    environment = os.environ | {"LD_PRELOAD": tmp_path / "m.so", "COLUMNS": "1000"}
+    run = subprocess.run(words, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     assert re.search(r"skipped +rope_f32.* in scalar .*libm differs from the reference's in sinf", run.stdout)

@@ -138,7 +138,7 @@ def test_a_forks_new_kernel_is_listed(packaged, fork):
     unknown = "exports that parity does not know"
     assert unchecked_exports(packaged.cpu_library)[unknown] == []
     report = parity.check(lib=fork, select="rms_norm and real")
-    assert f"not checked in libggml-cpu: {unknown}: ggml_vec_dot_ow_1_q8_1" in render(report).plain
+    assert f"not checked in libggml-cpu: {unknown}: ggml_vec_dot_ow_1_q8_1" in render(report, verbose=True).plain
 
 
 def test_blas_is_checked_where_it_takes_the_op(conda_llama):
@@ -151,7 +151,7 @@ def test_blas_is_checked_where_it_takes_the_op(conda_llama):
     }
     assert report.results[0].cause == "activations-not-quantized"
     assert report.results[0].generated
-    assert "not checked in BLAS: the backend declines: L2_NORM, l2_norm F32" in render(report).plain
+    assert "not checked in BLAS: the backend declines: L2_NORM, l2_norm F32" in render(report, verbose=True).plain
     assert report.ok
 
 

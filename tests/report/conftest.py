@@ -7,12 +7,14 @@ from parity.jobs.replay.results import Chain, GuiltyNode, LayerError, NodeCounts
 from parity.judge.result import BuildStatus, Coverage, Mismatch, Report, Result, TypeCoverage
 from parity.reference.llama import Fingerprint
 from parity.trace import graph
+from tests.cli import UNWRAPPED
 
 
 @pytest.fixture
 def cli(monkeypatch, capsys, tmp_path):
     """Runs a command in this process, in an empty folder. Gives its status, output and errors."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", UNWRAPPED)
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["parity", *map(str, arguments)])

@@ -53,7 +53,8 @@ def test_a_comparison_that_passes_is_short_however_many_kernels_changed():
     comparison = Comparison("a", "b", changes, (), (), GAPS, new_exports=tuple(NAMES), scope=Scope(118, 118))
     assert comparison.ok
     assert len(lines_of(render_comparison(comparison))) < 40
-    assert all(name in render_comparison(comparison, verbose=True).plain for name in NAMES)
+    whole = render_comparison(comparison, verbose=True).plain
+    assert all(name in whole for name in NAMES)
 
 
 def test_failures_come_worst_first_and_one_fault_in_many_types_is_one_entry():
@@ -123,7 +124,7 @@ def test_a_repeated_selection_takes_what_either_matches(cli):
     options = ("-k", "quant_q8_1_ref and real", "-k", "dequant_q4_1 and real")
     assert cli("check", "--isa", "scalar", *options, "--json", "r.json")[0] == 0
     kernels = {result["kernel"] for result in json.loads(Path("r.json").read_text())["results"]}
-    assert kernels == {"quant_q8_1_ref", "dequant_q4_1"}
+    assert kernels == {"quant_q8_1_ref", "dequant_q4_1", "dequant_q4_1_ref"}
     assert cli("check", "-k", "a) or (b", "-k", "rope")[0] == 2
 
 

@@ -58,7 +58,7 @@ def assert_exact_by_kernels(report):
 def test_an_architecture_replays_to_the_pins_logits_on_every_build(traced, pinned_llama, name):
     trace, model = traced(ARCHITECTURES[name], pinned_llama)
     assert all(0.5 < step.logits.std() < 2 for step in trace.steps)
-    assert_exact_by_kernels(replay_trace(trace.path, Request.of(model=model)))
+    assert_exact_by_kernels(replay_trace(trace.path, Request.of(model=model, isa="all")))
 
 
 def assert_supplied_and_sound(report):
