@@ -18,6 +18,7 @@ from parity.words import listed, ranges
 STARTS_THREADS = re.compile("pthread_create|thrd_create|GOMP_|__kmpc_fork|St6thread")
 SETTLING_SECONDS = 0.03
 REPEATS = 8
+SPLIT_EVENLY = "give part ith the {0} from {0} * ith / nth up to {0} * (ith + 1) / nth"
 
 
 def _same(case: Case, one: Array, other: Array) -> bool:
@@ -142,7 +143,8 @@ def placement(trials: Trials) -> Diagnosis | None:
         axis = case.op.axes[-1] if case.op.axes[-1] in case.op.out.axes else case.op.out.axes[0]
         lines = np.unique(bad.reshape(case.out_extents).nonzero()[case.op.out.axes.index(axis)])
         fate = f"{ranges(axis_noun(axis), lines)} {'not written' if unwritten(got)[bad].all() else 'wrong'}"
-        return Diagnosis("row-split", f"with {case.sizes[axis]} {axis} in {layout.splits} parts, leaves {fate}")
+        detail = f"with {case.sizes[axis]} {axis} in {layout.splits} parts, leaves {fate}"
+        return Diagnosis("row-split", detail, SPLIT_EVENLY.format(axis) if unwritten(got)[bad].all() else None)
     if layout.padded and not lab.is_right(case, padded := replace(ROOMY, padded=True)):
         return _stride_fault(trials, padded)
     moved = [

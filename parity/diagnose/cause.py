@@ -7,15 +7,17 @@ from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from parity.diagnose import calling
 from parity.diagnose.crashes import diagnose_fault
 from parity.diagnose.misdescribed import misdescribed
 from parity.diagnose.trials import Trial, Trials
 from parity.judge.tally import Tally
-from parity.ops.base import PART, Diagnosis, Diagnostics, Finding, Inconclusive, Outcome
+from parity.ops.base import Diagnosis, Diagnostics, Finding, Inconclusive, Outcome, wrong_places
 from parity.reference.oracle import Oracle
-from parity.words import listed
 
+SMALL_ERROR = 0.02
 # The experiments that suit any op, by the fault that each looks for. They come before the op's own.
 CALLING_EXPERIMENTS: dict[str, Callable[[Trials], Diagnosis | None]] = {
     "writes after it returns": calling.late_writes,
@@ -28,24 +30,30 @@ CALLING_EXPERIMENTS: dict[str, Callable[[Trials], Diagnosis | None]] = {
 
 
 def _cause_of_wrong(trials: Trials) -> Diagnosis:
-    """The finding of the first experiment that explains a wrong output, or else a list of what was ruled out."""
-    experiments = {topic: partial(experiment, trials) for topic, experiment in CALLING_EXPERIMENTS.items()}
-    experiments |= {
-        topic: partial(experiment, trials.lab)
-        for topic, experiment in Diagnostics.of(trials.case.op).experiments.items()
-    }
-    ruled_out, tally = [], trials.tally
-    for topic, experiment in experiments.items():
+    """The finding of the first experiment that explains a wrong output, or else where and how far it is wrong."""
+    diagnostics = Diagnostics.of(trials.case.op)
+    of_op = (*diagnostics.experiments.values(), *diagnostics.read_backs.values())
+    for experiment in (
+        *(partial(experiment, trials) for experiment in CALLING_EXPERIMENTS.values()),
+        *(partial(experiment, trials.lab) for experiment in of_op),
+    ):
         with suppress(Inconclusive):
             if found := experiment():
                 return found
-            ruled_out.append(topic)
-    failing = list(
-        dict.fromkeys(finding.case.name.removesuffix(PART) for finding in tally.findings if finding.verdict == "wrong")
-    )
-    which = listed(failing) if len(failing) <= 4 else f"{len(failing)} of {tally.cases} cases"
-    probed = f". Its probes showed no fault in: {'; '.join(ruled_out)}" if ruled_out else ""
-    return Diagnosis("unexplained", f"is wrong on {which}, but no experiment found why{probed}")
+    return Diagnosis("unexplained", wrong_outputs(trials.finding), is_partial=True)
+
+
+def wrong_outputs(finding: Finding) -> str:
+    """Says which outputs of a finding are wrong, and by how much if that is little."""
+    got, bad, ideal = finding.output, finding.bad, finding.ideal
+    if got is None or bad is None:
+        return finding.detail or "its blocks are far from their values"
+    words = wrong_places(finding.case, got, bad)
+    if ideal is not None and got.dtype.kind == "f":
+        share = float(np.abs(got[bad] - ideal[bad]).max() / np.abs(ideal[bad]).max())
+        if share < SMALL_ERROR:
+            words += f", by {share:.1g} of its largest value at most"
+    return words
 
 
 def _cause_of_sound(trials: Trials) -> Diagnosis | None:

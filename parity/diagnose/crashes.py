@@ -25,6 +25,7 @@ from parity.subjects.invocation import Invocation
 STRAY_WRITES = ("write-before-start", "write-past-end", "stride", "input-changed")
 BAD_ACCESSES = ("sigsegv", "sigbus")
 CACHE_LINE = 64
+KEEP_INSIDE = "keep the last vector, tile or look-ahead inside the buffer"
 
 
 def _crashes(trials: Trials, case: Case, layout: Layout = ROOMY) -> bool:
@@ -54,7 +55,8 @@ def _crash_by_placement(trials: Trials) -> Diagnosis | None:
                 if found := experiment(lab):
                     return replace(found, detail=f"{found.detail}, and so reads {side} of {role}")
     effect = "its values are right" if is_right else "its values are wrong"
-    return Diagnosis(cause, f"reads {side} of {role} ({size_text(case)}); with memory there, {effect}")
+    detail = f"reads {side} of {role} ({size_text(case)}); with memory there, {effect}"
+    return Diagnosis(cause, detail, KEEP_INSIDE if is_right else f"check how it computes its indices into {role}")
 
 
 def _align_codes(invocation: Invocation) -> None:

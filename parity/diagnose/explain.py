@@ -2,23 +2,24 @@
 
 import os
 import traceback
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from parity.diagnose.cause import diagnose
+from parity.diagnose.cause import diagnose, wrong_outputs
 from parity.diagnose.earlier_calls import AfterEarlierCalls
 from parity.diagnose.locate import Located, locate
 from parity.diagnose.redraws import MAX_WORK_FOR_EXPERIMENTS, Redraws
 from parity.diagnose.reproducer import save_reproducer
 from parity.diagnose.smallest_case import describe, smallest_case
 from parity.errors import ParityError
-from parity.generated.plan import Draw, Pools
+from parity.generated.plan import Draw, Pools, pinned_axes
 from parity.judge.case_judge import CaseJudge
 from parity.judge.result import Result
 from parity.judge.tally import Tally
-from parity.ops.base import FIXES, Diagnosis, Finding, size_text, written_out, wrong_places
+from parity.ops.base import FIXES, CaseMaker, Diagnosis, Finding, size_text, written_out
 from parity.reference.oracle import Oracle
 from parity.subjects.invocation import NativeSubject
 
@@ -28,11 +29,31 @@ RAISE_OUR_FAULTS = "PARITY_RAISE"  # the tests set it
 VAGUE_CAUSES = ("unexplained", "wrong-in-batch", "length-dependent")
 
 
-def _wrong_places(finding: Finding) -> str:
-    """Says which outputs of a finding are wrong, and whether they are unwritten or NaN."""
-    if finding.bad is None or finding.output is None:
-        return finding.detail or "its blocks are far from their values"
-    return wrong_places(finding.case, finding.output, finding.bad)
+def _conditions(sizes: Mapping[str, str], features: str) -> str:
+    return "; ".join([*sizes.values(), *([f"wrong only {features}"] if features else [])])
+
+
+def _with_conditions(found: Diagnosis, tally: Tally, finding: Finding, oracle: Oracle) -> Diagnosis:
+    """Adds the sizes and settings that a fixed case's failure needs, if generated values show it too."""
+    case, kernel = finding.case, tally.subject.kernel
+    if case.work > MAX_WORK_FOR_EXPERIMENTS or not isinstance(tally.subject, NativeSubject):
+        return found
+    runs = Redraws(tally.subject, Pools(case.op, 0), oracle)
+    optional = tuple(
+        operand.role for operand in case.op.operands if operand.neutral is not None and operand.role in case
+    )
+    sizes = {axis: case.sizes[axis] for axis in CaseMaker.of(case.op).largest}
+    given = tuple(
+        (name, value) for name, value in {**dict(kernel.built_in), **case.given}.items() if name in case.op.settings
+    )
+    draw = Draw(sizes, given, optional, pinned=pinned_axes(case.op, kernel.ties))
+    if sizes["k"] % CaseMaker.of(case.op).k_unit(kernel.x) or CaseMaker.of(case.op).fitted(sizes) != sizes:
+        return found
+    if not (failing := next(filter(runs.fails, runs.with_other_values(draw)), None)):
+        return found
+    located = locate(runs, failing, finding)
+    facts = _conditions(located.sizes, located.features)
+    return replace(found, detail=f"{found.detail}. It is {facts}") if facts else found
 
 
 def _diagnose_generated(tally: Tally, located: Located, oracle: Oracle) -> Diagnosis:
@@ -51,14 +72,14 @@ def _diagnose_generated(tally: Tally, located: Located, oracle: Oracle) -> Diagn
             finding = smallest if cut else finding
         tally.findings = [finding]
         found = diagnose(tally, finding, oracle)
-    conditions = list(sizes.values())
-    if located.features:
-        conditions.append(f"wrong only {located.features}")
-    facts = "; ".join(conditions)
+    facts = _conditions({} if found.cause == "half-precision" else sizes, located.features)
     if found.cause in VAGUE_CAUSES or (finding.case.picks and not finding.fault):
         before = "is right on the fixed cases, but" if tally.cases else "takes no fixed case, and"
         lead = f"{facts}:" if facts else before
-        return Diagnosis("size-dependent" if sizes else "value-dependent", f"{lead} {_wrong_places(finding)}")
+        cause = "size-dependent" if sizes else "feature-dependent" if located.features else "value-dependent"
+        return Diagnosis(cause, f"{lead} {wrong_outputs(finding)}")
+    if found.is_partial and sizes and not located.features:
+        found = replace(found, cause="size-dependent")
     return replace(found, detail=f"{found.detail}. It is {facts}") if facts else found
 
 
@@ -77,8 +98,14 @@ def explain(
                 result = replace(result, first=tally.first_of(finding))
             else:
                 found = diagnose(tally, finding, oracle)
+                if found.is_partial:
+                    found = _with_conditions(found, tally, finding, oracle)
             result = replace(result, cause=found.cause, detail=found.detail, fix=found.fix or FIXES[found.cause])
-            if not finding.convicts or found.cause in UNSTEADY_CAUSES:
+            if (
+                not finding.convicts
+                or found.cause in UNSTEADY_CAUSES
+                or (drawn and drawn[1].layout.lead and located.diagnosis)
+            ):
                 return result
             return _with_smallest(result, finding, tally, oracle, reproducers)
     except ParityError:

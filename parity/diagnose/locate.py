@@ -7,13 +7,15 @@ from functools import partial
 from typing import Any
 
 from parity.arrays import POISON
+from parity.diagnose.offsets import diagnose_offset
 from parity.diagnose.redraws import Redraws
 from parity.generated.plan import Draw, Signature
 from parity.generated.sizes import step_of
-from parity.ops.base import CaseMaker, Diagnosis, Finding, size_text, size_words
+from parity.ops.base import CaseMaker, Diagnosis, Finding, Number, setting_words, size_text, size_words
 from parity.shrink import ALL_TRIED_BELOW, Sizes, smallest_failing
 from parity.words import listed
 
+VALUES_TO_CONFIRM = 4
 RUNS_TO_CONFIRM, RUNS_OF_AN_UNSTEADY_CALL = 3, 20
 PLAIN_LAYOUT: dict[str, Any] = {
     "poison": POISON,
@@ -34,6 +36,17 @@ class Located:
 
 def _with_layout(draw: Draw, **changes: Any) -> Draw:
     return replace(draw, layout=replace(draw.layout, **changes))
+
+
+def _with_setting(draw: Draw, name: str, value: Number) -> Draw:
+    return replace(draw, given=tuple((dict(draw.given) | {name: value}).items()))
+
+
+def _chosen_settings(runs: Redraws, draw: Draw) -> dict[str, Number]:
+    """The draw's settings that the kernel takes as arguments, and that are not at their defaults."""
+    settings, told = runs.op.settings, runs.subject.kernel.told
+    passed = ((name, value) for name, value in draw.given if name in told and not settings[name].is_hint)
+    return {name: value for name, value in passed if value != settings[name].default}
 
 
 def _sizes_text(draw: Draw) -> str:
@@ -58,6 +71,11 @@ def _plainest(runs: Redraws, draw: Draw) -> Draw:
         plainer = replace(draw, optional=tuple(role for role in draw.optional if role != dropped))
         if runs.fails(plainer):
             draw = plainer
+    if draw.hard and runs.fails(plainer := replace(draw, hard=None)):
+        draw = plainer
+    for name in _chosen_settings(runs, draw):
+        plainer = _with_setting(draw, name, runs.op.settings[name].default)
+        draw = next(filter(runs.fails, runs.with_other_values(plainer)[:VALUES_TO_CONFIRM]), draw)
     return draw
 
 
@@ -95,9 +113,39 @@ def _try_sizes(runs: Redraws, draw: Draw, axis: str, sizes: Iterable[int]) -> It
     for size in sizes:
         fitted = dict(runs.subject.kernel.fitted(draw.sizes | {axis: size}))
         if fitted[axis] == size and CaseMaker.of(runs.op).fitted(fitted) == fitted:
-            passes = not any(map(runs.fails, runs.with_other_values(replace(draw, sizes=fitted))))
-            if fitted not in runs.declined:
+            resized = replace(draw, sizes=fitted)
+            passes = runs.always_passes(resized)
+            if runs.can_run(resized) and fitted not in runs.declined:
                 yield size, passes
+
+
+def _exceeded(runs: Redraws, draw: Draw, axis: str, right_below: int) -> str | None:
+    """The setting or other axis with which the largest right size moves, so that it is no boundary in itself."""
+    size, step = draw.sizes[axis], _step(runs, axis)
+    below = replace(draw, sizes=draw.sizes | {axis: right_below})
+    for name, value in _chosen_settings(runs, draw).items():
+        if isinstance(value, int) and value <= right_below and runs.always_passes(_with_setting(draw, name, size)):
+            lowered = _with_setting(below, name, value // (2 * step) * step)
+            if value == right_below or any(map(runs.fails, runs.with_other_values(lowered))):
+                return name
+    for other, length in draw.sizes.items():
+        sizes = draw.sizes | {other: size}
+        go_together = runs.subject.kernel.fitted(sizes) == sizes == CaseMaker.of(runs.op).fitted(sizes)
+        if length == right_below and go_together and runs.always_passes(replace(draw, sizes=sizes)):
+            return other
+    return None
+
+
+def _fails_reliably(runs: Redraws, draw: Draw) -> bool:
+    """Whether the draw's sizes fail with most values, or with those that aim at the last line. A fault that only grows
+    with a size, as rounding does, passes and fails by chance around the smallest failing one."""
+    if not CaseMaker.of(runs.op).has_own_pools:  # every size has the same values
+        return True
+    turns = range(draw.turn + 1, draw.turn + 1 + VALUES_TO_CONFIRM)
+    return any(
+        sum(runs.fails(replace(variant, turn=turn)) for turn in turns) >= VALUES_TO_CONFIRM - 1
+        for variant in (draw, *runs.aimed(draw))
+    )
 
 
 def _where_it_starts(runs: Redraws, draw: Draw, axis: str) -> str | None:
@@ -109,24 +157,39 @@ def _where_it_starts(runs: Redraws, draw: Draw, axis: str) -> str | None:
     right_above = next((other for other, passes in larger if passes), None)
     smaller = _try_sizes(runs, draw, axis, range(size - step, 0, -step)[:ALL_TRIED_BELOW])
     right_below, passes = next(smaller, (None, True))
-    if not passes:
+    if not passes or not _fails_reliably(runs, draw):
         return None
+    if right_below and (other := _exceeded(runs, draw, axis, right_below)):
+        return f"wrong only when {'K' if axis == 'k' else axis} > {'K' if other == 'k' else other}"
     if right_above is None:
         return f"right up to {size_words(axis, right_below)}, wrong from {size:,}" if right_below else None
     if any(axis == operand.points_into for operand in runs.op.operands):  # a table of another size gets other indices
         return None
-    other_values = (replace(draw, turn=draw.turn + turn) for turn in range(1, 4))
-    if CaseMaker.of(runs.op).has_own_pools and not all(map(runs.fails, other_values)):
-        right_above = None  # it may have passed by luck
     right = [f"{other:,}" for other in (right_below, right_above) if other]
     return f"wrong at {size_words(axis, size)}, right at {listed(right)}" if right else None
+
+
+def _needed_settings(runs: Redraws, draw: Draw) -> Iterator[str]:
+    """Names each setting with whose default the draw is right, and each mode in whose other values it is."""
+    given, told = dict(draw.given), runs.subject.kernel.told
+    for name, setting in runs.op.settings.items():
+        if name not in told or setting.is_hint:
+            continue
+        value = given.get(name, setting.default)
+        is_mode = bool(setting.names) or setting.is_flag
+        others = {setting.default, *(setting.tried if is_mode else ())} - {value}
+        variants = [variant for other in others if runs.can_run(variant := _with_setting(draw, name, other))]
+        if variants and all(map(runs.always_passes, variants)):
+            yield setting_words(runs.op, name, value) if is_mode else f"{name} set (here to {value:g})"
 
 
 def _needed_features(runs: Redraws, draw: Draw) -> str:
     """Names what the plainest failing draw still has, and so needs in order to fail."""
     layout, features = draw.layout, []
-    if draw.optional:
-        features.append(f"with {listed(draw.optional)}")
+    if needed := [*draw.optional, *_needed_settings(runs, draw)]:
+        features.append(f"with {listed(needed)}")
+    if draw.hard and not draw.hard.aims_at_end:
+        features.append(draw.hard.words)
     if layout.splits > 1:
         order = " that run from last to first" if layout.order == "backwards" else ""
         features.append(f"when it is split, here into {layout.splits} parts{order}")
@@ -160,6 +223,10 @@ def locate(runs: Redraws, draw: Draw, first: Finding) -> Located:
     if first.fault and first.fault.is_runaway:  # each try would cost the whole limit
         return Located(first, diagnosis=Diagnosis(first.fault.cause, f"{first.detail} ({_sizes_text(draw)})"))
     runs.restart()
+    if draw.layout.lead:
+        if not runs.fails(without := _with_layout(draw, lead=None)):
+            return Located(first, diagnosis=diagnose_offset(runs, draw))
+        draw = without
     if not _always_fails(runs, draw):
         if not runs.has_failed and draw.layout.order != "together":
             runs.restart()
@@ -173,7 +240,8 @@ def locate(runs: Redraws, draw: Draw, first: Finding) -> Located:
         if not runs.fails(in_turn):
             return _unsteady(runs, draw, first)
         draw = in_turn
-    smallest = _smallest(runs, _plainest(runs, draw))
+    plainest = _plainest(runs, draw)
+    smallest = _smallest(runs, next(filter(runs.fails, runs.aimed(plainest)), plainest))
     starts = {axis: text for axis in smallest.sizes if (text := _where_it_starts(runs, smallest, axis))}
     features = _needed_features(runs, smallest)
     if not _always_fails(runs, smallest):

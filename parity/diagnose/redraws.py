@@ -11,7 +11,7 @@ from parity.arrays import Array
 from parity.generated.judge import judge_copies
 from parity.generated.plan import Draw, Pools
 from parity.judge.case_judge import CaseJudge
-from parity.ops.base import Bound, CaseMaker, Finding, Inconclusive, Layout, Outcome, Pool, Sizes, written_out
+from parity.ops.base import Bound, CaseMaker, Extremes, Finding, Inconclusive, Layout, Outcome, Pool, Sizes, written_out
 from parity.reference.oracle import Oracle
 from parity.subjects.subject import Subject
 
@@ -32,6 +32,21 @@ class Redraws:
         self.subject, self.op, self._pools, self._oracle = subject, pools.op, pools, oracle
         self.declined: list[Sizes] = []  # a backend is neither right nor wrong at these
         self._latest_failure: _Failure | None = None
+
+    def can_run(self, draw: Draw) -> bool:
+        """Whether the draw's sizes and settings go together, and the kernel takes them."""
+        pool = self._pools.pool(draw)
+        return pool is not None and self.subject.takes(pool.small)
+
+    def always_passes(self, draw: Draw) -> bool:
+        """Whether the draw runs and is right, with other values too."""
+        others = self.with_other_values(draw)
+        return self.can_run(draw) and not any(map(self.fails, others)) and draw.sizes not in self.declined
+
+    def aimed(self, draw: Draw) -> list[Draw]:
+        """The draw with each of the op's inputs that make the last line of an axis count."""
+        aimed = (hard for hard in Extremes.of(self.op).hard_inputs() if hard.aims_at_end)
+        return [] if draw.hard else [replace(draw, hard=hard) for hard in aimed]
 
     def restart(self) -> None:
         """Makes the next call the first in a new process, where the subject has one."""
@@ -75,7 +90,8 @@ class Redraws:
             turns = max(case_maker.pool_lines.values())
         else:
             turns = 1
-        return [replace(draw, turn=draw.turn + turn) for turn in range(turns)]
+        plain = replace(draw, hard=None) if draw.hard and draw.hard.aims_at_end else draw
+        return [*self.aimed(plain), *(replace(plain, turn=draw.turn + turn) for turn in range(turns))]
 
     @property
     def has_failed(self) -> bool:

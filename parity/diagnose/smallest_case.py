@@ -19,6 +19,7 @@ from parity.ops.base import (
     InLlama,
     Reference,
     marked_places,
+    setting_words,
     size_text,
     size_words,
 )
@@ -130,11 +131,20 @@ def _cut_lines(finding: Finding, steps: Mapping[str, int], reruns: _Reruns) -> W
     return _smallest_window(likeliest if likeliest != whole and fails(likeliest) else whole, steps, fails)
 
 
+def _unusual_settings(case: Case) -> list[str]:
+    """The settings that the case has at other values than their defaults."""
+    settings = case.op.settings.items()
+    return [name for name, one in settings if case.given.get(name, one.default) != one.default and not one.is_hint]
+
+
 def _simplify_values(reruns: _Reruns, window: Window) -> None:
-    """Leaves out the optional operands, and zeroes the activations, that the failure does not need."""
+    """Leaves out the optional operands and the settings, and zeroes the activations, that the failure does not need."""
     for operand in reruns.smallest.case.op.operands:
         if operand.neutral is not None and operand.role in reruns.smallest.case:
             reruns.fails(replace(reruns.smallest.case.having(**{operand.role: None}), fixed=False), window)
+    for name in _unusual_settings(reruns.smallest.case):
+        case = reruns.smallest.case
+        reruns.fails(replace(case.having(**{name: case.op.settings[name].default}), fixed=False), window)
     case = replace(reruns.smallest.case, fixed=False)
 
     case_maker = CaseMaker.of(case.op)
@@ -202,7 +212,10 @@ def describe(finding: Finding, subject: Subject) -> str:
     tables = (size_words(axis, case.sizes[axis]) for axis in indexed if axis not in case.op.sizes)
     activations = _nonzero_activations(case, subject)
     inputs = [activations] if activations else _short_operands(case)
-    text = "; ".join([", ".join([size_text(case), *tables]), *inputs])
+    settings = (setting_words(case.op, name, case.settings[name]) for name in _unusual_settings(case))
+    optional = (operand for operand in case.op.operands if operand.neutral is not None and operand.role in case)
+    unlisted = (f"with {operand.role}" for operand in optional if case[operand.role].size > MAX_LISTED_VALUES)
+    text = "; ".join([", ".join([size_text(case), *tables, *settings, *unlisted]), *inputs])
     if isinstance(subject, AfterEarlierCalls):
         text += ", after a call on zeros and one on these values"
     if finding.output is None or finding.ideal is None or finding.bad is None:

@@ -11,7 +11,7 @@ from parity.arrays import NAN_POISON, POISON, Array
 from parity.formats import Format
 from parity.generated.sizes import Effort, SizeChooser, Sizes, elements
 from parity.inputs.noise import Noise
-from parity.ops.base import GUARDED, Case, CaseMaker, Layout, Number, Op, Pool
+from parity.ops.base import GUARDED, Case, CaseMaker, Extremes, HardInput, Layout, Number, Op, Pool
 from parity.ops.base.runs import PartOrder, Position
 from parity.subjects.kernel import Kernel, Ties
 from parity.subjects.refusals import refusal
@@ -37,6 +37,7 @@ class Draw:
     turn: int = 0  # another gives other values at the same sizes and addresses
     is_large: bool = False  # in memory
     pinned: tuple[str, ...] = ()  # the sizes that the kernel has built in, so that its pool must have them too
+    hard: HardInput | None = None
 
 
 class Signature(NamedTuple):
@@ -59,6 +60,11 @@ class Signature(NamedTuple):
         }
         limits = tuple((dict(kernel.limits) | looped).items())
         return cls(case_maker.k_unit(kernel.x), kernel.told, kernel.built_in, limits, subject.in_worker, kernel.ties)
+
+
+def pinned_axes(op: Op, ties: Ties) -> tuple[str, ...]:
+    """The axes whose sizes a kernel has built in, and that a pool must therefore have."""
+    return tuple(axis for axis, to in ties if isinstance(to, int) and axis in op.sizes)
 
 
 def settings_for(op: Op, signature: Signature, sizes: Sizes, variant: int) -> Settings:
@@ -94,7 +100,7 @@ def plan(op: Op, signature: Signature, effort: Effort, seed: int, shapes: Iterab
     offered = tuple(
         operand.role for operand in op.operands if operand.neutral is not None and operand.role in signature.roles
     )
-    pinned = tuple(axis for axis, to in signature.ties if isinstance(to, int) and axis in op.sizes)
+    pinned = pinned_axes(op, signature.ties)
     choose, draws = random.Random(seed), []
     for sizes in chooser.all([*CaseMaker.of(op).model_shapes, *shapes]):
         variant, work = choose.randrange(4), chooser.work(sizes)
@@ -138,7 +144,12 @@ class Pools:
     def pool(self, draw: Draw) -> Pool | None:
         """The draw's small and large case. None if the kernel's built-in settings do not suit its sizes."""
         small = self.small(draw)
-        return CaseMaker.of(self.op).enlarge(small, draw.sizes, draw.turn) if self.op.is_valid(small) else None
+        if not self.op.is_valid(small) or (draw.hard and not draw.hard.suits(draw.sizes)):
+            return None
+        if draw.layout.lead:
+            small = Extremes.of(self.op).after_zeros(small)
+        pool = CaseMaker.of(self.op).enlarge(small, draw.sizes, draw.turn)
+        return draw.hard.apply(pool) if draw.hard else pool
 
     def near_repeats(self, small: Case, x_format: Format | None) -> list[Case]:
         """Two calls on one line of a pool, which differ only in the middle of each row.

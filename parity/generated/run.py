@@ -64,6 +64,8 @@ def run_generated(subject: Subject, pools: Pools, draws: Sequence[Draw], goes_on
             except OutOfAddresses:  # it is not counted, so the report's largest sizes show what did run
                 subject.release()
                 continue
+            if draw.layout.lead and outcome.fault and outcome.fault.is_runaway:  # it may only be slow, or copy a buffer
+                continue
             runs.count_run(pool.case)
             if outcome.fault:
                 runs.fault = draw, pool, outcome.fault

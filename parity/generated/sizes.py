@@ -32,12 +32,13 @@ class Effort:
     model_bytes: int  # the largest operand of a model's shape
     reach: int = 1  # times each axis's usual largest size
     sample: int | None = None  # only so many of all the sizes
+    extremes: bool = True  # the cases of generated/extremes.py too
 
 
 EFFORTS = {
     effort.name: effort
     for effort in (
-        Effort("quick", 256, 1 << 17, 1 << 17, 20, 0, sample=12),
+        Effort("quick", 256, 1 << 17, 1 << 17, 20, 0, sample=12, extremes=False),
         Effort("standard", 4096, 1 << 29, 1 << 23, 60, 1 << 28),
         Effort("thorough", 1 << 20, 1 << 31, 1 << 26, 600, 1 << 31, reach=4),
     )

@@ -24,13 +24,19 @@ class Buffer:
         alignment: int,
         spread: tuple[tuple[int, ...], int] | None = None,
         will_be_filled: bool = False,
+        lead: int = 0,
     ) -> None:
-        """The last axis counts a row's bytes. `spread` has the strides, and the bytes that it takes with any gaps."""
+        """The last axis counts a row's bytes. `spread` has the strides, and the bytes that it takes with any gaps.
+        `lead` is how many bytes of zeros come before the rows."""
         strides, self.size = spread or ((shape[-1], 1), shape[-1])
         self.role, self.stride = role, strides[-2]
         self.has_gaps = self.size > math.prod(shape)
-        region = worker.region(role, self.size + 4 * FENCE_BYTES)
         position = layout.position_of(role)
+        if lead and layout.lead:
+            region = worker.region_after_zeros(role, self.size + FENCE_BYTES, lead, not layout.lead.indices)
+            position = "start"
+        else:
+            region = worker.region(role, self.size + 4 * FENCE_BYTES)
         if position == "end":
             start = (len(region.memory) - self.size) // alignment * alignment
         else:

@@ -44,6 +44,8 @@ HERE = Path(__file__).parent
 CALLS_SOURCES = tuple(HERE / "calls" / name for name in ("serve.c", "grid.c", "queue.c", "threads.c", "watched_call.S"))
 GUARD_BYTES = 1 << 20
 PAGE_BYTES = 1 << 16  # a multiple of every page size
+ZEROS_BYTES = 1 << 22  # few enough to stay in a cache
+MAP_FIXED = 0x10
 GRACE_SECONDS = 10
 WATCH_SECONDS = 0.05  # between two looks at a worker's memory and output
 MOST_OUTPUT_BYTES = 1 << 23
@@ -77,7 +79,7 @@ class LoadError(Exception):
 
 
 class OutOfAddresses(MemoryError):
-    """The buffers do not fit into the 4 GiB of a WebAssembly module."""
+    """The buffers cannot be laid out, as when they do not fit into the 4 GiB of a WebAssembly module."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,7 @@ class Region:
     address: int
     memory: Bytes
     mapping: mmap.mmap = field(repr=False)
+    lead: int = 0  # bytes that only the worker has, before `address`
 
 
 def _crash(status: int, seconds: int, output: str, has_model: bool) -> Crash:
@@ -304,7 +307,7 @@ class Worker:
     def region(self, name: str, size: int) -> Region:
         """Memory shared with the worker, of at least `size` bytes. A name gets the same region again for as long as
         that is large enough; after that the old one is released."""
-        if name not in self._regions or len(self._regions[name].memory) < size:
+        if name not in self._regions or len(self._regions[name].memory) < size or self._regions[name].lead:
             self.release(name)
             size = max(PAGE_BYTES, 1 << size.bit_length())
             descriptor, offset, mapped = self._shared.fileno(), self._shared_bytes, size + 2 * GUARD_BYTES
@@ -319,15 +322,46 @@ class Worker:
             self._regions[name] = Region(address, np.frombuffer(memory, np.uint8), memory)
         return self._regions[name]
 
+    def region_after_zeros(self, name: str, size: int, lead: int, is_all_read: bool) -> Region:
+        """A new region of a native worker, before which it finds `lead` bytes of zeros that it may overwrite.
+
+        They are a few megabytes that are mapped again and again. `is_all_read` maps their pages at once.
+        """
+        self.release(name)
+        size, lead = (-(-length // ZEROS_BYTES) * ZEROS_BYTES for length in (size, lead))
+        descriptor, offset = self._shared.fileno(), self._shared_bytes
+        self._shared_bytes += ZEROS_BYTES + size
+        os.ftruncate(descriptor, self._shared_bytes)
+        reserved = self.call(self._mmap, 0, lead + size + 2 * GUARD_BYTES, 0, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1, 0)
+        if reserved == -1:
+            raise OutOfAddresses(f"The worker has no room for {lead:,} bytes of addresses")
+        # The file has the zeros first, and then the region's own bytes.
+        places = np.arange(0, lead + size, ZEROS_BYTES)
+        offsets = offset + (places - lead + ZEROS_BYTES).clip(0)
+        flags = mmap.MAP_SHARED | MAP_FIXED | (mmap.MAP_POPULATE if is_all_read else 0)
+        access, start = mmap.PROT_READ | mmap.PROT_WRITE, reserved + GUARD_BYTES
+        mapped = self.call_many(
+            self._mmap, "qqqqqqq", [start + places, ZEROS_BYTES, access, flags, descriptor, offsets]
+        )
+        memory = mmap.mmap(descriptor, ZEROS_BYTES + size, offset=offset)
+        self._regions[name] = Region(start + lead, np.frombuffer(memory, np.uint8)[ZEROS_BYTES:], memory, lead)
+        if (mapped == -1).any():
+            raise OutOfAddresses(f"The worker could not map {lead:,} bytes of zeros")
+        return self._regions[name]
+
     def release(self, name: str) -> None:
         """Frees the named region, if there is one. Its address is then invalid, and old views of it read zeros."""
         if region := self._regions.pop(name, None):
             region.mapping.madvise(mmap.MADV_REMOVE)  # the pages belong to the file, which outlives any mapping
             if self.alive:
-                self.call(self._munmap, region.address - GUARD_BYTES, len(region.memory) + 2 * GUARD_BYTES)
+                self.call(
+                    self._munmap,
+                    region.address - region.lead - GUARD_BYTES,
+                    region.lead + len(region.memory) + 2 * GUARD_BYTES,
+                )
 
     def release_larger(self, size: int) -> None:
-        for name in [name for name, region in self._regions.items() if len(region.memory) > size]:
+        for name in [name for name, region in self._regions.items() if region.lead + len(region.memory) > size]:
             self.release(name)
 
     def put(self, name: str, content: Array | bytes) -> int:

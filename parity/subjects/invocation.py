@@ -15,7 +15,7 @@ from parity.formats import Format
 from parity.native.buffers import Buffer
 from parity.native.call_table import Argument
 from parity.native.libm import probe_runtime_libm
-from parity.native.process import Crash
+from parity.native.process import Crash, OutOfAddresses
 from parity.ops.base import (
     FIXES,
     GUARDED,
@@ -23,6 +23,7 @@ from parity.ops.base import (
     CSignature,
     Fault,
     Layout,
+    Lead,
     Operand,
     Outcome,
     position_text,
@@ -40,6 +41,7 @@ from parity.subjects.subject import Subject
 
 WORKSPACE_ALIGNMENT = 64
 MIN_WORK_FOR_64_BIT_SIZES, LARGEST_WORKSPACE = 1 << 29, 1 << 34  # a case's work, and bytes
+LARGEST_WORKSPACE_WITH_A_LEAD, SLOW_SECONDS_FOR_A_LEAD = 1 << 24, 3
 LARGEST_KEPT_BUFFER = 1 << 25
 # The time limit grows with the work, at these rates for a second.
 MIN_MULTIPLY_ADDS_PER_SECOND, MIN_OUTPUTS_PER_SECOND = 2e7, 1e6
@@ -113,6 +115,8 @@ class Invocation:
         self.contents, scalars = contents_of(kernel, case, self._indices)
         self.arrangements, spacings = arrange(kernel, case, self.contents, layout.padded)
         self.values |= scalars | spacings
+        if layout.lead:
+            self._count_lead(layout.lead)
         self.writable = list(kernel.buffers.holders)
         for role in self.contents:
             self._place(role, role)
@@ -120,15 +124,42 @@ class Invocation:
             if state.role in roles and case.sizes[axis] > 1:
                 self._carry(state, axis)
 
+    def _count_lead(self, lead: Lead) -> None:
+        """Moves every size and index of the lead's axis on by its lines."""
+        counters = list(lead.counters)
+        for role, spacing in self.kernel.buffers.spacings.items():
+            if spacing.unit == "capacity" and spacing.buffer in lead.buffers and spacing.axis == lead.axis:
+                counters.append(role)
+        if lead.axis == self.case.op.axes[-1] and not lead.indices:
+            counters += ["row_begin", "row_end"]
+        for operand in self.case.op.operands:
+            if operand.role == lead.indices:
+                content = self.contents[operand.role]
+                assert content.values is not None
+                indices = content.values.view(self.kernel.buffers.storages[operand.role].format.dtype["value"])
+                self.contents[operand.role] = content._replace(values=indices + indices.dtype.type(lead.lines))
+                counters += [operand.by_value] if operand.by_value else []
+        self.values |= {role: self.values[role] + lead.lines for role in counters if role in self.values}
+
+    def _bytes_before(self, role: str) -> int:
+        """How many bytes of zeros the lead puts before a buffer's rows."""
+        lead = self.layout.lead
+        if not lead or role not in lead.buffers:
+            return 0
+        if (size := self.arrangements[role].bytes_of_lines(lead.axis, lead.lines)) is None:
+            raise OutOfAddresses(f"zeros on the axis {lead.axis} would lie between the rows of {role}")
+        return size
+
     def _place(self, role: str, name: str) -> None:
         """Makes the buffer `name` for a role, fills it, and makes it read-only unless it holds a result."""
         _, content, picks = self.contents[role]
         arrangement, storage = self.arrangements[role], self.kernel.buffers.storages[role]
         spread, alignment = (arrangement.row_strides, arrangement.size), alignment_of(storage.format)
-        buffer = Buffer(self.worker, name, arrangement.shape, self.layout, alignment, spread, content is not None)
+        lead = self._bytes_before(role)
+        buffer = Buffer(self.worker, name, arrangement.shape, self.layout, alignment, spread, content is not None, lead)
         first = [self._indices.get(axis, 0) for axis in storage.axes]
         first[-1] = first[-1] // storage.format.block_size
-        self.buffers[name], self.values[name] = buffer, buffer.address + arrangement.offset(first)
+        self.buffers[name], self.values[name] = buffer, buffer.address - lead + arrangement.offset(first)
         if content is not None:
             arrangement.write(buffer.rows, content, picks)
         if role not in self.kernel.buffers.holders:
@@ -153,10 +184,15 @@ class Invocation:
 
     def add_workspaces(self) -> Self:
         """Asks the kernel's size functions, and makes the buffers `packed` and `scratch` where it has them."""
+        lead = self.layout.lead
+        if lead and self.kernel.pack and CSignature.of(self.case.op).packs in lead.buffers:
+            raise OutOfAddresses("packed zeros would take real memory")
         for role, query in (("packed", self.kernel.packed_size), ("scratch", self.kernel.scratch)):
             if query:
                 self.queries.append(self._grid_of(query, self.values))
                 size = self._size_from(self.queries[-1])
+                if lead and not 0 <= size <= LARGEST_WORKSPACE_WITH_A_LEAD:
+                    raise OutOfAddresses(f"{role} would take real memory for the zeros")
                 # Parts that run at once each get a workspace, unless its size says that they share one.
                 is_private = role == "scratch" and self._threads > 1 and "nth" not in query.roles
                 step = -(-size // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT if is_private else 0
@@ -172,6 +208,8 @@ class Invocation:
         Half of a register is undefined when the function returns an int, so that half counts only in a large case.
         """
         returned = self._call(query).flat[0]
+        if self.layout.lead:  # an int may have overflowed, so the case does not run unless all 64 bits are small
+            return int(returned)
         if self.case.work >= MIN_WORK_FOR_64_BIT_SIZES:
             return int(returned if 0 <= returned < LARGEST_WORKSPACE else returned.astype(np.uint32))
         if (size := int(returned.astype(np.int32))) < 0:
@@ -195,6 +233,7 @@ class Invocation:
         slow_seconds = (
             self.case.work // MIN_MULTIPLY_ADDS_PER_SECOND + math.prod(self.case.out_shape) // MIN_OUTPUTS_PER_SECOND
         )
+        slow_seconds += SLOW_SECONDS_FOR_A_LEAD if self.layout.lead else 0
         address, seconds = self.library.address(grid.call.symbol), self.library.timeout * (1 + slow_seconds)
         results = self.worker.call_many(address, returns + grid.call.kinds, grid.arguments, seconds, threads=threads)
         if mode := self.worker.float_mode:

@@ -179,6 +179,15 @@ class Arrangement:
             total = total + stride * index
         return total
 
+    def bytes_of_lines(self, axis: str, lines: int) -> int | None:
+        """How far so many lines of an axis reach. None unless that axis is the outermost that has several."""
+        for dimension, length, stride in zip(self.storage.dimensions, self._lengths, self._strides, strict=True):
+            if self.storage.axes[dimension.place] == axis and not dimension.counts_calls:
+                return lines * stride
+            if length > 1:
+                break
+        return None
+
     def _blocks(self, data: Bytes) -> Array:
         return data.view(self.storage.block_type)
 

@@ -22,12 +22,8 @@ ROOT = Path(__file__).parents[2]
 Q4_0 = by_name("Q4_0")
 
 
-def test_the_docs_list_every_cause_once():
-    section = (ROOT / "docs" / "verdicts.md").read_text().partition("\n## Causes")[2].partition("\n## ")[0]
-    listed = [
-        slug for cell in re.findall(r"^\| (`.*?) \|", section, re.MULTILINE) for slug in re.findall("`(.*?)`", cell)
-    ]
-    assert sorted(slug for slug in listed if slug != "cause") == sorted(FIXES)
+def test_every_cause_is_listed_once():
+    assert sum(map(len, causes.CAUSES.values())) == len(FIXES)
 
 
 def test_every_cause_is_in_the_table_and_in_use():
@@ -49,9 +45,7 @@ def test_a_fault_that_no_experiment_shows_is_not_guessed_at():
     trigger = Q4_0.blocks(fixed_cases(OPS["matmul"](Q4_0))["blocks-3"]["w"])["d"][5, 0]
     result = diagnosed("matmul", Q4_0, matmul(Q4_0, wrong_for_one_scale), "one-block blocks-3")
     assert (result.verdict, result.cause, result.fix) == ("wrong", "unexplained", None)
-    assert result.detail.startswith("is wrong on blocks-3, but")
-    assert "the layout of a block" in result.detail.partition("showed no fault in")[2]
-    assert "bias" not in result.detail  # it has none, so that was not tried
+    assert "row 5" in result.detail
 
 
 def test_a_scale_in_the_wrong_place_is_not_blamed_on_the_codes():

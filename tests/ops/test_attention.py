@@ -7,6 +7,7 @@ import pytest
 
 import parity
 from parity.formats import F16, F32
+from parity.generated.extremes import PAST_16_BITS
 from parity.generated.plan import Signature, plan
 from parity.generated.sizes import EFFORTS
 from parity.inputs.noise import Noise
@@ -61,7 +62,7 @@ def test_a_fault_is_convicted_with_its_cause(verdict_on, name):
 
 def test_sound_kernels_are_not(verdict_on):
     online = verdict_on("online")
-    assert (online.verdict, online.largest["keys"]) == ("rounding", 32_768)
+    assert (online.verdict, online.largest["keys"]) == ("rounding", PAST_16_BITS)
     assert verdict_on("one_query", "out, x, k_cache, v_cache, keys, k").verdict == "rounding"
     halves = verdict_on("half_sums")
     assert (halves.verdict, halves.cause) == ("approximate", "narrow-operands")

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from itertools import chain, count
 
 from parity.diagnose.explain import explain
+from parity.generated.extremes import extreme_draws
 from parity.generated.judge import add_generated
 from parity.generated.plan import GENERATED, Draw, Signature, plan
 from parity.generated.run import run_generated
@@ -120,6 +121,8 @@ class FunctionCheck:
             if (key := (Signature.of(subject), effort)) not in plans:
                 plans[key] = plan(self._op, *key, checker.request.seed, checker.suite.shapes(self._op))
             tally.effort, draws[tally] = effort.name, plans[key]
+            if effort.extremes:
+                draws[tally] = [*plans[key], *extreme_draws(subject, plans[key], checker.request.seed)]
         goes_on = self._counter(sum(map(len, draws.values())))
         for tally in tallies:
             task = partial(run_generated, tally.subject, pools, draws[tally], goes_on)
@@ -132,7 +135,9 @@ class FunctionCheck:
         checker = self._checker
         if checker.is_effort_named or not subject.in_worker or checker.lineup.libraries:
             return checker.effort
-        return checker.effort if subject.kernel.pack and subject.build == self._best_build else EFFORTS["quick"]
+        if subject.kernel.pack and subject.build == self._best_build:
+            return replace(checker.effort, extremes=False)
+        return EFFORTS["quick"]
 
     @cached_property
     def _best_build(self) -> str | None:

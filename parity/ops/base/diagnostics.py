@@ -5,10 +5,11 @@ from typing import Any, ClassVar
 
 from parity.formats import Format
 from parity.ops.base.causes import Diagnosis
-from parity.ops.base.fitting import EXPERIMENTS, other_formula
+from parity.ops.base.fitting import EXPERIMENTS, misread_inputs, other_formula, other_inputs
 from parity.ops.base.lab import Experiments, Lab
 from parity.ops.base.op import Op
 from parity.ops.base.part import OpPart
+from parity.ops.base.read_back import IN_ONE_PATH, OF_OUTPUTS
 
 
 class Diagnostics(OpPart):
@@ -16,7 +17,10 @@ class Diagnostics(OpPart):
 
     lab: ClassVar[type[Lab]] = Lab
     experiments: ClassVar[Experiments] = EXPERIMENTS  # for a wrong kernel
-    overrun_experiments: ClassVar[Experiments] = {}  # for one that also reads outside a buffer
+    # If those find nothing. These say what goes wrong, and leave open why.
+    read_backs: ClassVar[Experiments] = {**IN_ONE_PATH, **OF_OUTPUTS}
+    # For a kernel that also reads outside a buffer.
+    overrun_experiments: ClassVar[Experiments] = {"its operands": other_inputs, "misread operands": misread_inputs}
 
     def explain_sound(self, lab: Any) -> Diagnosis | None:
         """Why a kernel that is `rounding` or `approximate` has other bits."""

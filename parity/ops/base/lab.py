@@ -15,12 +15,12 @@ from parity.ops.base.op import Case, Sizes
 from parity.ops.base.references import Reference
 from parity.ops.base.runs import ROOMY, Finding, Layout
 
-# By what each rules out if it finds nothing. Later ones count on the earlier ones having found nothing.
+# By what each looks into. Later ones count on the earlier ones having found nothing.
 Experiments = Mapping[str, Callable[[Any], Diagnosis | None]]
 
 
 class Inconclusive(Exception):
-    """An experiment does not apply, or the kernel did not survive it. It rules nothing out."""
+    """An experiment does not apply, or the kernel did not survive it. It shows nothing."""
 
 
 def require(condition: object) -> None:

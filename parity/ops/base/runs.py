@@ -16,6 +16,18 @@ PartOrder = Literal["forwards", "backwards", "together", "apart"]
 
 
 @dataclass(frozen=True)
+class Lead:
+    """Lines of zeros before a case's own, which put those gigabytes into their buffers and take almost no memory."""
+
+    axis: str
+    buffers: tuple[str, ...]
+    indices: str | None = None  # the operand that points into the axis. The kernel then has no need to read the zeros
+    counters: tuple[str, ...] = ()  # the arguments that count the axis's lines
+    is_vast: bool = False  # real models have over 2^31 elements in such a table
+    lines: int = 0
+
+
+@dataclass(frozen=True)
 class Layout:
     """No kernel's result may depend on it."""
 
@@ -26,6 +38,7 @@ class Layout:
     cleared: str | None = None  # a buffer that starts as zeros, and not as poison
     order: PartOrder = "forwards"
     poison: int = POISON  # the byte in all memory that the case does not fill
+    lead: Lead | None = None
 
     def position_of(self, role: str) -> Position:
         return self.position if self.only in (None, role) else "roomy"

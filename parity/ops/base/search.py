@@ -11,7 +11,7 @@ from parity.arrays import Array
 from parity.faults.rewrite import Rewrite
 from parity.ops.base.causes import Diagnosis
 from parity.ops.base.faults import changed_roles
-from parity.ops.base.lab import Lab, close
+from parity.ops.base.lab import Lab, close, require
 from parity.ops.base.op import Case
 from parity.ops.base.soundness import Arithmetic
 from parity.ops.base.witnesses import Witness, all_witnesses, witnesses_of, wrong_witnesses
@@ -25,7 +25,7 @@ LEAST_OUTPUTS_FOR_A_PART, LEAST_RUNS_FOR_A_PART = 16, 2
 NONSENSE = (ValueError, LookupError, ArithmeticError)  # from an op, for a case that no one could mean
 
 
-class _Prediction(NamedTuple):
+class Prediction(NamedTuple):
     misfits: Array  # where the fault does not give the kernel's output
     accounted: Array  # where the output is wrong, and the fault shows why
 
@@ -40,54 +40,60 @@ def _has_new_nans(case: Case, answer: Case) -> bool:
     return any(np.isnan(answer[role]).any() and not np.isnan(case[role]).any() for role in floats if role in case)
 
 
-def _of_case(lab: Lab, answer: Case, witness: Witness) -> _Prediction:
+def _of_case(lab: Lab, answer: Case, witness: Witness) -> Prediction:
     case, got, bad, ideal = witness
     nowhere = np.zeros(got.shape, bool)
     if answer.out_shape != case.out_shape or not answer.op.is_valid(answer):
-        return _Prediction(~nowhere, nowhere)
+        return Prediction(~nowhere, nowhere)
     if answer.settings == case.settings and not changed_roles(case, answer):
-        return _Prediction(nowhere if bad is None else bad, nowhere)
+        return Prediction(_or_nowhere(bad, got), nowhere)
     arithmetic = answer.op.arithmetic(answer, lab.x_format)
-    is_float = got.dtype.kind == "f" and arithmetic.value is not None
-    misfits = (arithmetic.judge(got) if is_float else lab.judge(answer, got)).bad
-    misfits = nowhere if misfits is None else misfits
-    if not is_float:
-        return _Prediction(misfits, nowhere if bad is None else bad & ~misfits)
-    value = np.asarray(arithmetic.value).reshape(got.shape)
-    is_unknown = np.isnan(value) & _has_new_nans(case, answer)
-    if bad is None or ideal is None:
-        return _Prediction(misfits & ~is_unknown, nowhere)
-    is_nearer = np.abs(got - value) <= MOST_ERROR_LEFT * np.abs(got - ideal.astype(np.float64))
-    agrees = (is_nearer & np.isfinite(got)) | (got == value.astype(got.dtype)) | (np.isnan(got) & np.isnan(value))
-    return _Prediction(misfits & ~is_unknown, bad & agrees & ~misfits & ~is_unknown)
+    if got.dtype.kind != "f" or arithmetic.value is None:
+        misfits = _or_nowhere(lab.judge(answer, got).bad, got)
+        return Prediction(misfits, _or_nowhere(bad, got) & ~misfits)
+    value = arithmetic.value.reshape(got.shape)
+    is_known = ~np.isnan(value) if _has_new_nans(case, answer) else ~nowhere
+    agrees = nowhere
+    if bad is not None and ideal is not None:
+        is_nearer = np.abs(got - value) <= MOST_ERROR_LEFT * np.abs(got - ideal.astype(np.float64))
+        is_equal = (got == value.astype(got.dtype)) | (np.isnan(got) & np.isnan(value))
+        agrees = bad & is_known & ((is_nearer & np.isfinite(got)) | is_equal)
+        bound = arithmetic.widest_bound
+        if not agrees.any() and bound and (misfits := bound.outside(got) & bad & is_known).any():
+            return Prediction(misfits, nowhere)  # most end here, which spares the bounds of the op's other methods
+    misfits = _or_nowhere(arithmetic.judge(got).bad, got) & is_known
+    return Prediction(misfits, agrees & ~misfits)
 
 
-def _prediction(lab: Lab, fault: Rewrite, witness: Witness) -> _Prediction | None:
+def _or_nowhere(marked: Array | None, got: Array) -> Array:
+    return np.zeros(got.shape, bool) if marked is None else marked
+
+
+def prediction(lab: Lab, fault: Rewrite, witness: Witness) -> Prediction | None:
     """Compares one run with what the fault would give. None if the run says nothing about it."""
     case, got, bad, _ = witness
     if not fault.shows_on(case):
         return None
     nowhere = np.zeros(got.shape, bool)
-    wrong = nowhere if bad is None else bad
+    wrong = _or_nowhere(bad, got)
     try:
         answer = fault.apply(case)
         if isinstance(answer, Case):
             return _of_case(lab, answer, witness)
     except NONSENSE:
-        return _Prediction(~nowhere, nowhere)
+        return Prediction(~nowhere, nowhere)
     if answer is None:  # the output may be anything, but it is not right by chance
-        return None if wrong.any() else _Prediction(~nowhere, nowhere)
+        return None if wrong.any() else Prediction(~nowhere, nowhere)
     if isinstance(answer, Arithmetic):
-        misfits = answer.judge(got).bad
-        misfits = nowhere if misfits is None else misfits
-        return _Prediction(misfits, wrong & ~misfits)
+        misfits = _or_nowhere(answer.judge(got).bad, got)
+        return Prediction(misfits, wrong & ~misfits)
     if not is_ordinary(lab, case):  # values with no bound, which one tolerance suits only on ordinary inputs
         return None
     want = answer.reshape(got.shape)
     # Loose enough for float32 steps, and tighter than any two wrong formulas are apart.
     is_near = close(got, want, np.abs(want) + 1e-3, 2.0**-14) | ~np.isfinite(want + got)
     is_near &= np.isfinite(want).any() == np.isfinite(got).any()
-    return _Prediction(~is_near, wrong & is_near)
+    return Prediction(~is_near, wrong & is_near)
 
 
 def explains(lab: Lab, fault: Rewrite, witnesses: Sequence[Witness], in_part: bool = False) -> bool:
@@ -97,7 +103,7 @@ def explains(lab: Lab, fault: Rewrite, witnesses: Sequence[Witness], in_part: bo
     """
     accounted, wrong = [], 0
     for witness in witnesses:
-        if (found := _prediction(lab, fault, witness)) is None:
+        if (found := prediction(lab, fault, witness)) is None:
             continue
         if (found.misfits & witness.bad if in_part and witness.bad is not None else found.misfits).any():
             return False
@@ -118,7 +124,11 @@ def _named(fitting: Iterable[Rewrite]) -> Diagnosis | None:
     if (fault := next(fitting, None)) is None:
         return None
     others = islice(fitting, MOST_ALIKE) if fault.kind == "misread" else ()
-    if alike := [detail for detail in dict.fromkeys(other.detail for other in others) if detail != fault.detail]:
+    if alike := [
+        detail
+        for detail in dict.fromkeys(other.detail for other in others if other.cause == fault.cause)
+        if detail != fault.detail
+    ]:
         return Diagnosis(fault.cause, f"{fault.detail} (or, to the same effect, {'; or '.join(alike)})")
     return Diagnosis(fault.cause, fault.detail, fault.fix)
 
@@ -137,6 +147,7 @@ def first_that_fits(lab: Lab, faults: Iterable[Rewrite]) -> Diagnosis | None:
 def first_that_fits_in_part(lab: Lab, faults: Iterable[Rewrite]) -> Diagnosis | None:
     """Names the first of the faults that gives every wrong output, though the kernel is free of it elsewhere."""
     wrong = wrong_witnesses(lab)
+    require(len(wrong) >= LEAST_RUNS_FOR_A_PART)
     if not (found := _named(fault for fault in faults if explains(lab, fault, wrong, in_part=True))):
         return None
     detail = f"where it is wrong, it {found.detail}"

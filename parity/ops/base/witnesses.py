@@ -11,13 +11,14 @@ import numpy as np
 from parity.arrays import Array
 from parity.inputs.noise import Noise
 from parity.ops.base.case_maker import CaseMaker
-from parity.ops.base.lab import Lab
+from parity.ops.base.lab import Lab, require
 from parity.ops.base.op import Case, Sizes
 
 Run = tuple[Case, Array]
 SIBLING_CASES, MOST_SIBLING_WORK = 8, 1 << 18
 GROWN_CASES, MOST_GROWN_WORK = 8, 1 << 23
 LONG_AXIS = 127  # every width of a vector or a tile leaves another tail of it
+ENOUGH_WRONG_OUTPUTS = 48
 MOST_CRASHES = 3  # each costs a new worker
 
 
@@ -37,8 +38,9 @@ def _siblings(lab: Lab) -> Iterator[Case]:
     case = lab.case
     case_maker = CaseMaker.of(case.op)
     if case.generated and case_maker.has_own_pools and case.work <= MOST_SIBLING_WORK:
+        sizes = {axis: case.sizes[axis] for axis in case_maker.pool_axes}
         for number in range(SIBLING_CASES):
-            pool = case_maker.pool(Noise(f"sibling {number}"), case.sizes, _optional_roles(case), case.given)
+            pool = case_maker.pool(Noise(f"sibling {number}"), sizes, _optional_roles(case), case.given)
             if all(array.shape == case[role].shape for role, array in pool.operands.items() if role in case):
                 yield case.having(**pool.operands)
 
@@ -121,6 +123,13 @@ def all_witnesses(lab: Lab) -> list[Witness]:
     # A NaN may come from the unset rows of a table, of which a larger case reaches more.
     grown = (witness for witness in _judged(lab, grown_cases(lab)) if not np.isnan(witness.got).any())
     return _in_order([*witnesses_of(lab), *grown])
+
+
+def telling_witness(lab: Lab) -> Witness:
+    """The wrong run to read a fault from: the smallest that has enough wrong outputs, or else the one with most."""
+    wrong = wrong_witnesses(lab)
+    require(wrong)
+    return max(wrong, key=lambda witness: min(np.asarray(witness.bad).sum(), ENOUGH_WRONG_OUTPUTS))
 
 
 def wrong_witnesses(lab: Lab) -> list[Witness]:

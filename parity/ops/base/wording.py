@@ -6,7 +6,7 @@ import numpy as np
 
 from parity.arrays import Array, unwritten
 from parity.formats.base import field_at
-from parity.ops.base.op import Case
+from parity.ops.base.op import Case, Op
 from parity.words import axis_noun, counted, ranges
 
 
@@ -14,6 +14,12 @@ def size_words(axis: str, size: int) -> str:
     if axis == "k":
         return f"K = {size:,}"
     return counted(size, axis_noun(axis)) if axis.endswith("s") else f"{axis} = {size:,}"
+
+
+def setting_words(op: Op, name: str, value: float) -> str:
+    """Such as `mode = neox` or `window = 32`."""
+    word = next((word for word, meant in op.settings[name].names.items() if meant == value), f"{value:g}")
+    return f"{name} = {word}"
 
 
 def size_text(case: Case) -> str:

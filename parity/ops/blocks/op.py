@@ -10,7 +10,7 @@ import numpy as np
 
 from parity.arrays import Bytes
 from parity.formats import F32, FORMATS, Coded, Format, Plain
-from parity.ops.base import Case, CSignature, Diagnostics, Graph, InLlama, Op
+from parity.ops.base import Case, CSignature, Diagnostics, Experiments, Graph, InLlama, Op
 from parity.ops.blocks.lab import BlockLab
 
 WEIGHT_FORMATS = tuple(fmt for fmt in FORMATS.values() if fmt.dot_type)
@@ -41,6 +41,8 @@ class BlockOpInLlama(InLlama, of=BlockOp):
 
 class BlockOpDiagnostics(Diagnostics, of=BlockOp):
     lab = BlockLab
+    read_backs: ClassVar[Experiments] = {}  # its experiments read back each weight
+    overrun_experiments: ClassVar[Experiments] = {}
 
 
 def short_lengths(fmt: Format) -> dict[str, int]:

@@ -1,6 +1,6 @@
 """out[token, slot] = x[token, slot] + bias[ids[token, slot]]"""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -14,6 +14,8 @@ from parity.ops.base import (
     Case,
     CaseMaker,
     Estimate,
+    Extremes,
+    HardInput,
     InLlama,
     Number,
     Op,
@@ -91,6 +93,11 @@ class AddIdCases(CaseMaker, of=AddId):
         }
         large = replace(small.having(x=small.x[::POOL_EXPERTS, 0][lines], ids=ids), picks=picks)
         return routing.RoutedPool(small, large, routing.pool_lines(lines[picks["tokens"]][:, picks["used"]], ids))
+
+
+class AddIdExtremes(Extremes, of=AddId):
+    def hard_inputs(self) -> Sequence[HardInput]:
+        return [routing.CROWDED]
 
 
 class AddIdInLlama(InLlama, of=AddId):

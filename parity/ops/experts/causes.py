@@ -148,12 +148,23 @@ def _arrivals(ids: Array) -> Array:
     return arrivals
 
 
+def _is_right_among_more_tokens(lab: ExpertsLab) -> bool:
+    """Whether the case is right once it has as many tokens as it had slots. The new ones go to new experts."""
+    case, (tokens, used), experts = lab.case, lab.case["ids"].shape, lab.case.sizes["experts"]
+    more = case.take(tokens=np.arange(tokens * used) % tokens, experts=np.arange(experts + used) % experts)
+    more["ids"][tokens:] = experts + np.arange(used)
+    return lab.kernel.takes(more) and lab.is_right(more)
+
+
 def _use_of_experts(lab: ExpertsLab) -> Diagnosis | None:
     """Whether the wrong slots are just those that a rule about the ids picks out, and mending the ids cures them."""
     case, bad = lab.case, lab.bad.any(axis=1)
     ids, experts, arrivals = case["ids"], case.sizes["experts"], _arrivals(case["ids"])
     fate = "not written" if unwritten(lab.got)[lab.bad].all() else "wrong"
     repeated = (ids[:, :, None] == ids[:, None, :]).sum(axis=2) > 1
+    if np.bincount(ids.ravel()).max() > case.tokens and _is_right_among_more_tokens(lab):
+        detail = "has room for only as many slots of an expert as there are tokens: with further tokens, it is right"
+        return Diagnosis("length-limit", detail, "give each expert's list room for tokens * used slots")
     if repeated.ravel()[bad].all() and not lab.fails_with_one_expert:
         detail = f"where a token has one expert in two slots, the output is {fate}"
         return Diagnosis("value-dependent", detail, "go by slot, and do not search a token's ids for the expert")
@@ -198,6 +209,8 @@ EXPERIMENTS: Experiments = {
 }
 OVERRUN_EXPERIMENTS: Experiments = {
     "a row of x for each slot": _a_row_for_each_slot,
+    "how it reads x": fitting.other_inputs,
+    "how it reads ids": fitting.misread_inputs,
     **{
         subject: partial(_with_one_expert, experiment)
         for subject, experiment in MatmulDiagnostics.overrun_experiments.items()

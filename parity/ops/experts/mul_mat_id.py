@@ -22,8 +22,11 @@ from parity.ops.base import (
     CSignature,
     Diagnosis,
     Diagnostics,
+    Extremes,
+    HardInput,
     InLlama,
     KnownFaults,
+    Lead,
     Number,
     Pool,
     Reference,
@@ -34,8 +37,9 @@ from parity.ops.base.ggml import PRECISION_HINTS, Ggml, Graph, TracedNode
 from parity.ops.base.in_llama import Restatement
 from parity.ops.base.op import Op
 from parity.ops.base.pool import pick_lines
+from parity.ops.base.read_back import OF_OUTPUTS
 from parity.ops.base.roles import Operand, Size
-from parity.ops.experts import causes, routing
+from parity.ops.experts import causes, read_back, routing
 from parity.ops.experts.causes import ExpertsLab
 from parity.ops.experts.products import X_ROLES, ByExpert, RoutedArithmetic, encoded, products_of, scattered
 from parity.ops.experts.routing import POOL_EXPERTS
@@ -209,6 +213,15 @@ class MulMatIdCases(CaseMaker, of=MulMatId):
         return "experts", "used", "x_rows", *self.op.axes
 
 
+class MulMatIdExtremes(Extremes, of=MulMatId):
+    def hard_inputs(self) -> Sequence[HardInput]:
+        return [routing.CROWDED]
+
+    def leads(self, roles: Collection[str]) -> Iterator[Lead]:
+        """No single expert has gigabytes of rows."""
+        return (lead for lead in super().leads(roles) if lead.axis != "rows")
+
+
 class MulMatIdInLlama(InLlama, of=MulMatId):
     op: MulMatId
     paths = ("vec_dot", "batch", "repack")
@@ -259,6 +272,7 @@ class MulMatIdDiagnostics(Diagnostics, of=MulMatId):
     op: MulMatId
     lab = ExpertsLab
     experiments = causes.EXPERIMENTS
+    read_backs: ClassVar = {"the expert and the row that each slot gets": read_back.routes, **OF_OUTPUTS}
     overrun_experiments = causes.OVERRUN_EXPERIMENTS
 
     def explain_sound(self, lab: ExpertsLab) -> Diagnosis | None:

@@ -1,13 +1,14 @@
 """Which experts the tokens go to: in fixed cases and in generated ones."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from parity.arrays import Array
 from parity.formats import I32
 from parity.inputs.noise import Noise
-from parity.ops.base import Operand, Pool, Size, Sizes, TracedNode
+from parity.ops.base import HardInput, Operand, Pool, Size, Sizes, TracedNode
 from parity.ops.base.pool import Folded
 
 IDS = Operand("ids", ("tokens", "used"), I32, points_into="experts")
@@ -72,6 +73,21 @@ def lines_by_slot(lines: int, slots: int) -> Array:
 def pool_lines(x_lines: Array, ids: Array) -> dict[str, Array]:
     """The line of a pool's output that each slot of a large case must equal."""
     return {"tokens": (x_lines * POOL_EXPERTS + ids % POOL_EXPERTS).ravel(), "used": np.zeros(1, int)}
+
+
+def _crowded(pool: Pool) -> Pool:
+    """Sends all the slots but the last to one expert, as a router does that picks with replacement or pads its ids."""
+    ids = np.full_like(pool.case["ids"], pool.case.sizes["experts"] - 2)
+    ids[-1, -1] += 1
+    x_lines = pool.lines["tokens"].reshape(ids.shape) // POOL_EXPERTS
+    return replace(pool, case=pool.case.having(ids=ids), lines={**pool.lines, **pool_lines(x_lines, ids)})
+
+
+CROWDED = HardInput(
+    "when one expert has more slots than there are tokens",
+    lambda sizes: min(sizes["used"], sizes["tokens"]) > 1,
+    _crowded,
+)
 
 
 class RoutedPool(Pool):

@@ -17,10 +17,13 @@ from parity.ops.base import (
     CaseMaker,
     CSignature,
     Diagnostics,
+    Extremes,
     Ggml,
     Graph,
+    HardInput,
     InLlama,
     KnownFaults,
+    Lead,
     Number,
     Rewrite,
     Sizes,
@@ -29,8 +32,9 @@ from parity.ops.base import (
 )
 from parity.ops.base.faults import mask_faults
 from parity.ops.base.op import Op
+from parity.ops.base.read_back import IN_ONE_PATH, OF_OUTPUTS
 from parity.ops.base.roles import Operand, Setting, Size
-from parity.ops.flash_attn import cases, causes
+from parity.ops.flash_attn import cases, causes, extremes, read_back
 from parity.ops.flash_attn.arithmetic import AttentionArithmetic
 from parity.ops.flash_attn.scores import whole_mask
 
@@ -192,6 +196,17 @@ class FlashAttnCases(CaseMaker, of=FlashAttn):
         return "keys", "tokens"
 
 
+class FlashAttnExtremes(Extremes, of=FlashAttn):
+    def hard_inputs(self) -> Sequence[HardInput]:
+        return extremes.HARD_INPUTS
+
+    def leads(self, roles: Collection[str]) -> Iterator[Lead]:
+        yield replace(self.lead_on("keys"), counters=("keys", "n_past"))
+
+    def after_zeros(self, case: Case) -> Case:
+        return extremes.with_dominant_last_key(case)
+
+
 class FlashAttnInLlama(InLlama, of=FlashAttn):
     family = "Attention"
     paths = ("vec_dot", "batch", "tiled", *THREADS)
@@ -305,9 +320,11 @@ class FlashAttnDiagnostics(Diagnostics, of=FlashAttn):
         "unwritten output": fitting.not_written,
         "an exp that overflows": causes.not_finite,
         "its settings and operands": fitting.other_inputs,
+        "scores in half precision": read_back.narrow_scores,
         "keys that are left out": fitting.dropped_tail,
         "a constant factor": fitting.constant_factor,
         "common slips in the formula": fitting.wrong_formula,
         "misread settings and operands": fitting.misread_inputs,
         "any one value of a setting": fitting.fitted_setting,
     }
+    read_backs: ClassVar = {**IN_ONE_PATH, "its keys and their weights": read_back.keys_and_weights, **OF_OUTPUTS}

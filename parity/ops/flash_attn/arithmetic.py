@@ -18,6 +18,8 @@ from parity.numeric.precision import BF16_ULP, F16_ULP, NEAR_A_TIE, rounded_to
 from parity.ops.base import Arithmetic, Bound, Case, Soundness
 from parity.ops.flash_attn.scores import Group, by_token, groups, llamas_queries, softmax
 
+SAFE_LEAD = 40  # of a score over all others, which then have no weight in float32
+ERROR_OF_A_LONE_KEY = 2.0**-4  # a kernel with two passes may round a huge score in another way in each
 NARROW_SUMS = "keeps its weights or its sums in 16 bits"
 HALF_OPERANDS = "rounds the scaled queries, the keys and the values to F16, and sums the values in F16"
 CODED_QUERIES = "uses 8-bit queries with a {} scale, and may sum the values in F16"
@@ -84,6 +86,11 @@ def _of_group(case: Case, group: Group, doubt: Doubles | None, on_device: bool) 
     steps = 6 * np.abs(group.capped) + (3 + slope_roundings) * np.abs(group.bias) - 3 * np.log(weights) + 12
     score_error = _dot_error(case, group, doubt) + (_device_dot_error(case, group) if on_device else 0)
     off = np.where(is_seen, np.expm1(np.minimum(score_error + steps * ULP, 1)), 0)
+    # A key that is ahead of all others by more than any error has a weight of 1, however wrong its score is.
+    doubts = np.where(scores > -np.inf, score_error + 8 * np.abs(scores) * ULP, 0)
+    is_top = weights > 0.5
+    rival = np.maximum(np.where(is_top, -np.inf, scores + doubts).max(axis=-1, keepdims=True), group.sinks)
+    off = np.where(is_top & (scores - doubts - rival > SAFE_LEAD), np.minimum(off, ERROR_OF_A_LONE_KEY), off)
     sink_off = np.where(of_sink > 0, 3 * (np.abs(group.sinks) - np.log(of_sink)) + 12, 0) * ULP
 
     def moved(shares: Array, sink_share: Doubles | float) -> Doubles:

@@ -18,6 +18,7 @@ from parity.ops.base import (
     misreadings,
     require,
 )
+from parity.ops.base.extremes import LOW_SCORE
 from parity.ops.base.faults import dropped_tails
 from parity.ops.flash_attn.scores import (
     Group,
@@ -193,7 +194,11 @@ def lost_keys() -> Iterator[Rewrite]:
 def not_finite(lab: Lab) -> Diagnosis | None:
     case = lab.case
     require(not np.isfinite(lab.got[lab.bad]).any())
-    if lab.is_right(case.having(x=case.x / 1024)):
+    if lab.is_right(case.having(x=case.x / 2**16)):
+        top = max(group.scores.max() for group in groups(case, case.x))
+        if top < LOW_SCORE / 100 and lab.is_right(case.having(x=-case.x)):
+            detail = f"gives NaN when the largest score is {top:,.0f}, and is right when the scores are as far above 0"
+            return Diagnosis("not-stabilized", detail, "start the largest score, and that of a hidden key, at -inf")
         return Diagnosis("not-stabilized", "overflows or underflows in exp: it is right once the scores are small")
     mask = whole_mask(case)
     if mask is not None and np.isinf(mask[:, 0]).any() and lab.is_right(_with_mask(case, None)):

@@ -114,17 +114,17 @@ def _wrong_tokens(lab: Lab, case: Case, got: Array) -> Array:
     return np.zeros(0, int) if bad is None else case.split(bad)[0].nonzero()[1]
 
 
-def _first_wrong_token(lab: Lab) -> tuple[int, Case]:
-    """The earliest token whose output is wrong in any run, and that run's case. It must not be the first."""
-    marked = ((case, case.split(bad)[0]) for case, _, bad, _ in witnesses_of(lab) if bad is not None)
-    wrong = [(int(bad.nonzero()[1].min()), case) for case, bad in marked if bad.any()]
-    require(wrong and all(token for token, _ in wrong))
-    return min(wrong, key=lambda pair: pair[0])
+def _first_wrong_token(lab: Lab) -> int:
+    """The earliest token whose output is wrong in any run. It must not be the first."""
+    marked = (case.split(bad)[0] for case, _, bad, _ in witnesses_of(lab) if bad is not None)
+    first = min((int(bad.nonzero()[1].min()) for bad in marked if bad.any()), default=0)
+    require(first)
+    return first
 
 
 def restarts(lab: Lab) -> Diagnosis | None:
     """Finds a kernel that drops its state at the start of each chunk."""
-    chunk, _ = _first_wrong_token(lab)
+    chunk = _first_wrong_token(lab)
     faults = []
     for share, what in enumerate(("a state of zeros", "the state that it was given")):
         detail = f"starts again from {what} after every {counted(chunk, 'token')}"
@@ -132,18 +132,6 @@ def restarts(lab: Lab) -> Diagnosis | None:
             Rewrite("formula", "size-dependent", detail, partial(_restarting, chunk=chunk, share=share), CARRY)
         )
     return first_that_fits(lab, faults)
-
-
-def border(lab: Lab) -> Diagnosis | None:
-    """The tokens before the first wrong one are right in a call of their own, and so is that one in the next call."""
-    first, case = _first_wrong_token(lab)
-    before = case.take(tokens=slice(first))
-    got = lab.output(before)
-    after = case.take(tokens=slice(first, first + 1)).having(state=before.split(got)[1].copy())
-    if not (lab.explains(before, got) and lab.is_right(after)):
-        return None
-    detail = f"goes wrong at token {first:,}, which is right if a new call starts there: the state is carried wrongly"
-    return Diagnosis("size-dependent", detail, CARRY)
 
 
 def ignored_ids(lab: Lab) -> Diagnosis | None:
@@ -199,7 +187,6 @@ OF_INPUTS: Experiments = {
 OF_BORDERS: Experiments = {
     "a state that starts again": restarts,
     "misread settings and operands": fitting.misread_inputs,
-    "the borders of chunks": border,
 }
 OF_CARRYING: Experiments = {
     "decays that overflow": overflowing_decays,

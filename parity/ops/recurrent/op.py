@@ -16,13 +16,17 @@ from parity.ops.base import (
     CSignature,
     Diagnostics,
     Estimate,
+    Extremes,
     InLlama,
+    Lead,
     Number,
     Op,
     Operand,
     Sizes,
     TracedNode,
 )
+from parity.ops.base.read_back import IN_ONE_PATH, OF_OUTPUTS
+from parity.ops.recurrent.read_back import carrying
 
 IDS = Operand("ids", ("sequences",), I32, optional=True)
 LONG_PROMPT = 447  # with a prompt of 70, its leftover tells every usual length of a chunk apart
@@ -138,7 +142,18 @@ class RecurrentInLlama(InLlama, of=Recurrent):
         return self.libm
 
 
+class RecurrentExtremes(Extremes, of=Recurrent):
+    def leads(self, roles: Collection[str]) -> Iterator[Lead]:
+        """A server's table of states is what grows to gigabytes."""
+        if "ids" in roles:
+            yield Lead("sequences", ("state",), "ids")
+        elif "window" not in roles:
+            yield self.lead_on("sequences")
+
+
 class RecurrentDiagnostics(Diagnostics, of=Recurrent):
+    read_backs: ClassVar = {**IN_ONE_PATH, **OF_OUTPUTS, "how it carries the state": carrying}
+
     def only_decaying(self, case: Case) -> Case | None:
         """The case changed so that nothing is added to the state, or None if the op has no such form."""
         return None

@@ -16,25 +16,28 @@ from parity.ops.base import (
     CSignature,
     Diagnosis,
     Diagnostics,
+    Extremes,
     Graph,
     InLlama,
     KnownFaults,
     Lab,
+    Lead,
     Number,
     Rewrite,
     Sizes,
     TracedNode,
-    fitting,
     last_passing,
     marked_places,
     misreadings,
     wrong_formulas,
 )
 from parity.ops.base.op import Op, digest_of
+from parity.ops.base.read_back import IN_ONE_PATH, OF_OUTPUTS
 from parity.ops.base.roles import Operand, Setting
 from parity.ops.rope.arithmetic import Mistake, estimate
 from parity.ops.rope.formulas import usual_formulas
 from parity.ops.rope.pairs import pair_count
+from parity.ops.rope.read_back import angles_and_gains, sections
 
 POOL_POSITIONS = np.array([1, 0, 1_048_576, 2049, 32_768, 65_537, 200_000, 4097, 777_777, 131_072, 45], np.int32)
 FACTORS = Operand("factors", ("pairs",), optional=True, neutral=1)
@@ -68,6 +71,7 @@ YARNS: dict[str, dict[str, Number]] = {
     "by-40": {"ext_factor": 1, "freq_scale": 1 / 40},
     "by-32": {"ext_factor": 1, "freq_base": 150_000, "freq_scale": 1 / 32},
 }
+SUDDEN_ERROR = 16  # times the bound; an error that grows with the position passes it by far less
 NOT_TRUNCATED_PARAMETER, OFFSET_PARAMETER = 3, 15
 
 
@@ -92,7 +96,7 @@ def _first_wrong_position(lab: Lab) -> Diagnosis | None:
 
 def _is_nearly_right(lab: Lab, case: Case) -> bool:
     output, bound = lab.kernel.attempt(case), estimate(case).bounds[-1]
-    return output is not None and bool((np.abs(output - bound.exact) <= 2 * bound.allowed).all())
+    return output is not None and bool((np.abs(output - bound.exact) <= SUDDEN_ERROR * bound.allowed).all())
 
 
 def _with_frequencies_of_whole_head(case: Case) -> Case:
@@ -154,6 +158,12 @@ class RotationCases(CaseMaker, of=Rotation):
         return case.k
 
 
+class RotationExtremes(Extremes, of=Rotation):
+    def leads(self, roles: Collection[str]) -> Iterator[Lead]:
+        if "n_past" not in roles:  # earlier tokens would change the positions
+            yield self.lead_on("tokens")
+
+
 class RotationInLlama(InLlama, of=Rotation):
     libm = ("sinf", "cosf", "powf", "logf")
 
@@ -193,9 +203,12 @@ class RotationFaults(KnownFaults, of=Rotation):
 
 
 class RotationDiagnostics(Diagnostics, of=Rotation):
-    experiments: ClassVar = {
-        **fitting.EXPERIMENTS,
+    read_backs: ClassVar = {
+        "the position that each pair takes": sections,
         "the position": _first_wrong_position,
+        **IN_ONE_PATH,
+        "each pair's angle and gain": angles_and_gains,
+        **OF_OUTPUTS,
     }
 
 

@@ -143,7 +143,9 @@ def _narrowed_op(op: Op, inputs: Types, outputs: tuple[Format, ...]) -> Op:
     declare(_NarrowCases)
     declare(_NarrowInLlama)
     if NARROW_FLOATS.keys() & outputs:
-        declare(_NarrowDiagnostics, experiments=_experiments_for_rounded_output(op), overrun_experiments={})
+        declare(
+            _NarrowDiagnostics, experiments=_experiments_for_rounded_output(op), overrun_experiments={}, read_backs={}
+        )
     else:
         declare(_NarrowDiagnostics)
     return narrow_class(op.format, op.second_format)
