@@ -49,6 +49,8 @@ class _Reruns:
         """`window` says which part of the original case `case` was made from."""
         if self._budget <= 0 or not (case.op.is_valid(case) and self._subject.takes(case)):
             return False
+        if not CaseMaker.of(case.op).has_a_result(case):
+            return False
         try:
             found = self._judge(case, window)
         except Inconclusive:  # a backend declines a case only when it is asked to run it

@@ -58,8 +58,10 @@ def probe_runtime_libm(runtime: Runtime) -> dict[str, str]:
 
 
 def libm_gap(functions: Sequence[str], ours: Mapping[str, str], theirs: Mapping[str, str]) -> str | None:
-    """Why bits that depend on these functions cannot be compared, if the two probes differ."""
-    unlike = [name for name in functions if ours[name] != theirs.get(name)]
+    """Why bits that depend on these functions cannot be compared, if the two probes differ or one is missing."""
+    if unprobed := [name for name in functions if name not in theirs]:
+        return f"the dump has no probe of {', '.join(unprobed)}, so the two libms cannot be compared"
+    unlike = [name for name in functions if ours[name] != theirs[name]]
     if unlike and ours[unlike[0]] == LINKED_IN:
         return f"a WebAssembly module brings its own {', '.join(unlike)}, which may not round as the reference's libm"
     return f"this host's libm differs from the reference's in {', '.join(unlike)}" if unlike else None

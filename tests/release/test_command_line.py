@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from parity.ops.base import FIXES
 from tests.release.user import DATA, FIXTURES, ROOT, json_of, released, run_module
 
 NAMES = released("names")
@@ -61,9 +62,8 @@ def test_the_make_targets_remain(folder):
     assert set(NAMES["make"][folder].split()) - set(phony.split()) == set()
 
 
-def test_the_causes_remain_documented():
-    documented = re.findall(r"`([-a-z]+)`", (ROOT / "docs" / "verdicts.md").read_text())
-    assert set(NAMES["causes"]) - set(documented) == set()
+def test_the_causes_remain():
+    assert set(NAMES["causes"]) - set(FIXES) == set()
 
 
 @pytest.mark.usefixtures("in_release_folder")

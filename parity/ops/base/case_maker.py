@@ -100,6 +100,10 @@ class CaseMaker(OpPart):
         """The axes besides `k` along which a failing case is cut down, for as long as it `is_valid`."""
         return self.op.axes
 
+    def has_a_result(self, case: Case) -> bool:
+        """Whether the op defines the output of a case that was cut down. A cut may leave a query with no key."""
+        return True
+
     def with_only(self, case: Case, kept: range) -> Case | None:
         """The case with x made 0 outside `kept`, where that helps to show a fault."""
         return None

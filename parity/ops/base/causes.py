@@ -395,7 +395,7 @@ CAUSES: dict[str, list[Cause]] = {
     ],
     "Not compared": [
         Cause("no-reference", "Has a case with no dump and no proved order. Use --llama"),
-        Cause("libm-differs", "Runs on another libm than the reference's"),
+        Cause("libm-differs", "Runs on another libm than the reference's, or the dump lacks a probe of it"),
         Cause("symbol-absent", "Is not in this build"),
         Cause("cannot-run-here", "Needs a CPU or an instruction that this machine lacks"),
         Cause("cannot-call", "Lacks its pack or size function, or takes a struct in WebAssembly"),

@@ -195,6 +195,10 @@ class FlashAttnCases(CaseMaker, of=FlashAttn):
     def cut_axes(self) -> tuple[str, ...]:
         return "keys", "tokens"
 
+    def has_a_result(self, case: Case) -> bool:
+        mask = whole_mask(case)
+        return mask is None or bool((mask > -np.inf).any(axis=-1).all())
+
 
 class FlashAttnExtremes(Extremes, of=FlashAttn):
     def hard_inputs(self) -> Sequence[HardInput]:
