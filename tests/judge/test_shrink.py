@@ -57,7 +57,7 @@ SMALLEST = {
     '../odd */ " ??/ name': r"1 token, 1 row, K = 32; x\[21\]",
     "caches_x": r"1 token, 1 row, K = 32.*, after a call on zeros and one on these values: got 0x[08]0000000 ",
     "keeps_its_sum": r"1 token, 1 row, K = 32.*, after a call on zeros",
-    "fifth_row": r"1 token, 5 rows, K = 32; ",
+    "fifth_row": r"1 token, 5 rows, K = 32, with bias; ",
     "flushes": r"1 row, K = 32: row 0, element \d+ got",
     "truncates": r"1 row, K = 32; x\[\d+\] = ",
     "loses_the_sign": r"1 row, K = 32: row 0, block 0, d got",
