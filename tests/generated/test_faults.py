@@ -37,12 +37,12 @@ FAULTS = {
     # Remainders
     "tail_switch_entry": ("sizes", "standard", "wrong", "block-count", "wrong at K = 896, right at 864 and 928"),
     # Other ops at real sizes
-    "rope_of_16_heads": ("decoder", "standard", "wrong", SIZES, "right up to 16 heads, wrong from 17"),
+    "rope_of_16_heads": ("decoder", "standard", "wrong", "operand", "i % 16", "right up to 16 heads, wrong from 17"),
     "rope_of_192_dims": ("decoder", "standard", "wrong", SIZES, "right up to K = 192, wrong from 194"),
     "rope_table_wraps": ("decoder", "quick", "wrong", "position-limit", "position 131,071, and wrong at 131,072"),
-    "norm_weight_wraps": ("decoder", "quick", "wrong", SIZES, "K = 32, wrong from 33", "only with weight"),
+    "norm_weight_wraps": ("decoder", "quick", "wrong", "operand", "i % 32", "wrong from 33", "only with weight"),
     "norm_sums_4096": ("decoder", "standard", "wrong", SIZES, "right up to K = 4,096, wrong from 4,097"),
-    "row_index_of_16_bits": ("decoder", "standard", "wrong", SIZES, "65,536 table rows, wrong from 65,537"),
+    "row_index_of_16_bits": ("decoder", "standard", "wrong", "operand", "only 16 bits of indices. It", "from 65,537"),
     # Values by position
     "softmax_max_of_first_256": ("decoder", "quick", "wrong", SIZES, "K = 256, wrong from 257", "NaN"),
     "softmax_assumes_causal": ("decoder", "quick", "wrong", SIZES, "only with mask"),
@@ -60,7 +60,7 @@ FAULTS = {
     "half_accumulator": ("methods", "quick", "wrong", "half-precision", "half precision"),
     "half_lanes": ("methods", "quick", "wrong", "half-precision", "half precision"),
     "rope_whole_head": ("decoder", "quick", "wrong", "setting", "takes its frequencies from the whole head"),
-    "rope_short_position": ("decoder", "quick", "wrong", "position-limit", "position 32,767, and wrong at 32,768"),
+    "rope_short_position": ("decoder", "quick", "wrong", "operand", "positions in a signed 16-bit integer"),
     "remembers_first_k": ("sizes", "quick", "wrong", "stateful", "fails after other calls"),
     "thread_not_joined": ("threads", "quick", "crashed", "write-after-return", "after it has returned"),
 }

@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -93,6 +94,14 @@ def grown_cases(lab: Lab) -> Iterator[Case]:
                 yield case
 
 
+def _with_other_indices(case: Case) -> Iterator[Case]:
+    """A shrunk case reads one line of a long table. These read others, which tells 8 lost bits from 16."""
+    for operand in case.op.operands:
+        if operand.points_into and operand.role in case and (length := case.sizes[operand.points_into]) > LONG_AXIS:
+            for shift in (length // 3, 2 * length // 3):
+                yield case.having(**{operand.role: (case[operand.role] + shift) % length})
+
+
 def _judged(lab: Lab, cases: Iterable[Case]) -> Iterator[Witness]:
     """The kernel's runs on those of the cases that it survives."""
     crashes = 0
@@ -121,7 +130,8 @@ def witnesses_of(lab: Lab) -> list[Witness]:
 def all_witnesses(lab: Lab) -> list[Witness]:
     """The kernel's runs on the failing case, on the op's other cases and on grown ones."""
     # A NaN may come from the unset rows of a table, of which a larger case reaches more.
-    grown = (witness for witness in _judged(lab, grown_cases(lab)) if not np.isnan(witness.got).any())
+    cases = chain(grown_cases(lab), _with_other_indices(lab.case))
+    grown = (witness for witness in _judged(lab, cases) if not np.isnan(witness.got).any())
     return _in_order([*witnesses_of(lab), *grown])
 
 
