@@ -12,6 +12,7 @@ import parity
 from parity.cli import app, main
 from parity.formats import Q8_0
 from parity.jobs import compare
+from parity.jobs.base_cache import Checked
 from parity.jobs.check.matrix import Matrix
 from parity.jobs.request import Request
 from parity.judge.result import BuildStatus, Report, Result
@@ -233,9 +234,10 @@ def test_a_case_or_build_that_one_dump_lacks():
     ],
 )
 def test_a_changed_build_that_lost_an_op_or_declines_a_case(monkeypatch, tmp_path, changed, status):
-    def run(request, _):
+    def run(request, progress, known_right=frozenset()):
         digests = changed if request.llama == tmp_path else {"add": {"a": "1", "b": "2"}, "mul": {"a": "1"}}
-        return Report(tuple(Result(kernel, "GPU", "native", "exact") for kernel in digests), ()), digests
+        results = tuple(Result(kernel, "GPU", "native", "exact") for kernel in digests)
+        return Checked(Report(results, (BuildStatus("GPU", "native"),)), digests)
 
     monkeypatch.setattr(compare, "_run", run)
     assert compare.compare_builds(tmp_path / "base", tmp_path, Request(backend="GPU")).exit_status == status
