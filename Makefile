@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # The pinned llama.cpp: the first use builds it, which takes up to half an hour on two cores.
 LLAMA_OR_PIN = llama=$(if $(LLAMA),'$(LLAMA)',$$($(BIN)/python -m parity.reference.install))
 
-.PHONY: llamacpp-parity-full test kernels ggml-backend asm lint bench catch-rate ggml-catch-rate architectures install reference fixtures dumps add-dumps layouts verify-dumps atlas clean
+.PHONY: llamacpp-parity-full test kernels ggml-backend asm lint bench catch-rate ggml-catch-rate architectures install reference fixtures dumps add-dumps layouts verify-dumps docs atlas clean
 
 llamacpp-parity-full: kernels
 	$(BIN)/parity replay $(if $(REQUIRE),--require $(REQUIRE))
@@ -89,8 +89,11 @@ verify-dumps: $(VENV)
 	$(LLAMA_OR_PIN) && { $(BIN)/parity dump --llama "$$llama" -o build/dumps.gguf $(DESPITE_CRASHES); }
 	$(BIN)/parity diff build/extended-dumps.gguf build/dumps.gguf
 
+docs: $(VENV)
+	$(BIN)/python -m parity.docs_maker
+
 atlas: $(VENV)
-	$(BIN)/parity atlas --markdown docs/atlas.md
+	$(BIN)/python -m parity.docs_maker atlas
 
 clean:
 	rm -rf build dist

@@ -25,7 +25,7 @@ needs_the_dumps_libm = pytest.mark.skipif(
 
 
 def has_a_known_fault(build, case):
-    """The two that docs/references.md names."""
+    """The two that docs/limits.md lists first."""
     floats = {"sve-128": 4, "sve-256": 8}.get(build, 1)
     overruns = case.op.name == "ssm_scan" and case.settings["decay"] and case.k % floats
     return overruns or (case.op.name == "flash_attn" and is_miscompiled(build, case.op.format, case.k))

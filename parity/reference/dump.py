@@ -1,4 +1,4 @@
-"""The dump format: llama.cpp's outputs for named cases, in a GGUF file. docs/references.md describes it."""
+"""The dump format: llama.cpp's outputs for named cases, in a GGUF file. See docs/reference/json.md."""
 
 import hashlib
 import json

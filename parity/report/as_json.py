@@ -1,4 +1,4 @@
-"""JSON output. docs/commands.md lists the keys; within a schema number, keys are only ever added."""
+"""JSON output. docs/reference/json.md lists the keys; within a schema number, keys are only ever added."""
 
 import json
 from dataclasses import asdict

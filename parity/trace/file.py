@@ -1,4 +1,4 @@
-"""The trace file: a GGUF whose tensors are byte strings named by their hash. docs/traces.md has the layout."""
+"""The trace file: a GGUF whose tensors are byte strings named by their hash. docs/reference/json.md has the layout."""
 
 import hashlib
 import json

@@ -119,8 +119,6 @@ def test_the_reference_has_every_key_and_role():
     text = REFERENCE.read_text()
     words = {*(TOP_KEYS.keys() - OPS.keys()), *MATMUL_KEYS, *MATMUL_ROLES, *roles_of(OPS["quantize"]), "type"}
     assert not [word for word in words if f"`{word}`" not in text and f"`[{word}]`" not in text]
-    sections = text + REFERENCE.with_name("decoder.md").read_text()
-    assert not [name for name in OPS if f"`{name}`" not in sections and f"`[{name}]`" not in sections]
     examples = re.findall(r"```toml\n(.*?)```", text, re.DOTALL)
     assert examples
     for example in examples:

@@ -1,12 +1,11 @@
-"""The pages that say what the commands take and give, held to the commands."""
+"""The manual, held to the code."""
 
 import re
 from dataclasses import replace
-from pathlib import Path
 
-from typer.main import get_command
+import pytest
 
-from parity.cli import app
+from parity.docs_maker import PAGES, page_path, page_text
 from parity.jobs.atlas import atlas_of
 from parity.locate import ROOT
 from parity.report.as_json import report_json
@@ -16,19 +15,33 @@ from parity.selection import Selection
 from tests.report.pages import outline, parse_html, parse_markdown
 
 
-def commands_page():
-    """By heading."""
-    parts = re.split(r"^##+ (.*)\n", (ROOT / "docs" / "commands.md").read_text(), flags=re.MULTILINE)
-    return dict(zip(parts[1::2], parts[2::2], strict=True))
-
-
 def first_column(text):
-    return " ".join(re.findall(r"^\| (.*?) \|", text, re.MULTILINE))
+    return re.findall(r"`([-\w]+)`", " ".join(re.findall(r"^\| (.*?) \|", text, re.MULTILINE)))
 
 
-def test_the_committed_atlas_is_what_the_command_writes(cli):
-    assert cli("atlas", "--markdown", "atlas.md")[0] == 0
-    assert Path("atlas.md").read_text() == (ROOT / "docs" / "atlas.md").read_text(), "run `make atlas`"
+@pytest.mark.parametrize("name", PAGES)
+def test_the_reference_is_current(name):
+    assert page_path(ROOT, name).read_text() == page_text(name), "run `make docs`"
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def test_every_link_leads_somewhere():
+    broken = []
+    for page in (*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md"), ROOT / "fixtures" / "README.md"):
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose(page)):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert not broken, "\n".join(broken)
 
 
 def test_a_dumps_names_stay_text_in_the_atlas():
@@ -42,22 +55,14 @@ def test_a_dumps_names_stay_text_in_the_atlas():
     assert outlines("<b>|`*x*\n```\n# y") == outlines("x")
 
 
-def test_every_command_and_option_is_documented():
-    page, commands = commands_page(), get_command(app).commands
-    assert {heading for heading in page if heading.startswith("`parity ")} == {f"`parity {it}`" for it in commands}
-    for name, command in commands.items():
-        documented = re.findall(r"`(-[-a-z]+)", first_column(page[f"`parity {name}`"]))
-        assert sorted(documented) == sorted(it for option in command.params for it in option.opts if it[0] == "-"), name
-
-
 def test_every_make_target_is_documented():
     targets = re.search(r"^\.PHONY:(.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1].split()
-    assert sorted(re.findall(r"`([-a-z]+)`", first_column(commands_page()["Make targets"]))) == sorted(targets)
+    assert sorted(first_column(page_text("commands").partition("## Make targets")[2])) == sorted(targets)
 
 
-def test_every_json_key_of_check_is_documented(make_report):
+def test_every_key_that_check_writes_is_documented(make_report):
     document = report_json(make_report())
-    result = next(it for it in document["results"] if it["first"])
+    result = next(result for result in document["results"] if result["first"])
     parts = (document, result, result["first"], document["builds"][0], document["fingerprints"]["x64"])
     keys = {key for part in (*parts, document["coverage"], document["coverage"]["types"][0]) for key in part}
-    assert keys <= set(re.findall(r"`(\w+)`", commands_page()["JSON"]))
+    assert keys <= set(re.findall(r"`(\w+)`", page_text("json").partition("## `audit`")[0]))

@@ -117,7 +117,7 @@ def test_a_script_can_write_its_reports_twice(cli):
 def test_the_outputs_of_an_earlier_release_are_recognised(make_report, tmp_path):
     earlier = [(RELEASED / name, DUMP if name == "dump.gguf" else TRACE) for name in ("dump.gguf", "trace.gguf")]
     earlier += [(RELEASED / f"{name}.json", KINDS["json"]) for name in ("atlas", "bench", "check", "diff-dumps")]
-    earlier += [(ROOT / "docs" / "atlas.md", KINDS["markdown"])]
+    earlier += [(ROOT / "docs" / "reference" / "atlas.md", KINDS["markdown"])]
     assert all(kind.recognises(path) for path, kind in earlier)
     summary = tmp_path / "summary.md"
     Outputs(markdown=summary).write_report(make_report())

@@ -1,6 +1,6 @@
 """Makes the op of a C kernel from a `NodeOp`, which already has its formula, its samples and its graph.
 
-A subclass of `NodeKernel` only names the node's sources as dense operands. docs/c-ops.md has an example.
+A subclass of `NodeKernel` only names the node's sources as dense operands. docs/adding-an-op.md has an example.
 """
 
 import math
