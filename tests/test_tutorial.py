@@ -51,6 +51,6 @@ def test_each_kernel_gets_its_verdict_and_a_cause(followed):
 def test_the_page_shows_what_is_printed(followed):
     """By the start of each line; the figures after it depend on the machine."""
     starts = {tuple(line.split()[:2]) for line in followed[1].splitlines()}
-    shown = [tuple(line.split()[:2]) for line in blocks("text").splitlines() if line[:1].isalpha()]
+    shown = [tuple(line.split()[:2]) for line in blocks("text").splitlines() if line.lstrip()[:1].isalpha()]
     assert len(shown) > 12
     assert [start for start in shown if start not in starts] == []
