@@ -1,4 +1,4 @@
-"""Records another engine's tensors under the labels of a trace, for `parity audit`."""
+"""Records another engine's tensors for `parity audit`."""
 
 from pathlib import Path
 

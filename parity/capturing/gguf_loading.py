@@ -23,12 +23,16 @@ def load_transformers(path: str | os.PathLike[str], **options: Any) -> Any:
     config = transformers.AutoConfig.from_pretrained(gguf.path.parent, gguf_file=gguf.path.name)
     if "attention.key_length" in settings:
         config.head_dim = settings["attention.key_length"]
-    config.rope_parameters |= _rope_scaling(settings)
+    if scaling := _rope_scaling(settings):
+        config.rope_parameters |= scaling
     model = transformers.AutoModelForCausalLM.from_pretrained(
         gguf.path.parent, gguf_file=gguf.path.name, config=config, **options
     )
-    rope = model.base_model.rotary_emb
-    rope.attention_scaling *= settings.get("rope.scaling.attn_factor", 1.0)
+    rope = getattr(model.base_model, "rotary_emb", None)
+    if rope is None:
+        return model
+    if "rope.scaling.attn_factor" in settings:
+        rope.attention_scaling *= settings["rope.scaling.attn_factor"]
     if factors := next((gguf.tensors[name] for name in FREQUENCY_FACTORS if name in gguf.tensors), None):
         rope.inv_freq /= torch.tensor(factors.format.dequantize(factors.data).ravel(), device=rope.inv_freq.device)
     return model
@@ -55,7 +59,7 @@ def require_rope_scaling(model: Any, trace: Trace) -> None:
         or node.float_param(ATTN_FACTOR_PARAMETER) != 1
         for node in ropes
     )
-    if not is_scaled:
+    if not is_scaled or not hasattr(getattr(model, "base_model", None), "rotary_emb"):
         return
     rope, base = model.base_model.rotary_emb, model.config.rope_parameters["rope_theta"]
     frequencies = rope.inv_freq.tolist()

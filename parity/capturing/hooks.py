@@ -1,15 +1,16 @@
-"""Hooks into a model of the transformers package. PyTorch is an extra, so it is imported only on use."""
+"""Hooks into every module of a PyTorch model. PyTorch is an extra, so it is imported only on use."""
 
 import os
 import re
-import sys
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from fnmatch import fnmatchcase
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from safetensors import SafetensorError, safe_open
 
@@ -18,38 +19,20 @@ from parity.capturing.sequence import TokenRows
 from parity.errors import ParityError
 from parity.files import whole_or_nothing
 from parity.overwrite import Output, OutputKind, check_outputs
-from parity.trace.file import open_trace
+from parity.trace.file import Trace, open_trace
+from parity.trace.user_arrays import ORDER_KEY
 
-# transformers rotates element i of a head with i + size / 2. For the families marked True, llama.cpp's converter
-# reorders the rows of Q and K so that those two are neighbours.
-INTERLEAVED = {"llama": True, "mistral": True, "qwen2": False, "qwen3": False}
-# A layer's modules, and the weights that they have in a GGUF.
-WEIGHTS = {
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "self_attn.o_proj": "attn_output",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-}
-# Nodes that no module returns, by the module that takes them.
-INPUTS = {"self_attn.o_proj": "kqv_out", "post_attention_layernorm": "ffn_inp", "mlp.down_proj": "ffn_swiglu"}
-ROPE = "apply_rotary_pos_emb"
+AnyPath = str | os.PathLike[str]
 
 
 def _is_capture(path: Path) -> bool:
-    """Unlike a checkpoint's, all its tensors are named STEP/LABEL."""
+    """It lists its own tensors and no others. Earlier releases' are all named STEP/LABEL, unlike a checkpoint's."""
     try:
         with safe_open(path, "numpy") as file:
-            names = file.keys()
+            names, listed = file.keys(), (file.metadata() or {}).get(ORDER_KEY, "")
     except SafetensorError:
         return False
-    return all(re.match(r"\d+/", name) for name in names)
+    return set(names) == set(listed.split("\n")) or all(re.match(r"\d+/", name) for name in names)
 
 
 CAPTURE = OutputKind("a capture", _is_capture)
@@ -57,122 +40,141 @@ CAPTURE = OutputKind("a capture", _is_capture)
 
 @contextmanager
 def capture(
-    model: Any, trace: str | os.PathLike[str], output: str | os.PathLike[str], *, names: str | Iterable[str] = "*"
+    model: Any, trace: AnyPath | None = None, output: AnyPath | None = None, *, names: str | Iterable[str] = "*"
 ) -> Iterator[Any]:
-    """Record what a transformers model computes within the block, under the labels of `trace`, for `parity audit`.
+    """Record the tokens and what each module of a PyTorch model computes within the block, for `parity audit`.
 
-    It yields all the tokens of the trace, as a [1, tokens] tensor on the model's device. Run them at once or in
-    pieces with a cache, or generate from the prompt. `output`, a .safetensors file, is written when the block ends.
-    `names` keeps only such nodes, as in ["l_out-*", "logits"].
+    `capture(model, output)` yields a dictionary, to which you may add tensors of your own. `capture(model, trace,
+    output)` yields all the tokens of the trace, as a [1, tokens] tensor. `output`, a .safetensors file, is written when
+    the block ends. `names` keeps only such modules, as in ["l_out-*", "logits"], where `l_out-N` is layer N.
     """
-    family = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
-    if family not in INTERLEAVED:
-        raise ParityError(
-            f"capture knows the transformers families {', '.join(INTERLEAVED)}, and not {family}; "
-            "save its tensors yourself, named as `parity trace --json` lists them"
-        )
-    if Path(output).suffix != ".safetensors":
+    if output is None:
+        trace, output = None, trace
+    if output is None or Path(output).suffix != ".safetensors":
         raise ParityError(f"capture writes a safetensors file, so {output} must end in .safetensors")
     destination = Output("the capture", Path(output), CAPTURE)
     check_outputs([destination])
-    torch = import_module("torch")
+    torch, rows, own = import_module("torch"), TokenRows(), dict[str, Any]()
     patterns = [names] if isinstance(names, str) else list(names)
-    rows = TokenRows(open_trace(Path(trace)), patterns)
-    require_rope_scaling(model, rows.trace)
+    traced = open_trace(Path(trace)) if trace else None
+    if traced:
+        require_rope_scaling(model, traced)
+    hooks = _Hooks(model, rows, patterns, has_trace=traced is not None)
     with ExitStack() as undo:
-        _Hooks(rows, undo, INTERLEAVED[family]).attach(model)
+        hooks.attach(undo)
         undo.enter_context(torch.no_grad())
-        yield torch.tensor([rows.traced_tokens], device=model.device)
-    arrays = {label: torch.stack(its_rows) for label, its_rows in rows.by_label()}
+        yield torch.tensor([_tokens_of(traced)], device=next(model.parameters()).device) if traced else own
+    if traced and rows.length:
+        _cut_to_trace(rows, traced)
+    arrays = dict(rows.joined()) | {name: torch.as_tensor(tensor).detach().cpu() for name, tensor in own.items()}
     if not arrays:
         raise ParityError(
-            f"nothing named {' or '.join(patterns)} was captured; within the `with` block, run the model on at least "
-            f"the {len(rows.trace.steps[0].tokens)} tokens of the trace's first step"
+            f"nothing named {' or '.join(patterns)} was captured; within the `with` block, run the model on token ids"
         )
+    if rows.tokens is not None:
+        arrays.setdefault("tokens", rows.tokens)
+        if hooks.mask is not None and hooks.mask.shape == rows.tokens.shape and not hooks.mask.all():
+            arrays.setdefault("attention_mask", hooks.mask.long())
     check_outputs([destination])
     with whole_or_nothing(Path(output)) as temporary:
-        temporary.write_bytes(import_module("safetensors.torch").save(arrays))
+        tensors = {name: tensor.contiguous() for name, tensor in arrays.items()}
+        import_module("safetensors.torch").save_file(tensors, temporary, {ORDER_KEY: "\n".join(arrays)})
+
+
+def _tokens_of(trace: Trace) -> list[int]:
+    return [token for step in trace.steps for token in step.tokens]
+
+
+def _cut_to_trace(rows: TokenRows, trace: Trace) -> None:
+    """Drops what follows the trace's tokens. A model may well generate other ones than llama.cpp did."""
+    traced = _tokens_of(trace)
+    pairs = enumerate(zip(rows.tokens[0].tolist(), traced, strict=False))
+    position = next((position for position, (ran, wanted) in pairs if ran != wanted), len(traced))
+    if position < len(trace.prompt):
+        raise ParityError(f"from position {position} the model ran other tokens; run those that `capture` yields")
+    if position < min(rows.length, len(traced)):
+        warnings.warn(f"from position {position} the model ran other tokens, which are not saved", stacklevel=4)
+    rows.cut_to(position)
+
+
+def _first_tensor(value: Any) -> Any:
+    """Of what a module takes or returns: a tensor, or a tuple or mapping that starts with one."""
+    if isinstance(value, Mapping):
+        value = [value["logits"]] if "logits" in value else list(value.values())
+    if isinstance(value, tuple | list):
+        value = value[0] if value else None
+    return value if import_module("torch").is_tensor(value) else None
 
 
 class _Hooks:
-    def __init__(self, rows: TokenRows, undo: ExitStack, interleaved: bool) -> None:
-        self._rows, self._undo, self._interleaved = rows, undo, interleaved
-        self._cached = 0
-        self._rotating: Callable[[Any, Any], None] | None = None
+    """A pass of the model starts where its first embedding table gets token ids."""
 
-    def attach(self, model: Any) -> None:
-        decoder = model.base_model
-        traced = {name.split(".")[1] for name in self._rows.trace.weights if name.startswith("blk.")}
-        if not self._rows.trace.filtered and len(traced) != len(decoder.layers):
-            raise ParityError(
-                f"the model has {len(decoder.layers)} layers, and {self._rows.trace.path} has {len(traced)}; "
-                "trace the same model"
+    def __init__(self, model: Any, rows: TokenRows, patterns: Sequence[str], has_trace: bool) -> None:
+        self._nn = import_module("torch").nn
+        self._model, self._rows, self._patterns, self._has_trace = model, rows, patterns, has_trace
+        lists = [module for module in model.modules() if isinstance(module, self._nn.ModuleList)]
+        layers = max(lists, key=lambda layers: sum(each.numel() for each in layers.parameters()), default=())
+        self._node_names = {layer: f"l_out-{index}" for index, layer in enumerate(layers)}
+        self._table: Any = None
+        self._cached: int | None = None  # the length of the cache that the coming pass was given
+        self._kept: dict[int, tuple[Any, int, str]] = {}  # in this pass, by identity: the tensor, its version and name
+        self._calls: Counter[str] = Counter()
+        self.mask: Any = None
+
+    def attach(self, undo: ExitStack) -> None:
+        for name, module in self._model.named_modules():
+            undo.enter_context(module.register_forward_pre_hook(partial(self._before, name), with_kwargs=True))
+            undo.enter_context(module.register_forward_hook(partial(self._after, name)))
+
+    def _before(self, name: str, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if module is self._model:
+            self._note_call(args, kwargs)
+        if (tensor := _first_tensor(args)) is None:
+            return
+        if isinstance(module, self._nn.Embedding) and self._table in (None, module):
+            self._table, tokens = (
+                module,
+                tensor.reshape(-1, tensor.shape[-1] if tensor.ndim else 1).to("cpu", copy=True),
             )
-        self._undo.enter_context(decoder.register_forward_pre_hook(self._note_call, with_kwargs=True))
-        self._on_input(decoder.embed_tokens, self._begin)
-        self._on_output(decoder.embed_tokens, partial(self._keep, "embd"))
-        for index, layer in enumerate(decoder.layers):
-            self._attach_layer(index, layer)
-        self._on_output(decoder.norm, partial(self._keep, "result_norm"))
-        if hasattr(model, "lm_head"):
-            self._on_output(model.lm_head, partial(self._keep, "result_output"))
-        # Rope is a function, not a module, so it is wrapped where the attention looks it up.
-        for source in {sys.modules[type(layer.self_attn).__module__] for layer in decoder.layers}:
-            if hasattr(source, ROPE):
-                self._undo.enter_context(patch.object(source, ROPE, partial(self._rope, getattr(source, ROPE))))
+            self._rows.begin(tokens, self._rows.continues_at(tokens) if self._cached is None else self._cached)
+            self._cached, self._kept, self._calls = None, {}, Counter()
+        elif module is not self._model:
+            self._keep(f"{name}.input", tensor)
 
-    def _attach_layer(self, index: int, layer: Any) -> None:
-        modules, attention = dict(layer.named_modules()), layer.self_attn
-        head_size = attention.head_dim if self._interleaved else None
-        for path in WEIGHTS.keys() & modules.keys():
-            # A linear module adds its bias at once, which llama.cpp does in a node of its own.
-            last = "weight" if getattr(modules[path], "bias", None) is None else "bias"
-            keep = partial(self._keep, f"blk.{index}.{WEIGHTS[path]}.{last}")
-            rotated = WEIGHTS[path] in ("attn_q", "attn_k")
-            self._on_output(modules[path], partial(keep, head_size=head_size if rotated else None))
-        for path in INPUTS.keys() & modules.keys():
-            self._on_input(modules[path], partial(self._keep, f"{INPUTS[path]}-{index}"))
-        self._on_output(layer, partial(self._keep, f"l_out-{index}"))
-
-        def keep_rotated(q: Any, k: Any) -> None:  # [1, heads, tokens, head size]
-            self._keep(f"Qcur-{index}", q.transpose(1, 2), head_size)
-            self._keep(f"Kcur-{index}", k.transpose(1, 2), head_size)
-
-        # Other models share the rope function, so it records only while this attention runs.
-        enter, leave = (lambda *_, to=to: setattr(self, "_rotating", to) for to in (keep_rotated, None))
-        self._undo.enter_context(attention.register_forward_pre_hook(enter))
-        self._undo.enter_context(attention.register_forward_hook(leave, always_call=True))
-
-    def _on_input(self, module: Any, take: Callable[[Any], None]) -> None:
-        self._undo.enter_context(module.register_forward_pre_hook(lambda _, inputs: take(inputs[0])))
-
-    def _on_output(self, module: Any, take: Callable[[Any], None]) -> None:
-        def hook(_module: Any, _inputs: Any, output: Any) -> None:
-            take(output[0] if isinstance(output, tuple) else output)
-
-        self._undo.enter_context(module.register_forward_hook(hook))
-
-    def _note_call(self, _module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _note_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """A model of transformers shows its cache and its padding. The cache's keyword depends on the release."""
         if kwargs.get("inputs_embeds") is not None:
-            raise ParityError("capture holds the model to the trace's tokens; pass input_ids, not inputs_embeds")
-        # The cache's keyword depends on the release.
-        caches = [argument for argument in (*args, *kwargs.values()) if hasattr(argument, "get_seq_length")]
-        self._cached = int(caches[0].get_seq_length()) if caches else 0
+            raise ParityError("capture needs the tokens; pass input_ids, not inputs_embeds")
+        if hasattr(self._model, "can_generate"):
+            caches = [argument for argument in (*args, *kwargs.values()) if hasattr(argument, "get_seq_length")]
+            has_other_state = kwargs.get("cache_params") is not None
+            self._cached = int(caches[0].get_seq_length()) if caches else None if has_other_state else 0
+        mask = _first_tensor(kwargs.get("attention_mask"))
+        self.mask = None if mask is None else mask.to("cpu", copy=True)
 
-    def _begin(self, tokens: Any) -> None:
-        if tokens.ndim != 2 or len(tokens) != 1:
-            raise ParityError(f"a trace has one sequence, but the model got tokens of the shape {list(tokens.shape)}")
-        self._rows.begin(tokens[0].tolist(), self._cached)
+    def _after(self, name: str, module: Any, _: Any, output: Any) -> None:
+        if (tensor := _first_tensor(output)) is None:
+            return
+        if module is not self._model:
+            self._keep(name, tensor, self._node_names.get(module), replaces=module in self._node_names)
+        elif isinstance(output, Mapping) and "logits" not in output:
+            self._keep("output", tensor)
+        else:
+            self._keep("logits", tensor, "result_output", replaces=True)
 
-    def _rope(self, rope: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        rotated = rope(*args, **kwargs)
-        if self._rotating:
-            self._rotating(*rotated)
-        return rotated
-
-    def _keep(self, name: str, tensor: Any, head_size: int | None = None) -> None:
-        if self._rows.wants(name):
-            rows = tensor.detach()[0].flatten(1)
-            if head_size:
-                rows = rows.unflatten(1, (-1, 2, head_size // 2)).transpose(2, 3).flatten(1)
-            self._rows.add(name, rows.to("cpu", copy=True))  # the model may go on to change it in place
+    def _keep(self, name: str, tensor: Any, node_name: str | None = None, replaces: bool = False) -> None:
+        """Saves a tensor once, under its first name unless this one `replaces` that."""
+        is_wanted = any(fnmatchcase(each, pattern) for each in (name, node_name or name) for pattern in self._patterns)
+        if not is_wanted or not tensor.is_floating_point():
+            return
+        version = 0 if tensor.is_inference() else tensor._version  # it counts the changes in place
+        _, kept_version, kept_name = self._kept.get(id(tensor), (None, None, ""))
+        if kept_version == version:
+            if not replaces:
+                return
+            self._rows.forget_last(kept_name)
+        name = node_name if node_name and self._has_trace and name != "logits" else name
+        self._calls[name] += 1
+        name = name if self._calls[name] == 1 else f"{name}#{self._calls[name]}"
+        self._kept[id(tensor)] = tensor, version, name
+        self._rows.add(name, tensor)

@@ -1,102 +1,79 @@
-"""Gathers an engine's rows by position, however it batches its tokens, and deals them out to a trace's steps."""
+"""Gathers a PyTorch model's tensors by position, however it batches its tokens."""
 
-import math
-import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from fnmatch import fnmatchcase
+from collections.abc import Iterator
+from importlib import import_module
 from typing import Any
 
 from parity.errors import ParityError
-from parity.trace.file import Trace
-from parity.trace.graph import Node, Step
-from parity.trace.omitted import omitted_inputs
-
-
-def _nodes_by_result(step: Step, names: Iterable[str]) -> dict[str, Node]:
-    """A result is the last node of a name, or the last that reads a weight: llama.cpp leaves some of those unnamed."""
-    found = {node.name: node for node in step.nodes if node.is_view}
-    for node in (*omitted_inputs(step), *step.nodes):
-        if not node.is_view:
-            weights = [source.storage.name for source in node.sources if source and source.storage.kind == "weight"]
-            found |= dict.fromkeys((node.name, *weights), node)
-
-    def is_wanted(node: Node) -> bool:
-        own_names = [node.name, node.label]
-        if node is step.output_node:
-            own_names.append(step.output_kind)
-        return any(fnmatchcase(own, pattern) for pattern in names for own in own_names)
-
-    return {result: node for result, node in found.items() if is_wanted(node)}
 
 
 class TokenRows:
-    def __init__(self, trace: Trace, names: list[str]) -> None:
-        self.trace = trace
-        self.traced_tokens = [token for step in trace.steps for token in step.tokens]
-        self._nodes = [_nodes_by_result(step, names) for step in trace.steps]
-        self._wanted = {result for nodes in self._nodes for result in nodes}
-        self._tokens: list[int] = []
-        self._rows: dict[str, dict[int, Any]] = defaultdict(dict)
+    """Tensors are kept as [sequences, tokens, values], in one piece for each pass of the model."""
 
-    def begin(self, tokens: list[int], cached: int) -> None:
-        """The engine is about to run `tokens`, after `cached` earlier ones."""
-        if cached > len(self._tokens):
+    def __init__(self) -> None:
+        self._torch = import_module("torch")
+        self.tokens: Any = None  # [sequences, all the tokens so far]
+        self._new_tokens = 0  # of the running pass
+        self._pieces: dict[str, list[tuple[int, Any]]] = defaultdict(list)  # each with the position after its last row
+
+    @property
+    def length(self) -> int:
+        return 0 if self.tokens is None else int(self.tokens.shape[1])
+
+    def continues_at(self, tokens: Any) -> int:
+        """The position of these tokens, for a model that does not show its cache: 0 if they repeat the earlier ones."""
+        if self.tokens is None or len(tokens) != len(self.tokens):
+            return 0
+        shared = min(tokens.shape[1], self.length)
+        is_repeat = tokens.shape[1] > 1 and self._torch.equal(tokens[:, :shared], self.tokens[:, :shared])
+        return 0 if is_repeat else self.length
+
+    def begin(self, tokens: Any, position: int) -> None:
+        """The model is about to run `tokens`, after `position` earlier ones."""
+        if position > self.length:
             raise ParityError(
-                f"the cache holds {cached} tokens, of which {len(self._tokens)} were captured; "
+                f"the cache holds {position} tokens, of which {self.length} were captured; "
                 "run the prompt inside the `with` block too"
             )
         # An audit needs rows that were computed from each other, so a second pass replaces the first.
-        if cached < len(self._tokens):
-            for result, rows in self._rows.items():
-                self._rows[result] = {position: row for position, row in rows.items() if position < cached}
-        self._tokens[cached:] = tokens
-        if (position := self._first_other_token()) is not None and position < len(self.trace.prompt):
-            raise ParityError(f"{self._other_token(position)}; run the tokens that `capture` yields")
+        self.cut_to(position)
+        self.tokens = self._torch.cat([self.tokens, tokens], dim=1) if position else tokens
+        self._new_tokens = tokens.shape[1]
 
-    def wants(self, result: str) -> bool:
-        return result in self._wanted
+    def cut_to(self, length: int) -> None:
+        if length >= self.length:
+            return
+        self.tokens = self.tokens[:, :length]
+        for name, pieces in self._pieces.items():
+            kept = ((min(end, length), rows[:, : max(rows.shape[1] - max(end - length, 0), 0)]) for end, rows in pieces)
+            self._pieces[name] = [(end, rows) for end, rows in kept if rows.shape[1]]
 
-    def add(self, result: str, rows: Any) -> None:
-        """`rows` are those of the last tokens run: engines often compute only the last one's logits."""
-        self._rows[result].update(enumerate(rows, len(self._tokens) - len(rows)))
+    def add(self, name: str, tensor: Any) -> None:
+        """Keeps a copy, since the model may go on to change it in place. One with no axis of tokens is left out."""
+        if self.tokens is None or tensor.ndim < 2:
+            return
+        sequences, tokens, shape = len(self.tokens), self._new_tokens, tensor.shape
+        if tensor.ndim == 4 and shape[0] == sequences and shape[1] != tokens == shape[2]:
+            tensor = tensor.transpose(1, 2)
+        elif tensor.ndim == 2 and shape[0] in (sequences, sequences * tokens):
+            tensor = tensor.unflatten(0, (sequences, -1))
+        if tensor.ndim > 2 and len(tensor) == sequences and tensor.shape[1] <= tokens:
+            self._pieces[name].append((self.length, tensor.detach().flatten(2).to("cpu", copy=True)))
 
-    def by_label(self) -> Iterator[tuple[str, list[Any]]]:
-        """STEP/LABEL and its rows, for each step whose tokens the engine ran."""
-        shared = len(self._tokens)
-        if (position := self._first_other_token()) is not None:
-            shared = position
-            warnings.warn(f"{self._other_token(position)}, so later steps are not saved", stacklevel=4)
-        end = 0
-        for index, (step, nodes) in enumerate(zip(self.trace.steps, self._nodes, strict=True)):
-            end += len(step.tokens)
-            if end > shared:
-                return
-            for result, node in nodes.items():
-                if rows := self._rows_of(node, self._rows[result], end, len(step.tokens)):
-                    yield f"{index}/{node.label}", rows
+    def forget_last(self, name: str) -> None:
+        if self._pieces[name] and self._pieces[name][-1][0] == self.length:
+            self._pieces[name].pop()
 
-    def _rows_of(self, node: Node, rows: dict[int, Any], end: int, tokens: int) -> list[Any]:
-        if end - 1 not in rows:
-            return []
-        size, width = math.prod(node.output.shape), len(rows[end - 1])
-        if size not in (0, width, tokens * width):
-            raise ParityError(
-                f"{node.label} has the shape {list(node.output.shape)} in {self.trace.path}, but the model gives "
-                f"{width} values for each token; trace the same model"
-            )
-        # Towards the logits llama.cpp keeps only the last token, but an audit judges all that the model computed.
-        for positions in (range(end - tokens, end), range(end - size // width, end)):
-            if size and all(position in rows for position in positions):
-                return [rows[position] for position in positions]
-        return []
-
-    def _first_other_token(self) -> int | None:
-        pairs = enumerate(zip(self._tokens, self.traced_tokens, strict=False))
-        return next((position for position, (ran, traced) in pairs if ran != traced), None)
-
-    def _other_token(self, position: int) -> str:
-        return (
-            f"at position {position} the model ran token {self._tokens[position]}, "
-            f"and {self.trace.path} has {self.traced_tokens[position]}"
-        )
+    def joined(self) -> Iterator[tuple[str, Any]]:
+        """Each tensor's rows up to the last token. Models often compute only the last tokens' logits."""
+        for name, pieces in self._pieces.items():
+            run: list[Any] = []
+            start = self.length
+            for end, rows in reversed(pieces):
+                if end != start or (run and rows.shape[2] != run[0].shape[2]):
+                    break
+                run.insert(0, rows)
+                start -= rows.shape[1]
+            if run:
+                yield name, self._torch.cat(run, dim=1)

@@ -8,12 +8,12 @@ from typing import Any
 
 from rich.text import Text
 
-from parity.jobs.audit.results import Audit, Judged
+from parity.jobs.audit.results import Agreement, Audit, Judged, LogitReport
 from parity.report.terminal import cell, columns, labelled
 from parity.report.wording import OUTCOMES, one_line
 from parity.words import counted, listed, some_of
 
-SHOWN_NODES, SHOWN_NAMES = 8, 6
+SHOWN_NODES, SHOWN_NAMES, SHOWN_CHANGES = 8, 6, 3
 Lines = Iterator[tuple[str, str]]
 
 
@@ -26,11 +26,30 @@ def size_text(error: float | None) -> str:
 
 
 def cause_text(node: Judged) -> str:
-    return f"{node.cause.op} {node.cause.detail}" if node.cause else ""
+    return str(node.cause or "")
+
+
+def place_text(node: Judged) -> str:
+    """Where an engine's fault lies, as in "layer 7, attention"."""
+    words = [] if node.sequence is None else [f"sequence {node.sequence}"]
+    if node.stage == "tokens":
+        return ", ".join([*words, "before the model"])
+    if node.layer is not None:
+        words.append(
+            f"layer {node.layer}" if node.cause or node.part or node.sources else f"layer {node.layer} or earlier"
+        )
+    return ", ".join([*words, node.part] if node.part else words) or "anywhere before it"
+
+
+def heading(node: Judged) -> str:
+    """An engine's tensor goes by the engine's own name for it, and a trace's by its label and op."""
+    if node.stage == "tokens":
+        return f"the tokens  {place_text(node)}"
+    return f"{node.array}  {place_text(node)}" if node.array else str(node)
 
 
 def wrong_lines(node: Judged) -> Lines:
-    yield "wrong", str(node)
+    yield "wrong", heading(node)
     if node.error is not None and node.allowed is not None:
         error, allowed = size_text(node.error), size_text(node.allowed)
         if error == allowed:
@@ -38,13 +57,15 @@ def wrong_lines(node: Judged) -> Lines:
         yield "error", f"{error} of a token's length, where {node.arithmetic} explains {allowed}"
     if cause := node.cause:
         yield "cause", cause_text(node)
-        yield "", f"with that in {listed(cause.labels)}, an error of {cause.residual:.2g} is left"
+        if cause.labels:
+            where = f" in {some_of(cause.labels, 4)}" if cause.stage == "op" else ""
+            yield "", f"with that{where}, an error of {cause.residual:.2g} is left"
         yield from (("", f"these tensors cannot tell that from: {other}") for other in cause.alike[:2])
     yield from (("" if index else "facts", fact) for index, fact in enumerate(node.facts))
-    if node.span > 1:
+    if node.span > 1 and not node.cause:
         start = some_of(node.sources) or "the tokens"
         yield "span", f"{counted(node.span, 'node')} after {start}; the fault is in one of them"
-    if node.narrow_with:
+    if node.narrow_with and not node.cause:
         # In a long span, evenly spaced ones narrow it most.
         yield "narrow", "also save " + ", ".join(node.narrow_with[:: -(-len(node.narrow_with) // 24)])
 
@@ -78,18 +99,39 @@ def _unseen_texts(audit: Audit) -> Iterator[str]:
         yield "any fault within those limits: these steps and spans allow no fit of a setting such as eps"
 
 
+def _agreement_text(agreement: Agreement) -> str:
+    kl, top = size_text(agreement.kl_divergence), agreement.same_top_token
+    return f"{agreement.name}: KL divergence {kl} from float32, and the same top token at {top:.1%} of the positions"
+
+
+def _logit_texts(report: LogitReport) -> Iterator[str]:
+    yield _agreement_text(report.engine)
+    yield from (f"sound {_agreement_text(agreement)}" for agreement in report.sound)
+    for changed in sorted(report.changed, key=lambda changed: changed.near_tie)[:SHOWN_CHANGES]:
+        tie = "a near tie" if changed.near_tie else "no near tie"
+        yield (
+            f"after position {changed.position} the top token is {changed.got}, and {changed.want} in float32: "
+            f"{tie}, with logits {changed.gap:.2g} apart"
+        )
+    if rest := report.changed[SHOWN_CHANGES:]:
+        ties = sum(changed.near_tie for changed in report.changed)
+        yield f"and {len(rest):,} more; of all {len(report.changed):,}, {ties:,} are near ties"
+
+
 def summary_lines(audit: Audit) -> Lines:
-    yield "trace", f"{audit.trace}: {audit.traced}"
+    yield ("trace", f"{audit.trace}: {audit.traced}") if audit.trace else ("graph", audit.traced)
     yield "model", audit.model
     if audit.arrays:
-        yield "arrays", audit.arrays
+        yield "arrays", audit.arrays + (f": {counted(len(audit.tokens), 'token')}" if audit.tokens else "")
+    if audit.logits:
+        yield from (("" if index else "logits", text) for index, text in enumerate(_logit_texts(audit.logits)))
     for index, (name, count) in enumerate(audit.arithmetics.items()):
         yield "" if index else "fits", f"{name}: {counted(count, 'tensor')}"
     if right := [node for node in audit.having("right") if node.allowed]:
         limits = sorted(node.allowed or 0 for node in right)
         widest = max(right, key=lambda node: node.allowed or 0)
         usual = f"an error of {limits[len(limits) // 2]:.2g} would show in most tensors"
-        yield "limits", f"{usual}; the widest limit is {limits[-1]:.2g}, in {widest.label}"
+        yield "limits", f"{usual}; the widest limit is {limits[-1]:.2g}, in {widest.array or widest.label}"
     yield from (("" if index else "unseen", text) for index, text in enumerate(_unseen_texts(audit)))
     for why, count in Counter(node.facts[0] for node in audit.having("unchecked")).items():
         yield "unchecked", f"{counted(count, 'tensor')}: {why}"
@@ -111,10 +153,9 @@ def closing_text(audit: Audit) -> str:
 
 
 def _others(nodes: list[Judged], shown: int) -> Iterator[Text]:
-    rows = [["also wrong", "op", "step", "error", "limit", "cause"]]
+    rows = [["also wrong", "error", "limit", "cause"]]
     rows += [
-        [node.label, node.blamed, str(node.step), size_text(node.error), size_text(node.allowed), cause_text(node)]
-        for node in nodes[:shown]
+        [heading(node), size_text(node.error), size_text(node.allowed), cause_text(node)] for node in nodes[:shown]
     ]
     yield from columns([list(map(cell, row)) for row in rows])
     if rest := Counter(node.blamed for node in nodes[shown:]):
@@ -126,6 +167,9 @@ def render_audit(audit: Audit, every: bool = False) -> Text:
         return [*labelled([(label, one_line(text)) for label, text in lines]), Text()]
 
     parts, wrong = [], [node.at_fault() for node in audit.having("wrong")]
+    if audit.arrays:  # each array once, by its first wrong step
+        wrong = list({(node.sequence, node.label): node for node in reversed(wrong)}.values())
+        wrong.sort(key=[node.at_fault() for node in audit.having("wrong")].index)
     if wrong:
         parts += block(wrong_lines(wrong[0]))
     if wrong[1:]:

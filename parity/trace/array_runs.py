@@ -30,13 +30,19 @@ def stale_arrays(pairing: Pairing, steps: Sequence[Sequence[Node]]) -> dict[str,
     for piece in pairing.pieces:
         file, place = pairing.arrays.files[piece.key], (piece.step, progress[piece.node])
         last_places[file] = max(place, last_places.get(file, place))
+    stale = stale_files(last_places)
+    return {key: stale[file] for key, file in pairing.arrays.files.items() if file in stale}
+
+
+def stale_files(last_places: Mapping[Path, Place]) -> dict[Path, str]:
+    """The files that are not of the latest run, each with the evidence, from the last place that each file holds."""
     files = sorted(last_places, key=written_at)
     marks = {file: mark for file in files if (mark := _run_mark(file))}
     latest_mark = next(reversed(marks.values()), None)
     stale = {file: OTHER_MARK for file, mark in marks.items() if mark != latest_mark}
     if len(marks) < len(files):
         stale = dict.fromkeys(_older_than_a_source(files, last_places), OLDER) | stale
-    return {key: stale[file] for key, file in pairing.arrays.files.items() if file in stale}
+    return stale
 
 
 def written_at(file: Path) -> float:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -176,7 +176,9 @@ class _Reader:
         for storage in entry["storages"]:
             data = storage["data"] and self._blobs[storage["data"]]
             self._storages[storage["id"]] = Storage(**storage | {"data": data})
-        nodes = map(self._node, entry["nodes"], _labels(entry["nodes"]))
+        nodes = map(
+            self._node, entry["nodes"], labels_of([(node["output"]["name"], node["op"]) for node in entry["nodes"]])
+        )
         kind: OutputKind = "embeddings" if "embeddings" in entry else "logits"
         output = self._blobs[entry[kind]].view(np.float32)
         return Step(tuple(entry["tokens"]), tuple(nodes), output, entry["chosen"], kind)
@@ -195,12 +197,12 @@ class _Reader:
         return Tensor(entry["name"], entry["type"], shape, strides, storage, entry["offset"])
 
 
-def _labels(nodes: list[dict[str, Any]]) -> Iterable[str]:
-    totals = Counter(node["output"]["name"] for node in nodes if node["op"] not in VIEW_OPS)
+def labels_of(nodes: Sequence[tuple[str, str]]) -> Iterable[str]:
+    """The labels of a step's nodes, from the name and op of each."""
+    totals = Counter(name for name, op in nodes if op not in VIEW_OPS)
     seen: Counter[str] = Counter()
-    for node in nodes:
-        name = node["output"]["name"]
-        if node["op"] in VIEW_OPS or totals[name] == 1:
+    for name, op in nodes:
+        if op in VIEW_OPS or totals[name] == 1:
             yield name
         else:
             seen[name] += 1

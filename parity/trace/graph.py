@@ -103,6 +103,7 @@ class Step:
     output: Floats = field(repr=False)  # flat: the last token's logits, or the embeddings with the model's pooling
     chosen: int | None  # the first token with the largest logit
     output_kind: OutputKind = "logits"
+    output_label: str | None = None  # of the output node, in a step whose nodes have no values to find it by
 
     @property
     def logits(self) -> Floats:
@@ -112,6 +113,8 @@ class Step:
     @property
     def output_node(self) -> Node | None:
         """The node that computed `output`. None if a filter left it out, or if no node did."""
+        if self.output_label:
+            return next(node for node in reversed(self.nodes) if node.label == self.output_label and not node.is_view)
         return self._output_place[0] if self._output_place else None
 
     def output_in(self, data: Bytes) -> Floats:
@@ -182,6 +185,11 @@ def decode(data: Bytes, format: Format) -> Floats:
 
 def byte_shape(shape: Shape, format: Format) -> Shape:
     return (*shape[:-1], format.row_bytes(shape[-1]))
+
+
+def shape_only(shape: Shape, format: Format) -> Bytes:
+    """Stands for the `data` of a node whose values are not known, and takes no memory."""
+    return np.broadcast_to(np.uint8(0), byte_shape(shape, format))
 
 
 def window(memory: Bytes, tensor: Tensor) -> Bytes:

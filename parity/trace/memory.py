@@ -53,6 +53,8 @@ class Memory:
 
     def _bytes_of(self, storage: Storage) -> Bytes:
         if storage.kind == "weight":
+            if storage.data is not None:  # a fault has replaced the model's
+                return storage.data
             if self._model is None:
                 raise ParityError(f"a trace does not hold the weight {storage.name!r}; name its model")
             return self._model.tensors[storage.name].data.reshape(-1)

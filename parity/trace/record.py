@@ -133,7 +133,7 @@ def _run(
     contexts = [
         model.new_context(length, options.batch, callback, only_embeds) for callback in (observer.callback, None)
     ]
-    fingerprint = _fingerprint(llama, files, options)
+    fingerprint = fingerprint_of(llama, files, options)
     send(_Start(fingerprint, tokens, steps))
     for index in range(steps):
         kind: OutputKind = "embeddings" if index == 0 and model.kind != "decoder" else "logits"
@@ -160,7 +160,7 @@ def _run(
             batches.append([chosen])
 
 
-def _fingerprint(llama: Libllama, files: Installation, options: Options) -> Fingerprint:
+def fingerprint_of(llama: Libllama, files: Installation, options: Options) -> Fingerprint:
     prefixes = BIT_CHANGING_VARIABLES + DEVICE_VARIABLES if llama.device_name else BIT_CHANGING_VARIABLES
     variables = {k: v for k, v in sorted(os.environ.items()) if k.startswith(prefixes) and k not in WORKER_ENVIRONMENT}
     device = {BACKEND: llama.device_name} if llama.device_name else {}

@@ -23,6 +23,7 @@ SAFETENSORS_TYPES = {
     f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "fiu" for size in (1, 2, 4, 8) if (kind, size) != ("f", 1)
 }
 WIDENED_TYPES = {format.name: format for format in (BF16, F8_E4M3)}
+ORDER_KEY = "parity.order"  # in a safetensors file, which keeps no order itself: its names, one on each line
 NOT_READ = "it was not read: only arrays in .npy, .npz, .safetensors and .pt files are"
 Loaders = dict[str, Callable[[], Array]]
 
@@ -100,14 +101,15 @@ def _in_npz(path: Path) -> Loaders:
         except (OSError, ValueError, BadZipFile, zlib.error) as error:
             raise ParityError(f"cannot read {member} in {path}: {error}; write it again with numpy.savez") from error
 
-    members = [member for member in sorted(archive.namelist()) if member.lower().endswith(".npy")]
+    members = [member for member in archive.namelist() if member.lower().endswith(".npy")]
     return {member[: -len(".npy")]: partial(load, member) for member in members}
 
 
 def _in_safetensors(path: Path) -> Loaders:
     """The library checks the header. It gives NumPy no bfloat16, so the bytes are taken from a map of the file."""
     with safe_open(path, "numpy") as file:
-        names = sorted(file.keys())
+        order = {name: place for place, name in enumerate((file.metadata() or {}).get(ORDER_KEY, "").split("\n"))}
+        names = sorted(file.keys(), key=lambda name: (order.get(name, len(order)), name))
     data = np.memmap(path, np.uint8, "r")
     start = 8 + int(data[:8].view("<u8")[0])
     header = json.loads(data[8:start].tobytes())

@@ -37,7 +37,7 @@ def in_q8(x):
 
 def run(tokens, arithmetic="float32", fault=None, faulty_layer=0, layers=2):
     """Every array, for the whole sequence. `faulty_layer` may be "all"."""
-    arrays, count, layer = {}, len(tokens), None
+    arrays, caches, count, layer = {}, {}, len(tokens), None
 
     def narrow(x):
         x = np.ascontiguousarray(x, F)
@@ -59,17 +59,33 @@ def run(tokens, arithmetic="float32", fault=None, faulty_layer=0, layers=2):
         return np.concatenate([right[:-1], wrong[-1:]]) if has(name) else right
 
     def times(name, x):
-        return (in_q8(x) if arithmetic == "q8" else x) @ narrow(weight(f"blk.{layer}.{name}")).T
+        return (in_q8(x) if arithmetic == "q8" else x) @ narrow(loaded(name)).T
+
+    def loaded(name):
+        values = weight(f"blk.{layer}.{name}")
+        if has("1 added") and name.endswith("norm"):
+            return values + 1
+        if has("other norm") and name == "ffn_norm":
+            return weight(f"blk.{layer}.attn_norm")
+        if has("transposed") and name == "attn_output":
+            return values.T
+        if has("K in halves") and name == "attn_k":
+            return values.reshape(3, HEAD // 2, 2, -1).swapaxes(1, 2).reshape(values.shape)
+        if has("nibbles") and name == "ffn_up":
+            tensor = model().tensors[f"blk.{layer % 2}.{name}.weight"]
+            blocks = tensor.format.blocks(tensor.data).copy()
+            blocks["qs"] = blocks["qs"] << 4 | blocks["qs"] >> 4
+            return tensor.format.dequantize(blocks.view(np.uint8))
+        return values
 
     def norm(name, x):
         eps = F(1e-6 if has("eps") else 1e-5)
-        return keep(
-            name, narrow(x / np.sqrt((x * x).mean(axis=1, keepdims=True) + eps)) * weight(f"blk.{layer}.{name}")
-        )
+        return keep(name, narrow(x / np.sqrt((x * x).mean(axis=1, keepdims=True) + eps)) * loaded(name))
 
     def rope(x):
         x, base = x.reshape(count, -1, HEAD), model().metadata["llama.rope.freq_base"]
         positions = in_last_token("stale position", np.arange(count), np.arange(count) - 1)
+        positions = positions + has("late") * (positions >= PROMPT)
         angle = positions[:, None, None] * base ** (-np.arange(0, HEAD, 2) / HEAD)
         a, b = (np.s_[..., :32], np.s_[..., 32:]) if has("pairing") else (np.s_[..., 0::2], np.s_[..., 1::2])
         out = np.empty_like(x)
@@ -81,21 +97,32 @@ def run(tokens, arithmetic="float32", fault=None, faulty_layer=0, layers=2):
             k, v = (it.astype(np.float16).astype(F) for it in (k, v))
         if arithmetic == "q8 cache":
             k, v = in_q8(k), in_q8(v)
+        caches[layer] = k, v
         v = in_last_token("stale value", v, np.roll(v, 1, axis=0))
         shared = np.arange(9) % 3 if has("grouping") else np.arange(9) // 3
         scores = np.einsum("thd,shd->hts", q, k[:, shared]) * F(1.05 if has("scale") else 1) / 8
+        is_cached = np.tri(count, k=-1, dtype=bool) & (np.arange(count)[:, None] >= PROMPT)
         if has("cached before rope"):
             unturned = arrays[f"Kcur-{layer}#1"].reshape(k.shape)
-            is_cached = np.tri(count, k=-1, dtype=bool) & (np.arange(count)[:, None] >= PROMPT)
             scores = np.where(is_cached, np.einsum("thd,shd->hts", q, unturned[:, shared]) / 8, scores)
+        if has("aliased"):
+            scores = np.where(is_cached, np.einsum("thd,shd->hts", q, caches[0][0][:, shared]) / 8, scores)
         if has("one head's scale"):
             scores[4, -1] *= F(1.5)
         if has("dropped key"):
             scores[:, -1, -2] = -np.inf
         scores = np.where(np.tri(count, k=int(has("mask"))), scores, -np.inf)
+        if has("window"):
+            scores = np.where(np.tri(count, k=-6), -np.inf, scores)
         powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
         shares = narrow(powers / (1 if has("softmax") else powers.sum(axis=-1, keepdims=True)))
-        return np.einsum("hts,shd->thd", shares, v.reshape(count, 3, HEAD)[:, shared]).reshape(count, -1)
+
+        def summed(shares, v):
+            return np.einsum("hts,shd->thd", shares, v.reshape(count, 3, HEAD)[:, shared]).reshape(count, -1)
+
+        if has("aliased"):
+            return summed(shares * ~is_cached, v) + summed(shares * is_cached, caches[0][1])
+        return summed(shares, v)
 
     h = arrays["embd"] = narrow(weight("token_embd")[list(tokens)])
     for layer in range(layers):  # noqa: B007

@@ -75,7 +75,7 @@ def test_a_fault_is_placed_and_named(saved, arithmetic, fault, layer, label, op,
 
 def test_a_fault_that_nothing_declares_gets_no_name(saved):
     wrong = audit_run(TRACE, saved("q8", "nameless", steps=1), None).first_wrong
-    assert (wrong.label, wrong.cause, wrong.facts[0]) == ("ffn_out-0", None, "wrong in all 10 tokens")
+    assert (wrong.label, wrong.cause, wrong.facts[0]) == ("ffn_out-0", None, "wrong at positions 0-9")
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_a_nan_is_wrong_and_a_misshapen_array_is_listed(trace, tmp_path):
     arrays["attn_norm-0"][3, 5] = np.nan
     save_file({"attn_norm-0": arrays["attn_norm-0"], "Vcur-0": arrays["Vcur-0"].T.copy()}, tmp_path / "a.safetensors")
     audit = audit_run(TRACE, tmp_path / "a.safetensors", None)
-    assert audit.first_wrong.facts[0] == "wrong in token 3 of the step's 10"
+    assert audit.first_wrong.facts[0] == "wrong at position 3, of positions 0-9"
     assert [(it.name, "shape" in it.why) for it in audit.unused] == [("Vcur-0", True)]
 
 

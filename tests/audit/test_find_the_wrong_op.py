@@ -28,12 +28,12 @@ def test_the_page_shows_what_is_printed(conda_llama, tmp_path):
     for folder in ("fixtures", "examples"):
         (tmp_path / folder).symlink_to(ROOT / folder)
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    commands = [it.replace(" trace ", f" trace --llama {shlex.quote(str(conda_llama))} ") for it in lines_of("sh")]
+    commands = [it.replace(" audit ", f" audit --llama {shlex.quote(str(conda_llama))} ") for it in lines_of("sh")]
     runs = [
         subprocess.run(it, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True) for it in commands
     ]
-    assert [it.returncode for it in runs] == [0, 0, 1], [it.stderr for it in runs]
+    assert [it.returncode for it in runs] == [0, 1], [it.stderr for it in runs]
     printed = [words(line) for line in runs[-1].stdout.splitlines()]
     shown = [line for line in lines_of("text") if line[:1].isalpha()]
-    assert len(shown) > 5
+    assert len(shown) > 3
     assert [line for line in shown if words(line) not in printed] == [], runs[-1].stdout

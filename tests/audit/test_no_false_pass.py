@@ -83,9 +83,11 @@ def test_a_part_of_the_steps_is_no_pass(small, save, rows, steps):
     assert (audit.exit_status, {name[0] for name in audit.missing}) == (2, set(steps))
 
 
-def test_most_arrays_must_be_named_after_nodes(small, save):
-    arrays = {name.replace("-", "_"): array for name, array in small.arrays().items()}
-    assert small.audit(save(arrays)).exit_status == 2
+@pytest.mark.parametrize(("fault", "status"), [(None, 0), ("tail", 1)])
+def test_arrays_that_are_not_named_after_nodes_are_matched_by_value(small, save, fault, status):
+    arrays = {name.replace("-", "_"): array for name, array in small.arrays("float32", fault).items()}
+    audit = small.audit(save(arrays))
+    assert (audit.exit_status, audit.unused) == (status, ())
 
 
 @pytest.mark.parametrize(

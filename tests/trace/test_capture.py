@@ -1,6 +1,4 @@
-"""`parity.capture` on transformers models, which transformers itself loads from the GGUFs that llama.cpp traced."""
-
-import sys
+"""`parity.capture` on PyTorch models, most of which transformers loads from a GGUF."""
 
 import numpy as np
 import pytest
@@ -8,9 +6,7 @@ import pytest
 import parity
 from parity import ParityError
 from parity.inputs.tiny_models import dense, parts
-from parity.jobs.audit.run import audit_run
-from parity.jobs.audit.spans import Graph
-from parity.jobs.diff import diff_traces
+from parity.jobs.audit.run import audit_arrays, audit_run
 from parity.locate import FIXTURES
 from parity.trace.file import open_trace
 from parity.trace.options import Options
@@ -25,7 +21,6 @@ pytest.importorskip("accelerate")
 
 TRACE = FIXTURES / "trace.gguf"
 PROMPT = 10
-ARRAYS_IN_A_LAYER = 15
 
 
 def load(path, **options):
@@ -40,22 +35,6 @@ def llama():
 @pytest.fixture
 def output(tmp_path):
     return tmp_path / "mine.safetensors"
-
-
-def assert_near_the_trace(trace, output, count):
-    """llama.cpp quantizes activations, which moves a tensor by a few percent. Another tensor or order is 100% off."""
-    arrays, difference = open_arrays(output), diff_traces(trace, output)
-    assert (len(arrays), difference.b.unmatched) == (count, ())
-    for index, step in enumerate(open_trace(trace).steps):
-        for node in step.nodes:
-            if not node.is_view and (key := f"{index}/{node.label}") in arrays:
-                want = node.values().reshape(-1)
-                got = arrays[key]().reshape(-1)[-want.size :]  # towards the logits, llama.cpp has only the last token
-                assert np.linalg.norm(got - want) < 0.1 * np.linalg.norm(want), key
-
-
-def whole(layers=2, steps=3, more_in_a_layer=0):
-    return steps * (layers * (ARRAYS_IN_A_LAYER + more_in_a_layer) + 3)
 
 
 def at_once(model, tokens):
@@ -77,76 +56,72 @@ def twice(model, tokens):
     at_once(model, tokens)
 
 
+def without_a_cache(model, tokens):
+    model.generate(tokens[:, :PROMPT], max_new_tokens=3, do_sample=False, use_cache=False)
+
+
 @pytest.mark.parametrize("run", [at_once, in_pieces, generating, twice])
-def test_any_way_to_run_the_tokens_gives_every_step(llama, output, run):
+def test_any_way_to_run_a_traces_tokens_gives_every_step(llama, output, run):
     with parity.capture(llama, TRACE, output) as tokens:
         run(llama, tokens)
-    assert_near_the_trace(TRACE, output, whole())
+    audit = audit_run(TRACE, output, None)
+    assert audit.exit_status == 0
+    assert {"Qcur-0#1", "kqv_out-1", "ffn_inp-0", "ffn_swiglu-1", "l_out-1"} < {node.label for node in audit.nodes}
 
 
-def test_generating_without_a_cache_keeps_the_last_pass(llama, output):
-    with parity.capture(llama, TRACE, output) as tokens:
-        llama.generate(tokens[:, :PROMPT], max_new_tokens=3, do_sample=False, use_cache=False)
-    assert_near_the_trace(TRACE, output, whole() - 2)  # that pass computes only the last step's logits
+@pytest.mark.parametrize("run", [generating, without_a_cache])
+def test_a_fault_is_reported_under_its_modules_name(pinned_llama, llama, output, monkeypatch, run):
+    monkeypatch.setattr(llama.model.layers[1].self_attn, "scaling", 0.13)
+    with parity.capture(llama, output):
+        run(llama, torch.tensor([open_trace(TRACE).prompt]))
+    wrong = audit_arrays(output, FIXTURES / "model.gguf", pinned_llama).first_wrong
+    assert (wrong.array, wrong.layer, wrong.op) == ("model.layers.1.self_attn.o_proj.input", 1, "SOFT_MAX")
 
 
 def test_bfloat16_is_kept(output):
     model = load(FIXTURES / "model.gguf", dtype=torch.bfloat16, attn_implementation="eager")
-    with parity.capture(model, TRACE, output) as tokens:
-        logits = model(tokens).logits
-    assert_near_the_trace(TRACE, output, whole())
-    saved = pytest.importorskip("safetensors.torch").load_file(output)["0/result_output"]
-    assert saved.dtype == torch.bfloat16
-    assert torch.equal(saved, logits[0, :PROMPT])
+    with parity.capture(model, output, names="logits"):
+        logits = model(torch.tensor([[5, 6, 7]])).logits
+    saved = pytest.importorskip("safetensors.torch").load_file(output)
+    assert (set(saved), saved["logits"].dtype) == ({"logits", "tokens"}, torch.bfloat16)
+    assert torch.equal(saved["logits"], logits)
 
 
-def test_mistral(llama, output):
-    settings = {key: value for key, value in llama.config.to_dict().items() if key != "model_type"}
-    model = transformers.MistralForCausalLM(transformers.MistralConfig(**settings))
-    model.load_state_dict(llama.state_dict())
-    with parity.capture(model, TRACE, output) as tokens:
-        in_pieces(model, tokens)
-    assert_near_the_trace(TRACE, output, whole())
-
-
-def test_qwen2_has_biases_and_an_unnamed_projection(qwen, output):
+def test_qwen2_has_biases(qwen, output):
     model = load(qwen, dtype=torch.float32)
     with parity.capture(model, QWEN_TRACE, output) as tokens:
         model(tokens)
-    assert_near_the_trace(QWEN_TRACE, output, whole())
-    assert {"0/Qcur-0#2", "0/Qcur-0#3", "0/node_34"} < open_arrays(output).keys()
+    assert audit_run(QWEN_TRACE, output, qwen).exit_status == 0
 
 
-def test_qwen3_with_flash_attention_and_a_prompt_of_two_steps(pinned_llama, tmp_path, output):
+def test_a_padded_batch_of_qwen3(pinned_llama, tmp_path, output):
     dense.qwen3(tmp_path / "qwen3.gguf")
-    options, trace = Options(steps=1, batch=40, flash_attention=True), tmp_path / "trace.gguf"
-    record_trace(tmp_path / "qwen3.gguf", pinned_llama, architectures.PROMPT, trace, options)
     model = load(tmp_path / "qwen3.gguf", dtype=torch.float32)
-    with parity.capture(model, trace, output) as tokens:
-        model(tokens)
-    assert_near_the_trace(trace, output, whole(more_in_a_layer=2))
+    tokens = torch.tensor([architectures.PROMPT[:9], architectures.PROMPT[9:18]])
+    with parity.capture(model, output):
+        model(tokens, attention_mask=torch.tensor([[1] * 9, [1] * 6 + [0] * 3]))
+    audit = audit_arrays(output, tmp_path / "qwen3.gguf", pinned_llama)
+    assert (audit.exit_status, {node.sequence for node in audit.nodes}) == (0, {0, 1})
 
 
-def test_names_choose_the_nodes(llama, output):
-    with parity.capture(llama, TRACE, output, names=["l_out-*", "Qcur-1#1"]) as tokens:
-        llama(tokens[:, :PROMPT])
-    assert set(open_arrays(output)) == {"0/l_out-0", "0/l_out-1", "0/Qcur-1#1"}
-
-
-def test_it_saves_all_that_an_audit_asks_for(llama, output):
-    with parity.capture(llama, TRACE, output) as tokens:
-        llama(tokens)
-    graph = Graph(open_trace(TRACE))
-    asked = set(graph.savable(graph.span([min(graph.results, key=graph.order.get)], ())))
-    assert {f"0/{it}" for it in (*asked, "result_output")} == {it for it in open_arrays(output) if it[0] == "0"}
+def test_a_model_of_no_library_that_runs_token_by_token(output):
+    model = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 6), torch.nn.ReLU(inplace=True))
+    with parity.capture(model, output) as own:
+        for piece in ([3, 4], [5], [5]):
+            model(torch.tensor(piece))
+        own["mine"] = np.ones(2)
+    saved = {name: load() for name, load in open_arrays(output).items()}
+    assert (list(saved), saved["tokens"].tolist()) == (["0", "1", "logits", "mine", "tokens"], [[3, 4, 5, 5]])
+    assert np.allclose(saved["1"], model[:2](torch.tensor([[3, 4, 5, 5]])).detach(), atol=1e-6)
 
 
 def test_steps_after_another_generated_token_are_left_out(llama, output):
-    with pytest.warns(UserWarning, match="at position 11 the model ran token 7,"):  # noqa: SIM117, PT031
+    with pytest.warns(UserWarning, match="position 11"):  # noqa: SIM117, PT031
         with parity.capture(llama, TRACE, output) as tokens:
             tokens[0, 11] = 7
             llama(tokens)
-    assert_near_the_trace(TRACE, output, whole(steps=2))
+    audit = audit_run(TRACE, output, None)
+    assert (audit.exit_status, {node.step for node in audit.nodes}) == (2, {0, 1})
 
 
 def with_a_filled_cache(model, tokens):
@@ -156,40 +131,23 @@ def with_a_filled_cache(model, tokens):
 
 
 @pytest.mark.parametrize(
-    ("run", "message"),
+    "run",
     [
-        (lambda model, tokens: model(tokens[:, 1:]), "at position 0 the model ran token 262, and .* has 504"),
-        (lambda model, tokens: model(tokens.repeat(2, 1)), "one sequence"),
-        (lambda model, tokens: model(inputs_embeds=torch.zeros(1, 3, 576)), "pass input_ids"),
-        (lambda model, tokens: model(tokens[:, :9]), "at least the 10 tokens"),
-        (lambda model, tokens: None, "nothing named"),
-        (with_a_filled_cache, "holds 4 tokens, of which 0 were captured"),
+        lambda model, tokens: model(tokens[:, 1:]),
+        lambda model, tokens: model(inputs_embeds=torch.zeros(1, 3, 576)),
+        lambda model, tokens: None,
+        with_a_filled_cache,
     ],
 )
-def test_a_run_that_is_not_the_traces_is_refused_and_the_model_is_left_as_it_was(llama, output, run, message):
-    source = sys.modules[type(llama).__module__]
-
+def test_a_run_that_is_not_the_traces_is_refused_and_the_model_is_left_as_it_was(llama, output, run):
     def state():
-        hooks = [(len(it._forward_hooks), len(it._forward_pre_hooks)) for it in llama.modules()]
-        return hooks, source.apply_rotary_pos_emb, torch.is_grad_enabled()
+        return [(len(it._forward_hooks), len(it._forward_pre_hooks)) for it in llama.modules()], torch.is_grad_enabled()
 
     before = state()
-    with pytest.raises(ParityError, match=message), parity.capture(llama, TRACE, output) as tokens:
+    with pytest.raises(ParityError), parity.capture(llama, TRACE, output) as tokens:
         run(llama, tokens)
     assert state() == before
     assert not output.exists()
-
-
-@pytest.mark.parametrize(
-    ("family", "layers", "message"),
-    [("gemma", 2, "and not gemma"), ("llama", 1, "has 1 layers, and .* has 2"), ("llama", 2, "gives 32 values")],
-)
-def test_another_model_is_refused(output, family, layers, message):
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
-    config = transformers.AutoConfig.for_model(family, num_hidden_layers=layers, vocab_size=1024, **sizes)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    with pytest.raises(ParityError, match=message), parity.capture(model, TRACE, output) as tokens:
-        model(tokens)
 
 
 def test_the_output_must_be_safetensors(llama, tmp_path):
@@ -217,7 +175,7 @@ def test_a_trace_of_one_layer_gets_that_layers_input_too(pinned_llama, llama, tm
     record_trace(FIXTURES / "model.gguf", pinned_llama, [5, 6, 7], trace, Options(steps=0, layers=frozenset({1})))
     with parity.capture(llama, trace, output, names="l_out-*") as tokens:
         llama(tokens)
-    assert (set(open_arrays(output)), audit_run(trace, output, None).exit_status) == ({"0/l_out-0", "0/l_out-1"}, 0)
+    assert audit_run(trace, output, None).exit_status == 0
 
 
 SCALINGS = {

@@ -11,7 +11,7 @@ import numpy as np
 
 from parity.arrays import as_bytes
 from parity.formats import I32
-from parity.trace.graph import Node, Storage, Tensor, byte_shape
+from parity.trace.graph import Node, Storage, Tensor, shape_only
 
 # ggml's ops repeat their weights along ne[2] and ne[3], so the tokens go in the first of these that a node leaves free.
 TOKEN_AXES = (1, 0)
@@ -64,8 +64,7 @@ class _Copier:
         copy = replace(node, sources=sources, output=self._with_tokens(node.output, axis))
         if node.is_view:
             return copy
-        # Only the shape of a node's data is used, since the trace has no values for the other tokens.
-        return replace(copy, data=np.broadcast_to(np.uint8(0), byte_shape(copy.written_shape, node.output.format)))
+        return replace(copy, data=shape_only(copy.written_shape, node.output.format))
 
     def _picks_last_token(self, node: Node) -> bool:
         if node.op != "GET_ROWS":

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from heapq import merge
+from itertools import takewhile
 from typing import Literal
 
 import numpy as np
@@ -10,9 +12,11 @@ import numpy as np
 from parity.arrays import Bytes, Doubles
 from parity.faults.fit_value import fit_value, roundest_first
 from parity.faults.rewrite import Kind, Rewrite, with_setting
+from parity.jobs.audit.engine_faults import EngineFaults
+from parity.jobs.audit.fault_kinds import Candidate, TokenFault, WeightFault, cause_in
 from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import Cause
-from parity.jobs.audit.spans import Span
+from parity.jobs.audit.spans import Role, Span, role_of
 from parity.jobs.audit.tokens import HUGE, Comparison, by_token
 from parity.numeric.precision import Precision
 from parity.ops.base import Case, KnownFaults, Setting
@@ -37,9 +41,12 @@ TIED_RESIDUAL_FLOOR = 1e-7  # residuals this close differ only by float32 roundi
 ROUNDER_VALUE_RESIDUAL_RATIO = 1.2  # how much worse a rounder value of a setting may fit, and still be the one named
 LIMITS_BESIDE_EXTREMES = 1e-6, 0.05  # the least and the most, as shares of a token whose own limit says little
 MIN_TOKENS_TO_SKIP_LAST = 8  # with fewer, a step has no token to spare
-Role = tuple[str, str]  # an op, and a node's name without its digits
+MIN_RIGHT_TOKENS = 2  # before the first wrong one, for a fault to count as starting there; rope leaves token 0 alone
+# An engine that is wrong in every layer does not show its arithmetic. So a fault of its weights or inputs is named
+# too if it divides the error by this, and leaves no more than the noisiest rounding.
+SWAMPING_ERROR_REDUCTION, MAX_ROUNDING = 12, 0.05
 Run = Callable[[Mapping[Node, Rewrite]], Doubles]  # gives a span's result, by token, with these nodes changed
-Search = Literal["always", "a few times", "never"]  # when to try more than the faults that are already found
+Search = Literal["always", "a few times", "state only", "never"]  # when to try more than the faults already found
 
 
 @dataclass(frozen=True)
@@ -49,11 +56,7 @@ class _Explanation:
     fault: Rewrite
     nodes: tuple[Node, ...]
     residual: float  # the mean relative error that remains with the fault
-
-
-def role_of(node: Node) -> Role:
-    """A key that is equal for the same node of every layer and step, such as `Qcur-0` and `Qcur-7`."""
-    return node.op, "".join(character for character in node.name if not character.isdigit())
+    spoils_earlier: bool = False  # the tokens before the first wrong one do not have the fault
 
 
 class CauseSearch:
@@ -63,12 +66,12 @@ class CauseSearch:
     its fault in every layer, so the faults that were found before are tried first, and at no charge.
     """
 
-    def __init__(self, recomputer: Recomputer, searches: float = 3, reads_views: bool = False) -> None:
+    def __init__(self, recomputer: Recomputer, searches: float = 3, engine: EngineFaults | None = None) -> None:
         """`searches` is the budget of full searches.
 
-        `reads_views` says that the subject gets the graph's own strides, as a backend does and an engine does not.
+        Without `engine` the subject is a backend, which gets the graph's own strides, weights and state.
         """
-        self._reads_views = reads_views
+        self._engine = engine
         self._recomputer, self._searches_left = recomputer, searches
         self._named_faults: dict[tuple[Rewrite, frozenset[Role]], None] = {}  # an ordered set
         self._first_unexplained: dict[str, Node] = {}  # by label, the first tensor in which a search found nothing
@@ -88,7 +91,8 @@ class CauseSearch:
         since a loose limit can hide a fault. `other_steps` has the same tensor in other steps, where the fault must
         hold too. It is read only if a fault is found.
         """
-        if len(span.nodes) > MAX_SEARCHED_NODES or np.isnan(comparison.got).any():
+        is_too_long = len(span.nodes) > MAX_SEARCHED_NODES
+        if np.isnan(comparison.got).any() or (is_too_long and (span.given or search == "never")):
             return None
         comparison, tame = _without_extremes(comparison)
         unchanged: dict[Node, Bytes] = {}
@@ -99,8 +103,8 @@ class CauseSearch:
         trials = _FaultTrials(run, comparison, MAX_NODE_RUNS // len(span.nodes))
         explanations = trials.explaining(self._named_faults_in(span))
         if not explanations and self._may_search(span.target, search):
-            explanations = trials.full_search(span.nodes, self._reads_views and search != "always")
-            if search != "always":
+            explanations = self._searched(trials, span, "inputs only" if is_too_long else search)
+            if search != "always" and not is_too_long:
                 self._searches_left -= _search_cost(span, tokens, succeeded=bool(explanations))
             if not explanations and not comparison.fits:
                 self._first_unexplained.setdefault(span.target.label, span.target)
@@ -112,9 +116,47 @@ class CauseSearch:
                 for explanation in explanations
                 if not self._is_contradicted(explanation, precision, other_span, other_comparison)
             ]
-        return self._name_one(explanations) if explanations else None
+        return self._name_one(explanations, self._first_wrong(span, comparison)) if explanations else None
 
-    def _named_faults_in(self, span: Span) -> Iterator[tuple[Rewrite, tuple[Node, ...]]]:
+    def _first_wrong(self, span: Span, comparison: Comparison) -> int:
+        """The position in the sequence."""
+        return int(comparison.is_off.argmax()) + (self._engine.first_position(span) if self._engine else 0)
+
+    def _searched(
+        self, trials: "_FaultTrials", span: Span, search: Search | Literal["inputs only"]
+    ) -> list[_Explanation]:
+        """The explanations, those in later nodes first and then those in fewer.
+
+        Families of faults are tried from the likeliest on. A setting's value is fitted last, since one would often fit
+        where a named fault is the true cause.
+        """
+        engine, nodes, first_wrong = self._engine, span.nodes, self._first_wrong(span, trials.without_fault)
+        if search == "inputs only":
+            return trials.until_decisive([engine.of_inputs(span)] if engine else [])
+        state = engine.of_state(span, first_wrong) if engine and not trials.without_fault.fits else iter(())
+        if search == "state only":
+            return trials.until_decisive(state)
+        surveyed = survey(trials.run, nodes)
+        rewritable = [node for node in nodes if node.output.format in FLOAT_TYPES and node.op != "SET_ROWS"]
+        by_formula = [node for node in rewritable if node not in surveyed.with_cases]
+
+        def families() -> Iterator[Iterable[Candidate]]:
+            if first_wrong >= MIN_RIGHT_TOKENS:
+                yield from state
+            if engine:
+                yield engine.of_inputs(span)
+            of_weights = engine.of_weights(span) if engine and not trials.without_fault.fits else []
+            yield from merge(_declared_faults(surveyed), of_weights, key=len)
+            yield from state
+
+        found = (
+            trials.until_decisive(families())
+            or trials.by_node_faults(rewritable, by_formula, reads_views=not engine and search != "always")
+            or trials.by_fitted_values(surveyed, by_formula)
+        )
+        return sorted(found, key=lambda explanation: (-nodes.index(explanation.nodes[-1]), len(explanation.nodes)))
+
+    def _named_faults_in(self, span: Span) -> Iterator[Candidate]:
         """Each fault that was named for an earlier tensor, with this span's nodes of the same roles."""
         for fault, roles in self._named_faults:
             if nodes := tuple(node for node in span.nodes if role_of(node) in roles):
@@ -122,7 +164,7 @@ class CauseSearch:
 
     def _may_search(self, target: Node, search: Search) -> bool:
         """Whether a tensor gets a full search. One that failed is not repeated for the same tensor of another step."""
-        if search != "a few times":
+        if search in ("always", "never"):
             return search == "always"
         unexplained = self._first_unexplained.get(target.label)
         failed_in_another_step = unexplained is not None and unexplained is not target
@@ -143,15 +185,18 @@ class CauseSearch:
         want = tame(by_token(self._recomputer.changed(span, precision, changes, {}), len(comparison.got)))
         return bool(_against_faulty(comparison, want).is_off[_judged_tokens(comparison)].any())
 
-    def _name_one(self, explanations: Sequence[_Explanation]) -> Cause:
+    def _name_one(self, explanations: Sequence[_Explanation], first_wrong: int) -> Cause:
         """Makes a cause of the explanations that fit about equally well, and remembers its fault for later tensors.
 
         Their residuals differ only by chance, so the first in the given order is named, and not the closest.
         """
         named, *alternatives = _tied_for_closest(explanations)
         self._named_faults[named.fault, frozenset(map(role_of, named.nodes))] = None
-        alike = (f"{other.nodes[0].op} {other.fault.detail}" for other in alternatives if other.fault != named.fault)
-        return cause_in(named.nodes, named.fault, named.residual, alike)
+        others = (cause_in(other.nodes, other.fault, 0) for other in alternatives if other.fault != named.fault)
+        cause = cause_in(named.nodes, named.fault, named.residual, map(str, others))
+        return (
+            replace(cause, detail=f"{cause.detail}, from position {first_wrong} on") if named.spoils_earlier else cause
+        )
 
 
 def _without_extremes(comparison: Comparison) -> tuple[Comparison, Callable[[Doubles], Doubles]]:
@@ -191,17 +236,28 @@ def _tied_for_closest(explanations: Sequence[_Explanation]) -> list[_Explanation
 
 def _against_faulty(comparison: Comparison, faulty_result: Doubles) -> Comparison:
     """The same recorded tensor, held against a result that was computed with a fault."""
-    return replace(comparison, want=faulty_result, limits=LIMIT_FACTOR_WITH_FAULT * comparison.limits)
+    faulty = replace(comparison, want=faulty_result)
+    growth = np.maximum(faulty.sizes / comparison.sizes, 1)  # rounding errors grow with the values
+    return replace(faulty, limits=LIMIT_FACTOR_WITH_FAULT * growth * comparison.limits)
 
 
 def _judged_tokens(comparison: Comparison) -> slice:
-    """The tokens that a fault must explain: all, or all but the last if earlier ones are wrong too.
+    """The tokens that a fault must explain.
 
-    An engine that ran the whole sequence at once may have let a step's last token see later ones.
+    Right ones before the first wrong one are left out, since an engine may have other code for its prompt. So is the
+    last if earlier ones are wrong too: an engine that ran the whole sequence at once may have let it see later ones.
     """
-    if len(comparison.got) >= MIN_TOKENS_TO_SKIP_LAST and comparison.is_off[:-1].any():
-        return slice(-1)
-    return slice(None)
+    first = int(comparison.is_off.argmax())
+    skips_last = len(comparison.got) >= MIN_TOKENS_TO_SKIP_LAST and comparison.is_off[:-2].any()
+    return slice(first if first >= MIN_RIGHT_TOKENS else 0, -1 if skips_last else None)
+
+
+def _declared_faults(surveyed: "Survey") -> list[list[Candidate]]:
+    """The faults that the ops declare, op by op, starting with the op that has the fewest."""
+    by_op: dict[str, list[Candidate]] = {}
+    for fault, nodes in surveyed.faults.items():
+        by_op.setdefault(nodes[0].op, []).extend((fault, group) for group in groups_of(nodes))
+    return sorted(by_op.values(), key=len)
 
 
 def groups_of(nodes: Sequence[Node]) -> list[tuple[Node, ...]]:
@@ -249,13 +305,6 @@ def survey(run: Run, nodes: Sequence[Node], with_faults: bool = True) -> Survey:
     return Survey(run(unchanged), faults, settings, with_cases)
 
 
-def cause_in(nodes: Sequence[Node], fault: Rewrite, residual: float, alike: Iterable[str] = ()) -> Cause:
-    """The report's record of a fault in these nodes. `alike` describes other faults that fit as well."""
-    labels = tuple(dict.fromkeys(node.label for node in nodes))
-    first = nodes[0]
-    return Cause(fault.cause, fault.detail, first.op, labels, residual, tuple(dict.fromkeys(alike)), first.layer)
-
-
 @dataclass
 class _FaultTrials:
     """Runs one span with one fault after another, and compares each result with the recorded tensor."""
@@ -264,40 +313,28 @@ class _FaultTrials:
     without_fault: Comparison
     runs_left: int  # it may fall below 0, since a fit that has begun is finished
 
-    def explaining(self, candidates: Iterable[tuple[Rewrite, tuple[Node, ...]]]) -> list[_Explanation]:
+    def explaining(self, candidates: Iterable[Candidate]) -> list[_Explanation]:
         """The candidates that explain the error. Each is a fault, with the nodes to put it into."""
         tried = (self._explanation(fault, nodes) for fault, nodes in candidates)
         return [explanation for explanation in tried if explanation]
 
-    def full_search(self, nodes: Sequence[Node], reads_views: bool) -> list[_Explanation]:
-        """The explanations of the first kind that has any: those in later nodes first, then those in fewer nodes.
-
-        A setting's value is fitted last, since one would often fit where a named fault is the true cause.
-        """
-        surveyed = survey(self.run, nodes)
-        rewritable = [node for node in nodes if node.output.format in FLOAT_TYPES and node.op != "SET_ROWS"]
-        by_formula = [node for node in rewritable if node not in surveyed.with_cases]
-        found = (
-            self._by_declared_faults(surveyed)
-            or self._by_node_faults(rewritable, by_formula, reads_views)
-            or self._by_fitted_values(surveyed, by_formula)
-        )
-        return sorted(found, key=lambda explanation: (-nodes.index(explanation.nodes[-1]), len(explanation.nodes)))
-
-    def _by_declared_faults(self, surveyed: Survey) -> list[_Explanation]:
-        """Tries the faults that the ops declare, op by op, starting with the op that has the fewest."""
-        by_op: dict[str, list[tuple[Rewrite, tuple[Node, ...]]]] = {}
-        for fault, nodes in surveyed.faults.items():
-            by_op.setdefault(nodes[0].op, []).extend((fault, group) for group in groups_of(nodes))
+    def until_decisive(self, families: Iterable[Iterable[Candidate]]) -> list[_Explanation]:
+        """The explanations in each family of faults, up to the first where one removes nearly all the error."""
         found: list[_Explanation] = []
-        for candidates in sorted(by_op.values(), key=len):
-            found += self.explaining(candidate for candidate in candidates if self.runs_left > 0)
-            error = self.without_fault.mean_error
+        for candidates in families:
+            found += self.explaining(takewhile(lambda _: self.runs_left > 0, candidates))
+            error = self._mean_error(self.without_fault)
             if any(explanation.residual * DECISIVE_ERROR_REDUCTION < error for explanation in found):
                 break
         return found
 
-    def _by_node_faults(
+    def _mean_error(self, comparison: Comparison) -> float:
+        """Over the judged tokens. Of a fault that starts late, over the wrong ones, since it may spare the rest."""
+        judged, before = _judged_tokens(self.without_fault), self.without_fault
+        shares = (comparison.errors / before.sizes)[judged]
+        return float((shares[before.is_off[judged]] if judged.start else shares).mean())
+
+    def by_node_faults(
         self, nodes: Sequence[Node], by_formula: Sequence[Node], reads_views: bool
     ) -> list[_Explanation]:
         """Tries wrong broadcasts, wrong parameters in the nodes that have only a formula, and misread sources."""
@@ -308,7 +345,7 @@ class _FaultTrials:
         candidates = ((fault, group) for (_, fault), having_it in faults.items() for group in groups_of(having_it))
         return self.explaining(candidate for candidate in candidates if self.runs_left > 0)
 
-    def _by_fitted_values(self, surveyed: Survey, by_formula: Sequence[Node]) -> list[_Explanation]:
+    def by_fitted_values(self, surveyed: Survey, by_formula: Sequence[Node]) -> list[_Explanation]:
         """Fits each setting of an op, and each positive float parameter of a node that has only a formula."""
         to_fit: list[tuple[Kind, str, float, tuple[Node, ...]]] = [
             ("input", name, given, group)
@@ -328,11 +365,13 @@ class _FaultTrials:
     def _explanation(self, fault: Rewrite, nodes: tuple[Node, ...]) -> _Explanation | None:
         """None unless the fault brings the tokens within their limits, and also removes most of their error."""
         with_fault = self._compare_with(fault, nodes)
-        judged, sizes = _judged_tokens(self.without_fault), self.without_fault.sizes
-        error = float((self.without_fault.errors / sizes)[judged].mean())
-        residual = float((with_fault.errors / sizes)[judged].mean())
+        judged = _judged_tokens(self.without_fault)
+        error, residual = self._mean_error(self.without_fault), self._mean_error(with_fault)
         is_explained = not with_fault.is_off[judged].any() and residual * MIN_ERROR_REDUCTION < error
-        return _Explanation(fault, nodes, residual) if is_explained else None
+        if isinstance(fault, WeightFault | TokenFault) and residual * SWAMPING_ERROR_REDUCTION < error:
+            is_explained |= bool(np.median((with_fault.errors / with_fault.sizes)[judged]) < MAX_ROUNDING)
+        spoils_earlier = bool(with_fault.is_off[: judged.start].any())
+        return _Explanation(fault, nodes, residual, spoils_earlier) if is_explained else None
 
     def _fitted(self, kind: Kind, name: str, given: float, nodes: tuple[Node, ...]) -> _Explanation | None:
         """Fits one setting of these nodes, and then takes the roundest value that does as well."""
@@ -340,7 +379,7 @@ class _FaultTrials:
         def relative_errors(value: float) -> Doubles:
             want = self._compare_with(replace(with_setting(name, value), kind=kind), nodes).want
             errors = (self.without_fault.got - want) / self.without_fault.sizes[:, None]
-            return np.nan_to_num(errors, posinf=0, neginf=0).ravel()
+            return np.nan_to_num(errors[_judged_tokens(self.without_fault)], posinf=0, neginf=0).ravel()
 
         value = fit_value(relative_errors, [given])
         if value == given:

@@ -15,13 +15,23 @@ class Coverage:
     graph: Graph
     checked: Collection[Node]  # the tensors that were judged tightly enough, and the nodes in their spans
     saved: Collection[Node]
+    is_traced: bool  # otherwise the user knows neither the steps nor the names of the nodes
+
+    @property
+    def _results(self) -> list[Node]:
+        """Steps that the audit cut itself end where the engine need have no logits, so those are not asked for."""
+        results = sorted(self.graph.results, key=self.graph.order.__getitem__)
+        if self.is_traced:
+            return results
+        first_saved = next((index for index, node in enumerate(results) if node in self.saved), 0)
+        return results[first_saved:]
 
     def unchecked(self) -> list[Node]:
         """The nodes that the run's results depend on, and that no check reached."""
         if not self.graph.results:
             return []
         # With no recorded node to stop at, the span reaches all the way back to the run's inputs.
-        asked_about = self.graph.span(self.graph.results, recorded=()).nodes
+        asked_about = self.graph.span(self._results, recorded=()).nodes
         return [node for node in asked_about if node not in self.checked]
 
     def to_save(self) -> list[Node]:
@@ -36,6 +46,11 @@ class Coverage:
 
     def gaps(self) -> Iterator[str]:
         if not (unchecked := self.unchecked()):
+            return
+        if not self.is_traced:
+            yield f"Not checked: {self._parts(unchecked)}."
+            if self.to_save():
+                yield f"Save each layer's output for all the tokens, and the {self.graph.output_kind}."
             return
         steps = sorted({self.graph.step_of[node] for node in unchecked})
         yield f"Not checked: {self._parts(unchecked)}, in {ranges('step', steps)}."

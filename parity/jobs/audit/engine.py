@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -10,15 +11,16 @@ import numpy as np
 from parity.formats import BF16, F16, F32, Format
 from parity.inputs.gguf_reader import GgufFile
 from parity.jobs.audit.causes import MAX_SHORT_SPAN_NODES, CauseSearch, Search
+from parity.jobs.audit.engine_faults import EngineFaults
 from parity.jobs.audit.long_spans import LongSpan, LongSpanJudge, Outcome
-from parity.jobs.audit.matching import EngineArrays
+from parity.jobs.audit.matching import SavedTensors
 from parity.jobs.audit.precision import COARSE, FLOAT32, RESULT_NAMES, Arithmetic, precisions
 from parity.jobs.audit.recompute import Recomputer
-from parity.jobs.audit.results import Cause, Judged, Unseen
+from parity.jobs.audit.results import Cause, Judged, LogitReport, Unseen
 from parity.jobs.audit.spans import Graph, Span
 from parity.jobs.audit.tokens import Comparison
 from parity.jobs.audit.trials import NEAR_MISS_EXCESS, SUSPICIOUS_USAGE, ArithmeticSearch, Trial
-from parity.jobs.audit.weak_passes import PassReview
+from parity.jobs.audit.weak_passes import NOISIER_THAN_SOUND, PassReview
 from parity.numeric.precision import Precision, narrowest_type
 from parity.ops.base import NoKernel
 from parity.trace.graph import Node
@@ -28,18 +30,24 @@ from parity.verdicts import NodeVerdict
 
 MAX_SUSPECTS = 2  # tensors within their limits that are searched for a fault all the same
 MAX_OTHER_STEPS = 2  # that a cause is held against
+AFTER_A_WRONG_STEP = "its earlier tokens are wrong already"
 WITHIN_LIMITS = "each token is within its limit, but this fault explains most of the error"
 
 
 class EngineJudge:
-    def __init__(self, model: GgufFile, graph: Graph, arrays: EngineArrays, stated: Arithmetic | None) -> None:
+    def __init__(self, model: GgufFile, graph: Graph, arrays: SavedTensors, stated: Arithmetic | None) -> None:
         self._graph, self._arrays = graph, arrays
         self._recomputer = Recomputer(partial(Memory, model), arrays.values, _type_of_results(arrays, stated))
         allowed = [precision for precision in precisions(graph.cache_types) if not stated or stated.allows(precision)]
         self._search = ArithmeticSearch(graph, self._recomputer, allowed)
         self._long = LongSpanJudge(stated, self._recomputer.results, list(graph.cache_types))
-        self._causes = CauseSearch(self._recomputer)
+        self._causes = CauseSearch(
+            self._recomputer, engine=EngineFaults(model, graph, self._recomputer, arrays.matches)
+        )
         self._spans = {node: graph.span([node], arrays.matches) for node in arrays.targets}
+        self._review = PassReview(graph, self._recomputer, self._spans, arrays.matches)
+        self._float32_limits: dict[Node, float] = {}  # of the typical token, in the long spans that fit float32
+        self.logits: LogitReport | None = None
         self._verdicts: dict[Node, Judged] = {}
 
     def judge_all(self, after_each: Callable[[str], object]) -> list[Judged]:
@@ -47,10 +55,18 @@ class EngineJudge:
         with np.errstate(all="ignore"):
             # Layer by layer through all steps, so that each weight is decoded once.
             by_layer = sorted(self._spans, key=lambda node: -1 if node.layer is None else node.layer)
-            for node in by_layer:
-                self._try_arithmetics(node)
-                after_each(node.label)
+            put_off = []
+            for nodes in _by_label(by_layer):
+                put_off += self._try_steps(nodes)
+                for node in nodes:
+                    after_each(node.label)
             self._search.reconsider()
+            for node in put_off:
+                if self._follows_a_misfit(node):
+                    self._leave_unchecked(node, AFTER_A_WRONG_STEP)
+                else:
+                    self._try_arithmetics(node)
+                    self._search.reconsider()
             searched = [node for node in self._spans if node in self._search.trials]
             # The first misfit and the suspects go first, so that what is found in them is then tried on their like.
             misfits = [node for node in searched if not self._search.fitting(node)]
@@ -64,6 +80,10 @@ class EngineJudge:
             self._withdraw_weak_passes()
             self._convict_first_nonfinite()
             self._judge_sum_of_errors()
+            results = [node for node in self._spans if self._graph.traced(node) in self._graph.results]
+            if results and len(results) == len(self._spans) and not self._graph.is_filtered:
+                with suppress(NoKernel):
+                    self.logits = self._review.run_of(results).logit_report(self._long.sound_runs)
         return [self._verdicts[node] for node in self._spans]
 
     @property
@@ -71,6 +91,45 @@ class EngineJudge:
         """The trace's nodes that were judged, or lie in the span of one that was."""
         spans = (self._spans[node] for node, judged in self._verdicts.items() if judged.verdict != "unchecked")
         return {self._graph.traced(node) for span in spans for node in span.nodes}
+
+    def _try_steps(self, nodes: Sequence[Node]) -> list[Node]:
+        """Judges one tensor's first step in full, and each later one that real runs do not clear.
+
+        Returns the large steps that it put off, since they follow one that seems wrong.
+        """
+        put_off = []
+        for index, node in enumerate(nodes):
+            if node in self._verdicts:
+                continue
+            if self._graph.tokens(node) > 1 and self._follows_a_misfit(node):
+                put_off.append(node)
+                continue
+            self._try_arithmetics(node)
+            if self._spans[node].is_long and node not in self._verdicts:
+                break  # its steps are judged together
+            if nodes[index + 1 :] and not any(self._graph.missing_input(self._spans[other]) for other in nodes):
+                self._clear_steps_like(node, nodes)
+        return put_off
+
+    def _follows_a_misfit(self, node: Node) -> bool:
+        earlier = (other for other in self._search.trials if other.label == node.label)
+        order = self._graph.order
+        return any(order[other] < order[node] and not self._search.fitting(other) for other in earlier)
+
+    def _clear_steps_like(self, judged: Node, nodes: Sequence[Node]) -> None:
+        """Passes the steps of a tensor that are plainly right in the arithmetic of one that was judged in full."""
+        if judged in self._float32_limits:
+            precision, limit = FLOAT32, self._float32_limits[judged]
+        elif judged in self._search.trials and (trial := self._search.fitting(judged)):
+            precision, limit = self._search.likeliest(judged), float(np.median(trial.limits))
+        else:
+            return
+        if precision is COARSE or judged in self._search.with_wrong_settings:
+            return
+        with suppress(NoKernel):  # of a later step, which says so when its turn comes
+            for node, error, allowed in self._review.cleared(nodes, precision, limit):
+                if node not in self._search.trials and node not in self._verdicts:
+                    self._verdicts[node] = self._judged(node, "right", self._name(precision), error, allowed)
 
     def _try_arithmetics(self, node: Node) -> None:
         """A long span is left without a verdict or trials, unless it fits float32."""
@@ -83,6 +142,7 @@ class EngineJudge:
                 self._search.search(span)
             elif (found := self._search.compare(span, FLOAT32)).fits and self._recomputer.results is F32:
                 self._verdicts[node] = self._judged(node, "right", FLOAT32.name, *found.worst())
+                self._float32_limits[node] = float(np.median(found.limits / found.sizes))
         except NoKernel as why:
             self._leave_unchecked(node, f"it depends on a node that is unsupported {why}".strip())
 
@@ -92,9 +152,11 @@ class EngineJudge:
         span, label = self._spans[node], self._arrays.matches[node].named.label
         step = self._graph.step_of[node]
         judged = Judged(step, node.layer, label, node.op, verdict, arithmetic, error, allowed, len(span.nodes))
+        judged = replace(judged, array=self._arrays.matches[node].key)
         if verdict != "wrong":
             return judged
-        sources = tuple(dict.fromkeys(self._arrays.matches[given].named.label for given in span.given))
+        sources = tuple(dict.fromkeys(self._arrays.matches[given].key for given in span.given))
+        judged = replace(judged, stage="op", part=self._graph.part_of(span.nodes))
         return replace(judged, sources=sources, narrow_with=tuple(self._graph.savable(span)))
 
     def _leave_unchecked(self, node: Node, why: str) -> None:
@@ -150,22 +212,39 @@ class EngineJudge:
         if fitting and fitting.precision is not COARSE:
             setting, unseen = self._search.measure_settings(span, fitting.precision)
             if setting:
-                return replace(judged("wrong", fitting), facts=(setting.fact,), cause=setting.cause)
+                return self._with_cause(replace(judged("wrong", fitting), facts=(setting.fact,)), node, setting.cause)
         doubted, search = self._doubted(node, is_suspect)
         comparisons = []
         for trial in doubted:
             comparisons.append(found := self._search.compare(span, trial.precision))
             alike = () if found.fits else self._in_other_steps(node, trial.precision)
             if cause := self._causes.cause(span, trial.precision, found, self._graph.tokens(node), search, alike):
-                return _with_cause(judged("wrong", trial), found, cause)
+                return self._with_evidence(judged("wrong", trial), node, found, cause)
         if fitting:
             return replace(judged("right", fitting), unseen=unseen)
         trial, found = doubted[0], comparisons[0]
-        facts = (*(() if found.fits else found.facts()), *self._hints(node))
         setting = (
             self._search.measure_settings(span, trial.precision, found)[0] if found.excess < NEAR_MISS_EXCESS else None
         )
-        return replace(judged("wrong", trial), facts=facts, cause=setting.cause if setting else None)
+        wrong = self._with_evidence(judged("wrong", trial), node, found, setting.cause if setting else None)
+        return replace(wrong, facts=(*wrong.facts, *self._hints(node)))
+
+    def _with_cause(self, wrong: Judged, node: Node, cause: Cause | None) -> Judged:
+        if not cause:
+            return wrong
+        at_fault = (other for other in self._spans[node].nodes if other.label in cause.labels)
+        return replace(wrong, cause=replace(cause, part=self._graph.part_of(at_fault)))
+
+    def _with_evidence(self, wrong: Judged, node: Node, found: Comparison, cause: Cause | None = None) -> Judged:
+        """Adds where the tensor is wrong, and the cause if there is one."""
+        is_pooled = self._graph.output_kind == "embeddings" and len(found.got) < self._graph.tokens(node)
+        positions = range(0) if is_pooled else self._graph.positions(node)
+        if found.fits:
+            wrong = replace(wrong, facts=(*wrong.facts, WITHIN_LIMITS) if cause else wrong.facts)
+        else:
+            first = positions[int(found.is_off.argmax())] if len(found.got) == len(positions) else None
+            wrong = replace(wrong, facts=(*wrong.facts, *found.facts(positions)), position=first)
+        return self._with_cause(wrong, node, cause)
 
     def _hints(self, node: Node) -> Iterator[str]:
         span, trials = self._spans[node], self._search.trials[node]
@@ -178,42 +257,52 @@ class EngineJudge:
 
     def _judge_long_span(self, nodes: Sequence[Node]) -> None:
         """`nodes` are one tensor's steps."""
-        run = LongSpan(self._recomputer, self._graph.span(nodes, self._arrays.matches), nodes, self._graph.tokens)
+        run = self._review.run_of(nodes)
         outcome = self._long.judge(run)
         for node, found in run.comparisons(outcome.measured):
             self._record(node, found, outcome)
             span, tokens = self._spans[node], self._graph.tokens(node)
-            if outcome.verdict != "right" and (cause := self._causes.cause(span, FLOAT32, found, tokens)):
-                self._verdicts[node] = _with_cause(
-                    self._judged(node, "wrong", outcome.arithmetic, *found.worst()), found, cause
-                )
+            is_worth_a_search = outcome.verdict != "right" and node is nodes[0]
+            if is_worth_a_search and (cause := self._causes.cause(span, FLOAT32, found, tokens)):
+                wrong = self._judged(node, "wrong", outcome.arithmetic, *found.worst())
+                self._verdicts[node] = self._with_evidence(wrong, node, found, cause)
 
     def _record(self, node: Node, found: Comparison, outcome: Outcome) -> None:
         """A step of a wrong tensor that is itself within its limits is neither wrong nor cleared."""
         verdict = "unchecked" if outcome.verdict == "wrong" and found.fits else outcome.verdict
-        facts = (*outcome.facts, *(found.facts() if verdict == "wrong" else ()))
-        self._verdicts[node] = replace(self._judged(node, verdict, outcome.arithmetic, *found.worst()), facts=facts)
+        judged = replace(self._judged(node, verdict, outcome.arithmetic, *found.worst()), facts=outcome.facts)
+        self._verdicts[node] = self._with_evidence(judged, node, found) if verdict == "wrong" else judged
 
     def _withdraw_weak_passes(self) -> None:
         """Leaves unchecked each tensor that is within its limits, if those have room for a fault of its size."""
-        review = PassReview(self._graph, self._recomputer, self._spans, self._arrays.matches)
-        right = [node for node in self._search.trials if self._verdicts[node].verdict == "right"]
-        for nodes in _by_label(right):
-            trials = [trial for node in nodes if (trial := self._search.fitting(node))]
-            if why := review.why_no_pass(nodes, trials, [self._search.likeliest(node) for node in nodes]):
-                for node in nodes:
-                    self._leave_unchecked(node, why)
+        for nodes in _by_label([node for node in self._spans if self._verdicts[node].verdict == "right"]):
+            searched = [node for node in nodes if node in self._search.trials]
+            trials = [trial for node in searched if (trial := self._search.fitting(node))]
+            arithmetics = [self._search.likeliest(node) for node in searched]
+            if not trials or not (why := self._review.why_no_pass(nodes, trials, arithmetics)):
+                continue
+            for node in nodes:
+                self._leave_unchecked(node, why)
+            if why == NOISIER_THAN_SOUND and (first := self._review.first_to_stand_out(nodes, arithmetics)):
+                node, found = first
+                if cause := self._causes.cause(
+                    self._spans[node], FLOAT32, found, self._graph.tokens(node), "state only"
+                ):
+                    wrong = self._judged(node, "wrong", self._name(arithmetics[0]), *found.worst())
+                    self._verdicts[node] = self._with_evidence(wrong, node, found, cause)
 
     def _convict_first_nonfinite(self) -> None:
         """A model whose weights overflow gives NaN in the recomputation too, and the two then agree."""
-        for node in self._spans:
-            judged = self._verdicts[node]
-            if judged.verdict == "wrong":
-                return
-            if detail := describe_nonfinite(self._arrays.values(node), may_mask=node not in self._graph.results):
-                wrong = self._judged(node, "wrong", judged.arithmetic or FLOAT32.name, None, judged.allowed)
-                self._verdicts[node] = replace(wrong, facts=(f"it has {detail}",))
-                return
+        found = {
+            node: detail
+            for nodes in _by_label(list(self._spans))  # so that each array is loaded once
+            for node in nodes
+            if (detail := describe_nonfinite(self._arrays.values(node), may_mask=node not in self._graph.results))
+        }
+        node = next((node for node in self._spans if node in found or self._verdicts[node].verdict == "wrong"), None)
+        if node and (judged := self._verdicts[node]).verdict != "wrong":
+            wrong = self._judged(node, "wrong", judged.arithmetic or FLOAT32.name, None, judged.allowed)
+            self._verdicts[node] = replace(wrong, facts=(f"it has {found[node]}",))
 
     def _judge_sum_of_errors(self) -> None:
         """A fault in every layer can stay within each layer's limit, and still ruin the result."""
@@ -227,18 +316,18 @@ class EngineJudge:
             return
         inputs = [node for node in self._arrays.matches if not node.sources]  # that a filter left out
         for nodes in _by_label([node for node in self._spans if self._graph.traced(node) in self._graph.results]):
-            run = LongSpan(self._recomputer, self._graph.span(nodes, inputs), nodes, self._graph.tokens)
+            run = LongSpan(self._recomputer, self._graph, self._graph.span(nodes, inputs), nodes)
             if outcome := self._long.judge_sum_of_errors(run, shown):
                 for node, found in run.comparisons(outcome.measured):
                     self._spans[node] = self._graph.span([node], inputs)
                     self._record(node, found, outcome)
 
 
-def _type_of_results(arrays: EngineArrays, stated: Arithmetic | None) -> Format:
+def _type_of_results(arrays: SavedTensors, stated: Arithmetic | None) -> Format:
     """The type that the engine rounds each result to. A few narrow arrays, as of a cache, do not make it narrow."""
     if stated and stated.operands:
         return stated.operands
-    types = Counter(narrowest_type(arrays.values(node)) for node in arrays.targets)
+    types = Counter(narrowest_type(arrays.values(nodes[0])) for nodes in _by_label(arrays.targets))
     return next((narrow for narrow in (BF16, F16) if 3 * types[narrow] > types.total()), F32)
 
 
@@ -252,7 +341,3 @@ def _by_label(nodes: Sequence[Node]) -> list[list[Node]]:
 
 def _mean_error(trial: Trial) -> float:
     return trial.mean_error
-
-
-def _with_cause(wrong: Judged, found: Comparison, cause: Cause) -> Judged:
-    return replace(wrong, facts=(WITHIN_LIMITS,) if found.fits else tuple(found.facts()), cause=cause)

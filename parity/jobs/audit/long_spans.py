@@ -5,17 +5,20 @@ tolerance grows until it admits garbage. So the span is run in float32 and in th
 their real roundings. How far those end from float32 is how far a sound engine ends from it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
 from parity.arrays import Array, Doubles, Floats
 from parity.formats import Format
+from parity.jobs.audit.logits import LogitShift, logit_report, logit_shift
 from parity.jobs.audit.precision import ARITHMETICS, PER_TOKEN, Arithmetic
 from parity.jobs.audit.recompute import MARGIN, Recomputer
-from parity.jobs.audit.spans import Span
-from parity.jobs.audit.tokens import MAX_TOLERANCE, TINY, Comparison, by_token
+from parity.jobs.audit.results import LogitReport
+from parity.jobs.audit.spans import Graph, Span
+from parity.jobs.audit.tokens import MAX_TOLERANCE, TINY, Comparison, by_token, with_plain_masks
 from parity.numeric.precision import Precision
 from parity.trace.graph import Node
 from parity.verdicts import NodeVerdict
@@ -67,11 +70,16 @@ class Measured:
     def fits(self) -> bool:
         return not self.beyond().any()
 
+    @property
+    def own_limits(self) -> Doubles:
+        """Over one layer, where each token can be held to its own errors in the sound runs."""
+        return np.asarray(OWN_NOISE_MARGIN * np.maximum(self.noise, np.median(self.noise) / 2))
+
     def standing_out(self) -> Array:
         """For each token, whether its error or its worst value is well above its own in every sound run."""
-        noise, peak_noise = (np.maximum(each, np.median(each) / 2) for each in (self.noise, self.peak_noise))
+        peak_noise = np.maximum(self.peak_noise, np.median(self.peak_noise) / 2)
         has_usual_peaks = np.median(self.peak_errors) <= MARGIN * np.median(self.peak_noise)
-        is_usual = (self.errors <= OWN_NOISE_MARGIN * noise) & (self.peak_errors <= 2 * MARGIN * peak_noise)
+        is_usual = (self.errors <= self.own_limits) & (self.peak_errors <= 2 * MARGIN * peak_noise)
         return ~(is_usual & has_usual_peaks)
 
     def is_surely_wrong(self, has_choices: bool) -> bool:
@@ -80,55 +88,90 @@ class Measured:
         return bool(is_off.sum() > (max(2, len(is_off) / 4) if has_choices else 0))
 
 
+@dataclass
+class _Distances:
+    """How far one run's tensor is from float32's, for each token of its steps, as shares of the token's length."""
+
+    errors: Doubles = field(default_factory=partial(np.zeros, 0))
+    peak_errors: Doubles = field(default_factory=partial(np.zeros, 0))
+    counts: list[int] = field(default_factory=list)  # of each step's tokens
+    logits: list[LogitShift] = field(default_factory=list)
+
+    def add(self, step: Comparison, are_logits: bool) -> None:
+        self.errors = np.append(self.errors, step.errors / step.sizes)
+        self.peak_errors = np.append(self.peak_errors, step.peak_errors / step.sizes)
+        self.counts.append(len(step.got))
+        if are_logits:
+            self.logits.append(logit_shift(step.got, step.want))
+
+
 class LongSpan:
     """One tensor in all its steps, which are run together because each step needs the caches of the earlier ones."""
 
-    def __init__(
-        self, recomputer: Recomputer, span: Span, targets: Sequence[Node], tokens: Callable[[Node], int]
-    ) -> None:
-        self._recomputer, self._span, self._targets, self._tokens = recomputer, span, targets, tokens
-        self._runs: dict[tuple[Precision, int], tuple[Doubles, Doubles]] = {}
-        exact = recomputer.in_float32(span, targets)
-        self._exact = {node: by_token(values, tokens(node)) for node, values in exact.items()}
-        self._errors, self._peak_errors = self._distances(recomputer.recorded)
+    def __init__(self, recomputer: Recomputer, graph: Graph, span: Span, targets: Sequence[Node]) -> None:
+        self._recomputer, self._span, self._targets, self._tokens = recomputer, span, targets, graph.tokens
+        self._positions = [position for node in targets for position in graph.positions(node)]
+        self._exact: dict[Node, Floats] = {}
+        self._runs: dict[tuple[Precision, int], _Distances] = {}
+        self._is_logits_alone = (
+            graph.output_kind == "logits" and graph.traced(targets[0]) in graph.results and not span.given
+        )
+        self._engine = _Distances()
+        for node in targets:
+            self._engine.add(self._unlimited(node, recomputer.recorded(node)), self._is_logits_alone)
 
     @property
     def typical_error(self) -> float:
-        return float(np.median(self._errors))
+        return float(np.median(self._engine.errors))
 
     @property
     def has_choices(self) -> bool:
         return self._span.has_choices
 
+    def release(self) -> None:
+        """Frees the tensor's values in float32. What was measured is kept, and they are computed again if need be."""
+        self._exact = {}
+
+    def by_step(self, of_tokens: Array) -> dict[Node, Array]:
+        """Cuts an array with an entry for each token into the steps."""
+        ends = np.cumsum(self._engine.counts)[:-1]
+        return dict(zip(self._targets, np.split(of_tokens, ends), strict=True))
+
+    @property
+    def errors(self) -> Doubles:
+        return self._engine.errors
+
     def _unlimited(self, node: Node, values: Floats) -> Comparison:
-        return Comparison(by_token(values, self._tokens(node)), self._exact[node], np.zeros(1))
+        self._exact = self._exact or self._recomputer.in_float32(self._span, set(self._targets))
+        got, want = (with_plain_masks(by_token(each, self._tokens(node))) for each in (values, self._exact[node]))
+        return Comparison(got, want, np.zeros(1))
 
-    def _distances(self, values_of: Callable[[Node], Floats]) -> tuple[Doubles, Doubles]:
-        errors, peaks = [], []
-        for node in self._targets:
-            comparison = self._unlimited(node, values_of(node))
-            errors.append(comparison.errors / comparison.sizes)
-            peaks.append(comparison.peak_errors / comparison.sizes)
-        return np.concatenate(errors), np.concatenate(peaks)
+    def _noise(self, arithmetics: Sequence[Precision], seed: int) -> list["_Distances"]:
+        if new := {precision: _Distances() for precision in arithmetics if (precision, seed) not in self._runs}:
+            for node, runs in self._recomputer.as_sound_engines(self._span, list(new), set(self._targets), seed):
+                for distances, values in zip(new.values(), runs, strict=True):
+                    distances.add(self._unlimited(node, values), self._is_logits_alone and seed == 0)
+            self._runs |= {(precision, seed): distances for precision, distances in new.items()}
+        return [self._runs[precision, seed] for precision in arithmetics]
 
-    def _noise(self, arithmetics: Sequence[Precision], seed: int) -> Iterator[tuple[Doubles, Doubles]]:
-        new = [precision for precision in arithmetics if (precision, seed) not in self._runs]
-        for precision, run in zip(
-            new, self._recomputer.as_sound_engines(self._span, new, self._targets, seed), strict=True
-        ):
-            # A run that overflows, as float16 can, excuses nothing.
-            errors, peaks = (np.nan_to_num(part, posinf=0) for part in self._distances(run.__getitem__))
-            self._runs[precision, seed] = errors, peaks
-        return (self._runs[precision, seed] for precision in arithmetics)
+    def logit_report(self, arithmetics: Sequence[Precision]) -> LogitReport | None:
+        """The logits beside those of sound engines. None unless the span leads from the tokens to the logits."""
+        if not self._is_logits_alone:
+            return None
+        sound = {
+            precision.name: run.logits for precision, run in zip(arithmetics, self._noise(arithmetics, 0), strict=True)
+        }
+        return logit_report(self._positions, self._engine.logits, sound)
 
     def _with_more_runs(self, arithmetics: Sequence[Precision], most: int) -> Iterator[Measured]:
         """The measurement after one run of each arithmetic, then after two, and so on."""
-        runs: list[tuple[Doubles, Doubles]] = []
+        runs: list[Doubles] = []
         for seed in range(most):
-            runs += self._noise(arithmetics, seed)
+            # A run that overflows, as float16 can, excuses nothing.
+            runs += [np.nan_to_num([run.errors, run.peak_errors], posinf=0) for run in self._noise(arithmetics, seed)]
             noise, peak_noise = np.max(runs, axis=0)
             typical_noise = max(float(np.median(errors)) for errors, _ in runs)
-            yield Measured(self._errors, self._peak_errors, noise, peak_noise, typical_noise)
+            yield Measured(self.errors, self._engine.peak_errors, noise, peak_noise, typical_noise)
 
     def measure(self, arithmetics: Sequence[Precision]) -> Measured:
         for measured in self._with_more_runs(arithmetics, MAX_RUNS):
@@ -136,17 +179,21 @@ class LongSpan:
                 break
         return measured
 
-    def has_token_that_stands_out(self, arithmetics: Sequence[Precision]) -> bool:
-        """Whether any token is well beyond its own errors in real runs of these arithmetics."""
+    def after_one_run(self, arithmetics: Sequence[Precision]) -> Measured:
+        return next(self._with_more_runs(arithmetics, 1))
+
+    def standing_out(self, arithmetics: Sequence[Precision]) -> tuple[Array, Measured]:
+        """For each token, whether it is well beyond its own errors in real runs of these arithmetics."""
         is_excused = None
         for measured in self._with_more_runs(arithmetics, MAX_RUNS_FOR_ONE_TOKEN):
             stands_out = measured.standing_out()
             if stands_out.any() and self.has_choices:
                 is_excused = self._by_other_choices(arithmetics[0]) if is_excused is None else is_excused
                 stands_out &= ~is_excused
-            if not stands_out.any() or measured.typical_error > MARGIN * measured.typical_noise:
+            is_hopeless = (stands_out & (measured.errors > MARGIN * measured.own_limits)).any()
+            if not stands_out.any() or is_hopeless or measured.typical_error > MARGIN * measured.typical_noise:
                 break
-        return bool(stands_out.any())
+        return stands_out, measured
 
     def _by_other_choices(self, precision: Precision) -> Array:
         """For each token, whether most of its error appears in a run that takes near ties the other way."""
@@ -162,16 +209,16 @@ class LongSpan:
             is_explained.append(np.max(shared, axis=0) > found.errors**2 / 2)
         return np.concatenate(is_explained)
 
+    def held_to(self, node: Node, limits: Doubles) -> Comparison:
+        """One step of the tensor, against limits for the tokens of all the steps."""
+        comparison = self._unlimited(node, self._recomputer.recorded(node))
+        return replace(comparison, limits=self.by_step(limits)[node] * comparison.sizes)
+
     def comparisons(self, measured: Measured) -> Iterator[tuple[Node, Comparison]]:
         """The tensor in each step, with that step's share of the limits."""
-        end = 0
+        peak_shares = self.by_step(measured.peak_limits / np.maximum(measured.limits, TINY))
         for node in self._targets:
-            comparison = self._unlimited(node, self._recomputer.recorded(node))
-            start, end = end, end + len(comparison.got)
-            limits, peak_limits = (
-                part[start:end] * comparison.sizes for part in (measured.limits, measured.peak_limits)
-            )
-            yield node, replace(comparison, limits=limits, peak_share=peak_limits / np.maximum(limits, TINY))
+            yield node, replace(self.held_to(node, measured.limits), peak_share=peak_shares[node])
 
 
 @dataclass(frozen=True)
@@ -188,12 +235,15 @@ class LongSpanJudge:
     results: Format  # the type that the engine's arrays are rounded to
     traced_caches: Sequence[Format]
 
+    @property
+    def sound_runs(self) -> list[Precision]:
+        arithmetics = [self.stated] if self.stated else [ARITHMETICS["bfloat16"], ARITHMETICS["int8"]]
+        return [run for arithmetic in arithmetics for run in arithmetic.sound_runs(self.results, self.traced_caches)]
+
     def judge(self, span: LongSpan) -> Outcome:
         """A fault can be as small as a narrow arithmetic's error, so only the user's word on that makes a pass."""
-        arithmetics = [self.stated] if self.stated else [ARITHMETICS["bfloat16"], ARITHMETICS["int8"]]
-        name = listed((arithmetic.name for arithmetic in arithmetics), "or")
-        runs = [run for arithmetic in arithmetics for run in arithmetic.sound_runs(self.results, self.traced_caches)]
-        measured = span.measure(runs)
+        name = listed(dict.fromkeys(run.name for run in self.sound_runs), "or")
+        measured = span.measure(self.sound_runs)
         sizes = f"a typical token is {measured.typical_error:.2g} off, and {measured.typical_noise:.2g} in sound {name}"
         if measured.is_surely_wrong(span.has_choices) and not self._may_be_scaled_by_token(span):
             return Outcome("wrong", name, measured, (sizes,))

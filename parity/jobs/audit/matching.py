@@ -1,6 +1,7 @@
 """An engine's arrays for one sequence, as values of the nodes in the audit's graph."""
 
 import math
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,6 +32,31 @@ class Match:
     rows: range | None  # of the array; none for all of it
 
 
+class SavedTensors(ABC):
+    """An engine's arrays for one sequence, as values of the graph's nodes."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self.matches: dict[Node, Match] = {}
+
+    @property
+    def targets(self) -> list[Node]:
+        """The nodes to judge, in order. One with only the last token gives way to its copy with all of them."""
+        nodes = [node for node in self.matches if self._graph.for_all_tokens.get(node) not in self.matches]
+        return sorted((node for node in nodes if node.op != OMITTED), key=self._graph.order.__getitem__)
+
+    @abstractmethod
+    def values(self, node: Node) -> Floats: ...
+
+    @property
+    @abstractmethod
+    def unused(self) -> tuple[UnusedArray, ...]: ...
+
+    @abstractmethod
+    def gaps(self) -> Iterator[str]:
+        """Why these arrays cannot make a pass, even if every tensor that was judged is right."""
+
+
 def pair_with_graph(arrays: UserArrays, trace: Trace, graph: Graph) -> Pairing:
     names = [nodes_by_name(nodes) for nodes in graph.steps]
     for step, by_name in zip(trace.steps, names, strict=True):
@@ -39,10 +65,12 @@ def pair_with_graph(arrays: UserArrays, trace: Trace, graph: Graph) -> Pairing:
     return Pairing(arrays, trace.steps, names)
 
 
-class EngineArrays:
+class NamedArrays(SavedTensors):
+    """Arrays that are named after the nodes of a trace."""
+
     def __init__(self, pairing: Pairing, sequence: int | None, graph: Graph) -> None:
-        self._pairing, self._sequence, self._graph = pairing, sequence, graph
-        self.matches: dict[Node, Match] = {}
+        super().__init__(graph)
+        self._pairing, self._sequence = pairing, sequence
         self._stale = stale_arrays(pairing, graph.steps)
         self._misfits = {piece.key: pairing.why_misfit(piece) for piece in pairing.misfits}
         self._ignored: dict[str, str] = {}  # arrays that are no loss, and why
@@ -92,12 +120,6 @@ class EngineArrays:
         else:
             self._stale[match.key] = f"{first.key!r} has other values for the same node"
 
-    @property
-    def targets(self) -> list[Node]:
-        """The nodes to judge, in order. One with only the last token gives way to its copy with all of them."""
-        nodes = [node for node in self.matches if self._graph.for_all_tokens.get(node) not in self.matches]
-        return sorted((node for node in nodes if node.op != OMITTED), key=self._graph.order.__getitem__)
-
     def values(self, node: Node) -> Floats:
         return self._values(node, self.matches[node])
 
@@ -122,7 +144,6 @@ class EngineArrays:
         return tuple(UnusedArray(key, why) for key, why in reasons.items() if key not in taken)
 
     def gaps(self) -> Iterator[str]:
-        """Why these arrays cannot make a pass, even if every tensor that was judged is right."""
         pairing, is_filtered = self._pairing, self._graph.is_filtered
         if self._stale:
             yield mixed_runs_advice(self._stale)

@@ -71,23 +71,20 @@ class Recomputer:
 
     def in_float32(self, span: Span, targets: Collection[Node]) -> dict[Node, Floats]:
         """The values of these nodes of the span, from one plain run in float32."""
-        return _targets_of([_Run(self, span, FLOAT32, {}, None)], span, targets)[0]
+        return {node: values for node, (values,) in _targets_of([_Run(self, span, FLOAT32, {}, None)], span, targets)}
 
     def as_sound_engines(
         self, span: Span, precisions: Sequence[Precision], targets: Collection[Node], seed: int
-    ) -> list[dict[Node, Floats]]:
-        """The targets in each arithmetic, with its real roundings."""
+    ) -> Iterator[tuple[Node, list[Floats]]]:
+        """Each target in turn, with its values in each arithmetic, which has its real roundings."""
         return _targets_of([_RoundedRun(self, span, each, {}, None, seed=seed) for each in precisions], span, targets)
 
 
-def _targets_of(runs: Sequence["_Run"], span: Span, targets: Collection[Node]) -> list[dict[Node, Floats]]:
+def _targets_of(runs: Sequence["_Run"], span: Span, targets: Collection[Node]) -> Iterator[tuple[Node, list[Floats]]]:
     """Each run's values of the targets. The runs keep in step, so that they share the decoded weights."""
-    outputs: list[dict[Node, Floats]] = [{} for _ in runs]
     for node, *results in zip(span.nodes, *(run.results() for run in runs), strict=True):
         if node in targets:
-            for output, (data,) in zip(outputs, results, strict=True):
-                output[node] = decode(data, node.output.format)
-    return outputs
+            yield node, [decode(data, node.output.format) for (data,) in results]
 
 
 @dataclass
@@ -162,13 +159,16 @@ class _Run:
 
         Another parameter may give another shape, and a kernel fills the shape that it has as far as it can.
         """
-        # Values that the rewritten node does not have are taken as they came, so they are no evidence either way.
-        values = self.owner.recorded(node).copy() if node is self.span.target else np.zeros(node.output.shape, "f")
         try:
-            rewritten = rewrite.apply(NodeCall(node, memory)).node
+            answer = rewrite.apply(NodeCall(node, memory))
+            if not isinstance(answer, NodeCall):
+                return encoded(node, answer)
+            rewritten = answer.node
             (data,) = self._results(rewritten, None, [memory])
         except (NoKernel, ValueError, IndexError, TypeError, ZeroDivisionError):  # the rewritten node makes no sense
-            return encoded(node, values * np.nan)
+            return encoded(node, np.full(node.output.shape, np.nan))
+        # Values that the rewritten node does not have are taken as they came, so they are no evidence either way.
+        values = self.owner.recorded(node).copy() if node is self.span.target else np.zeros(node.output.shape, "f")
         made = {source.storage for source in rewritten.sources if source}
         memory.forget(made - {source.storage for source in node.sources if source})
         result = decode(data, node.output.format)

@@ -78,7 +78,7 @@ class RecordedJudge:
         """`searches` is how many wrong nodes get a full search for their cause."""
         self._memory, self.on_device, self._weights = memory, on_device, Weights()
         self._recomputer = Recomputer(lambda: memory, Node.values, weights=self._weights)
-        self._causes = CauseSearch(self._recomputer, searches, reads_views=True)
+        self._causes = CauseSearch(self._recomputer, searches)
         self._last_fit: dict[Format, Encoding] = {}
         self._cleared: dict[tuple[str, str], float] = {}  # the largest loose error for which no fault was found
 

@@ -1,9 +1,12 @@
 """What an audit found."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from parity.judge.result import exit_status_of
 from parity.verdicts import NodeVerdict
+
+Stage = Literal["tokens", "weights", "op"]
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,12 @@ class Cause:
     residual: float  # the relative error that is left
     alike: tuple[str, ...] = ()  # other changes that fit as well
     layer: int | None = None
+    stage: Stage = "op"
+    weight: str | None = None  # the model's tensor that the engine has wrong
+    part: str = ""  # of the model, such as "attention"
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.detail}" if self.stage == "op" else self.detail
 
 
 @dataclass(frozen=True)
@@ -49,10 +58,18 @@ class Judged:
     sources: tuple[str, ...] = ()  # the recorded tensors that it was recomputed from
     narrow_with: tuple[str, ...] = ()  # the nodes in between
     sequence: int | None = None  # its place in the batch, if the arrays have several sequences
+    array: str | None = None  # the engine's name for it
+    # Of a wrong node
+    stage: Stage | None = None
+    weight: str | None = None
+    part: str = ""  # of the model, such as "attention", if the fault is known to lie there
+    position: int | None = None  # in the sequence, of the first wrong token
 
     def at_fault(self) -> "Judged":
-        """With the op and layer of the cause, which may lie earlier in the span."""
-        return replace(self, op=self.cause.op, layer=self.cause.layer) if self.cause else self
+        """With the op and place of the cause, which may lie earlier in the span."""
+        if not (cause := self.cause):
+            return self
+        return replace(self, op=cause.op, layer=cause.layer, stage=cause.stage, weight=cause.weight, part=cause.part)
 
     @property
     def blamed(self) -> str:
@@ -73,8 +90,35 @@ class UnusedArray:
 
 
 @dataclass(frozen=True)
+class Agreement:
+    """How near some logits are to those of float32, over all the tokens."""
+
+    name: str
+    kl_divergence: float | None  # the mean, in nats; none where it is not finite
+    same_top_token: float  # the share of the positions
+
+
+@dataclass(frozen=True)
+class ChangedToken:
+    """A position at which the engine's top token is not float32's."""
+
+    position: int
+    got: int
+    want: int
+    gap: float  # between those two logits, in float32
+    near_tie: bool  # sound rounding moves the top logits by about that much
+
+
+@dataclass(frozen=True)
+class LogitReport:
+    engine: Agreement
+    sound: tuple[Agreement, ...]
+    changed: tuple[ChangedToken, ...]
+
+
+@dataclass(frozen=True)
 class Audit:
-    trace: str
+    trace: str | None
     traced: str
     model: str
     arrays: str | None
@@ -88,6 +132,8 @@ class Audit:
     too_little: str | None = None  # why what was checked cannot make a pass
     missing: tuple[str, ...] = ()  # the arrays to save so that it can, as STEP/LABEL
     filtered: bool = False  # the trace has only some of the model's nodes, and the audit is of those
+    logits: LogitReport | None = None  # where only the logits were saved
+    tokens: tuple[int, ...] = ()  # that the engine ran, in an audit without a trace
 
     def having(self, verdict: NodeVerdict) -> list[Judged]:
         return [node for node in self.nodes if node.verdict == verdict]

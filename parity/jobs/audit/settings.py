@@ -18,17 +18,15 @@ from parity.formats import F32
 from parity.jobs.audit.causes import (
     MAX_SEARCHED_NODES,
     MAX_SHORT_SPAN_NODES,
-    Role,
     Survey,
-    cause_in,
     groups_of,
-    role_of,
     survey,
 )
+from parity.jobs.audit.fault_kinds import cause_in
 from parity.jobs.audit.precision import FLOAT32, rounded
 from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import Cause, Unseen
-from parity.jobs.audit.spans import Span
+from parity.jobs.audit.spans import Role, Span, role_of
 from parity.jobs.audit.tokens import TINY, Comparison, by_token, lengths
 from parity.numeric.precision import ROUNDOFF, Precision
 from parity.ops import OPS

@@ -2,18 +2,18 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 
 from parity.arrays import as_bytes
 from parity.formats import F32, I32, Format
 from parity.jobs.audit.all_rows import for_all_tokens
 from parity.ops import OPS
 from parity.ops.base import CSignature, InLlama
-from parity.trace.file import Trace
 from parity.trace.formulas import is_move
-from parity.trace.graph import Node, Storage, Tensor, decode
+from parity.trace.graph import Node, Step, Storage, Tensor, decode, shape_only
 from parity.trace.omitted import OMITTED, omitted_inputs
 
 PRODUCT_NODES = frozenset(name for op in OPS.values() if CSignature.of(op).packs for name in InLlama.of(op).nodes)
@@ -21,6 +21,14 @@ MAX_SHORT_LAYERS = 2  # over more, the direction of a narrow arithmetic's error 
 # What a filter leaves out can stand in for the engine's own tensor only if no arithmetic changes it. Of floats, that is
 # the input of the first layer, whose name has no layer's or node's number.
 NUMBERED = re.compile(r".*[-_]\d+\b.*|")
+Role = tuple[str, str]  # an op, and a node's name without its digits
+PARTS = {
+    "embedding": re.compile(r"^(token_embd_norm|token_types|position_embd)"),
+    "attention": re.compile(r"attn|attention"),
+    "feed-forward": re.compile(r"ffn|channel_mix"),
+    "recurrence": re.compile(r"ssm|time_mix|shortconv"),
+    "output": re.compile(r"^(output|cls)"),
+}
 
 
 def reads_cache(node: Node) -> bool:
@@ -29,7 +37,12 @@ def reads_cache(node: Node) -> bool:
     )
 
 
-def _weights_of(node: Node) -> list[Tensor]:
+def role_of(node: Node) -> Role:
+    """A key that is equal for the same node of every layer and step, such as `Qcur-0` and `Qcur-7`."""
+    return node.op, "".join(character for character in node.name if not character.isdigit())
+
+
+def weights_of(node: Node) -> list[Tensor]:
     return [source for source in node.sources if source and source.storage.kind == "weight"]
 
 
@@ -75,17 +88,17 @@ class Span:
 class Graph:
     """A trace's computing nodes, with every cache widened to float32, since an engine's may have any type."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, steps: Sequence[Step], is_filtered: bool = False) -> None:
         self._wide: dict[Storage, Storage] = {}
         self._cache_copies: set[Storage] = set()  # as where attention transposes V
         self.cache_types: dict[Format, None] = {}
-        self.is_filtered = trace.filtered
-        self.steps = [[*omitted_inputs(step), *map(self._widened, step.nodes)] for step in trace.steps]
+        self.is_filtered = is_filtered
+        self.steps = [[*omitted_inputs(step), *map(self._widened, step.nodes)] for step in steps]
         self.for_all_tokens: dict[Node, Node] = {}  # for the nodes that have only a step's last token
         self.step_of: dict[Node, int] = {}
         self._computed_by: dict[Node, Node | None] = {}
         self._writers: dict[Storage, list[Node]] = {}
-        for index, (step, nodes) in enumerate(zip(trace.steps, self.steps, strict=True)):
+        for index, (step, nodes) in enumerate(zip(steps, self.steps, strict=True)):
             self.for_all_tokens |= for_all_tokens(nodes, len(step.tokens))
             for node in nodes:
                 self._add(node, index)
@@ -93,8 +106,11 @@ class Graph:
                     self._add(self.for_all_tokens[node], index)
         self.order = {node: place for place, node in enumerate(self.step_of)}
         self._originals = {copy: node for node, copy in self.for_all_tokens.items()}
-        self._output_labels = [step.output_node and step.output_node.label for step in trace.steps]
-        self._tokens = [len(step.tokens) for step in trace.steps]
+        self._output_labels = [step.output_node and step.output_node.label for step in steps]
+        self._tokens = [len(step.tokens) for step in steps]
+        self.step_starts = [0, *accumulate(self._tokens)]
+        self.sequence = [token for step in steps for token in step.tokens]
+        self.output_kind = steps[-1].output_kind if steps else "logits"
 
     def _add(self, node: Node, step: int) -> None:
         writers = self._writers.setdefault(node.output.storage, [])
@@ -114,6 +130,42 @@ class Graph:
     def tokens(self, node: Node) -> int:
         """How many tokens the node's step has."""
         return self._tokens[self.step_of[node]]
+
+    def positions(self, node: Node) -> range:
+        """The positions in the sequence of the node's rows. One without an axis of tokens has the step's last."""
+        step = self.step_of[node]
+        positions = range(self.step_starts[step], self.step_starts[step + 1])
+        has_all = len(positions) in node.output.shape[:3] and node not in self.for_all_tokens
+        return positions if has_all else positions[-1:]
+
+    def writer_of(self, node: Node, source: int) -> Node | None:
+        """The node that last wrote this source. None for a weight or an input."""
+        writers = self._writers.get(node.source(source).storage, ())
+        return next((writer for writer in reversed(writers) if self.order[writer] < self.order[node]), None)
+
+    def part_of(self, nodes: Iterable[Node]) -> str:
+        """The part of the model that all these nodes lie in, such as "attention". Empty if they lie in several."""
+        parts = {self._parts[self.traced(node)] for node in nodes}
+        return parts.pop() if len(parts) == 1 else ""
+
+    @cached_property
+    def _parts(self) -> dict[Node, str]:
+        """A node lies in the part that its weight's name tells, or else in that of the node before it. A norm belongs
+        to the weight that follows it."""
+        parts: dict[Node, str] = {}
+        part, norm = "", None
+        for node in (node for nodes in self.steps for node in nodes if not node.is_view):
+            names = [weight.storage.name for weight in weights_of(node)]
+            part = next((name for name, pattern in PARTS.items() if any(map(pattern.search, names))), part)
+            if node.op == "GET_ROWS" and node.layer is None and names:
+                part = "embedding"
+            elif node.name.startswith("result_"):
+                part = "output"
+            parts[node] = part
+            if norm:
+                parts[norm] = part
+            norm = node if node.op.endswith("NORM") else None
+        return parts
 
     @cached_property
     def results(self) -> frozenset[Node]:
@@ -156,7 +208,7 @@ class Graph:
             tuple(source and self._in_float32(source) for source in node.sources),
             self._in_float32(node.output),
         )
-        data = node.data if node.data is None or output is node.output else as_bytes(node.values())
+        data = node.data if node.data is None or output is node.output else shape_only(node.written_shape, F32)
         return replace(node, sources=sources, output=output, data=data)
 
     def _in_float32(self, tensor: Tensor) -> Tensor:
@@ -192,14 +244,14 @@ class Graph:
         for node in span.nodes[:-1]:
             if self.step_of[node] != step:
                 continue
-            storage, weights = node.output.storage, _weights_of(node)
+            storage, weights = node.output.storage, weights_of(node)
             if is_attending or reads_cache(node):
                 is_attending = node not in span.cache_sums
                 if not is_attending and storage in views:  # flash attention's result is named only in a view
                     yield views[storage]
             elif storage.kind == "node" and node.output.format is F32:
                 is_finished = not any(
-                    math.prod(weight.shape[:3]) == 1 for weight in _weights_of(span.last_uses.get(storage, node))
+                    math.prod(weight.shape[:3]) == 1 for weight in weights_of(span.last_uses.get(storage, node))
                 )
                 is_named = bool(weights) or not node.name.startswith("node_")
                 if is_finished and is_named:

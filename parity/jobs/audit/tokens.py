@@ -1,6 +1,6 @@
 """Errors are measured token by token, since one token's large activations would swamp the others."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -108,11 +108,15 @@ class Comparison:
             error, limit = self.peak_errors[token], (self.peak_share * self.limits)[token]
         return finite(error / self.sizes[token]), finite(limit / self.sizes[token])
 
-    def facts(self) -> Iterator[str]:
-        """Where it is wrong, and what is plain to see about the values."""
+    def facts(self, positions: Sequence[int] = ()) -> Iterator[str]:
+        """Where it is wrong, and what is plain to see about the values. `positions` are the tokens', if known."""
         got, want, count = self.got[self.is_off], self.want[self.is_off], len(self.got)
-        if count > 1:
-            some = f"{ranges('token', np.flatnonzero(self.is_off))} of the step's {count}"
+        noun, places = ("position", np.array(positions)) if len(positions) == count else ("token", np.arange(count))
+        if noun == "position":
+            checked = "" if self.is_off.all() else f", of {ranges(noun, places)}"
+            yield f"wrong at {ranges(noun, places[self.is_off])}{checked}"
+        elif count > 1:
+            some = f"{ranges(noun, places[self.is_off])} of the step's {count}"
             yield "wrong in " + (f"all {count} tokens" if self.is_off.all() else some)
         if lost := int((~np.isfinite(got) & np.isfinite(want)).sum()):
             yield f"{lost:,} values are NaN or infinite"
@@ -129,5 +133,5 @@ class Comparison:
         if np.linalg.norm(got - factor * want) < min(np.linalg.norm(apart), np.linalg.norm(got)) / 30:
             yield f"the values are {factor:.5g} times the right ones"
         place = np.unravel_index(np.abs(apart).argmax(), apart.shape)
-        token = np.flatnonzero(self.is_off)[place[0]]
-        yield f"furthest at token {token}, element {place[1]}: got {got[place]:.6g}, want {want[place]:.6g}"
+        token = places[self.is_off][place[0]]
+        yield f"furthest at {noun} {token}, element {place[1]}: got {got[place]:.6g}, want {want[place]:.6g}"

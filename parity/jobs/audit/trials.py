@@ -12,12 +12,11 @@ import numpy as np
 
 from parity.arrays import Doubles
 from parity.formats import F16, F32
-from parity.jobs.audit.causes import Role, role_of
 from parity.jobs.audit.precision import COARSE, FLOAT32
 from parity.jobs.audit.recompute import MARGIN, Recomputer
 from parity.jobs.audit.results import Unseen
 from parity.jobs.audit.settings import SettingSearch, WrongSetting
-from parity.jobs.audit.spans import Graph, Span, reads_cache
+from parity.jobs.audit.spans import Graph, Role, Span, reads_cache, role_of
 from parity.jobs.audit.tokens import (
     MAX_TOLERANCE,
     TINY,
@@ -283,4 +282,6 @@ def _cosines(found: Comparison, in_float32: Doubles) -> list[float]:
     """For each token, the cosine between the engine's departure from float32 and the arithmetic's."""
     engine, own = (np.nan_to_num(differences(run, in_float32), posinf=0) for run in (found.got, found.want))
     sizes = lengths(engine) * lengths(own)
-    return list(((engine * own).sum(axis=1) / np.maximum(sizes, TINY))[sizes > 0])
+    # An engine may compute its prompt in a far finer arithmetic, and those tokens say nothing of this one.
+    is_telling = (sizes > 0) & (MARGIN * lengths(engine) > lengths(own))
+    return list(((engine * own).sum(axis=1) / np.maximum(sizes, TINY))[is_telling])

@@ -1,16 +1,20 @@
-"""Finds the tensors that are within their limits and still give no pass, since a fault could hide in their error."""
+"""Holds a tensor in all its steps to real runs of the engine's arithmetic.
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+A narrow arithmetic's limits allow every rounding to be at its worst, which is many times a real token's error. Real
+runs are tighter and cheaper. So they clear the steps after the first, and withdraw a pass that could hide a fault.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from parity.formats import F32
 from parity.jobs.audit.long_spans import LongSpan
-from parity.jobs.audit.precision import RESULT_NAMES
+from parity.jobs.audit.precision import FLOAT32, RESULT_NAMES
 from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.spans import Graph, Span
-from parity.jobs.audit.tokens import MAX_TOLERANCE
+from parity.jobs.audit.tokens import MAX_TOLERANCE, Comparison
 from parity.jobs.audit.trials import Trial
 from parity.numeric.precision import Precision
 from parity.trace.graph import Node
@@ -29,6 +33,32 @@ class PassReview:
     recomputer: Recomputer
     spans: Mapping[Node, Span]  # of each tensor that was judged
     saved: Collection[Node]
+    _runs: dict[tuple[Node, ...], LongSpan] = field(default_factory=dict)
+
+    def run_of(self, nodes: Sequence[Node]) -> LongSpan:
+        """`nodes` are one tensor's steps. Only the tensor that was asked for last keeps its values in memory."""
+        for others, run in self._runs.items():
+            if others != tuple(nodes):
+                run.release()
+        if tuple(nodes) not in self._runs:
+            self._runs[tuple(nodes)] = LongSpan(self.recomputer, self.graph, self.graph.span(nodes, self.saved), nodes)
+        return self._runs[tuple(nodes)]
+
+    def cleared(self, nodes: Sequence[Node], precision: Precision, limit: float) -> Iterator[tuple[Node, float, float]]:
+        """The steps that are plainly right in this arithmetic, each with its worst token's error and limit.
+
+        `limit` is that of a step which was judged in full. It serves for float32, which has no real run to go by.
+        """
+        run = self.run_of(nodes)
+        limits, is_off = np.full_like(run.errors, limit), ~(run.errors <= limit)
+        if sound := self._sound_runs([precision]):
+            measured = run.after_one_run(sound)
+            limits = np.minimum(measured.own_limits, MAX_TOLERANCE)
+            is_off = measured.standing_out() | ~(run.errors <= limits)
+        for node, tokens in run.by_step(np.arange(len(limits))).items():
+            if not is_off[tokens].any():
+                worst = tokens[np.nan_to_num(run.errors / limits)[tokens].argmax()]
+                yield node, float(run.errors[worst]), float(limits[worst])
 
     def why_no_pass(
         self, nodes: Sequence[Node], trials: Sequence[Trial], arithmetics: Sequence[Precision]
@@ -43,21 +73,32 @@ class PassReview:
             return NOISIER_THAN_SOUND
         return None
 
-    def _is_noisier_than_sound(self, nodes: Sequence[Node], arithmetics: Sequence[Precision]) -> bool:
-        """Whether the tensor is further off than real runs of these arithmetics.
+    def first_to_stand_out(
+        self, nodes: Sequence[Node], arithmetics: Sequence[Precision]
+    ) -> tuple[Node, Comparison] | None:
+        """The first step with a token that is well beyond its own real rounding, and that step against those limits."""
+        run = self.run_of(nodes)
+        stands_out, measured = run.standing_out(self._sound_runs(arithmetics))
+        node = next((node for node, tokens in run.by_step(stands_out).items() if tokens.any()), None)
+        return (node, run.held_to(node, measured.own_limits)) if node else None
 
-        A narrow arithmetic's limits allow every rounding to be at its worst, which is many times a real token's error.
-        """
+    def _sound_runs(self, arithmetics: Sequence[Precision]) -> list[Precision]:
+        """The runs that stand for an engine with these arithmetics. There are none for float32 or a coarse function."""
         results = self.recomputer.results
-        sound = list(dict.fromkeys(replace(precision, results=results) for precision in arithmetics))
-        if not any(precision.roundoff for precision in sound) or any(precision.is_coarse for precision in sound):
-            return False
+        if any(precision.is_coarse for precision in arithmetics):
+            return []
+        sound = [replace(precision, results=results) for precision in arithmetics if precision is not FLOAT32]
         if results is not F32:
             sound.append(Precision(RESULT_NAMES[results], results, results, results=results))
-        run = LongSpan(self.recomputer, self.graph.span(nodes, self.saved), nodes, self.graph.tokens)
+        return list(dict.fromkeys(sound))
+
+    def _is_noisier_than_sound(self, nodes: Sequence[Node], arithmetics: Sequence[Precision]) -> bool:
+        if not (sound := self._sound_runs(arithmetics)):
+            return False
+        run = self.run_of(nodes)
         if any(self.spans[node].layers > 1 for node in nodes) and not run.has_choices:
             return not run.measure(sound).fits
-        return run.has_token_that_stands_out(sound)
+        return bool(run.standing_out(sound)[0].any())
 
 
 def _has_large_error(trials: Sequence[Trial]) -> bool:

@@ -1,0 +1,43 @@
+"""The faults that an engine can have around its ops: in its tokens, its weights and its state."""
+
+from collections.abc import Collection, Iterator
+
+from parity.inputs.gguf_reader import GgufFile
+from parity.jobs.audit.cache_faults import CacheFaults
+from parity.jobs.audit.fault_kinds import Candidate
+from parity.jobs.audit.input_faults import mask_faults, pooling_faults, position_faults, token_faults
+from parity.jobs.audit.recompute import Recomputer
+from parity.jobs.audit.spans import Graph, Span
+from parity.jobs.audit.weight_faults import weight_faults
+from parity.trace.graph import Node
+
+
+class EngineFaults:
+    def __init__(self, model: GgufFile, graph: Graph, recomputer: Recomputer, saved: Collection[Node]) -> None:
+        self._model, self._graph, self._cache = model, graph, CacheFaults(graph, recomputer, saved)
+
+    def first_position(self, span: Span) -> int:
+        return self._graph.positions(span.target).start
+
+    def of_inputs(self, span: Span) -> Iterator[Candidate]:
+        """So few that they are worth trying in a span of any length."""
+        yield from token_faults(self._model, self._graph, span)
+        yield from pooling_faults(self._graph, span)
+
+    def of_weights(self, span: Span) -> list[list[Candidate]]:
+        """A list for each kind of fault, starting with the kind that has the fewest."""
+        by_kind: dict[str, list[Candidate]] = {}
+        for fault, nodes in weight_faults(self._model, self._graph, span):
+            by_kind.setdefault(fault.cause, []).append((fault, nodes))
+        return sorted(by_kind.values(), key=len)
+
+    def of_state(self, span: Span, first_wrong: int) -> Iterator[list[Candidate]]:
+        """A list for each position at which the fault may start, since its first tokens can be within their limits."""
+        second_step = self._graph.step_starts[1]
+        starts = (first_wrong, min(second_step, first_wrong), first_wrong - 1, first_wrong - 2)
+        for start in dict.fromkeys(start for start in starts if start > 0):
+            yield [
+                *position_faults(span, start),
+                *mask_faults(self._graph, span, start),
+                *self._cache.faults(span, start),
+            ]

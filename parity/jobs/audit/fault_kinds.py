@@ -1,0 +1,35 @@
+"""The kinds of fault that an audit puts into a span, and the cause that each makes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from parity.faults.rewrite import Rewrite
+from parity.jobs.audit.results import Cause
+from parity.jobs.audit.spans import weights_of
+from parity.trace.graph import Node
+from parity.words import some_of
+
+THE_WEIGHTS = "{}"  # in a WeightFault's detail, where their names go
+Candidate = tuple[Rewrite, tuple[Node, ...]]  # a fault, and the nodes to put it into
+
+
+@dataclass(frozen=True)
+class WeightFault(Rewrite):
+    """The engine has other values for the weight that a node reads."""
+
+
+@dataclass(frozen=True)
+class TokenFault(Rewrite):
+    """The engine ran other tokens."""
+
+
+def cause_in(nodes: Sequence[Node], fault: Rewrite, residual: float, alike: Iterable[str] = ()) -> Cause:
+    """The report's record of a fault in these nodes. `alike` describes other faults that fit as well."""
+    labels = tuple(dict.fromkeys(node.label for node in nodes))
+    first = nodes[0]
+    cause = Cause(fault.cause, fault.detail, first.op, labels, residual, tuple(dict.fromkeys(alike)), first.layer)
+    if isinstance(fault, WeightFault):
+        names = [weights_of(node)[0].storage.name for node in nodes]
+        detail = "the engine " + fault.detail.replace(THE_WEIGHTS, some_of(names))
+        return replace(cause, stage="weights", weight=names[0], detail=detail)
+    return replace(cause, stage="tokens") if isinstance(fault, TokenFault) else cause

@@ -1,0 +1,178 @@
+"""What an engine may do to a weight on its way from the file: each is a rewrite of the nodes that read it."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from parity.arrays import Array, Floats, as_bytes
+from parity.formats import F32, Coded, Format
+from parity.formats.coded import INT8_LEVELS, Unpacked, striped
+from parity.inputs.gguf_reader import GgufFile
+from parity.inputs.gguf_reader import Tensor as Weight
+from parity.jobs.audit.fault_kinds import THE_WEIGHTS, Candidate, WeightFault
+from parity.jobs.audit.rope_orders import rotated_nodes
+from parity.jobs.audit.spans import Graph, Span, weights_of
+from parity.samples.make import dense_tensor
+from parity.trace.graph import Node
+from parity.trace.node_faults import NodeCall
+
+MAX_CHANGED_VALUES = 1 << 27  # a changed weight is held whole, in float32
+LAYER = re.compile(r"(?<=blk\.)\d+")
+
+
+def weight_faults(model: GgufFile, graph: Graph, span: Span) -> Iterator[Candidate]:
+    """The faults of each weight in the span by itself, and those that several weights would have together."""
+    readers: dict[Weight, tuple[Node, ...]] = {}
+    for node in span.nodes:
+        for source in weights_of(node)[:1]:
+            weight = model.tensors[source.storage.name]
+            if math.prod(source.shape) == weight.elements <= MAX_CHANGED_VALUES:
+                readers[weight] = (*readers.get(weight, ()), node)
+    heads = {node: rope.output.shape[-1] for node, rope in rotated_nodes(graph, span.nodes)}
+    sharing: dict[WeightFault, list[Weight]] = {}
+    for weight, nodes in readers.items():
+        # A table of embeddings is large, and only a decoder's fault is common in it.
+        is_table = nodes[0].op == "GET_ROWS"
+        faults = [*_misreadings(model, weight.format), *(() if is_table else _other_weights(model, weight))]
+        if weight.rows == 1:
+            faults += _offsets(model)
+        elif not is_table:
+            faults += _layouts(model, weight, heads.get(nodes[0]))
+        for fault in faults:
+            sharing.setdefault(fault, []).append(weight)
+            yield fault, nodes
+    for fault, weights in sharing.items():
+        in_layers = [weight for weight in weights if LAYER.search(weight.name)]
+        for group in dict.fromkeys((tuple(weights), tuple(in_layers))):
+            if len(group) > 1:
+                yield fault, tuple(node for node in span.nodes if any(node in readers[weight] for weight in group))
+    for first, second in _pairs(list(readers)):
+        swap = partial(_swapped, model, _without_layer(first), _without_layer(second))
+        yield _fault(model, "other-weight", f"has {THE_WEIGHTS} swapped", swap), (*readers[first], *readers[second])
+
+
+def _fault(model: GgufFile, cause: str, detail: str, values_of: Callable[[Weight], Array]) -> WeightFault:
+    def apply(call: NodeCall) -> NodeCall:
+        source = weights_of(call.node)[0]
+        values = np.ascontiguousarray(values_of(model.tensors[source.storage.name]), np.float32)
+        changed = dense_tensor(source.name, source.shape, F32)
+        storage = replace(changed.storage, kind="weight", data=as_bytes(values.reshape(source.shape)).ravel())
+        return call.with_source(f"src{call.node.sources.index(source)}", replace(changed, storage=storage))
+
+    return WeightFault("node", cause, detail, apply)
+
+
+def _values(weight: Weight) -> Floats:
+    return weight.format.dequantize(weight.data).reshape(weight.shape)
+
+
+def _offsets(model: GgufFile) -> Iterator[WeightFault]:
+    """Gemma's checkpoints store a norm's weight less 1, and its GGUFs store the weight itself."""
+    yield _fault(model, "weight-offset", f"adds 1 to {THE_WEIGHTS}", lambda weight: _values(weight) + 1)
+    yield _fault(model, "weight-offset", f"subtracts 1 from {THE_WEIGHTS}", lambda weight: _values(weight) - 1)
+
+
+def _layouts(model: GgufFile, example: Weight, head_size: int | None) -> Iterator[WeightFault]:
+    def read_by_columns(weight: Weight) -> Array:
+        return _values(weight).reshape(-1, weight.k, weight.shape[-2]).swapaxes(1, 2)
+
+    def with_rows_in_groups_of(size: int, weight: Weight) -> Array:
+        """Transposes each head's rows, as a matrix with rows of this size."""
+        assert head_size
+        return _values(weight).reshape(-1, head_size // size, size, weight.k).swapaxes(1, 2)
+
+    yield _fault(model, "transposed", f"reads {THE_WEIGHTS} transposed", read_by_columns)
+    if example.shape[-2] != example.k:
+        detail = f"has stored {THE_WEIGHTS} transposed, and reads it as if it had not"
+        yield _fault(model, "transposed", detail, lambda weight: _values(weight).swapaxes(-1, -2))
+    if head_size:
+        detail = f"has the rows of {THE_WEIGHTS} reordered: a head's even rows come first, as in a checkpoint"
+        yield _fault(model, "row-order", detail, partial(with_rows_in_groups_of, 2))
+        detail = f"has the rows of {THE_WEIGHTS} reordered: a head's halves are interleaved, as llama's converter does"
+        yield _fault(model, "row-order", detail, partial(with_rows_in_groups_of, head_size // 2))
+
+
+def _without_layer(weight: Weight) -> str:
+    return LAYER.sub("N", weight.name)
+
+
+def _layer_of(weight: Weight) -> int | None:
+    found = LAYER.search(weight.name)
+    return int(found[0]) if found else None
+
+
+def _other_weights(model: GgufFile, weight: Weight) -> Iterator[WeightFault]:
+    """Those of its shape in its layer or in none, and the same one of the first, the last and the nearest layers."""
+    layer = _layer_of(weight)
+    last = max(_layer_of(other) or 0 for other in model.tensors.values())
+    for other in model.tensors.values():
+        if other is weight or other.shape != weight.shape:
+            continue
+        other_layer, is_same_kind = _layer_of(other), _without_layer(other) == _without_layer(weight)
+        if layer is None:
+            is_likely = other_layer in (None, 0, last)
+        else:
+            is_likely = other_layer in ((0, layer - 1, layer + 1, last) if is_same_kind else (layer, None))
+        if is_likely:
+            detail = f"uses {other.name} in place of {THE_WEIGHTS}"
+            yield _fault(model, "other-weight", detail, partial(_values_of_another, other))
+
+
+def _values_of_another(other: Weight, _: Weight) -> Floats:
+    return _values(other)
+
+
+def _pairs(weights: Sequence[Weight]) -> Iterator[tuple[Weight, Weight]]:
+    for index, first in enumerate(weights):
+        for second in weights[index + 1 :]:
+            if first.shape == second.shape and _layer_of(first) == _layer_of(second):
+                yield first, second
+
+
+def _swapped(model: GgufFile, first: str, second: str, weight: Weight) -> Floats:
+    other = second if _without_layer(weight) == first else first
+    return _values(model.tensors.get(other.replace("blk.N", f"blk.{_layer_of(weight)}"), weight))
+
+
+def _misreadings(model: GgufFile, format: Format) -> Iterator[WeightFault]:
+    """Wrong decoders. Each is the format's own description of its blocks, with one part changed or misused."""
+    if not isinstance(format, Coded) or not format.code_bits:
+        return
+
+    def fault(cause: str, detail: str, misuse: Callable[[Unpacked], Unpacked] = replace, **layout: Any) -> WeightFault:
+        def values_of(weight: Weight) -> Array:
+            if weight.format is not format:  # the same weight of another layer
+                return _values(weight)
+            return misuse(replace(format, **layout).unpack(weight.data)).combine(np.float32)
+
+        return _fault(model, cause, f"misreads the {format} blocks of {THE_WEIGHTS}: {detail}", values_of)
+
+    low, *high = format.code_bits
+    if low.width == 4:
+        yield fault("layout", "it swaps the low and high nibbles", code_bits=(replace(low, shift=4 - low.shift), *high))
+    if low.width < 8:
+        neighbours = striped(low.field, format.block_size, low.width, stripe=1)
+        yield fault("layout", "it takes the codes in a byte for neighbours", code_bits=(neighbours, *high))
+    if high:
+        yield fault("high-bits", "it drops the codes' high bits", code_bits=(low,), table=format.levels)
+    if format.zero_point:
+        yield fault("zero-point", "it does not subtract the zero point", zero_point=0)
+        for zero_point in (format.zero_point - 1, format.zero_point + 1):
+            yield fault("zero-point", f"it subtracts {zero_point} for {format.zero_point}", zero_point=zero_point)
+    if format.scale_bits:
+        yield fault("group-scales", "it ignores the groups' scales", scale_levels=(1,) * len(format.scale_levels))
+    yield fault("scale", "it gives every block the scale of its row's first", _with_first_scale)
+    if format.levels == INT8_LEVELS:
+        yield fault("unsigned-weights", "it takes the codes for unsigned", lambda parts: replace(parts, q=parts.codes))
+    if format.min_field:
+        yield fault("mins", "it leaves out the mins", lambda parts: replace(parts, mins=0 * parts.mins))
+        yield fault("mins", "it gives the mins the wrong sign", lambda parts: replace(parts, mins=-parts.mins))
+
+
+def _with_first_scale(parts: Unpacked) -> Unpacked:
+    return replace(parts, d=np.broadcast_to(parts.d[:, :1], parts.d.shape))
