@@ -1,4 +1,4 @@
-"""Reads the tensors that another engine wrote: an .npy, .npz, .safetensors or .pt file, or a folder of such files."""
+"""Reads the tensors that another engine wrote: an .npy, .npz, .safetensors, .pt or raw file, or a folder of them."""
 
 import json
 import pickle
@@ -24,7 +24,7 @@ SAFETENSORS_TYPES = {
 }
 WIDENED_TYPES = {format.name: format for format in (BF16, F8_E4M3)}
 ORDER_KEY = "parity.order"  # in a safetensors file, which keeps no order itself: its names, one on each line
-NOT_READ = "it was not read: only arrays in .npy, .npz, .safetensors and .pt files are"
+NOT_READ = "it was not read: only arrays in .npy, .npz, .safetensors, .pt, and raw .f32 and .i32 files are"
 Loaders = dict[str, Callable[[], Array]]
 
 
@@ -91,6 +91,19 @@ def _in_npy(path: Path) -> Loaders:
     return {path.stem: load}
 
 
+def _in_raw_file(dtype: str, path: Path) -> Loaders:
+    """Values with no header, which a few lines of any language can write."""
+
+    def load() -> Array:
+        if (size := path.stat().st_size) % np.dtype(dtype).itemsize or not size:
+            raise ParityError(
+                f"{path} has {size:,} bytes, which are not whole {np.dtype(dtype)} values; write it again"
+            )
+        return np.memmap(path, dtype, "r")
+
+    return {path.stem: load}
+
+
 def _in_npz(path: Path) -> Loaders:
     archive = ZipFile(path)
 
@@ -152,6 +165,8 @@ def _in_torch_file(path: Path) -> Loaders:
 
 READERS: dict[str, Callable[[Path], Loaders]] = {
     ".npy": _in_npy,
+    ".f32": partial(_in_raw_file, "<f4"),
+    ".i32": partial(_in_raw_file, "<i4"),
     ".npz": _in_npz,
     ".safetensors": _in_safetensors,
     ".pt": _in_torch_file,

@@ -136,7 +136,7 @@ def test_rows_beyond_the_trace_may_not_be_nan(small, save, value, status):
 def test_one_logit_that_is_far_off_is_wrong(small, save, arithmetic):
     arrays = small.arrays(arithmetic)
     right = small.audit(save(arrays))
-    limit = min(node.allowed for node in right.nodes if node.label == "result_output")
+    limit = max(node.allowed for node in right.nodes if node.label == "result_output")
     arrays["logits"][:, 7] += 0.8 * limit * np.linalg.norm(arrays["logits"], axis=1)
     assert (right.exit_status, small.audit(save(arrays)).exit_status) == (0, 1)
 
@@ -157,7 +157,7 @@ def test_one_noisy_token_after_two_layers_is_no_pass(small, save):
     right = small.audit(save(arrays))
     last = arrays["logits"][-1]
     noise = np.random.default_rng(0).normal(size=last.shape)
-    last += noise * 0.6 * right.nodes[-1].allowed * np.linalg.norm(last) / np.linalg.norm(noise)
+    last += noise * 0.6 * right.nodes[0].allowed * np.linalg.norm(last) / np.linalg.norm(noise)
     last.view(np.uint32)[:] &= 0xFFFF0000  # it stays bfloat16
     assert (right.exit_status, small.audit(save(arrays)).exit_status != 0) == (0, True)
 
@@ -165,7 +165,7 @@ def test_one_noisy_token_after_two_layers_is_no_pass(small, save):
 def test_one_token_with_half_of_a_layers_limit_is_no_pass(small, save):
     arrays = small.arrays("bfloat16")
     right = small.audit(save(arrays))
-    allowed = [node.allowed for node in right.nodes if node.label == "l_out-1"][-1]
+    allowed = next(node.allowed for node in right.nodes if node.label == "l_out-1")
     last = arrays["l_out-1"][-1]
     noise = np.random.default_rng(0).normal(size=last.shape)
     last += noise * 0.5 * allowed * np.linalg.norm(last) / np.linalg.norm(noise)

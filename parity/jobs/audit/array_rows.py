@@ -12,12 +12,15 @@ import numpy as np
 
 from parity.arrays import Array
 from parity.errors import ParityError
+from parity.jobs.audit.flat_arrays import Sizes, shape_of, token_count
 from parity.trace.array_runs import written_at
 from parity.trace.user_arrays import UserArrays
 
 NUMBER = re.compile(r"\d+")
 IN_STEP = re.compile(r"(\d+)/(.+)")
-TOKENS_NAME = re.compile(r"(?:.*[./])?(?:tokens?|(?:input_|token_)?ids)", re.IGNORECASE)
+TOKENS_NAME = re.compile(
+    r"(?:.*[./])?(?:(?:input_|prompt_)?(?:tokens?|toks?)(?:_?ids?)?|(?:input_|prompt_)?ids)", re.IGNORECASE
+)
 MASK_NAME = "attention_mask"
 CACHED_ARRAYS = 3
 
@@ -52,15 +55,15 @@ class SavedSequence:
         return max(counts, key=lambda count: (count > 1, counts[count], count), default=None)
 
 
-def saved_sequences(arrays: UserArrays, vocabulary: int, width: int, chosen: int | None) -> list[SavedSequence]:
-    """The sequences of the batch, or the chosen one. `width` is the model's, and `vocabulary` that of its logits."""
+def saved_sequences(arrays: UserArrays, sizes: Sizes, chosen: int | None, expected: int = 0) -> list[SavedSequence]:
+    """The sequences of the batch, or the chosen one. `expected` is the length of the prompt, if that is known."""
     everything = _in_order(_with_steps_joined(arrays))
     floats = [array for array in everything if array.is_float and array.name != MASK_NAME]
     named = [array for array in everything if TOKENS_NAME.fullmatch(array.name) and len(array.shape) <= 2]
     tokens = _token_ids(named[0]) if named else None
     mask = next((array.load() for array in everything if array.name == MASK_NAME), None)
     floats = [array for array in floats if array not in named]
-    count = _batch_size(floats, vocabulary, width) if tokens is None else len(tokens)
+    count = _batch_size(floats, sizes) if tokens is None else len(tokens)
     if chosen is not None and not 0 <= chosen < count:
         raise ParityError(f"--sequence is {chosen}, but the arrays have only sequences 0 to {count - 1}")
     sequences = []
@@ -74,10 +77,27 @@ def saved_sequences(arrays: UserArrays, vocabulary: int, width: int, chosen: int
         if ids is not None and (ids < 0).any():
             own, ids = [_without_padding(array, ids >= 0) for array in own], ids[ids >= 0]
         own = [array.changed(_without_unit_axes) for array in own]
+        own = _with_token_axes(own, sizes, expected if ids is None else len(ids))
         sequences.append(
             SavedSequence(number if count > 1 else None, own, None if ids is None else tuple(ids.tolist()))
         )
     return sequences
+
+
+def _with_token_axes(arrays: list[Saved], sizes: Sizes, known_tokens: int) -> list[Saved]:
+    """Cuts flat arrays into rows, and puts the layers of a stack first. The last known token may not have run."""
+    lengths = [math.prod(array.shape) for array in arrays]
+    tokens = token_count(lengths, sizes, (known_tokens, known_tokens - 1))
+
+    def shaped(values: Array) -> Array:
+        is_flat = values.ndim == 1
+        values = values.reshape(shape_of(values.size, tokens, sizes)) if is_flat else values
+        if values.ndim == 3 and values.shape[2] == sizes.width and sizes.is_stack(values.shape[1]):
+            has_layers_first = sizes.is_stack(len(values)) and values.shape[1] == tokens and not is_flat
+            return values if has_layers_first else values.swapaxes(0, 1)
+        return values
+
+    return [array.changed(shaped) for array in arrays]
 
 
 def _with_steps_joined(arrays: UserArrays) -> list[Saved]:
@@ -132,12 +152,12 @@ def _token_ids(array: Saved) -> Array:
     return (values.reshape(1, -1) if is_column else values).astype(np.int64)
 
 
-def _batch_size(arrays: list[Saved], vocabulary: int, width: int) -> int:
+def _batch_size(arrays: list[Saved], sizes: Sizes) -> int:
     """Without token ids, the logits tell. The first axis of another array may count layers."""
-    for wanted in (vocabulary, width):
-        sizes = [array.shape[0] if len(array.shape) > 2 else 1 for array in arrays if array.shape[-1:] == (wanted,)]
-        if sizes:
-            return min(sizes) if wanted == vocabulary or len(sizes) > 1 else 1
+    for wanted in (sizes.vocabulary, sizes.width):
+        counts = [array.shape[0] if len(array.shape) > 2 else 1 for array in arrays if array.shape[-1:] == (wanted,)]
+        if counts:
+            return min(counts) if wanted == sizes.vocabulary or len(counts) > 1 else 1
     return 1
 
 

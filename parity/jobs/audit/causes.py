@@ -1,10 +1,10 @@
 """Finds the fault with which a span gives the recorded tensor. A fault is named only if it explains the error."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from heapq import merge
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Literal
 
 import numpy as np
@@ -13,7 +13,7 @@ from parity.arrays import Bytes, Doubles
 from parity.faults.fit_value import fit_value, roundest_first
 from parity.faults.rewrite import Kind, Rewrite, with_setting
 from parity.jobs.audit.engine_faults import EngineFaults
-from parity.jobs.audit.fault_kinds import Candidate, TokenFault, WeightFault, cause_in
+from parity.jobs.audit.fault_kinds import AmountFault, Candidate, TokenFault, WeightFault, cause_in
 from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import Cause
 from parity.jobs.audit.spans import Role, Span, role_of
@@ -45,8 +45,13 @@ MIN_RIGHT_TOKENS = 2  # before the first wrong one, for a fault to count as star
 # An engine that is wrong in every layer does not show its arithmetic. So a fault of its weights or inputs is named
 # too if it divides the error by this, and leaves no more than the noisiest rounding.
 SWAMPING_ERROR_REDUCTION, MAX_ROUNDING = 12, 0.05
+# A whole cause leaves only rounding, which takes up less than a tenth of a limit. One that is not decisive must do so.
+MAX_SHARE_OF_LIMIT_LEFT = 0.3
+MAX_SHARE_OF_MEASURED_LIMIT_LEFT = 0.6  # rounding takes up 0.4 of a limit that comes from real runs
+MAX_NEAR_MISSES = 6  # faults that remove most of the error, and are tried again in the engine's other arithmetics
+MIN_GAIN_OF_ARITHMETIC = 1.15  # such an arithmetic must divide the residual by this, which shows that the engine has it
 Run = Callable[[Mapping[Node, Rewrite]], Doubles]  # gives a span's result, by token, with these nodes changed
-Search = Literal["always", "a few times", "state only", "never"]  # when to try more than the faults already found
+Search = Literal["always", "a few times", "state only", "near misses", "never"]  # what to try beside known faults
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,14 @@ class _Explanation:
     nodes: tuple[Node, ...]
     residual: float  # the mean relative error that remains with the fault
     spoils_earlier: bool = False  # the tokens before the first wrong one do not have the fault
+
+
+@dataclass(frozen=True)
+class _NearMiss:
+    """A fault that removes most of the error, but leaves more than the arithmetic in which it was tried explains."""
+
+    residual: float
+    fault: Candidate | AmountFault
 
 
 class CauseSearch:
@@ -75,6 +88,11 @@ class CauseSearch:
         self._recomputer, self._searches_left = recomputer, searches
         self._named_faults: dict[tuple[Rewrite, frozenset[Role]], None] = {}  # an ordered set
         self._first_unexplained: dict[str, Node] = {}  # by label, the first tensor in which a search found nothing
+        self._near_misses: dict[Node, list[_NearMiss]] = {}
+
+    def has_near_misses(self, target: Node) -> bool:
+        """Whether `cause` is worth calling again in another arithmetic, where it tries only those."""
+        return bool(self._near_misses.get(target))
 
     def cause(
         self,
@@ -100,8 +118,11 @@ class CauseSearch:
         def run(changes: Mapping[Node, Rewrite]) -> Doubles:
             return tame(by_token(self._recomputer.changed(span, precision, changes, unchanged), tokens))
 
-        trials = _FaultTrials(run, comparison, MAX_NODE_RUNS // len(span.nodes))
-        explanations = trials.explaining(self._named_faults_in(span))
+        trials = _FaultTrials(run, comparison, MAX_NODE_RUNS // len(span.nodes), is_engine=self._engine is not None)
+        if search == "near misses":
+            explanations = trials.again(self._near_misses[span.target])
+        else:
+            explanations = trials.explaining(self._named_faults_in(span))
         if not explanations and self._may_search(span.target, search):
             explanations = self._searched(trials, span, "inputs only" if is_too_long else search)
             if search != "always" and not is_too_long:
@@ -109,6 +130,8 @@ class CauseSearch:
             if not explanations and not comparison.fits:
                 self._first_unexplained.setdefault(span.target.label, span.target)
         if not explanations:
+            if search != "near misses":
+                self._near_misses[span.target] = sorted(trials.near_misses, key=_residual)[:MAX_NEAR_MISSES]
             return None
         for other_span, other_comparison in other_steps:
             explanations = [
@@ -133,7 +156,8 @@ class CauseSearch:
         engine, nodes, first_wrong = self._engine, span.nodes, self._first_wrong(span, trials.without_fault)
         if search == "inputs only":
             return trials.until_decisive([engine.of_inputs(span)] if engine else [])
-        state = engine.of_state(span, first_wrong) if engine and not trials.without_fault.fits else iter(())
+        is_off = not trials.without_fault.fits
+        state = engine.of_state(span, first_wrong) if engine and is_off else iter(())
         if search == "state only":
             return trials.until_decisive(state)
         surveyed = survey(trials.run, nodes)
@@ -145,15 +169,21 @@ class CauseSearch:
                 yield from state
             if engine:
                 yield engine.of_inputs(span)
-            of_weights = engine.of_weights(span) if engine and not trials.without_fault.fits else []
-            yield from merge(_declared_faults(surveyed), of_weights, key=len)
+            of_engine = [*engine.of_weights(span), *engine.of_structure(span)] if engine and is_off else []
+            yield from merge(_declared_faults(surveyed), sorted(of_engine, key=len), key=len)
             yield from state
 
-        found = (
-            trials.until_decisive(families())
-            or trials.by_node_faults(rewritable, by_formula, reads_views=not engine and search != "always")
-            or trials.by_fitted_values(surveyed, by_formula)
-        )
+        reads_views = not engine and search != "always"
+        of_nodes = _node_faults(rewritable, by_formula, reads_views)
+        # A wrong stride can give the same values as an op's own fault, as where all sequences get the first one's mask.
+        of_strides = [candidate for candidate in of_nodes if candidate[0].cause == "stride"]
+        others = [candidate for candidate in of_nodes if candidate[0].cause != "stride"]
+        found = trials.until_decisive(chain([of_strides], families(), [others]))
+        amounts = engine.with_amounts(span) if engine and is_off else ()
+        for family in chain([_setting_faults(surveyed, by_formula)], amounts):
+            if trials.is_decisive(found) or (found and not engine):
+                break
+            found += trials.by_fitted_amounts(family)
         return sorted(found, key=lambda explanation: (-nodes.index(explanation.nodes[-1]), len(explanation.nodes)))
 
     def _named_faults_in(self, span: Span) -> Iterator[Candidate]:
@@ -164,7 +194,7 @@ class CauseSearch:
 
     def _may_search(self, target: Node, search: Search) -> bool:
         """Whether a tensor gets a full search. One that failed is not repeated for the same tensor of another step."""
-        if search in ("always", "never"):
+        if search in ("always", "near misses", "never"):
             return search == "always"
         unexplained = self._first_unexplained.get(target.label)
         failed_in_another_step = unexplained is not None and unexplained is not target
@@ -197,6 +227,10 @@ class CauseSearch:
         return (
             replace(cause, detail=f"{cause.detail}, from position {first_wrong} on") if named.spoils_earlier else cause
         )
+
+
+def _residual(miss: _NearMiss) -> float:
+    return miss.residual
 
 
 def _without_extremes(comparison: Comparison) -> tuple[Comparison, Callable[[Doubles], Doubles]]:
@@ -260,6 +294,31 @@ def _declared_faults(surveyed: "Survey") -> list[list[Candidate]]:
     return sorted(by_op.values(), key=len)
 
 
+def _node_faults(nodes: Sequence[Node], by_formula: Sequence[Node], reads_views: bool) -> list[Candidate]:
+    """Wrong broadcasts, wrong parameters in the nodes that have only a formula, and misread sources."""
+    faults: dict[tuple[str, Rewrite], list[Node]] = {}
+    for node in nodes:
+        for fault in node_faults(node, node in by_formula, reads_views):
+            faults.setdefault((node.op, fault), []).append(node)
+    return [(fault, group) for (_, fault), having_it in faults.items() for group in groups_of(having_it)]
+
+
+def _setting_faults(surveyed: "Survey", by_formula: Sequence[Node]) -> Iterator[AmountFault]:
+    """Any value of an op's setting, or of a positive float parameter of a node that has only a formula."""
+
+    def with_value(kind: Kind, name: str, given: float, value: float) -> Rewrite:
+        detail = f"acts as if {name} were {value:g} where it is {given:g} ({value / given:.4g} times as much)"
+        return replace(with_setting(name, value, detail), kind=kind)
+
+    for (_, name, given), (_, nodes) in surveyed.settings.items():
+        for group in groups_of(nodes):
+            yield AmountFault(partial(with_value, "input", name, given), given, group)
+    for node in by_formula:
+        for name, value in params_of(node).items():
+            if isinstance(value, float) and value > 0:
+                yield AmountFault(partial(with_value, "node", name, value), value, (node,))
+
+
 def groups_of(nodes: Sequence[Node]) -> list[tuple[Node, ...]]:
     """The sets of nodes to put a fault into: one set for each label, and last the set of all the nodes.
 
@@ -312,6 +371,18 @@ class _FaultTrials:
     run: Run
     without_fault: Comparison
     runs_left: int  # it may fall below 0, since a fit that has begun is finished
+    is_engine: bool
+    near_misses: list[_NearMiss] = field(default_factory=list)
+
+    def again(self, misses: Iterable[_NearMiss]) -> list[_Explanation]:
+        """Those of another arithmetic's near misses that explain the error in this one."""
+        found = []
+        for miss in misses:
+            fault = miss.fault
+            explanation = self._fitted(fault) if isinstance(fault, AmountFault) else self._explanation(*fault)
+            if explanation and explanation.residual * MIN_GAIN_OF_ARITHMETIC < miss.residual:
+                found.append(explanation)
+        return found
 
     def explaining(self, candidates: Iterable[Candidate]) -> list[_Explanation]:
         """The candidates that explain the error. Each is a fault, with the nodes to put it into."""
@@ -323,10 +394,13 @@ class _FaultTrials:
         found: list[_Explanation] = []
         for candidates in families:
             found += self.explaining(takewhile(lambda _: self.runs_left > 0, candidates))
-            error = self._mean_error(self.without_fault)
-            if any(explanation.residual * DECISIVE_ERROR_REDUCTION < error for explanation in found):
+            if self.is_decisive(found):
                 break
         return found
+
+    def is_decisive(self, found: Sequence[_Explanation]) -> bool:
+        error = self._mean_error(self.without_fault)
+        return any(explanation.residual * DECISIVE_ERROR_REDUCTION < error for explanation in found)
 
     def _mean_error(self, comparison: Comparison) -> float:
         """Over the judged tokens. Of a fault that starts late, over the wrong ones, since it may spare the rest."""
@@ -334,60 +408,44 @@ class _FaultTrials:
         shares = (comparison.errors / before.sizes)[judged]
         return float((shares[before.is_off[judged]] if judged.start else shares).mean())
 
-    def by_node_faults(
-        self, nodes: Sequence[Node], by_formula: Sequence[Node], reads_views: bool
-    ) -> list[_Explanation]:
-        """Tries wrong broadcasts, wrong parameters in the nodes that have only a formula, and misread sources."""
-        faults: dict[tuple[str, Rewrite], list[Node]] = {}
-        for node in nodes:
-            for fault in node_faults(node, node in by_formula, reads_views):
-                faults.setdefault((node.op, fault), []).append(node)
-        candidates = ((fault, group) for (_, fault), having_it in faults.items() for group in groups_of(having_it))
-        return self.explaining(candidate for candidate in candidates if self.runs_left > 0)
-
-    def by_fitted_values(self, surveyed: Survey, by_formula: Sequence[Node]) -> list[_Explanation]:
-        """Fits each setting of an op, and each positive float parameter of a node that has only a formula."""
-        to_fit: list[tuple[Kind, str, float, tuple[Node, ...]]] = [
-            ("input", name, given, group)
-            for (_, name, given), (_, nodes) in surveyed.settings.items()
-            for group in groups_of(nodes)
-        ]
-        for node in by_formula:
-            for name, given in params_of(node).items():
-                if isinstance(given, float) and given > 0:
-                    to_fit.append(("node", name, given, (node,)))
-        return [fitted for task in to_fit if self.runs_left > 0 and (fitted := self._fitted(*task))]
+    def by_fitted_amounts(self, faults: Iterable[AmountFault]) -> list[_Explanation]:
+        return [fitted for fault in faults if self.runs_left > 0 and (fitted := self._fitted(fault))]
 
     def _compare_with(self, fault: Rewrite, nodes: Sequence[Node]) -> Comparison:
         self.runs_left -= 1
         return _against_faulty(self.without_fault, self.run(dict.fromkeys(nodes, fault)))
 
-    def _explanation(self, fault: Rewrite, nodes: tuple[Node, ...]) -> _Explanation | None:
+    def _explanation(
+        self, fault: Rewrite, nodes: tuple[Node, ...], fitted: AmountFault | None = None
+    ) -> _Explanation | None:
         """None unless the fault brings the tokens within their limits, and also removes most of their error."""
         with_fault = self._compare_with(fault, nodes)
         judged = _judged_tokens(self.without_fault)
         error, residual = self._mean_error(self.without_fault), self._mean_error(with_fault)
         is_explained = not with_fault.is_off[judged].any() and residual * MIN_ERROR_REDUCTION < error
+        if self.is_engine and residual * DECISIVE_ERROR_REDUCTION > error:
+            limit = (with_fault.limits / self.without_fault.sizes)[judged].mean() / LIMIT_FACTOR_WITH_FAULT
+            share = MAX_SHARE_OF_MEASURED_LIMIT_LEFT if with_fault.has_measured_limits else MAX_SHARE_OF_LIMIT_LEFT
+            is_explained &= bool(residual < share * limit)
         if isinstance(fault, WeightFault | TokenFault) and residual * SWAMPING_ERROR_REDUCTION < error:
             is_explained |= bool(np.median((with_fault.errors / with_fault.sizes)[judged]) < MAX_ROUNDING)
+        if not is_explained and residual * MIN_ERROR_REDUCTION < error:
+            self.near_misses.append(_NearMiss(residual, fitted or (fault, nodes)))
         spoils_earlier = bool(with_fault.is_off[: judged.start].any())
         return _Explanation(fault, nodes, residual, spoils_earlier) if is_explained else None
 
-    def _fitted(self, kind: Kind, name: str, given: float, nodes: tuple[Node, ...]) -> _Explanation | None:
-        """Fits one setting of these nodes, and then takes the roundest value that does as well."""
+    def _fitted(self, fault: AmountFault) -> _Explanation | None:
+        """Fits the fault's amount, and then takes the roundest value that does as well."""
 
         def relative_errors(value: float) -> Doubles:
-            want = self._compare_with(replace(with_setting(name, value), kind=kind), nodes).want
+            want = self._compare_with(fault.with_amount(value), fault.nodes).want
             errors = (self.without_fault.got - want) / self.without_fault.sizes[:, None]
             return np.nan_to_num(errors[_judged_tokens(self.without_fault)], posinf=0, neginf=0).ravel()
 
-        value = fit_value(relative_errors, [given])
-        if value == given:
-            return None
-        found = []  # from the most exact value to the roundest
+        value = fit_value(relative_errors, [fault.guess])
+        found: list[_Explanation] = []  # from the most exact value to the roundest
         for near in dict.fromkeys(reversed(list(roundest_first(value, 6)))):
-            detail = f"acts as if {name} were {near:g} where it is {given:g} ({near / given:.4g} times as much)"
-            if not (explanation := self._explanation(replace(with_setting(name, near, detail), kind=kind), nodes)):
+            if not (explanation := self._explanation(fault.with_amount(near), fault.nodes, None if found else fault)):
                 break
             found.append(explanation)
         for explanation in reversed(found):

@@ -39,7 +39,7 @@ class EngineJudge:
         self._graph, self._arrays = graph, arrays
         self._recomputer = Recomputer(partial(Memory, model), arrays.values, _type_of_results(arrays, stated))
         allowed = [precision for precision in precisions(graph.cache_types) if not stated or stated.allows(precision)]
-        self._search = ArithmeticSearch(graph, self._recomputer, allowed)
+        self._search = ArithmeticSearch(graph, self._recomputer, allowed, stated)
         self._long = LongSpanJudge(stated, self._recomputer.results, list(graph.cache_types))
         self._causes = CauseSearch(
             self._recomputer, engine=EngineFaults(model, graph, self._recomputer, arrays.matches)
@@ -222,6 +222,12 @@ class EngineJudge:
                 return self._with_evidence(judged("wrong", trial), node, found, cause)
         if fitting:
             return replace(judged("right", fitting), unseen=unseen)
+        for trial in self._search.others(node, doubted) if self._causes.has_near_misses(node) else ():
+            found, tokens = self._search.compare(span, trial.precision), self._graph.tokens(node)
+            alike = self._in_other_steps(node, trial.precision)
+            if cause := self._causes.cause(span, trial.precision, found, tokens, "near misses", alike):
+                self._search.shown_by_causes.add(trial.precision)
+                return self._with_evidence(judged("wrong", trial), node, found, cause)
         trial, found = doubted[0], comparisons[0]
         setting = (
             self._search.measure_settings(span, trial.precision, found)[0] if found.excess < NEAR_MISS_EXCESS else None

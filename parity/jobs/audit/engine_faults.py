@@ -1,20 +1,24 @@
-"""The faults that an engine can have around its ops: in its tokens, its weights and its state."""
+"""The faults that an engine can have around its ops: in its tokens, its weights, its wiring and its state."""
 
 from collections.abc import Collection, Iterator
 
 from parity.inputs.gguf_reader import GgufFile
+from parity.jobs.audit.amount_faults import amount_faults
+from parity.jobs.audit.attention_faults import attention_faults
 from parity.jobs.audit.cache_faults import CacheFaults
-from parity.jobs.audit.fault_kinds import Candidate
+from parity.jobs.audit.fault_kinds import AmountFault, Candidate
 from parity.jobs.audit.input_faults import mask_faults, pooling_faults, position_faults, token_faults
 from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.spans import Graph, Span
 from parity.jobs.audit.weight_faults import weight_faults
+from parity.jobs.audit.wiring_faults import WiringFaults
 from parity.trace.graph import Node
 
 
 class EngineFaults:
     def __init__(self, model: GgufFile, graph: Graph, recomputer: Recomputer, saved: Collection[Node]) -> None:
-        self._model, self._graph, self._cache = model, graph, CacheFaults(graph, recomputer, saved)
+        self._model, self._graph, self._recomputer = model, graph, recomputer
+        self._cache, self._wiring = CacheFaults(graph, recomputer, saved), WiringFaults(graph, recomputer, saved)
 
     def first_position(self, span: Span) -> int:
         return self._graph.positions(span.target).start
@@ -30,6 +34,14 @@ class EngineFaults:
         for fault, nodes in weight_faults(self._model, self._graph, span):
             by_kind.setdefault(fault.cause, []).append((fault, nodes))
         return sorted(by_kind.values(), key=len)
+
+    def of_structure(self, span: Span) -> list[list[Candidate]]:
+        """A list for each kind of fault in how the engine joins its ops, starting with the kind that has the fewest."""
+        first_masks = list(mask_faults(self._graph, span, 0))
+        return sorted([first_masks, list(attention_faults(span)), *self._wiring.faults(span)], key=len)
+
+    def with_amounts(self, span: Span) -> Iterator[list[AmountFault]]:
+        return amount_faults(self._graph, self._recomputer, span)
 
     def of_state(self, span: Span, first_wrong: int) -> Iterator[list[Candidate]]:
         """A list for each position at which the fault may start, since its first tokens can be within their limits."""

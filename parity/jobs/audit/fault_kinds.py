@@ -1,6 +1,6 @@
 """The kinds of fault that an audit puts into a span, and the cause that each makes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from parity.faults.rewrite import Rewrite
@@ -21,6 +21,15 @@ class WeightFault(Rewrite):
 @dataclass(frozen=True)
 class TokenFault(Rewrite):
     """The engine ran other tokens."""
+
+
+@dataclass(frozen=True)
+class AmountFault:
+    """A fault that has a number to fit."""
+
+    with_amount: Callable[[float], Rewrite]
+    guess: float
+    nodes: tuple[Node, ...]
 
 
 def cause_in(nodes: Sequence[Node], fault: Rewrite, residual: float, alike: Iterable[str] = ()) -> Cause:

@@ -19,6 +19,8 @@ from parity.trace.graph import Node
 from parity.trace.node_faults import NodeCall
 
 MASK_SOURCES = {"SOFT_MAX": 1, "FLASH_ATTN_EXT": 3}
+SEES_EMPTY_CELL = "also attends to one empty cell of the cache, such as the one after its own"
+FROM_THE_FIRST_TOKEN = (SEES_EMPTY_CELL, "sees only its own key")
 # From which keys each query should see, the queries' positions [queries, 1] and the keys' [keys], to those it sees.
 Sight = Callable[[Array, Array, Array], Array]
 
@@ -108,11 +110,13 @@ def mask_faults(graph: Graph, span: Span, start: int) -> Iterator[Candidate]:
         f"does not see the key of position {start - 1}": lambda seen, query, key: seen & (key != start - 1),
         f"does not see the keys from position {start} on": lambda seen, query, key: seen & (key < start),
         f"sees no cached key from position {start - 1} on": lambda seen, query, key: (key < start - 1) | (key == query),
-        "also sees an empty cell of the cache": _with_empty_cell,
+        SEES_EMPTY_CELL: _with_empty_cell,
     }
+    if not start:  # the others would leave the first query with no key, or change nothing
+        sights = {detail: sight for detail, sight in sights.items() if detail in FROM_THE_FIRST_TOKEN}
     for detail, sight in sights.items():
         apply = partial(_seeing, graph, partial(_from_start, start, sight))
-        yield Rewrite("node", "mask", f"{detail}, from position {start} on", apply), masked
+        yield Rewrite("node", "mask", f"{detail}, from position {start} on" if start > 1 else detail, apply), masked
 
     def one_cell_late(call: NodeCall) -> NodeCall:
         if call.node.op == "ROPE":
@@ -123,12 +127,23 @@ def mask_faults(graph: Graph, span: Span, start: int) -> Iterator[Candidate]:
         f"has positions that are one too high from position {start} on, and attends to the empty cell that it skips"
     )
     nodes = tuple(node for node in span.nodes if node in masked or (node.op == "ROPE" and _is_input(node, 1)))
-    yield Rewrite("node", "positions", detail, one_cell_late), nodes
+    if start:
+        yield Rewrite("node", "positions", detail, one_cell_late), nodes
 
 
 def _with_empty_cell(seen: Array, _: Array, key: Array) -> Array:
     """llama.cpp pads the cache, so its last cell is nearly always empty."""
     return np.asarray(seen | (key == key[-1]))
+
+
+def with_empty_cells(call: NodeCall, counts: Array) -> NodeCall:
+    """The softmax with so many empty cells in each query's sight. They all score 0, so one cell stands for them."""
+
+    def change(mask: Array) -> Array:
+        mask[0, 0, : len(counts), -1] = np.log(np.maximum(counts, 0))
+        return mask
+
+    return _with_input(call, 1, change)
 
 
 def _from_start(start: int, sight: Sight, seen: Array, query: Array, key: Array) -> Array:

@@ -212,7 +212,7 @@ class LongSpan:
     def held_to(self, node: Node, limits: Doubles) -> Comparison:
         """One step of the tensor, against limits for the tokens of all the steps."""
         comparison = self._unlimited(node, self._recomputer.recorded(node))
-        return replace(comparison, limits=self.by_step(limits)[node] * comparison.sizes)
+        return replace(comparison, limits=self.by_step(limits)[node] * comparison.sizes, has_measured_limits=True)
 
     def comparisons(self, measured: Measured) -> Iterator[tuple[Node, Comparison]]:
         """The tensor in each step, with that step's share of the limits."""

@@ -73,6 +73,11 @@ class Recomputer:
         """The values of these nodes of the span, from one plain run in float32."""
         return {node: values for node, (values,) in _targets_of([_Run(self, span, FLOAT32, {}, None)], span, targets)}
 
+    def result_of(self, call: NodeCall) -> Floats:
+        """One node's values in float32, for a fault that changes them afterwards."""
+        (data,) = _Run(self, Span((call.node,)), FLOAT32, {}, None)._results(call.node, None, [call.memory])
+        return decode(data, call.node.output.format)
+
     def as_sound_engines(
         self, span: Span, precisions: Sequence[Precision], targets: Collection[Node], seed: int
     ) -> Iterator[tuple[Node, list[Floats]]]:

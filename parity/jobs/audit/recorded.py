@@ -6,7 +6,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from parity.arrays import Array, Doubles, Floats, as_bytes
+from parity.arrays import POISON, Array, Doubles, Floats, as_bytes
 from parity.formats import BF16, F16, F32, Q8_0, Activation, Format, Rounding, activations_of, encode_activations
 from parity.jobs.audit.by_formula import expected_result, tolerances
 from parity.jobs.audit.causes import CauseSearch, Search
@@ -169,7 +169,8 @@ class RecordedJudge:
         return found
 
     def _cause(self, node: Node, tokens: int, search: Search = "a few times") -> Cause | None:
-        if node.output.format not in FLOAT_TYPES:
+        assert node.data is not None
+        if node.output.format not in FLOAT_TYPES or (node.data == POISON).all():  # no fault gives an unwritten result
             return None
         for precision, comparison in reversed(self._tightly(node, tokens)):
             if comparison.fits:

@@ -7,6 +7,7 @@ from parity.judge.result import exit_status_of
 from parity.verdicts import NodeVerdict
 
 Stage = Literal["tokens", "weights", "op"]
+WIRING = "wiring"  # the cause of a fault between ops, such as a step that is skipped
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Cause:
     part: str = ""  # of the model, such as "attention"
 
     def __str__(self) -> str:
+        if self.cause == WIRING:
+            return f"the engine {self.detail}"
         return f"{self.op} {self.detail}" if self.stage == "op" else self.detail
 
 

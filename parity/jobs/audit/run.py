@@ -15,6 +15,7 @@ from parity.jobs.audit.array_rows import saved_sequences
 from parity.jobs.audit.coverage import Coverage
 from parity.jobs.audit.engine import EngineJudge
 from parity.jobs.audit.engine_tokens import EMBEDDINGS, token_difference, tokens_of
+from parity.jobs.audit.flat_arrays import Sizes
 from parity.jobs.audit.matching import NamedArrays, SavedTensors, pair_with_graph
 from parity.jobs.audit.normalized import with_normalization
 from parity.jobs.audit.placed_arrays import PlacedArrays
@@ -58,7 +59,8 @@ def judge_trace(
         nodes = [node for node in step.nodes if not node.is_view]
         for node, _ in walk(nodes, [memory]):
             if only is None or (index, node.label) in only:
-                yield judge.judge(index, len(step.tokens), node)
+                judged = judge.judge(index, len(step.tokens), node)
+                yield replace(judged, stage="op") if judged.verdict == "wrong" else judged
                 after_each(node.label)
 
 
@@ -109,17 +111,20 @@ def audit_arrays(
     """
     _require_arrays(path)
     engine, files = _Engine(open_model(model_name), arithmetic_named(arithmetic), progress), locate(llama)
-    model, (vocabulary, width) = engine.model, engine.sizes
+    model, (vocabulary, width, _) = engine.model, engine.sizes
     progress(0, 0, "reading")
     expected = tokenize(files, model, prompt) if isinstance(prompt, str) else list(prompt or ())
     source = "llama.cpp's tokenizer" if isinstance(prompt, str) else "--tokens"
-    sequences = saved_sequences(open_arrays(path), vocabulary, width, sequence)
+    sequences = saved_sequences(open_arrays(path), engine.sizes, sequence, len(expected))
     saved_tokens = [tokens_of(saved, model, expected) for saved in sequences]
     differences = [token_difference(model, tokens or expected, expected, source) for tokens in saved_tokens]
     findings = []
     for saved, own_tokens in zip(sequences, saved_tokens, strict=True):
         if not saved.arrays:
-            raise ParityError(f"{path} has no array of floats. Save the engine's logits, and each layer's output.")
+            raise ParityError(
+                f"{path} has no array of floats. Save the engine's logits and each layer's output, in .npy, .npz, "
+                ".safetensors or .pt files, or as raw float32 in files that end in .f32."
+            )
         if not (known := own_tokens or expected):
             raise ParityError(
                 "The engine's tokens are not known. Save them as an array named `tokens`, or save their embeddings, or "
@@ -187,13 +192,13 @@ def _audit_trace(trace: Trace, model: GgufFile, after_each: Callable[[str], obje
     if found := first_nonfinite(trace):
         facts = (f"its result has {found.detail}",)
         if found.node is None:
-            nodes.append(Judged(found.step, None, trace.steps[found.step].output_kind, "", "wrong", facts=facts))
+            kind = trace.steps[found.step].output_kind
+            nodes.append(Judged(found.step, None, kind, "", "wrong", facts=facts, stage="op"))
         else:
             computed = [node for step in trace.steps for node in step.nodes if not node.is_view]
             place = computed.index(found.node)
             if nodes[place].verdict != "wrong":
-                nodes[place] = replace(nodes[place], verdict="wrong", error=None, facts=facts)
-    nodes = [replace(node, stage="op") if node.verdict == "wrong" else node for node in nodes]
+                nodes[place] = replace(nodes[place], verdict="wrong", error=None, facts=facts, stage="op")
     covered = sum(node.verdict != "unchecked" for node in nodes)
     return _Findings(nodes, covered, list(_why_unchecked(nodes)), total=_count_nodes(trace.steps))
 
@@ -208,10 +213,10 @@ class _Engine:
     is_traced: bool = False
 
     @property
-    def sizes(self) -> tuple[int, int]:
-        """The size of the model's vocabulary, and the width of its embeddings. 0 if it has no table of those."""
-        table = self.model.tensors.get(EMBEDDINGS)
-        return (table.rows, table.k) if table else (0, 0)
+    def sizes(self) -> Sizes:
+        table, metadata = self.model.tensors.get(EMBEDDINGS), self.model.metadata
+        layers = metadata.get(f"{metadata.get('general.architecture')}.block_count", 0)
+        return Sizes(table.rows, table.k, layers) if table else Sizes(0, 0, layers)
 
     def judge(self, graph: Graph, arrays: SavedTensors, sequence: int | None) -> _Findings:
         judge, total, done = EngineJudge(self.model, graph, arrays, self.stated), 2 * len(arrays.targets), count(1)
@@ -231,7 +236,7 @@ def _audit_against_trace(trace: Trace, engine: _Engine, arrays: UserArrays, chos
     is_one_sequence = len({step.output_kind for step in trace.steps}) == 1
     is_by_value = "tokens" in arrays or 2 * len(pairing.unknown) >= len(arrays)
     if is_by_value and is_one_sequence and graph.results and not trace.filtered:
-        sequences = saved_sequences(arrays, *engine.sizes, chosen)
+        sequences = saved_sequences(arrays, engine.sizes, chosen)
         batch = {saved.number: PlacedArrays(graph, partial(Memory, engine.model), saved) for saved in sequences}
     if not any(saved.matches for saved in batch.values()):
         batch = {sequence: NamedArrays(pairing, sequence, graph) for sequence in pairing.sequences(chosen)}
@@ -239,7 +244,7 @@ def _audit_against_trace(trace: Trace, engine: _Engine, arrays: UserArrays, chos
     found = replace(found, total=_count_nodes(trace.steps))
     if len(batch) == 1 and is_one_sequence and any(node.verdict == "wrong" for node in found.nodes):
         with suppress(ParityError):  # the arrays need not be in a form that shows the tokens
-            ran = tokens_of(saved_sequences(arrays, *engine.sizes, chosen)[0], engine.model, traced) or traced
+            ran = tokens_of(saved_sequences(arrays, engine.sizes, chosen)[0], engine.model, traced) or traced
             found = _with_wrong_tokens(found, token_difference(engine.model, ran, traced[: len(ran)], "the trace"))
     return found
 

@@ -57,6 +57,7 @@ class Comparison:
     peak_share: Doubles | float = 1.0
     # Each token's distance from the nearest sound run that chose other experts at a near tie.
     errors_by_other_choices: Doubles | float = np.inf
+    has_measured_limits: bool = False  # they come from real runs, and so lie nearer to sound rounding
 
     @cached_property
     def sizes(self) -> Doubles:

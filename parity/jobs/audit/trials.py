@@ -12,7 +12,7 @@ import numpy as np
 
 from parity.arrays import Doubles
 from parity.formats import F16, F32
-from parity.jobs.audit.precision import COARSE, FLOAT32
+from parity.jobs.audit.precision import COARSE, FLOAT32, Arithmetic
 from parity.jobs.audit.recompute import MARGIN, Recomputer
 from parity.jobs.audit.results import Unseen
 from parity.jobs.audit.settings import SettingSearch, WrongSetting
@@ -71,7 +71,10 @@ def _effect(precision: Precision, span: Span) -> object:
 class ArithmeticSearch:
     """Keeps each tensor's trials, and the evidence that all of them give for each arithmetic."""
 
-    def __init__(self, graph: Graph, recomputer: Recomputer, precisions: Sequence[Precision]) -> None:
+    def __init__(
+        self, graph: Graph, recomputer: Recomputer, precisions: Sequence[Precision], stated: Arithmetic | None = None
+    ) -> None:
+        self._is_stated_narrow = stated is not None and stated.operands is not F32
         self._graph, self._recomputer, self._precisions = graph, recomputer, precisions
         self._rounds_results = recomputer.results is not F32
         self._settings = SettingSearch(recomputer)
@@ -80,6 +83,7 @@ class ArithmeticSearch:
         self._cosines: dict[Precision, list[float]] = {}
         self._accepted: dict[Span, Trial] = {}  # the trial that ended each search
         self._unbeaten: set[tuple[Role, Precision]] = set()  # in a tensor of this role, no other one came nearer
+        self.shown_by_causes: set[Precision] = set()  # in which a fault explained a tensor that fits none
         self.successes: Counter[Precision] = Counter()
         self.trials: dict[Node, list[Trial]] = {}
 
@@ -152,12 +156,21 @@ class ArithmeticSearch:
 
         Where a fault swamps the differences between arithmetics, it is the one that most other tensors fit.
         """
-        admissible = [
-            trial for trial in self.trials[node] if self._is_admissible(trial) and trial.precision is not COARSE
-        ]
+        trials = [trial for trial in self.trials[node] if trial.precision is not COARSE]
+        admissible = [trial for trial in trials if self._is_admissible(trial)]
+        if not any(trial.precision.operands is not F32 for trial in admissible):
+            # No tensor has shown the engine's arithmetic, as where every layer is wrong.
+            narrow = [trial for trial in trials if self._is_stated_narrow and trial.precision.operands is not F32]
+            admissible = [trial for trial in trials if trial.precision in self.shown_by_causes] or narrow or admissible
         least = min(trial.mean_error for trial in admissible)
         close = [trial for trial in admissible if trial.mean_error <= TIED_ERROR_RATIO * least]
         return max(close, key=lambda trial: 0 if trial.precision is FLOAT32 else self.successes[trial.precision])
+
+    def others(self, node: Node, tried: Sequence[Trial]) -> list[Trial]:
+        """The tensor's other trials, those in the arithmetics that the engine most likely has first."""
+        left = [trial for trial in self.trials[node] if all(trial is not each for each in tried)]
+        left = [trial for trial in left if trial.precision is not COARSE]
+        return sorted(left, key=lambda trial: -self.successes[trial.precision])
 
     def measure_settings(
         self, span: Span, precision: Precision, found: Comparison | None = None
