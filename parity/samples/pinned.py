@@ -6,7 +6,7 @@ from functools import cache
 
 from parity.files import whole_or_nothing
 from parity.locate import FIXTURES
-from parity.samples.trials import Trial
+from parity.samples.trials import REAL_SIZES, Trial
 
 FOLDER = FIXTURES / "nodes"
 
@@ -22,6 +22,10 @@ class Pinned:
     def digests_of(self, build: str) -> set[str]:
         return set(self.digests[build].split())
 
+    @property
+    def all_digests(self) -> set[str]:
+        return {digest for build in self.digests for digest in self.digests_of(build)}
+
 
 @cache
 def pinned(op: str) -> Pinned:
@@ -35,6 +39,7 @@ def save_pinned(op: str, record: Pinned) -> None:
 
 
 def layout_key(trial: Trial) -> str:
-    """A device's own buffer types stand where the CPU has `repack`."""
+    """It is the same at each shape of a sample. A device's own buffer types stand where the CPU has `repack`."""
     layout = replace(trial.layout, buffer="repack") if trial.layout.buffer else trial.layout
-    return f"{layout} ({trial.inputs.types})"
+    inputs = trial.inputs
+    return f"{'real size' if inputs.shape is REAL_SIZES else 'sample'} {inputs.number} ({inputs.types}): {layout}"

@@ -56,7 +56,7 @@ def test_the_pin_is_right_in_every_layout(x64, name):
 
 @pytest.mark.parametrize("name", ["ARGSORT", "SUM_ROWS"])
 def test_the_table_has_what_the_pin_gets_wrong(x64, name):
-    assert record([x64], NODE_OPS[name], {}).unsupported.keys() == pinned(name).unsupported.keys()
+    assert record([x64], NODE_OPS[name]).unsupported.keys() == pinned(name).unsupported.keys()
 
 
 def test_every_op_of_the_c_kernels_has_its_node():

@@ -23,7 +23,7 @@ from parity.verdicts import is_fault
 def check_nodes(checker: Checker, op: NodeOp, backends: Sequence[Backend]) -> list[Result]:
     """The op's result on each backend for which -k selects some of its nodes."""
     record = pinned(op.name)
-    known_right = checker.known_right.union(*map(record.digests_of, record.digests))
+    known_right = checker.known_right | record.all_digests
 
     def is_selected(inputs: Inputs, backend: Backend) -> bool:
         return checker.selection.takes(*names_of(op.name), inputs.types, backend.build.label, GENERATED)

@@ -14,16 +14,18 @@ from parity.samples.pinned import Pinned, layout_key, pinned, save_pinned
 from parity.subjects.backend import Backend
 from parity.subjects.library import DEFAULT_TIMEOUT
 
+ASSERTS = "asserts"
 
-def record(backends: Sequence[Backend], op: NodeOp, unsupported: dict[str, str]) -> Pinned:
-    """Runs every layout but those that are known to be unsupported. Raises ValueError if a plain sample fails, which is
-    a fault of the op's definition or of llama.cpp."""
-    found, known_right = Pinned(dict(unsupported)), set[str]()
+
+def record(backends: Sequence[Backend], op: NodeOp) -> Pinned:
+    """Runs every layout. Raises ValueError if a plain sample fails, which is a fault of the op's definition or of
+    llama.cpp."""
+    found, known_right = Pinned(), pinned(op.name).all_digests
     waiting = list(backends)
     while waiting:
         backend = waiting.pop()
         tally = tally_nodes(op, [backend], found, is_quick=False, known_right=known_right)[backend]
-        found.unsupported.update(dict.fromkeys(tally.asserting, "asserts"))
+        found.unsupported.update(dict.fromkeys(tally.asserting, ASSERTS))
         for trial, failure in tally.failures.items():
             if trial.is_plain:
                 raise ValueError(f"{failure.detail}, on {trial}")
@@ -39,7 +41,6 @@ def record(backends: Sequence[Backend], op: NodeOp, unsupported: dict[str, str])
 def main(
     llama: Path,
     ops: list[str] = typer.Argument(None),  # noqa: B008
-    anew: bool = typer.Option(False, help="Try again the layouts that are recorded as unsupported."),
 ) -> None:
     """Record the named ops, or else all, on each build of LLAMA that runs natively."""
     with ExitStack() as cleanup:
@@ -48,15 +49,15 @@ def main(
         backends = [cleanup.enter_context(closing(backend)) for backend in backends if backend.build.ran == "native"]
         has_failed = False
         for name in ops or NODE_OPS:
-            known = {} if anew else pinned(name).unsupported
             try:
-                found = record(backends, NODE_OPS[name], known)
+                found = record(backends, NODE_OPS[name])
             except ValueError as error:
                 typer.echo(f"{name} is not recorded: the pin {error}")
                 has_failed = True
                 continue
-            for layout in found.unsupported.keys() - known.keys():
-                typer.echo(f"{name}: {layout}: {found.unsupported[layout]}")
+            for layout, failure in found.unsupported.items():
+                if failure != ASSERTS:
+                    typer.echo(f"{name}, {layout}: {failure}")
             save_pinned(name, found)
     raise typer.Exit(has_failed)
 
