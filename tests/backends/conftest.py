@@ -1,4 +1,5 @@
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,8 @@ from elftools.elf.elffile import ELFFile
 
 from parity.native.targets import isa_rows
 from parity.reference.llama import find_llama
+from parity.trace.defaults import best_build
+from parity.trace.libllama import locate
 
 RETURN = b"\xc3"
 
@@ -76,3 +79,31 @@ def vulkan(conda_llama, monkeypatch):
     monkeypatch.setenv("VK_ICD_FILENAMES", str(driver))
     monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")
     return conda_llama
+
+
+@pytest.fixture(scope="session")
+def pin(pinned_llama):
+    return locate(pinned_llama, best_build(pinned_llama))
+
+
+@pytest.fixture(scope="session")
+def faults_library(pin, tmp_path_factory):
+    library, source = tmp_path_factory.mktemp("faults") / "faults.so", Path(__file__).with_name("graph_faults.c")
+    subprocess.run(["cc", "-shared", "-fPIC", f"-I{pin.headers[1].parent}", source, "-o", library], check=True)
+    return library
+
+
+@pytest.fixture
+def faulty(pin, faults_library, tmp_path, monkeypatch):
+    """Gives the CPU library of a build with the named fault. In a fork, GEGLU has a name that parity does not know."""
+    monkeypatch.setenv("LD_PRELOAD", str(faults_library))
+
+    def build(fault, is_fork=False):
+        (folder := tmp_path / f"fault-{fault}").mkdir()
+        for library in (pin.registry, pin.llama):
+            (folder / library.name).symlink_to(library)
+        base = pin.base.read_bytes()
+        (folder / pin.base.name).write_bytes(base.replace(b"GEGLU\0", b"NOVEL\0") if is_fork else base)
+        return Path(shutil.copy(pin.cpu, folder))
+
+    return build

@@ -34,14 +34,67 @@ static void scale(struct ggml_tensor *node, float factor) {
     for (int64_t i = 0; i < node->ne[0] * node->ne[1] * node->ne[2] * node->ne[3]; i++) values[i] *= factor;
 }
 
+/* Gives the node a copy of a source, which the caller may change. */
+static struct ggml_tensor *misread(struct ggml_tensor *node, int source, struct ggml_tensor *spare) {
+    *spare = *node->src[source];
+    return node->src[source] = spare;
+}
+
+/* With the heads of one sequence split over two axes, ggml gives head h the matrix h % matrices. */
+static void split_heads(struct ggml_tensor *tensor, int64_t matrices) {
+    tensor->ne[3] = tensor->ne[2] / matrices;
+    tensor->ne[2] = matrices;
+    tensor->nb[3] = tensor->nb[2] * matrices;
+}
+
+static bool has_row_gaps(const struct ggml_tensor *tensor) { return tensor->nb[1] > tensor->ne[0] * tensor->nb[0]; }
+
+static void misread_layout(struct caller caller, struct ggml_tensor *node, struct ggml_tensor *spare) {
+    const struct ggml_tensor *a = node->src[0], *b = node->src[1];
+    switch (node->op) {
+    case GGML_OP_MUL_MAT:
+        if (has(caller, "heads-by-modulo") && b->ne[3] == 1) {
+            split_heads(misread(node, 1, spare), a->ne[2]);
+            split_heads(node, a->ne[2]);
+        }
+        if (has(caller, "repacked-batch") && a->extra) misread(node, 1, spare)->nb[2] = 0;
+        if (has(caller, "half-src1") && b->type == GGML_TYPE_F16 && a->type == GGML_TYPE_F32)
+            misread(node, 1, spare)->type = GGML_TYPE_BF16;
+        if (has(caller, "dropped-jobs") && b->ne[1] >= 106) node->ne[1] = --misread(node, 1, spare)->ne[1];
+        break;
+    case GGML_OP_MUL:
+        if (has(caller, "broadcast") && b->ne[2] < a->ne[2]) misread(node, 1, spare)->nb[2] = 0;
+        break;
+    case GGML_OP_FLASH_ATTN_EXT:
+        if (has(caller, "first-keys")) misread(node, 1, spare)->nb[3] = 0;
+        if (has(caller, "one-mask") && node->src[3]) misread(node, 3, spare)->nb[2] = 0;
+        if (has(caller, "uncapped-tile") && a->ne[1] >= 64 && b->ne[1] % 64) node->op_params[2] = 0;
+        break;
+    case GGML_OP_ROPE:
+    case GGML_OP_RMS_NORM:
+        if (has(caller, "yarn-on-halves") && a->type == GGML_TYPE_F16) node->op_params[7] = 0;
+        if (has(caller, "fused-qkv") && a->nb[2] > a->ne[1] * a->nb[1] && a->data != node->data)
+            misread(node, 0, spare)->nb[2] = a->ne[1] * a->nb[1];
+        break;
+    case GGML_OP_MUL_MAT_ID:
+        if (has(caller, "dense-ids") && has_row_gaps(node->src[2]))
+            misread(node, 2, spare)->nb[1] = node->src[2]->ne[0] * node->src[2]->nb[0];
+        break;
+    case GGML_OP_CONT:
+        if (has(caller, "no-transpose") && a->nb[0] > a->nb[1]) misread(node, 0, spare)->nb[0] = a->nb[1];
+        break;
+    case GGML_OP_ROLL:
+        if (has(caller, "no-permutation") && a->nb[1] > a->nb[2]) misread(node, 0, spare)->nb[1] = a->nb[2];
+        break;
+    default: break;
+    }
+}
+
 /* Changes the node that the real kernel will see. `spare` can hold a changed source. */
 static void before(struct caller caller, struct ggml_tensor *node, struct ggml_tensor *spare) {
     const bool has_streams = node->op == GGML_OP_MUL_MAT && node->src[0]->ne[3] > 1;
-    if (has(caller, "first-stream") && has_streams) {
-        *spare = *node->src[0];
-        spare->nb[3] = 0;
-        node->src[0] = spare;
-    }
+    if (has(caller, "first-stream") && has_streams) misread(node, 0, spare)->nb[3] = 0;
+    misread_layout(caller, node, spare);
     if (has(caller, "shift-base") && node->op == GGML_OP_ROPE && node->type == GGML_TYPE_F16)
         memcpy(&node->op_params[5], &(float){10000}, sizeof(float));
     if (has(caller, "abort") && has_streams) abort();
@@ -55,6 +108,8 @@ static void after(struct caller caller, struct ggml_tensor *node, const struct g
     if (has(caller, "second-layer-nan") && is_in_second_layer) scale(node, NAN);
     if (has(caller, "fusion") && node->op == GGML_OP_MUL && previous && previous->op == GGML_OP_RMS_NORM)
         scale(node, 1.02f);
+    const bool is_in_place = node->op == GGML_OP_SOFT_MAX && node->data == node->src[0]->data;
+    if (has(caller, "in-place") && is_in_place) scale(node, 1.02f);
     if (has(caller, "glu-bits") && node->op == GGML_OP_GLU) scale(node, 1 + 0x1p-23f);
     if (has(caller, "norm-bits") && node->op == GGML_OP_RMS_NORM) scale(node, 1 + 0x1p-23f);
 }

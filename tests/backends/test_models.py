@@ -1,7 +1,6 @@
 """Whole graphs: sound builds of llama.cpp, and the pin with the faults of graph_faults.c."""
 
 import shutil
-import subprocess
 from contextlib import closing
 from pathlib import Path
 
@@ -18,37 +17,7 @@ from parity.jobs.request import Request
 from parity.judge.result import NotChecked
 from parity.routes.plans import MAX_TOLERANCE, tiny_plans
 from parity.subjects.backend import Backend
-from parity.trace.defaults import best_build
-from parity.trace.libllama import locate
 from tests.backends.conftest import copied, patch
-
-
-@pytest.fixture(scope="module")
-def pin(pinned_llama):
-    return locate(pinned_llama, best_build(pinned_llama))
-
-
-@pytest.fixture(scope="module")
-def faults_library(pin, tmp_path_factory):
-    library, source = tmp_path_factory.mktemp("faults") / "faults.so", Path(__file__).with_name("graph_faults.c")
-    subprocess.run(["cc", "-shared", "-fPIC", f"-I{pin.headers[1].parent}", source, "-o", library], check=True)
-    return library
-
-
-@pytest.fixture
-def faulty(pin, faults_library, tmp_path, monkeypatch):
-    """Gives the CPU library of a build with the named fault. In a fork, GEGLU has a name that parity does not know."""
-    monkeypatch.setenv("LD_PRELOAD", str(faults_library))
-
-    def build(fault, is_fork=False):
-        (folder := tmp_path / f"fault-{fault}").mkdir()
-        for library in (pin.registry, pin.llama):
-            (folder / library.name).symlink_to(library)
-        base = pin.base.read_bytes()
-        (folder / pin.base.name).write_bytes(base.replace(b"GEGLU\0", b"NOVEL\0") if is_fork else base)
-        return Path(shutil.copy(pin.cpu, folder))
-
-    return build
 
 
 def run_models(library, *architectures, timeout=5, **options):
