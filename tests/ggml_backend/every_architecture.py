@@ -11,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from parity.errors import ParityError
 from parity.jobs.bench.llama_client import BACKEND_VARIABLE
 from parity.jobs.replay.run import replay_trace
 from parity.jobs.request import Request
@@ -56,6 +57,13 @@ def _in_pieces(threads):
     return script
 
 
+def _beside_another_sequence():
+    """The same text in two sequences of a unified cache, where the second has the first cells."""
+    script = Script(tokens=256, batch=256, sequences=2, unified=1)
+    script.decode((1, 0, range(5))).decode((0, 0, range(3)), (1, 0, [5])).decode((1, 0, [6]), (0, 0, [3]))
+    return script.decode((0, 0, range(4, LENGTH - 1))).decode((0, 0, [LENGTH - 1]))
+
+
 def _outcome(run, reference):
     if run.messages or any(run.statuses):
         return f"{run.messages[:1] or run.statuses}"
@@ -74,11 +82,19 @@ class OnOurBackend:
         return _outcome(ours, self._client.run(model, _in_pieces(threads=1), self._x64, {}))
 
     def invariant(self, model):
-        """Our logits in pieces, against those of x64 in one batch."""
-        ours = self._client.run(model, _in_pieces(threads=1), self._best, {**self._variables, INVARIANT: "1"})
+        """Our logits in pieces and beside another sequence, against those of x64 in one batch."""
+        ours = self._client.run(model, _beside_another_sequence(), self._best, {**self._variables, INVARIANT: "1"})
         if ours.messages and all(ours.statuses):
             return REFUSED
         return _outcome(ours, self._client.whole_texts(model, [LENGTH], self._x64, tokens=256, batch=256))
+
+
+def _attempt(job, *arguments):
+    """The job's outcome. One model that fails to run does not end the others."""
+    try:
+        return job(*arguments)
+    except (AssertionError, ParityError) as error:
+        return f"failed: {str(error)[-300:]!r}"
 
 
 def main(llama: Path, pattern: Annotated[str, typer.Argument()] = ".*") -> None:
@@ -87,9 +103,9 @@ def main(llama: Path, pattern: Annotated[str, typer.Argument()] = ".*") -> None:
         backend, models = OnOurBackend(llama, folder := Path(name)), write_models(llama, folder, pattern)
         for model in models:
             outcomes = {
-                "replay": replayed(model, llama, folder / "trace.gguf"),
-                "backend": backend.in_the_same_batches(model),
-                "invariant": backend.invariant(model),
+                "replay": _attempt(replayed, model, llama, folder / "trace.gguf"),
+                "backend": _attempt(backend.in_the_same_batches, model),
+                "invariant": _attempt(backend.invariant, model),
             }
             print(f"{model.stem:28}", *(f"{job}: {outcome:14}" for job, outcome in outcomes.items()), flush=True)
             counts.update(outcomes.items())
