@@ -135,6 +135,10 @@ class ActivationDiagnostics(Diagnostics, of=Activation):
     }
 
     def explain_sound(self, lab: Lab) -> Diagnosis | None:
+        if lab.finding.verdict == "approximate" and (formulas := fitting.formulas_with_its_bits(lab)):
+            return Diagnosis(
+                formulas[0].cause, formulas[0].detail, "compute it in float32, or pass --accept approximate"
+            )
         return harmless_mistake(lab) or super().explain_sound(lab)
 
     def amend(self, lab: Lab, found: Diagnosis) -> Diagnosis:

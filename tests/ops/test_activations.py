@@ -33,6 +33,8 @@ PLANTED = {
     "gelu_erf_unscaled": ("gelu_erf", ONE, "wrong", "wrong-formula", "has 1 in place of 0.7071068"),
     "gelu_erf_is_tanh": ("gelu_erf", ONE, "approximate", "coarse-exp", "is its tanh form"),
     "gelu_quick_twin": ("gelu_quick", ONE, "rounding"),
+    "gelu_quick_table": ("gelu_quick", ONE, "approximate", "other-formula", "F16 table"),
+    "gelu_quick_inf": ("gelu_quick", ONE, "wrong", "not-stabilized"),
     "gelu_quick_typo": ("gelu_quick", ONE, "wrong", "wrong-formula", "has 1.072 in place of 1.702"),
     "gelu_quick_short": ("gelu_quick", ONE, "approximate", "wrong-formula", "has 1.7 in place of 1.702"),
     "sigmoid_twin": ("sigmoid", ONE, "rounding"),

@@ -131,17 +131,22 @@ def constant_factor(lab: Lab, failures: Sequence[Finding] | None = None) -> Diag
     return Diagnosis("constant-factor", f"every value is {shown} times the right one")
 
 
-def other_formula(lab: Lab) -> Diagnosis | None:
-    """Finds which of the usual ways to write the op in float32 gives a sound kernel's bits."""
-    if lab.finding.cause:
-        return None
+def formulas_with_its_bits(lab: Lab) -> list[Rewrite]:
+    """The usual ways to write the op that give the kernel's bits in every run."""
     runs = [run for run in runs_of(lab) if run[0].x.size <= MOST_VALUES_BY_FORMULA]
 
     def gives_its_bits(fault: Rewrite) -> bool:
         outputs = ((case.canonical(np.asarray(fault.apply(case)).reshape(got.shape)), got) for case, got in runs)
         return not any(differing(want, got).any() for want, got in outputs)
 
-    fitting = [fault for fault in KnownFaults.of(lab.op).of_kind("sound", lab.case) if runs and gives_its_bits(fault)]
+    return [fault for fault in KnownFaults.of(lab.op).of_kind("sound", lab.case) if runs and gives_its_bits(fault)]
+
+
+def other_formula(lab: Lab) -> Diagnosis | None:
+    """Finds which of the usual ways to write the op in float32 gives a sound kernel's bits."""
+    if lab.finding.cause:
+        return None
+    fitting = formulas_with_its_bits(lab)
     if lab.history.matches and not fitting:
         return Diagnosis("other-formula", f"computes it as {lab.history.matches[0]} does, not as {lab.history.closest}")
     if not fitting:
