@@ -44,6 +44,8 @@ def compute_node(backend: GgmlLibrary, node: Node, trial: Trial) -> Computed:
     sample, layout = trial.inputs.sample, trial.layout
     if not all(backend.has_type(source.format) for source in node.sources if source):
         raise Declined("this release lacks the type")
+    if backend.release.major_version < sample.first_major_version:
+        raise Declined(f"ggml has code for such a node only from version {sample.first_major_version}")
     with GraphBuilder(backend, layout.buffer or "vec_dot") as graph:
         sources = _Sources(graph)
         handles = [
@@ -71,7 +73,6 @@ def compute_node(backend: GgmlLibrary, node: Node, trial: Trial) -> Computed:
 
 def _build(functions: "_Functions", node: Node, handles: list[int], sample: Sample) -> int:
     op = NODE_OPS[node.op]
-    functions.need_major_version(sample.first_major_version)
     params = {name: kind(sample.params[name]) for name, kind in op.params.items() if name in sample.params}
     if callable(op.builder):
         keywords = {**params, "shape": node.output.shape, "format": node.output.format}
@@ -150,12 +151,6 @@ class _Functions:
 
     def __init__(self, graph: GraphBuilder, backend: GgmlLibrary, in_place: bool) -> None:
         self._graph, self._backend, self._suffix = graph, backend, "_inplace" if in_place else ""
-
-    def need_major_version(self, least: int) -> None:
-        getter = least and self._backend.address("ggml_version")
-        version = self._backend.worker.read_text(self._backend.worker.call(getter)) if getter else "0"
-        if int(version.partition(".")[0]) < least:
-            raise Declined(f"ggml has code for such a node only from version {least}")
 
     def pointer_to(self, data: bytes) -> int:
         """For an argument that is an array."""

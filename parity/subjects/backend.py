@@ -27,6 +27,7 @@ Device = TypeVar("Device")
 GRAPH_SLOWDOWN = 12  # times --timeout: a device compiles its shaders on first use
 GPU_TYPES = (1, 2)  # of enum ggml_backend_dev_type: with memory of its own, and integrated
 BACKEND_PATH_VARIABLE = "GGML_BACKEND_PATH"
+SOURCE_LINE = re.compile(r"\.\w+:\d+:")  # an assertion says where it is, and malloc's abort on a damaged heap does not
 DRIVER_ERROR = re.compile(r"\b(CUDA|ROCm|MUSA|SYCL) error")  # ggml aborts on these too, as on an illegal access
 OTHER_OPERANDS = "its builder crashes on the operands that llama.cpp's takes"
 VULKAN_ADVICE = " ggml hides a Vulkan device that is no GPU unless GGML_VK_VISIBLE_DEVICES names it."
@@ -129,7 +130,7 @@ class NoGraph(Declined):
 
 
 def is_assertion(crash: Crash) -> bool:
-    return crash.kind == "SIGABRT" and not DRIVER_ERROR.search(crash.output)
+    return crash.kind == "SIGABRT" and bool(SOURCE_LINE.search(crash.output)) and not DRIVER_ERROR.search(crash.output)
 
 
 def crash_cause(crash: Crash) -> str:
@@ -223,9 +224,8 @@ class BackendSubject(Subject):
             )
         except Crash as crash:
             message = last_words(crash)
-            if (
-                is_assertion(crash) and not self.backend.release.has_device_api
-            ):  # its supports_op accepts nearly any node
+            # In the older API, supports_op accepts nearly any node.
+            if is_assertion(crash) and not self.backend.release.has_device_api:
                 raise Declined(f"this build accepts the node, and then asserts: {message}") from None
             if is_assertion(crash) and self.kernel.on_device and (size := InLlama.of(case.op).unusual_size(case)):
                 raise Declined(f"the backend accepts {size}, and then aborts") from None

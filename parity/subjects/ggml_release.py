@@ -1,6 +1,7 @@
 """Asks a build of ggml how its interface differs from the pin's, as an older release's or a fork's does."""
 
 import os
+import re
 from contextlib import closing
 from functools import cached_property, partial
 
@@ -8,6 +9,8 @@ from parity.formats import F16
 from parity.native.process import Crash, Worker
 from parity.subjects.ggml_files import NEW_CONTEXT
 from parity.subjects.library import Library
+
+PINNED_MAJOR_VERSION = 1  # of ggml
 
 
 def _new_context(library: Library) -> int:
@@ -35,11 +38,22 @@ class GgmlRelease:
         return bool(self._library.address("ggml_version"))
 
     @cached_property
+    def major_version(self) -> int:
+        """It is 0 for a build that does not say. ollama's ggml_version returns NULL."""
+        worker = self._library.worker
+        text = self.has_version and worker.call(self._library.address("ggml_version"))
+        digits = re.match(r"\d+", worker.read_text(text)) if text else None
+        return int(digits[0]) if digits else 0
+
+    @property
+    def is_before_the_pin(self) -> bool:
+        return self.major_version < PINNED_MAJOR_VERSION
+
+    @cached_property
     def needs_padded_mask(self) -> bool:
         """Whether flash attention asserts that its mask has more rows than there are queries, as it did until 2025."""
-        with closing(
-            Library(self._library.build, timeout=self._library.timeout)
-        ) as library:  # the answer may be a crash
+        # The answer may be a crash, so another worker gives it.
+        with closing(Library(self._library.build, timeout=self._library.timeout)) as library:
             worker, context = library.worker, _new_context(library)
             hide_debuggers(worker)
             square = worker.call(library.address("ggml_new_tensor_2d"), context, F16.id, 1, 1)

@@ -14,6 +14,7 @@ from parity.jobs.audit.spans import Span
 from parity.jobs.check import node_tally
 from parity.jobs.check.nodes import tally_nodes
 from parity.jobs.check.record_layouts import record
+from parity.native.process import Crash
 from parity.nodes import NODE_OPS
 from parity.nodes.op import NodeOp
 from parity.nodes.sample import Sample
@@ -26,7 +27,7 @@ from parity.runners.ggml import Computed
 from parity.samples.layouts import laid_out, layouts_of
 from parity.samples.make import make_node
 from parity.samples.pinned import Pinned, pinned
-from parity.samples.trials import SMALL
+from parity.samples.trials import ONE_TOKEN, SMALL
 from parity.subjects.backend import Backend
 from parity.trace.formulas import encoded, evaluate
 from parity.trace.graph import Node, byte_shape
@@ -83,12 +84,16 @@ def test_a_concat_that_does_nothing_is_named(packaged, sabotaged):  # noqa: F811
 
 
 class ModelledBackend:
-    release = SimpleNamespace(has_version=True)
+    release = SimpleNamespace(has_version=True, is_before_the_pin=False)
     build = SimpleNamespace(label="model", runtime=SimpleNamespace(ran="modelled"))
     is_cpu, extra_buffers = True, ()
+    restarts = 0
+
+    def close(self):
+        self.restarts += 1
 
 
-def check_with(monkeypatch, op, fault):
+def check_with(monkeypatch, op, fault, backend=None, shapes=(SMALL,)):
     """Checks a modelled backend, which gives the right result of `fault(node)`."""
 
     def compute(_backend, node, trial):
@@ -98,12 +103,53 @@ def check_with(monkeypatch, op, fault):
         return Computed(replace(node, data=encoded(node, values[tuple(map(slice, node.output.shape))])), 0)
 
     monkeypatch.setattr(node_tally, "compute_node", compute)
-    backend = ModelledBackend()
+    backend = backend or ModelledBackend()
 
     def is_selected(inputs, _backend):
-        return inputs.shape == SMALL and inputs.number < 6 and not inputs.narrowed
+        return inputs.shape in shapes and inputs.number < 6 and not inputs.narrowed
 
     return tally_nodes(op, [backend], Pinned(), True, is_selected=is_selected)[backend].result()
+
+
+ASSERTION = "ops.cpp:7176: GGML_ASSERT(p0 == 0) failed"
+
+
+def aborting(when, said=ASSERTION):
+    def fault(node):
+        if when(node):
+            raise Crash("SIGABRT", "aborts", said)
+        return node
+
+    return fault
+
+
+def has_padding(node):
+    return node.params[3] != 0
+
+
+@pytest.mark.parametrize(
+    ("is_older", "when", "is_fault"),
+    [
+        (False, has_padding, True),
+        (True, has_padding, False),
+        (True, lambda node: node.source(0).shape[-1] % 2, True),
+        (True, lambda node: True, True),
+    ],
+    ids=["the pin", "a parameter", "a size", "every node"],
+)
+def test_only_an_older_release_may_assert_and_only_on_what_it_lacks(monkeypatch, is_older, when, is_fault):
+    backend = ModelledBackend()
+    backend.release = SimpleNamespace(has_version=True, is_before_the_pin=is_older)
+    result = check_with(monkeypatch, NODE_OPS["POOL_1D"], aborting(when), backend, (SMALL, ONE_TOKEN))
+    assert result.verdict == ("crashed" if is_fault else "rounding")
+
+
+@pytest.mark.parametrize(("said", "verdict"), [(ASSERTION, "exact"), ("corrupted double-linked list", "crashed")])
+def test_a_damaged_heap_is_no_refusal_of_a_layout(monkeypatch, said, verdict):
+    backend = ModelledBackend()
+    on_a_view = aborting(lambda node: node.source(0).offset, said)
+    assert check_with(monkeypatch, NODE_OPS["DUP"], on_a_view, backend).verdict == verdict
+    assert backend.restarts == (verdict == "crashed")
 
 
 def with_stride(index, axis, stride_of):

@@ -14,7 +14,7 @@ from parity.nodes.op import NodeOp
 from parity.runners.ggml import Asserts, NoSuchForm, compute_node
 from parity.samples.layouts import DENSE, laid_out
 from parity.samples.pinned import Pinned, layout_key
-from parity.samples.trials import Trial
+from parity.samples.trials import Inputs, Trial
 from parity.shrink import few_guesses, smallest_failing
 from parity.subjects.backend import Backend, crash_cause, is_assertion, last_words
 from parity.subjects.ggml_graph import Declined
@@ -33,6 +33,22 @@ GRAPH_FIXES = {
 }
 
 
+class _PlainNodeAsserts(Declined):
+    """An older release's CPU asserts on a node that the pin's takes. It may have no code for it yet."""
+
+    def __init__(self, crash: Crash) -> None:
+        super().__init__(f"this release asserts: {last_words(crash)}")
+        self.failure = _crashed(crash)
+
+
+def _crashed(crash: Crash) -> Failure:
+    return Failure("crashed", crash_cause(crash), f"{crash.what}: {last_words(crash)}".removesuffix(": "))
+
+
+def _without_sizes(inputs: Inputs) -> tuple[str, str]:
+    return inputs.types, str(inputs.sample.params)
+
+
 class NodeTally:
     def __init__(
         self, backend: Backend, op: NodeOp, pinned: Pinned, seed: int = 0, known_cases: Collection[str] | None = None
@@ -44,6 +60,8 @@ class NodeTally:
         self._by_bound = RecordedJudge(Memory(), on_device=not backend.is_cpu)
         self._without_search = RecordedJudge(Memory(), on_device=not backend.is_cpu, searches=0)
         self._other_meaning: str | None = None
+        self._plain_asserts: dict[Trial, Failure] = {}
+        self._forms_that_ran: set[tuple[str, str]] = set()
         self.digests: dict[str, str] = {}  # of each trial's result, by its key
         self.failures: dict[Trial, Failure] = {}
         self.left_out: Counter[str] = Counter()  # how many trials did not run, by the reason
@@ -82,7 +100,10 @@ class NodeTally:
             self.left_out[str(why)] += 1
             if isinstance(why, Asserts) and not trial.is_plain:
                 self.asserting.add(key)
+            if isinstance(why, _PlainNodeAsserts):
+                self._plain_asserts[trial] = why.failure
             return False
+        self._forms_that_ran.add(_without_sizes(trial.inputs))
         self._values += math.prod(judge.node.written_shape)
         if failure:
             self.failures[trial] = failure
@@ -104,8 +125,9 @@ class NodeTally:
             # The CPU must take every plain node. Otherwise an assertion is how ggml says what it has no code for.
             if is_assertion(crash) and not (trial.is_plain and self._backend.is_cpu):
                 raise Asserts("ggml asserts that it takes no such node") from None
-            detail = f"{crash.what}: {last_words(crash)}".removesuffix(": ")
-            return "crashed", Failure("crashed", crash_cause(crash), detail)
+            if is_assertion(crash) and self._backend.release.is_before_the_pin:
+                raise _PlainNodeAsserts(crash) from None
+            return "crashed", _crashed(crash)
         digest = judge.digest(node)
         failure = judge.failure(node, digest, self._without_search if self._is_known(trial) else self._by_bound)
         if failure and trial.layout == DENSE and not self._backend.release.has_version:
@@ -117,8 +139,17 @@ class NodeTally:
             return f"{digest}, and stray bytes", Failure("wrong", "misplaced-output", detail)
         return digest, failure
 
+    def _convict_assertions(self) -> None:
+        """An older release may lack some of an op's types and parameters. It is at fault if it asserts on every node,
+        or only at some sizes."""
+        is_every_node = not self._forms_that_ran
+        for trial, failure in self._plain_asserts.items():
+            if is_every_node or _without_sizes(trial.inputs) in self._forms_that_ran:
+                self.digests[trial.key], self.failures[trial] = "crashed", failure
+
     def result(self) -> Result:
         name, build = self._op.name, self._backend.build
+        self._convict_assertions()
         if not self.digests:
             detail = f"not checked: {next(iter(self.left_out), 'the pin computes no such node')}"
             skipped = Result(name, build.label, None, "skipped", name.lower(), needs_bits=False)
@@ -135,13 +166,15 @@ class NodeTally:
     def _failed(self, result: Result) -> Result:
         new_first = sorted(self.failures, key=self._is_known)
         trial, failure = new_first[0], self.failures[new_first[0]]
+        smallest = None if self._is_known(trial) else str(self._smallest(trial, failure))
+        self._backend.close()  # a faulty op may have damaged the worker's heap, and the next op would get the blame
         return replace(
             result,
             verdict=failure.verdict,
             cause=failure.cause,
             detail=f"{failure.detail}, on {trial}",
             fix=GRAPH_FIXES.get(failure.cause),
-            smallest=None if self._is_known(trial) else str(self._smallest(trial, failure)),
+            smallest=smallest,
             failed_cases={failed.key: self.failures[failed].verdict for failed in new_first},
         )
 

@@ -295,6 +295,8 @@ class PathCheck:
         else:
             drawn = (self._pools, replace(draw, layout=finding.layout)) if draw and finding.convicts else None
             result = explain(result, tally, self._checker.oracle, None, drawn)
+        if finding.convicts:  # it may have damaged the worker's heap, and the next op would get the blame
+            tally.subject.restart()
         again = self._checker.request.command(result.kernel, result.build, None)
         return replace(
             result, fix=GRAPH_FIXES.get(result.cause or "", result.fix), again=again, failed_cases=failed_cases
