@@ -17,7 +17,20 @@ if TYPE_CHECKING:
     from typer import Typer
 
 # Each is a function in the module of its name.
-COMMANDS = ("check", "init", "dump", "atlas", "trace", "audit", "replay", "diff", "compare", "bench", "report")
+COMMANDS = (
+    "check",
+    "init",
+    "dump",
+    "atlas",
+    "trace",
+    "audit",
+    "verify",
+    "replay",
+    "diff",
+    "compare",
+    "bench",
+    "report",
+)
 
 
 def _print_version(is_wanted: bool) -> None:

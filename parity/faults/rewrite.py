@@ -68,8 +68,9 @@ class Rewrite:
     in_audit: bool = True  # False where each try would cost an audit a run of a span, and models seldom show it
     # A check holds the kernel to it only on these calls.
     shows_on: Callable[[Any], bool] = field(default=lambda call: True, compare=False)
+    setting: str | None = field(default=None, compare=False)  # the name of the one that it gives another value
 
 
 def with_setting(name: str, value: Number, detail: str = "") -> Rewrite:
     """The fault of having one value built in for a setting."""
-    return Rewrite("input", "setting", detail, lambda call: call.having(**{name: value}))
+    return Rewrite("input", "setting", detail, lambda call: call.having(**{name: value}), setting=name)

@@ -20,14 +20,14 @@ SOURCE_IN_PACKAGE = "*/vendor/llama.cpp"
 SOURCE_SUFFIXES = (".h", ".hpp", ".cpp")
 
 
-def pinned_source() -> Path:
-    """The pin's headers and C++ files, from pip and then cached. No installation has the backend interface."""
-    folder = cache_dir() / f"llama.cpp-{PINNED_VERSION}-source"
+def pinned_source(part: str = "source", suffixes: tuple[str, ...] = SOURCE_SUFFIXES) -> Path:
+    """The pin's files with these suffixes, from pip and then cached as `part`. No installation has them."""
+    folder = cache_dir() / f"llama.cpp-{PINNED_VERSION}-{part}"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         if not folder.is_dir():
             with TemporaryDirectory(dir=folder.parent) as staging:
-                fetch_source(Path(staging), SOURCE_SUFFIXES).rename(folder)
+                fetch_source(Path(staging), suffixes).rename(folder)
     return folder
 
 

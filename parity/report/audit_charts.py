@@ -52,7 +52,7 @@ class Point:
     limit: float
 
 
-def _height(error: float | None) -> float:
+def height_of(error: float | None) -> float:
     power = MOST if error is None else math.log10(min(max(error, 10.0**LEAST), 10.0**MOST))
     return round(TOP + HEIGHT * (MOST - power) / (MOST - LEAST), 1)
 
@@ -60,13 +60,13 @@ def _height(error: float | None) -> float:
 def points(audit: Audit) -> list[Point]:
     nodes = [node for node in _worst_of_steps(audit) if node.verdict != "unchecked"]
     return [
-        Point(node, round(LEFT + WIDTH * (index + 0.5) / len(nodes), 1), _height(node.error), _height(node.allowed))
+        Point(node, round(LEFT + WIDTH * (index + 0.5) / len(nodes), 1), height_of(node.error), height_of(node.allowed))
         for index, node in enumerate(nodes)
     ]
 
 
 def error_ticks() -> dict[str, float]:
-    return {f"1e{power}" if power else "1": _height(10.0**power) for power in range(LEAST, MOST, 2)}
+    return {f"1e{power}" if power else "1": height_of(10.0**power) for power in range(LEAST, MOST, 2)}
 
 
 def layer_ticks(shown: list[Point]) -> list[tuple[int, float]]:

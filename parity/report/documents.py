@@ -12,6 +12,7 @@ from parity.files import read_at_most
 from parity.jobs.atlas import Atlas
 from parity.jobs.audit.results import Audit
 from parity.jobs.replay.results import Replay
+from parity.jobs.verify.results import Verification
 from parity.judge.result import Report
 from parity.report.as_json import schema_of
 from parity.verdicts import Verdict
@@ -62,8 +63,15 @@ class Bench:
     results: tuple[BenchResult, ...]
 
 
-Document = Report | Audit | Atlas | Bench
-KINDS: dict[str, type[Document]] = {"check": Report, "replay": Replay, "atlas": Atlas, "bench": Bench, "audit": Audit}
+Document = Report | Audit | Atlas | Bench | Verification
+KINDS: dict[str, type[Document]] = {
+    "check": Report,
+    "replay": Replay,
+    "atlas": Atlas,
+    "bench": Bench,
+    "audit": Audit,
+    "verify": Verification,
+}
 
 
 def from_json(document: dict[str, Any]) -> Document:

@@ -9,10 +9,21 @@ from markupsafe import Markup
 
 from parity.jobs.atlas import Atlas
 from parity.jobs.audit.results import Audit
+from parity.jobs.verify.results import Verification
 from parity.judge.result import Report, Result
 from parity.ops.base import PATHS
 from parity.overwrite import with_checksum
-from parity.report import atlas_tables, atlas_views, audit_charts, audit_views, charts, replay_views, wording
+from parity.report import (
+    atlas_tables,
+    atlas_views,
+    audit_charts,
+    audit_views,
+    charts,
+    replay_views,
+    verify_charts,
+    verify_views,
+    wording,
+)
 from parity.report.documents import Bench, Document
 from parity.report.like_failures import by_failure
 from parity.version import __version__
@@ -45,12 +56,14 @@ class Section:
             return wording.command_of(self.document)
         if isinstance(self.document, Audit):
             return "audit"
+        if isinstance(self.document, Verification):
+            return "verify"
         return "atlas" if isinstance(self.document, Atlas) else "bench"
 
     @property
     def outcome(self) -> str:
         """The word for the section's result, such as FAIL. It is empty where there is nothing to pass."""
-        if isinstance(self.document, Report | Audit):
+        if isinstance(self.document, Report | Audit | Verification):
             return wording.OUTCOMES[self.document.exit_status]
         failed = isinstance(self.document, Bench) and not all(result.ok for result in self.document.results)
         return "FAIL" if failed else ""
@@ -92,6 +105,8 @@ def _environment() -> Environment:
         "audit_charts": audit_charts,
         "audit_views": audit_views,
         "replay_views": replay_views,
+        "verify_charts": verify_charts,
+        "verify_views": verify_views,
         "atlas_views": atlas_views,
         "atlas_tables": atlas_tables,
         "by_failure": by_failure,

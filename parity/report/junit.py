@@ -17,7 +17,7 @@ from parity.report.wording import build_label, one_line, printable
 COUNTS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
-def _add(parent: Element, tag: str, text: str = "", **attributes: str) -> Element:
+def add_element(parent: Element, tag: str, text: str = "", **attributes: str) -> Element:
     # XML cannot hold most control characters, even as references.
     element = SubElement(parent, tag, {name: one_line(value) for name, value in attributes.items()})
     element.text = printable(text) or None
@@ -25,7 +25,7 @@ def _add(parent: Element, tag: str, text: str = "", **attributes: str) -> Elemen
 
 
 def _test(suite: Element, name: str) -> Element:
-    return _add(suite, "testcase", classname=suite.attrib["name"], name=name)
+    return add_element(suite, "testcase", classname=suite.attrib["name"], name=name)
 
 
 def _text(lines: Iterable[Text]) -> str:
@@ -35,19 +35,19 @@ def _text(lines: Iterable[Text]) -> str:
 def _add_result(suite: Element, result: Result, report: Report) -> None:
     test = _test(suite, result.kernel)
     if result.verdict == "skipped":
-        _add(test, "skipped", message=result.detail + (f"; run: {result.fix}" if result.fix else ""))
+        add_element(test, "skipped", message=result.detail + (f"; run: {result.fix}" if result.fix else ""))
     elif result.is_pass and not result.needs_bits:
-        _add(test, "system-out", f"{result.verdict}: {result.values:,} values are within the op's bound")
+        add_element(test, "system-out", f"{result.verdict}: {result.values:,} values are within the op's bound")
     elif result.is_pass:
         passed = f"exact: {result.values:,} values equal llama.cpp {result.reference} ({result.source})"
-        _add(test, "system-out", "\n".join([passed, *(f"warning: {warning}" for warning in result.warnings)]))
+        add_element(test, "system-out", "\n".join([passed, *(f"warning: {warning}" for warning in result.warnings)]))
     elif is_known(result):
-        _add(test, "skipped", failure([result], report).plain, message="a known failure")
+        add_element(test, "skipped", failure([result], report).plain, message="a known failure")
     elif result.verdict in report.accept:
-        _add(test, "system-out", f"accepted, but not exact:\n{failure([result], report).plain}")
+        add_element(test, "system-out", f"accepted, but not exact:\n{failure([result], report).plain}")
     else:
         message = f"{result.verdict}: {wording.headline(result, report)}"
-        _add(test, "failure", failure([result], report).plain, type=result.verdict, message=message)
+        add_element(test, "failure", failure([result], report).plain, type=result.verdict, message=message)
 
 
 def _add_chain(suite: Element, chain: Chain, replay: Replay) -> None:
@@ -60,18 +60,18 @@ def _add_chain(suite: Element, chain: Chain, replay: Replay) -> None:
     )
     alone = replace(replay, results=results, chains=(chain,), require=(), idle_kernels=())
     if not (chain.logits_exact or alone.ok):
-        _add(test, "failure", story, type="logits", message=logits)
+        add_element(test, "failure", story, type="logits", message=logits)
     elif chain.broken:
-        _add(test, "skipped", story, message=logits)
+        add_element(test, "skipped", story, message=logits)
     else:
-        _add(test, "system-out", story if chain.logits_exact else f"accepted, but not exact:\n{story}")
+        add_element(test, "system-out", story if chain.logits_exact else f"accepted, but not exact:\n{story}")
 
 
 def _add_suite(root: Element, build: BuildStatus, report: Report) -> None:
-    suite = _add(root, "testsuite", name=f"{root.attrib['name']}.{build_label(build.label, build.ran)}")
-    properties = _add(suite, "properties")
+    suite = add_element(root, "testsuite", name=f"{root.attrib['name']}.{build_label(build.label, build.ran)}")
+    properties = add_element(suite, "properties")
     for name, value in {"build": build.label, "ran": build.ran or "skipped"}.items():
-        _add(properties, "property", name=name, value=value)
+        add_element(properties, "property", name=name, value=value)
     for result in report.results:
         if result.build == build.label:
             _add_result(suite, result, report)
@@ -79,27 +79,29 @@ def _add_suite(root: Element, build: BuildStatus, report: Report) -> None:
         for chain in (chain for chain in report.chains if chain.build == build.label):
             _add_chain(suite, chain, report)
     if not build.ran and suite.find("testcase") is None:
-        _add(_test(suite, "every kernel"), "skipped", message=build.why_skipped)
+        add_element(_test(suite, "every kernel"), "skipped", message=build.why_skipped)
 
 
 def _add_run(root: Element, report: Report) -> None:
     """What fails the command though no kernel did."""
-    suite = _add(root, "testsuite", name=root.attrib["name"])
+    suite = add_element(root, "testsuite", name=root.attrib["name"])
     reasons = {build.label: build.why_skipped for build in report.builds}
     for label in report.require:
         test = _test(suite, f"required build {label}")
         if label in report.missing_builds:
             why = reasons.get(label) or "--isa or -k left it nothing to check"
-            _add(test, "failure", type="missing-build", message=f"{label} is required, but did not run: {why}")
+            add_element(test, "failure", type="missing-build", message=f"{label} is required, but did not run: {why}")
     if isinstance(report, Replay) and (report.nonfinite or report.wrong_in_trace):
         why = "; ".join(text for label, text in closing_lines(report) if label in ("wrong", "first"))
-        _add(_test(suite, "the trace is right"), "failure", type="wrong-trace", message=why)
+        add_element(_test(suite, "the trace is right"), "failure", type="wrong-trace", message=why)
     test = _test(suite, "something was checked")
     if not report.checked:
-        _add(test, "failure", type="nothing-checked", message="Nothing was checked.")
+        add_element(test, "failure", type="nothing-checked", message="Nothing was checked.")
     if report.exit_status == 2 and root.find(".//failure") is None:
-        _add(_test(suite, "everything was checked"), "failure", type="incomplete", message=" ".join(report.unproved))
-    _add(suite, "system-out", _text(labelled(closing_lines(report))))
+        add_element(
+            _test(suite, "everything was checked"), "failure", type="incomplete", message=" ".join(report.unproved)
+        )
+    add_element(suite, "system-out", _text(labelled(closing_lines(report))))
 
 
 def report_junit(report: Report) -> str:
@@ -107,6 +109,11 @@ def report_junit(report: Report) -> str:
     for build in report.builds:
         _add_suite(root, build, report)
     _add_run(root, report)
+    return finished(root)
+
+
+def finished(root: Element) -> str:
+    """The file's text, with each suite's counts."""
     for element in (root, *root):
         element.attrib |= {name: str(len(element.findall(f".//{tag}"))) for name, tag in COUNTS.items()}
     del root.attrib["skipped"]  # the schema that Jenkins checks has it only on a suite

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from parity.jobs.atlas import Atlas
 
 
-COMMAND = rb"(atlas|audit|bench|bench-model|check|compare|diff|dump|init|replay|trace)"
+COMMAND = rb"(atlas|audit|bench|bench-model|check|compare|diff|dump|init|replay|trace|verify)"
 JSON_START = rb'\{\s*"schema": \d+,\s*"command": "%s",' % COMMAND
 JUNIT_START = rb'<\?xml version="1.0" encoding="utf-8"\?>\n<testsuites name="parity\.%s"' % COMMAND
 MARKDOWN_START = rb"## parity %s: [A-Z ]+\n\n|# Atlas: which builds of llama.cpp agree\n\n" % COMMAND

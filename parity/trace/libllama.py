@@ -182,18 +182,18 @@ class Libllama:
 
 
 class Model:
-    def __init__(self, llama: Libllama, path: Path, options: Options) -> None:
+    def __init__(self, llama: Libllama, path: Path, options: Options, only_vocabulary: bool = False) -> None:
         self._ffi, self._lib, self._text, self._options = llama.ffi, llama.lib, llama.text, options
         params = self._lib.llama_model_default_params()
         self._offloads = bool(llama.device)
         params.devices = self._devices = self._ffi.new("ggml_backend_dev_t[2]", [llama.device or self._ffi.NULL])
         params.n_gpu_layers = (MAX_LAYER + 2) * self._offloads
-        params.use_extra_bufts = options.repack
+        params.use_extra_bufts, params.vocab_only = options.repack, only_vocabulary
         self._model = self._lib.llama_model_load_from_file(os.fsencode(path), params)
         if not self._model:
             raise ParityError(f"llama.cpp cannot load {path}; name a model that this release supports")
-        self._vocab = self._lib.llama_model_get_vocab(self._model)
-        self.vocab_size: int = self._lib.llama_vocab_n_tokens(self._vocab)
+        self.vocab = self._lib.llama_model_get_vocab(self._model)
+        self.vocab_size: int = self._lib.llama_vocab_n_tokens(self.vocab)
 
     def close(self) -> None:
         """Frees the model, whose contexts must be freed first."""
@@ -226,13 +226,13 @@ class Model:
         """The first token of an encoder-decoder model's decoder, chosen as llama.cpp's tools do."""
         token = self._lib.llama_model_decoder_start_token(self._model)
         if token < 0:
-            token = self._lib.llama_vocab_bos(self._vocab)
+            token = self._lib.llama_vocab_bos(self.vocab)
         if token < 0:
             raise ParityError("the model has neither a decoder start token nor a BOS token; convert it again")
         return int(token)
 
     def tokens_of(self, prompt: str | Sequence[int]) -> list[int]:
-        tokens = self._tokenize(prompt) if isinstance(prompt, str) else list(prompt)
+        tokens = self.tokenize(prompt) if isinstance(prompt, str) else list(prompt)
         if not tokens:
             raise ParityError("the prompt has no tokens; give some text or token ids")
         for token in tokens:
@@ -240,15 +240,15 @@ class Model:
                 raise ParityError(f"the model has no token {token}; give ids from 0 to {self.vocab_size - 1}")
         return tokens
 
-    def _tokenize(self, prompt: str) -> list[int]:
+    def tokenize(self, prompt: str, add_special: bool = True) -> list[int]:
         """The prompt's token ids, as llama.cpp's tools get them: with the model's BOS rule, and special tokens
         recognized."""
-        if self._lib.llama_vocab_type(self._vocab) == self._lib.LLAMA_VOCAB_TYPE_NONE:
+        if self._lib.llama_vocab_type(self.vocab) == self._lib.LLAMA_VOCAB_TYPE_NONE:
             raise ParityError("the model has no tokenizer; give token ids with --tokens")
         text = prompt.encode(errors="surrogateescape")
-        count = -self._lib.llama_tokenize(self._vocab, text, len(text), self._ffi.NULL, 0, True, True)
+        count = -self._lib.llama_tokenize(self.vocab, text, len(text), self._ffi.NULL, 0, add_special, True)
         tokens = self._ffi.new("llama_token[]", count)
-        self._lib.llama_tokenize(self._vocab, text, len(text), tokens, count, True, True)
+        self._lib.llama_tokenize(self.vocab, text, len(text), tokens, count, add_special, True)
         return list(tokens)
 
     def new_context(
@@ -289,6 +289,16 @@ class Model:
         """The logits after the last token."""
         self._run(self._lib.llama_decode, context, tokens)
         return self._floats(self._lib.llama_get_logits_ith(context, -1), self.vocab_size, "logits")
+
+    def decode_all(self, context: Any, tokens: Sequence[int]) -> Floats:
+        """The logits after each token."""
+        held, wanted = self._ffi.new("llama_token[]", list(tokens)), self._ffi.new("int8_t[]", [1] * len(tokens))
+        batch = self._lib.llama_batch_get_one(held, len(tokens))
+        batch.logits = wanted
+        if status := self._lib.llama_decode(context, batch):
+            raise ParityError(f"llama.cpp cannot run the model on these tokens (status {status})")
+        rows = (self._lib.llama_get_logits_ith(context, row) for row in range(len(tokens)))
+        return np.stack([self._floats(row, self.vocab_size, "logits") for row in rows])
 
     def embed(self, context: Any, tokens: Sequence[int]) -> Floats:
         """The embedding with the model's pooling, a reranker's scores, or with no pooling a row for each token."""

@@ -41,4 +41,4 @@ def cause_in(nodes: Sequence[Node], fault: Rewrite, residual: float, alike: Iter
         names = [weights_of(node)[0].storage.name for node in nodes]
         detail = "the engine " + fault.detail.replace(THE_WEIGHTS, some_of(names))
         return replace(cause, stage="weights", weight=names[0], detail=detail)
-    return replace(cause, stage="tokens") if isinstance(fault, TokenFault) else cause
+    return replace(cause, stage="tokens") if isinstance(fault, TokenFault) else replace(cause, setting=fault.setting)

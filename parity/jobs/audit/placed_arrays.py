@@ -1,6 +1,6 @@
 """An engine's arrays of any names, as values of the nodes in all the steps of the audit's graph."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
@@ -20,7 +20,14 @@ TOO_FEW_ROWS = "it lacks the rows of some tokens"
 
 
 class PlacedArrays(SavedTensors):
-    def __init__(self, graph: Graph, new_memory: Callable[[], Memory], sequence: SavedSequence) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        new_memory: Callable[[], Memory],
+        sequence: SavedSequence,
+        known: Mapping[Node, str] | None = None,
+    ) -> None:
+        """`known` has the name of each array's node in the first step, if they need not be found by value."""
         super().__init__(graph)
         self._placements: dict[Node, Placement] = {}
         nodes = placeable_nodes(graph, 0)
@@ -37,21 +44,25 @@ class PlacedArrays(SavedTensors):
         self._is_result_unique = sum(width_of(graph, node) == width_of(graph, self._result) for node in nodes) == 1 or (
             graph.output_kind == "logits" and width_of(graph, self._result) != width_of(graph, nodes[0])
         )
-        self._place(new_memory)
+        self._place(new_memory, known or {})
         self._stale = self._find_stale()
         for node in [node for node, match in self.matches.items() if match.key in self._stale]:
             del self.matches[node]
 
-    def _place(self, new_memory: Callable[[], Memory]) -> None:
+    def _place(self, new_memory: Callable[[], Memory], known: Mapping[Node, str]) -> None:
         is_pooled = not has_row_for_each_token(self._graph, self._result) and self._graph.output_kind == "embeddings"
         whole = [
             array for array in self._arrays if array.shape[0] >= self._tokens or (is_pooled and array.shape[0] == 1)
         ]
         only_logits = self._is_result_unique and len(self._like_result) == 1 and whole in ([], self._like_result)
-        placer = place_arrays(self._graph, new_memory, [] if only_logits else whole)
+        placer = place_arrays(self._graph, new_memory, [] if only_logits or known else whole)
         placed = dict(placer.placed)
+        for node, name in known.items():
+            readings = (array for array in self._arrays if array.name == name)
+            if array := next((each for each in readings if each.shape[1] == width_of(self._graph, node)), None):
+                placed[node] = Placement(array, 0)
         taken = {placement.array.name for placement in placed.values()}
-        if self._result not in placed:
+        if self._result not in placed and not known:
             left = [array for array in self._like_result if array.name not in taken and not placer.copy_of(array)]
             left = [array for array in left if self._is_result_unique or (is_pooled and array.shape[0] == 1)]
             if left:

@@ -24,6 +24,7 @@ class Cause:
     stage: Stage = "op"
     weight: str | None = None  # the model's tensor that the engine has wrong
     part: str = ""  # of the model, such as "attention"
+    setting: str | None = None  # of the op, such as "eps", if that is what differs
 
     def __str__(self) -> str:
         if self.cause == WIRING:

@@ -177,7 +177,7 @@ def _summed_up(found: _Findings, fingerprint: Fingerprint, model: GgufFile, arra
     )
 
 
-def _why_unchecked(nodes: Sequence[Judged]) -> Iterator[str]:
+def why_unchecked(nodes: Sequence[Judged]) -> Iterator[str]:
     by_reason: dict[str, list[Judged]] = {}
     for node in nodes:
         if node.verdict == "unchecked":
@@ -200,7 +200,7 @@ def _audit_trace(trace: Trace, model: GgufFile, after_each: Callable[[str], obje
             if nodes[place].verdict != "wrong":
                 nodes[place] = replace(nodes[place], verdict="wrong", error=None, facts=facts, stage="op")
     covered = sum(node.verdict != "unchecked" for node in nodes)
-    return _Findings(nodes, covered, list(_why_unchecked(nodes)), total=_count_nodes(trace.steps))
+    return _Findings(nodes, covered, list(why_unchecked(nodes)), total=_count_nodes(trace.steps))
 
 
 @dataclass(frozen=True)
@@ -223,7 +223,7 @@ class _Engine:
         judged = judge.judge_all(lambda label: self.progress(next(done), total, label))
         nodes = [replace(node, sequence=sequence) for node in judged]
         coverage = Coverage(graph, judge.checked, arrays.matches, self.is_traced)
-        gaps = [*arrays.gaps(), *_why_unchecked(nodes), *coverage.gaps()]
+        gaps = [*arrays.gaps(), *why_unchecked(nodes), *coverage.gaps()]
         missing = [f"{graph.step_of[node]}/{node.label}" for node in coverage.to_save()]
         return _Findings(nodes, len(coverage.checked), gaps, missing, arrays.unused, logits=judge.logits)
 

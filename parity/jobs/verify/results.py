@@ -1,0 +1,97 @@
+"""What a verification found."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from parity.judge.result import exit_status_of
+
+Stage = Literal["metadata", "tokenizer", "template", "weights", "graph"]
+StageVerdict = Literal["right", "approximate", "wrong", "unchecked", "not applicable"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One difference between the GGUF file in llama.cpp and the checkpoint."""
+
+    stage: Stage
+    detail: str
+    key: str | None = None  # of the GGUF's metadata
+    tensor: str | None = None  # the GGUF's name for it
+    layer: int | None = None
+    op: str | None = None
+    text: str | None = None  # the shortest one found that the two tokenize differently
+    size: float | None = None  # a relative error
+
+
+@dataclass
+class StageReport:
+    """A stage fills this in as it goes."""
+
+    summary: str = ""  # what was compared
+    findings: list[Finding] = field(default_factory=list)
+    approximate: list[Finding] = field(default_factory=list)  # deliberate differences of llama.cpp, which pass
+    gaps: list[str] = field(default_factory=list)  # sentences that say what could not be checked
+    applies: bool = True
+
+
+@dataclass(frozen=True)
+class StageOutcome:
+    stage: str
+    verdict: StageVerdict
+    summary: str
+
+
+@dataclass(frozen=True)
+class TensorError:
+    name: str
+    type: str
+    layer: int | None
+    original: str | None  # the checkpoint's name for it; the first, if it has several originals
+    transformation: str | None
+    error: float | None  # the length of the difference over that of the original
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """How far llama.cpp's graph is from the original in one layer, given the original's input and weights."""
+
+    layer: int | None  # none for the model's output
+    error: float | None  # of the worst token, as a share of its length; none where it is not finite
+    allowed: float | None
+    is_wrong: bool
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """How near one model's outputs are to another's. Embeddings have only an error."""
+
+    error: float | None  # of the median token, as a share of its length
+    kl_divergence: float | None = None  # the mean, in nats
+    same_top_token: float | None = None  # the share of the positions
+
+
+@dataclass(frozen=True)
+class EndResult:
+    tokens: int
+    total: Agreement  # the GGUF file in llama.cpp, against the original
+    quantization: Agreement | None  # the file against the checkpoint's own weights, both in llama.cpp
+    rest: Agreement | None  # the checkpoint's own weights in llama.cpp, against the original
+
+
+@dataclass(frozen=True)
+class Verification:
+    model: str
+    checkpoint: str
+    llama: str
+    stages: tuple[StageOutcome, ...]
+    findings: tuple[Finding, ...]
+    approximate: tuple[Finding, ...]
+    unproved: tuple[str, ...]
+    tensors: tuple[TensorError, ...]
+    layers: tuple[LayerError, ...]
+    result: EndResult | None
+    is_another_model: bool = False  # then its differences are no faults of a conversion
+
+    @property
+    def exit_status(self) -> int:
+        return exit_status_of(bool(self.findings) and not self.is_another_model, self.unproved)
