@@ -68,7 +68,9 @@ class Trials:
         self.log: list[tuple[Trial, Outcome]] = []
         sees_batch = bool(self.kernel.axes) or not self.subject.in_worker
         facts = tally.findings, tally.lengths, tally.allowed, tally.closest, tally.matches, tally.strict, sees_batch
-        self.lab = Diagnostics.of(self.case.op).lab(self, self.kernel.x, self.finding, History(*facts))
+        self.lab = Diagnostics.of(self.case.op).lab(
+            self, self.kernel.x, self.finding, History(*facts, self.kernel.on_device)
+        )
 
     def fitted(self, sizes: Sizes) -> Sizes:
         return self.kernel.fitted(sizes)

@@ -46,6 +46,8 @@ def compute_node(backend: GgmlLibrary, node: Node, trial: Trial) -> Computed:
         raise Declined("this release lacks the type")
     if backend.release.major_version < sample.first_major_version:
         raise Declined(f"ggml has code for such a node only from version {sample.first_major_version}")
+    if layout.in_place and node.sources and node.output.shape != node.source(0).shape:
+        raise NoSuchForm  # a fork may have such a builder, which then takes the result as a further argument
     with GraphBuilder(backend, layout.buffer or "vec_dot") as graph:
         sources = _Sources(graph)
         handles = [

@@ -7,7 +7,7 @@ from parity.errors import ParityError
 from parity.formats import Format
 from parity.native.process import Worker
 from parity.subjects.ggml_files import ggml_runtime, init_calls, labelled_runtime
-from parity.subjects.ggml_release import GgmlRelease, hide_debuggers
+from parity.subjects.ggml_release import GgmlRelease
 from parity.subjects.ggml_types import GgmlTypes
 from parity.subjects.library import Build, Library
 
@@ -43,7 +43,6 @@ class GgmlDevice(Library):
             self.thread_setter = self._extension("ggml_backend_set_n_threads")  # 0 for a device that has no threads
             self.extra_buffers = self._list_extra_buffers()
         else:
-            hide_debuggers(worker)
             self.backend = self._started(self._start_without_device())
             has_threads = self.api("ggml_backend_is_cpu", self.backend) & 0xFF
             self.thread_setter = self.address("ggml_backend_cpu_set_n_threads") if has_threads else 0

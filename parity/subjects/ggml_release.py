@@ -1,12 +1,11 @@
 """Asks a build of ggml how its interface differs from the pin's, as an older release's or a fork's does."""
 
-import os
 import re
 from contextlib import closing
 from functools import cached_property, partial
 
 from parity.formats import F16
-from parity.native.process import Crash, Worker
+from parity.native.process import Crash
 from parity.subjects.ggml_files import NEW_CONTEXT
 from parity.subjects.library import Library
 
@@ -16,11 +15,6 @@ PINNED_MAJOR_VERSION = 1  # of ggml
 def _new_context(library: Library) -> int:
     arguments = NEW_CONTEXT.arguments({}, partial(library.worker.put, "struct"))
     return int(library.worker.call_many(library.address(NEW_CONTEXT.symbol), f"q{NEW_CONTEXT.kinds}", arguments))
-
-
-def hide_debuggers(worker: Worker) -> None:
-    """Older releases ignore GGML_NO_BACKTRACE, and start gdb at each failed assertion, which takes seconds."""
-    worker.call(worker.symbol("setenv"), worker.put("name", b"PATH\0"), worker.put_text(os.devnull), 1)
 
 
 class GgmlRelease:
@@ -55,7 +49,6 @@ class GgmlRelease:
         # The answer may be a crash, so another worker gives it.
         with closing(Library(self._library.build, timeout=self._library.timeout)) as library:
             worker, context = library.worker, _new_context(library)
-            hide_debuggers(worker)
             square = worker.call(library.address("ggml_new_tensor_2d"), context, F16.id, 1, 1)
             try:
                 worker.call(library.address("ggml_flash_attn_ext"), context, *[square] * 4, 1.0, 0.0, 0.0)

@@ -96,6 +96,12 @@ def foreign_build(label: str, path: Path) -> Build:
     return Build(label, path, runtime, "modelled" if is_model else runtime.ran)
 
 
+def _hide_debuggers(worker: Worker) -> None:
+    """Older releases of ggml ignore GGML_NO_BACKTRACE, and start gdb at each failed assertion. That takes seconds, and
+    its output hides the message."""
+    worker.call(worker.symbol("setenv"), worker.put("name", b"PATH\0"), worker.put_text(os.devnull), 1)
+
+
 class Library:
     """A build's library, loaded in a worker. The worker starts when it is first needed, and again after a crash."""
 
@@ -161,6 +167,8 @@ class Library:
         except LoadError as error:
             why = self._undefined_symbols(worker) if "undefined symbol" in str(error) else error
             raise ParityError(f"Cannot load {self.path}: {why}") from error
+        if is_ggml(self.path):
+            _hide_debuggers(worker)
         float_mode, structs = worker.float_mode, count()
         for watch in self.line_watches:  # before init, which fills the tables that some ops read
             watch.arm(worker)

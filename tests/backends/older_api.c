@@ -75,5 +75,9 @@ Tensor *ggml_tri(void *context, Tensor *x, int part) { return CURRENT(Tensor *, 
 /* A result that is a view with gaps. */
 Tensor *ggml_top_k(void *context, Tensor *x, int k) { return CURRENT(Tensor *, "ggml_argsort_top_k")(context, x, k); }
 
+/* A quantizer that needs ggml_quantize_init, and a builder "in place" that takes the result as a further operand. */
+void quantize_row_iq3_xxs(void) { abort(); }
+Tensor *ggml_concat_inplace(void) { abort(); }
+
 /* And a fault, which stays one. */
 Tensor *ggml_sum_rows(void *context, Tensor *x) { return CURRENT(Tensor *, "ggml_mean")(context, x); }

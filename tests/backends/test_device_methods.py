@@ -13,6 +13,7 @@ from parity.numeric.precision import rounded_to
 from parity.ops import op_named
 from parity.ops.base import CaseMaker, CSignature, Outcome
 from parity.ops.experts.products import encoded, products_of, scattered
+from parity.ops.suite import Suite
 from parity.subjects.kernel import Kernel
 from tests.backends import gpu_models
 
@@ -113,3 +114,13 @@ def test_a_modelled_chunked_scan_is_right_unless_it_forgets_the_state():
     assert judged(case, gpu_models.chunked_scan(case)) == ("approximate", "half-precision")
     assert judged(case, gpu_models.chunked_scan(case), on_device=False)[0] == "wrong"
     assert judged(case, gpu_models.chunked_scan(case.having(state=0 * case["state"])))[0] == "wrong"
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1.04, "approximate"), (1.12, "wrong")])
+def test_a_cache_may_get_a_scale_that_spares_the_second_peak(factor, verdict):
+    """ik_llama.cpp fits Q4_0's scale again after it has chosen the codes, and large values weigh most."""
+    op = op_named("set_rows Q4_0")
+    case = next(case for case in Suite().cases(op) if case.name == "equal-peaks")
+    got = op.arithmetic(case).value.copy()
+    op.format.blocks(got)["d"] *= np.float16(factor)
+    assert op.arithmetic(case).judge(got).verdict == verdict

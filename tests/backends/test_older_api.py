@@ -44,6 +44,13 @@ def test_exports_run_unless_their_types_are_others(older):
     assert report.ok
 
 
+def test_functions_that_need_more_than_the_pins_are_not_called(older):
+    report = check("concat and f32 or quantize and iq3_xxs and real", lib=older)
+    assert "quantize_row_iq3_xxs" not in verdicts(report)
+    assert any("quantize_row_iq3_xxs" in gap.names for gap in report.not_checked)
+    assert not [gap for gap in report.not_checked if "builds no such node" in gap.why]
+
+
 def test_graphs_run_and_only_a_real_fault_is_convicted(older):
     select = "silu_back or tri and not solve or (silu or sum_rows or ssm_conv or top_k) and not generated"
     assert verdicts(check(select, lib=older)) == {

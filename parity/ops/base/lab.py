@@ -56,6 +56,7 @@ class History:
     matches: Sequence[Reference]
     strict: bool
     sees_batch: bool  # one call computes many lines
+    on_device: bool = False  # it may use the further methods of GPUs
 
 
 class Lab:

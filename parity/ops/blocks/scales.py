@@ -70,6 +70,7 @@ def field_offsets(lab: BlockLab) -> Diagnosis | None:
 def precision(lab: BlockLab) -> Diagnosis | None:
     """Single products, all nearly right and most of them not quite."""
     require(lab.x_format is None or isinstance(lab.x_format, Activation) or lab.x_format is F32)
+    require(not lab.history.on_device)  # it may hold scales in 16 bits, so that is not why it is wrong
     d = lab.noise.halves(16, lab.unit // lab.format.block_size, spread=0) * 8
     w, positions = lab.with_scales(lab.weights(16), d, dmin=0), np.arange(0, lab.unit, lab.unit // 16)
     scales = lab.noise.halves(len(positions), spread=0) * 8 if lab.multiplies else np.ones(1)
@@ -146,7 +147,8 @@ def _scale_values(lab: BlockLab, ordinary: bool | None) -> Diagnosis | None:
     found = []
     for name, stored, products in _sweeps(lab):
         seen = products / products[0]
-        wrong = ~close(seen, stored)
+        # A device may round the activations' scales to BF16.
+        wrong = ~(close(seen, stored, within=2.0**-6) if lab.history.on_device else close(seen, stored))
         usual = (np.abs(stored) > 2**-8) & (np.abs(stored) < 4)
         if np.isfinite(products[0]) and products[0] and wrong.any() and ordinary in (None, (wrong & usual).any()):
             found.append(_misread(name, stored, seen, wrong))

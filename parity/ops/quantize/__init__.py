@@ -145,7 +145,8 @@ class QuantizeInLlama(BlockOpInLlama, of=Quantize):
 
     def ggml_functions(self, path: str) -> Iterator[GgmlFunction]:
         half = HALF_NAMES.get(self.op.format.name)
-        if path == "vec_dot":
+        # Some forks export a grid type's quantizer, which aborts unless ggml_quantize_chunk has set it up.
+        if path == "vec_dot" and not self.is_slow_to_set_up:
             yield GgmlFunction(f"ggml_cpu_fp32_to_{half}" if half else f"quantize_row_{self.op.format}")
         if self.op.format.dot_type:
             args = f"{self.op.format.id}, x, out, 0, rows, k, importance"

@@ -101,11 +101,12 @@ class ByComparison(Arithmetic):
         slack = np.abs(x).max(axis=-1, keepdims=True) * (2.0**-10 if fmt.block_size > 1 else 0.0)
         at_tie = (np.abs(x - (ours + theirs) / 2) <= slack) & (np.abs(ours - theirs) >= 4 * slack)
         sound = ((ours == theirs) | at_tie | (np.isnan(ours) & np.isnan(theirs))).all(axis=-1)
+        has_two_peaks = x.max(axis=-1) == -x.min(axis=-1)
         if isinstance(fmt, Coded) and fmt.zero_point:
             # Peaks of one size and both signs are a tie too: either may give the scale its sign.
             d, their_d = (fmt.read_d(fmt.blocks(data)) for data in (got, want))
             within_a_step = (np.abs(ours - x) <= np.abs(d)[..., None] + slack).all(axis=-1)
-            sound |= (x.max(axis=-1) == -x.min(axis=-1)) & (d == -their_d) & within_a_step
+            sound |= has_two_peaks & (d == -their_d) & within_a_step
         if sound.all():
             return SOUND
         errors, their_errors = (block_errors(fmt, self.case.x, data) for data in (got, want))
@@ -121,8 +122,10 @@ class ByComparison(Arithmetic):
             if sound.all():  # only the whole can be too far off, so every block that is worse is marked
                 sound &= errors <= their_errors
         else:
-            # The reference follows one formula. Only a search that does better is another method.
-            is_as_good = fmt.block_size > 1 and (errors <= their_errors * (1 + SEARCH_ERROR_TOLERANCE) + 2.0**-10).all()
+            # The reference follows one formula. Only a search that does better is another method. Of two peaks one
+            # is clipped, and a search that spares it pays in the other values.
+            ratios = np.where(has_two_peaks, MAX_RMS_RATIO, 1 + SEARCH_ERROR_TOLERANCE)
+            is_as_good = fmt.block_size > 1 and (errors <= their_errors * ratios + 2.0**-10).all()
         if is_as_good:
             return Soundness("approximate", "scale-search", "finds other scales, which fit about as well")
         return _unless_sound(fmt, sound, got, want)
