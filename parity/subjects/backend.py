@@ -200,7 +200,11 @@ class BackendSubject(Subject):
         """`buffer` is one of the backend's `packed_buffers`."""
         name = f"{op}/{buffer or path}" if buffer or len(backend.paths(op)) > 1 else str(op)
         self.buffer = buffer
-        call = Call(name, tuple(Parameter(role, "q") for role in graph_roles(op)))
+        # Attention's mask is both a form and an operand, and a device's generated cases may have one.
+        roles = dict.fromkeys(
+            [*graph_roles(op), *(operand.role for operand in op.operands if operand.neutral is not None)]
+        )
+        call = Call(name, tuple(Parameter(role, "q") for role in roles))
         self.kernel = Kernel(
             name, op, F32 if CSignature.of(op).x_formats else None, call, in_c=False, on_device=not backend.is_cpu
         )

@@ -262,6 +262,22 @@ def test_a_modelled_device_may_refuse_only_unusual_sizes(conda_llama, cpu_as_a_d
             assert subject.run(case).fault.verdict == "crashed"
 
 
+def test_a_fault_that_needs_a_generated_mask_is_shrunk(conda_llama, cpu_as_a_device, monkeypatch):
+    run = BackendSubject.run
+
+    def ignores_finite_masks(subject, case, *rest):
+        if "mask" in case:
+            case = case.having(mask=np.where(case["mask"] > -np.inf, 0, case["mask"]))
+        return run(subject, case, *rest)
+
+    monkeypatch.setattr(BackendSubject, "run", ignores_finite_masks)
+    select = "flash_attn and f16 and generated and not bf16 and not q4 and not q8"
+    report = parity.check(backend="CPU", llama=conda_llama, select=select)
+    (result,) = (result for result in report.results if result.kernel == "flash_attn F16")
+    assert (result.verdict, result.smallest is not None) == ("wrong", True)
+    assert result.cause != "stateful"
+
+
 def test_a_modelled_device_that_takes_only_the_shapes_of_models_is_checked(conda_llama, cpu_as_a_device, monkeypatch):
     """As CUDA's kernel for decoding does."""
     run = BackendSubject.run
