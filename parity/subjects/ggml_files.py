@@ -145,5 +145,5 @@ def unchecked_exports(library: Path) -> dict[str, list[str]]:
     inner = [name for name in left if name.lower().removesuffix("_generic") in known or IN_GRAPHS.fullmatch(name)]
     return {
         "exports that parity does not know": [name for name in left if name not in inner],
-        "exports that ran only if a graph led to them": sorted(inner, key=lambda name: name.startswith("_Z")),
+        "exports that ran only if a graph led to them": inner,
     }

@@ -1,6 +1,6 @@
 """Puts a check's results together with what is known of its builds and references."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from parity.jobs.check.checker import Checker
@@ -29,6 +29,11 @@ def with_lines_never_run(checker: Checker, status: BuildStatus) -> BuildStatus:
     return replace(status, never_ran=never_ran)
 
 
+def _readable_first(names: Iterable[str]) -> tuple[str, ...]:
+    """Sorts the names, with C++'s mangled ones last, since a summary shows only the first few."""
+    return tuple(sorted(names, key=lambda name: (name.startswith("_Z"), name)))
+
+
 def make_report(
     checker: Checker,
     results: Sequence[Result],
@@ -38,7 +43,7 @@ def make_report(
 ) -> Report:
     """The report of these results. It says how much of the model `kernels` cover, unless there are none."""
     references = dict.fromkeys(parse_reference(result.reference).build for result in results if result.reference)
-    left_out = (NotChecked(build, why, tuple(sorted(names))) for (build, why), names in checker.left_out.items())
+    left_out = (NotChecked(build, why, _readable_first(names)) for (build, why), names in checker.left_out.items())
     return Report(
         results=tuple(results),
         builds=tuple(builds),
