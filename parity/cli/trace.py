@@ -1,5 +1,6 @@
 """`parity trace`"""
 
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from parity.cli.shared import llama_or_installed, present
+from parity.inputs.model import open_model
 from parity.overwrite import Output
 from parity.report.outputs import Outputs
 from parity.report.progress_bar import progress_bar
@@ -17,6 +19,7 @@ from parity.trace.libllama import locate
 from parity.trace.options import Options, parse_layers
 from parity.trace.prompt import parse_prompt
 from parity.trace.record import record_trace
+from parity.trace.size import expected_size, require_room, size_text
 
 
 def trace(
@@ -66,6 +69,9 @@ def trace(
         names=tuple(name or ()),
         timeout=timeout,
     )
+    size = expected_size(locate(llama, against), open_model(model), text_or_ids, options)
+    print(f"parity: the trace will take about {size_text(size)}", file=sys.stderr)
+    require_room(output, size)
     with progress_bar() as progress:
         recorded = record_trace(
             model,

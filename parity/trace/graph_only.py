@@ -71,8 +71,25 @@ def _take_graph(
     send(ModelGraph(fingerprint_of(llama, files, options), steps))
 
 
-class _GraphObserver(Observer):
-    """Keeps each node, and has ggml skip it.
+class SkippingObserver(Observer):
+    """Has ggml skip each node, and sends it without a result."""
+
+    _skipped_op = 0
+
+    def _before(self, live: Any) -> None:
+        super()._before(live)
+        self._skipped_op, live.op = live.op, self._ggml.GGML_OP_NONE
+
+    def _after(self, live: Any) -> None:
+        live.op = self._skipped_op
+        super()._after(live)
+
+    def _written(self, live: Any, node: Node) -> Bytes:
+        return np.zeros(0, np.uint8)
+
+
+class _GraphObserver(SkippingObserver):
+    """Keeps each node.
 
     In place of its result a node gets its number, at both ends, so the number that llama.cpp returns tells which node
     is the model's output.
@@ -81,7 +98,6 @@ class _GraphObserver(Observer):
     def __init__(self, llama: Libllama, options: Options, weights: Collection[str]) -> None:
         self._nodes: list[Node] = []
         super().__init__(llama, self._keep, options, weights)
-        self._skipped_op = 0
 
     def step(self, tokens: Sequence[int], output: Floats, kind: OutputKind) -> Step:
         """The step that has just run and returned `output`."""
@@ -98,19 +114,11 @@ class _GraphObserver(Observer):
         if isinstance(message, Node):
             self._nodes.append(message)
 
-    def _before(self, live: Any) -> None:
-        super()._before(live)
-        self._skipped_op, live.op = live.op, self._ggml.GGML_OP_NONE
-
-    def _after(self, live: Any) -> None:
-        live.op = self._skipped_op
-        super()._after(live)
-
     def _written(self, live: Any, node: Node) -> Bytes:
         storage = node.output.storage
         if storage.kind == "node" and node.output.type == F32.name and storage.size:
             self._bytes(live.view_src or live).view(np.float32)[[0, -1]] = len(self._nodes) + 1
-        return np.zeros(0, np.uint8)
+        return super()._written(live, node)
 
     def _announce(self, root: Any, kind: StorageKind, data: Bytes | None) -> None:
         size = self._ggml.ggml_nbytes(root)

@@ -123,9 +123,7 @@ def _run(
         options = replace(options, batch=max(options.batch, len(tokens)))
     if (length := max(len(tokens) + options.steps, least_context)) >= 2**31:
         raise ParityError(f"{length:,} tokens are more than llama.cpp can number; give fewer --steps")
-    batches = [tokens[start : start + options.batch] for start in range(0, len(tokens), options.batch)]
-    if model.kind == "encoder-decoder":
-        batches.append([model.decoder_start_token()])
+    batches = prompt_batches(model, tokens, options)
     only_embeds = model.kind == "embedding"
     steps = 1 if only_embeds else len(batches) + options.steps
 
@@ -158,6 +156,13 @@ def _run(
         send(Step(tuple(batches[index]), (), output, chosen, kind))
         if chosen is not None and index == len(batches) - 1:
             batches.append([chosen])
+
+
+def prompt_batches(model: Model, tokens: list[int], options: Options) -> list[list[int]]:
+    """The tokens of each step before the first that gets a sampled one."""
+    size = options.batch if model.kind == "decoder" else len(tokens)
+    batches = [tokens[start : start + size] for start in range(0, len(tokens), size)]
+    return [*batches, [model.decoder_start_token()]] if model.kind == "encoder-decoder" else batches
 
 
 def fingerprint_of(llama: Libllama, files: Installation, options: Options) -> Fingerprint:
