@@ -2,8 +2,8 @@
 
     python bench/audit_planted.py MODEL.gguf [--llama DIR] [--layer N] [--int8] [--saved all] [FAULT ...]
 
-MODEL has the architecture llama. The engine runs one token at a time, as most small engines do. By default it saves
-its tokens, each layer's output and the logits, and has the fault in every layer.
+MODEL has the architecture llama, whose engine runs one token at a time, or gpt2, whose engine runs all at once. By
+default it saves its tokens, each layer's output and the logits, and has the fault in every layer.
 """
 
 import argparse
@@ -15,13 +15,13 @@ from pathlib import Path
 
 import numpy as np
 
+from parity.inputs.gguf_reader import GgufFile
 from parity.inputs.model import open_model
 from parity.jobs.audit.run import audit_arrays
 from parity.reference.installed import installed_llama
-from parity.trace.graph_only import tokenize
 from parity.trace.libllama import locate
 
-TEXT = "The ferry left before the fog had lifted."
+TOKENS = [504, 262, 513, 278, 842, 335, 897, 260, 277, 513, 761, 30]
 LATE = 8  # the position at which some faults start
 # Each fault, with words that a right cause has.
 IN_LAYERS = {
@@ -40,23 +40,38 @@ OUTSIDE = {
     "scaled embedding": "24", "no final norm": "norm", "final norm twice": "twice", "other final norm": "in place of",
     "scaled logits": "1.25", "capped logits": "cap",
 }  # fmt: skip
+GPT2_IN_LAYERS = {
+    "eps": "eps", "eps outside": "eps", "unbiased": "- 1", "not centred": "mean", "no root": "root",
+    "no norm bias": "norm.bias", "other norm": "in place of", "no bias": "ffn_up.bias", "no biases": "does not add",
+    "transposed": "transposed", "layer before": "in place of", "heads fused": "neighbours",
+    "Q and K swapped": "K for Q", "no mask": "no causal", "mask leaks": "key", "scale": "scale",
+    "softmax axis": "queries", "heads not moved": "heads", "quick gelu": "1.702", "gelu constant": "0.44715",
+}  # fmt: skip
+GPT2_OUTSIDE = {"late positions": "too high", "no positions": "position_embd", "no final norm": "norm"}
 
 
 class Engine:
-    def __init__(self, path: Path, is_int8: bool) -> None:
-        self.model, self.is_int8 = open_model(path), is_int8
-        self.settings = {key.removeprefix("llama."): value for key, value in self.model.metadata.items()}
+    def __init__(self, model: GgufFile, is_int8: bool) -> None:
+        self.model, self.is_int8 = model, is_int8
+        self.settings = {key.partition(".")[2]: value for key, value in model.metadata.items()}
         self.weight = cache(self._decoded)
 
-    def _decoded(self, name: str) -> np.ndarray:
-        tensor = self.model.tensors.get(f"{name}.weight") or self.model.tensors["token_embd.weight"]
+    def _decoded(self, name: str, kind: str = "weight") -> np.ndarray:
+        tensor = self.model.tensors.get(f"{name}.{kind}") or self.model.tensors["token_embd.weight"]
         return tensor.format.dequantize(tensor.data).reshape(tensor.shape)
 
     def times(self, matrix: np.ndarray, x: np.ndarray) -> np.ndarray:
         if self.is_int8:
             step = np.abs(x.reshape(-1, 32)).max(axis=1, keepdims=True) / 127
-            x = (np.rint(x.reshape(-1, 32) / np.where(step, step, 1)) * step).ravel()
-        return matrix @ x
+            x = (np.rint(x.reshape(-1, 32) / np.where(step, step, 1)) * step).reshape(x.shape)
+        return x @ matrix.T
+
+    def has(self, fault: str) -> bool:
+        return fault == self.fault and self.at is not None and self.layer in (None, self.at)
+
+
+class Llama(Engine):
+    FAULTS = IN_LAYERS, OUTSIDE
 
     def run(self, tokens: list[int], fault: str, layer: int | None) -> dict[str, np.ndarray]:
         self.rows, self.fault, self.layer = defaultdict(list), fault, layer
@@ -76,9 +91,6 @@ class Engine:
             logits = self.times(self.weight("output"), x) * np.float32(1.25 if fault == "scaled logits" else 1)
             self.rows["logits"].append(30 * np.tanh(logits / 30) if fault == "capped logits" else logits)
         return {name: np.array(rows, np.float32) for name, rows in self.rows.items()}
-
-    def has(self, fault: str) -> bool:
-        return fault == self.fault and self.at is not None and self.layer in (None, self.at)
 
     def keep(self, name: str, x: np.ndarray) -> np.ndarray:
         self.rows[f"{name}{self.at}"].append(x.ravel())
@@ -156,30 +168,88 @@ class Engine:
         return x if self.has("no ffn") else x + (out / 2 if self.has("half residual") else out)
 
 
+class Gpt2(Engine):
+    FAULTS = GPT2_IN_LAYERS, GPT2_OUTSIDE
+
+    def run(self, tokens: list[int], fault: str, layer: int | None) -> dict[str, np.ndarray]:
+        self.arrays, self.fault, self.layer = {}, fault, layer
+        positions = self.weight("position_embd")[np.arange(len(tokens)) + (fault == "late positions")]
+        x = self.weight("token_embd")[tokens] + positions * (fault != "no positions")
+        for at in range(self.settings["block_count"]):
+            self.at = at
+            self.block = f"blk.{max(at - 1, 0) if self.has('layer before') else at}"
+            x = self.keep("mid", x + self.attend(self.keep("xb", self.norm(x, f"{self.block}.attn_norm"))))
+            normed = self.norm(x, f"{self.block}.{'attn' if self.has('other norm') else 'ffn'}_norm")
+            x = self.keep("out", x + self.linear("ffn_down", self.keep("hb", self.gelu(self.linear("ffn_up", normed)))))
+        self.at = None
+        x = x if fault == "no final norm" else self.norm(x, "output_norm")
+        return self.arrays | {"logits": self.times(self.weight("output"), x)}
+
+    def keep(self, name: str, x: np.ndarray) -> np.ndarray:
+        self.arrays[f"{name}{self.at}"] = x = x.astype(np.float32)
+        return x
+
+    def linear(self, name: str, x: np.ndarray) -> np.ndarray:
+        matrix, bias = self.weight(f"{self.block}.{name}"), self.weight(f"{self.block}.{name}", "bias")
+        matrix = matrix.T if self.has("transposed") and name == "attn_output" else matrix
+        is_left_out = self.has("no biases") or (self.has("no bias") and name == "ffn_up")
+        return self.times(matrix, x) + (0 if is_left_out else bias)
+
+    def norm(self, x: np.ndarray, name: str) -> np.ndarray:
+        x = x if self.has("not centred") else x - x.mean(axis=1, keepdims=True)
+        variance = x.var(axis=1, keepdims=True, ddof=int(self.has("unbiased")))
+        eps = 1e-3 if self.has("eps") else 1e-5
+        divisor = np.sqrt(variance) + eps if self.has("eps outside") else np.sqrt(variance + eps)
+        x = x / (variance + eps if self.has("no root") else divisor)
+        return x * self.weight(name) + (0 if self.has("no norm bias") else self.weight(name, "bias"))
+
+    def gelu(self, x: np.ndarray) -> np.ndarray:
+        if self.has("quick gelu"):
+            return x / (1 + np.exp(-1.702 * x))
+        cubic = 0.44715 if self.has("gelu constant") else 0.044715
+        return x / 2 * (1 + np.tanh(0.7978845608 * (x + cubic * x**3)))
+
+    def attend(self, x: np.ndarray) -> np.ndarray:
+        count, heads = len(x), self.settings["attention.head_count"]
+        fused = self.keep("qkv", self.linear("attn_qkv", x))
+        if self.has("heads fused"):
+            fused = fused.reshape(count, heads, 3, -1).swapaxes(1, 2)
+        q, k, v = fused.reshape(count, 3, heads, -1).transpose(1, 2, 0, 3)
+        q, k = (k, q) if self.has("Q and K swapped") else (q, k)
+        seen = np.tri(count, k=count if self.has("no mask") else int(self.has("mask leaks")))
+        scores = np.where(seen, q @ k.swapaxes(1, 2) / q.shape[-1] ** (1 if self.has("scale") else 0.5), -np.inf)
+        axis = 1 if self.has("softmax axis") else 2
+        powers = np.exp(scores - scores.max(axis=axis, keepdims=True))
+        out = powers / powers.sum(axis=axis, keepdims=True) @ v
+        out = out if self.has("heads not moved") else out.swapaxes(0, 1)
+        return self.linear("attn_output", self.keep("att", out.reshape(count, -1)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
-    parser.add_argument("faults", nargs="*", default=["none", *IN_LAYERS, *OUTSIDE])
+    parser.add_argument("faults", nargs="*", help="by default, none and then each")
     parser.add_argument("--llama", type=Path)
     parser.add_argument("--layer", type=int, help="the only layer that has the fault")
     parser.add_argument("--int8", action="store_true", help="quantize the activations to 8 bits")
     parser.add_argument("--saved", choices=["logits", "layers", "all"], default="layers")
     given = parser.parse_intermixed_args()
-    llama, engine = given.llama or installed_llama(locate), Engine(given.model, given.int8)
-    tokens = tokenize(locate(llama), engine.model, TEXT)
+    llama, model = given.llama or installed_llama(locate), open_model(given.model)
+    engine = (Gpt2 if model.metadata["general.architecture"] == "gpt2" else Llama)(model, given.int8)
+    in_layers, outside = engine.FAULTS
     kept = {"logits": ("logits",), "layers": ("out", "logits"), "all": ("",)}[given.saved]
-    for fault in given.faults:
+    for fault in given.faults or ["none", *in_layers, *outside]:
         with tempfile.TemporaryDirectory() as folder, np.errstate(all="ignore"):
             arrays = {
-                name: rows for name, rows in engine.run(tokens, fault, given.layer).items() if name.startswith(kept)
+                name: rows for name, rows in engine.run(TOKENS, fault, given.layer).items() if name.startswith(kept)
             }
-            np.savez(path := Path(folder, "mine.npz"), tokens=tokens, **arrays)
+            np.savez(path := Path(folder, "mine.npz"), tokens=TOKENS, **arrays)
             start = time.process_time()
             audit = audit_arrays(path, given.model, llama)
         wrong, marks = audit.first_wrong, ""
         if wrong:
-            is_placed = wrong.layer == (None if fault in OUTSIDE else given.layer or 0)
-            is_named = wrong.cause and (IN_LAYERS | OUTSIDE).get(fault, "\0") in f"{wrong.cause} {wrong.cause.labels}"
+            is_placed = wrong.layer == (None if fault in outside else given.layer or 0)
+            is_named = wrong.cause and (in_layers | outside).get(fault, "\0") in f"{wrong.cause} {wrong.cause.labels}"
             marks = f"{'placed' if is_placed else 'MISPLACED'}, {'named' if is_named else 'NOT NAMED'}: {wrong.array} "
             marks += f"{wrong.cause} {wrong.cause.labels}" if wrong.cause else ""
         seconds = time.process_time() - start

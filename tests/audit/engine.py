@@ -85,7 +85,8 @@ def run(tokens, arithmetic="float32", fault=None, faulty_layer=0, layers=2):
     def rope(x):
         x, base = x.reshape(count, -1, HEAD), model().metadata["llama.rope.freq_base"]
         positions = in_last_token("stale position", np.arange(count), np.arange(count) - 1)
-        positions = positions + has("late") * (positions >= PROMPT)
+        positions = positions + (has("late") or has("slot late")) * (positions >= PROMPT)
+        positions = positions % 512 if has("9 bits") else positions
         angle = positions[:, None, None] * base ** (-np.arange(0, HEAD, 2) / HEAD)
         a, b = (np.s_[..., :32], np.s_[..., 32:]) if has("pairing") else (np.s_[..., 0::2], np.s_[..., 1::2])
         out = np.empty_like(x)
@@ -115,7 +116,12 @@ def run(tokens, arithmetic="float32", fault=None, faulty_layer=0, layers=2):
         if has("window"):
             scores = np.where(np.tri(count, k=-6), -np.inf, scores)
         powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        shares = narrow(powers / (1 if has("softmax") else powers.sum(axis=-1, keepdims=True)))
+        # An empty cell of the cache has the score 0, and adds nothing to the values.
+        total = powers.sum(axis=-1, keepdims=True)
+        if has("extra slot") or has("slot late"):
+            first = PROMPT if has("slot late") else 0
+            total[:, first:] += np.exp(-scores.max(axis=-1, keepdims=True))[:, first:]
+        shares = narrow(powers / (1 if has("softmax") else total))
 
         def summed(shares, v):
             return np.einsum("hts,shd->thd", shares, v.reshape(count, 3, HEAD)[:, shared]).reshape(count, -1)

@@ -91,6 +91,24 @@ def test_an_extra_bos_is_a_fault_of_the_tokens(audit, tokens, only):
     assert (wrong.stage, wrong.cause.cause) == ("tokens", "extra-token")
 
 
+@pytest.mark.parametrize(
+    ("change", "cause", "position"),
+    [(lambda ids: [*ids[:4], 7, *ids[5:]], "other-tokens", 4), (lambda ids: ids[1:], "missing-token", 0)],
+)
+@pytest.mark.usefixtures("without_causes")
+def test_other_tokens_are_placed(audit, tokens, change, cause, position):
+    ran = change(tokens)
+    wrong = audit({"tokens": np.array(ran, np.float32)} | some(engine.run(ran), LAYERS), TEXT)[0].first_wrong
+    assert (wrong.stage, wrong.cause.cause, wrong.position) == ("tokens", cause, position)
+
+
+def test_a_special_token_that_was_split(audit):
+    vocabulary = list(engine.model().metadata["tokenizer.ggml.tokens"])
+    ran = [vocabulary.index(character) for character in vocabulary[BOS]]
+    wrong = audit({"tokens": np.array(ran)} | some(engine.run(ran), LAYERS), vocabulary[BOS])[0].first_wrong
+    assert (wrong.stage, wrong.cause.cause) == ("tokens", "split-token")
+
+
 def test_tokens_after_the_prompt_are_the_engines_own(audit, tokens):
     assert audit({"tokens": np.array(tokens)} | some(engine.run(tokens), LAYERS), TEXT)[0].exit_status == 0
 
@@ -122,6 +140,8 @@ def test_a_wrong_weight_is_named(audit, tokens, fault, layer, only, arithmetic, 
     ("fault", "layer", "arithmetic", "cause", "position"),
     [
         ("late", "all", "float32", "positions", 10),
+        ("slot late", "all", "float32", "positions", 10),
+        ("extra slot", "all", "q8", "mask", None),
         ("stale position", 0, "q8", "positions", 11),
         ("window", 1, "bfloat16", "mask", 6),
         ("stale value", 1, "float32", "cache", 11),
@@ -139,6 +159,20 @@ def test_a_fault_in_a_later_step_is_placed_in_the_sequence(audit):
     assert audit(some(engine.run(tokens, "bfloat16"), LAYERS), tokens)[0].exit_status == 0
     wrong = audit(some(engine.run(tokens, "float32", "stale position", 1), LAYERS), tokens)[0].first_wrong
     assert (wrong.layer, wrong.position, wrong.cause.cause) == (1, 59, "positions")
+
+
+@pytest.mark.usefixtures("without_causes")
+def test_a_fault_from_position_512_is_given_by_its_position(audit):
+    tokens = np.random.default_rng(0).integers(3, 1024, 516).tolist()
+    wrong = audit(some(engine.run(tokens, "float32", "9 bits", 1), LAYERS), tokens)[0].first_wrong
+    assert (wrong.layer, wrong.position) == (1, 512)
+
+
+@pytest.mark.usefixtures("without_causes")
+@pytest.mark.parametrize(("fault", "layer"), [("grouping", "all"), ("transposed", 1), ("nameless", 0)])
+def test_a_wrong_tensor_of_an_8_bit_engine_is_held_to_8_bit_limits(audit, tokens, fault, layer):
+    found, _ = audit(some(engine.run(tokens, "q8", fault, layer), LAYERS))
+    assert found.first_wrong.allowed > 0.01
 
 
 @pytest.mark.usefixtures("without_causes")
@@ -184,4 +218,5 @@ def test_the_command(pinned_llama, tmp_path, tokens):
     first = run.json["first_wrong"]
     assert run.status == 1
     assert [first[key] for key in ("stage", "array", "weight")] == ["weights", "second", "blk.1.attn_norm.weight"]
+    assert run_parity("audit", tmp_path / "a.npz", *options[:-1], "/dev/full").status == 1
     assert run_parity("audit", tmp_path / "a.npz").status == 2

@@ -3,9 +3,10 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from parity.arrays import Array
 from parity.errors import ParityError
 from parity.jobs.audit.flat_arrays import Sizes, shape_of, token_count
+from parity.jobs.audit.joined_rows import first_call_length, last_call_length, rows_by_layer
 from parity.trace.array_runs import written_at
 from parity.trace.user_arrays import UserArrays
 
@@ -78,10 +80,24 @@ def saved_sequences(arrays: UserArrays, sizes: Sizes, chosen: int | None, expect
             own, ids = [_without_padding(array, ids >= 0) for array in own], ids[ids >= 0]
         own = [array.changed(_without_unit_axes) for array in own]
         own = _with_token_axes(own, sizes, expected if ids is None else len(ids))
-        sequences.append(
-            SavedSequence(number if count > 1 else None, own, None if ids is None else tuple(ids.tolist()))
-        )
+        sequence = SavedSequence(number if count > 1 else None, own, None if ids is None else tuple(ids.tolist()))
+        sequences.append(_last_call(sequence, sizes))
     return sequences
+
+
+def _last_call(sequence: SavedSequence, sizes: Sizes) -> SavedSequence:
+    """Without the rows of earlier calls, if each call ran the sequence from its start."""
+    count = max(sequence.row_count(sizes.width) or 0, sequence.row_count(sizes.vocabulary) or 0)
+    whole = [array for array in sequence.arrays if len(array.shape) == 2 and array.shape[0] == count]
+    deepest = [array for array in whole if array.shape[1] == sizes.vocabulary] or whole
+    if not deepest or not (last := last_call_length(deepest[-1].load())):
+        return sequence
+    arrays = [
+        array.changed(lambda values: values[-last:]) if array.shape[:1] == (count,) else array
+        for array in sequence.arrays
+    ]
+    tokens = sequence.tokens
+    return replace(sequence, arrays=arrays, tokens=tokens[-last:] if tokens and len(tokens) == count else tokens)
 
 
 def _with_token_axes(arrays: list[Saved], sizes: Sizes, known_tokens: int) -> list[Saved]:
@@ -90,14 +106,33 @@ def _with_token_axes(arrays: list[Saved], sizes: Sizes, known_tokens: int) -> li
     tokens = token_count(lengths, sizes, (known_tokens, known_tokens - 1))
 
     def shaped(values: Array) -> Array:
-        is_flat = values.ndim == 1
-        values = values.reshape(shape_of(values.size, tokens, sizes)) if is_flat else values
+        if values.ndim == 1:
+            return values.reshape(shape_of(values.size, tokens, sizes))
         if values.ndim == 3 and values.shape[2] == sizes.width and sizes.is_stack(values.shape[1]):
-            has_layers_first = sizes.is_stack(len(values)) and values.shape[1] == tokens and not is_flat
+            has_layers_first = sizes.is_stack(len(values)) and values.shape[1] == tokens
             return values if has_layers_first else values.swapaxes(0, 1)
         return values
 
-    return [array.changed(shaped) for array in arrays]
+    return _with_layers_apart([array.changed(shaped) for array in arrays], sizes, tokens)
+
+
+def _with_layers_apart(arrays: list[Saved], sizes: Sizes, tokens: int) -> list[Saved]:
+    """An array that has the rows of all the layers becomes one for each."""
+
+    def is_stack(array: Saved) -> bool:
+        if len(array.shape) != 2 or array.shape[1] == sizes.vocabulary or not tokens:
+            return False
+        layers, rest = divmod(array.shape[0], tokens)
+        return not rest and sizes.is_stack(layers)
+
+    if not (stacks := list(filter(is_stack, arrays))):
+        return arrays
+    first_call = first_call_length([stack.load() for stack in stacks if stack.shape[1] == sizes.width], tokens)
+    apart = [array for array in arrays if array not in stacks]
+    for stack in stacks:
+        for layer, rows in enumerate(rows_by_layer(stack.shape[0] // tokens, tokens, first_call)):
+            apart.append(replace(stack.changed(partial(_item, rows)), name=f"{stack.name}[{layer}]"))
+    return _in_order(apart)
 
 
 def _with_steps_joined(arrays: UserArrays) -> list[Saved]:
@@ -137,9 +172,18 @@ def _in_order(arrays: list[Saved]) -> list[Saved]:
     """By the numbers in their names, if those seem to count layers, and otherwise in the order of saving."""
     arrays = sorted(arrays, key=lambda array: written_at(array.file))
     numbered = [array for array in arrays if NUMBER.search(array.name)]
-    if 2 * len({NUMBER.sub("", array.name) for array in numbered}) > len(numbered):
+    numbers: dict[str, list[list[str]]] = defaultdict(list)  # by the rest of the name
+    for array in numbered:
+        numbers[NUMBER.sub("#", array.name)].append(NUMBER.findall(array.name))
+    if 2 * len(numbers) > len(numbered):
         return arrays
-    by_number = iter(sorted(numbered, key=lambda array: int(NUMBER.findall(array.name)[0])))
+
+    def layer(array: Saved) -> int:
+        """Of several numbers, as in `ln2_7`, the one that has the most values in such names."""
+        counts = [len(set(values)) for values in zip(*numbers[NUMBER.sub("#", array.name)], strict=True)]
+        return int(NUMBER.findall(array.name)[counts.index(max(counts))])
+
+    by_number = iter(sorted(numbered, key=layer))
     return [next(by_number) if array in numbered else array for array in arrays]
 
 
@@ -205,9 +249,21 @@ def as_rows(array: Saved, tokens: int, widths: Collection[int]) -> Iterator[Save
             yield replace(array.changed(partial(_item, index)), name=f"{array.name}[{index}]")
 
 
+def fused_parts(array: Saved, tokens: int, fusions: Collection[Sequence[int]]) -> Iterator[Saved]:
+    """The parts of an array that has several results side by side. Each of `fusions` has such results' widths."""
+    by_total = {sum(widths): widths for widths in fusions}
+    for rows in as_rows(array, tokens, by_total):
+        for start, end in pairwise([0, *accumulate(by_total[rows.shape[1]])]):
+            yield replace(rows.changed(partial(_columns, start, end)), name=f"{rows.name}[:, {start}:{end}]")
+
+
+def _columns(start: int, end: int, values: Array) -> Array:
+    return values[:, start:end]
+
+
 def _with_rows_along(axis: int, values: Array) -> Array:
     return np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1)
 
 
-def _item(index: int, values: Array) -> Array:
+def _item(index: int | Array, values: Array) -> Array:
     return np.asarray(values[index])

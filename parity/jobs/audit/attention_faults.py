@@ -9,7 +9,9 @@ import numpy as np
 from parity.arrays import Array
 from parity.faults.rewrite import Rewrite
 from parity.jobs.audit.fault_kinds import Candidate
-from parity.jobs.audit.spans import Span
+from parity.jobs.audit.recompute import Recomputer
+from parity.jobs.audit.results import WIRING
+from parity.jobs.audit.spans import Span, weights_of
 from parity.nodes import NODE_OPS
 from parity.trace.node_faults import NodeCall
 
@@ -45,6 +47,39 @@ def attention_faults(span: Span) -> Iterator[Candidate]:
         }
         for detail, divisor in divisors.items():
             yield Rewrite("node", "wrong-formula", detail, partial(_softmax_over, divisor)), softmaxes
+        yield Rewrite("node", "wrong-formula", "runs along the queries, not the keys", _softmax_of_queries), softmaxes
+    for sums in (node for node in span.cache_sums if node.op == "MUL_MAT"):
+        if (merged := span.last_uses.get(sums.output.storage)) and merged.op == "CONT":
+            detail = "reshapes attention's [heads, tokens] to [tokens, heads] without transposing it"
+            yield Rewrite("node", WIRING, detail, _heads_not_moved), (merged,)
+
+
+def fused_projection_faults(recomputer: Recomputer, span: Span) -> Iterator[Candidate]:
+    """Other ways to cut the result of one fused projection into Q, K and V."""
+    fused = [node for node in span.nodes if any(".attn_qkv." in weight.storage.name for weight in weights_of(node))]
+    sums = next((node for node in span.cache_sums if node.op == "MUL_MAT"), None)
+    if not fused or not sums:
+        return
+    _, heads, _, size = sums.output.shape
+    width = fused[-1].output.shape[-1]
+    if width != (heads + 2 * (kv_heads := sums.source(0).shape[1])) * size:
+        return
+    q, k, v = np.split(np.arange(width), [heads * size, (heads + kv_heads) * size])
+    orders = {"takes V for K, and K for V": [q, v, k]}
+    if heads == kv_heads:
+        by_head = np.arange(width).reshape(heads, 3, size).swapaxes(0, 1)
+        orders |= {
+            "takes K for Q, and Q for K": [k, q, v],
+            "takes V for Q, and Q for V": [v, k, q],
+            "takes each head's Q, K and V for neighbours": list(by_head.reshape(3, -1)),
+        }
+
+    def reordered(order: Array, call: NodeCall) -> Array:
+        return recomputer.result_of(call)[..., order]
+
+    for detail, parts in orders.items():
+        apply = partial(reordered, np.concatenate(parts))
+        yield Rewrite("node", WIRING, f"{detail} in its fused projection", apply), (fused[-1],)
 
 
 def _with_rope_params(change: Callable[[Params, int], Params], call: NodeCall) -> NodeCall:
@@ -54,8 +89,22 @@ def _with_rope_params(change: Callable[[Params, int], Params], call: NodeCall) -
     return replace(call, node=replace(call.node, params=params))
 
 
-def _softmax_over(divisor: Callable[[Array, Array], Array], call: NodeCall) -> Array:
+def _heads_not_moved(call: NodeCall) -> Array:
+    return call["src0"].swapaxes(1, 2).reshape(call.node.output.shape)
+
+
+def _masked_scores(call: NodeCall) -> Array:
     scores = call["src0"] * call.node.float_param(0)
-    scores = scores + call["src1"][:, :, : scores.shape[2]]
+    return np.asarray(scores + call["src1"][:, :, : scores.shape[2]])
+
+
+def _softmax_of_queries(call: NodeCall) -> Array:
+    scores = _masked_scores(call)
+    powers = np.exp(scores - scores.max(axis=2, keepdims=True))
+    return np.asarray(np.nan_to_num(powers / powers.sum(axis=2, keepdims=True)))  # no query sees an empty cell
+
+
+def _softmax_over(divisor: Callable[[Array, Array], Array], call: NodeCall) -> Array:
+    scores = _masked_scores(call)
     powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
     return np.asarray(powers / divisor(powers, scores > -np.inf))

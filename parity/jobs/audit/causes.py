@@ -13,7 +13,7 @@ from parity.arrays import Bytes, Doubles
 from parity.faults.fit_value import fit_value, roundest_first
 from parity.faults.rewrite import Kind, Rewrite, with_setting
 from parity.jobs.audit.engine_faults import EngineFaults
-from parity.jobs.audit.fault_kinds import AmountFault, Candidate, TokenFault, WeightFault, cause_in
+from parity.jobs.audit.fault_kinds import AmountFault, Candidate, TokenFault, WeightFault, cause_in, groups_of
 from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import Cause
 from parity.jobs.audit.spans import Role, Span, role_of
@@ -178,7 +178,12 @@ class CauseSearch:
         # A wrong stride can give the same values as an op's own fault, as where all sequences get the first one's mask.
         of_strides = [candidate for candidate in of_nodes if candidate[0].cause == "stride"]
         others = [candidate for candidate in of_nodes if candidate[0].cause != "stride"]
-        found = trials.until_decisive(chain([of_strides], families(), [others]))
+        untried = chain([of_strides], families(), [others])
+        found = trials.until_decisive(untried)
+        if engine and found:
+            # A fault next door can give the same values, as rope's pairing and the order of Q's and K's rows do.
+            near = _with_neighbours(min(found, key=_residual).nodes, nodes)
+            found += trials.explaining(each for each in chain.from_iterable(untried) if near.issuperset(each[1]))
         amounts = engine.with_amounts(span) if engine and is_off else ()
         for family in chain([_setting_faults(surveyed, by_formula)], amounts):
             if trials.is_decisive(found) or (found and not engine):
@@ -229,8 +234,21 @@ class CauseSearch:
         )
 
 
-def _residual(miss: _NearMiss) -> float:
-    return miss.residual
+def _residual(tried: _NearMiss | _Explanation) -> float:
+    return tried.residual
+
+
+def _with_neighbours(chosen: Sequence[Node], nodes: Sequence[Node]) -> set[Node]:
+    """The chosen nodes, and those of `nodes` that they read or that read them."""
+    written = {node.output.storage for node in chosen}
+    read = {source.storage for node in chosen for source in node.sources if source}
+    return {
+        node
+        for node in nodes
+        if node in chosen
+        or node.output.storage in read
+        or any(source and source.storage in written for source in node.sources)
+    }
 
 
 def _without_extremes(comparison: Comparison) -> tuple[Comparison, Callable[[Doubles], Doubles]]:
@@ -317,18 +335,6 @@ def _setting_faults(surveyed: "Survey", by_formula: Sequence[Node]) -> Iterator[
         for name, value in params_of(node).items():
             if isinstance(value, float) and value > 0:
                 yield AmountFault(partial(with_value, "node", name, value), value, (node,))
-
-
-def groups_of(nodes: Sequence[Node]) -> list[tuple[Node, ...]]:
-    """The sets of nodes to put a fault into: one set for each label, and last the set of all the nodes.
-
-    Nodes share a label if they are the same tensor in different steps. For the ropes of Q and K, this gives Q's in
-    every step, then K's in every step, then both.
-    """
-    by_label: dict[str, tuple[Node, ...]] = {}
-    for node in nodes:
-        by_label[node.label] = (*by_label.get(node.label, ()), node)
-    return list(dict.fromkeys([*by_label.values(), tuple(nodes)]))
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,13 @@ from parity.formats import BF16, F16, F32, Format
 from parity.inputs.gguf_reader import GgufFile
 from parity.jobs.audit.causes import MAX_SHORT_SPAN_NODES, CauseSearch, Search
 from parity.jobs.audit.engine_faults import EngineFaults
+from parity.jobs.audit.finer_weights import may_have_finer_weights
 from parity.jobs.audit.long_spans import LongSpan, LongSpanJudge, Outcome
 from parity.jobs.audit.matching import SavedTensors
 from parity.jobs.audit.precision import COARSE, FLOAT32, RESULT_NAMES, Arithmetic, precisions
 from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import Cause, Judged, LogitReport, Unseen
-from parity.jobs.audit.spans import Graph, Span
+from parity.jobs.audit.spans import Graph, Span, reads_f16_weight, weights_of
 from parity.jobs.audit.tokens import Comparison
 from parity.jobs.audit.trials import NEAR_MISS_EXCESS, SUSPICIOUS_USAGE, ArithmeticSearch, Trial
 from parity.jobs.audit.weak_passes import NOISIER_THAN_SOUND, PassReview
@@ -36,7 +37,7 @@ WITHIN_LIMITS = "each token is within its limit, but this fault explains most of
 
 class EngineJudge:
     def __init__(self, model: GgufFile, graph: Graph, arrays: SavedTensors, stated: Arithmetic | None) -> None:
-        self._graph, self._arrays = graph, arrays
+        self._model, self._graph, self._arrays = model, graph, arrays
         self._recomputer = Recomputer(partial(Memory, model), arrays.values, _type_of_results(arrays, stated))
         allowed = [precision for precision in precisions(graph.cache_types) if not stated or stated.allows(precision)]
         self._search = ArithmeticSearch(graph, self._recomputer, allowed, stated)
@@ -53,6 +54,8 @@ class EngineJudge:
     def judge_all(self, after_each: Callable[[str], object]) -> list[Judged]:
         """It passes over the tensors twice, and calls `after_each` in both."""
         with np.errstate(all="ignore"):
+            spans = [span for span in self._spans.values() if not self._graph.missing_input(span)]
+            self._recomputer.has_finer_weights = may_have_finer_weights(self._model, self._recomputer, spans)
             # Layer by layer through all steps, so that each weight is decoded once.
             by_layer = sorted(self._spans, key=lambda node: -1 if node.layer is None else node.layer)
             put_off = []
@@ -151,6 +154,8 @@ class EngineJudge:
     ) -> Judged:
         span, label = self._spans[node], self._arrays.matches[node].named.label
         step = self._graph.step_of[node]
+        if arithmetic == FLOAT32.name and self._recomputer.has_finer_weights and any(map(reads_f16_weight, span.nodes)):
+            arithmetic += " with unrounded weights"
         judged = Judged(step, node.layer, label, node.op, verdict, arithmetic, error, allowed, len(span.nodes))
         judged = replace(judged, array=self._arrays.matches[node].key)
         if verdict != "wrong":
@@ -260,6 +265,9 @@ class EngineJudge:
             yield f"the error is no larger than that of {name}, but nothing in the run shows that arithmetic"
         if not span.given and len(span.products) <= 1:
             yield "it comes from the tokens and the weights alone: check that the engine has the same ones"
+        is_quantized = any(weight.format.block_size > 1 for other in span.nodes for weight in weights_of(other))
+        if is_quantized and not any(self._search.fitting(other) for other in self._search.trials):
+            yield "no tensor is right; if the engine runs the checkpoint, audit it against a GGUF that is not quantized"
 
     def _judge_long_span(self, nodes: Sequence[Node]) -> None:
         """`nodes` are one tensor's steps."""
@@ -290,12 +298,16 @@ class EngineJudge:
             for node in nodes:
                 self._leave_unchecked(node, why)
             if why == NOISIER_THAN_SOUND and (first := self._review.first_to_stand_out(nodes, arithmetics)):
-                node, found = first
-                if cause := self._causes.cause(
-                    self._spans[node], FLOAT32, found, self._graph.tokens(node), "state only"
-                ):
-                    wrong = self._judged(node, "wrong", self._name(arithmetics[0]), *found.worst())
-                    self._verdicts[node] = self._with_evidence(wrong, node, found, cause)
+                self._look_into(nodes, *first, arithmetics[0])
+
+    def _look_into(self, nodes: Sequence[Node], first: Node, found: Comparison, precision: Precision) -> None:
+        """Says where a noisy tensor first stands out, and convicts it if a fault of state explains that."""
+        position = self._graph.positions(first)[int(found.is_off.argmax())]
+        for node in nodes if not found.fits else ():
+            self._leave_unchecked(node, f"at position {position} {NOISIER_THAN_SOUND}")
+        if cause := self._causes.cause(self._spans[first], FLOAT32, found, self._graph.tokens(first), "state only"):
+            wrong = self._judged(first, "wrong", self._name(precision), *found.worst())
+            self._verdicts[first] = self._with_evidence(wrong, first, found, cause)
 
     def _convict_first_nonfinite(self) -> None:
         """A model whose weights overflow gives NaN in the recomputation too, and the two then agree."""

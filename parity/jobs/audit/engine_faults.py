@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 from parity.inputs.gguf_reader import GgufFile
 from parity.jobs.audit.amount_faults import amount_faults
-from parity.jobs.audit.attention_faults import attention_faults
+from parity.jobs.audit.attention_faults import attention_faults, fused_projection_faults
 from parity.jobs.audit.cache_faults import CacheFaults
 from parity.jobs.audit.fault_kinds import AmountFault, Candidate
 from parity.jobs.audit.input_faults import mask_faults, pooling_faults, position_faults, token_faults
@@ -37,8 +37,9 @@ class EngineFaults:
 
     def of_structure(self, span: Span) -> list[list[Candidate]]:
         """A list for each kind of fault in how the engine joins its ops, starting with the kind that has the fewest."""
-        first_masks = list(mask_faults(self._graph, span, 0))
-        return sorted([first_masks, list(attention_faults(span)), *self._wiring.faults(span)], key=len)
+        from_the_start = [*position_faults(span, 0), *mask_faults(self._graph, span, 0)]
+        in_attention = [*attention_faults(span), *fused_projection_faults(self._recomputer, span)]
+        return sorted([from_the_start, in_attention, *self._wiring.faults(span)], key=len)
 
     def with_amounts(self, span: Span) -> Iterator[list[AmountFault]]:
         return amount_faults(self._graph, self._recomputer, span)

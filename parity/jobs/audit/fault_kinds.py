@@ -42,3 +42,15 @@ def cause_in(nodes: Sequence[Node], fault: Rewrite, residual: float, alike: Iter
         detail = "the engine " + fault.detail.replace(THE_WEIGHTS, some_of(names))
         return replace(cause, stage="weights", weight=names[0], detail=detail)
     return replace(cause, stage="tokens") if isinstance(fault, TokenFault) else replace(cause, setting=fault.setting)
+
+
+def groups_of(nodes: Sequence[Node]) -> list[tuple[Node, ...]]:
+    """The sets of nodes to put a fault into: one set for each label, and last the set of all the nodes.
+
+    Nodes share a label if they are the same tensor in different steps. For the ropes of Q and K, this gives Q's in
+    every step, then K's in every step, then both.
+    """
+    by_label: dict[str, tuple[Node, ...]] = {}
+    for node in nodes:
+        by_label[node.label] = (*by_label.get(node.label, ()), node)
+    return list(dict.fromkeys([*by_label.values(), tuple(nodes)]))

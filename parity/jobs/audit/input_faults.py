@@ -12,15 +12,16 @@ from parity.faults.rewrite import Rewrite
 from parity.formats import F32
 from parity.inputs.gguf_reader import GgufFile
 from parity.jobs.audit.engine_tokens import EMBEDDINGS, as_text, special_token
-from parity.jobs.audit.fault_kinds import Candidate, TokenFault
+from parity.jobs.audit.fault_kinds import Candidate, TokenFault, groups_of
 from parity.jobs.audit.spans import Graph, Span
 from parity.samples.make import dense_tensor
 from parity.trace.graph import Node
 from parity.trace.node_faults import NodeCall
 
 MASK_SOURCES = {"SOFT_MAX": 1, "FLASH_ATTN_EXT": 3}
+POSITION_TABLE = "position_embd.weight"
 SEES_EMPTY_CELL = "also attends to one empty cell of the cache, such as the one after its own"
-FROM_THE_FIRST_TOKEN = (SEES_EMPTY_CELL, "sees only its own key")
+FROM_THE_FIRST_TOKEN = (SEES_EMPTY_CELL, "sees only its own key", "sees the key after its own")
 # From which keys each query should see, the queries' positions [queries, 1] and the keys' [keys], to those it sees.
 Sight = Callable[[Array, Array, Array], Array]
 
@@ -60,8 +61,13 @@ def _moved(change: Callable[[Array], Array], call: NodeCall) -> NodeCall:
     return _with_input(call, 1, change)
 
 
+def _takes_positions(node: Node) -> bool:
+    is_lookup = node.op == "GET_ROWS" and node.source(0).storage.name == POSITION_TABLE
+    return (is_lookup or node.op == "ROPE") and _is_input(node, 1)
+
+
 def position_faults(span: Span, start: int) -> Iterator[Candidate]:
-    """Wrong positions in rope, from the position `start` on."""
+    """Wrong positions in rope or in a table of positions, from the position `start` on."""
     changes: dict[str, Callable[[Array], Array]] = {
         f"has positions that are one too high from position {start} on": lambda at: at + (at >= start),
         f"has positions that are one too low from position {start} on": lambda at: at - (at >= start),
@@ -72,10 +78,16 @@ def position_faults(span: Span, start: int) -> Iterator[Candidate]:
         f"has position 0 for every token from position {start} on": lambda at: at * (at < start),
         f"stops counting positions at {start - 1}": lambda at: np.minimum(at, start - 1),
     }
-    ropes = [node for node in span.nodes if node.op == "ROPE" and _is_input(node, 1)]
-    by_label = [tuple(node for node in ropes if node.label == label) for label in {rope.label: 0 for rope in ropes}]
+    if not start:
+        changes = {
+            "has positions that are one too high": lambda at: at + 1,
+            "has positions that are two too high": lambda at: at + 2,
+            "has positions that are one too low": lambda at: at - 1,
+            "has position 0 for every token": np.zeros_like,
+        }
+    takers = [node for node in span.nodes if _takes_positions(node)]
     for detail, change in changes.items():
-        for nodes in dict.fromkeys((tuple(ropes), *by_label)) if ropes else ():
+        for nodes in reversed(groups_of(takers)) if takers else ():
             yield Rewrite("node", "positions", detail, partial(_moved, change)), nodes
 
 
@@ -114,6 +126,11 @@ def mask_faults(graph: Graph, span: Span, start: int) -> Iterator[Candidate]:
     }
     if not start:  # the others would leave the first query with no key, or change nothing
         sights = {detail: sight for detail, sight in sights.items() if detail in FROM_THE_FIRST_TOKEN}
+        sights |= {
+            "has no causal mask": lambda seen, query, key: key < end,
+            "has its causal mask transposed": lambda seen, query, key: (key >= query) & (key < end),
+            "has a causal mask, which this model has not": lambda seen, query, key: seen & (key <= query),
+        }
     for detail, sight in sights.items():
         apply = partial(_seeing, graph, partial(_from_start, start, sight))
         yield Rewrite("node", "mask", f"{detail}, from position {start} on" if start > 1 else detail, apply), masked

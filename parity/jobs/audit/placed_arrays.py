@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from parity.arrays import Floats
-from parity.jobs.audit.array_rows import Saved, SavedSequence, as_rows
+from parity.jobs.audit.array_rows import Saved, SavedSequence, as_rows, fused_parts
 from parity.jobs.audit.matching import Match, SavedTensors
 from parity.jobs.audit.placing import Placement, has_row_for_each_token, place_arrays, placeable_nodes, width_of
 from parity.jobs.audit.results import UnusedArray
-from parity.jobs.audit.spans import Graph
+from parity.jobs.audit.spans import PRODUCT_NODES, Graph, weights_of
 from parity.trace.array_runs import mixed_runs_advice, stale_files
-from parity.trace.graph import Node
+from parity.trace.graph import Node, Storage
 from parity.trace.memory import Memory
 
 NO_SHAPE = "no node has its shape"
@@ -36,7 +36,11 @@ class PlacedArrays(SavedTensors):
         # How many tokens the engine ran, which may be more or fewer than the graph has.
         rows = sequence.row_count(width_of(graph, nodes[0])) or 1
         self._tokens = rows if rows > 1 and rows >= graph.tokens(nodes[0]) else len(graph.sequence)
-        readings = {array: list(as_rows(array, self._tokens, widths)) for array in sequence.arrays}
+        fusions = _fusions(graph, nodes)
+        readings = {
+            array: list(as_rows(array, self._tokens, widths)) or list(fused_parts(array, self._tokens, fusions))
+            for array in sequence.arrays
+        }
         self._arrays = [reading for ways in readings.values() for reading in ways]
         self._unused = {array.name: NO_SHAPE for array, ways in readings.items() if not ways}
         self._like_result = [array for array in self._arrays if array.shape[1] == width_of(graph, self._result)]
@@ -117,6 +121,15 @@ class PlacedArrays(SavedTensors):
             is_partial = len(self._graph.positions(node)) < self._graph.tokens(node) and rows == self._tokens
             if is_partial and node not in self._graph.for_all_tokens:
                 yield f"{placement.array.name!r} was checked only in the last row of each step. Save only its last row."
+
+
+def _fusions(graph: Graph, nodes: list[Node]) -> set[tuple[int, ...]]:
+    """The widths of the products that have one input, such as Q, K and V. An engine may compute them as one."""
+    widths: dict[Storage, list[int]] = {}
+    for node in nodes:
+        if node.op in PRODUCT_NODES and weights_of(node):
+            widths.setdefault(node.source(1).storage, []).append(width_of(graph, node))
+    return {tuple(sorted(each, reverse=True)) for each in widths.values() if len(each) > 1}
 
 
 def _are_probabilities(array: Saved) -> bool:

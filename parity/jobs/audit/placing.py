@@ -126,12 +126,19 @@ class Placer:
             following = self._blocks[index + 1] if index + 1 < len(self._blocks) else []
             try:
                 values = self._place_near(block, following)
-                if self._earlier_pass and following and block[-1] not in self.placed:
+                if self._earlier_pass and following and block[-1] not in self.placed and not self._is_cleared(block):
                     self._recover(index)
             except NoKernel:  # the audit says which node it cannot compute
                 return
             if block[-1] in values:
                 self._known.setdefault(block[-1], values[block[-1]])
+
+    def _is_cleared(self, block: list[Node]) -> bool:
+        """Whether the first pass met a usual array after this layer, and before any unusual one."""
+        assert self._earlier_pass
+        order, unusual = self._graph.order, self._earlier_pass._unusual
+        end = min((order[node] for node in unusual), default=len(order))
+        return any(order[block[-1]] < order[node] < end for node in self._earlier_pass.placed)
 
     def _sample(self, rows: Array) -> Doubles:
         rows = rows[self._sampled] if len(rows) >= self._tokens else rows[-1:]

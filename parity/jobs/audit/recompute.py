@@ -14,10 +14,10 @@ from parity.arrays import Array, Bytes, Floats, as_bytes
 from parity.faults.rewrite import Rewrite
 from parity.formats import F16, F32, Format
 from parity.jobs.audit.by_formula import expected_result, tolerances
-from parity.jobs.audit.ideal import ideal
+from parity.jobs.audit.ideal import ideal, ideal_values
 from parity.jobs.audit.precision import FLOAT32, rounded
 from parity.jobs.audit.products import FLOATS, Weights, is_product
-from parity.jobs.audit.spans import Span, reads_cache
+from parity.jobs.audit.spans import PRODUCT_NODES, Span, reads_cache, reads_f16_weight, weights_of
 from parity.numeric.bounded import ULP, Bounded
 from parity.numeric.precision import ROUNDOFF, Precision, in_8_bits, narrowest_type
 from parity.ops.base import Arithmetic, Case, NoKernel
@@ -55,6 +55,7 @@ class Recomputer:
     recorded: Callable[[Node], Floats]
     results: Format = F32  # the type that the engine rounds every result to
     weights: Weights = field(default_factory=Weights)
+    has_finer_weights: bool = False  # the engine may have the float32 values that the model's F16 weights round
 
     def changed(
         self, span: Span, precision: Precision, changes: Mapping[Node, Rewrite], unchanged: dict[Node, Bytes]
@@ -142,8 +143,17 @@ class _Run:
     def _write_given(self, node: Node, memories: Sequence[Memory]) -> None:
         values = self.owner.recorded(node)
         memories[0].write(node, as_bytes(values))
-        for memory in memories[1:]:  # the engine may have used more bits than it saved
-            memory.write(node, as_bytes(self._with_noise(values, ROUNDOFF[narrowest_type(values)])))
+        for memory in memories[1:]:
+            memory.write(node, as_bytes(self._with_noise(values, self._saving_error(node, values))))
+
+    def _saving_error(self, node: Node, values: Floats) -> float:
+        """The engine may have used more bits than it saved. But rows of a narrow table have no more."""
+        is_lookup = node.op == "GET_ROWS" and bool(weights_of(node)) and self.owner.results is F32
+        return 0 if is_lookup else ROUNDOFF[narrowest_type(values)]
+
+    def _weights_error(self, node: Node) -> float:
+        """How far the engine's values of the node's weights may be from the model's, as a share of them."""
+        return ROUNDOFF[F16] if self.owner.has_finer_weights and reads_f16_weight(node) else 0
 
     def _signs(self, shape: tuple[int, ...]) -> Floats:
         assert self.random
@@ -157,7 +167,10 @@ class _Run:
         change = self.changes.get(node)
         if change and change.kind == "node":
             return [self._rewritten(node, change, memories[0])]
-        return self._results(node, change, memories)
+        plain, *perturbed = self._results(node, change, memories)
+        if (share := self._weights_error(node)) and node.op not in PRODUCT_NODES and node.output.format is F32:
+            perturbed = [as_bytes(self._with_noise(data.view(np.float32), share)) for data in perturbed]
+        return [plain, *perturbed]
 
     def _rewritten(self, node: Node, rewrite: Rewrite, memory: Memory) -> Bytes:
         """The result of a rewritten node, in the original's shape. NaN if it fails or fills under half of that.
@@ -229,7 +242,7 @@ class _Run:
     def _output(self, node: Node, case: Case) -> Array:
         """A case's output in the plain run. A product's operands are first rounded as the arithmetic has them."""
         if not is_product(case):
-            return ideal(case)[0]
+            return ideal_values(case)
         operands = F32 if reads_cache(node) else self.precision.operands_for(case.op.format, case.k)
         if isinstance(operands, int):
             return self.owner.weights.times(case.having(x_float=in_8_bits(case[FLOATS], operands)))
@@ -261,6 +274,8 @@ class _Run:
         x, of_sums = case[FLOATS], (np.sqrt(case.k) + 8) * ULP
         if reads_cache(node):
             return self._with_noise(self._as_queries(x), of_sums)
+        if share := self._weights_error(node):  # every token meets the same weights, so it does not average out
+            x = x * (1 + np.float32(share) * self._signs(x.shape[-1:]))
         operands = self.precision.operands_for(case.op.format, case.k)
         if not isinstance(operands, int):
             return self._with_noise(x, of_sums + ROUNDOFF[operands] / 2)
@@ -296,9 +311,8 @@ class _RoundedRun(_Run):
     def _write_given(self, node: Node, memories: Sequence[Memory]) -> None:
         """Writes a recorded tensor with noise, since the engine may have used more bits than it saved."""
         values = self.owner.recorded(node)
-        memories[0].write(
-            node, as_bytes(self._with_noise(values, RMS_ROUNDING_SHARE * ROUNDOFF[narrowest_type(values)]))
-        )
+        share = RMS_ROUNDING_SHARE * self._saving_error(node, values)
+        memories[0].write(node, as_bytes(self._with_noise(values, share)))
 
     def _computed(self, node: Node, memories: Sequence[Memory]) -> list[Bytes]:
         (data,) = super()._computed(node, memories)

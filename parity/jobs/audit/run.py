@@ -111,7 +111,7 @@ def audit_arrays(
     """
     _require_arrays(path)
     engine, files = _Engine(open_model(model_name), arithmetic_named(arithmetic), progress), locate(llama)
-    model, (vocabulary, width, _) = engine.model, engine.sizes
+    model, vocabulary, width = engine.model, engine.sizes.vocabulary, engine.sizes.width
     progress(0, 0, "reading")
     expected = tokenize(files, model, prompt) if isinstance(prompt, str) else list(prompt or ())
     source = "llama.cpp's tokenizer" if isinstance(prompt, str) else "--tokens"
@@ -178,13 +178,14 @@ def _summed_up(found: _Findings, fingerprint: Fingerprint, model: GgufFile, arra
 
 
 def why_unchecked(nodes: Sequence[Judged]) -> Iterator[str]:
-    by_reason: dict[str, list[Judged]] = {}
+    by_reason: dict[str, list[str]] = {}
     for node in nodes:
         if node.verdict == "unchecked":
-            by_reason.setdefault(node.facts[0], []).append(node)
-    for why, (first, *others) in by_reason.items():
+            by_reason.setdefault(node.facts[0], []).append(node.array or node.label)
+    for why, names in by_reason.items():
+        first, *others = dict.fromkeys(names)
         more = f" and {counted(len(others), 'other tensor')}" if others else ""
-        yield f"No verdict on {first.array or first.label}{more}: {why}."
+        yield f"No verdict on {first}{more}: {why}."
 
 
 def _audit_trace(trace: Trace, model: GgufFile, after_each: Callable[[str], object]) -> _Findings:
@@ -216,7 +217,8 @@ class _Engine:
     def sizes(self) -> Sizes:
         table, metadata = self.model.tensors.get(EMBEDDINGS), self.model.metadata
         layers = metadata.get(f"{metadata.get('general.architecture')}.block_count", 0)
-        return Sizes(table.rows, table.k, layers) if table else Sizes(0, 0, layers)
+        others = frozenset(tensor.rows for tensor in self.model.tensors.values() if tensor.rows > 1)
+        return Sizes(table.rows, table.k, layers, others) if table else Sizes(0, 0, layers)
 
     def judge(self, graph: Graph, arrays: SavedTensors, sequence: int | None) -> _Findings:
         judge, total, done = EngineJudge(self.model, graph, arrays, self.stated), 2 * len(arrays.targets), count(1)

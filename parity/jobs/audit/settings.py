@@ -15,14 +15,8 @@ from parity.arrays import Bytes, Doubles
 from parity.faults.fit_value import amount_of, fit_value, roundest_first
 from parity.faults.rewrite import Rewrite, with_setting
 from parity.formats import F32
-from parity.jobs.audit.causes import (
-    MAX_SEARCHED_NODES,
-    MAX_SHORT_SPAN_NODES,
-    Survey,
-    groups_of,
-    survey,
-)
-from parity.jobs.audit.fault_kinds import cause_in
+from parity.jobs.audit.causes import MAX_SEARCHED_NODES, MAX_SHORT_SPAN_NODES, Survey, survey
+from parity.jobs.audit.fault_kinds import cause_in, groups_of
 from parity.jobs.audit.precision import FLOAT32, rounded
 from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import Cause, Unseen

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import accumulate
 
 from parity.arrays import as_bytes
-from parity.formats import F32, I32, Format
+from parity.formats import F16, F32, I32, Format
 from parity.jobs.audit.all_rows import for_all_tokens
 from parity.ops import OPS
 from parity.ops.base import CSignature, InLlama
@@ -44,6 +44,10 @@ def role_of(node: Node) -> Role:
 
 def weights_of(node: Node) -> list[Tensor]:
     return [source for source in node.sources if source and source.storage.kind == "weight"]
+
+
+def reads_f16_weight(node: Node) -> bool:
+    return any(weight.format is F16 for weight in weights_of(node))
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ MIN_MEAN_COSINE = 0.4  # unrelated errors have a mean near 0
 MIN_COSINE_SUM = 2.0  # so that one token cannot show an arithmetic by chance
 TIED_ERROR_RATIO = 1.5  # arithmetics whose errors are within this factor are equally near
 CLEARLY_NEARER_RATIO = 1.15  # of two arithmetics that fit, the later is taken only if its error is smaller by this
+FITTED_LAYER_STEP = 4  # in float32 a wrong setting shows as a larger error, so without one only some layers get a fit
 SUSPICIOUS_USAGE = 0.16  # of a limit, on average. Sound engines take up less than 0.1
 
 
@@ -79,6 +80,7 @@ class ArithmeticSearch:
         self._rounds_results = recomputer.results is not F32
         self._settings = SettingSearch(recomputer)
         self._measured: dict[tuple[Node, Precision], tuple[WrongSetting | None, tuple[Unseen, ...]]] = {}
+        self._float32_errors: dict[Role, float] = {}  # of the last such tensor whose settings were fitted
         self._misfits: dict[Role, list[tuple[Node, Precision]]] = {}  # by role, with the nearest arithmetic
         self._cosines: dict[Precision, list[float]] = {}
         self._accepted: dict[Span, Trial] = {}  # the trial that ended each search
@@ -178,8 +180,20 @@ class ArithmeticSearch:
         """`SettingSearch.measure` of the span, which is run only once for each arithmetic."""
         if (key := (span.target, precision)) not in self._measured:
             found = found or self.compare(span, precision)
-            self._measured[key] = self._settings.measure(span, precision, found, self._graph.tokens(span.target))
+            tokens, is_float32 = self._graph.tokens(span.target), precision is FLOAT32 and not self._rounds_results
+            if is_float32 and self._is_as_exact_as_before(span.target, found):
+                self._measured[key] = None, ()
+            else:
+                self._measured[key] = wrong, unseen = self._settings.measure(span, precision, found, tokens)
+                if is_float32 and found.fits and unseen and not wrong:
+                    self._float32_errors[role_of(span.target)] = found.mean_error
         return self._measured[key]
+
+    def _is_as_exact_as_before(self, node: Node, found: Comparison) -> bool:
+        """Whether a float32 tensor has no more error than its like had, whose settings were fitted and are right."""
+        is_sampled = not node.layer or node.layer % FITTED_LAYER_STEP == 0
+        before = self._float32_errors.get(role_of(node), 0)
+        return not is_sampled and found.fits and found.mean_error <= TIED_ERROR_RATIO * before
 
     @property
     def with_wrong_settings(self) -> set[Node]:

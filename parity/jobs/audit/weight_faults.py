@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from parity.formats import F32, Coded, Format
 from parity.formats.coded import INT8_LEVELS, Unpacked, striped
 from parity.inputs.gguf_reader import GgufFile
 from parity.inputs.gguf_reader import Tensor as Weight
+from parity.jobs.audit.engine_tokens import EMBEDDINGS
 from parity.jobs.audit.fault_kinds import THE_WEIGHTS, Candidate, WeightFault
 from parity.jobs.audit.rope_orders import rotated_nodes
 from parity.jobs.audit.spans import Graph, Span, weights_of
@@ -36,24 +37,51 @@ def weight_faults(model: GgufFile, graph: Graph, span: Span) -> Iterator[Candida
     heads = {node: rope.output.shape[-1] for node, rope in rotated_nodes(graph, span.nodes)}
     sharing: dict[WeightFault, list[Weight]] = {}
     for weight, nodes in readers.items():
-        # A table of embeddings is large, and only a decoder's fault is common in it.
+        # A table of embeddings is large, and few faults are common in it.
         is_table = nodes[0].op == "GET_ROWS"
         faults = [*_misreadings(model, weight.format), *(() if is_table else _other_weights(model, weight))]
         if weight.rows == 1:
-            faults += _offsets(model)
+            faults += _offsets(model, nodes[0].op)
         elif not is_table:
             faults += _layouts(model, weight, heads.get(nodes[0]))
+        elif weight.name != EMBEDDINGS:
+            faults.append(_not_added(model))
         for fault in faults:
             sharing.setdefault(fault, []).append(weight)
             yield fault, nodes
     for fault, weights in sharing.items():
         in_layers = [weight for weight in weights if LAYER.search(weight.name)]
-        for group in dict.fromkeys((tuple(weights), tuple(in_layers))):
+        of_norms = [weight for weight in weights if "norm" in weight.name]
+        of_others = [weight for weight in weights if weight not in of_norms]
+        for group in dict.fromkeys(map(tuple, (weights, in_layers, of_norms, of_others))):
             if len(group) > 1:
                 yield fault, tuple(node for node in span.nodes if any(node in readers[weight] for weight in group))
+    yield from _of_other_modules(model, readers)
     for first, second in _pairs(list(readers)):
         swap = partial(_swapped, model, _without_layer(first), _without_layer(second))
         yield _fault(model, "other-weight", f"has {THE_WEIGHTS} swapped", swap), (*readers[first], *readers[second])
+
+
+def _of_other_modules(model: GgufFile, readers: Mapping[Weight, tuple[Node, ...]]) -> Iterator[Candidate]:
+    """Several weights that are another's together: a weight with its bias, or all those of a layer."""
+
+    def renamed(old: str, new: str, weight: Weight) -> Floats:
+        return _values(model.tensors[weight.name.replace(old, new, 1)])
+
+    prefixes = []
+    for weight in readers:
+        if _kind(weight) == "bias":
+            others = _likely_mistaken_for(model, weight)
+            prefixes += [(weight.name.removesuffix("bias"), other.name.removesuffix("bias")) for other in others]
+        if (layer := _layer_of(weight)) is not None:
+            prefixes += [(f"blk.{layer}.", f"blk.{other}.") for other in (layer - 1, layer + 1, 0) if other != layer]
+    for old, new in dict.fromkeys(prefixes):
+        weights = [weight for weight in readers if weight.name.startswith(old)]
+        others_found = [model.tensors.get(weight.name.replace(old, new, 1)) for weight in weights]
+        is_possible = all(other and other.shape == own.shape for own, other in zip(weights, others_found, strict=True))
+        if is_possible and len(weights) > 1:
+            fault = _fault(model, "other-weight", f"uses {new}* in place of {old}*", partial(renamed, old, new))
+            yield fault, tuple(node for weight in weights for node in readers[weight])
 
 
 def _fault(model: GgufFile, cause: str, detail: str, values_of: Callable[[Weight], Array]) -> WeightFault:
@@ -71,8 +99,19 @@ def _values(weight: Weight) -> Floats:
     return weight.format.dequantize(weight.data).reshape(weight.shape)
 
 
-def _offsets(model: GgufFile) -> Iterator[WeightFault]:
-    """Gemma's checkpoints store a norm's weight less 1, and its GGUFs store the weight itself."""
+def _not_added(model: GgufFile) -> WeightFault:
+    return _fault(model, "unused-weight", f"does not add {THE_WEIGHTS}", lambda weight: np.zeros(weight.shape))
+
+
+def _offsets(model: GgufFile, op: str) -> Iterator[WeightFault]:
+    """The faults of a bias or a gain, which `op` applies."""
+    if op == "ADD":
+        yield _not_added(model)
+        yield _fault(model, "weight-offset", f"adds {THE_WEIGHTS} twice", lambda weight: 2 * _values(weight))
+        yield _fault(model, "weight-offset", f"subtracts {THE_WEIGHTS}", lambda weight: -_values(weight))
+        return
+    yield _fault(model, "unused-weight", f"does not multiply by {THE_WEIGHTS}", lambda weight: np.ones(weight.shape))
+    # Gemma's checkpoints store a norm's weight less 1, and its GGUFs store the weight itself.
     yield _fault(model, "weight-offset", f"adds 1 to {THE_WEIGHTS}", lambda weight: _values(weight) + 1)
     yield _fault(model, "weight-offset", f"subtracts 1 from {THE_WEIGHTS}", lambda weight: _values(weight) - 1)
 
@@ -101,17 +140,28 @@ def _without_layer(weight: Weight) -> str:
     return LAYER.sub("N", weight.name)
 
 
+def _kind(weight: Weight) -> str:
+    """The end of its name, which is "weight" or "bias"."""
+    return weight.name.rpartition(".")[2]
+
+
 def _layer_of(weight: Weight) -> int | None:
     found = LAYER.search(weight.name)
     return int(found[0]) if found else None
 
 
 def _other_weights(model: GgufFile, weight: Weight) -> Iterator[WeightFault]:
+    for other in _likely_mistaken_for(model, weight):
+        detail = f"uses {other.name} in place of {THE_WEIGHTS}"
+        yield _fault(model, "other-weight", detail, partial(_values_of_another, other))
+
+
+def _likely_mistaken_for(model: GgufFile, weight: Weight) -> Iterator[Weight]:
     """Those of its shape in its layer or in none, and the same one of the first, the last and the nearest layers."""
     layer = _layer_of(weight)
     last = max(_layer_of(other) or 0 for other in model.tensors.values())
     for other in model.tensors.values():
-        if other is weight or other.shape != weight.shape:
+        if other is weight or other.shape != weight.shape or _kind(other) != _kind(weight):
             continue
         other_layer, is_same_kind = _layer_of(other), _without_layer(other) == _without_layer(weight)
         if layer is None:
@@ -119,8 +169,7 @@ def _other_weights(model: GgufFile, weight: Weight) -> Iterator[WeightFault]:
         else:
             is_likely = other_layer in ((0, layer - 1, layer + 1, last) if is_same_kind else (layer, None))
         if is_likely:
-            detail = f"uses {other.name} in place of {THE_WEIGHTS}"
-            yield _fault(model, "other-weight", detail, partial(_values_of_another, other))
+            yield other
 
 
 def _values_of_another(other: Weight, _: Weight) -> Floats:
@@ -130,7 +179,9 @@ def _values_of_another(other: Weight, _: Weight) -> Floats:
 def _pairs(weights: Sequence[Weight]) -> Iterator[tuple[Weight, Weight]]:
     for index, first in enumerate(weights):
         for second in weights[index + 1 :]:
-            if first.shape == second.shape and _layer_of(first) == _layer_of(second):
+            is_of_one_module = first.name.rpartition(".")[0] == second.name.rpartition(".")[0]
+            is_alike = _kind(first) == _kind(second) and _layer_of(first) == _layer_of(second)
+            if first.shape == second.shape and (is_alike or is_of_one_module):
                 yield first, second
 
 
