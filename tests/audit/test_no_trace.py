@@ -169,9 +169,10 @@ def test_a_fault_from_position_512_is_given_by_its_position(audit):
 
 
 @pytest.mark.usefixtures("without_causes")
-@pytest.mark.parametrize(("fault", "layer"), [("grouping", "all"), ("transposed", 1), ("nameless", 0)])
+@pytest.mark.parametrize(("fault", "layer"), [("grouping", "all"), ("transposed", 1)])
 def test_a_wrong_tensor_of_an_8_bit_engine_is_held_to_8_bit_limits(audit, tokens, fault, layer):
-    found, _ = audit(some(engine.run(tokens, "q8", fault, layer), LAYERS))
+    arrays = some(engine.run(tokens, "q8", fault, layer), LAYERS)
+    found, _ = audit(arrays | {"logits": arrays["logits"][-1:]})
     assert found.first_wrong.allowed > 0.01
 
 

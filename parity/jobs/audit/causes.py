@@ -189,6 +189,7 @@ class CauseSearch:
             if trials.is_decisive(found) or (found and not engine):
                 break
             found += trials.by_fitted_amounts(family)
+        found.sort(key=lambda explanation: explanation.fault.cause != "positions")  # plainer than a lookup's indices
         return sorted(found, key=lambda explanation: (-nodes.index(explanation.nodes[-1]), len(explanation.nodes)))
 
     def _named_faults_in(self, span: Span) -> Iterator[Candidate]:

@@ -159,7 +159,7 @@ class ArithmeticSearch:
         Where a fault swamps the differences between arithmetics, it is the one that most other tensors fit.
         """
         trials = [trial for trial in self.trials[node] if trial.precision is not COARSE]
-        admissible = [trial for trial in trials if self._is_admissible(trial)]
+        admissible = [trial for trial in trials if self._is_admissible(trial) or self.successes[trial.precision]]
         if not any(trial.precision.operands is not F32 for trial in admissible):
             # No tensor has shown the engine's arithmetic, as where every layer is wrong.
             narrow = [trial for trial in trials if self._is_stated_narrow and trial.precision.operands is not F32]
