@@ -167,6 +167,19 @@ def test_another_libm_excuses_only_differences_where_it_is_called(tmp_path):
     assert wrong.verdict == "wrong"
 
 
+def test_a_probe_that_an_old_dump_lacks_is_not_blamed_on_the_host(tmp_path):
+    dump = read_dump(EMBEDDED_DUMP)
+    libm = {name: probe for name, probe in probe_libm().items() if name != "expf"}
+    dump.fingerprints = {name: replace(fingerprint, libm=libm) for name, fingerprint in dump.fingerprints.items()}
+    write_dump(dump, tmp_path / "dump.gguf")
+    (result,) = parity.check_function(
+        VERDICTS["silu by libm"][1], op="silu", dumps=tmp_path / "dump.gguf", select="length-37"
+    ).results
+    assert result.verdict == "unchecked"
+    assert "no probe of expf" in result.detail
+    assert "host" not in result.detail
+
+
 @pytest.mark.parametrize(
     ("section", "keys", "message"),
     [

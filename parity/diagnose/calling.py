@@ -18,7 +18,7 @@ from parity.words import listed, ranges
 STARTS_THREADS = re.compile("pthread_create|thrd_create|GOMP_|__kmpc_fork|St6thread")
 SETTLING_SECONDS = 0.03
 REPEATS = 8
-SPLIT_EVENLY = "give part ith the {0} from {0} * ith / nth up to {0} * (ith + 1) / nth"
+SPLIT_EVENLY = "make the parts cover all n lines: give part ith those from n * ith / nth up to n * (ith + 1) / nth"
 
 
 def _same(case: Case, one: Array, other: Array) -> bool:
@@ -133,18 +133,18 @@ def placement(trials: Trials) -> Diagnosis | None:
     if not lab.is_right(case):
         return None
     if layout.order == "backwards" and lab.is_right(case, replace(layout, order="forwards")):
-        return Diagnosis(
-            "row-split", f"writes outside its part: it is right only if its {layout.splits} parts run in order"
-        )
+        detail = f"is right when its {layout.splits} parts run in order, and wrong when they run backwards"
+        return Diagnosis("row-split", f"{detail}: one writes outside its part, or needs another's results")
     if layout.poison == NAN_POISON and lab.is_right(case, replace(layout, poison=POISON)):
-        return Diagnosis("address-dependent", "reads beside its rows and multiplies that by 0: a NaN there survives")
+        detail = "reads memory that holds no input: a NaN there survives, and a finite value does no harm"
+        return Diagnosis("address-dependent", detail)
     got = lab.output(case, replace(ROOMY, splits=layout.splits))
     if (bad := lab.judge(case, got).bad) is not None:
         axis = case.op.axes[-1] if case.op.axes[-1] in case.op.out.axes else case.op.out.axes[0]
         lines = np.unique(bad.reshape(case.out_extents).nonzero()[case.op.out.axes.index(axis)])
         fate = f"{ranges(axis_noun(axis), lines)} {'not written' if unwritten(got)[bad].all() else 'wrong'}"
         detail = f"with {case.sizes[axis]} {axis} in {layout.splits} parts, leaves {fate}"
-        return Diagnosis("row-split", detail, SPLIT_EVENLY.format(axis) if unwritten(got)[bad].all() else None)
+        return Diagnosis("row-split", detail, SPLIT_EVENLY if unwritten(got)[bad].all() else None)
     if layout.padded and not lab.is_right(case, padded := replace(ROOMY, padded=True)):
         return _stride_fault(trials, padded)
     moved = [

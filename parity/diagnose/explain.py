@@ -29,12 +29,17 @@ RAISE_OUR_FAULTS = "PARITY_RAISE"  # the tests set it
 VAGUE_CAUSES = ("unexplained", "wrong-in-batch", "length-dependent")
 
 
-def _conditions(sizes: Mapping[str, str], features: str) -> str:
-    return "; ".join([*sizes.values(), *([f"wrong only {features}"] if features else [])])
+def _and_variations(detail: str, located: Located, sizes: Mapping[str, str]) -> str:
+    """Adds what single changes to a failing case showed. That case is named, since each fact may hold for it alone."""
+    facts = "; ".join([*sizes.values(), *located.features])
+    if not facts:
+        return detail
+    start = "that case" if f"with {located.start}, " in detail else f"a case with {located.start}"
+    return f"{detail}. Varied from {start}, it is {facts}"
 
 
 def _with_conditions(found: Diagnosis, tally: Tally, finding: Finding, oracle: Oracle) -> Diagnosis:
-    """Adds the sizes and settings that a fixed case's failure needs, if generated values show it too."""
+    """Adds the sizes and settings with which a fixed case's failure goes away, if generated values show it too."""
     case, kernel = finding.case, tally.subject.kernel
     if case.work > MAX_WORK_FOR_EXPERIMENTS or not isinstance(tally.subject, NativeSubject):
         return found
@@ -52,8 +57,7 @@ def _with_conditions(found: Diagnosis, tally: Tally, finding: Finding, oracle: O
     if not (failing := next(filter(runs.fails, runs.with_other_values(draw)), None)):
         return found
     located = locate(runs, failing, finding)
-    facts = _conditions(located.sizes, located.features)
-    return replace(found, detail=f"{found.detail}. It is {facts}") if facts else found
+    return replace(found, detail=_and_variations(found.detail, located, located.sizes))
 
 
 def _diagnose_generated(tally: Tally, located: Located, oracle: Oracle) -> Diagnosis:
@@ -72,15 +76,16 @@ def _diagnose_generated(tally: Tally, located: Located, oracle: Oracle) -> Diagn
             finding = smallest if cut else finding
         tally.findings = [finding]
         found = diagnose(tally, finding, oracle)
-    facts = _conditions({} if found.cause == "half-precision" else sizes, located.features)
     if found.cause in VAGUE_CAUSES or (finding.case.picks and not finding.fault):
-        before = "is right on the fixed cases, but" if tally.cases else "takes no fixed case, and"
-        lead = f"{facts}:" if facts else before
         cause = "size-dependent" if sizes else "feature-dependent" if located.features else "value-dependent"
-        return Diagnosis(cause, f"{lead} {wrong_outputs(finding)}")
-    if found.is_partial and sizes and not located.features:
+        found = Diagnosis(cause, wrong_outputs(finding))
+        if cause == "value-dependent":
+            before = "is right on the fixed cases, but" if tally.cases else "takes no fixed case, and"
+            return replace(found, detail=f"{before} {found.detail}")
+    elif found.is_partial and sizes and not located.features:
         found = replace(found, cause="size-dependent")
-    return replace(found, detail=f"{found.detail}. It is {facts}") if facts else found
+    sizes = {} if found.cause == "half-precision" else sizes
+    return replace(found, detail=_and_variations(found.detail, located, sizes))
 
 
 def explain(
@@ -100,7 +105,8 @@ def explain(
                 found = diagnose(tally, finding, oracle)
                 if found.is_partial:
                     found = _with_conditions(found, tally, finding, oracle)
-            result = replace(result, cause=found.cause, detail=found.detail, fix=found.fix or FIXES[found.cause])
+            fix = FIXES[found.cause] if found.fix is None else found.fix or None
+            result = replace(result, cause=found.cause, detail=found.detail, fix=fix)
             if (
                 not finding.convicts
                 or found.cause in UNSTEADY_CAUSES

@@ -11,8 +11,9 @@ from parity.diagnose.offsets import diagnose_offset
 from parity.diagnose.redraws import Redraws
 from parity.generated.plan import Draw, Signature
 from parity.generated.sizes import step_of
-from parity.ops.base import CaseMaker, Diagnosis, Finding, Number, setting_words, size_text, size_words
+from parity.ops.base import CaseMaker, Diagnosis, Finding, Number, case_text, setting_words, size_text, size_words
 from parity.shrink import ALL_TRIED_BELOW, Sizes, smallest_failing
+from parity.subjects.kernel import form_of
 from parity.words import listed
 
 VALUES_TO_CONFIRM = 4
@@ -30,7 +31,8 @@ PLAIN_LAYOUT: dict[str, Any] = {
 class Located:
     finding: Finding
     sizes: dict[str, str] = field(default_factory=dict)  # by axis, where the fault starts, unless at the least size
-    features: str = ""  # of the call, without which it passes
+    features: tuple[str, ...] = ()  # each change to the call with which it was right
+    start: str = ""  # the failing call from which `sizes` and `features` were found, by one change each
     diagnosis: Diagnosis | None = None  # where locating it shows the cause, or nothing more can be tried
 
 
@@ -61,21 +63,27 @@ def _always_fails(runs: Redraws, draw: Draw) -> bool:
     return all(runs.fails(draw) for _ in range(RUNS_TO_CONFIRM))
 
 
+def _failing(runs: Redraws, draw: Draw) -> Draw | None:
+    """The draw, or one like it with other values, that fails."""
+    return next(filter(runs.fails, [draw, *runs.with_other_values(draw)[:VALUES_TO_CONFIRM]]), None)
+
+
+def _without(draw: Draw, dropped: str) -> Draw:
+    return replace(draw, optional=tuple(role for role in draw.optional if role != dropped))
+
+
 def _plainest(runs: Redraws, draw: Draw) -> Draw:
     """The failing draw without each feature of its layout, and each optional operand, that the failure can spare."""
     for feature, plain in PLAIN_LAYOUT.items():
         plainer = _with_layout(draw, **{feature: plain})
         if plainer != draw and runs.fails(plainer):
             draw = plainer
-    for dropped in draw.optional:
-        plainer = replace(draw, optional=tuple(role for role in draw.optional if role != dropped))
-        if runs.fails(plainer):
-            draw = plainer
+    for role in draw.optional:
+        draw = _failing(runs, _without(draw, role)) or draw
     if draw.hard and runs.fails(plainer := replace(draw, hard=None)):
         draw = plainer
     for name in _chosen_settings(runs, draw):
-        plainer = _with_setting(draw, name, runs.op.settings[name].default)
-        draw = next(filter(runs.fails, runs.with_other_values(plainer)[:VALUES_TO_CONFIRM]), draw)
+        draw = _failing(runs, _with_setting(draw, name, runs.op.settings[name].default)) or draw
     return draw
 
 
@@ -132,7 +140,9 @@ def _exceeded(runs: Redraws, draw: Draw, axis: str, right_below: int) -> str | N
         sizes = draw.sizes | {other: size}
         go_together = runs.subject.kernel.fitted(sizes) == sizes == CaseMaker.of(runs.op).fitted(sizes)
         if length == right_below and go_together and runs.always_passes(replace(draw, sizes=sizes)):
-            return other
+            doubled = dict(runs.subject.kernel.fitted(sizes | {axis: 2 * size}))
+            if doubled[other] == size and _failing(runs, replace(draw, sizes=doubled)):
+                return other
     return None
 
 
@@ -160,7 +170,8 @@ def _where_it_starts(runs: Redraws, draw: Draw, axis: str) -> str | None:
     if not passes or not _fails_reliably(runs, draw):
         return None
     if right_below and (other := _exceeded(runs, draw, axis, right_below)):
-        return f"wrong only when {'K' if axis == 'k' else axis} > {'K' if other == 'k' else other}"
+        name, other = ("K" if word == "k" else word for word in (axis, other))
+        return f"wrong with {name} > {other}, right with {name} = {other}"
     if right_above is None:
         return f"right up to {size_words(axis, right_below)}, wrong from {size:,}" if right_below else None
     if any(axis == operand.points_into for operand in runs.op.operands):  # a table of another size gets other indices
@@ -169,35 +180,38 @@ def _where_it_starts(runs: Redraws, draw: Draw, axis: str) -> str | None:
     return f"wrong at {size_words(axis, size)}, right at {listed(right)}" if right else None
 
 
-def _needed_settings(runs: Redraws, draw: Draw) -> Iterator[str]:
+def _right_settings(runs: Redraws, draw: Draw) -> Iterator[str]:
     """Names each setting with whose default the draw is right, and each mode in whose other values it is."""
-    given, told = dict(draw.given), runs.subject.kernel.told
+    given, kernel = dict(draw.given), runs.subject.kernel
     for name, setting in runs.op.settings.items():
-        if name not in told or setting.is_hint:
+        if name not in kernel.told or setting.is_hint:
             continue
-        value = given.get(name, setting.default)
         is_mode = bool(setting.names) or setting.is_flag
-        others = {setting.default, *(setting.tried if is_mode else ())} - {value}
-        variants = [variant for other in others if runs.can_run(variant := _with_setting(draw, name, other))]
-        if variants and all(map(runs.always_passes, variants)):
-            yield setting_words(runs.op, name, value) if is_mode else f"{name} set (here to {value:g})"
+        others = {setting.default, *(setting.tried if is_mode else ())} - {given.get(name, setting.default)}
+        variants = {other: _with_setting(draw, name, other) for other in sorted(others)}
+        variants = {other: variant for other, variant in variants.items() if runs.can_run(variant)}
+        if variants and all(map(runs.always_passes, variants.values())):
+            values = listed((setting_words(runs.op, name, other) for other in variants), "or")
+            form = form_of(kernel, name)
+            yield f"right when its {form} is made for {values}" if form else f"right with {values}"
 
 
-def _needed_features(runs: Redraws, draw: Draw) -> str:
-    """Names what the plainest failing draw still has, and so needs in order to fail."""
-    layout, features = draw.layout, []
-    if needed := [*draw.optional, *_needed_settings(runs, draw)]:
-        features.append(f"with {listed(needed)}")
+def _right_features(runs: Redraws, draw: Draw) -> Iterator[str]:
+    """Names each single change with which a failing draw is right. Another change may do as well, so these are what
+    was seen, and no claim that the failure needs a feature."""
+    layout = draw.layout
+    changes = {f"right without {role}": _without(draw, role) for role in draw.optional}
     if draw.hard and not draw.hard.aims_at_end:
-        features.append(draw.hard.words)
+        changes[f"wrong {draw.hard.words}, right on ordinary values"] = replace(draw, hard=None)
     if layout.splits > 1:
         order = " that run from last to first" if layout.order == "backwards" else ""
-        features.append(f"when it is split, here into {layout.splits} parts{order}")
+        changes[f"wrong in {layout.splits} parts{order}, right in one"] = _with_layout(draw, splits=1)
     if layout.padded:
-        features.append("with gaps between rows")
-    if layout.position == "roomy" and runs.subject.in_worker and not runs.fails(_with_layout(draw, position="odd")):
-        features.append("when its buffers are aligned")
-    return listed(features) if features else ""
+        changes["wrong with gaps between rows, right without"] = _with_layout(draw, padded=False)
+    if layout.position == "roomy" and runs.subject.in_worker:
+        changes["wrong when its buffers are aligned, right when they are not"] = _with_layout(draw, position="odd")
+    yield from (words for words, changed in changes.items() if runs.always_passes(changed))
+    yield from _right_settings(runs, draw)
 
 
 def _unsteady(runs: Redraws, draw: Draw, first: Finding) -> Located:
@@ -243,7 +257,8 @@ def locate(runs: Redraws, draw: Draw, first: Finding) -> Located:
     plainest = _plainest(runs, draw)
     smallest = _smallest(runs, next(filter(runs.fails, runs.aimed(plainest)), plainest))
     starts = {axis: text for axis in smallest.sizes if (text := _where_it_starts(runs, smallest, axis))}
-    features = _needed_features(runs, smallest)
+    features = tuple(_right_features(runs, smallest))
     if not _always_fails(runs, smallest):
         return _unsteady(runs, draw, first)
-    return Located(runs.latest_finding(), starts, features)
+    finding = runs.latest_finding()
+    return Located(finding, starts, features, case_text(finding.case))

@@ -22,10 +22,12 @@ from parity.ops.base import (
     setting_words,
     size_text,
     size_words,
+    unusual_settings,
 )
 from parity.reference.oracle import Expectations, Given, Oracle
 from parity.shrink import Sizes, few_guesses, smallest_failing
 from parity.subjects.invocation import NativeSubject
+from parity.subjects.kernel import form_of
 from parity.subjects.subject import Subject
 
 # Counted in runs, not seconds, so that the result is the same every time. A crash also costs a new worker.
@@ -133,18 +135,12 @@ def _cut_lines(finding: Finding, steps: Mapping[str, int], reruns: _Reruns) -> W
     return _smallest_window(likeliest if likeliest != whole and fails(likeliest) else whole, steps, fails)
 
 
-def _unusual_settings(case: Case) -> list[str]:
-    """The settings that the case has at other values than their defaults."""
-    settings = case.op.settings.items()
-    return [name for name, one in settings if case.given.get(name, one.default) != one.default and not one.is_hint]
-
-
 def _simplify_values(reruns: _Reruns, window: Window) -> None:
     """Leaves out the optional operands and the settings, and zeroes the activations, that the failure does not need."""
     for operand in reruns.smallest.case.op.operands:
         if operand.neutral is not None and operand.role in reruns.smallest.case:
             reruns.fails(replace(reruns.smallest.case.having(**{operand.role: None}), fixed=False), window)
-    for name in _unusual_settings(reruns.smallest.case):
+    for name in unusual_settings(reruns.smallest.case):
         case = reruns.smallest.case
         reruns.fails(replace(case.having(**{name: case.op.settings[name].default}), fixed=False), window)
     case = replace(reruns.smallest.case, fixed=False)
@@ -214,10 +210,16 @@ def describe(finding: Finding, subject: Subject) -> str:
     tables = (size_words(axis, case.sizes[axis]) for axis in indexed if axis not in case.op.sizes)
     activations = _nonzero_activations(case, subject)
     inputs = [activations] if activations else _short_operands(case)
-    settings = (setting_words(case.op, name, case.settings[name]) for name in _unusual_settings(case))
+    forms = {name: form_of(subject.kernel, name) for name in unusual_settings(case)}
+    settings = (
+        setting_words(case.op, name, case.settings[name]) + (f" (in its {form})" if form else "")
+        for name, form in forms.items()
+    )
     optional = (operand for operand in case.op.operands if operand.neutral is not None and operand.role in case)
     unlisted = (f"with {operand.role}" for operand in optional if case[operand.role].size > MAX_LISTED_VALUES)
     text = "; ".join([", ".join([size_text(case), *tables, *settings, *unlisted]), *inputs])
+    if finding.layout.splits > 1:
+        text += f", in {finding.layout.splits} parts"
     if isinstance(subject, AfterEarlierCalls):
         text += ", after a call on zeros and one on these values"
     if finding.output is None or finding.ideal is None or finding.bad is None:

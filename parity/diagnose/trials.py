@@ -80,6 +80,9 @@ class Trials:
     ) -> Outcome:
         # A hang costs the whole time limit, and a leak the whole memory limit, so there is no second one.
         require(not any(outcome.fault and outcome.fault.is_runaway for _, outcome in self.log[-1:]))
+        # NumPy may have widened what an experiment computed. The kernel would read doubles as garbage, and be blamed.
+        if doubles := [role for role, array in case.operands.items() if array.dtype == "float64" and role in self.case]:
+            case = case.having(**{role: case[role].astype(self.case[role].dtype) for role in doubles})
         trial = Trial(case, layout, prepare, described)
         self.log.append((trial, trial.on(self.subject)))
         return self.log[-1][1]

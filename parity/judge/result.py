@@ -36,6 +36,7 @@ class Mismatch:
     ulp: int | None = None
     map: tuple[str, ...] = ()  # the output, scaled down: `x` where a value differs, `.` elsewhere
     error_share: float | None = None  # the case's largest error, as a multiple of the error that the bound allows
+    wrong_values: int = 0  # how many values, of all the cases that ran, rounding cannot explain
 
 
 @dataclass(frozen=True)

@@ -92,6 +92,7 @@ class Tally:
         self._has_fixed_bits = False  # some case that is not generated could be compared
         self._advice: dict[str, None] = {}  # from advisory cases, which say nothing new of a kernel that is wrong
         self.cases = 0
+        self.wrong_values = 0
         self.lengths: set[int] = set()  # each K that was run
         self.effort: str | None = None  # that of its generated cases, if it got any
         self.generated = 0
@@ -150,6 +151,8 @@ class Tally:
             self.warnings[ADDED_UP.format(self.subject.kernel.steps["k"])] = None
         elif differs := self._score(judge, got, replace(finding, output=got.values)):
             finding = self._beside_the_reference(judge, finding)
+        if finding.verdict == "wrong" and finding.bad is not None:
+            self.wrong_values += int(finding.bad.sum())
         if finding.verdict == "rounding":
             self.passed += [] if case.generated else [case.name]
         elif not finding.fault:
@@ -333,4 +336,5 @@ class Tally:
         if finding is None or finding.bad is None or finding.output is None or finding.ideal is None:
             return None
         first = first_mismatch(finding.case, finding.output, finding.ideal, finding.bad)
-        return replace(first, error_share=finding.bound.largest_share(finding.output) if finding.bound else None)
+        error_share = finding.bound.largest_share(finding.output) if finding.bound else None
+        return replace(first, error_share=error_share, wrong_values=self.wrong_values)

@@ -63,9 +63,7 @@ def wrong_far_out(lab: Lab) -> Diagnosis | None:
     if not all(lab.is_right(_tamed(lab, case)) for case, _ in runs_of(lab)):
         return None
     detail = f"is right while |x| is at most {_op(lab).mistakes.tame:g}, and wrong further out"
-    return Diagnosis(
-        "value-dependent", detail, "clamp the argument of its exp or tanh to the range that it is made for"
-    )
+    return Diagnosis("value-dependent", detail)
 
 
 def other_op(lab: Lab) -> Diagnosis | None:

@@ -142,7 +142,7 @@ def _other_values(lab: Lab) -> Diagnosis | None:
         ("equal values", distinct + 1, "tell equal values apart by their places"),
     ):
         if lab.is_right(case.having(x=plainer)):
-            return Diagnosis("value-dependent", f"is wrong only with {kind}: {fate}", fix)
+            return Diagnosis("value-dependent", f"is right without {kind}; with them, {fate}", fix)
     return None
 
 

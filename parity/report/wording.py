@@ -7,7 +7,7 @@ from parity.jobs.replay.results import Replay
 from parity.judge.result import Report, Result, is_known, new_cases
 from parity.native.targets import Ran
 from parity.reference.pin import short_commit
-from parity.verdicts import VERDICTS, Verdict
+from parity.verdicts import VERDICTS, Verdict, is_fault
 from parity.words import some_of
 
 OUTCOMES = ("PASS", "FAIL", "INCOMPLETE")  # by exit status
@@ -99,9 +99,13 @@ def ulps_text(ulps: int | None) -> str:
 
 
 def _counts_text(result: Result, report: Report) -> str:
-    """How many values differ from the reference's, or nothing if that does not explain the verdict."""
-    is_generated = result.verdict == "wrong" and result.generated  # the counts are of the cases that it passed
-    if not (result.differing and result.reference) or is_generated:
+    """How many values are wrong, or else differ from the reference's. Nothing if that does not explain the verdict."""
+    if is_fault(result.verdict) and result.detail:
+        # The counts of a kernel that fails a generated case are mostly of the cases that it passed.
+        wrong = result.first.wrong_values if result.first and result.verdict == "wrong" and not result.generated else 0
+        has_count = 0 < wrong <= result.values
+        return f"{wrong:,} of {result.values:,} values are off by more than rounding" if has_count else ""
+    if not (result.differing and result.reference):
         return ""
     fingerprint = report.fingerprints.get(result.reference.partition("/")[0])
     commit = f"{fingerprint.short_commit} " if fingerprint else ""

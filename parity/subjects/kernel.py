@@ -206,3 +206,10 @@ class KernelBuffers:
         """Each state that goes from one call to the next, with the axis along which it does."""
         states = (piece for piece in self._op.pieces if piece.overwrites and self._kernel.in_c)
         return [(state, axis) for state in states for axis in self._kernel.steps if axis not in state.axes]
+
+
+def form_of(kernel: Kernel, setting: str) -> str | None:
+    """The argument that carries a setting which has none of its own, as a mask does a window."""
+    forms = CSignature.of(kernel.op).forms
+    carriers = (role for role, meant in forms.items() if role in kernel.roles and setting in meant)
+    return None if setting in kernel.knows else next(carriers, None)

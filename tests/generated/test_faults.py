@@ -31,7 +31,7 @@ FAULTS = {
     "row_block_restarts": ("sizes", "standard", "wrong", SIZES, "right up to 128 rows, wrong from 129"),
     "row_counter_of_16_bits": ("sizes", "standard", "wrong", SIZES, "right up to 65,536 rows, wrong from 65,537"),
     # A feature at size
-    "bias_in_each_panel": ("sizes", "standard", "wrong", SIZES, "wrong from 4,128", "only with bias"),
+    "bias_in_each_panel": ("sizes", "standard", "wrong", SIZES, "wrong from 4,128", "right without bias"),
     "stride_in_first_panel": ("sizes", "standard", "wrong", SIZES, "wrong from 2,080", "with gaps between rows"),
     "aligned_path_drops_a_block": ("sizes", "standard", "wrong", SIZES, "wrong from 2,048", "buffers are aligned"),
     # Remainders
@@ -40,12 +40,19 @@ FAULTS = {
     "rope_of_16_heads": ("decoder", "standard", "wrong", "operand", "i % 16", "right up to 16 heads, wrong from 17"),
     "rope_of_192_dims": ("decoder", "standard", "wrong", SIZES, "right up to K = 192, wrong from 194"),
     "rope_table_wraps": ("decoder", "quick", "wrong", "position-limit", "position 131,071, and wrong at 131,072"),
-    "norm_weight_wraps": ("decoder", "quick", "wrong", "operand", "i % 32", "wrong from 33", "only with weight"),
+    "norm_weight_wraps": ("decoder", "quick", "wrong", "operand", "i % 32", "wrong from 33", "right without weight"),
     "norm_sums_4096": ("decoder", "standard", "wrong", SIZES, "right up to K = 4,096, wrong from 4,097"),
-    "row_index_of_16_bits": ("decoder", "standard", "wrong", "operand", "only 16 bits of indices. It", "from 65,537"),
+    "row_index_of_16_bits": (
+        "decoder",
+        "standard",
+        "wrong",
+        "operand",
+        "16 bits of indices. Varied",
+        "from 65,537",
+    ),
     # Values by position
     "softmax_max_of_first_256": ("decoder", "quick", "wrong", SIZES, "K = 256, wrong from 257", "NaN"),
-    "softmax_assumes_causal": ("decoder", "quick", "wrong", SIZES, "only with mask"),
+    "softmax_assumes_causal": ("decoder", "quick", "wrong", SIZES, "right without mask"),
     "stops_at_zero_block": ("sizes", "quick", "wrong", "value-dependent", "right on the fixed cases"),
     # Old contents
     "reads_old_output": ("sizes", "quick", "wrong", "reads-old-output", "NaN"),

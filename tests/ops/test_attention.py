@@ -36,6 +36,7 @@ FAULTS = {
     "keys_up_to_4096": ("size-dependent", "right up to 4,096 keys, wrong from 4,097"),
 }
 NEED_GENERATED_CASES = ("cap_after_mask", "keys_up_to_4096", "online")
+NEEDED_SETTINGS = {"long_window": "window", "cap_after_mask": "softcap", "plain_slopes": "max_bias"}
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +59,8 @@ def test_a_fault_is_convicted_with_its_cause(verdict_on, name):
     result, (cause, words) = verdict_on(name), FAULTS[name]
     assert (result.verdict, result.cause) == ("wrong", cause)
     assert words in result.detail
+    if name in NEEDED_SETTINGS:
+        assert f"{NEEDED_SETTINGS[name]} = " in result.smallest
 
 
 def test_sound_kernels_are_not(verdict_on):

@@ -60,7 +60,7 @@ KERNELS = {
     "argsort.sort_ascending": (SORT, "wrong", "setting", "ascending order"),
     "argsort.sort_by_bits": (SORT, "wrong", "wrong-formula", "signed integers"),
     "argsort.sort_gives_ranks": (SORT, "wrong", "wrong-formula", "each element's rank"),
-    "argsort.sort_without_ties": (SORT, "wrong", "value-dependent", "only with equal values"),
+    "argsort.sort_without_ties": (SORT, "wrong", "value-dependent", "right without equal values"),
     "top_k.top_rising": (TOP, "exact", None, ""),
     "top_k.top_from_zero": (TOP, "wrong", "value-dependent", "not above 0"),
     "top_k.top_by_infinity": (TOP, "wrong", "value-dependent", "infinite"),

@@ -1,5 +1,6 @@
 """Faults that need rare values or very long buffers, and faults whose cause must be read back from the outputs."""
 
+import re
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -81,6 +82,7 @@ def assert_named(result, cause, *words):
     assert result.verdict in ("wrong", "crashed")
     assert result.cause == cause, result.detail
     assert [word for word in words if word not in f"{result.detail} {result.smallest}"] == []
+    assert not re.search(r"\b(args|manifest|ith)\b", result.fix or ""), "these kernels are called rightly"
 
 
 @pytest.mark.usefixtures("with_extremes")
@@ -104,7 +106,8 @@ def test_a_cause_is_read_back(check, name):
 
 
 @pytest.mark.parametrize(
-    ("fault", "expected"), [(2, ["half-precision", "scores"]), (5, ["wrong-weights", "wrong total", "with sinks"])]
+    ("fault", "expected"),
+    [(2, ["half-precision", "scores"]), (5, ["wrong-weights", "wrong total", "right without sinks"])],
 )
 def test_a_small_fault_in_attention_is_read_back(check, fault, expected):
     assert_named(check("attention", fault, ", limits = { tokens = 2, heads = 2, keys = 70, k = 32 }"), *expected)

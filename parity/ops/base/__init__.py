@@ -2,7 +2,7 @@
 
 from parity.faults.rewrite import Number, Rewrite
 from parity.ops.base.case_maker import CaseMaker
-from parity.ops.base.causes import FIXES, Diagnosis
+from parity.ops.base.causes import FIXES, NO_FIX, Diagnosis
 from parity.ops.base.diagnostics import Diagnostics
 from parity.ops.base.extremes import Extremes, HardInput
 from parity.ops.base.faults import (
@@ -23,5 +23,14 @@ from parity.ops.base.roles import Operand, Setting, Size
 from parity.ops.base.runs import GUARDED, ROOMY, Fault, Finding, Layout, Lead, Outcome
 from parity.ops.base.signature import CSignature, neutral_values
 from parity.ops.base.soundness import SOUND, Arithmetic, Bound, Coarse, Estimate, Soundness
-from parity.ops.base.wording import marked_places, position_text, setting_words, size_text, size_words, wrong_places
+from parity.ops.base.wording import (
+    case_text,
+    marked_places,
+    position_text,
+    setting_words,
+    size_text,
+    size_words,
+    unusual_settings,
+    wrong_places,
+)
 from parity.words import axis_noun

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+NO_FIX = ""  # for a diagnosis from which not even its cause's usual fix follows
 ACCEPT = "or pass --accept rounding"
 SAME_ORDER = f"sum in the reference's order, {ACCEPT}"
 
@@ -273,9 +274,9 @@ CAUSES: dict[str, list[Cause]] = {
             "remove the fixed limit, or fail loudly above it",
         ),
         Cause("length-dependent", "Is wrong at some K on values that are right in a shorter row"),
-        Cause("size-dependent", "Fails only at the sizes given"),
+        Cause("size-dependent", "Fails at some sizes, and is right at the others given"),
         Cause("value-dependent", "Fails only on some values"),
-        Cause("feature-dependent", "Fails only with the settings, operands or layout given"),
+        Cause("feature-dependent", "Fails on a call that is right with the settings, operands or layout given"),
         Cause(
             "position-limit",
             "Is a rope that is wrong above some position, which is found by bisection",

@@ -15,8 +15,8 @@ from parity.ops.base.lab import Experiments, Lab, close, require
 from parity.ops.base.op import Case
 from parity.ops.base.runs import Finding
 from parity.ops.base.search import explains, first_that_fits, first_that_fits_in_part, is_ordinary
-from parity.ops.base.witnesses import Run, runs_of, wrong_witnesses
-from parity.ops.base.wording import marked_places, size_text
+from parity.ops.base.witnesses import Run, Witness, all_witnesses, runs_of, wrong_witnesses
+from parity.ops.base.wording import marked_places, size_text, wrong_places
 from parity.words import axis_noun, listed, ranges
 
 MOST_VALUES_BY_FORMULA = 1200  # a formula calls libm for each
@@ -68,6 +68,8 @@ def not_written(lab: Lab) -> Diagnosis | None:
         role, places = marked_places(lab.case, lab.bad)
         where = ", ".join(ranges(axis_noun(axis), np.unique(indices)) for axis, indices in places.items())
         return Diagnosis("not-written", f"with {size_text(lab.case)}, {role} is not written for {where}")
+    if not lab.bad.any(axis=1).all():
+        return Diagnosis("not-written", wrong_places(lab.case, lab.got, lab.bad))
     noun = "byte" if lab.got.itemsize == 1 else axis_noun(lab.op.out.axes[-1])
     columns = ranges(noun, np.flatnonzero(lab.bad.any(axis=0)))
     return Diagnosis("not-written", f"the output is not written at K = {lab.case.k}, for {columns}")
@@ -96,12 +98,15 @@ def fitted_setting(lab: Lab) -> Diagnosis | None:
         ]
         faults += (with_factor(name, factor) for factor in roundest_first(values[-1] / own)) if own else ()
         if fault := next((fault for fault in faults if explains(lab, fault, wrong)), None):
-            return Diagnosis(fault.cause, fault.detail)
+            if explains(lab, fault, all_witnesses(lab)):
+                return Diagnosis(fault.cause, fault.detail)
+            return Diagnosis(fault.cause, f"in the cases that fail, it {fault.detail}", is_partial=True)
     return None
 
 
 def constant_factor(lab: Lab, failures: Sequence[Finding] | None = None) -> Diagnosis | None:
     """A diagnosis if every wrong output is the right one times the same factor, and else None."""
+    others: list[Witness] = []
     if failures is None:
         # A norm or a soft_max with any fault in its sum is off by one factor within each row, so all cases must agree.
         failures = sorted(
@@ -109,6 +114,7 @@ def constant_factor(lab: Lab, failures: Sequence[Finding] | None = None) -> Diag
             key=lambda finding: -finding.case.x.size,
         )
         require(not lab.case.generated)  # the fixed cases were right, so no factor holds throughout
+        others = all_witnesses(lab)
     runs = [
         (finding.case, finding.output, finding.ideal)
         for finding in failures
@@ -122,13 +128,17 @@ def constant_factor(lab: Lab, failures: Sequence[Finding] | None = None) -> Diag
     factor = float(np.median(got[usable] / ideal[usable].astype(np.float64)))
     if not np.isfinite(factor) or factor == 0 or abs(factor - 1) < 2**-20:
         return None
+    runs += [(other.case, other.got, other.ideal) for other in others if other.ideal is not None]
     for case, got, ideal in runs:
         is_scaled = close(got, factor * ideal)[np.isfinite(got)].all()
         if not (is_scaled or lab.explains(case, (got / factor).astype(got.dtype))):
             return None
     ratio = Fraction(factor).limit_denominator(256)
     shown = str(ratio) if abs(ratio / Fraction(factor) - 1) < 2**-20 else f"{factor:.7g}"
-    return Diagnosis("constant-factor", f"every value is {shown} times the right one")
+    detail = f"every value is {shown} times the right one"
+    if any(other.bad is None and other.got.any() for other in others):
+        return Diagnosis("constant-factor", f"in the cases that fail, {detail}", is_partial=True)
+    return Diagnosis("constant-factor", detail)
 
 
 def formulas_with_its_bits(lab: Lab) -> list[Rewrite]:

@@ -14,12 +14,13 @@ from parity.ops.base.causes import Diagnosis
 from parity.ops.base.lab import Experiments, Inconclusive, Lab, close, require
 from parity.ops.base.op import Case
 from parity.ops.base.search import prediction
-from parity.ops.base.witnesses import Witness, telling_witness
-from parity.ops.base.wording import position_text, size_text, wrong_places
+from parity.ops.base.witnesses import Witness, telling_witness, wrong_witnesses
+from parity.ops.base.wording import case_text, position_text, size_text, wrong_places
 from parity.words import axis_noun, listed
 
 LEAST_WRONG_OUTPUTS = 8  # fewer may match something by chance
 MOST_LINES_TRIED = 16
+MOST_RUNS_TO_CONFIRM = 3
 ALIKE = 2.0**-12  # relative; looser than float32 sums, and far tighter than chance
 
 
@@ -54,6 +55,19 @@ def _line_read(
     return int(accounted[:, first[0], first[1]].argmax()), first
 
 
+def _holds_elsewhere(lab: Lab, first: Witness, axis: str, places: Mapping[str, int]) -> bool:
+    """Whether other lines of these operands also give the wrong outputs of another run, where there is one to try."""
+    others = [
+        other
+        for other in wrong_witnesses(lab)
+        if other.case is not first.case
+        and all(role in other.case for role in places)
+        and other.case.sizes[axis] <= MOST_LINES_TRIED
+        and np.count_nonzero(other.got[other.bad]) >= 2 * LEAST_WRONG_OUTPUTS
+    ][:MOST_RUNS_TO_CONFIRM]
+    return not others or any(_line_read(lab, other, places, other.case.sizes[axis]) for other in others)
+
+
 def misread_lines(lab: Lab) -> Diagnosis | None:
     """Finds an axis whose index the kernel gets wrong, by whatever rule, in one operand or in all that have it."""
     witness = Witness(*_wrong_floats(lab))
@@ -70,10 +84,13 @@ def misread_lines(lab: Lab) -> Diagnosis | None:
         }
         choices = [{role: place} for role, place in places.items()] + ([places] if len(places) > 1 else [])
         for chosen in choices if 1 < length <= MOST_LINES_TRIED else ():
-            if found := _line_read(lab, witness, chosen, length):
+            if (found := _line_read(lab, witness, chosen, length)) and _holds_elsewhere(lab, witness, axis, chosen):
                 noun, output = axis_noun(axis), position_text(case, *found[1])
-                example = f"with {size_text(case)}, the output at {output} comes from {noun} {found[0]}"
-                return Diagnosis("operand", f"reads {listed(chosen)} at the wrong {noun}: {example}", is_partial=True)
+                detail = f"reads {listed(chosen)} at the wrong {noun}"
+                if chosen == places and axis in axes:
+                    detail += ", or writes to the wrong one"
+                example = f"with {case_text(case)}, the output at {output} is right for {noun} {found[0]}"
+                return Diagnosis("operand", f"{detail}: {example}", is_partial=True)
     return None
 
 
@@ -99,28 +116,42 @@ def misplaced_outputs(lab: Lab) -> Diagnosis | None:
 def rounded_output(lab: Lab) -> Diagnosis | None:
     _, got, bad, ideal = _wrong_floats(lab)
     require(np.unique(got[bad]).size >= LEAST_WRONG_OUTPUTS)
-    for narrow in (BF16, F16):
-        if (rounded_to(narrow, got) == got)[bad].all() and np.abs(got - ideal).max() <= np.abs(ideal).max() / 16:
+    for narrow, most_error in ((BF16, 2.0**-4), (F16, 2.0**-6)):
+        # The right values may be as narrow, as when they are copies from an F16 cache.
+        is_narrow, should_be = ((rounded_to(narrow, values) == values)[bad].all() for values in (got, ideal))
+        if is_narrow and not should_be and np.abs(got - ideal).max() <= most_error * np.abs(ideal).max():
             return Diagnosis("half-precision", f"computes or stores its output in {narrow}")
     return None
 
 
-def factor_of_each_line(lab: Lab) -> Diagnosis | None:
-    """Finds lines of the output that are right but for one factor, or one term. A sum that they share is then wrong."""
-    case, got, bad, ideal = _wrong_floats(lab)
-    require(not case.op.pieces and got.shape[1] >= 3 and bad.sum() >= LEAST_WRONG_OUTPUTS)
-    is_wrong = bad.any(axis=1)
-    lines, right = got[is_wrong].astype(np.float64), ideal[is_wrong].astype(np.float64)
-    require((np.count_nonzero(right, axis=1) >= 3).any())
-    errors, places = np.abs(lines - right).max(axis=1, keepdims=True), wrong_places(case, got, bad)
+def _amounts_by_line(witness: Witness) -> dict[str, Array]:
+    """The factor, and the added term, of each wrong line, if one of these is all that is wrong with the lines."""
+    _, got, bad, ideal = witness
+    assert bad is not None
+    assert ideal is not None
+    lines, right = (values[bad.any(axis=1)].astype(np.float64) for values in (got, ideal))
+    errors = np.abs(lines - right).max(axis=1, keepdims=True)
     factors = (lines * right).sum(axis=1, keepdims=True) / (right * right).sum(axis=1, keepdims=True)
     terms = (lines - right).mean(axis=1, keepdims=True)
-    for what, amounts, fitted in (("factor", factors, factors * right), ("added term", terms, right + terms)):
-        if amounts.all() and (np.abs(lines - fitted) <= errors / 32).all():
+    fits = (("factor", factors, factors * right), ("added term", terms, right + terms))
+    return {
+        what: amounts for what, amounts, fit in fits if amounts.all() and (np.abs(lines - fit) <= errors / 32).all()
+    }
+
+
+def factor_of_each_line(lab: Lab) -> Diagnosis | None:
+    """Finds lines of the output that are right but for one factor, or one term."""
+    case, got, bad, ideal = _wrong_floats(lab)
+    require(not case.op.pieces and got.shape[1] >= 3 and bad.sum() >= LEAST_WRONG_OUTPUTS)
+    require((np.count_nonzero(ideal[bad.any(axis=1)], axis=1) >= 3).any())
+    # One case may have values under which any fault looks like a factor.
+    others = [other for other in wrong_witnesses(lab) if other.case is not case and other.got.shape[1] >= 3]
+    for what, amounts in _amounts_by_line(Witness(case, got, bad, ideal)).items():
+        if 2 * sum(what in _amounts_by_line(other) for other in others if other.ideal is not None) >= len(others):
             low, high = (f"{amount:.5g}" for amount in (amounts.min(), amounts.max()))
             size = low if low == high else f"from {low} to {high}"
-            detail = f"each wrong row is right but for one {what} ({size}), so what the whole row shares is wrong"
-            return Diagnosis("row-factor", f"{detail}: {places}", is_partial=True)
+            detail = f"each wrong row is right but for one {what} ({size})"
+            return Diagnosis("row-factor", f"{detail}: {wrong_places(case, got, bad)}", is_partial=True)
     return None
 
 

@@ -12,8 +12,10 @@ import numpy as np
 from parity.arrays import Array
 from parity.inputs.noise import Noise
 from parity.ops.base.case_maker import CaseMaker
+from parity.ops.base.extremes import Extremes
 from parity.ops.base.lab import Lab, require
 from parity.ops.base.op import Case, Sizes
+from parity.ops.base.pool import Pool
 
 Run = tuple[Case, Array]
 SIBLING_CASES, MOST_SIBLING_WORK = 8, 1 << 18
@@ -102,6 +104,14 @@ def _with_other_indices(case: Case) -> Iterator[Case]:
                 yield case.having(**{operand.role: (case[operand.role] + shift) % length})
 
 
+def _aimed(cases: Iterable[Case]) -> Iterator[Case]:
+    """The cases with values under which the last line of an axis counts. On others, its loss may not show."""
+    for case in cases:
+        for hard in Extremes.of(case.op).hard_inputs():
+            if hard.aims_at_end and hard.suits(case.sizes):
+                yield hard.apply(Pool.of(case, {})).small
+
+
 def _judged(lab: Lab, cases: Iterable[Case]) -> Iterator[Witness]:
     """The kernel's runs on those of the cases that it survives."""
     crashes = 0
@@ -130,9 +140,12 @@ def witnesses_of(lab: Lab) -> list[Witness]:
 def all_witnesses(lab: Lab) -> list[Witness]:
     """The kernel's runs on the failing case, on the op's other cases and on grown ones."""
     # A NaN may come from the unset rows of a table, of which a larger case reaches more.
-    cases = chain(grown_cases(lab), _with_other_indices(lab.case))
+    larger = list(grown_cases(lab))
+    cases = chain(larger, _with_other_indices(lab.case))
     grown = (witness for witness in _judged(lab, cases) if not np.isnan(witness.got).any())
-    return _in_order([*witnesses_of(lab), *grown])
+    # Too many faults fit a wrong output for such values, so only the right ones are kept.
+    aimed = (witness for witness in _judged(lab, _aimed(larger)) if witness.bad is None)
+    return _in_order([*witnesses_of(lab), *grown, *aimed])
 
 
 def telling_witness(lab: Lab) -> Witness:

@@ -27,6 +27,18 @@ def size_text(case: Case) -> str:
     return ", ".join(size_words(axis, case.sizes[axis]) for axis in dict.fromkeys((*case.op.axes, *case.op.sizes, "k")))
 
 
+def unusual_settings(case: Case) -> list[str]:
+    """The settings that the case has at other values than their defaults."""
+    settings = case.op.settings.items()
+    return [name for name, one in settings if case.given.get(name, one.default) != one.default and not one.is_hint]
+
+
+def case_text(case: Case) -> str:
+    """The sizes and the unusual settings, such as `3 tokens, 1 head, K = 72, dims = 64`."""
+    settings = (setting_words(case.op, name, case.settings[name]) for name in unusual_settings(case))
+    return ", ".join([size_text(case), *settings])
+
+
 def marked_places(case: Case, marked: Array) -> tuple[str, dict[str, Array]]:
     """The role of the first piece that has marked outputs, and their indices on each of its axes."""
     pieces = zip(case.op.results(), case.split(marked), strict=True)
@@ -43,7 +55,7 @@ def wrong_places(case: Case, got: Array, bad: Array) -> str:
     )
     fates = {"not written": unwritten(got[bad]), "NaN": np.isnan(got[bad]), "infinite": np.isinf(got[bad])}
     fate = next((fate for fate, has_it in (fates | {"0": got[bad] == 0}).items() if has_it.all()), "wrong")
-    return f"with {size_text(case)}, {role if case.op.pieces else 'the output'} is {fate} at {lines}"
+    return f"with {case_text(case)}, {role if case.op.pieces else 'the output'} is {fate} at {lines}"
 
 
 def position_text(case: Case, line: int, column: int) -> str:

@@ -156,16 +156,26 @@ def _is_right_among_more_tokens(lab: ExpertsLab) -> bool:
     return lab.kernel.takes(more) and lab.is_right(more)
 
 
+def _is_right_without_repeats(lab: ExpertsLab) -> bool:
+    """Whether the case is right once each later slot of a token with the same expert goes to a copy of that expert."""
+    case, ids, experts = lab.case, lab.case["ids"], lab.case.sizes["experts"]
+    earlier = np.tril(ids[:, :, None] == ids[:, None, :], -1).sum(axis=2)
+    distinct, new_ids = np.unique(np.append(np.arange(experts), ids + experts * earlier), return_inverse=True)
+    apart = case.take(experts=distinct % experts).having(ids=new_ids[experts:].reshape(ids.shape).astype(np.int32))
+    return lab.kernel.takes(apart) and lab.is_right(apart)
+
+
 def _use_of_experts(lab: ExpertsLab) -> Diagnosis | None:
     """Whether the wrong slots are just those that a rule about the ids picks out, and mending the ids cures them."""
     case, bad = lab.case, lab.bad.any(axis=1)
     ids, experts, arrivals = case["ids"], case.sizes["experts"], _arrivals(case["ids"])
     fate = "not written" if unwritten(lab.got)[lab.bad].all() else "wrong"
     repeated = (ids[:, :, None] == ids[:, None, :]).sum(axis=2) > 1
-    if np.bincount(ids.ravel()).max() > case.tokens and _is_right_among_more_tokens(lab):
+    needs_repeats = repeated.any() and _is_right_without_repeats(lab)
+    if needs_repeats and np.bincount(ids.ravel()).max() > case.tokens and _is_right_among_more_tokens(lab):
         detail = "has room for only as many slots of an expert as there are tokens: with further tokens, it is right"
         return Diagnosis("length-limit", detail, "give each expert's list room for tokens * used slots")
-    if repeated.ravel()[bad].all() and not lab.fails_with_one_expert:
+    if needs_repeats and repeated.ravel()[bad].all() and not lab.fails_with_one_expert:
         detail = f"where a token has one expert in two slots, the output is {fate}"
         return Diagnosis("value-dependent", detail, "go by slot, and do not search a token's ids for the expert")
     most = int(arrivals[bad].min())
@@ -193,6 +203,10 @@ def _use_of_experts(lab: ExpertsLab) -> Diagnosis | None:
     if still_bad is not None and still_bad[lines_of(case, first)].any():
         return None
     detail = f"is right for expert 0, but with the same weights as {ranges('expert', [first])} the output is {fate}"
+    second = case.having(w=np.roll(case["w"], 1 - first, axis=0), ids=((ids + 1 - first) % experts).astype(np.int32))
+    wrong_as_second = lab.judge(second, lab.output(second)).bad
+    if wrong_as_second is None or not wrong_as_second[lines_of(case, first)].any():  # a stride would show in expert 1
+        return Diagnosis("value-dependent", detail, is_partial=True)
     return Diagnosis("stride", detail, "find an expert's weights at id * rows * the bytes of a row, in 64 bits")
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from parity.arrays import Array, Doubles
 from parity.numeric import alibi
 from parity.ops.base import (
+    NO_FIX,
     Case,
     Diagnosis,
     Estimate,
@@ -35,14 +36,14 @@ TILES = (1, 4, 8, 16, 32, 64, 128, 256)
 GroupFormula = Callable[[Case, Group], Doubles]
 
 
-def _with_mask(case: Case, mask: Array | None) -> Case:
+def with_mask(case: Case, mask: Array | None) -> Case:
     """The case with `mask` in place of its own, and of the settings that stand for one."""
     return replace(case.having(mask=mask), given={**case.given, "causal": 0, "window": 0})
 
 
 def _seeing(case: Case, is_seen: Array) -> Case:
     mask = whole_mask(case)
-    return _with_mask(case, np.where(is_seen, 0 if mask is None else mask, -np.inf) + np.zeros(distances(case).shape))
+    return with_mask(case, np.where(is_seen, 0 if mask is None else mask, -np.inf) + np.zeros(distances(case).shape))
 
 
 def _edges_moved(case: Case, newest: int, oldest: int = 0) -> Case:
@@ -52,12 +53,12 @@ def _edges_moved(case: Case, newest: int, oldest: int = 0) -> Case:
     behind, window = distances(case), case.settings["window"] or np.inf
     bias = -behind if case.settings["max_bias"] > 0 else 0
     mask = np.where((behind >= -newest) & (behind < window + oldest), bias, -np.inf)
-    return _with_mask(case, mask + case.operands.get("mask", 0))
+    return with_mask(case, mask + case.operands.get("mask", 0))
 
 
 def _with_changed_mask(change: Callable[[Array, Case], Array], case: Case) -> Case:
     mask = whole_mask(case)
-    return _with_mask(case, None if mask is None else change(mask, case))
+    return with_mask(case, None if mask is None else change(mask, case))
 
 
 def _with_queries_first(case: Case) -> Case:
@@ -71,7 +72,7 @@ def _without_finite_mask(case: Case) -> Case:
 
 def misread_inputs() -> Iterator[Rewrite]:
     """The known faults in which attention is computed right, but from a misread operand or setting."""
-    yield from misreadings({"ignores the mask": lambda case: _with_mask(case, None)}, "setting")
+    yield from misreadings({"ignores the mask": lambda case: with_mask(case, None)}, "setting")
     yield from misreadings(
         {
             "lets each query see the key after its own": partial(_edges_moved, newest=1),
@@ -121,6 +122,10 @@ def _capped_last(case: Case, group: Group) -> Doubles:
     return _attended(group, soft_capped(case, group.scaled + group.bias))
 
 
+def _visible_capped_last(case: Case, group: Group) -> Doubles:
+    return _attended(group, np.where(group.bias > -np.inf, soft_capped(case, group.scaled + group.bias), -np.inf))
+
+
 def _capped_first(case: Case, group: Group) -> Doubles:
     scale = case.settings["scale"]
     return _attended(group, soft_capped(case, group.scaled / scale) * scale + group.bias)
@@ -136,6 +141,7 @@ def _not_normalised(case: Case, group: Group) -> Doubles:
 
 def _wrong_formulas() -> Iterator[tuple[str, GroupFormula]]:
     yield "soft-caps after adding the mask, which lets hidden keys in", _capped_last
+    yield "soft-caps after adding the mask's finite values or ALiBi's bias", _visible_capped_last
     yield "soft-caps before scaling", _capped_first
     yield "does not divide by softcap before tanh", _not_divided_by_cap
     yield "does not divide by the weights' total", _not_normalised
@@ -199,9 +205,17 @@ def not_finite(lab: Lab) -> Diagnosis | None:
         if top < LOW_SCORE / 100 and lab.is_right(case.having(x=-case.x)):
             detail = f"gives NaN when the largest score is {top:,.0f}, and is right when the scores are as far above 0"
             return Diagnosis("not-stabilized", detail, "start the largest score, and that of a hidden key, at -inf")
-        return Diagnosis("not-stabilized", "overflows or underflows in exp: it is right once the scores are small")
+        if (
+            case.settings["softcap"]
+            and lab.kernel.takes(uncapped := case.having(softcap=0.0))
+            and lab.is_right(uncapped)
+        ):
+            detail = "gives Inf or NaN when it soft-caps large scores: it is right for small ones, and with softcap = 0"
+            return Diagnosis("not-stabilized", detail, NO_FIX)
+        detail = "gives Inf or NaN, as when exp overflows or underflows: it is right once the scores are small"
+        return Diagnosis("not-stabilized", detail, NO_FIX, is_partial=True)
     mask = whole_mask(case)
-    if mask is not None and np.isinf(mask[:, 0]).any() and lab.is_right(_with_mask(case, None)):
+    if mask is not None and np.isinf(mask[:, 0]).any() and lab.is_right(with_mask(case, None)):
         fix = "skip hidden keys, or keep the largest score finite: -inf minus -inf is NaN"
         return Diagnosis("not-stabilized", "gives NaN where a query's first keys are all hidden", fix)
     return None

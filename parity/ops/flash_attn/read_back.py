@@ -1,5 +1,6 @@
 """Reads back which keys a kernel uses, and with what weight. With one-hot values, the output is the weights."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,8 +9,10 @@ import numpy as np
 from parity.arrays import Array, Doubles
 from parity.formats import BF16, Coded, Format, Plain
 from parity.numeric.alibi import slopes
-from parity.ops.base import Case, CaseMaker, Diagnosis, Inconclusive, Lab, require, size_text
-from parity.ops.base.witnesses import telling_witness
+from parity.ops.base import Case, CaseMaker, Diagnosis, Inconclusive, Lab, case_text, require, size_text
+from parity.ops.base.witnesses import case_like, telling_witness
+from parity.ops.base.wording import wrong_places
+from parity.ops.flash_attn.causes import with_mask
 from parity.ops.flash_attn.scores import cache_format, groups, llamas_queries, softmax
 from parity.words import listed, ranges
 
@@ -17,6 +20,9 @@ MOST_CALLS, MOST_WORK = 2100, 1 << 32  # for one reading
 LEAST_WEIGHT = 1e-9  # a smaller one is too coarse to take a logarithm of
 ALIKE = 4e-3  # logarithms of weights that are this close are equal, even after sums in F16
 MOST_LISTED_RUNS = 4
+LEAST_KEYS_FOR_RUNS = 6
+LEAST_ORDINARY_KEYS = 24  # enough to tell one factor on every score from any other fault
+CLEARLY_WRONG = 0.05  # relative, of a weight; rounding the queries in another way changes it by less
 
 
 class _Weights(NamedTuple):
@@ -29,7 +35,7 @@ class _Weights(NamedTuple):
     bias: Doubles  # -inf for a hidden key
 
     def query_text(self, head: int, token: int) -> str:
-        return f"with {size_text(self.case)}, token {token} of head {head}"
+        return f"with {case_text(self.case)}, token {token} of head {head}"
 
     @property
     def log_ratios(self) -> Doubles:
@@ -71,7 +77,42 @@ def _read_weights(lab: Lab, case: Case) -> _Weights:
     return _Weights(case, got[..., :keys], *map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _wrong_keys(even: _Weights) -> Diagnosis | None:
+def _misplaced_mask(lab: Lab, even: _Weights, head: int, token: int, suspect: int) -> Diagnosis | None:
+    """Hides one key at a time from one query, in a kernel that takes a mask, and sees which keys go."""
+
+    def lost_without(hidden: list[int]) -> Array | None:
+        mask = np.zeros(even.got.shape[1:], np.float32)
+        mask[token, hidden] = -np.inf
+        if not lab.kernel.takes(probe := with_mask(even.case, mask)):
+            return None
+        try:
+            return np.flatnonzero(_read_weights(lab, probe).got[head, token] == 0)
+        except Inconclusive:
+            return None
+
+    if even.got.shape[2] == 1 or (lost := lost_without([])) is None or lost.size:
+        return None
+    for key in dict.fromkeys((0, suspect)):
+        if (lost := lost_without([key])) is not None and lost.tolist() != [key]:
+            detail = (
+                f"misapplies the mask: with {size_text(even.case)}, a mask that hides only key {key} from token "
+                f"{token} hides {ranges('key', lost) if lost.size else 'no key'}. With a mask of zeros, it uses all"
+            )
+            return Diagnosis("wrong-keys", detail, is_partial=True)
+    return None
+
+
+def _scores_count(lab: Lab, case: Case, head: int, token: int, keys: Array) -> bool:
+    """Whether a query's output depends on these rows of k_cache."""
+    k_cache = case["k_cache"].copy()
+    k_cache[keys] = 0
+    before, after = (
+        lab.output(probe).reshape(case.out_extents)[token, head] for probe in (case, case.having(k_cache=k_cache))
+    )
+    return bool(np.abs(after - before).max() > ALIKE * np.abs(before).max())
+
+
+def _wrong_keys(lab: Lab, case: Case, even: _Weights) -> Diagnosis | None:
     """From queries of zeros, to which every visible key matters."""
     is_visible = even.bias > -np.inf
     is_used = np.where(is_visible & (even.right < LEAST_WEIGHT), True, even.got > 0)
@@ -81,6 +122,11 @@ def _wrong_keys(even: _Weights) -> Diagnosis | None:
     head, token = np.argwhere(wrong)[0]
     extra = np.flatnonzero(is_used[head, token] & ~is_visible[head, token])
     lost = np.flatnonzero(~is_used[head, token] & is_visible[head, token])
+    if found := _misplaced_mask(lab, even, head, token, min([*extra, *lost])):
+        return found
+    if lost.size and not extra.size and _scores_count(lab, case, head, token, lost):
+        detail = f"{even.query_text(head, token)} depends on {ranges('key', lost)} of k_cache, but gets none of their"
+        return Diagnosis("wrong-keys", f"{detail} values from v_cache", is_partial=True)
     faults = [
         f"{verb} {ranges('key', keys)}" for verb, keys in (("also uses", extra), ("leaves out", lost)) if keys.size
     ]
@@ -116,7 +162,7 @@ def _wrong_total(weights: _Weights) -> Diagnosis | None:
     if abs(np.log(total / right) - high[head, token]) > ALIKE:  # the weights that are too small to read are wrong
         return None
     detail = (
-        f"weights the keys in the right ratios, but divides by the wrong total: {weights.query_text(head, token)} has "
+        f"weights the keys in the right ratios, but to the wrong total: {weights.query_text(head, token)} has "
         f"weights that add up to {total:.4g}, not {right:.4g}"
     )
     if "sinks" in weights.case and total < 1 - ALIKE:
@@ -146,7 +192,7 @@ def _scaled_term(weights: _Weights) -> Diagnosis | None:
         if not (np.abs(errors[wrong] - excess[:, None, None] * centred) <= ALIKE).all():
             continue
         head, factor = wrong[0], 1 + excess[0]
-        where = f"with {size_text(weights.case)}, for {ranges('head', wrong)}"
+        where = f"with {case_text(weights.case)}, for {ranges('head', wrong)}"
         if term is weights.bias and settings["max_bias"]:
             slope = slopes(settings["max_bias"], len(errors))[head]
             detail = f"has the wrong ALiBi slope {where}: head {head} has {factor * slope:.4g}, not {slope:.4g}"
@@ -157,14 +203,22 @@ def _scaled_term(weights: _Weights) -> Diagnosis | None:
     return None
 
 
+def _runs_of_keys(ratios: Doubles) -> list[Array]:
+    """One query's keys of known weight, in runs whose weights have the right ratios to each other."""
+    keys = np.flatnonzero(~np.isnan(ratios))
+    return np.split(keys, np.flatnonzero(np.abs(np.diff(ratios[keys])) > ALIKE) + 1)
+
+
 def _wrong_between_runs(weights: _Weights) -> Diagnosis | None:
     """Finds runs of keys that are right among themselves, as tiles are whose sums are joined wrongly."""
     ratios = weights.log_ratios
     spread = np.nan_to_num(np.fmax.reduce(ratios, axis=-1) - np.fmin.reduce(ratios, axis=-1))
     head, token = np.unravel_index(spread.argmax(), spread.shape)
-    keys = np.flatnonzero(~np.isnan(ratios[head, token]))
-    runs = np.split(keys, np.flatnonzero(np.abs(np.diff(ratios[head, token, keys])) > ALIKE) + 1)
-    if spread.max() <= 4 * ALIKE or len(runs) > len(keys) / 2 + 0.5:
+    runs = _runs_of_keys(ratios[head, token])
+    keys = sum(map(len, runs))
+    if spread.max() <= 4 * ALIKE or keys < LEAST_KEYS_FOR_RUNS or len(runs) > keys / 2 + 0.5:
+        return None
+    if sum(len(run) == 1 for run in runs) > MOST_LISTED_RUNS:  # these keys are wrong each in its own way
         return None
     longest = ratios[head, token, max(runs, key=len)[0]]
     factors = [
@@ -172,7 +226,7 @@ def _wrong_between_runs(weights: _Weights) -> Diagnosis | None:
         for run in runs[:MOST_LISTED_RUNS]
     ]
     detail = (
-        "weights the keys rightly within runs, but not between them, as when tiles are rescaled or joined wrongly: "
+        "weights the keys rightly within runs, but not between them: "
         f"{weights.query_text(int(head), int(token))} multiplies {listed(factors)}"
     )
     return Diagnosis("wrong-weights", detail, is_partial=True)
@@ -182,23 +236,63 @@ def _are_right(weights: _Weights) -> bool:
     return bool((np.abs(weights.got - weights.right) <= ALIKE * weights.right + LEAST_WEIGHT).all())
 
 
+def _misread_values(lab: Lab, even: _Weights) -> Diagnosis | None:
+    """Finds a kernel whose weights are right, and whose output for the same queries is not."""
+    got = lab.output(even.case)
+    if not _are_right(even) or (bad := lab.judge(even.case, got).bad) is None:
+        return None
+    detail = "with queries of zeros, it is right when v_cache holds one-hot rows, and wrong for other values of v_cache"
+    return Diagnosis("operand", f"{detail}: {wrong_places(even.case, got, bad)}", is_partial=True)
+
+
+def _wrong_for_real_queries(weights: _Weights) -> Diagnosis | None:
+    """For a kernel that is right for queries of zeros."""
+    errors = np.abs(weights.got - weights.right)
+    head, token, key = np.unravel_index(errors.argmax(), errors.shape)
+    got, right = weights.got[head, token, key], weights.right[head, token, key]
+    if abs(got - right) <= CLEARLY_WRONG * right + LEAST_WEIGHT:
+        return None
+    detail = (
+        f"is right for queries of zeros, whose products with k_cache are all 0, but has wrong weights for others: "
+        f"{weights.query_text(int(head), int(token))} gives key {key} a weight of {got:.3g}, not {right:.3g}"
+    )
+    runs = _runs_of_keys(weights.log_ratios[head, token])
+    if len(runs) > 1 and len(longest := max(runs, key=len)) >= LEAST_KEYS_FOR_RUNS:
+        detail += f". Among {ranges('key', range(longest[0], longest[-1] + 1))}, the weights have the right ratios"
+    return Diagnosis("wrong-weights", detail, is_partial=True)
+
+
+def _mildly(lab: Lab, case: Case) -> _Weights:
+    """Mild scores leave more keys with a weight that can be read."""
+    largest = max(np.abs(group.capped).max() for group in groups(case, llamas_queries(case)))
+    return _read_weights(lab, case.having(x=case.x / np.float32(2 ** np.ceil(np.log2(1 + largest / 6)))))
+
+
+def _telling_readings(lab: Lab, failing: _Weights) -> list[_Weights]:
+    """Readings whose scores vary. Where one key has all the weight, any fault fits a factor or a run of keys."""
+    case, readings = failing.case, []
+    sizes = lab.kernel.fitted(case.sizes | {"keys": max(case.sizes["keys"], LEAST_ORDINARY_KEYS)})
+    if lab.kernel.takes(ordinary := case_like(case, sizes, lab.noise)):
+        with suppress(Inconclusive):
+            readings.append(_mildly(lab, ordinary))
+    if case.sizes["keys"] == 1 or case["k_cache"][:-1].any():
+        readings += _mildly(lab, case), failing
+    return readings
+
+
 def keys_and_weights(lab: Lab) -> Diagnosis | None:
     case = telling_witness(lab).case
     even = _read_weights(lab, case.having(x=np.zeros_like(case.x)))
-    if found := _wrong_keys(even):
+    if found := _wrong_keys(lab, case, even) or _misread_values(lab, even):
         return found
     weights = _read_weights(lab, case)
     if found := _finite_mask(weights):
         return found
-    # Mild scores leave more keys with a weight that can be read.
-    mild = _read_weights(lab, case.having(x=case.x / 2 ** np.ceil(np.log2(1 + np.abs(weights.scores).max() / 6))))
-    for reading in (mild, weights, even):
+    readings = _telling_readings(lab, weights)
+    for reading in (*readings, even):
         if found := _wrong_total(reading) or _scaled_term(reading) or _wrong_between_runs(reading):
             return found
-    if _are_right(even) and not _are_right(mild):
-        detail = "sees the right keys, and is right for queries of zeros, so the fault lies in the scores"
-        return Diagnosis("wrong-weights", f"{detail} or in the search for their largest", is_partial=True)
-    return None
+    return next(filter(None, map(_wrong_for_real_queries, (*readings, weights))), None) if _are_right(even) else None
 
 
 def narrow_scores(lab: Lab) -> Diagnosis | None:

@@ -12,6 +12,7 @@ from parity.words import counted, listed, ranges
 # Multiples of every usual tile size.
 FULL_ROWS, FULL_TOKENS = 192, 48
 OUTPUTS_RUN_ALONE = 4  # so many wrong outputs are computed alone
+ALIKE_ALONE = 2.0**-16  # relative; an output that is this close alone owes nothing to the batch
 TILES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 
 
@@ -69,6 +70,8 @@ def shape(lab: BlockLab) -> Diagnosis | None:
     for token, row in np.argwhere(bad)[:OUTPUTS_RUN_ALONE]:
         if not lab.is_right(single := case.take(rows=slice(row, row + 1), tokens=slice(token, token + 1))):
             return _leftovers(lab, single)
+        if close(lab.output(single), lab.got[token, row], within=ALIKE_ALONE).all():
+            return None
     if found := _mixed_up(lab):
         return found
     where = f"{ranges('token', np.flatnonzero(bad.any(axis=1)))}, {ranges('row', np.flatnonzero(bad.any(axis=0)))}"

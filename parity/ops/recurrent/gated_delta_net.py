@@ -283,6 +283,12 @@ class GatedDeltaNetFaults(KnownFaults, of=GatedDeltaNet):
 class GatedDeltaNetDiagnostics(RecurrentDiagnostics, of=GatedDeltaNet):
     experiments: ClassVar = {**causes.OF_INPUTS, "a transposed state": _transposed_state, **causes.OF_CARRYING}
 
+    def simpler_cases(self, case: Case) -> dict[str, Case]:
+        return {
+            "without decay": case.having(gate=np.zeros_like(case["gate"])),
+            "when beta is 1": case.having(beta=np.ones_like(case["beta"])),
+        }
+
     def only_decaying(self, case: Case) -> Case:
         return case.having(beta=np.zeros_like(case["beta"]))
 

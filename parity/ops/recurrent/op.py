@@ -14,10 +14,12 @@ from parity.ops.base import (
     Case,
     CaseMaker,
     CSignature,
+    Diagnosis,
     Diagnostics,
     Estimate,
     Extremes,
     InLlama,
+    Lab,
     Lead,
     Number,
     Op,
@@ -151,8 +153,16 @@ class RecurrentExtremes(Extremes, of=Recurrent):
             yield self.lead_on("sequences")
 
 
+def _carrying(lab: Lab) -> Diagnosis | None:
+    return carrying(lab, RecurrentDiagnostics.of(lab.op).simpler_cases)
+
+
 class RecurrentDiagnostics(Diagnostics, of=Recurrent):
-    read_backs: ClassVar = {**IN_ONE_PATH, **OF_OUTPUTS, "how it carries the state": carrying}
+    read_backs: ClassVar = {**IN_ONE_PATH, **OF_OUTPUTS, "how it carries the state": _carrying}
+
+    def simpler_cases(self, case: Case) -> dict[str, Case]:
+        """The case with each of the op's steps made harmless, by the words for that."""
+        return {}
 
     def only_decaying(self, case: Case) -> Case | None:
         """The case changed so that nothing is added to the state, or None if the op has no such form."""

@@ -1,14 +1,18 @@
 """Reads back how a kernel carries its state. The result is the sum of the given state's share and each token's, so
 with the others at zero, each share can be followed alone."""
 
+from collections.abc import Callable, Mapping
+from itertools import combinations
+
 import numpy as np
 
 from parity.arrays import Array
-from parity.ops.base import Case, Diagnosis, Lab, size_text
-from parity.ops.base.witnesses import telling_witness
-from parity.words import ranges
+from parity.ops.base import Case, Diagnosis, Lab, case_text
+from parity.ops.base.witnesses import telling_witness, wrong_witnesses
+from parity.words import listed, ranges
 
 MOST_TOKENS_FOLLOWED = 8
+MOST_CURES = 3  # more point nowhere
 
 
 def _only(case: Case, token: int | None) -> Case:
@@ -31,7 +35,7 @@ def _fate(got: Array, right: Array) -> str:
     if len(ratios) > 1 and abs(high - low) <= 0.01 * abs(high - 1):
         return f"is {high:.4g} times the right one"
     if len(ratios) >= 4 and (ratios > 0).all() and ((ratios > 1).all() or (ratios < 1).all()):
-        return f"has decayed too {'little' if low > 1 else 'much'} ({low:.3g} to {high:.3g} times the right one)"
+        return f"is too {'large' if low > 1 else 'small'} ({low:.3g} to {high:.3g} times the right one)"
     return "is wrong"
 
 
@@ -55,7 +59,27 @@ def _follow(lab: Lab, case: Case, source: int | None) -> tuple[int | None, str] 
     return token, words if bad_state.any() else f"{words}, though it is right in the new state"
 
 
-def carrying(lab: Lab) -> Diagnosis | None:
+def _cures(lab: Lab, case: Case, of_op: Mapping[str, Case]) -> list[str]:
+    """The simpler inputs on which the case is right. An index that is wrong does no harm where nothing varies."""
+    simpler = dict(of_op)
+    operands = [operand for operand in case.op.operands if operand.role in case]
+    for operand in operands:
+        values = case[operand.role]
+        for place, axis in enumerate(operand.axes):
+            if values.shape[place] > 1:
+                constant = values.take(np.zeros(values.shape[place], int), place)
+                simpler[f"when {operand.role} is constant along {axis}"] = case.having(**{operand.role: constant})
+    for one, other in combinations(operands, 2):
+        if one.axes == other.axes:
+            simpler[f"when {one.role} equals {other.role}"] = case.having(**{one.role: case[other.role]})
+    return [words for words, probe in simpler.items() if lab.kernel.takes(probe) and lab.is_right(probe)]
+
+
+def _is_out_ever_wrong(lab: Lab) -> bool:
+    return any(case.split(bad)[0].any() for case, _, bad, _ in wrong_witnesses(lab) if bad is not None)
+
+
+def carrying(lab: Lab, simpler_cases: Callable[[Case], Mapping[str, Case]]) -> Diagnosis | None:
     case, _, bad, _ = telling_witness(lab)
     assert bad is not None
     bad_out = case.split(bad)[0]
@@ -74,10 +98,13 @@ def carrying(lab: Lab) -> Diagnosis | None:
         facts.append(f"the share of {ranges('token', right)} is right")
     is_wrong_at_once = any(token == source for source, (token, _) in of_tokens.items())
     if not bad_out.any():
-        start = "its outputs are right, but it leaves the wrong state"
+        start = "leaves the wrong state" if _is_out_ever_wrong(lab) else "has right outputs, but leaves the wrong state"
     elif is_wrong_at_once:
         start = f"goes wrong at token {last:,}, even with nothing carried into it"
     else:
         start = f"goes wrong at token {last:,}, in what it carries into that token"
     cause = "size-dependent" if bad_out.any() and last > 1 else "wrong-state"
-    return Diagnosis(cause, f"{start}: with {size_text(case)}, {'; '.join(facts)}", is_partial=True)
+    detail = f"with {case_text(case)}, it {start}: {'; '.join(facts)}"
+    if 0 < len(cures := _cures(lab, case, simpler_cases(case))) <= MOST_CURES:
+        detail += f". That case is right {listed(cures)}"
+    return Diagnosis(cause, detail, is_partial=True)

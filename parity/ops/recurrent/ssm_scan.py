@@ -294,6 +294,13 @@ class SsmScanFaults(KnownFaults, of=SsmScan):
 class SsmScanDiagnostics(RecurrentDiagnostics, of=SsmScan):
     experiments: ClassVar = {**causes.OF_INPUTS, "its softplus": _softplus, **causes.OF_CARRYING}
 
+    def simpler_cases(self, case: Case) -> dict[str, Case]:
+        unit_steps = np.broadcast_to(np.log(np.e - 1) - case.operands.get("dt_bias", 0), case["dt"].shape)
+        return {
+            "without decay": case.having(a=np.zeros_like(case["a"])),
+            "when each step, softplus(dt), is 1": case.having(dt=unit_steps.astype(np.float32)),
+        }
+
     def only_decaying(self, case: Case) -> Case:
         return case.having(x=np.zeros_like(case.x))
 

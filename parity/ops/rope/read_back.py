@@ -3,7 +3,7 @@
 import numpy as np
 
 from parity.arrays import Array
-from parity.ops.base import Case, Diagnosis, Lab, require, size_text
+from parity.ops.base import Case, Diagnosis, Lab, case_text, require
 from parity.ops.base.witnesses import telling_witness
 from parity.ops.rope.arithmetic import estimate
 from parity.ops.rope.pairs import all_heads, pair_positions, pairs_of
@@ -44,14 +44,14 @@ def _where(case: Case, wrong: Array) -> str:
         parts.append(ranges("head", heads))
     if len(tokens) < wrong.shape[0] and not np.array_equal(tokens, np.flatnonzero(pair_positions(case).any(axis=1))):
         parts.append(ranges("token", tokens))
-    return f"{' of '.join(parts)} (with {size_text(case)})"
+    return f"{' of '.join(parts)} (with {case_text(case)})"
 
 
 def _wrong_partner(lab: Lab, case: Case, pair: int) -> Diagnosis | None:
     first, second = (int(places[pair]) for places in pairs_of(case.settings)[:2])
     got = lab.output(_with_ones(case, np.array([first]))).reshape(-1, case.k)
     others = np.setdiff1d(np.flatnonzero((np.abs(got) > 0).any(axis=0)), [first, second])
-    if len(others) != 1:
+    if len(others) != 1 or got[got[:, others[0]] != 0, second].any():
         return None
     detail = f"pairs the wrong elements: at K = {case.k} and dims = {case.settings['dims']}, element {first} goes into"
     return Diagnosis("wrong-rotation", f"{detail} element {others[0]}, and its partner is {second}", is_partial=True)
@@ -75,12 +75,17 @@ def sections(lab: Lab) -> Diagnosis | None:
     return Diagnosis("wrong-rotation", detail, is_partial=True)
 
 
+def _at(case: Case, position: int) -> Case:
+    return case.having(positions=np.full_like(case["positions"], position))
+
+
 def _wrong_frequencies(lab: Lab, token: Case, is_suspect: Array) -> Diagnosis | None:
     """At position 1, a pair's angle is its frequency. `is_suspect` marks the pairs that were wrong before."""
-    got, right, _ = _turns(lab, token.having(positions=np.ones_like(token["positions"])))
-    got, right = np.angle(got), np.angle(right)
+    got, right = map(np.angle, _turns(lab, _at(token, 1))[:2])
     wrong = is_suspect & (np.abs(got - right) > ALIKE * np.abs(right) + LEAST_ANGLE)
-    if not wrong.any():
+    # An angle that does not grow in step with the position comes from a wrong position.
+    drift = np.angle(_turns(lab, _at(token, 3))[0] * np.exp(-3j * got))
+    if not wrong.any() or (np.abs(drift) > np.abs(got - right) / 4)[wrong].any():
         return None
     first = tuple(np.argwhere(wrong)[0])
     ratios, others = (got / right)[wrong], np.flatnonzero(np.isclose(right[first[:2]], got[first], rtol=ALIKE, atol=0))
@@ -93,7 +98,7 @@ def _wrong_frequencies(lab: Lab, token: Case, is_suspect: Array) -> Diagnosis | 
     if others.size:
         detail += f"; that is the frequency of pair {others[0]}"
     elif token.settings["ext_factor"] and not wrong[..., [0, -1]].any():
-        detail += "; the first and the last pair are right, so look at YaRN's ramp between them"
+        detail += "; the first and the last pair, at the ends of YaRN's ramp, are right"
     return Diagnosis("wrong-rotation", detail, is_partial=True)
 
 
@@ -112,7 +117,9 @@ def angles_and_gains(lab: Lab) -> Diagnosis | None:
     assert bad is not None
     elements = np.flatnonzero(bad.reshape(-1, case.k).any(axis=0))
     if not np.isin(elements, pairs_of(case.settings)[:2]).any():
-        detail = f"changes {ranges('element', elements)}, which it should only copy, at dims = {case.settings['dims']}"
+        detail = (
+            f"is wrong in {ranges('element', elements)}, which it should only copy, at dims = {case.settings['dims']}"
+        )
         return Diagnosis("wrong-rotation", detail, is_partial=True)
     (got, right, wrong), (of_second, _, second_is_wrong) = _turns(lab, case), _turns(lab, case, of_second=True)
     require((wrong | second_is_wrong).any())
@@ -140,14 +147,17 @@ def _wrong_angles(lab: Lab, case: Case, got: Array, right: Array, wrong: Array) 
     token, has_sections = case.take(tokens=slice(place, place + 1)), case["positions"].ndim > 1
     if found := _wrong_frequencies(lab, token, np.asarray(wrong.any(axis=0))):
         return found
-    frequencies = np.angle(_turns(lab, token.having(positions=np.ones_like(token["positions"])))[1][0, 0])
+    _, at_one, is_wrong_at_one = _turns(lab, _at(token, 1))
+    frequencies = np.angle(at_one[0, 0])
     position = int(pair_positions(case)[place, pair])
     used = None if has_sections else _position_used(got[place, head], frequencies)
     if used is not None and used != position:
         detail = f"turns token {place} as if its position were {used:,}, not {position:,}, in {_where(case, wrong)}"
     else:
         detail = (
-            f"has the right frequencies at position 1, but wrong angles in {_where(case, wrong)}: at position "
-            f"{position:,}, pair {pair} is off by {errors.max():.2g} radians"
+            f"has wrong angles in {_where(case, wrong)}: at position {position:,}, pair {pair} is off by "
+            f"{errors.max():.2g} radians"
         )
+        if not is_wrong_at_one.any():
+            detail += "; that token alone is right at position 1"
     return Diagnosis("wrong-rotation", detail, is_partial=True)
