@@ -1,6 +1,6 @@
 """Faults of an engine that have an amount to fit, such as a stray factor or a soft cap."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 import numpy as np
@@ -13,6 +13,9 @@ from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import WIRING
 from parity.jobs.audit.spans import Graph, Span
 from parity.jobs.audit.wiring_faults import finished_tensors, plain_name
+from parity.ops.activation import Activation, with_constants
+from parity.ops.base import Op
+from parity.trace.graph import Node
 from parity.trace.node_faults import NodeCall
 
 USUAL_CAP = 30.0  # Gemma 2's, on its logits
@@ -39,6 +42,20 @@ def amount_faults(graph: Graph, recomputer: Recomputer, span: Span) -> Iterator[
             AmountFault(_capped_scores, USUAL_CAP, softmaxes),
             AmountFault(partial(_whole_cache, graph), USUAL_CACHE_CELLS + len(graph.sequence), softmaxes),
         ]
+
+
+def constant_faults(ops: Mapping[Node, Op]) -> Iterator[AmountFault]:
+    """A mistyped constant of an activation, such as GELU's 0.044715."""
+
+    def mistyped(op: Activation, name: str, value: float) -> Rewrite:
+        detail = f"has {value:g} for {name}, which is {op.constants[name]:g}"
+        return Rewrite("formula", "wrong-formula", detail, lambda case: with_constants(op, case, {name: value}))
+
+    for node, op in ops.items():
+        if isinstance(op, Activation):
+            yield from (
+                AmountFault(partial(mistyped, op, name), right, (node,)) for name, right in op.constants.items()
+            )
 
 
 def _capped(values: Array, cap: float) -> Array:

@@ -19,7 +19,7 @@ from parity.jobs.audit.results import Cause
 from parity.jobs.audit.spans import Role, Span, role_of
 from parity.jobs.audit.tokens import HUGE, Comparison, by_token
 from parity.numeric.precision import Precision
-from parity.ops.base import Case, KnownFaults, Setting
+from parity.ops.base import Case, KnownFaults, Op, Setting
 from parity.trace.formulas import FLOAT_TYPES, is_move
 from parity.trace.graph import Node
 from parity.trace.node_faults import node_faults, params_of
@@ -184,7 +184,7 @@ class CauseSearch:
             # A fault next door can give the same values, as rope's pairing and the order of Q's and K's rows do.
             near = _with_neighbours(min(found, key=_residual).nodes, nodes)
             found += trials.explaining(each for each in chain.from_iterable(untried) if near.issuperset(each[1]))
-        amounts = engine.with_amounts(span) if engine and is_off else ()
+        amounts = engine.with_amounts(span, surveyed.with_cases) if engine and is_off else ()
         for family in chain([_setting_faults(surveyed, by_formula)], amounts):
             if trials.is_decisive(found) or (found and not engine):
                 break
@@ -345,20 +345,19 @@ class Survey:
     output: Doubles  # with nothing wrong
     faults: dict[Rewrite, list[Node]]
     settings: dict[tuple[str, str, float], tuple[Setting, list[Node]]]  # by op, name and value
-    with_cases: set[Node]  # the nodes that an op of the C kernels takes; the others have only a formula
+    with_cases: dict[Node, Op]  # the nodes that an op of the C kernels takes; the others have only a formula
 
 
 def survey(run: Run, nodes: Sequence[Node], with_faults: bool = True) -> Survey:
     """Runs a span once, unchanged, to list the faults and the positive float settings that these nodes can have."""
     faults: dict[Rewrite, list[Node]] = {}
     settings: dict[tuple[str, str, float], tuple[Setting, list[Node]]] = {}
-    with_cases: set[Node] = set()
+    with_cases: dict[Node, Op] = {}
 
     def note(node: Node, case: Case) -> Case:
         if node in with_cases:  # its first case stands for all
             return case
-        op = case.op
-        with_cases.add(node)
+        with_cases[node] = op = case.op
         if with_faults:
             for fault in dict.fromkeys(KnownFaults.of(op).for_audit(case)):
                 faults.setdefault(fault, []).append(node)

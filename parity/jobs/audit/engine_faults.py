@@ -1,9 +1,9 @@
 """The faults that an engine can have around its ops: in its tokens, its weights, its wiring and its state."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from parity.inputs.gguf_reader import GgufFile
-from parity.jobs.audit.amount_faults import amount_faults
+from parity.jobs.audit.amount_faults import amount_faults, constant_faults
 from parity.jobs.audit.attention_faults import attention_faults, fused_projection_faults
 from parity.jobs.audit.cache_faults import CacheFaults
 from parity.jobs.audit.fault_kinds import AmountFault, Candidate
@@ -12,6 +12,7 @@ from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.spans import Graph, Span
 from parity.jobs.audit.weight_faults import weight_faults
 from parity.jobs.audit.wiring_faults import WiringFaults
+from parity.ops.base import Op
 from parity.trace.graph import Node
 
 
@@ -41,8 +42,9 @@ class EngineFaults:
         in_attention = [*attention_faults(span), *fused_projection_faults(self._recomputer, span)]
         return sorted([from_the_start, in_attention, *self._wiring.faults(span)], key=len)
 
-    def with_amounts(self, span: Span) -> Iterator[list[AmountFault]]:
-        return amount_faults(self._graph, self._recomputer, span)
+    def with_amounts(self, span: Span, ops: Mapping[Node, Op]) -> Iterator[list[AmountFault]]:
+        yield list(constant_faults(ops))
+        yield from amount_faults(self._graph, self._recomputer, span)
 
     def of_state(self, span: Span, first_wrong: int) -> Iterator[list[Candidate]]:
         """A list for each position at which the fault may start, since its first tokens can be within their limits."""
