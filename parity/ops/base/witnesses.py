@@ -101,7 +101,9 @@ def _with_other_indices(case: Case) -> Iterator[Case]:
     for operand in case.op.operands:
         if operand.points_into and operand.role in case and (length := case.sizes[operand.points_into]) > LONG_AXIS:
             for shift in (length // 3, 2 * length // 3):
-                yield case.having(**{operand.role: (case[operand.role] + shift) % length})
+                # The table moves too, since its other lines may all be zeros.
+                moved = case.take(**{operand.points_into: np.roll(np.arange(length), shift)})
+                yield moved.having(**{operand.role: (case[operand.role] + shift) % length})
 
 
 def _aimed(cases: Iterable[Case]) -> Iterator[Case]:
