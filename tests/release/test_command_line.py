@@ -10,9 +10,9 @@ from parity.ops.base import FIXES
 from tests.release.user import DATA, FIXTURES, ROOT, json_of, released, run_module
 
 NAMES = released("names")
-# How data/NAME.json was written: the exit status, and the arguments.
+# How data/NAME.json was written: the exit status, and the arguments. `check` had faulty.toml.
 RUNS = {
-    "check": (1, "check --kernels faulty.toml -k length-37"),
+    "check": (1, "check --kernels fixable.toml -k length-37"),
     "check-model": (0, "check model.gguf --isa scalar -k dequant_q5_0_ref"),
     "init": (0, "init libmine.so"),
     "atlas": (0, "atlas -k 'matmul and q8_0 and (real or minus-128)'"),
