@@ -39,18 +39,24 @@ def rope(kind, **settings):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 50_000.0, **settings}}
 
 
-SCALED = {"factor": 4.0, "original_max_position_embeddings": 64}
+ORIGINAL = "original_max_position_embeddings"
+SCALED = {"factor": 4.0, ORIGINAL: 64}
+LONG = {"head_dim": 128, "max_position_embeddings": 131_072}
+LLAMA_3_2 = {"rope_theta": 500_000.0, "factor": 32.0, ORIGINAL: 8192, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+FACTORS = {"short_factor": [1 + at / 8 for at in range(8)], "long_factor": [1.0 + at for at in range(8)], ORIGINAL: 256}
 # By our name: transformers' model type, and its settings.
 ARCHITECTURES = {
     "llama": ("llama", DENSE | rope("default")),
     "llama-biases": ("llama", DENSE | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
     "llama-linear": ("llama", DENSE | rope("linear", factor=4.0)),
     "llama3": ("llama", DENSE | rope("llama3", **SCALED, low_freq_factor=1.0, high_freq_factor=4.0)),
+    "llama3-long": ("llama", DENSE | LONG | rope("llama3", **LLAMA_3_2)),
     "mistral": ("mistral", DENSE | {"sliding_window": None}),
     "mistral-window": ("mistral", DENSE | WINDOW),
     "mixtral": ("mixtral", DENSE | LOCAL_EXPERTS),
     "qwen2": ("qwen2", DENSE),
     "qwen2-yarn": ("qwen2", DENSE | rope("yarn", **SCALED)),
+    "qwen3-yarn-long": ("qwen3", DENSE | LONG | rope("yarn", rope_theta=1e6, factor=4.0, **{ORIGINAL: 32_768})),
     "qwen2-moe": ("qwen2_moe", DENSE | EXPERTS | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 64}),
     "qwen3": ("qwen3", SIZED_HEADS),
     "qwen3-moe": ("qwen3_moe", SIZED_HEADS | EXPERTS | {"moe_intermediate_size": 32, "norm_topk_prob": True}),
@@ -59,6 +65,7 @@ ARCHITECTURES = {
     "gemma3": ("gemma3_text", SIZED_HEADS | WINDOW | {"query_pre_attn_scalar": 32, "num_hidden_layers": 6}),
     "phi2": ("phi", DENSE | {"num_key_value_heads": 4, "intermediate_size": 256}),
     "phi3": ("phi3", DENSE | {"original_max_position_embeddings": 256}),
+    "phi3-longrope": ("phi3", DENSE | {ORIGINAL: 256, "max_position_embeddings": 1024} | rope("longrope", **FACTORS)),
     "gpt2": ("gpt2", HEADS | {"n_ctx": 256}),
     "bloom": ("bloom", {"num_attention_heads": 4}),
     "falcon": ("falcon", HEADS | {"num_kv_heads": 1, "max_position_embeddings": 2048}),
@@ -80,7 +87,10 @@ ARCHITECTURES = {
     "lfm2": ("lfm2", DENSE | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
 }
 # Where the pin does not compute what transformers does.
-REAL_DIFFERENCES = {"mistral-window": "differs: llama.cpp has no sliding window for this architecture"}
+REAL_DIFFERENCES = {
+    "mistral-window": "differs: llama.cpp has no sliding window for this architecture",
+    "deepseek3-resaved": "differs: transformers does not save scoring_func, so the GGUF gates by softmax",
+}
 
 
 @cache

@@ -93,6 +93,12 @@ def quantize(kind=GGMLQuantizationType.Q4_0):
     return apply
 
 
+def _dequantize(contents):
+    for name, tensor in contents.tensors.items():
+        if isinstance(tensor, tuple):
+            contents.tensors[name] = gguf.dequantize(*tensor)
+
+
 def _with(index, value):
     def change(values):
         values[index] = value
@@ -161,6 +167,9 @@ FAULTS = {
     "adds eos": _key("llama", "metadata", "tokenizer.ggml.add_eos_token", True),
     "ends a turn at a letter": _key("llama", "metadata", "tokenizer.ggml.eot_token_id", 70),
     "control token as text": _key("llama", "metadata", "tokenizer.ggml.token_type", _with(1, int(TokenType.NORMAL))),
+    "plain token as the user's": _key(
+        "llama", "metadata", "tokenizer.ggml.token_type", _with(300, int(TokenType.USER_DEFINED))
+    ),
     "context length": _key("llama", "metadata", "llama.context_length", 128),
     "pre-tokenizer": _key("llama", "tokenizer", "tokenizer.ggml.pre", "qwen2"),
     "no pre-tokenizer": _key("llama", "tokenizer", "tokenizer.ggml.pre", None),
@@ -184,6 +193,10 @@ FAULTS = {
     "matrix lost": _tensor("llama", "blk.1.ffn_up.weight", None),
     "rope's factors lost": _tensor("llama3", "rope_freqs.weight", None),
     "rope's factors inverted": _tensor("llama3", "rope_freqs.weight", np.reciprocal),
+    "rope's last factor": _tensor("llama3-long", "rope_freqs.weight", _with(-1, 8)),
+    "rope's short factors": _tensor("phi3-longrope", "rope_factors_short.weight", np.ones_like),
+    "rope's long factors": _tensor("phi3-longrope", "rope_factors_long.weight", np.ones_like),
+    "all through Q4_0": _tensors("llama", together(quantize(), _dequantize), "output.weight"),
     "experts swapped": _tensor("mixtral", "blk.1.ffn_down_exps.weight", _swapped(1, 2)),
     "router's rows swapped": _tensor("mixtral", "blk.1.ffn_gate_inp.weight", _swapped(1, 2)),
     "fused halves swapped": _tensor("phi3", "blk.1.ffn_up.weight", lambda rows: np.roll(rows, len(rows) // 2, 0)),
@@ -209,9 +222,9 @@ FAULTS = {
     ),
     "layers swapped": Fault("smollm3", swap_tensors("blk.1.", "blk.2."), "weights", layer=1),
     "last layer lost": Fault(
-        "llama", together(drop_tensors("blk.1."), set_key("llama.block_count", 1)), "metadata", "llama.block_count"
+        "llama", together(drop_tensors("blk.1."), set_key("llama.block_count", 1)), "graph", "llama.block_count"
     ),
-    "KV heads": _key("llama", "metadata", "llama.attention.head_count_kv", 4),
+    "KV heads": _key("llama", "graph", "llama.attention.head_count_kv", 4),
     "rope's base": _key("llama", "graph", "llama.rope.freq_base", 10_000.0),
     "no rope's base": _key("llama", "graph", "llama.rope.freq_base", None),
     "rope's base, quantized": Fault(

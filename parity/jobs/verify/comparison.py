@@ -53,11 +53,20 @@ class ModelGraph:
     """llama.cpp's graph of a model for some tokens."""
 
     def __init__(
-        self, files: Installation, model: GgufFile, tokens: Sequence[int], logit_rows: int, with_erf_gelu: bool
+        self,
+        files: Installation,
+        model: GgufFile,
+        tokens: Sequence[int],
+        logit_rows: int,
+        with_erf_gelu: bool,
+        stride: int,
     ) -> None:
         """With `with_erf_gelu`, tanh GELU is taken for the erf form, so that the limits can stay tight."""
         steps = take_graph(files, model, cut_into_steps(tokens, logit_rows)).steps
         self.has_tanh_gelu = any(node.op in ERF_FORMS for node in steps[0].nodes)
+        for positions in {node.source(1).storage for step in steps for node in step.nodes if node.op == "ROPE"}:
+            if positions.data is not None:
+                positions.data.view(np.int32)[:] *= stride
         if with_erf_gelu:
             steps = tuple(replace(step, nodes=tuple(map(_in_erf_form, step.nodes))) for step in steps)
         self._model, self._tokens, self._graph = model, tuple(tokens), Graph(steps)

@@ -41,6 +41,7 @@ def end_result(
     """
     total, rest = _agreement(got, want, are_logits), _agreement(restored, want, are_logits)
     quantization = _agreement(got, restored, are_logits)
+    report.otherwise = "measured"  # how much quantization may cost is for the user to say
     report.summary = (
         f"on {tokens} tokens, {_text(total)}\n"
         f"the file's weights alone give {_text(quantization)}\n"

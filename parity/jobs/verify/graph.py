@@ -1,7 +1,7 @@
 """Stage 5: finds where llama.cpp's graph departs from the original, and the key or tensor that explains it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,23 +10,20 @@ from parity.jobs.audit.array_rows import Saved
 from parity.jobs.audit.results import WIRING, Judged
 from parity.jobs.audit.steps import FIRST_STEP
 from parity.jobs.verify.comparison import Compared, ModelGraph, Paired
-from parity.jobs.verify.keys import KEYS, Mismatch, full_name, number
+from parity.jobs.verify.keys import KEYS, Mismatch, full_name
 from parity.jobs.verify.names import layer_of
 from parity.jobs.verify.original import ALL_MODULES, LAYERS, Original
+from parity.jobs.verify.probes import PAST_THE_EDGE
 from parity.jobs.verify.repairs import repair_by_keys, repair_by_weights
 from parity.jobs.verify.restored import RestoredModel
 from parity.jobs.verify.results import Finding, LayerError, StageReport
 from parity.jobs.verify.weights import Weights
 from parity.trace.libllama import Installation
-from parity.words import counted, listed, some_of
+from parity.words import listed, some_of
 
-LEAST_POSITIONS = 40
-PAST_THE_EDGE = 16  # positions beyond a window or an original context
-MOST_POSITIONS = 8192 + PAST_THE_EDGE  # unless the user asks for more
 LOGIT_ROWS = 64
 MAX_LISTED_NODES = 6
 MAX_NARROWED_POSITION = 256  # every module's output for more tokens would take too much memory
-ROPES_THAT_SWITCH = ("longrope", "su")  # to other factors, once a sequence is longer than the original context
 # The tensor in which a GGUF has each kind of rope's scaling.
 ROPE_TENSORS = {"llama3": "rope_freqs.weight", "longrope": "rope_factors_long.weight", "su": "rope_factors_long.weight"}
 SAME_ERROR_RATIO = 5  # a span's error is taken for quantization up to this many times its type's
@@ -39,20 +36,6 @@ WEIGHT_CAUSES = {
 }
 
 
-def positions_needed(model: GgufFile, settings: Mapping[str, Any]) -> int:
-    """Enough tokens to pass each side's sliding window, and the length at which rope changes.
-
-    A fixed scaling of rope needs no more, since float32 shows it from the first positions on.
-    """
-    edges = [number(model, "attention.sliding_window"), settings.get("sliding_window")]
-    edges.append(settings.get("attention_chunk_size"))
-    if settings.get("rope_scaling_kind") in ROPES_THAT_SWITCH:
-        edges.append(settings.get("original_max_position_embeddings"))
-    context = settings.get("max_position_embeddings") or number(model, "context_length") or MOST_POSITIONS
-    reached = [edge + PAST_THE_EDGE for edge in edges if isinstance(edge, int) and 0 < edge < context]
-    return int(min(max([LEAST_POSITIONS, *reached]), context))
-
-
 @dataclass
 class GraphCheck:
     files: Installation
@@ -62,10 +45,11 @@ class GraphCheck:
     settings: Mapping[str, Any]
     weights: Weights
     after_each: Callable[[str], object]
+    stride: int  # of rope's positions
 
     def run(self, report: StageReport, tokens: Sequence[int]) -> list[LayerError]:
         """Compares each layer's output. Only the first layer that departs is looked into."""
-        arrays, _ = self.original.run(tokens, LAYERS, LOGIT_ROWS)
+        arrays, _ = self.original.run(tokens, LAYERS, LOGIT_ROWS, self.stride)
         graph = self._graph(tokens, LOGIT_ROWS)
         paired = graph.paired_in_order(arrays)
         found = paired.judge(self.after_each)
@@ -75,24 +59,20 @@ class GraphCheck:
             by_value = graph.paired_by_value(arrays).judge(self.after_each)
             if not by_value.departure and not by_value.gaps:
                 found = by_value
-        report.summary = f"{counted(len(arrays) - 1, 'layer')} and the output, on {counted(len(tokens), 'token')}"
         if graph.has_tanh_gelu and (size := self.original.erf_gelu_error):
             detail = f"llama.cpp computes GELU's tanh form for the original's erf form, which moves it by {size:.2g}"
-            report.approximate.append(Finding("graph", detail, op="GELU", size=size))
+            report.approximate = [Finding("graph", detail, op="GELU", size=size)]
         if found.departure is None:
             report.gaps += found.gaps
         elif not findings and (inexact := self._quantized_without_original(found)):
             report.gaps.append(f"{inexact} has no original, so its quantization may be why the graph departs there.")
         else:
             report.findings += findings or [self._likeliest_cause(tokens, arrays, found)]
-        errors = list(_by_layer(found.judged, arrays))
-        if wrong := sum(each.is_wrong for each in errors):
-            report.summary += f"; they differ in {wrong:,} of those"
-        return errors
+        return list(_by_layer(found.judged, arrays))
 
     def _graph(self, tokens: Sequence[int], logit_rows: int, changes: Sequence[Mismatch] = ()) -> ModelGraph:
         model = self.restored.open({change.name: change.want for change in changes})
-        return ModelGraph(self.files, model, tokens, logit_rows, bool(self.original.erf_gelu_error))
+        return ModelGraph(self.files, model, tokens, logit_rows, bool(self.original.erf_gelu_error), self.stride)
 
     def _quantized_without_original(self, found: Compared) -> str | None:
         error = found.departure and found.departure.error
@@ -158,7 +138,7 @@ class GraphCheck:
             return by_layer
         if layers[-1].name == "logits":  # an encoder's tokens all see each other
             tokens = tokens[: max(FIRST_STEP, position + PAST_THE_EDGE)]
-        arrays, _ = self.original.run(tokens, ALL_MODULES, len(tokens))
+        arrays, _ = self.original.run(tokens, ALL_MODULES, len(tokens), self.stride)
         names = [array.name for array in arrays]
         arrays = arrays[: names.index(departure.array) + 1] if departure.array in names else arrays
         found = self._graph(tokens, len(tokens)).paired_by_value(arrays).judge(self.after_each)
@@ -217,9 +197,13 @@ def _place(found: Compared, layer: int | None) -> str:
 
 
 def _by_layer(judged: Sequence[Judged], arrays: Sequence[Saved]) -> Iterator[LayerError]:
-    """Each layer by its worst step."""
-    checked = [replace(each, layer=_layer_of(each, arrays)) for each in judged if each.verdict != "unchecked"]
-    for layer in dict.fromkeys(each.layer for each in checked):
-        steps = (each for each in checked if each.layer == layer)
-        worst = max(steps, key=lambda each: (each.verdict == "wrong", each.error or 0))
-        yield LayerError(layer, worst.error, worst.allowed, worst.verdict == "wrong")
+    for each in judged:
+        if each.verdict != "unchecked":
+            yield LayerError(_layer_of(each, arrays), each.error, each.allowed, each.verdict == "wrong")
+
+
+def worst_by_layer(errors: Sequence[LayerError]) -> list[LayerError]:
+    return [
+        max((each for each in errors if each.layer == layer), key=lambda each: (each.is_wrong, each.error or 0))
+        for layer in dict.fromkeys(each.layer for each in errors)
+    ]

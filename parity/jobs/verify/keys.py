@@ -30,10 +30,11 @@ class Key:
     is_copied: bool = False
     fitted_as: tuple[str, str] | None = None  # the op and setting by which an audit names it
     choices: tuple[int, ...] = ()
+    always_shows: bool = False  # so if the graphs agree, the converter has changed it for a reason
 
 
 KEYS = (
-    Key("rope.freq_base", float, ("rope_theta", "rotary_emb_base"), True, ("ROPE", "freq_base")),
+    Key("rope.freq_base", float, ("rope_theta", "rotary_emb_base"), True, ("ROPE", "freq_base"), always_shows=True),
     Key("rope.freq_base_swa", float, ("sliding_rope_theta", "rope_local_base_freq"), True),
     Key("rope.dimension_count", int, ("qk_rope_head_dim", "rotary_dim")),
     Key("rope.scaling.type", str, ("rope_type",)),

@@ -1,5 +1,6 @@
 """Stage 1: the special tokens, the tokens that end generation, and the BOS and EOS rules."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -23,6 +24,8 @@ SPECIAL_TOKENS = {
     KEYS.MASK_ID: ("mask",),
 }
 FURTHER_ENDS = (KEYS.EOT_ID, KEYS.EOM_ID)
+# llama.cpp's converter makes control tokens of these, whatever the checkpoint says.
+LOOKS_SPECIAL = re.compile(r"<[|\uff5c].*[|\uff5c]>|<(unused.*|pad|mask|2mass)>|\[@BOS@\]")
 
 
 def check_metadata(report: StageReport, model: GgufFile, vocabulary: Vocabulary, checkpoint: Checkpoint) -> None:
@@ -105,8 +108,15 @@ class _SpecialTokens:
             detail = f"{self._shown(not_control)}: special in the checkpoint, but not of the type CONTROL"
             yield Finding("metadata", detail, KEYS.TOKEN_TYPE)
         plain = set(range(len(tokenizer))) - set(tokenizer.added_tokens_decoder) - set(tokenizer.all_special_ids)
-        if hidden := sorted(plain & self._of_type(TokenType.CONTROL, TokenType.UNUSED)):
+        added = tokenizer.added_tokens_decoder
+        printed = {token for token in added.keys() - self._special if not LOOKS_SPECIAL.fullmatch(added[token].content)}
+        printed -= {*tokenizer.all_special_ids, *self._ends}
+        if hidden := sorted((plain | printed) & self._of_type(TokenType.CONTROL, TokenType.UNUSED)):
             detail = f"{self._shown(hidden)}: plain text in the checkpoint, but of a type that llama.cpp does not print"
+            yield Finding("metadata", detail, KEYS.TOKEN_TYPE)
+        is_byte_level = self.model.metadata.get(KEYS.MODEL) == "gpt2"
+        if is_byte_level and (verbatim := sorted(plain & self._of_type(TokenType.USER_DEFINED))):
+            detail = f"{self._shown(verbatim)}: an ordinary token in the checkpoint, but of the type USER_DEFINED"
             yield Finding("metadata", detail, KEYS.TOKEN_TYPE)
 
     def deliberate_differences(self) -> Iterator[Finding]:

@@ -23,6 +23,7 @@ from parity.trace.user_arrays import open_arrays
 
 POOLING_MODES = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}
 LAYERS, ALL_MODULES = "l_out-*", "*"  # patterns for `capture`
+POSITIONS = "position_ids"
 
 
 def stated_pooling(checkpoint: Checkpoint) -> int | None:
@@ -35,6 +36,12 @@ def stated_pooling(checkpoint: Checkpoint) -> int | None:
                 if (name := mode.removesuffix("_tokens").removesuffix("_token")) in POOLING_MODES:
                     return int(POOLING_MODES[name])
     return None
+
+
+def _spread(stride: int, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    if POSITIONS in kwargs:
+        return args, kwargs | {POSITIONS: kwargs[POSITIONS] * stride}
+    return (args[0], args[1] * stride, *args[2:]), kwargs
 
 
 class Original:
@@ -50,17 +57,19 @@ class Original:
         self._model = checkpoint.load_model(auto_class)
         self.erf_gelu_error: float | None = None  # if it has GELU's erf form, how far the tanh form is from that
 
-    def run(self, tokens: Sequence[int], modules: str | None, last_rows: int) -> tuple[list[Saved], Floats]:
+    def run(
+        self, tokens: Sequence[int], modules: str | None, last_rows: int, stride: int = 1
+    ) -> tuple[list[Saved], Floats]:
         """The arrays of these modules in order, and the model's output: its embeddings, or its last rows of logits."""
         torch, self._runs = import_module("torch"), self._runs + 1
-        path, parameters = (
-            self._folder / f"original-{self._runs}.safetensors",
-            signature(self._model.forward).parameters,
-        )
+        path = self._folder / f"original-{self._runs}.safetensors"
+        parameters = signature(self._model.forward).parameters
         options = {"use_cache": False, "logits_to_keep": last_rows}
         with ExitStack() as stack, failing_as("transformers cannot run the checkpoint"):
             stack.enter_context(capture(self._model, path, names=modules) if modules else torch.no_grad())
             stack.enter_context(self._watching_gelu())
+            for rope in self._ropes() if stride > 1 else ():
+                stack.enter_context(rope.register_forward_pre_hook(partial(_spread, stride), with_kwargs=True))
             outputs = self._model(torch.tensor([tokens]), **{k: v for k, v in options.items() if k in parameters})
         output = self._as_in_llama(outputs, last_rows)
         if not modules:
@@ -69,6 +78,19 @@ class Original:
         name = "logits" if self._pooling is None else "embeddings"
         named = [*arrays, (name, output)]
         return [Saved(name, path, rows.shape, True, partial(np.asarray, rows)) for name, rows in named], output
+
+    def _ropes(self) -> list[Any]:
+        """The modules that make rope's angles from the positions."""
+        return [
+            module
+            for module in self._model.modules()
+            if any(name.endswith("inv_freq") for name, _ in module.named_buffers(recurse=False))
+            and list(signature(module.forward).parameters)[1:2] == [POSITIONS]
+        ]
+
+    @property
+    def can_spread_positions(self) -> bool:
+        return bool(self._ropes())
 
     def _as_in_llama(self, outputs: Any, last_rows: int) -> Floats:
         if self._pooling is None:

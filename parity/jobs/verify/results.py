@@ -6,7 +6,7 @@ from typing import Literal
 from parity.judge.result import exit_status_of
 
 Stage = Literal["metadata", "tokenizer", "template", "weights", "graph"]
-StageVerdict = Literal["right", "approximate", "wrong", "unchecked", "not applicable"]
+StageVerdict = Literal["right", "approximate", "wrong", "unchecked", "not applicable", "measured"]
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class StageReport:
     findings: list[Finding] = field(default_factory=list)
     approximate: list[Finding] = field(default_factory=list)  # deliberate differences of llama.cpp, which pass
     gaps: list[str] = field(default_factory=list)  # sentences that say what could not be checked
-    applies: bool = True
+    otherwise: StageVerdict = "right"  # the verdict if it has none of those
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count, cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,12 +17,13 @@ from parity.jobs.audit.engine_tokens import EMBEDDINGS
 from parity.jobs.verify.checkpoint import Checkpoint
 from parity.jobs.verify.corpus import PROSE
 from parity.jobs.verify.end_result import end_result
-from parity.jobs.verify.graph import LEAST_POSITIONS, MOST_POSITIONS, GraphCheck, positions_needed
+from parity.jobs.verify.graph import GraphCheck, worst_by_layer
 from parity.jobs.verify.in_llama import InLlama, LlamaRun
 from parity.jobs.verify.keys import SHAPE_KEYS, flat_settings, mismatches, wrong_context_length
 from parity.jobs.verify.metadata import check_metadata
 from parity.jobs.verify.names import layer_of
 from parity.jobs.verify.original import Original, stated_pooling
+from parity.jobs.verify.probes import MOST_POSITIONS, length_needed, probes, shortest_length
 from parity.jobs.verify.restored import RestoredModel
 from parity.jobs.verify.results import (
     EndResult,
@@ -37,7 +38,7 @@ from parity.jobs.verify.template import check_template
 from parity.jobs.verify.tokenizer import Tokenizers, check_tokenizer
 from parity.jobs.verify.weights import Weights, check_weights
 from parity.progress import Progress, no_progress
-from parity.words import some_of
+from parity.words import counted, listed, some_of
 
 STAGES = ("metadata", "tokenizer", "template", "weights", "graph", "result")
 RESULT_TOKENS = 64
@@ -115,6 +116,10 @@ class _Verifier:
         tokens = tokens or ((Noise("verify").floats(RESULT_TOKENS) + 1) * (rows - 1) / 2).astype(int).tolist()
         return list(islice(cycle(tokens), min(length, self._settings.get("max_position_embeddings") or length)))
 
+    @property
+    def _result_tokens(self) -> list[int]:
+        return self._tokens(max(RESULT_TOKENS, shortest_length(self._settings)))
+
     def _compared_weights(self) -> Weights:
         if self._weights is None or self._weights.is_another_model or EMBEDDINGS not in self._model.tensors:
             raise ParityError("The graph and the end result were not checked, since they need the original's weights.")
@@ -124,7 +129,7 @@ class _Verifier:
     def _file_run(self) -> LlamaRun | ParityError:
         self._compared_weights()
         try:
-            return self._llama.run(self._model.path, self._tokens(RESULT_TOKENS))
+            return self._llama.run(self._model.path, self._result_tokens)
         except ParityError as error:
             return error
 
@@ -143,16 +148,23 @@ class _Verifier:
         weights = self._compared_weights()
         if isinstance(self._file_run, ParityError):
             self._explain_refusal(weights, str(self._file_run))
-        original, needed = self._original, positions_needed(self._model, self._settings)
+        original, needed = self._original, length_needed(self._model, self._settings)
         if not positions and needed > MOST_POSITIONS:
             report.gaps.append(
                 f"The graph was not checked past its window. Give --positions {needed}, or fewer to accept that."
             )
-            positions = LEAST_POSITIONS
-        check = GraphCheck(
-            self._llama.files, self._model, self._restored, original, self._settings, weights, self._counter("graph")
-        )
-        layers = check.run(report, self._tokens(positions or needed))
+            positions = shortest_length(self._settings)
+        check = partial(GraphCheck, self._llama.files, self._model, self._restored, original, self._settings, weights)
+        errors, ran, counter = list[LayerError](), [], self._counter("graph")
+        for probe in probes(self._model, self._settings, positions or needed):
+            if not report.findings and (probe.stride == 1 or original.can_spread_positions):
+                errors += check(counter, probe.stride).run(report, self._tokens(probe.length))
+                ran.append(str(probe))
+        layers = worst_by_layer(errors)
+        count = counted(sum(each.layer is not None for each in layers), "layer")
+        report.summary = f"{count} and the output, on {listed(ran)}"
+        if wrong := sum(each.is_wrong for each in layers):
+            report.summary += f"; they differ in {wrong:,} of those"
         if report.findings and (missing := self._checkpoint.missing_weights):
             report.gaps.append(
                 f"transformers finds no {some_of(missing, 3)} in the checkpoint, and may be what is wrong."
@@ -162,7 +174,7 @@ class _Verifier:
     def _explain_refusal(self, weights: Weights, message: str) -> None:
         """A file that llama.cpp cannot run is at fault if a key of the checkpoint's repairs it, or if the loader names
         a tensor or a key. Otherwise that llama.cpp may only be too old."""
-        start, metadata = "llama.cpp cannot run the file", self._reports["metadata"]
+        start, graph = "llama.cpp cannot run the file", self._reports["graph"]
         for suspect in mismatches(self._model, self._settings):
             is_likely = suspect.key.name in SHAPE_KEYS or suspect.is_on_both_sides or suspect.name in message
             if suspect.want is not None and is_likely:
@@ -170,7 +182,7 @@ class _Verifier:
                     self._llama.run(self._restored.open({suspect.name: suspect.want}).path, self._tokens(1))
                 except ParityError:
                     continue
-                metadata.findings.append(Finding("metadata", f"{start}, because {suspect}", suspect.name))
+                graph.findings.append(Finding("graph", f"{start}, because {suspect}", suspect.name))
                 return
         if found := REFUSED_TENSOR.search(message):
             name = found[1] or found[2]
@@ -178,10 +190,10 @@ class _Verifier:
             finding = Finding("weights", f"{start}: {found[0]}{original}", None, name, layer_of(name))
             self._reports["weights"].findings.append(finding)
         elif found := REFUSED_KEY.search(message):
-            metadata.findings.append(Finding("metadata", f"{start}: {found[0]}", found[1] or found[2]))
+            graph.findings.append(Finding("graph", f"{start}: {found[0]}", found[1] or found[2]))
 
     def _end_result(self, report: StageReport) -> EndResult:
-        got, tokens = self._run_of_file(), self._tokens(RESULT_TOKENS)
+        got, tokens = self._run_of_file(), self._result_tokens
         _, want = self._original.run(tokens, None, len(tokens))
         restored = self._llama.run(self._restored.open().path, tokens)
         is_explained = any(self._reports[stage].findings or self._reports[stage].gaps for stage in ("weights", "graph"))
@@ -189,15 +201,18 @@ class _Verifier:
 
     def _add_wrong_keys(self) -> None:
         """Keys whose effect the graph's tokens did not show, or that come after its first departure."""
-        with self._stage("metadata") as report:
+        with self._stage("graph") as graph:
             named = {finding.key for each in self._reports.values() for finding in each.findings}
-            suspects = mismatches(self._model, self._settings)
-            copied = [each for each in suspects if each.key.is_copied]
             dropped = [layer_of(name) for name in (self._weights or Weights()).dropped]
-            lost_layers = [each for each in suspects if each.key.name == "block_count" and each.got in dropped]
-            for wrong in (*lost_layers, *copied, wrong_context_length(self._model, self._settings)):
-                if wrong and wrong.is_on_both_sides and wrong.name not in named:
-                    report.findings.append(Finding("metadata", str(wrong), wrong.name))
+            does_agree = not graph.findings and not graph.gaps
+            for each in mismatches(self._model, self._settings):
+                has_lost_layers = each.key.name == "block_count" and each.got in dropped
+                is_disproved = does_agree and each.key.always_shows
+                is_wrong = has_lost_layers or (each.key.is_copied and not is_disproved)
+                if is_wrong and each.is_on_both_sides and each.name not in named:
+                    graph.findings.append(Finding("graph", str(each), each.name))
+            if wrong := wrong_context_length(self._model, self._settings):
+                self._reports["metadata"].findings.append(Finding("metadata", str(wrong), wrong.name))
 
     def _summed_up(self, layers: list[LayerError], result: EndResult | None) -> Verification:
         reports, weights = self._reports, self._weights or Weights()
@@ -231,6 +246,4 @@ def _verdict(report: StageReport, is_at_fault: bool) -> StageVerdict:
         return "wrong"
     if report.gaps:
         return "unchecked"
-    if not report.applies:
-        return "not applicable"
-    return "approximate" if report.approximate else "right"
+    return "approximate" if report.approximate else report.otherwise

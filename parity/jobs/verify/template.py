@@ -24,7 +24,7 @@ def check_template(report: StageReport, tokenizers: Tokenizers, are_alike: bool)
     originals: Mapping[str, str] = {DEFAULT: written} if isinstance(written, str) else written
     converted = _templates_of(tokenizers.model)
     if not originals:
-        report.applies, report.summary = bool(converted), "the checkpoint has no chat template"
+        report.otherwise, report.summary = "not applicable", "the checkpoint has no chat template"
         if converted:
             report.findings.append(Finding("template", "the GGUF has a chat template, and the checkpoint none", KEY))
         return
@@ -43,6 +43,9 @@ def check_template(report: StageReport, tokenizers: Tokenizers, are_alike: bool)
                     differences.append(f"for {title}, {_difference(got, want)}")
         if differences:
             report.findings.append(Finding("template", differences[0], key))
+        elif converted[name] != original:
+            detail = f"{key} renders these conversations alike, but {_difference(converted[name], original, 'has')}"
+            report.approximate.append(Finding("template", detail, key))
     report.summary = counted(len(texts), "conversation")
     if not texts and not report.findings:
         report.gaps.append("The checkpoint's chat template refuses every conversation, so it was not checked.")
@@ -64,9 +67,9 @@ def _rendered(tokenizer: Any, template: str, arguments: Mapping[str, Any]) -> st
         return error
 
 
-def _difference(got: str | Exception, want: str) -> str:
+def _difference(got: str | Exception, want: str, verb: str = "gives") -> str:
     if isinstance(got, Exception):
         return f"the GGUF's template fails ({got}), and the checkpoint's does not"
     at = next(at for at, (ours, theirs) in enumerate(zip_longest(got, want)) if ours != theirs)
     shown = slice(max(at - SHOWN_BEFORE, 0), at + SHOWN_AFTER)
-    return f"the GGUF's template gives {got[shown]!r} where the checkpoint's gives {want[shown]!r}, at character {at}"
+    return f"at character {at} the GGUF's template {verb} {got[shown]!r}, and the checkpoint's {want[shown]!r}"

@@ -1,6 +1,6 @@
 """Stage 4: each tensor against its original. Whether a transformation is a fault is left to the graph's stage."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
@@ -24,6 +24,7 @@ from parity.words import counted, ranges, some_of
 ARCHITECTURE = "general.architecture"
 POSITIONS = "position_embd.weight"
 MIN_SHARE_FOUND = 0.25  # of the matrices; with fewer, the checkpoint is of another model
+MAX_ROUNDED_ERROR, MAX_QUANTIZED_ERROR = 0.003, 0.3  # bfloat16 leaves 0.0017, and Q2_K about 0.3
 
 
 @dataclass
@@ -72,13 +73,22 @@ def check_weights(
     report.gaps += [f"{tensor.name} was not checked: {tensor.reason}." for tensor in model.left_out[:1]]
     report.summary = _summary(weights)
     matrices = [tensor.name for tensor in model.tensors.values() if tensor.rows > 1]
-    if (found := len(agreeing.intersection(matrices))) < MIN_SHARE_FOUND * max(len(matrices), 1):
+    found = len(agreeing.intersection(matrices))
+    if found < MIN_SHARE_FOUND * max(len(matrices), 1) and not _is_lossy_copy(weights, matrices, agreeing):
         weights.is_another_model, report.findings = True, []
         report.gaps.append(
             f"Only {found} of the GGUF's {len(matrices)} matrices are in {checkpoint.folder}, so that is another "
             "model, another fine-tune, or a quantized checkpoint. Name the one that the file was converted from."
         )
     return weights
+
+
+def _is_lossy_copy(weights: Weights, matrices: Sequence[str], agreeing: set[str]) -> bool:
+    """Whether the matrices went through a narrower type on their way. Training moves the vectors too."""
+    errors = [np.inf if each.error is None else each.error for each in weights.errors if each.name in matrices]
+    vectors = [each.name in agreeing for each in weights.errors if each.name not in matrices]
+    limit = MAX_QUANTIZED_ERROR if vectors and all(vectors) else MAX_ROUNDED_ERROR
+    return bool(errors) and median(errors) < limit
 
 
 def _note(
