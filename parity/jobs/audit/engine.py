@@ -36,14 +36,17 @@ WITHIN_LIMITS = "each token is within its limit, but this fault explains most of
 
 
 class EngineJudge:
-    def __init__(self, model: GgufFile, graph: Graph, arrays: SavedTensors, stated: Arithmetic | None) -> None:
+    def __init__(
+        self, model: GgufFile, graph: Graph, arrays: SavedTensors, stated: Arithmetic | None, searches: float = 3
+    ) -> None:
+        """`searches` is the budget of full searches for a cause."""
         self._model, self._graph, self._arrays = model, graph, arrays
         self._recomputer = Recomputer(partial(Memory, model), arrays.values, _type_of_results(arrays, stated))
         allowed = [precision for precision in precisions(graph.cache_types) if not stated or stated.allows(precision)]
         self._search = ArithmeticSearch(graph, self._recomputer, allowed, stated)
         self._long = LongSpanJudge(stated, self._recomputer.results, list(graph.cache_types))
         self._causes = CauseSearch(
-            self._recomputer, engine=EngineFaults(model, graph, self._recomputer, arrays.matches)
+            self._recomputer, searches, EngineFaults(model, graph, self._recomputer, arrays.matches)
         )
         self._spans = {node: graph.span([node], arrays.matches) for node in arrays.targets}
         self._review = PassReview(graph, self._recomputer, self._spans, arrays.matches)

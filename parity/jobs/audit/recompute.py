@@ -64,7 +64,10 @@ class Recomputer:
 
         `unchanged` keeps, from call to call, the results that no change reaches.
         """
-        return _Run(self, span, precision, changes, None, unchanged).outputs()[0]
+        try:
+            return _Run(self, span, precision, changes, None, unchanged).outputs()[0]
+        except IndexError:  # the fault spoils indices that a later node reads, such as the chosen experts
+            return np.full(span.target.written_shape, np.nan, np.float32)
 
     def plain_and_perturbed(self, span: Span, precision: Precision, seed: int = 0) -> list[Floats]:
         """The span's target from the plain run, and from a perturbed run whose errors `seed` chooses."""

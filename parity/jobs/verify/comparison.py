@@ -103,9 +103,10 @@ class Paired:
     graph: Graph
     placed: PlacedArrays
 
-    def judge(self, after_each: Callable[[str], object]) -> Compared:
+    def judge(self, after_each: Callable[[str], object], searches: int = 0) -> Compared:
+        """Each of the `searches` tries every known fault on one wrong array, which is slow."""
         graph, placed = self.graph, self.placed
-        judge = EngineJudge(self.model, graph, placed, _OnlyFloat32(FLOAT32.name, F32))
+        judge = EngineJudge(self.model, graph, placed, _OnlyFloat32(FLOAT32.name, F32), searches)
         judged = judge.judge_all(after_each)
         coverage = Coverage(graph, judge.checked, placed.matches, is_traced=False)
         gaps = [*why_unchecked(judged), *list(coverage.gaps())[:1]]

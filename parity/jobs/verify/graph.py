@@ -67,7 +67,7 @@ class GraphCheck:
         elif not findings and (inexact := self._quantized_without_original(found)):
             report.gaps.append(f"{inexact} has no original, so its quantization may be why the graph departs there.")
         else:
-            report.findings += findings or [self._likeliest_cause(tokens, arrays, found)]
+            report.findings += findings or [self._likeliest_cause(tokens, arrays, paired, found)]
         return list(_by_layer(found.judged, arrays))
 
     def _graph(self, tokens: Sequence[int], logit_rows: int, changes: Sequence[Mismatch] = ()) -> ModelGraph:
@@ -100,14 +100,17 @@ class GraphCheck:
                 )
                 yield Finding("weights", detail, None, name, layer_of(name), size=size)
         elif keys := repair_by_keys(self.model, self.settings, found.departure, paired_with):
-            narrowed = self._narrowed(tokens, arrays, found)
+            narrowed = self._narrowed(tokens, arrays, found, searches=1) or found
             detail = f"{'; '.join(map(str, keys))}. {_place(narrowed, layer)}. With that changed, the two agree there"
             yield Finding("graph", detail, keys[0].name, None, layer, _op(narrowed), size=size)
 
-    def _likeliest_cause(self, tokens: Sequence[int], arrays: Sequence[Saved], by_layer: Compared) -> Finding:
+    def _likeliest_cause(
+        self, tokens: Sequence[int], arrays: Sequence[Saved], paired: Paired, by_layer: Compared
+    ) -> Finding:
         """For a departure that no experiment repairs: what the audit fits, or else what is unusual nearby."""
         assert by_layer.departure
-        found, layer = self._narrowed(tokens, arrays, by_layer), _layer_of(by_layer.departure, arrays)
+        found = self._narrowed(tokens, arrays, by_layer, searches=2) or paired.judge(self.after_each, searches=1)
+        layer = _layer_of(by_layer.departure, arrays)
         assert found.departure
         cause, place = found.departure.cause, _place(found, layer)
         finding = partial(Finding, layer=layer, op=_op(found), size=by_layer.departure.error)
@@ -130,21 +133,23 @@ class GraphCheck:
             place += f"; the nodes before it read {some_of(found.weights)}"
         return finding("graph", place)
 
-    def _narrowed(self, tokens: Sequence[int], layers: Sequence[Saved], by_layer: Compared) -> Compared:
-        """The same departure, among the outputs of all the modules up to that layer."""
+    def _narrowed(
+        self, tokens: Sequence[int], layers: Sequence[Saved], by_layer: Compared, searches: int
+    ) -> Compared | None:
+        """The same departure, among the outputs of all the modules up to that layer, if they show it."""
         departure = by_layer.departure
         assert departure
         if (position := departure.position or 0) > MAX_NARROWED_POSITION:
-            return by_layer
+            return None
         if layers[-1].name == "logits":  # an encoder's tokens all see each other
             tokens = tokens[: max(FIRST_STEP, position + PAST_THE_EDGE)]
         arrays, _ = self.original.run(tokens, ALL_MODULES, len(tokens), self.stride)
         names = [array.name for array in arrays]
         arrays = arrays[: names.index(departure.array) + 1] if departure.array in names else arrays
-        found = self._graph(tokens, len(tokens)).paired_by_value(arrays).judge(self.after_each)
+        found = self._graph(tokens, len(tokens)).paired_by_value(arrays).judge(self.after_each, searches)
         # Some modules compute what llama.cpp has no node for, so only a departure inside the first one's span counts.
         labels = {node.label for node in by_layer.span}
-        return found if found.departure and found.span[-1].label in labels else by_layer
+        return found if found.departure and found.span[-1].label in labels else None
 
     def _fitted_key(self, departure: Judged) -> str | None:
         cause = departure.cause

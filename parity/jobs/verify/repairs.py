@@ -40,7 +40,10 @@ def repair_by_keys(
     suspects = mismatches(model, settings)
     of_rope = tuple(each for each in suspects if each.key.name.startswith("rope.scaling."))
     on_both_sides = tuple(each for each in suspects if each.is_on_both_sides)
-    groups = [*((each,) for each in suspects), of_rope, on_both_sides, *((each,) for each in guesses(model))]
+    # Each try starts a worker, so the likeliest come first. A key that only the GGUF has is seldom the fault.
+    stated = [(each,) for each in suspects if each.want is not None and (each.is_on_both_sides or each.key.is_copied)]
+    singles = [(each,) for each in (*suspects, *guesses(model))]
+    groups = [*stated, *((each,) for each in of_rope), of_rope, on_both_sides, *singles]
     for group in filter(None, dict.fromkeys(groups)):
         try:
             if _is_repaired(paired_with(group), departure):
