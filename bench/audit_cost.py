@@ -1,11 +1,12 @@
-"""Measures the CPU time and memory of `parity audit`, on Linux.
+"""Measures the CPU time and memory of `parity audit` or `parity replay`, on Linux.
 
-    python bench/audit_cost.py MODEL.gguf [--llama DIR] [--tokens N] [--fault] [--last-logits]
+    python bench/audit_cost.py MODEL.gguf [--llama DIR] [--tokens N] [--fault] [--last-logits] [--replay]
 
 MODEL has the architecture llama; if the file does not exist, two layers of Llama 3 8B's sizes are written there, with
 random weights. A float32 engine saves its tokens, each layer's output and the logits, and only their audit is measured.
-Memory is the process's own (RssAnon), sampled 20 times a second. That leaves out the mapped files, whose pages the
-system drops when it needs room.
+With --replay, a trace of so many tokens is recorded, and its replay is measured.
+Memory is the sum over parity and its workers, sampled 20 times a second. It leaves out the mapped files, whose pages
+the system drops when it needs room.
 """
 
 import argparse
@@ -94,13 +95,22 @@ def children_seconds() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
+def kibibytes_of(process: int) -> int:
+    """With its descendants."""
+    try:
+        own = re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", Path(f"/proc/{process}/status").read_text())
+        children = " ".join(path.read_text() for path in Path(f"/proc/{process}/task").glob("*/children"))
+    except OSError:  # it has just ended
+        return 0
+    return sum(map(int, own)) + sum(kibibytes_of(int(child)) for child in children.split())
+
+
 def measured(*arguments: str | Path) -> tuple[float, float, str]:
     """A command's CPU seconds, its peak megabytes, and its report's last line."""
     before, peak = children_seconds(), 0
     with subprocess.Popen([sys.executable, "-m", "parity", *arguments], stdout=subprocess.PIPE, text=True) as audit:
         while audit.poll() is None:
-            if found := re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{audit.pid}/status").read_text()):
-                peak = max(peak, int(found[1]))
+            peak = max(peak, kibibytes_of(audit.pid))
             time.sleep(0.05)
         report = audit.stdout.read()
     if audit.returncode not in (0, 1):
@@ -115,15 +125,22 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--fault", action="store_true", help="make one layer's attention scale 5%% too large")
     parser.add_argument("--last-logits", action="store_true", help="save only the last token's logits")
+    parser.add_argument("--replay", action="store_true", help="measure the replay of a trace")
     given = parser.parse_args()
     if not given.model.exists():
         write_large_layers(given.model)
     with tempfile.TemporaryDirectory() as folder, np.errstate(over="ignore"):
-        rows = 1 if given.last_logits else given.tokens
-        for name, values in run_engine(open_model(given.model), given.tokens, given.fault, rows):
-            np.save(Path(folder, name), values)
         llama = ("--llama", given.llama) if given.llama else ()
-        seconds, megabytes, outcome = measured("audit", folder, "--model", given.model, *llama)
+        if given.replay:
+            trace, tokens = Path(folder, "trace.gguf"), ",".join(str(at % 900 + 100) for at in range(given.tokens))
+            measured("trace", given.model, *llama, "--tokens", tokens, "--steps", "0", "-o", trace)
+            print(f"the trace takes {trace.stat().st_size / 1e6:,.0f} MB")
+            seconds, megabytes, outcome = measured("replay", trace, "--model", given.model)
+        else:
+            rows = 1 if given.last_logits else given.tokens
+            for name, values in run_engine(open_model(given.model), given.tokens, given.fault, rows):
+                np.save(Path(folder, name), values)
+            seconds, megabytes, outcome = measured("audit", folder, "--model", given.model, *llama)
     print(f"{given.tokens:,} tokens: {seconds:.1f} CPU seconds, {megabytes:.0f} MB  {outcome}")
 
 
