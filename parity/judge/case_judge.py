@@ -18,6 +18,7 @@ from parity.subjects.narrow import Narrowed
 
 # A model's matmul costs the bound far more than a kernel. A spot check takes the lines furthest from the reference.
 SPOT_LINES, LINES_AT_ONCE = (4, 16), 1024
+VALUES_AT_ONCE = 1 << 20
 
 
 @dataclass(eq=False)
@@ -51,6 +52,7 @@ class CaseJudge:
     def __init__(self, case: Case, oracle: Expectations, spot_check: bool = False) -> None:
         self.case, self.oracle = case, oracle
         self._spot_check = spot_check and case.op.axes == (case.op.out.axes[0], case.op.out.axes[-1])
+        self._is_of_model = spot_check
         self._answers: Answers = {}
         self._expected: dict[Reference, Expected | NoAnswer] = {}
         self._outputs: list[DistinctOutput] = []
@@ -98,9 +100,24 @@ class CaseJudge:
             with np.errstate(all="ignore"):
                 if self._spot_check:
                     got.soundness[x_format] = self._spot_checked(got.values, want, x_format)
+                elif want is None and self._is_sound_in_parts(got.values, x_format):
+                    got.soundness[x_format] = SOUND
                 else:
                     got.soundness[x_format] = self._arithmetic(x_format).judge(got.values, want)
         return got.soundness[x_format]
+
+    def _is_sound_in_parts(self, got: Array, x_format: Format | None) -> bool:
+        """For a model's large tensor, whose whole bound would take twenty times its memory. False says nothing."""
+        case, axis = self.case, self.case.op.out.axes[0]
+        if not self._is_of_model or got.size <= VALUES_AT_ONCE or axis not in case.op.axes:
+            return False
+        step = max(1, case.sizes[axis] * VALUES_AT_ONCE // got.size)
+        for first in range(0, case.sizes[axis], step):
+            lines = {axis: slice(first, first + step)}
+            sound = case.op.arithmetic(case.take(**lines), x_format).judge(case.part_of(got, **lines))
+            if sound.verdict != SOUND.verdict or sound.undecided is not None:
+                return False
+        return True
 
     def _spot_checked(self, got: Array, want: Array | None, x_format: Format | None) -> Soundness:
         case, (down, across) = self.case, self.case.op.axes
