@@ -1,6 +1,7 @@
 """`parity bench`"""
 
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -32,6 +33,10 @@ def bench(
     tokens: Annotated[str, Option(help="Batch sizes, as a comma list.")] = TOKENS,
     rounds: Annotated[int, Option(help="Samples of each side.")] = Options.rounds,
     threads: Annotated[int, Option(help="Also time this many threads, where a kernel splits rows.")] = Options.threads,
+    peer: Annotated[
+        list[Path] | None, Option(help="Also time the model in this build of llama.cpp or ik_llama.cpp. Repeatable.")
+    ] = None,
+    context: Annotated[int, Option(help="The tokens that a model reads, untimed, before its prompt.")] = 0,
     prompt_tokens: Annotated[int, Option(help="The length of a model's prompt.")] = PROMPT_TOKENS,
     steps: Annotated[int, Option(help="The tokens that a model then takes one at a time.")] = STEPS,
     json_file: shared.JsonFile = None,
@@ -40,6 +45,8 @@ def bench(
     """Time kernels beside llama.cpp's fastest path, or without --llama beside our scalar code."""
     if model and (kernels or lib or select or html or (shapes, tokens) != (SHAPES, TOKENS)):
         raise ParityError("--kernels, --lib, -k, --shapes, --tokens and --html are for kernels, not for a model.")
+    if not model and (peer or context):
+        raise ParityError("--peer and --context are for a model, so name one.")
     outputs = Outputs(json_file, html=html, inputs=[model, kernels, *shared.library_paths(lib)])
     options = Options(
         manifest=kernels,
@@ -55,7 +62,15 @@ def bench(
     )
     if model:
         with progress_bar() as progress:
-            whole = bench_model(model, options, prompt_tokens, steps, progress)
+            whole = bench_model(
+                model,
+                options,
+                other_peers=peer or (),
+                context=context,
+                prompt_tokens=prompt_tokens,
+                steps=steps,
+                progress=progress,
+            )
         write = partial(outputs.write, "bench-model", model_bench_json(whole))
         shared.present(render_model_bench(whole), write, int(whole.failed))
     with progress_bar() as progress:

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from parity.errors import ParityError
-from parity.jobs.bench.llama_client import BACKEND_VARIABLE
+from parity.jobs.bench.llama_client import BACKEND_VARIABLE, INVARIANT_VARIABLE
 from parity.jobs.replay.run import replay_trace
 from parity.jobs.request import Request
 from parity.native.targets import best_isa
@@ -22,7 +22,7 @@ from parity.trace.libllama import locate
 from parity.trace.options import Options
 from parity.trace.record import record_trace
 from tests.ggml_backend.cli_client import link_with_pin
-from tests.ggml_backend.script_client import INVARIANT, Script, ScriptClient
+from tests.ggml_backend.script_client import Script, ScriptClient
 
 WRITER_FILES = ("tests/test-llama-archs.cpp", "common/common.cpp", "common/log.cpp")
 SAME, REFUSED = "bit-identical", "refused"
@@ -83,7 +83,9 @@ class OnOurBackend:
 
     def invariant(self, model):
         """Our logits in pieces and beside another sequence, against those of x64 in one batch."""
-        ours = self._client.run(model, _beside_another_sequence(), self._best, {**self._variables, INVARIANT: "1"})
+        ours = self._client.run(
+            model, _beside_another_sequence(), self._best, {**self._variables, INVARIANT_VARIABLE: "1"}
+        )
         if ours.messages and all(ours.statuses):
             return REFUSED
         return _outcome(ours, self._client.whole_texts(model, [LENGTH], self._x64, tokens=256, batch=256))

@@ -8,10 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from parity.formats import by_name
-from parity.jobs.bench.llama_client import BACKEND_VARIABLE, folder_with_only, link_flags
+from parity.jobs.bench.llama_client import BACKEND_VARIABLE, INVARIANT_VARIABLE, folder_with_only, link_flags
 from parity.native.compile import host_compiler
-
-INVARIANT = "PARITY_BATCH_INVARIANT"
 
 
 class Script:
@@ -58,7 +56,9 @@ class ScriptClient:
 
     def run(self, model, script, cpu, variables):
         file = self._folder / "logits"
-        inherited = {name: value for name, value in os.environ.items() if name not in (BACKEND_VARIABLE, INVARIANT)}
+        inherited = {
+            name: value for name, value in os.environ.items() if name not in (BACKEND_VARIABLE, INVARIANT_VARIABLE)
+        }
         done = subprocess.run(
             [self._program, model, folder_with_only(cpu, self._folder), file],
             input="\n".join(script.lines),

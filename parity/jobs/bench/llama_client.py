@@ -15,6 +15,8 @@ from parity.native.compile import host_compiler, run_tool
 from parity.trace.libllama import Installation
 
 BACKEND_VARIABLE = "GGML_BACKEND_PATH"
+INVARIANT_VARIABLE = "PARITY_BATCH_INVARIANT"
+IK_LLAMA_FIELD = b"repack_tensors"  # in ik_llama.cpp's llama.h, and not in llama.cpp's
 LEFT_TO_LLAMA = re.compile(r"^parity: (.+) is left to llama\.cpp", re.MULTILINE)
 
 
@@ -23,6 +25,16 @@ class Work:
     model: Path
     prompt_tokens: int
     steps: int
+    context: int = 0  # the tokens before the prompt, which are not timed
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The defaults are llama.cpp's."""
+
+    flash_attention: bool = True
+    repack: bool = True
+    batch: int | None = None  # the most tokens in one batch, if not the library's default
 
 
 @dataclass(frozen=True)
@@ -40,16 +52,19 @@ class LlamaClient:
         self._folder, self._program = folder, folder / "llama_client"
         command = [*host_compiler(), "-std=c11", "-O2", "-w", *flags, str(Path(__file__).with_suffix(".c"))]
         command += [f"-I{header.parent}" for header in files.headers]
+        if IK_LLAMA_FIELD in files.headers[0].read_bytes():
+            command.append("-DIK_LLAMA")
         run_tool([*command, *link_flags(files), "-o", str(self._program)], f"a client of {files.llama}")
 
     def run(
-        self, work: Work, cpu: Installation, threads: int, variables: Mapping[str, str], *, warm_up: bool = False
+        self, work: Work, cpu: Installation, threads: int, variables: Mapping[str, str], settings: Settings = Settings()
     ) -> Run:
         backends, logits = folder_with_only(cpu, self._folder), self._folder / "logits"
-        counts = threads, work.prompt_tokens, work.steps, 2 if warm_up else 1
+        sizes = threads, work.context, work.prompt_tokens, work.steps, settings.batch or 0
+        switches = int(settings.flash_attention), int(settings.repack)
         environment = {name: value for name, value in os.environ.items() if name != BACKEND_VARIABLE}
         done = subprocess.run(
-            [self._program, work.model, backends, *map(str, counts), logits],
+            [self._program, work.model, backends, logits, *map(str, sizes + switches)],
             env={**environment, "GGML_DISABLE_VULKAN": "1", **variables},
             capture_output=True,
             text=True,
