@@ -26,7 +26,13 @@
  *   q5_1    32        24      q8_1       q5_k    256       176     q8_k
  *   q8_0    32        34      q8_0       q6_k    256       210     q8_k
  *   iq4_nl  32        18      q8_0       iq4_xs  256       136     q8_k
- *   mxfp4   32        17      q8_0
+ *   mxfp4   32        17      q8_0       iq1_s   256       50      q8_k
+ *   nvfp4   64        36      q8_0       iq1_m   256       56      q8_k
+ *   q1_0    128       18      q8_0       iq2_xxs 256       66      q8_k
+ *   q2_0    64        18      q8_0       iq2_xs  256       74      q8_k
+ *   tq1_0   256       54      q8_k       iq2_s   256       82      q8_k
+ *   tq2_0   256       66      q8_k       iq3_xxs 256       98      q8_k
+ *                                        iq3_s   256       110     q8_k
  *
  * Any codes are allowed, -128 too. Scales must be finite, and a Q8_K block's `bsums` true. */
 #ifndef PARITY_KERNELS_H
@@ -69,7 +75,12 @@ PARITY_FN(const char *, gemm_batch_int8_impl_name, (void));
  *   q2_k                       s += (dw * dx) * S - (dmin * dx) * Z, where Z is the exact sum of min * bsum
  *   q3_k, q6_k                 a[l] += (dw * dx) * S[l], where S[l] covers the elements whose index is l mod 8;
  *                              after the last block, s += a[0], s += a[1], ... s += a[7]
- *   q4_k, q5_k                 as q3_k, and each block also does s -= (dmin * dx) * Z */
+ *   q4_k, q5_k                 as q3_k, and each block also does s -= (dmin * dx) * Z
+ *   nvfp4                      s += (dw * dx) * S, for each 16 elements
+ *   q1_0, q2_0                 s += dw * t, where t starts at +0 and takes dx * S for each 32 elements
+ *   tq1_0, tq2_0, iq3_s        s += (dw * dx) * S
+ *   iq1_s, iq1_m               the same, with S in exact eighths
+ *   iq2_xxs, iq2_xs, iq2_s     the same, and the finished sum is multiplied by 1/8; for iq3_xxs, by 1/4 */
 PARITY_FN(void, gemm_nt_q4_0_q8_0, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
 PARITY_FN(void, gemm_nt_q4_1_q8_1, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
 PARITY_FN(void, gemm_nt_q5_0_q8_0, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
@@ -83,6 +94,18 @@ PARITY_FN(void, gemm_nt_q6_k_q8_k, (const void *A, const void *B, const float *b
 PARITY_FN(void, gemm_nt_iq4_nl_q8_0, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
 PARITY_FN(void, gemm_nt_iq4_xs_q8_k, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
 PARITY_FN(void, gemm_nt_mxfp4_q8_0, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_nvfp4_q8_0, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_q1_0_q8_0, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_q2_0_q8_0, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_tq1_0_q8_k, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_tq2_0_q8_k, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_iq1_s_q8_k, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_iq1_m_q8_k, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_iq2_xxs_q8_k, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_iq2_xs_q8_k, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_iq2_s_q8_k, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_iq3_xxs_q8_k, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_iq3_s_q8_k, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K));
 
 PARITY_FN(void, gemm_nt_q4_0_q8_0_ref, (const void *A, const void *B, float *C, int M, int N, int K));
 PARITY_FN(void, gemm_nt_q4_1_q8_1_ref, (const void *A, const void *B, float *C, int M, int N, int K));
@@ -97,6 +120,18 @@ PARITY_FN(void, gemm_nt_q6_k_q8_k_ref, (const void *A, const void *B, float *C, 
 PARITY_FN(void, gemm_nt_iq4_nl_q8_0_ref, (const void *A, const void *B, float *C, int M, int N, int K));
 PARITY_FN(void, gemm_nt_iq4_xs_q8_k_ref, (const void *A, const void *B, float *C, int M, int N, int K));
 PARITY_FN(void, gemm_nt_mxfp4_q8_0_ref, (const void *A, const void *B, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_nvfp4_q8_0_ref, (const void *A, const void *B, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_q1_0_q8_0_ref, (const void *A, const void *B, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_q2_0_q8_0_ref, (const void *A, const void *B, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_tq1_0_q8_k_ref, (const void *A, const void *B, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_tq2_0_q8_k_ref, (const void *A, const void *B, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_iq1_s_q8_k_ref, (const void *A, const void *B, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_iq1_m_q8_k_ref, (const void *A, const void *B, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_iq2_xxs_q8_k_ref, (const void *A, const void *B, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_iq2_xs_q8_k_ref, (const void *A, const void *B, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_iq2_s_q8_k_ref, (const void *A, const void *B, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_iq3_xxs_q8_k_ref, (const void *A, const void *B, float *C, int M, int N, int K));
+PARITY_FN(void, gemm_nt_iq3_s_q8_k_ref, (const void *A, const void *B, float *C, int M, int N, int K));
 
 /* ---- Matrix products over weights packed beforehand: the same bits, sooner ----
  *
@@ -187,6 +222,78 @@ PARITY_FN(void, pack_mxfp4, (const void *B, void *packed, int N, int K));
 PARITY_FN(void, gemm_packed_mxfp4_q8_0, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
           int K, int row_begin, int row_end, void *workspace));
 
+PARITY_FN(size_t, packed_size_nvfp4, (int N, int K));
+PARITY_FN(size_t, workspace_size_nvfp4, (int M, int K));
+PARITY_FN(void, pack_nvfp4, (const void *B, void *packed, int N, int K));
+PARITY_FN(void, gemm_packed_nvfp4_q8_0, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
+          int K, int row_begin, int row_end, void *workspace));
+
+PARITY_FN(size_t, packed_size_q1_0, (int N, int K));
+PARITY_FN(size_t, workspace_size_q1_0, (int M, int K));
+PARITY_FN(void, pack_q1_0, (const void *B, void *packed, int N, int K));
+PARITY_FN(void, gemm_packed_q1_0_q8_0, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
+          int K, int row_begin, int row_end, void *workspace));
+
+PARITY_FN(size_t, packed_size_q2_0, (int N, int K));
+PARITY_FN(size_t, workspace_size_q2_0, (int M, int K));
+PARITY_FN(void, pack_q2_0, (const void *B, void *packed, int N, int K));
+PARITY_FN(void, gemm_packed_q2_0_q8_0, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
+          int K, int row_begin, int row_end, void *workspace));
+
+PARITY_FN(size_t, packed_size_tq1_0, (int N, int K));
+PARITY_FN(size_t, workspace_size_tq1_0, (int M, int K));
+PARITY_FN(void, pack_tq1_0, (const void *B, void *packed, int N, int K));
+PARITY_FN(void, gemm_packed_tq1_0_q8_k, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
+          int K, int row_begin, int row_end, void *workspace));
+
+PARITY_FN(size_t, packed_size_tq2_0, (int N, int K));
+PARITY_FN(size_t, workspace_size_tq2_0, (int M, int K));
+PARITY_FN(void, pack_tq2_0, (const void *B, void *packed, int N, int K));
+PARITY_FN(void, gemm_packed_tq2_0_q8_k, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
+          int K, int row_begin, int row_end, void *workspace));
+
+PARITY_FN(size_t, packed_size_iq1_s, (int N, int K));
+PARITY_FN(size_t, workspace_size_iq1_s, (int M, int K));
+PARITY_FN(void, pack_iq1_s, (const void *B, void *packed, int N, int K));
+PARITY_FN(void, gemm_packed_iq1_s_q8_k, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
+          int K, int row_begin, int row_end, void *workspace));
+
+PARITY_FN(size_t, packed_size_iq1_m, (int N, int K));
+PARITY_FN(size_t, workspace_size_iq1_m, (int M, int K));
+PARITY_FN(void, pack_iq1_m, (const void *B, void *packed, int N, int K));
+PARITY_FN(void, gemm_packed_iq1_m_q8_k, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
+          int K, int row_begin, int row_end, void *workspace));
+
+PARITY_FN(size_t, packed_size_iq2_xxs, (int N, int K));
+PARITY_FN(size_t, workspace_size_iq2_xxs, (int M, int K));
+PARITY_FN(void, pack_iq2_xxs, (const void *B, void *packed, int N, int K));
+PARITY_FN(void, gemm_packed_iq2_xxs_q8_k, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
+          int K, int row_begin, int row_end, void *workspace));
+
+PARITY_FN(size_t, packed_size_iq2_xs, (int N, int K));
+PARITY_FN(size_t, workspace_size_iq2_xs, (int M, int K));
+PARITY_FN(void, pack_iq2_xs, (const void *B, void *packed, int N, int K));
+PARITY_FN(void, gemm_packed_iq2_xs_q8_k, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
+          int K, int row_begin, int row_end, void *workspace));
+
+PARITY_FN(size_t, packed_size_iq2_s, (int N, int K));
+PARITY_FN(size_t, workspace_size_iq2_s, (int M, int K));
+PARITY_FN(void, pack_iq2_s, (const void *B, void *packed, int N, int K));
+PARITY_FN(void, gemm_packed_iq2_s_q8_k, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
+          int K, int row_begin, int row_end, void *workspace));
+
+PARITY_FN(size_t, packed_size_iq3_xxs, (int N, int K));
+PARITY_FN(size_t, workspace_size_iq3_xxs, (int M, int K));
+PARITY_FN(void, pack_iq3_xxs, (const void *B, void *packed, int N, int K));
+PARITY_FN(void, gemm_packed_iq3_xxs_q8_k, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
+          int K, int row_begin, int row_end, void *workspace));
+
+PARITY_FN(size_t, packed_size_iq3_s, (int N, int K));
+PARITY_FN(size_t, workspace_size_iq3_s, (int M, int K));
+PARITY_FN(void, pack_iq3_s, (const void *B, void *packed, int N, int K));
+PARITY_FN(void, gemm_packed_iq3_s_q8_k, (const void *A, const void *packed, const float *bias, float *C, int M, int N,
+          int K, int row_begin, int row_end, void *workspace));
+
 /* Undoes pack_W for the rows row_begin <= n < row_end, and writes them from the start of `rows`. */
 PARITY_FN(void, unpack_q4_0, (const void *packed, void *rows, int K, int row_begin, int row_end));
 PARITY_FN(void, unpack_q4_1, (const void *packed, void *rows, int K, int row_begin, int row_end));
@@ -201,6 +308,18 @@ PARITY_FN(void, unpack_q6_k, (const void *packed, void *rows, int K, int row_beg
 PARITY_FN(void, unpack_iq4_nl, (const void *packed, void *rows, int K, int row_begin, int row_end));
 PARITY_FN(void, unpack_iq4_xs, (const void *packed, void *rows, int K, int row_begin, int row_end));
 PARITY_FN(void, unpack_mxfp4, (const void *packed, void *rows, int K, int row_begin, int row_end));
+PARITY_FN(void, unpack_nvfp4, (const void *packed, void *rows, int K, int row_begin, int row_end));
+PARITY_FN(void, unpack_q1_0, (const void *packed, void *rows, int K, int row_begin, int row_end));
+PARITY_FN(void, unpack_q2_0, (const void *packed, void *rows, int K, int row_begin, int row_end));
+PARITY_FN(void, unpack_tq1_0, (const void *packed, void *rows, int K, int row_begin, int row_end));
+PARITY_FN(void, unpack_tq2_0, (const void *packed, void *rows, int K, int row_begin, int row_end));
+PARITY_FN(void, unpack_iq1_s, (const void *packed, void *rows, int K, int row_begin, int row_end));
+PARITY_FN(void, unpack_iq1_m, (const void *packed, void *rows, int K, int row_begin, int row_end));
+PARITY_FN(void, unpack_iq2_xxs, (const void *packed, void *rows, int K, int row_begin, int row_end));
+PARITY_FN(void, unpack_iq2_xs, (const void *packed, void *rows, int K, int row_begin, int row_end));
+PARITY_FN(void, unpack_iq2_s, (const void *packed, void *rows, int K, int row_begin, int row_end));
+PARITY_FN(void, unpack_iq3_xxs, (const void *packed, void *rows, int K, int row_begin, int row_end));
+PARITY_FN(void, unpack_iq3_s, (const void *packed, void *rows, int K, int row_begin, int row_end));
 
 /* ---- Dequantizers: n elements, as blocks in src, to n floats in dst ----
  *
@@ -210,7 +329,9 @@ PARITY_FN(void, unpack_mxfp4, (const void *packed, void *rows, int K, int row_be
  *   q4_1, q5_1                        d * q + m
  *   q3_k, q6_k, iq4_xs                (d * scale) * q
  *   q2_k, q4_k, q5_k                  (d * scale) * q - dmin * min
- *   f16, bf16                         the same value; n is any count. A NaN stays a NaN */
+ *   nvfp4, q1_0, q2_0, tq1_0, tq2_0   d * q
+ *   iq1, iq2 and iq3 types            d * scale * q, which is exact
+ *   f16, bf16, f8_e4m3                the same value; n is any count. A NaN stays a NaN */
 PARITY_FN(void, dequant_q4_0, (const void *src, float *dst, int64_t n));
 PARITY_FN(void, dequant_q4_1, (const void *src, float *dst, int64_t n));
 PARITY_FN(void, dequant_q5_0, (const void *src, float *dst, int64_t n));
@@ -224,8 +345,21 @@ PARITY_FN(void, dequant_q6_k, (const void *src, float *dst, int64_t n));
 PARITY_FN(void, dequant_iq4_nl, (const void *src, float *dst, int64_t n));
 PARITY_FN(void, dequant_iq4_xs, (const void *src, float *dst, int64_t n));
 PARITY_FN(void, dequant_mxfp4, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_nvfp4, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_q1_0, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_q2_0, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_tq1_0, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_tq2_0, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_iq1_s, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_iq1_m, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_iq2_xxs, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_iq2_xs, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_iq2_s, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_iq3_xxs, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_iq3_s, (const void *src, float *dst, int64_t n));
 PARITY_FN(void, dequant_f16, (const void *src, float *dst, int64_t n));
 PARITY_FN(void, dequant_bf16, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_f8_e4m3, (const void *src, float *dst, int64_t n));
 
 PARITY_FN(void, dequant_q4_0_ref, (const void *src, float *dst, int64_t n));
 PARITY_FN(void, dequant_q4_1_ref, (const void *src, float *dst, int64_t n));
@@ -240,8 +374,21 @@ PARITY_FN(void, dequant_q6_k_ref, (const void *src, float *dst, int64_t n));
 PARITY_FN(void, dequant_iq4_nl_ref, (const void *src, float *dst, int64_t n));
 PARITY_FN(void, dequant_iq4_xs_ref, (const void *src, float *dst, int64_t n));
 PARITY_FN(void, dequant_mxfp4_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_nvfp4_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_q1_0_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_q2_0_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_tq1_0_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_tq2_0_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_iq1_s_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_iq1_m_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_iq2_xxs_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_iq2_xs_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_iq2_s_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_iq3_xxs_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_iq3_s_ref, (const void *src, float *dst, int64_t n));
 PARITY_FN(void, dequant_f16_ref, (const void *src, float *dst, int64_t n));
 PARITY_FN(void, dequant_bf16_ref, (const void *src, float *dst, int64_t n));
+PARITY_FN(void, dequant_f8_e4m3_ref, (const void *src, float *dst, int64_t n));
 
 /* ---- Quantizers: n floats in src to n elements, as blocks in dst ----
  *
@@ -250,6 +397,7 @@ PARITY_FN(void, dequant_bf16_ref, (const void *src, float *dst, int64_t n));
  *   q8_k       k = -127 / v, for the first element v of largest magnitude. q = k * x, rounded with ties to even.
  *              d = 1 / k, and `bsums` holds the sum of each 16 codes. A block of zeros becomes zero bytes
  *   f16, bf16  rounded with ties to even; n is any count. A NaN stays a NaN
+ *   f8_e4m3    the same, and anything larger than 448 becomes 448, with its sign
  *
  * A block's input must be finite, and its largest magnitude 0 or at least 1e-35. Other input is safe, but the
  * bytes of that block are unspecified, as they are in llama.cpp. */
@@ -258,12 +406,14 @@ PARITY_FN(void, quant_q8_1, (const float *src, void *dst, int64_t n));
 PARITY_FN(void, quant_q8_k, (const float *src, void *dst, int64_t n));
 PARITY_FN(void, quant_f16, (const float *src, void *dst, int64_t n));
 PARITY_FN(void, quant_bf16, (const float *src, void *dst, int64_t n));
+PARITY_FN(void, quant_f8_e4m3, (const float *src, void *dst, int64_t n));
 
 PARITY_FN(void, quant_q8_0_ref, (const float *src, void *dst, int64_t n));
 PARITY_FN(void, quant_q8_1_ref, (const float *src, void *dst, int64_t n));
 PARITY_FN(void, quant_q8_k_ref, (const float *src, void *dst, int64_t n));
 PARITY_FN(void, quant_f16_ref, (const float *src, void *dst, int64_t n));
 PARITY_FN(void, quant_bf16_ref, (const float *src, void *dst, int64_t n));
+PARITY_FN(void, quant_f8_e4m3_ref, (const float *src, void *dst, int64_t n));
 
 /* ---- The rest of a decoder. None of these has a `_ref` twin; the `scalar` build has them in scalar code ----
  *
@@ -276,12 +426,14 @@ PARITY_FN(void, quant_bf16_ref, (const float *src, void *dst, int64_t n));
  * log1pf and erff, except on Arm, where we take the steps of x86-64's glibc. */
 
 /* As the products above, for attention and for unquantized weights. The strides are the bytes from one row to the
- * next. The products w * x are summed in element order in double, from +0. */
+ * next. The products w * x are summed in element order from +0: in double, or for f8_e4m3 in float32. */
 PARITY_FN(void, gemm_nt_f32_f32, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K,
           size_t a_stride, size_t b_stride));
 PARITY_FN(void, gemm_nt_f16_f32, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K,
           size_t a_stride, size_t b_stride));
 PARITY_FN(void, gemm_nt_bf16_bf16, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K,
+          size_t a_stride, size_t b_stride));
+PARITY_FN(void, gemm_nt_f8_e4m3_f32, (const void *A, const void *B, const float *bias, float *C, int M, int N, int K,
           size_t a_stride, size_t b_stride));
 
 /* out[i] = table[indices[i]], dequantized, for i < rows. Every index must be a row of the table. */
@@ -298,22 +450,37 @@ PARITY_FN(void, get_rows_q6_k, (const void *table, const int32_t *indices, float
 PARITY_FN(void, get_rows_iq4_nl, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
 PARITY_FN(void, get_rows_iq4_xs, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
 PARITY_FN(void, get_rows_mxfp4, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_nvfp4, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_q1_0, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_q2_0, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_tq1_0, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_tq2_0, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_iq1_s, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_iq1_m, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_iq2_xxs, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_iq2_xs, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_iq2_s, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_iq3_xxs, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_iq3_s, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
 PARITY_FN(void, get_rows_f32, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
 PARITY_FN(void, get_rows_f16, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
 PARITY_FN(void, get_rows_bf16, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
+PARITY_FN(void, get_rows_f8_e4m3, (const void *table, const int32_t *indices, float *out, int64_t rows, int64_t k));
 
 /* The KV store: cache[indices[i]] = x[i], rounded as by quant_f16, for i < rows. Other rows are left alone. */
 PARITY_FN(void, set_rows_f32, (const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k));
 PARITY_FN(void, set_rows_f16, (const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k));
 
-/* The same for other caches. bf16 and q8_0 are as by their quantizers above. For the others k is a multiple of 32, x is
- * finite, `peak` is a block's first value of largest magnitude, and 1 / 0 counts as 0. d and m are stored as halves.
+/* The same for other caches. bf16, f8_e4m3 and q8_0 are as by their quantizers above. For the others k is a
+ * multiple of 32, x is finite, `peak` is a block's first value of largest magnitude, and 1 / 0 counts as 0.
+ * d and m are stored as halves.
  *
  *   q4_0, q5_0   d = peak / -z, where z is 8 or 16;  code = x * (1 / d) + (z + 0.5), cut toward 0, at most 2z - 1
  *   q4_1, q5_1   m = min(x);  d = (max(x) - m) / top, where top is 15 or 31;  code = (x - m) * (1 / d) + 0.5, cut
  *   iq4_nl       q = the level nearest to x * (1 / (peak / -127)), the higher at a tie;  w = (x * x) * q;
  *                d = sum(w * x) / sum(w * q), each in element order. Below a peak of 1e-15 the block is all zeros */
 PARITY_FN(void, set_rows_bf16, (const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k));
+PARITY_FN(void, set_rows_f8_e4m3, (const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k));
 PARITY_FN(void, set_rows_q8_0, (const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k));
 PARITY_FN(void, set_rows_q4_0, (const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k));
 PARITY_FN(void, set_rows_q4_1, (const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k));
@@ -475,7 +642,7 @@ PARITY_FN(void, rope_multi_f32, (const float *x, const int32_t *positions, const
  *   PARITY_ATTN_TILED   64 keys at a time, with soft_max's exp and sum. A dot is summed in float32, in element order
  *   n > 0               From 512 keys, n equal stretches go key after key and are then merged, as on n threads */
 enum { PARITY_F32 = 0, PARITY_F16 = 1, PARITY_Q4_0 = 2, PARITY_Q4_1 = 3, PARITY_Q5_0 = 6, PARITY_Q5_1 = 7,
-       PARITY_Q8_0 = 8, PARITY_IQ4_NL = 20, PARITY_BF16 = 30 }; /* ggml's numbers */
+       PARITY_Q8_0 = 8, PARITY_IQ4_NL = 20, PARITY_BF16 = 30, PARITY_F8_E4M3 = 43 }; /* ggml's numbers */
 enum { PARITY_ATTN_TILED = -1, PARITY_ATTN_BY_KEY = 0, PARITY_ATTN_SPLIT_KEYS = 512 };
 PARITY_FN(size_t, flash_attn_scratch, (int k, int v_size));
 PARITY_FN(void, flash_attn_f32, (const float *q, const void *k_cache, const void *v_cache, const float *mask,
@@ -568,11 +735,37 @@ PARITY_FN(void, mul_mat_id_iq4_xs_q8_k, (const void *A, const void *B, const int
           int used, int x_rows, int experts, int N, int K, void *workspace));
 PARITY_FN(void, mul_mat_id_mxfp4_q8_0, (const void *A, const void *B, const int32_t *ids, float *C, int tokens,
           int used, int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_nvfp4_q8_0, (const void *A, const void *B, const int32_t *ids, float *C, int tokens,
+          int used, int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_q1_0_q8_0, (const void *A, const void *B, const int32_t *ids, float *C, int tokens,
+          int used, int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_q2_0_q8_0, (const void *A, const void *B, const int32_t *ids, float *C, int tokens,
+          int used, int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_tq1_0_q8_k, (const void *A, const void *B, const int32_t *ids, float *C, int tokens,
+          int used, int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_tq2_0_q8_k, (const void *A, const void *B, const int32_t *ids, float *C, int tokens,
+          int used, int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_iq1_s_q8_k, (const void *A, const void *B, const int32_t *ids, float *C, int tokens,
+          int used, int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_iq1_m_q8_k, (const void *A, const void *B, const int32_t *ids, float *C, int tokens,
+          int used, int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_iq2_xxs_q8_k, (const void *A, const void *B, const int32_t *ids, float *C, int tokens,
+          int used, int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_iq2_xs_q8_k, (const void *A, const void *B, const int32_t *ids, float *C, int tokens,
+          int used, int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_iq2_s_q8_k, (const void *A, const void *B, const int32_t *ids, float *C, int tokens,
+          int used, int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_iq3_xxs_q8_k, (const void *A, const void *B, const int32_t *ids, float *C, int tokens,
+          int used, int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_iq3_s_q8_k, (const void *A, const void *B, const int32_t *ids, float *C, int tokens,
+          int used, int x_rows, int experts, int N, int K, void *workspace));
 PARITY_FN(void, mul_mat_id_f32_f32, (const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
           int x_rows, int experts, int N, int K, void *workspace));
 PARITY_FN(void, mul_mat_id_f16_f32, (const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
           int x_rows, int experts, int N, int K, void *workspace));
 PARITY_FN(void, mul_mat_id_bf16_bf16, (const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
+          int x_rows, int experts, int N, int K, void *workspace));
+PARITY_FN(void, mul_mat_id_f8_e4m3_f32, (const void *A, const void *B, const int32_t *ids, float *C, int tokens, int used,
           int x_rows, int experts, int N, int K, void *workspace));
 
 /* out[token, slot] = x[token, slot] + bias[ids[token, slot]], in rows of k floats. */

@@ -3,7 +3,7 @@
 #include "decoder/alibi.h"
 #include "invariant/key_order.h"
 
-enum { TILED_FROM_TOKENS = 64, TOKENS_IN_A_TASK = 32, LEAST_TASK_KEYS = 256 };
+enum { TILED_FROM_TOKENS = 64, TOKENS_IN_A_TASK = 32, FEW_TOKENS = 4, LEAST_TASK_KEYS = 256 };
 
 static bool is_cache(const tensor *t) { return TYPES[t->type].widen && TYPES[t->type].narrow && has_dense_rows(t); }
 
@@ -27,10 +27,11 @@ static int order_of(const tensor *node) {
 static int64_t token_batches(const tensor *node) { return divide_up(node->src[0]->ne[1], TOKENS_IN_A_TASK); }
 
 /* The tasks for so many batches of tokens. Heads that share keys stay together, unless there are too few of them to
- * keep the threads equally busy. */
+ * keep the threads equally busy. A few tokens are bound by memory, so each thread then takes neighbouring heads. */
 static int64_t tasks_for(const tensor *node, int64_t batches, int threads) {
     const tensor *q = node->src[0], *k = node->src[1];
     const int64_t by_kv_head = batches * k->ne[2];
+    if (q->ne[1] <= FEW_TOKENS * batches && k->ne[2] % threads == 0) return batches * threads;
     if (by_kv_head % threads == 0 || by_kv_head >= 4 * threads) return by_kv_head;
     return batches * least(least(q->ne[2], threads), q->ne[1] * q->ne[2] * k->ne[1] / LEAST_TASK_KEYS + 1);
 }

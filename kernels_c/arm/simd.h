@@ -34,8 +34,8 @@ INLINE vi dot4(vi acc, vi w, const int8_t *x, int word) {
 
 typedef struct { vi total; } running_dot;
 
-INLINE running_dot add_word(running_dot dot, vi w, const int8_t *x, int word, int max_code) {
-    return (void)max_code, (running_dot){dot4(dot.total, w, x, word)};
+INLINE running_dot add_word(running_dot dot, vi w, const int8_t *x, int word, int last, int max_code) {
+    return (void)last, (void)max_code, (running_dot){dot4(dot.total, w, x, word)};
 }
 #else
 /* Products are summed in int16 for as many words as cannot overflow; lanes 0 and 1 in `low`, 2 and 3 in `high`. */
@@ -44,17 +44,17 @@ typedef struct {
     int16x8_t low, high;
 } running_dot;
 
-INLINE running_dot add_word(running_dot dot, vi w, const int8_t *x, int word, int max_code) {
+INLINE running_dot add_word(running_dot dot, vi w, const int8_t *x, int word, int last, int max_code) {
     int words = max_code <= 31 ? 8 : max_code <= 63 ? 4 : 1;
     int8x16_t codes = (int8x16_t)w, shared = (int8x16_t)splat_word(x, word);
     int8x8_t low_codes = vget_low_s8(codes), low_shared = vget_low_s8(shared);
     dot.low = word % words ? vmlal_s8(dot.low, low_codes, low_shared) : vmull_s8(low_codes, low_shared);
     dot.high = word % words ? vmlal_high_s8(dot.high, codes, shared) : vmull_high_s8(codes, shared);
-    if (word % words == words - 1) {
+    if (word % words == words - 1 || word == last) {
         dot.low_total = vpadalq_s16(dot.low_total, dot.low);
         dot.high_total = vpadalq_s16(dot.high_total, dot.high);
     }
-    if (word == 7) dot.total += vpaddq_s32(dot.low_total, dot.high_total);
+    if (word == last) dot.total += vpaddq_s32(dot.low_total, dot.high_total);
     return dot;
 }
 

@@ -42,11 +42,36 @@ static inline uint16_t float_to_bf16(float value) {
     return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+/* E4M3 has no infinity: its largest number is 448, and the code above that is a NaN. */
+enum { F8_LARGEST = 0x7e, F8_NAN = 0x7f, F8_REBIAS = (127 - 7) << 23 };
+
+static inline float f8_to_float(uint32_t byte) {
+    uint32_t sign = (byte & 0x80) << 24, magnitude = byte & 0x7f;
+    if (magnitude == F8_NAN) return float_of(0x7fc00000);
+    return float_of(sign | (magnitude < 8 ? bits_of((float)magnitude * 0x1p-9f) : (magnitude << 20) + F8_REBIAS));
+}
+
+static inline uint8_t float_to_f8(float value) {
+    uint32_t sign = bits_of(value) >> 24 & 0x80, magnitude = bits_of(value) & 0x7fffffff;
+    if (magnitude > 0x7f800000) return F8_NAN;
+    if (magnitude >= bits_of(448.0f)) return sign | F8_LARGEST;
+    /* Floats next to 2^14 are 2^-9 apart, as the subnormal codes are. */
+    if (magnitude < bits_of(0x1p-6f)) return sign | (bits_of(float_of(magnitude) + 0x1p14f) - bits_of(0x1p14f));
+    return sign | (magnitude - F8_REBIAS + 0x7ffff + (magnitude >> 20 & 1)) >> 20;
+}
+
 static inline float load_half(const void *p) { return half_to_float(load_u16(p)); }
 
 /* 2^(exponent - 128). Bytes 0 and 1 give subnormals, and 255 is no NaN. */
 static inline float mxfp4_scale(uint32_t exponent) {
     return float_of(exponent < 2 ? 0x00200000u << exponent : (exponent - 1) << 23);
+}
+
+/* Half of an unsigned E4M3 number. Bit 7 is ignored, except that only byte 127 stands for a NaN, which is taken as 0. */
+static inline float nvfp4_scale(uint32_t byte) {
+    uint32_t magnitude = byte & 127;
+    if (byte == 127) return 0;
+    return magnitude < 8 ? (float)magnitude * 0x1p-10f : float_of((magnitude << 20) + (119u << 23));
 }
 
 #endif

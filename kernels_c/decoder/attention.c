@@ -1,12 +1,15 @@
 /* Attention in each of llama.cpp's float orders. Queries that share a KV head go past the keys together, a tile of
- * keys at a time, so that each tile is widened once; every query still has sums of its own, in key order. */
+ * keys at a time, so that each tile is widened once; every query still has sums of its own, in key order. Where there
+ * are few queries, several KV heads take each tile in turn, so that the cache is read in the order of memory. */
 #include <stdbool.h>
 
 #include "decoder/alibi.h"
 #include "decoder/exponential.h"
 #include "decoder/x64_libm.h"
 
-enum { TILE = 64, QUERIES = 96, SCRATCH_ALIGNMENT = 64, CACHE_LINE = 64 };
+enum { TILE = 64, QUERIES = 96, MOST_GROUPS = 8, SCRATCH_ALIGNMENT = 64, CACHE_LINE = 64 };
+
+enum { WIDENED_PER_FETCH = 4, ADDED_PER_FETCH = 16 }; /* rows */
 
 /* add_rows keeps this many vectors of this many queries in registers. */
 enum { HELD_VECTORS = 4, HELD_QUERIES = LANES == 16 ? 4 : 2 };
@@ -32,6 +35,7 @@ static const cache_type TYPES[] = {
     [PARITY_F32] = {1, 4, 4, widen_f32, keep_f32, NULL, gemm_nt_f32_f32},
     [PARITY_F16] = {1, 2, 4, dequant_f16, keep_f32, NULL, gemm_nt_f16_f32},
     [PARITY_BF16] = {1, 2, 2, dequant_bf16, quant_bf16, NULL, gemm_nt_bf16_bf16},
+    [PARITY_F8_E4M3] = {1, 1, 4, dequant_f8_e4m3, keep_f32, NULL, gemm_nt_f8_e4m3_f32},
     [PARITY_Q4_0] = {32, 18, 34, dequant_q4_0, quant_q8_0, gemm_nt_q4_0_q8_0, NULL},
     [PARITY_Q4_1] = {32, 20, 36, dequant_q4_1, quant_q8_1, gemm_nt_q4_1_q8_1, NULL},
     [PARITY_Q5_0] = {32, 22, 34, dequant_q5_0, quant_q8_0, gemm_nt_q5_0_q8_0, NULL},
@@ -46,6 +50,26 @@ typedef struct {
     size_t row_bytes, stride;
 } cache;
 
+/* The keys and values of the next tile. A head's rows lie far apart, so the CPU does not fetch
+ * them ahead by itself, and it drops prefetches that come in a burst. So each loop over the present tile asks for a
+ * row now and then. */
+typedef struct {
+    cache keys, values; /* from the next row to ask for */
+    int rows_left;
+} lookahead;
+
+INLINE void fetch_row(cache *from) {
+    for (size_t at = 0; at < from->row_bytes; at += CACHE_LINE) __builtin_prefetch(from->rows + at);
+    from->rows += from->stride;
+}
+
+INLINE void fetch_ahead(lookahead *ahead) {
+    if (ahead->rows_left <= 0) return;
+    ahead->rows_left--;
+    fetch_row(&ahead->keys);
+    fetch_row(&ahead->values);
+}
+
 /* A softmax under way: `sums` holds the values, weighted by exp(score - top). */
 typedef struct {
     float top, total, *sums;
@@ -56,14 +80,24 @@ typedef struct {
     float slope, sink;
 } query;
 
+/* Some queries of one KV head. */
 typedef struct {
     cache keys, values;
+    int count;
+    const query *queries;
+    const char *prepared; /* the queries' rows, as the keys' type takes them */
+} group;
+
+/* Up to QUERIES queries, in groups. */
+typedef struct {
     const int32_t *key_rows;
-    int k, v_size, count;
+    int k, v_size, count, group_count;
     float scale, softcap;
     bool is_tiled, has_half_mask;
     query queries[QUERIES];
-    float *prepared, *key_tile, *value_tile, *wide_keys, *scores;
+    group groups[MOST_GROUPS];
+    float *prepared, *key_tile, *value_tile, *wide_keys, *scores, *part_sums;
+    lookahead *ahead;
 } job;
 
 static int at_most(int limit, int64_t count) { return count < limit ? (int)count : limit; }
@@ -74,24 +108,34 @@ static const char *row_of(const job *j, const cache *from, int64_t key) {
     return from->rows + (size_t)key * from->stride;
 }
 
+static bool are_neighbours(const job *j, int64_t first, int keys) {
+    return !j->key_rows || (j->key_rows[first] >= 0 && j->key_rows[first + keys - 1] - j->key_rows[first] == keys - 1);
+}
+
+static lookahead look_ahead(const job *j, const group *g, int64_t first, int keys) {
+    if (keys <= 0 || !are_neighbours(j, first, keys)) return (lookahead){.rows_left = 0};
+    lookahead ahead = {g->keys, g->values, keys};
+    ahead.keys.rows = row_of(j, &g->keys, first);
+    ahead.values.rows = row_of(j, &g->values, first);
+    return ahead;
+}
+
 /* Rows are short, so for the usual cache a call for each would cost as much as the work. */
 static void widen_rows(const job *j, const cache *from, int64_t first, int keys, int size, float *out, size_t width) {
+    enum { USUAL_UNIT = 32 }; /* of head sizes */
     for (int i = 0; i < keys; i++, out += width) {
         const char *row = row_of(j, from, first + i);
+        if (i % WIDENED_PER_FETCH == 0) fetch_ahead(j->ahead);
 #if LANES > 1
-        if (from->type == &TYPES[PARITY_F16] && size % LANES == 0) {
-            for (int e = 0; e < size; e += LANES) store_vf(out + e, load_halves(row + 2 * e));
+        if (from->type == &TYPES[PARITY_F16] && size % USUAL_UNIT == 0) {
+            for (int at = 0; at < size; at += USUAL_UNIT)
+                UNROLL for (int e = 0; e < USUAL_UNIT; e += LANES)
+                    store_vf(out + at + e, load_halves(row + 2 * (at + e)));
             continue;
         }
 #endif
         from->type->widen(row, out, size);
     }
-}
-
-/* A head's rows lie far apart, so the CPU does not fetch them ahead by itself. */
-static void prefetch_rows(const job *j, const cache *from, int64_t first, int keys) {
-    for (int i = 0; i < keys; i++)
-        for (size_t at = 0; at < from->row_bytes; at += CACHE_LINE) __builtin_prefetch(row_of(j, from, first + i) + at);
 }
 
 static void rescale(running *r, float top, int v_size) {
@@ -103,16 +147,19 @@ static void rescale(running *r, float top, int v_size) {
 
 /* For each of a few queries, sums += factors x rows, in the order of the rows. */
 INLINE void add_rows(int queries, float *const *sums, const float *const *factors, const float *rows, int count,
-                     int width) {
+                     int width, lookahead *ahead) {
     int at = 0;
     for (; at + HELD_VECTORS * LANES <= width; at += HELD_VECTORS * LANES) {
         vf held[HELD_QUERIES][HELD_VECTORS];
         UNROLL for (int q = 0; q < queries; q++)
             UNROLL for (int v = 0; v < HELD_VECTORS; v++) held[q][v] = load_vf(sums[q] + at + v * LANES);
-        for (int i = 0; i < count; i++)
-            UNROLL for (int q = 0; q < queries; q++)
-                UNROLL for (int v = 0; v < HELD_VECTORS; v++)
-                    held[q][v] += load_vf(rows + (size_t)i * width + at + v * LANES) * factors[q][i];
+        for (int i = 0; i < count;) {
+            fetch_ahead(ahead);
+            for (const int end = at_most(count, i + ADDED_PER_FETCH); i < end; i++)
+                UNROLL for (int q = 0; q < queries; q++)
+                    UNROLL for (int v = 0; v < HELD_VECTORS; v++)
+                        held[q][v] += load_vf(rows + (size_t)i * width + at + v * LANES) * factors[q][i];
+        }
         UNROLL for (int q = 0; q < queries; q++)
             UNROLL for (int v = 0; v < HELD_VECTORS; v++) store_vf(sums[q] + at + v * LANES, held[q][v]);
     }
@@ -121,16 +168,17 @@ INLINE void add_rows(int queries, float *const *sums, const float *const *factor
             MAP(sums[q] + at, width - at, AT(sums[q] + at) + AT(rows + (size_t)i * width + at) * factors[q][i]);
 }
 
-static void add_rows_to_one(float *sums, const float *factors, const float *rows, int count, int width) {
-    add_rows(1, &sums, &factors, rows, count, width);
+static void add_rows_to_one(float *sums, const float *factors, const float *rows, int count, int width,
+                            lookahead *ahead) {
+    add_rows(1, &sums, &factors, rows, count, width, ahead);
 }
 
 static void add_rows_to_all(int queries, float *const *sums, const float *const *factors, const float *rows, int count,
-                            int width) {
+                            int width, lookahead *ahead) {
     int q = 0;
     for (; q + HELD_QUERIES <= queries; q += HELD_QUERIES)
-        add_rows(HELD_QUERIES, sums + q, factors + q, rows, count, width);
-    for (; q < queries; q++) add_rows_to_one(sums[q], factors[q], rows, count, width);
+        add_rows(HELD_QUERIES, sums + q, factors + q, rows, count, width, ahead);
+    for (; q < queries; q++) add_rows_to_one(sums[q], factors[q], rows, count, width, ahead);
 }
 
 /* How many of these keys there are up to the last one that the query sees. */
@@ -171,24 +219,25 @@ static void add_key_by_key(running *r, const job *j, const query *q, float *scor
         for (; i < keys && !(scores[i] > top) && !(q->mask && bias[i] == -INFINITY); i++)
             total += scores[i] = expf(scores[i] - top);
         r->total = total;
-        add_rows_to_one(r->sums, scores + start, j->value_tile + (size_t)start * j->v_size, i - start, j->v_size);
+        add_rows_to_one(r->sums, scores + start, j->value_tile + (size_t)start * j->v_size, i - start, j->v_size,
+                        j->ahead);
     }
 }
 
-static void attend_key_by_key(const job *j, running *all, const int *in_sight, int64_t first, int keys) {
-    const cache_type *type = j->keys.type;
-    const void *rows = row_of(j, &j->keys, first);
-    size_t stride = j->keys.stride;
+static void attend_key_by_key(const job *j, const group *g, running *all, const int *in_sight, int64_t first, int keys) {
+    const cache_type *type = g->keys.type;
+    const void *rows = row_of(j, &g->keys, first);
+    size_t stride = g->keys.stride;
     if (j->key_rows || !type->multiply_floats) {
-        rows = j->key_tile, stride = j->keys.row_bytes;
-        for (int i = 0; i < keys; i++) memcpy((char *)j->key_tile + i * stride, row_of(j, &j->keys, first + i), stride);
+        rows = j->key_tile, stride = g->keys.row_bytes;
+        for (int i = 0; i < keys; i++) memcpy((char *)j->key_tile + i * stride, row_of(j, &g->keys, first + i), stride);
     }
-    if (type->multiply) type->multiply(j->prepared, rows, NULL, j->scores, j->count, keys, j->k);
+    if (type->multiply) type->multiply(g->prepared, rows, NULL, j->scores, g->count, keys, j->k);
     else
-        type->multiply_floats(j->prepared, rows, NULL, j->scores, j->count, keys, j->k, j->k * type->query_bytes,
+        type->multiply_floats(g->prepared, rows, NULL, j->scores, g->count, keys, j->k, j->k * type->query_bytes,
                               stride);
-    for (int n = 0; n < j->count; n++)
-        add_key_by_key(&all[n], j, &j->queries[n], j->scores + n * keys, first, in_sight[n]);
+    for (int n = 0; n < g->count; n++)
+        add_key_by_key(&all[n], j, &g->queries[n], j->scores + n * keys, first, in_sight[n]);
 }
 
 /* Turns a query's dots into the weights of its values. Returns false if it has none. */
@@ -204,11 +253,11 @@ static bool weigh_tile(running *r, const job *j, const query *q, float *scores, 
 }
 
 /* The tiled order sums a dot in float32, so a lane holds a key: key_tile becomes [k, TILE]. */
-static void transpose_keys(const job *j, int64_t first, int keys) {
+static void transpose_keys(const job *j, const group *g, int64_t first, int keys) {
     const size_t width = in_fours(j->k);
     for (int key = 0; key < TILE; key += LANES) {
         if (key + LANES > keys || width > (size_t)j->k) memset(j->wide_keys, 0, LANES * width * sizeof(float));
-        widen_rows(j, &j->keys, first + key, at_most(LANES, keys - key), j->k, j->wide_keys, width);
+        widen_rows(j, &g->keys, first + key, at_most(LANES, keys - key), j->k, j->wide_keys, width);
         for (size_t e = 0; e < width; e += 4) {
             vf columns[4];
             load_four_columns(j->wide_keys + e, width, columns);
@@ -217,24 +266,38 @@ static void transpose_keys(const job *j, int64_t first, int keys) {
     }
 }
 
-static void attend_to_tile(const job *j, running *all, const int *in_sight, int64_t first, int keys) {
+static void attend_to_tile(const job *j, const group *g, running *all, const int *in_sight, int64_t first, int keys) {
     float *sums[QUERIES];
     const float *factors[QUERIES];
     int count = 0;
-    transpose_keys(j, first, keys);
-    for (int n = 0; n < j->count; n++) {
+    transpose_keys(j, g, first, keys);
+    for (int n = 0; n < g->count; n++) {
         if (!in_sight[n]) continue;
         sums[count] = memset(j->scores + n * TILE, 0, TILE * sizeof(float));
-        factors[count++] = j->prepared + (size_t)n * j->k;
+        factors[count++] = (const float *)g->prepared + (size_t)n * j->k;
     }
-    add_rows_to_all(count, sums, factors, j->key_tile, j->k, TILE);
+    add_rows_to_all(count, sums, factors, j->key_tile, j->k, TILE, j->ahead);
     count = 0;
-    for (int n = 0; n < j->count; n++) {
-        if (!in_sight[n] || !weigh_tile(&all[n], j, &j->queries[n], j->scores + n * TILE, first, keys)) continue;
+    for (int n = 0; n < g->count; n++) {
+        if (!in_sight[n] || !weigh_tile(&all[n], j, &g->queries[n], j->scores + n * TILE, first, keys)) continue;
         sums[count] = all[n].sums;
         factors[count++] = j->scores + n * TILE;
     }
-    add_rows_to_all(count, sums, factors, j->value_tile, keys, j->v_size);
+    add_rows_to_all(count, sums, factors, j->value_tile, keys, j->v_size, j->ahead);
+}
+
+static void attend_in_group(const job *j, const group *g, running *all, int64_t first, int64_t end) {
+    int keys = at_most(TILE, end - first), in_sight[QUERIES], most = 0;
+    for (int n = 0; n < g->count; n++) {
+        bool is_as_before = n && g->queries[n].mask == g->queries[n - 1].mask;
+        in_sight[n] = is_as_before ? in_sight[n - 1] : keys_in_sight(j, &g->queries[n], first, keys);
+        if (in_sight[n] > most) most = in_sight[n];
+    }
+    if (!most) return;
+    if (!j->is_tiled) keys = most;
+    *j->ahead = look_ahead(j, g, first + TILE, most == TILE ? at_most(TILE, end - first - TILE) : 0);
+    widen_rows(j, &g->values, first, keys, j->v_size, j->value_tile, j->v_size);
+    (j->is_tiled ? attend_to_tile : attend_key_by_key)(j, g, all, in_sight, first, keys);
 }
 
 /* Starts each query's softmax afresh, and takes it through the keys from `begin` up to `end`. */
@@ -243,22 +306,9 @@ static void attend(const job *j, running *all, int64_t begin, int64_t end) {
         all[n].top = -INFINITY, all[n].total = 0;
         memset(all[n].sums, 0, (size_t)j->v_size * sizeof(float));
     }
-    for (int64_t first = begin; first < end; first += TILE) {
-        int keys = at_most(TILE, end - first), in_sight[QUERIES], most = 0;
-        for (int n = 0; n < j->count; n++) {
-            bool is_as_before = n && j->queries[n].mask == j->queries[n - 1].mask;
-            in_sight[n] = is_as_before ? in_sight[n - 1] : keys_in_sight(j, &j->queries[n], first, keys);
-            if (in_sight[n] > most) most = in_sight[n];
-        }
-        if (!most) continue;
-        if (!j->is_tiled) keys = most;
-        widen_rows(j, &j->values, first, keys, j->v_size, j->value_tile, j->v_size);
-        if (most == TILE) {
-            prefetch_rows(j, &j->keys, first + TILE, at_most(TILE, end - first - TILE));
-            prefetch_rows(j, &j->values, first + TILE, at_most(TILE, end - first - TILE));
-        }
-        (j->is_tiled ? attend_to_tile : attend_key_by_key)(j, all, in_sight, first, keys);
-    }
+    for (int64_t first = begin; first < end; first += TILE)
+        for (const group *g = j->groups; g < j->groups + j->group_count; g++)
+            attend_in_group(j, g, all + (g->queries - j->queries), first, end);
 }
 
 static void add_sinks(const job *j, running *all) {
@@ -279,9 +329,9 @@ static void merge(running *into, const running *part, int v_size) {
 }
 
 /* The sinks go with the first part. */
-static void attend_in_parts(const job *j, running *all, float *part_sums, int keys, int parts) {
+static void attend_in_parts(const job *j, running *all, int keys, int parts) {
     running part[QUERIES];
-    for (int n = 0; n < j->count; n++) part[n].sums = part_sums + (size_t)n * j->v_size;
+    for (int n = 0; n < j->count; n++) part[n].sums = j->part_sums + (size_t)n * j->v_size;
     attend(j, all, 0, 0);
     for (int64_t begin = 0, step = ((int64_t)keys + parts - 1) / parts; begin < keys; begin += step) {
         attend(j, part, begin, at_most(keys, begin + step));
@@ -306,51 +356,68 @@ size_t flash_attn_scratch(int k, int v_size) {
     return floats * sizeof(float) + SCRATCH_ALIGNMENT;
 }
 
+static bool has_float_paths(const parity_attention *whole) {
+    const int type = whole->k_cache.type;
+    return type == whole->v_cache.type && (type == PARITY_F16 || type == PARITY_F32);
+}
+
+/* Adds one query to the job, in a new group if the last one is of another KV head. */
+static void add_query(job *j, running *all, const parity_attention *whole, size_t token, int head, bool is_new_group) {
+    const cache_type *type = &TYPES[whole->k_cache.type];
+    const int n = j->count++, kv_head = head / (whole->heads / whole->kv_heads);
+    char *prepared = (char *)j->prepared + (size_t)n * (j->k / type->elements) * type->query_bytes;
+    if (is_new_group)
+        j->groups[j->group_count++] = (group){cache_of(whole->k_cache, j->k, kv_head),
+                                              cache_of(whole->v_cache, j->v_size, kv_head), 0, &j->queries[n], prepared};
+    j->groups[j->group_count - 1].count++;
+    j->queries[n] = (query){row_at(whole->mask, token, head), alibi_slope(whole->max_bias, head, whole->heads),
+                            whole->sinks ? whole->sinks[head] : -INFINITY};
+    type->prepare_query((const float *)row_at(whole->q, token, head), prepared, j->k);
+    all[n].sums = whole->out + (token * whole->heads + head) * j->v_size;
+}
+
+/* Writes the outputs of the job's queries, and leaves it empty. */
+static void finish(job *j, running *all, const parity_attention *whole) {
+    if (has_float_paths(whole) && whole->order > 0 && whole->keys >= PARITY_ATTN_SPLIT_KEYS) {
+        attend_in_parts(j, all, whole->keys, whole->order);
+    } else {
+        attend(j, all, 0, whole->keys);
+        add_sinks(j, all);
+    }
+    for (int n = 0; n < j->count; n++) {
+        float reciprocal = all[n].total == 0 ? 0 : 1 / all[n].total;
+        MAP(all[n].sums, j->v_size, AT(all[n].sums) * reciprocal);
+    }
+    j->count = j->group_count = 0;
+}
+
 void flash_attn_part(const parity_attention *whole, int token_begin, int token_end, int head_begin, int head_end,
                      void *scratch) {
-    const int k = whole->k, v_size = whole->v_size, k_type = whole->k_cache.type;
-    bool has_float_paths = k_type == whole->v_cache.type && (k_type == PARITY_F16 || k_type == PARITY_F32);
-    job j = {.key_rows = whole->key_rows, .k = k, .v_size = v_size, .softcap = whole->softcap,
+    const int k = whole->k, v_size = whole->v_size;
+    lookahead ahead;
+    job j = {.ahead = &ahead, .key_rows = whole->key_rows, .k = k, .v_size = v_size, .softcap = whole->softcap,
              .scale = whole->softcap ? whole->scale / whole->softcap : whole->scale,
-             .is_tiled = has_float_paths && whole->order == PARITY_ATTN_TILED,
+             .is_tiled = has_float_paths(whole) && whole->order == PARITY_ATTN_TILED,
              .has_half_mask = whole->mask.type == PARITY_F16};
     j.scores = (float *)((char *)scratch + -(uintptr_t)scratch % SCRATCH_ALIGNMENT);
     j.key_tile = j.scores + QUERIES * TILE;
     j.value_tile = j.key_tile + TILE * in_fours(k);
-    float *part_sums = j.value_tile + (size_t)TILE * v_size;
-    j.prepared = part_sums + (size_t)QUERIES * v_size;
+    j.part_sums = j.value_tile + (size_t)TILE * v_size;
+    j.prepared = j.part_sums + (size_t)QUERIES * v_size;
     j.wide_keys = j.prepared + (size_t)QUERIES * k;
-    size_t query_bytes = (size_t)k / TYPES[k_type].elements * TYPES[k_type].query_bytes;
 
+    running all[QUERIES];
     for (int heads; head_begin < head_end; head_begin += heads) { /* those of one KV head at a time */
-        int group = whole->heads / whole->kv_heads;
-        heads = at_most(group - head_begin % group, head_end - head_begin);
-        j.keys = cache_of(whole->k_cache, k, head_begin / group);
-        j.values = cache_of(whole->v_cache, v_size, head_begin / group);
-        int64_t queries = (int64_t)(token_end - token_begin) * heads;
-        for (int64_t first = 0; (j.count = at_most(QUERIES, queries - first)) > 0; first += QUERIES) {
-            running all[QUERIES];
-            for (int n = 0; n < j.count; n++) {
-                size_t token = token_begin + (first + n) / heads, head = head_begin + (first + n) % heads;
-                j.queries[n] =
-                    (query){row_at(whole->mask, token, head), alibi_slope(whole->max_bias, head, whole->heads),
-                            whole->sinks ? whole->sinks[head] : -INFINITY};
-                const float *q = (const float *)row_at(whole->q, token, head);
-                j.keys.type->prepare_query(q, (char *)j.prepared + n * query_bytes, k);
-                all[n].sums = whole->out + (token * whole->heads + head) * v_size;
-            }
-            if (has_float_paths && whole->order > 0 && whole->keys >= PARITY_ATTN_SPLIT_KEYS) {
-                attend_in_parts(&j, all, part_sums, whole->keys, whole->order);
-            } else {
-                attend(&j, all, 0, whole->keys);
-                add_sinks(&j, all);
-            }
-            for (int n = 0; n < j.count; n++) {
-                float reciprocal = all[n].total == 0 ? 0 : 1 / all[n].total;
-                MAP(all[n].sums, v_size, AT(all[n].sums) * reciprocal);
-            }
+        const int sharing = whole->heads / whole->kv_heads;
+        heads = at_most(sharing - head_begin % sharing, head_end - head_begin);
+        const int64_t queries = (int64_t)(token_end - token_begin) * heads;
+        if (j.count && (j.count + queries > QUERIES || j.group_count == MOST_GROUPS)) finish(&j, all, whole);
+        for (int64_t n = 0; n < queries; n++) {
+            if (j.count == QUERIES) finish(&j, all, whole);
+            add_query(&j, all, whole, token_begin + n / heads, head_begin + n % heads, !n || !j.count);
         }
     }
+    if (j.count) finish(&j, all, whole);
 }
 
 static parity_heads back_to_back(const void *data, int type, int size, int heads) {

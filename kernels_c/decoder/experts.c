@@ -54,9 +54,8 @@ static void mul_mat_id(product_type type, const char *A, const char *B, const in
                    workspace);                                                                                       \
     }
 
-#define OF_BLOCKS(W, X, ELEMENTS)                                                       \
-    MUL_MAT_ID(mul_mat_id_##W##_##X, gemm_nt_##W##_##X, K / ELEMENTS * sizeof(block_##X), \
-               K / ELEMENTS * sizeof(block_##W))
+#define OF_BLOCKS(W, X, ELEMENTS) \
+    MUL_MAT_ID(mul_mat_id_##W##_##X, gemm_nt_##W##_##X, BYTES_OF(X, K), K / ELEMENTS * sizeof(block_##W))
 FOR_EACH_WEIGHT_TYPE(OF_BLOCKS)
 
 #define OF_FLOATS(W, X, w_size, x_size)                                                                        \
@@ -67,6 +66,7 @@ FOR_EACH_WEIGHT_TYPE(OF_BLOCKS)
 OF_FLOATS(f32, f32, 4, 4)
 OF_FLOATS(f16, f32, 2, 4)
 OF_FLOATS(bf16, bf16, 2, 2)
+OF_FLOATS(f8_e4m3, f32, 1, 4)
 
 void add_id_f32(const float *x, const float *bias, const int32_t *ids, float *out, int64_t tokens, int64_t used,
                 int64_t k) {

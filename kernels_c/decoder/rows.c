@@ -17,6 +17,7 @@ FOR_EACH_WEIGHT_TYPE(GET_BLOCK_ROWS)
 GET_ROWS(f32, copy_floats, 1, 4)
 GET_ROWS(f16, dequant_f16, 1, 2)
 GET_ROWS(bf16, dequant_bf16, 1, 2)
+GET_ROWS(f8_e4m3, dequant_f8_e4m3, 1, 1)
 
 #define SET_ROWS(type, convert, block_length, block_bytes)                                                 \
     void set_rows_##type(const float *x, const int64_t *indices, void *cache, int64_t rows, int64_t k) {   \
@@ -27,4 +28,5 @@ GET_ROWS(bf16, dequant_bf16, 1, 2)
 SET_ROWS(f32, copy_floats, 1, 4)
 SET_ROWS(f16, quant_f16, 1, 2)
 SET_ROWS(bf16, quant_bf16, 1, 2)
+SET_ROWS(f8_e4m3, quant_f8_e4m3, 1, 1)
 SET_ROWS(q8_0, quant_q8_0, 32, sizeof(block_q8_0))

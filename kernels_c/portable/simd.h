@@ -36,8 +36,8 @@ MODEL vi dot2(vi acc, vi a, vi b) { return acc + low_int16(a) * low_int16(b) + (
 
 typedef struct { vi total; } running_dot;
 
-INLINE running_dot add_word(running_dot dot, vi w, const int8_t *x, int word, int max_code) {
-    return (void)max_code, (running_dot){dot4(dot.total, w, x, word)};
+INLINE running_dot add_word(running_dot dot, vi w, const int8_t *x, int word, int last, int max_code) {
+    return (void)last, (void)max_code, (running_dot){dot4(dot.total, w, x, word)};
 }
 
 MODEL vi scaled_dot(vi acc, vi w, const int8_t *x, int word, vi scales, int zero_point) {

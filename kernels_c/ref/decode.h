@@ -9,6 +9,7 @@
 typedef struct {
     float d, offset;         /* offset is m or dmin */
     int scales[16], mins[16]; /* for each 16 elements */
+    float float_scales[4];    /* NVFP4's, for each 16 elements */
     int8_t values[256];
 } decoded_block;
 
@@ -117,6 +118,37 @@ static inline void decode_iq4_xs(const block_iq4_xs *b, decoded_block *w) {
     w->d = load_half(b->d);
     for (int j = 0; j < 16; j++) w->scales[j] = iq4_xs_scale(b, j / 2);
     for (int j = 0; j < 8; j++) look_up_nibbles(b->low + 16 * j, IQ4_VALUES, w->values + 32 * j);
+}
+
+static inline void decode_nvfp4(const block_nvfp4 *b, decoded_block *w) {
+    for (int j = 0; j < 4; j++) w->float_scales[j] = nvfp4_scale(b->scales[j]);
+    for (int e = 0; e < 64; e++) w->values[e] = MXFP4_VALUES[field(b->low, 4, 8, e)];
+}
+
+static inline void decode_q1_0(const block_q1_0 *b, decoded_block *w) {
+    w->d = load_half(b->d);
+    for (int e = 0; e < 128; e++) w->values[e] = 2 * field(b->bits, 1, 1, e) - 1;
+}
+
+static inline void decode_q2_0(const block_q2_0 *b, decoded_block *w) {
+    w->d = load_half(b->d);
+    for (int e = 0; e < 64; e++) w->values[e] = field(b->low, 2, 1, e) - 1;
+}
+
+static inline void decode_tq1_0(const block_tq1_0 *b, decoded_block *w) {
+    w->d = load_half(b->d);
+    for (int j = 0; j < 16; j++) w->scales[j] = 1;
+    for (int e = 0; e < 256; e++) {
+        ternary_place at = place_in_tq1_0(e);
+        uint8_t fraction = ((const uint8_t *)b)[at.byte] * POWERS_OF_THREE[at.digit];
+        w->values[e] = (fraction * 3 >> 8) - 1;
+    }
+}
+
+static inline void decode_tq2_0(const block_tq2_0 *b, decoded_block *w) {
+    w->d = load_half(b->d);
+    for (int j = 0; j < 16; j++) w->scales[j] = 1;
+    for (int e = 0; e < 256; e++) w->values[e] = field(b->low, 2, 32, e) - 1;
 }
 
 #endif

@@ -59,3 +59,7 @@ void quant_f16_ref(const float *src, void *dst, int64_t n) {
 void quant_bf16_ref(const float *src, void *dst, int64_t n) {
     for (int64_t e = 0; e < n; e++) store_u16((uint8_t *)dst + 2 * e, float_to_bf16(src[e]));
 }
+
+void quant_f8_e4m3_ref(const float *src, void *dst, int64_t n) {
+    for (int64_t e = 0; e < n; e++) ((uint8_t *)dst)[e] = float_to_f8(src[e]);
+}

@@ -33,7 +33,7 @@ static void gemm_rows(reference_gemm *gemm, const char *A, size_t token_bytes, c
     void gemm_packed_##W##_##X(const void *A, const void *packed, const float *bias, float *C, int M, int N,   \
                                int K, int row_begin, int row_end, void *workspace) {                           \
         (void)workspace;                                                                                       \
-        gemm_rows(gemm_nt_##W##_##X##_ref, A, K / ELEMENTS * sizeof(block_##X), packed, packed_size_##W(1, K), \
+        gemm_rows(gemm_nt_##W##_##X##_ref, A, BYTES_OF(X, K), packed, packed_size_##W(1, K),                   \
                   bias, C, M, N, K, row_begin, row_end);                                                       \
     }                                                                                                          \
     void gemm_nt_##W##_##X(const void *A, const void *B, const float *bias, float *C, int M, int N, int K) {   \
@@ -47,8 +47,10 @@ FOR_EACH_WEIGHT_TYPE(DEFINE_DEQUANT)
 
 void dequant_f16(const void *src, float *dst, int64_t n) { dequant_f16_ref(src, dst, n); }
 void dequant_bf16(const void *src, float *dst, int64_t n) { dequant_bf16_ref(src, dst, n); }
+void dequant_f8_e4m3(const void *src, float *dst, int64_t n) { dequant_f8_e4m3_ref(src, dst, n); }
 void quant_q8_0(const float *src, void *dst, int64_t n) { quant_q8_0_ref(src, dst, n); }
 void quant_q8_1(const float *src, void *dst, int64_t n) { quant_q8_1_ref(src, dst, n); }
 void quant_q8_k(const float *src, void *dst, int64_t n) { quant_q8_k_ref(src, dst, n); }
 void quant_f16(const float *src, void *dst, int64_t n) { quant_f16_ref(src, dst, n); }
 void quant_bf16(const float *src, void *dst, int64_t n) { quant_bf16_ref(src, dst, n); }
+void quant_f8_e4m3(const float *src, void *dst, int64_t n) { quant_f8_e4m3_ref(src, dst, n); }

@@ -1,6 +1,7 @@
 /* The vector dequantizers. Each unpacks 16 bytes at once to 16 signed values, then widens and scales them. */
 #include "common/blocks.h"
 #include "parity_kernels.h"
+#include "ref/decode_grids.h"
 #include "simd.h"
 
 /* The `width`-bit fields of 16 elements from e on. They are spread over runs of `run` bytes: first the lowest
@@ -112,3 +113,25 @@ DEFINE_DEQUANT(q4_k, 256, half_at(b->d))
 DEFINE_DEQUANT(q5_k, 256, half_at(b->d))
 DEFINE_DEQUANT(q6_k, 256, half_at(b->d))
 DEFINE_DEQUANT(iq4_xs, 256, half_at(b->d))
+
+/* These types spend their time on scalar decoding. `scale` is that of the 16 elements from 16 * j on. */
+#define DEFINE_AFTER_DECODING(W, ELEMENTS, scale)                                                       \
+    void dequant_##W(const void *src, float *dst, int64_t n) {                                          \
+        for (const block_##W *b = src; n >= ELEMENTS; n -= ELEMENTS, b++) {                             \
+            decoded_block w;                                                                            \
+            decode_##W(b, &w);                                                                          \
+            for (int j = 0; j < ELEMENTS / 16; j++, dst += 16) put(dst, load_16(w.values + 16 * j), scale); \
+        }                                                                                               \
+    }
+DEFINE_AFTER_DECODING(nvfp4, 64, w.float_scales[j])
+DEFINE_AFTER_DECODING(q1_0, 128, w.d)
+DEFINE_AFTER_DECODING(q2_0, 64, w.d)
+DEFINE_AFTER_DECODING(tq1_0, 256, w.d)
+DEFINE_AFTER_DECODING(tq2_0, 256, w.d)
+DEFINE_AFTER_DECODING(iq1_s, 256, w.d * (float)w.scales[j] * 0.125f)
+DEFINE_AFTER_DECODING(iq1_m, 256, w.d * (float)w.scales[j] * 0.125f)
+DEFINE_AFTER_DECODING(iq2_xxs, 256, w.d * (float)w.scales[j] * 0.125f)
+DEFINE_AFTER_DECODING(iq2_xs, 256, w.d * (float)w.scales[j] * 0.125f)
+DEFINE_AFTER_DECODING(iq2_s, 256, w.d * (float)w.scales[j] * 0.125f)
+DEFINE_AFTER_DECODING(iq3_xxs, 256, w.d * (float)w.scales[j] * 0.25f)
+DEFINE_AFTER_DECODING(iq3_s, 256, w.d * (float)w.scales[j])

@@ -22,13 +22,13 @@ static size_t tokens_per_pass(const tile_type *type, size_t M) {
 
 static void prepare(const tile_type *type, const uint8_t *A, size_t row_blocks, size_t token, size_t tokens,
                     size_t block, size_t blocks, strip *out) {
-    for (size_t b = 0; b < blocks; b++)
-        type->prepare(A + (token * row_blocks + block + b) * type->activation_bytes,
-                      row_blocks * type->activation_bytes, tokens, type->zero_point,
-                      out + b * type->strips * tokens);
+    const size_t parts = type->activation_blocks, bytes = type->activation_bytes;
+    for (size_t b = 0; b < blocks * parts; b++)
+        type->prepare(A + ((token * row_blocks + block) * parts + b) * bytes, row_blocks * parts * bytes, tokens,
+                      type->zero_point, out + b * (type->strips / parts) * tokens);
 }
 
-/* One token's outputs, from sums that it leaves zero. The only other second slot is Q2_K's, which ends as zero. */
+/* One token's outputs, from sums that it leaves zero. A second slot that is no lane ends each block as zero. */
 INLINE vf take_total(vf *sums, bool has_lanes, size_t tokens) {
     vf total = *sums;
     *sums = (vf){0};
@@ -44,20 +44,20 @@ INLINE vf take_total(vf *sums, bool has_lanes, size_t tokens) {
 static void write_group(const tile_type *type, vf *sums, size_t token, size_t tokens, size_t row, const output *out) {
     size_t panels = type->panels, columns = out->columns;
     bool has_lanes = type->slots == LANE_SLOTS;
+    const float factor = type->final_factor, no_bias = -0.0f; /* adding it changes no bit */
     for (size_t p = 0; p < panels; p++, row += LANES) {
-        /* A sum is never -0, so adding +0 for no bias changes no bit. */
         if (row >= out->begin && row + LANES <= out->end) {
-            vf bias = out->bias ? load_vf(out->bias + row) : (vf){0};
+            vf bias = out->bias ? load_vf(out->bias + row) : (vf)splat(bits_of(no_bias));
             float *first = out->C + token * columns + row;
             for (size_t t = 0; t < tokens; t++)
-                store_vf(first + t * columns, take_total(sums + t * panels + p, has_lanes, tokens) + bias);
+                store_vf(first + t * columns, take_total(sums + t * panels + p, has_lanes, tokens) * factor + bias);
             continue;
         }
         size_t begin = row > out->begin ? row : out->begin, end = smaller(row + LANES, out->end);
         for (size_t t = 0; t < tokens; t++) {
-            vf total = take_total(sums + t * panels + p, has_lanes, tokens);
+            vf total = take_total(sums + t * panels + p, has_lanes, tokens) * factor;
             for (size_t n = begin; n < end; n++)
-                out->C[(token + t) * columns + n] = total[n - row] + (out->bias ? out->bias[n] : 0);
+                out->C[(token + t) * columns + n] = total[n - row] + (out->bias ? out->bias[n] : no_bias);
         }
     }
 }

@@ -87,7 +87,7 @@ INLINE void add_tokens(lane_rule rule, const vi codes[8], const vi *scales, vi s
         UNROLL for (int t = 0; t < count; t++) {
             const int8_t *words = x[t].codes;
             vi *dot = &dots[t].total;
-            if (rule.scaling == PRESCALED) dots[t] = add_word(dots[t], codes[j], words, j, WHOLE_BYTE);
+            if (rule.scaling == PRESCALED) dots[t] = add_word(dots[t], codes[j], words, j, 7, WHOLE_BYTE);
             if (rule.scaling == SCALE_PAIRS) *dot = scaled_dot(*dot, codes[j], words, j, scales[j], rule.zero_point);
             if (rule.scaling == SCALE_FOURS && j < 4)
                 *dot = two_scaled_dots(*dot, codes, words, j + (j & 2), scales[j]);

@@ -48,10 +48,11 @@ INLINE void pack_runs(field_kind kind, size_t bytes, const uint8_t *from, size_t
     }
 }
 
-/* Up to 4 bytes from `at` on, and whatever follows. They come from the block's first or last 16 bytes, so that
- * nothing beyond it is read and the compiler can share one transposition among small fields. */
+/* Up to 4 bytes from `at` on, and whatever follows. They come from the block's first or last 16 bytes if they
+ * can, so that nothing beyond it is read and the compiler can share one transposition among small fields. */
 INLINE vi load_column(size_t at, size_t bytes, size_t block_bytes, const uint8_t *block, size_t stride) {
-    size_t start = at + bytes <= 16 ? 0 : block_bytes - 16, word = (at - start) / 4, skipped = (at - start) % 4;
+    size_t start = at + bytes <= 16 ? 0 : smaller(at, block_bytes - 16);
+    size_t word = (at - start) / 4, skipped = (at - start) % 4;
     vi words[4];
     load_columns(block + start, stride, words);
     vi column = shift_right(words[word], 8 * skipped);

@@ -82,8 +82,8 @@ INLINE void copy_sums(vf *to, const vf *from, int count) { UNROLL for (int i = 0
                        MOST_TOKENS(slots) * (strips) <= STACK_STRIPS &&                                        \
                        (panels) * LANES * sizeof(block_##W) <= STACK_PACKED_BYTES,                             \
                    "one block of a group must fit the stack's buffers");                                       \
-    const tile_type tile_##W = {elements, strips, sizeof(block_##W), sizeof(block_##X), panels, slots,         \
-                                MOST_TOKENS(slots), zero_point, prepare, pack_panel_##W, multiply_##W,         \
-                                multiply_rows_##W, {__VA_ARGS__}};
+    const tile_type tile_##W = {elements, strips, sizeof(block_##W), BLOCKS_OF(X, elements), sizeof(block_##X), \
+                                panels, slots, MOST_TOKENS(slots), zero_point, FINAL_FACTOR(W), prepare,       \
+                                pack_panel_##W, multiply_##W, multiply_rows_##W, {__VA_ARGS__}};
 
 #endif

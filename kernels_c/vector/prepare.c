@@ -33,6 +33,35 @@ INLINE void strips_q8_k_bsums(const block_q8_k *b, int zero_point, strip *out, s
     for (int j = 0; j < 8; j++) memcpy(out[j * step].bsums, &b->bsums[2 * j], 4);
 }
 
+INLINE void strips_q8_0_halves(const block_q8_0 *b, int zero_point, strip *out, size_t step) {
+    strips_q8_0(b, zero_point, out, step);
+    for (int half = 0; half < 2; half++)
+        out->bsums[half] = (int16_t)sum_bytes(load_16(b->codes + 16 * half), (bytes16){0});
+}
+
+/* In each half of a strip, byte j of word i becomes element 4j + i. */
+INLINE void transpose_halves(strip *out) {
+    UNROLL for (int half = 0; half < 2; half++) {
+        bytes16 x = load_16(out->codes + 16 * half);
+        store_16(out->codes + 16 * half, SHUFFLE16(x, x, 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
+    }
+}
+
+INLINE void strips_q8_0_transposed(const block_q8_0 *b, int zero_point, strip *out, size_t step) {
+    strips_q8_0(b, zero_point, out, step);
+    transpose_halves(out);
+}
+
+INLINE void strips_q8_k_transposed(const block_q8_k *b, int zero_point, strip *out, size_t step) {
+    strips_q8_k(b, zero_point, out, step);
+    for (int j = 0; j < 8; j++) transpose_halves(out + j * step);
+}
+
+INLINE void strips_q8_k_transposed_halves(const block_q8_k *b, int zero_point, strip *out, size_t step) {
+    strips_q8_k_bsums(b, zero_point, out, step);
+    for (int j = 0; j < 8; j++) transpose_halves(out + j * step);
+}
+
 /* Magnitudes in one strip and sign masks in the next; `start` is the sum of the negative codes' magnitudes. */
 INLINE void split_signs(const int8_t *codes, float d, strip out[2]) {
     bytes16 negatives[2];
@@ -102,6 +131,10 @@ DEFINE_PREPARE(q8_0, q8_0, 1)
 DEFINE_PREPARE(q8_1, q8_1, 1)
 DEFINE_PREPARE(q8_k, q8_k, 1)
 DEFINE_PREPARE(q8_k_bsums, q8_k, 1)
+DEFINE_PREPARE(q8_0_halves, q8_0, 1)
+DEFINE_PREPARE(q8_0_transposed, q8_0, 1)
+DEFINE_PREPARE(q8_k_transposed, q8_k, 1)
+DEFINE_PREPARE(q8_k_transposed_halves, q8_k, 1)
 DEFINE_PREPARE(q8_0_signs, q8_0, 2)
 DEFINE_PREPARE(q8_k_signs, q8_k, 2)
 DEFINE_PREPARE(lanes, q8_k, 1)

@@ -63,14 +63,14 @@ INLINE void unpack_mxfp4(const uint8_t *panel, strip_weights *w) {
             strip_weights w[PANELS(max_code)];                                                             \
             ahead = prefetch(ahead, GROUP_BYTES);                                                          \
             UNROLL for (int p = 0; p < PANELS(max_code); p++) unpack_##W(packed + p * PANEL_BYTES, &w[p]); \
-            add_strip((strip_rule){order, zero, max_code}, w, x, tokens, sums);                            \
+            add_strip((strip_rule){order, zero, max_code, false}, w, x, tokens, sums);                     \
         }                                                                                                  \
     }                                                                                                      \
     ADD_LONE(W) {                                                                                          \
         strip_weights w;                                                                                   \
         prefetch(ahead, LANES * sizeof(block_##W));                                                        \
         unpack_##W(panel, &w);                                                                             \
-        add_lone_strip((strip_rule){order, zero, max_code}, &w, x, sums);                                  \
+        add_lone_strip((strip_rule){order, zero, max_code, false}, &w, x, sums);                           \
     }                                                                                                      \
     DEFINE_TILE(W, X, 32, STRIPS(max_code), PANELS(max_code), 1, zero,                                     \
                 STRIPS(max_code) == 2 ? prepare_q8_0_signs : prepare_##X, __VA_ARGS__)
@@ -83,6 +83,44 @@ DEFINE_TYPE(q5_1, q8_1, WITH_OFFSET, 0, 31, FIELD(HALF, q5_1, d), FIELD(HALF, q5
 DEFINE_TYPE(q8_0, q8_0, SCALES_FIRST, WHOLE_BYTE_BIAS, WHOLE_BYTE, FIELD(HALF, q8_0, d), FIELD(WORDS, q8_0, codes))
 DEFINE_TYPE(iq4_nl, q8_0, SCALES_FIRST, WHOLE_BYTE_BIAS, WHOLE_BYTE, FIELD(HALF, iq4_nl, d), FIELD(WORDS, iq4_nl, low))
 DEFINE_TYPE(mxfp4, q8_0, SCALES_FIRST, 12, 24, FIELD(BYTE, mxfp4, exponent), FIELD(WORDS, mxfp4, low))
+
+enum { NVFP4_PANEL = LANES * sizeof(block_nvfp4), NVFP4_PANELS = PANELS(24) };
+static const strip_rule NVFP4_RULE = {HALF_SCALED, 12, 24, true};
+
+INLINE void unpack_nvfp4(const uint8_t *panel, int j, strip_weights *w) {
+    UNROLL for (int half = 0; half < 2; half++) {
+        vi byte = shift_right(word_at(AT(panel, nvfp4, scales), 0), 16 * j + 8 * half) & 255, magnitude = byte & 127;
+        vi scale = choose(magnitude < 8, (vi)(to_floats(magnitude) * 0x1p-10f), (magnitude << 20) + (119 << 23));
+        w->scales[half] = scale & (byte != 127);
+    }
+    UNROLL for (int i = 0; i < 8; i++) {
+        vi nibbles = bit_fields(AT(panel, nvfp4, low) + j * 16 * LANES, 4, 8, 4 * i, 0);
+        w->codes[i] = look_up(load_16(MXFP4_VALUES) + 12, nibbles);
+    }
+}
+
+INLINE MULTIPLY(add_blocks_nvfp4) {
+    for (; blocks; blocks--, packed += NVFP4_PANELS * NVFP4_PANEL) {
+        for (int j = 0; j < 2; j++, x += tokens) {
+            strip_weights w[NVFP4_PANELS];
+            ahead = prefetch(ahead, NVFP4_PANELS * NVFP4_PANEL / 2);
+            UNROLL for (int p = 0; p < NVFP4_PANELS; p++) unpack_nvfp4(packed + p * NVFP4_PANEL, j, &w[p]);
+            add_strip(NVFP4_RULE, w, x, tokens, sums);
+        }
+    }
+}
+
+ADD_LONE(nvfp4) {
+    prefetch(ahead, NVFP4_PANEL);
+    UNROLL for (int j = 0; j < 2; j++) {
+        strip_weights w;
+        unpack_nvfp4(panel, j, &w);
+        add_lone_strip(NVFP4_RULE, &w, x + j, sums);
+    }
+}
+
+DEFINE_TILE(nvfp4, q8_0, 64, 2, NVFP4_PANELS, 1, 0, prepare_q8_0_halves, FIELD(WORDS, nvfp4, scales),
+            FIELD(WORDS, nvfp4, low))
 
 enum { IQ4_XS_PANEL = LANES * sizeof(block_iq4_xs), IQ4_XS_PANELS = PANELS(WHOLE_BYTE) };
 
@@ -100,7 +138,7 @@ INLINE MULTIPLY(add_blocks_iq4_xs) {
             strip_weights w[IQ4_XS_PANELS];
             ahead = prefetch(ahead, IQ4_XS_PANELS * IQ4_XS_PANEL / 8);
             UNROLL for (int p = 0; p < IQ4_XS_PANELS; p++) unpack_iq4_xs(packed + p * IQ4_XS_PANEL, j, &w[p]);
-            add_strip((strip_rule){SUB_SCALED, WHOLE_BYTE_BIAS, WHOLE_BYTE}, w, x, tokens, sums);
+            add_strip((strip_rule){SUB_SCALED, WHOLE_BYTE_BIAS, WHOLE_BYTE, false}, w, x, tokens, sums);
         }
     }
 }
@@ -110,7 +148,7 @@ ADD_LONE(iq4_xs) {
         strip_weights w;
         ahead = prefetch(ahead, IQ4_XS_PANEL / 8);
         unpack_iq4_xs(panel, j, &w);
-        add_lone_strip((strip_rule){SUB_SCALED, WHOLE_BYTE_BIAS, WHOLE_BYTE}, &w, x, sums);
+        add_lone_strip((strip_rule){SUB_SCALED, WHOLE_BYTE_BIAS, WHOLE_BYTE, false}, &w, x, sums);
     }
 }
 
@@ -155,7 +193,7 @@ INLINE MULTIPLY(add_blocks_q2_k) {
             strip_weights w[Q2_K_PANELS];
             ahead = prefetch(ahead, Q2_K_PANELS * Q2_K_PANEL / 8);
             UNROLL for (int p = 0; p < Q2_K_PANELS; p++) unpack_q2_k(packed + p * Q2_K_PANEL, j, &w[p]);
-            add_strip((strip_rule){INTEGER_SUM, 0, Q2_K_MAX_CODE}, w, x + j * tokens, tokens, dots);
+            add_strip((strip_rule){INTEGER_SUM, 0, Q2_K_MAX_CODE, false}, w, x + j * tokens, tokens, dots);
         }
         for (int p = 0; p < Q2_K_PANELS; p++) end_q2_k_block(packed + p * Q2_K_PANEL, x, tokens, dots + p, sums + p);
     }

@@ -35,14 +35,15 @@ typedef struct {
     union {
         int32_t start;     /* of the integer dot: it cancels the weights' zero point */
         float sum;         /* Q8_1's */
-        int16_t bsums[2];  /* for the K-quants' mins */
+        int16_t bsums[2];  /* of each half: for the K-quants' mins, and for dots of halves */
     };
 } strip;
 _Static_assert(sizeof(strip) == 4 * SIGNS_WORD, "a strip's sign masks are the codes of the next");
 
-/* Writes one block's strips for each of `tokens` rows of activations, `stride` bytes apart. */
+/* Writes the strips of one block of activations for each of `tokens` rows of activations, `stride` bytes apart. */
 typedef void prepare_fn(const uint8_t *block, size_t stride, size_t tokens, int zero_point, strip *out);
 prepare_fn prepare_q8_0, prepare_q8_1, prepare_q8_k, prepare_q8_k_bsums, prepare_q8_0_signs, prepare_q8_k_signs;
+prepare_fn prepare_q8_0_halves, prepare_q8_0_transposed, prepare_q8_k_transposed, prepare_q8_k_transposed_halves;
 prepare_fn prepare_lanes, prepare_lanes_bsums, prepare_lanes_biased;
 
 typedef enum {
@@ -71,9 +72,10 @@ typedef void multiply_rows_fn(const uint8_t *rows, size_t stride, size_t blocks,
                               uintptr_t ahead);
 
 typedef struct {
-    size_t elements, strips, weight_bytes, activation_bytes; /* of a block */
-    size_t panels, slots, max_tokens;
+    size_t elements, strips, weight_bytes, activation_blocks; /* in a block of the weights */
+    size_t activation_bytes, panels, slots, max_tokens;
     int zero_point;
+    float final_factor;
     prepare_fn *prepare;
     pack_fn *pack;
     multiply_fn *multiply;

@@ -14,7 +14,8 @@
  * and these after it. In a dot product a lane of `w` is one word of four codes, and `x` is words that all
  * lanes share.
  *   running_dot                             a struct whose first member is `vi total`; the others start as 0
- *   running_dot add_word(dot, w, x, word, max_code)    adds w . x[word]; `total` is right after the words 0 to 7
+ *   running_dot add_word(dot, w, x, word, last, max_code)    adds w . x[word]. A dot takes the words from 0 or 4
+ *                                           to `last`, which is 3 or 7, and `total` is right only then
  *   vi dot2(acc, a, b)                      acc + a . b, where a lane holds two int16
  *   vi scaled_dot(acc, w, x, word, scales, zero_point)    acc + (w - zero_point) . x[word], each two products times
  *                                           their int16 scale. With no zero point w is signed, and x has BYTE_BIAS
@@ -23,6 +24,7 @@
  *   void load_columns(rows, stride, out[4])         lane r of out[i] = word i of the 16 bytes at rows + r * stride
  *   void load_run(first, second, stride, out[8])    optional, with HAS_LOAD_RUN: see FIELD_RUNS in vector/pack.h
  *   vi look_up(table, indices), bytes16 look_up16   table[index] for each byte, which is below 16
+ *   vi look_up_pairs(table, entries, indices)       optional, with HAS_LOOK_UP_PAIRS: the same for each uint16
  *   vi widen(bytes, part), bytes16 narrow(parts)    16 signed bytes to and from PARTS vectors
  *   vi load_u16s(p), void store_u16s(p, v)          LANES values below 65,536
  *   vf load_halves(p), void store_halves(p, v), float half_at(p)    or include vector/soft_halves.h

@@ -18,6 +18,13 @@ INLINE native load_spaced(const uint8_t *p, size_t step) {
 INLINE native repeat_16(bytes16 bytes) { return _mm256_broadcastsi128_si256((__m128i)bytes); }
 INLINE __m128i largest_four(vi v) { return _mm_max_epi32(low_half(v), high_half(v)); }
 
+#define HAS_LOOK_UP_PAIRS
+INLINE vi look_up_pairs(const uint16_t *table, int entries, vi indices) {
+    native low = _mm256_i32gather_epi32((const int *)table, (native)(indices & 0xffff), sizeof *table);
+    native high = _mm256_i32gather_epi32((const int *)table, (native)shift_right(indices, 16), sizeof *table);
+    return (void)entries, (vi)_mm256_blend_epi16(low, _mm256_slli_epi32(high, 16), 0xaa);
+}
+
 INLINE vi widen(bytes16 bytes, int part) {
     return (vi)_mm256_cvtepi8_epi32(part ? _mm_unpackhi_epi64((__m128i)bytes, (__m128i)bytes) : (__m128i)bytes);
 }

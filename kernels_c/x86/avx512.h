@@ -31,6 +31,23 @@ INLINE __m128i largest_four(vi v) {
     return _mm_max_epi32(_mm256_castsi256_si128(eight), _mm256_extracti128_si256(eight, 1));
 }
 
+/* A permutation looks up 64 entries, and the higher bits of the indices choose among the results. That is several
+ * times as fast as a gather. */
+#define HAS_LOOK_UP_PAIRS
+INLINE vi look_up_pairs(const uint16_t *table, int entries, vi indices) {
+    native found[32];
+    UNROLL for (int i = 0; i < entries / 64; i++) {
+        native low = _mm512_load_si512(table + 64 * i), high = _mm512_load_si512(table + 64 * i + 32);
+        found[i] = _mm512_permutex2var_epi16(low, (native)indices, high);
+        UNROLL for (int step = 1; step < 32; step *= 2) {
+            if ((i + 1) % (2 * step)) break;
+            __mmask32 is_later = _mm512_test_epi16_mask((native)indices, _mm512_set1_epi16(64 * step));
+            found[i] = _mm512_mask_blend_epi16(is_later, found[i - step], found[i]);
+        }
+    }
+    return (vi)found[entries / 64 - 1];
+}
+
 INLINE vi widen(bytes16 bytes, int part) { return (void)part, (vi)_mm512_cvtepi8_epi32((__m128i)bytes); }
 INLINE bytes16 narrow(const vi parts[PARTS]) { return (bytes16)_mm512_cvtepi32_epi8((native)parts[0]); }
 

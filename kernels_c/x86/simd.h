@@ -74,9 +74,9 @@ INLINE vi add_int16(vi a, vi b) { return (vi)((vu16)a + (vu16)b); }
 
 typedef struct { vi total, pairs; } running_dot;
 
-INLINE running_dot add_word(running_dot dot, vi w, const int8_t *x, int word, int max_code) {
+INLINE running_dot add_word(running_dot dot, vi w, const int8_t *x, int word, int last, int max_code) {
 #if HAS_DOT4
-    (void)max_code;
+    (void)last, (void)max_code;
     dot.total = dot4(dot.total, w, x, word);
 #else
     /* Pairs are summed in int16 for as many words as cannot overflow. For whole bytes and x < 0, w * x is
@@ -85,7 +85,7 @@ INLINE running_dot add_word(running_dot dot, vi w, const int8_t *x, int word, in
     vi pairs = max_code == WHOLE_BYTE ? byte_pairs(splat_word(x, word), w ^ splat_word(x, SIGNS_WORD + word))
                                       : byte_pairs(w, splat_word(x, word));
     dot.pairs = word % words ? in_order(add_int16(dot.pairs, pairs)) : pairs;
-    if (word % words == words - 1) dot.total = in_order(dot2(dot.total, dot.pairs, splat(0x00010001)));
+    if (word % words == words - 1 || word == last) dot.total = in_order(dot2(dot.total, dot.pairs, splat(0x00010001)));
 #endif
     return dot;
 }

@@ -5,6 +5,8 @@ import numpy as np
 from parity.arrays import Bytes, Floats, as_bytes
 from parity.formats.base import Format
 
+E4M3_NAN = 0x7F
+
 
 class Plain(Format):
     def dequantize(self, data: Bytes) -> Floats:
@@ -32,8 +34,16 @@ class E4M3(Format):
         code = np.arange(128)
         exponent, fraction = code >> 3, code & 7
         sizes = np.ldexp(np.where(exponent, 8.0, 0.0) + fraction, np.maximum(exponent, 1) - 10)
-        sizes[127] = np.nan
+        sizes[E4M3_NAN] = np.nan
         return np.concatenate([sizes, -sizes]).astype(np.float32).take(data)
+
+    def encode(self, values: Floats) -> Bytes:
+        """Rounds to nearest, ties to even. Anything past the largest number becomes that."""
+        levels = self.dequantize(np.arange(E4M3_NAN, dtype=np.uint8))
+        borders, sizes = (levels[:-1] + levels[1:]) / 2, np.abs(values)
+        lower, upper = (np.searchsorted(borders, sizes, side) for side in ("left", "right"))
+        codes = np.where(lower % 2, upper, lower) | np.signbit(values) << 7
+        return np.where(np.isnan(values), E4M3_NAN, codes).astype(np.uint8)
 
 
 def _plain(name: str, type_id: int, dtype: str, dot_type: str | None = None) -> Plain:

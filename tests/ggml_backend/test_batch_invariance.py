@@ -7,8 +7,9 @@ from unittest.mock import patch
 import pytest
 
 from parity.inputs.tiny_models.writer import ModelWriter
-from tests.ggml_backend.script_client import INVARIANT, Script, ScriptClient
-from tests.trace.architectures import ARCHITECTURES, every_type
+from parity.jobs.bench.llama_client import INVARIANT_VARIABLE
+from tests.ggml_backend.script_client import Script, ScriptClient
+from tests.trace.architectures import ARCHITECTURES, rwkv6
 
 LENGTHS = (330, 150, 100)  # of the texts. The first is longer than a short sliding-window cache
 FAILED = -3  # llama_decode's status for a graph that a backend did not compute
@@ -53,8 +54,8 @@ def model(tmp_path_factory):
     @cache
     def written(name):
         path = tmp_path_factory.mktemp("model") / "model.gguf"
-        if name == "every type":
-            every_type(path)
+        if name == "rwkv6":
+            rwkv6(path)
         else:
             with patch.object(ModelWriter, "matrix", in_f16):
                 ARCHITECTURES[name](path)
@@ -71,7 +72,7 @@ def wanted(client, model, builds):
 @pytest.fixture
 def run(client, model, builds, with_backend):
     def run(name, script, value="1"):
-        return client.run(model(name), script, builds["best"], {**with_backend, INVARIANT: value})
+        return client.run(model(name), script, builds["best"], {**with_backend, INVARIANT_VARIABLE: value})
 
     return run
 
@@ -121,7 +122,7 @@ def test_keys_of_unknown_position_are_refused_until_they_are_removed(run, wanted
     assert (got.statuses, len(got.messages), got.unlike(wanted("llama"))) == ([0, FAILED, 0], 1, [])
 
 
-@pytest.mark.parametrize(("name", "flash", "named"), [("llama", 0, "SOFT_MAX"), ("every type", 1, "iq3_s")])
+@pytest.mark.parametrize(("name", "flash", "named"), [("llama", 0, "SOFT_MAX"), ("rwkv6", 1, "RWKV_WKV6")])
 def test_a_node_that_cannot_be_invariant_is_refused(run, name, flash, named):
     got = run(name, Script(flash=flash).decode((0, 0, range(9))))
     assert (got.statuses, [named in message for message in got.messages]) == ([FAILED], [True])

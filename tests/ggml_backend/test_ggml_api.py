@@ -13,6 +13,7 @@ from parity.reference.ggml_backend import pinned_source
 
 PACKED_TYPES = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4"]
 PACKED_TYPES += ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"]
+PACKED_TYPES += ["NVFP4", "Q1_0", "TQ1_0", "IQ1_M", "IQ2_XXS", "IQ3_S"]
 
 
 @pytest.fixture(scope="module")

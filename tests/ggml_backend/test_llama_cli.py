@@ -8,7 +8,7 @@ import pytest
 from parity.inputs.tiny_models.parts import FFN_WIDTH, add_attention, add_ffn, language_model, set_heads
 from tests.ggml_backend.cli_client import CliClient
 from tests.ggml_backend.test_logits import assert_same_bits, written
-from tests.trace.architectures import ARCHITECTURES, every_type
+from tests.trace.architectures import ARCHITECTURES, rwkv6
 
 MIB = 1 << 20
 LONG_CONTEXT = 1 << 17  # its cache is 128 MiB, so a test that fails does not exhaust the machine
@@ -116,9 +116,8 @@ def test_the_weights_are_locked_when_asked(cli, builds, with_backend, model, mod
 
 
 def test_what_is_left_to_llama_is_said_once_at_the_default_verbosity(both, tmp_path):
-    alone, ours = both("decode", "-m", written(every_type, tmp_path))
-    assert {"GET_ROWS on iq3_s", "MUL_MAT on iq3_s", "MUL_MAT_ID on iq2_xs"} <= set(ours.left_to_llama)
-    assert len(set(ours.left_to_llama)) == len(ours.left_to_llama)
+    alone, ours = both("decode", "-m", written(rwkv6, tmp_path))
+    assert [name.split()[0] for name in ours.left_to_llama] == ["RWKV_WKV6"]
     assert alone.left_to_llama == []
 
 

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from parity.jobs.bench.llama_client import LlamaClient, Work
+from parity.jobs.bench.llama_client import INVARIANT_VARIABLE, LlamaClient, Work
 from parity.locate import FIXTURES
 from parity.reference.ggml_backend import build_backend
 from parity.trace.options import Options
 from parity.trace.record import record_trace
 from tests.cli import run_parity
-from tests.trace.architectures import ARCHITECTURES, PROMPT, every_type
+from tests.trace.architectures import ARCHITECTURES, PROMPT, every_type, rwkv6
 
 
 @pytest.fixture(scope="module")
@@ -60,8 +60,9 @@ def test_llama_cpp_alone_differs(builds, differing, client):
         Options(cache_type_k="Q8_0"),
         Options(flash_attention=True, cache_type_k="Q8_0", cache_type_v="Q4_0"),
         Options(flash_attention=True, cache_type_k="BF16", cache_type_v="BF16"),
+        Options(flash_attention=True, cache_type_k="F8_E4M3", cache_type_v="F8_E4M3"),
     ],
-    ids=["plain attention", "plain attention on Q8_0", "quantized cache", "BF16 cache"],
+    ids=["plain attention", "plain attention on Q8_0", "quantized cache", "BF16 cache", "F8 cache"],
 )
 @pytest.mark.parametrize("name", ["gpt-oss", "qwen3moe"])
 def test_other_settings(builds, pinned_llama, backend, monkeypatch, tmp_path, name, options):
@@ -88,11 +89,17 @@ def test_weights_that_are_kept_on_the_cpu(builds, client, with_backend, tmp_path
     assert_same_bits(overriding.run(work, builds["best"], 2, with_backend), client.run(work, builds["x64"], 1, {}))
 
 
+def test_it_takes_every_weight_type(builds, client, with_backend, tmp_path):
+    work = Work(written(every_type, tmp_path), 70, 2)
+    run = client.run(work, builds["best"], 2, with_backend)
+    assert run.left_to_llama == ()
+    assert_same_bits(run, client.run(work, builds["x64"], 1, {}))
+
+
 def test_it_says_once_what_it_leaves(builds, client, with_backend, tmp_path):
-    work = Work(written(every_type, tmp_path), 8, 2)
+    work = Work(written(rwkv6, tmp_path), 8, 2)
     run = client.run(work, builds["x64"], 2, with_backend)
-    assert run.left_to_llama.count("MUL_MAT on iq3_s") == 1
-    assert not [it for it in run.left_to_llama if "q4_K" in it or "q8_0" in it]
+    assert [name.split()[0] for name in run.left_to_llama] == ["RWKV_WKV6"]
     assert_same_bits(run, client.run(work, builds["x64"], 1, {}))
 
 
@@ -115,3 +122,16 @@ def test_the_benchmark(pinned_llama, differing, backend):
     document = done.json
     assert (document["reference"]["differing"], document["is_repeatable"]) == (0, True)
     assert [(it["threads"], it["agreement"]["differing"] > 0) for it in document["timings"]] == [(1, True), (2, True)]
+    assert [len(it["peers"]) for it in document["timings"]] == [4, 4]
+
+
+def test_the_benchmark_with_a_second_peer_a_context_and_the_invariant_mode(pinned_llama, conda_llama, monkeypatch):
+    monkeypatch.setenv(INVARIANT_VARIABLE, "1")
+    sizes = ["--context", 500, "--prompt-tokens", 20, "--steps", 2, "--rounds", 1, "--threads", 1]
+    done = run_parity("bench", FIXTURES / "model.gguf", "--llama", pinned_llama, "--peer", conda_llama, *sizes)
+    assert done.status == 0, done.err
+    assert (done.json["reference"]["differing"], done.json["is_batch_invariant"]) == (0, True)
+    (timing,) = done.json["timings"]
+    assert [peer["name"] for peer in timing["peers"]].count(str(conda_llama)) == 4
+    fastest = max(peer["side"]["decode_rates"][0] for peer in timing["peers"])
+    assert timing["ratios"]["decode"] == timing["ours"]["decode_rates"][0] / fastest

@@ -6,18 +6,11 @@ import numpy as np
 import pytest
 from gguf import GGUFReader
 
-from parity.formats import by_name
 from parity.jobs.replay.node_runner import NodeRunner
-from parity.jobs.replay.numpy_stand_in import NumpyOrders
 from parity.jobs.replay.run import replay_trace
 from parity.jobs.request import Request
 from parity.locate import FIXTURES
 from parity.native.targets import HOST_ARCH, best_isa
-from parity.ops import OPS
-from parity.ops.base import Reference
-from parity.ops.suite import Suite
-from parity.reference.dump import store
-from parity.reference.oracle import embedded_dump
 from parity.report.replay_views import render_replay
 from parity.subjects.invocation import NativeSubject
 from parity.trace.file import open_trace
@@ -100,22 +93,7 @@ def test_every_weight_type_in_matmuls_and_experts(traced, pinned_llama):
     for op in ("MUL_MAT", "MUL_MAT_ID"):
         assert {node.source(0).type for node in trace.steps[0].nodes if node.op == op} == set(WEIGHT_TYPES)
     assert np.isfinite(trace.steps[0].logits).all()
-    report = replay(trace, model)
-    story = render_replay(report).plain
-    assert (report.exit_status, report.logits_exact, unchecked_nodes(report)) == (0, True, {0}), story
-    in_numpy = {result.kernel for result in report.results if result.build == "numpy-x64"}
-    assert {f"{op} IQ3_S (NumPy order)" for op in ("matmul", "mul_mat_id", "get_rows")} <= in_numpy
-    assert not [name for name in in_numpy if "Q4_K" in name]
-    assert f"{report.chains[0].node_counts.by_numpy} by NumPy orders, for want of a kernel" in story
-
-
-@pytest.mark.parametrize("kind", WEIGHT_TYPES)
-def test_an_embedding_of_any_type_is_supplied(kind):
-    """A model has only one embedding, so here the recorded cases stand for its node."""
-    op = OPS["get_rows"](by_name(kind))
-    for case in Suite().cases(op):
-        output = NumpyOrders().of(case).run(case).output
-        assert store(case.canonical(output)) == embedded_dump().outputs_for(case)[Reference("x64")]
+    assert_exact_by_kernels(replay(trace, model))
 
 
 def spoil(monkeypatch, op, change):

@@ -1,4 +1,4 @@
-"""Computes in NumPy the nodes for which we have no kernel, such as a matmul of IQ3_S, with the bits of `x64`."""
+"""Computes in NumPy the nodes for which we have no kernel, with the bits of `x64`."""
 
 import numpy as np
 

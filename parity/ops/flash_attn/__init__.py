@@ -96,7 +96,7 @@ class FlashAttn(Op):
         "softcap": Setting(0.0, usual=(0.0,), tried=(0.0, 0.0, 5.0, 50.0), meanings={0: "leaves out soft-capping"}),
         "order": Setting(BY_KEY, signed=True, is_hint=True),
     }
-    formats = (*USUAL_TYPES, F32, *(FORMATS[name] for name in ("Q4_1", "Q5_0", "Q5_1", "IQ4_NL")))
+    formats = (*USUAL_TYPES, F32, *(FORMATS[name] for name in ("Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "F8_E4M3")))
 
     @classmethod
     def variants(cls) -> list[Self]:

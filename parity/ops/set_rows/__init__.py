@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from parity.arrays import Array, Floats
 from parity.formats import BF16, F16, F32, I64, Activation, Coded, Format, by_name
+from parity.formats.plain import E4M3_NAN, F8_E4M3
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
 from parity.numeric.precision import F16_LARGEST, F16_LEAST_NORMAL, half_toward_zero
@@ -86,7 +87,7 @@ class SetRows(Op):
         Operand("cache", ("cache_rows", "k"), None, passed=False),
     )
     out = Operand("out", ("cache_rows", "k"), None)
-    formats = (F16, F32, BF16, *BLOCK_CACHES)
+    formats = (F16, F32, BF16, F8_E4M3, *BLOCK_CACHES)
 
     @property
     def writes_blocks(self) -> bool:  # type: ignore[override]
@@ -136,6 +137,9 @@ class SetRowsCases(CaseMaker, of=SetRows):
         # llama.cpp stores V transposed, as rows of one element.
         yield case("transposed", noise.floats(24, 1), (np.arange(8) * 16 + np.arange(5, 8)[:, None]).ravel(), 128)
         yield case("edges", np.concatenate([EDGES, HALF_EDGES])[None], [1], 2)
+        if self.op.format is F8_E4M3:
+            levels = F8_E4M3.dequantize(np.arange(E4M3_NAN, dtype=np.uint8))
+            yield case("ties", both_signs(*(levels[:-1] + levels[1:]) / 2)[None], [0], 2)
 
     def random(self, noise: Noise, sizes: Mapping[str, int]) -> Case:
         rows = sizes["rows"]

@@ -6,6 +6,7 @@ import numpy as np
 
 from parity.arrays import Array, Bytes, Floats
 from parity.formats import Activation, Coded, Format, Plain, encode_activations
+from parity.formats.plain import F8_E4M3
 from parity.ops.base import ROOMY, Arithmetic, Case, Diagnosis, Finding, Lab, Layout, Sizes, Soundness, require
 from parity.ops.quantize import Quantize
 from parity.ops.quantize.causes import diagnose_quantizer
@@ -23,6 +24,8 @@ def encode(fmt: Format, x: Floats) -> Bytes:
     """Quantizes rows of floats as llama.cpp's x64 build does to fill a cache. The tests hold it to the dumps."""
     if isinstance(fmt, Activation | Plain):
         return encode_activations(fmt, x)
+    if fmt is F8_E4M3:
+        return F8_E4M3.encode(x)
     assert isinstance(fmt, Coded)
     blocks, top = x.reshape(len(x), -1, fmt.block_size), len(fmt.levels) - 1
     if fmt.min_field:
