@@ -29,7 +29,8 @@ from parity.native.targets import ARCHITECTURES, HOST_ARCH, isa_rows
 
 LIBRARY = "libparity_kernels.so"
 LANE_TYPES = {"Q4_K", "Q5_K", "Q6_K"}
-UNSCALED_TYPES = {"F32", "F16", "BF16"}
+HALVES_TYPES = {"Q3_K", "NVFP4", "IQ1_M", "IQ2_XS", "IQ2_S"}
+UNSCALED_TYPES = {"F32", "F16", "BF16", "F8_E4M3"}
 
 
 class Patterns(Struct, forbid_unknown_fields=True):
@@ -47,11 +48,14 @@ class Expected(Struct, forbid_unknown_fields=True):
     bits: int
     dot: list[str]
     lane_dot: list[str] | None = None
-    q3_k_dot: list[str] | None = None
+    halves_dot: list[str] | None = None
 
     def dot_for(self, weights: str) -> list[str]:
-        special = {"Q3_K": self.q3_k_dot, **dict.fromkeys(LANE_TYPES, self.lane_dot)}.get(weights)
-        return self.dot if special is None else special
+        if weights in LANE_TYPES and self.lane_dot is not None:
+            return self.lane_dot
+        if weights in HALVES_TYPES and self.halves_dot is not None:
+            return self.halves_dot
+        return self.dot
 
 
 PATTERNS = {name: convert(it.asm, Patterns, str_keys=True) for name, it in ARCHITECTURES.items() if it.asm}
