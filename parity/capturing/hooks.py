@@ -112,7 +112,9 @@ class _Hooks:
     def __init__(self, model: Any, rows: TokenRows, patterns: Sequence[str], has_trace: bool) -> None:
         self._nn = import_module("torch").nn
         self._model, self._rows, self._patterns, self._has_trace = model, rows, patterns, has_trace
-        lists = [module for module in model.modules() if isinstance(module, self._nn.ModuleList)]
+        # A parametrization is a list of modules too, but it computes a weight.
+        self._modules = {name: each for name, each in model.named_modules() if "parametrizations." not in f"{name}."}
+        lists = [module for module in self._modules.values() if isinstance(module, self._nn.ModuleList)]
         layers = max(lists, key=lambda layers: sum(each.numel() for each in layers.parameters()), default=())
         self._node_names = {layer: f"l_out-{index}" for index, layer in enumerate(layers)}
         self._table: Any = None
@@ -122,7 +124,7 @@ class _Hooks:
         self.mask: Any = None
 
     def attach(self, undo: ExitStack) -> None:
-        for name, module in self._model.named_modules():
+        for name, module in self._modules.items():
             undo.enter_context(module.register_forward_pre_hook(partial(self._before, name), with_kwargs=True))
             undo.enter_context(module.register_forward_hook(partial(self._after, name)))
 

@@ -47,6 +47,8 @@ FACTORS = {"short_factor": [1 + at / 8 for at in range(8)], "long_factor": [1.0 
 # By our name: transformers' model type, and its settings.
 ARCHITECTURES = {
     "llama": ("llama", DENSE | rope("default")),
+    # As in many small models, the embeddings outweigh the layers.
+    "llama-bfloat16": ("llama", DENSE | rope("default") | {"dtype": "bfloat16", "vocab_size": 2048}),
     "llama-biases": ("llama", DENSE | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
     "llama-linear": ("llama", DENSE | rope("linear", factor=4.0)),
     "llama3": ("llama", DENSE | rope("llama3", **SCALED, low_freq_factor=1.0, high_freq_factor=4.0)),
@@ -106,12 +108,12 @@ def write_checkpoint(folder: Path, name: str, seed: int = 0) -> Path:
     model_type, settings = ARCHITECTURES[name]
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(model_type, **COMMON | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     # transformers starts with tiny matrices, norms of ones and biases of zeros, which would hide most faults.
     with torch.no_grad():
         for weight in model.parameters():
             weight += torch.randn_like(weight) * (0.1 if weight.ndim > 1 else 0.2)
-    model.save_pretrained(folder)
+    model.to(getattr(torch, settings.get("dtype", "float32"))).save_pretrained(folder)
     _tokenizer().save_pretrained(folder)
     return folder
 

@@ -8,7 +8,7 @@ from parity.jobs.verify.checkpoint import open_checkpoint
 from parity.jobs.verify.run import verify_model
 
 # bench/verify_planted.py runs all the architectures and all the faults.
-TESTED = ("llama", "llama3", "mistral-window", "mixtral", "qwen2-yarn", "gemma2", "gpt2", "mamba")
+TESTED = ("llama", "llama-bfloat16", "llama3-long", "mistral-window", "mixtral", "gemma2", "gpt2", "mamba")
 
 
 @dataclass(frozen=True)

@@ -228,7 +228,10 @@ FAULTS = {
     "rope's base": _key("llama", "graph", "llama.rope.freq_base", 10_000.0),
     "no rope's base": _key("llama", "graph", "llama.rope.freq_base", None),
     "rope's base, quantized": Fault(
-        "llama", together(quantize(), set_key("llama.rope.freq_base", 45_000.0)), "graph", "llama.rope.freq_base"
+        "llama-bfloat16",
+        together(quantize(), set_key("llama.rope.freq_base", 45_000.0)),
+        "graph",
+        "llama.rope.freq_base",
     ),
     "rotated part": _key("stablelm", "graph", "stablelm.rope.dimension_count", 8),
     "linear scaling": _key("llama-linear", "graph", "llama.rope.scaling.factor", 2.0),

@@ -24,7 +24,7 @@ def change_config(folder, **settings):
     path.write_text(json.dumps(json.loads(path.read_text()) | settings))
 
 
-@pytest.mark.parametrize("name", ["llama3", "mixtral", "qwen2-yarn", "gemma2", "gpt2", "mamba"])
+@pytest.mark.parametrize("name", ["llama-bfloat16", "llama3-long", "mixtral", "gemma2", "gpt2", "mamba"])
 def test_a_sound_conversion_passes(conversions, name):
     found = conversions.verify(name)
     assert (found.findings, found.unproved, found.exit_status) == ((), (), 0)
@@ -43,8 +43,15 @@ def test_quantization_is_measured_and_is_no_fault(conversions, tmp_path):
     "name",
     [
         *("eos", "pre-tokenizer", "template's tools"),
-        *("one row of zeros", "K not permuted", "matrix lost", "experts swapped"),
-        *("rope's base, quantized", "window one too long", "no YaRN"),
+        *(
+            "one row of zeros",
+            "K not permuted",
+            "matrix lost",
+            "experts swapped",
+            "rope's last factor",
+            "all through Q4_0",
+        ),
+        *("rope's base, quantized", "window one too long"),
     ],
 )
 def test_a_fault_is_named(conversions, tmp_path, name):

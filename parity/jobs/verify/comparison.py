@@ -63,6 +63,7 @@ class ModelGraph:
     ) -> None:
         """With `with_erf_gelu`, tanh GELU is taken for the erf form, so that the limits can stay tight."""
         steps = take_graph(files, model, cut_into_steps(tokens, logit_rows)).steps
+        self.first_nodes = steps[0].nodes
         self.has_tanh_gelu = any(node.op in ERF_FORMS for node in steps[0].nodes)
         for positions in {node.source(1).storage for step in steps for node in step.nodes if node.op == "ROPE"}:
             if positions.data is not None:

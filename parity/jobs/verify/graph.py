@@ -17,6 +17,7 @@ from parity.jobs.verify.probes import PAST_THE_EDGE
 from parity.jobs.verify.repairs import repair_by_keys, repair_by_weights
 from parity.jobs.verify.restored import RestoredModel
 from parity.jobs.verify.results import Finding, LayerError, StageReport
+from parity.jobs.verify.rope_factors import wrong_rope_factors
 from parity.jobs.verify.weights import Weights
 from parity.trace.libllama import Installation
 from parity.words import listed, some_of
@@ -64,6 +65,7 @@ class GraphCheck:
             report.approximate = [Finding("graph", detail, op="GELU", size=size)]
         if found.departure is None:
             report.gaps += found.gaps
+            report.findings += wrong_rope_factors(self.model, graph.first_nodes, self.original.rope_frequencies)
         elif not findings and (inexact := self._quantized_without_original(found)):
             report.gaps.append(f"{inexact} has no original, so its quantization may be why the graph departs there.")
         else:

@@ -92,6 +92,12 @@ class Original:
     def can_spread_positions(self) -> bool:
         return bool(self._ropes())
 
+    @property
+    def rope_frequencies(self) -> list[Floats]:
+        """Those of the last run. transformers also keeps the ones that it started with."""
+        buffers = self._model.named_buffers()
+        return [each.numpy() for name, each in buffers if name.endswith("inv_freq") and "original" not in name]
+
     def _as_in_llama(self, outputs: Any, last_rows: int) -> Floats:
         if self._pooling is None:
             logits = outputs.logits[0, -last_rows:, : self._vocabulary].float().numpy()

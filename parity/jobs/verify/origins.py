@@ -196,7 +196,7 @@ def _with_other_values(origin: Origin, got: Floats) -> Iterator[Origin]:
     if relative_error(got, want + np.float32(offset)) < error / 2:
         for near in dict.fromkeys(roundest_first(offset)):
             yield changed(want + np.float32(near), f"{near:g} added")
-    if factor and relative_error(got, want * np.float32(factor)) < min(error, RELATED_ERROR):
+    if factor and relative_error(got, want, factor) < min(error, RELATED_ERROR):
         for near in dict.fromkeys(roundest_first(factor, 8)):
             if near != 1:
                 yield changed(want * np.float32(near), f"multiplied by {near:g}")

@@ -15,6 +15,7 @@ BLOCK_ERROR_LIMIT = 3
 MAX_BLOCK_ERROR = 0.85  # of a block's length, for the types so coarse that the limit above would admit zeros
 USUAL_ERROR = 2.5  # times 2^-n, of a row's length
 SMALLEST_HALF = 2.0**-24
+VALUES_AT_ONCE = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class Quantization:
 
     def agreeing(self, got: Floats, want: Floats) -> Array:
         """For [rows, k] values, whether each block is within its limit: [rows, blocks]."""
+        return np.concatenate([self._agreeing(got[rows], want[rows]) for rows in row_slices(got.shape)])
+
+    def _agreeing(self, got: Floats, want: Floats) -> Array:
         size, apart = self.format.block_size, got - want
         if size == 1:
             floor = 4 * ULP if self.format is F32 else SMALLEST_HALF  # adding 1 and taking it off again rounds
@@ -52,7 +56,7 @@ class Quantization:
         if self.format.block_size == 1 or not want.any():
             return True
         factor = fitted_factor(got, want)
-        noise = relative_error(got, np.float32(factor) * want)
+        noise = relative_error(got, want, factor)
         # A quantizer that minimizes the error shrinks the values by its square, and one that clips them by more.
         return bool(abs(factor - 1) <= 3 * noise**2 + 8 * noise / np.sqrt(got.size) + 1e-3)
 
@@ -69,6 +73,13 @@ def fitted_factor(got: Floats, want: Floats) -> float:
     return _dot(got, want) / (_dot(want, want) or 1)
 
 
-def relative_error(got: Floats, want: Floats) -> float:
-    apart = got - want
-    return float(np.sqrt(_dot(apart, apart) / (_dot(want, want) or 1)))
+def relative_error(got: Floats, want: Floats, factor: float = 1) -> float:
+    """Against `want` times `factor`."""
+    parts = (got[rows] - np.float32(factor) * want[rows] for rows in row_slices(got.shape))
+    return float(np.sqrt(sum(_dot(apart, apart) for apart in parts) / (factor**2 * _dot(want, want) or 1)))
+
+
+def row_slices(shape: tuple[int, ...]) -> list[slice]:
+    """Parts of a [rows, k] array, for work whose temporaries would take gigabytes on a whole table of embeddings."""
+    step = max(VALUES_AT_ONCE // shape[1], 1)
+    return [slice(start, start + step) for start in range(0, shape[0], step)]

@@ -3,6 +3,7 @@
 It has two shards. The first has only the metadata, so another value of a key can be tried without copying the weights.
 """
 
+import shutil
 import struct
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGUF_MAGIC, GGUF_VERSION, GGUFValueType, Keys
 
 from parity.arrays import Array
+from parity.errors import ParityError
 from parity.formats import F32, Format
 from parity.inputs.gguf_header import LENGTH, SCALARS, TENSOR_TAIL, WORD, Header
 from parity.inputs.gguf_reader import GgufFile, Tensor
@@ -39,11 +41,17 @@ class RestoredModel:
             sizes = struct.pack(f"<I{len(tensor.shape)}Q", len(tensor.shape), *reversed(tensor.shape))
             entries.append(_text(tensor.name) + sizes + TENSOR_TAIL.pack(format.id, offset))
             offset += _padded(tensor.elements * format.block_bytes)
+        if offset > (free := shutil.disk_usage(self._folder).free):
+            raise ParityError(
+                f"The weights in float32 need {offset / 1e9:.1f} GB, and {self._folder.parent} has {free / 1e9:.1f}. "
+                "Set TMPDIR to a folder with more room."
+            )
         with self._shard(1).open("wb") as file:
             file.write(self._header(1, {}, entries))
             for array in values:
                 file.write(np.ascontiguousarray(array).data)
                 file.write(bytes(_padded(array.nbytes) - array.nbytes))
+                del array  # before the next one is made
 
     def open(self, changes: Mapping[str, KeyValue | None] | None = None) -> GgufFile:
         """The model, with these keys changed, or taken out where the value is None. It is valid until the next call."""

@@ -210,7 +210,9 @@ class _Verifier:
                 is_disproved = does_agree and each.key.always_shows
                 is_wrong = has_lost_layers or (each.key.is_copied and not is_disproved)
                 if is_wrong and each.is_on_both_sides and each.name not in named:
-                    graph.findings.append(Finding("graph", str(each), each.name))
+                    # Lost layers are the cause of whatever the graph has found.
+                    place = 0 if has_lost_layers else len(graph.findings)
+                    graph.findings.insert(place, Finding("graph", str(each), each.name))
             if wrong := wrong_context_length(self._model, self._settings):
                 self._reports["metadata"].findings.append(Finding("metadata", str(wrong), wrong.name))
 

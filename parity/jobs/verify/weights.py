@@ -16,7 +16,7 @@ from parity.jobs.verify.checkpoint import Checkpoint
 from parity.jobs.verify.keys import head_size
 from parity.jobs.verify.names import gguf_names, layer_of
 from parity.jobs.verify.origins import Origin, OriginSearch
-from parity.jobs.verify.quantization import Quantization, relative_error
+from parity.jobs.verify.quantization import Quantization, relative_error, row_slices
 from parity.jobs.verify.restored import RestoredModel, restored_format
 from parity.jobs.verify.results import Finding, StageReport, TensorError
 from parity.words import counted, ranges, some_of
@@ -57,7 +57,7 @@ def check_weights(
         after_each(tensor.name)
         if restored_format(tensor) is not F32:
             return tensor.data
-        got, quantization = tensor.format.dequantize(tensor.data), Quantization(tensor.format, has_importance_matrix)
+        got, quantization = _values_of(tensor), Quantization(tensor.format, has_importance_matrix)
         origin = search.find(tensor, got, quantization)
         _note(report, weights, tensor, got, origin, quantization)
         if origin is None:
@@ -81,6 +81,13 @@ def check_weights(
             "model, another fine-tune, or a quantized checkpoint. Name the one that the file was converted from."
         )
     return weights
+
+
+def _values_of(tensor: Tensor) -> Floats:
+    values = np.empty((tensor.rows, tensor.k), np.float32)
+    for rows in row_slices(values.shape):
+        values[rows] = tensor.format.dequantize(tensor.data[rows])
+    return values
 
 
 def _is_lossy_copy(weights: Weights, matrices: Sequence[str], agreeing: set[str]) -> bool:
