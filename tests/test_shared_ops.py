@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import parity
-from parity.jobs.check import run
+from parity.jobs.check import run, tasks
 from parity.native.children import descendants
 
 # It has no `if __name__ == "__main__"`, as a user's script may not.
@@ -28,7 +28,7 @@ with map_in_processes(time.sleep, [0, 600]) as results:
 
 def test_sharing_ops_among_processes_changes_no_result(monkeypatch):
     here, check_op = [], run.check_op
-    monkeypatch.setattr(run, "MIN_OPS_PER_PROCESS", 1)
+    monkeypatch.setattr(tasks, "MIN_TASKS_PER_PROCESS", 1)
     monkeypatch.setattr(run, "check_op", lambda checker, op, builds: here.append(op) or check_op(checker, op, builds))
 
     def checked_on(cores):

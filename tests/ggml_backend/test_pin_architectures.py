@@ -12,7 +12,7 @@ MODELS = {
     "zaya1": ({"STEP"}, SAME),
     "xing4_0": ({"DSV4_HC_PRE", "DSV4_HC_COMB", "DSV4_HC_POST"}, SAME),
     "qwen4exp": ({"SGN", "LIGHTNING_INDEXER", "TOP_K_MASK"}, REFUSED),
-    "minimax-m3": ({"POOL_2D", "ARANGE", "CPY"}, REFUSED),
+    "minimax-m3": ({"POOL_2D", "ARANGE", "CPY"}, SAME),
     "inkling2": ({"FLASH_ATTN_EXT"}, REFUSED),  # with a mask for each head
 }
 

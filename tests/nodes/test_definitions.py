@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ from parity.numeric.bounded import Bounded
 from parity.runners.ggml_ops import UNBUILDABLE
 from parity.samples.make import dense_tensor
 from parity.trace.graph import VIEW_OPS, Node
+from parity.trace.libllama import locate
 from parity.trace.memory import Memory
 
 NO_OPS = {"COUNT", "UNARY", "GLU"}  # the end of an enum, and the ops whose functions count instead
@@ -23,7 +23,7 @@ CALLBACKS = {"MAP_CUSTOM1", "MAP_CUSTOM2", "MAP_CUSTOM3", "CUSTOM"}
 
 
 def test_every_op_of_the_pin_is_defined(pinned_llama):
-    header = next(Path(pinned_llama).glob("**/include/ggml.h")).read_text()
+    header = locate(pinned_llama).headers[1].read_text()
     names = set(re.findall(r"^\s*GGML_(?:UNARY_|GLU_)?OP_(\w+)(?: = 0)?,", header, re.MULTILINE))
     pooling_modes = {"POOL_MAX", "POOL_AVG", "POOL_COUNT"}
     assert names - pooling_modes - NO_OPS - VIEW_OPS - CALLBACKS - UNBUILDABLE == NODE_OPS.keys()

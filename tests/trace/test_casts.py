@@ -10,7 +10,7 @@ from parity.jobs.replay.numpy_stand_in import NumpyOrders
 from parity.trace.formulas import is_move
 from parity.trace.graph import Node, Storage, Tensor, byte_shape
 from parity.trace.libllama import Libllama, locate
-from parity.trace.lowering import Unsupported, cases_of, node_data
+from parity.trace.lowering import cases_of, node_data
 from parity.trace.memory import Memory
 from parity.trace.record import in_worker
 
@@ -54,11 +54,8 @@ def nodes(request):
 
 
 def test_casts_are_lowered_to_quantizers_and_dequantizers(nodes):
-    *casts, between_halves = (nodes[name] for name in CASTS)
-    for node in casts:
+    for node in nodes.values():
         (case,) = cases_of(node, Memory(), "")
         output = NumpyOrders().of(case).run(case).output
         assert not is_move(node)
         assert np.array_equal(node_data(node, [case], [output]), node.data), node.label
-    with pytest.raises(Unsupported, match="from F16 to BF16"):
-        cases_of(between_halves, Memory(), "")

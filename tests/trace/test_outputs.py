@@ -80,7 +80,7 @@ def test_an_error_in_the_chain_reaches_the_embeddings(traced, monkeypatch):
 
 def run_as_a_decoder(send, *args):
     """Runs in the worker, and records as earlier releases did: they read logits from every model."""
-    Model._find_kind = lambda self: "decoder"
+    Model.kind = "decoder"
     record._run(send, *args)
 
 
