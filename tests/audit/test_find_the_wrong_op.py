@@ -28,6 +28,7 @@ def test_the_page_shows_what_is_printed(conda_llama, tmp_path):
     for folder in ("fixtures", "examples"):
         (tmp_path / folder).symlink_to(ROOT / folder)
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    environment["COLUMNS"] = "1000"  # so that no line is wrapped
     commands = [it.replace(" audit ", f" audit --llama {shlex.quote(str(conda_llama))} ") for it in lines_of("sh")]
     runs = [
         subprocess.run(it, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True) for it in commands

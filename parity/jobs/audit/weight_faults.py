@@ -217,7 +217,7 @@ def _misreadings(model: GgufFile, format: Format) -> Iterator[WeightFault]:
             yield fault("zero-point", f"it subtracts {zero_point} for {format.zero_point}", zero_point=zero_point)
     if format.scale_bits:
         yield fault("group-scales", "it ignores the groups' scales", scale_levels=(1,) * len(format.scale_levels))
-    yield fault("scale", "it gives every block the scale of its row's first", _with_first_scale)
+    yield fault("block-pairing", "it gives every block the scale of its row's first", _with_first_scale)
     if format.levels == INT8_LEVELS:
         yield fault("unsigned-weights", "it takes the codes for unsigned", lambda parts: replace(parts, q=parts.codes))
     if format.min_field:

@@ -65,6 +65,10 @@ class InLlama(OpPart):
         ends = np.cumsum([math.prod(piece.extents(case.sizes)) for piece in self.op.pieces])
         return [case.joined(np.split(values.ravel(), ends)[:-1])]
 
+    def quick_values(self, case: Case) -> Array | None:
+        """A large node's right values, for an op whose bound costs far more than they do. None for the others."""
+        return None
+
     def node_data(self, cases: Sequence[Case], outputs: Sequence[Array]) -> Array:
         """The values that ggml would write for a node, from the outputs of its cases."""
         pieces = (piece for case, output in zip(cases, outputs, strict=True) for piece in case.split(output))

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from parity.arrays import Floats
+from parity.arrays import Array, Floats
 from parity.formats import F16, F32, Format
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
@@ -114,6 +114,15 @@ class SoftMaxInLlama(InLlama, of=SoftMax):
     def ggml_graph(self, case: Case) -> Graph:
         no_alibi = 0.0
         return Graph("ggml_soft_max_ext", "x", "mask", case.settings["scale"], no_alibi)
+
+    def quick_values(self, case: Case) -> Array:
+        values = np.multiply(case.x, case.settings["scale"], dtype=np.float64)
+        if "mask" in case:
+            values += case["mask"]
+        values -= values.max(axis=-1, keepdims=True)
+        np.exp(values, out=values)
+        values /= values.sum(axis=-1, keepdims=True)
+        return np.asarray(values.reshape(-1, case.k))
 
     def of_node(self, node: TracedNode) -> list[Case]:
         node.refuse(node.float_param(1) > 0, "with ALiBi")
