@@ -16,7 +16,7 @@ from parity.generated.plan import Pools, Signature, plan
 from parity.generated.sizes import EFFORTS
 from parity.inputs.noise import Noise
 from parity.ops import OPS
-from parity.ops.base import CaseMaker, written_out
+from parity.ops.base import ROOMY, CaseMaker, written_out
 from parity.report.summary import summary_lines
 from parity.subjects.invocation import Invocation
 from tests.generated.libraries import HERE
@@ -157,5 +157,5 @@ def test_lines_that_never_ran_are_named(libraries):
     [(1, (7 << 32) + 64, 64), (1 << 20, 3 << 30, 3 << 30), (1 << 20, 5 << 30, 5 << 30), (1 << 20, -(1 << 30), 3 << 30)],
 )
 def test_a_workspace_passes_2_gib_only_in_a_large_case(rows, returned, size):
-    call = SimpleNamespace(case=SimpleNamespace(work=rows * 4096), _call=lambda _: np.int64(returned))
+    call = SimpleNamespace(case=SimpleNamespace(work=rows * 4096), layout=ROOMY, _call=lambda _: np.int64(returned))
     assert Invocation._size_from(call, None) == size

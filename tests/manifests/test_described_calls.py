@@ -20,7 +20,7 @@ CAUSES = {
     "gemv_k_first": "wrong-in-batch",
     "add_one_stride": "stride",
     "attend": "stride",
-    "conv_step": "unexplained",
+    "conv_step": "wrong-state",
     "conv_in_table": "dropped-tail",
     "dot_block_in_floats": "scale-misread",
     "best_in_64_bits": "unexplained",
@@ -34,7 +34,7 @@ CAUSES = {
     "pack_block": "truncation",
     "dot_block": "misread-weights",
     "gemm_4_by_2": "misplaced-output",
-    "norm_80": "value-dependent",
+    "norm_80": "row-factor",
     "norm_by_struct": "setting",
     "gemv_by_structs": "row-split",
 }
