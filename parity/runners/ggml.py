@@ -102,7 +102,8 @@ def _with_built_output(node: Node, built: Described, in_place: bool) -> Node:
         order = None if in_place else next(orders, None)  # older releases clamp only in place
         output = dense_tensor(output.name, output.shape, format, order) if order else node.source(0)
     if math.prod(built.shape) != math.prod(output.shape):
-        raise Declined("ggml's result has another shape than the op's definition gives")
+        what = "shape" if built.type_id == _built_format(node, built).id else "type"
+        raise Declined(f"ggml's result has another {what} than the op's definition gives")
     return replace(node, output=output)
 
 
