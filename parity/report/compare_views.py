@@ -33,7 +33,7 @@ def _judgement(change: Change) -> str:
 
 
 def _row(change: Change) -> list[str]:
-    runs = f"{len(change.changed):,} of {counted(change.runs, 'run')}"
+    runs = f"{len(change.changed):,} of {counted(change.runs, 'run')}" if change.runs else "-"
     first = change.changed[0] if change.changed else "-"
     return [change.kernel, runs, change.before or "-", change.after or "-", _judgement(change), first]
 

@@ -80,3 +80,10 @@ def test_a_known_case_does_not_hide_the_later_ones(packaged, sabotaged, tmp_path
     known.write_text(known_failures_text([first_only]))
     report = parity.check(lib=library, select=SOFT_MAX, known_failures=known)
     assert (report.exit_status, report.results[0].known_cases) == (1, tuple(first_only.failed_cases))
+
+
+def test_a_change_may_list_the_failures_that_it_adds(packaged, sabotaged, tmp_path):
+    library, known = sabotaged(packaged, "ggml_compute_forward_roll"), tmp_path / "known.txt"
+    assert run_parity("check", "--lib", library, "-k", "ROLL", "--write-known-failures", known).status == 1
+    compared = run_parity("compare", packaged.cpu_library, library, "-k", "ROLL", "--known-failures", known)
+    assert (compared.status, [change["lost"] for change in compared.json["changes"]]) == (0, [[]])

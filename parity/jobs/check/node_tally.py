@@ -83,7 +83,9 @@ class NodeTally:
             if not ran:
                 ran = self.add(judge, (replace(trial, layout=part) for part in trial.layout.parts))
             has_run |= ran
-            if trial.layout == DENSE and (not ran or trial in self.failures):  # other layouts would say nothing new
+            # After a dense failure the other layouts say nothing new, but a list of failures must have them all.
+            has_failed = trial in self.failures and self._known_cases is None
+            if trial.layout == DENSE and (not ran or has_failed):
                 break
         return has_run
 
