@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -78,19 +79,22 @@ def swiglu_clamp(x: Bounded, y: Bounded | None = None, *, swapped: int, limit: f
     return times_clamped(clamped_swish(gate, limit, alpha=1), up, limit, added=0)
 
 
-def _beyond_the_limit(shape: Shape) -> list[Source]:
-    return [Source(shape, values=uniform(-6, 6))] * 2
+def _clamped_samples(shape: Shape, **params: Any) -> Iterator[Sample]:
+    """The gate and the up values apart, and then as the halves of one source. Both reach beyond the limit."""
+    half = Source(shape, values=uniform(-6, 6))
+    yield Sample(half, half, **params, limit=3.0)
+    yield Sample(replace(half, shape=(*shape[:3], 2 * shape[3])), None, **params, limit=3.0)
 
 
 SWIGLU_OAI = NodeOp(
     "SWIGLU_OAI",
     swiglu_oai,
     {**PARAMS, "alpha": float, "limit": float},
-    lambda shape: [Sample(*_beyond_the_limit(shape), alpha=1.702, limit=3.0)],
+    partial(_clamped_samples, alpha=1.702),
 )
 SWIGLU_CLAMP = NodeOp(
     "SWIGLU_CLAMP",
     swiglu_clamp,
     {**PARAMS, UNUSED: float, "limit": float},
-    lambda shape: [Sample(*_beyond_the_limit(shape), limit=3.0)],
+    _clamped_samples,
 )

@@ -80,6 +80,9 @@ static void misread_layout(struct caller caller, struct ggml_tensor *node, struc
         if (has(caller, "dense-ids") && has_row_gaps(node->src[2]))
             misread(node, 2, spare)->nb[1] = node->src[2]->ne[0] * node->src[2]->nb[0];
         break;
+    case GGML_OP_GLU:
+        if (has(caller, "swapped-halves")) node->op_params[1] = !node->op_params[1];
+        break;
     case GGML_OP_CONT:
         if (has(caller, "no-transpose") && a->nb[0] > a->nb[1]) misread(node, 0, spare)->nb[0] = a->nb[1];
         break;

@@ -36,6 +36,8 @@ def result_of(library, op, select=""):
         ("no-permutation", "ROLL", "", "stride"),
         ("yarn-on-halves", "ROPE", "f16", None),
         ("in-place", "SOFT_MAX", "", None),
+        ("swapped-halves", "SWIGLU_CLAMP", "", None),
+        ("swapped-halves", "SWIGLU_OAI", "", None),
     ],
 )
 def test_a_fault_in_some_layouts_is_convicted(faulty, fault, op, types, cause):
