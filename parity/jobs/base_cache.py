@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from parity.errors import ParityError
 from parity.files import whole_or_nothing
 from parity.jobs.check.checker import Digests
 from parity.jobs.request import Request
@@ -18,6 +19,7 @@ from parity.locate import FIXTURES, PACKAGE, cache_dir
 from parity.native.compile import cache_key
 from parity.native.libm import probe_runtime_libm
 from parity.native.targets import Runtime, host_features
+from parity.trace.libllama import locate_beside
 from parity.verdicts import is_fault
 
 VARIABLES = ("GGML_", "LLAMA_", "LD_")  # how the names begin that may change a result
@@ -58,7 +60,16 @@ def _key(request: Request) -> str:
     own_files = [path for folder in (PACKAGE, FIXTURES) for path in folder.rglob("*") if _is_source(path)]
     environment = sorted(item for item in os.environ.items() if item[0].startswith(VARIABLES))
     host = sorted(host_features()), probe_runtime_libm(Runtime()), np.__version__
-    return cache_key([library, *libraries, *own_files], repr((replace(request, lib=()), environment, host)))
+    files = [library, *libraries, *_headers(library), *own_files]
+    return cache_key(files, repr((replace(request, lib=()), environment, host)))
+
+
+def _headers(library: Path) -> tuple[Path, ...]:
+    """Whole graphs run only where the build has its headers."""
+    try:
+        return locate_beside(library.name, library).headers
+    except ParityError:
+        return ()
 
 
 def _ggml_libraries(folder: Path) -> list[Path]:

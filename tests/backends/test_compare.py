@@ -1,4 +1,6 @@
 import json
+import shutil
+from types import SimpleNamespace
 
 import pytest
 from typer import Typer
@@ -6,6 +8,7 @@ from typer.testing import CliRunner
 
 from parity.cli.compare import compare
 from parity.errors import ParityError
+from parity.jobs.base_cache import Checked, cached_check
 from parity.jobs.compare import compare_builds
 from parity.jobs.request import Request
 from parity.reference.llama import find_llama
@@ -77,3 +80,19 @@ def test_the_base_is_checked_again_only_when_it_changes(packaged, tmp_path, monk
     assert compared() == (False, [])
     patch(base, lambda name: name == "ggml_compute_forward_sum_rows")
     assert compared() == (True, ["wrong"])
+
+
+def test_a_base_that_gains_its_headers_is_checked_again(pin, tmp_path, monkeypatch):
+    monkeypatch.setattr("parity.jobs.base_cache.cache_dir", lambda: tmp_path / "cache")
+    (folder := tmp_path / "base").mkdir()
+    for library in (pin.base, pin.registry, pin.llama, pin.cpu):
+        shutil.copy(library, folder)
+
+    def kept(name):
+        checked = Checked(SimpleNamespace(results=()), {name: {}})
+        return cached_check(Request(lib=[folder / pin.cpu.name]), lambda: checked).digests.keys()
+
+    assert kept("first") == kept("second") == {"first"}
+    for header in pin.headers:
+        shutil.copy(header, folder)
+    assert kept("with headers") == {"with headers"}
