@@ -14,13 +14,13 @@ from pathlib import Path
 from bench.ggml_mutants import results
 from bench.ggml_mutants.build import Build, make
 from bench.ggml_mutants.mutants import SETS, Mutant
-from bench.ggml_mutants.tools import TOOLS
+from bench.ggml_mutants.tools import TOOLS, UNMUTATED
 from parity.errors import ParityError
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.ggml_mutants", description=__doc__)
-    parser.add_argument("names", nargs="*", default=["B", results.UNMUTATED], help="A, B, a mutant, or `unmutated`")
+    parser.add_argument("names", nargs="*", default=["B", UNMUTATED], help="A, B, a mutant, or `unmutated`")
     parser.add_argument("--folder", type=Path, default=Path("build/ggml-mutants"), help="for the build and outcomes")
     parser.add_argument("--seed", type=int, default=0, help="for a folder that has no build yet")
     parser.add_argument("--tool", choices=TOOLS, action="append", help="default: both")
@@ -31,9 +31,9 @@ def parse_arguments() -> argparse.Namespace:
 
 def run(build: Build, tool: str, mutant: Mutant | None, wide: bool) -> None:
     outcome = replace(TOOLS[tool](build, mutant, wide), wide=wide)
-    results.save(build, tool, mutant.name if mutant else results.UNMUTATED, outcome)
+    results.save(build, tool, mutant.name if mutant else UNMUTATED, outcome)
     summary = f"{outcome.verdict} in {outcome.cpu_seconds} s: {outcome.evidence[:100]}"
-    print(f"{tool}: {mutant or results.UNMUTATED}: {summary}", file=sys.stderr)
+    print(f"{tool}: {mutant or UNMUTATED}: {summary}", file=sys.stderr)
 
 
 def needs_wide_run(build: Build, tool: str, mutant: Mutant) -> bool:
@@ -49,7 +49,7 @@ def main() -> None:
     build = Build(arguments.folder.resolve())
     if not build.listing.exists():
         make(build, arguments.seed, jobs=len(os.sched_getaffinity(0)))
-    subjects = {mutant.name: mutant for mutant in build.mutants()} | {results.UNMUTATED: None}
+    subjects = {mutant.name: mutant for mutant in build.mutants()} | {UNMUTATED: None}
     if unknown := set(arguments.names) - {*subjects, *SETS}:
         raise ParityError(f"There is no set or mutant named {min(unknown)}.")
     chosen = {name: mutant for name, mutant in subjects.items() if {name, name[0]} & set(arguments.names)}

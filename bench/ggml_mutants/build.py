@@ -70,6 +70,7 @@ def make(build: Build, seed: int, jobs: int) -> None:
     pin = next(install(names=quick_parts()[:1], quick=True).glob("*/lib*/libllama.so")).parent
     for folder in (build.base, build.mutated):
         shutil.copytree(pin, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("cmake", "pkgconfig"))
+        shutil.copytree(pin.with_name("include"), folder / "include", dirs_exist_ok=True)  # for the tiny models
     library = (build.folder / "cmake/bin" / LIBRARY).read_bytes()
     (build.mutated / LIBRARY).write_bytes(library)
     # Both tools load both libraries under one environment, so the base must be deaf to the variables.

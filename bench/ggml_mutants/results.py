@@ -8,9 +8,8 @@ import msgspec
 
 from bench.ggml_mutants.build import Build
 from bench.ggml_mutants.mutants import Mutant
-from bench.ggml_mutants.tools import TOOLS, Outcome
+from bench.ggml_mutants.tools import TOOLS, UNMUTATED, Outcome
 
-UNMUTATED = "unmutated"
 LABELS = Path(__file__).with_name("unnoticed.toml")
 HARMLESS = ("equivalent", "unreachable")
 

@@ -7,13 +7,16 @@ import resource
 import signal
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
+from uuid import uuid4
 
 from bench.ggml_mutants.build import LIBRARY, Build
 from bench.ggml_mutants.mutants import Mutant
+from parity.judge.result import WHOLE_MODEL
 
+UNMUTATED = "unmutated"
 CASE = re.compile(r"  (\w+\(.*\)): .*?(OK|FAIL|not supported)")
 THREADS = 4  # test-backend-ops takes half the cores, and on one thread it could miss every fault in sharing out work
 WHOLE_RUN_SECONDS = 600  # of CPU time, after which test-backend-ops is stopped
@@ -77,15 +80,30 @@ def test_backend_ops(build: Build, mutant: Mutant | None, wide: bool) -> Outcome
 
 
 def parity_compare(build: Build, mutant: Mutant | None, wide: bool) -> Outcome:
-    """`parity compare` at its defaults, on the mutant's op, or with `wide` on all ops."""
-    report = build.folder / "reports" / f"{mutant.name if mutant else 'unmutated'}.json"
+    """`parity compare` at its defaults, on the mutant's op. `wide` runs each op that calls the mutant's function, and
+    the tiny models.
+
+    Without a mutant it runs twice on all ops, to time a check of both builds and then one with the base cached.
+    """
+    if mutant:
+        words = (*mutant.ops, WHOLE_MODEL) if wide else (mutant.op,)
+        unwanted = (op for op in SLOW_OPS if not any(op in word for word in words))
+        selection = " and not ".join([f"({' or '.join(words)})", *unwanted])
+        return _compare(build, mutant.name, selection, _environment(mutant))
+    environment = _environment(None) | {"GGML_BENCH_RUN": uuid4().hex}  # such a variable is part of the cache's key
+    fresh, cached = (_compare(build, UNMUTATED, "", environment) for _ in range(2))
+    return replace(fresh, evidence=f"{fresh.evidence} ({cached.cpu_seconds:.0f} with the base cached)".strip())
+
+
+def _compare(build: Build, name: str, selection: str, environment: dict[str, str]) -> Outcome:
+    report = build.folder / "reports" / f"{name}.json"
     report.parent.mkdir(exist_ok=True)
     report.unlink(missing_ok=True)
     command = [sys.executable, "-m", "parity", "compare", str(build.base), str(build.mutated), "--json", str(report)]
-    if mutant and not wide:
-        command += ["-k", " and not ".join([mutant.op, *(op for op in SLOW_OPS if op not in mutant.op)])]
+    if selection:
+        command += ["-k", selection]
     with report.with_suffix(".txt").open("w") as log:
-        status, seconds = _wait(subprocess.Popen(command, env=_environment(mutant), stdout=log, stderr=log))
+        status, seconds = _wait(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
     if not report.exists():
         return Outcome("unfinished", f"exit status {status}", seconds)
     changes = ", ".join(f"{change['kernel']} {change['after']}" for change in json.loads(report.read_text())["changes"])
