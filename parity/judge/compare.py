@@ -47,7 +47,7 @@ def mismatch_map(mask: Array) -> tuple[str, ...]:
 
 def first_mismatch(case: Case, got: Array, want: Array, mask: Array) -> Mismatch:
     place = first_place(mask)
-    values = np.array([got[place], want[place]])
+    values = np.array([got[place], want[place]], got.dtype if got.dtype.kind == "f" else None)
     written = as_written(case, values)
     ulp = int(ulp_distance(*written)) if got.dtype.kind == "f" else None
     ours, theirs = map(show_value, values, written)

@@ -10,7 +10,7 @@ from parity.reference.oracle import Source
 from parity.subjects.kernel import Kernel
 from parity.subjects.library import Build
 from parity.subjects.manifest import CommentedOut
-from parity.verdicts import Verdict
+from parity.verdicts import Verdict, is_fault
 from parity.words import some_of
 
 OTHER_LIBM = "libm-differs"
@@ -94,6 +94,8 @@ def is_known(result: Result) -> bool:
 
 def _equal_builds(result: Result) -> list[str]:
     """The llama.cpp builds whose bits the kernel has, on the path that it was compared with."""
+    if is_fault(result.verdict):  # its `matches` are of the cases that came before the fault
+        return []
     paths = {"chunk"}  # a build's quantizers of weights have only this path
     if result.reference:
         path = parse_reference(result.reference).path

@@ -37,7 +37,6 @@ from parity.ops.base.roles import Operand, Setting
 from parity.ops.base.witnesses import runs_of
 
 ASCENDING, DESCENDING = 0, 1
-NO_SENTINEL = "start from the first free element, and mark a taken one by its place, not by a value"
 # What faulty kernels compare in place of the values. The finest come first, since a coarser one allows their outputs.
 KEYS: dict[Diagnosis, Callable[[Floats], Array]] = {
     Diagnosis(
@@ -135,14 +134,14 @@ def _other_values(lab: Lab) -> Diagnosis | None:
     fate = f"it gives place {place}" + (" twice" if (lab.got[row] == place).sum() > 1 and 0 <= place < case.k else "")
     fate = "a place is not written" if unwritten(lab.got)[row, column] else fate
     distinct = x.argsort(axis=1, kind="stable").argsort(axis=1).astype(np.float32)
-    for kind, plainer, fix in (
-        ("infinite or huge values", x.clip(-1e30, 1e30), NO_SENTINEL),
-        ("values that lie close together", apart, "compare the two floats themselves, with no tolerance"),
-        ("values that are not above 0", ranks + 1 if x.min() <= 0 else x, NO_SENTINEL),
-        ("equal values", distinct + 1, "tell equal values apart by their places"),
+    for kind, plainer in (
+        ("infinite or huge values", x.clip(-1e30, 1e30)),
+        ("values that lie close together", apart),
+        ("values that are not above 0", ranks + 1 if x.min() <= 0 else x),
+        ("equal values", distinct + 1),
     ):
         if lab.is_right(case.having(x=plainer)):
-            return Diagnosis("value-dependent", f"is right without {kind}; with them, {fate}", fix)
+            return Diagnosis("value-dependent", f"is right without {kind}; with them, {fate}")
     return None
 
 

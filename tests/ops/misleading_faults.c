@@ -6,7 +6,7 @@
 typedef int64_t size;
 
 enum { CLIPPED_VALUES = 1, MASK_WITHIN_TILE, VALUES_WITHIN_TILE, LAST_OF_MANY_KEYS, TANH_BY_EXP, LOW_SLOPES,
-       KEYS_WITHIN_TILE, CAPPED_BIAS };
+       KEYS_WITHIN_TILE, CAPPED_BIAS, KEYS_OF_FIRST_QUERY };
 
 void attention(float fault, const float *q, const float *keys, const float *values, const float *mask, float *out,
                size tokens, size heads, size count, size k, float scale, float max_bias, float softcap) {
@@ -20,6 +20,8 @@ void attention(float fault, const float *q, const float *keys, const float *valu
         for (size key = 0; key < count - (fault == LAST_OF_MANY_KEYS && count > 1000); key++) {
             const float bias = mask[line / heads * count + (fault == MASK_WITHIN_TILE ? key % 23 : key)];
             if (bias == -INFINITY) continue;
+            const size first_query = count - tokens + line / heads / 4 * 4;
+            if (fault == KEYS_OF_FIRST_QUERY && key >= (first_query / 32 + 1) * 32) break;
             float score = 0;
             const size key_read = fault == KEYS_WITHIN_TILE ? key % 23 : key;
             for (size i = 0; i < k; i++) score += q[line * k + i] * keys[(key_read * heads + head) * k + i] * scale;
@@ -41,8 +43,8 @@ void attention(float fault, const float *q, const float *keys, const float *valu
     }
 }
 
-/* The inputs that stay in the state are scaled, which shows only with fewer than k - 1 tokens. */
-void fading_conv(const float *x, float *state, const float *weight, float *out, size tokens, size channels, size k) {
+/* The inputs that stay in the state are scaled, or not moved, which shows only with fewer than k - 1 tokens. */
+void fading_conv(float fault, const float *x, float *state, const float *weight, float *out, size tokens, size channels, size k) {
     for (size channel = 0; channel < channels; channel++) {
         float *kept = state + channel * (k - 1);
         for (size token = 0; token < tokens; token++) {
@@ -52,7 +54,7 @@ void fading_conv(const float *x, float *state, const float *weight, float *out, 
             out[token * channels + channel] = sum;
         }
         for (size at = tokens; at < tokens + k - 1; at++)
-            kept[at - tokens] = at < k - 1 ? 1.5f * kept[at] : x[(at - k + 1) * channels + channel];
+            kept[at - tokens] = at < k - 1 ? (fault == 1 ? 1.5f * kept[at] : kept[at - tokens]) : x[(at - k + 1) * channels + channel];
     }
 }
 
@@ -83,7 +85,7 @@ void rope(float fault, float *x, size k, size position, float freq_scale) {
     }
 }
 
-enum { SLOTS_OF_ONE_TOKEN = 1, FOUR_EXPERTS };
+enum { SLOTS_OF_ONE_TOKEN = 1, FOUR_EXPERTS, SECOND_OF_MANY_SLOTS };
 
 void experts(float fault, const float *w, const float *x, const int32_t *ids, float *out, size used, size tokens,
              size rows, size k) {
@@ -91,6 +93,10 @@ void experts(float fault, const float *w, const float *x, const int32_t *ids, fl
         for (size row = 0; row < rows; row++) {
             double sum = 0;
             for (size i = 0; i < k; i++) sum += w[(ids[slot] * rows + row) * k + i] * x[slot / used * k + i];
+            if (fault == SECOND_OF_MANY_SLOTS) {
+                if (slot != 1 || tokens <= 16) out[slot * rows + row] = sum;
+                continue;
+            }
             const int is_lost = fault == SLOTS_OF_ONE_TOKEN ? tokens == 1 && slot > 0 : ids[slot] >= 4;
             out[slot * rows + row] = is_lost ? 0 : sum;
         }

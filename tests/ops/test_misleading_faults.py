@@ -30,7 +30,8 @@ FAULTS = {
     "a setting in the mask": ("attention", 6, "wrong-weights", "its mask is made for causal = 0", "with causal"),
     "rows of k_cache, not a scale": ("attention", 7, "wrong-weights", "Among keys 0-22", "scales|times"),
     "a capped bias, not hidden keys": ("attention", 8, "wrong-formula", "mask's finite values", "hidden"),
-    "the new state, not padding": ("fading_conv", None, "wrong-state", "1.5 times", "zeros"),
+    "the new state, not padding": ("fading_conv", 1, "wrong-state", "1.5 times", "zeros"),
+    "a state that stays, not a misread one": ("fading_conv", 2, "wrong-state", "as it was given", "reads"),
     "an axis of the gate": ("mean_decay", None, "wrong-state", "gate is constant along decays", "key is constant"),
     "a factor in some cases": ("rope", 1, "setting", "right with freq_scale = 1", "^acts as if"),
     "a position, not a frequency": ("rope", 2, "wrong-rotation", "wrong angles", "wrong frequency"),
@@ -75,7 +76,7 @@ def test_a_mask_that_only_makes_a_fault_larger_is_not_named(check):
 
 def test_a_boundary_names_the_case_in_which_it_was_found(check):
     """With K taps, the fault shows below K - 1 tokens, so the boundary differs between cases."""
-    (result,) = check("fading_conv", None).results
+    (result,) = check("fading_conv", 1).results
     taps, right = re.search(r"Varied from a case with .*K = (\d+).* right at (\d+)", result.detail).groups()
     assert int(right) == int(taps) - 1
 
@@ -85,3 +86,19 @@ def test_values_that_differ_by_rounding_are_not_counted_as_wrong(check):
     (result,) = report.results
     assert 0 < result.first.wrong_values < result.differing / 4
     assert headline(result, report).startswith(f"{result.first.wrong_values:,} of {result.values:,} ")
+
+
+def test_an_unwritten_output_is_not_fitted_and_fits_no_build(check):
+    report = check("experts", 3, ", limits = { tokens = 20, rows = 9, k = 1 }")
+    (result,) = report.results
+    assert result.cause != "row-factor"
+    assert "not written" in result.detail
+    assert result.matches
+    assert report.fitting_builds(result.build) == []
+
+
+def test_a_lost_key_is_read_back_and_not_guessed_from_one_output(check):
+    """With 33 keys, the only key that is lost happens to be the last query's own."""
+    (result,) = check("attention", 9, ", limits = { tokens = 2, heads = 1, keys = 40, k = 8 }").results
+    assert "leaves out key 32" in result.detail
+    assert "own key" not in result.detail

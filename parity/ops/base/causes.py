@@ -326,7 +326,6 @@ CAUSES: dict[str, list[Cause]] = {
         Cause(
             "wrong-in-batch",
             "Is right for one token and one row, and otherwise wrong in a batch",
-            "check how each row's and token's offset and scale are found, in any tiled path too",
         ),
         Cause(
             "address-dependent",

@@ -56,9 +56,12 @@ def misread_inputs(lab: Lab) -> Diagnosis | None:
 
 
 def fault_in_one_path(lab: Lab) -> Diagnosis | None:
-    """Any of the op's faults, in only some calls or some lines of the output."""
-    faults = KnownFaults.of(lab.op).faults(lab.case)
-    return first_that_fits_in_part(lab, (fault for fault in faults if fault.kind in ("input", "formula", "misread")))
+    """One of the op's wrong formulas, in only some calls or some lines of the output.
+
+    A formula leaves floats that nothing else gives. A lost or misread line is not tried: where only a few are wrong,
+    many faults have the same effect."""
+    require(lab.got.dtype.kind == "f")
+    return first_that_fits_in_part(lab, faults_of_kind(lab, "formula"))
 
 
 def not_written(lab: Lab) -> Diagnosis | None:

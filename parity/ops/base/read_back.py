@@ -89,7 +89,7 @@ def misread_lines(lab: Lab) -> Diagnosis | None:
                 detail = f"reads {listed(chosen)} at the wrong {noun}"
                 if chosen == places and axis in axes:
                     detail += ", or writes to the wrong one"
-                example = f"with {case_text(case)}, the output at {output} is right for {noun} {found[0]}"
+                example = f"with {case_text(case)}, the output at {output} has the value that {noun} {found[0]} gives"
                 return Diagnosis("operand", f"{detail}: {example}", is_partial=True)
     return None
 
@@ -155,10 +155,8 @@ def factor_of_each_line(lab: Lab) -> Diagnosis | None:
     return None
 
 
-IN_ONE_PATH: Experiments = {
-    "a fault in only some calls or lines": fitting.fault_in_one_path,
-    "the lines that it reads": misread_lines,
-}
+LINES_READ: Experiments = {"the lines that it reads": misread_lines}
+IN_ONE_PATH: Experiments = {"a formula in only some calls or lines": fitting.fault_in_one_path, **LINES_READ}
 OF_OUTPUTS: Experiments = {
     "the places of its outputs": misplaced_outputs,
     "a narrow output": rounded_output,

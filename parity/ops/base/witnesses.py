@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parity.arrays import Array
+from parity.arrays import Array, unwritten
 from parity.inputs.noise import Noise
 from parity.ops.base.case_maker import CaseMaker
 from parity.ops.base.extremes import Extremes
@@ -152,7 +152,8 @@ def all_witnesses(lab: Lab) -> list[Witness]:
 
 def telling_witness(lab: Lab) -> Witness:
     """The wrong run to read a fault from: the smallest that has enough wrong outputs, or else the one with most."""
-    wrong = wrong_witnesses(lab)
+    # What the output held before the call says nothing of what the kernel computes.
+    wrong = [witness for witness in wrong_witnesses(lab) if not unwritten(witness.got)[witness.bad].any()]
     require(wrong)
     return max(wrong, key=lambda witness: min(np.asarray(witness.bad).sum(), ENOUGH_WRONG_OUTPUTS))
 

@@ -32,7 +32,7 @@ from parity.ops.base import (
 )
 from parity.ops.base.faults import mask_faults
 from parity.ops.base.op import Op
-from parity.ops.base.read_back import IN_ONE_PATH, OF_OUTPUTS
+from parity.ops.base.read_back import LINES_READ, OF_OUTPUTS
 from parity.ops.base.roles import Operand, Setting, Size
 from parity.ops.flash_attn import cases, causes, extremes, read_back
 from parity.ops.flash_attn.arithmetic import AttentionArithmetic
@@ -331,4 +331,4 @@ class FlashAttnDiagnostics(Diagnostics, of=FlashAttn):
         "misread settings and operands": fitting.misread_inputs,
         "any one value of a setting": fitting.fitted_setting,
     }
-    read_backs: ClassVar = {**IN_ONE_PATH, "its keys and their weights": read_back.keys_and_weights, **OF_OUTPUTS}
+    read_backs: ClassVar = {**LINES_READ, "its keys and their weights": read_back.keys_and_weights, **OF_OUTPUTS}

@@ -79,6 +79,7 @@ def shape(lab: BlockLab) -> Diagnosis | None:
     return Diagnosis(
         "wrong-in-batch",
         f"is right for one token and one row, but in a batch of {case.tokens} x {case.rows}, {where} are {fate}",
+        is_partial=True,
     )
 
 

@@ -20,10 +20,11 @@ from parity.ops.base import (
     fitting,
     require,
     wrong_formulas,
+    wrong_places,
 )
 from parity.ops.base.faults import dropped_tails
 from parity.ops.base.search import first_that_fits
-from parity.ops.base.witnesses import runs_of, witnesses_of
+from parity.ops.base.witnesses import runs_of, telling_witness, witnesses_of, wrong_witnesses
 from parity.ops.recurrent.op import RecurrentDiagnostics, in_table
 from parity.words import counted
 
@@ -144,6 +145,20 @@ def ignored_ids(lab: Lab) -> Diagnosis | None:
     return None
 
 
+def kept_state(lab: Lab) -> Diagnosis | None:
+    """Finds a kernel whose only wrong values are those of the given state, each still in its place."""
+    for case, got, bad, _ in wrong_witnesses(lab):
+        assert bad is not None
+        (bad_out, bad_state), state = case.split(bad), case.split(got)[1]
+        if bad_out.any() or (state != case["state"])[bad_state].any():
+            return None
+    case, got, bad, _ = telling_witness(lab)
+    assert bad is not None
+    require(got[bad].any())
+    detail = f"leaves a part of the state as it was given: {wrong_places(case, got, bad)}"
+    return Diagnosis("wrong-state", detail, is_partial=True)
+
+
 def narrow_state(lab: Lab) -> Diagnosis | None:
     case = lab.random(lab.case.k, rows=8, tokens=2)
     state = case.split(lab.output(case))[1]
@@ -179,6 +194,7 @@ def coarse_decay(lab: Lab) -> Diagnosis | None:
 OF_INPUTS: Experiments = {
     "unwritten output": fitting.not_written,
     "a state that lacks some tokens": fitting.dropped_tail,
+    "a state that is partly kept": kept_state,
     "its settings and operands": fitting.other_inputs,
     "the use of ids": ignored_ids,
     "common slips in the formula": fitting.wrong_formula,

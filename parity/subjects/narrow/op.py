@@ -49,10 +49,8 @@ class Narrowed(Op):
     @property
     def comparison(self) -> str:
         roundings = []
-        if self.kernel_types.inputs:
-            roundings.append(
-                f"its inputs rounded to {listed(sorted(set(map(str, self.kernel_types.inputs.values()))))}"
-            )
+        if inputs := self.kernel_types.inputs:
+            roundings.append(f"{listed(inputs)} rounded to {listed(sorted(set(map(str, inputs.values()))))}")
         if narrow_outputs := [fmt.name for fmt in NARROW_FLOATS if fmt in self.kernel_types.outputs]:
             roundings.append(f"its output rounded to {listed(narrow_outputs)}")
         return f"the bits compared are those of llama.cpp's op, with {listed(roundings)}"
@@ -103,8 +101,8 @@ class _NarrowDiagnostics(Diagnostics):
         if lab.finding.cause:
             return None
         # A rounded output has too few bits to tell one float32 order from another.
-        names = self.op.kernel_types.names
-        detail = f"is within float32 rounding, and one rounding of its output, on its {names} values"
+        last = ", and one rounding of its output," if self.op.kernel_types.rounds_output else ""
+        detail = f"is within float32 rounding{last} of the exact result"
         return Diagnosis("other-order", detail, "follow llama.cpp's steps in float32, or pass --accept rounding")
 
     def amend(self, lab: Any, found: Diagnosis) -> Diagnosis:
