@@ -71,10 +71,21 @@ def case_like(like: Case, sizes: Sizes, noise: Noise) -> Case:
     return case.having(**{operand.role: np.resize(pool[operand.role], operand.extents(extents)) for operand in added})
 
 
+def _steps(lab: Lab) -> dict[str, int]:
+    case_maker = CaseMaker.of(lab.op)
+    return dict.fromkeys(case_maker.largest, 1) | {"k": case_maker.k_unit(lab.x_format)}
+
+
+def _lowered_sizes(lab: Lab) -> Iterator[Sizes]:
+    """The failing sizes with one axis a step or two shorter. A fault that starts at some size is absent there."""
+    sizes = lab.case.sizes
+    for axis, step in _steps(lab).items():
+        yield from (sizes | {axis: size} for size in (sizes[axis] - step, sizes[axis] - 2 * step) if size > 0)
+
+
 def _grown_sizes(lab: Lab) -> Iterator[Sizes]:
     """The failing sizes, then larger ones on several axes at once, and then a long one on each axis."""
-    sizes, choose, case_maker = lab.case.sizes, random.Random(0), CaseMaker.of(lab.op)
-    steps = dict.fromkeys(case_maker.largest, 1) | {"k": case_maker.k_unit(lab.x_format)}
+    sizes, choose, steps = lab.case.sizes, random.Random(0), _steps(lab)
     yield sizes
     for _ in range(GROWN_CASES):
         # Half of the axes stay, since the fault may need their remainders.
@@ -87,8 +98,12 @@ def _grown_sizes(lab: Lab) -> Iterator[Sizes]:
 def grown_cases(lab: Lab) -> Iterator[Case]:
     """Cases like the failing one, but larger. Where an axis has one or two lines, or as many as another, different
     faults give the same output."""
+    return _cases_like(lab, _grown_sizes(lab))
+
+
+def _cases_like(lab: Lab, all_sizes: Iterable[Sizes]) -> Iterator[Case]:
     case_maker = CaseMaker.of(lab.op)
-    for number, sizes in enumerate(map(lab.kernel.fitted, _grown_sizes(lab))):
+    for number, sizes in enumerate(map(lab.kernel.fitted, all_sizes)):
         is_usual = all(sizes[axis] <= max(most, lab.case.sizes[axis]) for axis, most in case_maker.largest.items())
         if is_usual and case_maker.fitted(sizes) == sizes and lab.op.work(sizes) * case_maker.cost <= MOST_GROWN_WORK:
             case = case_like(lab.case, sizes, Noise(f"grown {number}"))
@@ -145,9 +160,10 @@ def all_witnesses(lab: Lab) -> list[Witness]:
     larger = list(grown_cases(lab))
     cases = chain(larger, _with_other_indices(lab.case))
     grown = (witness for witness in _judged(lab, cases) if not np.isnan(witness.got).any())
-    # Too many faults fit a wrong output for such values, so only the right ones are kept.
-    aimed = (witness for witness in _judged(lab, _aimed(larger)) if witness.bad is None)
-    return _in_order([*witnesses_of(lab), *grown, *aimed])
+    smaller = list(_cases_like(lab, _lowered_sizes(lab))) if lab.case.generated else []
+    # Too many faults fit a wrong output in these, so only the right ones are kept.
+    refuting = (witness for witness in _judged(lab, [*smaller, *_aimed(larger + smaller)]) if witness.bad is None)
+    return _in_order([*witnesses_of(lab), *grown, *refuting])
 
 
 def telling_witness(lab: Lab) -> Witness:
