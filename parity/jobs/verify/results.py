@@ -17,8 +17,8 @@ class Finding:
     detail: str
     key: str | None = None  # of the GGUF's metadata
     tensor: str | None = None  # the GGUF's name for it
-    layer: int | None = None
-    op: str | None = None
+    layer: int | None = None  # the tensor's, or the first in which the graphs differ
+    op: str | None = None  # ggml's name, where the departure is narrowed to one
     text: str | None = None  # the shortest one found that the two tokenize differently
     size: float | None = None  # a relative error
 
@@ -38,7 +38,7 @@ class StageReport:
 class StageOutcome:
     stage: str
     verdict: StageVerdict
-    summary: str
+    summary: str  # what was compared
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class TensorError:
     type: str
     layer: int | None
     original: str | None  # the checkpoint's name for it; the first, if it has several originals
-    transformation: str | None
+    transformation: str | None  # what the converter did to the original, in words
     error: float | None  # the length of the difference over that of the original
 
 
@@ -57,7 +57,7 @@ class LayerError:
 
     layer: int | None  # none for the model's output
     error: float | None  # of the worst token, as a share of its length; none where it is not finite
-    allowed: float | None
+    allowed: float | None  # the most that float32's rounding explains
     is_wrong: bool
 
 
@@ -81,16 +81,16 @@ class EndResult:
 @dataclass(frozen=True)
 class Verification:
     model: str
-    checkpoint: str
-    llama: str
+    checkpoint: str  # its folder
+    llama: str  # the path of libllama
     stages: tuple[StageOutcome, ...]
-    findings: tuple[Finding, ...]
-    approximate: tuple[Finding, ...]
-    unproved: tuple[str, ...]
+    findings: tuple[Finding, ...]  # the faults, in the order of the stages
+    approximate: tuple[Finding, ...]  # deliberate differences of llama.cpp, which pass
+    unproved: tuple[str, ...]  # why stages could not be checked
     tensors: tuple[TensorError, ...]
     layers: tuple[LayerError, ...]
-    result: EndResult | None
-    is_another_model: bool = False  # then its differences are no faults of a conversion
+    result: EndResult | None  # none if that stage could not run
+    is_another_model: bool = False  # the checkpoint is not the file's original, so the exit status is 2
 
     @property
     def exit_status(self) -> int:
