@@ -26,7 +26,7 @@ def audit(
         ),
     ],
     arrays: Annotated[
-        Path | None, Argument(help="After a trace, the tensors of an engine that ran its tokens.")
+        Path | None, Argument(help="If the first path is a trace: the tensors of an engine that ran its tokens.")
     ] = None,
     model: Annotated[str | None, Option(help="The GGUF model. For a trace, the default is the fixture.")] = None,
     llama: Annotated[Path | None, Option(help="An install prefix or a build tree. Default: the one installed.")] = None,

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
+from itertools import chain
 from typing import Any
 
 from rich.text import Text
@@ -38,7 +39,7 @@ def place_text(node: Judged) -> str:
         words.append(
             f"layer {node.layer}" if node.cause or node.part or node.sources else f"layer {node.layer} or earlier"
         )
-    return ", ".join([*words, node.part] if node.part else words) or "anywhere before it"
+    return ", ".join([*words, node.part] if node.part else words) or "somewhere in its span"
 
 
 def heading(node: Judged) -> str:
@@ -70,6 +71,16 @@ def wrong_lines(node: Judged) -> Lines:
         yield "narrow", "also save " + ", ".join(node.narrow_with[:: -(-len(node.narrow_with) // 24)])
 
 
+def _later_steps(audit: Audit, first: Judged) -> Lines:
+    """An array is judged some positions at a time, and the facts are of the first wrong ones."""
+    alike = (node for node in audit.nodes if (node.sequence, node.label) == (first.sequence, first.label))
+    verdicts = {node.verdict for node in alike if node.step > first.step and first.array}
+    if "wrong" in verdicts:
+        yield "later", "some later positions are wrong too"
+    elif "unchecked" in verdicts:
+        yield "later", "some later positions were not judged"
+
+
 def _how_far(share: float | None) -> str:
     if share is None or share >= 100:
         return "any likely amount"
@@ -89,9 +100,9 @@ def _unseen_texts(audit: Audit) -> Iterator[str]:
         least, usual, most = (_how_far(shares[labels[index]]) for index in (0, len(labels) // 2, -1))
         text = f"{setting} could be off by {usual}"
         if least != usual:
-            text += f"; by only {least} in {labels[0]}"
+            text += f" in most places; in {labels[0]} by only {least}"
         if most != usual:
-            text += f"; by {most} in {labels[-1]}"
+            text += f"; in {labels[-1]} by {most}"
         yield text
     if by_setting:
         yield "any other fault could pass if it stays within the limits"
@@ -158,7 +169,7 @@ def _others(nodes: list[Judged], shown: int) -> Iterator[Text]:
         [heading(node), size_text(node.error), size_text(node.allowed), cause_text(node)] for node in nodes[:shown]
     ]
     yield from columns([list(map(cell, row)) for row in rows])
-    if rest := Counter(node.blamed for node in nodes[shown:]):
+    if rest := Counter(node.op if node.cause or node.span == 1 else "no known op" for node in nodes[shown:]):
         yield cell("and " + listed(f"{count:,} more of {op}" for op, count in rest.items()))
 
 
@@ -171,7 +182,7 @@ def render_audit(audit: Audit, every: bool = False) -> Text:
         wrong = list({(node.sequence, node.label): node for node in reversed(wrong)}.values())
         wrong.sort(key=[node.at_fault() for node in audit.having("wrong")].index)
     if wrong:
-        parts += block(wrong_lines(wrong[0]))
+        parts += block(chain(wrong_lines(wrong[0]), _later_steps(audit, wrong[0])))
     if wrong[1:]:
         parts += [*_others(wrong[1:], len(wrong) if every else SHOWN_NODES), Text()]
     outcome = (OUTCOMES[audit.exit_status], "bold red" if audit.exit_status else "bold green")

@@ -108,6 +108,10 @@ def run(tokens, arithmetic="float32", fault=None, faulty_layer=0, layers=2):
             scores = np.where(is_cached, np.einsum("thd,shd->hts", q, unturned[:, shared]) / 8, scores)
         if has("aliased"):
             scores = np.where(is_cached, np.einsum("thd,shd->hts", q, caches[0][0][:, shared]) / 8, scores)
+        if has("overlap"):
+            is_cached = np.tri(count, k=-1, dtype=bool)
+            first_k, first_v = (np.roll(each, -1, axis=0) for each in caches[0])
+            scores = np.where(is_cached, np.einsum("thd,shd->hts", q, first_k[:, shared]) / 8, scores)
         if has("one head's scale"):
             scores[4, -1] *= F(1.5)
         if has("dropped key"):
@@ -128,15 +132,17 @@ def run(tokens, arithmetic="float32", fault=None, faulty_layer=0, layers=2):
 
         if has("aliased"):
             return summed(shares * ~is_cached, v) + summed(shares * is_cached, caches[0][1])
+        if has("overlap"):
+            return summed(shares * ~is_cached, v) + summed(shares * is_cached, first_v)
         return summed(shares, v)
 
-    h = arrays["embd"] = narrow(weight("token_embd")[list(tokens)])
+    h = arrays["embd"] = narrow(weight("token_embd")[np.array(tokens) % (256 if fault == "8-bit ids" else 1024)])
     for layer in range(layers):  # noqa: B007
-        x = norm("attn_norm", h)
+        x, before = norm("attn_norm", h), h
         q, k = (keep(f"{it}cur#2", rope(keep(f"{it}cur#1", times(f"attn_{it.lower()}", x)))) for it in "QK")
         attended = keep("kqv_out", attend(q, k, keep("Vcur", times("attn_v", x))))
-        h = keep("ffn_inp", h + keep("attn_out", times("attn_output", attended)))
-        x = norm("ffn_norm", h)
+        h = keep("ffn_inp", h + keep("attn_out", times("attn_output", attended)) * (not has("no attention")))
+        x = norm("ffn_norm", before if has("parallel") else h)
         gate, up = (keep(name, times(name, x)) for name in ("ffn_gate", "ffn_up"))
         gelu = gate / 2 * (1 + np.tanh(F(0.7978845608) * (gate + F(0.044715) * gate**3)))
         x = keep("ffn_swiglu", (gelu if has("gelu") else gate / (1 + np.exp(-gate))) * up)

@@ -158,7 +158,7 @@ def test_a_q8_0_cache_is_sound_whatever_the_trace_has(saved):
 def test_a_cause_that_the_next_step_contradicts_is_not_named(saved):
     """In step 1 alone, it is the same as turning every key by the first one's position."""
     wrong = audit_run(TRACE, saved("float32", "cached before rope", only="l_out-0"), None).first_wrong
-    assert (str(wrong), wrong.cause) == (f"l_out-0  one of {wrong.span} nodes  step 1, layer 0", None)
+    assert (wrong.step, wrong.layer, wrong.cause.cause, wrong.cause.alike) == (1, 0, "cache", ())
     assert not any("weights alone" in it or "no larger" in it for it in wrong.facts)
 
 

@@ -146,12 +146,25 @@ def test_a_wrong_weight_is_named(audit, tokens, fault, layer, only, arithmetic, 
         ("window", 1, "bfloat16", "mask", 6),
         ("stale value", 1, "float32", "cache", 11),
         ("aliased", 1, "float32", "cache", 10),
+        ("overlap", 1, "float32", "cache", 1),
+        ("cached before rope", 0, "float32", "cache", 10),
     ],
 )
 def test_a_fault_of_state_is_named(audit, tokens, fault, layer, arithmetic, cause, position):
     wrong = audit(some(engine.run(tokens, arithmetic, fault, layer), LAYERS))[0].first_wrong
     assert (wrong.stage, wrong.layer, wrong.part) == ("op", 0 if layer == "all" else layer, "attention")
     assert (wrong.cause.cause, wrong.position) == (cause, position)
+
+
+@pytest.mark.parametrize(("fault", "part"), [("parallel", "feed-forward"), ("no attention", "attention")])
+def test_a_later_array_tells_a_wrong_input_from_a_skipped_step(audit, tokens, fault, part):
+    wrong = audit(some(engine.run(tokens, "float32", fault, 0), (*LAYERS, "ffn_norm")))[0].first_wrong
+    assert (wrong.layer, wrong.part, wrong.cause is not None) == (0, part, True)
+
+
+def test_token_ids_in_too_few_bits_are_named(audit, tokens):
+    wrong = audit(some(engine.run(tokens, "float32", "8-bit ids"), LAYERS))[0].first_wrong
+    assert (wrong.part, wrong.cause.cause) == ("embedding", "tokens")
 
 
 def test_a_fault_in_a_later_step_is_placed_in_the_sequence(audit):

@@ -24,7 +24,7 @@ class CacheFaults:
     graph: Graph
     recomputer: Recomputer
     saved: Collection[Node]
-    _caches: dict[Node, Floats] = field(default_factory=dict)
+    _caches: dict[tuple[Node, int | None], Floats] = field(default_factory=dict)
 
     def faults(self, span: Span, start: int) -> Iterator[Candidate]:
         """Those that first show at the position `start`, in attention's two products with the cache."""
@@ -72,6 +72,21 @@ class CacheFaults:
                 detail = f"reads the cache of layer {other} for the earlier tokens, from position {start} on"
                 change = partial(self._reading, of_earlier_tokens, partial(self._cache_of_layer, other))
                 yield Rewrite("node", "cache", detail, change), tuple(products)
+        if layer == 1:  # deeper layers would read a mixture of several
+            detail = "has caches that overlap: a layer's starts one row after that of the layer before"
+            change = partial(
+                self._reading, of_earlier_tokens, lambda *own: np.roll(self._cache_of_layer(0, *own), -1, 1)
+            )
+            yield Rewrite("node", "cache", detail, change), tuple(products)
+        readers: dict[str, Where] = {
+            "earlier": of_earlier_tokens,
+            "all": lambda query, key: (query >= start) & (key >= 0),
+        }
+        for what, turns in {"from before rope": 0, "that rope has turned twice": 2}.items():
+            for which, where in readers.items():
+                detail = f"reads K {what} from its cache, for {which} tokens, from position {start} on"
+                change = partial(self._reading, where, partial(self._keys_turned, turns))
+                yield Rewrite("node", "cache", detail, change), (products[0],)
 
     def _reading(self, where: Where, cache_of: Callable[[Node, Floats], Floats], call: NodeCall) -> Array:
         """The product's values, if some queries read another cache for some keys."""
@@ -99,14 +114,28 @@ class CacheFaults:
         other = next((other for other in alike if other.layer == layer), None)
         if other is None or (span := self.graph.span([other], self.saved)).layers > 1:
             return own * np.nan
+        return self._cache_after(span, {}, None, own)
+
+    def _keys_turned(self, turns: int, node: Node, own: Floats) -> Floats:
+        """The cache of K if rope were applied so many times. NaN without a rope, or a saved input of the layer."""
+        span = self.graph.span([node], {other for other in self.saved if other.op != "ROPE"})
+        ropes = [other for other in span.nodes if other.op == "ROPE" and other.layer == node.layer]
+        if not ropes or span.layers > 1:
+            return own * np.nan
+        turn = Rewrite("node", "", "", lambda call: call.having(src1=call["src1"] * turns))
+        return self._cache_after(span, dict.fromkeys(ropes, turn), turns, own)
+
+    def _cache_after(self, span: Span, changes: dict[Node, Rewrite], variant: int | None, own: Floats) -> Floats:
+        """The cache that the span's target reads after these changes, which `variant` stands for."""
+        key = span.target, variant
 
         def keep(call: NodeCall) -> Array:
-            self._caches[other] = self._cache_in(call)
-            return np.zeros(other.output.shape)
+            self._caches[key] = self._cache_in(call)
+            return np.zeros(span.target.output.shape)
 
-        if other not in self._caches:
-            self.recomputer.changed(span, FLOAT32, {other: Rewrite("node", "", "", keep)}, {})
-        return self._caches[other] if self._caches[other].shape == own.shape else own * np.nan
+        if key not in self._caches:
+            self.recomputer.changed(span, FLOAT32, changes | {span.target: Rewrite("node", "", "", keep)}, {})
+        return self._caches[key] if self._caches[key].shape == own.shape else own * np.nan
 
 
 def _changed(contents: Contents, _: Node, cache: Floats) -> Floats:

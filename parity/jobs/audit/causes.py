@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from heapq import merge
 from itertools import chain, takewhile
 from typing import Literal
@@ -12,6 +12,7 @@ import numpy as np
 from parity.arrays import Bytes, Doubles
 from parity.faults.fit_value import fit_value, roundest_first
 from parity.faults.rewrite import Kind, Rewrite, with_setting
+from parity.jobs.audit.array_rows import NUMBER
 from parity.jobs.audit.engine_faults import EngineFaults
 from parity.jobs.audit.fault_kinds import AmountFault, Candidate, TokenFault, WeightFault, cause_in, groups_of
 from parity.jobs.audit.recompute import Recomputer
@@ -102,12 +103,14 @@ class CauseSearch:
         tokens: int,
         search: Search = "a few times",
         other_steps: Iterable[tuple[Span, Comparison]] = (),
+        siblings: Iterable[tuple[Span, Comparison]] = (),
     ) -> Cause | None:
         """The fault with which the span, run in `precision`, gives the recorded tensor. None if none is found.
 
         `comparison` holds the recorded tensor against the span's result without a fault. It may be within its limits,
         since a loose limit can hide a fault. `other_steps` has the same tensor in other steps, where the fault must
-        hold too. It is read only if a fault is found.
+        hold too. `siblings` has the other tensors whose spans share nodes with this one: a fault must spoil none
+        that is right, and goes first if it explains a wrong one. Both are read only if a fault is found.
         """
         is_too_long = len(span.nodes) > MAX_SEARCHED_NODES
         if np.isnan(comparison.got).any() or (is_too_long and (span.given or search == "never")):
@@ -118,7 +121,20 @@ class CauseSearch:
         def run(changes: Mapping[Node, Rewrite]) -> Doubles:
             return tame(by_token(self._recomputer.changed(span, precision, changes, unchanged), tokens))
 
-        trials = _FaultTrials(run, comparison, MAX_NODE_RUNS // len(span.nodes), is_engine=self._engine is not None)
+        all_siblings = cache(lambda: list(siblings))
+
+        def holds_in_siblings(explanation: _Explanation, that_fit: bool) -> Iterator[bool]:
+            for other, found in all_siblings():
+                if found.fits == that_fit and not set(explanation.nodes).isdisjoint(other.nodes):
+                    yield not self._is_contradicted(explanation, precision, other, found)
+
+        trials = _FaultTrials(
+            run,
+            comparison,
+            MAX_NODE_RUNS // len(span.nodes),
+            is_engine=self._engine is not None,
+            is_possible=lambda explanation: all(holds_in_siblings(explanation, that_fit=True)),
+        )
         if search == "near misses":
             explanations = trials.again(self._near_misses[span.target])
         else:
@@ -139,6 +155,7 @@ class CauseSearch:
                 for explanation in explanations
                 if not self._is_contradicted(explanation, precision, other_span, other_comparison)
             ]
+        explanations.sort(key=lambda each: not any(holds_in_siblings(each, that_fit=False)))
         return self._name_one(explanations, self._first_wrong(span, comparison)) if explanations else None
 
     def _first_wrong(self, span: Span, comparison: Comparison) -> int:
@@ -228,7 +245,10 @@ class CauseSearch:
         """
         named, *alternatives = _tied_for_closest(explanations)
         self._named_faults[named.fault, frozenset(map(role_of, named.nodes))] = None
-        others = (cause_in(other.nodes, other.fault, 0) for other in alternatives if other.fault != named.fault)
+        # The same fault in other nodes, or from an earlier position, says nothing new.
+        wording = NUMBER.sub("", named.fault.detail)
+        alternatives = [other for other in alternatives if NUMBER.sub("", other.fault.detail) != wording]
+        others = (cause_in(other.nodes, other.fault, 0) for other in alternatives)
         cause = cause_in(named.nodes, named.fault, named.residual, map(str, others))
         return (
             replace(cause, detail=f"{cause.detail}, from position {first_wrong} on") if named.spoils_earlier else cause
@@ -378,6 +398,7 @@ class _FaultTrials:
     without_fault: Comparison
     runs_left: int  # it may fall below 0, since a fit that has begun is finished
     is_engine: bool
+    is_possible: Callable[[_Explanation], bool]  # given the engine's other tensors
     near_misses: list[_NearMiss] = field(default_factory=list)
 
     def again(self, misses: Iterable[_NearMiss]) -> list[_Explanation]:
@@ -438,7 +459,8 @@ class _FaultTrials:
         if not is_explained and residual * MIN_ERROR_REDUCTION < error:
             self.near_misses.append(_NearMiss(residual, fitted or (fault, nodes)))
         spoils_earlier = bool(with_fault.is_off[: judged.start].any())
-        return _Explanation(fault, nodes, residual, spoils_earlier) if is_explained else None
+        explanation = _Explanation(fault, nodes, residual, spoils_earlier)
+        return explanation if is_explained and self.is_possible(explanation) else None
 
     def _fitted(self, fault: AmountFault) -> _Explanation | None:
         """Fits the fault's amount, and then takes the roundest value that does as well."""

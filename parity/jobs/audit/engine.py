@@ -31,6 +31,7 @@ from parity.verdicts import NodeVerdict
 
 MAX_SUSPECTS = 2  # tensors within their limits that are searched for a fault all the same
 MAX_OTHER_STEPS = 2  # that a cause is held against
+MAX_SIBLINGS = 3  # likewise
 AFTER_A_WRONG_STEP = "its earlier tokens are wrong already"
 WITHIN_LIMITS = "each token is within its limit, but this fault explains most of the error"
 
@@ -195,6 +196,13 @@ class EngineJudge:
         for other in alike[:MAX_OTHER_STEPS]:
             yield self._spans[other], self._search.compare(self._spans[other], precision)
 
+    def _siblings(self, node: Node, precision: Precision) -> Iterator[tuple[Span, Comparison]]:
+        """The step's other tensors that are recomputed through some of the same nodes."""
+        step_of, nodes = self._graph.step_of, set(self._spans[node].nodes)
+        others = (other for other in self._search.trials if other is not node and step_of[other] == step_of[node])
+        for other in [other for other in others if not nodes.isdisjoint(self._spans[other].nodes)][:MAX_SIBLINGS]:
+            yield self._spans[other], self._search.compare(self._spans[other], precision)
+
     def _doubted(self, node: Node, is_suspect: bool) -> tuple[list[Trial], Search]:
         """The trials in which to look for a fault, and how hard."""
         fitting = self._search.fitting(node)
@@ -226,7 +234,8 @@ class EngineJudge:
         for trial in doubted:
             comparisons.append(found := self._search.compare(span, trial.precision))
             alike = () if found.fits else self._in_other_steps(node, trial.precision)
-            if cause := self._causes.cause(span, trial.precision, found, self._graph.tokens(node), search, alike):
+            siblings, tokens = self._siblings(node, trial.precision), self._graph.tokens(node)
+            if cause := self._causes.cause(span, trial.precision, found, tokens, search, alike, siblings):
                 return self._with_evidence(judged("wrong", trial), node, found, cause)
         if fitting:
             return replace(judged("right", fitting), unseen=unseen)

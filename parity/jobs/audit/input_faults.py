@@ -55,6 +55,12 @@ def token_faults(model: GgufFile, graph: Graph, span: Span) -> Iterator[Candidat
             yield fault("extra-token", f"has an extra {name}: {as_text(model, [token])}", [token, *tokens])
     # The token after the last is not known, which a search allows for.
     yield fault("missing-token", f"lacks a token: {as_text(model, tokens[:1])}", [*tokens[1:], tokens[-1]])
+    for kind in ("int16", "uint16", "uint8"):
+        # A negative index counts from the table's end, as in Python.
+        wrapped = (np.array(tokens).astype(kind).astype(np.int64) % model.tensors[EMBEDDINGS].rows).tolist()
+        if wrapped != tokens:
+            detail = f"takes the token ids as {kind}, so those over {np.iinfo(kind).max:,} get another row"
+            yield Rewrite("node", "tokens", detail, partial(running, wrapped)), lookups
 
 
 def _moved(change: Callable[[Array], Array], call: NodeCall) -> NodeCall:

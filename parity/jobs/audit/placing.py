@@ -105,6 +105,7 @@ class Placer:
         self._known: dict[Node, Floats] = {}  # the values of the placed nodes, and ours of the finished layers' outputs
         self._recomputer = Recomputer(new_memory, self._known.__getitem__)
         self._trials_left = MAX_TRIALS
+        self._explained_within = USUAL_DISTANCES[1]  # less, once a layer after a fault has shown the engine's rounding
         self._refused: set[str] = set()
         self._unusual: list[Node] = []
         self.placed: dict[Node, Placement] = {}
@@ -298,7 +299,7 @@ class Placer:
                 if fits and len(self._samples[array]) == len(self._sampled) and self._trials_left > 0:
                     self._trials_left -= 1
                     (distance,) = self._distances_with(node, Placement(array, 0), {wrong: placement}, earlier).values()
-                    if self._is_brought_near(placement.array, distance, array):
+                    if distance < self._explained_within and self._is_brought_near(placement.array, distance, array):
                         trials.append((distance, node, array))
         if not trials or not (least := min(trial[0] for trial in trials)) * EXPLAINING_RATIO < placement.distance:
             return None
@@ -354,4 +355,6 @@ class Placer:
             for later in self._nearest(self._with(node, Placement(array, 0), following, self._known)).values():
                 if self._is_brought_near(later.array, later.distance, array):
                     found[array] = min(later.distance, found.get(array, np.inf))
+        if found:
+            self._explained_within = float(np.clip(USUAL_RATIO * min(found.values()), *USUAL_DISTANCES))
         return min(found, key=found.__getitem__, default=None)

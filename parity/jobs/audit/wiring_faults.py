@@ -140,10 +140,16 @@ class WiringFaults:
             for index, source in enumerate(node.sources)
             if source and (writer := graph.writer_of(node, index)) in tensors
         ]
-        readers = Counter(writer for _, _, writer in reads)
+        # Those outside the span count too, since they may have read the right one.
+        in_layer = (node for node in graph.steps[graph.step_of[span.target]] if node.layer == span.target.layer)
+        outside = [node for node in in_layer if not node.is_view and node not in map(graph.traced, span.nodes)]
+        readers: Counter[Node | None] = Counter(graph.traced(writer) for _, _, writer in reads if writer)
+        readers.update(
+            graph.writer_of(node, at) for node in outside for at, source in enumerate(node.sources) if source
+        )
         for node, index, right in reads:
             assert right is not None
-            for other in tensors if readers[right] > 1 else ():
+            for other in tensors if readers[graph.traced(right)] > 1 else ():
                 if other is not right and graph.order[other] < graph.order[node] and _size(other) == _size(right):
                     name = self._name(other, node)
                     purpose = next((weight.storage.name for weight in weights_of(node)), "")
