@@ -143,6 +143,7 @@ def run(tokens, arithmetic="float32", fault=None, faulty_layer=0, layers=2):
         attended = keep("kqv_out", attend(q, k, keep("Vcur", times("attn_v", x))))
         h = keep("ffn_inp", h + keep("attn_out", times("attn_output", attended)) * (not has("no attention")))
         x = norm("ffn_norm", before if has("parallel") else h)
+        h = x if has("norm in place") else h
         gate, up = (keep(name, times(name, x)) for name in ("ffn_gate", "ffn_up"))
         gelu = gate / 2 * (1 + np.tanh(F(0.7978845608) * (gate + F(0.044715) * gate**3)))
         x = keep("ffn_swiglu", (gelu if has("gelu") else gate / (1 + np.exp(-gate))) * up)

@@ -162,6 +162,11 @@ def test_a_later_array_tells_a_wrong_input_from_a_skipped_step(audit, tokens, fa
     assert (wrong.layer, wrong.part, wrong.cause is not None) == (0, part, True)
 
 
+def test_a_buffer_that_a_norm_overwrote_is_named(audit, tokens):
+    wrong = audit(some(engine.run(tokens, "float32", "norm in place", 0), (*LAYERS, "ffn_swiglu")))[0].first_wrong
+    assert (wrong.part, wrong.cause.cause, wrong.cause.labels) == ("feed-forward", "wiring", ("l_out-0",))
+
+
 def test_token_ids_in_too_few_bits_are_named(audit, tokens):
     wrong = audit(some(engine.run(tokens, "float32", "8-bit ids"), LAYERS))[0].first_wrong
     assert (wrong.part, wrong.cause.cause) == ("embedding", "tokens")

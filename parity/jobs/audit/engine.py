@@ -82,6 +82,8 @@ class EngineJudge:
                 if node in self._search.trials:
                     self._verdicts[node] = self._verdict(node, node in suspects)
                 after_each(node.label)
+            if misfits:
+                self._try_later_causes(misfits[0])
             for nodes in _by_label([node for node in self._spans if node not in self._verdicts]):
                 self._judge_long_span(nodes)
             self._withdraw_weak_passes()
@@ -251,6 +253,15 @@ class EngineJudge:
         )
         wrong = self._with_evidence(judged("wrong", trial), node, found, setting.cause if setting else None)
         return replace(wrong, facts=(*wrong.facts, *self._hints(node)))
+
+    def _try_later_causes(self, node: Node) -> None:
+        """A fault may show more plainly in a later layer, and then explain the first wrong tensor too."""
+        wrong, span = self._verdicts[node], self._spans[node]
+        if wrong.verdict == "wrong" and not wrong.cause and any(judged.cause for judged in self._verdicts.values()):
+            precision, tokens = self._search.nearest(node).precision, self._graph.tokens(node)
+            found, alike = self._search.compare(span, precision), self._in_other_steps(node, precision)
+            cause = self._causes.cause(span, precision, found, tokens, "never", alike, self._siblings(node, precision))
+            self._verdicts[node] = self._with_cause(wrong, node, cause)
 
     def _with_cause(self, wrong: Judged, node: Node, cause: Cause | None) -> Judged:
         if not cause:

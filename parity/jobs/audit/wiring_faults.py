@@ -147,9 +147,12 @@ class WiringFaults:
         readers.update(
             graph.writer_of(node, at) for node in outside for at, source in enumerate(node.sources) if source
         )
+        # A buffer that is used again may hold a tensor that the span does not need.
+        earlier = (node for node in self._step_of(span.target) if graph.traced(node) in outside)
+        others = [*tensors, *(node for node in earlier if LAYER_NUMBER.sub("", node.label) in MEANINGS)]
         for node, index, right in reads:
             assert right is not None
-            for other in tensors if readers[graph.traced(right)] > 1 else ():
+            for other in dict.fromkeys(others) if readers[graph.traced(right)] > 1 else ():
                 if other is not right and graph.order[other] < graph.order[node] and _size(other) == _size(right):
                     name = self._name(other, node)
                     purpose = next((weight.storage.name for weight in weights_of(node)), "")
