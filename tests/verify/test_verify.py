@@ -69,6 +69,23 @@ def test_a_window_that_llama_cpp_lacks_shows_only_past_its_edge(conversions):
     assert conversions.verify("mistral-window", positions=40).exit_status == 0
 
 
+def test_an_ordinary_token_that_llama_cpp_takes_for_an_end_is_no_fault(conversions, copied, tmp_path):
+    """Qwen's vocabulary has such a </s>, which no merge makes."""
+    written = json.loads((copied / "tokenizer.json").read_text())
+    vocabulary, merges = written["model"]["vocab"], written["model"]["merges"]
+    vocabulary["</s>"] = last = vocabulary.pop("".join(merges.pop()))
+    (copied / "tokenizer.json").write_text(json.dumps(written))
+
+    def change(contents):
+        contents.keys["tokenizer.ggml.tokens"][last] = "</s>"
+        contents.keys["tokenizer.ggml.merges"].pop()
+
+    model = rewrite(conversions.model("llama"), tmp_path / "end.gguf", change)
+    found = conversions.verify("llama", model, copied, texts=["a</s>b"])
+    assert found.exit_status == 0
+    assert [each.text for each in found.approximate if each.stage == "tokenizer"] == ["</s>"]
+
+
 def test_another_model_is_no_fault_of_the_conversion(conversions):
     found = conversions.verify("llama", checkpoint=conversions.checkpoint("gpt2"))
     assert (found.is_another_model, found.exit_status) == (True, 2)

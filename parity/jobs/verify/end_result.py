@@ -44,7 +44,7 @@ def end_result(
     report.otherwise = "measured"  # how much quantization may cost is for the user to say
     report.summary = (
         f"on {tokens} tokens, {_text(total)}\n"
-        f"the file's weights alone give {_text(quantization)}\n"
+        f"the file's weights and types alone give {_text(quantization)}\n"
         f"llama.cpp with the checkpoint's weights gives {_text(rest)}"
     )
     if not is_explained and (total.error is None or rest.error is None or rest.error > MAX_ERROR_WITHOUT_QUANTIZATION):

@@ -56,16 +56,16 @@ class LayerError:
     """How far llama.cpp's graph is from the original in one layer, given the original's input and weights."""
 
     layer: int | None  # none for the model's output
-    error: float | None  # of the worst token, as a share of its length; none where it is not finite
+    error: float | None  # the worst token's relative error, by the L2 norm; none where it is not finite
     allowed: float | None  # the most that float32's rounding explains
     is_wrong: bool
 
 
 @dataclass(frozen=True)
 class Agreement:
-    """How near one model's outputs are to another's. Embeddings have only an error."""
+    """How near one model's outputs are to another's. An embedding model has only `error`."""
 
-    error: float | None  # of the median token, as a share of its length
+    error: float | None  # the median token's relative error, by the L2 norm
     kl_divergence: float | None = None  # the mean, in nats
     same_top_token: float | None = None  # the share of the positions
 
@@ -75,7 +75,7 @@ class EndResult:
     tokens: int
     total: Agreement  # the GGUF file in llama.cpp, against the original
     quantization: Agreement | None  # the file against the checkpoint's own weights, both in llama.cpp
-    rest: Agreement | None  # the checkpoint's own weights in llama.cpp, against the original
+    rest: Agreement | None  # the checkpoint's weights in llama.cpp, against the same in transformers
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,9 @@ class _Verifier:
         layers: list[LayerError] = []
         result: EndResult | None = None
         with self._stage("metadata") as report:
-            check_metadata(report, model, self._llama.vocabulary(model.path), checkpoint)
+            vocabulary = self._llama.vocabulary(model.path)
+            tokenizers.note_promoted(vocabulary.ends_generation)
+            check_metadata(report, model, vocabulary, checkpoint)
         with self._stage("tokenizer") as report:
             check_tokenizer(report, tokenizers, texts)
         with self._stage("template") as report:
@@ -164,7 +166,7 @@ class _Verifier:
         count = counted(sum(each.layer is not None for each in layers), "layer")
         report.summary = f"{count} and the output, on {listed(ran)}"
         if wrong := sum(each.is_wrong for each in layers):
-            report.summary += f"; they differ in {wrong:,} of those"
+            report.summary += f"; {wrong:,} of those {len(layers):,} outputs differ"
         if report.findings and (missing := self._checkpoint.missing_weights):
             report.gaps.append(
                 f"transformers finds no {some_of(missing, 3)} in the checkpoint, and may be what is wrong."

@@ -1,12 +1,13 @@
 """Stage 2: llama.cpp's tokens against the checkpoint's, with each difference shrunk to a short text."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
 
-from gguf import Keys
+from gguf import Keys, TokenType
 
 from parity.inputs.gguf_reader import GgufFile
 from parity.jobs.verify.checkpoint import Checkpoint, failing_as
@@ -17,6 +18,7 @@ from parity.jobs.verify.results import Finding, StageReport
 from parity.words import counted
 
 KEYS = Keys.Tokenizer
+ENDS = (KEYS.EOS_ID, KEYS.EOT_ID, KEYS.EOM_ID)
 MAX_SHRUNK = 8  # texts of each source
 WINDOW = 48  # characters; every part of a text this short is tried
 SPECIAL_CONTEXTS = ("{}", "a{}b", "a {} b", "\n{}\n", "{0}{0}")
@@ -34,6 +36,9 @@ class Tokenizers:
     checkpoint: Checkpoint
     differences: dict[str, tuple[Tokens, Tokens]] = field(default_factory=dict)  # llama.cpp's, then the checkpoint's
     explained: list[str] = field(default_factory=list)  # the texts that differ only in llama.cpp's known way
+    # Ordinary tokens of both files that llama.cpp takes for an end of text, such as Qwen's </s>, by their spelling.
+    promoted: dict[str, int] = field(default_factory=dict)
+    split_at_promoted: list[str] = field(default_factory=list)  # the texts that differ only by those
     _asked: set[str] = field(default_factory=set)
 
     @property
@@ -50,6 +55,10 @@ class Tokenizers:
         if new := [text for text in texts if text not in self._asked]:
             pairs = zip(self._in_llama(new), self._in_checkpoint(new), strict=True)
             found = {text: pair for text, pair in zip(new, pairs, strict=True) if pair[0] != pair[1]}
+            for text in [text for text in found if any(piece in text for piece in self.promoted)]:
+                if found[text][0] == self._with_promoted(text):
+                    self.split_at_promoted.append(text)
+                    del found[text]
             explained = self._explained(found)
             self.explained += explained
             self.differences |= {text: found[text] for text in found.keys() - explained}
@@ -62,6 +71,20 @@ class Tokenizers:
     def _in_checkpoint(self, texts: Sequence[str]) -> list[Tokens]:
         with failing_as("the checkpoint's tokenizer fails"):
             return list(self.checkpoint.tokenizer(texts, add_special_tokens=False)["input_ids"])
+
+    def note_promoted(self, ends_generation: Iterable[int]) -> None:
+        metadata, added = self.model.metadata, self.checkpoint.tokenizer.added_tokens_decoder
+        types, by_key = metadata.get(KEYS.TOKEN_TYPE, ()), [metadata.get(key) for key in ENDS]
+        for token in ends_generation:
+            if token < len(types) and types[token] == TokenType.NORMAL and token not in added and token not in by_key:
+                self.promoted[metadata[KEYS.LIST][token]] = token
+
+    def _with_promoted(self, text: str) -> Tokens:
+        """The checkpoint's tokens, if it took the promoted tokens for special ones too."""
+        parts = re.split(f"({'|'.join(map(re.escape, self.promoted))})", text)
+        tokens = self._in_checkpoint(parts)
+        tokens[1::2] = [[self.promoted[part]] for part in parts[1::2]]
+        return [token for each in tokens for token in each]
 
     def _explained(self, found: Mapping[str, tuple[Tokens, Tokens]]) -> list[str]:
         if not (known := self.known):
@@ -120,13 +143,17 @@ def check_tokenizer(report: StageReport, tokenizers: Tokenizers, own_texts: Sequ
     sources = [own_texts, TEXTS, around_special, _token_texts(tokenizer)]
     texts = [text for source in sources for text in source]
     differing = tokenizers.differing(texts)
-    report.summary = f"{counted(len(set(texts)), 'text')}, with that of every token"
+    report.summary = f"{counted(len(set(texts)), 'text')}, among them each token's own"
     if differing:
         report.summary += f"; {len(differing):,} differ"
     if (known := tokenizers.known) and (explained := tokenizers.explained):
         detail = f"{known.detail}, which changes {counted(len(explained), 'text')}, such as {min(explained, key=len)!r}"
         size = len(explained) / len(set(texts))
         report.approximate.append(Finding("tokenizer", detail, text=min(explained, key=len), size=size))
+    if split := tokenizers.split_at_promoted:
+        shortest = min(split, key=len)
+        detail = f"llama.cpp takes the text {shortest!r} for a special token, by its spelling"
+        report.approximate.append(Finding("tokenizer", detail, text=shortest, size=len(split) / len(set(texts))))
     chosen = [text for source in sources for text in tokenizers.differing(source)[:MAX_SHRUNK]]
     for text in tokenizers.shrunk(chosen):
         report.findings.append(
