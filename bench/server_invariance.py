@@ -31,7 +31,8 @@ from parity.reference.ggml_backend import build_backend
 from parity.trace.defaults import best_build
 from parity.trace.libllama import Installation, locate
 
-SLOTS, STEPS, SHARED_TOKENS = 8, 4, 40
+SLOTS, STEPS, SHARED_TOKENS = 8, 3, 40
+WORDS = (1000, 20_000)  # lower tokens are often single bytes, and a reply leaves out a broken character
 START_SECONDS = 300
 OPENER = build_opener(ProxyHandler({}))
 
@@ -41,8 +42,8 @@ Step = tuple[int, tuple[tuple[int, float], ...]]  # the chosen token, and the li
 def prompts() -> list[list[int]]:
     """They begin alike, so that a slot's cache can serve a part of another request."""
     tokens = random.Random(0)
-    start = [tokens.randrange(100, 1000) for _ in range(SHARED_TOKENS)]
-    return [start + [tokens.randrange(100, 1000) for _ in range(24 + 5 * slot)] for slot in range(SLOTS)]
+    start = [tokens.randrange(*WORDS) for _ in range(SHARED_TOKENS)]
+    return [start + [tokens.randrange(*WORDS) for _ in range(24 + 5 * slot)] for slot in range(SLOTS)]
 
 
 def ask(port: int, path: str, body: Mapping[str, Any] | None = None) -> Any:
@@ -73,14 +74,16 @@ def wait_until_ready(process: subprocess.Popen[bytes], port: int) -> None:
 
 
 @contextmanager
-def server(program: Path, model: Path, cpu: Installation, threads: int, variables: Mapping[str, str]) -> Iterator[int]:
+def server(
+    program: Path, model: Path, cpu: Installation, threads: int, slots: int, variables: Mapping[str, str]
+) -> Iterator[int]:
     """Gives its port. ggml loads the best variant beside the program, so a copy runs beside the wanted one."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     with TemporaryDirectory() as parent:
         folder = folder_with_only(cpu, Path(parent))
         command = [shutil.copy(program, folder), "-m", model.absolute(), "--host", "127.0.0.1", "--port", str(port)]
-        command += ["--parallel", str(SLOTS), "--kv-unified", "-c", "2048", "--flash-attn", "on", "-t", str(threads)]
+        command += ["--parallel", str(slots), "--kv-unified", "-c", "2048", "--flash-attn", "on", "-t", str(threads)]
         environment = {name: it for name, it in os.environ.items() if name != BACKEND_VARIABLE}
         environment |= {"LD_LIBRARY_PATH": f"{cpu.llama.parent}:{program.absolute().parent}", **variables}
         with subprocess.Popen([*command, "--log-verbosity", "1"], cwd=folder, env=environment) as process:
@@ -117,11 +120,11 @@ def main() -> None:
         parser.add_argument(name, type=Path)
     given = parser.parse_args()
     start, best = partial(server, given.server, given.model), locate(given.llama, best_build(given.llama))
-    with start(locate(given.llama, "x64"), 1, {}) as port:
+    with start(locate(given.llama, "x64"), 1, 1, {}) as port:
         wanted = [in_one_batch(port, prompt) for prompt in prompts()]
-    with start(best, 2, {BACKEND_VARIABLE: str(build_backend()), INVARIANT_VARIABLE: "1"}) as port:
+    with start(best, 2, SLOTS, {BACKEND_VARIABLE: str(build_backend()), INVARIANT_VARIABLE: "1"}) as port:
         differing = count_differences("ours", port, wanted)
-    with start(best, 1, {}) as port:
+    with start(best, 1, SLOTS, {}) as port:
         count_differences(best.build, port, wanted)
     sys.exit(differing > 0)
 

@@ -9,7 +9,7 @@ from cffi import FFI
 from parity.errors import ParityError
 from parity.native.process import Send
 from parity.native.targets import HOST_ARCH
-from parity.reference.llama import LlamaBuild, find_llama
+from parity.reference.llama import LlamaBuild, find_subject
 from parity.trace.libllama import BLAS_LIBRARY, locate
 from parity.trace.options import MAX_THREADS, Options
 from parity.trace.record import in_worker
@@ -41,7 +41,7 @@ def math_cores(devices: Path = DEVICES) -> int:
 
 
 def best_build(folder: Path) -> str | None:
-    builds = [build for build in find_llama(folder).builds.values() if build.arch == HOST_ARCH]
+    builds = [build for build in find_subject(folder).builds.values() if build.arch == HOST_ARCH]
     if len(builds) <= 1:
         return builds[0].name if builds else None
     scores: dict[str, int] = dict(in_worker(Options.timeout, _scores, builds))

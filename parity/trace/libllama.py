@@ -60,8 +60,11 @@ class Installation:
 
 def locate(folder: Path, against: str | None = None) -> Installation:
     """The files of one build: by default x64, or else the plainest for this host."""
-    llama = find_llama(folder)
+    return files_of(find_llama(folder), against)
 
+
+def files_of(llama: Llama, against: str | None = None) -> Installation:
+    folder = llama.folder
     registry, libllama = llama.find_file("libggml.so"), llama.find_file("libllama.so")
     if registry is None or libllama is None:
         raise ParityError(

@@ -19,9 +19,9 @@ from parity.jobs.bench.options import Options
 from parity.native.targets import best_isa, isas
 from parity.progress import Progress, no_progress
 from parity.reference.ggml_backend import build_backend
-from parity.reference.llama import find_llama
+from parity.reference.llama import find_llama, find_subject
 from parity.trace.defaults import best_build
-from parity.trace.libllama import DEFAULT_BUILD, locate
+from parity.trace.libllama import DEFAULT_BUILD, files_of, locate
 
 PROMPT_TOKENS, STEPS = 256, 32
 MOST_TOKENS, MOST_STEPS = 1 << 17, 1024
@@ -158,7 +158,8 @@ def bench_model(
         raise ParityError("A model runs in llama.cpp, so give --llama DIR. `make reference` builds the pinned one.")
     work = Work(open_model(model).path.absolute(), prompt_tokens, steps, context)
     host = locate(options.llama, options.against or best_build(options.llama))
-    builds = {host.build: host} | {str(folder): locate(folder, best_build(folder)) for folder in other_peers}
+    builds = {host.build: host}
+    builds |= {str(folder): files_of(find_subject(folder), best_build(folder)) for folder in other_peers}
     progress(0, 1, "building our backend")
     with_ours = {BACKEND_VARIABLE: os.environ.get(BACKEND_VARIABLE) or str(build_backend()), "PARITY_KERNELS_ISA": isa}
     counts, load = sorted({1, options.threads}), os.getloadavg()[0]
