@@ -10,6 +10,8 @@ from parity.ops import OPS
 
 PACKAGE = Path(__file__).parents[1] / "parity"
 ALLOWED = ("ops", "nodes", "api.py", "kernels.py", "fixtures_maker", "init/op_names.py")
+# These read a checkpoint's settings, some of which are spelled like an op: a pooling of "mean", a gate of "sigmoid".
+ALLOWED += ("jobs/verify/keys.py", "jobs/verify/original.py")
 OP_MODULES = tuple(".".join(kind.__module__.split(".")[:3]) + "." for kind in OPS.values())
 
 
