@@ -31,7 +31,7 @@ def test_orders_are_labelled_and_coverage_is_counted(model):
     assert [(it.verdict, it.source) for it in report.results] == [("exact", "order")]
     coverage = {it.type: (it.rows_checked, it.rows, it.sections) for it in report.coverage.types}
     assert coverage["Q8_0"] == (16, 303, ("matmul", "dequantize"))
-    assert coverage["IQ2_S"] == (0, 5, ())
+    assert coverage["IQ2_S"] == (0, 5, ("matmul", "dequantize"))  # we have its kernels, but none was selected
 
 
 def test_all_rows_finds_what_a_sample_misses(model):

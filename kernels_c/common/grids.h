@@ -5,6 +5,8 @@
 
 #include <stdint.h>
 
+#include "common/exact.h"
+
 enum {
     IQ1_ENTRIES = 2048,
     IQ2_XXS_ENTRIES = 256,

@@ -17,7 +17,10 @@ SPELLINGS = {
     **{"fp16": "F16", "float16": "F16", "half": "F16", "bfloat16": "BF16"},
     **BARE,
 }
-_ANY_SPELLING = "|".join("_?".join(spelling) for spelling in sorted(SPELLINGS, key=len, reverse=True))
+# A type may have a break after any letter, but does not take its first from the word before: nt_q2_0 is no TQ2_0.
+_ANY_SPELLING = "|".join(
+    "(?!(?<=[a-z])._)" + "_?".join(spelling) for spelling in sorted(SPELLINGS, key=len, reverse=True)
+)
 # A type ends at the end of a word, after the M of Q4_K_M, or where another begins, as in q4kxq8k.
 TYPE = re.compile(rf"({_ANY_SPELLING})(?:(?<=k)_?[sml])?(?:$|_|x?(?=[qf][0-9]|_))")
 WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|[^A-Za-z0-9]+")

@@ -20,7 +20,7 @@ LARGEST_SETTINGS_FILE = 64 << 20
 def open_checkpoint(name: str, trust_remote_code: bool = False) -> "Checkpoint":
     """`name` is a folder, or a repository of the Hugging Face Hub."""
     if not all(map(find_spec, ("torch", "transformers", "accelerate"))):
-        raise ParityError("verify runs the original model with transformers; pip install 'parity[transformers]'")
+        raise ParityError("verify needs transformers. In parity's folder, run: pip install '.[transformers]'")
     folder = Path(name)
     if not folder.exists():
         folder = _download(name, trust_remote_code)
