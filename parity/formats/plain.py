@@ -37,9 +37,14 @@ class E4M3(Format):
         sizes[E4M3_NAN] = np.nan
         return np.concatenate([sizes, -sizes]).astype(np.float32).take(data)
 
+    @property
+    def magnitudes(self) -> Floats:
+        """Every value that is not negative, in the order of their codes."""
+        return self.dequantize(np.arange(E4M3_NAN, dtype=np.uint8))
+
     def encode(self, values: Floats) -> Bytes:
         """Rounds to nearest, ties to even. Anything past the largest number becomes that."""
-        levels = self.dequantize(np.arange(E4M3_NAN, dtype=np.uint8))
+        levels = self.magnitudes
         borders, sizes = (levels[:-1] + levels[1:]) / 2, np.abs(values)
         lower, upper = (np.searchsorted(borders, sizes, side) for side in ("left", "right"))
         codes = np.where(lower % 2, upper, lower) | np.signbit(values) << 7

@@ -1,14 +1,12 @@
 """Faults that look like other faults. A cause must say only what an experiment showed."""
 
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
 
-import parity
-from parity.native.compile import host_compiler
 from parity.report.wording import headline
+from tests.ops.switched_faults import checker
 
 ATTENTION = "x, k_cache, v_cache, mask, out, tokens, heads, keys, k, scale, max_bias, softcap"
 DELTA = "query, key, x, gate, beta, state, out, tokens, k"
@@ -42,18 +40,7 @@ FAULTS = {
 
 @pytest.fixture(scope="module")
 def check(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("misleading")
-    flags = ["-O2", "-ffp-contract=off", "-shared", "-fPIC", Path(__file__).with_name("misleading_faults.c"), "-lm"]
-    subprocess.run([*host_compiler(), *flags, "-o", folder / "lib.so"], check=True)
-
-    def report_of(function, fault, limits=""):
-        section, args, keys = LINES[function]
-        first = "" if fault is None else f"{fault}.0, "
-        (folder / "kernels.toml").write_text(f'[{section}]\n{function} = {{ args = "{first}{args}"{keys}{limits} }}')
-        effort = "standard" if limits else "quick"
-        return parity.check(kernels=folder / "kernels.toml", lib=folder / "lib.so", effort=effort)
-
-    return report_of
+    return checker(Path(__file__).with_name("misleading_faults.c"), LINES, tmp_path_factory.mktemp("misleading"))
 
 
 @pytest.mark.parametrize("name", FAULTS)

@@ -1,17 +1,15 @@
 """Faults that need rare values or very long buffers, and faults whose cause must be read back from the outputs."""
 
 import re
-import subprocess
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-import parity
 from parity.generated.sizes import EFFORTS
-from parity.native.compile import host_compiler
 from parity.ops.rope.plain import RopeCases
+from tests.ops.switched_faults import checker
 
 ATTENTION = "x, k_cache, v_cache, sinks, out, tokens, heads, kv_heads, keys, k, scale, window"
 # By function: its section, its args after the fault, and its other keys.
@@ -55,17 +53,10 @@ READ_BACK = {
 
 @pytest.fixture(scope="module")
 def check(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("rare")
-    flags = ["-O2", "-ffp-contract=off", "-shared", "-fPIC", Path(__file__).with_name("rare_faults.c"), "-lm"]
-    subprocess.run([*host_compiler(), *flags, "-o", folder / "lib.so"], check=True)
+    report_of = checker(Path(__file__).with_name("rare_faults.c"), LINES, tmp_path_factory.mktemp("rare"))
 
     def result_of(function, fault, limits=""):
-        section, args, keys = LINES[function]
-        first = "" if fault is None else f"{fault}.0, "
-        (folder / "kernels.toml").write_text(f'[{section}]\n{function} = {{ args = "{first}{args}"{keys}{limits} }}')
-        (result,) = parity.check(
-            kernels=folder / "kernels.toml", lib=folder / "lib.so", effort="standard" if limits else "quick"
-        ).results
+        (result,) = report_of(function, fault, limits).results
         return result
 
     return result_of

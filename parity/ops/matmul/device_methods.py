@@ -124,7 +124,7 @@ def _cut_to_tf32(case: Case) -> Bound:
 
 def _fp8_activations(case: Case) -> Bound:
     """The bound for activations as CUDA hands them to cuBLASLt: the batch's largest becomes the largest F8_E4M3."""
-    floats, levels = case.doubles("x_float"), F8_E4M3.dequantize(np.arange(127, dtype=np.uint8)).astype(np.float64)
+    floats, levels = case.doubles("x_float"), F8_E4M3.magnitudes.astype(np.float64)
     scale = np.abs(floats).max() / levels[-1] or 1
     # The division is approximate, so a value next to a tie may go either way.
     low, high = (

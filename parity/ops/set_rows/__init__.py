@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from parity.arrays import Array, Floats
 from parity.formats import BF16, F16, F32, I64, Activation, Coded, Format, by_name
-from parity.formats.plain import E4M3_NAN, F8_E4M3
+from parity.formats.plain import F8_E4M3
 from parity.inputs.noise import Noise
 from parity.inputs.real import real_activations
 from parity.numeric.precision import F16_LARGEST, F16_LEAST_NORMAL, half_toward_zero
@@ -138,7 +138,7 @@ class SetRowsCases(CaseMaker, of=SetRows):
         yield case("transposed", noise.floats(24, 1), (np.arange(8) * 16 + np.arange(5, 8)[:, None]).ravel(), 128)
         yield case("edges", np.concatenate([EDGES, HALF_EDGES])[None], [1], 2)
         if self.op.format is F8_E4M3:
-            levels = F8_E4M3.dequantize(np.arange(E4M3_NAN, dtype=np.uint8))
+            levels = F8_E4M3.magnitudes
             yield case("ties", both_signs(*(levels[:-1] + levels[1:]) / 2)[None], [0], 2)
 
     def random(self, noise: Noise, sizes: Mapping[str, int]) -> Case:
