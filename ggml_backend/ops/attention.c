@@ -27,7 +27,8 @@ static int order_of(const tensor *node) {
 static int64_t token_batches(const tensor *node) { return divide_up(node->src[0]->ne[1], TOKENS_IN_A_TASK); }
 
 /* The tasks for so many batches of tokens. Heads that share keys stay together, unless there are too few of them to
- * keep the threads equally busy. A few tokens are bound by memory, so each thread then takes neighbouring heads. */
+ * keep the threads equally busy. With few tokens the time goes into reading the cache, so each thread
+ * then takes neighbouring heads, whose rows lie side by side. */
 static int64_t tasks_for(const tensor *node, int64_t batches, int threads) {
     const tensor *q = node->src[0], *k = node->src[1];
     const int64_t by_kv_head = batches * k->ne[2];
