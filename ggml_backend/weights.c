@@ -82,30 +82,37 @@ tensor unpacked_copy(const tensor *t) {
     return copy;
 }
 
-/* Whether the bytes lie in a shared, read-only mapping, which is how llama.cpp maps a model. */
-static bool is_mapped_file(const void *data, size_t size) {
+typedef struct { uintptr_t begin, end; } addresses;
+
+/* The shared, read-only mapping in which the bytes lie, which is how llama.cpp maps a model. Empty if there is none. */
+static addresses mapped_file_of(const void *data, size_t size) {
     FILE *maps = fopen("/proc/self/maps", "re");
-    if (!maps) return false;
-    uintptr_t begin, end, address = (uintptr_t)data;
+    if (!maps) return (addresses){0};
+    addresses map;
     char access[5];
     bool is_found = false;
-    while (!is_found && fscanf(maps, "%" SCNxPTR "-%" SCNxPTR " %4s%*[^\n]", &begin, &end, access) == 3)
-        is_found = begin <= address && address + size <= end && !strcmp(access, "r--s");
+    while (!is_found && fscanf(maps, "%" SCNxPTR "-%" SCNxPTR " %4s%*[^\n]", &map.begin, &map.end, access) == 3)
+        is_found = map.begin <= (uintptr_t)data && (uintptr_t)data + size <= map.end && !strcmp(access, "r--s");
     fclose(maps);
-    return is_found;
+    return is_found ? map : (addresses){0};
+}
+
+/* Reading one byte can map up to a huge page around it, so that much is released on either side. */
+static void release(addresses file, const char *data, size_t size) {
+    const uintptr_t page = sysconf(_SC_PAGESIZE), first = (uintptr_t)data / page * page;
+    const uintptr_t begin = first - least(first - file.begin, HUGE_PAGE);
+    madvise((void *)begin, least((uintptr_t)data + size + HUGE_PAGE - begin, file.end - begin), MADV_DONTNEED);
 }
 
 /* The mapped file would stay in the process as a second copy of the weights, so its pages are released as they are
  * packed. They remain in the page cache, and come back if they are read again. */
 static void set_tensor(ggml_backend_buffer_t buffer, tensor *t, const void *data, size_t offset, size_t size) {
-    const size_t page = sysconf(_SC_PAGESIZE);
-    const bool can_release = is_mapped_file(data, size);
+    const addresses file = mapped_file_of(data, size);
     for (size_t done = 0, bytes; done < size; done += bytes) {
         char *piece = (char *)data + done;
         bytes = least(size - done, BYTES_BETWEEN_RELEASES);
         transfer(t, piece, offset + done, bytes, true);
-        const size_t lead = (uintptr_t)piece % page;
-        if (can_release) madvise(piece - lead, lead + bytes, MADV_DONTNEED);
+        if (file.end) release(file, piece, bytes);
     }
 }
 

@@ -87,29 +87,35 @@ typedef struct {
     const key_order *order;
 } ordered_attention;
 
+/* Copies the rows and the mask of a run's keys into its order. */
+static void reorder_keys(parity_attention *whole, const token_run *run, scratch *s) {
+    int32_t *rows = room(s, SLOT_PLACES, run->keys * sizeof *rows);
+    for (int64_t key = 0; key < run->keys; key++) {
+        const int32_t column = run->columns[key];
+        rows[key] = column >= 0 && whole->key_rows ? whole->key_rows[column] : column;
+    }
+    ggml_fp16_t *mask = room(s, SLOT_Y, run->tokens * run->keys * sizeof *mask);
+    for (int64_t token = 0; token < run->tokens; token++) {
+        const ggml_fp16_t *biases = (const void *)((const char *)whole->mask.data + token * whole->mask.row_stride);
+        for (int64_t key = 0; key < run->keys; key++)
+            mask[token * run->keys + key] = run->columns[key] < 0 ? HIDDEN_HALF : biases[run->columns[key]];
+    }
+    whole->mask = (parity_heads){mask, PARITY_F16, run->keys * sizeof *mask, 0};
+    whole->key_rows = rows;
+}
+
 /* The kernel gets one run of tokens as if it were the whole batch, with its keys and its mask in the run's order. */
 static void attend_to_run(const tensor *node, task t) {
     const key_order *order = ((const ordered_attention *)node)->order;
     const token_run *run = &order->runs[order->count - 1 - t.index % order->count];
     const task among_heads = {.index = t.index / order->count, .count = t.count / order->count};
+    const place first = {run->first_token, 0, run->slice};
     parity_attention whole = attention_of(node, run->slice);
-
-    int32_t *rows = room(t.scratch, SLOT_PLACES, run->keys * sizeof *rows);
-    for (int64_t key = 0; key < run->keys; key++) {
-        const int32_t column = run->columns[key];
-        rows[key] = column >= 0 && whole.key_rows ? whole.key_rows[column] : column;
-    }
-    ggml_fp16_t *mask = room(t.scratch, SLOT_Y, run->tokens * run->keys * sizeof *mask);
-    for (int64_t token = 0; token < run->tokens; token++) {
-        const ggml_fp16_t *biases = row_at(node->src[3], (place){run->first_token + token, 0, run->slice});
-        for (int64_t key = 0; key < run->keys; key++)
-            mask[token * run->keys + key] = run->columns[key] < 0 ? HIDDEN_HALF : biases[run->columns[key]];
-    }
-    whole.q.data = row_at(node->src[0], (place){run->first_token, 0, run->slice});
+    whole.q.data = row_at(node->src[0], first);
     whole.out = row_at(node, (place){0, run->first_token, run->slice});
-    whole.mask = (parity_heads){mask, PARITY_F16, run->keys * sizeof *mask, 0};
-    whole.key_rows = rows;
+    whole.mask = (parity_heads){row_at(node->src[3], first), PARITY_F16, node->src[3]->nb[1], 0};
     whole.keys = run->keys;
+    if (!run->is_in_order) reorder_keys(&whole, run, t.scratch);
     parity_flash_attn_part(&whole, 0, run->tokens, share(among_heads, whole.heads, 0),
                            share(among_heads, whole.heads, 1),
                            room(t.scratch, SLOT_WORK, parity_flash_attn_scratch(whole.k, whole.v_size)));

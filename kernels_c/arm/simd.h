@@ -134,6 +134,7 @@ INLINE void store_halves(void *p, vf v) { vst1_u8(p, (uint8x8_t)vcvt_f16_f32(v))
 INLINE float half_at(const void *p) { __fp16 half; memcpy(&half, p, sizeof half); return half; }
 
 INLINE vi max_lanes(vi a, vi b) { return vmaxq_s32(a, b); }
+INLINE bool any_lane(vi condition) { return vminvq_s32(condition); }
 INLINE int largest_lane(vi v) { return vmaxvq_s32(v); }
 INLINE int sum_bytes(bytes16 a, bytes16 b) { return vaddvq_s16(vpadalq_s8(vpaddlq_s8((int8x16_t)a), (int8x16_t)b)); }
 

@@ -16,7 +16,7 @@ enum {
     IQ3_S_ENTRIES = 512,
 };
 
-/* A spare entry lets a gather read the last one as 32 bits. */
+/* A spare entry lets a look-up read the last one as 32 bits. */
 #define GRID(name) _Alignas(64) const uint16_t name##_GRID[name##_ENTRIES + 1]
 extern GRID(IQ1);
 extern GRID(IQ2_XXS);

@@ -1,18 +1,15 @@
 /* Attention in each of llama.cpp's float orders. Queries that share a KV head go past the keys together, a tile of
  * keys at a time, so that each tile is widened once; every query still has sums of its own, in key order. Where there
  * are few queries, several KV heads take each tile in turn, so that the cache is read in the order of memory. */
-#include <stdbool.h>
-
 #include "decoder/alibi.h"
 #include "decoder/exponential.h"
+#include "decoder/weighted_rows.h"
 #include "decoder/x64_libm.h"
 
-enum { TILE = 64, QUERIES = 96, MOST_GROUPS = 8, SCRATCH_ALIGNMENT = 64, CACHE_LINE = 64 };
+enum { TILE = 64, QUERIES = 96, MOST_GROUPS = 8, SCRATCH_ALIGNMENT = 64, WIDENED_PER_FETCH = 2 };
 
-enum { WIDENED_PER_FETCH = 4, ADDED_PER_FETCH = 16 }; /* rows */
-
-/* add_rows keeps this many vectors of this many queries in registers. */
-enum { HELD_VECTORS = 4, HELD_QUERIES = LANES == 16 ? 4 : 2 };
+/* Up to so many queries widen an F16 tile as they read it. For more, it pays to widen it beforehand. */
+enum { FEW_QUERIES = 8 };
 
 typedef void widen_row(const void *src, float *dst, int64_t n);
 typedef void narrow_row(const float *src, void *dst, int64_t n);
@@ -50,26 +47,6 @@ typedef struct {
     size_t row_bytes, stride;
 } cache;
 
-/* The keys and values of the next tile. A head's rows lie far apart, so the CPU does not fetch
- * them ahead by itself, and it drops prefetches that come in a burst. So each loop over the present tile asks for a
- * row now and then. */
-typedef struct {
-    cache keys, values; /* from the next row to ask for */
-    int rows_left;
-} lookahead;
-
-INLINE void fetch_row(cache *from) {
-    for (size_t at = 0; at < from->row_bytes; at += CACHE_LINE) __builtin_prefetch(from->rows + at);
-    from->rows += from->stride;
-}
-
-INLINE void fetch_ahead(lookahead *ahead) {
-    if (ahead->rows_left <= 0) return;
-    ahead->rows_left--;
-    fetch_row(&ahead->keys);
-    fetch_row(&ahead->values);
-}
-
 /* A softmax under way: `sums` holds the values, weighted by exp(score - top). */
 typedef struct {
     float top, total, *sums;
@@ -86,7 +63,7 @@ typedef struct {
     int count;
     const query *queries;
     const char *prepared; /* the queries' rows, as the keys' type takes them */
-} group;
+} head_group;
 
 /* Up to QUERIES queries, in groups. */
 typedef struct {
@@ -95,47 +72,73 @@ typedef struct {
     float scale, softcap;
     bool is_tiled, has_half_mask;
     query queries[QUERIES];
-    group groups[MOST_GROUPS];
-    float *prepared, *key_tile, *value_tile, *wide_keys, *scores, *part_sums;
+    head_group groups[MOST_GROUPS];
+    float *prepared, *key_tile, *value_tile, *scores, *part_sums;
+    char *copied_keys, *half_tile;
     lookahead *ahead;
-} job;
+} query_batch;
 
-static int at_most(int limit, int64_t count) { return count < limit ? (int)count : limit; }
-static size_t in_fours(int k) { return ((size_t)k + 3) / 4 * 4; }
+static size_t in_eights(int k) { return ((size_t)k + 7) / 8 * 8; }
+static bool holds_halves(const cache *from) { return from->type == &TYPES[PARITY_F16]; }
 
-static const char *row_of(const job *j, const cache *from, int64_t key) {
-    if (j->key_rows) key = j->key_rows[key] < 0 ? 0 : j->key_rows[key];
+static const char *row_of(const query_batch *b, const cache *from, int64_t key) {
+    if (b->key_rows) key = b->key_rows[key] < 0 ? 0 : b->key_rows[key];
     return from->rows + (size_t)key * from->stride;
 }
 
-static bool are_neighbours(const job *j, int64_t first, int keys) {
-    return !j->key_rows || (j->key_rows[first] >= 0 && j->key_rows[first + keys - 1] - j->key_rows[first] == keys - 1);
+/* Up to TILE keys. They are `in_place` if their rows follow each other in the cache. */
+typedef struct {
+    int64_t first;
+    int keys;
+    bool in_place;
+} tile;
+
+static tile tile_at(const query_batch *b, int64_t first, int64_t end) {
+    tile t = {first, at_most(TILE, end - first), true};
+    if (!b->key_rows || t.keys <= 0) return t;
+    const int32_t *rows = b->key_rows + first;
+    t.in_place = rows[0] >= 0;
+    for (int i = 1; t.in_place && i < t.keys; i++) t.in_place = rows[i] == (int64_t)rows[0] + i;
+    return t;
 }
 
-static lookahead look_ahead(const job *j, const group *g, int64_t first, int keys) {
-    if (keys <= 0 || !are_neighbours(j, first, keys)) return (lookahead){.rows_left = 0};
-    lookahead ahead = {g->keys, g->values, keys};
-    ahead.keys.rows = row_of(j, &g->keys, first);
-    ahead.values.rows = row_of(j, &g->values, first);
-    return ahead;
+/* The rows of one head, and of all up to the `last` one if they lie side by side. */
+static coming_rows rows_to_fetch(const query_batch *b, const cache *from, const cache *last, tile t) {
+    const size_t offset = last->rows - from->rows;
+    const size_t bytes = from->row_bytes + (offset < from->stride ? offset : 0);
+    return (coming_rows){(uintptr_t)row_of(b, from, t.first), 0, bytes, from->stride, t.keys};
 }
 
-/* Rows are short, so for the usual cache a call for each would cost as much as the work. */
-static void widen_rows(const job *j, const cache *from, int64_t first, int keys, int size, float *out, size_t width) {
-    enum { USUAL_UNIT = 32 }; /* of head sizes */
-    for (int i = 0; i < keys; i++, out += width) {
-        const char *row = row_of(j, from, first + i);
-        if (i % WIDENED_PER_FETCH == 0) fetch_ahead(j->ahead);
-#if LANES > 1
-        if (from->type == &TYPES[PARITY_F16] && size % USUAL_UNIT == 0) {
-            for (int at = 0; at < size; at += USUAL_UNIT)
-                UNROLL for (int e = 0; e < USUAL_UNIT; e += LANES)
-                    store_vf(out + at + e, load_halves(row + 2 * (at + e)));
-            continue;
-        }
-#endif
-        from->type->widen(row, out, size);
+static lookahead look_ahead(const query_batch *b, tile next) {
+    if (next.keys <= 0 || !next.in_place) return (lookahead){.keys.rows_left = 0};
+    const head_group *g = b->groups, *last = g + b->group_count - 1;
+    return (lookahead){rows_to_fetch(b, &g->keys, &last->keys, next), rows_to_fetch(b, &g->values, &last->values, next)};
+}
+
+/* For a short row, calling dequant_f16 would cost as much as the work. */
+INLINE void widen_halves(const char *halves, float *out, int n) {
+    int at = 0;
+    for (; at + LANES <= n; at += LANES) store_vf(out + at, load_halves(halves + 2 * at));
+    if (at < n) dequant_f16(halves + 2 * at, out + at, n - at);
+}
+
+static row_block values_of(const query_batch *b, const head_group *g, tile t) {
+    const cache *values = &g->values;
+    if (g->count <= FEW_QUERIES && holds_halves(values) && b->v_size % LANES == 0 && t.in_place)
+        return (row_block){row_of(b, values, t.first), values->stride, t.keys, b->v_size, true};
+    for (int i = 0; i < t.keys; i++) {
+        const char *row = row_of(b, values, t.first + i);
+        float *out = b->value_tile + (size_t)i * b->v_size;
+        if (i % WIDENED_PER_FETCH == 0) fetch_ahead(b->ahead);
+        if (holds_halves(values)) widen_halves(row, out, b->v_size);
+        else values->type->widen(row, out, b->v_size);
     }
+    return (row_block){(const char *)b->value_tile, b->v_size * sizeof(float), t.keys, b->v_size, false};
+}
+
+/* Puts the keys' rows in `copied_keys`, `stride` bytes apart. */
+static void copy_keys(const query_batch *b, const cache *from, tile t, size_t stride) {
+    for (int i = 0; i < t.keys; i++) memcpy(b->copied_keys + i * stride, row_of(b, from, t.first + i), from->row_bytes);
 }
 
 static void rescale(running *r, float top, int v_size) {
@@ -145,66 +148,32 @@ static void rescale(running *r, float top, int v_size) {
     r->top = top;
 }
 
-/* For each of a few queries, sums += factors x rows, in the order of the rows. */
-INLINE void add_rows(int queries, float *const *sums, const float *const *factors, const float *rows, int count,
-                     int width, lookahead *ahead) {
-    int at = 0;
-    for (; at + HELD_VECTORS * LANES <= width; at += HELD_VECTORS * LANES) {
-        vf held[HELD_QUERIES][HELD_VECTORS];
-        UNROLL for (int q = 0; q < queries; q++)
-            UNROLL for (int v = 0; v < HELD_VECTORS; v++) held[q][v] = load_vf(sums[q] + at + v * LANES);
-        for (int i = 0; i < count;) {
-            fetch_ahead(ahead);
-            for (const int end = at_most(count, i + ADDED_PER_FETCH); i < end; i++)
-                UNROLL for (int q = 0; q < queries; q++)
-                    UNROLL for (int v = 0; v < HELD_VECTORS; v++)
-                        held[q][v] += load_vf(rows + (size_t)i * width + at + v * LANES) * factors[q][i];
-        }
-        UNROLL for (int q = 0; q < queries; q++)
-            UNROLL for (int v = 0; v < HELD_VECTORS; v++) store_vf(sums[q] + at + v * LANES, held[q][v]);
-    }
-    for (int q = 0; at < width && q < queries; q++)
-        for (int i = 0; i < count; i++)
-            MAP(sums[q] + at, width - at, AT(sums[q] + at) + AT(rows + (size_t)i * width + at) * factors[q][i]);
-}
-
-static void add_rows_to_one(float *sums, const float *factors, const float *rows, int count, int width,
-                            lookahead *ahead) {
-    add_rows(1, &sums, &factors, rows, count, width, ahead);
-}
-
-static void add_rows_to_all(int queries, float *const *sums, const float *const *factors, const float *rows, int count,
-                            int width, lookahead *ahead) {
-    int q = 0;
-    for (; q + HELD_QUERIES <= queries; q += HELD_QUERIES)
-        add_rows(HELD_QUERIES, sums + q, factors + q, rows, count, width, ahead);
-    for (; q < queries; q++) add_rows_to_one(sums[q], factors[q], rows, count, width, ahead);
-}
-
 /* How many of these keys there are up to the last one that the query sees. */
-static int keys_in_sight(const job *j, const query *q, int64_t first, int keys) {
+static int keys_in_sight(const query_batch *b, const query *q, int64_t first, int keys) {
     const uint16_t hidden_half = 0xfc00;
     if (!q->mask) return keys;
-    if (j->has_half_mask) while (keys && load_u16(q->mask + 2 * (first + keys - 1)) == hidden_half) keys--;
+    if (b->has_half_mask) while (keys && load_u16(q->mask + 2 * (first + keys - 1)) == hidden_half) keys--;
     else while (keys && load_f32(q->mask + 4 * (first + keys - 1)) == -INFINITY) keys--;
     return keys;
 }
 
 /* Turns dots into scores, and leaves in `bias` what the mask added. */
-static void score(const job *j, const query *q, float *dots, float *bias, int64_t first, int keys) {
-    MAP(dots, keys, AT(dots) * j->scale);
-    for (int i = 0; j->softcap && i < keys; i++) dots[i] = X64(tanhf)(dots[i]) * j->softcap;
+INLINE void score(const query_batch *b, const query *q, float *dots, float *bias, int64_t first, int keys) {
+    const float scale = b->scale, slope = q->slope;
+    MAP(dots, keys, AT(dots) * scale);
+    for (int i = 0; b->softcap && i < keys; i++) dots[i] = X64(tanhf)(dots[i]) * b->softcap;
     if (!q->mask) return;
-    if (j->has_half_mask) dequant_f16(q->mask + 2 * first, bias, keys);
+    if (b->has_half_mask) widen_halves(q->mask + 2 * first, bias, keys);
     else widen_f32(q->mask + 4 * first, bias, keys);
-    MAP(bias, keys, AT(bias) * q->slope);
+    if (slope != 1) MAP(bias, keys, AT(bias) * slope);
     MAP(dots, keys, AT(dots) + AT(bias));
 }
 
 /* The values wait until a hidden key or a new largest score, and are then added in one run. */
-static void add_key_by_key(running *r, const job *j, const query *q, float *scores, int64_t first, int keys) {
+static void add_key_by_key(running *r, const query_batch *b, const query *q, float *scores, row_block values,
+                           int64_t first, int keys) {
     float bias[TILE];
-    score(j, q, scores, bias, first, keys);
+    score(b, q, scores, bias, first, keys);
     for (int i = 0; i < keys;) {
         if (q->mask && bias[i] == -INFINITY) {
             i++;
@@ -212,110 +181,147 @@ static void add_key_by_key(running *r, const job *j, const query *q, float *scor
         }
         const int start = i;
         if (scores[i] > r->top) {
-            rescale(r, scores[i], j->v_size);
+            rescale(r, scores[i], b->v_size);
             r->total += scores[i++] = 1;
         }
         float top = r->top, total = r->total;
         for (; i < keys && !(scores[i] > top) && !(q->mask && bias[i] == -INFINITY); i++)
             total += scores[i] = expf(scores[i] - top);
         r->total = total;
-        add_rows_to_one(r->sums, scores + start, j->value_tile + (size_t)start * j->v_size, i - start, j->v_size,
-                        j->ahead);
+        const float *weights = scores + start;
+        const row_block run = {values.first + start * values.stride, values.stride, i - start, values.width,
+                               values.are_halves};
+        add_weighted_rows(1, &r->sums, &weights, &run, b->ahead);
     }
 }
 
-static void attend_key_by_key(const job *j, const group *g, running *all, const int *in_sight, int64_t first, int keys) {
+static void attend_key_by_key(const query_batch *b, const head_group *g, running *all, const int *in_sight, tile t) {
     const cache_type *type = g->keys.type;
-    const void *rows = row_of(j, &g->keys, first);
+    const void *rows = row_of(b, &g->keys, t.first);
     size_t stride = g->keys.stride;
-    if (j->key_rows || !type->multiply_floats) {
-        rows = j->key_tile, stride = g->keys.row_bytes;
-        for (int i = 0; i < keys; i++) memcpy((char *)j->key_tile + i * stride, row_of(j, &g->keys, first + i), stride);
+    if (!t.in_place || !type->multiply_floats) {
+        rows = b->copied_keys, stride = g->keys.row_bytes;
+        copy_keys(b, &g->keys, t, stride);
     }
-    if (type->multiply) type->multiply(g->prepared, rows, NULL, j->scores, g->count, keys, j->k);
+    if (type->multiply) type->multiply(g->prepared, rows, NULL, b->scores, g->count, t.keys, b->k);
     else
-        type->multiply_floats(g->prepared, rows, NULL, j->scores, g->count, keys, j->k, j->k * type->query_bytes,
+        type->multiply_floats(g->prepared, rows, NULL, b->scores, g->count, t.keys, b->k, b->k * type->query_bytes,
                               stride);
+    const row_block values = values_of(b, g, t);
     for (int n = 0; n < g->count; n++)
-        add_key_by_key(&all[n], j, &g->queries[n], j->scores + n * keys, first, in_sight[n]);
+        add_key_by_key(&all[n], b, &g->queries[n], b->scores + n * t.keys, values, t.first, in_sight[n]);
+}
+
+INLINE bool has_score_above(const float *scores, float limit) {
+    vi is_above = {0};
+    UNROLL for (int key = 0; key < TILE; key += LANES) is_above |= load_vf(scores + key) > limit;
+    return any_lane(is_above);
 }
 
 /* Turns a query's dots into the weights of its values. Returns false if it has none. */
-static bool weigh_tile(running *r, const job *j, const query *q, float *scores, int64_t first, int keys) {
+static bool weigh_tile(running *r, const query_batch *b, const query *q, float *scores, tile t) {
     float bias[TILE];
-    score(j, q, scores, bias, first, keys);
-    for (int i = keys; i < TILE; i++) scores[i] = -INFINITY;
-    float top = largest(scores, TILE);
-    if (top == -INFINITY) return false;
-    if (top > r->top) rescale(r, top, j->v_size);
+    if (t.keys == TILE) score(b, q, scores, bias, t.first, TILE); /* a constant count makes plainer loops */
+    else score(b, q, scores, bias, t.first, t.keys);
+    for (int i = t.keys; i < TILE; i++) scores[i] = -INFINITY;
+    if (!has_score_above(scores, -INFINITY)) return false;
+    if (has_score_above(scores, r->top)) rescale(r, largest(scores, TILE), b->v_size);
     r->total = (float)(r->total + exponentiate(scores, TILE, r->top));
     return true;
 }
 
-/* The tiled order sums a dot in float32, so a lane holds a key: key_tile becomes [k, TILE]. */
-static void transpose_keys(const job *j, const group *g, int64_t first, int keys) {
-    const size_t width = in_fours(j->k);
+static void transpose_floats(const query_batch *b, const char *rows, size_t stride) {
     for (int key = 0; key < TILE; key += LANES) {
-        if (key + LANES > keys || width > (size_t)j->k) memset(j->wide_keys, 0, LANES * width * sizeof(float));
-        widen_rows(j, &g->keys, first + key, at_most(LANES, keys - key), j->k, j->wide_keys, width);
-        for (size_t e = 0; e < width; e += 4) {
+        for (int e = 0; e < b->k; e += 4) {
             vf columns[4];
-            load_four_columns(j->wide_keys + e, width, columns);
-            UNROLL for (int i = 0; i < 4; i++) store_vf(j->key_tile + (e + i) * TILE + key, columns[i]);
+            load_four_columns((const float *)(rows + key * stride) + e, stride / sizeof(float), columns);
+            UNROLL for (int i = 0; i < 4; i++) store_vf(b->key_tile + (size_t)(e + i) * TILE + key, columns[i]);
         }
     }
 }
 
-static void attend_to_tile(const job *j, const group *g, running *all, const int *in_sight, int64_t first, int keys) {
+static void transpose_halves(const query_batch *b, const char *rows, size_t stride) {
+    char *out = b->half_tile;
+    for (size_t key = 0, k = b->k; key < TILE; key += 2 * LANES) {
+        for (size_t e = 0; e < k; e += 8) {
+            fetch_ahead(b->ahead);
+            transpose_eight_halves(rows + key * stride + 2 * e, stride, out + 2 * (e * TILE + key), 2 * TILE);
+        }
+    }
+}
+
+/* The tiled order sums a dot in float32, so a lane holds a key: row e of the result has element e of every key. */
+static row_block transposed_keys(const query_batch *b, const head_group *g, tile t) {
+    const char *rows = row_of(b, &g->keys, t.first);
+    size_t stride = g->keys.stride;
+    if (t.keys < TILE || !t.in_place || b->k % 8 || stride % sizeof(float)) {
+        stride = in_eights(b->k) * g->keys.type->bytes;
+        rows = memset(b->copied_keys, 0, TILE * stride);
+        copy_keys(b, &g->keys, t, stride);
+    }
+    if (holds_halves(&g->keys)) {
+        transpose_halves(b, rows, stride);
+        if (g->count <= FEW_QUERIES) return (row_block){b->half_tile, 2 * TILE, b->k, TILE, true};
+        dequant_f16(b->half_tile, b->key_tile, (int64_t)b->k * TILE);
+    } else {
+        transpose_floats(b, rows, stride);
+    }
+    return (row_block){(const char *)b->key_tile, TILE * sizeof(float), b->k, TILE, false};
+}
+
+static void attend_to_tile(const query_batch *b, const head_group *g, running *all, const int *in_sight, tile t) {
     float *sums[QUERIES];
     const float *factors[QUERIES];
     int count = 0;
-    transpose_keys(j, g, first, keys);
     for (int n = 0; n < g->count; n++) {
         if (!in_sight[n]) continue;
-        sums[count] = memset(j->scores + n * TILE, 0, TILE * sizeof(float));
-        factors[count++] = (const float *)g->prepared + (size_t)n * j->k;
+        sums[count] = b->scores + n * TILE;
+        UNROLL for (int key = 0; key < TILE; key += LANES) store_vf(sums[count] + key, every_lane(0));
+        factors[count++] = (const float *)g->prepared + (size_t)n * b->k;
     }
-    add_rows_to_all(count, sums, factors, j->key_tile, j->k, TILE, j->ahead);
+    const row_block elements = transposed_keys(b, g, t);
+    add_weighted_rows(count, sums, factors, &elements, b->ahead);
     count = 0;
     for (int n = 0; n < g->count; n++) {
-        if (!in_sight[n] || !weigh_tile(&all[n], j, &g->queries[n], j->scores + n * TILE, first, keys)) continue;
+        if (!in_sight[n] || !weigh_tile(&all[n], b, &g->queries[n], b->scores + n * TILE, t)) continue;
         sums[count] = all[n].sums;
-        factors[count++] = j->scores + n * TILE;
+        factors[count++] = b->scores + n * TILE;
     }
-    add_rows_to_all(count, sums, factors, j->value_tile, keys, j->v_size, j->ahead);
+    const row_block values = values_of(b, g, t);
+    add_weighted_rows(count, sums, factors, &values, b->ahead);
 }
 
-static void attend_in_group(const job *j, const group *g, running *all, int64_t first, int64_t end) {
-    int keys = at_most(TILE, end - first), in_sight[QUERIES], most = 0;
+static void attend_in_group(const query_batch *b, const head_group *g, running *all, tile t, tile next) {
+    int in_sight[QUERIES], most = 0;
     for (int n = 0; n < g->count; n++) {
         bool is_as_before = n && g->queries[n].mask == g->queries[n - 1].mask;
-        in_sight[n] = is_as_before ? in_sight[n - 1] : keys_in_sight(j, &g->queries[n], first, keys);
+        in_sight[n] = is_as_before ? in_sight[n - 1] : keys_in_sight(b, &g->queries[n], t.first, t.keys);
         if (in_sight[n] > most) most = in_sight[n];
     }
     if (!most) return;
-    if (!j->is_tiled) keys = most;
-    *j->ahead = look_ahead(j, g, first + TILE, most == TILE ? at_most(TILE, end - first - TILE) : 0);
-    widen_rows(j, &g->values, first, keys, j->v_size, j->value_tile, j->v_size);
-    (j->is_tiled ? attend_to_tile : attend_key_by_key)(j, g, all, in_sight, first, keys);
+    if (!b->is_tiled) t.keys = most;
+    if (g == b->groups && most == TILE) *b->ahead = look_ahead(b, next);
+    (b->is_tiled ? attend_to_tile : attend_key_by_key)(b, g, all, in_sight, t);
 }
 
 /* Starts each query's softmax afresh, and takes it through the keys from `begin` up to `end`. */
-static void attend(const job *j, running *all, int64_t begin, int64_t end) {
-    for (int n = 0; n < j->count; n++) {
+static void attend(const query_batch *b, running *all, int64_t begin, int64_t end) {
+    for (int n = 0; n < b->count; n++) {
         all[n].top = -INFINITY, all[n].total = 0;
-        memset(all[n].sums, 0, (size_t)j->v_size * sizeof(float));
+        memset(all[n].sums, 0, (size_t)b->v_size * sizeof(float));
     }
-    for (int64_t first = begin; first < end; first += TILE)
-        for (const group *g = j->groups; g < j->groups + j->group_count; g++)
-            attend_in_group(j, g, all + (g->queries - j->queries), first, end);
+    for (tile t = tile_at(b, begin, end), next; t.keys > 0; t = next) {
+        next = tile_at(b, t.first + t.keys, end);
+        for (const head_group *g = b->groups; g < b->groups + b->group_count; g++)
+            attend_in_group(b, g, all + (g->queries - b->queries), t, next);
+    }
 }
 
-static void add_sinks(const job *j, running *all) {
-    for (int n = 0; n < j->count; n++) {
-        float sink = j->queries[n].sink;
+static void add_sinks(const query_batch *b, running *all) {
+    for (int n = 0; n < b->count; n++) {
+        float sink = b->queries[n].sink;
         if (sink == -INFINITY) continue;
-        if (sink > all[n].top) rescale(&all[n], sink, j->v_size);
+        if (sink > all[n].top) rescale(&all[n], sink, b->v_size);
         all[n].total += expf(sink - all[n].top);
     }
 }
@@ -329,14 +335,14 @@ static void merge(running *into, const running *part, int v_size) {
 }
 
 /* The sinks go with the first part. */
-static void attend_in_parts(const job *j, running *all, int keys, int parts) {
+static void attend_in_parts(const query_batch *b, running *all, int keys, int parts) {
     running part[QUERIES];
-    for (int n = 0; n < j->count; n++) part[n].sums = j->part_sums + (size_t)n * j->v_size;
-    attend(j, all, 0, 0);
+    for (int n = 0; n < b->count; n++) part[n].sums = b->part_sums + (size_t)n * b->v_size;
+    attend(b, all, 0, 0);
     for (int64_t begin = 0, step = ((int64_t)keys + parts - 1) / parts; begin < keys; begin += step) {
-        attend(j, part, begin, at_most(keys, begin + step));
-        if (!begin) add_sinks(j, part);
-        for (int n = 0; n < j->count; n++) merge(&all[n], &part[n], j->v_size);
+        attend(b, part, begin, at_most(keys, begin + step));
+        if (!begin) add_sinks(b, part);
+        for (int n = 0; n < b->count; n++) merge(&all[n], &part[n], b->v_size);
     }
 }
 
@@ -352,7 +358,7 @@ static const char *row_at(parity_heads all, size_t token, size_t head) {
 }
 
 size_t flash_attn_scratch(int k, int v_size) {
-    size_t floats = (QUERIES + TILE + LANES) * in_fours(k) + (size_t)(QUERIES + TILE) * v_size + QUERIES * TILE;
+    size_t floats = (QUERIES + 3 * TILE) * in_eights(k) + (size_t)(QUERIES + TILE) * v_size + QUERIES * TILE;
     return floats * sizeof(float) + SCRATCH_ALIGNMENT;
 }
 
@@ -361,63 +367,65 @@ static bool has_float_paths(const parity_attention *whole) {
     return type == whole->v_cache.type && (type == PARITY_F16 || type == PARITY_F32);
 }
 
-/* Adds one query to the job, in a new group if the last one is of another KV head. */
-static void add_query(job *j, running *all, const parity_attention *whole, size_t token, int head, bool is_new_group) {
+/* Adds one query to the batch, in a new group if the last one is of another KV head. */
+static void add_query(query_batch *b, running *all, const parity_attention *whole, size_t token, int head,
+                      bool is_new_group) {
     const cache_type *type = &TYPES[whole->k_cache.type];
-    const int n = j->count++, kv_head = head / (whole->heads / whole->kv_heads);
-    char *prepared = (char *)j->prepared + (size_t)n * (j->k / type->elements) * type->query_bytes;
+    const int n = b->count++, kv_head = head / (whole->heads / whole->kv_heads);
+    char *prepared = (char *)b->prepared + (size_t)n * (b->k / type->elements) * type->query_bytes;
     if (is_new_group)
-        j->groups[j->group_count++] = (group){cache_of(whole->k_cache, j->k, kv_head),
-                                              cache_of(whole->v_cache, j->v_size, kv_head), 0, &j->queries[n], prepared};
-    j->groups[j->group_count - 1].count++;
-    j->queries[n] = (query){row_at(whole->mask, token, head), alibi_slope(whole->max_bias, head, whole->heads),
+        b->groups[b->group_count++] = (head_group){cache_of(whole->k_cache, b->k, kv_head),
+                                              cache_of(whole->v_cache, b->v_size, kv_head), 0, &b->queries[n], prepared};
+    b->groups[b->group_count - 1].count++;
+    b->queries[n] = (query){row_at(whole->mask, token, head), alibi_slope(whole->max_bias, head, whole->heads),
                             whole->sinks ? whole->sinks[head] : -INFINITY};
-    type->prepare_query((const float *)row_at(whole->q, token, head), prepared, j->k);
-    all[n].sums = whole->out + (token * whole->heads + head) * j->v_size;
+    type->prepare_query((const float *)row_at(whole->q, token, head), prepared, b->k);
+    all[n].sums = whole->out + (token * whole->heads + head) * b->v_size;
 }
 
-/* Writes the outputs of the job's queries, and leaves it empty. */
-static void finish(job *j, running *all, const parity_attention *whole) {
+/* Writes the outputs of the batch's queries, and leaves it empty. */
+static void finish(query_batch *b, running *all, const parity_attention *whole) {
     if (has_float_paths(whole) && whole->order > 0 && whole->keys >= PARITY_ATTN_SPLIT_KEYS) {
-        attend_in_parts(j, all, whole->keys, whole->order);
+        attend_in_parts(b, all, whole->keys, whole->order);
     } else {
-        attend(j, all, 0, whole->keys);
-        add_sinks(j, all);
+        attend(b, all, 0, whole->keys);
+        add_sinks(b, all);
     }
-    for (int n = 0; n < j->count; n++) {
+    for (int n = 0; n < b->count; n++) {
         float reciprocal = all[n].total == 0 ? 0 : 1 / all[n].total;
-        MAP(all[n].sums, j->v_size, AT(all[n].sums) * reciprocal);
+        MAP(all[n].sums, b->v_size, AT(all[n].sums) * reciprocal);
     }
-    j->count = j->group_count = 0;
+    b->count = b->group_count = 0;
 }
 
 void flash_attn_part(const parity_attention *whole, int token_begin, int token_end, int head_begin, int head_end,
                      void *scratch) {
     const int k = whole->k, v_size = whole->v_size;
-    lookahead ahead;
-    job j = {.ahead = &ahead, .key_rows = whole->key_rows, .k = k, .v_size = v_size, .softcap = whole->softcap,
+    lookahead ahead = {.keys.rows_left = 0};
+    query_batch b = {.ahead = &ahead, .key_rows = whole->key_rows, .k = k, .v_size = v_size, .softcap = whole->softcap,
              .scale = whole->softcap ? whole->scale / whole->softcap : whole->scale,
              .is_tiled = has_float_paths(whole) && whole->order == PARITY_ATTN_TILED,
              .has_half_mask = whole->mask.type == PARITY_F16};
-    j.scores = (float *)((char *)scratch + -(uintptr_t)scratch % SCRATCH_ALIGNMENT);
-    j.key_tile = j.scores + QUERIES * TILE;
-    j.value_tile = j.key_tile + TILE * in_fours(k);
-    j.part_sums = j.value_tile + (size_t)TILE * v_size;
-    j.prepared = j.part_sums + (size_t)QUERIES * v_size;
-    j.wide_keys = j.prepared + (size_t)QUERIES * k;
+    b.scores = (float *)((char *)scratch + -(uintptr_t)scratch % SCRATCH_ALIGNMENT);
+    b.key_tile = b.scores + QUERIES * TILE;
+    b.copied_keys = (char *)(b.key_tile + TILE * in_eights(k));
+    b.half_tile = b.copied_keys + TILE * in_eights(k) * sizeof(float);
+    b.value_tile = (float *)b.half_tile + TILE * in_eights(k);
+    b.part_sums = b.value_tile + (size_t)TILE * v_size;
+    b.prepared = b.part_sums + (size_t)QUERIES * v_size;
 
     running all[QUERIES];
     for (int heads; head_begin < head_end; head_begin += heads) { /* those of one KV head at a time */
         const int sharing = whole->heads / whole->kv_heads;
         heads = at_most(sharing - head_begin % sharing, head_end - head_begin);
         const int64_t queries = (int64_t)(token_end - token_begin) * heads;
-        if (j.count && (j.count + queries > QUERIES || j.group_count == MOST_GROUPS)) finish(&j, all, whole);
+        if (b.count && (b.count + queries > QUERIES || b.group_count == MOST_GROUPS)) finish(&b, all, whole);
         for (int64_t n = 0; n < queries; n++) {
-            if (j.count == QUERIES) finish(&j, all, whole);
-            add_query(&j, all, whole, token_begin + n / heads, head_begin + n % heads, !n || !j.count);
+            if (b.count == QUERIES) finish(&b, all, whole);
+            add_query(&b, all, whole, token_begin + n / heads, head_begin + n % heads, !n || !b.count);
         }
     }
-    if (j.count) finish(&j, all, whole);
+    if (b.count) finish(&b, all, whole);
 }
 
 static parity_heads back_to_back(const void *data, int type, int size, int heads) {

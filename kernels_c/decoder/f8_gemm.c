@@ -4,8 +4,6 @@
 
 enum { DEPTH = 128, MOST_TOKENS = 64 };
 
-static size_t at_most(size_t limit, size_t count) { return count < limit ? count : limit; }
-
 static void widen_columns(const char *rows, size_t stride, size_t count, size_t depth, vf columns[DEPTH]) {
     float wide[LANES][DEPTH] = {{0}};
     for (size_t r = 0; r < count; r++) dequant_f8_e4m3(rows + r * stride, wide[r], (int64_t)depth);

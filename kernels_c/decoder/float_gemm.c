@@ -54,7 +54,6 @@ typedef column_part column[SUM_PARTS];
 typedef vd column_sum[SUM_PARTS];
 
 INLINE size_t bytes_of(format f) { return f == F32 ? 4 : 2; }
-INLINE size_t at_most(size_t limit, size_t count) { return count < limit ? count : limit; }
 
 INLINE matrix from(matrix m, size_t row, size_t element) {
     m.rows += row * m.stride + element * bytes_of(m.format);

@@ -3,8 +3,6 @@
 
 enum { KEYS_AT_ONCE = 64, HEADS_AT_ONCE = 64, HALF_BYTES = 2 };
 
-static int at_most(int limit, int64_t count) { return count < limit ? (int)count : limit; }
-
 INLINE vf relu_lanes(vf x) { return pick(x > 0.0f, x, every_lane(0)); }
 
 /* One token's scores for up to KEYS_AT_ONCE keys, without the mask. */

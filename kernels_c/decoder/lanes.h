@@ -2,6 +2,8 @@
 #ifndef PARITY_DECODER_LANES_H
 #define PARITY_DECODER_LANES_H
 
+#include <stdbool.h>
+
 #include "parity_kernels.h"
 
 #if __has_include("simd.h")
@@ -23,6 +25,17 @@ INLINE void load_four_columns(const float *rows, size_t stride, vf out[4]) {
     load_columns((const uint8_t *)rows, stride * sizeof *rows, columns);
     UNROLL for (int i = 0; i < 4; i++) out[i] = (vf)columns[i];
 }
+
+/* Transposes 8 halves of each of 2 * LANES rows. The strides are in bytes. */
+INLINE void transpose_eight_halves(const char *rows, size_t stride, char *out, size_t out_stride) {
+    vi even[4], odd[4];
+    load_columns((const uint8_t *)rows, 2 * stride, even);
+    load_columns((const uint8_t *)rows + stride, 2 * stride, odd);
+    UNROLL for (int i = 0; i < 4; i++, out += 2 * out_stride) {
+        store_vi(out, (even[i] & 0xffff) | shift_left(odd[i], 16));
+        store_vi(out + out_stride, shift_right(even[i], 16) | (odd[i] & ~0xffff));
+    }
+}
 #else
 #include "common/numbers.h"
 
@@ -38,8 +51,24 @@ INLINE vu lane_bits(vf v) { return bits_of(v); }
 INLINE vf lane_floats(vu bits) { return float_of(bits); }
 INLINE vf pick(vi condition, vf if_true, vf if_false) { return condition ? if_true : if_false; }
 INLINE void load_four_columns(const float *rows, size_t stride, vf out[4]) { (void)stride, memcpy(out, rows, 16); }
+INLINE vf load_halves(const void *p) { return load_half(p); }
+INLINE bool any_lane(vi condition) { return condition; }
+
+INLINE void transpose_eight_halves(const char *rows, size_t stride, char *out, size_t out_stride) {
+    for (int row = 0; row < 2; row++)
+        for (int i = 0; i < 8; i++) memcpy(out + i * out_stride + 2 * row, rows + row * stride + 2 * i, 2);
+}
 #endif
 
+/* Keeps the compiler from delaying x. GCC would put each sum's additions side by side, where each waits for the last. */
+INLINE vf settled(vf x) {
+#if defined(__AVX__) && LANES > 1
+    __asm__ volatile("" : "+v"(x));
+#endif
+    return x;
+}
+
+INLINE int64_t at_most(int64_t limit, int64_t count) { return count < limit ? count : limit; }
 INLINE vf every_lane(float value) { return lane_floats((vu){0} + bits_of(value)); }
 
 /* The first `count` lanes, of at most LANES. The others read as 0 and are not written. */

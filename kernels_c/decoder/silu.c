@@ -34,16 +34,16 @@ void geglu_quick_f32(const float *gate, const float *up, float *out, int64_t k) 
 }
 
 /* Both keep a NaN. */
-INLINE float at_most(float x, float limit) { return x > limit ? limit : x; }
-INLINE float within(float x, float limit) { return x < -limit ? -limit : at_most(x, limit); }
+INLINE float capped(float x, float limit) { return x > limit ? limit : x; }
+INLINE float within(float x, float limit) { return x < -limit ? -limit : capped(x, limit); }
 
 void swiglu_clamp_f32(const float *gate, const float *up, float *out, int64_t n, float limit) {
-    for (int64_t i = 0; i < n; i++) out[i] = silu_tail(at_most(gate[i], limit)) * within(up[i], limit);
+    for (int64_t i = 0; i < n; i++) out[i] = silu_tail(capped(gate[i], limit)) * within(up[i], limit);
 }
 
 void swiglu_oai_f32(const float *gate, const float *up, float *out, int64_t n, float alpha, float limit) {
     for (int64_t i = 0; i < n; i++) {
-        float g = at_most(gate[i], limit);
+        float g = capped(gate[i], limit);
         out[i] = g / (1 + expf(alpha * -g)) * (within(up[i], limit) + 1);
     }
 }

@@ -94,6 +94,8 @@ MODEL int largest_lane(vi v) {
     return largest;
 }
 
+MODEL bool any_lane(vi condition) { return largest_lane(-condition); }
+
 MODEL int sum_bytes(bytes16 a, bytes16 b) {
     int sum = 0;
     for (int i = 0; i < 16; i++) sum += (int8_t)a[i] + (int8_t)b[i];

@@ -110,18 +110,39 @@ static void pack(const tile_type *type, const uint8_t *B, uint8_t *packed, size_
         pack_group(type, B + row * stride, stride, N - row, blocks, packed + row * stride);
 }
 
+INLINE size_t first_row(const tile_type *type, const output *out) { return out->begin - out->begin % group_rows(type); }
+
+/* The rows are cut into one part for each stream. */
+static void lone_pass(const tile_type *type, const uint8_t *A, const uint8_t *packed, size_t blocks, strip *x,
+                      const output *out) {
+    const size_t step = group_rows(type), stride = blocks * type->weight_bytes, group_size = group_sums(type, 1);
+    const size_t first = first_row(type, out), part = divide_up(out->end - first, STREAMS * step) * step;
+    vf sums[STREAMS * LANE_SLOTS];
+    memset(sums, 0, STREAMS * group_size * sizeof(vf));
+    prepare(type, A, blocks, 0, 1, 0, blocks, x);
+    for (size_t row = first; row < first + part; row += step) {
+        const size_t streams = divide_up(out->end - row, part);
+        if (blocks) type->multiply_streams(packed + row * stride, streams, part * stride, blocks, x, sums);
+        for (size_t s = 0; s < streams; s++) write_group(type, sums + s * group_size, 0, 1, row + s * part, out);
+    }
+}
+
 static void gemm_packed(const tile_type *type, const uint8_t *A, const uint8_t *packed, size_t M, size_t K,
                         const output *out, char *workspace) {
     if (M == 0 || out->begin >= out->end) return;
     size_t blocks = K / type->elements, stride = blocks * type->weight_bytes, pass = tokens_per_pass(type, M);
     strip *x = (strip *)(workspace + -(uintptr_t)workspace % _Alignof(strip));
+    if (M == 1) {
+        lone_pass(type, A, packed, blocks, x, out);
+        return;
+    }
     vf sums[MAX_GROUP_SUMS];
     memset(sums, 0, group_sums(type, pass) * sizeof(vf));
     if (M >= MIN_TILE_TOKENS) begin_tiles();
     for (size_t token = 0; token < M; token += pass) {
         size_t tokens = smaller(pass, M - token);
         prepare(type, A, blocks, token, tokens, 0, blocks, x);
-        for (size_t row = out->begin - out->begin % group_rows(type); row < out->end; row += group_rows(type)) {
+        for (size_t row = first_row(type, out); row < out->end; row += group_rows(type)) {
             const float *outputs = out->C + token * out->columns + row;
             if (blocks) multiply_group(type, packed + row * stride, blocks, x, tokens, sums, outputs, out->columns);
             write_group(type, sums, token, tokens, row, out);

@@ -4,13 +4,13 @@
 #include "vector/block_tile.h"
 
 #ifndef HAS_LOOK_UP_PAIRS
-static inline vi look_up_pairs(const uint16_t *table, int entries, vi indices) {
-    vu16 found = (vu16)indices;
+static inline vi look_up_pairs(const uint16_t *table, int entries, const vi *indices) {
+    vu16 found = (vu16)*indices;
     for (int i = 0; i < 2 * LANES; i++) found[i] = table[found[i]];
     return (void)entries, (vi)found;
 }
 #endif
-#define LOOK_UP(name, indices) look_up_pairs(name##_GRID, name##_ENTRIES, indices)
+#define LOOK_UP(name, i) look_up_pairs(name##_GRID, name##_ENTRIES, &indices->pairs[i])
 
 /* The `width` low bits, and those that are `distance` higher, as two int16. */
 INLINE vi two_fields(vi bits, int width, int distance) {
@@ -50,16 +50,25 @@ INLINE vi low_indices(const uint8_t *field, unsigned word, int h) {
     return two_fields(shift_right(word_at(field, word), 16 * h), 8, 8);
 }
 
+/* The low bytes of two of strip j's eight indices: of half i / 2, the first and third, or the second and fourth. */
+INLINE vi alternate_indices(const uint8_t *field, unsigned j, int i) {
+    return shift_right(word_at(field, 2 * j + i / 2), i % 2 * 8) & 0x00ff00ff;
+}
+
 BLOCK_RULE(iq1_s, SCALED_INTEGER, 9, 18, false)
 HALF_SCALE(iq1_s)
 
-INLINE void unpack_iq1_s(const uint8_t *panel, unsigned j, strip_weights *w) {
+INDEX(iq1_s) {
+    vi high = from_unit(AT(panel, iq1_s, high), 16, j);
+    UNROLL for (int h = 0; h < 2; h++)
+        indices->pairs[h] = low_indices(AT(panel, iq1_s, low), j, h) | two_fields(shift_right(high, 6 * h), 3, 3) << 8;
+}
+
+UNPACK(iq1_s) {
     vi high = from_unit(AT(panel, iq1_s, high), 16, j), signs = shift_left(high, 16) >> 31;
     w->scales[0] = odd_scale(shift_right(high, 12), 3);
-    UNROLL for (int h = 0; h < 2; h++) {
-        vi indices = low_indices(AT(panel, iq1_s, low), j, h) | two_fields(shift_right(high, 6 * h), 3, 3) << 8;
-        unpack_eights(LOOK_UP(IQ1, indices), signs, IQ1_VALUES, ZERO_POINT_iq1_s, w->codes + 4 * h);
-    }
+    UNROLL for (int h = 0; h < 2; h++)
+        unpack_eights(LOOK_UP(IQ1, h), signs, IQ1_VALUES, ZERO_POINT_iq1_s, w->codes + 4 * h);
 }
 
 DEFINE_BLOCK_TYPE(iq1_s, q8_k, 256, 0.125f, prepare_q8_k_transposed, FIELD(HALF, iq1_s, d), FIELD(WORDS, iq1_s, low),
@@ -75,13 +84,21 @@ INLINE vf scale_iq1_m(const uint8_t *panel) {
     return load_halves(halves);
 }
 
-INLINE void unpack_iq1_m(const uint8_t *panel, unsigned j, strip_weights *w) {
+/* For each of a half's two entries, three bits of its index and a sign. */
+INLINE vi high_iq1_m(const uint8_t *panel, unsigned j, int h) {
+    return two_fields(from_unit(AT(panel, iq1_m, high), 8, 2 * j + h), 4, 4);
+}
+
+INDEX(iq1_m) {
+    UNROLL for (int h = 0; h < 2; h++)
+        indices->pairs[h] = low_indices(AT(panel, iq1_m, low), j, h) | (high_iq1_m(panel, j, h) & 0x00070007) << 8;
+}
+
+UNPACK(iq1_m) {
     UNROLL for (int h = 0; h < 2; h++) {
-        vi high = two_fields(from_unit(AT(panel, iq1_m, high), 8, 2 * j + h), 4, 4);
-        vi indices = low_indices(AT(panel, iq1_m, low), j, h) | (high & 0x00070007) << 8;
-        vi signs = (vi)((vi16)high > 7);
+        vi signs = (vi)((vi16)high_iq1_m(panel, j, h) > 7);
         w->scales[h] = odd_scale(shift_right(from_unit(AT(panel, iq1_m, scales), 16, j / 2), j % 2 * 6 + 3 * h), 3);
-        unpack_eights(LOOK_UP(IQ1, indices), signs, IQ1_VALUES, ZERO_POINT_iq1_m, w->codes + 4 * h);
+        unpack_eights(LOOK_UP(IQ1, h), signs, IQ1_VALUES, ZERO_POINT_iq1_m, w->codes + 4 * h);
     }
 }
 
@@ -91,13 +108,16 @@ DEFINE_BLOCK_TYPE(iq1_m, q8_k, 256, 0.125f, prepare_q8_k_transposed_halves, FIEL
 BLOCK_RULE(iq2_xxs, SCALED_INTEGER, 43, 86, false)
 HALF_SCALE(iq2_xxs)
 
-INLINE void unpack_iq2_xxs(const uint8_t *panel, unsigned j, strip_weights *w) {
+INDEX(iq2_xxs) {
+    UNROLL for (int h = 0; h < 2; h++) indices->pairs[h] = low_indices(AT(panel, iq2_xxs, strips), 2 * j, h);
+}
+
+UNPACK(iq2_xxs) {
     vi stored = word_at(AT(panel, iq2_xxs, strips), 2 * j + 1);
     w->scales[0] = odd_scale(shift_right(stored, 28), 4);
     UNROLL for (int h = 0; h < 2; h++) {
-        vi entries = LOOK_UP(IQ2_XXS, low_indices(AT(panel, iq2_xxs, strips), 2 * j, h));
         vi signs = complete_signs(two_fields(shift_right(stored, 14 * h), 7, 7));
-        unpack_eights(entries, signs, IQ2_VALUES, ZERO_POINT_iq2_xxs, w->codes + 4 * h);
+        unpack_eights(LOOK_UP(IQ2_XXS, h), signs, IQ2_VALUES, ZERO_POINT_iq2_xxs, w->codes + 4 * h);
     }
 }
 
@@ -107,12 +127,15 @@ DEFINE_BLOCK_TYPE(iq2_xxs, q8_k, 256, 1, prepare_q8_k_transposed, FIELD(HALF, iq
 BLOCK_RULE(iq2_xs, SCALED_INTEGER, 43, 86, true)
 HALF_SCALE(iq2_xs)
 
-INLINE void unpack_iq2_xs(const uint8_t *panel, unsigned j, strip_weights *w) {
+INDEX(iq2_xs) {
+    UNROLL for (int h = 0; h < 2; h++) indices->pairs[h] = word_at(AT(panel, iq2_xs, groups), 2 * j + h) & 0x01ff01ff;
+}
+
+UNPACK(iq2_xs) {
     UNROLL for (int h = 0; h < 2; h++) {
-        vi groups = word_at(AT(panel, iq2_xs, groups), 2 * j + h);
-        vi entries = LOOK_UP(IQ2_XS, groups & 0x01ff01ff), signs = complete_signs((vi)((vu16)groups >> 9));
+        vi signs = complete_signs((vi)((vu16)word_at(AT(panel, iq2_xs, groups), 2 * j + h) >> 9));
         w->scales[h] = odd_scale(from_unit(AT(panel, iq2_xs, scales), 4, 2 * j + h), 4);
-        unpack_eights(entries, signs, IQ2_VALUES, ZERO_POINT_iq2_xs, w->codes + 4 * h);
+        unpack_eights(LOOK_UP(IQ2_XS, h), signs, IQ2_VALUES, ZERO_POINT_iq2_xs, w->codes + 4 * h);
     }
 }
 
@@ -122,13 +145,18 @@ DEFINE_BLOCK_TYPE(iq2_xs, q8_k, 256, 1, prepare_q8_k_transposed_halves, FIELD(HA
 BLOCK_RULE(iq2_s, SCALED_INTEGER, 43, 86, true)
 HALF_SCALE(iq2_s)
 
-INLINE void unpack_iq2_s(const uint8_t *panel, unsigned j, strip_weights *w) {
+INDEX(iq2_s) {
     UNROLL for (int h = 0; h < 2; h++) {
         vi high = two_fields(from_unit(AT(panel, iq2_s, high), 4, 2 * j + h), 2, 2);
-        vi entries = LOOK_UP(IQ2_S, low_indices(AT(panel, iq2_s, low), j, h) | high << 8);
+        indices->pairs[h] = low_indices(AT(panel, iq2_s, low), j, h) | high << 8;
+    }
+}
+
+UNPACK(iq2_s) {
+    UNROLL for (int h = 0; h < 2; h++) {
         vi signs = spread_nibbles(shift_right(word_at(AT(panel, iq2_s, signs), j), 16 * h));
         w->scales[h] = odd_scale(from_unit(AT(panel, iq2_s, scales), 4, 2 * j + h), 4);
-        unpack_eights(entries, signs, IQ2_VALUES, ZERO_POINT_iq2_s, w->codes + 4 * h);
+        unpack_eights(LOOK_UP(IQ2_S, h), signs, IQ2_VALUES, ZERO_POINT_iq2_s, w->codes + 4 * h);
     }
 }
 
@@ -138,12 +166,15 @@ DEFINE_BLOCK_TYPE(iq2_s, q8_k, 256, 1, prepare_q8_k_transposed_halves, FIELD(HAL
 BLOCK_RULE(iq3_xxs, SCALED_INTEGER, 62, 124, false)
 HALF_SCALE(iq3_xxs)
 
-INLINE void unpack_iq3_xxs(const uint8_t *panel, unsigned j, strip_weights *w) {
+INDEX(iq3_xxs) {
+    UNROLL for (int i = 0; i < 4; i++) indices->pairs[i] = alternate_indices(AT(panel, iq3_xxs, low), j, i);
+}
+
+UNPACK(iq3_xxs) {
     vi stored = word_at(AT(panel, iq3_xxs, signs), j);
     w->scales[0] = odd_scale(shift_right(stored, 28), 4);
     UNROLL for (int h = 0; h < 2; h++) {
-        vi low = word_at(AT(panel, iq3_xxs, low), 2 * j + h), entries[2];
-        UNROLL for (int i = 0; i < 2; i++) entries[i] = LOOK_UP(IQ3_XXS, shift_right(low, 8 * i) & 0x00ff00ff);
+        vi entries[2] = {LOOK_UP(IQ3_XXS, 2 * h), LOOK_UP(IQ3_XXS, 2 * h + 1)};
         vi signs = complete_signs(two_fields(shift_right(stored, 14 * h), 7, 7));
         unpack_fours(entries, signs, IQ3_XXS_VALUES, ZERO_POINT_iq3_xxs, w->codes + 4 * h);
     }
@@ -155,17 +186,20 @@ DEFINE_BLOCK_TYPE(iq3_xxs, q8_k, 256, 1, prepare_q8_k_transposed, FIELD(HALF, iq
 BLOCK_RULE(iq3_s, SCALED_INTEGER, 15, 30, false)
 HALF_SCALE(iq3_s)
 
-INLINE void unpack_iq3_s(const uint8_t *panel, unsigned j, strip_weights *w) {
+INDEX(iq3_s) {
     /* The ninth bits of the indices, with each second one's 16 bits above. */
     vi high = from_unit(AT(panel, iq3_s, high), 8, j) & 255;
     high |= high << 14;
+    UNROLL for (int i = 0; i < 4; i++) {
+        vi ninth_bits = shift_left(high, 8 - i / 2 * 4 - i % 2) & 0x01000100;
+        indices->pairs[i] = alternate_indices(AT(panel, iq3_s, low), j, i) | ninth_bits;
+    }
+}
+
+UNPACK(iq3_s) {
     w->scales[0] = odd_scale(from_unit(AT(panel, iq3_s, scales), 4, j), 4);
     UNROLL for (int h = 0; h < 2; h++) {
-        vi low = word_at(AT(panel, iq3_s, low), 2 * j + h), entries[2];
-        UNROLL for (int i = 0; i < 2; i++) {
-            vi ninth_bits = shift_left(high, 8 - 4 * h - i) & 0x01000100;
-            entries[i] = LOOK_UP(IQ3_S, (shift_right(low, 8 * i) & 0x00ff00ff) | ninth_bits);
-        }
+        vi entries[2] = {LOOK_UP(IQ3_S, 2 * h), LOOK_UP(IQ3_S, 2 * h + 1)};
         vi signs = spread_nibbles(shift_right(word_at(AT(panel, iq3_s, signs), j), 16 * h));
         unpack_fours(entries, signs, IQ3_S_VALUES, ZERO_POINT_iq3_s, w->codes + 4 * h);
     }

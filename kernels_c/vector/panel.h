@@ -29,6 +29,12 @@ INLINE vi int16_twice(vi word, int index) {
     return byte | byte << 16;
 }
 
+/* The four low nibbles, each in a byte. */
+INLINE vi spread_nibbles(vi nibbles) {
+    vi pairs = (nibbles & 255) | (shift_left(nibbles, 8) & 0x00ff0000);
+    return (pairs | shift_left(pairs, 4)) & each_byte(15);
+}
+
 /* (dmin * dx) * Z. Strip j of the block holds the sums that go with mins[j]. */
 INLINE vf min_term(vf dmin, const vi *mins, int count, const strip *x, size_t tokens) {
     vi dot = {0};
@@ -39,7 +45,7 @@ INLINE vf min_term(vf dmin, const vi *mins, int count, const strip *x, size_t to
 /* Adds one panel block to a lone token's sums, and prefetches as many bytes from `ahead` on. */
 #define ADD_LONE(W) INLINE void add_lone_##W(const uint8_t *panel, const strip *x, vf *sums, uintptr_t ahead)
 
-#define LONE_SUMS(panels, slots) ((slots) == LANE_SLOTS ? LANE_SLOTS : (panels))
+#define LONE_SUMS(slots) ((slots) == LANE_SLOTS ? LANE_SLOTS : 1) /* of a panel */
 
 INLINE void copy_sums(vf *to, const vf *from, int count) { UNROLL for (int i = 0; i < count; i++) to[i] = from[i]; }
 
@@ -54,36 +60,35 @@ INLINE void copy_sums(vf *to, const vf *from, int count) { UNROLL for (int i = 0
     }                                                                                                          \
     static void multiply_rows_##W(const uint8_t *rows, size_t stride, size_t blocks, const strip *x, vf *sums, \
                                   uintptr_t ahead) {                                                           \
-        vf held[LONE_SUMS(1, slots)];                                                                          \
-        copy_sums(held, sums, LONE_SUMS(1, slots));                                                            \
+        vf held[LONE_SUMS(slots)];                                                                             \
+        copy_sums(held, sums, LONE_SUMS(slots));                                                               \
         for (; blocks; blocks--, rows += sizeof(block_##W), x += (strips), ahead += BYTES_##W) {               \
             _Alignas(vi) uint8_t panel[BYTES_##W];                                                             \
             prefetch_page(ahead);                                                                              \
             pack_block(fields_##W, sizeof(block_##W), rows, stride, panel);                                    \
             add_lone_##W(panel, x, held, ahead);                                                               \
         }                                                                                                      \
-        copy_sums(sums, held, LONE_SUMS(1, slots));                                                            \
+        copy_sums(sums, held, LONE_SUMS(slots));                                                               \
     }                                                                                                          \
-    static MULTIPLY(multiply_##W) {                                                                            \
-        if (tokens != 1) {                                                                                     \
-            add_blocks_##W(packed, blocks, x, tokens, sums, ahead);                                            \
-            return;                                                                                            \
+    static MULTIPLY(multiply_##W) { add_blocks_##W(packed, blocks, x, tokens, sums, ahead); }                  \
+    static MULTIPLY_STREAMS(multiply_streams_##W) {                                                            \
+        for (; blocks; blocks--, x += (strips), packed += (panels) * BYTES_##W) {                              \
+            for (size_t s = 0; s < streams; s++) {                                                             \
+                const uint8_t *panel = packed + s * distance;                                                  \
+                uintptr_t ahead = (uintptr_t)panel + BYTES_##W + STREAM_LEAD;                                  \
+                prefetch_page(ahead);                                                                          \
+                UNROLL for (int p = 0; p < (panels); p++, panel += BYTES_##W, ahead += BYTES_##W)              \
+                    add_lone_##W(panel, x, sums + s * (panels) * (slots) + p, ahead);                          \
+            }                                                                                                  \
         }                                                                                                      \
-        vf held[LONE_SUMS(panels, slots)];                                                                     \
-        copy_sums(held, sums, LONE_SUMS(panels, slots));                                                       \
-        for (; blocks; blocks--, x += (strips)) {                                                              \
-            prefetch_page(ahead);                                                                              \
-            UNROLL for (int p = 0; p < (panels); p++, packed += BYTES_##W, ahead += BYTES_##W)                 \
-                add_lone_##W(packed, x, held + p, ahead);                                                      \
-        }                                                                                                      \
-        copy_sums(sums, held, LONE_SUMS(panels, slots));                                                       \
     }                                                                                                          \
+    _Static_assert((panels) * (slots) <= LANE_SLOTS, "a lone token's sums must fit the stack");                \
     _Static_assert((int)(panels) <= MAX_PANELS && MOST_TOKENS(slots) * (panels) * (slots) <= MAX_GROUP_SUMS && \
                        MOST_TOKENS(slots) * (strips) <= STACK_STRIPS &&                                        \
                        (panels) * LANES * sizeof(block_##W) <= STACK_PACKED_BYTES,                             \
                    "one block of a group must fit the stack's buffers");                                       \
     const tile_type tile_##W = {elements, strips, sizeof(block_##W), BLOCKS_OF(X, elements), sizeof(block_##X), \
                                 panels, slots, MOST_TOKENS(slots), zero_point, FINAL_FACTOR(W), prepare,       \
-                                pack_panel_##W, multiply_##W, multiply_rows_##W, {__VA_ARGS__}};
+                                pack_panel_##W, multiply_##W, multiply_streams_##W, multiply_rows_##W, {__VA_ARGS__}};
 
 #endif

@@ -124,32 +124,57 @@ DEFINE_TILE(nvfp4, q8_0, 64, 2, NVFP4_PANELS, 1, 0, prepare_q8_0_halves, FIELD(W
 
 enum { IQ4_XS_PANEL = LANES * sizeof(block_iq4_xs), IQ4_XS_PANELS = PANELS(WHOLE_BYTE) };
 
-INLINE void unpack_iq4_xs(const uint8_t *panel, int j, strip_weights *w) {
-    vi low = shift_right(word_at(AT(panel, iq4_xs, scales_low), 0), 4 * j) & 15;
-    vi high = load_u16s(AT(panel, iq4_xs, scales_high)) >> 2 * j & 3;
-    w->d = load_halves(AT(panel, iq4_xs, d));
-    w->extra = to_floats((low | high << 4) - 32);
-    unpack_table(AT(panel, iq4_xs, low) + j * 16 * LANES, IQ4_VALUES, WHOLE_BYTE_BIAS, w);
+/* The scales of the even and of the odd strips, as signed bytes. */
+typedef struct {
+    vf d;
+    vi bytes[2];
+} iq4_xs_scales;
+
+INLINE iq4_xs_scales scales_iq4_xs(const uint8_t *panel) {
+    iq4_xs_scales s = {.d = load_halves(AT(panel, iq4_xs, d))};
+    vi low = word_at(AT(panel, iq4_xs, scales_low), 0), high = spread_nibbles(load_u16s(AT(panel, iq4_xs, scales_high)));
+    UNROLL for (int odd = 0; odd < 2; odd++) {
+        vi six_bits = (shift_right(low, 4 * odd) & each_byte(15)) | (shift_left(high, 4 - 2 * odd) & each_byte(0x30));
+        s.bytes[odd] = subtract_bytes(six_bits, 32);
+    }
+    return s;
 }
+
+/* Strip 2 * pair + odd. */
+INLINE void unpack_iq4_xs(const uint8_t *panel, const iq4_xs_scales *s, int pair, int odd, strip_weights *w) {
+    w->d = s->d;
+    w->extra = to_floats(shift_left(s->bytes[odd], 24 - 8 * pair) >> 24);
+    unpack_table(AT(panel, iq4_xs, low) + (2 * pair + odd) * 16 * LANES, IQ4_VALUES, WHOLE_BYTE_BIAS, w);
+}
+
+static const strip_rule IQ4_XS_RULE = {SUB_SCALED, WHOLE_BYTE_BIAS, WHOLE_BYTE, false};
 
 INLINE MULTIPLY(add_blocks_iq4_xs) {
     for (; blocks; blocks--, packed += IQ4_XS_PANELS * IQ4_XS_PANEL) {
+        iq4_xs_scales s[IQ4_XS_PANELS];
+        for (int p = 0; p < IQ4_XS_PANELS; p++) s[p] = scales_iq4_xs(packed + p * IQ4_XS_PANEL);
         for (int j = 0; j < 8; j++, x += tokens * STRIPS(WHOLE_BYTE)) {
             strip_weights w[IQ4_XS_PANELS];
             ahead = prefetch(ahead, IQ4_XS_PANELS * IQ4_XS_PANEL / 8);
-            UNROLL for (int p = 0; p < IQ4_XS_PANELS; p++) unpack_iq4_xs(packed + p * IQ4_XS_PANEL, j, &w[p]);
-            add_strip((strip_rule){SUB_SCALED, WHOLE_BYTE_BIAS, WHOLE_BYTE, false}, w, x, tokens, sums);
+            UNROLL for (int p = 0; p < IQ4_XS_PANELS; p++)
+                unpack_iq4_xs(packed + p * IQ4_XS_PANEL, &s[p], j / 2, j % 2, &w[p]);
+            add_strip(IQ4_XS_RULE, w, x, tokens, sums);
         }
     }
 }
 
 ADD_LONE(iq4_xs) {
-    for (int j = 0; j < 8; j++, x += STRIPS(WHOLE_BYTE)) {
-        strip_weights w;
-        ahead = prefetch(ahead, IQ4_XS_PANEL / 8);
-        unpack_iq4_xs(panel, j, &w);
-        add_lone_strip((strip_rule){SUB_SCALED, WHOLE_BYTE_BIAS, WHOLE_BYTE, false}, &w, x, sums);
+    const iq4_xs_scales s = scales_iq4_xs(panel);
+    vf sum = *sums;
+    for (int pair = 0; pair < 4; pair++) {
+        ahead = prefetch(ahead, IQ4_XS_PANEL / 4);
+        UNROLL for (int odd = 0; odd < 2; odd++, x += STRIPS(WHOLE_BYTE)) {
+            strip_weights w;
+            unpack_iq4_xs(panel, &s, pair, odd, &w);
+            add_lone_strip(IQ4_XS_RULE, &w, x, &sum);
+        }
     }
+    *sums = sum;
 }
 
 DEFINE_TILE(iq4_xs, q8_k, 256, 8 * STRIPS(WHOLE_BYTE), IQ4_XS_PANELS, 1, WHOLE_BYTE_BIAS,

@@ -26,6 +26,10 @@ enum {
 };
 #define MOST_TOKENS(slots) ((slots) == LANE_SLOTS ? MAX_LANE_TOKENS : MAX_TOKENS)
 
+/* A lone token waits for memory, and one core reads several streams faster than one: on Zen 3, three at 29 GB/s and
+ * one at 21. Each is prefetched this many bytes beyond its next panel block; a longer lead was slower. */
+enum { STREAMS = 3, STREAM_LEAD = 384 };
+
 /* The plain GEMM has no workspace, so it works through the matrices in pieces of these sizes. */
 enum { STACK_SUMS = 56 * 1024 / VECTOR_BYTES, STACK_STRIPS = 1024, STACK_PACKED_BYTES = 8 * 1024 };
 
@@ -67,6 +71,11 @@ typedef void pack_fn(const uint8_t *rows, size_t stride, size_t blocks, uint8_t 
     void name(const uint8_t *packed, size_t blocks, const strip *x, size_t tokens, vf *sums, uintptr_t ahead)
 typedef MULTIPLY(multiply_fn);
 
+/* The same for a lone token and several groups, which are `distance` bytes apart and take turns block by block. */
+#define MULTIPLY_STREAMS(name) \
+    void name(const uint8_t *packed, size_t streams, size_t distance, size_t blocks, const strip *x, vf *sums)
+typedef MULTIPLY_STREAMS(multiply_streams_fn);
+
 /* The same for a lone token and one panel of GGUF rows. */
 typedef void multiply_rows_fn(const uint8_t *rows, size_t stride, size_t blocks, const strip *x, vf *sums,
                               uintptr_t ahead);
@@ -79,6 +88,7 @@ typedef struct {
     prepare_fn *prepare;
     pack_fn *pack;
     multiply_fn *multiply;
+    multiply_streams_fn *multiply_streams;
     multiply_rows_fn *multiply_rows;
     field fields[6];
 } tile_type;

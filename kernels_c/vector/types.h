@@ -24,10 +24,11 @@
  *   void load_columns(rows, stride, out[4])         lane r of out[i] = word i of the 16 bytes at rows + r * stride
  *   void load_run(first, second, stride, out[8])    optional, with HAS_LOAD_RUN: see FIELD_RUNS in vector/pack.h
  *   vi look_up(table, indices), bytes16 look_up16   table[index] for each byte, which is below 16
- *   vi look_up_pairs(table, entries, indices)       optional, with HAS_LOOK_UP_PAIRS: the same for each uint16
+ *   vi look_up_pairs(table, entries, indices)    optional, with HAS_LOOK_UP_PAIRS: the same for each uint16 of *indices
  *   vi widen(bytes, part), bytes16 narrow(parts)    16 signed bytes to and from PARTS vectors
  *   vi load_u16s(p), void store_u16s(p, v)          LANES values below 65,536
  *   vf load_halves(p), void store_halves(p, v), float half_at(p)    or include vector/soft_halves.h
+ *   bool any_lane(condition)                        for the result of a comparison
  *   vi max_lanes(a, b), int largest_lane(v), int sum_bytes(a, b)    all signed */
 #ifndef PARITY_VECTOR_TYPES_H
 #define PARITY_VECTOR_TYPES_H

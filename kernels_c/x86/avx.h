@@ -10,6 +10,7 @@ typedef __m128i native;
 /* 16 bytes from each of p, p + step, ... for as many as fill a vector. */
 INLINE native load_spaced(const uint8_t *p, size_t step) { return (void)step, (native)load_16(p); }
 INLINE native repeat_16(bytes16 bytes) { return (native)bytes; }
+INLINE bool any_lane(vi condition) { return _mm_movemask_ps((__m128)condition); }
 INLINE __m128i largest_four(vi v) { return (native)v; }
 
 INLINE vi widen(bytes16 bytes, int part) {

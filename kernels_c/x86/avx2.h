@@ -16,13 +16,28 @@ INLINE native load_spaced(const uint8_t *p, size_t step) {
 }
 
 INLINE native repeat_16(bytes16 bytes) { return _mm256_broadcastsi128_si256((__m128i)bytes); }
+INLINE bool any_lane(vi condition) { return _mm256_movemask_ps((__m256)condition); }
 INLINE __m128i largest_four(vi v) { return _mm_max_epi32(low_half(v), high_half(v)); }
 
+/* Lane i of the result is that of from[i]. */
+INLINE native diagonal(const native from[8]) {
+    native low = _mm256_blend_epi32(_mm256_blend_epi32(from[0], from[1], 0x02),
+                                    _mm256_blend_epi32(from[2], from[3], 0x08), 0x0c);
+    native high = _mm256_blend_epi32(_mm256_blend_epi32(from[4], from[5], 0x20),
+                                     _mm256_blend_epi32(from[6], from[7], 0x80), 0xc0);
+    return _mm256_blend_epi32(low, high, 0xf0);
+}
+
+/* On Zen 3, broadcasts and blends take a third less time than gathers. */
 #define HAS_LOOK_UP_PAIRS
-INLINE vi look_up_pairs(const uint16_t *table, int entries, vi indices) {
-    native low = _mm256_i32gather_epi32((const int *)table, (native)(indices & 0xffff), sizeof *table);
-    native high = _mm256_i32gather_epi32((const int *)table, (native)shift_right(indices, 16), sizeof *table);
-    return (void)entries, (vi)_mm256_blend_epi16(low, _mm256_slli_epi32(high, 16), 0xaa);
+INLINE vi look_up_pairs(const uint16_t *table, int entries, const vi *indices) {
+    native first[8], second[8];
+    UNROLL for (int i = 0; i < 8; i++) {
+        uint32_t pair = load_u32((const uint8_t *)indices + 4 * i);
+        first[i] = (native)splat((int32_t)load_u32(table + (pair & 0xffff)));
+        second[i] = (native)splat((int32_t)load_u32(table + (pair >> 16)));
+    }
+    return (void)entries, (vi)_mm256_blend_epi16(diagonal(first), _mm256_slli_epi32(diagonal(second), 16), 0xaa);
 }
 
 INLINE vi widen(bytes16 bytes, int part) {

@@ -25,6 +25,7 @@ INLINE void load_spaced_32(const uint8_t *p, size_t step, native out[2]) {
 }
 
 INLINE native repeat_16(bytes16 bytes) { return _mm512_broadcast_i32x4((__m128i)bytes); }
+INLINE bool any_lane(vi condition) { return _mm512_test_epi32_mask((native)condition, (native)condition); }
 
 INLINE __m128i largest_four(vi v) {
     __m256i eight = _mm256_max_epi32(_mm512_castsi512_si256((native)v), _mm512_extracti64x4_epi64((native)v, 1));
@@ -34,7 +35,8 @@ INLINE __m128i largest_four(vi v) {
 /* A permutation looks up 64 entries, and the higher bits of the indices choose among the results. That is several
  * times as fast as a gather. */
 #define HAS_LOOK_UP_PAIRS
-INLINE vi look_up_pairs(const uint16_t *table, int entries, vi indices) {
+INLINE vi look_up_pairs(const uint16_t *table, int entries, const vi *stored_indices) {
+    const vi indices = *stored_indices;
     native found[32];
     UNROLL for (int i = 0; i < entries / 64; i++) {
         native low = _mm512_load_si512(table + 64 * i), high = _mm512_load_si512(table + 64 * i + 32);

@@ -46,4 +46,4 @@ def test_unpacking_undoes_packing(isa, tmp_path):
 
 @pytest.mark.parametrize("isa", isas())
 def test_attention_in_parts_and_with_strides(isa, tmp_path):
-    assert lines_of("attention_parts", isa, tmp_path) == ["-1 same", "0 same"]
+    assert lines_of("attention_parts", isa, tmp_path) == ["same"] * 8
