@@ -38,16 +38,19 @@ static bool knows_earlier_cells(const batch *b) {
 }
 
 /* Puts a token one after the latest cell that it sees. Returns that cell, or NO_CELL if it starts a sequence. */
-static int64_t give_position(const batch *b, int64_t token) {
+static int64_t give_position(const batch *b, int64_t token, window *found) {
     int64_t latest = NO_CELL;
-    int32_t position = 0;
+    int32_t position = 0, earlier_keys = 0;
     for (int64_t column = 0; column < b->columns; column++) {
         const int64_t seen = cell_in_sight(b, token, column);
-        if (seen == NO_CELL || b->cells[seen].position < position) continue;
+        if (seen == NO_CELL || b->cells[seen].position == NO_POSITION) continue;
+        earlier_keys++;
+        if (b->cells[seen].position < position) continue;
         latest = seen;
         position = b->cells[seen].position + 1;
     }
     b->cells[own_cell(b, token)].position = position;
+    *found = (window){position, earlier_keys};
     return latest;
 }
 
@@ -55,8 +58,10 @@ static int64_t give_position(const batch *b, int64_t token) {
 static void find_runs(const batch *b, key_order *order) {
     for (int64_t token = 0; token < b->tokens; token++) b->cells[own_cell(b, token)] = (cell){0, NO_POSITION};
     order->runs = zeroed(b->tokens, sizeof *order->runs);
+    order->windows = zeroed(b->tokens, sizeof *order->windows);
+    order->tokens = b->tokens;
     for (int64_t token = 0; token < b->tokens; token++) {
-        const int64_t latest = give_position(b, token), in_slice = token % b->slice_tokens;
+        const int64_t latest = give_position(b, token, &order->windows[token]), in_slice = token % b->slice_tokens;
         const bool follows = in_slice > 0 && latest == own_cell(b, token - 1);
         if (!follows || order->runs[order->count - 1].tokens == MOST_TOKENS_IN_A_RUN)
             order->runs[order->count++] = (token_run){.slice = token / b->slice_tokens, .first_token = in_slice};
@@ -94,6 +99,9 @@ static bool sort_columns(const batch *b, token_run *run) {
         *slot = column;
     }
     free(positions);
+    run->is_in_order = true;
+    for (int64_t key = 0; key < run->keys; key++)
+        if (run->columns[key] != key) run->is_in_order = false;
     return is_distinct;
 }
 
@@ -101,8 +109,9 @@ const char *find_key_order(const tensor *attention, key_cells where, key_order *
     const tensor *q = attention->src[0], *mask = attention->src[3];
     batch b = {mask, attention->src[5], where, NULL, q->ne[1], q->ne[1] * q->ne[3], mask->ne[0]};
     if (where.cache && !knows_earlier_cells(&b))
-        return "the cache has keys that this context did not compute, as after a context shift, with --cache-reuse, "
-               "or from a state that another context saved";
+        return "the cache has keys whose positions are unknown: a context shift or --cache-reuse moved them, another "
+               "context computed them, or they were restored and occur at two positions. Remove the sequence, and "
+               "read its prompt again";
     b.cells = where.cache ? where.cache->cells : zeroed(b.tokens, sizeof(cell));
     find_runs(&b, order);
     bool is_sorted = true;
@@ -114,4 +123,5 @@ const char *find_key_order(const tensor *attention, key_cells where, key_order *
 void free_key_order(key_order *order) {
     for (int64_t i = 0; i < order->count; i++) free(order->runs[i].columns);
     free(order->runs);
+    free(order->windows);
 }

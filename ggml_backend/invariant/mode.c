@@ -9,7 +9,7 @@ typedef struct mask_plan {
     const tensor *mask;
     key_order order;
     cache_positions *cache; /* null if the keys are the batch's own */
-    int64_t *new_cells, tokens;
+    int64_t *new_cells;     /* one for each token */
     struct mask_plan *next;
 } mask_plan;
 
@@ -56,16 +56,16 @@ static const char *find_cells(invariance *self, struct ggml_cgraph *graph, const
         const bool is_self_attention = keys->ne[1] == q->ne[1] && !attention->src[5];
         return is_self_attention ? NULL : "its keys are neither those of a KV cache nor the batch's own";
     }
-    plan->tokens = q->ne[1] * q->ne[3];
+    const int64_t tokens = q->ne[1] * q->ne[3];
     const tensor *store = last_store(graph, cache, NULL), *indices = store ? store->src[1] : NULL;
-    if (!indices || indices->op != GGML_OP_NONE || indices->type != GGML_TYPE_I64 || indices->ne[0] != plan->tokens ||
+    if (!indices || indices->op != GGML_OP_NONE || indices->type != GGML_TYPE_I64 || indices->ne[0] != tokens ||
         keys->nb[1] != cache->nb[1])
         return "this graph does not store one key for each token in its cache";
     /* The first layer's keys may depend on the token alone, so the deepest layer's identify a cell best. */
     const tensor *deepest = owner_of(last_store(graph, NULL, indices));
     plan->cache = positions_of(&self->caches, row_count(deepest) == row_count(cache) ? deepest : cache);
-    plan->new_cells = zeroed(plan->tokens, sizeof *plan->new_cells);
-    memcpy(plan->new_cells, indices->data, plan->tokens * sizeof *plan->new_cells);
+    plan->new_cells = zeroed(tokens, sizeof *plan->new_cells);
+    memcpy(plan->new_cells, indices->data, tokens * sizeof *plan->new_cells);
     const int64_t slice_cells = keys->ne[3] > 1 ? keys->nb[3] / cache->nb[1] : 0;
     *where = (key_cells){plan->cache, keys->view_offs / cache->nb[1], slice_cells, plan->new_cells};
     return NULL;
@@ -75,6 +75,16 @@ static const mask_plan *plan_of(const invariance *self, const tensor *mask) {
     const mask_plan *plan = self->plans;
     while (plan && plan->mask != mask) plan = plan->next;
     return plan;
+}
+
+static bool has_lost_keys(const mask_plan *plan) {
+    if (!has_whole_windows(&plan->order, plan->cache)) return true;
+    for (const mask_plan *other = plan->next; other; other = other->next) {
+        if (!other->cache) continue;
+        const bool may_have_chunks = !plan->cache->has_slid && !other->cache->has_slid;
+        if (!have_same_positions(&plan->order, &other->order, may_have_chunks)) return true;
+    }
+    return false;
 }
 
 /* Returns null, or why the node's bits would depend on the batch. */
@@ -89,7 +99,11 @@ static const char *plan_node(invariance *self, struct ggml_cgraph *graph, const 
     self->plans = plan;
     key_cells where;
     const char *why_not = find_cells(self, graph, node, plan, &where);
-    return why_not ? why_not : find_key_order(node, where, &plan->order);
+    if (!why_not) why_not = find_key_order(node, where, &plan->order);
+    if (!why_not && plan->cache && has_lost_keys(plan))
+        return "llama.cpp has dropped keys that a token should see. Remove the sequence, and read its prompt again. "
+               "With a sliding window, avoid a unified cache, or give --batch-size the value of --ubatch-size";
+    return why_not;
 }
 
 bool begin_invariant_graph(invariance *self, struct ggml_cgraph *graph) {
@@ -113,7 +127,7 @@ void compute_invariant(const invariance *self, pool *p, int threads, const tenso
 void end_invariant_graph(invariance *self, bool has_run) {
     while (self->plans) {
         mask_plan *plan = self->plans;
-        for (int64_t i = 0; has_run && plan->cache && i < plan->tokens; i++)
+        for (int64_t i = 0; has_run && plan->cache && i < plan->order.tokens; i++)
             remember_cell(plan->cache, plan->new_cells[i]);
         self->plans = plan->next;
         free_key_order(&plan->order);

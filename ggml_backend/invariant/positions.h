@@ -21,6 +21,8 @@ typedef struct cache_positions {
     cell *cells;
     cell *history; /* a ring of the cells that were written last */
     size_t written;
+    int32_t most_earlier_keys; /* that a token has seen */
+    bool has_slid;             /* a token has seen that many, but not all of its sequence */
     struct cache_positions *next;
 } cache_positions;
 

@@ -2,6 +2,7 @@
 
 from functools import cache
 from itertools import pairwise
+from random import Random
 from unittest.mock import patch
 
 import pytest
@@ -120,6 +121,28 @@ def from_another_context():
 def test_keys_of_unknown_position_are_refused_until_they_are_removed(run, wanted, script):
     got = run("llama", script.do("remove", 0, 0).decode((0, 1, range(9))))
     assert (got.statuses, len(got.messages), got.unlike(wanted("llama"))) == ([0, FAILED, 0], 1, [])
+
+
+def test_keys_that_llama_cpp_drops_while_it_plans_a_batch_give_no_wrong_logits(run, wanted):
+    """Later micro-batches of one sequence take cells of another, which then loses its older keys too early."""
+    statuses = []
+    for seed in range(4):
+        script, random = Script(sequences=3, tokens=1536, batch=16, unified=1, full_swa=0), Random(seed)
+        cuts = [[0, *sorted(random.sample(range(1, 330), 5)), 330] for _ in range(3)]
+        for step in range(6):
+            script.decode(*((sequence, 0, range(*cuts[sequence][step : step + 2])) for sequence in range(3)))
+        got = run("gemma3", script)
+        assert got.unlike(wanted("gemma3")) == []
+        statuses += got.statuses
+    assert FAILED in statuses
+
+
+@pytest.mark.parametrize("position", [5, 64, 74, 76, 78])
+def test_a_sequence_that_is_cut_back_beyond_its_window_is_refused(run, wanted, position):
+    """The cache of 256 cells then holds the positions from 74 on."""
+    script = Script(batch=64, full_swa=0).decode((0, 0, range(330))).do("remove", 0, position)
+    got = run("gemma3", script.decode((0, 0, [position])).do("remove", 0, 0).decode((0, 1, range(9))))
+    assert (got.statuses, len(got.messages), got.unlike(wanted("gemma3"))) == ([0, FAILED, 0], 1, [])
 
 
 @pytest.mark.parametrize(("name", "flash", "named"), [("llama", 0, "SOFT_MAX"), ("rwkv6", 1, "RWKV_WKV6")])
