@@ -35,6 +35,19 @@ def in_q8(x):
     return (np.rint(blocks / np.where(step, step, 1)) * step.astype(np.float16)).reshape(x.shape)
 
 
+def attend_in_overlapping_caches(q, caches):
+    """The last layer's attention, token by token, if layer l writes position t to cell l + t of one cache."""
+    cells, last, results = np.zeros((2, len(caches) + len(q), 3, HEAD), F), len(caches) - 1, []
+    for position, query in enumerate(q):
+        for layer, (k, v) in enumerate(caches):
+            cells[:, layer + position] = k[position], v[position].reshape(3, HEAD)
+        k, v = cells[:, last : last + position + 1].repeat(3, axis=2)
+        scores = np.einsum("hd,shd->hs", query, k) / 8
+        powers = np.exp(scores - scores.max(axis=1, keepdims=True))
+        results.append(np.einsum("hs,shd->hd", powers / powers.sum(axis=1, keepdims=True), v).ravel())
+    return np.array(results)
+
+
 def run(tokens, arithmetic="float32", fault=None, faulty_layer=0, layers=2):
     """Every array, for the whole sequence. `faulty_layer` may be "all"."""
     arrays, caches, count, layer = {}, {}, len(tokens), None
@@ -109,14 +122,14 @@ def run(tokens, arithmetic="float32", fault=None, faulty_layer=0, layers=2):
         if has("aliased"):
             scores = np.where(is_cached, np.einsum("thd,shd->hts", q, caches[0][0][:, shared]) / 8, scores)
         if has("overlap"):
-            is_cached = np.tri(count, k=-1, dtype=bool)
-            first_k, first_v = (np.roll(each, -1, axis=0) for each in caches[0])
-            scores = np.where(is_cached, np.einsum("thd,shd->hts", q, first_k[:, shared]) / 8, scores)
+            return attend_in_overlapping_caches(q, list(caches.values()))
         if has("one head's scale"):
             scores[4, -1] *= F(1.5)
         if has("dropped key"):
             scores[:, -1, -2] = -np.inf
-        scores = np.where(np.tri(count, k=int(has("mask"))), scores, -np.inf)
+        seen = np.tri(count, k=int(has("mask")), dtype=bool)
+        seen[:PROMPT, :PROMPT] |= has("no mask in the prompt")
+        scores = np.where(seen, scores, -np.inf)
         if has("window"):
             scores = np.where(np.tri(count, k=-6), -np.inf, scores)
         powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
@@ -132,15 +145,15 @@ def run(tokens, arithmetic="float32", fault=None, faulty_layer=0, layers=2):
 
         if has("aliased"):
             return summed(shares * ~is_cached, v) + summed(shares * is_cached, caches[0][1])
-        if has("overlap"):
-            return summed(shares * ~is_cached, v) + summed(shares * is_cached, first_v)
         return summed(shares, v)
 
     h = arrays["embd"] = narrow(weight("token_embd")[np.array(tokens) % (256 if fault == "8-bit ids" else 1024)])
+    h = narrow(h * 24) if fault == "scaled embedding" else h
     for layer in range(layers):  # noqa: B007
         x, before = norm("attn_norm", h), h
         q, k = (keep(f"{it}cur#2", rope(keep(f"{it}cur#1", times(f"attn_{it.lower()}", x)))) for it in "QK")
         attended = keep("kqv_out", attend(q, k, keep("Vcur", times("attn_v", x))))
+        h = h * F(1.25) if has("scaled residual") else h
         h = keep("ffn_inp", h + keep("attn_out", times("attn_output", attended)) * (not has("no attention")))
         x = norm("ffn_norm", before if has("parallel") else h)
         h = x if has("norm in place") else h
@@ -162,8 +175,8 @@ def run(tokens, arithmetic="float32", fault=None, faulty_layer=0, layers=2):
     return arrays
 
 
-def write_deep_model(path, layers):
-    """The fixture model with its two layers repeated."""
+def write_deep_model(path, layers, in_f16=False):
+    """The fixture model with its two layers repeated. `in_f16` rounds its quantized weights to F16."""
     writer = GGUFWriter(path, "llama")
     writer.add_tokenizer_model("none")
     settings = {
@@ -175,6 +188,9 @@ def write_deep_model(path, layers):
         if in_layer := re.fullmatch(r"blk\.(\d)\.(.*)", name):
             copies = [f"blk.{layer}.{in_layer[2]}" for layer in range(int(in_layer[1]), layers, 2)]
         for copy in copies:
+            if in_f16 and tensor.format.block_size > 1:
+                writer.add_tensor(copy, tensor.format.dequantize(tensor.data).astype(np.float16))
+                continue
             writer.add_tensor(copy, tensor.data, raw_dtype=GGMLQuantizationType(tensor.format.id))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -99,7 +99,7 @@ def test_a_pass_says_how_far_off_a_setting_could_be(saved):
     assert audit.first_wrong is None
     assert shares["norm-0#1"] > 0.9
     assert shares["kq_soft_max-0"] < 0.05
-    assert "RMS_NORM eps could be off by" in render_audit(audit).plain
+    assert "RMS_NORM's eps" in render_audit(audit).plain
 
 
 def test_results_that_are_cut_off_are_no_wrong_eps(saved):
@@ -128,7 +128,7 @@ def test_a_nan_is_wrong_and_a_misshapen_array_is_listed(trace, tmp_path):
     arrays["attn_norm-0"][3, 5] = np.nan
     save_file({"attn_norm-0": arrays["attn_norm-0"], "Vcur-0": arrays["Vcur-0"].T.copy()}, tmp_path / "a.safetensors")
     audit = audit_run(TRACE, tmp_path / "a.safetensors", None)
-    assert audit.first_wrong.facts[0] == "wrong at position 3, of positions 0-9"
+    assert audit.first_wrong.facts[0] == "wrong at position 3; right at positions 0-2, 4-9"
     assert [(it.name, "shape" in it.why) for it in audit.unused] == [("Vcur-0", True)]
 
 

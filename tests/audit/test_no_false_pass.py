@@ -1,6 +1,7 @@
 """Exit status 0 means that the whole path from the tokens to the logits was checked, tightly, and is right."""
 
 import os
+import re
 import time
 from dataclasses import replace
 
@@ -186,6 +187,13 @@ def test_a_fault_in_one_token_of_one_layer_is_no_pass(small, save, arithmetic, f
 @pytest.mark.parametrize(("fault", "status"), [(None, 0), ("one head's scale", 2)])
 def test_a_token_is_held_to_its_own_rounding_and_not_only_to_its_limit(small, save, fault, status):
     assert small.audit(save(small.arrays("float16", fault))).exit_status == status
+
+
+@pytest.mark.usefixtures("without_causes")
+def test_a_tensor_without_a_verdict_has_the_position_that_stands_out(small, save):
+    audit = small.audit(save(small.arrays("float16", "one head's scale")))
+    last = sum(len(step.tokens) for step in open_trace(small.trace).steps) - 1
+    assert {int(number) for number in re.findall(r"position (\d+)", audit.too_little)} == {last}
 
 
 def test_a_fault_within_each_layers_limit_is_no_pass(small, save):

@@ -1,7 +1,6 @@
-"""Faults of an engine's own rope and softmax that no kernel's signature allows, so that no op declares them."""
+"""Faults of an engine's own attention that no kernel's signature allows, so that no op declares them."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,34 +10,12 @@ from parity.faults.rewrite import Rewrite
 from parity.jobs.audit.fault_kinds import Candidate
 from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import WIRING
-from parity.jobs.audit.spans import Span, weights_of
-from parity.nodes import NODE_OPS
+from parity.jobs.audit.spans import Graph, Span, weights_of
 from parity.trace.node_faults import NodeCall
 
-Params = dict[str, int | float]
 
-
-def attention_faults(span: Span) -> Iterator[Candidate]:
-    ropes = tuple(node for node in span.nodes if node.op == "ROPE")
-    # Each takes the right parameters and the size of a head.
-    ways: dict[str, Callable[[Params, int], Params]] = {
-        "turns only half of the elements that it should, as if dims were halved": (
-            lambda given, _: {"dims": given["dims"] // 2}
-        ),
-        "turns only half of the elements that it should, at their right frequencies": (
-            lambda given, _: {"dims": given["dims"] // 2, "freq_base": given["freq_base"] ** 0.5}
-        ),
-        "turns the whole head, and ignores dims": lambda _, size: {"dims": size},
-        "has half the exponent in its frequencies, i / dims for 2 i / dims": (
-            lambda given, _: {"freq_base": given["freq_base"] ** 0.5}
-        ),
-        "has twice the exponent in its frequencies": lambda given, _: {"freq_base": given["freq_base"] ** 2},
-        "divides the exponent of its frequencies by the width of Q, and not by the size of a head": (
-            lambda given, _: {"freq_base": given["freq_base"] ** (1 / max(rope.output.shape[2] for rope in ropes))}
-        ),
-    }
-    for detail, change in ways.items() if ropes else ():
-        yield Rewrite("node", "wrong-formula", detail, partial(_with_rope_params, change)), ropes
+def attention_faults(graph: Graph, span: Span, step_end: int) -> Iterator[Candidate]:
+    """`step_end` is the position at which the engine's own step seems to end."""
     if softmaxes := tuple(node for node in span.nodes if node.op == "SOFT_MAX" and any(node.sources[1:2])):
         divisors: dict[str, Callable[[Array, Array], Array]] = {
             "does not divide by the sum": lambda powers, _: np.ones(1),
@@ -47,11 +24,32 @@ def attention_faults(span: Span) -> Iterator[Candidate]:
         }
         for detail, divisor in divisors.items():
             yield Rewrite("node", "wrong-formula", detail, partial(_softmax_over, divisor)), softmaxes
-        yield Rewrite("node", "wrong-formula", "runs along the queries, not the keys", _softmax_of_queries), softmaxes
+        ways: dict[str, Callable[[Array, Array], Array]] = {
+            "runs along the queries, not the keys": lambda scores, _: _softmax(scores, axis=2),
+            "runs along the heads, not the keys": lambda scores, _: _softmax(scores, axis=1),
+            "leaves out the query's own key, whose score is used as it is": lambda scores, own: np.where(
+                own, scores, _softmax(np.where(own, -np.inf, scores))
+            ),
+            "has its share of the query's own value dropped from the sum": lambda scores, own: _softmax(scores) * ~own,
+            "has only its share of the query's own value kept, as if the sum had = for +=": lambda scores, own: (
+                _softmax(scores) * own
+            ),
+            "has ALiBi's bias added to its scores": lambda scores, own: _softmax(scores + _alibi(scores, own)),
+            "is left out: the scores are used as they are": lambda scores, _: np.nan_to_num(scores, neginf=0),
+            "is applied twice": lambda scores, _: _softmax(np.where(scores > -np.inf, _softmax(scores), -np.inf)),
+        }
+        yield (
+            Rewrite(
+                "node", "mask", "sets a masked score to 0, and not to minus infinity", partial(_zero_mask, step_end)
+            ),
+            softmaxes,
+        )
+        for detail, way in ways.items():
+            yield Rewrite("node", "wrong-formula", detail, partial(_shares_by, graph, way)), softmaxes
     for sums in (node for node in span.cache_sums if node.op == "MUL_MAT"):
         if (merged := span.last_uses.get(sums.output.storage)) and merged.op == "CONT":
             detail = "reshapes attention's [heads, tokens] to [tokens, heads] without transposing it"
-            yield Rewrite("node", WIRING, detail, _heads_not_moved), (merged,)
+            yield Rewrite("node", WIRING, detail, partial(_heads_not_moved, graph, step_end)), (merged,)
 
 
 def fused_projection_faults(recomputer: Recomputer, span: Span) -> Iterator[Candidate]:
@@ -82,15 +80,11 @@ def fused_projection_faults(recomputer: Recomputer, span: Span) -> Iterator[Cand
         yield Rewrite("node", WIRING, f"{detail} in its fused projection", apply), (fused[-1],)
 
 
-def _with_rope_params(change: Callable[[Params, int], Params], call: NodeCall) -> NodeCall:
-    op = NODE_OPS["ROPE"]
-    given = op.read_params(call.node.params)
-    params = op.op_params(given | change(given, call.node.output.shape[-1]))
-    return replace(call, node=replace(call.node, params=params))
-
-
-def _heads_not_moved(call: NodeCall) -> Array:
-    return call["src0"].swapaxes(1, 2).reshape(call.node.output.shape)
+def _heads_not_moved(graph: Graph, step_end: int, call: NodeCall) -> Array:
+    """Later steps of the engine have one token, where the two orders are the same."""
+    by_token, count = call["src0"][0].copy(), step_end - graph.positions(call.node).start
+    by_token[:count] = by_token[:count].swapaxes(0, 1).reshape(by_token[:count].shape)
+    return np.reshape(by_token, call.node.output.shape)
 
 
 def _masked_scores(call: NodeCall) -> Array:
@@ -98,10 +92,26 @@ def _masked_scores(call: NodeCall) -> Array:
     return np.asarray(scores + call["src1"][:, :, : scores.shape[2]])
 
 
-def _softmax_of_queries(call: NodeCall) -> Array:
+def _softmax(scores: Array, axis: int = -1) -> Array:
+    powers = np.exp(scores - scores.max(axis=axis, keepdims=True))
+    return np.asarray(np.nan_to_num(powers / powers.sum(axis=axis, keepdims=True)))  # 0 where all are masked
+
+
+def _alibi(scores: Array, own: Array) -> Array:
+    slopes = 2.0 ** (-8 * np.arange(1, scores.shape[1] + 1) / scores.shape[1])
+    return np.asarray(slopes[:, None, None] * (np.arange(scores.shape[-1]) - own.argmax(axis=1)[:, None]))
+
+
+def _shares_by(graph: Graph, way: Callable[[Array, Array], Array], call: NodeCall) -> Array:
+    """`way` takes the masked scores, and which key is each query's own."""
     scores = _masked_scores(call)
-    powers = np.exp(scores - scores.max(axis=2, keepdims=True))
-    return np.asarray(np.nan_to_num(powers / powers.sum(axis=2, keepdims=True)))  # no query sees an empty cell
+    return way(scores, np.array(graph.positions(call.node))[:, None] == np.arange(scores.shape[-1]))
+
+
+def _zero_mask(step_end: int, call: NodeCall) -> Array:
+    scores = _masked_scores(call)
+    scores[..., :step_end] = np.nan_to_num(scores[..., :step_end], neginf=0)
+    return _softmax(scores)
 
 
 def _softmax_over(divisor: Callable[[Array, Array], Array], call: NodeCall) -> Array:

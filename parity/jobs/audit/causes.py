@@ -9,14 +9,22 @@ from typing import Literal
 
 import numpy as np
 
-from parity.arrays import Bytes, Doubles
+from parity.arrays import Bytes, Doubles, Floats
 from parity.faults.fit_value import fit_value, roundest_first
 from parity.faults.rewrite import Kind, Rewrite, with_setting
 from parity.jobs.audit.array_rows import NUMBER
 from parity.jobs.audit.engine_faults import EngineFaults
-from parity.jobs.audit.fault_kinds import AmountFault, Candidate, TokenFault, WeightFault, cause_in, groups_of
+from parity.jobs.audit.fault_kinds import (
+    AmountFault,
+    Candidate,
+    TokenFault,
+    WeightFault,
+    cause_in,
+    groups_of,
+    places_for,
+)
 from parity.jobs.audit.recompute import Recomputer
-from parity.jobs.audit.results import Cause
+from parity.jobs.audit.results import WIRING, Cause
 from parity.jobs.audit.spans import Role, Span, role_of
 from parity.jobs.audit.tokens import HUGE, Comparison, by_token
 from parity.numeric.precision import Precision
@@ -24,6 +32,7 @@ from parity.ops.base import Case, KnownFaults, Op, Setting
 from parity.trace.formulas import FLOAT_TYPES, is_move
 from parity.trace.graph import Node
 from parity.trace.node_faults import node_faults, params_of
+from parity.words import listed
 
 MAX_SEARCHED_NODES = 96  # in a span, since each fault that is tried costs a run of them all
 MAX_SHORT_SPAN_NODES = 2  # a span this short is cheap enough to run in several arithmetics
@@ -39,6 +48,7 @@ TIED_RESIDUAL_RATIO = 1.5
 # Settings of different ops can have the same effect, and then only the chance of a cache's rounding tells them apart.
 TIED_RESIDUAL_RATIO_ACROSS_OPS = 3
 TIED_RESIDUAL_FLOOR = 1e-7  # residuals this close differ only by float32 rounding
+SAME_VALUES = 1e-4  # two faults whose nodes differ by less than this share are one fault
 ROUNDER_VALUE_RESIDUAL_RATIO = 1.2  # how much worse a rounder value of a setting may fit, and still be the one named
 LIMITS_BESIDE_EXTREMES = 1e-6, 0.05  # the least and the most, as shares of a token whose own limit says little
 MIN_TOKENS_TO_SKIP_LAST = 8  # with fewer, a step has no token to spare
@@ -49,8 +59,10 @@ SWAMPING_ERROR_REDUCTION, MAX_ROUNDING = 12, 0.05
 # A whole cause leaves only rounding, which takes up less than a tenth of a limit. One that is not decisive must do so.
 MAX_SHARE_OF_LIMIT_LEFT = 0.3
 MAX_SHARE_OF_MEASURED_LIMIT_LEFT = 0.6  # rounding takes up 0.4 of a limit that comes from real runs
+LOOSE_LIMIT = 1e-3  # as a share of a token; within a wider one, two different faults can both fit
 MAX_NEAR_MISSES = 6  # faults that remove most of the error, and are tried again in the engine's other arithmetics
 MIN_GAIN_OF_ARITHMETIC = 1.15  # such an arithmetic must divide the residual by this, which shows that the engine has it
+PLAINEST_CAUSES = ("positions", WIRING)  # in an engine's own terms, where an op's fault speaks of its operands
 Run = Callable[[Mapping[Node, Rewrite]], Doubles]  # gives a span's result, by token, with these nodes changed
 Search = Literal["always", "a few times", "state only", "near misses", "never"]  # what to try beside known faults
 
@@ -63,6 +75,7 @@ class _Explanation:
     nodes: tuple[Node, ...]
     residual: float  # the mean relative error that remains with the fault
     spoils_earlier: bool = False  # the tokens before the first wrong one do not have the fault
+    is_rough: bool = False  # it leaves more than the usual rounding, here or in another tensor, so the search goes on
 
 
 @dataclass(frozen=True)
@@ -86,6 +99,7 @@ class CauseSearch:
         Without `engine` the subject is a backend, which gets the graph's own strides, weights and state.
         """
         self._engine = engine
+        self.is_exact = False  # the engine has shown that it computes in float32, so a whole cause leaves no more
         self._recomputer, self._searches_left = recomputer, searches
         self._named_faults: dict[tuple[Rewrite, frozenset[Role]], None] = {}  # an ordered set
         self._first_unexplained: dict[str, Node] = {}  # by label, the first tensor in which a search found nothing
@@ -125,7 +139,9 @@ class CauseSearch:
 
         def holds_in_siblings(explanation: _Explanation, that_fit: bool) -> Iterator[bool]:
             for other, found in all_siblings():
-                if found.fits == that_fit and not set(explanation.nodes).isdisjoint(other.nodes):
+                if found.fits == that_fit and not set(explanation.nodes).isdisjoint(
+                    places_for(explanation.fault, other)
+                ):
                     yield not self._is_contradicted(explanation, precision, other, found)
 
         trials = _FaultTrials(
@@ -133,7 +149,8 @@ class CauseSearch:
             comparison,
             MAX_NODE_RUNS // len(span.nodes),
             is_engine=self._engine is not None,
-            is_possible=lambda explanation: all(holds_in_siblings(explanation, that_fit=True)),
+            allows_rough=not self.is_exact,
+            holds_in_siblings=holds_in_siblings,
         )
         if search == "near misses":
             explanations = trials.again(self._near_misses[span.target])
@@ -155,8 +172,38 @@ class CauseSearch:
                 for explanation in explanations
                 if not self._is_contradicted(explanation, precision, other_span, other_comparison)
             ]
-        explanations.sort(key=lambda each: not any(holds_in_siblings(each, that_fit=False)))
-        return self._name_one(explanations, self._first_wrong(span, comparison)) if explanations else None
+        if not explanations:
+            return None
+        # One fault that explains several wrong tensors is likelier than one fault in each.
+        reach = [sum(holds_in_siblings(each, that_fit=False)) for each in explanations]
+        explanations = [each for each, count in zip(explanations, reach, strict=True) if count == max(reach)]
+        tied = _tied_for_closest(explanations)
+        tied = [each for each in tied if not each.spoils_earlier] or tied
+        distinct = self._distinct(tied, span, precision, unchanged)
+        return self._name_one(distinct, self._first_wrong(span, comparison))
+
+    def _distinct(
+        self, explanations: Sequence[_Explanation], span: Span, precision: Precision, unchanged: dict[Node, Bytes]
+    ) -> list[_Explanation]:
+        """Leaves out each fault of an engine that only says in other words what an earlier one does to its nodes."""
+
+        @cache
+        def effect(index: int, node: Node) -> Floats:
+            changes = dict.fromkeys(explanations[index].nodes, explanations[index].fault)
+            return self._recomputer.changed_node(span, precision, changes, unchanged, node)
+
+        def repeats(index: int, earlier: int) -> bool:
+            one, other = explanations[index], explanations[earlier]
+            if one.nodes != other.nodes or type(one.fault) is not type(other.fault) or one.nodes[-1] in span.given:
+                return False
+            effects = ((effect(index, node), effect(earlier, node)) for node in one.nodes[-2:])
+            return all(np.linalg.norm(own - its) <= SAME_VALUES * np.linalg.norm(own) for own, its in effects)
+
+        return [
+            explanation
+            for index, explanation in enumerate(explanations)
+            if not self._engine or not any(repeats(index, earlier) for earlier in range(index))
+        ]
 
     def _first_wrong(self, span: Span, comparison: Comparison) -> int:
         """The position in the sequence."""
@@ -174,7 +221,7 @@ class CauseSearch:
         if search == "inputs only":
             return trials.until_decisive([engine.of_inputs(span)] if engine else [])
         is_off = not trials.without_fault.fits
-        state = engine.of_state(span, first_wrong) if engine and is_off else iter(())
+        state = engine.of_state(span, trials.without_fault) if engine and is_off else iter(())
         if search == "state only":
             return trials.until_decisive(state)
         surveyed = survey(trials.run, nodes)
@@ -186,7 +233,11 @@ class CauseSearch:
                 yield from state
             if engine:
                 yield engine.of_inputs(span)
-            of_engine = [*engine.of_weights(span), *engine.of_structure(span)] if engine and is_off else []
+            of_engine = (
+                [*engine.of_weights(span), *engine.of_structure(span, trials.without_fault)]
+                if engine and is_off
+                else []
+            )
             yield from merge(_declared_faults(surveyed), sorted(of_engine, key=len), key=len)
             yield from state
 
@@ -201,18 +252,21 @@ class CauseSearch:
             # A fault next door can give the same values, as rope's pairing and the order of Q's and K's rows do.
             near = _with_neighbours(min(found, key=_residual).nodes, nodes)
             found += trials.explaining(each for each in chain.from_iterable(untried) if near.issuperset(each[1]))
-        amounts = engine.with_amounts(span, surveyed.with_cases) if engine and is_off else ()
+        amounts = engine.with_amounts(span, surveyed.with_cases, trials.without_fault) if engine and is_off else ()
         for family in chain([_setting_faults(surveyed, by_formula)], amounts):
             if trials.is_decisive(found) or (found and not engine):
                 break
             found += trials.by_fitted_amounts(family)
-        found.sort(key=lambda explanation: explanation.fault.cause != "positions")  # plainer than a lookup's indices
-        return sorted(found, key=lambda explanation: (-nodes.index(explanation.nodes[-1]), len(explanation.nodes)))
+        if engine and is_off and not trials.is_decisive(found):
+            found += trials.until_decisive(engine.rare(span))
+        found.sort(key=lambda explanation: explanation.fault.cause not in PLAINEST_CAUSES)
+        places = {node: place for place, node in enumerate((*span.given, *nodes))}
+        return sorted(found, key=lambda explanation: (-places[explanation.nodes[-1]], len(explanation.nodes)))
 
     def _named_faults_in(self, span: Span) -> Iterator[Candidate]:
         """Each fault that was named for an earlier tensor, with this span's nodes of the same roles."""
         for fault, roles in self._named_faults:
-            if nodes := tuple(node for node in span.nodes if role_of(node) in roles):
+            if nodes := tuple(node for node in places_for(fault, span) if role_of(node) in roles):
                 yield fault, nodes
 
     def _may_search(self, target: Node, search: Search) -> bool:
@@ -231,7 +285,7 @@ class CauseSearch:
         Two faults can give the same values in one step, as at the position after the prompt.
         """
         labels = {node.label for node in explanation.nodes}
-        changes = {node: explanation.fault for node in span.nodes if node.label in labels}
+        changes = {node: explanation.fault for node in places_for(explanation.fault, span) if node.label in labels}
         if not changes:
             return False
         comparison, tame = _without_extremes(comparison)
@@ -243,13 +297,18 @@ class CauseSearch:
 
         Their residuals differ only by chance, so the first in the given order is named, and not the closest.
         """
-        named, *alternatives = _tied_for_closest(explanations)
+        named, *alternatives = explanations
         self._named_faults[named.fault, frozenset(map(role_of, named.nodes))] = None
         # The same fault in other nodes, or from an earlier position, says nothing new.
         wording = NUMBER.sub("", named.fault.detail)
         alternatives = [other for other in alternatives if NUMBER.sub("", other.fault.detail) != wording]
-        others = (cause_in(other.nodes, other.fault, 0) for other in alternatives)
-        cause = cause_in(named.nodes, named.fault, named.residual, map(str, others))
+
+        def described(other: _Explanation) -> str:
+            found = cause_in(other.nodes, other.fault, 0)
+            is_elsewhere = self._engine and other.nodes != named.nodes and not found.is_of_engine
+            return f"{found}, in {listed(found.labels)}" if is_elsewhere and found.stage == "op" else str(found)
+
+        cause = cause_in(named.nodes, named.fault, named.residual, map(described, alternatives))
         return (
             replace(cause, detail=f"{cause.detail}, from position {first_wrong} on") if named.spoils_earlier else cause
         )
@@ -398,7 +457,9 @@ class _FaultTrials:
     without_fault: Comparison
     runs_left: int  # it may fall below 0, since a fit that has begun is finished
     is_engine: bool
-    is_possible: Callable[[_Explanation], bool]  # given the engine's other tensors
+    allows_rough: bool
+    # Whether a fault gives each of the other tensors that it reaches: the right ones, or else the wrong ones.
+    holds_in_siblings: Callable[[_Explanation, bool], Iterable[bool]]
     near_misses: list[_NearMiss] = field(default_factory=list)
 
     def again(self, misses: Iterable[_NearMiss]) -> list[_Explanation]:
@@ -427,7 +488,7 @@ class _FaultTrials:
 
     def is_decisive(self, found: Sequence[_Explanation]) -> bool:
         error = self._mean_error(self.without_fault)
-        return any(explanation.residual * DECISIVE_ERROR_REDUCTION < error for explanation in found)
+        return any(each.residual * DECISIVE_ERROR_REDUCTION < error and not each.is_rough for each in found)
 
     def _mean_error(self, comparison: Comparison) -> float:
         """Over the judged tokens. Of a fault that starts late, over the wrong ones, since it may spare the rest."""
@@ -450,17 +511,22 @@ class _FaultTrials:
         judged = _judged_tokens(self.without_fault)
         error, residual = self._mean_error(self.without_fault), self._mean_error(with_fault)
         is_explained = not with_fault.is_off[judged].any() and residual * MIN_ERROR_REDUCTION < error
-        if self.is_engine and residual * DECISIVE_ERROR_REDUCTION > error:
-            limit = (with_fault.limits / self.without_fault.sizes)[judged].mean() / LIMIT_FACTOR_WITH_FAULT
-            share = MAX_SHARE_OF_MEASURED_LIMIT_LEFT if with_fault.has_measured_limits else MAX_SHARE_OF_LIMIT_LEFT
+        limit = (with_fault.limits / self.without_fault.sizes)[judged].mean() / LIMIT_FACTOR_WITH_FAULT
+        share = MAX_SHARE_OF_MEASURED_LIMIT_LEFT if with_fault.has_measured_limits else MAX_SHARE_OF_LIMIT_LEFT
+        is_loose = self.is_engine and limit > LOOSE_LIMIT
+        if is_loose or (self.is_engine and residual * DECISIVE_ERROR_REDUCTION > error):
             is_explained &= bool(residual < share * limit)
-        if isinstance(fault, WeightFault | TokenFault) and residual * SWAMPING_ERROR_REDUCTION < error:
-            is_explained |= bool(np.median((with_fault.errors / with_fault.sizes)[judged]) < MAX_ROUNDING)
+        is_rough = bool(is_loose and residual > share * limit / 2)
+        if self.allows_rough and not is_explained and isinstance(fault, WeightFault | TokenFault):
+            left = np.median((with_fault.errors / with_fault.sizes)[judged])
+            is_explained = is_rough = bool(residual * SWAMPING_ERROR_REDUCTION < error and left < MAX_ROUNDING)
         if not is_explained and residual * MIN_ERROR_REDUCTION < error:
             self.near_misses.append(_NearMiss(residual, fitted or (fault, nodes)))
         spoils_earlier = bool(with_fault.is_off[: judged.start].any())
-        explanation = _Explanation(fault, nodes, residual, spoils_earlier)
-        return explanation if is_explained and self.is_possible(explanation) else None
+        explanation = _Explanation(fault, nodes, residual, spoils_earlier, is_rough)
+        if not is_explained or not all(self.holds_in_siblings(explanation, True)):
+            return None
+        return explanation if all(self.holds_in_siblings(explanation, False)) else replace(explanation, is_rough=True)
 
     def _fitted(self, fault: AmountFault) -> _Explanation | None:
         """Fits the fault's amount, and then takes the roundest value that does as well."""

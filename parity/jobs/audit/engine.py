@@ -18,10 +18,11 @@ from parity.jobs.audit.matching import SavedTensors
 from parity.jobs.audit.precision import COARSE, FLOAT32, RESULT_NAMES, Arithmetic, precisions
 from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import Cause, Judged, LogitReport, Unseen
-from parity.jobs.audit.spans import Graph, Span, reads_f16_weight, weights_of
+from parity.jobs.audit.spans import Graph, Span, reads_cache, reads_f16_weight, weights_of
 from parity.jobs.audit.tokens import Comparison
 from parity.jobs.audit.trials import NEAR_MISS_EXCESS, SUSPICIOUS_USAGE, ArithmeticSearch, Trial
 from parity.jobs.audit.weak_passes import NOISIER_THAN_SOUND, PassReview
+from parity.jobs.audit.wiring_faults import SKIPS_LAYER
 from parity.numeric.precision import Precision, narrowest_type
 from parity.ops.base import NoKernel
 from parity.trace.graph import Node
@@ -31,8 +32,9 @@ from parity.verdicts import NodeVerdict
 
 MAX_SUSPECTS = 2  # tensors within their limits that are searched for a fault all the same
 MAX_OTHER_STEPS = 2  # that a cause is held against
-MAX_SIBLINGS = 3  # likewise
-AFTER_A_WRONG_STEP = "its earlier tokens are wrong already"
+MAX_SIBLINGS = 6  # likewise
+MAX_ATTENTION_NODES = 16  # in a span that has no more than attention
+AFTER_A_WRONG_STEP = "later positions were skipped, since earlier ones are wrong already"
 WITHIN_LIMITS = "each token is within its limit, but this fault explains most of the error"
 
 
@@ -75,6 +77,9 @@ class EngineJudge:
                     self._try_arithmetics(node)
                     self._search.reconsider()
             searched = [node for node in self._spans if node in self._search.trials]
+            fits = (self._search.fitting(node) for node in searched if self._spans[node].products)
+            shown = {trial.precision for trial in fits if trial}
+            self._causes.is_exact = shown == {FLOAT32} and self._recomputer.results is F32
             # The first misfit and the suspects go first, so that what is found in them is then tried on their like.
             misfits = [node for node in searched if not self._search.fitting(node)]
             suspects = self._suspects(searched)
@@ -82,13 +87,14 @@ class EngineJudge:
                 if node in self._search.trials:
                     self._verdicts[node] = self._verdict(node, node in suspects)
                 after_each(node.label)
-            if misfits:
-                self._try_later_causes(misfits[0])
+            self._try_later_causes()
             for nodes in _by_label([node for node in self._spans if node not in self._verdicts]):
                 self._judge_long_span(nodes)
             self._withdraw_weak_passes()
             self._convict_first_nonfinite()
             self._judge_sum_of_errors()
+            self._judge_next_step()
+            self._narrow_parts()
             results = [node for node in self._spans if self._graph.traced(node) in self._graph.results]
             if results and len(results) == len(self._spans) and not self._graph.is_filtered:
                 with suppress(NoKernel):
@@ -199,10 +205,12 @@ class EngineJudge:
             yield self._spans[other], self._search.compare(self._spans[other], precision)
 
     def _siblings(self, node: Node, precision: Precision) -> Iterator[tuple[Span, Comparison]]:
-        """The step's other tensors that are recomputed through some of the same nodes."""
-        step_of, nodes = self._graph.step_of, set(self._spans[node].nodes)
+        """The step's other tensors that are recomputed from or through some of the same nodes."""
+        step_of, nodes = self._graph.step_of, _involved(self._spans[node])
         others = (other for other in self._search.trials if other is not node and step_of[other] == step_of[node])
-        for other in [other for other in others if not nodes.isdisjoint(self._spans[other].nodes)][:MAX_SIBLINGS]:
+        for other in [other for other in others if nodes & _involved(self._spans[other]) - {node, other}][
+            :MAX_SIBLINGS
+        ]:
             yield self._spans[other], self._search.compare(self._spans[other], precision)
 
     def _doubted(self, node: Node, is_suspect: bool) -> tuple[list[Trial], Search]:
@@ -254,20 +262,57 @@ class EngineJudge:
         wrong = self._with_evidence(judged("wrong", trial), node, found, setting.cause if setting else None)
         return replace(wrong, facts=(*wrong.facts, *self._hints(node)))
 
-    def _try_later_causes(self, node: Node) -> None:
-        """A fault may show more plainly in a later layer, and then explain the first wrong tensor too."""
-        wrong, span = self._verdicts[node], self._spans[node]
-        if wrong.verdict == "wrong" and not wrong.cause and any(judged.cause for judged in self._verdicts.values()):
-            precision, tokens = self._search.nearest(node).precision, self._graph.tokens(node)
-            found, alike = self._search.compare(span, precision), self._in_other_steps(node, precision)
-            cause = self._causes.cause(span, precision, found, tokens, "never", alike, self._siblings(node, precision))
-            self._verdicts[node] = self._with_cause(wrong, node, cause)
+    def _try_later_causes(self) -> None:
+        """Tries the causes of later tensors on the first wrong ones.
+
+        A fault may show more plainly in a later layer. And what seems a fault of its own may only follow from another:
+        after a scaled embedding, the first norm differs just as if its eps were wrong.
+        """
+        wrong = [
+            node for node in self._spans if node in self._search.trials and self._verdicts[node].verdict == "wrong"
+        ]
+        causes = [cause for node in wrong if (cause := self._verdicts[node].cause)]
+        for node in wrong[:MAX_SIBLINGS] if causes else ():
+            own, span = self._verdicts[node].cause, self._spans[node]
+            labels = {other.label for other in _involved(span) - {node}}
+            rivals = [cause for cause in causes if own and cause.cause != own.cause and labels & {*cause.labels}]
+            if rivals and self._search.fitting(node):  # a setting's fit can tell the two apart no better than that
+                self._verdicts[node] = self._with_cause(self._verdicts[node], node, rivals[0])
+            elif rivals or (not own and node is wrong[0]):
+                precision, tokens = self._search.nearest(node).precision, self._graph.tokens(node)
+                found, alike = self._search.compare(span, precision), self._in_other_steps(node, precision)
+                siblings = self._siblings(node, precision)
+                cause = self._causes.cause(span, precision, found, tokens, "never", alike, siblings)
+                self._verdicts[node] = self._with_cause(self._verdicts[node], node, cause)
+
+    def _judge_next_step(self) -> None:
+        """Judges one skipped step of the first wrong tensor, which tells whether only the prompt has the fault."""
+        first = next((node for node in self._spans if self._verdicts[node].verdict == "wrong"), None)
+        if first is None or first not in self._search.trials:
+            return
+        alike = (node for node in self._spans if node.label == first.label)
+        if node := next((node for node in alike if AFTER_A_WRONG_STEP in self._verdicts[node].facts), None):
+            precision = self._search.nearest(first).precision
+            with suppress(NoKernel):
+                found = self._search.compare(self._spans[node], precision)
+                judged = self._judged(node, "right" if found.fits else "wrong", self._name(precision), *found.worst())
+                self._verdicts[node] = self._with_evidence(judged, node, found)
+
+    def _narrow_parts(self) -> None:
+        """Places a fault without a cause in the part of the model whose nodes no right tensor has cleared."""
+        right = (self._spans[node] for node, judged in self._verdicts.items() if judged.verdict == "right")
+        cleared = {node for span in right for node in span.nodes}
+        for node, judged in self._verdicts.items():
+            if judged.verdict == "wrong" and not judged.part:
+                suspects = (other for other in self._spans[node].nodes if other not in cleared)
+                self._verdicts[node] = replace(judged, part=self._graph.part_of(suspects))
 
     def _with_cause(self, wrong: Judged, node: Node, cause: Cause | None) -> Judged:
         if not cause:
             return wrong
-        at_fault = (other for other in self._spans[node].nodes if other.label in cause.labels)
-        return replace(wrong, cause=replace(cause, part=self._graph.part_of(at_fault)))
+        at_fault = (other for other in _involved(self._spans[node]) if other.label in cause.labels)
+        part = "" if cause.detail == SKIPS_LAYER else self._graph.part_of(at_fault)
+        return replace(wrong, cause=replace(cause, part=part))
 
     def _with_evidence(self, wrong: Judged, node: Node, found: Comparison, cause: Cause | None = None) -> Judged:
         """Adds where the tensor is wrong, and the cause if there is one."""
@@ -286,6 +331,8 @@ class EngineJudge:
         as_large = (trial for trial in trials if trial.fits and trials[0].mean_error <= trial.departure)
         if name := next((trial.precision.name for trial in as_large), None):
             yield f"the error is no larger than that of {name}, but nothing in the run shows that arithmetic"
+        if len(span.nodes) <= MAX_ATTENTION_NODES and any(map(reads_cache, span.nodes)):
+            yield "it is computed from the KV cache, so also check where the engine writes and reads that"
         if not span.given and len(span.products) <= 1:
             yield "it comes from the tokens and the weights alone: check that the engine has the same ones"
         is_quantized = any(weight.format.block_size > 1 for other in span.nodes for weight in weights_of(other))
@@ -378,6 +425,10 @@ def _by_label(nodes: Sequence[Node]) -> list[list[Node]]:
     for node in nodes:
         groups[node.label].append(node)
     return list(groups.values())
+
+
+def _involved(span: Span) -> set[Node]:
+    return {*span.given, *span.nodes}
 
 
 def _mean_error(trial: Trial) -> float:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from parity.faults.rewrite import Rewrite
 from parity.jobs.audit.results import Cause
-from parity.jobs.audit.spans import weights_of
+from parity.jobs.audit.spans import Span, weights_of
 from parity.trace.graph import Node
 from parity.words import some_of
 
@@ -21,6 +21,11 @@ class WeightFault(Rewrite):
 @dataclass(frozen=True)
 class TokenFault(Rewrite):
     """The engine ran other tokens."""
+
+
+@dataclass(frozen=True)
+class SavedFault(Rewrite):
+    """The engine changes a tensor after it has saved it. `apply` takes the saved values, and gives the used ones."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,11 @@ def cause_in(nodes: Sequence[Node], fault: Rewrite, residual: float, alike: Iter
         detail = "the engine " + fault.detail.replace(THE_WEIGHTS, some_of(names))
         return replace(cause, stage="weights", weight=names[0], detail=detail)
     return replace(cause, stage="tokens") if isinstance(fault, TokenFault) else replace(cause, setting=fault.setting)
+
+
+def places_for(fault: Rewrite, span: Span) -> tuple[Node, ...]:
+    """The nodes of a span that a fault of this kind can be put into."""
+    return span.given if isinstance(fault, SavedFault) else span.nodes
 
 
 def groups_of(nodes: Sequence[Node]) -> list[tuple[Node, ...]]:

@@ -38,17 +38,15 @@ def _with_input(call: NodeCall, index: int, change: Callable[[Array], Array]) ->
 
 def token_faults(model: GgufFile, graph: Graph, span: Span) -> Iterator[Candidate]:
     """The ways in which two programs most often differ about one prompt."""
-    lookups = tuple(node for node in span.nodes if node.op == "GET_ROWS" and node.source(0).storage.name == EMBEDDINGS)
+    lookups = _lookups(span)
     tokens = graph.sequence
     if not lookups:
         return
 
-    def running(others: list[int], call: NodeCall) -> NodeCall:
-        positions = graph.positions(call.node)
-        return _with_input(call, 1, lambda _: np.array(others[positions.start : positions.stop]))
-
     def fault(cause: str, detail: str, others: list[int]) -> Candidate:
-        return TokenFault("node", cause, f"at position 0 the engine {detail}", partial(running, others)), lookups
+        return TokenFault(
+            "node", cause, f"at position 0 the engine {detail}", partial(_running, graph, others)
+        ), lookups
 
     for name, key in (("BOS", Keys.Tokenizer.BOS_ID), ("EOS", Keys.Tokenizer.EOS_ID)):
         if (token := special_token(model, key)) is not None:
@@ -60,7 +58,28 @@ def token_faults(model: GgufFile, graph: Graph, span: Span) -> Iterator[Candidat
         wrapped = (np.array(tokens).astype(kind).astype(np.int64) % model.tensors[EMBEDDINGS].rows).tolist()
         if wrapped != tokens:
             detail = f"takes the token ids as {kind}, so those over {np.iinfo(kind).max:,} get another row"
-            yield Rewrite("node", "tokens", detail, partial(running, wrapped)), lookups
+            yield Rewrite("node", "tokens", detail, partial(_running, graph, wrapped)), lookups
+
+
+def stale_token_faults(graph: Graph, span: Span, start: int) -> Iterator[Candidate]:
+    """Embeddings of other tokens of the sequence, from the position `start` on."""
+    tokens = graph.sequence
+    ways = {
+        "the token before": [*tokens[:start], *tokens[start - 1 : -1]],
+        f"the token of position {start - 1}": [*tokens[:start], *[tokens[start - 1]] * (len(tokens) - start)],
+    }
+    for which, others in ways.items() if (lookups := _lookups(span)) else ():
+        detail = f"looks up {which} in place of its own, from position {start} on"
+        yield Rewrite("node", "tokens", detail, partial(_running, graph, others)), lookups
+
+
+def _lookups(span: Span) -> tuple[Node, ...]:
+    return tuple(node for node in span.nodes if node.op == "GET_ROWS" and node.source(0).storage.name == EMBEDDINGS)
+
+
+def _running(graph: Graph, tokens: list[int], call: NodeCall) -> NodeCall:
+    positions = graph.positions(call.node)
+    return _with_input(call, 1, lambda _: np.array(tokens[positions.start : positions.stop]))
 
 
 def _moved(change: Callable[[Array], Array], call: NodeCall) -> NodeCall:
@@ -84,12 +103,14 @@ def position_faults(span: Span, start: int) -> Iterator[Candidate]:
         f"has position 0 for every token from position {start} on": lambda at: at * (at < start),
         f"stops counting positions at {start - 1}": lambda at: np.minimum(at, start - 1),
     }
+    if start == 1:  # some would say in other words that every position is 0
+        changes = {detail: change for detail, change in changes.items() if change(np.arange(3)).any()}
     if not start:
         changes = {
             "has positions that are one too high": lambda at: at + 1,
             "has positions that are two too high": lambda at: at + 2,
             "has positions that are one too low": lambda at: at - 1,
-            "has position 0 for every token": np.zeros_like,
+            "has position 0 for every token, which in rope turns nothing": np.zeros_like,
         }
     takers = [node for node in span.nodes if _takes_positions(node)]
     for detail, change in changes.items():
@@ -106,12 +127,14 @@ def _seeing(graph: Graph, sight: Sight, call: NodeCall) -> NodeCall:
     return _with_input(call, MASK_SOURCES[call.node.op], change)
 
 
-def mask_faults(graph: Graph, span: Span, start: int) -> Iterator[Candidate]:
-    """Wrong sets of keys, for the queries from the position `start` on. A key's cell is its position."""
+def mask_faults(graph: Graph, span: Span, start: int, end: int) -> Iterator[Candidate]:
+    """Wrong sets of keys, for the queries from the position `start` on, in an engine whose step ends at `end`.
+
+    A key's cell is its position.
+    """
     masked = tuple(node for node in span.nodes if node.op in MASK_SOURCES and _is_input(node, MASK_SOURCES[node.op]))
     if not masked:
         return
-    end = graph.positions(masked[-1]).stop
     sights: dict[str, Sight] = {
         f"has a window of {start} keys": lambda seen, query, key: seen & (query - key < start),
         f"sees no key before position {start}": lambda seen, query, key: seen & (key >= start),
@@ -122,6 +145,7 @@ def mask_faults(graph: Graph, span: Span, start: int) -> Iterator[Candidate]:
         "has no causal mask among the new tokens": lambda seen, query, key: seen | (key < end),
         "sees the key after its own": lambda seen, query, key: seen | ((key == query + 1) & (key < end)),
         "sees only its own key": lambda seen, query, key: key == query,
+        "sees only the first key": lambda seen, query, key: key == 0,
         "does not see its own key": lambda seen, query, key: seen & (key != query),
         "does not see the key before its own": lambda seen, query, key: seen & (key != query - 1),
         "does not see the first key": lambda seen, query, key: seen & (key > 0),
@@ -133,8 +157,10 @@ def mask_faults(graph: Graph, span: Span, start: int) -> Iterator[Candidate]:
     if not start:  # the others would leave the first query with no key, or change nothing
         sights = {detail: sight for detail, sight in sights.items() if detail in FROM_THE_FIRST_TOKEN}
         sights |= {
-            "has no causal mask": lambda seen, query, key: key < end,
-            "has its causal mask transposed": lambda seen, query, key: (key >= query) & (key < end),
+            "has no causal mask": lambda seen, query, key: seen | (key < end),
+            "has its causal mask transposed": lambda seen, query, key: np.where(
+                query < end, (key >= query) & (key < end), seen
+            ),
             "has a causal mask, which this model has not": lambda seen, query, key: seen & (key <= query),
         }
     for detail, sight in sights.items():
@@ -157,16 +183,6 @@ def mask_faults(graph: Graph, span: Span, start: int) -> Iterator[Candidate]:
 def _with_empty_cell(seen: Array, _: Array, key: Array) -> Array:
     """llama.cpp pads the cache, so its last cell is nearly always empty."""
     return np.asarray(seen | (key == key[-1]))
-
-
-def with_empty_cells(call: NodeCall, counts: Array) -> NodeCall:
-    """The softmax with so many empty cells in each query's sight. They all score 0, so one cell stands for them."""
-
-    def change(mask: Array) -> Array:
-        mask[0, 0, : len(counts), -1] = np.log(np.maximum(counts, 0))
-        return mask
-
-    return _with_input(call, 1, change)
 
 
 def _from_start(start: int, sight: Sight, seen: Array, query: Array, key: Array) -> Array:

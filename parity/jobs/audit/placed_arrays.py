@@ -6,9 +6,10 @@ import numpy as np
 
 from parity.arrays import Floats
 from parity.jobs.audit.array_rows import Saved, SavedSequence, as_rows, fused_parts
+from parity.jobs.audit.far_arrays import place_arrays
 from parity.jobs.audit.matching import Match, SavedTensors
-from parity.jobs.audit.placing import Placement, has_row_for_each_token, place_arrays, placeable_nodes, width_of
-from parity.jobs.audit.results import UnusedArray
+from parity.jobs.audit.placing import Placement, has_row_for_each_token, placeable_nodes, width_of
+from parity.jobs.audit.results import COPY, UnusedArray
 from parity.jobs.audit.spans import PRODUCT_NODES, Graph, weights_of
 from parity.trace.array_runs import mixed_runs_advice, stale_files
 from parity.trace.graph import Node, Storage
@@ -83,7 +84,7 @@ class PlacedArrays(SavedTensors):
         for array in self._arrays:
             if array.name not in used:
                 why = NO_VALUES if array in whole else TOO_FEW_ROWS
-                self._unused[array.name] = "a copy of another array" if array.name in self._copies else why
+                self._unused[array.name] = COPY if array.name in self._copies else why
 
     def _add(self, node: Node, placement: Placement) -> None:
         """An array with fewer rows than tokens has the last ones, as logits often do."""

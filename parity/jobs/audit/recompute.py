@@ -29,6 +29,7 @@ from parity.trace.node_faults import NodeCall
 from parity.trace.walk import walk
 
 MARGIN = 4  # a sound engine may be so many times as far off as the perturbed run
+MIN_GAIN_ON_KNOWN_VALUES = 10  # how many times smaller the error must get where a rewritten node has values
 CACHE_SUM_ERROR = 2.0**-10  # llama.cpp's flash attention adds V up in F16, and is off by up to 4e-3
 RMS_ROUNDING_SHARE = 0.4  # the root mean square of rounding errors, over the largest
 JITTER_SHARE = 1 / 8  # of a rounding: too small to add to its error, but enough to change how later roundings fall
@@ -68,6 +69,18 @@ class Recomputer:
             return _Run(self, span, precision, changes, None, unchanged).outputs()[0]
         except IndexError:  # the fault spoils indices that a later node reads, such as the chosen experts
             return np.full(span.target.written_shape, np.nan, np.float32)
+
+    def changed_node(
+        self,
+        span: Span,
+        precision: Precision,
+        changes: Mapping[Node, Rewrite],
+        unchanged: dict[Node, Bytes],
+        node: Node,
+    ) -> Floats:
+        """As `changed`, but the values of another node of the span."""
+        _, (values,) = next(_targets_of([_Run(self, span, precision, changes, None, unchanged)], span, {node}))
+        return values
 
     def plain_and_perturbed(self, span: Span, precision: Precision, seed: int = 0) -> list[Floats]:
         """The span's target from the plain run, and from a perturbed run whose errors `seed` chooses."""
@@ -126,6 +139,8 @@ class _Run:
             for given in [earlier for earlier in unwritten if earlier.output.storage in read]:
                 self._write_given(given, memories)
                 unwritten.remove(given)
+                if given in self.changes:
+                    affected.add(given.output.storage)
             if node in self.changes or read & affected:
                 affected.add(node.output.storage)
             if self.unchanged is None or node.output.storage in affected:
@@ -145,6 +160,8 @@ class _Run:
 
     def _write_given(self, node: Node, memories: Sequence[Memory]) -> None:
         values = self.owner.recorded(node)
+        if change := self.changes.get(node):
+            values = np.asarray(change.apply(values), np.float32)
         memories[0].write(node, as_bytes(values))
         for memory in memories[1:]:
             memory.write(node, as_bytes(self._with_noise(values, self._saving_error(node, values))))
@@ -195,8 +212,15 @@ class _Run:
         result = decode(data, node.output.format)
         shared = tuple(slice(min(sizes)) for sizes in zip(result.shape, values.shape, strict=True))
         is_known = ~np.isnan(result[shared])  # NaN stands for what lies outside a source
+        is_evidence = 2 * is_known.sum() >= values.size
+        if is_evidence and is_known.sum() < values.size and node is self.span.target:
+            # The NaNs could hide all the wrong values, so the rewrite must also reduce the error among the others.
+            (plain,) = self._results(node, None, [memory])
+            recorded = values[shared][is_known].astype(np.float64)
+            error = np.linalg.norm(decode(plain, node.output.format)[shared][is_known] - recorded)
+            is_evidence = MIN_GAIN_ON_KNOWN_VALUES * np.linalg.norm(result[shared][is_known] - recorded) < error
         values[shared] = np.where(is_known, result[shared], values[shared])
-        return encoded(node, values if 2 * is_known.sum() >= values.size else values * np.nan)
+        return encoded(node, values if is_evidence else values * np.nan)
 
     def _results(self, node: Node, change: Rewrite | None, memories: Sequence[Memory]) -> list[Bytes]:
         """One node's result in each memory, by its op's cases or else by its formula, rounded or perturbed."""

@@ -7,6 +7,7 @@ from parity.judge.result import exit_status_of
 from parity.verdicts import NodeVerdict
 
 Stage = Literal["tokens", "weights", "op"]
+COPY = "a copy of another array"  # why an array is unused, where that is no loss
 WIRING = "wiring"  # the cause of a fault between ops, such as a step that is skipped
 
 
@@ -26,8 +27,13 @@ class Cause:
     part: str = ""  # of the model, such as "attention"
     setting: str | None = None  # of the op, such as "eps", if that is what differs
 
+    @property
+    def is_of_engine(self) -> bool:
+        """Whether the detail says what the engine does, and not what one op does."""
+        return self.cause in (WIRING, "cache")
+
     def __str__(self) -> str:
-        if self.cause == WIRING:
+        if self.is_of_engine:
             return f"the engine {self.detail}"
         return f"{self.op} {self.detail}" if self.stage == "op" else self.detail
 

@@ -4,7 +4,7 @@ A wrong value may move each token by less than its rounding does. But it moves e
 direction, and along that direction the rounding averages out.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import itemgetter
@@ -16,11 +16,13 @@ from parity.faults.fit_value import amount_of, fit_value, roundest_first
 from parity.faults.rewrite import Rewrite, with_setting
 from parity.formats import F32
 from parity.jobs.audit.causes import MAX_SEARCHED_NODES, MAX_SHORT_SPAN_NODES, Survey, survey
-from parity.jobs.audit.fault_kinds import cause_in, groups_of
+from parity.jobs.audit.fault_kinds import Candidate, cause_in, groups_of
+from parity.jobs.audit.formula_faults import formula_faults
 from parity.jobs.audit.precision import FLOAT32, rounded
 from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import Cause, Unseen
-from parity.jobs.audit.spans import Role, Span, role_of
+from parity.jobs.audit.rope_faults import rope_faults
+from parity.jobs.audit.spans import Graph, Role, Span, role_of
 from parity.jobs.audit.tokens import TINY, Comparison, by_token, lengths
 from parity.numeric.precision import ROUNDOFF, Precision
 from parity.ops import OPS
@@ -92,8 +94,8 @@ _Suspects = dict[tuple[str, float, tuple[Node, ...]], tuple[Setting, float]]
 class SettingSearch:
     """Looks for wrong settings in the tensors of one audit."""
 
-    def __init__(self, recomputer: Recomputer) -> None:
-        self._recomputer = recomputer
+    def __init__(self, graph: Graph, recomputer: Recomputer) -> None:
+        self._graph, self._recomputer = graph, recomputer
         self._settled: set[Role] = set()  # roles in which a setting has beaten every named fault
         self._rival_searches_left = MAX_RIVAL_SEARCHES
 
@@ -132,7 +134,8 @@ class SettingSearch:
             if not self._rival_searches_left:
                 return None
             self._rival_searches_left -= 1
-            rival_gain, rival, rival_nodes = max(error.rivals(), key=itemgetter(0))
+            of_engines = [*rope_faults(self._graph, self._recomputer, error.span), *formula_faults(error.span)]
+            rival_gain, rival, rival_nodes = max(error.rivals(of_engines), key=itemgetter(0))
             if rival_gain > fit.gain + SURE_STANDARD_ERRORS**2 * max(fit.noise_ratio, MIN_NOISE_RATIO) ** 2:
                 fault, nodes = rival, rival_nodes
             else:
@@ -181,7 +184,7 @@ class _WeightedError:
         perturbed: Doubles,
         tokens: int,
     ) -> None:
-        self._recomputer, self._span, self._precision, self._tokens = recomputer, span, precision, tokens
+        self._recomputer, self.span, self._precision, self._tokens = recomputer, span, precision, tokens
         self.found, self._unchanged = found, dict[Node, Bytes]()
         noise = (perturbed - found.want) ** 2
         of_token = noise.mean(axis=1, keepdims=True) + TINY
@@ -196,7 +199,7 @@ class _WeightedError:
 
     def _run(self, changes: Mapping[Node, Rewrite]) -> Doubles:
         """The span's result with these changes, in float32, since a quantizer's noise would hide a small move."""
-        return by_token(self._recomputer.changed(self._span, FLOAT32, changes, self._unchanged), self._tokens)
+        return by_token(self._recomputer.changed(self.span, FLOAT32, changes, self._unchanged), self._tokens)
 
     def move(self, fault: Rewrite, nodes: tuple[Node, ...]) -> Doubles:
         """How the fault, put into these nodes, changes each value of the span's result."""
@@ -210,7 +213,7 @@ class _WeightedError:
     def _more_noise(self) -> list[Doubles]:
         """The weighted errors of the perturbed runs after the first."""
         runs = (
-            self._recomputer.plain_and_perturbed(self._span, self._precision, seed)[1]
+            self._recomputer.plain_and_perturbed(self.span, self._precision, seed)[1]
             for seed in range(1, PERTURBED_RUNS)
         )
         return [np.nan_to_num(by_token(run, self._tokens) - self.found.want) * self._weights for run in runs]
@@ -275,12 +278,12 @@ class _WeightedError:
         A short span's float16 or bfloat16 results can be had to the bit, if the engine rounds after each node or once.
         """
         narrow = self._recomputer.results
-        if narrow is F32 or len(self._span.nodes) > MAX_SHORT_SPAN_NODES:
+        if narrow is F32 or len(self.span.nodes) > MAX_SHORT_SPAN_NODES:
             return None
 
         def outputs(changes: Mapping[Node, Rewrite]) -> Iterator[Doubles]:
             for precision in (replace(FLOAT32, results=narrow), FLOAT32):
-                values = self._recomputer.changed(self._span, precision, changes, {})
+                values = self._recomputer.changed(self.span, precision, changes, {})
                 yield by_token(rounded(narrow, values), self._tokens)
 
         def mismatches(output: Doubles) -> int:
@@ -306,12 +309,12 @@ class _WeightedError:
         residuals = lengths(self.found.got - output) / self.found.sizes
         return WrongSetting(fact, cause_in(nodes, fault, float(residuals.mean())))
 
-    def rivals(self) -> Iterator[tuple[float, Rewrite, tuple[Node, ...]]]:
+    def rivals(self, others: Sequence[Candidate]) -> Iterator[tuple[float, Rewrite, tuple[Node, ...]]]:
         """For each named fault of the span: how much of the error's square it removes, the fault, and its nodes."""
-        for fault, possible_in in survey(self._run, self._span.nodes).faults.items():
-            for nodes in groups_of(possible_in):
-                move = self.move(fault, nodes) * self._weights
-                yield float(np.vdot(move, 2 * self._error - move)), fault, nodes
+        declared = survey(self._run, self.span.nodes).faults.items()
+        for fault, nodes in (*((fault, nodes) for fault, places in declared for nodes in groups_of(places)), *others):
+            move = self.move(fault, nodes) * self._weights
+            yield float(np.vdot(move, 2 * self._error - move)), fault, nodes
 
 
 def _plainest_near(value: float, standard_error: float, setting: Setting) -> float:

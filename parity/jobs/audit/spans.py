@@ -27,7 +27,8 @@ PARTS = {
     "attention": re.compile(r"attn|attention"),
     "feed-forward": re.compile(r"ffn|channel_mix"),
     "recurrence": re.compile(r"ssm|time_mix|shortconv"),
-    "output": re.compile(r"^(output|cls)"),
+    "final norm": re.compile(r"^output_norm"),
+    "output head": re.compile(r"^(output|cls)"),
 }
 
 
@@ -150,6 +151,8 @@ class Graph:
     def part_of(self, nodes: Iterable[Node]) -> str:
         """The part of the model that all these nodes lie in, such as "attention". Empty if they lie in several."""
         parts = {self._parts[self.traced(node)] for node in nodes}
+        if parts == {"final norm", "output head"}:
+            return "final norm or output head"
         return parts.pop() if len(parts) == 1 else ""
 
     @cached_property
@@ -164,7 +167,7 @@ class Graph:
             if node.op == "GET_ROWS" and node.layer is None and names:
                 part = "embedding"
             elif node.name.startswith("result_"):
-                part = "output"
+                part = "final norm" if node.name == "result_norm" else "output head"
             parts[node] = part
             if norm:
                 parts[norm] = part

@@ -114,8 +114,8 @@ class Comparison:
         got, want, count = self.got[self.is_off], self.want[self.is_off], len(self.got)
         noun, places = ("position", np.array(positions)) if len(positions) == count else ("token", np.arange(count))
         if noun == "position":
-            checked = "" if self.is_off.all() else f", of {ranges(noun, places)}"
-            yield f"wrong at {ranges(noun, places[self.is_off])}{checked}"
+            right = "" if self.is_off.all() else f"; right at {ranges(noun, places[~self.is_off])}"
+            yield f"wrong at {ranges(noun, places[self.is_off])}{right}"
         elif count > 1:
             some = f"{ranges(noun, places[self.is_off])} of the step's {count}"
             yield "wrong in " + (f"all {count} tokens" if self.is_off.all() else some)
@@ -129,7 +129,11 @@ class Comparison:
         shares = ((apart / self.errors[self.is_off, None]) ** 2).mean(axis=0)
         held = np.flatnonzero(shares > shares.max() * 1e-4)
         if 0 < len(held) <= len(shares) / 2:
-            yield f"the error lies in {ranges('element', held)} of a token's {len(shares):,}"
+            elements = f"{ranges('element', held)} of a token's {len(shares):,}"
+            if (lengths(np.delete(apart, held, axis=1)) <= self.limits[self.is_off]).all():
+                yield f"the error lies in {elements}, and the others are right"
+            else:
+                yield f"the error is largest in {elements}, but others are wrong too"
         factor = (got * want).sum() / (want * want).sum()
         if np.linalg.norm(got - factor * want) < min(np.linalg.norm(apart), np.linalg.norm(got)) / 30:
             yield f"the values are {factor:.5g} times the right ones"

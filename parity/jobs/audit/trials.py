@@ -78,7 +78,7 @@ class ArithmeticSearch:
         self._is_stated_narrow = stated is not None and stated.operands is not F32
         self._graph, self._recomputer, self._precisions = graph, recomputer, precisions
         self._rounds_results = recomputer.results is not F32
-        self._settings = SettingSearch(recomputer)
+        self._settings = SettingSearch(graph, recomputer)
         self._measured: dict[tuple[Node, Precision], tuple[WrongSetting | None, tuple[Unseen, ...]]] = {}
         self._float32_errors: dict[Role, float] = {}  # of the last such tensor whose settings were fitted
         self._misfits: dict[Role, list[tuple[Node, Precision]]] = {}  # by role, with the nearest arithmetic

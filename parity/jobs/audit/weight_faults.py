@@ -28,13 +28,8 @@ LAYER = re.compile(r"(?<=blk\.)\d+")
 
 def weight_faults(model: GgufFile, graph: Graph, span: Span) -> Iterator[Candidate]:
     """The faults of each weight in the span by itself, and those that several weights would have together."""
-    readers: dict[Weight, tuple[Node, ...]] = {}
-    for node in span.nodes:
-        for source in weights_of(node)[:1]:
-            weight = model.tensors[source.storage.name]
-            if math.prod(source.shape) == weight.elements <= MAX_CHANGED_VALUES:
-                readers[weight] = (*readers.get(weight, ()), node)
-    heads = {node: rope.output.shape[-1] for node, rope in rotated_nodes(graph, span.nodes)}
+    readers = _readers(model, span)
+    heads = {node.label: rope.output.shape[-1] for node, rope in rotated_nodes(graph, graph.steps[0])}
     sharing: dict[WeightFault, list[Weight]] = {}
     for weight, nodes in readers.items():
         # A table of embeddings is large, and few faults are common in it.
@@ -43,7 +38,7 @@ def weight_faults(model: GgufFile, graph: Graph, span: Span) -> Iterator[Candida
         if weight.rows == 1:
             faults += _offsets(model, nodes[0].op)
         elif not is_table:
-            faults += _layouts(model, weight, heads.get(nodes[0]))
+            faults += _layouts(model, weight, heads.get(nodes[0].label))
         elif weight.name != EMBEDDINGS:
             faults.append(_not_added(model))
         for fault in faults:
@@ -60,6 +55,71 @@ def weight_faults(model: GgufFile, graph: Graph, span: Span) -> Iterator[Candida
     for first, second in _pairs(list(readers)):
         swap = partial(_swapped, model, _without_layer(first), _without_layer(second))
         yield _fault(model, "other-weight", f"has {THE_WEIGHTS} swapped", swap), (*readers[first], *readers[second])
+
+
+def _readers(model: GgufFile, span: Span) -> dict[Weight, tuple[Node, ...]]:
+    readers: dict[Weight, tuple[Node, ...]] = {}
+    for node in span.nodes:
+        for source in weights_of(node)[:1]:
+            weight = model.tensors[source.storage.name]
+            if math.prod(source.shape) == weight.elements <= MAX_CHANGED_VALUES:
+                readers[weight] = (*readers.get(weight, ()), node)
+    return readers
+
+
+def rare_weight_faults(model: GgufFile, span: Span) -> Iterator[Candidate]:
+    """Weights that are quantized, or read at a wrong offset or stride in an array that has all the layers'."""
+    for weight, nodes in _readers(model, span).items():
+        if weight.rows > 1 and weight.format.block_size == 1:
+            yield from ((fault, nodes) for fault in _quantizations(model))
+        if (layer := _layer_of(weight)) is None:
+            continue
+        offsets = {f"one value too {way}": sign for way, sign in (("late", 1), ("early", -1))}
+        if weight.rows > 1:
+            offsets |= {f"one row too {way}": sign * weight.k for way, sign in (("late", 1), ("early", -1))}
+        for size in dict.fromkeys(other.elements for other in model.tensors.values() if _layer_of(other) == layer):
+            if offset := layer * (size - weight.elements):
+                offsets[f"as if each layer had {size:,} of its values, and not {weight.elements:,}"] = offset
+        for words, offset in offsets.items():
+            yield (
+                _fault(model, "stride", f"reads {THE_WEIGHTS} {words}", partial(_from_offset, model, offset)),
+                nodes,
+            )
+        if weight.rows == weight.k:
+            detail = f"multiplies by {THE_WEIGHTS} in place, so each output overwrites an input that later ones need"
+            yield _fault(model, "operand", detail, _in_place), nodes
+        if 1 < weight.rows != weight.k:
+            detail = f"reads {THE_WEIGHTS} with a stride of {weight.rows:,} between rows, and not {weight.k:,}"
+            yield _fault(model, "stride", detail, partial(_with_other_stride, model)), nodes
+        for other in model.tensors.values():
+            if _without_layer(other) == _without_layer(weight) and other is not weight and other.shape == weight.shape:
+                detail = f"uses {other.name} in place of {THE_WEIGHTS}"
+                yield _fault(model, "other-weight", detail, partial(_values_of_another, other)), nodes
+
+
+def _in_all_layers(model: GgufFile, weight: Weight, places: Array) -> Floats:
+    """The values at these places from the weight's start, if the other layers' lie around it. Zeros beyond them."""
+    values = np.zeros(places.shape, np.float32)
+    later, within = np.divmod(places, weight.elements)
+    for by in range(later.min(), later.max() + 1):
+        other = model.tensors.get(LAYER.sub(str((_layer_of(weight) or 0) + by), weight.name))
+        if other and other.shape == weight.shape:
+            values[later == by] = _values(other).ravel()[within[later == by]]
+    return values
+
+
+def _in_place(weight: Weight) -> Array:
+    """The matrix with the same result: each row reads the outputs before its own, and the inputs from there on."""
+    values = _values(weight).reshape(weight.rows, weight.k).astype(np.float64)
+    return np.linalg.solve(np.eye(weight.k) - np.tril(values, -1), np.triu(values))
+
+
+def _from_offset(model: GgufFile, offset: int, weight: Weight) -> Floats:
+    return _in_all_layers(model, weight, offset + np.arange(weight.elements))
+
+
+def _with_other_stride(model: GgufFile, weight: Weight) -> Floats:
+    return _in_all_layers(model, weight, np.arange(weight.rows)[:, None] * weight.rows + np.arange(weight.k))
 
 
 def _of_other_modules(model: GgufFile, readers: Mapping[Weight, tuple[Node, ...]]) -> Iterator[Candidate]:
@@ -134,6 +194,25 @@ def _layouts(model: GgufFile, example: Weight, head_size: int | None) -> Iterato
         yield _fault(model, "row-order", detail, partial(with_rows_in_groups_of, 2))
         detail = f"has the rows of {THE_WEIGHTS} reordered: a head's halves are interleaved, as llama's converter does"
         yield _fault(model, "row-order", detail, partial(with_rows_in_groups_of, head_size // 2))
+
+
+def _quantizations(model: GgufFile) -> Iterator[WeightFault]:
+    """Of a weight that the model has in floats."""
+
+    def quantized(group: Callable[[Weight], int], weight: Weight) -> Array:
+        groups = _values(weight).reshape(-1, group(weight))
+        step = np.abs(groups).max(axis=1, keepdims=True) / 127
+        return np.asarray(np.rint(groups / np.where(step > 0, step, 1)) * step)
+
+    scales: dict[str, Callable[[Weight], int]] = {
+        "one scale for all its values": lambda weight: weight.elements,
+        "a scale for each row": lambda weight: weight.k,
+        "a scale for each 32 values": lambda _: 32,
+        "a scale for each 64 values": lambda _: 64,
+    }
+    for words, group in scales.items():
+        detail = f"quantizes {THE_WEIGHTS} to 8 bits, with {words}"
+        yield _fault(model, "half-precision", detail, partial(quantized, group))
 
 
 def _without_layer(weight: Weight) -> str:

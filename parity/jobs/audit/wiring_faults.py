@@ -2,11 +2,12 @@
 
 import math
 import re
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import combinations
+from itertools import combinations, product
+
+import numpy as np
 
 from parity.arrays import Array, Floats
 from parity.faults.rewrite import Rewrite
@@ -17,8 +18,10 @@ from parity.jobs.audit.results import WIRING
 from parity.jobs.audit.spans import Graph, Span, weights_of
 from parity.trace.graph import Node
 from parity.trace.node_faults import NodeCall
+from parity.words import listed
 
 INPUT = "the layer's input"
+SKIPS_LAYER = "skips the whole layer"
 LAYER_NUMBER = re.compile(r"-\d+")
 # What llama.cpp's usual names stand for. An engine's author need not know them.
 MEANINGS = {
@@ -34,6 +37,7 @@ MEANINGS = {
     "result_output": "the logits",
 }
 TAILS = (1, 2, 4, 8, 16, 32, 64)
+STEPS = (128, 256, 512, 1024)
 
 
 def plain_name(node: Node) -> str:
@@ -48,7 +52,11 @@ def finished_tensors(graph: Graph, span: Span) -> list[Node]:
     """The span's nodes that an engine has a buffer for, in the target's step."""
     labels, step = {*graph.savable(span), span.target.label}, graph.step_of[span.target]
     nodes = (node for node in span.nodes if node.label in labels and graph.step_of[node] == step)
-    return [node for node in nodes if has_row_for_each_token(graph, node) or node is span.target]
+    return [
+        node
+        for node in nodes
+        if has_row_for_each_token(graph, node) or node in graph.for_all_tokens or node is span.target
+    ]
 
 
 @dataclass
@@ -65,16 +73,23 @@ class WiringFaults:
         self._values.clear()
         nodes = finished_tensors(self.graph, span)
         inputs = [node for node in span.given if self.graph.step_of[node] == self.graph.step_of[span.target]]
+        # A buffer that is used again may hold a tensor that the span does not need.
+        nearby = [node for node in self._step_of(span.target) if LAYER_NUMBER.sub("", node.label) in MEANINGS]
+        nearby = [node for node in nearby if node.layer == span.target.layer]
+        tensors = dict.fromkeys([*inputs, *nodes, *nearby, *filter(None, [self._input_of(span.target)])])
+        ordered = sorted(tensors, key=self.graph.order.__getitem__)
         pairs = [
             (earlier, later)
-            for earlier, later in combinations(sorted([*inputs, *nodes], key=self.graph.order.__getitem__), 2)
-            if later in nodes and _size(earlier) == _size(later) and self._named(self._name(earlier, later), later)
+            for earlier, later in combinations(ordered, 2)
+            if later in nodes
+            and self._width(earlier) == self._width(later)
+            and self._named(self._name(earlier, later), later)
         ]
         yield list(self._lost_heads(span, nodes))
         yield [self._skipped(earlier, later) for earlier, later in pairs]
-        yield list(self._misread(span, [*inputs, *nodes]))
+        yield list(self._misread(span, [*inputs, *nodes], ordered))
         yield [self._added(earlier, later) for earlier, later in pairs]
-        yield list(self._lost_tails(nodes))
+        yield [*self._other_token(span), *self._as_probabilities(span.target)]
 
     def _name(self, node: Node, reader: Node) -> str:
         if node.layer == reader.layer and node.layer is not None:
@@ -116,51 +131,103 @@ class WiringFaults:
     def _skipped(self, earlier: Node, later: Node) -> Candidate:
         name = self._name(earlier, later)
         detail = f"skips what lies between {name} and {plain_name(later)}: it passes the first on unchanged"
+        terms = [self._origin(later, index) for index in range(2)] if later.op == "ADD" else []
+        if earlier in terms and (lost := terms[1 - terms.index(earlier)]):
+            detail = f"leaves {self._name(lost, later)} out of the sum that gives {plain_name(later)}"
+        elif name == INPUT and later.label.startswith("l_out"):
+            detail = SKIPS_LAYER
 
         def apply(call: NodeCall) -> Array:
             return self._rows(name, call.node, call.node.output.shape)
 
         return Rewrite("node", WIRING, detail, apply), (later,)
 
+    def _origin(self, node: Node, index: int) -> Node | None:
+        """The writer of a source. In the last layer, that lies before llama.cpp's choice of the rows to keep."""
+        writer = self.graph.writer_of(node, index)
+        is_choice = writer is not None and writer.op == "GET_ROWS" and not weights_of(writer)
+        return self.graph.writer_of(writer, 0) if writer and is_choice else writer
+
     def _added(self, earlier: Node, later: Node) -> Candidate:
         name = self._name(earlier, later)
-        detail = f"adds {name} to {plain_name(later)}, as a buffer that is not cleared or a second sum does"
+        detail = f"adds {name} to {plain_name(later)}, as if a buffer were not cleared, or a term were added twice"
 
         def apply(call: NodeCall) -> Array:
             return self.recomputer.result_of(call) + self._rows(name, call.node, call.node.output.shape)
 
         return Rewrite("node", WIRING, detail, apply), (later,)
 
-    def _misread(self, span: Span, tensors: list[Node]) -> Iterator[Candidate]:
-        """One of a tensor's several readers takes another. With a single reader, that is a skipped step."""
-        graph = self.graph
-        reads = [
-            (node, index, writer)
-            for node in span.nodes
-            for index, source in enumerate(node.sources)
-            if source and (writer := graph.writer_of(node, index)) in tensors
-        ]
-        # Those outside the span count too, since they may have read the right one.
-        in_layer = (node for node in graph.steps[graph.step_of[span.target]] if node.layer == span.target.layer)
-        outside = [node for node in in_layer if not node.is_view and node not in map(graph.traced, span.nodes)]
-        readers: Counter[Node | None] = Counter(graph.traced(writer) for _, _, writer in reads if writer)
-        readers.update(
-            graph.writer_of(node, at) for node in outside for at, source in enumerate(node.sources) if source
-        )
-        # A buffer that is used again may hold a tensor that the span does not need.
-        earlier = (node for node in self._step_of(span.target) if graph.traced(node) in outside)
-        others = [*tensors, *(node for node in earlier if LAYER_NUMBER.sub("", node.label) in MEANINGS)]
-        for node, index, right in reads:
-            assert right is not None
-            for other in dict.fromkeys(others) if readers[graph.traced(right)] > 1 else ():
-                if other is not right and graph.order[other] < graph.order[node] and _size(other) == _size(right):
-                    name = self._name(other, node)
-                    purpose = next((weight.storage.name for weight in weights_of(node)), "")
-                    purpose = (
-                        purpose.split(".")[-2] if "." in purpose else plain_name(self._leads_to(node, span, tensors))
+    def _misread(self, span: Span, tensors: list[Node], others: list[Node]) -> Iterator[Candidate]:
+        """A node reads one of `others` in place of one of the span's `tensors`."""
+        graph, step = self.graph, self.graph.step_of[span.target]
+        readers: dict[Node, list[tuple[Node, int]]] = {}
+        for node in (node for node in span.nodes if graph.step_of[node] == step):
+            for index in (index for index, source in enumerate(node.sources) if source):
+                if (
+                    (writer := self._origin(node, index))
+                    and writer in tensors
+                    and node.op not in ("GET_ROWS", "SET_ROWS")
+                ):
+                    readers.setdefault(writer, []).append((node, index))
+        for right, reads in readers.items():
+            if right not in span.given and not self._has_several_readers(right):
+                continue  # that is a skipped step
+            groups = [[read] for read in reads]
+            if right in span.given and len(reads) > 1 and len({index for _, index in reads}) == 1:
+                groups.append(reads)
+            for group, other in product(groups, others):
+                nodes, (first, index) = tuple(node for node, _ in group), group[0]
+                if (
+                    other is not right
+                    and graph.order[other] < graph.order[first]
+                    and self._width(other) == self._width(right)
+                ):
+                    name, purposes = (
+                        self._name(other, first),
+                        listed(self._purpose(node, span, tensors) for node in nodes),
                     )
-                    detail = f"reads {name} in place of {self._name(right, node)} for {purpose}"
-                    yield Rewrite("node", WIRING, detail, partial(self._reading, name, f"src{index}")), (node,)
+                    detail = f"reads {name} in place of {self._name(right, first)} for {purposes}"
+                    yield Rewrite("node", WIRING, detail, partial(self._reading, name, f"src{index}")), nodes
+
+    def _has_several_readers(self, node: Node) -> bool:
+        traced = self.graph.traced(node)
+        readers = [
+            other
+            for other in self.graph.steps[self.graph.step_of[node]]
+            if not other.is_view and any(source and source.storage is traced.output.storage for source in other.sources)
+        ]
+        return len(readers) > 1
+
+    def _purpose(self, node: Node, span: Span, tensors: list[Node]) -> str:
+        if node.layer is not None and (weights := weights_of(node)):
+            return weights[0].storage.name.split(".")[-2]
+        return plain_name(self._leads_to(node, span, tensors))
+
+    def _other_token(self, span: Span) -> Iterator[Candidate]:
+        """The logits are those of another token of the step than its last."""
+        head, graph = span.target, self.graph
+        if head not in graph.for_all_tokens or head.op != "MUL_MAT":
+            return
+
+        def of_row(row: int, call: NodeCall) -> NodeCall:
+            rows = self._values_of(graph.writer_of(graph.for_all_tokens.get(call.node, call.node), 1))
+            return call.having(src1=rows.reshape(-1, rows.shape[-1])[row].reshape(call["src1"].shape))
+
+        for which, row in {"first": 0, "last but one": -2}.items():
+            detail = f"computes {plain_name(head)} from the step's {which} token, and not from its last"
+            yield Rewrite("node", WIRING, detail, partial(of_row, row)), (head,)
+
+    def _as_probabilities(self, node: Node) -> Iterator[Candidate]:
+        def logarithms(call: NodeCall) -> Array:
+            logits = self.recomputer.result_of(call).astype(np.float64)
+            return np.asarray(logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True))
+
+        if self.graph.traced(node) in self.graph.results and self.graph.output_kind == "logits":
+            yield Rewrite("node", WIRING, "applies a log-softmax to the logits", logarithms), (node,)
+            yield (
+                Rewrite("node", WIRING, "applies a softmax to the logits", lambda call: np.exp(logarithms(call))),
+                (node,),
+            )
 
     def _leads_to(self, node: Node, span: Span, tensors: list[Node]) -> Node:
         """The node itself if an engine has a buffer for it, or else the first such node that depends on it."""
@@ -192,13 +259,26 @@ class WiringFaults:
                     detail = f"leaves out head {head} of attention: elements {elements.start}-{elements.stop - 1} are 0"
                     yield self._zeros(node, WIRING, detail, elements)
 
-    def _lost_tails(self, nodes: list[Node]) -> Iterator[Candidate]:
-        for node in nodes:
-            for count in TAILS if node.op == "MUL_MAT" else ():
-                yield self._zeros(
-                    node, "dropped-tail", f"leaves the last {count} of its outputs 0", slice(-count, None)
-                )
+    def short_loops(self, span: Span) -> Iterator[Candidate]:
+        """A loop over a token's values that ends early: at the last whole step of some size, or at another width."""
+        in_layer = (node for node in self._step_of(span.target) if node.layer == span.target.layer)
+        widths = {node.output.shape[-1] for node in in_layer if has_row_for_each_token(self.graph, node)}
+        for node in reversed(finished_tensors(self.graph, span)):
+            width = node.output.shape[-1]
+            ends = {width // 2, *widths, *(width - tail for tail in TAILS), *(width // step * step for step in STEPS)}
+            if node is span.target:  # whose zeros show where it ended
+                ends.add(1 + int(np.nonzero(self.recomputer.recorded(node))[-1].max(initial=-1)))
+            kept = [index for index, source in enumerate(node.sources) if source and source.shape == node.output.shape]
+            for end in sorted(end for end in ends if 0 < end < width and node.op != "ROPE"):
+                detail = f"computes only the first {end:,} of the {width:,} values of {plain_name(node)}, and leaves"
+                yield self._zeros(node, WIRING, f"{detail} the rest 0", slice(end, None))
+                for index in kept if node.op != "MUL_MAT" else ():
+                    if left := self._origin(node, index):
+                        apply = partial(self._with_tail_of, f"src{index}", end)
+                        yield Rewrite("node", WIRING, f"{detail} {self._name(left, node)} in the rest", apply), (node,)
 
+    def _with_tail_of(self, source: str, end: int, call: NodeCall) -> Array:
+        return np.concatenate([self.recomputer.result_of(call)[..., :end], call[source][..., end:]], axis=-1)
 
-def _size(node: Node) -> int:
-    return math.prod(node.output.shape)
+    def _width(self, node: Node) -> int:
+        return math.prod(node.output.shape) // len(self.graph.positions(node))

@@ -7,7 +7,7 @@ from typing import Any
 
 from parity.inputs.gguf_reader import GgufFile
 from parity.jobs.audit.array_rows import Saved
-from parity.jobs.audit.results import WIRING, Judged
+from parity.jobs.audit.results import Judged
 from parity.jobs.audit.steps import FIRST_STEP
 from parity.jobs.verify.comparison import Compared, ModelGraph, Paired
 from parity.jobs.verify.keys import KEYS, Mismatch, full_name
@@ -199,7 +199,7 @@ def _place(found: Compared, layer: int | None) -> str:
     if departure.position:
         text += f", from position {departure.position} on"
     if (cause := departure.cause) and cause.stage == "op":
-        text += f"; the original {cause.detail}" if cause.cause == WIRING else f"; the original's {cause}"
+        text += f"; the original {cause.detail}" if cause.is_of_engine else f"; the original's {cause}"
     return text
 
 
