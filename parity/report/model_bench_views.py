@@ -8,6 +8,7 @@ from rich.text import Text
 
 from parity.jobs.bench.whole_model import Agreement, ModelBenchmark, ModelTiming, PeerTiming
 from parity.report.terminal import cell, columns
+from parity.words import counted
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def _notes(benchmark: ModelBenchmark) -> Iterator[str]:
     work = f"a prompt of {benchmark.prompt_tokens:,} tokens, then {benchmark.steps:,} one at a time"
     if benchmark.context:
         work = f"after {benchmark.context:,} tokens of context, {work}"
-    yield f"method  {work}; medians of {benchmark.rounds} rounds; load {max(benchmark.load):.1f}"
+    yield f"method  {work}; medians of {counted(benchmark.rounds, 'run')}; load {max(benchmark.load):.1f}"
     if benchmark.is_batch_invariant:
         yield "        ours ran in the batch-invariant mode, and x64 read the whole sequence for its last logits"
     yield "FAIL: our logits are not x64's" if benchmark.failed else ""

@@ -174,8 +174,10 @@ def _exact_lines(report: Report) -> Lines:
 
 def _fit_lines(report: Report, verbose: bool) -> Lines:
     by_fit: dict[str, list[str]] = {}
+    with_wrong_nodes = {result.build for result in report.failures if not result.needs_bits}
     for label in dict.fromkeys(result.build for result in report.checked if result.needs_bits):
-        by_fit.setdefault(", ".join(report.fitting_builds(label)), []).append(label)
+        if label not in with_wrong_nodes:
+            by_fit.setdefault(", ".join(report.fitting_builds(label)), []).append(label)
     for fit, labels in by_fit.items():
         which = "" if len(by_fit) == 1 else f" in {', '.join(labels)}"
         if fit:

@@ -206,6 +206,18 @@ def test_a_wrong_broadcast_or_order_is_named(monkeypatch, name, fault, words):
     assert words in result.detail
 
 
+@pytest.mark.parametrize("name", ["RMS_NORM", "SQR", "ROPE"])
+def test_garbage_in_the_last_sequence_is_not_put_down_to_reading_past_the_source(monkeypatch, name):
+    def fault(node):
+        call = NodeCall(node, Memory())
+        values = call["src0"].copy()
+        values[-1] = 100 * np.random.default_rng(0).standard_normal(values[-1].shape)
+        return call.having(src0=values).node
+
+    result = check_with(monkeypatch, NODE_OPS[name], fault)
+    assert (result.verdict, result.cause) == ("wrong", "unexplained")
+
+
 def test_an_ignored_broadcast_is_named(monkeypatch):
     def fault(node):
         call = NodeCall(node, Memory())

@@ -131,7 +131,10 @@ def _check_sizes(context: int, prompt_tokens: int, steps: int) -> None:
         if not least <= value <= most:
             raise ParityError(f"--{name} must be from {least} to {most}, not {value}.")
     if _is_batch_invariant() and context + prompt_tokens + steps < TILED_FROM_TOKENS:
-        raise ParityError(f"With {INVARIANT_VARIABLE}=1, the logits can be checked from {TILED_FROM_TOKENS} tokens on.")
+        raise ParityError(
+            f"With {INVARIANT_VARIABLE}=1, --context, --prompt-tokens and --steps must add up to {TILED_FROM_TOKENS} "
+            "or more, or the logits cannot be checked."
+        )
 
 
 def _chosen_isa(names: Sequence[str]) -> str:
