@@ -5,12 +5,21 @@ INLINE int bsums_32(const block_q8_k *b, int j) { return load_i16(b->bsums[2 * j
 
 INLINE int sum_32(const int8_t *codes) { return sum_bytes(load_16(codes), load_16(codes + 16)); }
 
+/* What a strip's dot starts from. `sum` is that of its codes. */
+INLINE int32_t dot_start(const int8_t *codes, int sum, int zero_point) {
+    if (!STAYS_IN_INT16(zero_point)) return -zero_point * sum;
+    const bytes16 first_pairs = (bytes16)((words4){0} + 0xffff);
+    const int of_first = sum_bytes(load_16(codes) & first_pairs, load_16(codes + 16) & first_pairs);
+    const int16_t starts[2] = {(int16_t)(zero_point * of_first), (int16_t)(zero_point * (sum - of_first))};
+    return (int32_t)load_u32(starts);
+}
+
 /* Each of these writes one token's block, to strips that are `step` apart. */
 INLINE void strips_q8_0(const block_q8_0 *b, int zero_point, strip *out, size_t step) {
     (void)step;
     memcpy(out->codes, b->codes, 32);
     out->d = half_at(b->d);
-    out->start = -zero_point * sum_32(b->codes);
+    out->start = dot_start(b->codes, sum_32(b->codes), zero_point);
 }
 
 INLINE void strips_q8_1(const block_q8_1 *b, int zero_point, strip *out, size_t step) {
@@ -24,7 +33,7 @@ INLINE void strips_q8_k(const block_q8_k *b, int zero_point, strip *out, size_t 
     for (int j = 0; j < 8; j++) {
         memcpy(out[j * step].codes, b->codes + 32 * j, 32);
         out[j * step].d = load_f32(b->d);
-        out[j * step].start = -zero_point * bsums_32(b, j);
+        out[j * step].start = dot_start(b->codes + 32 * j, bsums_32(b, j), zero_point);
     }
 }
 
@@ -48,13 +57,17 @@ INLINE void transpose_halves(strip *out) {
 }
 
 INLINE void strips_q8_0_transposed(const block_q8_0 *b, int zero_point, strip *out, size_t step) {
-    strips_q8_0(b, zero_point, out, step);
+    strips_q8_0(b, 0, out, step);
     transpose_halves(out);
+    out->start = dot_start(out->codes, sum_32(b->codes), zero_point);
 }
 
 INLINE void strips_q8_k_transposed(const block_q8_k *b, int zero_point, strip *out, size_t step) {
-    strips_q8_k(b, zero_point, out, step);
-    for (int j = 0; j < 8; j++) transpose_halves(out + j * step);
+    strips_q8_k(b, 0, out, step);
+    for (int j = 0; j < 8; j++, out += step) {
+        transpose_halves(out);
+        out->start = dot_start(out->codes, bsums_32(b, j), zero_point);
+    }
 }
 
 INLINE void strips_q8_k_transposed_halves(const block_q8_k *b, int zero_point, strip *out, size_t step) {
@@ -62,13 +75,21 @@ INLINE void strips_q8_k_transposed_halves(const block_q8_k *b, int zero_point, s
     for (int j = 0; j < 8; j++) transpose_halves(out + j * step);
 }
 
+/* Whether, in both eights, the bytes 0, 1, 4 and 5 sum to under 256, and so do the others. */
+INLINE bool are_small(bytes16 magnitudes) {
+    words4 pairs = ((words4)magnitudes & 0x00ff00ff) + ((words4)magnitudes >> 8 & 0x00ff00ff);
+    return !(((pairs[0] + pairs[1]) | (pairs[2] + pairs[3])) & 0xff00ff00);
+}
+
 /* Magnitudes in one strip and sign masks in the next; `start` is the sum of the negative codes' magnitudes. */
 INLINE void split_signs(const int8_t *codes, float d, strip out[2]) {
     bytes16 negatives[2];
     UNROLL for (int half = 0; half < 2; half++) {
         bytes16 x = load_16(codes + 16 * half), signs = (bytes16)((signed_bytes16)x < 0);
-        store_16(out[0].codes + 16 * half, (x ^ signs) - signs);
+        bytes16 magnitudes = (x ^ signs) - signs;
+        store_16(out[0].codes + 16 * half, magnitudes);
         store_16(out[1].codes + 16 * half, signs);
+        out[1].is_small[half] = are_small(magnitudes);
         negatives[half] = x & signs;
     }
     out->d = d;

@@ -31,8 +31,15 @@ typedef struct {
     bool in_halves; /* each 16 elements have a dot of their own */
 } strip_rule;
 
-INLINE vf add_dot(float_order order, vf sum, const strip_weights *w, int half, const strip *x, vi dot) {
-    switch (order) {
+/* Whether the running dot is two int16, whose sum is the negative of the strip's dot. */
+INLINE bool stays_in_int16(strip_rule rule) { return STAYS_IN_INT16(rule.zero_point) && !rule.in_halves; }
+
+INLINE vf add_dot(strip_rule rule, vf sum, const strip_weights *w, int half, const strip *x, vi dot) {
+    if (stays_in_int16(rule)) { /* one multiplication widens it, turns its sign and applies any integer scale */
+        if (rule.order == SCALED_INTEGER) return (vf)dot2((vi)sum, dot, (vi)-(vi16)int16_twice(w->scales[0], 0));
+        dot = dot2(splat(0), dot, splat(-1));
+    }
+    switch (rule.order) {
     case DOT_FIRST: return sum + (to_floats(dot) * w->d) * x->d;
     case SCALES_FIRST: return sum + (w->d * x->d) * to_floats(dot);
     case WITH_OFFSET: return sum + ((w->d * x->d) * to_floats(dot) + w->extra * x->sum);
@@ -50,6 +57,32 @@ INLINE vf add_dot(float_order order, vf sum, const strip_weights *w, int half, c
 INLINE vi start_of(strip_rule rule, int half, const strip *x) {
     if (rule.in_halves) return dot2(splat(0), shift_left(splat((uint16_t)-rule.zero_point), 16 * half), splat(x->start));
     return splat(rule.zero_point || STRIPS(rule.max_code) == 2 ? x->start : 0);
+}
+
+INLINE running_dot add_strip_word(strip_rule rule, running_dot dot, const strip_weights *w, const strip *x, int word,
+                                  int last) {
+#if SUMS_BYTE_PAIRS
+    if (stays_in_int16(rule)) return subtract_word(dot, w->codes[word], x->codes, word);
+#endif
+    return add_word(dot, w->codes[word], x->codes, word, last, rule.max_code);
+}
+
+/* Adds one token's dots with some panels of whole bytes. Most halves of a strip need a quarter fewer multiplications. */
+INLINE void add_with_signs(const strip_weights *w, int panels, const strip x[2], running_dot *dots) {
+#if SUMS_BYTE_PAIRS
+    UNROLL for (int first = 0; first < 8; first += 4) {
+        if (x[1].is_small[first / 4]) {
+            UNROLL for (int i = first; i < first + 4; i += 2)
+                UNROLL for (int p = 0; p < panels; p++) dots[p] = add_two_words(dots[p], w[p].codes, x->codes, i);
+            continue;
+        }
+        __asm__ volatile("" : : : "memory"); /* or the compiler forms all products before the branch, and spills them */
+        UNROLL for (int i = first; i < first + 4; i++)
+            UNROLL for (int p = 0; p < panels; p++) dots[p] = add_word(dots[p], w[p].codes[i], x->codes, i, 7, WHOLE_BYTE);
+    }
+#else
+    (void)w, (void)panels, (void)x, (void)dots;
+#endif
 }
 
 /* Adds the dots of a whole strip, or those of one half. */
@@ -70,15 +103,18 @@ INLINE void add_dots(strip_rule rule, const strip_weights *w, int half, const st
 #else
     const int paired = 0;
 #endif
-    UNROLL for (int i = first; i <= last; i++)
-        UNROLL for (int t = paired; t < count; t++)
-            UNROLL for (int p = 0; p < panels; p++)
-                dots[t][p] = add_word(dots[t][p], w[p].codes[i], x[t * strips].codes, i, last, rule.max_code);
+    if (strips == 2) {
+        UNROLL for (int t = 0; t < count; t++) add_with_signs(w, panels, &x[t * strips], dots[t]);
+    } else {
+        UNROLL for (int i = first; i <= last; i++)
+            UNROLL for (int t = paired; t < count; t++)
+                UNROLL for (int p = 0; p < panels; p++) dots[t][p] = add_strip_word(rule, dots[t][p], &w[p], &x[t], i, last);
+    }
     UNROLL for (int t = 0; t < count; t++) {
         strip scales = {.d = x[t * strips].d, .start = x[t * strips].start}; /* the stores might alias them */
         UNROLL for (int p = 0; p < panels; p++) {
             vf *sum = &sums[t * panels + p], before = rule.order == INTEGER_SUM ? (vf){0} : *sum;
-            *sum = add_dot(rule.order, before, &w[p], half, &scales, dots[t][p].total);
+            *sum = add_dot(rule, before, &w[p], half, &scales, dots[t][p].total);
         }
     }
 }
@@ -94,10 +130,10 @@ INLINE void add_lone_dot(strip_rule rule, const strip_weights *w, int half, cons
     running_dot other = {0}; /* two chains, since each four-byte dot waits for the last */
     UNROLL for (int i = first; i <= last; i++) {
         running_dot *chain = HAS_DOT4 && i % 2 ? &other : &dot;
-        *chain = add_word(*chain, w->codes[i], x->codes, i, last, rule.max_code);
+        *chain = add_strip_word(rule, *chain, w, x, i, last);
     }
     dot.total += other.total;
-    *sum = add_dot(rule.order, *sum, w, half, x, dot.total);
+    *sum = add_dot(rule, *sum, w, half, x, dot.total);
 }
 
 INLINE void add_lone_strip(strip_rule rule, const strip_weights *w, const strip *x, vf *sum) {
@@ -117,7 +153,7 @@ INLINE void add_tokens_on_tiles(strip_rule rule, const strip_weights *w, const s
     dot_on_tiles(codes, x, tokens, dots);
     for (size_t t = 0, i = 0; t < tokens; t++)
         UNROLL for (int p = 0; p < TILE_PANELS; p++, i++)
-            sums[i] = add_dot(rule.order, sums[i], &w[p], 0, &x[t], dots[i]);
+            sums[i] = add_dot(rule, sums[i], &w[p], 0, &x[t], dots[i]);
 }
 #endif
 
@@ -128,7 +164,8 @@ INLINE void add_strip(strip_rule rule, const strip_weights *w, const strip *x, s
         return;
     }
 #endif
-    const size_t panels = PANELS(rule.max_code), strips = STRIPS(rule.max_code), step = TOKEN_STEP(rule.max_code);
+    const size_t panels = PANELS(rule.max_code), strips = STRIPS(rule.max_code);
+    const size_t step = stays_in_int16(rule) ? INT16_TOKEN_STEP : TOKEN_STEP(rule.max_code);
     size_t t = 0;
     if (step > 1 && (!HAS_TILES || rule.in_halves))
         for (; t + step <= tokens; t += step) add_tokens(rule, w, x + t * strips, step, sums + t * panels);

@@ -21,10 +21,16 @@ enum {
     MAX_GROUP_SUMS = LANE_SLOTS * MAX_LANE_TOKENS,
     MAX_PANELS = 4,
     MAX_TOKEN_STEP = 4,
+    INT16_TOKEN_STEP = 3, /* for dots that stay in int16, each of which needs only one register */
     TILE_TOKENS = 16, /* rows of an AMX tile, which reads that many strips even for fewer tokens */
     MIN_TILE_TOKENS = 8,
 };
 #define MOST_TOKENS(slots) ((slots) == LANE_SLOTS ? MAX_LANE_TOKENS : MAX_TOKENS)
+
+/* Where each widening of int16 sums costs a multiplication, weights from -16 to 15 are summed over a whole strip
+ * first. The two sums start from the zero point's share, may wrap around on the way, and end within int16. They are
+ * kept negated, since 16 products of -16 and -128 make 32,768. Smaller codes never leave int16, and need none of this. */
+#define STAYS_IN_INT16(zero_point) (SUMS_BYTE_PAIRS && (zero_point) > 8 && (zero_point) <= 16)
 
 /* A lone token waits for memory, and one core reads several streams faster than one: on Zen 3, three at 29 GB/s and
  * one at 21. Each is prefetched this many bytes beyond its next panel block; a longer lead was slower. */
@@ -40,6 +46,7 @@ typedef struct {
         int32_t start;     /* of the integer dot: it cancels the weights' zero point */
         float sum;         /* Q8_1's */
         int16_t bsums[2];  /* of each half: for the K-quants' mins, and for dots of halves */
+        bool is_small[2];  /* beside sign masks: whether add_two_words may take each half */
     };
 } strip;
 _Static_assert(sizeof(strip) == 4 * SIGNS_WORD, "a strip's sign masks are the codes of the next");

@@ -16,6 +16,9 @@
  *   running_dot                             a struct whose first member is `vi total`; the others start as 0
  *   running_dot add_word(dot, w, x, word, last, max_code)    adds w . x[word]. A dot takes the words from 0 or 4
  *                                           to `last`, which is 3 or 7, and `total` is right only then
+ *   running_dot add_two_words(dot, w[8], x, word)    with SUMS_BYTE_PAIRS: add_word twice, for whole bytes, if the
+ *                                           four magnitudes of x that meet in each int16 sum to under 256
+ *   running_dot subtract_word(dot, w, x, word)    with SUMS_BYTE_PAIRS: takes each pair from its int16 of `total`
  *   vi dot2(acc, a, b)                      acc + a . b, where a lane holds two int16
  *   vi scaled_dot(acc, w, x, word, scales, zero_point)    acc + (w - zero_point) . x[word], each two products times
  *                                           their int16 scale. With no zero point w is signed, and x has BYTE_BIAS
@@ -49,11 +52,14 @@ typedef uint8_t bytes16 __attribute__((vector_size(16)));
 typedef int8_t signed_bytes16 __attribute__((vector_size(16)));
 typedef uint32_t words4 __attribute__((vector_size(16)));
 
+/* Bytes are multiplied in pairs, into int16, and widening those sums takes another multiplication. */
+#define SUMS_BYTE_PAIRS (BYTE_BIAS != 0 && !HAS_DOT4)
+
 enum {
     /* Products are summed in pairs, so two sub-blocks share two words: one has their low halves, one the high. */
     MIXES_SUB_BLOCKS = BYTE_BIAS != 0,
     /* Such a pair of whole bytes would saturate, unless the activations come as magnitudes and sign masks. */
-    SPLITS_SIGNS = BYTE_BIAS != 0 && !HAS_DOT4,
+    SPLITS_SIGNS = SUMS_BYTE_PAIRS,
     WHOLE_BYTE = 255, /* the max_code of codes that take all 8 bits */
     WHOLE_BYTE_BIAS = SPLITS_SIGNS ? 0 : BYTE_BIAS,
     SIGNS_WORD = 10, /* the word of x at which the sign masks begin */

@@ -74,19 +74,38 @@ INLINE vi add_int16(vi a, vi b) { return (vi)((vu16)a + (vu16)b); }
 
 typedef struct { vi total, pairs; } running_dot;
 
+/* For whole bytes and x < 0, w * x is ~w * |x| + |x|: unlike -w, that holds for -128. The strip's `start` has the sum
+ * of those |x|. */
+INLINE vi whole_byte_pairs(vi w, const int8_t *x, int word) {
+    return byte_pairs(splat_word(x, word), w ^ splat_word(x, SIGNS_WORD + word));
+}
+
+INLINE running_dot with_pairs_added(running_dot dot) {
+    dot.total = in_order(dot2(dot.total, dot.pairs, splat(0x00010001)));
+    return dot;
+}
+
 INLINE running_dot add_word(running_dot dot, vi w, const int8_t *x, int word, int last, int max_code) {
 #if HAS_DOT4
     (void)last, (void)max_code;
     dot.total = dot4(dot.total, w, x, word);
 #else
-    /* Pairs are summed in int16 for as many words as cannot overflow. For whole bytes and x < 0, w * x is
-     * ~w * |x| + |x|: unlike -w, that holds for -128. The strip's `start` has the sum of those |x|. */
+    /* Pairs are summed in int16 for as many words as cannot overflow. */
     int words = max_code <= 15 ? 8 : max_code <= 31 ? 4 : max_code <= 63 ? 2 : 1;
-    vi pairs = max_code == WHOLE_BYTE ? byte_pairs(splat_word(x, word), w ^ splat_word(x, SIGNS_WORD + word))
-                                      : byte_pairs(w, splat_word(x, word));
+    vi pairs = max_code == WHOLE_BYTE ? whole_byte_pairs(w, x, word) : byte_pairs(w, splat_word(x, word));
     dot.pairs = word % words ? in_order(add_int16(dot.pairs, pairs)) : pairs;
-    if (word % words == words - 1 || word == last) dot.total = in_order(dot2(dot.total, dot.pairs, splat(0x00010001)));
+    if (word % words == words - 1 || word == last) dot = with_pairs_added(dot);
 #endif
+    return dot;
+}
+
+INLINE running_dot add_two_words(running_dot dot, const vi *w, const int8_t *x, int word) {
+    dot.pairs = add_int16(whole_byte_pairs(w[word], x, word), whole_byte_pairs(w[word + 1], x, word + 1));
+    return with_pairs_added(dot);
+}
+
+INLINE running_dot subtract_word(running_dot dot, vi w, const int8_t *x, int word) {
+    dot.total = in_order((vi)((vu16)dot.total - (vu16)byte_pairs(w, splat_word(x, word))));
     return dot;
 }
 

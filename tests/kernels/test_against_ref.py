@@ -1,5 +1,6 @@
 """Each build against its scalar twin, on inputs that no dump holds: any block bytes, and any shape."""
 
+import itertools
 import random
 from contextlib import closing
 
@@ -87,6 +88,29 @@ def test_equals_its_scalar_twin(library, name):
         got = NativeSubject(KERNELS[name], library).run(case, Layout(position, splits=1 + seed % 3))
         assert (got.fault, twin.fault) == (None, None), call
         assert case.canonical(got.output).tobytes() == case.canonical(want).tobytes(), call
+
+
+def activations_at_the_limits_of_int16(fmt):
+    """Rows of one value, and rows in which each four products that share an int16 have 254 to 258 times a weight."""
+    rows = [np.full(256, value) for value in (-128, -127, 127)]
+    for total, sign in itertools.product(range(254, 259), (1, -1)):
+        rows.append(sign * np.tile([64, 64, 64, 64, 64, total - 192, total - 192, 64], 32))
+    codes = np.array(rows, np.int8).reshape(len(rows), -1, fmt.block_size)
+    return fmt.from_codes(codes, np.ones(codes.shape[:2], fmt.dtype["d"]))
+
+
+@pytest.mark.parametrize("name", [name for name in TWINS if name.startswith("gemm_packed")])
+def test_sums_at_the_limits_of_int16(library, name):
+    """Each row of weights is one byte throughout, so some rows have only their type's largest or smallest weight."""
+    kernel, fmt = KERNELS[name], KERNELS[name].op.format
+    weights = np.arange(256, dtype=np.uint8)[:, None].repeat(fmt.row_bytes(256), axis=1)
+    for field in {"d", "m", "dmin"} & set(fmt.dtype.names):
+        fmt.blocks(weights)[field] = 1
+    activations = activations_at_the_limits_of_int16(kernel.x)
+    for x in (activations, activations[:1]):
+        case = kernel.op.case("limits", x=x, w=weights)
+        got, want = (NativeSubject(each, library).run(case).output for each in (kernel, TWINS[name]))
+        assert case.canonical(got).tobytes() == case.canonical(want).tobytes()
 
 
 def test_names_itself(library):
