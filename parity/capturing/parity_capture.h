@@ -1,18 +1,18 @@
 /* Writes an engine's tensors as .npy files for `parity audit`. C99 or C++, GCC or Clang, POSIX; there is nothing to link.
  * MIT licence: copy this file into your project.
  *
- *     parity_capture(x, PARITY_CAPTURE_F32, position, tokens, width, "l_out-%d", layer);
+ *     parity_capture(x, PARITY_CAPTURE_F32, position, tokens, width, "hidden_%d", layer);
  *
  *     PARITY_CAPTURE=mine ./engine ...
- *     parity audit trace.gguf mine --model model.gguf
+ *     parity audit mine --model model.gguf
  *
  * `x` is [tokens, width], contiguous and in host memory, and `position` is that of its first token. The rest is the
- * node's label, as for printf. Each call extends that label's file, so the engine may run its tokens in batches of any
- * size; position 0 starts the file again. A tensor that exists for one token only, as logits often do, is saved at
- * position 0 under its step of the trace: "0/result_output".
+ * tensor's name, as for printf. Each call extends that name's file, so the engine may run its tokens in batches of any
+ * size; position 0 starts the file again. Save a tensor that exists for the last token only, as logits often do, at
+ * position 0. To match a step of a trace, put that step before the name: "0/result_output".
  *
  * Without PARITY_CAPTURE in the environment a call does nothing. It returns 0, or prints the cause and returns -1.
- * Threads may write different labels at once.
+ * Threads may write different names at once.
  *
  * Each file carries a mark of the process that wrote it, so that parity does not mix it with what an earlier run left
  * in the folder. If one run has several processes, give them all the same text in PARITY_CAPTURE_RUN.

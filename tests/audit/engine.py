@@ -93,7 +93,9 @@ def run(tokens, arithmetic="float32", fault=None, faulty_layer=0, layers=2):
 
     def norm(name, x):
         eps = F(1e-6 if has("eps") else 1e-5)
-        return keep(name, narrow(x / np.sqrt((x * x).mean(axis=1, keepdims=True) + eps)) * loaded(name))
+        square = x.var(axis=1, keepdims=True) if has("variance") else (x * x).mean(axis=1, keepdims=True)
+        divisor = np.sqrt(square) + eps if has("eps outside") else np.sqrt(square + eps)
+        return keep(name, narrow(x / divisor) * loaded(name))
 
     def rope(x):
         x, base = x.reshape(count, -1, HEAD), model().metadata["llama.rope.freq_base"]
@@ -101,6 +103,7 @@ def run(tokens, arithmetic="float32", fault=None, faulty_layer=0, layers=2):
         positions = positions + (has("late") or has("slot late")) * (positions >= PROMPT)
         positions = positions % 512 if has("9 bits") else positions
         angle = positions[:, None, None] * base ** (-np.arange(0, HEAD, 2) / HEAD)
+        angle = angle * (np.arange(HEAD // 2) < (16 if has("slow pairs") else HEAD))
         a, b = (np.s_[..., :32], np.s_[..., 32:]) if has("pairing") else (np.s_[..., 0::2], np.s_[..., 1::2])
         out = np.empty_like(x)
         out[a], out[b] = x[a] * np.cos(angle) - x[b] * np.sin(angle), x[a] * np.sin(angle) + x[b] * np.cos(angle)
@@ -115,6 +118,7 @@ def run(tokens, arithmetic="float32", fault=None, faulty_layer=0, layers=2):
         v = in_last_token("stale value", v, np.roll(v, 1, axis=0))
         shared = np.arange(9) % 3 if has("grouping") else np.arange(9) // 3
         scores = np.einsum("thd,shd->hts", q, k[:, shared]) * F(1.05 if has("scale") else 1) / 8
+        scores = 30 * np.tanh(scores / 30) if has("score cap") else scores
         is_cached = np.tri(count, k=-1, dtype=bool) & (np.arange(count)[:, None] >= PROMPT)
         if has("cached before rope"):
             unturned = arrays[f"Kcur-{layer}#1"].reshape(k.shape)

@@ -102,6 +102,21 @@ def test_a_pass_says_how_far_off_a_setting_could_be(saved):
     assert "RMS_NORM's eps" in render_audit(audit).plain
 
 
+@pytest.mark.parametrize(
+    ("fault", "op", "detail"),
+    [
+        ("variance", "RMS_NORM", "standard deviation"),
+        ("eps outside", "RMS_NORM", "after the square root"),
+        ("score cap", "SOFT_MAX", "soft cap of 30"),
+        ("slow pairs", "ROPE", "only 32"),
+    ],
+)
+def test_a_formula_that_is_nearer_than_bfloat16_is_named(saved, fault, op, detail):
+    wrong = audit_run(TRACE, saved("bfloat16", fault, "all", steps=1), None).first_wrong
+    assert (wrong.layer, wrong.cause.op) == (0, op)
+    assert detail in wrong.cause.detail
+
+
 def test_results_that_are_cut_off_are_no_wrong_eps(saved):
     assert audit_run(TRACE, saved("cut bfloat16", steps=1), None).first_wrong is None
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from parity.arrays import Array
 from parity.faults.rewrite import Rewrite
-from parity.jobs.audit.fault_kinds import AmountFault, SavedFault
+from parity.jobs.audit.fault_kinds import AmountFault, Candidate, SavedFault
 from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import WIRING
 from parity.jobs.audit.spans import Graph, Span
@@ -19,6 +19,7 @@ from parity.trace.node_faults import NodeCall
 
 RESIDUAL_SUMS = "ffn_inp", "l_out"
 USUAL_CAP = 30.0  # Gemma 2's, on its logits
+USUAL_SCORE_CAPS = USUAL_CAP, 50.0  # Grok's and Gemma 2's
 USUAL_CACHE_CELLS = 256.0
 USUAL_MASK_PENALTY = 5.0
 # How much lower a masked key scores: the later tokens of the step, and the empty cells.
@@ -55,6 +56,11 @@ def amount_faults(graph: Graph, recomputer: Recomputer, span: Span) -> Iterator[
         yield [AmountFault(_capped_scores, USUAL_CAP, softmaxes)]
     peaks = {node: float(np.abs(_values_of(recomputer, span, node)).max()) for node in (*tensors, *inputs)}
     yield [fault(node, "clamps {name} to ±{amount}", _clamped, peak / 2) for node, peak in peaks.items()]
+
+
+def usual_score_caps(span: Span) -> Iterator[Candidate]:
+    if softmaxes := _softmaxes(span):
+        yield from ((_capped_scores(cap), softmaxes) for cap in USUAL_SCORE_CAPS)
 
 
 def mask_amounts(graph: Graph, span: Span, step_end: int) -> Iterator[AmountFault]:

@@ -139,7 +139,7 @@ class EngineJudge:
             precision, limit = self._search.likeliest(judged), float(np.median(trial.limits))
         else:
             return
-        if precision is COARSE or judged in self._search.with_wrong_settings:
+        if precision is COARSE or judged in self._search.with_small_faults:
             return
         with suppress(NoKernel):  # of a later step, which says so when its turn comes
             for node, error, allowed in self._review.cleared(nodes, precision, limit):
@@ -189,7 +189,7 @@ class EngineJudge:
         a fault that removes most of the error convicts it."""
         usage = {node: trial.usage for node in nodes if (trial := self._search.fitting(node))}
         noisy = [node for node in usage if usage[node] > SUSPICIOUS_USAGE and self._graph.tokens(node) > 1]
-        convicted = self._search.with_wrong_settings
+        convicted = self._search.with_small_faults
         return sorted((node for node in noisy if node not in convicted), key=lambda node: -usage[node])[:MAX_SUSPECTS]
 
     def _in_other_steps(self, node: Node, precision: Precision) -> Iterator[tuple[Span, Comparison]]:
@@ -236,9 +236,9 @@ class EngineJudge:
 
         unseen: tuple[Unseen, ...] = ()
         if fitting and fitting.precision is not COARSE:
-            setting, unseen = self._search.measure_settings(span, fitting.precision)
-            if setting:
-                return self._with_cause(replace(judged("wrong", fitting), facts=(setting.fact,)), node, setting.cause)
+            small, unseen = self._search.small_fault(span, fitting.precision)
+            if small:
+                return self._with_cause(replace(judged("wrong", fitting), facts=(small.fact,)), node, small.cause)
         doubted, search = self._doubted(node, is_suspect)
         comparisons = []
         for trial in doubted:
@@ -256,10 +256,8 @@ class EngineJudge:
                 self._search.shown_by_causes.add(trial.precision)
                 return self._with_evidence(judged("wrong", trial), node, found, cause)
         trial, found = doubted[0], comparisons[0]
-        setting = (
-            self._search.measure_settings(span, trial.precision, found)[0] if found.excess < NEAR_MISS_EXCESS else None
-        )
-        wrong = self._with_evidence(judged("wrong", trial), node, found, setting.cause if setting else None)
+        small = self._search.small_fault(span, trial.precision, found)[0] if found.excess < NEAR_MISS_EXCESS else None
+        wrong = self._with_evidence(judged("wrong", trial), node, found, small.cause if small else None)
         return replace(wrong, facts=(*wrong.facts, *self._hints(node)))
 
     def _try_later_causes(self) -> None:

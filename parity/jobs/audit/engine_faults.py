@@ -16,7 +16,7 @@ from parity.jobs.audit.input_faults import (
     token_faults,
 )
 from parity.jobs.audit.recompute import Recomputer
-from parity.jobs.audit.rope_faults import rope_faults
+from parity.jobs.audit.rope_faults import rope_faults, rope_roundings
 from parity.jobs.audit.spans import Graph, Span
 from parity.jobs.audit.tokens import Comparison
 from parity.jobs.audit.weight_faults import rare_weight_faults, weight_faults
@@ -55,7 +55,7 @@ class EngineFaults:
         for end in ends:
             from_the_start += mask_faults(graph, span, 0, end)
             in_attention += attention_faults(graph, span, end)
-        formulas = [*rope_faults(graph, self._recomputer, span), *formula_faults(span)]
+        formulas = [*rope_faults(graph, self._recomputer, span), *rope_roundings(span), *formula_faults(span)]
         return sorted([from_the_start, in_attention, formulas, *self._wiring.faults(span)], key=len)
 
     def rare(self, span: Span) -> Iterator[Iterable[Candidate]]:

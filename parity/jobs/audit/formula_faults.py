@@ -36,7 +36,7 @@ DIVISORS: dict[str, Callable[[Array, float], Array]] = {
         _mean(x * x) + eps / x.shape[-1]
     ),
     "squares its values in float16, where the large ones overflow": lambda x, eps: np.sqrt(
-        _mean(np.square(x.astype(np.float16)).astype(np.float64)) + eps
+        _mean(np.where(x * x > np.finfo(np.float16).max, np.inf, x * x)) + eps
     ),
     "multiplies by the root mean square, and does not divide by it": lambda x, eps: (_mean(x * x) + eps) ** -0.5,
 }

@@ -15,7 +15,7 @@ from parity.formats import F16, F32
 from parity.jobs.audit.precision import COARSE, FLOAT32, Arithmetic
 from parity.jobs.audit.recompute import MARGIN, Recomputer
 from parity.jobs.audit.results import Unseen
-from parity.jobs.audit.settings import SettingSearch, WrongSetting
+from parity.jobs.audit.small_faults import SmallFaultSearch
 from parity.jobs.audit.spans import Graph, Role, Span, reads_cache, role_of
 from parity.jobs.audit.tokens import (
     MAX_TOLERANCE,
@@ -27,6 +27,7 @@ from parity.jobs.audit.tokens import (
     peaks,
     with_plain_masks,
 )
+from parity.jobs.audit.weighted_error import SmallFault
 from parity.numeric.bounded import ULP
 from parity.numeric.precision import ROUNDOFF, Precision, narrowest_type
 from parity.trace.graph import Node
@@ -78,8 +79,8 @@ class ArithmeticSearch:
         self._is_stated_narrow = stated is not None and stated.operands is not F32
         self._graph, self._recomputer, self._precisions = graph, recomputer, precisions
         self._rounds_results = recomputer.results is not F32
-        self._settings = SettingSearch(graph, recomputer)
-        self._measured: dict[tuple[Node, Precision], tuple[WrongSetting | None, tuple[Unseen, ...]]] = {}
+        self._small_faults = SmallFaultSearch(graph, recomputer)
+        self._measured: dict[tuple[Node, Precision], tuple[SmallFault | None, tuple[Unseen, ...]]] = {}
         self._float32_errors: dict[Role, float] = {}  # of the last such tensor whose settings were fitted
         self._misfits: dict[Role, list[tuple[Node, Precision]]] = {}  # by role, with the nearest arithmetic
         self._cosines: dict[Precision, list[float]] = {}
@@ -111,7 +112,7 @@ class ArithmeticSearch:
         self.successes[best.precision] += 1
         self._accepted[span] = best
         if best.precision is not COARSE:
-            self.measure_settings(span, best.precision, comparisons.get(best.precision))  # while its weights are cached
+            self.small_fault(span, best.precision, comparisons.get(best.precision))  # while its weights are cached
 
     def reconsider(self) -> None:
         """Goes on with each search that ended at an arithmetic which the later tensors do not bear out."""
@@ -174,17 +175,18 @@ class ArithmeticSearch:
         left = [trial for trial in left if trial.precision is not COARSE]
         return sorted(left, key=lambda trial: -self.successes[trial.precision])
 
-    def measure_settings(
+    def small_fault(
         self, span: Span, precision: Precision, found: Comparison | None = None
-    ) -> tuple[WrongSetting | None, tuple[Unseen, ...]]:
-        """`SettingSearch.measure` of the span, which is run only once for each arithmetic."""
+    ) -> tuple[SmallFault | None, tuple[Unseen, ...]]:
+        """`SmallFaultSearch.measure` of the span, which is run only once for each arithmetic."""
         if (key := (span.target, precision)) not in self._measured:
             found = found or self.compare(span, precision)
-            tokens, is_float32 = self._graph.tokens(span.target), precision is FLOAT32 and not self._rounds_results
+            is_float32 = precision is FLOAT32 and not self._rounds_results
             if is_float32 and self._is_as_exact_as_before(span.target, found):
                 self._measured[key] = None, ()
             else:
-                self._measured[key] = wrong, unseen = self._settings.measure(span, precision, found, tokens)
+                with_formulas = found.fits and not is_float32
+                self._measured[key] = wrong, unseen = self._small_faults.measure(span, precision, found, with_formulas)
                 if is_float32 and found.fits and unseen and not wrong:
                     self._float32_errors[role_of(span.target)] = found.mean_error
         return self._measured[key]
@@ -196,8 +198,8 @@ class ArithmeticSearch:
         return not is_sampled and found.fits and found.mean_error <= TIED_ERROR_RATIO * before
 
     @property
-    def with_wrong_settings(self) -> set[Node]:
-        return {node for (node, _), (setting, _) in self._measured.items() if setting}
+    def with_small_faults(self) -> set[Node]:
+        return {node for (node, _), (fault, _) in self._measured.items() if fault}
 
     def compare(self, span: Span, precision: Precision) -> Comparison:
         """The engine's tensor against the recomputed one, with limits from runs that round as badly as they may."""
