@@ -80,6 +80,8 @@ def run(tokens, arithmetic="float32", fault=None, faulty_layer=0, layers=2):
             return values + 1
         if has("other norm") and name == "ffn_norm":
             return weight(f"blk.{layer}.attn_norm")
+        if has("gate for up") and name in ("ffn_gate", "ffn_up"):
+            return weight(f"blk.{layer}.{'ffn_up' if name == 'ffn_gate' else 'ffn_gate'}")
         if has("transposed") and name == "attn_output":
             return values.T
         if has("K in halves") and name == "attn_k":
@@ -103,6 +105,7 @@ def run(tokens, arithmetic="float32", fault=None, faulty_layer=0, layers=2):
         positions = positions + (has("late") or has("slot late")) * (positions >= PROMPT)
         positions = positions % 512 if has("9 bits") else positions
         angle = positions[:, None, None] * base ** (-np.arange(0, HEAD, 2) / HEAD)
+        angle = narrow(angle) if has("narrow angles") else angle
         angle = angle * (np.arange(HEAD // 2) < (16 if has("slow pairs") else HEAD))
         a, b = (np.s_[..., :32], np.s_[..., 32:]) if has("pairing") else (np.s_[..., 0::2], np.s_[..., 1::2])
         out = np.empty_like(x)
@@ -137,6 +140,9 @@ def run(tokens, arithmetic="float32", fault=None, faulty_layer=0, layers=2):
         if has("window"):
             scores = np.where(np.tri(count, k=-6), -np.inf, scores)
         powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        if has("fast exp"):
+            below_peak = np.maximum(scores - scores.max(axis=-1, keepdims=True), -80)
+            powers = (12102203 * below_peak + 1064866805).astype(np.int32).view(F)
         # An empty cell of the cache has the score 0, and adds nothing to the values.
         total = powers.sum(axis=-1, keepdims=True)
         if has("extra slot") or has("slot late"):

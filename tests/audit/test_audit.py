@@ -109,6 +109,7 @@ def test_a_pass_says_how_far_off_a_setting_could_be(saved):
         ("eps outside", "RMS_NORM", "after the square root"),
         ("score cap", "SOFT_MAX", "soft cap of 30"),
         ("slow pairs", "ROPE", "only 32"),
+        ("narrow angles", "ROPE", "angles"),
     ],
 )
 def test_a_formula_that_is_nearer_than_bfloat16_is_named(saved, fault, op, detail):

@@ -102,3 +102,9 @@ def test_a_mistyped_constant_of_an_activation_is_fitted(pinned_llama, tmp_path, 
     cause = audit_run(trace.path, arrays, tmp_path / "model.gguf").first_wrong.cause
     assert cause.labels == ("ffn_geglu-0",)
     assert float(re.findall(r"\d\.\d+", cause.detail)[0]) == 0.3
+
+
+@pytest.mark.parametrize(("fault", "op"), [("gate for up", "SWIGLU"), ("fast exp", "SOFT_MAX")])
+def test_a_cause_names_only_the_op_that_has_the_fault(audit, fault, op):
+    cause = audit({"x": "l_out"}, fault, 1).first_wrong.cause
+    assert (cause.op, cause.layer, len(cause.labels)) == (op, 1, 1)

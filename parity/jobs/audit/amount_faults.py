@@ -7,6 +7,7 @@ import numpy as np
 
 from parity.arrays import Array
 from parity.faults.rewrite import Rewrite
+from parity.jobs.audit.attention_faults import softmaxes_in
 from parity.jobs.audit.fault_kinds import AmountFault, Candidate, SavedFault
 from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import WIRING
@@ -52,28 +53,24 @@ def amount_faults(graph: Graph, recomputer: Recomputer, span: Span) -> Iterator[
     yield [fault(node, "applies a soft cap of {amount} to {name}", _capped, USUAL_CAP) for node in results]
     sums = [node for node in tensors if node.op == "ADD" and node.name.startswith(RESIDUAL_SUMS)]
     yield [AmountFault(partial(_scaled_residual, node), 1.0, (node,)) for node in sums]
-    if softmaxes := _softmaxes(span):
+    if softmaxes := softmaxes_in(span):
         yield [AmountFault(_capped_scores, USUAL_CAP, softmaxes)]
     peaks = {node: float(np.abs(_values_of(recomputer, span, node)).max()) for node in (*tensors, *inputs)}
     yield [fault(node, "clamps {name} to ±{amount}", _clamped, peak / 2) for node, peak in peaks.items()]
 
 
 def usual_score_caps(span: Span) -> Iterator[Candidate]:
-    if softmaxes := _softmaxes(span):
+    if softmaxes := softmaxes_in(span):
         yield from ((_capped_scores(cap), softmaxes) for cap in USUAL_SCORE_CAPS)
 
 
 def mask_amounts(graph: Graph, span: Span, step_end: int) -> Iterator[AmountFault]:
     """Masks that hide too little, in an engine whose own step ends at the position `step_end`."""
-    if softmaxes := _softmaxes(span):
+    if softmaxes := softmaxes_in(span):
         for way in WHOLE_CACHE:
             cells = USUAL_CACHE_CELLS + len(graph.sequence)
             yield AmountFault(partial(_whole_cache, graph, way, step_end), cells, softmaxes)
         yield AmountFault(partial(_finite_mask, step_end), USUAL_MASK_PENALTY, softmaxes)
-
-
-def _softmaxes(span: Span) -> tuple[Node, ...]:
-    return tuple(node for node in span.nodes if node.op == "SOFT_MAX" and any(node.sources[1:2]))
 
 
 def _values_of(recomputer: Recomputer, span: Span, node: Node) -> Array:

@@ -11,12 +11,18 @@ from parity.jobs.audit.fault_kinds import Candidate
 from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import WIRING
 from parity.jobs.audit.spans import Graph, Span, weights_of
+from parity.trace.graph import Node
 from parity.trace.node_faults import NodeCall
+
+
+def softmaxes_in(span: Span) -> tuple[Node, ...]:
+    """Those of attention, which have a mask."""
+    return tuple(node for node in span.nodes if node.op == "SOFT_MAX" and any(node.sources[1:2]))
 
 
 def attention_faults(graph: Graph, span: Span, step_end: int) -> Iterator[Candidate]:
     """`step_end` is the position at which the engine's own step seems to end."""
-    if softmaxes := tuple(node for node in span.nodes if node.op == "SOFT_MAX" and any(node.sources[1:2])):
+    if softmaxes := softmaxes_in(span):
         divisors: dict[str, Callable[[Array, Array], Array]] = {
             "does not divide by the sum": lambda powers, _: np.ones(1),
             "divides by the number of keys, and not by the sum": lambda _, seen: seen.sum(axis=-1, keepdims=True),
@@ -87,7 +93,7 @@ def _heads_not_moved(graph: Graph, step_end: int, call: NodeCall) -> Array:
     return np.reshape(by_token, call.node.output.shape)
 
 
-def _masked_scores(call: NodeCall) -> Array:
+def masked_scores(call: NodeCall) -> Array:
     scores = call["src0"] * call.node.float_param(0)
     return np.asarray(scores + call["src1"][:, :, : scores.shape[2]])
 
@@ -104,17 +110,17 @@ def _alibi(scores: Array, own: Array) -> Array:
 
 def _shares_by(graph: Graph, way: Callable[[Array, Array], Array], call: NodeCall) -> Array:
     """`way` takes the masked scores, and which key is each query's own."""
-    scores = _masked_scores(call)
+    scores = masked_scores(call)
     return way(scores, np.array(graph.positions(call.node))[:, None] == np.arange(scores.shape[-1]))
 
 
 def _zero_mask(step_end: int, call: NodeCall) -> Array:
-    scores = _masked_scores(call)
+    scores = masked_scores(call)
     scores[..., :step_end] = np.nan_to_num(scores[..., :step_end], neginf=0)
     return _softmax(scores)
 
 
 def _softmax_over(divisor: Callable[[Array, Array], Array], call: NodeCall) -> Array:
-    scores = _masked_scores(call)
+    scores = masked_scores(call)
     powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
     return np.asarray(powers / divisor(powers, scores > -np.inf))

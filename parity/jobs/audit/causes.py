@@ -387,8 +387,8 @@ def _judged_tokens(comparison: Comparison) -> slice:
 def _declared_faults(surveyed: "Survey") -> list[list[Candidate]]:
     """The faults that the ops declare, op by op, starting with the op that has the fewest."""
     by_op: dict[str, list[Candidate]] = {}
-    for fault, nodes in surveyed.faults.items():
-        by_op.setdefault(nodes[0].op, []).extend((fault, group) for group in groups_of(nodes))
+    for (op, fault), nodes in surveyed.faults.items():
+        by_op.setdefault(op, []).extend((fault, group) for group in groups_of(nodes))
     return sorted(by_op.values(), key=len)
 
 
@@ -422,14 +422,14 @@ class Survey:
     """What can be wrong in a span, and in which nodes."""
 
     output: Doubles  # with nothing wrong
-    faults: dict[Rewrite, list[Node]]
+    faults: dict[tuple[str, Rewrite], list[Node]]  # by op too, since faults of two ops can have the same words
     settings: dict[tuple[str, str, float], tuple[Setting, list[Node]]]  # by op, name and value
     with_cases: dict[Node, Op]  # the nodes that an op of the C kernels takes; the others have only a formula
 
 
 def survey(run: Run, nodes: Sequence[Node], with_faults: bool = True) -> Survey:
     """Runs a span once, unchanged, to list the faults and the positive float settings that these nodes can have."""
-    faults: dict[Rewrite, list[Node]] = {}
+    faults: dict[tuple[str, Rewrite], list[Node]] = {}
     settings: dict[tuple[str, str, float], tuple[Setting, list[Node]]] = {}
     with_cases: dict[Node, Op] = {}
 
@@ -439,7 +439,7 @@ def survey(run: Run, nodes: Sequence[Node], with_faults: bool = True) -> Survey:
         with_cases[node] = op = case.op
         if with_faults:
             for fault in dict.fromkeys(KnownFaults.of(op).for_audit(case)):
-                faults.setdefault(fault, []).append(node)
+                faults.setdefault((node.op, fault), []).append(node)
         for name, value in case.settings.items():
             if isinstance(value, float) and 0 < value < np.inf and name in op.settings:
                 settings.setdefault((node.op, name, value), (op.settings[name], []))[1].append(node)

@@ -6,6 +6,7 @@ from parity.inputs.gguf_reader import GgufFile
 from parity.jobs.audit.amount_faults import amount_faults, constant_faults, mask_amounts
 from parity.jobs.audit.attention_faults import attention_faults, fused_projection_faults
 from parity.jobs.audit.cache_faults import CacheFaults
+from parity.jobs.audit.exp_faults import exp_faults
 from parity.jobs.audit.fault_kinds import AmountFault, Candidate
 from parity.jobs.audit.formula_faults import formula_faults
 from parity.jobs.audit.input_faults import (
@@ -16,7 +17,7 @@ from parity.jobs.audit.input_faults import (
     token_faults,
 )
 from parity.jobs.audit.recompute import Recomputer
-from parity.jobs.audit.rope_faults import rope_faults, rope_roundings
+from parity.jobs.audit.rope_faults import rope_faults, table_roundings
 from parity.jobs.audit.spans import Graph, Span
 from parity.jobs.audit.tokens import Comparison
 from parity.jobs.audit.weight_faults import rare_weight_faults, weight_faults
@@ -55,7 +56,7 @@ class EngineFaults:
         for end in ends:
             from_the_start += mask_faults(graph, span, 0, end)
             in_attention += attention_faults(graph, span, end)
-        formulas = [*rope_faults(graph, self._recomputer, span), *rope_roundings(span), *formula_faults(span)]
+        formulas = [*rope_faults(graph, self._recomputer, span), *table_roundings(span), *formula_faults(span)]
         return sorted([from_the_start, in_attention, formulas, *self._wiring.faults(span)], key=len)
 
     def rare(self, span: Span) -> Iterator[Iterable[Candidate]]:
@@ -67,6 +68,7 @@ class EngineFaults:
     def with_amounts(self, span: Span, ops: Mapping[Node, Op], found: Comparison) -> Iterator[list[AmountFault]]:
         yield list(constant_faults(ops))
         yield from amount_faults(self._graph, self._recomputer, span)
+        yield list(exp_faults(span))
         *likely, ours = self._step_ends(span, found)
         # If the engine's later steps are wrong too, nothing shows where its first one ends.
         guessed = range(ours - 1, max(ours - 1 - MAX_SINGLE_STEPS, 1), -1) if found.is_off[[0, -1]].all() else ()

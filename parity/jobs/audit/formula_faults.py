@@ -9,6 +9,7 @@ from parity.arrays import Array
 from parity.faults.rewrite import Rewrite
 from parity.jobs.audit.fault_kinds import Candidate, groups_of
 from parity.jobs.audit.spans import Span
+from parity.trace.graph import Node
 from parity.trace.node_faults import NodeCall
 
 
@@ -53,6 +54,11 @@ GATES: dict[str, Callable[[Array, Array], Array]] = {
 }
 
 
+def gates_in(span: Span) -> tuple[Node, ...]:
+    """The SwiGLU nodes that take the gate and up apart."""
+    return tuple(node for node in span.nodes if node.op == "SWIGLU" and any(node.sources[1:2]))
+
+
 def formula_faults(span: Span) -> Iterator[Candidate]:
     def with_divisor(divisor: Callable[[Array, float], Array], call: NodeCall) -> Array:
         return call["src0"] / divisor(call["src0"].astype(np.float64), call.node.float_param(0))
@@ -64,7 +70,7 @@ def formula_faults(span: Span) -> Iterator[Candidate]:
         for detail, divisor in DIVISORS.items():
             fault = Rewrite("node", "wrong-formula", detail, partial(with_divisor, divisor))
             yield from ((fault, nodes) for nodes in groups_of(norms))
-    if gates := [node for node in span.nodes if node.op == "SWIGLU" and any(node.sources[1:2])]:
+    if gates := gates_in(span):
         for detail, gate in GATES.items():
             fault = Rewrite("node", "wrong-formula", detail, partial(with_gate, gate))
             yield from ((fault, nodes) for nodes in groups_of(gates))

@@ -98,11 +98,12 @@ def rope_faults(graph: Graph, recomputer: Recomputer, span: Span) -> Iterator[Ca
         yield Rewrite("node", WIRING, "applies rope to V too", turned), (span.target,)
 
 
-def rope_roundings(span: Span) -> Iterator[Candidate]:
+def table_roundings(span: Span) -> Iterator[Candidate]:
     """These are faults only where they take a tensor beyond its limits, since sound narrow engines have them too."""
     if ropes := tuple(node for node in span.nodes if node.op == "ROPE"):
-        for detail, rounded in _rounded_ropes(Rope.of(ropes[0])):
-            yield Rewrite("node", "wrong-formula", detail, partial(_turned_by, rounded)), ropes
+        for narrow in (BF16, F16):
+            apply = partial(_turned_by, replace(Rope.of(ropes[0]), table_type=narrow))
+            yield Rewrite("node", "wrong-formula", f"rounds its cosines and sines to {narrow}", apply), ropes
 
 
 def _turned_by(rope: Rope, call: NodeCall) -> Array:
@@ -138,12 +139,7 @@ def _wrong_ropes(right: Rope, heads: int, kv_heads: int, size: int) -> Iterator[
     yield "subtracts the sine's term in a pair's second element, where it must be added", but(sine_signs=(-1, -1))
     yield "computes a pair's second element from the first one's new value", but(overwrites=True)
     yield "takes the sine for the cosine, and the cosine for the sine", but(swaps_tables=True)
-
-
-def _rounded_ropes(right: Rope) -> Iterator[tuple[str, Rope]]:
-    but: Callable[..., Rope] = partial(replace, right)
     for narrow in (BF16, F16):
-        yield f"rounds its cosines and sines to {narrow}", but(table_type=narrow)
         yield f"rounds its frequencies to {narrow}", but(frequency_type=narrow)
         yield f"rounds its angles to {narrow}", but(angle_type=narrow)
         yield f"computes its frequencies and angles in {narrow}", but(frequency_type=narrow, angle_type=narrow)

@@ -14,7 +14,7 @@ from parity.jobs.audit.fault_kinds import Candidate, cause_in, groups_of
 from parity.jobs.audit.formula_faults import formula_faults
 from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import Cause, Unseen
-from parity.jobs.audit.rope_faults import rope_faults, rope_roundings
+from parity.jobs.audit.rope_faults import rope_faults, table_roundings
 from parity.jobs.audit.settings import FITTED_NODES, WrongValue, fit_settings, settings_in, usual_values
 from parity.jobs.audit.spans import Graph, Role, Span, role_of
 from parity.jobs.audit.tokens import Comparison, lengths
@@ -75,7 +75,7 @@ class SmallFaultSearch:
             if not self._rival_searches_left:
                 return None
             self._rival_searches_left -= 1
-            rivals = [*_declared_faults(error), *self._formulas(error), *rope_roundings(error.span)]
+            rivals = [*_declared_faults(error), *self._formulas(error), *table_roundings(error.span)]
             rival = max(rivals, key=lambda rival: error.gain(error.move(*rival)))
             lead = error.gain(error.move(*rival)) - wrong_value.fit.gain
             if lead > wrong_value.fit.clear_lead:
@@ -130,7 +130,7 @@ class SmallFaultSearch:
 
 def _declared_faults(error: WeightedError) -> Iterator[Candidate]:
     """The faults that the span's ops declare for any kernel."""
-    for fault, places in survey(error.run, error.span.nodes).faults.items():
+    for (_, fault), places in survey(error.run, error.span.nodes).faults.items():
         yield from ((fault, nodes) for nodes in groups_of(places))
 
 
