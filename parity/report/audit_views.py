@@ -88,7 +88,7 @@ def _other_steps(audit: Audit, first: Judged) -> Lines:
         yield "later", f"it is also wrong {where}"
     elif "unchecked" in verdicts:
         yield "later", "some later positions were not judged, and may be wrong too"
-    elif later:
+    elif later and first.position is not None:  # a fault that no single token shows may be in them too
         yield "later", "the positions after these are right"
 
 

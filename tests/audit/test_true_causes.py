@@ -108,3 +108,13 @@ def test_a_mistyped_constant_of_an_activation_is_fitted(pinned_llama, tmp_path, 
 def test_a_cause_names_only_the_op_that_has_the_fault(audit, fault, op):
     cause = audit({"x": "l_out"}, fault, 1).first_wrong.cause
     assert (cause.op, cause.layer, len(cause.labels)) == (op, 1, 1)
+
+
+@pytest.mark.parametrize(("fault", "op"), [(None, None), ("score cap", "SOFT_MAX")])
+def test_the_layers_together_prove_a_fault_that_none_shows_alone(pinned_llama, tmp_path, fault, op):
+    layers, tokens = 8, np.random.default_rng(0).integers(1024, size=12).tolist()
+    ran = engine.run(tokens, "bfloat16", fault, "all", layers)
+    np.savez(tmp_path / "mine.npz", **{name: ran[name] for name in ran if name.startswith(("l_out", "logits"))})
+    model = engine.write_deep_model(tmp_path / "model.gguf", layers)
+    found = audit_arrays(tmp_path / "mine.npz", model, pinned_llama, tokens)
+    assert [node.cause.op for node in found.having("wrong")] == ([op] if op else [])

@@ -90,6 +90,7 @@ class EngineJudge:
             self._try_later_causes()
             for nodes in _by_label([node for node in self._spans if node not in self._verdicts]):
                 self._judge_long_span(nodes)
+            self._convict_by_all_layers()
             self._withdraw_weak_passes()
             self._convict_first_nonfinite()
             self._judge_sum_of_errors()
@@ -282,6 +283,18 @@ class EngineJudge:
                 siblings = self._siblings(node, precision)
                 cause = self._causes.cause(span, precision, found, tokens, "never", alike, siblings)
                 self._verdicts[node] = self._with_cause(self._verdicts[node], node, cause)
+
+    def _convict_by_all_layers(self) -> None:
+        """A small fault may show only in all layers together, or alone in a later layer than its first."""
+        right = {node for node, judged in self._verdicts.items() if judged.verdict == "right"}
+        if not (found := self._search.small_faults.fault_of_all_layers(right)):
+            return
+        node, small = found
+        causes = {str(judged.cause) for judged in self._verdicts.values() if judged.verdict == "wrong"}
+        if not causes or str(small.cause) in causes:
+            alone = self._verdicts[node]
+            wrong = self._judged(node, "wrong", alone.arithmetic, alone.error, alone.allowed)
+            self._verdicts[node] = self._with_cause(replace(wrong, facts=(small.fact,)), node, small.cause)
 
     def _judge_next_step(self) -> None:
         """Judges one skipped step of the first wrong tensor, which tells whether only the prompt has the fault."""

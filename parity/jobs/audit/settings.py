@@ -72,8 +72,9 @@ def _screen_settings(error: WeightedError, settings: _Settings) -> tuple[_Suspec
             group = tuple(node for node in nodes if node.label == label)
             move = error.move(with_setting(name, given * (1 + setting.nudge)), group)
             fit = error.fit(move, thoroughly=len(move) < MIN_TOKENS)
-            if fit and fit.is_beyond(LIKELY_STANDARD_ERRORS) and abs(fit.amount) * setting.nudge > MIN_RELATIVE_CHANGE:
-                guess = given * (1 + fit.amount * setting.nudge)
+            is_likely = fit is not None and fit.standard_errors > LIKELY_STANDARD_ERRORS
+            if fit and is_likely and abs(fit.value) * setting.nudge > MIN_RELATIVE_CHANGE:
+                guess = given * (1 + fit.value * setting.nudge)
                 # The value may be wrong in this label's nodes alone, or in all that have the setting.
                 suspects[name, given, group] = setting, guess
                 suspects[name, given, tuple(nodes)] = setting, guess

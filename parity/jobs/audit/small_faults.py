@@ -1,7 +1,8 @@
 """Looks for the faults that stay within a tensor's limits: a wrong setting, or a formula that is nearly right."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -12,24 +13,34 @@ from parity.jobs.audit.by_bits import fault_by_bits
 from parity.jobs.audit.causes import MAX_SEARCHED_NODES, survey
 from parity.jobs.audit.fault_kinds import Candidate, cause_in, groups_of
 from parity.jobs.audit.formula_faults import formula_faults
+from parity.jobs.audit.pooled_fits import PooledFits
 from parity.jobs.audit.recompute import Recomputer
 from parity.jobs.audit.results import Cause, Unseen
 from parity.jobs.audit.rope_faults import rope_faults, table_roundings
 from parity.jobs.audit.settings import FITTED_NODES, WrongValue, fit_settings, settings_in, usual_values
 from parity.jobs.audit.spans import Graph, Role, Span, role_of
 from parity.jobs.audit.tokens import Comparison, lengths
-from parity.jobs.audit.weighted_error import LIKELY_STANDARD_ERRORS, MIN_TOKENS, Fit, SmallFault, WeightedError
+from parity.jobs.audit.weighted_error import (
+    LIKELY_STANDARD_ERRORS,
+    MIN_TOKENS,
+    SURE_STANDARD_ERRORS,
+    Amount,
+    Fit,
+    SmallFault,
+    WeightedError,
+)
 from parity.numeric.precision import Precision
 from parity.ops import OPS
 from parity.ops.activation import Activation
 from parity.ops.base import InLlama
+from parity.trace.graph import Node
 
 # The ggml ops whose formula an engine may get nearly right, beside those that have a setting.
 CURVE_NODES = frozenset(name for op in OPS.values() if issubclass(op, Activation) for name in InLlama.of(op).nodes)
 MAX_RIVAL_SEARCHES = 3  # in an audit, since each runs every named fault
 # A formula that takes up more of the typical token's limit makes the tensor a suspect, which gets a full search.
 MAX_SHARE_OF_LIMIT = 0.3
-MAX_IDLE_FITS = 3  # after so many tensors of one role in which a formula could not have shown, it is left out
+MIN_POOLED_TENSORS = 4  # fewer say too little of how far they disagree
 # An error with less of a formula's move is nearer to the right formula. One with more has another source.
 MIN_AMOUNT, MAX_AMOUNT = 0.5, 2.0
 AMOUNT_TOLERANCE = 0.1  # beside the standard errors; a formula is named only if its amount is this near to 1
@@ -43,7 +54,7 @@ class SmallFaultSearch:
         self._graph, self._recomputer = graph, recomputer
         self._settled: set[Role] = set()  # roles in which a setting has beaten every named fault
         self._rival_searches_left = MAX_RIVAL_SEARCHES
-        self._idle_fits: Counter[_Formula] = Counter()
+        self._pools: dict[_Formula, PooledFits] = defaultdict(PooledFits)
 
     def measure(
         self, span: Span, precision: Precision, found: Comparison, with_formulas: bool
@@ -101,7 +112,7 @@ class SmallFaultSearch:
         if not shown:
             return None
         (gain, fit, best), *others = sorted(shown, key=lambda each: -each[0])
-        if abs(fit.amount - 1) > AMOUNT_TOLERANCE + LIKELY_STANDARD_ERRORS * fit.standard_error:
+        if not _is_whole(fit):
             return SmallFault(fit.fact, None)
         alike = tuple(
             _described(other)
@@ -113,19 +124,56 @@ class SmallFaultSearch:
     def _likely_moves(
         self, error: WeightedError, candidates: Iterable[Candidate]
     ) -> Iterator[tuple[Candidate, Doubles]]:
-        """Each candidate that a quick fit finds in the error, with its move."""
+        """Each candidate that a quick fit finds in the error, with its move. Every fit is kept for pooling."""
+        target = error.span.target
         for fault, nodes in candidates:
-            formula = role_of(error.span.target), fault.detail, frozenset(map(role_of, nodes))
-            if self._idle_fits[formula] >= MAX_IDLE_FITS:
+            pool = self._pools[role_of(target), fault.detail, frozenset(map(role_of, nodes))]
+            if not pool.is_worth_fitting:
                 continue
             move = error.move(fault, nodes)
-            fit = error.fit(move)
-            if fit and fit.is_beyond(LIKELY_STANDARD_ERRORS) and MIN_AMOUNT < fit.amount < MAX_AMOUNT:
+            if not (fit := error.fit(move)):
+                pool.add_no_move()
+                continue
+            pool.add(target, Amount(fit.value, fit.standard_error), cause_in(nodes, fault, error.residual(move)))
+            if _shows(fit, LIKELY_STANDARD_ERRORS):
                 yield (fault, nodes), move
             elif np.median(lengths(move) / error.found.limits) > MAX_SHARE_OF_LIMIT:
-                self._idle_fits[formula] = MAX_IDLE_FITS
-            elif not fit or fit.standard_error * LIKELY_STANDARD_ERRORS > 1:
-                self._idle_fits[formula] += 1
+                pool.is_too_large = True
+
+    def fault_of_all_layers(self, right: Container[Node]) -> tuple[Node, SmallFault] | None:
+        """A wrong formula that the tensors which are right alone prove together, with the first of them that has it."""
+        pools = (pool.among(right) for pool in self._pools.values())
+        pooled = [(pool.pooled(), pool) for pool in pools if len(pool.fits) >= MIN_POOLED_TENSORS]
+        shown = [(amount, pool) for amount, pool in pooled if _shows(amount, SURE_STANDARD_ERRORS)]
+        if not shown:
+            return None
+        shown.sort(key=lambda each: -_lead_over_none(each[0]))
+        (amount, pool), *others = shown
+        tensor, cause = next((node, cause) for node, (own, cause) in pool.fits.items() if own.value > MIN_AMOUNT)
+        alike = [
+            str(next(iter(other.fits.values()))[1])
+            for other_amount, other in others
+            if _lead_over_none(other_amount) + SURE_STANDARD_ERRORS**2 > _lead_over_none(amount)
+        ]
+        cause = replace(cause, alike=tuple(words for words in dict.fromkeys(alike) if words != str(cause)))
+        fact = (
+            f"its error could be rounding, but the errors of {len(pool.fits)} tensors like it share a direction,"
+            f" by {amount.standard_errors:.0f} standard errors"
+        )
+        return tensor, SmallFault(fact, cause if _is_whole(amount) else None)
+
+
+def _shows(amount: Amount, standard_errors: float) -> bool:
+    return amount.standard_errors > standard_errors and MIN_AMOUNT < amount.value < MAX_AMOUNT
+
+
+def _is_whole(amount: Amount) -> bool:
+    return abs(amount.value - 1) <= AMOUNT_TOLERANCE + LIKELY_STANDARD_ERRORS * amount.standard_error
+
+
+def _lead_over_none(amount: Amount) -> float:
+    """How much better the whole move fits than no move does, in squared standard errors."""
+    return (2 * amount.value - 1) / amount.standard_error**2
 
 
 def _declared_faults(error: WeightedError) -> Iterator[Candidate]:

@@ -79,7 +79,7 @@ class ArithmeticSearch:
         self._is_stated_narrow = stated is not None and stated.operands is not F32
         self._graph, self._recomputer, self._precisions = graph, recomputer, precisions
         self._rounds_results = recomputer.results is not F32
-        self._small_faults = SmallFaultSearch(graph, recomputer)
+        self.small_faults = SmallFaultSearch(graph, recomputer)
         self._measured: dict[tuple[Node, Precision], tuple[SmallFault | None, tuple[Unseen, ...]]] = {}
         self._float32_errors: dict[Role, float] = {}  # of the last such tensor whose settings were fitted
         self._misfits: dict[Role, list[tuple[Node, Precision]]] = {}  # by role, with the nearest arithmetic
@@ -186,7 +186,7 @@ class ArithmeticSearch:
                 self._measured[key] = None, ()
             else:
                 with_formulas = found.fits and not is_float32
-                self._measured[key] = wrong, unseen = self._small_faults.measure(span, precision, found, with_formulas)
+                self._measured[key] = wrong, unseen = self.small_faults.measure(span, precision, found, with_formulas)
                 if is_float32 and found.fits and unseen and not wrong:
                     self._float32_errors[role_of(span.target)] = found.mean_error
         return self._measured[key]

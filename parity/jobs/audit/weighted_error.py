@@ -42,32 +42,40 @@ class SmallFault:
 
 
 @dataclass(frozen=True)
-class Fit:
-    """How much of one direction, such as the move that another eps makes, a tensor's error contains."""
+class Amount:
+    """How much of one direction, such as the move that another eps makes, an error contains."""
 
-    amount: float  # as a multiple of the direction
-    standard_error: float  # of the amount
+    value: float  # as a multiple of the direction
+    standard_error: float
+
+    @property
+    def standard_errors(self) -> float:
+        """How far it is from 0."""
+        return abs(self.value) / self.standard_error
+
+    @property
+    def largest_possible(self) -> float:
+        """The most that the true amount may be, unless it is surely not 0."""
+        return max(SURE_STANDARD_ERRORS * self.standard_error, abs(self.value) + 2 * self.standard_error)
+
+
+@dataclass(frozen=True)
+class Fit(Amount):
+    """An amount in one tensor's error."""
+
     gain: float  # how much of the error's square it removes
     noise_ratio: float  # the error that remains, over that of a perturbed run
     probe: Doubles  # its dot product with a weighted error is, up to a factor, how much of the direction that has
 
     @property
-    def largest_possible(self) -> float:
-        """The most that the true amount may be, unless it is surely not 0."""
-        return max(SURE_STANDARD_ERRORS * self.standard_error, abs(self.amount) + 2 * self.standard_error)
-
-    @property
     def fact(self) -> str:
-        distance = abs(self.amount) / self.standard_error
-        return f"each token's error could be rounding, but they share a direction, by {distance:.0f} standard errors"
+        distance = f"{self.standard_errors:.0f} standard errors"
+        return f"each token's error could be rounding, but they share a direction, by {distance}"
 
     @property
     def clear_lead(self) -> float:
         """By how much another fault's gain must be larger for it to fit surely better."""
         return (SURE_STANDARD_ERRORS * max(self.noise_ratio, MIN_NOISE_RATIO)) ** 2
-
-    def is_beyond(self, standard_errors: float) -> bool:
-        return abs(self.amount) > standard_errors * self.standard_error
 
 
 class WeightedError:
@@ -116,8 +124,11 @@ class WeightedError:
         move = self.move(fault, nodes)
         if self.noise_ratio(move) > MAX_NOISE_RATIO:
             return None
-        residuals = lengths(self.found.got - self.found.want - move) / self.found.sizes
-        return cause_in(nodes, fault, float(residuals.mean()), alike)
+        return cause_in(nodes, fault, self.residual(move), alike)
+
+    def residual(self, move: Doubles) -> float:
+        """The mean share of a token's length that remains as error once `move` is taken out."""
+        return float((lengths(self.found.got - self.found.want - move) / self.found.sizes).mean())
 
     def is_sure(self, fit: Fit) -> bool:
         """Whether a thorough fit shows a fault.
@@ -125,7 +136,7 @@ class WeightedError:
         A common factor does not: results that are cut off are all a little too small, and a rounded factor is off for
         a whole token.
         """
-        if not fit.is_beyond(SURE_STANDARD_ERRORS):
+        if fit.standard_errors <= SURE_STANDARD_ERRORS:
             return False
         scaling = self.fit(self.found.want)
         return not scaling or scaling.gain < MIN_SCALING_GAIN_SHARE * fit.gain
