@@ -32,9 +32,10 @@ enum {
  * kept negated, since 16 products of -16 and -128 make 32,768. Smaller codes never leave int16, and need none of this. */
 #define STAYS_IN_INT16(zero_point) (SUMS_BYTE_PAIRS && (zero_point) > 8 && (zero_point) <= 16)
 
-/* A lone token waits for memory, and one core reads several streams faster than one: on Zen 3, three at 29 GB/s and
- * one at 21. Each is prefetched this many bytes beyond its next panel block; a longer lead was slower. */
-enum { STREAMS = 3, STREAM_LEAD = 384 };
+/* A lone token waits for memory. The CPUs that were measured want opposite things: Zen 3 (AVX2) reads three streams
+ * with a short lead at 29 GB/s and one at 21, and Zen 5 (AVX-512) one with a long lead at 36 GB/s and three at 25.
+ * Each stream is prefetched STREAM_LEAD bytes beyond its next panel block. */
+enum { STREAMS = LANES < 16 ? 3 : 1, STREAM_LEAD = LANES < 16 ? 384 : 4096 };
 
 /* The plain GEMM has no workspace, so it works through the matrices in pieces of these sizes. */
 enum { STACK_SUMS = 56 * 1024 / VECTOR_BYTES, STACK_STRIPS = 1024, STACK_PACKED_BYTES = 8 * 1024 };
