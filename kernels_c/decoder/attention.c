@@ -6,7 +6,7 @@
 #include "decoder/weighted_rows.h"
 #include "decoder/x64_libm.h"
 
-enum { TILE = 64, QUERIES = 96, MOST_GROUPS = 8, SCRATCH_ALIGNMENT = 64, WIDENED_PER_FETCH = 2 };
+enum { TILE = 64, QUERIES = 96, MOST_GROUPS = 8, SCRATCH_ALIGNMENT = 64, WIDENED_PER_FETCH = 2, WEIGHTS_PER_FETCH = 4 };
 
 /* Up to so many queries widen an F16 tile as they read it. For more, it pays to widen it beforehand. */
 enum { FEW_QUERIES = 8 };
@@ -184,9 +184,14 @@ static void add_key_by_key(running *r, const query_batch *b, const query *q, flo
             rescale(r, scores[i], b->v_size);
             r->total += scores[i++] = 1;
         }
-        float top = r->top, total = r->total;
-        for (; i < keys && !(scores[i] > top) && !(q->mask && bias[i] == -INFINITY); i++)
-            total += scores[i] = expf(scores[i] - top);
+        const float top = r->top;
+        const int first_below_top = i;
+        for (; i < keys && !(scores[i] > top) && !(q->mask && bias[i] == -INFINITY); i++) {
+            if (i % WEIGHTS_PER_FETCH == 0) fetch_ahead(b->ahead);
+            scores[i] = expf(scores[i] - top);
+        }
+        float total = r->total; /* summed apart, since no register survives a call of expf */
+        for (int key = first_below_top; key < i; key++) total += scores[key];
         r->total = total;
         const float *weights = scores + start;
         const row_block run = {values.first + start * values.stride, values.stride, i - start, values.width,

@@ -96,7 +96,10 @@ INLINE void add_pieces(matrix A, size_t tokens, matrix B, size_t rows, size_t k,
         size_t t = 0;
         for (; t + TOKENS_AT_ONCE <= tokens; t += TOKENS_AT_ONCE)
             add_products(panel, x + t * DEPTH, TOKENS_AT_ONCE, depth, sums + t);
-        for (; t < tokens; t++) add_products(panel, x + t * DEPTH, 1, depth, sums + t);
+        /* The rest go together too, since each addition of one token waits for its last. */
+        if (tokens - t == 3) add_products(panel, x + t * DEPTH, 3, depth, sums + t);
+        if (tokens - t == 2) add_products(panel, x + t * DEPTH, 2, depth, sums + t);
+        if (tokens - t == 1) add_products(panel, x + t * DEPTH, 1, depth, sums + t);
     }
 }
 

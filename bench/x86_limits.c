@@ -1,10 +1,11 @@
-/* Measures what one core with AVX2 can do at most, and our kernels beside that, in one run.
+/* Measures what one x86 core can do at most, and our kernels beside that, in one run.
  *
  *   make kernels
- *   cc -O2 -mavx2 -Ikernels_c bench/avx2_limits.c build/avx2/libparity_kernels.so -Wl,-rpath,build/avx2 -o build/limits
+ *   cc -O2 -mavx2 -Ikernels_c bench/x86_limits.c build/avx2/libparity_kernels.so -Wl,-rpath,build/avx2 -o build/limits
  *   build/limits
  *
- * Each figure is the best of some rounds, by CPU time. */
+ * For AVX-512 VNNI, give -mavx512bw -mavx512vnni and the folder build/avx512vnni. Each figure is the best of some
+ * rounds, by CPU time. */
 #define _DEFAULT_SOURCE
 #include <immintrin.h>
 #include <stdio.h>
@@ -15,7 +16,18 @@
 
 #include "parity_kernels.h"
 
-enum { ROUNDS = 5, MEMORY = 400 << 20, HUGE_PAGE = 2 << 20, SIZE = 4096, PROMPT = 64, STREAMS = 4, REPEATS = 1 << 22 };
+#ifdef __AVX512VNNI__
+typedef __m512i vector;
+#define REGISTER "%%zmm"
+#define BY_ISA(avx2, vnni) (vnni)
+#else
+typedef __m256i vector;
+#define REGISTER "%%ymm"
+#define BY_ISA(avx2, vnni) (avx2)
+#endif
+
+enum { LANES = sizeof(vector) / sizeof(float), CACHE_LINE = 64, LEAD = 4096 };
+enum { ROUNDS = 5, MEMORY = 400 << 20, HUGE_PAGE = 2 << 20, SIZE = 4096, PROMPT = 64, REPEATS = 1 << 22 };
 enum { HEADS = 9, KV_HEADS = 3, HEAD_SIZE = 64, KEYS = 4096 }; /* SmolLM2-135M's, at a long context */
 
 typedef struct {
@@ -25,14 +37,14 @@ typedef struct {
     void (*quantize)(const float *x, void *out, int64_t k);
     void (*gemm)(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K, int row_begin,
                  int row_end, void *workspace);
-    double multiplies; /* the vector multiplications of integers that our kernel needs for 256 products, at least */
+    double multiplies; /* the vector multiplications of integers that our kernel needs for 32 products a lane, at least */
 } weight_type;
 
-#define TYPE(name, W, X, multiplies) \
-    {name, packed_size_##W, workspace_size_##W, quant_##X, gemm_packed_##W##_##X, multiplies}
+#define TYPE(name, W, X, avx2, vnni) \
+    {name, packed_size_##W, workspace_size_##W, quant_##X, gemm_packed_##W##_##X, BY_ISA(avx2, vnni)}
 static const weight_type TYPES[] = {
-    TYPE("Q8_0", q8_0, q8_0, 12), TYPE("Q5_0", q5_0, q8_0, 9),      TYPE("Q4_K", q4_k, q8_k, 12.5),
-    TYPE("Q6_K", q6_k, q8_k, 16), TYPE("IQ4_XS", iq4_xs, q8_k, 12), TYPE("IQ3_S", iq3_s, q8_k, 9),
+    TYPE("Q8_0", q8_0, q8_0, 12, 8),  TYPE("Q5_0", q5_0, q8_0, 9, 8),      TYPE("Q4_K", q4_k, q8_k, 12.5, 12.5),
+    TYPE("Q6_K", q6_k, q8_k, 16, 16), TYPE("IQ4_XS", iq4_xs, q8_k, 12, 8), TYPE("IQ3_S", iq3_s, q8_k, 9, 9),
 };
 
 static char *memory, activations[2 * PROMPT * SIZE];
@@ -55,32 +67,37 @@ static double best_rate(double (*work)(void)) {
     return best;
 }
 
-static double read_memory(void) {
-    __m256i sum = {0};
-    for (size_t at = 0; at < MEMORY / STREAMS; at += 2 * sizeof sum) {
-        for (size_t stream = 0; stream < STREAMS; stream++) {
-            const __m256i *line = (const __m256i *)(memory + stream * (MEMORY / STREAMS - 4160) + at);
-            sum += line[0] + line[1];
+static inline double read_streams(size_t streams, size_t lead) {
+    vector sum = {0};
+    for (size_t at = 0; at < MEMORY / streams; at += CACHE_LINE) {
+        for (size_t stream = 0; stream < streams; stream++) {
+            const char *line = memory + stream * (MEMORY / streams - 4160) + at;
+            if (lead) __builtin_prefetch(line + lead);
+            sum += *(const vector *)line;
         }
     }
     __asm__ volatile("" : : "x"(sum));
     return MEMORY;
 }
 
+/* Which of these is faster depends on the CPU. */
+static double read_one_stream(void) { return read_streams(1, LEAD); }
+static double read_four_streams(void) { return read_streams(4, 0); }
+
 /* Runs 16 times the instructions, none of which waits for another. */
 #define REPEAT(instructions) \
     for (int i = 0; i < REPEATS; i++) __asm__ volatile(".rept 16\n" instructions "\n.endr" : : "x"(zero) : "xmm1", "xmm2")
 
 static double multiply_integers(void) {
-    const __m256 zero = {0};
-    REPEAT("vpmaddubsw %0, %0, %%ymm1");
+    const vector zero = {0};
+    REPEAT("vpmaddubsw %0, %0, " REGISTER "1");
     return 16.0 * REPEATS;
 }
 
 static double multiply_and_add_floats(void) {
-    const __m256 zero = {0};
-    REPEAT("vmulps %0, %0, %%ymm1\nvaddps %0, %0, %%ymm2");
-    return 8 * 16.0 * REPEATS;
+    const vector zero = {0};
+    REPEAT("vmulps %0, %0, " REGISTER "1\nvaddps %0, %0, " REGISTER "2");
+    return LANES * 16.0 * REPEATS;
 }
 
 static void multiply(const char *weights, int tokens) {
@@ -120,14 +137,15 @@ static void fill(void) {
 
 int main(void) {
     fill();
-    const double bandwidth = best_rate(read_memory), integer_multiplies = best_rate(multiply_integers);
+    const double of_one = best_rate(read_one_stream), of_four = best_rate(read_four_streams);
+    const double bandwidth = of_one > of_four ? of_one : of_four, integer_multiplies = best_rate(multiply_integers);
     printf("memory: %.1f GB/s\n\ntype    1 token, GB/s  of memory's  %d tokens, G products/s  of the multipliers'\n",
            bandwidth, PROMPT);
     for (type = TYPES; type < TYPES + sizeof TYPES / sizeof *TYPES; type++) {
         type->quantize(inputs, activations, PROMPT * SIZE);
         const double bytes = best_rate(decode), products = best_rate(read_prompt);
         printf("%-7s %13.1f %11.0f%% %24.1f %19.0f%%\n", type->name, bytes, 100 * bytes / bandwidth, products,
-               100 * products * type->multiplies / 256 / integer_multiplies);
+               100 * products * type->multiplies / (32 * LANES) / integer_multiplies);
     }
     const double limit = best_rate(multiply_and_add_floats), products = best_rate(attend);
     printf("\nattention: %.1f G products/s, %.0f%% of unfused multiplying and adding\n", products, 100 * products / limit);
