@@ -124,9 +124,11 @@ class Placer:
     def sample_of(self, node: Node, values: Floats) -> Doubles:
         return self._sample(values.reshape(-1, width_of(self.graph, node)))
 
-    def free_arrays(self, like: Node | None = None) -> list[Saved]:
+    def free_arrays(self, like: Node | None = None, with_refused: bool = False) -> list[Saved]:
         """The arrays that have no node yet and are no copies; of those, the ones with a node's shape."""
-        taken = self._refused | {placement.array.name for placement in self.placed.values()}
+        taken = {placement.array.name for placement in self.placed.values()}
+        if not with_refused:
+            taken |= self._refused
         free = [array for array in self.arrays if array.name not in taken and not self.copy_of(array)]
         if like is None:
             return free
@@ -146,11 +148,13 @@ class Placer:
         for node, computed in values.items():
             rows = self.sample_of(node, computed)
             if rows.shape not in stacks:
-                arrays = self.free_arrays(node)
+                arrays = self.free_arrays(node, with_refused=True)
                 stacks[rows.shape] = arrays, np.array([self.samples[array] for array in arrays])
             for placement in self._ways_to_place(node, rows, *stacks[rows.shape]):
                 array = placement.array
-                to_beat = best[array.name][1].distance if array.name in best else NEAR
+                # An array that was refused for being only roughly an earlier node may still be just this one.
+                furthest = USUAL_DISTANCES[0] if array.name in self._refused else NEAR
+                to_beat = best[array.name][1].distance if array.name in best else furthest
                 if placement.distance < min(to_beat, self._nearest_placed.get(array, (np.inf,))[0]):
                     best[array.name] = node, placement
         found = dict(sorted(best.values(), key=lambda pair: -pair[1].distance))
