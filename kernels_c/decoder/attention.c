@@ -157,6 +157,13 @@ static int keys_in_sight(const query_batch *b, const query *q, int64_t first, in
     return keys;
 }
 
+/* Each token's mask is a long row of its own, and the CPU does not follow so many streams. */
+static void fetch_mask(const query_batch *b, const query *q, tile t) {
+    const size_t bytes = b->has_half_mask ? 2 : 4;
+    for (size_t at = 0; q->mask && at < t.keys * bytes; at += CACHE_LINE)
+        __builtin_prefetch(q->mask + t.first * bytes + at);
+}
+
 /* Turns dots into scores, and leaves in `bias` what the mask added. */
 INLINE void score(const query_batch *b, const query *q, float *dots, float *bias, int64_t first, int keys) {
     const float scale = b->scale, slope = q->slope;
@@ -231,8 +238,19 @@ static bool weigh_tile(running *r, const query_batch *b, const query *q, float *
     for (int i = t.keys; i < TILE; i++) scores[i] = -INFINITY;
     if (!has_score_above(scores, -INFINITY)) return false;
     if (has_score_above(scores, r->top)) rescale(r, largest(scores, TILE), b->v_size);
-    r->total = (float)(r->total + exponentiate(scores, TILE, r->top));
+    exponentiate_groups(scores, TILE, r->top);
     return true;
+}
+
+/* Adds each row of weights to its query's total. */
+static void add_to_totals(running *const *softmaxes, const float *weights, int count) {
+    int n = 0;
+    for (; n + LANES <= count; n += LANES) {
+        double sums[LANES];
+        sums_of_groups(weights + n * TILE, TILE, sums);
+        for (int i = 0; i < LANES; i++) softmaxes[n + i]->total = (float)(softmaxes[n + i]->total + sums[i]);
+    }
+    for (; n < count; n++) softmaxes[n]->total = (float)(softmaxes[n]->total + sum_of_groups(weights + n * TILE, TILE));
 }
 
 static void transpose_floats(const query_batch *b, const char *rows, size_t stride) {
@@ -286,12 +304,17 @@ static void attend_to_tile(const query_batch *b, const head_group *g, running *a
     }
     const row_block elements = transposed_keys(b, g, t);
     add_weighted_rows(count, sums, factors, &elements, b->ahead);
+    running *softmaxes[QUERIES];
     count = 0;
     for (int n = 0; n < g->count; n++) {
-        if (!in_sight[n] || !weigh_tile(&all[n], b, &g->queries[n], b->scores + n * TILE, t)) continue;
+        float *own = b->scores + n * TILE, *next_row = b->scores + count * TILE;
+        if (!in_sight[n] || !weigh_tile(&all[n], b, &g->queries[n], own, t)) continue;
+        if (own != next_row) memcpy(next_row, own, TILE * sizeof *own);
+        softmaxes[count] = &all[n];
         sums[count] = all[n].sums;
-        factors[count++] = b->scores + n * TILE;
+        factors[count++] = next_row;
     }
+    add_to_totals(softmaxes, b->scores, count);
     const row_block values = values_of(b, g, t);
     add_weighted_rows(count, sums, factors, &values, b->ahead);
 }
@@ -301,6 +324,7 @@ static void attend_in_group(const query_batch *b, const head_group *g, running *
     for (int n = 0; n < g->count; n++) {
         bool is_as_before = n && g->queries[n].mask == g->queries[n - 1].mask;
         in_sight[n] = is_as_before ? in_sight[n - 1] : keys_in_sight(b, &g->queries[n], t.first, t.keys);
+        if (!is_as_before && next.keys > 0) fetch_mask(b, &g->queries[n], next);
         if (in_sight[n] > most) most = in_sight[n];
     }
     if (!most) return;

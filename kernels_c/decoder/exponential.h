@@ -76,17 +76,35 @@ INLINE double sum_of_groups(const float *x, int64_t k) {
     return sum;
 }
 
-/* Replaces each x by exp(x - top), and gives their sum. */
-INLINE double exponentiate(float *x, int64_t k, float top) {
-    int64_t body = k - k % GROUP;
+/* The same for LANES rows of k values, one in each lane, so that no addition waits for the last row's. */
+INLINE void sums_of_groups(const float *rows, size_t k, double sums[LANES]) {
+    vd totals[SUM_PARTS] = {0};
+    for (size_t i = 0; i < k; i += GROUP) {
+        vf columns[GROUP];
+        load_four_columns(rows + i, k, columns);
+        const union { vf whole; float_part parts[SUM_PARTS]; } groups = {
+            (columns[0] + columns[1]) + (columns[2] + columns[3])};
+        UNROLL for (int p = 0; p < SUM_PARTS; p++) totals[p] += TO_DOUBLES(groups.parts[p]);
+    }
+    memcpy(sums, totals, sizeof totals);
+}
+
+/* Replaces each x by exp(x - top), for whole groups. */
+INLINE void exponentiate_groups(float *x, int64_t k, float top) {
     int64_t at = 0;
-    for (; at + EXPS_AT_ONCE * LANES <= body; at += EXPS_AT_ONCE * LANES) {
+    for (; at + EXPS_AT_ONCE * LANES <= k; at += EXPS_AT_ONCE * LANES) {
         vf several[EXPS_AT_ONCE];
         UNROLL for (int i = 0; i < EXPS_AT_ONCE; i++) several[i] = load_vf(x + at + i * LANES) - top;
         polynomial_exps(several, EXPS_AT_ONCE);
         UNROLL for (int i = 0; i < EXPS_AT_ONCE; i++) store_vf(x + at + i * LANES, several[i]);
     }
-    MAP(x + at, body - at, polynomial_exp(AT(x + at) - top));
+    MAP(x + at, k - at, polynomial_exp(AT(x + at) - top));
+}
+
+/* The same for any k. It also gives their sum. */
+INLINE double exponentiate(float *x, int64_t k, float top) {
+    int64_t body = k - k % GROUP;
+    exponentiate_groups(x, body, top);
     double sum = sum_of_groups(x, body);
     for (int64_t i = body; i < k; i++) sum += x[i] = expf(x[i] - top);
     return sum;

@@ -15,15 +15,6 @@ typedef struct {
 enum { COLUMNS = LANES > 1 ? 4 : 16, DEPTH = COLUMNS * LANES, MOST_TOKENS = 64, TOKENS_AT_ONCE = 4 };
 
 #if LANES > 1
-/* A vector's worth of doubles takes two registers. */
-enum { SUM_PARTS = 2 };
-typedef double vd __attribute__((vector_size(4 * LANES)));
-typedef float column_part __attribute__((vector_size(2 * LANES)));
-
-#ifndef TO_DOUBLES
-#define TO_DOUBLES(floats) __builtin_convertvector(floats, vd)
-#endif
-
 INLINE vf widened(format f, const uint8_t *p) {
     if (f == BF16) return (vf)shift_left(load_u16s(p), 16);
     return f == F16 ? load_halves(p) : load_vf(p);
@@ -35,12 +26,6 @@ INLINE void transpose(const float *piece, void *columns) {
     UNROLL for (int i = 0; i < COLUMNS; i++) store_vi((char *)columns + i * sizeof(vi), words[i]);
 }
 #else
-enum { SUM_PARTS = 1 };
-typedef double vd;
-typedef float column_part;
-
-#define TO_DOUBLES(floats) (double)(floats)
-
 INLINE vf widened(format f, const uint8_t *p) {
     if (f == BF16) return float_of((uint32_t)load_u16(p) << 16);
     return f == F16 ? load_half(p) : load_f32(p);
@@ -50,7 +35,7 @@ INLINE void transpose(const float *piece, void *columns) { memcpy(columns, piece
 INLINE uintptr_t prefetch(uintptr_t address, size_t bytes) { return address + bytes; }
 #endif
 
-typedef column_part column[SUM_PARTS];
+typedef float_part column[SUM_PARTS];
 typedef vd column_sum[SUM_PARTS];
 
 INLINE size_t bytes_of(format f) { return f == F32 ? 4 : 2; }

@@ -9,6 +9,15 @@
 #if __has_include("simd.h")
 #include "simd.h"
 
+/* A vector's worth of doubles takes two registers, each of which widens a part of the floats. */
+enum { SUM_PARTS = 2 };
+typedef double vd __attribute__((vector_size(4 * LANES)));
+typedef float float_part __attribute__((vector_size(2 * LANES)));
+
+#ifndef TO_DOUBLES
+#define TO_DOUBLES(floats) __builtin_convertvector(floats, vd)
+#endif
+
 INLINE vu lane_bits(vf v) { return (vu)v; }
 INLINE vf lane_floats(vu bits) { return (vf)bits; }
 INLINE vf pick(vi condition, vf if_true, vf if_false) { return (vf)choose(condition, (vi)if_true, (vi)if_false); }
@@ -44,6 +53,11 @@ INLINE void transpose_eight_halves(const char *rows, size_t stride, char *out, s
 typedef float vf;
 typedef int32_t vi;
 typedef uint32_t vu;
+
+enum { SUM_PARTS = 1 };
+typedef double vd;
+typedef float float_part;
+#define TO_DOUBLES(floats) (double)(floats)
 
 INLINE vf load_vf(const void *p) { return load_f32(p); }
 INLINE void store_vf(void *p, vf v) { store_f32(p, v); }
