@@ -37,14 +37,16 @@ typedef struct {
     void (*quantize)(const float *x, void *out, int64_t k);
     void (*gemm)(const void *A, const void *packed, const float *bias, float *C, int M, int N, int K, int row_begin,
                  int row_end, void *workspace);
-    double multiplies; /* the vector multiplications of integers that our kernel needs for 32 products a lane, at least */
+    /* The vector multiplications that our kernel needs for 32 products in each lane, at least. With VNNI those of
+     * floats count too, since Zen 5 gives them to the same units; the first line of output tests that. */
+    double multiplies;
 } weight_type;
 
 #define TYPE(name, W, X, avx2, vnni) \
     {name, packed_size_##W, workspace_size_##W, quant_##X, gemm_packed_##W##_##X, BY_ISA(avx2, vnni)}
 static const weight_type TYPES[] = {
-    TYPE("Q8_0", q8_0, q8_0, 12, 8),  TYPE("Q5_0", q5_0, q8_0, 9, 8),      TYPE("Q4_K", q4_k, q8_k, 12.5, 12.5),
-    TYPE("Q6_K", q6_k, q8_k, 16, 16), TYPE("IQ4_XS", iq4_xs, q8_k, 12, 8), TYPE("IQ3_S", iq3_s, q8_k, 9, 9),
+    TYPE("Q8_0", q8_0, q8_0, 12, 10), TYPE("Q5_0", q5_0, q8_0, 9, 10),      TYPE("Q4_K", q4_k, q8_k, 12.5, 13.9),
+    TYPE("Q6_K", q6_k, q8_k, 16, 17), TYPE("IQ4_XS", iq4_xs, q8_k, 12, 11), TYPE("IQ3_S", iq3_s, q8_k, 9, 9.4),
 };
 
 static char *memory, activations[2 * PROMPT * SIZE];
@@ -94,6 +96,12 @@ static double multiply_integers(void) {
     return 16.0 * REPEATS;
 }
 
+static double multiply_integers_and_floats(void) {
+    const vector zero = {0};
+    REPEAT("vpmaddubsw %0, %0, " REGISTER "1\nvmulps %0, %0, " REGISTER "2");
+    return 16.0 * REPEATS;
+}
+
 static double multiply_and_add_floats(void) {
     const vector zero = {0};
     REPEAT("vmulps %0, %0, " REGISTER "1\nvaddps %0, %0, " REGISTER "2");
@@ -139,6 +147,8 @@ int main(void) {
     fill();
     const double of_one = best_rate(read_one_stream), of_four = best_rate(read_four_streams);
     const double bandwidth = of_one > of_four ? of_one : of_four, integer_multiplies = best_rate(multiply_integers);
+    printf("integer multiplications between float ones run at %.0f%% of their own rate\n",
+           100 * best_rate(multiply_integers_and_floats) / integer_multiplies);
     printf("memory: %.1f GB/s\n\ntype    1 token, GB/s  of memory's  %d tokens, G products/s  of the multipliers'\n",
            bandwidth, PROMPT);
     for (type = TYPES; type < TYPES + sizeof TYPES / sizeof *TYPES; type++) {
