@@ -185,7 +185,7 @@ def run(tokens, arithmetic="float32", fault=None, faulty_layer=0, layers=2):
     return arrays
 
 
-def write_deep_model(path, layers, in_f16=False):
+def write_deep_model(path, layers, in_f16=False, norm_factor=1):
     """The fixture model with its two layers repeated. `in_f16` rounds its quantized weights to F16."""
     writer = GGUFWriter(path, "llama")
     writer.add_tokenizer_model("none")
@@ -200,6 +200,9 @@ def write_deep_model(path, layers, in_f16=False):
         for copy in copies:
             if in_f16 and tensor.format.block_size > 1:
                 writer.add_tensor(copy, tensor.format.dequantize(tensor.data).astype(np.float16))
+                continue
+            if "norm" in name and norm_factor != 1:
+                writer.add_tensor(copy, tensor.format.dequantize(tensor.data).ravel() * F(norm_factor))
                 continue
             writer.add_tensor(copy, tensor.data, raw_dtype=GGMLQuantizationType(tensor.format.id))
     writer.write_header_to_file()

@@ -118,8 +118,11 @@ def test_a_formula_that_is_nearer_than_bfloat16_is_named(saved, fault, op, detai
     assert detail in wrong.cause.detail
 
 
-def test_results_that_are_cut_off_are_no_wrong_eps(saved):
-    assert audit_run(TRACE, saved("cut bfloat16", steps=1), None).first_wrong is None
+@pytest.mark.parametrize("only", ["", "l_out"])
+def test_results_that_are_cut_off_are_no_wrong_eps(saved, only):
+    audit = audit_run(TRACE, saved("cut bfloat16", only=only, steps=1), None)
+    assert audit.first_wrong is None
+    assert audit.having("unchecked")
 
 
 def test_it_asks_only_for_tensors_that_an_engine_has(trace, saved):

@@ -118,3 +118,9 @@ def test_the_layers_together_prove_a_fault_that_none_shows_alone(pinned_llama, t
     model = engine.write_deep_model(tmp_path / "model.gguf", layers)
     found = audit_arrays(tmp_path / "mine.npz", model, pinned_llama, tokens)
     assert [node.cause.op for node in found.having("wrong")] == ([op] if op else [])
+
+
+def test_norm_weights_that_the_engine_rounds_to_bfloat16_are_no_fault(audit, tmp_path):
+    """The model's weights round to the engine's, and all in one direction."""
+    model = engine.write_deep_model(tmp_path / "model.gguf", 2, norm_factor=1.0018)
+    assert audit(MODULES, None, 0, "bfloat16", model).exit_status == 0

@@ -35,6 +35,10 @@ MAX_OTHER_STEPS = 2  # that a cause is held against
 MAX_SIBLINGS = 6  # likewise
 MAX_ATTENTION_NODES = 16  # in a span that has no more than attention
 AFTER_A_WRONG_STEP = "later positions were skipped, since earlier ones are wrong already"
+SEEMS_TRUNCATED = (
+    "its values are a little too small, as if the engine cut its results off toward zero, and that hides small faults."
+    " Round to nearest, or run the engine in float32"
+)
 WITHIN_LIMITS = "each token is within its limit, but this fault explains most of the error"
 
 
@@ -240,6 +244,8 @@ class EngineJudge:
             small, unseen = self._search.small_fault(span, fitting.precision)
             if small:
                 return self._with_cause(replace(judged("wrong", fitting), facts=(small.fact,)), node, small.cause)
+            if node in self._search.small_faults.truncated:
+                return replace(judged("unchecked", fitting), facts=(SEEMS_TRUNCATED,))
         doubted, search = self._doubted(node, is_suspect)
         comparisons = []
         for trial in doubted:

@@ -54,6 +54,7 @@ class SmallFaultSearch:
         self._graph, self._recomputer = graph, recomputer
         self._settled: set[Role] = set()  # roles in which a setting has beaten every named fault
         self._rival_searches_left = MAX_RIVAL_SEARCHES
+        self.truncated: set[Node] = set()  # the tensors whose error is as if the engine cut its results off
         self._pools: dict[_Formula, PooledFits] = defaultdict(PooledFits)
 
     def measure(
@@ -75,6 +76,8 @@ class SmallFaultSearch:
             return SmallFault(wrong_value.fit.fact, self._setting_or_rival(error, wrong_value)), ()
         if with_formulas and (wrong_formula := self._wrong_formula(error)):
             return wrong_formula, ()
+        if error.seems_truncated:
+            self.truncated.add(span.target)
         return None, unseen
 
     def _setting_or_rival(self, error: WeightedError, wrong_value: WrongValue) -> Cause | None:
@@ -145,7 +148,7 @@ class SmallFaultSearch:
         pools = (pool.among(right) for pool in self._pools.values())
         pooled = [(pool.pooled(), pool) for pool in pools if len(pool.fits) >= MIN_POOLED_TENSORS]
         shown = [(amount, pool) for amount, pool in pooled if _shows(amount, SURE_STANDARD_ERRORS)]
-        if not shown:
+        if not shown or self.truncated:  # that bias adds up over the layers as a fault does
             return None
         shown.sort(key=lambda each: -_lead_over_none(each[0]))
         (amount, pool), *others = shown

@@ -13,6 +13,8 @@ import numpy as np
 from parity.arrays import Bytes, Doubles
 from parity.faults.fit_value import amount_of
 from parity.faults.rewrite import Rewrite
+from parity.formats import F32
+from parity.jobs.audit.biased_rounding import narrow_small_weights, truncations
 from parity.jobs.audit.fault_kinds import cause_in
 from parity.jobs.audit.precision import FLOAT32
 from parity.jobs.audit.recompute import Recomputer
@@ -29,7 +31,9 @@ MIN_RELATIVE_MOVE = 1e-5  # of a token; a smaller move is lost in our own float3
 # A noise ratio is the error that a fit leaves, over that of a perturbed run, which makes every rounding error in full.
 MIN_NOISE_RATIO = 1 / 3  # an engine is taken to be at least this noisy, so that no standard error is too small
 MAX_NOISE_RATIO = 1.5  # a fault that leaves more is not the whole cause, and is not named
-MIN_SCALING_GAIN_SHARE = 0.97  # if one common factor removes this share of what a fault does, truncation may be why
+MIN_SCALING_GAIN_SHARE = 0.97  # if one common factor removes this share of what a fault does, that may be why
+MIN_TRUNCATION_GAIN_SHARE = 0.8  # the same for truncation, which fits less closely since engines cut in other places
+MAX_TRUNCATION_AMOUNT = 2  # no engine cuts more often than this in each node
 PERTURBED_RUNS = 8  # in a thorough fit, whose standard error includes their spread
 
 
@@ -94,6 +98,15 @@ class WeightedError:
         self._weights = (usual + (ROUNDOFF[recomputer.results] * found.want) ** 2 + TINY) ** -0.5
         self._error = (found.got - found.want) * self._weights
         self._noise = (perturbed - found.want) * self._weights
+        self.seems_truncated = False  # a fit was put down to that
+        if recomputer.results is not F32:
+            self._allow_for_narrow_weights()
+
+    def _allow_for_narrow_weights(self) -> None:
+        """Takes the rounding of the small weights out of the error, if the engine has it."""
+        fault, nodes = narrow_small_weights(self.recomputer, self.span)
+        if nodes and self.gain(move := self.move(fault, nodes)) > 0:
+            self._error = self.left_after(move)
 
     def run(self, changes: Mapping[Node, Rewrite]) -> Doubles:
         """The span's result with these changes, in float32, since a quantizer's noise would hide a small move."""
@@ -133,13 +146,23 @@ class WeightedError:
     def is_sure(self, fit: Fit) -> bool:
         """Whether a thorough fit shows a fault.
 
-        A common factor does not: results that are cut off are all a little too small, and a rounded factor is off for
-        a whole token.
+        It does not if truncation explains the error about as well. Nor does a common factor, since a rounded one is
+        off for a whole token.
         """
         if fit.standard_errors <= SURE_STANDARD_ERRORS:
             return False
+        if self._gain_of_truncation >= MIN_TRUNCATION_GAIN_SHARE * fit.gain:
+            self.seems_truncated = True
+            return False
         scaling = self.fit(self.found.want)
         return not scaling or scaling.gain < MIN_SCALING_GAIN_SHARE * fit.gain
+
+    @cached_property
+    def _gain_of_truncation(self) -> float:
+        if self.recomputer.results is F32:
+            return 0
+        fits = (self.fit(self.move(*truncation)) for truncation in truncations(self.recomputer, self.span))
+        return max((fit.gain for fit in fits if fit and 0 < fit.value < MAX_TRUNCATION_AMOUNT), default=0)
 
     @cached_property
     def _more_noise(self) -> list[Doubles]:
