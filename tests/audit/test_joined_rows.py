@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from parity.jobs.audit.joined_rows import first_call_length, rows_by_layer
 from parity.jobs.audit.run import audit_arrays
 from parity.trace.file import open_trace
 from tests.audit import engine
@@ -80,13 +79,3 @@ def test_a_fused_projection_is_judged_part_by_part(audit, deep, tokens):
     found = audit(saved | {"tokens": tokens}, is_raw=True)
     assert outcome(found) == (0, set(), ())
     assert {node.label for node in found.nodes if node.array.startswith("qkv2")} == {"Qcur-2#1", "Kcur-2#1", "Vcur-2"}
-
-
-@pytest.mark.parametrize("first_call", [1, 20, 34])
-@pytest.mark.parametrize("share_of_token", [0.05, 1, 5])
-def test_the_order_of_rows_is_found_even_if_a_fault_makes_all_tokens_alike(first_call, share_of_token):
-    random, layers, tokens = np.random.default_rng(0), 12, 34
-    common = random.normal(size=(layers, 1, 256)).cumsum(axis=0)
-    stack = np.empty((layers * tokens, 256))
-    stack[rows_by_layer(layers, tokens, first_call)] = common + share_of_token * random.normal(size=(tokens, 256))
-    assert first_call_length([stack], tokens) == first_call

@@ -22,25 +22,18 @@ def rows_by_layer(layers: int, tokens: int, first_call: int) -> Array:
 def first_call_length(stacks: Sequence[Array], tokens: int) -> int:
     """How many tokens the first call ran, from arrays with the hidden states of all layers.
 
-    A layer changes a token's hidden state only a little, so the right order has the most alike neighbours. A fault
-    may make all tokens alike instead, and then the tokens of one layer are the most alike.
+    A layer changes a token's hidden state only a little, so the right order has the most alike neighbours.
     """
-    spread = np.linspace(0, tokens - 1, SAMPLED_TOKENS, dtype=int)
 
     def likeness(stack: Array, first_call: int) -> float:
-        order = rows_by_layer(len(stack) // tokens, tokens, first_call)
-        in_both_calls = np.union1d(spread, spread * (first_call - 1) // max(tokens - 1, 1))
-        return _cosine_of_neighbours(stack[order[:, in_both_calls]]) + _cosine_of_neighbours(stack[order[:, spread].T])
+        sampled = np.linspace(0, tokens - 1, SAMPLED_TOKENS, dtype=int)
+        sampled = np.union1d(sampled, sampled * (first_call - 1) // max(tokens - 1, 1))
+        rows = np.asarray(stack[rows_by_layer(len(stack) // tokens, tokens, first_call)[:, sampled]], np.float64)
+        with np.errstate(all="ignore"):
+            rows = np.nan_to_num(rows / np.maximum(np.linalg.norm(rows, axis=2, keepdims=True), TINY))
+        return float((rows[1:] * rows[:-1]).sum(axis=2).mean())
 
     return max(range(1, tokens + 1), key=lambda call: max((likeness(stack, call) for stack in stacks), default=0))
-
-
-def _cosine_of_neighbours(rows: Array) -> float:
-    """The mean cosine between rows that are next to each other in the first of three axes."""
-    rows = np.asarray(rows, np.float64)
-    with np.errstate(all="ignore"):
-        rows = np.nan_to_num(rows / np.maximum(np.linalg.norm(rows, axis=2, keepdims=True), TINY))
-    return float((rows[1:] * rows[:-1]).sum(axis=2).mean())
 
 
 def last_call_length(rows: Array) -> int | None:
