@@ -247,7 +247,7 @@ static void add_to_totals(running *const *softmaxes, const float *weights, int c
     int n = 0;
     for (; n + LANES <= count; n += LANES) {
         double sums[LANES];
-        sums_of_groups(weights + n * TILE, TILE, sums);
+        sum_of_groups_by_row(weights + n * TILE, TILE, sums);
         for (int i = 0; i < LANES; i++) softmaxes[n + i]->total = (float)(softmaxes[n + i]->total + sums[i]);
     }
     for (; n < count; n++) softmaxes[n]->total = (float)(softmaxes[n]->total + sum_of_groups(weights + n * TILE, TILE));
@@ -432,9 +432,9 @@ void flash_attn_part(const parity_attention *whole, int token_begin, int token_e
     const int k = whole->k, v_size = whole->v_size;
     lookahead ahead = {.keys.rows_left = 0};
     query_batch b = {.ahead = &ahead, .key_rows = whole->key_rows, .k = k, .v_size = v_size, .softcap = whole->softcap,
-             .scale = whole->softcap ? whole->scale / whole->softcap : whole->scale,
-             .is_tiled = has_float_paths(whole) && whole->order == PARITY_ATTN_TILED,
-             .has_half_mask = whole->mask.type == PARITY_F16};
+                     .scale = whole->softcap ? whole->scale / whole->softcap : whole->scale,
+                     .is_tiled = has_float_paths(whole) && whole->order == PARITY_ATTN_TILED,
+                     .has_half_mask = whole->mask.type == PARITY_F16};
     b.scores = (float *)((char *)scratch + -(uintptr_t)scratch % SCRATCH_ALIGNMENT);
     b.key_tile = b.scores + QUERIES * TILE;
     b.copied_keys = (char *)(b.key_tile + TILE * in_eights(k));

@@ -61,15 +61,20 @@ static inline float largest(const float *x, int64_t k) {
     return top;
 }
 
+/* Lane r is the float32 sum of the group that starts at first[r * stride]. */
+INLINE vf group_in_each_lane(const float *first, size_t stride) {
+    vf columns[GROUP];
+    load_four_columns(first, stride, columns);
+    return (columns[0] + columns[1]) + (columns[2] + columns[3]);
+}
+
 /* Each group is summed in float32, and the groups in double, in order. */
 INLINE double sum_of_groups(const float *x, int64_t k) {
     double sum = 0;
     int64_t i = 0;
     for (; i + GROUP * LANES <= k; i += GROUP * LANES) {
-        vf columns[GROUP];
         float groups[LANES];
-        load_four_columns(x + i, GROUP, columns);
-        store_vf(groups, (columns[0] + columns[1]) + (columns[2] + columns[3]));
+        store_vf(groups, group_in_each_lane(x + i, GROUP));
         UNROLL for (int lane = 0; lane < LANES; lane++) sum += groups[lane];
     }
     for (; i < k; i += GROUP) sum += (x[i] + x[i + 1]) + (x[i + 2] + x[i + 3]);
@@ -77,13 +82,10 @@ INLINE double sum_of_groups(const float *x, int64_t k) {
 }
 
 /* The same for LANES rows of k values, one in each lane, so that no addition waits for the last row's. */
-INLINE void sums_of_groups(const float *rows, size_t k, double sums[LANES]) {
+INLINE void sum_of_groups_by_row(const float *rows, size_t k, double sums[LANES]) {
     vd totals[SUM_PARTS] = {0};
     for (size_t i = 0; i < k; i += GROUP) {
-        vf columns[GROUP];
-        load_four_columns(rows + i, k, columns);
-        const union { vf whole; float_part parts[SUM_PARTS]; } groups = {
-            (columns[0] + columns[1]) + (columns[2] + columns[3])};
+        const union { vf whole; float_part parts[SUM_PARTS]; } groups = {group_in_each_lane(rows + i, k)};
         UNROLL for (int p = 0; p < SUM_PARTS; p++) totals[p] += TO_DOUBLES(groups.parts[p]);
     }
     memcpy(sums, totals, sizeof totals);

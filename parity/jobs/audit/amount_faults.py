@@ -55,7 +55,8 @@ def amount_faults(graph: Graph, recomputer: Recomputer, span: Span) -> Iterator[
     yield [AmountFault(partial(_scaled_residual, node), 1.0, (node,)) for node in sums]
     if softmaxes := softmaxes_in(span):
         yield [AmountFault(_capped_scores, USUAL_CAP, softmaxes)]
-    peaks = {node: float(np.abs(_values_of(recomputer, span, node)).max()) for node in (*tensors, *inputs)}
+    values = recomputer.in_float32(span, set(tensors)) | {node: recomputer.recorded(node) for node in inputs}
+    peaks = {node: float(np.abs(values[node]).max()) for node in (*tensors, *inputs)}
     yield [fault(node, "clamps {name} to ±{amount}", _clamped, peak / 2) for node, peak in peaks.items()]
 
 
@@ -71,10 +72,6 @@ def mask_amounts(graph: Graph, span: Span, step_end: int) -> Iterator[AmountFaul
             cells = USUAL_CACHE_CELLS + len(graph.sequence)
             yield AmountFault(partial(_whole_cache, graph, way, step_end), cells, softmaxes)
         yield AmountFault(partial(_finite_mask, step_end), USUAL_MASK_PENALTY, softmaxes)
-
-
-def _values_of(recomputer: Recomputer, span: Span, node: Node) -> Array:
-    return recomputer.recorded(node) if node in span.given else recomputer.in_float32(span, {node})[node]
 
 
 def _clamped(values: Array, limit: float) -> Array:

@@ -387,8 +387,8 @@ def _judged_tokens(comparison: Comparison) -> slice:
 def _declared_faults(surveyed: "Survey") -> list[list[Candidate]]:
     """The faults that the ops declare, op by op, starting with the op that has the fewest."""
     by_op: dict[str, list[Candidate]] = {}
-    for (op, fault), nodes in surveyed.faults.items():
-        by_op.setdefault(op, []).extend((fault, group) for group in groups_of(nodes))
+    for fault, nodes in surveyed.candidates():
+        by_op.setdefault(nodes[0].op, []).append((fault, nodes))
     return sorted(by_op.values(), key=len)
 
 
@@ -425,6 +425,11 @@ class Survey:
     faults: dict[tuple[str, Rewrite], list[Node]]  # by op too, since faults of two ops can have the same words
     settings: dict[tuple[str, str, float], tuple[Setting, list[Node]]]  # by op, name and value
     with_cases: dict[Node, Op]  # the nodes that an op of the C kernels takes; the others have only a formula
+
+    def candidates(self) -> Iterator[Candidate]:
+        """Each fault that the ops declare, with each set of nodes to try it in."""
+        for (_, fault), nodes in self.faults.items():
+            yield from ((fault, group) for group in groups_of(nodes))
 
 
 def survey(run: Run, nodes: Sequence[Node], with_faults: bool = True) -> Survey:

@@ -11,7 +11,7 @@ from parity.jobs.audit.weighted_error import LIKELY_STANDARD_ERRORS, SURE_STANDA
 from parity.trace.graph import Node
 
 MAX_USEFUL_STANDARD_ERROR = 1.0  # 36 layers with no more than this can still prove a fault
-MAX_USELESS_LEAD = 3  # a formula is given up once its useless fits outnumber the others by this many
+MAX_USELESS_SURPLUS = 3  # a formula is given up once its useless fits outnumber the others by this many
 
 
 @dataclass
@@ -19,22 +19,22 @@ class PooledFits:
     """The amounts of one formula's move in the tensors of one role."""
 
     fits: dict[Node, tuple[Amount, Cause]] = field(default_factory=dict)
-    _useless_lead: int = 0
-    _can_show_alone: bool = False  # in the last tensor
-    is_too_large: bool = False  # for a tensor's limit to hide
+    _useless_surplus: int = 0  # the fits that were too noisy to be of use, less the others
+    _can_show_alone: bool = False  # the last fit was precise enough to show the formula without the others
+    is_too_large: bool = False  # its move is so large that the usual search for a cause finds it
 
     def add(self, tensor: Node, amount: Amount, cause: Cause) -> None:
         self.fits[tensor] = amount, cause
-        self._useless_lead += 1 if amount.standard_error > MAX_USEFUL_STANDARD_ERROR else -1
+        self._useless_surplus += 1 if amount.standard_error > MAX_USEFUL_STANDARD_ERROR else -1
         self._can_show_alone = amount.standard_error * LIKELY_STANDARD_ERRORS < 1
 
     def add_no_move(self) -> None:
-        self._useless_lead += 1
+        self._useless_surplus += 1
 
     @property
     def is_worth_fitting(self) -> bool:
         """Whether another tensor could still show the formula, alone or together with the others."""
-        if self.is_too_large or self._useless_lead >= MAX_USELESS_LEAD:
+        if self.is_too_large or self._useless_surplus >= MAX_USELESS_SURPLUS:
             return False
         if self._can_show_alone or not self.fits:
             return True

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
+from operator import itemgetter
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from parity.arrays import Doubles
 from parity.jobs.audit.amount_faults import usual_score_caps
 from parity.jobs.audit.by_bits import fault_by_bits
 from parity.jobs.audit.causes import MAX_SEARCHED_NODES, survey
-from parity.jobs.audit.fault_kinds import Candidate, cause_in, groups_of
+from parity.jobs.audit.fault_kinds import Candidate, cause_in
 from parity.jobs.audit.formula_faults import formula_faults
 from parity.jobs.audit.pooled_fits import PooledFits
 from parity.jobs.audit.recompute import Recomputer
@@ -89,9 +90,10 @@ class SmallFaultSearch:
             if not self._rival_searches_left:
                 return None
             self._rival_searches_left -= 1
-            rivals = [*_declared_faults(error), *self._formulas(error), *table_roundings(error.span)]
-            rival = max(rivals, key=lambda rival: error.gain(error.move(*rival)))
-            lead = error.gain(error.move(*rival)) - wrong_value.fit.gain
+            declared = survey(error.run, error.span.nodes).candidates()
+            rivals = chain(declared, self._engine_formulas(error.span), table_roundings(error.span))
+            gain, rival = max(((error.gain(error.move(*each)), each) for each in rivals), key=itemgetter(0))
+            lead = gain - wrong_value.fit.gain
             if lead > wrong_value.fit.clear_lead:
                 return error.cause(*rival)
             if lead > -wrong_value.fit.clear_lead and rival[0].setting != wrong_value.fault.setting:
@@ -101,10 +103,15 @@ class SmallFaultSearch:
 
     def _formulas(self, error: WeightedError) -> Iterator[Candidate]:
         """The wrong formulas that the span's nodes can have."""
-        yield from (declared for declared in _declared_faults(error) if declared[0].kind in ("formula", "other op"))
-        yield from rope_faults(self._graph, self._recomputer, error.span)
-        yield from formula_faults(error.span)
-        yield from usual_score_caps(error.span)
+        declared = survey(error.run, error.span.nodes).candidates()
+        yield from ((fault, nodes) for fault, nodes in declared if fault.kind in ("formula", "other op"))
+        yield from self._engine_formulas(error.span)
+
+    def _engine_formulas(self, span: Span) -> Iterator[Candidate]:
+        """The wrong formulas that no op declares, since only an engine can have them."""
+        yield from rope_faults(self._graph, self._recomputer, span)
+        yield from formula_faults(span)
+        yield from usual_score_caps(span)
 
     def _wrong_formula(self, error: WeightedError) -> SmallFault | None:
         """The wrong formula whose move the error surely contains, with any others that fit as well."""
@@ -167,22 +174,18 @@ class SmallFaultSearch:
 
 
 def _shows(amount: Amount, standard_errors: float) -> bool:
+    """Whether the error has about this formula's move, by more than so many standard errors."""
     return amount.standard_errors > standard_errors and MIN_AMOUNT < amount.value < MAX_AMOUNT
 
 
 def _is_whole(amount: Amount) -> bool:
+    """Whether the error has the move exactly once, so that the formula can be named as the cause."""
     return abs(amount.value - 1) <= AMOUNT_TOLERANCE + LIKELY_STANDARD_ERRORS * amount.standard_error
 
 
 def _lead_over_none(amount: Amount) -> float:
     """How much better the whole move fits than no move does, in squared standard errors."""
     return (2 * amount.value - 1) / amount.standard_error**2
-
-
-def _declared_faults(error: WeightedError) -> Iterator[Candidate]:
-    """The faults that the span's ops declare for any kernel."""
-    for (_, fault), places in survey(error.run, error.span.nodes).faults.items():
-        yield from ((fault, nodes) for nodes in groups_of(places))
 
 
 def _described(candidate: Candidate) -> str:
